@@ -17,8 +17,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.product
-	$(BIN)/python benchmarks/calibration_cost.py
+BENCHMARKS ?= calibration_cost attack_against_fab clever_against_art scaling
+bench: .venv/.bench
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 proto: .venv/.dev
 	$(BIN)/python proto/compile.py
@@ -35,7 +36,11 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.product
-	$(PIP_INSTALL) --group dev
+	$(PIP_INSTALL) --editable '.[ray]' --group dev
+	touch $@
+
+.venv/.bench: .venv/.product
+	$(PIP_INSTALL) --group bench
 	touch $@
 
 # grpcurl and Prometheus, from conda-forge. Without them their tests skip, or in CI fail.

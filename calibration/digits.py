@@ -14,11 +14,10 @@ from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.nn import functional
 
-from calibration.margins.attack import EFFORTS
-from calibration.margins.norms import NORMS
 from calibration.measure import measure_by_attack
 from calibration.models.writer import GraphWriter
 from calibration.problem import load_problem
+from calibration.running.work import working
 from guard.tensors import Array, TensorSpec
 
 BOUNDS = (0.0, 1.0)
@@ -75,9 +74,9 @@ def train(x: Array, y: Array, eps: float, rng: np.random.Generator, path: Path) 
 
 def nearest_examples(model: Path, x: Array) -> tuple[Array, Array]:
     """Each row's Linf margin, and the adversarial example at that distance."""
-    problem = load_problem(model, x, bounds=BOUNDS)
-    found = measure_by_attack(problem, NORMS["linf"], EFFORTS["standard"], keep_examples=True)
-    return found.margin, found.columns["example"]
+    with working(load_problem(model, x, bounds=BOUNDS)) as work:
+        found = measure_by_attack(work, "linf", "standard", keep_examples=True)
+        return found.margin, found.table["example"][:]
 
 
 def _to_onnx(weights: list[Tensor], biases: list[Tensor]) -> bytes:

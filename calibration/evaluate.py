@@ -12,6 +12,10 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from guard.tensors import Array
 
+# Gradients mislead if the search cuts the margin to under the first share, on the second of rows.
+_CLEAR_WIN = 0.9
+_MISLEADING = 0.25
+
 
 @dataclass(frozen=True)
 class Quality:
@@ -30,6 +34,34 @@ class CleverCheck:
     median_ratio: float  # CLEVER over the attack's margin.
     above_attack_ratio: float  # Here CLEVER is certainly no lower bound.
     capped_ratio: float
+    poor_fit_ratio: float  # The maxima are not reverse Weibull, at the 5% level.
+
+
+@dataclass(frozen=True)
+class GradientCheck:
+    """The gradient-free search beside the attack, on a subsample."""
+
+    rows: int
+    beaten_rows: int
+    misleading: bool  # It won so often and so clearly that it went on to the other rows.
+
+    @property
+    def warning(self) -> str | None:
+        if not self.beaten_rows:
+            return None
+        beaten = (
+            f"A gradient-free search beat the attack on {self.beaten_rows} of {self.rows} sampled "
+            "rows"
+        )
+        if self.misleading:
+            return (
+                f"{beaten}: this model's gradients mislead. The search ran on the other rows too, "
+                "and its margins are used, but they may still be well above the true ones."
+            )
+        return (
+            f"{beaten}, and its margins are used there. Gradients may mislead on other rows too; "
+            "--effort thorough searches harder."
+        )
 
 
 def is_brittle(margin: Array, eps: float) -> Array:
@@ -61,7 +93,7 @@ def kendall_tau(score: Array, margin: Array) -> float | None:
     return None if math.isnan(tau) else tau
 
 
-def check_clever(clever: Array, capped: Array, margin: Array) -> CleverCheck | None:
+def check_clever(clever: Array, capped: Array, p_value: Array, margin: Array) -> CleverCheck | None:
     both = ~np.isnan(clever) & (margin > 0)
     if not both.any():
         return None
@@ -72,4 +104,12 @@ def check_clever(clever: Array, capped: Array, margin: Array) -> CleverCheck | N
         median_ratio=float(np.median(ratio)),
         above_attack_ratio=float(np.mean(ratio > 1)),
         capped_ratio=float(np.mean(capped[both])),
+        poor_fit_ratio=float(np.mean(p_value[both] < 0.05)),
     )
+
+
+def check_gradients(searched: Array, attacked: Array) -> GradientCheck:
+    """From the margins of the same rows by each; NaN where one has none."""
+    attacked = np.where(np.isnan(attacked), np.inf, attacked)
+    clear_wins = float(np.mean(searched < _CLEAR_WIN * attacked))
+    return GradientCheck(len(searched), int(np.sum(searched < attacked)), clear_wins >= _MISLEADING)

@@ -1,26 +1,28 @@
-"""Running an attack or CLEVER over a problem's rows, and reusing margins measured before."""
+"""Margins of a problem's rows, by attack or by CLEVER, reusing those that were measured before."""
 
-import hashlib
+import logging
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from calibration.data.numpy_files import DAMAGED
+from calibration.data.stored import StoredRows
 from calibration.data.tables import HEADER, header
-from calibration.margins.attack import Effort
-from calibration.margins.clever import Sampling, clever
-from calibration.margins.confirm import confirmed_margins
-from calibration.margins.norms import Norm
-from calibration.problem import Problem
-from calibration.progress import chunks
-from guard.backends.cpus import available_cpus
+from calibration.evaluate import GradientCheck, check_gradients
+from calibration.margins.clever import Sampling, Score
+from calibration.margins.efforts import EFFORTS
+from calibration.running.tasks import Attack, Clever, Search
+from calibration.running.work import DIGEST_BYTES, Work
+from guard.errors import GuardError
 from guard.tensors import Array
 
-_DIGEST_BYTES = 16
+log = logging.getLogger(__name__)
+
+# The gradient-free search takes one row in this many, within these limits.
+_SEARCH_ONE_IN = 100
+_SEARCHED_ROWS = (8, 64)
 
 
 @dataclass(frozen=True)
@@ -29,99 +31,122 @@ class Margins:
 
     header: str
     columns: dict[str, Array]
+    gradient_check: GradientCheck | None = None
+    examples: StoredRows | None = None  # They can be read while the work is open.
 
     @property
     def margin(self) -> Array:
         return self.columns["margin"]
 
+    @property
+    def table(self) -> dict[str, Array | StoredRows]:
+        return {**self.columns} | ({} if self.examples is None else {"example": self.examples})
+
 
 def measure_by_attack(
-    problem: Problem,
-    norm: Norm,
-    effort: Effort,
+    work: Work,
+    norm: str,
+    effort: str,
+    seed: int = 0,
     *,
     reuse: Iterable[Path] = (),
     keep_examples: bool = False,
-    progress: bool = False,
 ) -> Margins:
-    """Attack each row, unless a margin file in `reuse` has it for the same model and settings."""
-    settings = _header(problem, norm, method="attack", effort=effort.name)
-    digests = _row_digests(problem)
-    known = {} if keep_examples else _known_margins(reuse, settings)
-    margin = np.array([known.get(digest, np.nan) for digest in digests], np.float32)
-    columns = {
-        "prediction": problem.prediction,
-        "margin": margin,
-        "row_digest": np.frombuffer(b"".join(digests), np.uint8).reshape(-1, _DIGEST_BYTES),
-    }
-    shape = problem.preprocessing.row_shape
-    if keep_examples:
-        columns["example"] = np.empty((len(problem), *shape), np.float32)
+    """Attack each row, and check the gradients on some. Margin files in `reuse` spare that work."""
+    # Where the seed changes nothing, it must not stop margins from being reused.
+    attack = Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
+    search = Search(attack)
+    settings = _header(work, norm, method="attack", effort=effort, seed=attack.seed)
+    names = ("gradient_margin", "search_margin", "searched")
+    for digests, (gradient, free, tried) in _reusable(
+        () if keep_examples else reuse, settings, names
+    ):
+        work.remember(attack, digests, gradient[:, None])
+        work.remember(search, [digests[i] for i in np.flatnonzero(tried)], free[tried, None])
 
-    todo = np.flatnonzero([digest not in known for digest in digests])
-    size = problem.classifier.rows_per_pass
-    with torch_threads(available_cpus()):
-        for part in chunks(len(todo), size, "Attacking", progress=progress):
-            index = todo[part]
-            margin[index], examples = confirmed_margins(
-                problem.classifier, problem.rows(index), norm, effort
-            )
-            if keep_examples:
-                columns["example"][index] = examples.reshape(-1, *shape)
-    return Margins(settings, columns)
+    everyone = np.arange(len(work.problem))
+    gradient = work.run(attack, everyone)[:, 0]
+    free, searched, check = _search(work, search, gradient)
+    if check.warning is not None:
+        log.warning(check.warning)
+    margin = np.fmin(gradient, free)
+    columns = _columns(
+        work, everyone, margin, dict(zip(names, (gradient, free, searched), strict=True))
+    )
+
+    def examples(index: Array) -> Array:
+        found = work.examples(attack, index)
+        if (won := margin[index] == free[index]).any():
+            found[won] = work.examples(search, index[won])
+        return found.reshape(len(index), *shape)
+
+    shape = work.problem.preprocessing.row_shape
+    stored = StoredRows((len(margin), *shape), np.dtype(np.float32), examples)
+    return Margins(settings, columns, check, stored if keep_examples else None)
+
+
+def _search(work: Work, search: Search, gradient: Array) -> tuple[Array, Array, GradientCheck]:
+    """The search's margins, the rows that it tried, and what that says of the gradients."""
+    # From nothing, it finds only a loose bound, which could pass a brittle row as robust. So a row
+    # without a gradient stays "not found", unless most are, or gradients prove misleading.
+    found = ~np.isnan(gradient)
+    eligible = np.flatnonzero(found if found.mean() >= 0.5 else np.ones_like(found))
+    index = work.subsample(eligible, np.clip(len(gradient) // _SEARCH_ONE_IN, *_SEARCHED_ROWS))
+    check = check_gradients(work.run(search, index)[:, 0], gradient[index])
+    if check.misleading:
+        index = np.arange(len(gradient))
+    free, searched = np.full_like(gradient, np.nan), np.zeros_like(found)
+    free[index], searched[index] = work.run(search, index)[:, 0], True
+    return free, searched, check
 
 
 def measure_by_clever(
-    problem: Problem, index: Array, norm: Norm, sampling: Sampling, *, progress: bool = False
+    work: Work, index: Array, norm: str, sampling: Sampling, *, reuse: Iterable[Path] = ()
 ) -> Margins:
     """Score the rows at `index`."""
-    margin, capped = np.empty(len(index), np.float32), np.empty(len(index), bool)
-    with torch_threads(available_cpus()):
-        for part in chunks(len(index), 1, "CLEVER", progress=progress):
-            (row,) = problem.rows(index[part])
-            margin[part], capped[part] = clever(problem.classifier, row, norm, sampling)
-    return Margins(
-        _header(problem, norm, method="clever", **asdict(sampling)),
-        {"prediction": problem.prediction[index], "margin": margin, "capped": capped},
-    )
+    classes = work.problem.classifier.classes
+    if sampling.target is not None and sampling.target >= classes:
+        raise GuardError(f"--target is {sampling.target}; give a class from 0 to {classes - 1}")
+    task = Clever(norm, sampling)
+    settings = _header(work, norm, method="clever", **asdict(sampling))
+    for digests, figures in _reusable(reuse, settings, Score._fields):
+        work.remember(task, digests, np.stack(figures, axis=1))
+    margin, capped, p_value = work.run(task, index).T
+    others = {"capped": capped.astype(bool), "fit_p_value": p_value}
+    return Margins(settings, _columns(work, index, margin, others))
 
 
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    """At most `count` threads inside the block. A caller's lower setting is respected."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(min(before, count))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _columns(work: Work, index: Array, margin: Array, others: dict[str, Array]) -> dict[str, Array]:
+    digests = np.frombuffer(b"".join(work.digests[number] for number in index), np.uint8)
+    return {
+        "prediction": work.problem.prediction[index],
+        "margin": margin,
+        **others,
+        "row_digest": digests.reshape(-1, DIGEST_BYTES),
+    }
 
 
-def _header(problem: Problem, norm: Norm, **method: object) -> str:
+def _header(work: Work, norm: str, **method: object) -> str:
     return header(
         "margins",
-        weights_sha256=problem.model.spec.weights_sha256,
-        preprocessing=asdict(problem.preprocessing),
-        norm=norm.name,
+        weights_sha256=work.problem.model.spec.weights_sha256,
+        preprocessing=asdict(work.problem.preprocessing),
+        norm=norm,
         **method,
     )
 
 
-def _row_digests(problem: Problem) -> list[bytes]:
-    return [
-        hashlib.sha256(row.tobytes()).digest()[:_DIGEST_BYTES]
-        for chunk in problem.dataset.chunks()
-        for row in problem.preprocessing.arrange(chunk)
-    ]
-
-
-def _known_margins(paths: Iterable[Path], settings: str) -> dict[bytes, float]:
-    known: dict[bytes, float] = {}
+def _reusable(
+    paths: Iterable[Path], settings: str, names: Iterable[str]
+) -> Iterator[tuple[list[bytes], list[Array]]]:
+    """The row digests and these columns, of each margin file that has the same header."""
     for path in paths:
         try:
             with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
-                if file[HEADER].item() == settings:
-                    known.update(zip(map(bytes, file["row_digest"]), file["margin"], strict=True))
+                if file[HEADER].item() != settings:
+                    continue
+                digests, columns = list(map(bytes, file["row_digest"])), [file[n] for n in names]
         except (OSError, KeyError, *DAMAGED):
-            continue  # Absent or unreadable: the rows are attacked again.
-    return known
+            continue  # Absent or unreadable: the rows are measured again.
+        if all(column.shape == (len(digests),) for column in columns):
+            yield digests, columns

@@ -11,15 +11,15 @@ from calibration.assemble import assemble
 from calibration.data.dataset import DataSource
 from calibration.data.tables import header, table_npz, write_table
 from calibration.data.units import BoundsChoice, Numbers
-from calibration.evaluate import CleverCheck, check_clever
-from calibration.margins.attack import EFFORTS
+from calibration.evaluate import check_clever
 from calibration.margins.clever import Sampling
-from calibration.margins.norms import NORMS
-from calibration.measure import Margins, measure_by_attack, measure_by_clever, torch_threads
-from calibration.problem import Problem, doubts, load_problem
+from calibration.measure import Margins, measure_by_attack, measure_by_clever
+from calibration.problem import ModelSource, doubts, load_problem
 from calibration.report.figures import Report, make_report
 from calibration.report.page import page
 from calibration.report.text import summary
+from calibration.running.local import one_torch_thread
+from calibration.running.work import Place, Work, working
 from calibration.scorers.choose import pseudo_is_better, run_scorer
 from calibration.scorers.logit import fit_logit
 from calibration.scorers.pseudo import fit_pseudo
@@ -33,6 +33,7 @@ from guard.tensors import Array
 log = logging.getLogger(__name__)
 
 _MARGINS = "margins.npz"
+_CLEVER = "clever.npz"
 # Only a cross-check, so CLEVER gets few rows and a fifth of its usual samples.
 _CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
@@ -56,7 +57,7 @@ class Calibration:
 
 
 def calibrate(
-    model: str | os.PathLike[str],
+    model: ModelSource,
     data: DataSource,
     *,
     eps: float,
@@ -71,17 +72,21 @@ def calibrate(
     effort: str = "standard",
     limit: int | None = None,
     seed: int = 0,
+    device: str = "cpu",
+    ray: str | None = None,
     progress: bool = False,
 ) -> Calibration:
-    """Calibrate a flag for the ONNX file `model`, as `guard calibrate` does.
+    """Calibrate a flag for `model`, an ONNX file or a torch module, as `guard calibrate` does.
 
-    `data` is an .npz or .npy file, an array, or a pair `(x, y)`. `eps` and `bounds` are in data
-    units, and the model receives `(data - mean) / std`. With `out`, the bundle is written there,
-    and margins are kept and reused between runs. Bad input raises `guard.GuardError`.
+    `data` is an .npz or .npy file, a folder of images, an array, or a pair `(x, y)`. `eps` and
+    `bounds` are in data units, and the model receives `(data - mean) / std`. With `out`, the bundle
+    is written there, and margins are kept and reused between runs, even killed ones. Bad input
+    raises `guard.GuardError`.
     """
     settings = Settings(
         float(eps), norm, effort, float(recall), float(confidence), scorer, int(seed)
     )
+    place = Place(device, ray)
     if out is not None:
         check_destination(Path(out))
     problem = load_problem(model, data, mean=mean, std=std, bounds=bounds, limit=limit)
@@ -90,33 +95,36 @@ def calibrate(
     for doubt in doubts(problem):
         log.warning(doubt)
 
-    def measure(*reuse: Path) -> Margins:
-        return measure_by_attack(
-            problem, NORMS[norm], EFFORTS[effort], reuse=reuse, progress=progress
-        )
-
     if out is None:
-        return _finish(problem, measure(), settings, progress)
+        with working(problem, place, progress=progress) as work:
+            return _finish(work, measure_by_attack(work, norm, effort, settings.seed), settings, [])
 
-    # The margins are the long work, so they go to disk before anything else can fail.
     folder = Path(out).resolve()
     kept = folder.with_name(f"{folder.name}.kept-{_MARGINS}")
-    margins = measure(kept, folder / _MARGINS)
-    write_table(kept, margins.columns, margins.header)
-    try:
-        calibration = _finish(problem, margins, settings, progress)
-        calibration.save(out)
-    except GuardError as error:
-        raise GuardError(f"{error} (the margins are kept in {kept}, and will be reused)") from error
+    with working(problem, place, out=folder, progress=progress) as work:
+        reuse = [kept, folder / _MARGINS, folder / _CLEVER]
+        margins = measure_by_attack(work, norm, effort, settings.seed, reuse=reuse)
+        # The margins are the long work, so they become a file before anything else can fail.
+        write_table(kept, margins.columns, margins.header)
+        try:
+            calibration = _finish(work, margins, settings, reuse)
+            calibration.save(out)
+        except GuardError as error:
+            work.journal.spent = True
+            message = f"{error} (the margins are kept in {kept}, and will be reused)"
+            raise GuardError(message) from error
     kept.unlink(missing_ok=True)
     return calibration
 
 
-def _finish(problem: Problem, margins: Margins, settings: Settings, progress: bool) -> Calibration:
-    margin, rng = margins.margin, np.random.default_rng(settings.seed)
+def _finish(work: Work, margins: Margins, settings: Settings, reuse: list[Path]) -> Calibration:
+    problem, margin, rng = work.problem, margins.margin, np.random.default_rng(settings.seed)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     split = split_rows(margin, settings.eps, settings.scorer, needed, rng)
-    clever = _cross_check(problem, margin, settings, rng, progress)
+
+    sampled = work.subsample(np.arange(len(problem)), _CLEVER_ROWS)
+    sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, settings.seed)
+    clever = measure_by_clever(work, sampled, settings.norm, sampling, reuse=reuse)
 
     scorers, chosen = _fit_scorers(problem.logits, margin, split, settings, rng)
     held_out = split.held_out
@@ -131,11 +139,15 @@ def _finish(problem: Problem, margins: Margins, settings: Settings, progress: bo
         held_out,
         scores,
         accuracy=problem.accuracy,
-        clever=clever,
+        clever=check_clever(
+            clever.margin, clever.columns["capped"], clever.columns["fit_p_value"], margin[sampled]
+        ),
+        gradient_check=margins.gradient_check,
         doubts=doubts(problem),
     )
     records = {
         _MARGINS: table_npz(margins.columns, margins.header),
+        _CLEVER: table_npz({**clever.columns, "row": sampled}, clever.header),
         "held_out.npz": table_npz(
             {"row": held_out, "margin": margin[held_out], "score": served}, header("held-out")
         ),
@@ -152,18 +164,9 @@ def _fit_scorers(
     if not len(split.fit):
         return {"logit": fit_logit(logits, margin)}, "logit"
     logits, margin = logits[split.fit], margin[split.fit]
-    with torch_threads(1):  # The head is too small to gain from more.
+    with one_torch_thread():  # The head is too small to gain from more.
         scorers = {"logit": fit_logit(logits, margin), "pseudo": fit_pseudo(logits, margin, rng)}
         learned = settings.scorer == "pseudo" or pseudo_is_better(
             logits, margin, settings.eps, settings.recall, rng
         )
     return scorers, "pseudo" if learned else "logit"
-
-
-def _cross_check(
-    problem: Problem, margin: Array, settings: Settings, rng: np.random.Generator, progress: bool
-) -> CleverCheck | None:
-    index = np.sort(rng.choice(len(problem), min(_CLEVER_ROWS, len(problem)), replace=False))
-    sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, settings.seed)
-    clever = measure_by_clever(problem, index, NORMS[settings.norm], sampling, progress=progress)
-    return check_clever(clever.margin, clever.columns["capped"], margin[index])

@@ -3,17 +3,23 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
+import onnx
+from torch import nn
 
 from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.units import BoundsChoice, Numbers, choose_preprocessing
 from calibration.models.batching import BatchedModel, make_batched
-from calibration.models.classifier import Classifier, differentiable
-from calibration.models.onnx_file import read_onnx
+from calibration.models.classifier import Classifier, Recipe, build_classifier
+from calibration.models.onnx_file import describe, read_onnx
+from calibration.models.torch_module import export_module
 from guard.errors import GuardError
-from guard.preprocessing import Preprocessing
+from guard.preprocessing import Preprocessing, to_data_units
 from guard.tensors import Array, first_non_finite_row
+
+ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module
 
 _SAMPLE_ROWS = 7
 _ROWS_TO_JUDGE = 50
@@ -25,7 +31,8 @@ class Problem:
     dataset: Dataset
     preprocessing: Preprocessing
     model: BatchedModel
-    classifier: Classifier
+    recipe: Recipe
+    classifier: Classifier  # On the CPU.
     logits: Array  # ONNX Runtime's, [rows, classes].
 
     def __len__(self) -> int:
@@ -48,7 +55,7 @@ class Problem:
 
 
 def load_problem(
-    model: str | os.PathLike[str],
+    model: ModelSource,
     data: DataSource,
     *,
     mean: Numbers = 0.0,
@@ -56,21 +63,29 @@ def load_problem(
     bounds: BoundsChoice = "auto",
     limit: int | None = None,
 ) -> Problem:
-    if not isinstance(model, str | os.PathLike):
-        raise GuardError(f"the model is a {type(model).__name__}; give the path of an ONNX file")
-    file = read_onnx(Path(model))
-    dataset = load_dataset(data, limit)
+    if isinstance(model, nn.Module):
+        dataset = load_dataset(data, limit)
+        content = export_module(model, to_data_units(dataset.x[np.arange(3) % len(dataset)]))
+        file = describe(onnx.load_model_from_string(content), content)
+    elif isinstance(model, str | os.PathLike):
+        file, dataset = read_onnx(Path(model)), load_dataset(data, limit)
+    else:
+        raise GuardError(
+            f"the model is a {type(model).__name__}; give the path of an ONNX file, "
+            "or a torch.nn.Module"
+        )
     preprocessing = choose_preprocessing(dataset, file.declared_row_shape, mean, std, bounds)
 
     sample = _sample(dataset, preprocessing)
     batched = make_batched(file, preprocessing.normalise(sample))
-    classifier = differentiable(batched, preprocessing, sample)
+    recipe = Recipe(batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1))
+    classifier = build_classifier(recipe)
     logits = np.concatenate([batched.logits(preprocessing.prepare(x)) for x in dataset.chunks()])
     if (row := first_non_finite_row(logits)) is not None:
         raise GuardError(
             f"the model returns NaN or infinity on row {row}; remove it, or check --mean and --std"
         )
-    return Problem(dataset, preprocessing, batched, classifier, logits)
+    return Problem(dataset, preprocessing, batched, recipe, classifier, logits)
 
 
 def doubts(problem: Problem) -> list[str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from calibration.margins.attack import EFFORTS
+from calibration.margins.efforts import EFFORTS
 from calibration.margins.norms import NORMS
 from guard.errors import GuardError, quote
 from guard.preprocessing import Preprocessing

@@ -55,7 +55,7 @@ def test_clever_to_csv(guard, linear, x, tmp_path):
     code, _, _ = guard("margins", linear.model, linear.data, *flags, "-o", tmp_path / "m.CSV")
     table = np.genfromtxt(tmp_path / "m.CSV", delimiter=",", names=True)
     exact = exact_margin(linear.weight, linear.bias, x[:30])
-    assert (code, table.dtype.names) == (0, ("prediction", "margin", "capped"))
+    assert (code, table.dtype.names) == (0, ("prediction", "margin", "capped", "fit_p_value"))
     np.testing.assert_allclose(table["margin"], np.minimum(exact, 0.1), atol=1e-5)
     np.testing.assert_array_equal(table["capped"], exact > 0.1)
 

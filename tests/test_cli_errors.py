@@ -7,11 +7,14 @@ import socket
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx.helper import make_node
 
-from calibration import measure
+from calibration.running import tasks
 from support.graphs import linear_model, make_model, random_rows, save
 from support.running import GUARD, run
+
+WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +86,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(data="absent.npz"), "absent.npz: No such file"),
         (calibrate(data="cut.npz"), "cut.npz is damaged"),
         (calibrate(data="empty"), "not an .npy or .npz"),
-        (calibrate(data="photos"), "is a folder"),
+        (calibrate(data="photos"), "holds no images"),
         (calibrate(data="nan.npz"), "row 17 of the data holds NaN"),
         (calibrate(data="huge.npz"), "row 0 of the data holds NaN or infinity"),
         (calibrate(data="narrow.npz"), "shape [5], but the model takes [12]"),
@@ -108,7 +111,8 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(flags="--bounds 0,1"), "the data spans ["),
         (calibrate(flags="--bounds 1,0"), "LO below HI"),
         (calibrate(flags="--norm l0"), "linf"),
-        (calibrate(flags="--device cuda"), "cpu"),
+        pytest.param(calibrate(flags="--device cuda"), "give --device cpu", marks=WITHOUT_GPU),
+        (calibrate(flags="--ray nowhere"), "it names no port"),
         (calibrate(flags="-o photos"), "not a bundle"),
         (calibrate(flags="-o data.npz"), "not a bundle"),
         (calibrate(flags="-o data.npz/out"), "not a folder"),
@@ -119,6 +123,8 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         ("margins model.onnx data.npz -o data.npz", "would replace the data"),
         ("margins model.onnx data.npz -o out.csv --save-examples", "ends in .npz"),
         ("margins model.onnx data.npz -o out.csv --method clever --radius -1", "--radius"),
+        ("margins model.onnx data.npz -o out.csv --target 1", "needs --method clever"),
+        ("margins model.onnx data.npz -o out.csv --method clever --target 5", "from 0 to 4"),
         ("score absent data.npz -o out.csv", "no such folder"),
         ("score photos data.npz -o out.csv", "not a bundle's"),
         ("score bundle narrow.npz -o out.csv", "the model takes [12]"),
@@ -131,7 +137,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
 @pytest.mark.filterwarnings("error")
 def test_bad_input(guard, folder, monkeypatch, command, cause):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(measure, "confirmed_margins", lambda *_: pytest.fail("the attack began"))
+    monkeypatch.setattr(tasks, "confirmed_margins", lambda *_: pytest.fail("the attack began"))
     before = sorted(folder.rglob("*"))
     code, out, err = guard(*command.split())
     assert (code, out) == (2, "")
@@ -162,7 +168,11 @@ def test_no_server_at_the_address(guard, linear):
 
 @pytest.mark.parametrize(
     ("module", "command", "extra"),
-    [("onnxruntime", "serve bundle", "cpu"), ("torch", calibrate(), "calibrate")],
+    [
+        ("onnxruntime", "serve bundle", "cpu"),
+        ("torch", calibrate(), "calibrate"),
+        ("ray", calibrate(flags="--ray local"), "ray"),
+    ],
 )
 def test_a_missing_extra_gets_its_install_command(folder, tmp_path, module, command, extra):
     (tmp_path / f"{module}.py").write_text(f"raise ModuleNotFoundError(name={module!r})")

@@ -1,5 +1,6 @@
-"""Checked rows of data, from a file or from arrays."""
+"""Checked rows of data, from a file, a folder or arrays."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,23 +9,21 @@ from typing import TypeAlias
 
 import numpy as np
 
+from calibration.data.images import read_folder
 from calibration.data.numpy_files import read_arrays
+from calibration.data.stored import StoredRows
 from guard.errors import GuardError, one_line
-from guard.preprocessing import check_rows, finite_range, to_data_units
+from guard.preprocessing import finite_range, to_data_units
 from guard.tensors import Array
 
 DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Array, Array]
 
-# As float32 this is 2 MiB: half of the message size that gRPC servers accept by default.
-_CHUNK_VALUES = 1 << 19
-_CHUNK_ROWS = 4096
-
 
 @dataclass(frozen=True)
 class Dataset:
-    """`x` is as it was stored, perhaps on disk. `low` and `high` are in data units."""
+    """`x` is as it was stored. `low` and `high` are in data units."""
 
-    x: Array
+    x: StoredRows
     labels: Array | None
     low: float
     high: float
@@ -33,8 +32,7 @@ class Dataset:
         return len(self.x)
 
     def chunks(self) -> Iterator[Array]:
-        """All of `x`, in pieces small enough to convert or to send."""
-        return (chunk for _, chunk in _chunks(self.x))
+        return self.x.chunks()
 
 
 def load_dataset(source: DataSource, limit: int | None = None) -> Dataset:
@@ -42,28 +40,25 @@ def load_dataset(source: DataSource, limit: int | None = None) -> Dataset:
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
     x, y = _arrays(source)
-    check_rows(x)
     labels = None if y is None else _class_numbers(y, len(x))[:limit]
-    x = x[:limit]
-    lows, highs = zip(
-        *(finite_range(to_data_units(chunk), first_row=start) for start, chunk in _chunks(x)),
-        strict=True,
-    )
-    return Dataset(x, labels, min(lows), max(highs))
+    x, low, high, start = x.first(limit), math.inf, -math.inf, 0
+    for chunk in x.chunks():
+        least, greatest = finite_range(to_data_units(chunk), first_row=start)
+        low, high, start = min(low, least), max(high, greatest), start + len(chunk)
+    return Dataset(x, labels, low, high)
 
 
-def _arrays(source: DataSource) -> tuple[Array, Array | None]:
+def _arrays(source: DataSource) -> tuple[StoredRows, Array | None]:
     if isinstance(source, str | os.PathLike):
-        return read_arrays(Path(source))
+        path = Path(source)
+        return read_folder(path) if path.is_dir() else read_arrays(path)
     try:
-        if isinstance(source, tuple):
-            x, y = source
-            return np.asarray(x), np.asarray(y)
-        return np.asarray(source), None
+        x, y = map(np.asarray, source) if isinstance(source, tuple) else (np.asarray(source), None)
     except ValueError as error:
         raise GuardError(
             f"cannot use the data ({one_line(error)}); give a path, an array or a pair (x, y)"
         ) from error
+    return StoredRows.of(x), y
 
 
 def _class_numbers(y: Array, rows: int) -> Array:
@@ -75,8 +70,3 @@ def _class_numbers(y: Array, rows: int) -> Array:
     if y.dtype.kind not in "fiub" or not np.all(np.isfinite(y) & (y == np.floor(y))):
         raise GuardError("the labels y are not whole numbers; give class numbers, or leave y out")
     return y.reshape(rows).astype(np.int64)
-
-
-def _chunks(x: Array) -> Iterator[tuple[int, Array]]:
-    step = min(_CHUNK_ROWS, max(1, _CHUNK_VALUES // x[0].size))
-    return ((start, x[start : start + step]) for start in range(0, len(x), step))

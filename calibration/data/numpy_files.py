@@ -1,12 +1,15 @@
 """Reading .npy and .npz files, without ever unpickling."""
 
+import mmap
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
+from calibration.data.stored import StoredRows
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array
 
@@ -27,17 +30,15 @@ DAMAGED = (
 )
 
 
-def read_arrays(path: Path) -> tuple[Array, Array | None]:
+def read_arrays(path: Path) -> tuple[StoredRows, Array | None]:
     """The data and, if there are any, the labels. The file's first bytes decide its kind."""
     try:
         with path.open("rb") as file:
             magic = file.read(6)
         if magic == b"\x93NUMPY":
-            return np.load(path, mmap_mode="r", allow_pickle=False), None
+            return _map(path), None
         if magic.startswith(b"PK"):
             return _read_archive(path)
-    except IsADirectoryError as error:
-        raise GuardError(f"{path} is a folder; give an .npy file, or an .npz with x") from error
     except OSError as error:
         raise GuardError(f"cannot read {path}: {error.strerror}; check the path") from error
     except DAMAGED as error:
@@ -49,7 +50,19 @@ def read_arrays(path: Path) -> tuple[Array, Array | None]:
     raise GuardError(f"{path} is not an .npy or .npz file; save it with numpy.savez(path, x=data)")
 
 
-def _read_archive(path: Path) -> tuple[Array, Array | None]:
+def _map(path: Path) -> StoredRows:
+    array = np.load(path, mmap_mode="r", allow_pickle=False)
+
+    def read(index: Array) -> Array:
+        rows = np.asarray(array[index])
+        if hasattr(mmap, "MADV_DONTNEED"):  # Pages that were read would count as our memory.
+            array.base.madvise(mmap.MADV_DONTNEED)
+        return rows
+
+    return replace(StoredRows.of(array), read=read)
+
+
+def _read_archive(path: Path) -> tuple[StoredRows, Array | None]:
     with zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         if "x" not in members:
@@ -67,4 +80,4 @@ def _read_archive(path: Path) -> tuple[Array, Array | None]:
             with archive.open(members[name]) as member:
                 return np.lib.format.read_array(member, allow_pickle=False)
 
-        return read("x"), read("y") if "y" in members else None
+        return StoredRows.of(read("x")), read("y") if "y" in members else None

@@ -3,12 +3,15 @@
 import csv
 import io
 import json
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 
+from calibration.data.stored import StoredRows
 from guard.atomic import check_writable, replacing_file
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -16,6 +19,7 @@ from guard.version import __version__
 
 FORMAT_VERSION = 1
 HEADER = "header"
+_NPZ_ONLY = ("example", "row_digest", "gradient_margin", "search_margin", "searched")
 
 
 def is_csv(path: Path) -> bool:
@@ -42,7 +46,7 @@ def header(kind: str, **settings: Any) -> str:
 
 def to_npz(arrays: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
+    _write_npz(buffer, arrays)
     return buffer.getvalue()
 
 
@@ -50,9 +54,9 @@ def table_npz(columns: Mapping[str, Array], table_header: str) -> bytes:
     return to_npz({**columns, HEADER: table_header})
 
 
-def to_csv(columns: Mapping[str, Array]) -> str:
-    """The columns that hold one number a row. Flags are 0 or 1."""
-    flat = {name: column for name, column in columns.items() if column.ndim == 1}
+def to_csv(columns: Mapping[str, Array | StoredRows]) -> str:
+    """Flags are 0 or 1."""
+    flat = {name: column[:] for name, column in columns.items() if name not in _NPZ_ONLY}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(flat)
@@ -62,7 +66,22 @@ def to_csv(columns: Mapping[str, Array]) -> str:
     return text.getvalue()
 
 
-def write_table(path: Path, columns: Mapping[str, Array], table_header: str) -> None:
-    content = to_csv(columns).encode() if is_csv(path) else table_npz(columns, table_header)
+def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_header: str) -> None:
     with replacing_file(path) as file:
-        file.write(content)
+        if is_csv(path):
+            file.write(to_csv(columns).encode())
+        else:
+            _write_npz(file, {**columns, HEADER: table_header})
+
+
+def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
+    """As `numpy.savez` does, but stored rows pass through memory a chunk at a time."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, value in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                if not isinstance(value, StoredRows):
+                    npy.write_array(member, np.asarray(value), allow_pickle=False)
+                    continue
+                layout = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
+                npy.write_array_header_1_0(member, layout)
+                member.writelines(chunk.tobytes() for chunk in value.chunks())

@@ -4,22 +4,26 @@ It is no certificate. Sampling can miss the steepest point of the ball, and an a
 """
 
 import math
-import zlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.margins.gaps import clip, linearise, top_rivals
+from calibration.margins.balls import row_generator, sample_ball
+from calibration.margins.gaps import clip, gap_weights, top_rivals
 from calibration.margins.norms import Norm
-from calibration.margins.weibull import fit_endpoint
+from calibration.margins.weibull import fit_reverse_weibull
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
-_RIVALS = 9  # Those with the highest logits: all of them, for up to ten classes.
-# A rival this many times farther than the nearest, after the first batch, is sampled no more.
-_REACH = 1.5
+_RANKED = 99  # Rivals whose first-order distance is taken: those with the highest logits.
+_SAMPLED = 9  # The nearest of those, which for up to ten classes is all.
+# A rival is sampled no more once it could not be the nearest, even if it proved steeper than any
+# sample so far by this share of their range.
+_SURPRISE = 0.5
+_SAMPLES_TO_DROP = 32  # Fewer say too little of that range.
 _RADIUS_OVER_FIRST_ORDER = 2
 
 
@@ -29,50 +33,82 @@ class Sampling:
     batches: int
     batch_samples: int
     seed: int
+    target: int | None = None  # The one rival class, for the targeted score.
 
 
-def clever(classifier: Classifier, x: Array, norm: Norm, sampling: Sampling) -> tuple[float, bool]:
-    """The untargeted score of one row [features], and whether the radius capped it.
+class Score(NamedTuple):
+    """NaN where there is no gradient to go by, or the row already has the target class."""
 
-    The score is NaN where there is no gradient to go by.
-    """
-    centre = torch.tensor(x[None])
+    margin: float = math.nan
+    capped: bool = False  # By the radius.
+    fit_p_value: float = math.nan  # For the rival that gave the score.
+
+
+def clever(classifier: Classifier, x: Array, norm: Norm, sampling: Sampling) -> Score:
+    """The score of one row [features]."""
+    centre = torch.tensor(x[None]).to(classifier.device)
+    weights, gaps = _gaps(classifier, x, sampling.target)
+    if not len(gaps):
+        return Score()
+    radius = sampling.radius
+    if radius is None or len(gaps) > _SAMPLED:
+        first_order = _distances(gaps, _slopes(classifier, centre, weights, norm)[:, 0])
+        radius = radius or _RADIUS_OVER_FIRST_ORDER * float(first_order.min())
+        nearest = np.argsort(first_order, kind="stable")[:_SAMPLED]
+        weights, gaps = weights[torch.from_numpy(nearest)], gaps[nearest]
+    if not math.isfinite(radius):
+        return Score()
+
+    rng = row_generator(x, sampling.seed)
+
+    def sample_slopes(rivals: Tensor) -> Array:
+        """[rivals, batch_samples], at fresh points. Only one pass's points exist at a time."""
+        size, slopes = classifier.rows_per_pass, []
+        for start in range(0, sampling.batch_samples, size):
+            count = min(size, sampling.batch_samples - start)
+            offsets = torch.from_numpy(sample_ball(rng, norm.order, count, len(x)))
+            points = centre.add(offsets.to(centre.device), alpha=radius)
+            points = clip(points, classifier.preprocessing.bounds)
+            slopes.append(_slopes(classifier, points, rivals, norm))
+        return np.hstack(slopes)
+
+    maxima, least = np.zeros((len(gaps), sampling.batches)), np.full(len(gaps), np.inf)
+    for batch in range(sampling.batches):
+        slopes = sample_slopes(weights)
+        maxima[:, batch], least = slopes.max(1), np.minimum(least, slopes.min(1))
+        if (batch + 1) * sampling.batch_samples >= _SAMPLES_TO_DROP:
+            top = maxima.max(1)
+            near = _distances(gaps, top + _SURPRISE * (top - least)) <= _distances(gaps, top).min()
+            gaps, maxima, least = gaps[near], maxima[near], least[near]
+            weights = weights[torch.from_numpy(near)]
+
+    fits = [fit_reverse_weibull(row) for row in maxima]
+    scores = _distances(gaps, np.array([fit.endpoint for fit in fits]))
+    score = float(scores.min())
+    if not math.isfinite(score):
+        return Score()
+    return Score(min(score, radius), score > radius, fits[scores.argmin()].p_value)
+
+
+def _gaps(classifier: Classifier, x: Array, target: int | None) -> tuple[Tensor, Array]:
+    """For each rival: the weights that make its gap, and that gap."""
     logits = torch.from_numpy(classifier.served_logits(x[None]))
     prediction = logits.argmax(1)
-    rivals = top_rivals(logits, prediction, _RIVALS)[0]
-    gaps = logits[0, prediction] - logits[0, rivals]
-
-    def steepest(points: Tensor, rivals: Tensor) -> Tensor:
-        """[rivals]: the largest dual norm of each gap's gradient over `points`."""
-        slopes = []
-        for part in points.split(classifier.rows_per_pass):
-            planes = linearise(
-                classifier, part, prediction.expand(len(part)), rivals.expand(len(part), -1)
-            )
-            slopes.append(torch.stack([norm.dual_length(g).max() for _, _, g in planes]))
-        return torch.stack(slopes).amax(0)
-
-    radius = sampling.radius
-    if radius is None:
-        radius = _RADIUS_OVER_FIRST_ORDER * float(_distances(gaps, steepest(centre, rivals)).min())
-    if not math.isfinite(radius):
-        return math.nan, False
-
-    # Seeded by the row itself, so that its score does not depend on its place in the data.
-    rng = np.random.default_rng([sampling.seed, zlib.crc32(x.tobytes())])
-
-    def sample() -> Tensor:
-        offsets = torch.from_numpy(norm.sample_ball(rng, sampling.batch_samples, len(x)))
-        return clip(centre + radius * offsets, classifier.bounds)
-
-    first = steepest(sample(), rivals)
-    near = _distances(gaps, first) <= _REACH * _distances(gaps, first).min()
-    later = (steepest(sample(), rivals[near]) for _ in range(sampling.batches - 1))
-    maxima = torch.stack([first[near], *later]).numpy()
-    lipschitz = torch.tensor([fit_endpoint(column) for column in maxima.T])
-    score = float(_distances(gaps[near], lipschitz).min())
-    return (min(score, radius), score > radius) if math.isfinite(score) else (math.nan, False)
+    rivals = (
+        top_rivals(logits, prediction, _RANKED)[0] if target is None else torch.tensor([target])
+    )
+    rivals = rivals[rivals != prediction]
+    weights = gap_weights(prediction.expand(len(rivals)), rivals, classifier.classes)
+    return weights.to(classifier.device), (logits[0, prediction] - logits[0, rivals]).numpy()
 
 
-def _distances(gaps: Tensor, slopes: Tensor) -> Tensor:
-    return torch.where(slopes > 0, gaps / slopes, math.inf)
+def _slopes(classifier: Classifier, points: Tensor, weights: Tensor, norm: Norm) -> Array:
+    """[rivals, points]: the dual norm of each gap's gradient."""
+    gradients = (classifier.gradient(points, w.repeat(len(points), 1))[1] for w in weights)
+    slopes = torch.stack([norm.dual_length(gradient) for gradient in gradients])
+    return slopes.nan_to_num_(0, 0).cpu().numpy()
+
+
+def _distances(gaps: Array, slopes: Array) -> Array:
+    distances: Array = np.divide(gaps, slopes, out=np.full(len(gaps), np.inf), where=slopes > 0)
+    return distances

@@ -1,11 +1,15 @@
-"""Attack margins that hold in ONNX Runtime: the function that is served has the last word."""
+"""Margins that hold in ONNX Runtime: the function that is served has the last word."""
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from calibration.margins.attack import Effort, Rows, attack
+from calibration.margins.attack import attack
+from calibration.margins.best import Rows
+from calibration.margins.efforts import Effort
 from calibration.margins.gaps import clip, lead
-from calibration.margins.norms import Norm
+from calibration.margins.norms import Box, Norm
+from calibration.margins.search import search
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
@@ -17,32 +21,49 @@ _NUDGES = (0, 1e-4, 1e-3, 1e-2, 1e-1, 1)
 
 
 def confirmed_margins(
-    classifier: Classifier, x: Array, norm: Norm, effort: Effort
+    classifier: Classifier, x: Array, norm: Norm, effort: Effort, seed: int = 0
 ) -> tuple[Array, Array]:
     """Margins [N], and the examples [N, features] that they are the distances to.
 
     Both are NaN for a row where no example was found, or none was confirmed.
     """
-    rows = _rows(classifier, x)
-    step = attack(classifier, rows, norm, effort)
-    examples = torch.full_like(step, torch.nan)
-    index = step.isfinite().all(1).nonzero()[:, 0]
+    rows, step = _attack(classifier, x, norm, effort, seed)
+    return _confirm(classifier, rows, step, norm)
+
+
+def searched_margins(
+    classifier: Classifier, x: Array, norm: Norm, effort: Effort, seed: int = 0
+) -> tuple[Array, Array]:
+    """The same from the gradient-free search, and NaN where that does not beat the attack."""
+    rows, starts = _attack(classifier, x, norm, effort, seed)
+    steps = [search(classifier, rows[i], starts[i], norm) for i in torch.arange(len(x))[:, None]]
+    return _confirm(classifier, rows, torch.cat(steps), norm)
+
+
+def _attack(
+    classifier: Classifier, x: Array, norm: Norm, effort: Effort, seed: int
+) -> tuple[Rows, Tensor]:
+    """The rows, with the classes that are served, and the attack's steps. Both are on the CPU."""
+    point, served = torch.tensor(x), torch.from_numpy(classifier.served_logits(x))
+    logits, size = classifier.logits(point.to(classifier.device)), served.abs().amax(1)
+    # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
+    disagreement = (logits.cpu() - served).abs().amax(1)
+    clearance = torch.maximum(_CLEARANCE * size.clamp(min=1e-3), 2 * disagreement)
+    box = Box.around(point, classifier.preprocessing.bounds)
+    rows = Rows(point, box, served.argmax(1), clearance)
+    return rows, attack(classifier, rows.to(classifier.device), logits, norm, effort, seed).cpu()
+
+
+def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
+    examples, bounds = torch.full_like(step, torch.nan), classifier.preprocessing.bounds
+    index = norm.length(step).isfinite().nonzero()[:, 0]
     for nudge in _NUDGES:
         if not len(index):
             break
-        candidates = clip(rows.x[index] + step[index] * (1 + nudge), classifier.bounds)
+        candidates = clip(rows.x[index] + step[index] * (1 + nudge), bounds)
         logits = torch.from_numpy(classifier.served_logits(candidates.numpy()))
         confirmed = lead(logits, rows.prediction[index]) < -rows.clearance[index] / 2
         examples[index[confirmed]] = candidates[confirmed]
         index = index[~confirmed]
     margins = norm.length(examples.double() - rows.x.double())
     return margins.numpy().astype(np.float32), examples.numpy()
-
-
-@torch.no_grad()
-def _rows(classifier: Classifier, x: Array) -> Rows:
-    point, served = torch.tensor(x), torch.from_numpy(classifier.served_logits(x))
-    size = served.abs().amax(1).clamp(min=1e-3)
-    # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
-    disagreement = (classifier.logits(point) - served).abs().amax(1)
-    return Rows(point, served.argmax(1), torch.maximum(_CLEARANCE * size, 2 * disagreement))

@@ -1,21 +1,46 @@
-"""The three norms: lengths, duals, uniform samples, and the shortest step to a hyperplane.
+"""The three norms: lengths, duals, projections, and the shortest step to a hyperplane.
 
-Tensors are [N, features], and each row is treated alone.
+Tensors are [N, features], and each row is treated alone. Radii and gaps are [N].
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from guard.preprocessing import Bounds
-from guard.tensors import Array
 
 _NEWTON_STEPS = 30
 _NEWTON_TOLERANCE = 1e-5
+_BISECTIONS = 10
+_FIRST_SORTED = 64
+
+
+@dataclass(frozen=True)
+class Box:
+    """How far each feature of each row may fall and rise."""
+
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def around(cls, x: Tensor, bounds: Bounds | None) -> Self:
+        far = torch.finfo(x.dtype).max / 4
+        low, high = bounds or (-far, far)
+        return cls((low - x).clamp_(max=0), (high - x).clamp_(min=0))
+
+    def __getitem__(self, index: Tensor) -> "Box":
+        return Box(self.low[index], self.high[index])
+
+    def clip_(self, step: Tensor) -> Tensor:
+        return step.clamp_(self.low, self.high)
+
+    def room(self, direction: Tensor) -> Tensor:
+        """How far each feature can go in `direction`, which holds signs."""
+        return torch.maximum(direction * self.low, direction * self.high)
 
 
 @dataclass(frozen=True)
@@ -25,8 +50,8 @@ class Norm:
     dual_order: float
     # The least `move` in [0, room] with `sum(weight * move) = gap`. Nothing is negative.
     shortest_move: Callable[[Tensor, Tensor, Tensor], Tensor]
-    # Uniform points of the unit ball: (generator, count, features) to [count, features].
-    sample_ball: Callable[[np.random.Generator, int, int], Array]
+    # The nearest step in the box with about that length, or less. It may overwrite the step.
+    project: Callable[[Tensor, Tensor, Box], Tensor]
 
     def length(self, vectors: Tensor) -> Tensor:
         return _length(vectors, self.order)
@@ -34,91 +59,105 @@ class Norm:
     def dual_length(self, gradients: Tensor) -> Tensor:
         return _length(gradients, self.dual_order)
 
-    def step_to_plane(
-        self, x: Tensor, gradient: Tensor, gap: Tensor, bounds: Bounds | None
-    ) -> Tensor:
-        """The shortest step from `x`, within bounds, that lowers `gradient · step` by `gap`.
+    def step_to_plane(self, gradient: Tensor, gap: Tensor, box: Box) -> Tensor:
+        """The shortest step in the box that lowers `gradient · step` by `gap`.
 
-        Where the bounds do not allow that much, it goes as far as they do.
+        Where the box does not allow that much, it goes as far as the box does.
         """
-        direction = -gradient.sign()
-        if bounds is None:
-            room = torch.full_like(x, torch.finfo(x.dtype).max)
-        else:
-            middle, half_width = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 2
-            room = (half_width + direction * (middle - x)).clamp_(min=0)
-        return direction * self.shortest_move(gradient.abs(), room, gap.clamp(min=0)[:, None])
+        direction = gradient.sign().neg_()
+        move = self.shortest_move(gradient.abs(), box.room(direction), gap.clamp(min=0)[:, None])
+        return move.mul_(direction)
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(1)
+
+
+def quotient(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Zero where the denominator is not positive."""
+    return torch.where(denominator > 0, numerator / denominator, 0)
 
 
 def _length(vectors: Tensor, order: float) -> Tensor:
     if order == 2:
-        return vectors.square().sum(-1).sqrt()
+        length: Tensor = torch.linalg.vector_norm(vectors, dim=-1)
+        return length
     return vectors.abs().sum(-1) if order == 1 else vectors.abs().amax(-1)
 
 
-def _fill(weight: Tensor, room: Tensor, gap: Tensor, speed: Tensor | float) -> Tensor:
+def _fill(weight: Tensor, room: Tensor, gap: Tensor, speed: Tensor | None = None) -> Tensor:
     """`min(time * speed, room)` at the time when the gap is closed.
 
     What is closed is concave and piecewise linear in time, so Newton's method rises to the answer
     and never passes it. That takes a few steps, where the usual method sorts every row.
     """
-    rate = weight * speed
-    time = _ratio(gap, rate.sum(1, keepdim=True))
+    rate = weight if speed is None else weight * speed
+    time = quotient(gap, rate.sum(1, keepdim=True))
     for _ in range(_NEWTON_STEPS):
-        wanted = time * speed
-        move = torch.minimum(wanted, room)
-        left = gap - (weight * move).sum(1, keepdim=True)
+        move = torch.minimum(time if speed is None else time * speed, room)
+        left = gap - dot(weight, move)[:, None]
         left = left * (left > _NEWTON_TOLERANCE * gap)
         if not left.any():
             break
-        more = _ratio(left, (rate * (room - move).sign_()).sum(1, keepdim=True))
+        more = quotient(left, (room - move).sign_().mul_(rate).sum(1, keepdim=True))
         if not more.any():
             break
         time = time + more
     return move
 
 
-def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
-    return torch.where(denominator > 0, numerator / denominator, 0)
-
-
-def _linf_move(weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-    return _fill(weight, room, gap, 1.0)
-
-
 def _l2_move(weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-    return _fill(weight, room, gap, _ratio(weight, weight.amax(1, keepdim=True)))
+    return _fill(weight, room, gap, weight / weight.amax(1, keepdim=True).clamp_(min=1e-37))
 
 
 def _l1_move(weight: Tensor, room: Tensor, gap: Tensor) -> Tensor:
-    """Spend the heaviest feature first, then the next."""
-    weight, order = weight.sort(dim=1, descending=True)
-    room = room.gather(1, order)
-    capacity = torch.minimum(weight * room, gap)
-    left = (gap - (capacity.cumsum(1) - capacity)).clamp_(min=0)
-    return torch.zeros_like(room).scatter_(1, order, torch.minimum(_ratio(left, weight), room))
+    """Spend the heaviest feature first, then the next. Most rows need only the first few."""
+    weight, features = weight * room.sign(), weight.shape[1]
+    for count in (min(_FIRST_SORTED, features), features):
+        heaviest, order = weight.topk(count)
+        their_room = room.gather(1, order)
+        capacity = torch.minimum(heaviest * their_room, gap)
+        spent = capacity.cumsum(1)
+        if count == features or (spent[:, -1:] >= gap).all():
+            break
+    left = (gap - (spent - capacity)).clamp_(min=0)
+    move = torch.minimum(quotient(left, heaviest), their_room)
+    return torch.zeros_like(room).scatter_(1, order, move)
 
 
-def _linf_ball(rng: np.random.Generator, count: int, features: int) -> Array:
-    return 2 * rng.random((count, features), dtype=np.float32) - 1
+def _linf_project(step: Tensor, radius: Tensor, box: Box) -> Tensor:
+    return box.clip_(step.clamp_max_(radius[:, None]).clamp_min_(-radius[:, None]))
 
 
-def _l2_ball(rng: np.random.Generator, count: int, features: int) -> Array:
-    # A uniform point of the sphere in two more dimensions, less those two, is uniform in the ball.
-    normal = rng.standard_normal((count, features + 2), dtype=np.float32)
-    points: Array = normal[:, :features] / np.linalg.norm(normal, axis=1, keepdims=True)
-    return points
+def _l2_project(step: Tensor, radius: Tensor, box: Box) -> Tensor:
+    """The box shortens a scaled step, so the scale is corrected for that, twice."""
+    scale = quotient(radius, _length(step, 2))
+    for _ in range(2):
+        scale = scale * quotient(radius, _length(box.clip_(step * scale[:, None]), 2))
+    return box.clip_(step.mul_(scale[:, None]))
 
 
-def _l1_ball(rng: np.random.Generator, count: int, features: int) -> Array:
-    # The same, with Laplace coordinates and one more dimension.
-    laplace = rng.laplace(size=(count, features + 1)).astype(np.float32)
-    points: Array = laplace[:, :features] / np.abs(laplace).sum(axis=1, keepdims=True)
-    return points
+def _l1_project(step: Tensor, radius: Tensor, box: Box) -> Tensor:
+    """Take the same amount off every feature (Croce and Hein, arXiv 2103.01208), by bisection."""
+    direction, size = step.sign(), step.abs_()
+    room, shrunk = box.room(direction), torch.empty_like(size)
+
+    def shrink(amount: Tensor) -> Tensor:
+        return torch.sub(size, amount[:, None], out=shrunk).relu_().clamp_max_(room)
+
+    low, high = torch.zeros_like(radius), size.amax(1)
+    excess, lack = shrink(low).sum(1) - radius, radius
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        left = shrink(middle).sum(1) - radius
+        long = left > 0
+        low, excess = torch.where(long, middle, low), torch.where(long, left, excess)
+        high, lack = torch.where(long, high, middle), torch.where(long, lack, -left)
+    return shrink(low.lerp(high, quotient(excess.relu(), excess + lack))).mul_(direction)
 
 
 NORMS = {
-    "linf": Norm("linf", math.inf, 1, _linf_move, _linf_ball),
-    "l2": Norm("l2", 2, 2, _l2_move, _l2_ball),
-    "l1": Norm("l1", 1, math.inf, _l1_move, _l1_ball),
+    "linf": Norm("linf", math.inf, 1, _fill, _linf_project),
+    "l2": Norm("l2", 2, 2, _l2_move, _l2_project),
+    "l1": Norm("l1", 1, math.inf, _l1_move, _l1_project),
 }

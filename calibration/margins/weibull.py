@@ -1,6 +1,9 @@
 """The upper end of a distribution, from maxima of samples of it."""
 
+from dataclasses import dataclass
+
 import numpy as np
+from scipy.stats import kstest
 
 from guard.tensors import Array
 
@@ -11,16 +14,22 @@ _SHAPE_LIMITS = (1.0, 100.0)  # Below 1 the likelihood has no maximum.
 _BISECTIONS = 24
 
 
-def fit_endpoint(maxima: Array) -> float:
-    """The maximum-likelihood location of a reverse Weibull distribution; never below `maxima`.
+@dataclass(frozen=True)
+class Fit:
+    endpoint: float  # Never below an observed maximum.
+    p_value: float  # Kolmogorov-Smirnov. A small one says that the maxima are not reverse Weibull.
 
-    For each candidate, the distances down from it are Weibull, whose scale has a closed form and
+
+def fit_reverse_weibull(maxima: Array) -> Fit:
+    """By maximum likelihood.
+
+    The distances down from a candidate endpoint are Weibull, whose scale has a closed form and
     whose shape is the root of an increasing function. So there is no optimiser to go astray.
     """
     values = maxima.astype(np.float64)
     top, spread = values.max(), np.ptp(values)
     if spread <= 1e-6 * abs(top):  # A linear function, but for rounding.
-        return float(top)
+        return Fit(float(top), 1.0)
     logs = np.log(_OFFSETS[:, None] + (top - values) / spread)
     low, high = (np.full(len(_OFFSETS), limit) for limit in _SHAPE_LIMITS)
     for _ in range(_BISECTIONS):
@@ -29,4 +38,7 @@ def fit_endpoint(maxima: Array) -> float:
         too_high = (powers * logs).sum(1) / powers.sum(1) - logs.mean(1) > 1 / shape
         low, high = np.where(too_high, low, shape), np.where(too_high, shape, high)
     likelihood = np.log(shape) - np.log(powers.mean(1)) + (shape - 1) * logs.mean(1)
-    return float(top + spread * _OFFSETS[likelihood.argmax()])
+    chosen = likelihood.argmax()
+    # Under the fit, the powers over their mean are exponential.
+    p_value = kstest(powers[chosen] / powers[chosen].mean(), "expon").pvalue
+    return Fit(float(top + spread * _OFFSETS[chosen]), float(p_value))

@@ -1,78 +1,174 @@
 """The one view of a model that attacks and CLEVER need."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from calibration.models.batching import BatchedModel, agree
-from calibration.models.interpreter import Interpreter
+from calibration.models.backward.graph import Differentiator
+from calibration.models.batching import agree
+from calibration.models.devices import values_per_pass
+from calibration.models.engines import Engine, OnnxEngine, TorchEngine
+from calibration.models.interpreter import CPU, Interpreter
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line
-from guard.preprocessing import Bounds, Preprocessing
+from guard.preprocessing import Preprocessing
 from guard.tensors import Array
+from guard.verdicts import as_logits
 
-# The activations of one pass, as float32. Small networks are fastest when these fit in cache.
-_VALUES_PER_PASS = 1 << 22
+log = logging.getLogger(__name__)
+
 _MAX_ROWS_PER_PASS = 1024
+# The backward graphs hold the weights several times, and large layers run as fast in torch.
+_MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """All that another process needs to build the same classifier."""
+
+    model: onnx.ModelProto
+    spec: ModelSpec
+    preprocessing: Preprocessing
+    sample: Array  # A few rows to check it on, [N, features].
+
+
+@dataclass
 class Classifier:
-    """Both functions map [N, features] in data units to logits [N, classes]."""
+    """`x` is [N, features] in data units, for any N, and logits are [N, classes]."""
 
-    logits: Callable[[Tensor], Tensor]  # Differentiable.
-    served_logits: Callable[[Array], Array]  # From ONNX Runtime, which has the last word.
-    bounds: Bounds | None
+    engine: Engine
+    served_logits: Callable[[Array], Array]  # From the graph that is served: the last word.
+    preprocessing: Preprocessing
+    classes: int
+    single_logit: bool  # The model's one logit z stands for the pair (0, z).
     rows_per_pass: int
+    device: torch.device
+
+    def logits(self, x: Tensor) -> Tensor:
+        (logits,) = self._in_passes(lambda rows: (self.engine.logits(x[rows]),), len(x))
+        return self._with_both_classes(logits)
+
+    def gradient(
+        self, x: Tensor, weights: Tensor, sharpness: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the gradient of their weighted sum, with zero where it is not finite."""
+        if self.single_logit:
+            weights = weights[:, 1:].contiguous()
+
+        def one_pass(rows: slice) -> tuple[Tensor, Tensor]:
+            softening = None if sharpness is None else sharpness[rows]
+            return self.engine.gradient(x[rows], weights[rows], softening)
+
+        logits, gradient = self._in_passes(one_pass, len(x))
+        if not gradient.sum().isfinite():
+            gradient = gradient.nan_to_num(0, 0, 0)
+        return self._with_both_classes(logits), gradient
+
+    def relu_shifts(self, x: Tensor, moved: Tensor) -> Tensor:
+        """[N, relus]: by how much each Relu's inputs differ between `x` and `moved`, on average."""
+
+        def one_pass(rows: slice) -> tuple[Tensor]:
+            pairs = zip(*(self.engine.relu_inputs(v[rows]) for v in (x, moved)), strict=True)
+            shifts = [(a - b).abs_().reshape(len(a), -1).mean(1, keepdim=True) for a, b in pairs]
+            return (torch.cat([x[rows, :0], *shifts], 1),)
+
+        return self._in_passes(one_pass, len(x))[0]
+
+    def _with_both_classes(self, logits: Tensor) -> Tensor:
+        return functional.pad(logits, (1, 0)) if self.single_logit else logits
+
+    def _in_passes(
+        self, one_pass: Callable[[slice], tuple[Tensor, ...]], rows: int
+    ) -> tuple[Tensor, ...]:
+        while True:
+            size = self.rows_per_pass
+            try:
+                parts = [one_pass(slice(start, start + size)) for start in range(0, rows, size)]
+                return (
+                    parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+                )
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise GuardError(
+                        "one row's gradient does not fit in the GPU's free memory; "
+                        "free some, or give --device cpu"
+                    ) from error
+                self.rows_per_pass = size // 2
 
 
-def differentiable(model: BatchedModel, preprocessing: Preprocessing, sample: Array) -> Classifier:
-    """Rebuild `model` in torch, and hold it to ONNX Runtime's logits on `sample`, arranged rows."""
-    spec, shape = model.spec, preprocessing.row_shape
-    mean, std = (
-        torch.from_numpy(preprocessing.broadcast(values))
-        for values in (preprocessing.mean, preprocessing.std)
-    )
+def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
+    """Rebuild the model in torch, and hold it to ONNX Runtime's logits on the sample."""
+    spec, preprocessing = recipe.spec, recipe.preprocessing
+    shape, own_batch = preprocessing.row_shape, spec.fixed_batch or 1
+    served = OnnxGraph(recipe.model.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
 
     def served_logits(rows: Array) -> Array:
-        return model.logits(preprocessing.normalise(rows.reshape(-1, *shape)))
+        batch = preprocessing.normalise(rows.reshape(-1, *shape))
+        return as_logits(served.run(batch.astype(spec.input.dtype, copy=False))[spec.logits_tensor])
 
-    def logits(rows: Tensor) -> Tensor:
-        batch = (rows.reshape(-1, *shape) - mean) / std
-        output = graph(batch) if spec.fixed_batch is None else _map(graph, batch, spec.fixed_batch)
-        output = output.reshape(len(rows), -1)
-        return torch.nn.functional.pad(output, (1, 0)) if output.shape[1] == 1 else output
-
-    rows = sample.reshape(len(sample), -1)
-    own_batch = spec.fixed_batch or 1
     try:
-        graph = Interpreter(model.proto, spec.input.name, spec.logits_tensor)
-        values_per_row = graph.activation_values(torch.zeros(own_batch, *shape)) // own_batch
-        with torch.enable_grad():
-            point = torch.tensor(rows, requires_grad=True)
-            ours = logits(point)
-            torch.autograd.grad(ours.sum(), point)
+        graph = Interpreter(recipe.model, spec.input.name, spec.logits_tensor, device)
+        values = graph.run(torch.zeros(own_batch, *shape, device=device))
+        computed = sum(v.numel() for name, v in values.items() if name not in graph.constants)
+        engine = TorchEngine(graph, preprocessing, spec.fixed_batch, device)
+        sample = torch.tensor(recipe.sample, device=device)
+        logits = torch.cat([engine.logits(row) for row in sample.split(1)])
+        engine.gradient(sample[:2], torch.ones_like(logits[:2]), None)
     except (RuntimeError, ValueError, TypeError, LookupError) as error:
         raise GuardError(
             f"the model cannot be differentiated ({one_line(error)}); "
             "export it again, with a free batch size and opset 13 or later"
         ) from error
 
-    actual, expected = ours.detach().numpy(), served_logits(rows)
+    actual, expected = as_logits(logits.cpu().numpy()), served_logits(recipe.sample)
     if not agree(actual, expected, spec.input.datatype):
         raise GuardError(
             "the differentiable copy of the model disagrees with ONNX Runtime (logits differ by "
             f"{np.abs(actual - expected).max():.3g}); export it in float32 and eval mode"
         )
-    rows_per_pass = min(_MAX_ROWS_PER_PASS, max(1, _VALUES_PER_PASS // values_per_row))
-    return Classifier(logits, served_logits, preprocessing.bounds, rows_per_pass)
+    rows_per_pass = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
+    faster = _onnx_engine(recipe, engine) if device == CPU else None
+    return Classifier(
+        faster or engine,
+        served_logits,
+        preprocessing,
+        spec.classes,
+        single_logit=logits.shape[1] == 1,
+        rows_per_pass=rows_per_pass,
+        device=device,
+    )
 
 
-def _map(graph: Interpreter, batch: Tensor, size: int) -> Tensor:
-    """Run a graph that takes exactly `size` rows on any number, in one vectorised pass."""
-    groups = -(-len(batch) // size)
-    filled = batch[torch.arange(groups * size) % len(batch)]
-    output: Tensor = torch.vmap(graph)(filled.unflatten(0, (groups, size)))
-    return output.flatten(0, 1)[: len(batch)]
+def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
+    """The faster engine, if it can be built and gives autograd's gradients."""
+    spec = recipe.spec
+    plain = spec.fixed_batch is None and spec.input.datatype == "FP32"
+    if not plain or recipe.model.ByteSize() > _MAX_BYTES_FOR_ONNX_ENGINE:
+        return None
+    # Noise moves the sample off ties, such as a flat background, where two gradients are right.
+    rng = np.random.default_rng(0)
+    noise = rng.normal(0, 0.01 * (float(np.ptp(recipe.sample)) or 1), recipe.sample.shape)
+    x = torch.tensor(recipe.sample + noise, dtype=torch.float32)
+    weights = torch.tensor(rng.normal(size=reference.logits(x).shape), dtype=torch.float32)
+    try:
+        writer = Differentiator(
+            recipe.model, spec.input.name, spec.logits_tensor, recipe.preprocessing
+        )
+        engine = OnnxEngine(writer, spec.logits_tensor, reference.relus)
+        for sharpness in (None, torch.ones(len(x), len(reference.relus))):
+            ours, theirs = (e.gradient(x, weights, sharpness)[1] for e in (engine, reference))
+            # Rounding can still flip a Relu in the odd row.
+            close = (ours - theirs).norm(dim=1) <= 1e-3 * theirs.norm(dim=1)
+            if close.sum() < len(x) - 1:
+                raise ValueError("its gradients differ from autograd's")
+    except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
+        log.info("Gradients come from torch, since there is no backward graph: %s", one_line(error))
+        return None
+    return engine

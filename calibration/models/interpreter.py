@@ -1,28 +1,31 @@
 """Running an ONNX graph on torch tensors, so that autograd can differentiate it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import onnx
+import torch
 from torch import Tensor
 
 from calibration.models.operators import OPERATORS
-from calibration.models.operators.registry import Node, Operator, to_tensor
+from calibration.models.operators.registry import Node, to_tensor
 from guard.errors import GuardError, one_line
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class _Step:
-    operator: Operator
+class Step:
+    op_type: str
     node: Node
-    inputs: tuple[str, ...]
+    inputs: tuple[str, ...]  # An empty name is an optional input that was left out.
     outputs: tuple[str, ...]
 
     def run(self, values: dict[str, Tensor]) -> None:
-        # An empty name is an optional input that was left out.
-        results = self.operator(self.node, *(values[n] if n else None for n in self.inputs))
+        inputs = (values[name] if name else None for name in self.inputs)
+        results = OPERATORS[self.op_type](self.node, *inputs)
         results = (results,) if isinstance(results, Tensor) else results
         values.update(zip(self.outputs, results, strict=False))
 
@@ -30,39 +33,49 @@ class _Step:
 class Interpreter:
     """One tensor of a graph, as a function of its input. Every float is float32."""
 
-    def __init__(self, model: onnx.ModelProto, input_name: str, output_name: str) -> None:
-        opset = max(o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS)
-        self._input, self._output = input_name, output_name
-        self._constants = {tensor.name: to_tensor(tensor) for tensor in model.graph.initializer}
-        self._steps: list[_Step] = []
-        for proto in _ancestors(model.graph, [output_name]):
+    def __init__(
+        self, model: onnx.ModelProto, input_name: str, output_name: str, device: torch.device = CPU
+    ) -> None:
+        opset = standard_opset(model)
+        self.input, self.output = input_name, output_name
+        self.steps: list[Step] = []  # Those that depend on the input.
+        constants = {tensor.name: to_tensor(tensor) for tensor in model.graph.initializer}
+        for proto in ancestors(model.graph, [output_name]):
             node = Node.from_proto(proto, opset)
-            step = _Step(OPERATORS[proto.op_type], node, tuple(proto.input), tuple(proto.output))
-            if all(name in self._constants for name in step.inputs if name):
-                step.run(self._constants)
+            step = Step(proto.op_type, node, tuple(proto.input), tuple(proto.output))
+            if all(name in constants for name in step.inputs if name):
+                step.run(constants)
             else:
-                self._steps.append(step)
+                self.steps.append(step)
+        self.constants = {name: value.to(device) for name, value in constants.items()}
 
     def __call__(self, batch: Tensor) -> Tensor:
-        return self._run(batch)[self._output]
+        return self.run(batch)[self.output]
 
-    def activation_values(self, batch: Tensor) -> int:
-        """How many numbers a pass over `batch` computes, and autograd may keep."""
-        values = self._run(batch)
-        return sum(value.numel() for name, value in values.items() if name not in self._constants)
-
-    def _run(self, batch: Tensor) -> dict[str, Tensor]:
-        values = {**self._constants, self._input: batch}
-        for step in self._steps:
-            step.run(values)
+    def run(
+        self, batch: Tensor, replaced: Mapping[str, Callable[[Tensor], Tensor]] | None = None
+    ) -> dict[str, Tensor]:
+        """Every tensor by name. `replaced` stands in for unary steps, by their outputs."""
+        values = {**self.constants, self.input: batch}
+        # Operators make tensors of their own, such as shapes. This puts them beside the batch.
+        with nullcontext() if batch.is_cpu else batch.device:
+            for step in self.steps:
+                if replaced and step.outputs[0] in replaced:
+                    values[step.outputs[0]] = replaced[step.outputs[0]](values[step.inputs[0]])
+                else:
+                    step.run(values)
         return values
+
+
+def standard_opset(model: onnx.ModelProto) -> int:
+    return max(o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS)
 
 
 def check_operators(graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
     """Refuse, naming them all, the operators on the way to `outputs` that we cannot run."""
     used = {
         node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in _ancestors(graph, outputs)
+        for node in ancestors(graph, outputs)
     }
     if unsupported := sorted(map(one_line, used - OPERATORS.keys())):
         raise GuardError(
@@ -71,7 +84,7 @@ def check_operators(graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
         )
 
 
-def _ancestors(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:
+def ancestors(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:
     """The nodes that `outputs` depend on, in the graph's order, which ONNX keeps topological."""
     needed, nodes = set(outputs), []
     for node in reversed(graph.node):

@@ -45,7 +45,11 @@ class OnnxFile:
 
 
 def read_onnx(path: Path) -> OnnxFile:
-    proto, content = _load(path)
+    return describe(*_load(path))
+
+
+def describe(proto: onnx.ModelProto, content: bytes) -> OnnxFile:
+    """`content` is `proto`, serialised with its weights."""
     graph = proto.graph
     output_names = tuple(output.name for output in graph.output)
     scores = [o.name for o in graph.output if o.type.tensor_type.elem_type in _FLOATS]

@@ -13,41 +13,49 @@ _OPSET = 17
 _IR_VERSION = 8
 
 
-class GraphWriter:
+class NodeWriter:
     """Tensors are passed around by name; an array in their place becomes a constant."""
 
-    def __init__(self, name: str, source: TensorSpec, result: TensorSpec) -> None:
-        self._name, self._source, self._result = name, source, result
-        self.input = source.name
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
 
     def op(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
-        output = f"{op_type}_{len(self._nodes)}"
+        output = f"{self._prefix}{op_type}_{len(self.nodes)}"
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         # TopK alone has a second output that is not optional.
         outputs = [output, f"{output}_indices"] if op_type == "TopK" else [output]
-        self._nodes.append(helper.make_node(op_type, names, outputs, **attributes))
+        self.nodes.append(helper.make_node(op_type, names, outputs, **attributes))
         return output
+
+    def _constant(self, value: Array) -> str:
+        name = f"{self._prefix}constant_{len(self.constants)}"
+        array = value.astype(np.float32 if value.dtype.kind == "f" else np.int64)
+        self.constants.append(numpy_helper.from_array(array, name))
+        return name
+
+
+class GraphWriter(NodeWriter):
+    """A whole graph, from one tensor to another."""
+
+    def __init__(self, name: str, source: TensorSpec, result: TensorSpec) -> None:
+        super().__init__()
+        self._name, self._source, self._result = name, source, result
+        self.input = source.name
 
     def finish(self, result: str) -> bytes:
         graph = helper.make_graph(
-            [*self._nodes, helper.make_node("Identity", [result], [self._result.name])],
+            [*self.nodes, helper.make_node("Identity", [result], [self._result.name])],
             self._name,
             [_declare(self._source)],
             [_declare(self._result)],
-            self._constants,
+            self.constants,
         )
         opsets = [helper.make_opsetid("", _OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         content: bytes = model.SerializeToString()
         return content
-
-    def _constant(self, value: Array) -> str:
-        name = f"constant_{len(self._constants)}"
-        array = value.astype(np.float32 if value.dtype.kind == "f" else np.int64)
-        self._constants.append(numpy_helper.from_array(array, name))
-        return name
 
 
 def _declare(spec: TensorSpec) -> onnx.ValueInfoProto:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from calibration.evaluate import CleverCheck, Quality, is_brittle, quality
+from calibration.evaluate import CleverCheck, GradientCheck, Quality, is_brittle, quality
 from guard.bundle.manifest import Guarantee, Manifest
 from guard.tensors import Array
 
@@ -37,6 +37,7 @@ class Report:
     # Over a subsample.
     clever: CleverCheck | None
     warnings: list[str]
+    gradient_check: GradientCheck | None = None
 
     def to_json(self) -> str:
         fields = {"format": "margin-guard-report", "format_version": FORMAT_VERSION}
@@ -51,6 +52,7 @@ def make_report(
     *,
     accuracy: float | None,
     clever: CleverCheck | None,
+    gradient_check: GradientCheck | None,
     doubts: Sequence[str],
 ) -> Report:
     """`margin` covers all rows; `scores` has each scorer's scores on the `held_out` ones."""
@@ -59,6 +61,7 @@ def make_report(
     flagged = scores[manifest.scorer] <= manifest.threshold
     qualities = {name: quality(score, margin[held_out], eps) for name, score in scores.items()}
     false_positive_rate = float(flagged[~brittle].mean())
+    misled = [gradient_check.warning] if gradient_check and gradient_check.warning else []
     return Report(
         calibration_id=manifest.calibration_id,
         norm=manifest.norm,
@@ -76,7 +79,8 @@ def make_report(
         false_positive_rate=false_positive_rate,
         scorers=qualities,
         clever=clever,
-        warnings=[*doubts, *_weaknesses(qualities[manifest.scorer], false_positive_rate)],
+        warnings=[*doubts, *misled, *_weaknesses(qualities[manifest.scorer], false_positive_rate)],
+        gradient_check=gradient_check,
     )
 
 

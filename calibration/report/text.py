@@ -64,8 +64,11 @@ def notes(report: Report) -> list[str]:
             f"CLEVER, an estimated lower bound, is typically {clever.median_ratio:.2f} times the "
             f"attack's margin on {clever.rows} rows, and ranks them with tau "
             f"{_tau(clever.kendall_tau)}. The attack beat it on {clever.above_attack_ratio:.0%} of "
-            f"them, and its radius capped {clever.capped_ratio:.0%}."
+            f"them, its radius capped {clever.capped_ratio:.0%}, and its Weibull fit was poor on "
+            f"{clever.poor_fit_ratio:.0%}."
         )
+    if (check := report.gradient_check) is not None and not check.beaten_rows:
+        found.append(f"A gradient-free search beat the attack on none of {check.rows} rows.")
     if report.not_found_rows:
         found.append(
             f"The attack found no example for {report.not_found_rows:,} of the rows. "

@@ -2,6 +2,7 @@
 
 import os
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -25,27 +26,32 @@ def import_onnxruntime() -> ModuleType:
     return module
 
 
+def open_session(graph: bytes, *, threads: int | None = None) -> Any:
+    """An `InferenceSession` on the CPU."""
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads or available_cpus()
+    options.log_severity_level = _LOG_FATAL_ONLY
+    # A spinning pool would take the core that gRPC, or torch, needs between runs.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        return runtime.InferenceSession(
+            graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # Its exceptions share no base class.
+        raise GuardError(
+            f"ONNX Runtime {runtime.__version__} cannot load the model ({one_line(error)}); "
+            "export it again, or upgrade ONNX Runtime"
+        ) from error
+
+
 class OnnxGraph:
     """Runs any number of rows, even where the graph takes exactly `fixed_batch`."""
 
     def __init__(
         self, graph: bytes, *, fixed_batch: int | None = None, threads: int | None = None
     ) -> None:
-        runtime = import_onnxruntime()
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = threads or available_cpus()
-        options.log_severity_level = _LOG_FATAL_ONLY
-        # A spinning pool would take the core that gRPC, or torch, needs between runs.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            self._session = runtime.InferenceSession(
-                graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
-        except Exception as error:  # Its exceptions share no base class.
-            raise GuardError(
-                f"ONNX Runtime {runtime.__version__} cannot load the model ({one_line(error)}); "
-                "export it again, or upgrade ONNX Runtime"
-            ) from error
+        self._session = open_session(graph, threads=threads)
         self._input = self._session.get_inputs()[0].name
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._fixed_batch = fixed_batch

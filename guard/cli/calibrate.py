@@ -29,7 +29,8 @@ from guard.cli.options import measuring_options, number, out_option
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
 
-    MODEL is an ONNX classifier. DATA is an .npy file, or an .npz with x and optional labels y.
+    MODEL is an ONNX classifier. DATA is an .npy file, an .npz with x and optional labels y, or a
+    folder of images.
     """
     from calibration.extra import needs_calibrate_extra
 

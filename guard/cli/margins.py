@@ -24,6 +24,12 @@ log = logging.getLogger(__name__)
     type=number,
     help="CLEVER's ball, in data units.  [default: twice each row's first-order distance]",
 )
+@click.option(
+    "--target",
+    type=click.IntRange(min=0),
+    metavar="CLASS",
+    help="CLEVER's distance to this class alone.",
+)
 @click.option("--batches", type=click.IntRange(5, 10_000), default=50, help="CLEVER's batches.")
 @click.option(
     "--batch-samples", type=click.IntRange(1, 4096), default=64, help="Points in each of them."
@@ -34,11 +40,14 @@ def margins(
     method: str,
     save_examples: bool,
     radius: float | None,
+    target: int | None,
     batches: int,
     batch_samples: int,
     norm: str,
     effort: str,
     seed: int,
+    device: str,
+    ray: str | None,
     as_json: bool,
     **inputs: Any,
 ) -> None:
@@ -51,33 +60,37 @@ def margins(
         raise GuardError("--save-examples needs --method attack, and an OUT that ends in .npz")
     if radius is not None and (radius <= 0 or method != "clever"):
         raise GuardError("--radius needs --method clever, and a distance above 0")
+    if target is not None and method != "clever":
+        raise GuardError("--target needs --method clever")
     with needs_calibrate_extra():
-        from calibration.margins.attack import EFFORTS
         from calibration.margins.clever import Sampling
-        from calibration.margins.norms import NORMS
         from calibration.measure import measure_by_attack, measure_by_clever
         from calibration.problem import doubts, load_problem
+        from calibration.running.work import Place, working
 
+    place = Place(device, ray)
     problem = load_problem(**inputs)
     for doubt in doubts(problem):
         log.warning(doubt)
-    if method == "attack":
-        found = measure_by_attack(
-            problem, NORMS[norm], EFFORTS[effort], keep_examples=save_examples, progress=True
-        )
-    else:
-        sampling = Sampling(radius, batches, batch_samples, seed)
-        found = measure_by_clever(
-            problem, np.arange(len(problem)), NORMS[norm], sampling, progress=True
-        )
-    write_table(out, found.columns, found.header)
-    click.echo(_summary(found.margin, out, as_json))
+    with working(problem, place, out=out, progress=True) as work:
+        if method == "attack":
+            found = measure_by_attack(work, norm, effort, seed, keep_examples=save_examples)
+        else:
+            sampling = Sampling(radius, batches, batch_samples, seed, target)
+            found = measure_by_clever(work, np.arange(len(problem)), norm, sampling)
+        write_table(out, found.table, found.header)
+    click.echo(_summary(found.columns, out, as_json))
 
 
-def _summary(margin: Array, out: Path, as_json: bool) -> str:
+def _summary(columns: dict[str, Array], out: Path, as_json: bool) -> str:
+    margin = columns["margin"]
     rows, missing = len(margin), int(np.isnan(margin).sum())
     median = float(np.nanmedian(margin)) if missing < rows else None
     if as_json:
         return json.dumps({"rows": rows, "not_found_rows": missing, "median_margin": median})
-    typical = "" if median is None else f" The median is {median:.3g}."
-    return f"Found margins for {rows - missing:,} of {rows:,} rows.{typical} Wrote {out}."
+    sentences = [f"Found margins for {rows - missing:,} of {rows:,} rows."]
+    if median is not None:
+        sentences.append(f"The median is {median:.3g}.")
+    if "capped" in columns and (capped := int(columns["capped"].sum())):
+        sentences.append(f"The radius capped {capped:,} of them.")
+    return " ".join([*sentences, f"Wrote {out}."])

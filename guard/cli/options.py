@@ -80,10 +80,12 @@ def measuring_options(command: _Command) -> _Command:
         click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N"),
         click.option(
             "--device",
-            type=click.Choice(["cpu"]),
+            type=click.Choice(["cpu", "cuda"]),
             default="cpu",
-            expose_value=False,
-            help="Only the CPU is supported.",
+            help="Where gradients are computed.",
+        ),
+        click.option(
+            "--ray", metavar="local|ADDRESS", help="Start Ray on this machine, or join a cluster."
         ),
         json_option,
     ]

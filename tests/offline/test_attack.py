@@ -1,40 +1,36 @@
-import csv
+"""The attack on small models whose margins are known."""
+
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from calibration.margins.attack import EFFORTS
 from calibration.margins.confirm import confirmed_margins
+from calibration.margins.efforts import EFFORTS
 from calibration.margins.norms import NORMS
-from calibration.measure import measure_by_attack
 from calibration.problem import load_problem
 from support.graphs import (
-    ORDERS,
+    DUAL_ORDERS,
     exact_margin,
     linear_model,
     make_model,
     random_linear,
     random_rows,
+    relu_model,
     run_onnx,
     save,
 )
-from support.outside import RESNET, shared
+from support.measuring import attack
 
 
-def attack(model, data, norm="linf", effort="standard", **options):
-    problem = load_problem(model, data, **options)
-    return measure_by_attack(problem, NORMS[norm], EFFORTS[effort], keep_examples=True).columns
-
-
+@pytest.mark.parametrize("effort", EFFORTS)
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("classes", [2, 3, 8])
-def test_linear_models_get_the_closed_form(tmp_path, norm, classes):
+def test_linear_models_get_the_closed_form(tmp_path, norm, classes, effort):
     weight, bias = random_linear(classes)
     x = random_rows(60)
-    x.setflags(write=False)
-    found = attack(save(linear_model(weight, bias), tmp_path), x, norm)
+    found = attack(save(linear_model(weight, bias), tmp_path), x, norm, effort)
     exact = exact_margin(weight, bias, x, norm)
     assert np.all(found["margin"] >= exact)
     np.testing.assert_allclose(found["margin"], exact, rtol=1e-3, atol=1e-4)
@@ -96,41 +92,58 @@ def test_an_example_counts_only_if_onnx_runtime_agrees(tmp_path):
     assert np.isnan(example).all()
 
 
-@pytest.mark.parametrize("norm", ["linf", "l1"])
-@pytest.mark.parametrize("effort", EFFORTS)
-def test_never_below_and_close_to_exact_margins(norm, effort):
-    truth = np.load(shared("truth/digits_exact.npz"))
-    found = attack(shared("models/digits_mlp.onnx"), truth["x"], norm, effort, bounds=(0, 1))
-    ratio = found["margin"] / truth[norm]
-    assert ratio.min() >= 1 - 1e-5
-    assert ratio.mean() <= (1.02 if effort == "fast" else 1.01)
+@pytest.mark.parametrize("norm", NORMS)
+def test_rows_that_nearly_tie_get_examples_that_onnx_runtime_confirms(tmp_path, norm):
+    model = linear_model([[1.0, 0.0], [0.0, 1.0]], [0.0, 0.0])
+    x = np.float32([[1, 1], [1 + 1e-6, 1], [1, 1 + 1e-6], [0, 0]])
+    found = attack(save(model, tmp_path), x, norm)
+    assert found["check"].warning is None
+    assert np.all((found["margin"] > 0) & (found["margin"] < 1e-4))
+    assert np.all(run_onnx(model, found["example"]).argmax(1) != run_onnx(model, x).argmax(1))
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_tighter_than_fab_with_examples_that_hold(norm):
-    peers, model = np.load(shared("truth/resnet_2b_peers.npz")), shared("models/resnet_2b.onnx")
-    found = attack(model, peers["x"], norm, **RESNET)
-    best = peers[f"{norm}_best"]
-    assert np.mean(found["margin"] / best) < np.mean(peers[f"{norm}_fab"] / best)
-
-    example = found["example"].astype(float)
-    step = (example - peers["x"].transpose(0, 3, 1, 2) / 255).reshape(len(best), -1)
-    np.testing.assert_allclose(np.linalg.norm(step, ORDERS[norm], 1), found["margin"], atol=1e-4)
-    assert 0 <= example.min() <= example.max() <= 1
-    mean, std = (np.reshape(RESNET[name], (3, 1, 1)) for name in ("mean", "std"))
-    logits = run_onnx(model, np.float32((example - mean) / std), row_by_row=True)
-    assert np.all(logits.argmax(1) != found["prediction"])
+def test_a_class_that_cannot_change_within_bounds_is_not_found(tmp_path, norm):
+    model = save(linear_model([[1.0], [1.0]], [5.0]), tmp_path)
+    assert np.isnan(attack(model, np.float32([[0.5, 0.5]]), norm, bounds=(0, 1))["margin"]).all()
 
 
-def test_a_margin_does_not_depend_on_its_neighbours():
-    x, model = np.load(shared("truth/resnet_2b_peers.npz"))["x"], shared("models/resnet_2b.onnx")
-    alone, among = (attack(model, x[:rows], **RESNET)["margin"][0] for rows in (1, 100))
-    assert alone == pytest.approx(among, rel=5e-3)
+def test_labels_change_nothing(tmp_path):
+    model, x = relu_model(), random_rows(40)
+    right = run_onnx(model, x).argmax(1)
+    shuffled = np.random.default_rng(0).permutation(right)
+    margins = [attack(save(model, tmp_path), d)["margin"] for d in (x, (x, right), (x, shuffled))]
+    assert np.all(np.array(margins) == margins[0])
 
 
-def test_rows_that_are_proven_robust_stay_so():
-    name = "mnist_wk17a_eps0.1.onnx"
-    with shared("truth/verified_linf.csv").open() as file:
-        proven = [r for r in csv.DictReader(file) if (r["model"], r["verdict"]) == (name, "robust")]
-    x = np.load(shared("data/mnist_test.npz"))["x"][[int(row["row"]) for row in proven]]
-    assert attack(shared(f"models/{name}"), x)["margin"].min() > 0.1
+def test_the_same_seed_gives_the_same_result_and_another_gives_other_restarts(tmp_path):
+    model, x = save(relu_model(), tmp_path), random_rows(40)
+    first, again, other = (
+        attack(model, x, "l2", "thorough", seed)["example"] for seed in (1, 1, 2)
+    )
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_read_only_array_is_unchanged(tmp_path):
+    x = random_rows(10)
+    x.setflags(write=False)
+    assert np.isfinite(attack(save(relu_model(), tmp_path), x)["margin"]).all()
+    assert np.array_equal(x, random_rows(10))
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_dormant_unit_that_hides_a_shorter_way_is_found(tmp_path, norm):
+    """The logit is x0 - 100 * relu(x1 - 0.5), so the true gradient at (1, 0) ignores x1."""
+    nodes = [
+        make_node("Gemm", ["x", "first", "bias"], ["z"]),
+        make_node("Relu", ["z"], ["h"]),
+        make_node("Gemm", ["h", "second", "offset"], ["y"]),
+    ]
+    weights = {"first": np.eye(2), "bias": [1, -0.5], "second": [[1.0], [-100]], "offset": [-1.0]}
+    model = save(make_model(nodes, ["N", 2], ["N", 1], **weights), tmp_path)
+    found = attack(model, np.float32([[1, 0]]), norm)
+    assert found["gradient_margin"][0] == pytest.approx(
+        51 / np.linalg.norm([1, 100], DUAL_ORDERS[norm]), rel=0.01
+    )

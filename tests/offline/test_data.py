@@ -63,7 +63,7 @@ def test_each_numpy_file_reads_alike_whatever_its_name(tmp_path, save):
         rows = np.asfortranarray(NHWC)
         save(file, rows) if save is np.save else save(file, x=rows, y=[[1.0], [0.0], [2.0]])
     dataset = load_dataset(tmp_path / "DATA.NPZ", limit=2)
-    np.testing.assert_array_equal(dataset.x, NHWC[:2])
+    np.testing.assert_array_equal(dataset.x[:], NHWC[:2])
     assert save is np.save or dataset.labels.tolist() == [1, 0]
 
 
@@ -90,7 +90,7 @@ def test_a_damaged_archive_is_read_rightly_or_refused(tmp_path_factory, position
     path = tmp_path_factory.getbasetemp() / "damaged.npz"
     path.write_bytes(content)
     try:
-        outcome = np.array_equal(load_dataset(path).x, NHWC)
+        outcome = np.array_equal(load_dataset(path).x[:], NHWC)
     except GuardError as error:
         outcome = "damaged.npz" in str(error)
     assert outcome

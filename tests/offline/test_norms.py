@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog, minimize
 from scipy.stats import kstest
 
-from calibration.margins.norms import NORMS
+from calibration.margins.balls import sample_ball
+from calibration.margins.norms import NORMS, Box
 from support.graphs import ORDERS
 
 
@@ -29,7 +30,7 @@ def solve(norm, x, gradient, gap):
 
 def step_to_plane(norm, x, gradient, gap, bounds):
     x, gradient, gap = (torch.tensor(np.float32([v])) for v in (x, gradient, gap))
-    return NORMS[norm].step_to_plane(x, gradient, gap, bounds)[0].double().numpy()
+    return NORMS[norm].step_to_plane(gradient, gap, Box.around(x, bounds))[0].double().numpy()
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -48,6 +49,35 @@ def test_the_step_is_as_short_as_a_solver_finds(norm, seed, size, share):
     assert length == pytest.approx(solve(norm, x, gradient, gap), rel=1e-3)
 
 
+def test_an_l1_step_may_need_more_features_than_are_sorted_at_first():
+    gradient, x = np.linspace(1, 2, 300), np.full(300, 0.5)
+    length = np.abs(step_to_plane("l1", x, gradient, 150, (0, 1))).sum()
+    assert length == pytest.approx(solve("l1", x, gradient, 150), rel=1e-4)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@given(seed=st.integers(0, 2**32), size=st.integers(1, 40), share=st.floats(0.1, 0.9))
+def test_a_projection_lies_in_the_box_at_about_the_radius(norm, seed, size, share):
+    rng = np.random.default_rng(seed)
+    x, step = (
+        torch.tensor(np.float32(v)) for v in (rng.random((1, size)), rng.normal(size=(1, size)))
+    )
+    box = Box.around(x, (0, 1))
+    radius = share * NORMS[norm].length(box.clip_(step.clone()))
+    projected = NORMS[norm].project(step.clone(), radius, box)
+    assert torch.all((box.low <= projected) & (projected <= box.high) & (projected * step >= 0))
+    assert 0.7 * radius <= NORMS[norm].length(projected) <= 1.05 * radius + 1e-3 * step.abs().max()
+
+
+def test_the_l1_projection_shrinks_all_features_alike():
+    step, box = (
+        torch.tensor([[3.0, -2, 0.5, 9]]),
+        Box.around(torch.tensor([[0.0, 0, 0, 4]]), (-5, 5)),
+    )
+    projected = NORMS["l1"].project(step, torch.tensor([4.0]), box)
+    np.testing.assert_allclose(projected, [[2, -1, 0, 1]], atol=1e-5)
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_plane_out_of_reach_ends_at_the_bounds(norm):
     step = step_to_plane(norm, [0.2, 0.7, 0.5], [1, -2, 0], 100, (0, 1))
@@ -63,7 +93,7 @@ def test_no_gradient_gives_no_step(norm, bounds):
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("features", [2, 1000])
 def test_samples_are_uniform_in_the_ball(norm, features):
-    points = NORMS[norm].sample_ball(np.random.default_rng(0), 10_000, features).astype(float)
+    points = sample_ball(np.random.default_rng(0), ORDERS[norm], 10_000, features).astype(float)
     lengths = np.linalg.norm(points, ORDERS[norm], axis=1)
     assert lengths.max() <= 1 + 1e-6
     assert kstest(lengths**features, "uniform").pvalue > 1e-3

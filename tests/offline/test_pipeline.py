@@ -9,7 +9,8 @@ from onnx.helper import make_node
 from scipy.stats import binomtest
 
 import calibration
-from calibration import measure, pipeline
+from calibration import pipeline
+from calibration.running import tasks
 from guard import Guard, GuardError
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
 
@@ -17,13 +18,13 @@ from support.graphs import exact_margin, linear_model, make_model, random_rows, 
 @pytest.fixture
 def attacked(monkeypatch):
     """The sizes of the batches that reach the attack."""
-    sizes, real = [], measure.confirmed_margins
+    sizes, real = [], tasks.confirmed_margins
 
     def counting(classifier, x, *settings):
         sizes.append(len(x))
         return real(classifier, x, *settings)
 
-    monkeypatch.setattr(measure, "confirmed_margins", counting)
+    monkeypatch.setattr(tasks, "confirmed_margins", counting)
     return sizes
 
 
@@ -112,7 +113,13 @@ def test_the_eps_that_a_refusal_suggests_works(linear):
 
 @pytest.mark.parametrize(
     ("change", "rows_attacked"),
-    [({}, 0), ({"norm": "l2"}, 300), ({"std": 0.5}, 300), ({"effort": "fast"}, 300)],
+    [
+        ({}, 0),
+        ({"seed": 5}, 0),
+        ({"norm": "l2"}, 300),
+        ({"std": 0.5}, 300),
+        ({"effort": "fast"}, 300),
+    ],
 )
 def test_margins_are_reused_only_where_they_still_hold(
     linear, tmp_path, attacked, change, rows_attacked
@@ -120,6 +127,16 @@ def test_margins_are_reused_only_where_they_still_hold(
     out = shutil.copytree(linear.bundle, tmp_path / "b")
     calibration.calibrate(linear.model, linear.data, eps=0.2, limit=300, out=out, **change)
     assert sum(attacked) == rows_attacked
+
+
+@pytest.mark.parametrize("change", [{"eps": 0.1}, {"recall": 0.9}, {"scorer": "logit"}])
+def test_another_promise_measures_nothing_again(linear, tmp_path, monkeypatch, change):
+    out = shutil.copytree(linear.bundle, tmp_path / "b")
+    for name in ("confirmed_margins", "searched_margins", "clever"):
+        monkeypatch.setattr(tasks, name, lambda *_: pytest.fail("it measured again"))
+    calibration.calibrate(linear.model, linear.data, out=out, **{"eps": linear.eps} | change)
+    assert (out / "manifest.json").read_bytes() != (linear.bundle / "manifest.json").read_bytes()
+    assert (out / "margins.npz").read_bytes() == (linear.bundle / "margins.npz").read_bytes()
 
 
 def test_margins_of_other_weights_are_not_reused(linear, tmp_path, attacked):

@@ -1,5 +1,7 @@
 """Small ONNX models whose right answers are known, and plain ONNX Runtime to run them."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -67,3 +69,18 @@ def run_onnx(model, batch, row_by_row=False):
     parts = batch[:, None] if row_by_row else [batch]
     name = session.get_inputs()[0].name
     return np.concatenate([session.run(None, {name: part})[0] for part in parts])
+
+
+def relu_model(widths=(12, 32, 32, 4), seed=0):
+    """A random network."""
+    rng = np.random.default_rng(seed)
+    nodes, constants = [make_node("Identity", ["x"], ["h0"])], {}
+    for layer, (m, n) in enumerate(pairwise(widths)):
+        constants |= {
+            f"w{layer}": rng.normal(0, m**-0.5, (m, n)),
+            f"b{layer}": rng.normal(0, 0.1, n),
+        }
+        nodes.append(make_node("Gemm", [f"h{layer}", f"w{layer}", f"b{layer}"], [f"z{layer}"]))
+        nodes.append(make_node("Relu", [f"z{layer}"], [f"h{layer + 1}"]))
+    nodes[-1] = make_node("Identity", nodes[-1].input, ["y"])
+    return make_model(nodes, ["N", widths[0]], ["N", widths[-1]], **constants)

@@ -29,7 +29,8 @@ def range_(_: Node, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
 
 @operators.add("Shape")
 def shape(node: Node, x: Tensor) -> Tensor:
-    return torch.tensor(x.shape[node.get("start") : node.get("end")], dtype=torch.int64)
+    sizes = x.shape[node.get("start") : node.get("end")]
+    return torch.tensor(sizes, dtype=torch.int64, device="cpu").to(x.device)
 
 
 @operators.add("Reshape")

@@ -14,7 +14,7 @@ operators = Registry()
 
 
 @dataclass(frozen=True)
-class _Window:
+class Window:
     """One entry for each spatial axis. `overhang` is what ceil_mode adds past the padding."""
 
     kernel: list[int]
@@ -25,12 +25,12 @@ class _Window:
     overhang: list[int]
 
 
-def _window(node: Node, x: Tensor, kernel: Sequence[int]) -> _Window:
+def window_of(node: Node, shape: Sequence[int], kernel: Sequence[int]) -> Window:
     rank, auto_pad = len(kernel), node.get("auto_pad", "NOTSET")
     strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
     pads = node.get("pads", [0] * 2 * rank)
     before, after, overhang = pads[:rank], pads[rank:], [0] * rank
-    for axis, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+    for axis, (size, stride) in enumerate(zip(shape[2:], strides, strict=True)):
         reach = (kernel[axis] - 1) * dilations[axis] + 1
         if auto_pad.startswith("SAME"):
             total = max(0, (math.ceil(size / stride) - 1) * stride + reach - size)
@@ -41,7 +41,7 @@ def _window(node: Node, x: Tensor, kernel: Sequence[int]) -> _Window:
             last_start = math.ceil((padded - reach) / stride) * stride
             if last_start < before[axis] + size:  # A window may not start in the padding.
                 overhang[axis] = last_start + reach - padded
-    return _Window(list(kernel), strides, dilations, before, after, overhang)
+    return Window(list(kernel), strides, dilations, before, after, overhang)
 
 
 def _pad(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
@@ -52,7 +52,7 @@ def _pad(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 
 
 @operators.add("Conv")
 def conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    window = _window(node, x, weight.shape[2:])
+    window = window_of(node, x.shape, weight.shape[2:])
     padding = window.before
     if window.before != window.after:
         x, padding = _pad(x, window.before, window.after), [0] * len(padding)
@@ -64,7 +64,7 @@ def conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 @operators.add("MaxPool")
 def max_pool(node: Node, x: Tensor) -> Tensor:
-    window = _window(node, x, node.get("kernel_shape"))
+    window = window_of(node, x.shape, node.get("kernel_shape"))
     after = [sum(pair) for pair in zip(window.after, window.overhang, strict=True)]
     function = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)[x.ndim - 3]
     padded = _pad(x, window.before, after, -math.inf)
@@ -74,7 +74,7 @@ def max_pool(node: Node, x: Tensor) -> Tensor:
 
 @operators.add("AveragePool")
 def average_pool(node: Node, x: Tensor) -> Tensor:
-    window = _window(node, x, node.get("kernel_shape"))
+    window = window_of(node, x.shape, node.get("kernel_shape"))
     if set(window.dilations) != {1}:
         raise NotImplementedError("AveragePool with dilations")
     function = (functional.avg_pool1d, functional.avg_pool2d, functional.avg_pool3d)[x.ndim - 3]

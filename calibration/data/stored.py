@@ -1,0 +1,45 @@
+"""Rows that may be too many for memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from guard.preprocessing import check_rows
+from guard.tensors import Array
+
+# As float32 this is 2 MiB: half of the message size that gRPC servers accept by default.
+_CHUNK_VALUES = 1 << 19
+_CHUNK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Like an array [rows, ...], of which only the rows that are asked for are read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[Array], Array]  # From row numbers to a copy of those rows.
+
+    @classmethod
+    def of(cls, array: Array) -> Self:
+        check_rows(array)
+        return cls(array.shape, array.dtype, array.__getitem__)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: slice | Array) -> Array:
+        return self.read(
+            np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        )
+
+    def first(self, rows: int | None) -> Self:
+        return replace(self, shape=(min(len(self), rows or len(self)), *self.shape[1:]))
+
+    def chunks(self) -> Iterator[Array]:
+        """All rows, in pieces small enough to convert or to send."""
+        step = min(_CHUNK_ROWS, max(1, _CHUNK_VALUES // math.prod(self.shape[1:])))
+        return (self[start : start + step] for start in range(0, len(self), step))

@@ -1,0 +1,53 @@
+"""How hard the attack searches: each effort is a list of rounds."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Round:
+    """Walks toward the nearest few rivals of each row, of which the laggards are dropped."""
+
+    steps: int
+    softness: float  # The Relus' first width, in units of how far the step moves their inputs.
+    boldness: float = 1  # Scales the first stride.
+    targets: int = 1
+    reach: float = math.inf  # A rival is left out if first order puts it this many times farther.
+    slack: float = 0.5  # By how much a walk may trail its row's best, at the first cut.
+    # From the first-order plane, a random point, or the best example, toward the class it has.
+    start: Literal["plane", "random", "best"] = "plane"
+    rough_only: bool = False  # Only rows that first order misjudged.
+
+
+@dataclass(frozen=True)
+class Effort:
+    name: str
+    ranked: int  # Rivals whose first-order distance is taken, so the cost ignores the class count.
+    rounds: tuple[Round, ...]
+
+    @property
+    def is_random(self) -> bool:
+        return any(round_.start == "random" for round_ in self.rounds)
+
+
+_FAST = (Round(7, softness=6, targets=2, reach=1.1, slack=0.1),)
+_STANDARD = (
+    Round(14, softness=8, targets=3, reach=1.4, slack=0.2),
+    Round(24, softness=200, boldness=0.3, targets=9, slack=0.6, rough_only=True),
+    Round(16, softness=1, boldness=0.3, start="best", rough_only=True),
+)
+_THOROUGH = (
+    Round(40, softness=8, targets=9, reach=3),
+    Round(50, softness=400, boldness=0.3, targets=9, slack=1),
+    Round(50, softness=60, boldness=0.3, targets=9, slack=0.7),
+    Round(40, softness=20, targets=9, reach=3, start="random"),
+    Round(40, softness=2, targets=9, reach=3, start="random"),
+    Round(60, softness=1, boldness=0.3, start="best"),
+)
+
+EFFORTS = {
+    "fast": Effort("fast", 9, _FAST),
+    "standard": Effort("standard", 9, _STANDARD),
+    "thorough": Effort("thorough", 19, _THOROUGH),
+}

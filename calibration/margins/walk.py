@@ -1,0 +1,141 @@
+"""Following the boundary with one rival toward its point nearest to the row.
+
+Each step rescales the change onto the boundary, strides against the gap's gradient, and projects
+back to that length. The stride and the Relus' softness both start wide, to travel, and end narrow,
+to settle: on a Relu network the nearest point lies on many kinks at once.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from calibration.margins.best import Best, Rows
+from calibration.margins.efforts import Round
+from calibration.margins.norms import Box, Norm, dot, quotient
+from calibration.models.classifier import Classifier
+
+_LAST_SOFTNESS = 0.08
+_RESCALE_LIMITS = (2.5, 1.1)  # One plane is trusted this many times along the step: first, last.
+_CUTS = (0.15, 0.35, 0.6)  # How far through the walk laggards are dropped, each time more strictly.
+_LANDINGS = 8
+
+
+@dataclass(frozen=True)
+class Gait:
+    """How to walk in one norm."""
+
+    # The direction to move against, and its factor, from the gradient, the step and its length.
+    heading: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    strides: tuple[float, float]  # The first and the last.
+    momentum: float
+    steps: float = 1  # Scales a round's steps.
+    backoff: float = 1  # Scales the stride after one that lost ground.
+
+
+def _linf_heading(gradient: Tensor, _: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    return gradient.sign(), length
+
+
+def _l2_heading(gradient: Tensor, _: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    return gradient, quotient(length, torch.linalg.vector_norm(gradient, dim=1))
+
+
+def _l1_heading(gradient: Tensor, step: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    # A feature as steep as those in use moves by about as much as they have.
+    return gradient, quotient(dot(step, step), dot(gradient, step).abs())
+
+
+_GAITS = {
+    "linf": Gait(_linf_heading, (2, 0.15), momentum=0.3),
+    "l2": Gait(_l2_heading, (3, 0.15), momentum=0.2),
+    "l1": Gait(_l1_heading, (6, 0.3), momentum=0.55, steps=2.5, backoff=0.6),
+}
+
+
+@dataclass
+class Walks:
+    """One entry for each pair of a row and a rival."""
+
+    index: Tensor  # The row's number.
+    rows: Rows
+    weights: Tensor  # [W, classes]: they make the gap.
+    step: Tensor
+    relu_rates: Tensor  # [W, relus]: how far their inputs move, for each unit of length.
+
+    def keep(self, chosen: Tensor) -> Self:
+        return type(self)(*(getattr(self, field.name)[chosen] for field in fields(self)))
+
+    def probe(
+        self, classifier: Classifier, best: Best, length: Tensor, sharpness: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """At each step: the gap that is left, its gradient, and whether the class has changed."""
+        logits, gradient = classifier.gradient(self.rows.x + self.step, self.weights, sharpness)
+        changed = best.offer(self.index, self.step, length, logits)
+        return dot(logits, self.weights) + 2 * self.rows.clearance, gradient, changed
+
+
+def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best) -> None:
+    """Offer `best` every example that the walks meet."""
+    gait = _GAITS[norm.name]
+    steps = round(round_.steps * gait.steps)
+    slacks = {round(at * steps): round_.slack / 3**number for number, at in enumerate(_CUTS)}
+    strides = (gait.strides[0] * round_.boldness, gait.strides[1])
+    caution = torch.ones_like(walks.rows.clearance)
+    previous = torch.full_like(caution, math.inf)
+    for count in range(steps):
+        position = count / (steps - 1)
+        length = norm.length(walks.step)
+        widths = walks.relu_rates * length[:, None]
+        widths *= _between((round_.softness, _LAST_SOFTNESS), position)
+        gap, gradient, _ = walks.probe(classifier, best, length, 1 / widths.clamp_(min=1e-20))
+
+        closed = -dot(gradient, walks.step)
+        scale = torch.where(closed > 0, 1 + gap / closed, torch.where(gap > 0, math.inf, 0))
+        scale = scale.nan_to_num(0)  # Logits that are not finite: go back toward the row.
+        limit = _between(_RESCALE_LIMITS, position)
+        reached, radius = length * scale, length * scale.clamp(1 / limit, limit)
+        caution *= torch.where(reached > 1.02 * previous, gait.backoff, 1.2)
+        caution, previous = caution.clamp_(0.02, 1), reached
+        if count == 0:
+            mean_gradient = gradient
+        mean_gradient.lerp_(gradient, 1 - gait.momentum)
+
+        if count in slacks:
+            leader = torch.full_like(best.length, math.inf)
+            leader.scatter_reduce_(0, walks.index, radius, "amin")
+            ahead = ~(radius > leader[walks.index] * (1 + slacks[count]))
+            if not ahead.all():
+                walks, mean_gradient = walks.keep(ahead), mean_gradient[ahead]
+                length, radius, caution, previous = (
+                    values[ahead] for values in (length, radius, caution, previous)
+                )
+
+        radius = torch.minimum(radius, best.length[walks.index] * (1.2 - 0.19 * position))
+        walks.step *= quotient(radius, length)[:, None]
+        direction, unit = gait.heading(mean_gradient, walks.step, radius)
+        stride = (_between(strides, position) * caution * unit).nan_to_num_(0, 0)
+        walks.step.addcmul_(direction, stride[:, None], value=-1)
+        walks.step = norm.project(walks.step, radius, walks.rows.box)
+    _land(classifier, walks, norm, best)
+
+
+def _between(ends: tuple[float, float], position: float) -> float:
+    return math.exp(math.log(ends[0]) * (1 - position) + math.log(ends[1]) * position)
+
+
+def _land(classifier: Classifier, walks: Walks, norm: Norm, best: Best) -> None:
+    """Push each walk that ended short of the boundary across it, ever harder, by true gradients."""
+    for count in range(_LANDINGS):
+        length = norm.length(walks.step)
+        gap, gradient, changed = walks.probe(classifier, best, length)
+        short = (~changed & (length < best.length[walks.index])).nonzero()[:, 0]
+        if not len(short):
+            return
+        walks = walks.keep(short)
+        box = Box(walks.rows.box.low - walks.step, walks.rows.box.high - walks.step)
+        push = norm.step_to_plane(gradient[short], gap[short] * (1 + 0.15 * 2**count), box)
+        walks.step = walks.rows.box.clip_(walks.step + push.nan_to_num_(0))

@@ -1,0 +1,1 @@
+"""A model's backward pass as an ONNX graph, which ONNX Runtime runs faster than torch would."""

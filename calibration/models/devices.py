@@ -1,0 +1,30 @@
+"""Where gradients are computed, and how much of a model fits there at once."""
+
+import torch
+
+from guard.errors import GuardError
+
+DEVICES = ("cpu", "cuda")
+# Small networks are fastest when the activations of a pass stay in the processor's cache.
+_CPU_VALUES_PER_PASS = 1 << 21
+# Float32 activations, their gradients and the softened slopes, with as much again to spare.
+_GPU_BYTES_PER_VALUE = 4 * 4 * 2
+
+
+def find_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+        raise GuardError(
+            f"--device is cuda, but {cause}; install a CUDA build of torch on a machine with "
+            "an NVIDIA GPU, or give --device cpu"
+        )
+    return torch.device(name)
+
+
+def values_per_pass(device: torch.device) -> int:
+    """How many activations one pass may compute."""
+    if device.type != "cuda":
+        return _CPU_VALUES_PER_PASS
+    # Of the whole memory, not what is free now, so that a resumed run uses the same batches.
+    _, total = torch.cuda.mem_get_info(device)
+    return total // _GPU_BYTES_PER_VALUE

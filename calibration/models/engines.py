@@ -1,0 +1,139 @@
+"""Two ways to take a model's gradients: torch's autograd, and a backward graph in ONNX Runtime.
+
+Both can soften Relus: the forward pass stays exact, and the backward pass takes the slope
+`clip(0.5 + sharpness * input, 0, 1)`, which lets an attack feel units that are nearly on.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
+from calibration.models.interpreter import Interpreter
+from guard.backends.onnx_runtime import open_session
+from guard.preprocessing import Preprocessing
+
+
+class Engine(Protocol):
+    """`x` is [N, features] in data units, and logits are the model's own, as [N, outputs]."""
+
+    def logits(self, x: Tensor) -> Tensor: ...
+
+    def gradient(
+        self, x: Tensor, weights: Tensor, sharpness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the gradient of their weighted sum. `sharpness` is [N, relus]."""
+
+    def relu_inputs(self, x: Tensor) -> list[Tensor]:
+        """What each Relu that can be softened receives, as [N, ...]."""
+
+
+class TorchEngine:
+    """For any supported model, on any device."""
+
+    def __init__(
+        self,
+        graph: Interpreter,
+        preprocessing: Preprocessing,
+        fixed_batch: int | None,
+        device: torch.device,
+    ) -> None:
+        self._graph, self._fixed_batch, self._device = graph, fixed_batch, device
+        self._shape = preprocessing.row_shape
+        self._mean, self._std = (
+            torch.from_numpy(preprocessing.broadcast(values)).to(device)
+            for values in (preprocessing.mean, preprocessing.std)
+        )
+        # From output to input, for each Relu that has the rows as its first axis.
+        self.relus: dict[str, str] = {}
+        if fixed_batch is None:
+            self.relus = {s.outputs[0]: s.inputs[0] for s in graph.steps if s.op_type == "Relu"}
+            for rows in (2, 3):
+                values = graph.run(torch.zeros(rows, *self._shape, device=device))
+                self.relus = {y: x for y, x in self.relus.items() if values[y].shape[:1] == (rows,)}
+
+    def logits(self, x: Tensor) -> Tensor:
+        with self._exact():
+            return self._forward(x, {})
+
+    def gradient(
+        self, x: Tensor, weights: Tensor, sharpness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        softened: dict[str, Callable[[Tensor], Tensor]] = {}
+        if sharpness is not None:
+            pairs = zip(self.relus, sharpness.T, strict=True)
+            softened = {name: partial(_soft_relu, column) for name, column in pairs}
+        with torch.enable_grad(), self._exact():
+            point = x.detach().requires_grad_()
+            logits = self._forward(point, softened)
+            (gradient,) = torch.autograd.grad(logits, point, weights)
+        return logits.detach(), gradient
+
+    def relu_inputs(self, x: Tensor) -> list[Tensor]:
+        values = self._graph.run(self._normalise(x))
+        return [values[name] for name in self.relus.values()]
+
+    def _normalise(self, x: Tensor) -> Tensor:
+        return (x.reshape(-1, *self._shape) - self._mean) / self._std
+
+    def _forward(self, x: Tensor, softened: Mapping[str, Callable[[Tensor], Tensor]]) -> Tensor:
+        batch, size = self._normalise(x), self._fixed_batch
+        if size is None:
+            return self._graph.run(batch, softened)[self._graph.output].reshape(len(x), -1)
+        # The graph takes exactly `size` rows, so it is mapped over groups of that many.
+        groups = -(-len(x) // size)
+        filled = batch[torch.arange(groups * size, device=self._device) % len(x)]
+        output: Tensor = torch.vmap(self._graph)(filled.unflatten(0, (groups, size)))
+        return output.reshape(groups * size, -1)[: len(x)]
+
+    def _exact(self) -> AbstractContextManager[Any]:
+        """cuDNN rounds to TF32 by default, which moves logits, and may sum in any order."""
+        if self._device.type != "cuda":
+            return nullcontext()
+        flags: AbstractContextManager[Any] = torch.backends.cudnn.flags(
+            enabled=True, deterministic=True, allow_tf32=False
+        )
+        return flags
+
+
+def _soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:
+    fixed = x.detach()
+    slope = (fixed * sharpness.reshape(-1, *[1] * (x.ndim - 1)) + 0.5).clamp_(0, 1)
+    return fixed.relu() + (x - fixed) * slope
+
+
+class OnnxEngine:
+    """For the common operators, on one thread of the CPU."""
+
+    def __init__(self, writer: Differentiator, logits: str, relus: Mapping[str, str]) -> None:
+        self._exact = open_session(writer.gradient(), threads=1)
+        self._logits = open_session(writer.tensors([logits]), threads=1)
+        self._sharpness = [sharpness_input(number) for number in range(len(relus))]
+        if relus:
+            self._soft = open_session(writer.gradient(list(relus)), threads=1)
+            self._relus = open_session(writer.tensors(list(relus.values())), threads=1)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return _run(self._logits, [ROWS], [x])[0].reshape(len(x), -1)
+
+    def gradient(
+        self, x: Tensor, weights: Tensor, sharpness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if sharpness is None or not self._sharpness:
+            logits, gradient = _run(self._exact, [ROWS, WEIGHTS], [x, weights])
+        else:
+            names = [ROWS, WEIGHTS, *self._sharpness]
+            logits, gradient = _run(self._soft, names, [x, weights, *sharpness.T.contiguous()])
+        return logits.reshape(len(x), -1), gradient
+
+    def relu_inputs(self, x: Tensor) -> list[Tensor]:
+        return _run(self._relus, [ROWS], [x]) if self._sharpness else []
+
+
+def _run(session: Any, names: Sequence[str], inputs: Sequence[Tensor]) -> list[Tensor]:
+    feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+    return [torch.from_numpy(output) for output in session.run(None, feed)]

@@ -1,0 +1,1 @@
+"""Doing a task on many rows: on every core or on Ray, with each result kept for a later run."""

@@ -1,0 +1,84 @@
+"""What is measured on a chunk of rows. A task holds plain values, so its repr identifies it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from calibration.margins.clever import Sampling, clever
+from calibration.margins.confirm import confirmed_margins, searched_margins
+from calibration.margins.efforts import EFFORTS
+from calibration.margins.norms import NORMS
+from calibration.models.classifier import Classifier
+from guard.tensors import Array
+
+_SEARCHED_TOGETHER = 4
+
+
+class Result(NamedTuple):
+    figures: Array  # Float32 [N, figures]. The first is the margin.
+    examples: Array | None  # Float32 [N, features].
+
+
+@dataclass(frozen=True)
+class Attack:
+    norm: str
+    effort: str
+    seed: int
+    examples: bool
+    label: ClassVar[str] = "Attacking"
+
+    def rows_per_chunk(self, rows_per_pass: int) -> int:
+        # With many walks for each row, few rows fill a pass, and more cores get a share.
+        return max(1, rows_per_pass // (3 if self.effort == "thorough" else 1))
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        margins, examples = confirmed_margins(
+            classifier, x, NORMS[self.norm], EFFORTS[self.effort], self.seed
+        )
+        return Result(margins[:, None], examples if self.examples else None)
+
+
+@dataclass(frozen=True)
+class Search:
+    """It repeats the attack to start from its example, which a reused margin does not come with."""
+
+    attack: Attack
+    label: ClassVar[str] = "Searching without gradients"
+
+    def rows_per_chunk(self, rows_per_pass: int) -> int:
+        return min(_SEARCHED_TOGETHER, rows_per_pass)
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        attack = self.attack
+        margins, examples = searched_margins(
+            classifier, x, NORMS[attack.norm], EFFORTS[attack.effort], attack.seed
+        )
+        return Result(margins[:, None], examples if attack.examples else None)
+
+
+@dataclass(frozen=True)
+class Clever:
+    """Its figures are the fields of a `Score`."""
+
+    norm: str
+    sampling: Sampling
+    label: ClassVar[str] = "CLEVER"
+
+    def rows_per_chunk(self, _: int) -> int:
+        return 1
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        scores = [clever(classifier, row, NORMS[self.norm], self.sampling) for row in x]
+        return Result(np.array(scores, np.float32), None)
+
+
+Task = Attack | Search | Clever
+
+
+class Runner(Protocol):
+    """A chunk is computed on one thread, so its result is the same wherever that happens."""
+
+    def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
+        """Each chunk's number and result, as they finish. Only a few chunks are read ahead."""

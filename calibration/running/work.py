@@ -1,0 +1,116 @@
+"""A problem's rows, with the means to compute on them and a memory of what is done."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from calibration.models.classifier import build_classifier
+from calibration.models.devices import DEVICES, find_device
+from calibration.problem import Problem
+from calibration.progress import progress_bar
+from calibration.running.cluster import connected, import_ray
+from calibration.running.journal import Journal, open_journal
+from calibration.running.local import LocalRunner
+from calibration.running.on_ray import RayRunner
+from calibration.running.tasks import Runner, Task
+from guard.errors import GuardError, quote
+from guard.tensors import Array
+from guard.version import __version__
+
+DIGEST_BYTES = 16
+# A GPU takes this many times the rows that a core does. Its passes are sized to its own memory.
+_GPU_CHUNK_FACTOR = 32
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the work is done. Made first, so that a missing GPU or extra is refused at once."""
+
+    device: str = "cpu"
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise GuardError(f"--device is {quote(self.device)}; give cpu or cuda")
+        if self.ray in (None, "local"):
+            find_device(self.device)
+        if self.ray is not None:
+            import_ray()
+
+
+@dataclass(frozen=True)
+class Work:
+    problem: Problem
+    digests: list[bytes]  # One for each row.
+    runner: Runner
+    journal: Journal
+    rows_per_pass: int
+    progress: bool
+
+    def run(self, task: Task, index: Array) -> Array:
+        """The task's figures [rows, figures] on the rows at `index`, computing only what is new."""
+        key, rows = self._key(task), self._digests(index)
+        done = self.journal.rows(key)
+        # Whole chunks are journalled, so after a kill the rest are cut as they would have been.
+        new = {row: number for row, number in zip(rows, index, strict=True) if row not in done}
+        todo, size = np.fromiter(new.values(), int), task.rows_per_chunk(self.rows_per_pass)
+        chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
+        shown = self.progress and bool(chunks)
+        with progress_bar(task.label, len(rows), len(rows) - len(todo), shown=shown) as advance:
+            for number, result in self.runner.map(task, map(self.problem.rows, chunks)):
+                self.journal.add(key, self._digests(chunks[number]), *result)
+                advance(len(chunks[number]))
+        return self.journal.read(key, rows)
+
+    def examples(self, task: Task, index: Array) -> Array:
+        """[rows, features], for rows that were run."""
+        return self.journal.read(self._key(task), self._digests(index), "example")
+
+    def remember(self, task: Task, digests: Sequence[bytes], figures: Array) -> None:
+        """Take figures that an earlier run measured."""
+        self.journal.add(self._key(task), digests, figures)
+
+    def subsample(self, index: Array, count: int) -> Array:
+        """Of the rows at `index`, those with the lowest digests: random, yet the same each run."""
+        return np.array(sorted(index, key=self.digests.__getitem__)[:count], int)
+
+    def _digests(self, index: Array) -> list[bytes]:
+        return [self.digests[number] for number in index]
+
+    def _key(self, task: Task) -> bytes:
+        problem = self.problem
+        identity = (__version__, problem.model.spec.weights_sha256, problem.preprocessing, task)
+        return _digest(repr(identity).encode())
+
+
+@contextmanager
+def working(
+    problem: Problem, place: Place | None = None, *, out: Path | None = None, progress: bool = False
+) -> Iterator[Work]:
+    """With `out`, a run that does not reach the end of the block can be resumed."""
+    place = place or Place()
+    digests = [
+        _digest(row.tobytes())
+        for chunk in problem.dataset.chunks()
+        for row in problem.preprocessing.arrange(chunk)
+    ]
+    rows = problem.classifier.rows_per_pass * (_GPU_CHUNK_FACTOR if place.device == "cuda" else 1)
+    with ExitStack() as stack:
+        journal = stack.enter_context(open_journal(out))
+        runner: Runner
+        if place.ray is not None:
+            stack.enter_context(connected(place.ray))
+            runner = RayRunner(problem.recipe, place.device)
+        elif place.device == "cpu":
+            runner = LocalRunner(problem.classifier)
+        else:
+            runner = LocalRunner(build_classifier(problem.recipe, find_device(place.device)))
+        yield Work(problem, digests, runner, journal, rows, progress)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]

@@ -1,0 +1,82 @@
+"""`--device cuda`: on a GPU where there is one, and everywhere on a stand-in."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+
+from calibration.margins.clever import Sampling
+from calibration.margins.norms import NORMS
+from calibration.models.classifier import build_classifier
+from calibration.models.devices import values_per_pass
+from calibration.problem import load_problem
+from calibration.running.tasks import Attack, Clever, Search
+from guard import GuardError
+from support.device import DEVICE, PretendedDevice
+from support.graphs import random_rows, relu_model, save
+from support.measuring import images
+from support.outside import shared
+
+TASKS = [
+    *(Attack(norm, "standard", 0, examples=True) for norm in NORMS),
+    Attack("linf", "thorough", 0, examples=False),
+    Search(Attack("l2", "fast", 0, examples=True)),
+    Clever("l2", Sampling(None, 5, 40, 0)),
+]
+DEVICES = [DEVICE, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
+
+
+@pytest.fixture
+def problem(tmp_path):
+    return load_problem(save(relu_model((12, 32, 12)), tmp_path), random_rows(4), bounds=(-4, 4))
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: type(task).__name__)
+def test_a_device_gives_the_cpus_margins(problem, task, device):
+    x = problem.rows(slice(None))
+    with PretendedDevice() if device == DEVICE else nullcontext():
+        there = task(build_classifier(problem.recipe, device), x).figures[:, 0]
+    np.testing.assert_allclose(there, task(problem.classifier, x).figures[:, 0], rtol=0.02)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+@pytest.mark.parametrize("name", ["cifar10_vit_pgd_2_3_16", "cifar10_resnet20_standard"])
+def test_graphs_that_make_tensors_of_their_own_run_on_a_device(name, device):
+    problem = load_problem(shared(f"models/{name}.onnx"), images("cifar10", slice(3)))
+    x, weights = torch.tensor(problem.rows(slice(None))), torch.eye(3, 10)
+    with PretendedDevice() if device == DEVICE else nullcontext():
+        classifier = build_classifier(problem.recipe, device)
+        there = classifier.gradient(x.to(device), weights.to(device))[1].cpu()
+    here = problem.classifier.gradient(x, weights)[1]
+    assert (there - here).norm() < 0.01 * here.norm()
+
+
+def test_the_stand_in_refuses_what_cuda_would():
+    with PretendedDevice(), pytest.raises(RuntimeError, match="two devices"):
+        torch.ones(2).to(DEVICE) + torch.ones(2)
+
+
+def test_passes_grow_with_the_gpus_memory(monkeypatch):
+    sizes = []
+    for total in (8 << 30, 80 << 30):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, total=total: (1, total))
+        sizes.append(values_per_pass(torch.device("cuda")))
+    assert sizes[1] == 10 * sizes[0]
+    assert 4 * sizes[0] < 8 << 30
+
+
+@pytest.mark.parametrize("room", [3, 0])
+def test_a_pass_that_runs_out_of_memory_is_halved(problem, monkeypatch, room):
+    classifier, x = problem.classifier, torch.tensor(problem.rows(slice(None)))
+    real = classifier.engine.logits
+
+    def cramped(rows):
+        if len(rows) > room:
+            raise torch.OutOfMemoryError
+        return real(rows)
+
+    monkeypatch.setattr(classifier.engine, "logits", cramped)
+    with nullcontext() if room else pytest.raises(GuardError, match="--device cpu"):
+        np.testing.assert_allclose(classifier.logits(x), problem.logits, atol=1e-5)

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from calibration.data import images
+from calibration.data.dataset import load_dataset
+from guard import GuardError
+from support.graphs import linear_model, random_linear, save
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 5, 3), dtype=np.uint8)
+
+
+def write(folder, names, rows=PIXELS):
+    for name, row in zip(names, rows, strict=False):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(row).save(folder / name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["a.png", "b.PNG", "c.bmp"], None),
+        (["cat/1.png", "cat/more/2.png", "dog/1.png"], [0, 0, 1]),
+        (["10/a.png", "2/a.png", "2/b.png"], [10, 2, 2]),
+        (["a.png", "cat/1.png", "dog/1.png"], None),
+    ],
+)
+def test_rows_come_in_the_order_of_their_paths(tmp_path, names, labels):
+    write(tmp_path, [*names, ".hidden/a.png", "._a.png"])
+    (tmp_path / "notes.txt").write_text("no image")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    dataset = load_dataset(tmp_path)
+    np.testing.assert_array_equal(dataset.x[:], PIXELS[:3])
+    assert labels == (None if dataset.labels is None else dataset.labels.tolist())
+
+
+def test_every_kind_of_image_gives_the_same_pixels(tmp_path):
+    grey = PIXELS[0, ..., 0]
+    Image.fromarray(grey).save(tmp_path / "grey.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    turned = Image.fromarray(np.rot90(grey))
+    turned.getexif()[0x0112] = 6
+    turned.save(tmp_path / "turned.png", exif=turned.getexif())
+    np.testing.assert_array_equal(
+        load_dataset(tmp_path).x[:], np.tile(grey[..., None], (3, 1, 1, 1))
+    )
+
+    for mode in ("P", "RGBA"):
+        Image.fromarray(grey).convert(mode).save(tmp_path / f"{mode}.png")
+    np.testing.assert_array_equal(
+        load_dataset(tmp_path).x[:], np.tile(grey[..., None], (5, 1, 1, 3))
+    )
+
+
+@pytest.mark.parametrize("fault", ["cut", "text", "size", "huge"])
+def test_a_bad_image_is_named(tmp_path, monkeypatch, fault):
+    write(tmp_path, ["a.png", "b.png"])
+    if fault in ("size", "huge"):
+        Image.new("RGB", (9, 9)).save(tmp_path / "b.png")
+        monkeypatch.setattr(images, "MAX_PIXELS", 80 if fault == "huge" else 81)
+    else:
+        content = (tmp_path / "b.png").read_bytes()[:70] if fault == "cut" else b"<html>"
+        (tmp_path / "b.png").write_bytes(content)
+    cause = {"size": "is 9x9 pixels", "huge": "has over 80 pixels"}.get(fault, "save it again")
+    with pytest.raises(GuardError, match=rf"b\.png.*{cause}"):
+        load_dataset(tmp_path)
+
+
+def test_a_folder_gets_the_margins_of_its_array(guard, tmp_path):
+    model = save(linear_model(*random_linear(3, features=60)), tmp_path)
+    np.save(tmp_path / "x.npy", PIXELS)
+    write(tmp_path / "x", [f"{number}.png" for number in range(6)])
+    for name in ("x", "x.npy"):
+        assert guard("margins", model, tmp_path / name, "-o", tmp_path / f"{name}.csv")[0] == 0
+    assert (tmp_path / "x.csv").read_text() == (tmp_path / "x.npy.csv").read_text()
+    assert (tmp_path / "x.csv").read_text().startswith("prediction,margin\n")

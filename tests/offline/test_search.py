@@ -1,0 +1,55 @@
+"""The check for misleading gradients."""
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+
+import calibration
+from calibration.margins.norms import NORMS
+from support.graphs import exact_margin, make_model, random_linear, random_rows, run_onnx, save
+from support.measuring import attack
+
+WEIGHT, BIAS = random_linear(3)
+# Each moves an input by at most 0.001, so the margins are the linear model's. Not so the gradients.
+DISGUISES = {
+    "staircase": [("Mul", "x", "many"), ("Floor", "0"), ("Div", "1", "many")],
+    "ripple": [("Mul", "x", "very_many"), ("Sin", "0"), ("Div", "1", "many"), ("Add", "2", "x")],
+}
+
+
+def disguised(kind, folder):
+    nodes = [make_node(op, inputs, [str(i)]) for i, (op, *inputs) in enumerate(DISGUISES[kind])]
+    nodes.append(make_node("Gemm", [str(len(nodes) - 1), "w", "b"], ["y"]))
+    model = make_model(nodes, ["N", 12], ["N", 3], w=WEIGHT, b=BIAS, many=1e3, very_many=1e5)
+    return save(model, folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "norm"),
+    [*(("staircase", norm) for norm in NORMS), ("ripple", "linf"), ("ripple", "l2")],
+)
+def test_where_gradients_mislead_the_search_takes_over_and_warns(tmp_path, caplog, kind, norm):
+    model, x = disguised(kind, tmp_path), random_rows(12)
+    found = attack(model, x, norm)
+    exact = exact_margin(WEIGHT, BIAS, x, norm)
+    assert "gradients mislead" in caplog.text
+    assert found["searched"].all()
+    assert not np.median(found["gradient_margin"] / exact) < 1.3
+    assert np.median(found["margin"] / exact) < 1.1
+    assert np.all(run_onnx(model, found["example"]).argmax(1) != found["prediction"])
+    lengths = np.linalg.norm(found["example"] - x, NORMS[norm].order, axis=1)
+    np.testing.assert_allclose(lengths, found["margin"], rtol=1e-5)
+
+
+def test_honest_gradients_are_checked_on_a_few_rows_and_pass(linear, caplog):
+    found = attack(linear.model, linear.data)
+    assert (found["searched"].sum(), found["check"].beaten_rows) == (15, 0)
+    assert np.array_equal(found["margin"], found["gradient_margin"])
+    assert not caplog.text
+
+
+def test_the_report_carries_the_warning(tmp_path):
+    model, x = disguised("staircase", tmp_path), random_rows(30)
+    report = calibration.calibrate(model, x, eps=0.15, recall=0.5, confidence=0.5).report
+    assert (report.gradient_check.misleading, report.not_found_rows) == (True, 0)
+    assert "gradients mislead" in report.warnings[0]
