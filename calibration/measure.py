@@ -21,8 +21,8 @@ from guard.tensors import Array
 log = logging.getLogger(__name__)
 
 # The gradient-free search takes one row in this many, within these limits.
-_SEARCH_ONE_IN = 100
-_SEARCHED_ROWS = (8, 64)
+_SEARCH_ONE_IN = 64
+_SEARCHED_ROWS = (4, 64)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,12 @@ from calibration.margins.rivals import Rivals, rank_rivals
 from calibration.margins.walk import Walks, walk
 from calibration.models.classifier import Classifier
 
-# A row is rough if its margin and its first-order distance differ by more than this factor, or if
-# its gradient grows by more once the Relus are this soft: dormant units then hide a shorter way.
-_SMOOTH = 1.2
-_WAKING_SOFTNESS = 200
+# A row is rough if its margin and its first-order distance differ by more than this factor. An L1
+# step moves few features far, so first order errs more there even on a smooth model.
+_SMOOTH = {"linf": 1.2, "l2": 1.2, "l1": 1.35}
+# So is a row whose gradient grows this much once the Relus are this soft: dormant units then
+# hide a shorter way.
+_AWAKENING, _WAKING_SOFTNESS = 1.2, 200
 
 
 def attack(
@@ -40,7 +42,9 @@ def attack(
     for number, round_ in enumerate(effort.rounds):
         wanted = (best.length if round_.start == "best" else first_order).isfinite()
         if round_.rough_only:
-            wanted &= dormant | ((best.length / first_order).log().abs() > math.log(_SMOOTH))
+            wanted &= dormant | (
+                (best.length / first_order).log().abs() > math.log(_SMOOTH[norm.name])
+            )
         if not wanted.any():
             continue
         if round_.start == "best":
@@ -62,7 +66,7 @@ def _has_dormant_units(
     weights = gap_weights(rows.prediction, rivals.classes[:, 0], classifier.classes)
     sharpness = 1 / (_WAKING_SOFTNESS * shifts).clamp_(min=1e-20)
     _, soft = classifier.gradient(rows.x, weights, sharpness)
-    return soft.abs().sum(1) > _SMOOTH * rivals.gradient[:, 0].abs().sum(1)
+    return soft.abs().sum(1) > _AWAKENING * rivals.gradient[:, 0].abs().sum(1)
 
 
 def _from_planes(

@@ -19,8 +19,13 @@ from calibration.margins.norms import Box, Norm, dot, quotient
 from calibration.models.classifier import Classifier
 
 _LAST_SOFTNESS = 0.08
-_RESCALE_LIMITS = (2.5, 1.1)  # One plane is trusted this many times along the step: first, last.
-_CUTS = (0.15, 0.35, 0.6)  # How far through the walk laggards are dropped, each time more strictly.
+# Each pair runs from a walk's first step to its last.
+_RESCALE_LIMITS = (2.5, 1.1)  # One plane is trusted this many times along the step.
+_OVER_BEST = (1.2, 1.01)  # A step is at most this many times as long as the best example's.
+# How far through the walk laggards are dropped. The slack falls to a third each time.
+_CUTS = (0.15, 0.35, 0.6)
+_HEAD_START = 1.1  # A walk may trail a finished example by this much more than another walk.
+_SETBACK, _RECOVERY = 1.02, 1.2  # What counts as lost ground, and how the stride grows back.
 _LANDINGS = 8
 
 
@@ -33,7 +38,7 @@ class Gait:
     strides: tuple[float, float]  # The first and the last.
     momentum: float
     steps: float = 1  # Scales a round's steps.
-    backoff: float = 1  # Scales the stride after one that lost ground.
+    backoff: float = 1  # Scales the stride after a setback.
 
 
 def _linf_heading(gradient: Tensor, _: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,45 +87,55 @@ def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: 
     """Offer `best` every example that the walks meet."""
     gait = _GAITS[norm.name]
     steps = round(round_.steps * gait.steps)
-    slacks = {round(at * steps): round_.slack / 3**number for number, at in enumerate(_CUTS)}
+    cuts = [round(position * steps) for position in _CUTS]
     strides = (gait.strides[0] * round_.boldness, gait.strides[1])
     caution = torch.ones_like(walks.rows.clearance)
-    previous = torch.full_like(caution, math.inf)
+    reached = torch.full_like(caution, math.inf)
     for count in range(steps):
-        position = count / (steps - 1)
-        length = norm.length(walks.step)
-        widths = walks.relu_rates * length[:, None]
-        widths *= _between((round_.softness, _LAST_SOFTNESS), position)
-        gap, gradient, _ = walks.probe(classifier, best, length, 1 / widths.clamp_(min=1e-20))
-
-        closed = -dot(gradient, walks.step)
-        scale = torch.where(closed > 0, 1 + gap / closed, torch.where(gap > 0, math.inf, 0))
-        scale = scale.nan_to_num(0)  # Logits that are not finite: go back toward the row.
-        limit = _between(_RESCALE_LIMITS, position)
-        reached, radius = length * scale, length * scale.clamp(1 / limit, limit)
-        caution *= torch.where(reached > 1.02 * previous, gait.backoff, 1.2)
-        caution, previous = caution.clamp_(0.02, 1), reached
+        position, length = count / (steps - 1), norm.length(walks.step)
+        softness = _between((round_.softness, _LAST_SOFTNESS), position)
+        widths = (walks.relu_rates * (softness * length)[:, None]).clamp_(min=1e-20)
+        gap, gradient, _ = walks.probe(classifier, best, length, 1 / widths)
         if count == 0:
             mean_gradient = gradient
         mean_gradient.lerp_(gradient, 1 - gait.momentum)
 
-        if count in slacks:
-            leader = torch.full_like(best.length, math.inf)
-            leader.scatter_reduce_(0, walks.index, radius, "amin")
-            ahead = ~(radius > leader[walks.index] * (1 + slacks[count]))
-            if not ahead.all():
-                walks, mean_gradient = walks.keep(ahead), mean_gradient[ahead]
-                length, radius, caution, previous = (
-                    values[ahead] for values in (length, radius, caution, previous)
-                )
+        scale = _scale_to_plane(gap, gradient, walks.step)
+        setback, reached = length * scale > _SETBACK * reached, length * scale
+        caution = (caution * torch.where(setback, gait.backoff, _RECOVERY)).clamp_(0.02, 1)
+        limit = _between(_RESCALE_LIMITS, position)
+        radius = length * scale.clamp(1 / limit, limit)
+        outlook = torch.maximum(reached, radius)
+        radius = torch.minimum(radius, best.length[walks.index] * _between(_OVER_BEST, position))
 
-        radius = torch.minimum(radius, best.length[walks.index] * (1.2 - 0.19 * position))
         walks.step *= quotient(radius, length)[:, None]
         direction, unit = gait.heading(mean_gradient, walks.step, radius)
         stride = (_between(strides, position) * caution * unit).nan_to_num_(0, 0)
         walks.step.addcmul_(direction, stride[:, None], value=-1)
         walks.step = norm.project(walks.step, radius, walks.rows.box)
+
+        if count in cuts:
+            ahead = _ahead(walks.index, outlook, best, round_.slack, cuts.index(count))
+            if not ahead.any():
+                return
+            if not ahead.all():
+                walks, mean_gradient = walks.keep(ahead), mean_gradient[ahead]
+                caution, reached = caution[ahead], reached[ahead]
     _land(classifier, walks, norm, best)
+
+
+def _scale_to_plane(gap: Tensor, gradient: Tensor, step: Tensor) -> Tensor:
+    """The factor on each step that would close its gap, if the model were linear from there."""
+    closed = -dot(gradient, step)
+    scale = torch.where(closed > 0, 1 + gap / closed, torch.where(gap > 0, math.inf, 0))
+    return scale.nan_to_num_(0, math.inf)  # Where the logits are NaN, back toward the row.
+
+
+def _ahead(index: Tensor, outlook: Tensor, best: Best, slack: float, cut: int) -> Tensor:
+    """The walks that are not far behind the best of their row."""
+    leader = best.length * (_HEAD_START if cut else math.inf)
+    leader = leader.scatter_reduce_(0, index, outlook, "amin")
+    return ~(outlook > leader[index] * (1 + slack / 3**cut))
 
 
 def _between(ends: tuple[float, float], position: float) -> float:

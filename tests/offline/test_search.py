@@ -43,7 +43,7 @@ def test_where_gradients_mislead_the_search_takes_over_and_warns(tmp_path, caplo
 
 def test_honest_gradients_are_checked_on_a_few_rows_and_pass(linear, caplog):
     found = attack(linear.model, linear.data)
-    assert (found["searched"].sum(), found["check"].beaten_rows) == (15, 0)
+    assert (found["searched"].sum(), found["check"].beaten_rows) == (23, 0)
     assert np.array_equal(found["margin"], found["gradient_margin"])
     assert not caplog.text
 
