@@ -17,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= calibration_cost attack_against_fab clever_against_art scaling
+BENCHMARKS ?= calibration_cost scorers attack_against_fab clever_against_art scaling
 bench: .venv/.bench
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 

@@ -6,8 +6,9 @@ from calibration.extra import needs_calibrate_extra
 
 if TYPE_CHECKING:
     from calibration.pipeline import Calibration, calibrate
+    from calibration.robustness import RobustAccuracy, robust_accuracy
 
-__all__ = ["Calibration", "calibrate"]
+__all__ = ["Calibration", "RobustAccuracy", "calibrate", "robust_accuracy"]
 
 
 def __getattr__(name: str) -> Any:
@@ -15,5 +16,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with needs_calibrate_extra():
-        from calibration import pipeline
-    return getattr(pipeline, name)
+        from calibration import pipeline, robustness
+    return getattr(pipeline if hasattr(pipeline, name) else robustness, name)

@@ -1,8 +1,9 @@
-"""Putting a model and a scorer into a bundle, and setting its threshold."""
+"""Putting a model and its scorers into a bundle, and setting their thresholds."""
 
 import hashlib
 import tempfile
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,73 +12,130 @@ from calibration.data.tables import to_npz
 from calibration.evaluate import is_brittle
 from calibration.problem import Problem
 from calibration.risk import fit_risk
+from calibration.rules import rule_table
+from calibration.scorers.lineup import Lineup
+from calibration.scorers.materials import Materials
 from calibration.settings import Settings
-from calibration.threshold import guaranteed_threshold
-from guard.bundle.folder import MODEL, PROBES, SCORER, Bundle, write_bundle
-from guard.bundle.manifest import Guarantee, Manifest, RiskCurve
-from guard.predictor import Guard
+from calibration.threshold import guaranteed_threshold, spotless_thresholds
+from guard.bundle.folder import (
+    GRADIENT,
+    LOGITS_ONLY,
+    MODEL,
+    PROBES,
+    RULES,
+    SCORER,
+    Bundle,
+    read_bundle,
+    write_bundle,
+)
+from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
+from guard.predictor import Predictor
+from guard.rules import RULE_COLUMNS
 from guard.tensors import Array
 from guard.version import __version__
 
 _PROBE_ROWS = 4
+_BATCH_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A bundle, and the scores that it serves on the held-out rows."""
+
+    bundle: Bundle
+    score: Array
+    logits_only_score: Array
 
 
 def assemble(
     problem: Problem,
     settings: Settings,
-    scorer_name: str,
-    scorer: bytes,
+    materials: Materials,
+    lineup: Lineup,
     held_out: Array,
     margin: Array,
-) -> tuple[Bundle, Array]:
-    """The bundle, and its scores on the `held_out` rows. `margin` covers all rows."""
-    brittle = is_brittle(margin[held_out], settings.eps)
-    files = {
-        MODEL: problem.model.proto.SerializeToString(deterministic=True),
-        SCORER: scorer,
+) -> Assembly:
+    """`margin` is that of the `held_out` rows."""
+    # The guarantee is about what is served, so the scores come from a saved bundle, through the
+    # runtime's own code. They do not depend on the rules, which the draft leaves blank.
+    with tempfile.TemporaryDirectory() as folder:
+        write_bundle(_draft(problem, settings, materials, lineup, margin), Path(folder, "draft"))
+        draft = read_bundle(Path(folder, "draft"))
+
+    score = other_score = _served_scores(draft, problem, held_out)
+    variant, table = _set_rules(lineup.served.name, score, margin, settings)
+    manifest, files = replace(draft.manifest, **vars(variant)), {**draft.files, RULES: table}
+    if manifest.logits_only is not None:
+        other_score = _served_scores(draft.logits_only(), problem, held_out)
+        variant, table = _set_rules(lineup.logits_only.name, other_score, margin, settings)
+        manifest, files[LOGITS_ONLY[RULES]] = replace(manifest, logits_only=variant), table
+    return Assembly(Bundle(replace(manifest, sha256=_hashes(files)), files), score, other_score)
+
+
+def _draft(
+    problem: Problem, settings: Settings, materials: Materials, lineup: Lineup, margin: Array
+) -> Bundle:
+    served, features = lineup.served, materials.features if lineup.served.reads_features else None
+    blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
+    no_rules = to_npz(dict.fromkeys(RULE_COLUMNS, np.empty(0)))
+    parts = {
+        MODEL: (features or problem).model.proto.SerializeToString(deterministic=True),
         PROBES: _probes(problem, np.random.default_rng(settings.seed)),
+        SCORER: served.graphs.free,
+        GRADIENT: served.graphs.gradient,
+        RULES: no_rules,
     }
-    # The threshold, risk and ratio depend on the scores, and the scores depend on none of them.
-    draft = Manifest(
+    if not served.reads_only_logits:
+        parts |= {LOGITS_ONLY[SCORER]: lineup.logits_only.graphs.free, LOGITS_ONLY[RULES]: no_rules}
+    files = {name: content for name, content in parts.items() if content is not None}
+    brittle_rows = int(is_brittle(margin, settings.eps).sum())
+    manifest = Manifest(
         model=problem.model.spec,
         preprocessing=problem.preprocessing,
         norm=settings.norm,
         eps=settings.eps,
         effort=settings.effort,
         seed=settings.seed,
-        scorer=scorer_name,
-        threshold=0.0,
-        risk=RiskCurve(slope=0.0, intercept=0.0),
-        guarantee=Guarantee(settings.recall, settings.confidence, len(brittle), int(brittle.sum())),
-        expected_brittle_ratio=0.0,
-        sha256={name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+        **vars(blank),
+        guarantee=Guarantee(settings.recall, settings.confidence, len(margin), brittle_rows),
+        sha256=_hashes(files),
         written_by=__version__,
+        features_tensor=None if features is None else features.tensor,
+        band=served.graphs.band,
+        logits_only=(
+            None if served.reads_only_logits else replace(blank, scorer=lineup.logits_only.name)
+        ),
     )
-    score = _served_scores(Bundle(draft, files), problem)[held_out]
-    threshold = guaranteed_threshold(score[brittle], settings.recall, settings.confidence)
-    manifest = replace(
-        draft,
-        threshold=threshold,
-        risk=fit_risk(score, brittle, settings.eps),
-        expected_brittle_ratio=float(np.mean(score <= threshold)),
-    )
-    return Bundle(manifest, files), score
+    return Bundle(manifest, files)
 
 
-def _served_scores(bundle: Bundle, problem: Problem) -> Array:
-    """Through a saved bundle and the runtime's own code: the guarantee is about what is served."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_bundle(bundle, Path(folder) / "draft")
-        guard = Guard.load(Path(folder) / "draft")
+def _set_rules(name: str, score: Array, margin: Array, settings: Settings) -> tuple[Variant, bytes]:
+    """At the calibrated eps, and as a table for the others."""
+    eps, promise = settings.eps, (settings.recall, settings.confidence)
+    brittle = is_brittle(margin, eps)
+    spotless = spotless_thresholds(np.append(score[brittle], score[~brittle]))[brittle.sum() - 1]
+    threshold = max(guaranteed_threshold(score[brittle], *promise), float(spotless))
+    flagged_ratio = float(np.mean(score <= threshold))
+    variant = Variant(name, threshold, fit_risk(score, brittle, eps), flagged_ratio)
+    return variant, to_npz(rule_table(score, margin, eps, *promise))
+
+
+def _served_scores(bundle: Bundle, problem: Problem, index: Array) -> Array:
+    predictor = Predictor(bundle)
+    parts = np.split(index, range(_BATCH_ROWS, len(index), _BATCH_ROWS))
     return np.concatenate(
-        [guard.predict(guard.prepare(x)).margin for x in problem.dataset.chunks()]
+        [predictor.predict(problem.tensor(problem.rows(p))).margin for p in parts]
     )
+
+
+def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
 
 
 def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
-    """Noise and its logits, by which to recognise the model. A bundle holds no row of the data."""
+    """Noise and its logits, by which to recognise the model. They hold no row of the data."""
     preprocessing = problem.preprocessing
     low, high = preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
     noise = rng.uniform(low, high, (_PROBE_ROWS, *preprocessing.row_shape)).astype(np.float32)
-    inputs = preprocessing.normalise(noise).astype(problem.model.spec.input.dtype)
+    inputs = problem.tensor(noise)
     return to_npz({"input": inputs, "logits": problem.model.logits(inputs)})

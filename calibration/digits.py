@@ -81,8 +81,8 @@ def nearest_examples(model: Path, x: Array) -> tuple[Array, Array]:
 
 def _to_onnx(weights: list[Tensor], biases: list[Tensor]) -> bytes:
     pixels = TensorSpec("pixels", "FP32", _WIDTHS[:1])
-    graph = GraphWriter("digits", pixels, TensorSpec("logits", "FP32", _WIDTHS[-1:]))
-    rows = graph.input
+    graph = GraphWriter("digits", [pixels], TensorSpec("logits", "FP32", _WIDTHS[-1:]))
+    rows = pixels.name
     for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
         rows = graph.op("Relu", rows) if layer else rows
         rows = graph.op("Gemm", rows, weight.detach().numpy(), bias.detach().numpy())

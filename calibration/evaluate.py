@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import kendalltau
+from scipy.stats import binomtest, kendalltau
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from guard.tensors import Array
@@ -15,6 +15,8 @@ from guard.tensors import Array
 # Gradients mislead if the search cuts the margin to under the first share, on the second of rows.
 _CLEAR_WIN = 0.9
 _MISLEADING = 0.25
+_TAU_SAMPLE = 1500
+_RISK_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,15 @@ class Quality:
     auroc: float
     aupr: float
     fpr_at_95_recall: float
+    kendall_tau_interval: tuple[float, float] | None = None  # 95%.
+    cost: float | None = None  # CPU time of the model and the scorer, over the plain model's.
+
+
+@dataclass(frozen=True)
+class RiskBin:
+    rows: int
+    mean_risk: float
+    brittle_ratio: float
 
 
 @dataclass(frozen=True)
@@ -70,13 +81,15 @@ def is_brittle(margin: Array, eps: float) -> Array:
     return brittle
 
 
-def quality(score: Array, margin: Array, eps: float) -> Quality:
+def quality(score: Array, margin: Array, eps: float, cost: float | None = None) -> Quality:
     brittle = is_brittle(margin, eps)
     return Quality(
         kendall_tau=kendall_tau(score, margin),
         auroc=float(roc_auc_score(brittle, -score)),
         aupr=float(average_precision_score(brittle, -score)),
         fpr_at_95_recall=false_positive_rate(score[brittle], score[~brittle], 0.95),
+        kendall_tau_interval=tau_interval(score, margin),
+        cost=cost,
     )
 
 
@@ -91,6 +104,38 @@ def kendall_tau(score: Array, margin: Array) -> float | None:
     found = ~np.isnan(margin)
     tau = float(kendalltau(score[found], margin[found]).statistic) if found.sum() > 1 else math.nan
     return None if math.isnan(tau) else tau
+
+
+def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
+    """At 95%, by the normal approximation for a U-statistic (Hoeffding, 1948)."""
+    if (tau := kendall_tau(score, margin)) is None:
+        return None
+    found = np.flatnonzero(~np.isnan(margin))
+    some = np.random.default_rng(0).permutation(found)[:_TAU_SAMPLE]
+    first, second = (np.sign(values[some, None] - values[some]) for values in (score, margin))
+    error = 1.96 * 2 * float((first * second).mean(axis=1).std()) / math.sqrt(len(found))
+    return max(-1.0, tau - error), min(1.0, tau + error)
+
+
+def share_interval(count: int, rows: int) -> tuple[float, float]:
+    """At 95%, by Clopper and Pearson."""
+    low, high = binomtest(count, rows).proportion_ci()
+    return float(low), float(high)
+
+
+def reliability(risk: Array, brittle: Array) -> list[RiskBin]:
+    """Of ten bins of equal width, those that hold a row."""
+    bins = np.minimum((risk * _RISK_BINS).astype(int), _RISK_BINS - 1)
+    return [
+        RiskBin(int(inside.sum()), float(risk[inside].mean()), float(brittle[inside].mean()))
+        for inside in (bins == number for number in np.unique(bins))
+    ]
+
+
+def calibration_error(bins: list[RiskBin]) -> float:
+    """The expected calibration error."""
+    errors = [abs(each.mean_risk - each.brittle_ratio) for each in bins]
+    return float(np.average(errors, weights=[each.rows for each in bins]))
 
 
 def check_clever(clever: Array, capped: Array, p_value: Array, margin: Array) -> CleverCheck | None:

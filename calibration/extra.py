@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 
 from guard.errors import needs_extra
 
+_MODULES = ("PIL", "jinja2", "matplotlib", "onnx", "scipy", "sklearn", "torch", "tqdm")
+
 
 def needs_calibrate_extra() -> AbstractContextManager[None]:
-    return needs_extra("calibrate", "onnx", "scipy", "sklearn", "torch", "tqdm")
+    return needs_extra("calibrate", *_MODULES)

@@ -49,10 +49,14 @@ def measure_by_attack(
     effort: str,
     seed: int = 0,
     *,
+    index: Array | None = None,
     reuse: Iterable[Path] = (),
     keep_examples: bool = False,
 ) -> Margins:
-    """Attack each row, and check the gradients on some. Margin files in `reuse` spare that work."""
+    """Attack the rows at `index`, or all, and check the gradients on some of them.
+
+    Margin files in `reuse` spare that work.
+    """
     # Where the seed changes nothing, it must not stop margins from being reused.
     attack = Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
     search = Search(attack)
@@ -64,39 +68,41 @@ def measure_by_attack(
         work.remember(attack, digests, gradient[:, None])
         work.remember(search, [digests[i] for i in np.flatnonzero(tried)], free[tried, None])
 
-    everyone = np.arange(len(work.problem))
-    gradient = work.run(attack, everyone)[:, 0]
-    free, searched, check = _search(work, search, gradient)
+    rows = np.arange(len(work.problem)) if index is None else index
+    gradient = work.run(attack, rows)[:, 0]
+    free, searched, check = _search(work, search, rows, gradient)
     if check.warning is not None:
         log.warning(check.warning)
     margin = np.fmin(gradient, free)
     columns = _columns(
-        work, everyone, margin, dict(zip(names, (gradient, free, searched), strict=True))
+        work, rows, margin, dict(zip(names, (gradient, free, searched), strict=True))
     )
 
-    def examples(index: Array) -> Array:
-        found = work.examples(attack, index)
-        if (won := margin[index] == free[index]).any():
-            found[won] = work.examples(search, index[won])
-        return found.reshape(len(index), *shape)
+    def examples(some: Array) -> Array:
+        found = work.examples(attack, rows[some])
+        if (won := margin[some] == free[some]).any():
+            found[won] = work.examples(search, rows[some][won])
+        return found.reshape(len(some), *shape)
 
     shape = work.problem.preprocessing.row_shape
     stored = StoredRows((len(margin), *shape), np.dtype(np.float32), examples)
     return Margins(settings, columns, check, stored if keep_examples else None)
 
 
-def _search(work: Work, search: Search, gradient: Array) -> tuple[Array, Array, GradientCheck]:
+def _search(
+    work: Work, search: Search, rows: Array, gradient: Array
+) -> tuple[Array, Array, GradientCheck]:
     """The search's margins, the rows that it tried, and what that says of the gradients."""
     # From nothing, it finds only a loose bound, which could pass a brittle row as robust. So a row
     # without a gradient stays "not found", unless most are, or gradients prove misleading.
     found = ~np.isnan(gradient)
-    eligible = np.flatnonzero(found if found.mean() >= 0.5 else np.ones_like(found))
-    index = work.subsample(eligible, np.clip(len(gradient) // _SEARCH_ONE_IN, *_SEARCHED_ROWS))
-    check = check_gradients(work.run(search, index)[:, 0], gradient[index])
-    if check.misleading:
-        index = np.arange(len(gradient))
-    free, searched = np.full_like(gradient, np.nan), np.zeros_like(found)
-    free[index], searched[index] = work.run(search, index)[:, 0], True
+    eligible = rows[found] if found.mean() >= 0.5 else rows
+    sample = work.subsample(eligible, np.clip(len(rows) // _SEARCH_ONE_IN, *_SEARCHED_ROWS))
+    searched = np.isin(rows, sample)
+    check = check_gradients(work.run(search, rows[searched])[:, 0], gradient[searched])
+    searched |= check.misleading
+    free = np.full_like(gradient, np.nan)
+    free[searched] = work.run(search, rows[searched])[:, 0]
     return free, searched, check
 
 

@@ -43,6 +43,16 @@ class Problem:
         rows = self.preprocessing.arrange(self.dataset.x[index])
         return rows.reshape(len(rows), -1)
 
+    def tensor(self, rows: Array) -> Array:
+        """What the model takes, for rows as `rows` gives them."""
+        batch = self.preprocessing.normalise(rows.reshape(-1, *self.preprocessing.row_shape))
+        return batch.astype(self.model.spec.input.dtype, copy=False)
+
+    def class_name(self, number: int) -> str | None:
+        """Folders name the classes only if there is one for each."""
+        names = (self.dataset.names and self.dataset.names.classes) or []
+        return names[number] if len(names) == self.model.spec.classes else None
+
     @property
     def prediction(self) -> Array:
         prediction: Array = self.logits.argmax(axis=1)

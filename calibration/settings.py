@@ -9,7 +9,9 @@ from calibration.margins.norms import NORMS
 from guard.errors import GuardError, quote
 from guard.preprocessing import Preprocessing
 
-SCORERS = ("auto", "logit", "pseudo")
+SCORERS = ("auto", "logit", "pseudo", "gradient", "cascade")
+_LEAST_BUDGET = 1.25
+_MAX_EXAMPLES = 100
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,13 @@ class Settings:
     eps: float
     norm: str
     effort: str
-    recall: float
-    confidence: float
-    scorer: str
-    seed: int
+    recall: float = 0.95
+    confidence: float = 0.95
+    scorer: str = "auto"
+    seed: int = 0
+    features: str = "auto"
+    budget: float = 3.0
+    report_examples: int = 6
 
     def __post_init__(self) -> None:
         if not 0 < self.eps < math.inf:
@@ -30,6 +35,15 @@ class Settings:
                 raise GuardError(f"{flag} is {share:g}; give a share between 0 and 1, such as 0.95")
         if self.seed < 0:
             raise GuardError(f"--seed is {self.seed}; give a whole number, 0 or more")
+        if not _LEAST_BUDGET <= self.budget < math.inf:
+            raise GuardError(
+                f"--budget is {self.budget:g}; give a multiple of the plain model's compute, "
+                f"{_LEAST_BUDGET:g} or more"
+            )
+        if not 0 <= self.report_examples <= _MAX_EXAMPLES:
+            raise GuardError(
+                f"--report-examples is {self.report_examples}; give 0 to {_MAX_EXAMPLES}"
+            )
         _check_choice("--norm", self.norm, NORMS)
         _check_choice("--effort", self.effort, EFFORTS)
         _check_choice("--scorer", self.scorer, SCORERS)

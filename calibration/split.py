@@ -15,7 +15,9 @@ from guard.tensors import Array
 
 MIN_OTHER_ROWS = 10  # Not brittle. Fewer say nothing of false flags or of the risk.
 MIN_ROWS_TO_LEARN = 400
+_MAX_ROWS_TO_FIT = 8000  # More would cost time and memory, and do more good held out.
 _MAX_NOT_FOUND_RATIO = 0.05
+_MUST_LEARN = ("pseudo", "cascade")
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,13 @@ def split_rows(
 ) -> Split:
     """Half and half if a scorer is to be learned. `needed` brittle rows are always held out."""
     brittle = is_brittle(margin, eps)
-    _check_margins(margin, eps, 2 * needed if scorer == "pseudo" else needed)
+    _check_margins(margin, eps, 2 * needed if scorer in _MUST_LEARN else needed)
     enough_to_learn = len(margin) >= MIN_ROWS_TO_LEARN and brittle.sum() >= 2 * needed
-    if scorer == "logit" or (scorer == "auto" and not enough_to_learn):
+    if scorer == "logit" or not enough_to_learn:
         return Split(np.arange(0), np.arange(len(margin)))
     groups = [rng.permutation(np.flatnonzero(kind)) for kind in (brittle, ~brittle)]
-    fit = np.sort(np.concatenate([group[: len(group) // 2] for group in groups]))
+    share = min(0.5, _MAX_ROWS_TO_FIT / len(margin))
+    fit = np.sort(np.concatenate([group[: max(1, int(share * len(group)))] for group in groups]))
     return Split(fit, np.setdiff1d(np.arange(len(margin)), fit))
 
 
@@ -47,14 +50,14 @@ def check_row_count(rows: int, scorer: str, needed: int) -> None:
             f"the data has {rows} rows, but the guarantee needs {needed} that are brittle; "
             f"if a fifth of them are, give about {_rows_for(needed, 0.2)} rows"
         )
-    if scorer == "pseudo" and rows < MIN_ROWS_TO_LEARN:
+    if scorer in _MUST_LEARN and rows < MIN_ROWS_TO_LEARN:
         raise GuardError(
-            f"the data has {rows} rows, but --scorer pseudo needs {MIN_ROWS_TO_LEARN}; "
+            f"the data has {rows} rows, but --scorer {scorer} needs {MIN_ROWS_TO_LEARN}; "
             "give more, or use --scorer logit"
         )
 
 
-def _check_margins(margin: Array, eps: float, needed: int) -> None:
+def check_found(margin: Array) -> None:
     rows, missing = len(margin), int(np.isnan(margin).sum())
     if missing > _MAX_NOT_FOUND_RATIO * rows:
         raise GuardError(
@@ -62,7 +65,11 @@ def _check_margins(margin: Array, eps: float, needed: int) -> None:
             f"{_MAX_NOT_FOUND_RATIO:.0%}; the model's gradients vanish or mislead, so check "
             "--mean, --std and --bounds, or try --effort thorough"
         )
-    brittle = int(is_brittle(margin, eps).sum())
+
+
+def _check_margins(margin: Array, eps: float, needed: int) -> None:
+    check_found(margin)
+    rows, brittle = len(margin), int(is_brittle(margin, eps).sum())
     if rows - brittle < MIN_OTHER_ROWS:
         raise GuardError(
             f"{brittle} of {rows} rows are brittle at eps {eps:.4g}, so a flag would say nothing; "

@@ -6,6 +6,7 @@ distribution, and ties only raise it. So it is below `recall` with probability a
 P(Binomial(n, recall) >= k).
 """
 
+import heapq
 import math
 
 import numpy as np
@@ -16,6 +17,7 @@ from guard.tensors import Array
 # A score's last bits vary with batch size and processor. Without this slack, a row that ties with
 # the threshold could slip past it. Raising the threshold only flags more.
 _SLACK = 1e-4
+_ROWS_TO_BE_SPOTLESS = 200  # Flagging none of this many means about 0.5% of false flags.
 
 
 def brittle_rows_needed(recall: float, confidence: float) -> int:
@@ -31,5 +33,38 @@ def guaranteed_threshold(brittle_scores: Array, recall: float, confidence: float
     count = len(brittle_scores)
     if count < brittle_rows_needed(recall, confidence):
         raise ValueError(f"{count} scores are too few for the guarantee")
-    rank = min(count, int(binom.ppf(confidence, count, recall)) + 1)
+    rank = _ranks(np.array(count), recall, confidence)
     return float(np.sort(brittle_scores)[rank - 1]) * (1 + _SLACK)
+
+
+def running_thresholds(scores: Array, recall: float, confidence: float) -> Array:
+    """`guaranteed_threshold` of the first n scores, for each n. NaN where they are too few."""
+    counts = np.arange(1, len(scores) + 1)
+    thresholds = np.empty(len(scores))
+    below: list[float] = []  # The lowest `rank` scores, negated so that the highest is on top.
+    above: list[float] = []
+    ranks = _ranks(counts, recall, confidence).tolist()
+    for number, (score, rank) in enumerate(zip(scores.tolist(), ranks, strict=True)):
+        heapq.heappush(above, -heapq.heappushpop(below, -score))
+        while len(below) < rank:
+            heapq.heappush(below, -heapq.heappop(above))
+        thresholds[number] = -below[0] * (1 + _SLACK)
+    return np.where(counts >= brittle_rows_needed(recall, confidence), thresholds, np.nan)
+
+
+def spotless_thresholds(scores: Array) -> Array:
+    """If the first n rows are the brittle ones, the highest score below all the others'. Or 0.
+
+    A sharp scorer meets its promise with room to spare, and would leave rows unflagged that are
+    plainly brittle. A higher threshold keeps the promise, and up to here it adds no false flag.
+    """
+    lowest_other = np.append(np.minimum.accumulate(scores[::-1])[-2::-1], 0)
+    ordered = np.append(0, np.sort(scores))
+    below = ordered[np.maximum(0, ordered.searchsorted(lowest_other) - 1)]
+    others = len(scores) - np.arange(1, len(scores) + 1)
+    return np.where(others >= _ROWS_TO_BE_SPOTLESS, below, 0.0)
+
+
+def _ranks(counts: Array, recall: float, confidence: float) -> Array:
+    ranks: Array = np.minimum(counts, binom.ppf(confidence, counts, recall).astype(int) + 1)
+    return ranks

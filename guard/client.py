@@ -9,6 +9,7 @@ from guard.errors import GuardError, one_line
 from guard.preprocessing import Preprocessing
 from guard.protocol.codec import decode_tensor, encode_tensor
 from guard.protocol.description import read_config
+from guard.protocol.inference import EPS_PARAMETER
 from guard.protocol.messages import INFERENCE_SERVICE, Message, ModelInferRequest, method_types
 from guard.tensors import Array, TensorSpec
 from guard.verdicts import Verdicts
@@ -32,10 +33,15 @@ class Client:
         spec, preprocessing = self._config
         return preprocessing.prepare(data).astype(spec.dtype, copy=False)
 
-    def predict(self, batch: Any) -> Verdicts:
-        """Classify and flag `batch`, the tensor that the model itself takes, in one request."""
+    def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
+        """Classify and flag `batch`, the tensor that the model itself takes, in one request.
+
+        With `eps`, the flag and the risk are for that eps in place of the calibrated one.
+        """
         spec, _ = self._config
         request = ModelInferRequest(model_name=self._name)
+        if eps is not None:
+            request.parameters[EPS_PARAMETER].double_param = float(eps)
         encode_tensor(request.inputs, request.raw_input_contents, spec.name, spec.coerce(batch))
         reply = self._call("ModelInfer", request)
         outputs = zip(reply.outputs, reply.raw_output_contents, strict=True)

@@ -1,51 +1,38 @@
-"""From logits to verdicts: the scorer, the threshold and the risk curve.
+"""From one run of the model to verdicts: a bundle's scorer, then its rules.
 
-It does not know where the logits came from, so it serves any backend.
+It does not know where the model ran, so it serves any backend.
 """
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from guard.backends.onnx_runtime import OnnxGraph
-from guard.bundle.manifest import Manifest, RiskCurve
+from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
+from guard.rules import Rule, Rules
+from guard.scorers import LOGITS, ScorerGraphs, brittle_in_doubt, gather_evidence
 from guard.tensors import Array
-from guard.verdicts import Verdicts, as_logits, logit_margin
-
-SCORER_INPUT = "logits"
-SCORER_OUTPUT = "margin"
+from guard.verdicts import Verdicts, logit_margin
 
 
 class Judge:
-    def __init__(self, manifest: Manifest, scorer: bytes) -> None:
-        self._manifest = manifest
-        self._scorer = OnnxGraph(scorer, threads=1)
+    def __init__(self, bundle: Bundle) -> None:
+        manifest, files = bundle.manifest, bundle.files
+        self._model = manifest.model
+        graphs = ScorerGraphs(files.get(SCORER), files.get(GRADIENT), manifest.band)
+        self._scorer = graphs.open(manifest.model.fixed_batch)
+        self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in files else None)
 
-    def judge(self, tensors: Mapping[str, Array]) -> Verdicts:
-        """Verdicts on one run of the model. A row whose logits are not finite is brittle."""
-        manifest = self._manifest
+    def judge(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
+        """`tensors` are the model's outputs. A row whose logits are not finite is brittle."""
         with np.errstate(all="ignore"):
-            logits = as_logits(tensors[manifest.model.logits_tensor])
-            margin = self._scorer.run(logits)[SCORER_OUTPUT]
-            sound = np.isfinite(logits).all(axis=1) & np.isfinite(margin)
-            margin = np.where(sound, margin, 0)
+            evidence = gather_evidence(batch, tensors, self._model.logits_tensor)
+            logits = evidence[LOGITS]
+            margin = brittle_in_doubt(self._scorer(evidence), logits)
             return Verdicts(
                 prediction=logits.argmax(axis=1),
-                brittle=margin <= manifest.threshold,
+                brittle=rule.brittle(margin),
                 margin=margin,
-                risk=np.where(sound, risk(manifest.risk, margin, manifest.eps), 1),
-                logit_margin=np.where(sound, logit_margin(logits), 0),
-                outputs={spec.name: tensors[spec.name] for spec in manifest.model.outputs},
+                risk=rule.risk(margin),
+                logit_margin=brittle_in_doubt(logit_margin(logits), logits),
+                outputs={spec.name: tensors[spec.name] for spec in self._model.outputs},
             )
-
-
-def log_relative_margin(margin: Array, eps: float) -> Array:
-    """What the risk curve is linear in. The floor keeps a tie between logits finite."""
-    relative: Array = np.log(np.maximum(margin / eps, 1e-6))
-    return relative
-
-
-def risk(curve: RiskCurve, margin: Array, eps: float) -> Array:
-    log_odds = curve.intercept + curve.slope * log_relative_margin(margin, eps)
-    probability: Array = np.exp(-np.logaddexp(0, -log_odds))
-    return probability

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 from guard.backends import Backend
 from guard.backends.onnx_runtime import OnnxGraph
-from guard.bundle.folder import MODEL, SCORER, Bundle, read_bundle
+from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle
 from guard.bundle.manifest import Manifest
 from guard.errors import GuardError, one_line
 from guard.judge import Judge
+from guard.rules import Rules
 from guard.tensors import Array
 from guard.verdicts import Verdicts
 
@@ -22,18 +23,20 @@ class Predictor:
         self._backend: Backend = OnnxGraph(
             bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch
         )
-        self._judge = Judge(self.manifest, bundle.files[SCORER])
+        self._judge = Judge(bundle)
+        self.rules: Rules = self._judge.rules
         try:
-            self.predict(self.manifest.model.input.coerce(bundle.probe_inputs()))
+            self.predict(self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"]))
         except Exception as error:
             raise GuardError(
                 f"the bundle fails on its own probes ({one_line(error)}); "
                 "restore its manifest.json or calibrate again"
             ) from error
 
-    def predict(self, batch: Array) -> Verdicts:
+    def predict(self, batch: Array, eps: float | None = None) -> Verdicts:
         """`batch` is already checked against the model's input."""
-        return self._judge.judge(self._backend.run(batch))
+        rule = self.rules.at(eps)
+        return self._judge.judge(batch, self._backend.run(batch), rule)
 
 
 class Guard:
@@ -55,6 +58,10 @@ class Guard:
         manifest = self._predictor.manifest
         return manifest.preprocessing.prepare(data).astype(manifest.model.input.dtype, copy=False)
 
-    def predict(self, batch: Any) -> Verdicts:
-        """Classify and flag `batch`: the tensor that the model itself takes, [N, ...]."""
-        return self._predictor.predict(self._predictor.manifest.model.input.coerce(batch))
+    def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
+        """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
+
+        With `eps`, the flag and the risk are for that eps in place of the calibrated one.
+        """
+        batch = self._predictor.manifest.model.input.coerce(batch)
+        return self._predictor.predict(batch, None if eps is None else float(eps))

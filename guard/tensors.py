@@ -1,5 +1,6 @@
 """What a model's tensors look like, in the Open Inference Protocol's terms."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -70,14 +71,21 @@ class TensorSpec:
                 f"got {array.dtype}; prepare(data) converts data to it"
             )
         self.check_shape(array.shape)
-        with np.errstate(over="ignore"):
-            array = np.ascontiguousarray(array, dtype=self.dtype)
+        if array.dtype != self.dtype or not array.flags.c_contiguous:
+            with np.errstate(over="ignore"):
+                array = np.ascontiguousarray(array, dtype=self.dtype)
         self.check_finite(array)
         return array
 
 
+def all_finite(array: Array) -> bool:
+    # A finite sum of squares says so in half the time, and this is on every request's path.
+    if array.dtype == np.float32 and math.isfinite(np.vdot(array, array)):
+        return True
+    return bool(np.isfinite(array).all())
+
+
 def first_non_finite_row(batch: Array) -> int | None:
-    finite = np.isfinite(batch)
-    if finite.all():
+    if all_finite(batch):
         return None
-    return int(finite.reshape(len(batch), -1).all(axis=1).argmin())
+    return int(np.isfinite(batch).reshape(len(batch), -1).all(axis=1).argmin())

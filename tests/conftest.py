@@ -7,7 +7,7 @@ from hypothesis import settings
 
 import calibration
 from guard.cli import main
-from support.graphs import linear_model, random_linear, random_rows, save
+from support.graphs import linear_model, random_linear, random_rows, relu_model, save
 from support.running import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,6 +35,16 @@ def linear(tmp_path_factory):
     np.savez(folder / "data.npz", x=x, y=(x @ weight + bias).argmax(1))
     calibration.calibrate(model, folder / "data.npz", eps=0.06, out=folder / "linear")
     return Linear(weight, bias, 0.06, model, folder / "data.npz", folder / "linear")
+
+
+@pytest.fixture(scope="session")
+def cascade(tmp_path_factory):
+    """The bundle of a Relu network with all that one can hold: features, gradients and a band."""
+    folder = tmp_path_factory.mktemp("cascade")
+    model, out = save(relu_model(), folder), folder / "cascade"
+    options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
+    calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
+    return out
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from calibration.data.images import read_folder
+from calibration.data.images import Names, read_folder
 from calibration.data.numpy_files import read_arrays
 from calibration.data.stored import StoredRows
 from guard.errors import GuardError, one_line
@@ -27,6 +27,7 @@ class Dataset:
     labels: Array | None
     low: float
     high: float
+    names: Names | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -39,26 +40,26 @@ def load_dataset(source: DataSource, limit: int | None = None) -> Dataset:
     """The first `limit` rows, all of them finite."""
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
-    x, y = _arrays(source)
+    x, y, names = _arrays(source)
     labels = None if y is None else _class_numbers(y, len(x))[:limit]
     x, low, high, start = x.first(limit), math.inf, -math.inf, 0
     for chunk in x.chunks():
         least, greatest = finite_range(to_data_units(chunk), first_row=start)
         low, high, start = min(low, least), max(high, greatest), start + len(chunk)
-    return Dataset(x, labels, low, high)
+    return Dataset(x, labels, low, high, names)
 
 
-def _arrays(source: DataSource) -> tuple[StoredRows, Array | None]:
+def _arrays(source: DataSource) -> tuple[StoredRows, Array | None, Names | None]:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        return read_folder(path) if path.is_dir() else read_arrays(path)
+        return read_folder(path) if path.is_dir() else (*read_arrays(path), None)
     try:
         x, y = map(np.asarray, source) if isinstance(source, tuple) else (np.asarray(source), None)
     except ValueError as error:
         raise GuardError(
             f"cannot use the data ({one_line(error)}); give a path, an array or a pair (x, y)"
         ) from error
-    return StoredRows.of(x), y
+    return StoredRows.of(x), y, None
 
 
 def _class_numbers(y: Array, rows: int) -> Array:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,8 +23,16 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", 
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B")
 
 
-def read_folder(folder: Path) -> tuple[StoredRows, Array | None]:
-    """uint8 [rows, height, width, channels] in the order of the paths, and any labels.
+@dataclass(frozen=True)
+class Names:
+    """Users' text, made printable."""
+
+    rows: list[str]  # Each image's path below the folder.
+    classes: list[str] | None  # The subfolders, where their order gives the labels.
+
+
+def read_folder(folder: Path) -> tuple[StoredRows, Array | None, Names]:
+    """uint8 [rows, height, width, channels] in the order of the paths, any labels, and names.
 
     There is one channel if every image is grey, and otherwise three.
     """
@@ -49,7 +58,9 @@ def read_folder(folder: Path) -> tuple[StoredRows, Array | None]:
             row[:] = pixels
         return rows
 
-    return StoredRows((len(names), *shape), np.dtype(np.uint8), read), _labels(names)
+    labels, classes = _labels(names)
+    stored = StoredRows((len(names), *shape), np.dtype(np.uint8), read)
+    return stored, labels, Names([one_line("/".join(name)) for name in names], classes)
 
 
 def _image_names(folder: Path) -> Iterator[tuple[str, ...]]:
@@ -67,14 +78,15 @@ def _image_names(folder: Path) -> Iterator[tuple[str, ...]]:
         yield from ((*parts, n) for n in files if n[0] != "." and n.lower().endswith(_SUFFIXES))
 
 
-def _labels(names: list[tuple[str, ...]]) -> Array | None:
+def _labels(names: list[tuple[str, ...]]) -> tuple[Array | None, list[str] | None]:
     """A subfolder named by a number is that class. Otherwise classes go by the names' order."""
     folders = [name[0] for name in names]
     if any(len(name) == 1 for name in names) or len(set(folders)) == 1:
-        return None
+        return None, None
     if all(folder.isdecimal() and len(folder) < 10 for folder in folders):
-        return np.array(list(map(int, folders)))
-    return np.unique(folders, return_inverse=True)[1]
+        return np.array(list(map(int, folders))), None
+    classes, labels = np.unique(folders, return_inverse=True)
+    return labels, list(map(one_line, classes))
 
 
 def _is_grey(path: Path) -> bool:

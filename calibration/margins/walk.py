@@ -54,7 +54,7 @@ def _l1_heading(gradient: Tensor, step: Tensor, _: Tensor) -> tuple[Tensor, Tens
     return gradient, quotient(dot(step, step), dot(gradient, step).abs())
 
 
-_GAITS = {
+GAITS = {
     "linf": Gait(_linf_heading, (2, 0.15), momentum=0.3),
     "l2": Gait(_l2_heading, (3, 0.15), momentum=0.2),
     "l1": Gait(_l1_heading, (6, 0.3), momentum=0.55, steps=2.5, backoff=0.6),
@@ -85,7 +85,7 @@ class Walks:
 
 def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best) -> None:
     """Offer `best` every example that the walks meet."""
-    gait = _GAITS[norm.name]
+    gait = GAITS[norm.name]
     steps = round(round_.steps * gait.steps)
     cuts = [round(position * steps) for position in _CUTS]
     strides = (gait.strides[0] * round_.boldness, gait.strides[1])
@@ -135,7 +135,8 @@ def _ahead(index: Tensor, outlook: Tensor, best: Best, slack: float, cut: int) -
     """The walks that are not far behind the best of their row."""
     leader = best.length * (_HEAD_START if cut else math.inf)
     leader = leader.scatter_reduce_(0, index, outlook, "amin")
-    return ~(outlook > leader[index] * (1 + slack / 3**cut))
+    behind: Tensor = outlook > leader[index] * (1 + slack / 3**cut)
+    return ~behind
 
 
 def _between(ends: tuple[float, float], position: float) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calibration.models.backward.graph import Differentiator
+from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import agree
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, TorchEngine
@@ -152,23 +153,52 @@ def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
     plain = spec.fixed_batch is None and spec.input.datatype == "FP32"
     if not plain or recipe.model.ByteSize() > _MAX_BYTES_FOR_ONNX_ENGINE:
         return None
-    # Noise moves the sample off ties, such as a flat background, where two gradients are right.
-    rng = np.random.default_rng(0)
-    noise = rng.normal(0, 0.01 * (float(np.ptp(recipe.sample)) or 1), recipe.sample.shape)
-    x = torch.tensor(recipe.sample + noise, dtype=torch.float32)
-    weights = torch.tensor(rng.normal(size=reference.logits(x).shape), dtype=torch.float32)
     try:
         writer = Differentiator(
             recipe.model, spec.input.name, spec.logits_tensor, recipe.preprocessing
         )
         engine = OnnxEngine(writer, spec.logits_tensor, reference.relus)
+        x, weights = _trial(recipe, reference)
         for sharpness in (None, torch.ones(len(x), len(reference.relus))):
-            ours, theirs = (e.gradient(x, weights, sharpness)[1] for e in (engine, reference))
-            # Rounding can still flip a Relu in the odd row.
-            close = (ours - theirs).norm(dim=1) <= 1e-3 * theirs.norm(dim=1)
-            if close.sum() < len(x) - 1:
-                raise ValueError("its gradients differ from autograd's")
+            _check_same(*(e.gradient(x, weights, sharpness)[1] for e in (engine, reference)))
     except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
         log.info("Gradients come from torch, since there is no backward graph: %s", one_line(error))
         return None
     return engine
+
+
+def backward_graph(recipe: Recipe, classifier: Classifier) -> onnx.ModelProto:
+    """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
+    spec = recipe.spec
+    x, weights = _trial(recipe, classifier.engine)
+    try:
+        graph = Differentiator(
+            recipe.model,
+            spec.input.name,
+            spec.logits_tensor,
+            recipe.preprocessing,
+            spec.fixed_batch,
+        ).gradient()
+        outputs = OnnxGraph(graph, fixed_batch=spec.fixed_batch).run(x.numpy(), weights.numpy())
+        _, gradient = map(torch.from_numpy, outputs.values())
+        _check_same(gradient, classifier.engine.gradient(x, weights, None)[1])
+    except NoRuleError as error:
+        raise NoRuleError(f"there is no derivative for {error}") from error
+    except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
+        raise NoRuleError(one_line(error)) from error
+    return onnx.load_model_from_string(graph)
+
+
+def _trial(recipe: Recipe, engine: Engine) -> tuple[Tensor, Tensor]:
+    """Rows and weights on which to compare gradients."""
+    # Noise moves the sample off ties, such as a flat background, where two gradients are right.
+    rng = np.random.default_rng(0)
+    noise = rng.normal(0, 0.01 * (float(np.ptp(recipe.sample)) or 1), recipe.sample.shape)
+    x = torch.tensor(recipe.sample + noise, dtype=torch.float32)
+    return x, torch.tensor(rng.normal(size=engine.logits(x).shape), dtype=torch.float32)
+
+
+def _check_same(ours: Tensor, theirs: Tensor) -> None:
+    close = (ours - theirs).norm(dim=1) <= 1e-3 * theirs.norm(dim=1)
+    if close.sum() < len(close) - 1:  # Rounding can still flip a Relu in the odd row.
+        raise ValueError("its gradients differ from autograd's")

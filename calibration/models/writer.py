@@ -1,5 +1,6 @@
 """Writing an ONNX graph one operator at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,14 @@ class NodeWriter:
     def op(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
         output = f"{self._prefix}{op_type}_{len(self.nodes)}"
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        # TopK alone has a second output that is not optional.
-        outputs = [output, f"{output}_indices"] if op_type == "TopK" else [output]
-        self.nodes.append(helper.make_node(op_type, names, outputs, **attributes))
+        self.nodes.append(helper.make_node(op_type, names, [output], **attributes))
         return output
+
+    def op_with_indices(self, op_type: str, *inputs: str | Array, **attributes: Any) -> list[str]:
+        """Both outputs of TopK or MaxPool."""
+        values = self.op(op_type, *inputs, **attributes)
+        self.nodes[-1].output.append(f"{values}_indices")
+        return list(self.nodes[-1].output)
 
     def _constant(self, value: Array) -> str:
         name = f"{self._prefix}constant_{len(self.constants)}"
@@ -37,23 +42,43 @@ class NodeWriter:
 
 
 class GraphWriter(NodeWriter):
-    """A whole graph, from one tensor to another."""
+    """A whole graph, from some tensors to one."""
 
-    def __init__(self, name: str, source: TensorSpec, result: TensorSpec) -> None:
-        super().__init__()
-        self._name, self._source, self._result = name, source, result
-        self.input = source.name
+    def __init__(self, name: str, sources: Sequence[TensorSpec], result: TensorSpec) -> None:
+        super().__init__(f"{name}/")
+        self._name, self._sources, self._result = name, sources, result
+        self._opsets, self._ir_version = [helper.make_opsetid("", _OPSET)], _IR_VERSION
+        self._called: dict[tuple[object, ...], list[str]] = {}
+
+    def call(self, model: onnx.ModelProto, *arguments: str) -> list[str]:
+        """Inline `model`, whose opset the graph takes on. It must be the same one each time.
+
+        Calls share the weights, and whatever they would compute from the same tensors.
+        """
+        if not self._called:
+            self.constants += model.graph.initializer
+            self._opsets, self._ir_version = list(model.opset_import), model.ir_version
+        names = {t.name: given for t, given in zip(model.graph.input, arguments, strict=True)}
+        for number, source in enumerate(model.graph.node):
+            inputs = [names.get(name, name) for name in source.input]
+            if (key := (number, *inputs)) not in self._called:
+                suffix = f"/{len(self.nodes)}"
+                self._called[key] = [name and name + suffix for name in source.output]
+                node = helper.make_node(source.op_type, inputs, self._called[key])
+                node.attribute.extend(source.attribute)
+                self.nodes.append(node)
+            names.update(zip(source.output, self._called[key], strict=True))
+        return [names[output.name] for output in model.graph.output]
 
     def finish(self, result: str) -> bytes:
         graph = helper.make_graph(
             [*self.nodes, helper.make_node("Identity", [result], [self._result.name])],
             self._name,
-            [_declare(self._source)],
+            list(map(_declare, self._sources)),
             [_declare(self._result)],
             self.constants,
         )
-        opsets = [helper.make_opsetid("", _OPSET)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        model = helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
         content: bytes = model.SerializeToString()
         return content
 

@@ -1,1 +1,1 @@
-"""What a calibration found: `figures` holds the numbers, `text` and `page` say them."""
+"""What a calibration found: `figures` holds the numbers, and `text` and `page` say them."""

@@ -1,18 +1,44 @@
 """The figures of a calibration, which are also the keys of report.json."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
 import numpy as np
 
-from calibration.evaluate import CleverCheck, GradientCheck, Quality, is_brittle, quality
-from guard.bundle.manifest import Guarantee, Manifest
-from guard.tensors import Array
+from calibration.evaluate import (
+    CleverCheck,
+    GradientCheck,
+    Quality,
+    RiskBin,
+    calibration_error,
+    check_clever,
+    is_brittle,
+    quality,
+    reliability,
+)
+from calibration.evasion import Evasion
+from calibration.gates import Gate, run_gates
+from calibration.problem import doubts
+from calibration.report.advice import weaknesses
+from calibration.report.classes import ClassFigures, by_class
+from calibration.report.curves import Curves, make_curves
+from calibration.report.examples import Example
+from calibration.report.findings import Findings
+from guard.bundle.manifest import Guarantee
 
 FORMAT_VERSION = 1
-_WEAK_CONSISTENCY = 0.65
-_HIGH_FALSE_POSITIVE_RATE = 0.5
+_LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,e\d\s]+\]")
+
+
+@dataclass(frozen=True)
+class LogitsOnly:
+    """The variant that needs no more than a model's reply, at its own threshold."""
+
+    scorer: str
+    recall: float
+    false_positive_rate: float
 
 
 @dataclass(frozen=True)
@@ -37,38 +63,59 @@ class Report:
     # Over a subsample.
     clever: CleverCheck | None
     warnings: list[str]
-    gradient_check: GradientCheck | None = None
+    gradient_check: GradientCheck | None
+    evasion: Evasion
+    # The rest.
+    gates: list[Gate]
+    robust_accuracy: float | None
+    eps_range: tuple[float, float]
+    features_tensor: str | None
+    gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
+    why_no_gradients: str | None
+    logits_only: LogitsOnly
+    risk_calibration_error: float
+    reliability: list[RiskBin]
+    classes: list[ClassFigures]
+    examples: list[Example]
+    curves: Curves
+
+    @property
+    def passed(self) -> bool:
+        """Whether every gate did."""
+        return all(gate.passed for gate in self.gates)
 
     def to_json(self) -> str:
         fields = {"format": "margin-guard-report", "format_version": FORMAT_VERSION}
-        return msgspec.json.format(msgspec.json.encode(fields | msgspec.to_builtins(self))).decode()
+        text = msgspec.json.format(msgspec.json.encode(fields | msgspec.to_builtins(self))).decode()
+        return _LIST_OF_NUMBERS.sub(lambda found: f"[{' '.join(found[0][1:-1].split())}]", text)
 
 
-def make_report(
-    manifest: Manifest,
-    margin: Array,
-    held_out: Array,
-    scores: Mapping[str, Array],
-    *,
-    accuracy: float | None,
-    clever: CleverCheck | None,
-    gradient_check: GradientCheck | None,
-    doubts: Sequence[str],
-) -> Report:
-    """`margin` covers all rows; `scores` has each scorer's scores on the `held_out` ones."""
-    eps = manifest.eps
-    brittle = is_brittle(margin[held_out], eps)
-    flagged = scores[manifest.scorer] <= manifest.threshold
-    qualities = {name: quality(score, margin[held_out], eps) for name, score in scores.items()}
+def make_report(found: Findings, examples: list[Example], limits: Mapping[str, float]) -> Report:
+    manifest, margin, brittle, flagged = found.manifest, found.margin, found.brittle, found.flagged
+    eps, accuracy, clever = manifest.eps, found.problem.accuracy, found.clever.columns
+    scorers = {
+        name: quality(score, margin[found.held_out], eps, found.costs[name])
+        for name, score in found.scores.items()
+    }
     false_positive_rate = float(flagged[~brittle].mean())
-    misled = [gradient_check.warning] if gradient_check and gradient_check.warning else []
+    brittle_ratio = float(is_brittle(margin, eps).mean())
+    robust_accuracy = None if accuracy is None else found.robust_ratio(eps)
+    gated = {
+        "max_false_positive_rate": false_positive_rate,
+        "max_flagged_ratio": manifest.expected_brittle_ratio,
+        "max_brittle_ratio": brittle_ratio,
+        "min_tau": scorers[manifest.scorer].kendall_tau,
+        "min_robust_accuracy": robust_accuracy,
+    }
+    misled = found.gradient_check and found.gradient_check.warning
+    risk_bins = reliability(found.rule.risk(found.score), brittle)
     return Report(
         calibration_id=manifest.calibration_id,
         norm=manifest.norm,
         eps=eps,
         rows=len(margin),
         accuracy=accuracy,
-        brittle_ratio=float(is_brittle(margin, eps).mean()),
+        brittle_ratio=brittle_ratio,
         median_margin=float(np.nanmedian(margin)),
         not_found_rows=int(np.isnan(margin).sum()),
         scorer=manifest.scorer,
@@ -77,23 +124,34 @@ def make_report(
         flagged_ratio=manifest.expected_brittle_ratio,
         recall=float(flagged[brittle].mean()),
         false_positive_rate=false_positive_rate,
-        scorers=qualities,
-        clever=clever,
-        warnings=[*doubts, *misled, *_weaknesses(qualities[manifest.scorer], false_positive_rate)],
-        gradient_check=gradient_check,
+        scorers=scorers,
+        clever=check_clever(
+            clever["margin"], clever["capped"], clever["fit_p_value"], margin[found.clever_rows]
+        ),
+        warnings=[
+            *doubts(found.problem),
+            *([misled] if misled else []),
+            *weaknesses(manifest.scorer, scorers, false_positive_rate),
+        ],
+        gradient_check=found.gradient_check,
+        evasion=found.evasion,
+        gates=run_gates(limits, gated),
+        robust_accuracy=robust_accuracy,
+        eps_range=found.eps_range,
+        features_tensor=manifest.features_tensor,
+        gradient_ratio=found.gradient_ratio,
+        why_no_gradients=found.why_no_gradients,
+        logits_only=_logits_only(found),
+        risk_calibration_error=calibration_error(risk_bins),
+        reliability=risk_bins,
+        classes=by_class(found),
+        examples=examples,
+        curves=make_curves(found),
     )
 
 
-def _weaknesses(chosen: Quality, false_positive_rate: float) -> list[str]:
-    found = []
-    if (chosen.kendall_tau or 0) < _WEAK_CONSISTENCY:
-        found.append(
-            "Margin consistency is weak: the score ranks this model's margins poorly. "
-            "The promise holds, at the price of more false flags."
-        )
-    if false_positive_rate > _HIGH_FALSE_POSITIVE_RATE:
-        found.append(
-            "Most rows that are not brittle will be flagged too. "
-            "More rows, or a lower --recall, may help."
-        )
-    return found
+def _logits_only(found: Findings) -> LogitsOnly:
+    variant = found.manifest.logits_only or found.manifest
+    flagged = found.logits_only_score <= variant.threshold
+    recall, others = (float(flagged[rows].mean()) for rows in (found.brittle, ~found.brittle))
+    return LogitsOnly(variant.scorer, recall, others)

@@ -2,9 +2,8 @@
 
 import textwrap
 
+from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.figures import Report
-
-SCORER_NAMES = {"logit": "logit margin", "pseudo": "pseudo-margin"}
 
 
 def summary(report: Report) -> str:
@@ -15,9 +14,16 @@ def summary(report: Report) -> str:
         "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
         for name, *cells in rows
     )
+    closing = [
+        " ".join(on_scorers(report)),
+        on_evasion(report),
+        " ".join(on_margins(report)),
+        *(f"Warning: {warning}" for warning in report.warnings),
+        *(f"Gate {gate}." for gate in report.gates),
+    ]
     before, after = (
-        [textwrap.fill(paragraph, 96) for paragraph in paragraphs]
-        for paragraphs in (verdict(report), notes(report))
+        [textwrap.fill(text, 96, break_on_hyphens=False) for text in paragraphs if text]
+        for paragraphs in (verdict(report), closing)
     )
     return "\n\n".join([*before, table, *after])
 
@@ -25,11 +31,16 @@ def summary(report: Report) -> str:
 def verdict(report: Report) -> list[str]:
     """What share is brittle, what share will be flagged, and what is promised."""
     promise = report.guarantee
+    accuracy = ""
+    if report.accuracy is not None:
+        accuracy = (
+            f" The model's accuracy is {report.accuracy:.1%}, and its robust accuracy "
+            f"{report.robust_accuracy:.1%}."
+        )
     return [
         f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change of at most "
-        f"{_distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
-        f"The median margin is {report.median_margin:.3g}."
-        + ("" if report.accuracy is None else f" The model's accuracy is {report.accuracy:.1%}."),
+        f"{distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
+        f"The median margin is {report.median_margin:.3g}.{accuracy}",
         f"About {report.flagged_ratio:.1%} of all inputs will be flagged, by the "
         f"{SCORER_NAMES[report.scorer]}. On {promise.rows:,} held-out rows, it flagged "
         f"{report.recall:.1%} of the {promise.brittle_rows:,} brittle ones and "
@@ -41,24 +52,55 @@ def verdict(report: Report) -> list[str]:
     ]
 
 
-def scorer_table(report: Report) -> list[list[str]]:
+def scorer_table(report: Report, *, intervals: bool = False) -> list[list[str]]:
     """A heading, then a row for each scorer, on the held-out rows."""
-    return [["Scorer", "Kendall's tau", "AUROC", "AUPR", "FPR at 95% recall"]] + [
-        [
-            SCORER_NAMES[name] + (" (in use)" if name == report.scorer else ""),
-            _tau(quality.kendall_tau),
-            f"{quality.auroc:.3f}",
-            f"{quality.aupr:.3f}",
-            f"{quality.fpr_at_95_recall:.1%}",
-        ]
-        for name, quality in report.scorers.items()
-    ]
+    rows = [["Scorer", "Kendall's tau", "AUROC", "AUPR", "FPR at 95% recall", "Cost"]]
+    for name, quality in report.scorers.items():
+        tau = _tau(quality.kendall_tau)
+        if intervals and quality.kendall_tau_interval is not None:
+            tau += " ({:.3f} to {:.3f})".format(*quality.kendall_tau_interval)
+        rows.append(
+            [
+                SCORER_NAMES[name] + (" (in use)" if name == report.scorer else ""),
+                tau,
+                f"{quality.auroc:.3f}",
+                f"{quality.aupr:.3f}",
+                f"{quality.fpr_at_95_recall:.1%}",
+                f"{quality.cost:.2f}x",
+            ]
+        )
+    return rows
 
 
-def notes(report: Report) -> list[str]:
+def on_scorers(report: Report) -> list[str]:
     found = []
     if report.scorer == "logit" and "pseudo" in report.scorers:
         found.append("The pseudo-margin did not clearly beat the logit margin in cross-validation.")
+    if report.scorer == "cascade":
+        found.append(f"The cascade takes gradients for {report.gradient_ratio:.0%} of rows.")
+    if report.why_no_gradients is not None:
+        found.append(f"The gradient scorers were not tried: {report.why_no_gradients}.")
+    better = better_scorer(report.scorer, report.scorers)
+    if better and not is_weak(report.scorers[report.scorer]):  # Or the warning says it.
+        found.append(better)
+    return found
+
+
+def on_evasion(report: Report) -> str:
+    rows, flipped, evaded = vars(report.evasion).values()
+    outcome = (
+        f"It got {evaded} of them through, with a wrong class and no flag."
+        if evaded
+        else "It got none through without a flag, though a stronger attacker might."
+    )
+    return (
+        f"An attacker who knows the guard moved {rows} brittle rows by up to eps, and changed the "
+        f"class of {flipped}. {outcome} The flag is no defence against crafted inputs."
+    )
+
+
+def on_margins(report: Report) -> list[str]:
+    found = []
     if (clever := report.clever) is not None:
         found.append(
             f"CLEVER, an estimated lower bound, is typically {clever.median_ratio:.2f} times the "
@@ -74,14 +116,14 @@ def notes(report: Report) -> list[str]:
             f"The attack found no example for {report.not_found_rows:,} of the rows. "
             "They were counted as brittle."
         )
-    return found + [f"Warning: {warning}" for warning in report.warnings]
+    return found
+
+
+def distance(value: float) -> str:
+    levels = round(value * 255, 6)
+    in_pixel_levels = value < 1 and round(value, 6) != value and levels == round(levels, 2)
+    return f"{levels:g}/255" if in_pixel_levels else f"{value:g}"
 
 
 def _tau(tau: float | None) -> str:
     return "undefined" if tau is None else f"{tau:.3f}"
-
-
-def _distance(value: float) -> str:
-    levels = round(value * 255, 6)
-    in_pixel_levels = value < 1 and round(value, 6) != value and levels == round(levels, 2)
-    return f"{levels:g}/255" if in_pixel_levels else f"{value:g}"

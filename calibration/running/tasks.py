@@ -10,6 +10,7 @@ from calibration.margins.clever import Sampling, clever
 from calibration.margins.confirm import confirmed_margins, searched_margins
 from calibration.margins.efforts import EFFORTS
 from calibration.margins.norms import NORMS
+from calibration.margins.slopes import rival_slopes
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
@@ -17,7 +18,7 @@ _SEARCHED_TOGETHER = 4
 
 
 class Result(NamedTuple):
-    figures: Array  # Float32 [N, figures]. The first is the margin.
+    figures: Array  # Float32 [N, figures].
     examples: Array | None  # Float32 [N, features].
 
 
@@ -74,7 +75,21 @@ class Clever:
         return Result(np.array(scores, np.float32), None)
 
 
-Task = Attack | Search | Clever
+@dataclass(frozen=True)
+class Slopes:
+    """Its figures are one for each class."""
+
+    norm: str
+    label: ClassVar[str] = "Measuring slopes"
+
+    def rows_per_chunk(self, rows_per_pass: int) -> int:
+        return rows_per_pass
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        return Result(rival_slopes(classifier, x, NORMS[self.norm]), None)
+
+
+Task = Attack | Search | Clever | Slopes
 
 
 class Runner(Protocol):

@@ -1,1 +1,1 @@
-"""Fitting scorers. Each becomes an ONNX graph from logits [N, classes] to margins [N]."""
+"""Making scorers. Each becomes ONNX graphs that `guard.scorers` runs."""

@@ -1,37 +1,48 @@
-"""Whether the pseudo-margin beats the logit margin. Learning can hurt, so it has to show it."""
+"""Comparing scorers on the rows that made them. Learning can hurt, so it has to show a gain."""
 
 import numpy as np
 
-from calibration.evaluate import false_positive_rate, is_brittle
-from calibration.scorers.pseudo import fit_pseudo
-from guard.backends.onnx_runtime import OnnxGraph
-from guard.judge import SCORER_OUTPUT
+from calibration.evaluate import is_brittle
+from calibration.scorers.pseudo import Lessons, fit_pseudo
+from guard.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
 from guard.tensors import Array
-from guard.verdicts import logit_margin
 
 _FOLDS = 4
-_RESAMPLES = 400
+_RESAMPLES = 200
 _WINS_NEEDED = 0.9
+# False flags at one recall hang on a few rows, so they are averaged over these multiples
+# of its misses.
+_MISSES = np.linspace(0.4, 2, 9)
 
 
-def run_scorer(scorer: bytes, logits: Array) -> Array:
-    return OnnxGraph(scorer, threads=1).run(logits)[SCORER_OUTPUT]
+def free_scores(graph: bytes, lessons: Lessons) -> Array:
+    score = ScorerGraphs(graph).open()({LOGITS: lessons.logits, FEATURES: lessons.features})
+    return brittle_in_doubt(score, lessons.logits)
 
 
-def pseudo_is_better(
-    logits: Array, margin: Array, eps: float, recall: float, rng: np.random.Generator
-) -> bool:
-    """By cross-validation: fewer false flags at `recall`, in nine of ten bootstrap resamples."""
-    pseudo = np.empty(len(margin), np.float32)
-    folds = rng.permutation(len(margin)) % _FOLDS
+def cross_validate(lessons: Lessons, rng: np.random.Generator) -> Array:
+    """Each row's pseudo-margin, from a head that did not see it."""
+    scores = np.empty(len(lessons.margin), np.float32)
+    folds = rng.permutation(len(scores)) % _FOLDS
     for fold in range(_FOLDS):
         held = folds == fold
-        pseudo[held] = run_scorer(fit_pseudo(logits[~held], margin[~held], rng), logits[held])
+        scores[held] = free_scores(fit_pseudo(lessons[~held], rng).graph, lessons[held])
+    return scores
 
-    plain, mask = logit_margin(logits), is_brittle(margin, eps)
-    wins = 0
+
+def false_flags(brittle_scores: Array, other_scores: Array, recall: float) -> float:
+    """The share of the other rows that is flagged, at recalls around this one."""
+    thresholds = np.quantile(brittle_scores, np.maximum(0, 1 - (1 - recall) * _MISSES))
+    return float(np.mean(other_scores[:, None] <= thresholds))
+
+
+def clearly_better(
+    ours: Array, theirs: Array, margin: Array, eps: float, recall: float, rng: np.random.Generator
+) -> bool:
+    """Fewer false flags, in nine of ten bootstrap resamples."""
+    mask, wins = is_brittle(margin, eps), 0
     for _ in range(_RESAMPLES):
         brittle, others = (rng.choice(np.flatnonzero(m), m.sum()) for m in (mask, ~mask))
-        ours, theirs = (false_positive_rate(s[brittle], s[others], recall) for s in (pseudo, plain))
-        wins += ours < theirs
+        first, second = (false_flags(s[brittle], s[others], recall) for s in (ours, theirs))
+        wins += first < second
     return wins >= _WINS_NEEDED * _RESAMPLES

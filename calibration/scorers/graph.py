@@ -1,10 +1,11 @@
-"""The form of a scorer's graph, as `guard.judge` runs it."""
+"""The form of a scorer's graph, as `guard.scorers` runs it."""
 
 from calibration.models.writer import GraphWriter
-from guard.judge import SCORER_INPUT, SCORER_OUTPUT
+from guard.scorers import LOGITS, MARGIN
 from guard.tensors import TensorSpec
 
 
-def scorer_graph(classes: int) -> GraphWriter:
-    logits = TensorSpec(SCORER_INPUT, "FP32", (classes,))
-    return GraphWriter("scorer", logits, TensorSpec(SCORER_OUTPUT, "FP32", ()))
+def scorer_graph(classes: int, *others: TensorSpec) -> GraphWriter:
+    """From the logits, and any other evidence."""
+    sources = [TensorSpec(LOGITS, "FP32", (classes,)), *others]
+    return GraphWriter("guard_scorer", sources, TensorSpec(MARGIN, "FP32", ()))

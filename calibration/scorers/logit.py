@@ -3,11 +3,12 @@
 import numpy as np
 
 from calibration.scorers.graph import scorer_graph
+from guard.scorers import LOGITS
 from guard.tensors import Array
 from guard.verdicts import logit_margin
 
 
-def typical_ratio(logits: Array, margin: Array) -> float:
+def _typical_ratio(logits: Array, margin: Array) -> float:
     """The median margin for each unit of logit margin."""
     gap = logit_margin(logits)
     usable = (gap > 0) & (margin > 0)
@@ -17,7 +18,7 @@ def typical_ratio(logits: Array, margin: Array) -> float:
 def fit_logit(logits: Array, margin: Array) -> bytes:
     """The logit margin, scaled into data units. The scale changes no ranking, and so no flag."""
     graph = scorer_graph(logits.shape[1])
-    top_two = graph.op("TopK", graph.input, np.array([2]))
+    top_two, _ = graph.op_with_indices("TopK", LOGITS, np.array([2]))
     first, second = (graph.op("Gather", top_two, np.array(rank), axis=1) for rank in (0, 1))
     gap = graph.op("Sub", first, second)
-    return graph.finish(graph.op("Mul", gap, np.array(typical_ratio(logits, margin))))
+    return graph.finish(graph.op("Mul", gap, np.array(_typical_ratio(logits, margin))))

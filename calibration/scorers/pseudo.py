@@ -1,102 +1,100 @@
-"""The pseudo-margin (Ngnawé et al., arXiv 2406.18451), learned from the logits alone.
+"""Training the pseudo-margin (Ngnawé et al., arXiv 2406.18451).
 
-To first order, the distance to a rival class is its logit gap over that gap's slope. A small
-network guesses each rival's slope, and the score is the least of the distances. So the head learns
-only a correction to the logit margin, starts out equal to it, and is zero at a tie as it must be.
+Two things make a few thousand rows enough. Each row teaches the true slope toward several rivals,
+beside its one margin. And margins are learned by rank, on the logit margin's own scale: where the
+two are far from proportional, a plain regression spends the network on that curve, and ranks worse
+than no network at all.
 """
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import numpy as np
 import torch
+from scipy.stats import rankdata
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 
-from calibration.scorers.graph import scorer_graph
-from calibration.scorers.logit import typical_ratio
+from calibration.scorers.head import Head
+from calibration.scorers.link import Link
 from guard.tensors import Array
 from guard.verdicts import logit_margin
 
-_HIDDEN = 64
 _STEPS = 400
 _BATCH_ROWS = 512
 _LEARNING_RATE = 0.01
-_WEIGHT_DECAY = 2.0
+_WEIGHT_DECAY = 1.5
 _HUBER_WIDTH = 0.1  # In log margin. Past a 10% error, a row pulls no harder.
-# However strange the logits, the score stays within this factor of the scaled logit margin.
-_MAX_LOG_CORRECTION = math.log(8)
-_NOT_A_RIVAL = 1e30  # Added to the predicted class's own gap, to keep it out of the minimum.
+_SLOPES_SHARE = 0.5  # Of the loss.
+_FAR_RIVALS_FADE = 3  # A rival's weight falls with this root of its distance.
 
 
 @dataclass(frozen=True)
-class _Head:
-    """`_margin` computes with these, and `_export` writes the same computation as ONNX."""
+class Lessons:
+    """Rows to learn from."""
 
-    ratio: float
-    gap_scale: float
-    hidden_weight: Tensor  # [2 * classes, hidden]
-    hidden_bias: Tensor
-    out_weight: Tensor  # [hidden, classes]
-    out_bias: Tensor
+    logits: Array  # [N, classes]
+    features: Array  # [N, features], with no columns where there are none.
+    slopes: Array  # [N, classes]: the dual norm of each gap's gradient, or 0 if not measured.
+    margin: Array
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        return [self.hidden_weight, self.hidden_bias, self.out_weight, self.out_bias]
+    def __getitem__(self, index: Array) -> Self:
+        return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
+
+    def without_features(self) -> Self:
+        return replace(self, features=self.features[:, :0])
 
 
-def fit_pseudo(logits: Array, margin: Array, rng: np.random.Generator) -> bytes:
-    """Regress the log margin on the rows that have one."""
-    usable = (logit_margin(logits) > 0) & (margin > 0)
-    inputs, targets = torch.tensor(logits[usable]), torch.tensor(margin[usable]).log()
-    head = _untrained(logits, margin, rng)
-    optimiser = torch.optim.AdamW(head.parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+@dataclass(frozen=True)
+class Pseudo:
+    head: Head
+    graph: bytes
+
+
+def fit_pseudo(lessons: Lessons, rng: np.random.Generator) -> Pseudo:
+    usable = (logit_margin(lessons.logits) > 0) & (lessons.margin > 0)
+    usable &= np.isfinite(lessons.features).all(axis=1)
+    if not usable.any():
+        head = Head.untrained(lessons.logits, lessons.features[:, :0], rng)
+        return Pseudo(head, head.export(Link(np.ones(1), np.ones(1))))
+    lessons = lessons[usable]
+    head = Head.untrained(lessons.logits, lessons.features, rng)
+    evidence = torch.tensor(lessons.logits), torch.tensor(lessons.features)
+    _train(head, *head.encode(*evidence), lessons, rng)
+    link = Link(head.score(*evidence).detach().numpy(), lessons.margin)
+    return Pseudo(head, head.export(link))
+
+
+def _train(
+    head: Head, gaps: Tensor, encoded: Tensor, lessons: Lessons, rng: np.random.Generator
+) -> None:
+    log_gaps = gaps.log()
+    ranks = torch.from_numpy(rankdata(lessons.margin, "min") - 1).long()
+    targets = log_gaps.amin(1).sort().values[ranks]
+    corrections, weights = _true_corrections(log_gaps, torch.tensor(lessons.slopes), targets)
+
+    optimiser = torch.optim.AdamW(
+        head.parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
+    )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     with torch.enable_grad():
-        for _ in range(_STEPS if len(inputs) else 0):
-            batch = torch.from_numpy(rng.integers(len(inputs), size=_BATCH_ROWS))
-            estimate = _margin(head, inputs[batch]).log()
-            loss = torch.nn.functional.smooth_l1_loss(estimate, targets[batch], beta=_HUBER_WIDTH)
+        for _ in range(_STEPS):
+            batch = torch.from_numpy(rng.integers(len(gaps), size=_BATCH_ROWS))
+            guess = head.correction(encoded[batch])
+            estimate = (log_gaps[batch] + guess).amin(1)
+            on_margins = smooth_l1_loss(estimate, targets[batch], beta=_HUBER_WIDTH)
+            errors = smooth_l1_loss(guess, corrections[batch], beta=_HUBER_WIDTH, reduction="none")
+            on_slopes = (errors * weights[batch]).sum() / _BATCH_ROWS
             optimiser.zero_grad()
-            loss.backward()
+            on_margins.lerp(on_slopes, _SLOPES_SHARE).backward()
             optimiser.step()
             schedule.step()
-    return _export(head)
 
 
-def _untrained(logits: Array, margin: Array, rng: np.random.Generator) -> _Head:
-    classes = logits.shape[1]
-    weight = rng.normal(scale=(2 * classes) ** -0.5, size=(2 * classes, _HIDDEN))
-    return _Head(
-        ratio=typical_ratio(logits, margin),
-        gap_scale=1 / max(float(logits.std(axis=1).mean()), 1e-12),
-        hidden_weight=torch.tensor(weight, dtype=torch.float32, requires_grad=True),
-        hidden_bias=torch.zeros(_HIDDEN, requires_grad=True),
-        out_weight=torch.zeros(_HIDDEN, classes, requires_grad=True),
-        out_bias=torch.zeros(classes, requires_grad=True),
-    )
-
-
-def _margin(head: _Head, logits: Tensor) -> Tensor:
-    gaps = logits.amax(1, keepdim=True) - logits
-    predicted = torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1)
-    centred = (gaps - gaps.mean(1, keepdim=True)) * head.gap_scale
-    hidden = torch.relu(torch.cat([centred, predicted], 1) @ head.hidden_weight + head.hidden_bias)
-    correction = hidden @ head.out_weight + head.out_bias
-    factor = correction.clamp(-_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION).exp()
-    return head.ratio * ((gaps + predicted * _NOT_A_RIVAL) * factor).amin(1)
-
-
-def _export(head: _Head) -> bytes:
-    hidden_weight, hidden_bias, out_weight, out_bias = (p.detach().numpy() for p in head.parameters)
-    graph = scorer_graph(len(out_bias))
-    op, limit = graph.op, np.array(_MAX_LOG_CORRECTION)
-    gaps = op("Sub", op("ReduceMax", graph.input, axes=[1]), graph.input)
-    predicted = op("Hardmax", graph.input)
-    centred = op("Mul", op("Sub", gaps, op("ReduceMean", gaps, axes=[1])), np.array(head.gap_scale))
-    features = op("Concat", centred, predicted, axis=1)
-    hidden = op("Relu", op("Gemm", features, hidden_weight, hidden_bias))
-    correction = op("Gemm", hidden, out_weight, out_bias)
-    factor = op("Exp", op("Clip", correction, -limit, limit))
-    rival_gaps = op("Add", gaps, op("Mul", predicted, np.array(_NOT_A_RIVAL)))
-    nearest = op("ReduceMin", op("Mul", rival_gaps, factor), axes=[1], keepdims=0)
-    return graph.finish(op("Mul", nearest, np.array(head.ratio)))
+def _true_corrections(log_gaps: Tensor, slopes: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The corrections that the slopes call for, on the targets' scale, and each one's weight."""
+    known = slopes > 0
+    log_distances = torch.where(known, log_gaps - slopes.log(), torch.inf)
+    offset = (targets - log_distances.amin(1))[known.any(1)].median()
+    weights = torch.softmax(-log_distances / _FAR_RIVALS_FADE, 1).nan_to_num(0)
+    return torch.where(known, offset - slopes.log(), 0), weights

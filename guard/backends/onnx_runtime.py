@@ -1,6 +1,7 @@
-"""A graph with one input, run in this process by ONNX Runtime."""
+"""A graph on rows, run in this process by ONNX Runtime."""
 
 import os
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -52,22 +53,26 @@ class OnnxGraph:
         self, graph: bytes, *, fixed_batch: int | None = None, threads: int | None = None
     ) -> None:
         self._session = open_session(graph, threads=threads)
-        self._input = self._session.get_inputs()[0].name
+        self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._fixed_batch = fixed_batch
 
-    def run(self, batch: Array) -> dict[str, Array]:
+    def run(self, *batches: Array) -> dict[str, Array]:
+        """One batch for each of `inputs`, all with the same number of rows."""
+        rows, values = len(batches[0]), max([batch.size for batch in batches])
         step = self._fixed_batch or min(
-            _MAX_ROWS_PER_RUN, max(1, _MAX_VALUES_PER_RUN // batch[0].size)
+            _MAX_ROWS_PER_RUN, max(1, _MAX_VALUES_PER_RUN * rows // values)
         )
-        parts = [self._run_once(batch[i : i + step]) for i in range(0, len(batch), step)]
-        columns = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
-        return dict(zip(self._outputs, columns, strict=True))
+        if rows <= step:
+            return dict(zip(self._outputs, self._run_once(batches), strict=True))
+        parts = [self._run_once([b[i : i + step] for b in batches]) for i in range(0, rows, step)]
+        return dict(zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
-    def _run_once(self, batch: Array) -> list[Array]:
-        rows = len(batch)
-        if self._fixed_batch is not None and rows < self._fixed_batch:
-            filled = np.resize(batch, (self._fixed_batch, *batch.shape[1:]))
+    def _run_once(self, batches: Sequence[Array]) -> list[Array]:
+        rows, size = len(batches[0]), self._fixed_batch
+        if size is not None and rows < size:
+            filled = [np.resize(batch, (size, *batch.shape[1:])) for batch in batches]
             return [output[:rows] for output in self._run_once(filled)]
-        outputs: list[Array] = self._session.run(self._outputs, {self._input: batch})
+        feed = dict(zip(self.inputs, batches, strict=True))
+        outputs: list[Array] = self._session.run(self._outputs, feed)
         return outputs

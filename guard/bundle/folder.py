@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,10 @@ from guard.tensors import Array
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 SCORER = "scorer.onnx"
+GRADIENT = "gradient.onnx"
+RULES = "rules.npz"
 PROBES = "probes.npz"
+LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,20 @@ class Bundle:
     manifest: Manifest
     files: Mapping[str, bytes] = field(repr=False)
 
-    def probe_inputs(self) -> Array:
-        with np.load(io.BytesIO(self.files[PROBES]), allow_pickle=False) as probes:
-            inputs: Array = probes["input"]
-        return inputs
+    def arrays(self, name: str) -> dict[str, Array]:
+        with np.load(io.BytesIO(self.files[name]), allow_pickle=False) as file:
+            return dict(file)
+
+    def logits_only(self) -> "Bundle":
+        """The same guarantee from a scorer that needs no more than a model's reply."""
+        variant = self.manifest.logits_only
+        if variant is None:
+            return self
+        manifest = replace(
+            self.manifest, **vars(variant), features_tensor=None, band=None, logits_only=None
+        )
+        sources = {MODEL: MODEL, PROBES: PROBES, **LOGITS_ONLY}
+        return Bundle(manifest, {name: self.files[source] for name, source in sources.items()})
 
 
 def read_bundle(path: Path) -> Bundle:
@@ -41,7 +54,7 @@ def read_bundle(path: Path) -> Bundle:
             cause = "it is a file" if path.exists() else "no such folder"
             raise GuardError(f"{cause}; give the folder that `guard calibrate -o` wrote")
         manifest = decode(_read(path, MANIFEST))
-        files = {name: _read(path, name) for name in (MODEL, SCORER, PROBES)}
+        files = {name: _read(path, name) for name in _served_files(manifest)}
         for name, content in files.items():
             if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
                 raise GuardError(
@@ -72,15 +85,34 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
     files = {**bundle.files, MANIFEST: encode(bundle.manifest)}
     with replacing_folder(path) as staged:
         if path.exists():
+            replaced = {*files, *_old_files(path)}
             shutil.copytree(
                 path,
                 staged,
                 symlinks=True,
                 dirs_exist_ok=True,
-                ignore=lambda folder, _: files if Path(folder) == path else (),
+                ignore=lambda folder, _: replaced if Path(folder) == path else (),
             )
         for name, content in files.items():
             (staged / name).write_bytes(content)
+
+
+def _served_files(manifest: Manifest) -> list[str]:
+    return [
+        *(MODEL, PROBES),
+        *([SCORER] if manifest.scorer != "gradient" else []),
+        *([RULES] if manifest.format_version > 1 else []),
+        *([GRADIENT] if manifest.scorer in ("gradient", "cascade") else []),
+        *(LOGITS_ONLY.values() if manifest.logits_only else []),
+    ]
+
+
+def _old_files(folder: Path) -> list[str]:
+    """Those of the bundle that is being replaced, which the new one may not have."""
+    try:
+        return _served_files(decode(_read(folder, MANIFEST)))
+    except GuardError:
+        return []
 
 
 def _is_replaceable(folder: Path) -> bool:

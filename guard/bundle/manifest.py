@@ -8,10 +8,11 @@ import msgspec
 
 from guard.errors import GuardError, one_line, quote
 from guard.preprocessing import Preprocessing
-from guard.tensors import TensorSpec
+from guard.tensors import Array, TensorSpec
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_VERSION_2 = ("features_tensor", "band", "logits_only")
 
 Activation: TypeAlias = Literal["none", "softmax", "log_softmax", "sigmoid"]
 _Share: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
@@ -34,10 +35,14 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class RiskCurve:
-    """The probability of being brittle: `sigmoid(intercept + slope * log(margin / eps))`."""
+    """The probability of being brittle, where r is the estimated margin over eps:
+
+    `sigmoid(intercept + slope * log(r) + linear * (r - 1))`
+    """
 
     slope: float
     intercept: float
+    linear: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,28 @@ class Guarantee:
     confidence: _Share
     rows: _Count  # Held out to set the threshold.
     brittle_rows: _Count
+
+
+@dataclass(frozen=True)
+class Band:
+    """The free scores for which a cascade takes gradients."""
+
+    low: float
+    high: float
+
+    def holds(self, score: Array) -> Array:
+        inside: Array = (score >= self.low) & (score < self.high)
+        return inside
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What differs for another scorer under the same guarantee. The fields are the manifest's."""
+
+    scorer: str
+    threshold: Annotated[float, msgspec.Meta(ge=0)]
+    risk: RiskCurve
+    expected_brittle_ratio: _Share
 
 
 @dataclass(frozen=True)
@@ -65,6 +92,14 @@ class Manifest:
     expected_brittle_ratio: _Share  # The share of the held-out rows that were flagged.
     sha256: dict[str, str]  # Of each file that serving reads.
     written_by: str
+    features_tensor: str | None = None  # The tensor of the user's model that the scorer reads.
+    band: Band | None = None
+    logits_only: Variant | None = None  # Set unless the scorer itself reads only logits.
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        if (self.scorer == "cascade") != (self.band is not None):
+            raise ValueError("a band goes with the cascade scorer, and with no other")
 
     @property
     def calibration_id(self) -> str:
@@ -73,7 +108,10 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
-    fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **msgspec.to_builtins(manifest)}
+    fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
+    if manifest.format_version == 1:  # As it was written, so that it keeps its calibration id.
+        fields = {name: value for name, value in fields.items() if name not in _SINCE_VERSION_2}
+        del fields["risk"]["linear"]
     return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 
@@ -92,10 +130,11 @@ def _check_format(fields: object) -> None:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise GuardError("manifest.json is not a bundle's; give the folder that calibrate wrote")
     version = fields.get("format_version")
-    if version == FORMAT_VERSION:
+    if version in range(1, FORMAT_VERSION + 1):
         return
     newer = isinstance(version, int) and version > FORMAT_VERSION
     raise GuardError(
         f"its format_version is {'missing' if version is None else quote(version)}, and this "
-        f"release reads {FORMAT_VERSION}; {'upgrade margin-guard' if newer else 'calibrate again'}"
+        f"release reads 1 to {FORMAT_VERSION}; "
+        + ("upgrade margin-guard" if newer else "calibrate again")
     )

@@ -10,6 +10,7 @@ import click
 from guard.cli.calibrate import calibrate
 from guard.cli.demo import demo
 from guard.cli.margins import margins
+from guard.cli.robust_accuracy import robust_accuracy
 from guard.cli.scoring import predict, score
 from guard.cli.serve import serve
 from guard.errors import GuardError, one_line
@@ -20,7 +21,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[demo, calibrate, margins, score, serve, predict],
+    commands=[demo, calibrate, margins, robust_accuracy, score, serve, predict],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="margin-guard")

@@ -1,30 +1,63 @@
 """`guard calibrate`"""
 
 import shlex
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from guard.cli.options import measuring_options, number, out_option
+from guard.cli.options import eps_option, measuring_options, number, out_option
+
+_GATE_FAILED = 1
+_GATES = {
+    "max_false_positive_rate": "more of the rows that are not brittle are flagged",
+    "max_flagged_ratio": "more of all rows are flagged",
+    "max_brittle_ratio": "more of all rows are brittle",
+    "min_tau": "the scorer's Kendall's tau is lower",
+    "min_robust_accuracy": "robust accuracy is lower",
+}
+
+
+def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, failure in reversed(_GATES.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, type=number, help=f"Exit with 1 if {failure}.")(command)
+    return command
 
 
 @click.command()
-@click.option(
-    "--eps",
-    type=number,
-    required=True,
-    help="A row is brittle if a change this large, in data units, flips it. Such as 2/255.",
-)
+@eps_option
 @out_option("BUNDLE", "The folder to write.")
 @click.option("--recall", type=number, default="0.95", help="The share of brittle inputs to flag.")
 @click.option("--confidence", type=number, default="0.95", help="How sure that promise is.")
 @click.option(
     "--scorer",
-    type=click.Choice(["auto", "logit", "pseudo"]),
+    type=click.Choice(["auto", "logit", "pseudo", "gradient", "cascade"]),
     default="auto",
-    help="auto keeps the learned pseudo-margin if it beats the logit margin.",
+    help="auto takes the better of logit and pseudo, which are free. The others cost gradients.",
 )
+@click.option(
+    "--features",
+    default="auto",
+    metavar="auto|none|TENSOR",
+    help="What the pseudo-margin reads beside the logits. auto tries the penultimate layer.",
+)
+@click.option(
+    "--budget",
+    type=number,
+    default="3",
+    help="The cascade's mean compute, as a multiple of the plain model's.",
+)
+@click.option(
+    "--report-examples",
+    type=int,
+    default=6,
+    metavar="N",
+    help="Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
+)
+@_gate_options
 @measuring_options
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
@@ -37,8 +70,13 @@ def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any
     with needs_calibrate_extra():
         from calibration.pipeline import calibrate
 
-    result = calibrate(model, data, out=out, progress=True, **settings)
-    if as_json:
-        click.echo(result.report.to_json())
-    else:
-        click.echo(f"\n{result}\n\nNext: guard serve {shlex.quote(str(out))}")
+    gates = {name: limit for name in _GATES if (limit := settings.pop(name)) is not None}
+    result = calibrate(model, data, out=out, gates=gates, progress=True, **settings)
+    click.echo(
+        result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
+    )
+    if failed := [gate for gate in result.report.gates if not gate.passed]:
+        click.echo("\n".join(f"guard: gate {gate}" for gate in failed), err=True)
+        sys.exit(_GATE_FAILED)
+    if not as_json:
+        click.echo(f"Next: guard serve {shlex.quote(str(out))}")

@@ -1,6 +1,5 @@
 """Value types and options that several commands share."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from guard.errors import quote
+from guard.parsing import parse_number
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -15,13 +15,7 @@ PATH = click.Path(path_type=Path, readable=False)
 
 
 def number(text: str) -> float:
-    """A decimal, or a fraction such as 0.25/255."""
-    top, slash, bottom = text.partition("/")
-    try:
-        value = float(top) / float(bottom) if slash else float(top)
-    except (ValueError, ZeroDivisionError):
-        value = math.nan
-    if not math.isfinite(value):
+    if (value := parse_number(text)) is None:
         raise click.BadParameter(f"{quote(text)} is not a number such as 0.03 or 8/255")
     return value
 
@@ -35,6 +29,12 @@ def bounds(text: str) -> tuple[float, ...] | str | None:
     return None if word == "none" else word if word == "auto" else numbers(text)
 
 
+eps_option = click.option(
+    "--eps",
+    type=number,
+    required=True,
+    help="A row is brittle if a change this large, in data units, flips it. Such as 2/255.",
+)
 limit_option = click.option(
     "--limit", type=click.IntRange(min=1), metavar="N", help="Use the first N rows."
 )
@@ -50,7 +50,7 @@ def out_option(
 
 
 def measuring_options(command: _Command) -> _Command:
-    """The arguments and options of `calibrate` and `margins`."""
+    """The arguments and options of every command that attacks."""
     decorators = [
         click.argument("model", type=PATH),
         click.argument("data", type=PATH),

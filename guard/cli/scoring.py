@@ -3,28 +3,33 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
-from guard.cli.options import PATH, json_option, limit_option, out_option
+from guard.cli.options import PATH, json_option, limit_option, number, out_option
 from guard.client import Client
 from guard.predictor import Guard
 from guard.tensors import Array
 
 _COLUMNS = ("prediction", "logit_margin", "margin", "risk", "brittle")
 _OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
+_eps_option = click.option(
+    "--eps", type=number, help="Flag at this eps.  [default: the calibrated one]"
+)
 
 
 @click.command()
 @click.argument("bundle", type=PATH)
 @click.argument("data", type=PATH)
 @out_option("OUT", _OUT_HELP, required=False)
+@_eps_option
 @limit_option
 @json_option
-def score(bundle: Path, data: Path, out: Path | None, limit: int | None, as_json: bool) -> None:
+def score(bundle: Path, **job: Any) -> None:
     """Flag each row of DATA with BUNDLE, without a server."""
-    _Job(data, limit, out, as_json).run(Guard.load(bundle))
+    _Job(**job).run(Guard.load(bundle))
 
 
 @click.command()
@@ -32,20 +37,20 @@ def score(bundle: Path, data: Path, out: Path | None, limit: int | None, as_json
 @click.argument("data", type=PATH)
 @click.option("--name", help="The model, where the server has several.")
 @out_option("OUT", _OUT_HELP, required=False)
+@_eps_option
 @limit_option
 @json_option
-def predict(
-    address: str, data: Path, name: str | None, out: Path | None, limit: int | None, as_json: bool
-) -> None:
+def predict(address: str, name: str | None, **job: Any) -> None:
     """Send DATA to a running `guard serve`, normalised as it was in calibration."""
     with Client(address, name) as client:
-        _Job(data, limit, out, as_json).run(client)
+        _Job(**job).run(client)
 
 
 @dataclass(frozen=True)
 class _Job:
     data: Path
     limit: int | None
+    eps: float | None
     out: Path | None
     as_json: bool
 
@@ -72,7 +77,7 @@ class _Job:
 
         parts: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
         for chunk in load_dataset(self.data, self.limit).chunks():
-            verdicts = model.predict(model.prepare(chunk))
+            verdicts = model.predict(model.prepare(chunk), eps=self.eps)
             for name, column in parts.items():
                 column.append(getattr(verdicts, name))
         return {name: np.concatenate(column) for name, column in parts.items()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, quote
+from guard.parsing import parse_number
 from guard.protocol.codec import decode_tensor, encode_tensor
 from guard.protocol.messages import Message, ModelInferResponse
 from guard.tensors import Array, TensorSpec
@@ -12,6 +13,7 @@ from guard.verdicts import GUARD_OUTPUTS, PREFIX
 
 MODEL_VERSION = "1"
 MAX_REQUEST_ROWS = 65_536
+EPS_PARAMETER = f"{PREFIX}eps"
 
 # Ignoring one of these would answer another question than the caller asked.
 _REFUSED_PARAMETERS = ("classification", "shared_memory_", PREFIX)
@@ -23,14 +25,18 @@ class Inference:
 
     batch: Array
     outputs: list[str]
+    eps: float | None
 
 
 def read_request(request: Message, model: ModelSpec) -> Inference:
     for part in (request, *request.inputs, *request.outputs):
         for key in part.parameters:
-            if key.startswith(_REFUSED_PARAMETERS):
+            if key.startswith(_REFUSED_PARAMETERS) and (
+                key != EPS_PARAMETER or part is not request
+            ):
                 raise GuardError(f"the parameter {quote(key)} is not supported; leave it out")
-    return Inference(_read_input(request, model.input), _read_outputs(request, model))
+    batch = _read_input(request, model.input)
+    return Inference(batch, _read_outputs(request, model), _read_eps(request))
 
 
 def write_reply(request: Message, outputs: list[str], tensors: Mapping[str, Array]) -> Message:
@@ -62,6 +68,21 @@ def _read_input(request: Message, spec: TensorSpec) -> Array:
     batch = decode_tensor(tensor, raw[0] if raw else None)
     spec.check_finite(batch)
     return batch
+
+
+def _read_eps(request: Message) -> float | None:
+    if EPS_PARAMETER not in request.parameters:
+        return None
+    parameter = request.parameters[EPS_PARAMETER]
+    kind = parameter.WhichOneof("parameter_choice")
+    value = getattr(parameter, kind) if kind else None
+    eps = parse_number(str(value))
+    if eps is None:
+        raise GuardError(
+            f"parameter {EPS_PARAMETER!r}: expected a number, or a string such as '4/255', "
+            f"got {quote(value)}"
+        )
+    return eps
 
 
 def _read_outputs(request: Message, model: ModelSpec) -> list[str]:

@@ -1,7 +1,7 @@
 """The served models, and the limit on the work that may wait for them. No gRPC in here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from guard.bundle.manifest import Manifest
@@ -9,8 +9,10 @@ from guard.errors import OverloadedError, UnknownModelError, quote
 from guard.metrics import Metrics
 from guard.predictor import Predictor
 from guard.protocol.inference import MODEL_VERSION
+from guard.rules import Rules
 from guard.server.batching import Batcher, Tensors
 from guard.tensors import Array
+from guard.verdicts import Verdicts
 
 MAX_BYTES_IN_FLIGHT = 2 << 30
 
@@ -18,6 +20,7 @@ MAX_BYTES_IN_FLIGHT = 2 << 30
 @dataclass(frozen=True)
 class ServedModel:
     manifest: Manifest
+    rules: Rules
     batcher: Batcher
 
 
@@ -31,7 +34,7 @@ class Models:
         for name, predictor in predictors.items():
             metrics.add_model(name, predictor.manifest)
             batcher = Batcher(partial(_predict_and_count, name, predictor, metrics))
-            self._models[name] = ServedModel(predictor.manifest, batcher)
+            self._models[name] = ServedModel(predictor.manifest, predictor.rules, batcher)
         self._max_in_flight = max_in_flight
         self._in_flight = 0
         self._bytes_in_flight = 0
@@ -49,7 +52,17 @@ class Models:
             )
         return self._models[name]
 
-    async def infer(self, model: ServedModel, batch: Array) -> Tensors:
+    async def infer(self, model: ServedModel, batch: Array, eps: float | None) -> Tensors:
+        """Rows are batched and counted at the calibrated eps, whichever a caller asks for."""
+        rule = model.rules.at(eps)
+        tensors = await self._admit(model, batch)
+        if rule is model.rules.calibrated:
+            return tensors
+        verdicts = Verdicts.from_tensors(tensors)
+        margin = verdicts.margin
+        return replace(verdicts, brittle=rule.brittle(margin), risk=rule.risk(margin)).tensors()
+
+    async def _admit(self, model: ServedModel, batch: Array) -> Tensors:
         if (
             self._in_flight >= self._max_in_flight
             or self._bytes_in_flight + batch.nbytes > MAX_BYTES_IN_FLIGHT

@@ -57,7 +57,7 @@ class InferenceService:
                 label = request.model_name
             model = self._models.find(request.model_name, request.model_version)
             inference = read_request(request, model.manifest.model)
-            tensors = await self._models.infer(model, inference.batch)
+            tensors = await self._models.infer(model, inference.batch, inference.eps)
             reply: bytes = write_reply(request, inference.outputs, tensors).SerializeToString()
             code = grpc.StatusCode.OK
             return reply

@@ -32,6 +32,8 @@ CONSTANTS = {
     "three": 3.0,
     "index": 1,
     "one": [1],
+    "wide": [1, 1, 3, 2],
+    "parts": [1, 2, 1],
     "picks": [-1, 0, 2],
     "last_two": [-2, 3],
     "starts": [1, -1],
@@ -66,7 +68,27 @@ CASES = [
         for inputs in (["x", "a"], ["a", "x"])
     ),
     two(one("Exp"), "Div", ["x", "a"]),
-    two(one("Exp"), "Sqrt", ["a"]),
+    *map(one, ["Abs", "Neg", "Sin", "Cos", "Elu", "Selu", "Mish", "Softsign", "HardSwish"]),
+    *(two(one("Exp"), op, ["a"]) for op in ("Sqrt", "Log", "Reciprocal")),
+    *(two(mean(), op, ["a", "x"]) for op in ("Max", "Min")),
+    *(one(op, "last_two", keepdims=0) for op in ("ReduceMax", "ReduceMin", "ReduceL2")),
+    two(mean(), "Expand", ["a", "wide"]),
+    [
+        node("Sin", ["x"], ["a"]),
+        node("Less", ["a", "half"], ["b"]),
+        node("Where", list("bxa"), ["y"]),
+    ],
+    [node("Split", ["x", "parts"], ["a", "b", "c"], axis=1), node("Mul", ["a", "c"], ["y"])],
+    one("Gelu", approximate="tanh"),
+    one("HardSigmoid", alpha=0.7),
+    one("PRelu", "columns"),
+    one("GlobalMaxPool"),
+    one("LogSoftmax", axis=1),
+    one("InstanceNormalization", "channels", "channels"),
+    *(
+        one("AveragePool", kernel_shape=[3, 3], pads=[1, 1, 1, 1], count_include_pad=counted)
+        for counted in (0, 1)
+    ),
     two(one("Tanh"), "Sum", ["a", "x", "a"]),
     one("LeakyRelu", alpha=0.2),
     one("Clip", "", "half"),
@@ -107,7 +129,7 @@ CASES = [
 
 
 def test_every_rule_has_a_case():
-    assert {n.op_type for nodes in CASES for n in nodes} == RULES.keys()
+    assert {n.op_type for nodes in CASES for n in nodes} - {"Less"} == RULES.keys()
 
 
 @pytest.mark.parametrize("nodes", CASES, ids=lambda nodes: "-".join(n.op_type for n in nodes))
@@ -132,15 +154,16 @@ def test_the_gradient_equals_finite_differences(tmp_path):
     np.testing.assert_allclose(gradient, slopes.T, atol=1e-3)
 
 
-@pytest.mark.parametrize("activation", ["Identity", "Neg"], ids=["onnx", "torch"])
-def test_a_softened_relu_keeps_its_value_and_ramps_its_slope(tmp_path, activation):
-    nodes = [node("Relu", ["x"], ["a"]), node(activation, ["a"], ["y"])]
+@pytest.mark.parametrize("engine", [OnnxEngine, TorchEngine])
+def test_a_softened_relu_keeps_its_value_and_ramps_its_slope(tmp_path, engine):
+    no_rule = two(one("Relu"), "Einsum", ["a"], equation="ij->ij")
+    nodes = one("Relu") if engine is OnnxEngine else no_rule
     x = np.float32([[-3, -0.5, 0, 0.5, 3]])
     classifier = load_problem(save(make_model(nodes, ["N", 5], ["N", 5]), tmp_path), x).classifier
     logits, gradient = classifier.gradient(torch.tensor(x), torch.ones(1, 5), torch.tensor([[0.5]]))
-    assert isinstance(classifier.engine, OnnxEngine) == (activation == "Identity")
-    assert logits.abs().tolist() == [[0, 0, 0, 0.5, 3]]
-    assert gradient.abs().tolist() == [[0, 0.25, 0.5, 0.75, 1]]
+    assert isinstance(classifier.engine, engine)
+    assert logits.tolist() == [[0, 0, 0, 0.5, 3]]
+    assert gradient.tolist() == [[0, 0.25, 0.5, 0.75, 1]]
 
 
 def test_a_wrong_rule_is_caught_and_torch_takes_over(tmp_path, monkeypatch, caplog):

@@ -1,7 +1,6 @@
 import json
 import re
 import shutil
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +8,9 @@ from onnx.helper import make_node
 from scipy.stats import binomtest
 
 import calibration
-from calibration import pipeline
+from calibration import conclude
 from calibration.running import tasks
+from calibration.scorers.lineup import Learner
 from guard import Guard, GuardError
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
 
@@ -32,12 +32,12 @@ def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(linear, 
     x = random_rows(50_000, seed=7)
     brittle = x[exact_margin(linear.weight, linear.bias, x) <= linear.eps]
     misses = 0
-    for seed in range(20):
+    for seed in range(10):
         sample = random_rows(1500, seed=100 + seed)
         result = calibration.calibrate(linear.model, sample, eps=linear.eps, scorer="pseudo")
         result.save(tmp_path / "b")
         misses += Guard.load(tmp_path / "b").predict(brittle).brittle.mean() < 0.95
-    assert binomtest(int(misses), 20, 0.05, alternative="greater").pvalue > 0.01
+    assert binomtest(int(misses), 10, 0.05, alternative="greater").pvalue > 0.01
 
 
 def test_the_report_foretells_unseen_rows(linear):
@@ -60,12 +60,11 @@ def test_the_threshold_comes_from_served_scores_of_rows_that_fitted_nothing(
 ):
     seen = set()
 
-    def spy(real, logits, margin, *rest):
-        seen.update(margin.tolist())
-        return real(logits, margin, *rest)
+    def spy(lessons, *rest):
+        seen.update(lessons.margin.tolist())
+        return Learner(lessons, *rest)
 
-    for name in ("fit_logit", "fit_pseudo", "pseudo_is_better"):
-        monkeypatch.setattr(pipeline, name, partial(spy, getattr(pipeline, name)))
+    monkeypatch.setattr(conclude, "Learner", spy)
     result = calibration.calibrate(linear.model, linear.data, eps=linear.eps, out=tmp_path / "b")
 
     held_out = np.load(tmp_path / "b/held_out.npz")

@@ -43,7 +43,7 @@ def kill_once_rows_are_kept(command, journal):
     ("arguments", "name", "files"),
     [
         (["margins", "--save-examples"], "out.npz", [""]),
-        (["calibrate", "--eps", "0.05"], "out", ["margins.npz", "manifest.json", "report.json"]),
+        (["calibrate", "--eps", "0.05"], "out", ["margins.npz", "manifest.json", "held_out.npz"]),
     ],
     ids=["margins", "calibrate"],
 )

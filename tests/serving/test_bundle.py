@@ -31,24 +31,47 @@ def with_another_seed(path):
     return replace(old, manifest=replace(old.manifest, seed=123))
 
 
-def test_a_version_1_bundle_gives_the_verdicts_it_gave():
-    then = np.load(FIXTURES / "scores-v1.npz")
-    guard = Guard.load(FIXTURES / "bundle-v1")
-    now = guard.predict(guard.prepare(np.load(FIXTURES / "rows.npy")))
+@pytest.mark.parametrize(
+    ("bundle", "scores", "eps"),
+    [
+        ("bundle-v1", "scores-v1.npz", None),
+        ("bundle-v2", "scores-of-v2.npz", None),
+        ("bundle-v2", "scores-of-v2-at-0.1.npz", 0.1),
+    ],
+)
+def test_a_stored_bundle_gives_the_verdicts_it_gave(bundle, scores, eps):
+    then = np.load(FIXTURES / scores)
+    guard = Guard.load(FIXTURES / bundle)
+    now = guard.predict(guard.prepare(np.load(FIXTURES / "rows.npy")), eps=eps)
     assert 0 < then["brittle"].sum() < len(now)
     for column in ("prediction", "brittle", "margin", "risk", "logit_margin"):
         np.testing.assert_allclose(getattr(now, column), then[column], rtol=1e-4, atol=1e-5)
 
 
-def test_version_1_keeps_its_id_and_its_margin_file():
-    folder = FIXTURES / "bundle-v1"
+@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2"])
+def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
+    folder = FIXTURES / name
     report, margins = (
         json.loads((folder / "report.json").read_text()),
         np.load(folder / "margins.npz"),
     )
     assert read_bundle(folder).manifest.calibration_id == report["calibration_id"]
     assert json.loads(margins["header"].item())["format_version"] == 1
-    assert np.mean(margins["margin"] <= report["eps"]) == report["brittle_ratio"]
+    assert np.mean(~(margins["margin"] > report["eps"])) == report["brittle_ratio"]
+
+
+def test_version_1_answers_only_at_its_own_eps():
+    guard = Guard.load(FIXTURES / "bundle-v1")
+    batch = guard.prepare(np.load(FIXTURES / "rows.npy"))
+    assert guard.predict(batch, eps=8 / 255).brittle.sum() == guard.predict(batch).brittle.sum()
+    with pytest.raises(GuardError, match=r"version 1.*calibrate again"):
+        guard.predict(batch, eps=4 / 255)
+
+
+def test_files_that_only_the_old_bundle_had_do_not_linger(linear, tmp_path):
+    path = shutil.copytree(FIXTURES / "bundle-v2", tmp_path / "b")
+    write_bundle(read_bundle(linear.bundle), path)
+    assert {file.name for file in path.glob("*.onnx")} == {"model.onnx", "scorer.onnx"}
 
 
 def test_a_manifest_that_does_not_fit_its_model_is_refused(bundle):
@@ -58,7 +81,7 @@ def test_a_manifest_that_does_not_fit_its_model_is_refused(bundle):
         Guard.load(bundle)
 
 
-def test_a_bundle_holds_no_pickle_and_no_data(linear):
+def test_a_bundle_holds_no_pickle_and_no_whole_row(linear):
     row = np.load(linear.data)["x"][0].tobytes()
     assert {path.suffix for path in linear.bundle.iterdir()} == {".json", ".onnx", ".npz", ".html"}
     assert not any(row in content for content in contents(linear.bundle).values())
@@ -75,7 +98,8 @@ def test_the_probes_are_the_models_logits(linear):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "format_version is 2.*upgrade"),
+        ({"format_version": 3}, "format_version is 3.*upgrade"),
+        ({"scorer": "cascade"}, "band"),
         ({"format_version": 0}, "format_version is 0"),
         ({"format_version": None}, "format_version is missing"),
         ({"format": "other"}, "not a bundle's"),
@@ -92,8 +116,16 @@ def test_a_manifest_that_we_cannot_trust_is_refused_by_name(bundle, change, caus
         Guard.load(bundle)
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "model.onnx", "scorer.onnx", "probes.npz"])
-def test_a_cut_or_missing_file_is_named(bundle, name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "manifest.json",
+        *(f"{name}.onnx" for name in ("model", "scorer", "gradient", "logits_only")),
+        *(f"{name}.npz" for name in ("probes", "rules", "logits_only_rules")),
+    ],
+)
+def test_a_cut_or_missing_file_is_named(tmp_path, name):
+    bundle = shutil.copytree(FIXTURES / "bundle-v2", tmp_path / "b")
     (bundle / name).write_bytes((bundle / name).read_bytes()[:-20])
     with pytest.raises(GuardError, match=name):
         Guard.load(bundle)

@@ -7,13 +7,14 @@ import onnx
 import torch
 from onnx import TensorProto, helper, version_converter
 
-from calibration.models.backward import elementwise, layers, shapes
+from calibration.models.backward import elementwise, layers, reductions, shapes
+from calibration.models.backward.precision import in_float32
 from calibration.models.backward.tape import FREE, NoRuleError, Tape
 from calibration.models.interpreter import Interpreter, ancestors, standard_opset
 from guard.preprocessing import Preprocessing
 from guard.verdicts import PREFIX
 
-RULES = {**elementwise.rules, **layers.rules, **shapes.rules}
+RULES = {**elementwise.rules, **layers.rules, **reductions.rules, **shapes.rules}
 ROWS, WEIGHTS = f"{PREFIX}rows", f"{PREFIX}weights"
 _OPSET = 18  # The rules read and write operators as they are from here on.
 _IR_VERSION = 8
@@ -26,20 +27,25 @@ def sharpness_input(number: int) -> str:
 class Differentiator:
     """Writes graphs whose input `ROWS` is [N, features] in data units.
 
-    The model is float32, and has a free batch size. Where an operator has no rule, this raises
-    `NoRuleError`.
+    They compute in float32, at the model's own batch size if that is fixed. Where an operator has
+    no rule, this raises `NoRuleError`.
     """
 
     def __init__(
-        self, model: onnx.ModelProto, input_name: str, logits: str, preprocessing: Preprocessing
+        self,
+        model: onnx.ModelProto,
+        input_name: str,
+        logits: str,
+        preprocessing: Preprocessing,
+        fixed_batch: int | None = None,
     ) -> None:
         if standard_opset(model) < _OPSET:
             model = version_converter.convert_version(model, _OPSET)
-        self._model, self._preprocessing = model, preprocessing
+        self._model, self._preprocessing = in_float32(model), preprocessing
         self._forward = Interpreter(model, input_name, logits)
         self._runs = [
             self._forward.run(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
-            for rows in (2, 3)
+            for rows in (fixed_batch or 2, fixed_batch or 3)
         ]
 
     def tensors(self, names: Sequence[str]) -> bytes:
@@ -59,7 +65,10 @@ class Differentiator:
                 continue
             if step.op_type not in RULES:
                 raise NoRuleError(step.op_type)
-            gradient = gradients.pop(step.outputs[0])
+            if step.op_type == "Split":
+                gradient = shapes.joined(tape, step, [gradients.pop(n, None) for n in step.outputs])
+            else:
+                gradient = gradients.pop(step.outputs[0])
             for index, name in enumerate(step.inputs):
                 if not name or not self._runs[0][name].requires_grad:
                     continue

@@ -39,8 +39,12 @@ def _conv(tape: Tape, step: Step, _: int, gradient: str) -> str:
 def _average_pool(tape: Tape, step: Step, _: int, gradient: str) -> str:
     shape = tape.shape(step.inputs[0])
     window = window_of(step.node, shape, step.node.get("kernel_shape"))
-    if any(window.before + window.after + window.overhang):
-        raise NoRuleError("a padded AveragePool")
+    if any(window.overhang):
+        raise NoRuleError("an AveragePool whose last window overhangs")
+    if any(window.before + window.after) and not step.node.get("count_include_pad"):
+        counting_all = {**step.node.attributes, "count_include_pad": 1}
+        inside = tape.op("AveragePool", np.ones((1, 1, *shape[2:])), **counting_all)
+        gradient = tape.op("Div", gradient, inside)
     weight = np.full((shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
     return _spread(tape, step, gradient, weight, window, shape[1])
 
@@ -70,11 +74,9 @@ def _spread(
     )
 
 
-def _max_pool(tape: Tape, step: Step, _: int, gradient: str) -> str:
+def _max_pool(tape: Tape, step: Step, _index: int, gradient: str) -> str:
     x, flat = step.inputs[0], np.array([FREE])
-    tape.op("MaxPool", x, **{**step.node.attributes, "storage_order": 0})
-    winners = f"{tape.nodes[-1].output[0]}_indices"
-    tape.nodes[-1].output.append(winners)
+    _, winners = tape.op_with_indices("MaxPool", x, **{**step.node.attributes, "storage_order": 0})
     zeros = tape.op("ConstantOfShape", tape.op("Reshape", tape.op("Size", x), flat))
     places, values = (tape.op("Reshape", name, flat) for name in (winners, gradient))
     return tape.reshape_like(tape.op("ScatterElements", zeros, places, values, reduction="add"), x)
@@ -87,11 +89,13 @@ def _batch_norm(tape: Tape, step: Step, _: int, gradient: str) -> str:
     return tape.op("Mul", gradient, factor.reshape(-1, *trailing))
 
 
-def _layer_norm(tape: Tape, step: Step, index: int, gradient: str) -> str:
+def _normalisation(tape: Tape, step: Step, index: int, gradient: str) -> str:
     if index:
-        raise NoRuleError("LayerNormalization by its weights")
+        raise NoRuleError(f"{step.op_type} by its weights")
     x, rank = step.inputs[0], len(tape.shape(step.inputs[0]))
-    axes = np.arange(step.node.get("axis", -1) % rank, rank)
+    scale, axes = tape.array(step.inputs[1]), np.arange(step.node.get("axis", -1) % rank, rank)
+    if step.op_type == "InstanceNormalization":
+        scale, axes = scale.reshape(-1, *[1] * (rank - 2)), np.arange(2, rank)
 
     def mean(values: str) -> str:
         return tape.op("ReduceMean", values, axes)
@@ -100,7 +104,7 @@ def _layer_norm(tape: Tape, step: Step, index: int, gradient: str) -> str:
     epsilon = np.array(step.node.get("epsilon", 1e-5))
     deviation = tape.op("Sqrt", tape.op("Add", mean(tape.op("Mul", centred, centred)), epsilon))
     unit = tape.op("Div", centred, deviation)
-    gradient = tape.op("Mul", gradient, step.inputs[1])
+    gradient = tape.op("Mul", gradient, scale)
     along = tape.op("Mul", unit, mean(tape.op("Mul", gradient, unit)))
     across = tape.op("Sub", tape.op("Sub", gradient, mean(gradient)), along)
     return tape.op("Div", across, deviation)
@@ -112,21 +116,9 @@ def _softmax(tape: Tape, step: Step, _: int, gradient: str) -> str:
     return tape.op("Mul", shares, tape.op("Sub", gradient, mean))
 
 
-def _reduce(tape: Tape, step: Step, _: int, gradient: str) -> str:
-    """Sums and means."""
-    shape = tape.shape(step.inputs[0])
-    if step.op_type == "GlobalAveragePool":
-        axes = list(range(2, len(shape)))
-    elif any(step.inputs[1:]):
-        axes = (tape.array(step.inputs[1]) % len(shape)).tolist()
-    else:
-        raise NoRuleError("a reduction without axes")
-    if not step.node.get("keepdims", 1):
-        gradient = tape.op("Unsqueeze", gradient, np.array(axes))
-    sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
-    if step.op_type != "ReduceSum":
-        gradient = tape.op("Mul", gradient, np.array(1 / math.prod(sizes)))
-    return tape.op("Expand", gradient, np.array(sizes))
+def _log_softmax(tape: Tape, step: Step, _: int, gradient: str) -> str:
+    total = tape.op("ReduceSum", gradient, np.array([step.node.get("axis", -1)]))
+    return tape.op("Sub", gradient, tape.op("Mul", tape.op("Exp", step.outputs[0]), total))
 
 
 rules: dict[str, Rule] = {
@@ -134,9 +126,10 @@ rules: dict[str, Rule] = {
     "BatchNormalization": _batch_norm,
     "Conv": _conv,
     "Gemm": _gemm,
-    "LayerNormalization": _layer_norm,
+    "InstanceNormalization": _normalisation,
+    "LayerNormalization": _normalisation,
+    "LogSoftmax": _log_softmax,
     "MatMul": _matmul,
     "MaxPool": _max_pool,
     "Softmax": _softmax,
-    **dict.fromkeys(("GlobalAveragePool", "ReduceMean", "ReduceSum"), _reduce),
 }

@@ -1,5 +1,7 @@
 """Derivatives of operators that move values without changing them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from calibration.models.backward.tape import FREE, NoRuleError, Rule, Tape
@@ -55,6 +57,15 @@ def _put_back(tape: Tape, gradient: str, taken: Array, axis: int, size: int) -> 
     return tape.op("Gather", with_a_zero, source, axis=axis)
 
 
+def joined(tape: Tape, step: Step, gradients: Sequence[str | None]) -> str:
+    """The gradients at a Split's outputs as one tensor, with zeros for a part that is unused."""
+    parts = [
+        gradient or tape.op("ConstantOfShape", tape.op("Shape", output))
+        for gradient, output in zip(gradients, step.outputs, strict=True)
+    ]
+    return tape.op("Concat", *parts, axis=step.node.get("axis", 0))
+
+
 def _same(_tape: Tape, _step: Step, _index: int, gradient: str) -> str:
     return gradient
 
@@ -68,6 +79,7 @@ rules: dict[str, Rule] = {
     "Gather": _gather,
     "Pad": _pad,
     "Slice": _slice,
+    "Split": _same,
     "Transpose": _transpose,
     **dict.fromkeys(("Cast", "Dropout", "Identity"), _same),
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),

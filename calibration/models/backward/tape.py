@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
+from onnx import TensorProto
 from torch import Tensor
 
 from calibration.models.interpreter import Step
 from calibration.models.writer import NodeWriter
+from guard.errors import quote
 from guard.tensors import Array
 from guard.verdicts import PREFIX
 
@@ -15,7 +17,7 @@ FREE = -1  # The size of an axis that grows with the number of rows.
 
 
 class NoRuleError(Exception):
-    """This graph has to be differentiated by torch."""
+    """This graph has no backward graph. The message names what stands in the way."""
 
 
 class Tape(NodeWriter):
@@ -32,8 +34,12 @@ class Tape(NodeWriter):
     def array(self, name: str) -> Array:
         """A tensor that does not depend on the rows."""
         if not self._first[name].equal(self._second[name]):
-            raise NoRuleError(f"{name} is not constant")
+            raise NoRuleError(f"a computed {quote(name)} in place of a constant")
         return self._first[name].detach().numpy()
+
+    def equal(self, first: str, second: str) -> str:
+        """1 where they are equal, and 0 elsewhere."""
+        return self.op("Cast", self.op("Equal", first, second), to=TensorProto.FLOAT)
 
     def reshape_like(self, gradient: str, name: str) -> str:
         return self.op("Reshape", gradient, np.array(self.shape(name), np.int64))

@@ -1,0 +1,173 @@
+"""Each scorer's quality and cost on five models, and the robust-accuracy estimate's error.
+
+Usage: python benchmarks/scorers.py [SHARED [KEEP [MODEL...]]]
+
+Calibration takes rows 0 to 3,999. Other rows, with margins from an independent attack, judge it.
+Costs are CPU time over the plain model's in ONNX Runtime, in turns on one core, in batches of 32:
+for the bundle's model and scorer, and for all of `Guard.predict`, with its checks and its risk.
+Bundles in the folder KEEP spare the next run its attacks. Exits 1 if a target is missed.
+"""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from itertools import cycle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import calibration
+from calibration.evaluate import calibration_error, quality, reliability
+from calibration.measure import measure_by_attack
+from calibration.problem import load_problem
+from calibration.running.work import working
+from calibration.survey import count_robust
+from guard import Guard
+from guard.backends.onnx_runtime import OnnxGraph, open_session
+from guard.bundle.folder import GRADIENT, MODEL, SCORER, read_bundle
+from guard.scorers import ScorerGraphs, gather_evidence
+from guard.tensors import Array
+from guard.verdicts import logit_margin
+from rig import RESNET, shared, timed, use_cores
+
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+MODELS: dict[str, tuple[str, float, dict[str, Any]]] = {
+    "resnet_2b": ("cifar10", 2 / 255, RESNET),
+    "resnet_4b": ("cifar10", 2 / 255, RESNET),
+    "cifar10_vit_pgd_2_3_16": ("cifar10", 2 / 255, RESNET | {"std": (0.2023, 0.1994, 0.2010)}),
+    "cifar10_resnet20_standard": ("cifar10", 0.25 / 255, IMAGENET),
+    "mnist_lenet5_pgd_eps0.3": ("mnist", 0.3, {}),
+}
+SCORERS = ("logit", "auto", "pseudo", "gradient", "cascade")
+ROWS, BATCH_ROWS, TURN_ROWS, TIMED_SECONDS = 4000, 32, 320, 10
+SURVEYS, SURVEYED_ROWS = 1000, 500
+
+
+class Figures(NamedTuple):
+    fpr: float  # At 95% recall.
+    tau: float
+    recall: float  # At the bundle's threshold, as is the next.
+    false_flags: float
+    ece: float
+    cost: float
+    whole_cost: float
+
+
+def costs(path: Path, plain: bytes, batch: Array) -> list[float]:
+    cores = os.sched_getaffinity(0)
+    use_cores(1)
+    bundle, session = read_bundle(path), open_session(plain)
+    files, manifest, name = bundle.files, bundle.manifest, session.get_inputs()[0].name
+    model = OnnxGraph(files[MODEL])
+    scorer = ScorerGraphs(files.get(SCORER), files.get(GRADIENT), manifest.band).open()
+    contenders: list[Callable[[Array], object]] = [
+        lambda part: session.run(None, {name: part}),
+        lambda part: scorer(gather_evidence(part, model.run(part), manifest.model.logits_tensor)),
+        Guard.load(path).predict,
+    ]
+
+    def turn(contender: Callable[[Array], object], rows: Array) -> float:
+        # A copy is in the cache, as a request is. The first batch only brings the code there too.
+        parts = np.split(rows, TURN_ROWS // BATCH_ROWS)
+        return sum([timed(contender, part.copy())[1] for part in parts][1:])
+
+    seconds, turns = (
+        np.zeros(len(contenders)),
+        cycle(np.array_split(batch, len(batch) // TURN_ROWS)),
+    )
+    while seconds.sum() < TIMED_SECONDS:
+        rows = next(turns)[:TURN_ROWS]
+        seconds += [turn(contender, rows) for contender in contenders]
+    os.sched_setaffinity(0, cores)
+    return [float(each / seconds[0]) for each in seconds[1:]]
+
+
+def judge(bundle: Path, plain: bytes, x: Array, margin: Array, eps: float) -> Figures:
+    guard = Guard.load(bundle)
+    verdicts, brittle = guard.predict(batch := guard.prepare(x)), margin <= eps
+    found = quality(verdicts.margin, margin, eps)
+    return Figures(
+        found.fpr_at_95_recall,
+        found.kendall_tau or 0,
+        float(verdicts.brittle[brittle].mean()),
+        float(verdicts.brittle[~brittle].mean()),
+        calibration_error(reliability(verdicts.risk, brittle)),
+        *costs(bundle, plain, batch),
+    )
+
+
+def compare(model: str, folder: Path) -> bool:
+    data, eps, options = MODELS[model]
+    path, truth = shared(f"models/{model}.onnx"), np.load(shared(f"truth/{model}_linf.npz"))
+    x = np.load(shared(f"data/{data}_test.npz"))["x"]
+    plain = load_problem(path, x[:8], **options).model.proto.SerializeToString()  # Batch freed.
+    print(f"\n{model}\nscorer          FPR at 95%    tau  recall  false flags    ECE   cost  whole")
+    table, out = {}, folder / model
+    for scorer in SCORERS:
+        report = calibration.calibrate(
+            path, x[:ROWS], eps=eps, scorer=scorer, out=out, **options
+        ).report
+        table[scorer] = row = judge(out, plain, x[truth["rows"]], truth["margin"], eps)
+        label = f"auto: {report.scorer}" if scorer == "auto" else scorer
+        print(
+            f"{label:14} {row.fpr:11.2%} {row.tau:6.3f} {row.recall:7.1%} {row.false_flags:12.1%}"
+            f" {row.ece:6.3f} {row.cost:6.3f} {row.whole_cost:6.3f}",
+            flush=True,
+        )
+    missed = misses(model, table)
+    print(*(f"MISSED: {target}\n" for target in missed), sep="", end="")
+    return not missed
+
+
+def misses(model: str, table: dict[str, Figures]) -> list[str]:
+    logit, auto, pseudo, gradient, cascade = map(table.__getitem__, SCORERS)
+    targets = {"auto is no worse than logit": auto.fpr <= logit.fpr}
+    if "lenet" not in model:  # There our attack finds over twice the brittle rows of the other.
+        targets["ECE"] = all(row.ece <= 0.02 for row in table.values())
+        targets["gradient"] = gradient.fpr <= 0.005 and gradient.tau >= 0.93
+        targets["cascade"] = cascade.fpr <= 0.015 and cascade.whole_cost <= 3
+    if "lenet" not in model and "resnet20" not in model:
+        targets["pseudo"] = pseudo.fpr <= 0.4 * logit.fpr and pseudo.tau >= 0.86
+    if model == "resnet_4b":
+        targets["pseudo's cost"] = pseudo.cost <= 1.05
+    return [name for name, met in targets.items() if not met]
+
+
+def survey(model: str) -> bool:
+    """Each seed draws from the margins of one full attack."""
+    data, eps, options = MODELS[model]
+    problem = load_problem(
+        shared(f"models/{model}.onnx"), shared(f"data/{data}_test.npz"), **options
+    )
+    right = np.flatnonzero(problem.prediction == problem.dataset.labels)
+    with working(problem) as work:
+        margin = measure_by_attack(work, "linf", "standard", index=right).margin
+    score, robust = logit_margin(problem.logits[right]), np.sum(margin > eps)
+    counts = [
+        count_robust(score, margin.__getitem__, eps, SURVEYED_ROWS, 0.95, rng)
+        for rng in map(np.random.default_rng, range(SURVEYS))
+    ]
+    points = 100 / len(problem)
+    error = points * np.mean([abs(count.estimate - robust) for count in counts])
+    width = points * np.mean([count.high - count.low for count in counts])
+    covered = np.mean([count.low <= robust <= count.high for count in counts])
+    print(f"{model:24} {points * robust:11.2f} {error:11.2f} {width:15.2f} {covered:9.1%}")
+    return bool(error <= 0.7 and covered >= 0.95)
+
+
+def main(folder: Path) -> int:
+    logging.disable(logging.WARNING)
+    models = sys.argv[3:] or list(MODELS)
+    met = [compare(model, folder) for model in models]
+    print(f"\nRobust accuracy in points, from {SURVEYED_ROWS} attacks, over {SURVEYS} seeds")
+    print("model                    full attack  mean error  interval width  coverage")
+    met += [survey(model) for model in list(MODELS)[:3] if model in models]
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(main(Path(sys.argv[2] if sys.argv[2:] else name)))

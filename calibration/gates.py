@@ -1,0 +1,53 @@
+"""Limits on a calibration's figures, for a release pipeline."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from guard.errors import GuardError, quote
+
+# What each one limits. Its name is its flag, and says which way.
+GATES = {
+    "max_false_positive_rate": "the false-positive rate",
+    "max_flagged_ratio": "the flagged share",
+    "max_brittle_ratio": "the brittle share",
+    "min_tau": "Kendall's tau",
+    "min_robust_accuracy": "robust accuracy",
+}
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    limit: float
+    value: float | None  # An undefined figure fails.
+    passed: bool
+
+    def __str__(self) -> str:
+        value = "undefined" if self.value is None else f"{self.value:.4g}"
+        outcome = "passed" if self.passed else "failed"
+        return f"{_flag(self.name)} {self.limit:g} {outcome}: {GATES[self.name]} is {value}"
+
+
+def check_limits(limits: Mapping[str, float], has_labels: bool) -> None:
+    for name, limit in limits.items():
+        if name not in GATES:
+            raise GuardError(f"there is no gate {quote(name)}; give one of {', '.join(GATES)}")
+        if not 0 <= limit <= 1:
+            raise GuardError(f"{_flag(name)} is {limit:g}; give a number from 0 to 1, such as 0.05")
+    if "min_robust_accuracy" in limits and not has_labels:
+        raise GuardError("--min-robust-accuracy needs labels; give data that has them")
+
+
+def run_gates(limits: Mapping[str, float], figures: Mapping[str, float | None]) -> list[Gate]:
+    """Both go by the gates' names."""
+
+    def gate(name: str, limit: float, value: float | None) -> Gate:
+        upper = name.startswith("max")
+        passed = value is not None and (value <= limit if upper else value >= limit)
+        return Gate(name, limit, value, passed)
+
+    return [gate(name, float(limits[name]), figures[name]) for name in GATES if name in limits]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

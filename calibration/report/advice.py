@@ -1,0 +1,62 @@
+"""What is weak about a calibration, and which scorer would do better."""
+
+from collections.abc import Mapping
+
+from calibration.evaluate import Quality
+
+SCORER_NAMES = {
+    "logit": "logit margin",
+    "pseudo": "pseudo-margin",
+    "gradient": "gradient scorer",
+    "cascade": "cascade",
+}
+_WEAK_CONSISTENCY = 0.75
+_HIGH_FALSE_POSITIVE_RATE = 0.5
+# Another scorer is worth naming if it cuts false flags to this share, and by this much.
+_CLEAR_CUT, _LEAST_CUT = 0.8, 0.005
+
+
+def weaknesses(in_use: str, scorers: Mapping[str, Quality], false_positives: float) -> list[str]:
+    found = []
+    if is_weak(scorers[in_use]):
+        found.append(
+            f"Margin consistency is weak: the {SCORER_NAMES[in_use]} ranks this model's margins "
+            "poorly. The promise holds, at the price of more false flags. "
+            + (better_scorer(in_use, scorers) or _nothing_better(in_use, scorers))
+        )
+    if false_positives > _HIGH_FALSE_POSITIVE_RATE:
+        found.append(
+            "Most rows that are not brittle will be flagged too. "
+            "More rows, or a lower --recall, may help."
+        )
+    return found
+
+
+def is_weak(quality: Quality) -> bool:
+    return (quality.kendall_tau or 0) < _WEAK_CONSISTENCY
+
+
+def better_scorer(in_use: str, scorers: Mapping[str, Quality]) -> str | None:
+    """A sentence on the cheapest scorer that is about as good as the best, if that is better."""
+    rates = {name: quality.fpr_at_95_recall for name, quality in scorers.items()}
+
+    def clearly_below(rate: float, other: float) -> bool:
+        return rate < min(_CLEAR_CUT * other, other - _LEAST_CUT)
+
+    for name in ("logit", "pseudo", "cascade", "gradient"):
+        rate = rates.get(name, 1)
+        if clearly_below(rate, rates[in_use]) and not clearly_below(min(rates.values()), rate):
+            return (
+                f"--scorer {name} would cut false flags at 95% recall from {rates[in_use]:.1%} "
+                f"to {rate:.1%}."
+            )
+    return None
+
+
+def _nothing_better(in_use: str, scorers: Mapping[str, Quality]) -> str:
+    if "pseudo" not in scorers:
+        return "--scorer pseudo, which was not tried, may do better."
+    best = min(scorers, key=lambda name: scorers[name].fpr_at_95_recall)
+    if best == in_use:
+        return f"Of the scorers that were tried, --scorer {best} is still the best."
+    return f"--scorer {best} did better, but only slightly."

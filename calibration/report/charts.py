@@ -1,0 +1,116 @@
+"""The report's charts, as SVG elements. They hold numbers and our own words, never a user's."""
+
+import io
+import re
+from collections.abc import Callable, Mapping
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from calibration.report.advice import SCORER_NAMES
+from calibration.report.curves import Points
+from calibration.report.figures import Report
+
+# Okabe and Ito's, which readers with any colour vision can tell apart.
+_BLUE, _RED, _GREEN, _ORANGE, _GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#777777"
+_COLOURS = {"logit": _GREY, "pseudo": _BLUE, "gradient": _GREEN, "cascade": _ORANGE}
+
+
+def draw_charts(report: Report) -> dict[str, str]:
+    drawings = (_scores, _roc, _precision, _reliability, _robustness, _clever)
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+        return {draw.__name__[1:]: _svg(draw, report) for draw in drawings}
+
+
+def _svg(draw: Callable[[Axes, Report], None], report: Report) -> str:
+    figure, file = Figure(figsize=(4, 3.1)), io.StringIO()
+    axes = figure.add_axes((0.17, 0.15, 0.78, 0.81))
+    axes.spines[["top", "right"]].set_visible(False)
+    draw(axes, report)
+    figure.savefig(file, format="svg", transparent=True)
+    # In a page it needs no prologue or namespaces, and shares its ids with the other charts.
+    svg = re.sub(
+        r'^.*?(?=<svg)|<metadata>.*?</metadata>| xmlns[:\w]*="[^"]*"',
+        "",
+        file.getvalue(),
+        flags=re.S,
+    )
+    return re.sub(r'( id="|href="#|url\(#)', rf"\1{draw.__name__}", svg)
+
+
+def _scores(axes: Axes, report: Report) -> None:
+    points = report.curves.score_against_margin
+    margin, score = np.array(points.x), np.array(points.y)
+    brittle, flagged = margin <= report.eps, score <= report.threshold
+    for rows, colour, marker, label in (
+        (brittle == flagged, _BLUE, ".", "correct"),
+        (~brittle & flagged, _ORANGE, "+", "false flag"),
+        (brittle & ~flagged, _RED, "x", "missed"),
+    ):
+        axes.plot(margin[rows], score[rows], marker, color=colour, ms=4, alpha=0.7, label=label)
+    axes.axvline(report.eps, color=_GREY, lw=0.8, ls="--", label="eps")
+    axes.axhline(report.threshold, color=_GREY, lw=0.8, label="threshold")
+    axes.set(xlabel="Margin by attack", ylabel="Score", xscale="log", yscale="log")
+    # The few rows that nearly tie would stretch both axes, and push the rest into a corner.
+    axes.set_xlim(left=max(margin.min(), report.eps / 20))
+    axes.set_ylim(bottom=max(score.min(), report.threshold / 20) or None)
+    axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+    axes.legend(frameon=False, loc="lower right")
+
+
+def _roc(axes: Axes, report: Report) -> None:
+    _each_scorer(axes, report, report.curves.roc)
+    axes.plot(report.false_positive_rate, report.recall, "ko", ms=4)
+    widest = max(report.false_positive_rate, *(q.fpr_at_95_recall for q in report.scorers.values()))
+    axes.set(xlabel="False-positive rate", ylabel="Recall")
+    axes.set(xlim=np.array([-0.02, 1]) * np.clip(3 * widest, 0.05, 1), ylim=(0.5, 1.01))
+
+
+def _precision(axes: Axes, report: Report) -> None:
+    _each_scorer(axes, report, report.curves.precision_against_recall)
+    axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1.01), ylim=(None, 1.01))
+
+
+def _each_scorer(axes: Axes, report: Report, curves: Mapping[str, Points]) -> None:
+    for name, points in curves.items():
+        width = 2.2 if name == report.scorer else 1.1
+        axes.plot(points.x, points.y, color=_COLOURS[name], lw=width, label=SCORER_NAMES[name])
+    _in_percent(axes)
+    axes.legend(frameon=False, loc="lower center")
+
+
+def _reliability(axes: Axes, report: Report) -> None:
+    rows, risk, brittle = np.array([list(vars(each).values()) for each in report.reliability]).T
+    axes.plot([0, 1], [0, 1], color=_GREY, lw=0.8)
+    axes.scatter(risk, brittle, 12 + 150 * rows / rows.max(), _BLUE, alpha=0.8, clip_on=False)
+    axes.set(xlabel="guard_risk", ylabel="Share that is brittle")
+    _in_percent(axes)
+
+
+def _robustness(axes: Axes, report: Report) -> None:
+    points = report.curves.robust_against_eps
+    axes.plot(points.x, points.y, color=_BLUE)
+    axes.axvline(report.eps, color=_GREY, lw=0.8, ls="--")
+    label = "Share that is not brittle" if report.accuracy is None else "Robust accuracy"
+    axes.set(xlabel="eps", ylabel=label, xlim=(0, points.x[-1]), ylim=(0, 1.01))
+    axes.locator_params(nbins=5)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _clever(axes: Axes, report: Report) -> None:
+    points = report.curves.clever_against_attack
+    axes.axline((0, 0), slope=1, color=_GREY, lw=0.8)
+    axes.plot(points.x, points.y, ".", color=_BLUE)
+    axes.set(xlabel="Margin by attack", ylabel="CLEVER", xlim=(0, None), ylim=(0, None))
+    axes.locator_params(nbins=5)
+
+
+def _in_percent(axes: Axes) -> None:
+    axes.locator_params(nbins=5)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))

@@ -1,0 +1,60 @@
+"""The points of the report's charts, thinned so that their number does not grow with the data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.metrics import precision_recall_curve, roc_curve
+
+from calibration.report.findings import Findings
+from guard.tensors import Array
+
+_SCATTER_POINTS = 600
+_CURVE_POINTS = 80
+_EPS_POINTS = 41
+_EPS_MULTIPLE = 4
+
+
+@dataclass(frozen=True)
+class Points:
+    x: list[float]
+    y: list[float]
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Each is named as y against x."""
+
+    score_against_margin: Points
+    roc: dict[str, Points]
+    precision_against_recall: dict[str, Points]
+    clever_against_attack: Points
+    robust_against_eps: Points
+
+
+def make_curves(found: Findings) -> Curves:
+    some = np.random.default_rng(0).permutation(len(found.held_out))[:_SCATTER_POINTS]
+    eps = np.linspace(0, _EPS_MULTIPLE * found.manifest.eps, _EPS_POINTS)
+    roc, precision = {}, {}
+    for name, score in found.scores.items():
+        roc[name] = _thinned(*roc_curve(found.brittle, -score)[:2])
+        precision[name] = _thinned(*precision_recall_curve(found.brittle, -score)[1::-1])
+    return Curves(
+        score_against_margin=_points(found.margin[found.held_out[some]], found.score[some]),
+        roc=roc,
+        precision_against_recall=precision,
+        clever_against_attack=_points(found.margin[found.clever_rows], found.clever.margin),
+        robust_against_eps=_points(eps, np.array(list(map(found.robust_ratio, eps.tolist())))),
+    )
+
+
+def _thinned(x: Array, y: Array) -> Points:
+    """Evenly along the curve. Roots stretch the corner where a good scorer does all its turning."""
+    warped = [np.sqrt(values) - np.sqrt(1 - values) for values in (x, y)]
+    along = np.append(0, np.cumsum(np.hypot(*map(np.diff, warped))))
+    kept = np.unique(along.searchsorted(np.linspace(0, along[-1], _CURVE_POINTS)))
+    return _points(x[kept], y[kept])
+
+
+def _points(x: Array, y: Array) -> Points:
+    known = ~np.isnan(x) & ~np.isnan(y)
+    return Points(*([float(f"{value:.4g}") for value in values[known]] for values in (x, y)))

@@ -1,0 +1,95 @@
+"""The most brittle rows, beside their adversarial examples."""
+
+import base64
+import io
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from calibration.margins.confirm import confirmed_margins
+from calibration.margins.efforts import EFFORTS
+from calibration.margins.norms import NORMS
+from calibration.problem import Problem
+from calibration.settings import Settings
+from guard.tensors import Array
+
+_LEAST_SIDE, _LARGEST_SIDE = 4, 224
+_SHOWN_FEATURES = 4
+
+
+@dataclass(frozen=True)
+class Example:
+    row: int
+    name: str | None  # Its file, if the data is a folder.
+    margin: float
+    prediction: int
+    adversarial_prediction: int
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """An example with the data itself, which only the page holds."""
+
+    example: Example
+    pictures: list[str]  # For images, PNGs in base 64: the row, the example, and the change.
+    changes: list[tuple[int, float, float]]  # For the rest: a feature, its value, and its change.
+
+
+def most_brittle(problem: Problem, margin: Array, settings: Settings) -> list[Exhibit]:
+    """These few are attacked again, since margins are kept without their examples."""
+    index = np.argsort(margin, kind="stable")[: settings.report_examples]
+    if not len(index):
+        return []
+    x, norm, effort = problem.rows(index), NORMS[settings.norm], EFFORTS[settings.effort]
+    distances, examples = confirmed_margins(problem.classifier, x, norm, effort, settings.seed)
+    names, pixels, exhibits = problem.dataset.names, _pixel_order(problem), []
+    for row, clean, moved, distance in zip(index.tolist(), x, examples, distances, strict=True):
+        if np.isnan(distance):
+            continue
+        reached = int(problem.classifier.served_logits(moved[None]).argmax())
+        name = None if names is None else names.rows[row]
+        example = Example(row, name, float(distance), int(problem.prediction[row]), reached)
+        if pixels is None:
+            exhibits.append(Exhibit(example, [], _changes(clean, moved)))
+        else:
+            exhibits.append(Exhibit(example, _pictures(problem, clean[pixels], moved[pixels]), []))
+    return exhibits
+
+
+def _pixel_order(problem: Problem) -> Array | None:
+    """[height, width, channels] of places in a flat row, if the data or the model takes images."""
+    stored = problem.dataset.x.shape[1:]
+    places = np.arange(math.prod(stored), dtype=np.float32)
+    as_stored = problem.preprocessing.arrange(places.reshape(1, *stored)).ravel().argsort()
+    for order in (
+        as_stored.reshape(stored),
+        places.astype(int).reshape(problem.preprocessing.row_shape),
+    ):
+        if order.ndim in (2, 3):
+            for image in (np.atleast_3d(order), np.moveaxis(np.atleast_3d(order), 0, 2)):
+                if image.shape[2] in (1, 3) and min(image.shape[:2]) >= _LEAST_SIDE:
+                    return image
+    return None
+
+
+def _pictures(problem: Problem, clean: Array, moved: Array) -> list[str]:
+    low, high = problem.preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
+    change = moved.astype(float) - clean
+    shades = [(image - low) / (high - low) for image in (clean, moved)]
+    return list(map(_png, [*shades, 0.5 + 0.5 * change / np.abs(change).max()]))
+
+
+def _png(shades: Array) -> str:
+    levels = np.rint(255 * shades.clip(0, 1)).astype(np.uint8)
+    image, file = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), io.BytesIO()
+    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    image.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _changes(clean: Array, moved: Array) -> list[tuple[int, float, float]]:
+    change = moved.astype(float) - clean
+    largest = np.argsort(-np.abs(change), kind="stable")[:_SHOWN_FEATURES].tolist()
+    return [(feature, float(clean[feature]), float(change[feature])) for feature in largest]

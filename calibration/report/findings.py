@@ -1,0 +1,52 @@
+"""The arrays and results that a report is made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from calibration.evaluate import GradientCheck, is_brittle
+from calibration.evasion import Evasion
+from calibration.measure import Margins
+from calibration.problem import Problem
+from guard.bundle.manifest import Manifest
+from guard.rules import Rule
+from guard.tensors import Array
+
+
+@dataclass(frozen=True)
+class Findings:
+    problem: Problem
+    manifest: Manifest
+    eps_range: tuple[float, float]
+    margin: Array  # Of all rows.
+    gradient_check: GradientCheck | None
+    held_out: Array  # Row numbers. Scores are on these.
+    scores: Mapping[str, Array]
+    logits_only_score: Array
+    costs: Mapping[str, float]
+    gradient_ratio: float | None
+    why_no_gradients: str | None
+    clever_rows: Array
+    clever: Margins
+    evasion: Evasion
+
+    @property
+    def score(self) -> Array:
+        return self.scores[self.manifest.scorer]
+
+    @property
+    def brittle(self) -> Array:
+        return is_brittle(self.margin[self.held_out], self.manifest.eps)
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.manifest.eps, self.manifest.threshold, self.manifest.risk)
+
+    @property
+    def flagged(self) -> Array:
+        return self.rule.brittle(self.score)
+
+    def robust_ratio(self, eps: float) -> float:
+        """Of all rows: those that are not brittle, and if there are labels, right."""
+        robust, labels = ~is_brittle(self.margin, eps), self.problem.dataset.labels
+        right = True if labels is None else self.problem.prediction == labels
+        return float((robust & right).mean())

@@ -1,0 +1,137 @@
+"""The gradient scorer: the first-order distance to the nearest rival classes, as one ONNX graph.
+
+It is DeepFool's first step (Moosavi-Dezfooli et al., arXiv 1511.04599), except that a feature at a
+bound counts only for the way that it can still move.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from calibration.margins.norms import Norm
+from calibration.scorers.graph import scorer_graph
+from calibration.scorers.link import Link
+from guard.bundle.manifest import ModelSpec
+from guard.preprocessing import Preprocessing
+from guard.scorers import INPUT, LOGITS
+from guard.tensors import TensorSpec
+
+_ALONG_ROWS = np.array([1])
+_HALF = np.array(0.5)
+_TINY = np.array(1e-30)  # On each gap, so that a rival without a slope is never 0 / 0.
+
+
+class _Plane(NamedTuple):
+    """A rival's linearised boundary. Each is a tensor's name, with one row for each row."""
+
+    distance: str
+    gap: str
+    weights: str
+    gradient: str
+
+
+@dataclass(frozen=True)
+class GradientGraphs:
+    """What a model's gradient scorers are written from."""
+
+    backward: onnx.ModelProto  # From `backward_graph`.
+    spec: ModelSpec
+    single_logit: bool
+    preprocessing: Preprocessing
+    norm: Norm
+    eps: float  # It sets how near a bound counts as at it.
+
+    def write(self, rivals: int, *, halfway: bool = False, link: Link | None = None) -> bytes:
+        """With `halfway`, the slope is averaged with the one halfway to the nearest plane."""
+        return _Writer(self).write(min(rivals, self.spec.classes - 1), halfway, link)
+
+
+class _Writer:
+    def __init__(self, setting: GradientGraphs) -> None:
+        spec, preprocessing = setting.spec, setting.preprocessing
+        self._setting, self._bounds = setting, preprocessing.bounds
+        self._order, features = setting.norm.order, math.prod(preprocessing.row_shape)
+        source = TensorSpec(INPUT, spec.input.datatype, spec.input.row_shape)
+        self._graph = scorer_graph(spec.classes, source)
+        self._op = op = self._graph.op
+
+        batch = op("Cast", INPUT, to=TensorProto.FLOAT)
+        batch = op("Mul", batch, preprocessing.broadcast(preprocessing.std))
+        self._rows = op("Flatten", op("Add", batch, preprocessing.broadcast(preprocessing.mean)))
+        self._l1_features = 1  # How many an L1 change of eps fills, at half the range each.
+        if self._bounds is not None:
+            low, high = self._bounds
+            self._l1_features = min(features, math.ceil(2 * setting.eps / (high - low)))
+            # The share of a feature's typical move that it has room for. Up counts as negative.
+            rate = features ** (1 / self._order) / setting.eps
+            self._down = op("HardSigmoid", self._rows, alpha=rate, beta=-low * rate)
+            self._up = op("Neg", op("HardSigmoid", self._rows, alpha=-rate, beta=high * rate))
+
+    def write(self, rivals: int, halfway: bool, link: Link | None) -> bytes:
+        op = self._op
+        top = self._graph.op_with_indices("TopK", LOGITS, np.array([rivals + 1]))
+
+        classes = np.arange(int(self._setting.single_logit), self._setting.spec.classes)
+
+        def ranked(rank: int) -> tuple[str, str]:
+            logit, class_ = (op("Gather", t, np.array([rank]), axis=1) for t in top)
+            chosen = op("Equal", class_, classes)
+            return logit, op("Cast", chosen, to=TensorProto.FLOAT)
+
+        own, planes = ranked(0), []
+        for rank in range(1, rivals + 1):
+            gap, weights = (op("Sub", *pair) for pair in zip(own, ranked(rank), strict=True))
+            gap, gradient = op("Add", gap, _TINY), self._gradient(self._rows, weights)
+            planes.append(_Plane(op("Div", gap, self._slope(gradient)), gap, weights, gradient))
+        distance = self._halfway(planes) if halfway else op("Min", *(p.distance for p in planes))
+        if link is not None:
+            return self._graph.finish(link.write(self._graph, distance))
+        return self._graph.finish(op("Squeeze", distance, _ALONG_ROWS))
+
+    def _halfway(self, planes: list[_Plane]) -> str:
+        op, nearest = self._op, planes[0]
+        for plane in planes[1:]:
+            nearer = op("Less", plane.distance, nearest.distance)
+            nearest = _Plane(*(op("Where", nearer, *p) for p in zip(plane, nearest, strict=True)))
+        step = op("Mul", self._direction(nearest.gradient), op("Mul", nearest.distance, _HALF))
+        point = op("Sub", self._rows, step)
+        if self._bounds is not None:
+            point = op("Clip", point, *(np.array(float(bound)) for bound in self._bounds))
+        total = op("Add", nearest.gradient, self._gradient(point, nearest.weights))
+        return op("Div", nearest.gap, op("Mul", self._slope(total), _HALF))
+
+    def _gradient(self, rows: str, weights: str) -> str:
+        return self._graph.call(self._setting.backward, rows, weights)[1]
+
+    def _usable(self, gradient: str) -> str:
+        """How fast each feature can close the gap."""
+        op = self._op
+        if self._bounds is None:
+            return op("Abs", gradient)
+        return op("Max", op("Mul", gradient, self._down), op("Mul", gradient, self._up))
+
+    def _steepest(self, usable: str) -> str:
+        return self._graph.op_with_indices("TopK", usable, np.array([self._l1_features]))[0]
+
+    def _slope(self, gradient: str) -> str:
+        """[N, 1]: the dual norm."""
+        usable = self._usable(gradient)
+        if self._order == 1:
+            return self._op("ReduceMean", self._steepest(usable), _ALONG_ROWS)
+        return self._op("ReduceL2" if self._order == 2 else "ReduceSum", usable, _ALONG_ROWS)
+
+    def _direction(self, gradient: str) -> str:
+        """The steepest way up, of length 1."""
+        op, signs = self._op, self._op("Sign", gradient)
+        if self._order == math.inf:
+            return signs
+        size = self._usable(gradient)
+        if self._order == 1:
+            least = op("ReduceMin", self._steepest(size), _ALONG_ROWS)
+            size = op("Cast", op("GreaterOrEqual", size, least), to=TensorProto.FLOAT)
+        length = op("ReduceL2" if self._order == 2 else "ReduceSum", size, _ALONG_ROWS)
+        return op("Mul", signs, op("Div", size, length))

@@ -1,0 +1,35 @@
+"""Putting a score in data units: each of its quantiles stands for that quantile of the margins.
+
+The link never falls, so it changes no ranking. It lets scorers be mixed, as the cascade mixes them.
+"""
+
+import numpy as np
+
+from calibration.models.writer import NodeWriter
+from guard.tensors import Array
+
+_KNOTS = np.array([1, 3, 6, 10, 15, 20, 30, 40, 50, 60, 70, 80, 90, 97]) / 100
+
+
+class Link:
+    """A broken line through the origin, fitted to the scores and margins of the same rows."""
+
+    def __init__(self, score: Array, margin: Array) -> None:
+        usable = (score > 0) & (margin > 0)
+        score, margin = (
+            values[usable] if usable.any() else np.ones(1) for values in (score, margin)
+        )
+        knots, first = np.unique(np.quantile(score, _KNOTS), return_index=True)
+        heights = np.quantile(margin, _KNOTS[first])
+        self._starts = np.append(0, knots)
+        slopes = np.diff(heights, prepend=0) / np.diff(self._starts)
+        self._bends = np.diff(np.append(slopes, heights[-1] / knots[-1]), prepend=0)
+
+    def __call__(self, score: Array) -> Array:
+        margin: Array = np.maximum(score[:, None] - self._starts, 0) @ self._bends
+        return margin
+
+    def write(self, graph: NodeWriter, score: str) -> str:
+        """From [N, 1] to [N]."""
+        past = graph.op("Gemm", score, np.ones((1, len(self._starts))), -self._starts)
+        return graph.op("MatMul", graph.op("Relu", past), self._bends)

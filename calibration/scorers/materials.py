@@ -1,0 +1,48 @@
+"""What scorers can be made of for one model. It is gathered before the attack, to refuse early."""
+
+from dataclasses import dataclass
+
+from calibration.margins.norms import NORMS
+from calibration.models.backward.tape import NoRuleError
+from calibration.models.batching import BatchedModel
+from calibration.models.classifier import backward_graph
+from calibration.models.features import Features, find_features
+from calibration.problem import Problem
+from calibration.scorers.gradient import GradientGraphs
+from calibration.settings import Settings
+from guard.errors import GuardError
+
+# A gradient graph takes several times the model's memory, so a large model gets one on request.
+_MAX_BYTES_TO_COMPARE = 32 << 20
+
+
+@dataclass(frozen=True)
+class Materials:
+    model: BatchedModel  # With its features exposed, if it has any.
+    features: Features | None
+    gradients: GradientGraphs | None
+    why_no_gradients: str | None = None
+
+
+def gather_materials(problem: Problem, settings: Settings) -> Materials:
+    preprocessing, spec = problem.preprocessing, problem.model.spec
+    features = find_features(
+        problem.model, settings.features, problem.tensor(problem.recipe.sample)
+    )
+    model = problem.model if features is None else features.model
+
+    asked = settings.scorer in ("gradient", "cascade")
+    if not asked and model.proto.ByteSize() > _MAX_BYTES_TO_COMPARE:
+        return Materials(model, features, None, "the model is large, and neither was asked for")
+    try:
+        backward = backward_graph(problem.recipe, problem.classifier)
+    except NoRuleError as error:
+        reason = f"the model's gradients cannot be written as ONNX ({error})"
+        if asked:
+            raise GuardError(
+                f"--scorer is {settings.scorer}, but {reason}; give --scorer auto"
+            ) from error
+        return Materials(model, features, None, reason)
+    single_logit, norm = problem.classifier.single_logit, NORMS[settings.norm]
+    gradients = GradientGraphs(backward, spec, single_logit, preprocessing, norm, settings.eps)
+    return Materials(model, features, gradients)

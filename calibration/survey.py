@@ -1,0 +1,100 @@
+"""How many rows are robust, from attacks on a few of them and a free score on all.
+
+A random pilot shows how likely a row is to be robust, given its score. The rest of the attacks are
+drawn mostly where that is in doubt. The estimate is the sum of the likelihoods, corrected by the
+draws' errors, each weighted by how rarely its row is drawn. So a poor score costs precision, and
+never adds bias.
+
+The interval comes from betting on each draw (Waudby-Smith and Ramdas, arXiv 2010.09686). It holds
+for any score and any number of draws, where a normal interval fails once errors are rare.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import logsumexp
+
+from guard.tensors import Array
+
+MIN_ATTACKED_ROWS = 20
+_PILOT_SHARE = 0.1
+_EVEN_SHARE = 0.45  # Of the draws. They limit the harm that a row can do by defying its score.
+# The capital is split between bettors. A good score favours the bold one, who so gets the most.
+_STAKES, _CAPITAL = np.array([0.1, 0.35, 0.9]), np.array([0.1, 0.15, 0.75])
+
+
+@dataclass(frozen=True)
+class Count:
+    estimate: float
+    low: float
+    high: float
+    attacked: int
+
+
+def count_robust(
+    score: Array,
+    attack: Callable[[Array], Array],
+    eps: float,
+    budget: int,
+    confidence: float,
+    rng: np.random.Generator,
+) -> Count:
+    """`attack` gives the margins of the rows at an index, and is asked for `budget` rows in all."""
+    if len(score) <= budget:
+        robust = float(np.sum(attack(np.arange(len(score))) > eps)) if len(score) else 0.0
+        return Count(robust, robust, robust, len(score))
+    pilot, rest = np.split(rng.permutation(len(score)), [round(_PILOT_SHARE * budget)])
+    pilot_margin = attack(pilot)
+    likelihood = _likelihood(score[rest], score[pilot], pilot_margin, eps)
+    doubt = np.sqrt(likelihood * (1 - likelihood)) + 1e-9
+    chance = _EVEN_SHARE / len(rest) + (1 - _EVEN_SHARE) * doubt / doubt.sum()
+
+    draws = _draw(chance, budget - len(pilot), rng)
+    drawn, which = np.unique(draws, return_inverse=True)
+    robust_rows = attack(rest[drawn]) > eps
+    errors = (robust_rows[which] - likelihood[draws]) / chance[draws]
+    risk = (1 - confidence) / 2
+    low = _lower_bound(errors, float(np.min(-likelihood / chance)), risk)
+    high = -_lower_bound(-errors, float(np.min((likelihood - 1) / chance)), risk)
+
+    counts = np.sum(pilot_margin > eps) + likelihood.sum() + np.array([errors.mean(), low, high])
+    seen = np.sum(pilot_margin > eps) + robust_rows.sum()
+    estimate, low, high = counts.clip(seen, seen + len(score) - budget).tolist()
+    return Count(estimate, min(low, estimate), max(high, estimate), budget)
+
+
+def _likelihood(score: Array, pilot_score: Array, pilot_margin: Array, eps: float) -> Array:
+    """The share of the pilot's ratios of margin to score under which a row would be robust."""
+    tiny = np.finfo(np.float32).tiny
+    ratios = np.sort(np.nan_to_num(pilot_margin).astype(float) / np.maximum(pilot_score, tiny))
+    needed = eps / np.maximum(score, tiny).astype(float)
+    shares: Array = 1 - ratios.searchsorted(needed, side="right") / len(ratios)
+    return shares
+
+
+def _draw(chance: Array, distinct: int, rng: np.random.Generator) -> Array:
+    """With replacement, until that many rows are among them: a repeat costs no attack."""
+    draws = np.arange(0)
+    while len(firsts := np.unique(draws, return_index=True)[1]) < distinct:
+        draws = np.append(draws, rng.choice(len(chance), distinct, p=chance))
+    return draws[: np.sort(firsts)[distinct - 1] + 1]
+
+
+def _lower_bound(values: Array, least: float, risk: float) -> float:
+    """On the mean of independent values that cannot be under `least`. It is wrong with `risk`.
+
+    Bets that the values exceed a mean are fair if it is the true one, and then multiply the capital
+    by `1 / risk` with probability at most `risk`, whenever the draws stop (Ville's inequality).
+    """
+    above = values - least
+
+    def winnings(mean: float) -> float:
+        growth = np.log1p(_STAKES[:, None] * (above / mean - 1)).sum(axis=1)
+        return float(logsumexp(growth, b=_CAPITAL) + np.log(risk))
+
+    smallest = 1e-12 * above.mean()
+    if smallest <= 0 or winnings(smallest) <= 0:
+        return least
+    return least + float(brentq(winnings, smallest, above.mean()))

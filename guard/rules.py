@@ -1,0 +1,78 @@
+"""From an estimated margin to the flag and the risk, at any eps that calibration supports."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from guard.bundle.manifest import Manifest, RiskCurve
+from guard.errors import GuardError
+from guard.tensors import Array
+
+RULE_COLUMNS = ("eps", "threshold", "risk_slope", "risk_intercept", "risk_linear")
+_RELATIVE_LIMIT = 1e6  # Either way. It keeps the risk curve's terms finite.
+
+
+@dataclass(frozen=True)
+class Rule:
+    eps: float
+    threshold: float
+    curve: RiskCurve
+
+    def brittle(self, margin: Array) -> Array:
+        brittle: Array = margin <= self.threshold
+        return brittle
+
+    def risk(self, margin: Array) -> Array:
+        """A margin of 0, which a row in doubt gets too, has a risk of 1."""
+        curve, relative = self.curve, relative_margin(margin, self.eps)
+        against = curve.linear - curve.intercept - curve.slope * np.log(relative)
+        probability: Array = np.exp(-np.logaddexp(0, against - curve.linear * relative))
+        probability[margin == 0] = 1
+        return probability
+
+
+class Rules:
+    """`table` has the `RULE_COLUMNS`. Each row holds from its eps up to the next row's."""
+
+    def __init__(self, manifest: Manifest, table: Mapping[str, Array] | None) -> None:
+        self.calibrated = Rule(manifest.eps, manifest.threshold, manifest.risk)
+        self._table = table
+
+    def at(self, eps: float | None) -> Rule:
+        if eps is None or eps == self.calibrated.eps:
+            return self.calibrated
+        if self._table is None:
+            raise GuardError(
+                f"this bundle is in format version 1, which holds only eps "
+                f"{self.calibrated.eps:g}; calibrate again to ask for another"
+            )
+        steps = self._table["eps"]
+        # Margins are float32, and calibration compares an eps with them as one.
+        usable = 0 < eps <= steps[-1].item()
+        row = steps.searchsorted(np.float32(eps), side="right") - 1 if usable else -1
+        if row < 0:
+            low, high = supported_range(steps)
+            raise GuardError(
+                f"eps {eps:g} is outside the range that this calibration supports; "
+                f"give one from {low:g} to {high:g}, or calibrate on more rows"
+            )
+        threshold, *curve = (self._table[name][row].item() for name in RULE_COLUMNS[1:])
+        return Rule(eps, threshold, RiskCurve(*curve))
+
+
+def supported_range(steps: Array) -> tuple[float, float]:
+    """The first and last eps of a table, rounded inward so that they can be typed back."""
+
+    def rounded(value: float, upward: bool) -> float:
+        unit = 10.0 ** (math.floor(math.log10(value)) - 3)
+        return float(f"{(math.ceil if upward else math.floor)(value / unit) * unit:.4g}")
+
+    return rounded(steps[0].item(), upward=True), rounded(steps[-1].item(), upward=False)
+
+
+def relative_margin(margin: Array, eps: float) -> Array:
+    least, most = eps / _RELATIVE_LIMIT, eps * _RELATIVE_LIMIT
+    relative: Array = np.minimum(np.maximum(margin, least), most) / eps
+    return relative

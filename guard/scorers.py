@@ -1,0 +1,83 @@
+"""Scorers as they are served: from what one inference shows, to an estimated margin for each row.
+
+Each is made of ONNX graphs whose inputs say, by their names, which evidence they read.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.manifest import Band
+from guard.tensors import Array, all_finite
+from guard.verdicts import PREFIX, as_logits
+
+INPUT = "input"  # The model's own input.
+LOGITS = "logits"  # Float32 [N, classes].
+FEATURES = "features"  # Float32 [N, features], from inside the model.
+MARGIN = "margin"  # The result: float32 [N], in data units.
+FEATURES_TENSOR = f"{PREFIX}features"  # The output of model.onnx that holds the features, if any.
+
+Evidence: TypeAlias = Mapping[str, Array]
+
+
+def gather_evidence(batch: Array, tensors: Mapping[str, Array], logits_tensor: str) -> Evidence:
+    """From a batch, and the model's outputs on it."""
+    evidence = {INPUT: batch, LOGITS: as_logits(tensors[logits_tensor])}
+    if FEATURES_TENSOR in tensors:
+        evidence[FEATURES] = tensors[FEATURES_TENSOR]
+    return evidence
+
+
+class Scorer(Protocol):
+    def __call__(self, evidence: Evidence) -> Array:
+        """A row's score depends on that row alone. One that is not finite means "no estimate"."""
+
+
+class GraphScorer:
+    def __init__(self, graph: OnnxGraph) -> None:
+        self._graph = graph
+
+    def __call__(self, evidence: Evidence) -> Array:
+        return self._graph.run(*[evidence[name] for name in self._graph.inputs])[MARGIN]
+
+
+class Cascade:
+    """The free score, replaced by the costly one where it lies in the band."""
+
+    def __init__(self, free: Scorer, costly: Scorer, band: Band) -> None:
+        self._free, self._costly, self._band = free, costly, band
+
+    def __call__(self, evidence: Evidence) -> Array:
+        score = self._free(evidence)
+        if (unsure := self._band.holds(score)).any():
+            score[unsure] = self._costly({name: rows[unsure] for name, rows in evidence.items()})
+        return score
+
+
+@dataclass(frozen=True)
+class ScorerGraphs:
+    """A free graph, a gradient graph, or for a cascade both and a band."""
+
+    free: bytes | None = field(default=None, repr=False)
+    gradient: bytes | None = field(default=None, repr=False)
+    band: Band | None = None
+
+    def open(self, fixed_batch: int | None = None, threads: int | None = None) -> Scorer:
+        """The arguments are the model's, and hold for its gradients. Free graphs are small."""
+        stages = []
+        if self.free is not None:
+            stages.append(GraphScorer(OnnxGraph(self.free, threads=1)))
+        if self.gradient is not None:
+            graph = OnnxGraph(self.gradient, fixed_batch=fixed_batch, threads=threads)
+            stages.append(GraphScorer(graph))
+        return stages[0] if self.band is None else Cascade(stages[0], stages[1], self.band)
+
+
+def brittle_in_doubt(score: Array, logits: Array) -> Array:
+    """The score, with 0 for each row where it or a logit is not finite."""
+    if all_finite(logits) and all_finite(score):
+        return score
+    return np.where(np.isfinite(logits).all(axis=1) & np.isfinite(score), score, 0)

@@ -1,0 +1,78 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calibration.scorers.cascade import FREE_COST, affordable_share, band_at, band_start
+from guard import Client, Guard
+from guard.bundle.folder import GRADIENT, SCORER, read_bundle
+from guard.bundle.manifest import Band
+from guard.judge import Judge
+from guard.scorers import Cascade
+from support.graphs import random_rows, relu_model, run_onnx, save
+from support.measuring import attack
+from support.running import serving
+
+
+@given(st.floats(1.25, 100), st.floats(0.1, 1000))
+def test_the_plan_stays_within_the_budget(budget, gradient_cost):
+    share = affordable_share(budget, gradient_cost)
+    assert 0 < share <= 1
+    assert FREE_COST + share * gradient_cost <= budget
+
+
+def test_only_rows_in_the_band_reach_the_costly_scorer():
+    def costly(evidence):
+        asked.append(evidence["logits"].tolist())
+        return -evidence["logits"]
+
+    asked, scorer = [], Cascade(lambda evidence: evidence["logits"].copy(), costly, Band(2, 4))
+    assert scorer({"logits": np.array([1.0, 3, 4, 2])}).tolist() == [1, -3, 4, -2]
+    assert scorer({"logits": np.array([9.0])}).tolist() == [9]
+    assert asked == [[3, 2]]
+
+
+def test_the_band_goes_where_the_free_score_errs():
+    rng = np.random.default_rng(0)
+    margin = rng.random(4000)
+    free = margin + rng.uniform(0, 0.2, 4000)  # Between 0.6 and 0.8, it cannot tell.
+    band = band_at(free, band_start(free, margin, margin <= 0.6, 0.3, 0.95), 0.3)
+    assert band.low <= 0.6 < 0.75 < band.high
+    assert band.holds(free).mean() == pytest.approx(0.3, abs=0.001)
+    assert band_at(free, 0, 1).holds(np.float32([0, 1e30])).all()
+
+
+def test_the_share_of_gradients_is_as_planned_and_they_cut_false_flags(cascade):
+    report = json.loads((cascade / "report.json").read_text())
+    assert 0.05 < report["gradient_ratio"] < affordable_share(3, 0) + 0.05
+    rates = {name: scorer["fpr_at_95_recall"] for name, scorer in report["scorers"].items()}
+    assert rates["cascade"] < rates["pseudo"] < rates["logit"]
+
+
+def test_a_verdict_depends_on_neither_the_batch_nor_the_way_it_is_served(cascade):
+    guard, x = Guard.load(cascade), random_rows(300, seed=5)
+    together = guard.predict(x)
+    alone = [guard.predict(row[None]) for row in x]
+    with serving(cascade) as server, Client(server.grpc) as client:
+        served = [client.predict(part) for part in np.split(x, [1, 4, 100])]
+    for parts in (alone, served):
+        assert np.concatenate([v.brittle for v in parts]).tolist() == together.brittle.tolist()
+        margin = np.concatenate([v.margin for v in parts])
+        np.testing.assert_allclose(margin, together.margin, rtol=1e-3, atol=1e-5)
+    assert list(served[0].outputs) == ["y"]
+
+
+def test_the_logits_only_variant_keeps_the_promise_from_a_plain_reply(cascade, tmp_path):
+    whole, x = read_bundle(cascade), random_rows(4000, seed=5)
+    variant = whole.logits_only()
+    assert GRADIENT not in variant.files
+    assert variant.files[SCORER] != whole.files[SCORER]
+
+    judge = Judge(variant)
+    margin = attack(save(relu_model(), tmp_path), x, "l2")["margin"]
+    for eps in (0.3, 0.5):
+        flagged = judge.judge(None, {"y": run_onnx(relu_model(), x)}, judge.rules.at(eps)).brittle
+        assert flagged[margin <= eps].mean() >= 0.94
+        assert flagged[margin > eps].mean() <= 0.5
