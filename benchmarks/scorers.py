@@ -125,7 +125,7 @@ def compare(model: str, folder: Path) -> bool:
 def misses(model: str, table: dict[str, Figures]) -> list[str]:
     logit, auto, pseudo, gradient, cascade = map(table.__getitem__, SCORERS)
     targets = {"auto is no worse than logit": auto.fpr <= logit.fpr}
-    if "lenet" not in model:  # There our attack finds over twice the brittle rows of the other.
+    if "lenet" not in model:  # There our attack finds a third more brittle rows than the other.
         targets["ECE"] = all(row.ece <= 0.02 for row in table.values())
         targets["gradient"] = gradient.fpr <= 0.005 and gradient.tau >= 0.93
         targets["cascade"] = cascade.fpr <= 0.015 and cascade.whole_cost <= 3

@@ -39,7 +39,7 @@ CLEVER = "clever.npz"
 _CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
 _CLEVER_BATCH_SAMPLES = 32
-_EVASION_ROWS = 100
+_EVASION_ROWS = 200
 
 
 def conclude(
@@ -60,7 +60,7 @@ def conclude(
     found = _examine(work, materials, margins, held_out, lineup, assembly, reuse)
     with one_torch_thread():
         exhibits = most_brittle(problem, margin, settings)
-    report = make_report(found, [exhibit.example for exhibit in exhibits], gates)
+    report = make_report(found, [exhibit.example for exhibit in exhibits], gates, settings.budget)
 
     served = {"row": held_out, "margin": margin[held_out], "score": assembly.score}
     records = {

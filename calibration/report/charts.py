@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from calibration.report.advice import SCORER_NAMES
 from calibration.report.curves import Points
@@ -29,7 +29,7 @@ def draw_charts(report: Report) -> dict[str, str]:
 
 def _svg(draw: Callable[[Axes, Report], None], report: Report) -> str:
     figure, file = Figure(figsize=(4, 3.1)), io.StringIO()
-    axes = figure.add_axes((0.17, 0.15, 0.78, 0.81))
+    axes = figure.add_axes((0.2, 0.15, 0.75, 0.81))
     axes.spines[["top", "right"]].set_visible(False)
     draw(axes, report)
     figure.savefig(file, format="svg", transparent=True)
@@ -59,8 +59,11 @@ def _scores(axes: Axes, report: Report) -> None:
     # The few rows that nearly tie would stretch both axes, and push the rest into a corner.
     axes.set_xlim(left=max(margin.min(), report.eps / 20))
     axes.set_ylim(bottom=max(score.min(), report.threshold / 20) or None)
-    axes.tick_params(which="minor", labelbottom=False, labelleft=False)
-    axes.legend(frameon=False, loc="lower right")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
+    axes.legend(loc="lower right", edgecolor="none")
 
 
 def _roc(axes: Axes, report: Report) -> None:

@@ -70,6 +70,7 @@ class Report:
     robust_accuracy: float | None
     eps_range: tuple[float, float]
     features_tensor: str | None
+    budget: float
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
     why_no_gradients: str | None
     logits_only: LogitsOnly
@@ -90,7 +91,9 @@ class Report:
         return _LIST_OF_NUMBERS.sub(lambda found: f"[{' '.join(found[0][1:-1].split())}]", text)
 
 
-def make_report(found: Findings, examples: list[Example], limits: Mapping[str, float]) -> Report:
+def make_report(
+    found: Findings, examples: list[Example], limits: Mapping[str, float], budget: float
+) -> Report:
     manifest, margin, brittle, flagged = found.manifest, found.margin, found.brittle, found.flagged
     eps, accuracy, clever = manifest.eps, found.problem.accuracy, found.clever.columns
     scorers = {
@@ -139,6 +142,7 @@ def make_report(found: Findings, examples: list[Example], limits: Mapping[str, f
         robust_accuracy=robust_accuracy,
         eps_range=found.eps_range,
         features_tensor=manifest.features_tensor,
+        budget=budget,
         gradient_ratio=found.gradient_ratio,
         why_no_gradients=found.why_no_gradients,
         logits_only=_logits_only(found),

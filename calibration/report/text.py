@@ -78,6 +78,11 @@ def on_scorers(report: Report) -> list[str]:
         found.append("The pseudo-margin did not clearly beat the logit margin in cross-validation.")
     if report.scorer == "cascade":
         found.append(f"The cascade takes gradients for {report.gradient_ratio:.0%} of rows.")
+        if (report.scorers["cascade"].cost or 0) > report.budget:
+            found.append(
+                f"It was timed above its budget of {report.budget:g}x, as happens where a model is "
+                "so small that the fixed cost of each call counts."
+            )
     if report.why_no_gradients is not None:
         found.append(f"The gradient scorers were not tried: {report.why_no_gradients}.")
     better = better_scorer(report.scorer, report.scorers)
