@@ -1,14 +1,15 @@
-# Each target sets up what it needs, inside this folder: .venv for Python, .tools for programs.
+# Each target sets up what it needs, inside this folder: .venv for Python, .tools for programs,
+# and .peers for other model servers.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench proto clean
+.PHONY: demo test lint bench peers proto clean
 
 demo: .venv/.product
 	$(BIN)/guard demo
 
-test: lint .tools/.programs
+test: lint .tools/.programs peers
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev
@@ -17,15 +18,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= calibration_cost scorers attack_against_fab clever_against_art scaling
-bench: .venv/.bench
+BENCHMARKS ?= calibration_cost scorers attack_against_fab clever_against_art scaling \
+	serving_cost serving_stress
+bench: .venv/.bench peers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
 proto: .venv/.dev
 	$(BIN)/python proto/compile.py
 
 clean:
-	rm -rf .venv .tools
+	rm -rf .venv .tools .peers
 
 .venv/.product: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
@@ -39,8 +41,19 @@ clean:
 	$(PIP_INSTALL) --editable '.[ray]' --group dev
 	touch $@
 
-.venv/.bench: .venv/.product
+.venv/.bench: .venv/.dev
 	$(PIP_INSTALL) --group bench
+	touch $@
+
+# Each has an environment of its own, since they cannot share one. Triton is built for Linux only.
+PEER_mlserver := mlserver==1.7.1 'uvloop==0.21.*'
+PEER_kserve := kserve==0.21.0
+PEER_triton := nvidia-pytriton==0.7.0
+PEERS := mlserver kserve $(if $(filter Linux,$(shell uname)),triton)
+peers: $(foreach name,$(PEERS),.peers/$(name)/.installed)
+.peers/%/.installed:
+	$(PYTHON) -m venv .peers/$*
+	.peers/$*/bin/pip install --quiet --no-compile $(PEER_$*) $$(grep ^onnxruntime= constraints.txt)
 	touch $@
 
 # grpcurl and Prometheus, from conda-forge. Without them their tests skip, or in CI fail.

@@ -3,7 +3,8 @@
 from guard.client import Client
 from guard.errors import GuardError
 from guard.predictor import Guard
+from guard.tls import Tls
 from guard.verdicts import Verdicts
 from guard.version import __version__
 
-__all__ = ["Client", "Guard", "GuardError", "Verdicts", "__version__"]
+__all__ = ["Client", "Guard", "GuardError", "Tls", "Verdicts", "__version__"]

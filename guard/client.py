@@ -11,7 +11,8 @@ from guard.protocol.codec import decode_tensor, encode_tensor
 from guard.protocol.description import read_config
 from guard.protocol.inference import EPS_PARAMETER
 from guard.protocol.messages import INFERENCE_SERVICE, Message, ModelInferRequest, method_types
-from guard.tensors import Array, TensorSpec
+from guard.tensors import DTYPES, Array, TensorSpec
+from guard.tls import Tls
 from guard.verdicts import Verdicts
 
 
@@ -22,11 +23,23 @@ class Client:
     seconds, for each call. A failed call raises `GuardError`, with gRPC's error as its cause.
     """
 
-    def __init__(self, address: str, model: str | None = None, *, timeout: float = 60) -> None:
+    def __init__(
+        self,
+        address: str,
+        model: str | None = None,
+        *,
+        timeout: float = 60,
+        tls: Tls | None = None,
+    ) -> None:
         self._address = address
         self._model = model
         self._timeout = timeout
-        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+        options = [("grpc.max_receive_message_length", -1)]
+        self._channel = (
+            grpc.insecure_channel(address, options)
+            if tls is None
+            else grpc.secure_channel(address, tls.for_client(), options)
+        )
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
@@ -45,8 +58,9 @@ class Client:
         encode_tensor(request.inputs, request.raw_input_contents, spec.name, spec.coerce(batch))
         reply = self._call("ModelInfer", request)
         outputs = zip(reply.outputs, reply.raw_output_contents, strict=True)
+        # An upstream may add text, which is no tensor of the calibrated model's.
         return Verdicts.from_tensors(
-            {tensor.name: decode_tensor(tensor, raw).copy() for tensor, raw in outputs}
+            {t.name: decode_tensor(t, raw).copy() for t, raw in outputs if t.datatype in DTYPES}
         )
 
     def close(self) -> None:
@@ -85,5 +99,7 @@ class Client:
         except grpc.RpcError as error:
             message = f"{self._address}: {error.code().name}: {one_line(error.details())}"
             if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNIMPLEMENTED):
-                message += "; check that `guard serve` has its gRPC port there"
+                message += (
+                    "; check that `guard serve` has its gRPC port there, and the same use of TLS"
+                )
             raise GuardError(message) from error

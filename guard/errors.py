@@ -18,6 +18,15 @@ class OverloadedError(GuardError):
     """The server is at its limit; the same request may succeed later."""
 
 
+class StoppingError(GuardError):
+    def __init__(self) -> None:
+        super().__init__("the server is stopping, and did not take this request; retry it")
+
+
+class UpstreamReplyError(GuardError):
+    """The upstream answered, but with nothing that can be scored."""
+
+
 def one_line(text: object) -> str:
     """Another program's message, with its line breaks and control characters flattened."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(str(text).split()))

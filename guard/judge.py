@@ -9,30 +9,42 @@ import numpy as np
 
 from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
 from guard.rules import Rule, Rules
-from guard.scorers import LOGITS, ScorerGraphs, brittle_in_doubt, gather_evidence
+from guard.scorers import LOGITS, Evidence, ScorerGraphs, brittle_in_doubt, gather_evidence
 from guard.tensors import Array
 from guard.verdicts import Verdicts, logit_margin
 
 
 class Judge:
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         manifest, files = bundle.manifest, bundle.files
         self._model = manifest.model
         graphs = ScorerGraphs(files.get(SCORER), files.get(GRADIENT), manifest.band)
-        self._scorer = graphs.open(manifest.model.fixed_batch)
+        self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in files else None)
 
     def judge(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
-        """`tensors` are the model's outputs. A row whose logits are not finite is brittle."""
+        """`tensors` are the model's outputs on `batch`."""
+        evidence = gather_evidence(batch, tensors, self._model.logits_tensor)
+        outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
+        return self._verdicts(evidence, rule, outputs)
+
+    def judge_logits(self, logits: Array) -> Verdicts:
+        """For a bundle that reads nothing else, at its own eps."""
+        return self._verdicts({LOGITS: logits}, self.rules.calibrated, {})
+
+    def _verdicts(self, evidence: Evidence, rule: Rule, outputs: Mapping[str, Array]) -> Verdicts:
+        """A row whose logits are not finite, or not one for each class, is brittle."""
+        logits = evidence[LOGITS]
         with np.errstate(all="ignore"):
-            evidence = gather_evidence(batch, tensors, self._model.logits_tensor)
-            logits = evidence[LOGITS]
-            margin = brittle_in_doubt(self._scorer(evidence), logits)
+            if logits.shape[1] == self._model.classes:
+                margin = brittle_in_doubt(self._scorer(evidence), logits)
+            else:
+                margin = np.zeros(len(logits), np.float32)
             return Verdicts(
                 prediction=logits.argmax(axis=1),
                 brittle=rule.brittle(margin),
                 margin=margin,
                 risk=rule.risk(margin),
                 logit_margin=brittle_in_doubt(logit_margin(logits), logits),
-                outputs={spec.name: tensors[spec.name] for spec in self._model.outputs},
+                outputs=outputs,
             )

@@ -18,15 +18,17 @@ from guard.verdicts import Verdicts
 class Predictor:
     """A backend and a judge, warmed up. This is the one function that is ever served."""
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         self.manifest: Manifest = bundle.manifest
         self._backend: Backend = OnnxGraph(
-            bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch
+            bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch, device=device
         )
-        self._judge = Judge(bundle)
+        self._judge = Judge(bundle, device)
         self.rules: Rules = self._judge.rules
         try:
-            self.predict(self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"]))
+            probes = self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"])
+            for batch in (probes, probes[:1]):
+                self.predict(batch)
         except Exception as error:
             raise GuardError(
                 f"the bundle fails on its own probes ({one_line(error)}); "
@@ -37,6 +39,9 @@ class Predictor:
         """`batch` is already checked against the model's input."""
         rule = self.rules.at(eps)
         return self._judge.judge(batch, self._backend.run(batch), rule)
+
+    def logits(self, batch: Array) -> Array:
+        return self._backend.run(batch)[self.manifest.model.logits_tensor]
 
 
 class Guard:
@@ -49,9 +54,9 @@ class Guard:
         self._predictor = predictor
 
     @classmethod
-    def load(cls, bundle: str | os.PathLike[str]) -> Self:
-        """Open the folder that calibration wrote."""
-        return cls(Predictor(read_bundle(Path(bundle))))
+    def load(cls, bundle: str | os.PathLike[str], *, device: str = "cpu") -> Self:
+        """Open the folder that calibration wrote. `device` is cpu or cuda."""
+        return cls(Predictor(read_bundle(Path(bundle)), device))
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""

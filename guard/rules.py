@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from guard.bundle.manifest import Manifest, RiskCurve
 from guard.errors import GuardError
 from guard.tensors import Array
+from guard.verdicts import Verdicts
 
 RULE_COLUMNS = ("eps", "threshold", "risk_slope", "risk_intercept", "risk_linear")
 _RELATIVE_LIMIT = 1e6  # Either way. It keeps the risk curve's terms finite.
@@ -31,6 +32,10 @@ class Rule:
         probability: Array = np.exp(-np.logaddexp(0, against - curve.linear * relative))
         probability[margin == 0] = 1
         return probability
+
+    def applied_to(self, verdicts: Verdicts) -> Verdicts:
+        margin = verdicts.margin
+        return replace(verdicts, brittle=self.brittle(margin), risk=self.risk(margin))
 
 
 class Rules:

@@ -65,13 +65,17 @@ class ScorerGraphs:
     gradient: bytes | None = field(default=None, repr=False)
     band: Band | None = None
 
-    def open(self, fixed_batch: int | None = None, threads: int | None = None) -> Scorer:
+    def open(
+        self, fixed_batch: int | None = None, threads: int | None = None, device: str = "cpu"
+    ) -> Scorer:
         """The arguments are the model's, and hold for its gradients. Free graphs are small."""
         stages = []
         if self.free is not None:
             stages.append(GraphScorer(OnnxGraph(self.free, threads=1)))
         if self.gradient is not None:
-            graph = OnnxGraph(self.gradient, fixed_batch=fixed_batch, threads=threads)
+            graph = OnnxGraph(
+                self.gradient, fixed_batch=fixed_batch, threads=threads, device=device
+            )
             stages.append(GraphScorer(graph))
         return stages[0] if self.band is None else Cascade(stages[0], stages[1], self.band)
 

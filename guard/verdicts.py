@@ -1,7 +1,7 @@
 """What the guard says about each row, and the arithmetic on logits behind it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -62,3 +62,9 @@ def logit_margin(logits: Array) -> Array:
     top = np.partition(logits, -2, axis=1)
     gap: Array = top[:, -1] - top[:, -2]
     return gap
+
+
+def all_flagged(verdicts: Verdicts) -> Verdicts:
+    """The same predictions, where no calibration vouches for them."""
+    zeros = np.zeros(len(verdicts), np.float32)
+    return replace(verdicts, brittle=zeros == 0, margin=zeros, risk=zeros + 1)

@@ -25,6 +25,9 @@ class Linear:
     data: Path
     bundle: Path
 
+    def logits(self, x):
+        return np.float32(x @ self.weight + self.bias)
+
 
 @pytest.fixture(scope="session")
 def linear(tmp_path_factory):

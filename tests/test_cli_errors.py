@@ -12,7 +12,7 @@ from onnx.helper import make_node
 
 from calibration.running import tasks
 from support.graphs import linear_model, make_model, random_rows, save
-from support.running import GUARD, run
+from support.running import FREE_PORTS, GUARD, run
 
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -131,6 +131,17 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         ("serve model.onnx", "it is a file"),
         ("serve bundle bundle", "would both be 'bundle'"),
         ("serve bundle --port 70000", "--port"),
+        ("serve bundle --upstream nowhere", "HOST:PORT"),
+        ("serve bundle --upstream http://127.0.0.1:1", "HOST:PORT"),
+        ("serve bundle --upstream-ca empty", "give --upstream"),
+        ("serve bundle --upstream 127.0.0.1:1 --device cuda", "runs no model"),
+        ("serve bundle --upstream 127.0.0.1:1 --upstream-ca empty", "holds no certificate"),
+        ("serve bundle --upstream 127.0.0.1:1 --upstream-probe-header x", "KEY=VALUE"),
+        ("serve bundle --tls-cert empty", "half of a pair"),
+        ("serve bundle --tls-cert absent --tls-key empty", "cannot read absent"),
+        ("serve bundle --tls-cert empty --tls-key empty", "no passphrase"),
+        pytest.param("serve bundle --device cuda", "margin-guard[gpu]", marks=WITHOUT_GPU),
+        pytest.param("score bundle data.npz --device cuda", "margin-guard[gpu]", marks=WITHOUT_GPU),
         ("sevre", "No such command"),
     ],
 )
@@ -139,7 +150,8 @@ def test_bad_input(guard, folder, monkeypatch, command, cause):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(tasks, "confirmed_margins", lambda *_: pytest.fail("the attack began"))
     before = sorted(folder.rglob("*"))
-    code, out, err = guard(*command.split())
+    ports = FREE_PORTS if command.startswith("serve") and "--port" not in command else []
+    code, out, err = guard(*command.split(), *ports)
     assert (code, out) == (2, "")
     (line,) = err.splitlines()
     assert line.startswith("guard: error: ")

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from guard.backends.cpus import available_cpus
-from guard.errors import GuardError, needs_extra, one_line
+from guard.errors import GuardError, needs_extra, one_line, quote
 from guard.tensors import Array
 
 # Activations grow with the rows of one run, so a large batch goes through in slices.
 _MAX_ROWS_PER_RUN = 256
 _MAX_VALUES_PER_RUN = 1 << 20
 _LOG_FATAL_ONLY = 4
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def import_onnxruntime() -> ModuleType:
@@ -27,32 +28,62 @@ def import_onnxruntime() -> ModuleType:
     return module
 
 
-def open_session(graph: bytes, *, threads: int | None = None) -> Any:
-    """An `InferenceSession` on the CPU."""
+def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu") -> Any:
+    """An `InferenceSession` on that device, and never on another in silence."""
     runtime = import_onnxruntime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads or available_cpus()
     options.log_severity_level = _LOG_FATAL_ONLY
     # A spinning pool would take the core that gRPC, or torch, needs between runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    providers = _providers(runtime, device)
     try:
-        return runtime.InferenceSession(
-            graph, options, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
+        session = runtime.InferenceSession(graph, options, providers, enable_fallback=False)
     except Exception as error:  # Its exceptions share no base class.
+        if device == "cuda":
+            raise _no_gpu(f"ONNX Runtime fails on it ({one_line(error)[:300]})") from error
         raise GuardError(
             f"ONNX Runtime {runtime.__version__} cannot load the model ({one_line(error)}); "
             "export it again, or upgrade ONNX Runtime"
         ) from error
+    if device == "cuda" and _CUDA not in session.get_providers():
+        raise _no_gpu("ONNX Runtime fell back to the CPU")
+    return session
+
+
+def _providers(runtime: ModuleType, device: str) -> list[object]:
+    if device == "cpu":
+        return [_CPU]
+    if device != "cuda":
+        raise GuardError(f"--device is {quote(device)}; give cpu or cuda")
+    if _CUDA not in runtime.get_available_providers():
+        raise GuardError(
+            "--device is cuda, but this ONNX Runtime has no CUDA; uninstall onnxruntime and run "
+            "pip install 'margin-guard[gpu]', or give --device cpu"
+        )
+    # TF32 is on by default, and would move the logits that the threshold was set on.
+    return [(_CUDA, {"use_tf32": "0"}), _CPU]
+
+
+def _no_gpu(cause: str) -> GuardError:
+    return GuardError(
+        f"--device is cuda, but {cause}; check for an NVIDIA GPU, its driver, and the CUDA and "
+        "cuDNN that onnxruntime-gpu needs, or give --device cpu"
+    )
 
 
 class OnnxGraph:
     """Runs any number of rows, even where the graph takes exactly `fixed_batch`."""
 
     def __init__(
-        self, graph: bytes, *, fixed_batch: int | None = None, threads: int | None = None
+        self,
+        graph: bytes,
+        *,
+        fixed_batch: int | None = None,
+        threads: int | None = None,
+        device: str = "cpu",
     ) -> None:
-        self._session = open_session(graph, threads=threads)
+        self._session = open_session(graph, threads=threads, device=device)
         self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._fixed_batch = fixed_batch

@@ -111,7 +111,7 @@ def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
     if manifest.format_version == 1:  # As it was written, so that it keeps its calibration id.
         fields = {name: value for name, value in fields.items() if name not in _SINCE_VERSION_2}
-        del fields["risk"]["linear"]
+        fields["risk"].pop("linear", None)
     return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
 
 

@@ -12,6 +12,7 @@ from guard.cli.options import PATH, json_option, limit_option, number, out_optio
 from guard.client import Client
 from guard.predictor import Guard
 from guard.tensors import Array
+from guard.tls import Tls
 
 _COLUMNS = ("prediction", "logit_margin", "margin", "risk", "brittle")
 _OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
@@ -25,24 +26,30 @@ _eps_option = click.option(
 @click.argument("data", type=PATH)
 @out_option("OUT", _OUT_HELP, required=False)
 @_eps_option
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @limit_option
 @json_option
-def score(bundle: Path, **job: Any) -> None:
+def score(bundle: Path, device: str, **job: Any) -> None:
     """Flag each row of DATA with BUNDLE, without a server."""
-    _Job(**job).run(Guard.load(bundle))
+    _Job(**job).run(Guard.load(bundle, device=device))
 
 
 @click.command()
 @click.argument("address", metavar="HOST:PORT")
 @click.argument("data", type=PATH)
 @click.option("--name", help="The model, where the server has several.")
+@click.option("--tls", is_flag=True, help="Use TLS. The next three imply it.")
+@click.option("--tls-ca", type=PATH, help="Who vouches for the server.  [default: the public ones]")
+@click.option("--tls-cert", type=PATH, help="Our own certificate, for mutual TLS.")
+@click.option("--tls-key", type=PATH, help="Its key.")
 @out_option("OUT", _OUT_HELP, required=False)
 @_eps_option
 @limit_option
 @json_option
-def predict(address: str, name: str | None, **job: Any) -> None:
+def predict(address: str, name: str | None, tls: bool, **job: Any) -> None:
     """Send DATA to a running `guard serve`, normalised as it was in calibration."""
-    with Client(address, name) as client:
+    files = [job.pop(f"tls_{part}") for part in ("ca", "cert", "key")]
+    with Client(address, name, tls=Tls(*files) if tls or any(files) else None) as client:
         _Job(**job).run(client)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any
 
 import click
 
-from guard.bundle.folder import read_bundle
 from guard.cli.options import PATH
 from guard.errors import GuardError, quote
-from guard.predictor import Predictor
 from guard.server import lifecycle
+from guard.server.settings import Settings, UpstreamSettings
+from guard.tls import Tls
 
 _PORT = click.IntRange(0, 65_535)
 _MAX_NAME_LENGTH = 255
@@ -37,23 +38,74 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     default=4096,
     help="Requests past this many are refused at once.",
 )
+@_option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="For the model.")
+@_option("--watch", is_flag=True, help="Reload a bundle when it changes, as SIGHUP does.")
+@_option("--probe-seconds", type=click.FloatRange(0.01, 1e6), default=30, help="Between probes.")
+@_option(
+    "--probe-tolerance",
+    type=click.FloatRange(0, 1),
+    default=0.002,
+    help="How far a probe's logits may move, as a share of the largest.",
+)
+@_option(
+    "--drain-seconds",
+    type=click.FloatRange(0, 3600),
+    default=0,
+    help="After SIGTERM, report not ready but keep serving for this long.",
+)
+@_option("--tls-cert", type=PATH, help="Serve gRPC over TLS, with this PEM certificate.")
+@_option("--tls-key", type=PATH, help="Its key.")
+@_option("--tls-client-ca", type=PATH, help="Require clients' certificates from this authority.")
+@_option("--upstream", metavar="HOST:PORT", help="Be a sidecar: this server runs the model.")
+@_option("--upstream-tls", is_flag=True, help="Reach it over TLS. The next four imply it.")
+@_option("--upstream-ca", type=PATH, help="Who vouches for it.  [default: the public ones]")
+@_option("--upstream-cert", type=PATH, help="Our own certificate, for mutual TLS.")
+@_option("--upstream-key", type=PATH, help="Its key.")
+@_option("--upstream-server-name", help="The name in its certificate, if that is not HOST.")
+@_option(
+    "--upstream-probe-header",
+    metavar="KEY=VALUE",
+    help="A header for our own probes, such as the upstream's authorization.",
+)
 @_option("--json", "as_json", is_flag=True, help="Announce the addresses as one line of JSON.")
-def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **settings: Any) -> None:
+def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: Any) -> None:
     """Serve each BUNDLE over gRPC, with a flag on every prediction."""
-    predictors = {
-        name: Predictor(read_bundle(path)) for name, path in _by_name(bundles, name).items()
-    }
+    paths = _by_name(bundles, name)
 
     def announce(addresses: lifecycle.Addresses) -> None:
         if as_json:
-            click.echo(json.dumps({"models": list(predictors), **asdict(addresses)}))
+            click.echo(json.dumps({"models": list(paths), **asdict(addresses)}))
         else:
             click.echo(
-                f"Serving {', '.join(predictors)} on {addresses.grpc}, "
+                f"Serving {', '.join(paths)} on {addresses.grpc}, "
                 f"with metrics at http://{addresses.metrics}/metrics"
             )
 
-    lifecycle.serve(predictors, lifecycle.Settings(**settings), announce)
+    files = [flags.pop(f"tls_{part}") for part in ("client_ca", "cert", "key")]
+    upstream = _upstream(flags)
+    settings = Settings(tls=Tls(*files) if any(files) else None, upstream=upstream, **flags)
+    lifecycle.serve(paths, settings, announce)
+
+
+def _upstream(flags: dict[str, Any]) -> UpstreamSettings | None:
+    """Takes its flags out of `flags`."""
+    address = flags.pop("upstream")
+    given = {key: flags.pop(key) for key in list(flags) if key.startswith("upstream_")}
+    if address is None:
+        if unused := [key.replace("_", "-") for key, value in given.items() if value]:
+            raise GuardError(f"--{unused[0]} is for a sidecar; give --upstream HOST:PORT too")
+        return None
+    if flags["device"] != "cpu":
+        raise GuardError("a sidecar runs no model, so it needs no --device; leave that out")
+    header, headers = given.pop("upstream_probe_header"), []
+    if header is not None:
+        if not (parts := re.fullmatch(r"([\w.-]+)=([ -~]*)", header, re.ASCII)):
+            raise GuardError("--upstream-probe-header is not KEY=VALUE; give that, in plain ASCII")
+        headers.append((parts[1].lower(), parts[2]))
+    tls = Tls(*(given[f"upstream_{part}"] for part in ("ca", "cert", "key")))
+    return UpstreamSettings(
+        address, tls if any(given.values()) else None, given["upstream_server_name"], headers
+    )
 
 
 def _by_name(bundles: tuple[Path, ...], given: str | None) -> dict[str, Path]:

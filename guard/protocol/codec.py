@@ -30,6 +30,23 @@ def encode_tensor(tensors: Message, raw_contents: Message, name: str, array: Arr
     raw_contents.append(array.tobytes())
 
 
+def encode_typed(tensors: Message, name: str, array: Array) -> None:
+    """For a peer that reads no raw contents."""
+    tensor = tensors.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+    getattr(tensor.contents, _TYPED_FIELDS[tensor.datatype]).extend(array.ravel().tolist())
+
+
+def typed_to_raw(tensor: Message) -> bytes:
+    """Take a tensor's typed contents out of it, as raw ones."""
+    if tensor.datatype == "BYTES":
+        values = tensor.contents.bytes_contents
+        raw = b"".join(len(value).to_bytes(4, "little") + value for value in values)
+    else:
+        raw = decode_tensor(tensor, None).tobytes()
+    tensor.ClearField("contents")
+    return raw
+
+
 def decode_tensor(tensor: Message, raw: bytes | None) -> Array:
     """Read raw contents if there are any, else typed ones.
 
@@ -42,15 +59,15 @@ def decode_tensor(tensor: Message, raw: bytes | None) -> Array:
 
 
 def _decode(tensor: Message, raw: bytes | None) -> Array:
-    datatype, shape = tensor.datatype, list(tensor.shape)
+    datatype, shape = tensor.datatype, tensor.shape[:]
     if datatype not in DTYPES:
         raise ValueError(f"expected one of {', '.join(DTYPES)}, got {quote(datatype)}")
-    if len(shape) > 32 or any(size < 0 for size in shape):
+    if len(shape) > 32 or min(shape, default=0) < 0:
         raise ValueError(f"expected at most 32 sizes, none negative, got {quote(shape)}")
     dtype, count = DTYPES[datatype], math.prod(shape)
 
     if raw is not None:
-        if tensor.contents.ListFields():
+        if tensor.HasField("contents") and tensor.contents.ListFields():
             raise ValueError("expected raw or typed contents, got both")
         if len(raw) != count * dtype.itemsize:
             raise ValueError(

@@ -15,46 +15,74 @@ from guard.verdicts import GUARD_OUTPUTS
 _PLATFORM = "onnxruntime_onnx"
 # It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
 _PREPROCESSING = "guard_preprocessing"
+_INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
+
+
+def index_fields(name: str) -> dict[str, Any]:
+    return {"name": name, "version": MODEL_VERSION, "state": "READY"}
 
 
 def metadata_fields(name: str, manifest: Manifest) -> dict[str, Any]:
-    def describe(spec: TensorSpec) -> dict[str, Any]:
-        return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, *spec.row_shape]}
-
     return {
         "name": name,
         "versions": [MODEL_VERSION],
         "platform": _PLATFORM,
-        "inputs": [describe(manifest.model.input)],
-        "outputs": [describe(spec) for spec in (*manifest.model.outputs, *GUARD_OUTPUTS)],
+        "inputs": [_in_metadata(manifest.model.input)],
+        "outputs": list(map(_in_metadata, (*manifest.model.outputs, *GUARD_OUTPUTS))),
     }
 
 
 def config_fields(name: str, manifest: Manifest) -> dict[str, Any]:
-    def describe(spec: TensorSpec) -> dict[str, Any]:
-        return {"name": spec.name, "data_type": f"TYPE_{spec.datatype}", "dims": spec.row_shape}
-
     return {
         "name": name,
         "platform": _PLATFORM,
         "max_batch_size": MAX_REQUEST_ROWS,
-        "input": [describe(manifest.model.input)],
-        "output": [describe(spec) for spec in (*manifest.model.outputs, *GUARD_OUTPUTS)],
-        "parameters": {
-            _PREPROCESSING: {"string_value": msgspec.json.encode(manifest.preprocessing).decode()}
-        },
+        "input": [_in_config(manifest.model.input)],
+        "output": list(map(_in_config, (*manifest.model.outputs, *GUARD_OUTPUTS))),
+        "parameters": {key: {"string_value": text} for key, text in _parameters(manifest).items()},
     }
+
+
+def add_to_metadata(metadata: Message) -> None:
+    """Our outputs, to an upstream's."""
+    present = {tensor.name for tensor in metadata.outputs}
+    for spec in GUARD_OUTPUTS:
+        if spec.name not in present:
+            metadata.outputs.add(**_in_metadata(spec))
+
+
+def add_to_config(config: Message, manifest: Manifest) -> None:
+    """Our outputs and parameters, to an upstream's. Without a batch size, dims count the rows."""
+    present = {tensor.name for tensor in config.output}
+    for spec in GUARD_OUTPUTS:
+        if spec.name not in present:
+            config.output.add(**_in_config(spec) | {"dims": [] if config.max_batch_size else [-1]})
+    for key, text in _parameters(manifest).items():
+        config.parameters[key].string_value = text
 
 
 def read_config(config: Message) -> tuple[TensorSpec, Preprocessing]:
     """What a client needs to build a request from data."""
-    if _PREPROCESSING not in config.parameters:
+    parameters = {key: value.string_value for key, value in config.parameters.items()}
+    if _PREPROCESSING not in parameters:
         raise GuardError(f"{config.name!r} is not a guarded model; start it with `guard serve`")
-    tensor = config.input[0]
+    preprocessing = msgspec.json.decode(parameters[_PREPROCESSING], type=Preprocessing)
+    if _INPUT in parameters:
+        return msgspec.json.decode(parameters[_INPUT], type=TensorSpec), preprocessing
+    tensor = config.input[0]  # From a server of release 0.1.
     datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-    return (
-        TensorSpec(
-            tensor.name, datatypes[tensor.data_type].name.removeprefix("TYPE_"), tuple(tensor.dims)
-        ),
-        msgspec.json.decode(config.parameters[_PREPROCESSING].string_value, type=Preprocessing),
-    )
+    datatype = datatypes[tensor.data_type].name.removeprefix("TYPE_")
+    return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), preprocessing
+
+
+def _in_metadata(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, *spec.row_shape]}
+
+
+def _in_config(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "data_type": f"TYPE_{spec.datatype}", "dims": spec.row_shape}
+
+
+def _parameters(manifest: Manifest) -> dict[str, str]:
+    parts = {_PREPROCESSING: manifest.preprocessing, _INPUT: manifest.model.input}
+    return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}

@@ -1,12 +1,14 @@
 """ModelInfer: checking a request against a model, and writing the reply."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from guard.bundle.manifest import ModelSpec
-from guard.errors import GuardError, quote
+from guard.errors import GuardError, UnknownModelError, quote
 from guard.parsing import parse_number
-from guard.protocol.codec import decode_tensor, encode_tensor
+from guard.protocol.codec import decode_tensor
 from guard.protocol.messages import Message, ModelInferResponse
 from guard.tensors import Array, TensorSpec
 from guard.verdicts import GUARD_OUTPUTS, PREFIX
@@ -15,62 +17,93 @@ MODEL_VERSION = "1"
 MAX_REQUEST_ROWS = 65_536
 EPS_PARAMETER = f"{PREFIX}eps"
 
-# Ignoring one of these would answer another question than the caller asked.
+# Ignoring one of these would answer another question than the caller asked. Forwarding one of the
+# first two would carry a prediction past the guard.
 _REFUSED_PARAMETERS = ("classification", "shared_memory_", PREFIX)
 
 
-@dataclass(frozen=True)
-class Inference:
+class Inference(NamedTuple):
     """A request that cannot fail the batch it joins."""
 
     batch: Array
-    outputs: list[str]
+    outputs: tuple[str, ...]  # Empty for all.
     eps: float | None
 
 
 def read_request(request: Message, model: ModelSpec) -> Inference:
-    for part in (request, *request.inputs, *request.outputs):
-        for key in part.parameters:
+    inputs, raw, spec = request.inputs, request.raw_input_contents, model.input
+    check_parameters(request)
+    if len(inputs) != 1 or (tensor := inputs[0]).name != spec.name:
+        names = [tensor.name for tensor in inputs]
+        raise GuardError(f"expected the one input {spec.name!r}, got {quote(names)}")
+    if len(raw) > 1:
+        raise GuardError(f"expected one entry in raw_input_contents, got {len(raw)}")
+    batch = read_tensor(tensor, raw[0] if raw else None, spec)
+    return Inference(batch, _read_outputs(request, model), read_eps(request))
+
+
+class ReplyWriter:
+    """Serialised messages merge when they are joined, so the part that repeats is made once."""
+
+    def __init__(self, name: str, model: ModelSpec) -> None:
+        self._name = name
+        self._specs = {spec.name: spec for spec in (*model.outputs, *GUARD_OUTPUTS)}
+        self._layout = lru_cache(256)(self._make_layout)
+
+    def write(
+        self, id_: str, outputs: tuple[str, ...], raw: Mapping[str, bytes], start: int, rows: int
+    ) -> bytes:
+        """For these rows of a batch, whose outputs are `raw`."""
+        head, row_sizes = self._layout(outputs, rows)
+        contents = [raw[name][start * size : (start + rows) * size] for name, size in row_sizes]
+        tail: bytes = ModelInferResponse(id=id_, raw_output_contents=contents).SerializeToString()
+        return head + tail
+
+    def _make_layout(
+        self, outputs: tuple[str, ...], rows: int
+    ) -> tuple[bytes, list[tuple[str, int]]]:
+        specs = [self._specs[name] for name in outputs or self._specs]
+        head = ModelInferResponse(model_name=self._name, model_version=MODEL_VERSION)
+        for spec in specs:
+            head.outputs.add(name=spec.name, datatype=spec.datatype, shape=[rows, *spec.row_shape])
+        sizes = [(spec.name, spec.dtype.itemsize * math.prod(spec.row_shape)) for spec in specs]
+        return head.SerializeToString(), sizes
+
+
+def check_version(name: str, version: str) -> None:
+    if version and version != MODEL_VERSION:
+        raise UnknownModelError(
+            f"model {name!r}: expected version {MODEL_VERSION!r} or none, got {quote(version)}"
+        )
+
+
+def check_parameters(request: Message) -> None:
+    for part in (request, *request.inputs[:], *request.outputs[:]):
+        for key in part.parameters or ():
             if key.startswith(_REFUSED_PARAMETERS) and (
                 key != EPS_PARAMETER or part is not request
             ):
                 raise GuardError(f"the parameter {quote(key)} is not supported; leave it out")
-    batch = _read_input(request, model.input)
-    return Inference(batch, _read_outputs(request, model), _read_eps(request))
 
 
-def write_reply(request: Message, outputs: list[str], tensors: Mapping[str, Array]) -> Message:
-    reply = ModelInferResponse(
-        model_name=request.model_name, model_version=MODEL_VERSION, id=request.id
-    )
-    for name in outputs:
-        encode_tensor(reply.outputs, reply.raw_output_contents, name, tensors[name])
-    return reply
-
-
-def _read_input(request: Message, spec: TensorSpec) -> Array:
-    names = [tensor.name for tensor in request.inputs]
-    if names != [spec.name]:
-        raise GuardError(f"expected the one input {spec.name!r}, got {quote(names)}")
-    tensor, raw = request.inputs[0], request.raw_input_contents
+def read_tensor(tensor: Message, raw: bytes | None, spec: TensorSpec) -> Array:
+    """The model's input, checked."""
     if tensor.datatype != spec.datatype:
         raise GuardError(
             f"input {spec.name!r}: expected {spec.datatype}, got {quote(tensor.datatype)}"
         )
-    spec.check_shape(tensor.shape)
-    if tensor.shape[0] > MAX_REQUEST_ROWS:
+    spec.check_shape(shape := tensor.shape[:])
+    if shape[0] > MAX_REQUEST_ROWS:
         raise GuardError(
             f"input {spec.name!r}: expected at most {MAX_REQUEST_ROWS} rows, "
-            f"got {tensor.shape[0]}; split the request"
+            f"got {shape[0]}; split the request"
         )
-    if len(raw) > 1:
-        raise GuardError(f"expected one entry in raw_input_contents, got {len(raw)}")
-    batch = decode_tensor(tensor, raw[0] if raw else None)
+    batch = decode_tensor(tensor, raw)
     spec.check_finite(batch)
     return batch
 
 
-def _read_eps(request: Message) -> float | None:
+def read_eps(request: Message) -> float | None:
     if EPS_PARAMETER not in request.parameters:
         return None
     parameter = request.parameters[EPS_PARAMETER]
@@ -85,10 +118,12 @@ def _read_eps(request: Message) -> float | None:
     return eps
 
 
-def _read_outputs(request: Message, model: ModelSpec) -> list[str]:
+def _read_outputs(request: Message, model: ModelSpec) -> tuple[str, ...]:
+    if not request.outputs:
+        return ()
     offered = [spec.name for spec in (*model.outputs, *GUARD_OUTPUTS)]
-    wanted = list(dict.fromkeys(output.name for output in request.outputs))
+    wanted = tuple(dict.fromkeys(output.name for output in request.outputs))
     for name in wanted:
         if name not in offered:
             raise GuardError(f"expected outputs among {offered}, got {quote(name)}")
-    return wanted or offered
+    return wanted

@@ -35,3 +35,6 @@ def method_types(service: str, method: str) -> tuple[Any, Any]:
 
 
 ModelInferRequest, ModelInferResponse = method_types(INFERENCE_SERVICE, "ModelInfer")
+_, ModelStreamInferResponse = method_types(INFERENCE_SERVICE, "ModelStreamInfer")
+MODEL_INFER = f"/{INFERENCE_SERVICE}/ModelInfer"
+MODEL_STREAM_INFER = f"/{INFERENCE_SERVICE}/ModelStreamInfer"

@@ -1,92 +1,97 @@
-"""One inference thread that runs whatever is queued as one batch.
+"""Running whatever is queued as one batch.
 
 It never waits for a batch to fill. A lone request runs at once, and under load batches grow by
 themselves, from the requests that arrive during the previous run.
 """
 
 import asyncio
-import queue
-import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from guard.tensors import Array
 
-Tensors: TypeAlias = Mapping[str, Array]
+_Result = TypeVar("_Result")
 
 # Past this, a larger batch is no cheaper a row, and only delays its first caller.
 _FULL_BATCH_ROWS = 256
+# A batch that should take less runs on the event loop: handing it to a thread would cost more.
+INLINE_SECONDS = 0.002
 
 
-@dataclass(frozen=True)
-class _Job:
+class _Job(NamedTuple):
     batch: Array
-    result: asyncio.Future[Tensors]
+    share: asyncio.Future[tuple[object, int]]
 
 
-class Batcher:
-    """`run` maps rows to tensors with one entry a row. Build it on the event loop it serves."""
+class Batcher(Generic[_Result]):
+    """`run` may be called on another thread, and `count` then gets its result on the event loop."""
 
-    def __init__(self, run: Callable[[Array], Tensors]) -> None:
-        self._run = run
+    def __init__(self, run: Callable[[Array], _Result], count: Callable[[_Result], None]) -> None:
+        self._run, self._count = run, count
         self._loop = asyncio.get_running_loop()
-        self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="inference", daemon=True)
-        self._thread.start()
+        self._queue: deque[_Job] = deque()
+        self._thread = ThreadPoolExecutor(1, "inference")
+        self._worker: asyncio.Task[None] | None = None
+        self._inline_rows = 0.0
 
-    async def submit(self, batch: Array) -> Tensors:
-        job = _Job(batch, self._loop.create_future())
-        self._queue.put(job)
-        return await job.result
+    def submit(self, batch: Array) -> asyncio.Future[tuple[_Result, int]]:
+        """The result of the batch that these rows join, and where in it they start."""
+        share = self._loop.create_future()
+        self._queue.append(_Job(batch, share))
+        if self._worker is None:
+            self._worker = self._loop.create_task(self._work())
+        return share
 
     async def close(self) -> None:
         """Finish what is queued, then stop."""
-        self._queue.put(None)
-        await asyncio.to_thread(self._thread.join)
+        if self._worker is not None:
+            await self._worker
+        self._thread.shutdown(wait=False)
 
-    def _work(self) -> None:
-        closing = False
-        while not closing:
-            jobs, closing = self._take()
-            if jobs:
-                self._loop.call_soon_threadsafe(_deliver, jobs, self._infer(jobs))
+    async def _work(self) -> None:
+        while jobs := self._take():
+            await self._answer(jobs)
+            await asyncio.sleep(0)
+        self._worker = None
 
-    def _take(self) -> tuple[list[_Job], bool]:
-        """Wait for one job, and take those behind it. The flag says that `close` was called."""
+    def _take(self) -> list[_Job]:
         jobs, rows = [], 0
-        while (job := self._queue.get()) is not None:
-            if not job.result.cancelled():
+        while self._queue and rows < _FULL_BATCH_ROWS:
+            job = self._queue.popleft()
+            if not job.share.cancelled():
                 jobs.append(job)
                 rows += len(job.batch)
-            if rows >= _FULL_BATCH_ROWS or self._queue.empty():
-                return jobs, False
-        return jobs, True
+        return jobs
 
-    def _infer(self, jobs: list[_Job]) -> list[Tensors | Exception]:
+    async def _answer(self, jobs: list[_Job]) -> None:
         try:
-            if len(jobs) == 1:
-                return [self._run(jobs[0].batch)]
-            tensors = self._run(np.concatenate([job.batch for job in jobs]))
+            batch = jobs[0].batch if len(jobs) == 1 else np.concatenate([j.batch for j in jobs])
+            if len(batch) <= self._inline_rows:
+                result = self._timed_run(batch)
+            else:
+                result = await self._loop.run_in_executor(self._thread, self._timed_run, batch)
+            self._count(result)
         except Exception as error:
             # A valid tensor can still break a model. Only the request that does so may fail.
-            return [error] if len(jobs) == 1 else [self._infer([job])[0] for job in jobs]
-        results: list[Tensors | Exception] = []
+            for job in jobs:
+                if len(jobs) > 1:
+                    await self._answer([job])
+                elif not job.share.cancelled():
+                    job.share.set_exception(error)
+            return
         start = 0
         for job in jobs:
-            stop = start + len(job.batch)
-            results.append({name: tensor[start:stop] for name, tensor in tensors.items()})
-            start = stop
-        return results
+            if not job.share.cancelled():
+                job.share.set_result((result, start))
+            start += len(job.batch)
 
-
-def _deliver(jobs: list[_Job], results: list[Tensors | Exception]) -> None:
-    for job, result in zip(jobs, results, strict=True):
-        if job.result.cancelled():
-            continue
-        if isinstance(result, Exception):
-            job.result.set_exception(result)
-        else:
-            job.result.set_result(result)
+    def _timed_run(self, batch: Array) -> _Result:
+        start = time.perf_counter()
+        result = self._run(batch)
+        self._inline_rows = INLINE_SECONDS * len(batch) / (time.perf_counter() - start)
+        return result

@@ -1,34 +1,40 @@
 """Binding the two ports, serving until a signal, and stopping without dropping a request."""
 
 import asyncio
+import contextlib
+import gc
+import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import grpc
-from prometheus_client import CollectorRegistry, disable_created_metrics, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
+from guard.backends.upstream import Upstream
 from guard.errors import GuardError
 from guard.metrics import Metrics
-from guard.predictor import Predictor
-from guard.server.health import health_handler
+from guard.protocol.messages import INFERENCE_SERVICE
+from guard.server.admission import Limits
+from guard.server.health import Health
+from guard.server.logs import logging_as_json
+from guard.server.lookups import own_lookups
 from guard.server.models import Models
+from guard.server.proxy import Proxy
 from guard.server.reflection import reflection_handlers
-from guard.server.service import InferenceService
+from guard.server.service import Inference
+from guard.server.settings import Settings
+from guard.server.streams import Streams
+
+log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 20  # Within the 30 that Kubernetes allows by default.
-
-
-@dataclass(frozen=True)
-class Settings:
-    host: str
-    port: int
-    metrics_port: int
-    max_message_mb: int
-    max_in_flight: int
+_FLUSH_SECONDS = 5
+# Each call leaves a few cycles behind. By default they would be collected every few requests.
+_GC_THRESHOLD = 5000
 
 
 @dataclass(frozen=True)
@@ -40,60 +46,126 @@ class Addresses:
 
 
 def serve(
-    predictors: Mapping[str, Predictor], settings: Settings, on_ready: Callable[[Addresses], None]
+    paths: Mapping[str, Path], settings: Settings, on_ready: Callable[[Addresses], None]
 ) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM, and reload on SIGHUP."""
 
     async def until_signal() -> None:
-        stop = asyncio.Event()
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stop.set)
-        async with running(predictors, settings, CollectorRegistry()) as addresses:
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        async with running(paths, settings) as (addresses, models):
+            gc.freeze()
+            gc.set_threshold(_GC_THRESHOLD)
             on_ready(addresses)
-            await stop.wait()
+            while await signals.get() == signal.SIGHUP:
+                await models.reload()
 
     if sys.platform == "win32":
         raise GuardError("the server needs Linux or macOS; run it under WSL or in a container")
     import uvloop
 
-    disable_created_metrics()  # type: ignore[no-untyped-call]
-    uvloop.run(until_signal())
+    with logging_as_json():
+        uvloop.run(until_signal())
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def running(
-    predictors: Mapping[str, Predictor], settings: Settings, registry: CollectorRegistry
-) -> AsyncIterator[Addresses]:
+    paths: Mapping[str, Path], settings: Settings
+) -> AsyncIterator[tuple[Addresses, Models]]:
     """Both listeners are up inside the block. On leaving it, accepted requests are answered."""
-    host = settings.host.strip("[]")
-    metrics, stopping = Metrics(registry), asyncio.Event()
-    async with AsyncExitStack() as stack:
-        models = Models(predictors, metrics, settings.max_in_flight)
+    host, max_bytes = settings.host.strip("[]"), settings.max_message_mb << 20
+    credentials = settings.tls and settings.tls.for_server()
+    _check_free(host, settings.metrics_port, "--metrics-port")
+    _check_free(host, settings.port, "--port")
+    async with contextlib.AsyncExitStack() as stack:
+        upstream = None
+        if (given := settings.upstream) is not None:
+            upstream = Upstream(given.address, max_bytes, given.tls, given.server_name)
+            stack.push_async_callback(upstream.close)
+        metrics, limits = Metrics(list(paths)), Limits(settings.max_in_flight)
+        models = Models(paths, settings, metrics, upstream)
         stack.push_async_callback(models.close)
+        await models.load()
+        _in_background(stack, models.maintain())
+        if upstream is not None:
+            _in_background(stack, upstream.watch(models.upstream_changed))
 
-        _check_free(host, settings.metrics_port, "--metrics-port")
-        exporter, _ = start_http_server(settings.metrics_port, host, registry)
-        stack.callback(exporter.server_close)
-        stack.callback(exporter.shutdown)
-
+        health = Health(lambda: models.ready)
+        metrics_port = _export(stack, metrics, health, host, settings.metrics_port)
+        inference = Inference(models, metrics, limits, upstream)
+        streams = Streams(inference, models, upstream)
         server = grpc.aio.server(
-            handlers=[
-                InferenceService(models, metrics, stopping).handler(),
-                health_handler(stopping),
-                *reflection_handlers(),
-            ],
+            handlers=_handlers(inference, streams, models, health, upstream),
             options=[
-                ("grpc.max_receive_message_length", settings.max_message_mb << 20),
+                ("grpc.max_receive_message_length", max_bytes),
                 ("grpc.so_reuseport", 0),  # Else a second server would share the port in silence.
+                ("grpc.enable_channelz", 0),
             ],
         )
-        _check_free(host, settings.port, "--port")
-        port = server.add_insecure_port(_address(host, settings.port))
+        _check_free(host, settings.port, "--port")  # The metrics may have just taken it.
+        address = _address(host, settings.port)
+        port = (
+            server.add_secure_port(address, credentials)
+            if credentials
+            else server.add_insecure_port(address)
+        )
         await server.start()
-        stack.push_async_callback(server.stop, _GRACE_SECONDS)
-        stack.callback(stopping.set)
-        yield Addresses(_address(host, port), _address(host, exporter.server_port))
+        health.listening = True
+        addresses = Addresses(_address(host, port), _address(host, metrics_port))
+        log.info("listening", extra=asdict(addresses))
+        try:
+            yield addresses, models
+        finally:
+            log.info("stopping")
+            health.stopping = True
+            await asyncio.sleep(settings.drain_seconds)
+            streams.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(limits.close(), _GRACE_SECONDS)
+            await server.stop(_FLUSH_SECONDS)
+            answered = sum(model.requests["OK"] for model in metrics.models.values())
+            log.info("stopped", extra={"answered": answered})
+
+
+def _handlers(
+    inference: Inference,
+    streams: Streams,
+    models: Models,
+    health: Health,
+    upstream: Upstream | None,
+) -> list[grpc.GenericRpcHandler]:
+    services = (
+        {INFERENCE_SERVICE: own_lookups(models, health)}
+        if upstream is None
+        else Proxy(upstream, models, health).services()
+    )
+    services[INFERENCE_SERVICE]["ModelInfer"] = inference.model_infer
+    methods: dict[str, dict[str, grpc.RpcMethodHandler[bytes, bytes]]] = {
+        service: {name: grpc.unary_unary_rpc_method_handler(each) for name, each in unary.items()}
+        for service, unary in services.items()
+    }
+    methods[INFERENCE_SERVICE]["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
+        streams.model_stream_infer
+    )
+    ours = [grpc.method_handlers_generic_handler(*pair) for pair in methods.items()]
+    return [*ours, health.handler(), *reflection_handlers()]
+
+
+def _export(
+    stack: contextlib.AsyncExitStack, metrics: Metrics, health: Health, host: str, port: int
+) -> int:
+    registry = CollectorRegistry()
+    registry.register(metrics)
+    exporter, _ = start_http_server(port, host, registry)
+    stack.callback(exporter.server_close)
+    stack.callback(exporter.shutdown)
+    exporter.set_app(health.in_front_of(make_wsgi_app(registry)))
+    return exporter.server_port
+
+
+def _in_background(stack: contextlib.AsyncExitStack, work: Coroutine[None, None, None]) -> None:
+    stack.callback(asyncio.create_task(work).cancel)
 
 
 def _address(host: str, port: int) -> str:

@@ -1,90 +1,139 @@
-"""The served models, and the limit on the work that may wait for them. No gRPC in here."""
+"""The served models: loading them, keeping them checked, and swapping them under load."""
 
+import asyncio
+import contextlib
+import logging
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 
-from guard.bundle.manifest import Manifest
-from guard.errors import OverloadedError, UnknownModelError, quote
+from guard.backends.upstream import Upstream
+from guard.bundle.folder import read_bundle
+from guard.errors import GuardError, UnknownModelError, quote
 from guard.metrics import Metrics
 from guard.predictor import Predictor
-from guard.protocol.inference import MODEL_VERSION
-from guard.rules import Rules
-from guard.server.batching import Batcher, Tensors
-from guard.tensors import Array
-from guard.verdicts import Verdicts
+from guard.server.embedded import EmbeddedModel
+from guard.server.served import ServedModel
+from guard.server.settings import Settings
+from guard.server.sidecar import SidecarModel
 
-MAX_BYTES_IN_FLIGHT = 2 << 30
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class ServedModel:
-    manifest: Manifest
-    rules: Rules
-    batcher: Batcher
+_TICK_SECONDS = 1.0
+_FIRST_CHECK_SECONDS = 2.0  # A silent upstream must not keep the server from starting.
 
 
 class Models:
-    """Used from the event loop only, so its counts need no lock."""
-
     def __init__(
-        self, predictors: Mapping[str, Predictor], metrics: Metrics, max_in_flight: int
+        self,
+        paths: Mapping[str, Path],
+        settings: Settings,
+        metrics: Metrics,
+        upstream: Upstream | None,
     ) -> None:
-        self._models: dict[str, ServedModel] = {}
-        for name, predictor in predictors.items():
-            metrics.add_model(name, predictor.manifest)
-            batcher = Batcher(partial(_predict_and_count, name, predictor, metrics))
-            self._models[name] = ServedModel(predictor.manifest, predictor.rules, batcher)
-        self._max_in_flight = max_in_flight
-        self._in_flight = 0
-        self._bytes_in_flight = 0
+        self._paths, self._settings = paths, settings
+        self._metrics, self._upstream = metrics, upstream
+        self.by_name: dict[str, ServedModel] = {}
+        self._fingerprints: dict[str, object] = {}
+        self._reloading, self._wake = asyncio.Lock(), asyncio.Event()
+        self._connected = upstream is None
 
     @property
-    def names(self) -> list[str]:
-        return list(self._models)
+    def ready(self) -> bool:
+        """One model that the upstream lacks must not take the others out of service."""
+        return self._connected and any(model.ready for model in self.by_name.values())
 
-    def find(self, name: str, version: str) -> ServedModel:
-        if name not in self._models:
-            raise UnknownModelError(f"expected a model among {self.names}, got {quote(name)}")
-        if version not in ("", MODEL_VERSION):
+    def find(self, name: str) -> ServedModel:
+        if name not in self.by_name:
             raise UnknownModelError(
-                f"model {name!r}: expected version {MODEL_VERSION!r} or none, got {quote(version)}"
+                f"expected a model among {list(self._paths)}, got {quote(name)}"
             )
-        return self._models[name]
+        return self.by_name[name]
 
-    async def infer(self, model: ServedModel, batch: Array, eps: float | None) -> Tensors:
-        """Rows are batched and counted at the calibrated eps, whichever a caller asks for."""
-        rule = model.rules.at(eps)
-        tensors = await self._admit(model, batch)
-        if rule is model.rules.calibrated:
-            return tensors
-        verdicts = Verdicts.from_tensors(tensors)
-        margin = verdicts.margin
-        return replace(verdicts, brittle=rule.brittle(margin), risk=rule.risk(margin)).tensors()
+    async def load(self) -> None:
+        for name in self._paths:
+            await self._load(name)
 
-    async def _admit(self, model: ServedModel, batch: Array) -> Tensors:
-        if (
-            self._in_flight >= self._max_in_flight
-            or self._bytes_in_flight + batch.nbytes > MAX_BYTES_IN_FLIGHT
-        ):
-            raise OverloadedError(
-                f"the server is full, with {self._in_flight} requests of {self._bytes_in_flight} "
-                "bytes in flight; retry after a pause"
-            )
-        self._in_flight += 1
-        self._bytes_in_flight += batch.nbytes
-        try:
-            return await model.batcher.submit(batch)
-        finally:
-            self._in_flight -= 1
-            self._bytes_in_flight -= batch.nbytes
+    async def reload(self, *, only_changed: bool = False) -> None:
+        """A bundle that cannot be loaded leaves the old one serving."""
+        async with self._reloading:
+            for name, path in self._paths.items():
+                if only_changed and _fingerprint(path) == self._fingerprints[name]:
+                    continue
+                outcome = "refused"
+                try:
+                    await self._load(name)
+                    outcome = "loaded"
+                except Exception as error:
+                    cause = str(error) if isinstance(error, GuardError) else type(error).__name__
+                    fields = {"model": name, "cause": cause}
+                    log.error("the new bundle is refused, and the old one serves on", extra=fields)
+                self._metrics.models[name].reloads[outcome] += 1
+
+    def upstream_changed(self, connected: bool | None = None) -> None:
+        """It connected, or went away, or was told to load a model. So check it again, soon."""
+        self._connected = self._connected if connected is None else connected
+        for model in self.by_name.values():
+            if isinstance(model, SidecarModel):
+                model.forget()
+        self._wake.set()
+
+    async def maintain(self) -> None:
+        """For ever: probe the models, and with --watch, reload the bundles that change."""
+        period, due = self._settings.probe_seconds, time.monotonic() + self._settings.probe_seconds
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), min(period, _TICK_SECONDS))
+            if everyone := self._wake.is_set() or time.monotonic() >= due:
+                due = time.monotonic() + period
+            self._wake.clear()
+            models = self.by_name.values()
+            await asyncio.gather(*(self._check(m) for m in models if everyone or not m.ready))
+            if self._settings.watch:
+                await self.reload(only_changed=True)
 
     async def close(self) -> None:
-        for model in self._models.values():
-            await model.batcher.close()
+        for model in self.by_name.values():
+            await model.close()
+
+    async def _load(self, name: str) -> None:
+        """The slow parts run on another thread, and the swap is one step of the event loop."""
+        path, settings, metrics = self._paths[name], self._settings, self._metrics.models[name]
+        self._fingerprints[name] = _fingerprint(path)
+        bundle = await asyncio.to_thread(read_bundle, path)
+        model: ServedModel
+        if self._upstream is None or settings.upstream is None:
+            predictor = await asyncio.to_thread(Predictor, bundle, settings.device)
+            model = EmbeddedModel(name, bundle, metrics, settings.probe_tolerance, predictor)
+            await model.check()
+        else:
+            variant, headers = bundle.logits_only(), settings.upstream.probe_headers
+            model = SidecarModel(
+                name, variant, metrics, settings.probe_tolerance, self._upstream, headers
+            )
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(model.check(), _FIRST_CHECK_SECONDS)
+            self._connected |= model.ready
+
+        old, self.by_name[name] = self.by_name.get(name), model
+        calibration_id = bundle.manifest.calibration_id
+        metrics.describe(calibration_id, model.manifest, lambda: model.stale)
+        fields = {"model": name, "calibration_id": calibration_id, "scorer": model.manifest.scorer}
+        log.info("the bundle is loaded", extra=fields)
+        if old is not None:
+            await old.close()
+
+    async def _check(self, model: ServedModel) -> None:
+        try:
+            await model.check()
+        except Exception:
+            log.exception("the probes could not be run", extra={"model": model.name})
 
 
-def _predict_and_count(name: str, predictor: Predictor, metrics: Metrics, batch: Array) -> Tensors:
-    verdicts = predictor.predict(batch)
-    metrics.count_rows(name, verdicts, predictor.manifest.eps)
-    return verdicts.tensors()
+def _fingerprint(folder: Path) -> object:
+    """It changes when a file in the folder does, or the folder that a link leads to."""
+    try:
+        stats = [(path.name, path.stat()) for path in sorted(folder.iterdir())]
+    except OSError:
+        return None
+    return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats]

@@ -1,6 +1,7 @@
 """The queue and its limits, with a model that waits until it is let go."""
 
 import asyncio
+import json
 import threading
 from contextlib import asynccontextmanager
 
@@ -8,14 +9,21 @@ import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client import CollectorRegistry
 
 from guard import Client, GuardError
-from guard.bundle.folder import read_bundle
-from guard.predictor import Predictor
+from guard.server import batching
 from guard.server.batching import Batcher
-from guard.server.lifecycle import Settings, running
+from guard.server.lifecycle import running
+from guard.server.logs import JsonFormatter
+from guard.server.settings import Settings
 from support.graphs import random_rows
+from support.wire import infer_request, stream
+
+
+@pytest.fixture(autouse=True)
+def always_on_the_thread(monkeypatch):
+    """A gate on the event loop could never be opened."""
+    monkeypatch.setattr(batching, "INLINE_SECONDS", 0)
 
 
 class Gate:
@@ -38,15 +46,15 @@ class Gate:
 def double_unless_negative(batch):
     if (batch < 0).any():
         raise RuntimeError("a secret of ours")
-    return {"y": 2 * batch}
+    return 2 * batch
 
 
 async def queue_behind_one(batches, cancel=None):
     gate = Gate(double_unless_negative)
-    batcher = Batcher(gate)
-    first = asyncio.create_task(batcher.submit(np.array([0])))
+    batcher = Batcher(gate, lambda _: None)
+    first = batcher.submit(np.array([0]))
     await gate.reached()
-    tasks = [asyncio.create_task(batcher.submit(np.array(batch))) for batch in batches]
+    tasks = [batcher.submit(np.array(batch)) for batch in batches]
     await asyncio.sleep(0)
     if cancel is not None:
         tasks[cancel].cancel()
@@ -54,7 +62,10 @@ async def queue_behind_one(batches, cancel=None):
     await batcher.close()
     await first
     results = await asyncio.gather(*tasks, return_exceptions=True)
-    return gate.sizes, [r["y"].tolist() if isinstance(r, dict) else type(r) for r in results]
+    return gate.sizes, [
+        result[0][result[1] :][: len(batch)].tolist() if isinstance(result, tuple) else type(result)
+        for batch, result in zip(batches, results, strict=True)
+    ]
 
 
 def test_whatever_is_queued_runs_as_one_batch():
@@ -72,12 +83,23 @@ def test_a_cancelled_request_is_not_run():
     assert (sizes, results) == ([1, 2], [[2], asyncio.CancelledError, [8]])
 
 
+def test_a_quick_batch_runs_on_the_event_loop_and_a_slow_one_does_not(monkeypatch):
+    async def threads():
+        batcher = Batcher(lambda _: threading.current_thread(), lambda _: None)
+        return [(await batcher.submit(np.zeros(1)))[0] is threading.main_thread() for _ in "123"]
+
+    assert asyncio.run(threads()) == [False, False, False]
+    monkeypatch.setattr(batching, "INLINE_SECONDS", 100)
+    assert asyncio.run(threads()) == [False, True, True]
+
+
 @asynccontextmanager
-async def gated_server(bundle, function=None):
-    predictor = Predictor(read_bundle(bundle))
-    gate = predictor.predict = Gate(function or predictor.predict)
-    settings = Settings("127.0.0.1", 0, 0, max_message_mb=1, max_in_flight=1)
-    async with running({"linear": predictor}, settings, CollectorRegistry()) as addresses:
+async def gated_server(bundle, function=None, max_in_flight=1):
+    settings = Settings(port=0, metrics_port=0, max_in_flight=max_in_flight)
+    async with running({"linear": bundle}, settings) as (addresses, models):
+        predictor = models.find("linear")._predictor
+        gate = predictor.predict = Gate(function or predictor.predict)
+        gate.model = models.find("linear")
         yield gate, addresses.grpc
 
 
@@ -127,4 +149,26 @@ def test_our_own_exception_is_logged_and_not_sent(linear, caplog):
     with pytest.raises(GuardError, match="INTERNAL") as failure:
         asyncio.run(scenario())
     assert "secret" not in str(failure.value)
-    assert "secret" in caplog.text
+    (line,) = (JsonFormatter().format(r) for r in caplog.records if r.levelname == "ERROR")
+    assert "secret" not in line  # It could quote the input.
+    assert json.loads(line)["exception"] == "RuntimeError"
+    assert "double_unless_negative" in json.loads(line)["stack"][-1]
+
+
+def test_requests_from_several_streams_share_a_batch(linear):
+    async def scenario():
+        async with gated_server(linear.bundle, max_in_flight=9) as (gate, address):
+            first = predict(address)
+            await gate.reached()
+            streams = [
+                asyncio.to_thread(stream, address, [infer_request(random_rows(n))])
+                for n in (1, 3, 2)
+            ]
+            replies = asyncio.gather(*streams)
+            while len(gate.model._batcher._queue) < 3:
+                await asyncio.sleep(0.01)
+            gate.opened.set()
+            await first
+            return gate.sizes, [list(r[0].infer_response.outputs[0].shape) for r in await replies]
+
+    assert asyncio.run(scenario()) == ([2, 6], [[1, 5], [3, 5], [2, 5]])

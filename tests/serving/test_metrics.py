@@ -1,5 +1,4 @@
 import json
-import socket
 import subprocess
 import time
 from urllib.parse import quote
@@ -12,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 from guard import Client, Guard
 from support.graphs import random_rows
 from support.outside import program
-from support.running import fetch, serving, triton_input
+from support.running import fetch, free_port, serving, triton_input
 
 
 def test_series_start_at_zero_and_count_what_was_sent(linear):
@@ -50,8 +49,7 @@ def test_series_start_at_zero_and_count_what_was_sent(linear):
 
 def test_a_real_prometheus_computes_the_detection_rate(linear, tmp_path):
     prometheus = program("prometheus")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     query = quote("guard_brittle_predictions_total / guard_predictions_total")
 
     with serving(linear.bundle) as server, Client(server.grpc) as client:

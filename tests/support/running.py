@@ -1,8 +1,11 @@
 """Running the command and the server as a user does, on loopback."""
 
 import json
+import socket
 import subprocess
 import sys
+import time
+import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,6 +44,13 @@ class Server:
     grpc: str
     metrics: str
 
+    def http_status(self, path):
+        try:
+            fetch(f"http://{self.metrics}{path}")
+        except urllib.error.HTTPError as error:
+            return error.code
+        return 200
+
     def metric(self, name, **labels):
         """The sum of the series that have these labels; there must be one."""
         values = [
@@ -61,6 +71,18 @@ def serving(*arguments, guard=GUARD, **options):
             yield Server(process, **json.loads(process.stdout.readline()))
         finally:
             process.terminate()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def triton_input(name, batch):

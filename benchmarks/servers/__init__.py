@@ -1,0 +1,1 @@
+"""Other servers of one ONNX model, each tuned, and on loopback. `launch` starts them."""

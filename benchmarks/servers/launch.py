@@ -1,0 +1,131 @@
+"""Starting a server of a bundle's model in its own environment, and waiting until it answers."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from guard.bundle.folder import MODEL, PROBES, read_bundle
+from guard.protocol.codec import encode_tensor
+from guard.protocol.messages import MODEL_INFER, ModelInferRequest
+from guard.tensors import Array
+
+HERE = Path(__file__).resolve().parent
+PEERS = HERE.parents[1] / ".peers"  # The Makefile installs them.
+_START_SECONDS = 90
+
+
+class Running(NamedTuple):
+    address: str
+    pid: int
+
+
+def request_for(bundle: Path, batch: Array | None = None) -> bytes:
+    """Of these rows, or else one of the probes."""
+    contents, request = read_bundle(bundle), ModelInferRequest(model_name=bundle.name)
+    rows = contents.arrays(PROBES)["input"][:1] if batch is None else batch
+    name = contents.manifest.model.input.name
+    encode_tensor(request.inputs, request.raw_input_contents, name, rows)
+    return bytes(request.SerializeToString())
+
+
+@contextmanager
+def launched(kind: str, bundle: Path, *flags: object, core: int | None = None) -> Iterator[Running]:
+    """`kind` is guard, plain, kserve, mlserver or triton. It serves under the bundle's name."""
+    port = _free_port()
+    paths = [HERE.parent, *(PEERS / kind).glob("lib/*/site-packages")]
+    environment = os.environ | {
+        "PEER_MODEL": str(bundle / MODEL),
+        "PEER_NAME": bundle.name,
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+    }
+    if kind == "triton":  # Its Python backend embeds the interpreter.
+        environment |= {
+            "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{paths[-1]}/nvidia_pytriton.libs",
+            "PYTHONHOME": sys.base_prefix,
+        }
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        pinning = [] if core is None else ["taskset", "-c", core]
+        command = list(map(str, [*pinning, *_COMMANDS[kind](bundle, port, Path(folder)), *flags]))
+        with subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=log, stderr=log
+        ) as process:
+            try:
+                if not _comes_up(f"127.0.0.1:{port}", request_for(bundle), process):
+                    raise RuntimeError(f"{kind} did not start:\n{Path(log.name).read_text()}")
+                yield Running(f"127.0.0.1:{port}", process.pid)
+            finally:
+                process.terminate()
+
+
+def _comes_up(address: str, payload: bytes, process: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with grpc.insecure_channel(address) as channel:
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(MODEL_INFER)
+            try:
+                call(payload, timeout=10)
+            except grpc.RpcError:
+                time.sleep(0.2)
+            else:
+                return True
+    return False
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _mlserver(bundle: Path, port: int, folder: Path) -> list[object]:
+    ports = {"host": "127.0.0.1", "grpc_port": port, "http_port": _free_port()}
+    tuning = {"debug": False, "parallel_workers": 0, "metrics_endpoint": None}
+    model = {"name": bundle.name, "implementation": "servers.on_mlserver.OnnxModel"}
+    (folder / "settings.json").write_text(json.dumps(ports | tuning))
+    (folder / "model-settings.json").write_text(json.dumps(model))
+    return [PEERS / "mlserver/bin/mlserver", "start", folder]
+
+
+def _triton(bundle: Path, port: int, folder: Path) -> list[object]:
+    (home,) = (PEERS / "triton").glob("lib/*/site-packages/pytriton/tritonserver")
+    model, spec = folder / "models" / bundle.name, read_bundle(bundle).manifest.model
+    (model / "1").mkdir(parents=True)
+    shutil.copy(HERE / "on_triton.py", model / "1/model.py")
+    (backend := folder / "backends/python").mkdir(parents=True)
+    stubs = home / "python_backend_stubs" / sysconfig.get_python_version()
+    for file in (*(home / "backends/python").iterdir(), *stubs.iterdir()):
+        (backend / file.name).symlink_to(file)
+    tensors = (
+        f'{side} {{ name: "{t.name}" data_type: TYPE_FP32 dims: {list(t.row_shape)} }}\n'
+        for side, t in (("input", spec.input), ("output", spec.outputs[0]))
+    )
+    batching = "max_batch_size: 256 dynamic_batching {} instance_group { kind: KIND_CPU }"
+    (model / "config.pbtxt").write_text(f'backend: "python" {batching}\n{"".join(tensors)}')
+    return [
+        home / "bin/tritonserver",
+        *(f"--model-repository={model.parent}", f"--backend-directory={backend.parent}"),
+        *("--grpc-address=127.0.0.1", f"--grpc-port={port}"),
+        *("--allow-http=false", "--allow-metrics=false"),
+    ]
+
+
+_COMMANDS: dict[str, Callable[[Path, int, Path], list[object]]] = {
+    "guard": lambda bundle, port, _: [
+        *(sys.executable, "-m", "guard", "serve", bundle, "--port", port, "--metrics-port", 0)
+    ],
+    "plain": lambda _, port, __: [sys.executable, "-m", "servers.plain", port],
+    "kserve": lambda _, port, __: [PEERS / "kserve/bin/python", "-m", "servers.on_kserve", port],
+    "mlserver": _mlserver,
+    "triton": _triton,
+}

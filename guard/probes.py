@@ -1,0 +1,46 @@
+"""Telling from a model's output whether it is still the model that was calibrated."""
+
+import math
+
+import numpy as np
+
+from guard.bundle.manifest import Activation
+from guard.tensors import Array
+from guard.verdicts import as_logits
+
+_HALF_PRECISION_FACTOR = 10
+# Past these, a probability is too near 0 or 1 to give its logit back.
+_RANGES = {"softmax": 60, "sigmoid": 9}
+_HALF_PRECISION_RANGE = 4
+
+
+def recover_logits(scores: Array, activation: Activation) -> Array:
+    """Float32, from the output that a client gets. Behind a softmax, only their gaps are right.
+
+    Where a probability has saturated, the gap comes out too small, which errs toward brittle.
+    """
+    if activation not in _RANGES or scores.dtype.kind != "f":
+        return scores.astype(np.float32, copy=False)
+    precision, shares = np.finfo(scores.dtype), scores.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        logits: Array = np.log(np.where(shares == 0, precision.smallest_subnormal, shares))
+        if activation == "sigmoid":
+            logits -= np.log(np.where(shares == 1, precision.epsneg, 1 - shares))
+    return logits.astype(np.float32)
+
+
+def probe_difference(scores: Array, expected: Array, activation: Activation, half: bool) -> float:
+    """The largest change in a probe's logits, as a share of the largest `expected` one.
+
+    `half` says that the model computes in float16, whose rounding is forgiven.
+    """
+    actual, half = as_logits(recover_logits(scores, activation)), half or scores.dtype == np.float16
+    if actual.shape != expected.shape or not np.isfinite(actual).all():
+        return math.inf
+    scale = max(float(np.abs(expected).max()), 1e-6) * (_HALF_PRECISION_FACTOR if half else 1)
+    if activation in ("softmax", "log_softmax"):
+        actual, expected = (each - each.max(axis=1, keepdims=True) for each in (actual, expected))
+    if activation in _RANGES:
+        limit = _HALF_PRECISION_RANGE if scores.dtype == np.float16 else _RANGES[activation]
+        actual, expected = (each.clip(-limit, limit) for each in (actual, expected))
+    return float(np.abs(actual - expected).max()) / scale

@@ -1,0 +1,73 @@
+"""A model that runs in this process."""
+
+import asyncio
+from typing import Any, NamedTuple
+
+from guard.backends.upstream import seconds_left
+from guard.bundle.folder import Bundle
+from guard.metrics import ModelMetrics
+from guard.predictor import Predictor
+from guard.protocol.inference import ReplyWriter, check_version, read_request
+from guard.protocol.messages import Message
+from guard.server.admission import Pace
+from guard.server.batching import Batcher
+from guard.server.served import ServedModel
+from guard.tensors import Array
+from guard.verdicts import Verdicts, all_flagged
+
+
+class _Scored(NamedTuple):
+    verdicts: Verdicts
+    raw: dict[str, bytes]  # Each output as it goes on the wire, made once for the whole batch.
+
+    @classmethod
+    def of(cls, verdicts: Verdicts) -> "_Scored":
+        return cls(verdicts, {name: array.tobytes() for name, array in verdicts.tensors().items()})
+
+
+class EmbeddedModel(ServedModel):
+    ready = True
+
+    def __init__(
+        self,
+        name: str,
+        bundle: Bundle,
+        metrics: ModelMetrics,
+        tolerance: float,
+        predictor: Predictor,
+    ) -> None:
+        super().__init__(name, bundle, metrics, tolerance)
+        self._predictor, self._pace = predictor, Pace(serial=True)
+        self._replies = ReplyWriter(name, self.manifest.model)
+        self._batcher = Batcher(self._score, self._count)
+
+    async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
+        check_version(self.name, request.model_version)
+        batch, outputs, eps = read_request(request, self.manifest.model)
+        rules, rows, answered = self._predictor.rules, len(batch), False
+        rule = rules.at(eps)
+        ticket = self._pace.enter(rows, seconds_left(context))
+        try:
+            (verdicts, raw), start = await self._batcher.submit(batch)
+            answered = True
+        finally:
+            self._pace.leave(rows, ticket, answered)
+        if rule is not rules.calibrated:
+            raw = _Scored.of(rule.applied_to(verdicts)).raw
+        return self._replies.write(request.id, outputs, raw, start, rows)
+
+    async def check(self) -> None:
+        """The hash vouches for the file. This catches a runtime or a device that computes amiss."""
+        logits = await asyncio.to_thread(self._predictor.logits, self._probes["input"])
+        self._set_stale(self._mismatch(logits, "none"))
+
+    async def close(self) -> None:
+        await self._batcher.close()
+
+    def _score(self, batch: Array) -> _Scored:
+        verdicts = self._predictor.predict(batch)
+        return _Scored.of(all_flagged(verdicts) if self.stale else verdicts)
+
+    def _count(self, scored: _Scored) -> None:
+        """At the calibrated eps, whichever a caller asks for."""
+        self.metrics.count_rows(scored.verdicts, self.manifest.eps)

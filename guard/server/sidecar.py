@@ -1,0 +1,169 @@
+"""A model that runs in the upstream, and is scored here from its replies."""
+
+import asyncio
+import logging
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from guard.backends.upstream import Headers, Upstream, seconds_left
+from guard.bundle.folder import Bundle
+from guard.errors import UpstreamReplyError, one_line
+from guard.judge import Judge
+from guard.metrics import ModelMetrics
+from guard.probes import recover_logits
+from guard.protocol.codec import encode_tensor, encode_typed
+from guard.protocol.forwarding import finish_reply, prepare_request, read_scores
+from guard.protocol.messages import MODEL_INFER, Message, ModelInferRequest, ModelInferResponse
+from guard.server.admission import Pace
+from guard.server.served import ServedModel
+from guard.tensors import Array
+from guard.verdicts import all_flagged, as_logits
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_VERSION = ""
+_PROBE_SECONDS = 10
+_MAX_VERSIONS = 64
+# These say nothing of which model the upstream has, only that it cannot answer now.
+_NO_VERDICT = frozenset(
+    grpc.StatusCode[name]
+    for name in ("UNAVAILABLE", "NOT_FOUND", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "CANCELLED")
+)
+
+
+class SidecarModel(ServedModel):
+    """`bundle` reads only logits. A version's rows are flagged until it has passed the probes."""
+
+    def __init__(
+        self,
+        name: str,
+        bundle: Bundle,
+        metrics: ModelMetrics,
+        tolerance: float,
+        upstream: Upstream,
+        probe_headers: Headers,
+    ) -> None:
+        super().__init__(name, bundle, metrics, tolerance)
+        self._upstream, self._probe_headers = upstream, probe_headers
+        self._judge, self._pace = Judge(bundle), Pace(serial=False)
+        self._passed: dict[str, bool] = {}  # By the version that a request names.
+        self._probing: dict[str, asyncio.Task[None]] = {}
+        self._silent = False
+        self.ready = False
+        self._judge.judge_logits(self._probes["logits"])  # To warm it up.
+
+    async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
+        model, version, rules = self.manifest.model, request.model_version, self._judge.rules
+        forwarded = prepare_request(request, payload, model)
+        rule, rows, answered = rules.at(forwarded.eps), forwarded.rows, False
+        ticket = self._pace.enter(rows, seconds_left(context))
+        try:
+            reply = _parse(
+                await self._upstream.forward(MODEL_INFER, forwarded.payload, context, unary)
+            )
+            answered = True
+        finally:
+            self._pace.leave(rows, ticket, answered)
+
+        logits = recover_logits(read_scores(reply, model.scores_output, rows), model.activation)
+        if version not in self._passed and len(self._passed) < _MAX_VERSIONS:
+            await self._probe_once(version)
+        verdicts = self._judge.judge_logits(as_logits(logits))
+        if not self._passed.get(version):
+            verdicts = all_flagged(verdicts)
+        self.metrics.count_rows(verdicts, self.manifest.eps)
+        if rule is not rules.calibrated:
+            verdicts = rule.applied_to(verdicts)
+        return finish_reply(reply, forwarded, verdicts.tensors())
+
+    async def check(self) -> None:
+        """Other versions are probed again when they are next asked for."""
+        self._passed = {v: passed for v, passed in self._passed.items() if v == _DEFAULT_VERSION}
+        await self._probe_once(_DEFAULT_VERSION)
+
+    def forget(self) -> None:
+        """The upstream may have another model by now."""
+        self._passed.clear()
+
+    async def close(self) -> None:
+        """Its requests need only the upstream, which outlives it."""
+
+    async def _probe_once(self, version: str) -> None:
+        """Callers that come meanwhile share one probe, and none of them can cancel it."""
+        if version not in self._probing:
+            self._probing[version] = task = asyncio.create_task(self._probe(version))
+            task.add_done_callback(lambda _: self._probing.pop(version))
+        await asyncio.shield(self._probing[version])
+
+    async def _probe(self, version: str) -> None:
+        is_default = version == _DEFAULT_VERSION
+        try:
+            cause = self._mismatch(
+                await self._probe_scores(version), self.manifest.model.activation
+            )
+        except UpstreamReplyError as error:
+            cause = str(error)
+        except grpc.aio.AioRpcError as error:
+            cause = f"the probes got {error.code().name}: {one_line(error.details())[:500]}"
+            if error.code() in _NO_VERDICT:
+                if is_default:
+                    self._set_silent(error.code(), cause)
+                return
+        self._passed[version] = cause is None
+        if is_default:
+            self._set_silent(None, None)
+            self._set_stale(cause)
+        elif cause is not None:
+            fields = {"model": self.name, "version": version[:100], "cause": cause}
+            log.warning("this version is not the calibrated one, so it is flagged", extra=fields)
+
+    def _set_silent(self, code: grpc.StatusCode | None, cause: str | None) -> None:
+        """An upstream that is only busy stays as ready as it was."""
+        if code is None:
+            if self._silent:
+                log.info("the upstream answers", extra={"model": self.name})
+            self.ready = True
+        else:
+            if not self._silent:
+                log.warning(
+                    "the upstream does not answer", extra={"model": self.name, "cause": cause}
+                )
+            self.ready &= code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.NOT_FOUND)
+        self._silent = code is not None
+
+    async def _probe_scores(self, version: str) -> Array:
+        """In batches of the size that the model is sure to take."""
+        inputs, size = self._probes["input"], self.manifest.model.fixed_batch or 1
+        batches = np.resize(inputs, (-(-len(inputs) // size), size, *inputs.shape[1:]))
+        try:
+            parts = [await self._ask(version, batch, raw=True) for batch in batches]
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _NO_VERDICT or inputs.dtype == np.float16:
+                raise
+            parts = [await self._ask(version, batch, raw=False) for batch in batches]
+        if len({part.shape for part in parts}) > 1:
+            raise UpstreamReplyError("the upstream's replies to the probes differ in shape")
+        return np.concatenate(parts)[: len(inputs)]
+
+    async def _ask(self, version: str, batch: Array, raw: bool) -> Array:
+        model = self.manifest.model
+        request = ModelInferRequest(model_name=self.name, model_version=version, id="guard-probe")
+        if raw:
+            encode_tensor(request.inputs, request.raw_input_contents, model.input.name, batch)
+        else:
+            encode_typed(request.inputs, model.input.name, batch)
+        payload = request.SerializeToString()
+        reply = await self._upstream.ask(MODEL_INFER, payload, _PROBE_SECONDS, self._probe_headers)
+        return read_scores(_parse(reply), model.scores_output, len(batch))
+
+
+def _parse(payload: bytes) -> Message:
+    try:
+        return ModelInferResponse.FromString(payload)
+    except DecodeError as error:
+        raise UpstreamReplyError(
+            "the upstream's reply is not a ModelInferResponse; check what --upstream points at"
+        ) from error
