@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -101,7 +100,10 @@ def _triton(bundle: Path, port: int, folder: Path) -> list[object]:
     (home,) = (PEERS / "triton").glob("lib/*/site-packages/pytriton/tritonserver")
     model, spec = folder / "models" / bundle.name, read_bundle(bundle).manifest.model
     (model / "1").mkdir(parents=True)
-    shutil.copy(HERE / "on_triton.py", model / "1/model.py")
+    (model / "1/model.py").write_text(  # It ignores PYTHONPATH.
+        f"import sys; sys.path[:0] = {[str(HERE.parent), str(home.parents[1])]}\n"
+        "from servers.on_triton import TritonPythonModel\n"
+    )
     (backend := folder / "backends/python").mkdir(parents=True)
     stubs = home / "python_backend_stubs" / sysconfig.get_python_version()
     for file in (*(home / "backends/python").iterdir(), *stubs.iterdir()):
