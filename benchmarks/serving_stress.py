@@ -2,9 +2,11 @@
 
 Usage: python benchmarks/serving_stress.py [SHARED [KEEP]]
 
-Capacity is what 32 callers get from it in the same run. Exits 1 if a target is missed.
+Capacity is what 32 callers get from it in the same run. The server has one core, which refusals
+share with the model. Exits 1 if a target is missed.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -21,7 +23,7 @@ FEW, MANY = 50_000, 500_000
 
 
 def overload(name: str, server: Running, payload: bytes) -> bool:
-    capacity = closed_loop(server, payload, 32, 4800).rate
+    capacity = float(np.median([closed_loop(server, payload, 32, 960).rate for _ in range(5)]))
     took = open_loop(server, payload, 2 * capacity, SECONDS, DEADLINE)
     in_time = len(took.get("OK", [])) / (capacity * SECONDS)
     print(f"{name}: {capacity:.0f} requests/s of capacity, {in_time:.1%} of it answered in time")
@@ -56,17 +58,18 @@ def endurance(bundle: Path) -> bool:
 def main(folder: Path) -> int:
     small, large = (bundle_of(name, folder) for name in ("resnet_2b", "cifar10_resnet20_standard"))
     os.sched_setaffinity(0, [CALLER_CORE])
-    payload = request_for(large)
+    gc.freeze()  # A collection over torch's objects would stall the callers past a deadline.
     print(
         f"resnet20, twice its capacity for {SECONDS} s, with deadlines of {1e3 * DEADLINE:.0f} ms"
     )
+    one, four = (request_for(large, np.zeros((rows, 3, 32, 32), np.float32)) for rows in (1, 4))
     with launched("guard", large, core=SERVER_CORE) as server:
-        met = overload("guard", server, payload)
+        met = [overload("guard, 1 row", server, one), overload("guard, 4 rows", server, four)]
     with launched("plain", large, core=SERVER_CORE) as plain:
-        with launched("guard", large, "--upstream", plain.address, core=CALLER_CORE) as sidecar:
-            overload("sidecar to plain, on the callers' core", sidecar, payload)
-        overload("plain", plain, payload)
-    return int(not (endurance(small) and met))
+        with launched("guard", large, "--upstream", plain.address, core=SERVER_CORE) as sidecar:
+            overload("sidecar on the plain server's core, 4 rows", sidecar, four)
+        overload("plain, 4 rows", plain, four)
+    return int(not all([*met, endurance(small)]))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,13 @@ def probe_difference(scores: Array, expected: Array, activation: Activation, hal
     `half` says that the model computes in float16, whose rounding is forgiven.
     """
     actual, half = as_logits(recover_logits(scores, activation)), half or scores.dtype == np.float16
-    if actual.shape != expected.shape or not np.isfinite(actual).all():
+    if actual.shape != expected.shape:
+        return math.inf
+    known = np.isfinite(expected).all(axis=1)  # Noise can overflow a model that is sound on data.
+    actual, expected = actual[known], expected[known]
+    if not known.any():
+        return 0
+    if not np.isfinite(actual).all():
         return math.inf
     scale = max(float(np.abs(expected).max()), 1e-6) * (_HALF_PRECISION_FACTOR if half else 1)
     if activation in ("softmax", "log_softmax"):

@@ -50,10 +50,8 @@ def launched(kind: str, bundle: Path, *flags: object, core: int | None = None) -
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
     }
     if kind == "triton":  # Its Python backend embeds the interpreter.
-        environment |= {
-            "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{paths[-1]}/nvidia_pytriton.libs",
-            "PYTHONHOME": sys.base_prefix,
-        }
+        libraries = f"{sysconfig.get_config_var('LIBDIR')}:{paths[-1]}/nvidia_pytriton.libs"
+        environment |= {"LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         pinning = [] if core is None else ["taskset", "-c", core]
         command = list(map(str, [*pinning, *_COMMANDS[kind](bundle, port, Path(folder)), *flags]))

@@ -11,7 +11,7 @@ from guard.errors import OverloadedError, StoppingError
 
 MAX_BYTES_IN_FLIGHT = 2 << 30
 # Of the time that a caller has left, the share that it may be expected to spend in the queue.
-_QUEUE_SHARE = 0.6
+_QUEUE_SHARE = 0.5
 _SEEN_SHARE = 0.25
 _MEMORY_SECONDS = 0.5
 _SMOOTHING = 0.1

@@ -1,10 +1,14 @@
 """Running whatever is queued as one batch.
 
-It never waits for a batch to fill. A lone request runs at once, and under load batches grow by
-themselves, from the requests that arrive during the previous run.
+A lone request runs at once. Behind a slow model, batches grow by themselves, from the requests that
+arrive during the previous run. A quick model would finish each before gRPC hands over the next, and
+pay a batch's fixed cost every time. So while requests pour in, it pauses for a few to gather.
 """
 
 import asyncio
+import contextlib
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,10 +21,21 @@ from guard.tensors import Array
 
 _Result = TypeVar("_Result")
 
-# Past this, a larger batch is no cheaper a row, and only delays its first caller.
+# Past either, a larger batch is no cheaper a row, and only delays its first caller.
 _FULL_BATCH_ROWS = 256
+_FULL_BATCH_SECONDS = 0.015
+_LEAST_FULL_ROWS = 16  # However slow the model: on a GPU, these take little longer than one.
 # A batch that should take less runs on the event loop: handing it to a thread would cost more.
+# A slow model's never does, or its backlog would wait inside gRPC, where nothing can shed it.
 INLINE_SECONDS = 0.002
+# Only a request that comes this soon after the last batch may wait for others.
+_BACK_TO_BACK_SECONDS = 0.001
+# Now and then, a whole pause counts the crowd. Other pauses end once half of it has come, so the
+# callers' own work overlaps with ours. A small crowd is not worth the wait, and is seldom counted.
+PAUSE_SECONDS = 0.004
+_LEAST_CROWD = 8
+_BATCHES_BETWEEN_COUNTS = {True: 32, False: 200}  # By whether there was a crowd.
+_NICENESS = 5
 
 
 class _Job(NamedTuple):
@@ -35,9 +50,11 @@ class Batcher(Generic[_Result]):
         self._run, self._count = run, count
         self._loop = asyncio.get_running_loop()
         self._queue: deque[_Job] = deque()
-        self._thread = ThreadPoolExecutor(1, "inference")
+        self._thread = ThreadPoolExecutor(1, "inference", _yield_to_grpc)
         self._worker: asyncio.Task[None] | None = None
-        self._inline_rows = 0.0
+        self._rows_a_second = self._last_end = 0.0
+        self._crowd = self._until_count = self._wanted = 0
+        self._gathered = asyncio.Event()
 
     def submit(self, batch: Array) -> asyncio.Future[tuple[_Result, int]]:
         """The result of the batch that these rows join, and where in it they start."""
@@ -45,6 +62,8 @@ class Batcher(Generic[_Result]):
         self._queue.append(_Job(batch, share))
         if self._worker is None:
             self._worker = self._loop.create_task(self._work())
+        elif len(self._queue) == self._wanted:
+            self._gathered.set()
         return share
 
     async def close(self) -> None:
@@ -54,14 +73,34 @@ class Batcher(Generic[_Result]):
         self._thread.shutdown(wait=False)
 
     async def _work(self) -> None:
+        if time.perf_counter() - self._last_end < _BACK_TO_BACK_SECONDS:
+            await self._gather()
         while jobs := self._take():
             await self._answer(jobs)
-            await asyncio.sleep(0)
-        self._worker = None
+            if self._queue:
+                await asyncio.sleep(0)  # The replies go out first.
+        self._worker, self._last_end = None, time.perf_counter()
+
+    async def _gather(self) -> None:
+        self._until_count -= 1
+        counting = self._until_count < 0
+        self._wanted = _FULL_BATCH_ROWS if counting else self._crowd // 2
+        if len(self._queue) < self._wanted:
+            self._gathered.clear()
+            timer = self._loop.call_later(PAUSE_SECONDS, self._gathered.set)
+            await self._gathered.wait()
+            timer.cancel()
+        if (came := len(self._queue)) < self._wanted:
+            self._crowd = came if came >= _LEAST_CROWD else 0
+        if counting:
+            self._until_count = _BATCHES_BETWEEN_COUNTS[self._crowd > 0]
 
     def _take(self) -> list[_Job]:
         jobs, rows = [], 0
-        while self._queue and rows < _FULL_BATCH_ROWS:
+        full = min(
+            _FULL_BATCH_ROWS, max(_LEAST_FULL_ROWS, _FULL_BATCH_SECONDS * self._rows_a_second)
+        )
+        while self._queue and rows < full:
             job = self._queue.popleft()
             if not job.share.cancelled():
                 jobs.append(job)
@@ -71,7 +110,7 @@ class Batcher(Generic[_Result]):
     async def _answer(self, jobs: list[_Job]) -> None:
         try:
             batch = jobs[0].batch if len(jobs) == 1 else np.concatenate([j.batch for j in jobs])
-            if len(batch) <= self._inline_rows:
+            if max(len(batch), _LEAST_CROWD) <= INLINE_SECONDS * self._rows_a_second:
                 result = self._timed_run(batch)
             else:
                 result = await self._loop.run_in_executor(self._thread, self._timed_run, batch)
@@ -93,5 +132,12 @@ class Batcher(Generic[_Result]):
     def _timed_run(self, batch: Array) -> _Result:
         start = time.perf_counter()
         result = self._run(batch)
-        self._inline_rows = INLINE_SECONDS * len(batch) / (time.perf_counter() - start)
+        self._rows_a_second = len(batch) / (time.perf_counter() - start)
         return result
+
+
+def _yield_to_grpc() -> None:
+    """Where they share a core, refusals and health checks must not wait behind the model."""
+    if sys.platform == "linux":  # Elsewhere, this would be for the whole process.
+        with contextlib.suppress(OSError):
+            os.nice(_NICENESS)

@@ -63,6 +63,7 @@ class EmbeddedModel(ServedModel):
 
     async def close(self) -> None:
         await self._batcher.close()
+        del self._batcher  # It refers back to us, which would keep the weights in memory.
 
     def _score(self, batch: Array) -> _Scored:
         verdicts = self._predictor.predict(batch)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from typing import Any
 
 import grpc
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_VERSION = ""
 _PROBE_SECONDS = 10
+_PATIENCE_SECONDS = 2
 _MAX_VERSIONS = 64
 # These say nothing of which model the upstream has, only that it cannot answer now.
 _NO_VERDICT = frozenset(
@@ -51,7 +53,7 @@ class SidecarModel(ServedModel):
         self._judge, self._pace = Judge(bundle), Pace(serial=False)
         self._passed: dict[str, bool] = {}  # By the version that a request names.
         self._probing: dict[str, asyncio.Task[None]] = {}
-        self._silent = False
+        self._changes, self._silent = 0, False
         self.ready = False
         self._judge.judge_logits(self._probes["logits"])  # To warm it up.
 
@@ -70,7 +72,9 @@ class SidecarModel(ServedModel):
 
         logits = recover_logits(read_scores(reply, model.scores_output, rows), model.activation)
         if version not in self._passed and len(self._passed) < _MAX_VERSIONS:
-            await self._probe_once(version)
+            # It is better to flag a reply than to make it late.
+            patience = min(_PATIENCE_SECONDS, (seconds_left(context) or math.inf) / 2)
+            await asyncio.wait([self._probe_task(version)], timeout=patience)
         verdicts = self._judge.judge_logits(as_logits(logits))
         if not self._passed.get(version):
             verdicts = all_flagged(verdicts)
@@ -82,24 +86,25 @@ class SidecarModel(ServedModel):
     async def check(self) -> None:
         """Other versions are probed again when they are next asked for."""
         self._passed = {v: passed for v, passed in self._passed.items() if v == _DEFAULT_VERSION}
-        await self._probe_once(_DEFAULT_VERSION)
+        await asyncio.shield(self._probe_task(_DEFAULT_VERSION))
 
     def forget(self) -> None:
         """The upstream may have another model by now."""
         self._passed.clear()
+        self._changes += 1
 
     async def close(self) -> None:
         """Its requests need only the upstream, which outlives it."""
 
-    async def _probe_once(self, version: str) -> None:
-        """Callers that come meanwhile share one probe, and none of them can cancel it."""
+    def _probe_task(self, version: str) -> asyncio.Task[None]:
+        """Callers that come meanwhile share it."""
         if version not in self._probing:
             self._probing[version] = task = asyncio.create_task(self._probe(version))
             task.add_done_callback(lambda _: self._probing.pop(version))
-        await asyncio.shield(self._probing[version])
+        return self._probing[version]
 
     async def _probe(self, version: str) -> None:
-        is_default = version == _DEFAULT_VERSION
+        is_default, changes = version == _DEFAULT_VERSION, self._changes
         try:
             cause = self._mismatch(
                 await self._probe_scores(version), self.manifest.model.activation
@@ -112,6 +117,9 @@ class SidecarModel(ServedModel):
                 if is_default:
                     self._set_silent(error.code(), cause)
                 return
+        if changes != self._changes:  # The answers may be the last model's.
+            await self._probe(version)
+            return
         self._passed[version] = cause is None
         if is_default:
             self._set_silent(None, None)

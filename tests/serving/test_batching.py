@@ -93,6 +93,30 @@ def test_a_quick_batch_runs_on_the_event_loop_and_a_slow_one_does_not(monkeypatc
     assert asyncio.run(threads()) == [False, True, True]
 
 
+def test_only_a_crowd_waits_to_be_batched(monkeypatch):
+    """Each caller turns up a few steps of the event loop after the last, as through gRPC."""
+    monkeypatch.setattr(batching, "INLINE_SECONDS", 1e6)
+    monkeypatch.setattr(batching, "PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(batching, "_BACK_TO_BACK_SECONDS", 10)
+
+    async def sizes(callers):
+        seen, door = [], asyncio.Lock()
+        batcher = Batcher(len, seen.append)
+        await batcher.submit(np.zeros(1))
+
+        async def caller():
+            for _ in range(40):
+                async with door:
+                    for _ in range(5):
+                        await asyncio.sleep(0)
+                await batcher.submit(np.zeros(1))
+
+        await asyncio.gather(*(caller() for _ in range(callers)))
+        return np.median(seen)
+
+    assert [asyncio.run(sizes(callers)) for callers in (1, 4, 32)] == [1, 1, 16]
+
+
 @asynccontextmanager
 async def gated_server(bundle, function=None, max_in_flight=1):
     settings = Settings(port=0, metrics_port=0, max_in_flight=max_in_flight)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 
 import grpc
 import numpy as np
@@ -97,6 +98,20 @@ def test_messages_may_pass_grpcs_default_size_up_to_our_limit(tmp_path):
         assert batch[:150].nbytes > 4 << 20
         logits = client.predict(batch[:150]).outputs["y"]
         np.testing.assert_allclose(logits.squeeze(), shades[:150].squeeze() / 255, atol=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an affinity mask")
+def test_a_real_one_cpu_mask_means_fewer_threads(linear):
+    def threads(cores):
+        script = "import os, sys, guard; count = lambda: len(os.listdir('/proc/self/task'));"
+        script += "import onnxruntime; before = count(); g = guard.Guard.load(sys.argv[1]);"
+        script += "print(count() - before)"
+        pinned = [program("taskset"), "-c", ",".join(map(str, cores)), sys.executable]
+        environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+        return int(succeed(*pinned, "-c", script, linear.bundle, env=environment))
+
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    assert [threads(cores[:1]), threads(cores)] == [0, min(len(cores), available_cpus()) - 1]
 
 
 @pytest.mark.parametrize(

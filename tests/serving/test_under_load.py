@@ -1,10 +1,13 @@
 """Reloading and stopping, while callers keep sending."""
 
+import asyncio
+import gc
 import json
 import shutil
 import signal
 import subprocess
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -14,6 +17,8 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from guard.bundle.folder import read_bundle
+from guard.server.lifecycle import running
+from guard.server.settings import Settings
 from support.bundles import save_bundle
 from support.graphs import random_rows
 from support.running import eventually, fetch, serving
@@ -124,3 +129,18 @@ def test_a_draining_server_is_not_ready_but_still_serves(bundle):
             assert infer(server.grpc, random_rows(2)).as_numpy("y").shape == (2, 5)
         finally:
             server.process.kill()
+
+
+def test_a_reload_frees_the_old_model_without_a_collection(bundle):
+    async def scenario():
+        async with running({"linear": bundle}, Settings(port=0, metrics_port=0)) as (_, models):
+            old = weakref.ref(models.find("linear")._predictor)
+            await models.reload()
+            await asyncio.sleep(0.1)
+            return old()
+
+    gc.disable()
+    try:
+        assert asyncio.run(scenario()) is None
+    finally:
+        gc.enable()
