@@ -11,9 +11,9 @@ from guard.tensors import Array
 FREE_COST = 1.2  # The model and the free score, in passes of the plain model.
 # Gradients are planned at this cost, or a rung above it on a ladder, whichever first covers what
 # was measured. So the same seed gives the same band, unless a timing falls right on a rung.
-_LEAST_GRADIENT_COST = 7.5
+_LEAST_GRADIENT_COST = 10
 _RUNG = 1.3
-_HEADROOM = 1.25  # For error in the timing, and in the share of live rows that the band holds.
+_HEADROOM = 1.3  # For a busier machine, and for more live rows in the band than were planned.
 _POSITIONS = 60
 _SMOOTHING = 5
 _ABOVE_ALL = float(np.finfo(np.float32).max)
