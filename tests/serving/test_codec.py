@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from tritonclient.grpc import InferResult, service_pb2
 
 from guard import GuardError
-from guard.protocol.codec import decode_tensor, encode_tensor
+from guard.protocol.codec import decode_tensor, encode_tensor, encode_typed, typed_to_raw
 from guard.protocol.messages import ModelInferRequest, ModelInferResponse
 from guard.tensors import DTYPES
 from support.running import triton_input
@@ -32,6 +32,16 @@ def test_we_read_what_tritonclient_writes(array):
     request = service_pb2.ModelInferRequest(inputs=[theirs._get_tensor()])
     ours = ModelInferRequest.FromString(request.SerializeToString()).inputs[0]
     np.testing.assert_array_equal(decode_tensor(ours, theirs._get_content()), array, strict=True)
+
+
+@given(tensors.filter(lambda array: array.dtype != np.float16))
+def test_typed_contents_turn_into_the_raw_ones_that_tritonclient_reads(array):
+    reply = ModelInferResponse()
+    encode_typed(reply.outputs, "t", array)
+    reply.raw_output_contents.append(typed_to_raw(reply.outputs[0]))
+    theirs = InferResult(service_pb2.ModelInferResponse.FromString(reply.SerializeToString()))
+    assert not theirs.get_output("t").HasField("contents")
+    np.testing.assert_array_equal(theirs.as_numpy("t"), array, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from onnx.helper import make_node
 import calibration
 from guard import Client, GuardError
 from guard.backends.cpus import available_cpus
-from support.graphs import make_model, random_rows, save
+from support.graphs import linear_model, make_model, random_rows, save
 from support.outside import program
 from support.running import GUARD, run, serving, succeed
 
@@ -83,6 +83,17 @@ def test_several_bundles_are_served_under_their_folders_names(linear, tmp_path):
         with Client(server.grpc, "other") as client:
             client.predict(random_rows(2))
         assert [server.metric("guard_predictions_total", model=m) for m in server.models] == [0, 2]
+
+
+def test_an_fp16_model_replies_raw_with_margins_in_32_bits(linear, tmp_path):
+    model = save(linear_model(linear.weight, linear.bias, dtype=np.float16), tmp_path)
+    calibration.calibrate(model, random_rows(300), eps=0.1, out=tmp_path / "b")
+    with serving(tmp_path / "b") as server, Client(server.grpc) as client:
+        verdicts = client.predict(random_rows(50) * 100)
+        assert server.metric("guard_calibration_stale") == 0
+    assert (verdicts.outputs["y"].dtype, verdicts.margin.dtype) == (np.float16, np.float32)
+    gaps = np.diff(np.sort(verdicts.outputs["y"].astype(np.float32)))[:, -1]
+    np.testing.assert_array_equal(verdicts.logit_margin, gaps)
 
 
 def test_messages_may_pass_grpcs_default_size_up_to_our_limit(tmp_path):
