@@ -50,7 +50,8 @@ PEER_mlserver := mlserver==1.7.1 'uvloop==0.21.*'
 PEER_kserve := kserve==0.21.0
 PEER_triton := nvidia-pytriton==0.7.0
 PEERS := mlserver kserve $(if $(filter Linux,$(shell uname)),triton)
-peers: $(foreach name,$(PEERS),.peers/$(name)/.installed)
+peers:
+	@$(MAKE) --silent --jobs 2 $(foreach name,$(PEERS),.peers/$(name)/.installed)
 .peers/%/.installed:
 	$(PYTHON) -m venv .peers/$*
 	.peers/$*/bin/pip install --quiet --no-compile $(PEER_$*) $$(grep ^onnxruntime= constraints.txt)

@@ -41,4 +41,7 @@ def band_start(free: Array, costly: Array, brittle: Array, share: float, recall:
 
 def band_at(free: Array, start: float, share: float) -> Band:
     low, high = np.quantile(free, [start, min(1, start + share)]).tolist()
-    return Band(low if start > 0 else 0.0, high if start + share < 1 else _ABOVE_ALL)
+    band = Band(low if start > 0 else 0.0, high if start + share < 1 else _ABOVE_ALL)
+    if band.holds(free).mean() > share + 2 / len(free):  # Many rows tie at its lower edge.
+        return Band(float(np.nextafter(np.float32(low), np.float32(np.inf))), band.high)
+    return band

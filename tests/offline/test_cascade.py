@@ -44,6 +44,12 @@ def test_the_band_goes_where_the_free_score_errs():
     assert band_at(free, 0, 1).holds(np.float32([0, 1e30])).all()
 
 
+@given(st.integers(2, 20), st.floats(0, 0.7), st.floats(0.01, 0.3))
+def test_tied_scores_do_not_widen_the_band(levels, start, share):
+    free = np.float32(np.arange(1000) % levels)
+    assert band_at(free, start, share).holds(free).mean() <= share + 0.002
+
+
 def test_the_share_of_gradients_is_as_planned_and_they_cut_false_flags(cascade):
     report = json.loads((cascade / "report.json").read_text())
     assert 0.05 < report["gradient_ratio"] < affordable_share(3, 0) + 0.05
