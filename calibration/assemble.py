@@ -123,9 +123,7 @@ def _set_rules(name: str, score: Array, margin: Array, settings: Settings) -> tu
 def _served_scores(bundle: Bundle, problem: Problem, index: Array) -> Array:
     predictor = Predictor(bundle)
     parts = np.split(index, range(_BATCH_ROWS, len(index), _BATCH_ROWS))
-    return np.concatenate(
-        [predictor.predict(problem.tensor(problem.rows(p))).margin for p in parts]
-    )
+    return np.concatenate([predictor.predict(problem.batch(p)).margin for p in parts])
 
 
 def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -137,5 +135,5 @@ def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
     preprocessing = problem.preprocessing
     low, high = preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
     noise = rng.uniform(low, high, (_PROBE_ROWS, *preprocessing.row_shape)).astype(np.float32)
-    inputs = problem.tensor(noise)
+    inputs = problem.recipe.tensor(noise)
     return to_npz({"input": inputs, "logits": problem.model.logits(inputs)})

@@ -55,9 +55,10 @@ def conclude(
     split = split_rows(margin, settings.eps, settings.scorer, needed, rng)
     held_out = split.held_out
 
-    lineup = make_lineup(work, materials, margin, split.fit, settings, rng)
+    observer = Observer(problem, materials.model)
+    lineup = _make_lineup(work, materials, observer, margin, split.fit, settings, rng)
     assembly = assemble(problem, settings, materials, lineup, held_out, margin[held_out])
-    found = _examine(work, materials, margins, held_out, lineup, assembly, reuse)
+    found = _examine(work, materials, observer, margins, held_out, lineup, assembly, reuse)
     with one_torch_thread():
         exhibits = most_brittle(problem, margin, settings)
     report = make_report(found, [exhibit.example for exhibit in exhibits], gates, settings.budget)
@@ -73,16 +74,17 @@ def conclude(
     return replace(assembly.bundle, files={**assembly.bundle.files, **records}), report
 
 
-def make_lineup(
+def _make_lineup(
     work: Work,
     materials: Materials,
+    observer: Observer,
     margin: Array,
     fit: Array,
     settings: Settings,
     rng: np.random.Generator,
 ) -> Lineup:
     """From the rows at `fit`. `margin` covers all rows."""
-    logits, observer = work.problem.logits, Observer(work.problem, materials.model)
+    logits = work.problem.logits
     if not len(fit):
         return unlearned_lineup(logits, margin, materials, settings)
     features = logits[fit, :0] if materials.features is None else observer.features(fit)
@@ -94,6 +96,7 @@ def make_lineup(
 def _examine(
     work: Work,
     materials: Materials,
+    observer: Observer,
     margins: Margins,
     held_out: Array,
     lineup: Lineup,
@@ -106,7 +109,6 @@ def _examine(
     sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
     clever = measure_by_clever(work, sampled, manifest.norm, sampling, reuse=reuse)
 
-    observer = Observer(problem, materials.model)
     scores, costs = {}, {}
     for name, candidate in lineup.candidates.items():
         in_use = name == manifest.scorer

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper
 from torch import Tensor
-from torch.nn import functional
 
 from calibration.margins.gaps import clip, lead, top_rivals
 from calibration.margins.norms import Box, Norm, quotient
@@ -74,7 +73,7 @@ class Attacker:
             logits = torch.tensor(self._problem.logits[index[part]])
             for target in top_rivals(logits, logits.argmax(1), _TARGETS).T:
                 for point in self._climb(x, target):
-                    verdicts = self._guard.predict(self._problem.tensor(point.numpy()))
+                    verdicts = self._guard.predict(self._problem.recipe.tensor(point.numpy()))
                     wrong = verdicts.prediction != logits.argmax(1).numpy()
                     flipped[part] |= wrong
                     evaded[part] |= wrong & ~verdicts.brittle
@@ -105,8 +104,7 @@ class Attacker:
         """The target's lead until it wins, and from there the free score."""
         both = self._engine.logits(x)
         features, logits = both[:, : self._features], both[:, self._features :]
-        if self._problem.classifier.single_logit:
-            logits = functional.pad(logits, (1, 0))
+        logits = self._problem.classifier.with_both_classes(logits)
         ahead = lead(logits, target)
         if self._head is None:
             return ahead

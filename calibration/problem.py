@@ -43,10 +43,9 @@ class Problem:
         rows = self.preprocessing.arrange(self.dataset.x[index])
         return rows.reshape(len(rows), -1)
 
-    def tensor(self, rows: Array) -> Array:
-        """What the model takes, for rows as `rows` gives them."""
-        batch = self.preprocessing.normalise(rows.reshape(-1, *self.preprocessing.row_shape))
-        return batch.astype(self.model.spec.input.dtype, copy=False)
+    def batch(self, index: slice | Array) -> Array:
+        """The same rows, as the model takes them."""
+        return self.recipe.tensor(self.rows(index))
 
     def class_name(self, number: int) -> str | None:
         """Folders name the classes only if there is one for each."""

@@ -3,7 +3,7 @@
 A random pilot shows how likely a row is to be robust, given its score. The rest of the attacks are
 drawn mostly where that is in doubt. The estimate is the sum of the likelihoods, corrected by the
 draws' errors, each weighted by how rarely its row is drawn. So a poor score costs precision, and
-never adds bias.
+adds no bias of note.
 
 The interval comes from betting on each draw (Waudby-Smith and Ramdas, arXiv 2010.09686). It holds
 for any score and any number of draws, where a normal interval fails once errors are rare.

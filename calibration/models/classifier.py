@@ -39,6 +39,11 @@ class Recipe:
     preprocessing: Preprocessing
     sample: Array  # A few rows to check it on, [N, features].
 
+    def tensor(self, rows: Array) -> Array:
+        """What the model takes, for rows [N, features] in data units."""
+        batch = self.preprocessing.normalise(rows.reshape(-1, *self.preprocessing.row_shape))
+        return batch.astype(self.spec.input.dtype, copy=False)
+
 
 @dataclass
 class Classifier:
@@ -54,7 +59,7 @@ class Classifier:
 
     def logits(self, x: Tensor) -> Tensor:
         (logits,) = self._in_passes(lambda rows: (self.engine.logits(x[rows]),), len(x))
-        return self._with_both_classes(logits)
+        return self.with_both_classes(logits)
 
     def gradient(
         self, x: Tensor, weights: Tensor, sharpness: Tensor | None = None
@@ -70,7 +75,7 @@ class Classifier:
         logits, gradient = self._in_passes(one_pass, len(x))
         if not gradient.sum().isfinite():
             gradient = gradient.nan_to_num(0, 0, 0)
-        return self._with_both_classes(logits), gradient
+        return self.with_both_classes(logits), gradient
 
     def relu_shifts(self, x: Tensor, moved: Tensor) -> Tensor:
         """[N, relus]: by how much each Relu's inputs differ between `x` and `moved`, on average."""
@@ -82,7 +87,7 @@ class Classifier:
 
         return self._in_passes(one_pass, len(x))[0]
 
-    def _with_both_classes(self, logits: Tensor) -> Tensor:
+    def with_both_classes(self, logits: Tensor) -> Tensor:
         return functional.pad(logits, (1, 0)) if self.single_logit else logits
 
     def _in_passes(
@@ -111,8 +116,7 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
     served = OnnxGraph(recipe.model.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
 
     def served_logits(rows: Array) -> Array:
-        batch = preprocessing.normalise(rows.reshape(-1, *shape))
-        return as_logits(served.run(batch.astype(spec.input.dtype, copy=False))[spec.logits_tensor])
+        return as_logits(served.run(recipe.tensor(rows))[spec.logits_tensor])
 
     try:
         graph = Interpreter(recipe.model, spec.input.name, spec.logits_tensor, device)

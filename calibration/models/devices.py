@@ -4,7 +4,6 @@ import torch
 
 from guard.errors import GuardError
 
-DEVICES = ("cpu", "cuda")
 # Small networks are fastest when the activations of a pass stay in the processor's cache.
 _CPU_VALUES_PER_PASS = 1 << 21
 # Float32 activations, their gradients and the softened slopes, with as much again to spare.

@@ -39,7 +39,7 @@ def verdict(report: Report) -> list[str]:
         )
     return [
         f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change of at most "
-        f"{distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
+        f"{_distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
         f"The median margin is {report.median_margin:.3g}.{accuracy}",
         f"About {report.flagged_ratio:.1%} of all inputs will be flagged, by the "
         f"{SCORER_NAMES[report.scorer]}. On {promise.rows:,} held-out rows, it flagged "
@@ -124,7 +124,7 @@ def on_margins(report: Report) -> list[str]:
     return found
 
 
-def distance(value: float) -> str:
+def _distance(value: float) -> str:
     levels = round(value * 255, 6)
     in_pixel_levels = value < 1 and round(value, 6) != value and levels == round(levels, 2)
     return f"{levels:g}/255" if in_pixel_levels else f"{value:g}"

@@ -1,20 +1,21 @@
 """What is measured on a chunk of rows. A task holds plain values, so its repr identifies it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from calibration.margins.clever import Sampling, clever
 from calibration.margins.confirm import confirmed_margins, searched_margins
-from calibration.margins.efforts import EFFORTS
-from calibration.margins.norms import NORMS
+from calibration.margins.efforts import EFFORTS, Effort
+from calibration.margins.norms import NORMS, Norm
 from calibration.margins.slopes import rival_slopes
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
 _SEARCHED_TOGETHER = 4
+_Method: TypeAlias = Callable[[Classifier, Array, Norm, Effort, int], tuple[Array, Array]]
 
 
 class Result(NamedTuple):
@@ -35,9 +36,10 @@ class Attack:
         return max(1, rows_per_pass // (3 if self.effort == "thorough" else 1))
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        margins, examples = confirmed_margins(
-            classifier, x, NORMS[self.norm], EFFORTS[self.effort], self.seed
-        )
+        return self.by(confirmed_margins, classifier, x)
+
+    def by(self, method: _Method, classifier: Classifier, x: Array) -> Result:
+        margins, examples = method(classifier, x, NORMS[self.norm], EFFORTS[self.effort], self.seed)
         return Result(margins[:, None], examples if self.examples else None)
 
 
@@ -52,11 +54,7 @@ class Search:
         return min(_SEARCHED_TOGETHER, rows_per_pass)
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        attack = self.attack
-        margins, examples = searched_margins(
-            classifier, x, NORMS[attack.norm], EFFORTS[attack.effort], attack.seed
-        )
-        return Result(margins[:, None], examples if attack.examples else None)
+        return self.attack.by(searched_margins, classifier, x)
 
 
 @dataclass(frozen=True)

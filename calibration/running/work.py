@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from calibration.models.classifier import build_classifier
-from calibration.models.devices import DEVICES, find_device
+from calibration.models.devices import find_device
 from calibration.problem import Problem
 from calibration.progress import progress_bar
 from calibration.running.cluster import connected, import_ray
@@ -17,7 +17,7 @@ from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner
 from calibration.running.on_ray import RayRunner
 from calibration.running.tasks import Runner, Task
-from guard.errors import GuardError, quote
+from guard.backends.devices import check_device
 from guard.tensors import Array
 from guard.version import __version__
 
@@ -34,8 +34,7 @@ class Place:
     ray: str | None = None
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES:
-            raise GuardError(f"--device is {quote(self.device)}; give cpu or cuda")
+        check_device(self.device)
         if self.ray in (None, "local"):
             find_device(self.device)
         if self.ray is not None:

@@ -27,7 +27,7 @@ class Materials:
 def gather_materials(problem: Problem, settings: Settings) -> Materials:
     preprocessing, spec = problem.preprocessing, problem.model.spec
     features = find_features(
-        problem.model, settings.features, problem.tensor(problem.recipe.sample)
+        problem.model, settings.features, problem.recipe.tensor(problem.recipe.sample)
     )
     model = problem.model if features is None else features.model
 

@@ -75,7 +75,7 @@ class Observer:
 
     def _batches(self, index: Array) -> Iterator[Array]:
         for start in range(0, len(index), _BATCH_ROWS):
-            yield self._problem.tensor(self._problem.rows(index[start : start + _BATCH_ROWS]))
+            yield self._problem.batch(index[start : start + _BATCH_ROWS])
 
     def _evidence(self, index: Array) -> Iterator[Evidence]:
         for batch in self._batches(index):

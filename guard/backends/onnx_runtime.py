@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from guard.backends.cpus import available_cpus
-from guard.errors import GuardError, needs_extra, one_line, quote
+from guard.backends.devices import check_device
+from guard.errors import GuardError, needs_extra, one_line
 from guard.tensors import Array
 
 # Activations grow with the rows of one run, so a large batch goes through in slices.
@@ -52,10 +53,9 @@ def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu
 
 
 def _providers(runtime: ModuleType, device: str) -> list[object]:
+    check_device(device)
     if device == "cpu":
         return [_CPU]
-    if device != "cuda":
-        raise GuardError(f"--device is {quote(device)}; give cpu or cuda")
     if _CUDA not in runtime.get_available_providers():
         raise GuardError(
             "--device is cuda, but this ONNX Runtime has no CUDA; uninstall onnxruntime and run "

@@ -42,7 +42,6 @@ class Upstream:
         ]
         if server_name is not None:
             options.append(("grpc.ssl_target_name_override", server_name))
-        self.address = address
         self._channel = (
             grpc.aio.insecure_channel(address, options)
             if tls is None
@@ -62,10 +61,12 @@ class Upstream:
             reply: bytes = await call
         except grpc.aio.AioRpcError as error:
             if relay:
-                await _relay(context, error.initial_metadata(), error.trailing_metadata())
+                await relay_headers(context, error.initial_metadata(), error.trailing_metadata())
             raise
         if relay:
-            await _relay(context, await call.initial_metadata(), await call.trailing_metadata())
+            await relay_headers(
+                context, await call.initial_metadata(), await call.trailing_metadata()
+            )
         return reply
 
     def open_stream(self, method: str, payloads: AsyncIterator[bytes], context: Any) -> Any:
@@ -86,18 +87,21 @@ class Upstream:
         await self._channel.close()
 
 
-def end_to_end(headers: Iterable[tuple[str, str | bytes]] | None) -> Headers:
+def _end_to_end(headers: Iterable[tuple[str, str | bytes]] | None) -> Headers:
     return tuple((key, value) for key, value in headers or () if key not in _HOP_HEADERS)
 
 
 def _call_options(context: Any) -> dict[str, Any]:
-    return {"timeout": seconds_left(context), "metadata": end_to_end(context.invocation_metadata())}
+    return {
+        "timeout": seconds_left(context),
+        "metadata": _end_to_end(context.invocation_metadata()),
+    }
 
 
-async def _relay(context: Any, initial: Any, trailing: Any) -> None:
-    if headers := end_to_end(initial):
+async def relay_headers(context: Any, initial: Any = None, trailing: Any = None) -> None:
+    if headers := _end_to_end(initial):
         await context.send_initial_metadata(headers)
-    if trailers := end_to_end(trailing):
+    if trailers := _end_to_end(trailing):
         context.set_trailing_metadata(trailers)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from guard.backends.devices import DEVICES
 from guard.errors import quote
 from guard.parsing import parse_number
 
@@ -80,7 +81,7 @@ def measuring_options(command: _Command) -> _Command:
         click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N"),
         click.option(
             "--device",
-            type=click.Choice(["cpu", "cuda"]),
+            type=click.Choice(DEVICES),
             default="cpu",
             help="Where gradients are computed.",
         ),

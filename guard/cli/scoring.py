@@ -8,6 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
+from guard.backends.devices import DEVICES
 from guard.cli.options import PATH, json_option, limit_option, number, out_option
 from guard.client import Client
 from guard.predictor import Guard
@@ -26,7 +27,7 @@ _eps_option = click.option(
 @click.argument("data", type=PATH)
 @out_option("OUT", _OUT_HELP, required=False)
 @_eps_option
-@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
+@click.option("--device", type=click.Choice(DEVICES), default="cpu")
 @limit_option
 @json_option
 def score(bundle: Path, device: str, **job: Any) -> None:

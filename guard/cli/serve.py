@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from guard.backends.devices import DEVICES
 from guard.cli.options import PATH
 from guard.errors import GuardError, quote
 from guard.server import lifecycle
@@ -38,7 +39,7 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     default=4096,
     help="Requests past this many are refused at once.",
 )
-@_option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="For the model.")
+@_option("--device", type=click.Choice(DEVICES), default="cpu", help="For the model.")
 @_option("--watch", is_flag=True, help="Reload a bundle when it changes, as SIGHUP does.")
 @_option("--probe-seconds", type=click.FloatRange(0.01, 1e6), default=30, help="Between probes.")
 @_option(

@@ -5,6 +5,8 @@ Everything here is used from the event loop only, so it needs no lock.
 
 import asyncio
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 from guard.errors import OverloadedError, StoppingError
@@ -71,6 +73,16 @@ class Pace:
         self._busy_seconds = self._finished_rows = 0.0  # Both fade with busy time.
         self._unloaded = self._lately = 0.0  # A reply's time: with no queue, and of late.
         self._wary_until = 0.0
+
+    @contextmanager
+    def admitting(self, rows: int, seconds_left: float | None) -> Iterator[None]:
+        """Around the wait for a reply. The rows count as answered unless it raises."""
+        ticket, answered = self.enter(rows, seconds_left), False
+        try:
+            yield
+            answered = True
+        finally:
+            self.leave(rows, ticket, answered)
 
     def enter(self, rows: int, seconds_left: float | None) -> tuple[float, bool]:
         """A ticket for `leave`. An idle model takes anything, so the estimates always recover."""

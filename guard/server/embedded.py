@@ -44,16 +44,13 @@ class EmbeddedModel(ServedModel):
     async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
         check_version(self.name, request.model_version)
         batch, outputs, eps = read_request(request, self.manifest.model)
-        rules, rows, answered = self._predictor.rules, len(batch), False
+        rules, rows = self._predictor.rules, len(batch)
         rule = rules.at(eps)
-        ticket = self._pace.enter(rows, seconds_left(context))
-        try:
+        with self._pace.admitting(rows, seconds_left(context)):
             (verdicts, raw), start = await self._batcher.submit(batch)
-            answered = True
-        finally:
-            self._pace.leave(rows, ticket, answered)
         if rule is not rules.calibrated:
-            raw = _Scored.of(rule.applied_to(verdicts)).raw
+            own = {name: array[start : start + rows] for name, array in verdicts.tensors().items()}
+            raw, start = _Scored.of(rule.applied_to(Verdicts.from_tensors(own))).raw, 0
         return self._replies.write(request.id, outputs, raw, start, rows)
 
     async def check(self) -> None:

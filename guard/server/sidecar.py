@@ -60,15 +60,11 @@ class SidecarModel(ServedModel):
     async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
         model, version, rules = self.manifest.model, request.model_version, self._judge.rules
         forwarded = prepare_request(request, payload, model)
-        rule, rows, answered = rules.at(forwarded.eps), forwarded.rows, False
-        ticket = self._pace.enter(rows, seconds_left(context))
-        try:
+        rule, rows = rules.at(forwarded.eps), forwarded.rows
+        with self._pace.admitting(rows, seconds_left(context)):
             reply = _parse(
                 await self._upstream.forward(MODEL_INFER, forwarded.payload, context, unary)
             )
-            answered = True
-        finally:
-            self._pace.leave(rows, ticket, answered)
 
         logits = recover_logits(read_scores(reply, model.scores_output, rows), model.activation)
         if version not in self._passed and len(self._passed) < _MAX_VERSIONS:

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from guard.backends.upstream import Upstream, end_to_end
+from guard.backends.upstream import Upstream, relay_headers
 from guard.errors import GuardError, StoppingError, quote
 from guard.protocol.messages import MODEL_STREAM_INFER, ModelInferRequest, ModelStreamInferResponse
 from guard.server.failures import details, fail, parse, status_code
@@ -23,7 +23,7 @@ _FINAL = ModelStreamInferResponse(
 class Streams:
     def __init__(self, inference: Inference, models: Models, upstream: Upstream | None) -> None:
         self._inference, self._models, self._upstream = inference, models, upstream
-        self._readers: set[asyncio.Task[None]] = set()
+        self._readers: set[asyncio.Task[bytes | None]] = set()
         self._closed = False
 
     def close(self) -> None:
@@ -43,16 +43,16 @@ class Streams:
     async def _serve(self, context: Any) -> None:
         replies: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
         room = asyncio.Semaphore(MAX_AHEAD)
-        others: list[bytes] = []
 
-        async def read() -> None:
+        async def read() -> bytes | None:
+            """To the end, or if the stream opens with another model, only that request."""
             first = True
             while await room.acquire() and (payload := await context.read()) is not grpc.aio.EOF:
                 if first and self._upstream is not None and not self._is_guarded(payload):
-                    others.append(payload)
-                    return
+                    return bytes(payload)
                 first = False
                 replies.put_nowait(asyncio.create_task(self._answer(payload, context)))
+            return None
 
         reader = asyncio.create_task(read())
         reader.add_done_callback(lambda _: replies.put_nowait(None))
@@ -69,9 +69,8 @@ class Streams:
                     reply.cancel()
         if reader.cancelled():
             raise StoppingError
-        reader.result()
-        if others and self._upstream is not None:
-            await self._pass_through(self._upstream, others[0], context)
+        if (other := reader.result()) is not None and self._upstream is not None:
+            await self._pass_through(self._upstream, other, context)
 
     async def _answer(self, payload: bytes, context: Any) -> bytes:
         message = ModelStreamInferResponse()
@@ -105,13 +104,12 @@ class Streams:
 
         call = upstream.open_stream(MODEL_STREAM_INFER, payloads(), context)
         try:
-            if headers := end_to_end(await call.initial_metadata()):
-                await context.send_initial_metadata(headers)
+            await relay_headers(context, initial=await call.initial_metadata())
             async for reply in call:
                 await context.write(reply)
-            context.set_trailing_metadata(end_to_end(await call.trailing_metadata()))
+            await relay_headers(context, trailing=await call.trailing_metadata())
         except grpc.aio.AioRpcError as error:
-            context.set_trailing_metadata(end_to_end(error.trailing_metadata()))
+            await relay_headers(context, trailing=error.trailing_metadata())
             raise
         finally:
             call.cancel()

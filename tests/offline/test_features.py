@@ -15,7 +15,7 @@ from support.outside import shared
 def features(model, x, choice="auto"):
     """The tensor's name, and its values."""
     problem = load_problem(model, x)
-    batch = problem.tensor(problem.rows(slice(None)))
+    batch = problem.batch(slice(None))
     found = find_features(problem.model, choice, batch)
     return found and (found.tensor, found.model.runtime.run(batch)["guard_features"])
 
