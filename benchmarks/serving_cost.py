@@ -57,7 +57,7 @@ def main(folder: Path) -> int:
         servers = {
             kind: start(kind, small) for kind in ("guard", "plain", "kserve", "mlserver", "triton")
         }
-        servers |= {f"{kind} streams": servers[kind] for kind in ("guard", "triton")}
+        servers["guard streams"] = servers["guard"]  # Not Triton's: this build can crash on them.
         runs = in_turns(servers, request_for(small), CALLERS, 3200)
         met = [
             within(runs, "guard", "kserve", 0.8),
