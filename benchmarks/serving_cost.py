@@ -58,12 +58,14 @@ def main(folder: Path) -> int:
             kind: start(kind, small) for kind in ("guard", "plain", "kserve", "mlserver", "triton")
         }
         servers["guard streams"] = servers["guard"]  # Not Triton's: this build can crash on them.
+        servers["guard capturing"] = start("guard", small, "--capture", str(folder / "capture"))
         runs = in_turns(servers, request_for(small), CALLERS, 3200)
         met = [
             within(runs, "guard", "kserve", 0.8),
             within(runs, "guard", "mlserver", 0.5),
             within(runs, "guard", "plain", 1.05),
             within(runs, "guard", "triton"),
+            within(runs, "guard capturing", "guard"),
             within(runs, "guard streams", "kserve", 0.25),
         ]
 

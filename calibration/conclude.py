@@ -12,7 +12,7 @@ from calibration.evaluate import is_brittle
 from calibration.evasion import Attacker
 from calibration.margins.clever import Sampling
 from calibration.margins.norms import NORMS
-from calibration.measure import Margins, measure_by_clever
+from calibration.measure import CLEVER, MARGINS, Margins, measure_by_clever
 from calibration.report.examples import most_brittle
 from calibration.report.figures import Report, make_report
 from calibration.report.findings import Findings
@@ -28,13 +28,12 @@ from calibration.settings import Settings
 from calibration.split import split_rows
 from calibration.threshold import brittle_rows_needed
 from guard.bundle.folder import RULES, Bundle
+from guard.bundle.held_out import HELD_OUT
 from guard.predictor import Predictor
 from guard.rules import supported_range
 from guard.scorers import ScorerGraphs
 from guard.tensors import Array
 
-MARGINS = "margins.npz"
-CLEVER = "clever.npz"
 # Only a cross-check, so CLEVER gets few rows and a fifth of its usual samples.
 _CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
@@ -63,11 +62,17 @@ def conclude(
         exhibits = most_brittle(problem, margin, settings)
     report = make_report(found, [exhibit.example for exhibit in exhibits], gates, settings.budget)
 
-    served = {"row": held_out, "margin": margin[held_out], "score": assembly.score}
+    served = {
+        "row": held_out,
+        "prediction": problem.prediction[held_out],
+        "margin": margin[held_out],
+        "score": assembly.score,
+        "logits_only_score": assembly.logits_only_score,
+    }
     records = {
         MARGINS: table_npz(margins.columns, margins.header),
         CLEVER: table_npz({**found.clever.columns, "row": found.clever_rows}, found.clever.header),
-        "held_out.npz": table_npz(served, header("held-out")),
+        HELD_OUT: table_npz(served, header("held-out")),
         "report.json": f"{report.to_json()}\n".encode(),
         "report.html": page(report, exhibits, problem).encode(),
     }

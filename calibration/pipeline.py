@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from calibration.conclude import CLEVER, MARGINS, conclude
+from calibration.conclude import conclude
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
 from calibration.data.units import BoundsChoice, Numbers
 from calibration.gates import check_limits
-from calibration.measure import measure_by_attack
+from calibration.measure import CLEVER, MARGINS, measure_by_attack
 from calibration.problem import ModelSource, doubts, load_problem
 from calibration.report.figures import Report
 from calibration.report.text import summary
@@ -48,8 +48,8 @@ def calibrate(
     eps: float,
     out: str | os.PathLike[str] | None = None,
     norm: str = "linf",
-    mean: Numbers = 0.0,
-    std: Numbers = 1.0,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
     bounds: BoundsChoice = "auto",
     recall: float = 0.95,
     confidence: float = 0.95,

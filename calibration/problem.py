@@ -15,6 +15,8 @@ from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.classifier import Classifier, Recipe, build_classifier
 from calibration.models.onnx_file import describe, read_onnx
 from calibration.models.torch_module import export_module
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.folder import MODEL, Bundle
 from guard.errors import GuardError
 from guard.preprocessing import Preprocessing, to_data_units
 from guard.tensors import Array, first_non_finite_row
@@ -67,8 +69,8 @@ def load_problem(
     model: ModelSource,
     data: DataSource,
     *,
-    mean: Numbers = 0.0,
-    std: Numbers = 1.0,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
     bounds: BoundsChoice = "auto",
     limit: int | None = None,
 ) -> Problem:
@@ -85,8 +87,20 @@ def load_problem(
         )
     preprocessing = choose_preprocessing(dataset, file.declared_row_shape, mean, std, bounds)
 
+    batched = make_batched(file, preprocessing.normalise(_sample(dataset, preprocessing)))
+    return _problem(batched, dataset, preprocessing)
+
+
+def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
+    """The model that a bundle serves, on other data."""
+    spec, graph = bundle.manifest.model, bundle.files[MODEL]
+    runtime = OnnxGraph(graph, fixed_batch=spec.fixed_batch)
+    batched = BatchedModel(onnx.load_model_from_string(graph), spec, runtime)
+    return _problem(batched, dataset, bundle.manifest.preprocessing)
+
+
+def _problem(batched: BatchedModel, dataset: Dataset, preprocessing: Preprocessing) -> Problem:
     sample = _sample(dataset, preprocessing)
-    batched = make_batched(file, preprocessing.normalise(sample))
     recipe = Recipe(batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1))
     classifier = build_classifier(recipe)
     logits = np.concatenate([batched.logits(preprocessing.prepare(x)) for x in dataset.chunks()])

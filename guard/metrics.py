@@ -1,11 +1,13 @@
-"""What the server tells Prometheus. docs/serving.md lists each series.
+"""What the server tells Prometheus. docs/operating.md lists each series.
 
 The counts are plain numbers that a scrape reads. The client library's own take a lock and a label
 lookup for each row, which costs more than scoring it.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -14,11 +16,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from guard.bundle.held_out import Baseline
 from guard.bundle.manifest import Manifest
 from guard.verdicts import Verdicts
 
 # A name that a caller made up never becomes a label, which would let callers create series.
 UNKNOWN_MODEL = "(unknown)"
+MAX_CLASS_LABELS = 50
+_OTHER_CLASSES = "other"
 
 _CODES = (
     *("OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "CANCELLED", "INTERNAL"),
@@ -43,6 +48,33 @@ class _Histogram:
         family.add_metric([model], buckets, self._sum)
 
 
+@dataclass(frozen=True)
+class Calibrated:
+    """The bundle in use. For a sidecar, `manifest` is that of the scorer that reads only logits."""
+
+    calibration_id: str
+    manifest: Manifest
+    margins: _Histogram | None  # Of the held-out rows.
+    classes: list[int]  # Those with series of their own: the most frequent in calibration.
+
+    @classmethod
+    def of(cls, calibration_id: str, manifest: Manifest, baseline: Baseline) -> "Calibrated":
+        margins = None
+        if baseline.score is not None:
+            margins = _Histogram(_MARGIN_BUCKETS)
+            for score in baseline.score.tolist():
+                margins.observe(score / manifest.eps)
+        seen = Counter([] if baseline.prediction is None else baseline.prediction.tolist())
+        classes = sorted(range(manifest.model.classes), key=lambda number: -seen[number])
+        return cls(calibration_id, manifest, margins, sorted(classes[:MAX_CLASS_LABELS]))
+
+    @property
+    def labels(self) -> list[str]:
+        manifest, promise = self.manifest, self.manifest.guarantee
+        labels = [self.calibration_id, manifest.norm, f"{manifest.eps:g}", manifest.scorer]
+        return [*labels, f"{promise.recall:g}", f"{promise.confidence:g}"]
+
+
 class ModelMetrics:
     """One model's, through all its reloads. Written from the event loop only.
 
@@ -52,25 +84,26 @@ class ModelMetrics:
     def __init__(self) -> None:
         self.rows = self.brittle_rows = 0
         self.margins, self.durations = _Histogram(_MARGIN_BUCKETS), _Histogram(_DURATION_BUCKETS)
+        # Each holds two counts: the rows that were not flagged, and those that were.
+        self.classes: dict[int, list[int]] = {}
+        self.other_classes = [0, 0]
         self.requests = dict.fromkeys(_CODES, 0)
         self.reloads = {"loaded": 0, "refused": 0}
         self.is_stale: Callable[[], bool] = bool
-        self.calibration: tuple[list[str], float] | None = None
+        self.calibrated: Calibrated | None = None
 
-    def describe(
-        self, calibration_id: str, manifest: Manifest, is_stale: Callable[[], bool]
-    ) -> None:
-        self.is_stale = is_stale
-        promise = manifest.guarantee
-        labels = [calibration_id, manifest.norm, f"{manifest.eps:g}", manifest.scorer]
-        labels += [f"{promise.recall:g}", f"{promise.confidence:g}"]
-        self.calibration = labels, manifest.expected_brittle_ratio
+    def describe(self, calibrated: Calibrated, is_stale: Callable[[], bool]) -> None:
+        self.classes = {number: self.classes.get(number, [0, 0]) for number in calibrated.classes}
+        self.calibrated, self.is_stale = calibrated, is_stale
 
     def count_rows(self, verdicts: Verdicts, eps: float) -> None:
-        self.rows += len(verdicts)
-        self.brittle_rows += int(np.count_nonzero(verdicts.brittle))
+        flags = verdicts.brittle.tolist()
+        self.rows += len(flags)
+        self.brittle_rows += sum(flags)
         for margin in verdicts.margin.tolist():
             self.margins.observe(margin / eps)
+        for number, flag in zip(verdicts.prediction.tolist(), flags, strict=True):
+            self.classes.get(number, self.other_classes)[flag] += 1
 
     def count_request(self, code: str, seconds: float) -> None:
         self.requests[code] = self.requests.get(code, 0) + 1
@@ -83,16 +116,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
+        yield from self._of_rows()
         yield from self._of_calibrations()
 
     def _of_requests(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "guard_requests", "Inference requests, by gRPC status code.", labels=["model", "code"]
-        )
-        durations = HistogramMetricFamily(
+        requests = _counter("guard_requests", "Inference requests, by gRPC status code.", "code")
+        durations = _histogram(
             "guard_request_duration_seconds",
             "From an inference request's arrival in the handler to its reply.",
-            labels=["model"],
         )
         for name, model in self.models.items():
             model.durations.add_to(durations, name)
@@ -100,32 +131,64 @@ class Metrics(Collector):
                 requests.add_metric([name, code], count)
         yield from (requests, durations)
 
-    def _of_calibrations(self) -> Iterator[Metric]:
-        def counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(name, text, labels=["model", *labels])
-
-        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(name, text, labels=["model", *labels])
-
-        rows = counter("guard_predictions", "Rows scored.")
-        brittle = counter("guard_brittle_predictions", "Rows flagged as brittle.")
-        reloads = counter("guard_reloads", "Attempts to reload the bundle.", "outcome")
-        expected = gauge("guard_expected_brittle_ratio", "The share flagged in calibration.")
-        stale = gauge("guard_calibration_stale", "1 while the model fails the bundle's probes.")
-        info = gauge("guard_calibration_info", "Always 1; the calibration in use.", *_INFO_LABELS)
-        margins = HistogramMetricFamily(
-            "guard_margin_eps", "Each row's estimated margin, divided by eps.", labels=["model"]
+    def _of_rows(self) -> Iterator[Metric]:
+        rows = _counter("guard_predictions", "Rows scored.")
+        brittle = _counter("guard_brittle_predictions", "Rows flagged as brittle.")
+        class_rows = _counter("guard_class_predictions", "Rows scored, by class.", "class")
+        class_brittle = _counter(
+            "guard_class_brittle_predictions", "Rows flagged as brittle, by class.", "class"
         )
-        for name, model in self.models.items():
-            if model.calibration is None:
-                continue
-            labels, expected_ratio = model.calibration
+        margins = _histogram("guard_margin_eps", "Each row's estimated margin, divided by eps.")
+        for name, model, calibrated in self._loaded():
             rows.add_metric([name], model.rows)
             brittle.add_metric([name], model.brittle_rows)
-            expected.add_metric([name], expected_ratio)
-            stale.add_metric([name], model.is_stale())
-            info.add_metric([name, *labels], 1)
             model.margins.add_to(margins, name)
+            by_label = {str(number): counts for number, counts in model.classes.items()}
+            if calibrated.manifest.model.classes > MAX_CLASS_LABELS:
+                by_label[_OTHER_CLASSES] = model.other_classes
+            for label, (passed, flagged) in by_label.items():
+                class_rows.add_metric([name, label], passed + flagged)
+                class_brittle.add_metric([name, label], flagged)
+        yield from (rows, brittle, class_rows, class_brittle, margins)
+
+    def _of_calibrations(self) -> Iterator[Metric]:
+        reloads = _counter("guard_reloads", "Attempts to reload the bundle.", "outcome")
+        info = _gauge("guard_calibration_info", "Always 1; the calibration in use.", *_INFO_LABELS)
+        eps = _gauge("guard_eps", "The calibrated eps, in data units.")
+        threshold = _gauge("guard_threshold", "The highest estimated margin that is flagged.")
+        expected = _gauge("guard_expected_brittle_ratio", "The share flagged in calibration.")
+        rows = _gauge("guard_calibration_rows", "The held-out rows behind that share.")
+        stale = _gauge("guard_calibration_stale", "1 while the model fails the bundle's probes.")
+        margins = _histogram(
+            "guard_calibration_margin_eps", "Each held-out row's estimated margin, divided by eps."
+        )
+        for name, model, calibrated in self._loaded():
+            manifest = calibrated.manifest
+            info.add_metric([name, *calibrated.labels], 1)
+            eps.add_metric([name], manifest.eps)
+            threshold.add_metric([name], manifest.threshold)
+            expected.add_metric([name], manifest.expected_brittle_ratio)
+            rows.add_metric([name], manifest.guarantee.rows)
+            stale.add_metric([name], model.is_stale())
+            if calibrated.margins is not None:
+                calibrated.margins.add_to(margins, name)
             for outcome, count in model.reloads.items():
                 reloads.add_metric([name, outcome], count)
-        yield from (rows, brittle, reloads, expected, stale, info, margins)
+        yield from (reloads, info, eps, threshold, expected, rows, stale, margins)
+
+    def _loaded(self) -> Iterator[tuple[str, ModelMetrics, Calibrated]]:
+        for name, model in self.models.items():
+            if (calibrated := model.calibrated) is not None:
+                yield name, model, calibrated
+
+
+def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(name, text, labels=["model", *labels])
+
+
+def _gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(name, text, labels=["model", *labels])
+
+
+def _histogram(name: str, text: str) -> HistogramMetricFamily:
+    return HistogramMetricFamily(name, text, labels=["model"])

@@ -54,6 +54,12 @@ class Preprocessing:
             normalised: Array = (rows - self.broadcast(self.mean)) / self.broadcast(self.std)
         return normalised
 
+    def denormalise(self, batch: Array) -> Array:
+        """What the model receives, to float32 in data units."""
+        with np.errstate(all="ignore"):
+            rows: Array = batch * self.broadcast(self.std) + self.broadcast(self.mean)
+            return rows.astype(np.float32, copy=False)
+
     def prepare(self, data: Any) -> Array:
         """Rows as they are stored, to what the model receives."""
         array = np.asarray(data)

@@ -7,8 +7,10 @@ from hypothesis import settings
 
 import calibration
 from guard.cli import main
+from support.docs import commands
 from support.graphs import linear_model, random_linear, random_rows, relu_model, save
-from support.running import serving
+from support.outside import shared
+from support.running import GUARD, serving, succeed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,6 +50,16 @@ def cascade(tmp_path_factory):
     options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
     calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
     return out
+
+
+@pytest.fixture(scope="session")
+def resnet_folder(tmp_path_factory):
+    """The folder in which the README's `guard calibrate` wrote the bundle resnet."""
+    folder = tmp_path_factory.mktemp("readme")
+    (folder / "resnet.onnx").symlink_to(shared("models/resnet_2b.onnx"))
+    (folder / "cifar10.npz").symlink_to(shared("data/cifar10_test.npz"))
+    succeed(*GUARD, *commands("README.md", "guard calibrate")[0][1:], cwd=folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -2,32 +2,26 @@
 
 import base64
 import json
-import shlex
 
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from support.docs import code_blocks
+from support.docs import code_blocks, commands
 from support.graphs import run_onnx
 from support.outside import RESNET, program, shared
-from support.running import GUARD, serving, succeed, triton_input
+from support.running import serving, succeed, triton_input
 
 EPS = 2 / 255
 
 
 @pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
-    """The folder in which the README's `guard calibrate` ran, and its `guard serve`, running."""
-    folder = tmp_path_factory.mktemp("readme")
-    (folder / "resnet.onnx").symlink_to(shared("models/resnet_2b.onnx"))
-    (folder / "cifar10.npz").symlink_to(shared("data/cifar10_test.npz"))
-    (block,) = (b for b in code_blocks("README.md", "sh") if "guard calibrate" in b)
-    calibrate, serve = map(shlex.split, block.replace("\\\n", " ").splitlines())
-    succeed(*GUARD, *calibrate[1:], cwd=folder)
+def resnet(resnet_folder):
+    """That folder, and the README's `guard serve`, running in it."""
+    _, serve = commands("README.md", "guard calibrate")
     assert serve[:2] == ["guard", "serve"]
-    with serving(*serve[2:], cwd=folder) as server:
-        yield folder, server
+    with serving(*serve[2:], cwd=resnet_folder) as server:
+        yield resnet_folder, server
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from calibration.data.captures import is_capture, read_capture
 from calibration.data.images import Names, read_folder
 from calibration.data.numpy_files import read_arrays
 from calibration.data.stored import StoredRows
+from guard.capture.layout import Header
 from guard.errors import GuardError, one_line
 from guard.preprocessing import finite_range, to_data_units
 from guard.tensors import Array
@@ -28,6 +30,7 @@ class Dataset:
     low: float
     high: float
     names: Names | None = None
+    capture: Header | None = None
 
     def __len__(self) -> int:
         return len(self.x)
@@ -40,13 +43,16 @@ def load_dataset(source: DataSource, limit: int | None = None) -> Dataset:
     """The first `limit` rows, all of them finite."""
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
+    capture = None
+    if isinstance(source, str | os.PathLike) and is_capture(Path(source)):
+        source, capture = read_capture(Path(source))
     x, y, names = _arrays(source)
     labels = None if y is None else _class_numbers(y, len(x))[:limit]
     x, low, high, start = x.first(limit), math.inf, -math.inf, 0
     for chunk in x.chunks():
         least, greatest = finite_range(to_data_units(chunk), first_row=start)
         low, high, start = min(low, least), max(high, greatest), start + len(chunk)
-    return Dataset(x, labels, low, high, names)
+    return Dataset(x, labels, low, high, names, capture)
 
 
 def _arrays(source: DataSource) -> tuple[StoredRows, Array | None, Names | None]:

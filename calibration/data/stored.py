@@ -39,6 +39,11 @@ class StoredRows:
     def first(self, rows: int | None) -> Self:
         return replace(self, shape=(min(len(self), rows or len(self)), *self.shape[1:]))
 
+    def take(self, index: Array) -> Self:
+        """The rows at `index`, still unread."""
+        shape = (len(index), *self.shape[1:])
+        return replace(self, shape=shape, read=lambda some: self.read(index[some]))
+
     def chunks(self) -> Iterator[Array]:
         """All rows, in pieces small enough to convert or to send."""
         step = min(_CHUNK_ROWS, max(1, _CHUNK_VALUES // math.prod(self.shape[1:])))

@@ -17,13 +17,18 @@ BoundsChoice: TypeAlias = Bounds | Literal["auto"] | None
 def choose_preprocessing(
     dataset: Dataset,
     model_shape: Sequence[int | None],
-    mean: Numbers,
-    std: Numbers,
+    mean: Numbers | None,
+    std: Numbers | None,
     bounds: BoundsChoice,
 ) -> Preprocessing:
     data_shape = dataset.x.shape[1:]
     row_shape, _ = match_layout(data_shape, model_shape)
-    means, stds = _finite("--mean", mean), _finite("--std", std)
+    if dataset.capture is not None:  # It knows how it was served.
+        served = dataset.capture.preprocessing
+        mean, std = served.mean if mean is None else mean, served.std if std is None else std
+        bounds = served.bounds if isinstance(bounds, str) and bounds == "auto" else bounds
+    means = _finite("--mean", 0 if mean is None else mean)
+    stds = _finite("--std", 1 if std is None else std)
     if min(stds) <= 0:
         raise GuardError(f"--std holds {min(stds):g}; give positive numbers")
     if len(row_shape) == 1:

@@ -77,6 +77,13 @@ class Work:
         """Of the rows at `index`, those with the lowest digests: random, yet the same each run."""
         return np.array(sorted(index, key=self.digests.__getitem__)[:count], int)
 
+    def distinct(self) -> Array:
+        """The number of each row that repeats no earlier one."""
+        first: dict[bytes, int] = {}
+        for number, digest in enumerate(self.digests):
+            first.setdefault(digest, number)
+        return np.fromiter(first.values(), int)
+
     def _digests(self, index: Array) -> list[bytes]:
         return [self.digests[number] for number in index]
 

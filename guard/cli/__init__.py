@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import click
 
+from guard.cli.audit import audit
 from guard.cli.calibrate import calibrate
 from guard.cli.demo import demo
 from guard.cli.margins import margins
@@ -21,7 +22,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[demo, calibrate, margins, robust_accuracy, score, serve, predict],
+    commands=[demo, calibrate, margins, robust_accuracy, score, serve, predict, audit],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="margin-guard")

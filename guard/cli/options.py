@@ -13,6 +13,7 @@ from guard.parsing import parse_number
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
+EFFORTS = click.Choice(["fast", "standard", "thorough"])
 
 
 def number(text: str) -> float:
@@ -50,6 +51,16 @@ def out_option(
     )
 
 
+def place_options(command: _Command) -> _Command:
+    device = click.option(
+        "--device", type=click.Choice(DEVICES), default="cpu", help="Where gradients are computed."
+    )
+    ray = click.option(
+        "--ray", metavar="local|ADDRESS", help="Start Ray on this machine, or join a cluster."
+    )
+    return device(ray(command))
+
+
 def measuring_options(command: _Command) -> _Command:
     """The arguments and options of every command that attacks."""
     decorators = [
@@ -59,11 +70,11 @@ def measuring_options(command: _Command) -> _Command:
         click.option(
             "--mean",
             type=numbers,
-            default="0",
             metavar="M[,M...]",
-            help="The model receives (data - mean) / std. One value, or one for each channel.",
+            help="The model receives (data - mean) / std. One value, or one for each channel.  "
+            "[default: 0]",
         ),
-        click.option("--std", type=numbers, default="1", metavar="S[,S...]", help="See --mean."),
+        click.option("--std", type=numbers, metavar="S[,S...]", help="See --mean.  [default: 1]"),
         click.option(
             "--bounds",
             type=bounds,
@@ -73,21 +84,13 @@ def measuring_options(command: _Command) -> _Command:
         ),
         click.option(
             "--effort",
-            type=click.Choice(["fast", "standard", "thorough"]),
+            type=EFFORTS,
             default="standard",
             help="How hard the attack searches.",
         ),
         limit_option,
         click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N"),
-        click.option(
-            "--device",
-            type=click.Choice(DEVICES),
-            default="cpu",
-            help="Where gradients are computed.",
-        ),
-        click.option(
-            "--ray", metavar="local|ADDRESS", help="Start Ray on this machine, or join a cluster."
-        ),
+        place_options,
         json_option,
     ]
     for decorator in reversed(decorators):

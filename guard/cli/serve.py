@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from guard.backends.devices import DEVICES
+from guard.capture.recorder import CaptureSettings
 from guard.cli.options import PATH
 from guard.errors import GuardError, quote
 from guard.server import lifecycle
@@ -54,6 +55,14 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     default=0,
     help="After SIGTERM, report not ready but keep serving for this long.",
 )
+@_option("--capture", type=PATH, metavar="DIR", help="Keep a sample of live inputs, for audits.")
+@_option(
+    "--capture-rows",
+    type=click.IntRange(1, 100_000),
+    default=4000,
+    help="The most that it keeps of a day, for each model.",
+)
+@_option("--capture-mb", type=click.IntRange(1, 16_384), default=1024, help="In MiB, all of DIR.")
 @_option("--tls-cert", type=PATH, help="Serve gRPC over TLS, with this PEM certificate.")
 @_option("--tls-key", type=PATH, help="Its key.")
 @_option("--tls-client-ca", type=PATH, help="Require clients' certificates from this authority.")
@@ -83,8 +92,10 @@ def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: A
             )
 
     files = [flags.pop(f"tls_{part}") for part in ("client_ca", "cert", "key")]
-    upstream = _upstream(flags)
-    settings = Settings(tls=Tls(*files) if any(files) else None, upstream=upstream, **flags)
+    tls, upstream = Tls(*files) if any(files) else None, _upstream(flags)
+    folder, rows, megabytes = (flags.pop(k) for k in ("capture", "capture_rows", "capture_mb"))
+    capture = None if folder is None else CaptureSettings(folder, rows, megabytes)
+    settings = Settings(tls=tls, upstream=upstream, capture=capture, **flags)
     lifecycle.serve(paths, settings, announce)
 
 

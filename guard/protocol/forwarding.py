@@ -17,7 +17,7 @@ _OURS = [spec.name for spec in GUARD_OUTPUTS]
 @dataclass(frozen=True)
 class Forwarded:
     payload: bytes  # For the upstream.
-    rows: int
+    batch: Array  # The calibrated input.
     eps: float | None
     outputs: list[str]  # Those that the caller named.
     raw: bool  # How the caller sent its tensors.
@@ -32,7 +32,7 @@ def prepare_request(request: Message, payload: bytes, model: ModelSpec) -> Forwa
     if raw and len(raw) != len(names):
         raise GuardError(f"expected {len(names)} entries in raw_input_contents, got {len(raw)}")
     place = names.index(model.input.name)
-    rows = len(read_tensor(request.inputs[place], raw[place] if raw else None, model.input))
+    batch = read_tensor(request.inputs[place], raw[place] if raw else None, model.input)
 
     eps, wanted = read_eps(request), [output.name for output in request.outputs]
     ours = [name for name in wanted if name.startswith(PREFIX)]
@@ -46,7 +46,7 @@ def prepare_request(request: Message, payload: bytes, model: ModelSpec) -> Forwa
         if lacks_scores:
             request.outputs.add(name=model.scores_output)
         payload = request.SerializeToString()
-    return Forwarded(payload, rows, eps, list(dict.fromkeys(wanted)), bool(raw))
+    return Forwarded(payload, batch, eps, list(dict.fromkeys(wanted)), bool(raw))
 
 
 def read_scores(reply: Message, name: str, rows: int) -> Array:

@@ -64,6 +64,8 @@ class EmbeddedModel(ServedModel):
 
     def _score(self, batch: Array) -> _Scored:
         verdicts = self._predictor.predict(batch)
+        if self.capture is not None:
+            self.capture(batch)
         return _Scored.of(all_flagged(verdicts) if self.stale else verdicts)
 
     def _count(self, scored: _Scored) -> None:

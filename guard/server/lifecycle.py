@@ -16,6 +16,7 @@ import grpc
 from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
 
 from guard.backends.upstream import Upstream
+from guard.capture.recorder import Capture
 from guard.errors import GuardError
 from guard.metrics import Metrics
 from guard.protocol.messages import INFERENCE_SERVICE
@@ -86,7 +87,12 @@ async def running(
             upstream = Upstream(given.address, max_bytes, given.tls, given.server_name)
             stack.push_async_callback(upstream.close)
         metrics, limits = Metrics(list(paths)), Limits(settings.max_in_flight)
-        models = Models(paths, settings, metrics, upstream)
+        registry, capture = CollectorRegistry(), None
+        registry.register(metrics)
+        if settings.capture is not None:
+            registry.register(capture := Capture(settings.capture, list(paths)))
+            stack.enter_context(capture.running())
+        models = Models(paths, settings, metrics, upstream, capture)
         stack.push_async_callback(models.close)
         await models.load()
         _in_background(stack, models.maintain())
@@ -94,7 +100,7 @@ async def running(
             _in_background(stack, upstream.watch(models.upstream_changed))
 
         health = Health(lambda: models.ready)
-        metrics_port = _export(stack, metrics, health, host, settings.metrics_port)
+        metrics_port = _export(stack, registry, health, host, settings.metrics_port)
         inference = Inference(models, metrics, limits, upstream)
         streams = Streams(inference, models, upstream)
         server = grpc.aio.server(
@@ -165,10 +171,12 @@ def _handlers(
 
 
 def _export(
-    stack: contextlib.AsyncExitStack, metrics: Metrics, health: Health, host: str, port: int
+    stack: contextlib.AsyncExitStack,
+    registry: CollectorRegistry,
+    health: Health,
+    host: str,
+    port: int,
 ) -> int:
-    registry = CollectorRegistry()
-    registry.register(metrics)
     exporter, _ = start_http_server(port, host, registry)
     stack.callback(exporter.server_close)
     stack.callback(exporter.shutdown)

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from guard.backends.upstream import Upstream
 from guard.bundle.folder import read_bundle
+from guard.bundle.held_out import read_baseline
+from guard.capture.recorder import Capture, today
 from guard.errors import GuardError, UnknownModelError, quote
-from guard.metrics import Metrics
+from guard.metrics import Calibrated, Metrics
 from guard.predictor import Predictor
 from guard.server.embedded import EmbeddedModel
 from guard.server.served import ServedModel
@@ -30,9 +32,10 @@ class Models:
         settings: Settings,
         metrics: Metrics,
         upstream: Upstream | None,
+        capture: Capture | None,
     ) -> None:
         self._paths, self._settings = paths, settings
-        self._metrics, self._upstream = metrics, upstream
+        self._metrics, self._upstream, self._capture = metrics, upstream, capture
         self.by_name: dict[str, ServedModel] = {}
         self._fingerprints: dict[str, object] = {}
         self._reloading, self._wake = asyncio.Lock(), asyncio.Event()
@@ -101,6 +104,8 @@ class Models:
         path, settings, metrics = self._paths[name], self._settings, self._metrics.models[name]
         self._fingerprints[name] = _fingerprint(path)
         bundle = await asyncio.to_thread(read_bundle, path)
+        sidecar = self._upstream is not None
+        baseline = await asyncio.to_thread(read_baseline, path, bundle.manifest, sidecar)
         model: ServedModel
         if self._upstream is None or settings.upstream is None:
             predictor = await asyncio.to_thread(Predictor, bundle, settings.device)
@@ -115,11 +120,20 @@ class Models:
                 await asyncio.wait_for(model.check(), _FIRST_CHECK_SECONDS)
             self._connected |= model.ready
 
+        if self._capture is not None:
+            model.capture = self._capture.recorders[name].follow(bundle.manifest, sidecar, today())
         old, self.by_name[name] = self.by_name.get(name), model
         calibration_id = bundle.manifest.calibration_id
-        metrics.describe(calibration_id, model.manifest, lambda: model.stale)
+        metrics.describe(
+            Calibrated.of(calibration_id, model.manifest, baseline), lambda: model.stale
+        )
         fields = {"model": name, "calibration_id": calibration_id, "scorer": model.manifest.scorer}
         log.info("the bundle is loaded", extra=fields)
+        if baseline.score is None:
+            message = (
+                "the bundle has no held-out scores, so no shift is alerted on; calibrate again"
+            )
+            log.warning(message, extra={"model": name})
         if old is not None:
             await old.close()
 

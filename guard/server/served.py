@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from guard.bundle.folder import PROBES, Bundle
@@ -22,6 +23,7 @@ class ServedModel(ABC):
     def __init__(self, name: str, bundle: Bundle, metrics: ModelMetrics, tolerance: float) -> None:
         self.name, self.manifest, self.metrics = name, bundle.manifest, metrics
         self.stale = False
+        self.capture: Callable[[Array], None] | None = None  # It is offered each scored batch.
         self._probes, self._tolerance = bundle.arrays(PROBES), tolerance
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from guard.backends.upstream import Headers
+from guard.capture.recorder import CaptureSettings
 from guard.tls import Tls
 
 
@@ -28,3 +29,4 @@ class Settings:
     drain_seconds: float = 0
     tls: Tls | None = None
     upstream: UpstreamSettings | None = None
+    capture: CaptureSettings | None = None

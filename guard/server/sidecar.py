@@ -60,7 +60,7 @@ class SidecarModel(ServedModel):
     async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
         model, version, rules = self.manifest.model, request.model_version, self._judge.rules
         forwarded = prepare_request(request, payload, model)
-        rule, rows = rules.at(forwarded.eps), forwarded.rows
+        rule, rows = rules.at(forwarded.eps), len(forwarded.batch)
         with self._pace.admitting(rows, seconds_left(context)):
             reply = _parse(
                 await self._upstream.forward(MODEL_INFER, forwarded.payload, context, unary)
@@ -75,6 +75,8 @@ class SidecarModel(ServedModel):
         if not self._passed.get(version):
             verdicts = all_flagged(verdicts)
         self.metrics.count_rows(verdicts, self.manifest.eps)
+        if self.capture is not None:
+            self.capture(forwarded.batch)
         if rule is not rules.calibrated:
             verdicts = rule.applied_to(verdicts)
         return finish_reply(reply, forwarded, verdicts.tensors())

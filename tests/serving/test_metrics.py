@@ -1,17 +1,20 @@
 import json
-import subprocess
-import time
-from urllib.parse import quote
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+from prometheus_client import CollectorRegistry
 from tritonclient.utils import InferenceServerException
 
-from guard import Client, Guard
-from support.graphs import random_rows
-from support.outside import program
-from support.running import fetch, free_port, serving, triton_input
+from guard import Guard, Verdicts
+from guard.bundle.folder import read_bundle
+from guard.bundle.held_out import Baseline, read_baseline
+from guard.metrics import Calibrated, Metrics
+from support.graphs import random_rows, relu_model, run_onnx
+from support.running import fetch, serving, triton_input
+from support.wire import MockUpstream
 
 
 def test_series_start_at_zero_and_count_what_was_sent(linear):
@@ -44,36 +47,55 @@ def test_series_start_at_zero_and_count_what_was_sent(linear):
 
         within_two_eps = np.sum(verdicts.margin <= 2 * linear.eps)
         assert counts() == [200, verdicts.brittle.sum(), within_two_eps, 5, 4, 1, 1]
+        for number in range(5):
+            chosen, label = verdicts.prediction == number, {"class": str(number)}
+            assert server.metric("guard_class_predictions_total", **label) == chosen.sum()
+            flagged = server.metric("guard_class_brittle_predictions_total", **label)
+            assert flagged == verdicts.brittle[chosen].sum()
         assert "made-up" not in fetch(f"http://{server.metrics}/metrics")
 
 
-def test_a_real_prometheus_computes_the_detection_rate(linear, tmp_path):
-    prometheus = program("prometheus")
-    address = f"127.0.0.1:{free_port()}"
-    query = quote("guard_brittle_predictions_total / guard_predictions_total")
-
-    with serving(linear.bundle) as server, Client(server.grpc) as client:
-        rate = client.predict(random_rows(200)).brittle.mean()
-        job = {"job_name": "guard", "static_configs": [{"targets": [server.metrics]}]}
-        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
-        (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-        with subprocess.Popen(
-            [prometheus, f"--web.listen-address={address}"], cwd=tmp_path
-        ) as watcher:
-            try:
-                series = first_answer(f"http://{address}/api/v1/query?query={query}")
-            finally:
-                watcher.terminate()
-
-    assert [(s["metric"]["model"], float(s["value"][1])) for s in series] == [("linear", rate)]
+def test_the_baseline_is_that_of_the_scorer_in_use(cascade):
+    held_out, manifest = np.load(cascade / "held_out.npz"), read_bundle(cascade).manifest
+    with MockUpstream(partial(run_onnx, relu_model())).listening() as upstream:
+        for flags, variant, column in [
+            ([], manifest, "score"),
+            (["--upstream", upstream.address], manifest.logits_only, "logits_only_score"),
+        ]:
+            with serving(cascade, *flags) as server:
+                assert server.metric("guard_eps") == 0.3
+                assert server.metric("guard_threshold") == variant.threshold
+                assert server.metric("guard_calibration_rows") == len(held_out["row"])
+                within_eps = server.metric("guard_calibration_margin_eps_bucket", le="1.0")
+                assert within_eps == np.sum(held_out[column] <= 0.3)
 
 
-def first_answer(url):
-    for _ in range(240):
-        try:
-            if series := json.loads(fetch(url))["data"]["result"]:
-                return series
-        except OSError:
-            pass  # Still starting.
-        time.sleep(0.25)
-    return []
+@pytest.mark.parametrize("fault", ["gone", "cut", "another's"])
+def test_a_bundle_without_its_own_held_out_scores_has_no_baseline(linear, tmp_path, fault):
+    manifest, path = read_bundle(linear.bundle).manifest, tmp_path / "held_out.npz"
+    assert read_baseline(linear.bundle, manifest, False).score is not None
+    if fault == "cut":
+        path.write_bytes((linear.bundle / path.name).read_bytes()[:300])
+    elif fault == "another's":
+        np.savez(path, score=2 * np.load(linear.bundle / path.name)["score"])
+    assert read_baseline(tmp_path, manifest, False).score is None
+
+
+def test_past_fifty_classes_the_rare_ones_share_a_series(linear):
+    manifest, metrics, registry = (
+        read_bundle(linear.bundle).manifest,
+        Metrics(["m"]),
+        CollectorRegistry(),
+    )
+    registry.register(metrics)
+    many = replace(manifest, model=replace(manifest.model, classes=1000))
+    metrics.models["m"].describe(Calibrated.of("id", many, Baseline(None, np.array([777]))), bool)
+    classes, ones = np.arange(1000), np.ones(1000)
+    metrics.models["m"].count_rows(Verdicts(classes, classes >= 700, ones, ones, ones, {}), 1)
+    flagged = {
+        sample.labels["class"]: sample.value
+        for family in registry.collect()
+        for sample in family.samples
+        if sample.name == "guard_class_brittle_predictions_total"
+    }
+    assert flagged == dict.fromkeys(map(str, range(49)), 0) | {"777": 1, "other": 299}

@@ -1,0 +1,1 @@
+"""The flag's real recall, on rows that calibration never saw. Margins need no labels."""

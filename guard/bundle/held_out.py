@@ -1,0 +1,38 @@
+"""What a bundle's held-out rows were given: the baseline that live traffic is held against."""
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from guard.bundle.manifest import Manifest
+from guard.tensors import Array
+
+HELD_OUT = "held_out.npz"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """One value a row. No verdict depends on these, so a bundle that lacks them is still served."""
+
+    score: Array | None = None
+    prediction: Array | None = None
+
+
+def read_baseline(folder: Path, manifest: Manifest, sidecar: bool) -> Baseline:
+    variant = manifest.logits_only if sidecar else None
+    names = ("score" if variant is None else "logits_only_score", "prediction")
+    try:
+        with (folder / HELD_OUT).open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+            score, prediction = (file.get(name) for name in names)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
+        return Baseline()
+    # The file has no hash, so it has to bear out the manifest's own figures.
+    served = variant or manifest
+    if score is None or score.shape != (manifest.guarantee.rows,):
+        return Baseline()
+    if np.mean(score <= served.threshold) != served.expected_brittle_ratio:
+        return Baseline()
+    return Baseline(score, prediction)

@@ -1,0 +1,45 @@
+"""An audit's metrics. The job that makes them ends, so the server exports them in its place."""
+
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+PREFIX = "guard_audit_"
+TIMESTAMP = f"{PREFIX}timestamp_seconds"
+_MAX_BYTES = 1 << 16
+
+
+def read_audits(folder: Path, models: Collection[str]) -> list[Metric]:
+    """The latest for each of these models, from the `.prom` files that can be read."""
+    audits = []
+    with contextlib.suppress(OSError):
+        audits = [_read(path) for path in folder.glob("*.prom") if path.is_file()]
+    stamps = [(s, audit) for audit in audits for s in _samples(audit) if s.name == TIMESTAMP]
+    stamps.sort(key=lambda pair: pair[0].value)
+    latest = {stamp.labels.get("model"): audit for stamp, audit in stamps}
+
+    merged: dict[str, Metric] = {}
+    for model in models:
+        for family in latest.get(model, []):
+            ours = merged.setdefault(
+                family.name, Metric(family.name, family.documentation, "gauge")
+            )
+            ours.samples += [s for s in family.samples if s.labels.get("model") == model]
+    return list(merged.values())
+
+
+def _read(path: Path) -> list[Metric]:
+    try:
+        with path.open(encoding="utf-8") as file:
+            families = text_string_to_metric_families(file.read(_MAX_BYTES))
+        return [f for f in families if f.name.startswith(PREFIX) and f.type == "gauge"]
+    except (OSError, ValueError, LookupError):
+        return []  # GuardAuditOverdue tells of it.
+
+
+def _samples(audit: list[Metric]) -> list[Sample]:
+    return [sample for family in audit for sample in family.samples]

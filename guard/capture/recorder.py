@@ -1,0 +1,163 @@
+"""Moving sampled rows to the disk, on a thread that no request waits for."""
+
+import errno
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from pathlib import Path
+
+import numpy as np
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from guard.bundle.manifest import Manifest
+from guard.capture.audits import read_audits
+from guard.capture.layout import KEYS, Header, model_folder
+from guard.capture.sampler import Sampler
+from guard.capture.store import Quota, Store, row_bytes
+from guard.errors import GuardError
+from guard.tensors import Array
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 1.0
+_EXPIRE_SECONDS = 60.0
+_STOP_SECONDS = 3.0  # A disk that hangs must not keep the server from stopping.
+_MAX_WAITING_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class CaptureSettings:
+    folder: Path
+    rows: int  # For each model and day.
+    megabytes: int  # For the whole folder.
+
+
+class Recorder:
+    """One model's, through all its reloads. Only `flush` and `create` touch the disk."""
+
+    def __init__(self, name: str, root: Path, quota: Quota, rng: np.random.Generator) -> None:
+        self._name, self._quota, self._rng = name, quota, rng
+        self._store = Store(model_folder(root, name), quota)
+        self._samplers: list[Sampler] = []  # The last is in use. The others get one more flush.
+        self._switching = threading.Lock()
+        self._expired = ("", 0.0)  # For which day's folder, and when.
+        self.rows = self.failures = 0
+        self._failing = False
+
+    def create(self) -> None:
+        """A full disk must not keep the server from starting, but a wrong path should."""
+        try:
+            self._store.create()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise GuardError(
+                    f"cannot capture into {error.filename}: {error.strerror}; "
+                    "give --capture a folder that this user owns"
+                ) from error
+
+    def follow(self, manifest: Manifest, sidecar: bool, today: date) -> Callable[[Array], None]:
+        """Take this bundle's rows from now on, through the function that is returned."""
+        tensor = manifest.model.input
+        if not self._quota.rows_of(tensor):
+            raise GuardError(f"--capture-mb has no room for a row of {self._name!r}; raise it")
+        self._switch(today, Header(self._name, tensor, manifest.preprocessing, sidecar))
+        header = self._samplers[-1].header
+
+        def offer(batch: Array) -> None:
+            # A request that began before a reload may bring rows of the old form.
+            if (sampler := self._samplers[-1]).header is header:
+                sampler.offer(batch)
+
+        return offer
+
+    def flush(self, today: date) -> None:
+        if not self._samplers:
+            return
+        self._switch(today)
+        with self._switching:
+            samplers, self._samplers = self._samplers, self._samplers[-1:]
+        try:
+            self._write(samplers, today)
+        except OSError as error:
+            if not self._failing:
+                fields = {"model": self._name, "cause": error.strerror}
+                log.error("rows cannot be captured; requests are not affected", extra=fields)
+            self.failures, self._failing = self.failures + 1, True
+
+    def _switch(self, today: date, header: Header | None = None) -> None:
+        with self._switching:
+            header = header or self._samplers[-1].header
+            name = header.folder_name(today)
+            if not self._samplers or self._samplers[-1].folder_name != name:
+                room = max(1, _MAX_WAITING_BYTES // row_bytes(header.input))
+                room = min(room, self._quota.rows_of(header.input))
+                self._samplers = [*self._samplers, Sampler(header, name, room, self._rng)]
+
+    def _write(self, samplers: list[Sampler], today: date) -> None:
+        taken = [(sampler, *sampler.take()) for sampler in samplers]
+        current, now = samplers[-1], time.monotonic()
+        due = self._expired[0] != current.folder_name or now > self._expired[1] + _EXPIRE_SECONDS
+        for sampler, rows, cut in taken:
+            if sampler is current and due:  # Before today's rows, to make room for them.
+                self._store.create()
+                self._store.expire(current.folder_name, today)
+                self._store.add(current.header, current.folder_name, {}, KEYS)
+                self._expired = (current.folder_name, now)
+            if rows:
+                sampler.lower_cut(self._store.add(sampler.header, sampler.folder_name, rows, cut))
+                self._failing = False
+        if due or any(rows for _, rows, _ in taken):
+            self.rows = self._store.count()
+
+
+class Capture(Collector):
+    """Every model's recorder, and their metrics. A scrape reads no file."""
+
+    def __init__(self, settings: CaptureSettings, names: Sequence[str]) -> None:
+        self._folder = settings.folder
+        quota = Quota(settings.rows, (settings.megabytes << 20) // (2 * len(names)))
+        self.recorders = {
+            name: Recorder(name, settings.folder, quota, np.random.default_rng()) for name in names
+        }
+        self._audits: list[Metric] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        for recorder in self.recorders.values():
+            recorder.create()
+        stop = threading.Event()
+        thread = threading.Thread(target=self._work, args=[stop], name="capture", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(_STOP_SECONDS)
+
+    def collect(self) -> Iterator[Metric]:
+        rows = GaugeMetricFamily("guard_capture_rows", "Rows in the capture.", labels=["model"])
+        failures = CounterMetricFamily(
+            "guard_capture_failures", "Writes to the capture that failed.", labels=["model"]
+        )
+        for name, recorder in self.recorders.items():
+            rows.add_metric([name], recorder.rows)
+            failures.add_metric([name], recorder.failures)
+        yield from (rows, failures, *self._audits)
+
+    def _work(self, stop: threading.Event) -> None:
+        last = False
+        while not last:
+            last = stop.wait(_FLUSH_SECONDS)
+            for recorder in self.recorders.values():
+                recorder.flush(today())
+            self._audits = read_audits(self._folder, self.recorders)
+
+
+def today() -> date:
+    return datetime.now(UTC).date()

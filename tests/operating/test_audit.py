@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binom
+
+from calibration.audit.tally import tally
+from guard import Client, Guard
+from guard.bundle.manifest import Guarantee
+from support.graphs import exact_margin, random_rows
+from support.measuring import images
+from support.outside import ROOT, program, shared
+from support.running import eventually, serving, succeed
+
+PROMISE = Guarantee(0.95, 0.95, 1000, 100)
+
+
+def audited(guard, *arguments):
+    code, out, _ = guard("audit", *arguments, "--json")
+    return code, json.loads(out)
+
+
+@given(brittle=st.integers(1, 3000), missed_share=st.floats(0, 0.2))
+def test_it_fails_exactly_where_the_binomial_test_does(brittle, missed_share):
+    flagged = np.arange(brittle) >= missed_share * brittle
+    result = tally(flagged, np.ones(brittle, bool), PROMISE)
+    assert (result.outcome == "failed") == (binom.cdf(flagged.sum(), brittle, 0.95) < 0.025)
+    assert result.outcome != "passed" or brittle >= 59
+
+
+def test_its_counts_are_those_of_the_closed_form(guard, linear, tmp_path):
+    x = random_rows(1000, seed=9)
+    np.save(tmp_path / "x.npy", np.concatenate([x, x[:7]]))
+    brittle = exact_margin(linear.weight, linear.bias, x) <= linear.eps
+    flagged = Guard.load(linear.bundle).predict(x).brittle
+    metrics = tmp_path / "audit.prom"
+    code, result = audited(guard, linear.bundle, tmp_path / "x.npy", "--metrics-file", metrics)
+    assert (code, result["outcome"], result["model"]) == (0, "passed", "linear")
+    assert (result["rows"], result["repeated_rows"], result["calibration_rows"]) == (1000, 7, 0)
+    assert result["recall"] == flagged[brittle].mean()
+    assert result["false_positive_rate"] == flagged[~brittle].mean()
+    assert f"}} {brittle.sum()}.0\n" in metrics.read_text()
+    succeed(program("promtool"), "check", "metrics", input=metrics.read_text())
+
+
+def test_it_says_when_rows_are_too_few_or_were_calibrated_on(guard, linear):
+    code, out, _ = guard("audit", linear.bundle, linear.data, "--limit", 30)
+    assert code == 0
+    assert "too few rows to tell" in out
+    assert "calibration saw 30 of these rows" in out
+
+
+def test_unseen_images_pass_and_a_set_rich_in_misses_fails(guard, resnet_folder, tmp_path):
+    bundle, truth = resnet_folder / "resnet", np.load(shared("truth/resnet_2b_linf.npz"))
+    rows, served = images("cifar10", truth["rows"]), Guard.load(bundle)
+    missed = (truth["margin"] <= 2 / 255) & ~served.predict(served.prepare(rows)).brittle
+    np.save(tmp_path / "natural.npy", rows[:1500])
+    np.save(tmp_path / "enriched.npy", rows[missed | (np.arange(len(rows)) < 600)])
+
+    code, natural = audited(guard, bundle, tmp_path / "natural.npy")
+    assert (code, natural["outcome"]) == (0, "passed")
+    code, enriched = audited(guard, bundle, tmp_path / "enriched.npy")
+    assert (code, enriched["outcome"]) == (1, "failed")
+    print(*({k: r[k] for k in ("rows", "recall", "recall_interval")} for r in (natural, enriched)))
+
+
+def test_a_sidecars_scorer_is_audited_on_request(guard, cascade, tmp_path):
+    np.save(tmp_path / "x.npy", random_rows(300, seed=9))
+    own, sidecar = (audited(guard, cascade, tmp_path / "x.npy", *f)[1] for f in ([], ["--sidecar"]))
+    assert own["scorer"] == "cascade" != sidecar["scorer"]
+    assert own["brittle_rows"] == sidecar["brittle_rows"]
+    assert own["flagged_rows"] < sidecar["flagged_rows"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_bundles_audit_the_released_capture(guard, version):
+    fixtures = ROOT / "tests/fixtures"
+    code, result = audited(guard, fixtures / f"bundle-v{version}", fixtures / "capture-v1")
+    assert (code, result["rows"], result["model"]) == (0, 5, "bundle-v2")
+
+
+def test_the_loop_closes_from_a_capture_to_a_new_bundle(guard, resnet_folder, tmp_path):
+    """The capture knows the normalisation, so none is given again."""
+    bundle, capture = shutil.copytree(resnet_folder / "resnet", tmp_path / "m"), tmp_path / "kept"
+    rows = images("cifar10", slice(4000, 4380))
+    with serving(bundle, "--capture", capture, "--watch") as server, Client(server.grpc) as client:
+        eventually(lambda: list(capture.glob("m/*/capture.json")))
+        code, result = audited(guard, bundle, capture)
+        assert (code, result["outcome"], result["rows"]) == (0, "inconclusive", 0)
+
+        before = client.predict(client.prepare(rows))
+        eventually(lambda: server.metric("guard_capture_rows") == len(rows))
+        model = shared("models/resnet_2b.onnx")
+        assert guard("calibrate", model, capture, "--eps", "2/255", "-o", bundle)[0] == 0
+        eventually(lambda: server.metric("guard_calibration_rows") == len(rows))
+        after = client.predict(client.prepare(rows))
+    np.testing.assert_allclose(after.logit_margin, before.logit_margin, atol=1e-5)
+    truth = np.load(shared("truth/resnet_2b_linf.npz"))
+    theirs = np.sort(truth["margin"][truth["rows"] < 4380])
+    ours = np.sort(np.load(bundle / "margins.npz")["margin"])
+    assert np.median(ours / theirs) == pytest.approx(1, abs=0.02)
