@@ -57,13 +57,14 @@ peers:
 	.peers/$*/bin/pip install --quiet --no-compile $(PEER_$*) $$(grep ^onnxruntime= constraints.txt)
 	touch $@
 
-# grpcurl and Prometheus, from conda-forge. Without them their tests skip, or in CI fail.
+# grpcurl and docker-compose, from conda-forge. Without them their tests skip, or in CI fail.
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
-.tools/.programs:
+.tools/.programs: Makefile
 ifeq ($(CONDA),)
-	@echo "No micromamba, mamba or conda: grpcurl and prometheus must be on PATH to be tested."
+	@echo "No micromamba, mamba or conda: grpcurl and docker-compose must be on PATH to be tested."
 else
+	rm -rf .tools
 	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.tools" --override-channels \
-		--channel conda-forge grpcurl prometheus
+		--channel conda-forge grpcurl docker-compose
 	touch $@
 endif

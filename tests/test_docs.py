@@ -5,7 +5,6 @@ import re
 from calibration.models.operators import OPERATORS
 from guard.cli import guard
 from support.outside import ROOT
-from support.running import fetch
 
 
 def test_the_operator_list_is_exact():
@@ -22,12 +21,6 @@ def test_every_flag_is_documented():
         if flag.startswith("--")
     }
     assert flags == set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/commands.md").read_text()))
-
-
-def test_every_metric_is_documented(server):
-    exported = re.findall(r"# TYPE (\w+)", fetch(f"http://{server.metrics}/metrics"))
-    section = (ROOT / "docs/serving.md").read_text().split("## Metrics")[1]
-    assert sorted(exported) == sorted(re.findall(r"^\| `(guard_\w+)`", section, re.MULTILINE))
 
 
 def test_links_lead_somewhere():

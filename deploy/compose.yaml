@@ -1,0 +1,68 @@
+# BUNDLE=/path/to/bundle GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up
+#
+# Every port is published on loopback only. With the same variables, this audits the capture:
+#   docker compose -f deploy/compose.yaml run --rm audit
+name: margin-guard
+
+x-bundle: &bundle
+  type: bind
+  source: ${BUNDLE:?set BUNDLE to the absolute path of a bundle}
+  target: /bundles/model
+  read_only: true
+
+services:
+  guard:
+    build: {context: .., target: serve}
+    environment:
+      GUARD_NAME: ${MODEL:-model}
+      # Off unless you set CAPTURE=1: a capture holds your users' inputs.
+      GUARD_CAPTURE: ${CAPTURE:+/capture}
+    ports: ["127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
+    volumes: [*bundle, "capture:/capture"]
+    read_only: true
+    cap_drop: [ALL]
+    stop_grace_period: 30s
+    restart: unless-stopped
+
+  audit:
+    profiles: [audit]
+    build: {context: .., target: calibrate}
+    command: [audit, /bundles/model, /capture, --metrics-file, /capture/audit.prom]
+    volumes: [*bundle, "capture:/capture"]
+    cap_drop: [ALL]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    restart: unless-stopped
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    ports: ["127.0.0.1:9093:9093"]
+    volumes: ["./prometheus/alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro"]
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set GRAFANA_PASSWORD for the user admin}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/margin-guard.json
+      # Grafana would otherwise call its makers.
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+      GF_SECURITY_DISABLE_GRAVATAR: "true"
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./grafana/datasource.yml:/etc/grafana/provisioning/datasources/margin-guard.yml:ro
+      - ./grafana/provider.yml:/etc/grafana/provisioning/dashboards/margin-guard.yml:ro
+      - ./grafana/dashboard.json:/etc/grafana/dashboards/margin-guard.json:ro
+    restart: unless-stopped
+
+volumes:
+  capture:
+  prometheus:

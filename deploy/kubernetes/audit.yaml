@@ -1,0 +1,52 @@
+# Attacks the capture each day. The servers export the result from the volume that they share.
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: margin-guard-audit
+spec:
+  schedule: "17 3 * * *"
+  timeZone: Etc/UTC
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      activeDeadlineSeconds: 43200
+      backoffLimit: 2
+      podFailurePolicy:
+        rules:
+          # 1 is a failed audit and 2 is bad input. Another try would change neither.
+          - action: FailJob
+            onExitCodes: {operator: In, values: [1, 2]}
+      template:
+        spec:
+          restartPolicy: Never
+          automountServiceAccountToken: false
+          securityContext:
+            fsGroup: 10001
+            # Or each mount would open the capture to the group.
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile: {type: RuntimeDefault}
+          containers:
+            - name: audit
+              image: margin-guard-calibrate:0.3.0
+              args: [audit, /bundles/model, /capture, --metrics-file=/capture/audit.prom]
+              resources:
+                requests: {cpu: "2", memory: 4Gi}
+                limits: {cpu: "2", memory: 4Gi}
+              securityContext:
+                runAsNonRoot: true
+                runAsUser: 10001
+                runAsGroup: 10001
+                allowPrivilegeEscalation: false
+                readOnlyRootFilesystem: true
+                capabilities: {drop: [ALL]}
+              volumeMounts:
+                - {name: bundles, mountPath: /bundles, readOnly: true}
+                - {name: capture, mountPath: /capture}
+                - {name: scratch, mountPath: /tmp}
+          volumes:
+            - name: bundles
+              persistentVolumeClaim: {claimName: margin-guard-bundles, readOnly: true}
+            - name: capture
+              persistentVolumeClaim: {claimName: margin-guard-capture}
+            - name: scratch
+              emptyDir: {sizeLimit: 1Gi}

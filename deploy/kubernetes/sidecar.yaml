@@ -1,0 +1,106 @@
+# The guard stands in front of your model server. It needs volumes.yaml, and Kubernetes 1.29.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: guarded-model
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: margin-guard
+      app.kubernetes.io/instance: guarded-model
+  template:
+    metadata:
+      labels: *labels
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8002"
+    spec:
+      # A Service named "guard" would otherwise set GUARD_PORT to an address.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 40
+      securityContext:
+        fsGroup: 10001
+        # Or each mount would open the capture to the group.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: guard
+          # This makes it a native sidecar, which starts first and stops last.
+          restartPolicy: Always
+          image: margin-guard:0.3.0
+          args:
+            - serve
+            - /bundles/model
+            - --name=model
+            - --upstream=127.0.0.1:9001
+            - --watch
+            # It holds your users' inputs. Leave it out if you run no audits.
+            - --capture=/capture
+          ports:
+            - {name: grpc, containerPort: 8001}
+            - {name: guard-metrics, containerPort: 8002}
+          # Not /readyz, which waits for the model server, which waits for this probe.
+          startupProbe:
+            httpGet: {path: /livez, port: guard-metrics}
+            periodSeconds: 2
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /readyz, port: guard-metrics}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /livez, port: guard-metrics}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+            limits: {cpu: "1", memory: 512Mi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: bundles, mountPath: /bundles, readOnly: true}
+            - {name: capture, mountPath: /capture}
+      containers:
+        # Replace it with yours. It must serve gRPC on port 9001, and leave 8001 and 8002 free.
+        - name: model-server
+          image: your-model-server:1.0
+          lifecycle:
+            # It stops before the guard, so it has to outlast the Service's last requests.
+            preStop:
+              exec: {command: [sleep, "10"]}
+          resources:
+            requests: {cpu: "2", memory: 2Gi}
+            limits: {cpu: "2", memory: 2Gi}
+      volumes:
+        - name: bundles
+          persistentVolumeClaim: {claimName: margin-guard-bundles, readOnly: true}
+        - name: capture
+          persistentVolumeClaim: {claimName: margin-guard-capture}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: guarded-model
+spec:
+  selector:
+    app.kubernetes.io/instance: guarded-model
+  ports:
+    - {name: grpc, port: 8001, targetPort: 8001, appProtocol: grpc}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: guarded-model
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: guarded-model

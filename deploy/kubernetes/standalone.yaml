@@ -1,0 +1,92 @@
+# The guard runs the model itself. It needs volumes.yaml.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: margin-guard
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: margin-guard
+      app.kubernetes.io/instance: margin-guard
+  template:
+    metadata:
+      labels: *labels
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8002"
+    spec:
+      # A Service named "guard" would otherwise set GUARD_PORT to an address.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 40
+      securityContext:
+        fsGroup: 10001
+        # Or each mount would open the capture to the group.
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: guard
+          image: margin-guard:0.3.0
+          args:
+            - serve
+            - /bundles/model
+            - --watch
+            - --drain-seconds=10
+            # It holds your users' inputs. Leave it out if you run no audits.
+            - --capture=/capture
+          ports:
+            - {name: grpc, containerPort: 8001}
+            - {name: guard-metrics, containerPort: 8002}
+          startupProbe:
+            httpGet: {path: /readyz, port: guard-metrics}
+            periodSeconds: 2
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /readyz, port: guard-metrics}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /livez, port: guard-metrics}
+            timeoutSeconds: 5
+          resources:
+            # Whole cores: the thread count follows the limit, and a fraction is throttled.
+            requests: {cpu: "2", memory: 1Gi}
+            limits: {cpu: "2", memory: 1Gi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            runAsGroup: 10001
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: bundles, mountPath: /bundles, readOnly: true}
+            - {name: capture, mountPath: /capture}
+      volumes:
+        - name: bundles
+          persistentVolumeClaim: {claimName: margin-guard-bundles, readOnly: true}
+        - name: capture
+          persistentVolumeClaim: {claimName: margin-guard-capture}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: margin-guard
+spec:
+  selector:
+    app.kubernetes.io/instance: margin-guard
+  ports:
+    - {name: grpc, port: 8001, targetPort: 8001, appProtocol: grpc}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: margin-guard
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: margin-guard

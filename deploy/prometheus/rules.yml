@@ -1,0 +1,251 @@
+# Recording and alerting rules for margin-guard. docs/operating.md explains each alert.
+#
+# Every baseline comes from the guard's own metrics, so there is nothing to edit for a model or a
+# new calibration. Replicas are summed by `namespace` and `model`; `namespace` may be absent.
+groups:
+  - name: margin-guard
+    rules:
+      # Two windows: 15 minutes, and 6 hours for traffic too light to fill the first. A window is
+      # judged only if it holds 500 rows, and traffic still flows. The other rules inherit that.
+      - record: model:guard_predictions:increase
+        labels: {window: 15m}
+        expr: sum by (namespace, model) (increase(guard_predictions_total[15m])) >= 500
+      - record: model:guard_predictions:increase
+        labels: {window: 6h}
+        expr: |
+          (sum by (namespace, model) (increase(guard_predictions_total[6h])) >= 500 < 48000)
+          and sum by (namespace, model) (increase(guard_predictions_total[15m])) > 0
+
+      - record: model:guard_brittle_predictions:increase
+        labels: {window: 15m}
+        expr: sum by (namespace, model) (increase(guard_brittle_predictions_total[15m]))
+      - record: model:guard_brittle_predictions:increase
+        labels: {window: 6h}
+        expr: sum by (namespace, model) (increase(guard_brittle_predictions_total[6h]))
+
+      - record: model_le:guard_margin_eps_bucket:increase
+        labels: {window: 15m}
+        expr: sum by (namespace, model, le) (increase(guard_margin_eps_bucket[15m]))
+      - record: model_le:guard_margin_eps_bucket:increase
+        labels: {window: 6h}
+        expr: sum by (namespace, model, le) (increase(guard_margin_eps_bucket[6h]))
+
+      # What calibration expects. A window may span a rollout, so each baseline is a range: over
+      # every calibration that any replica served in it.
+      - record: model:guard_expected_brittle_ratio:max
+        labels: {window: 15m}
+        expr: max by (namespace, model) (max_over_time(guard_expected_brittle_ratio[15m]))
+      - record: model:guard_expected_brittle_ratio:max
+        labels: {window: 6h}
+        expr: max by (namespace, model) (max_over_time(guard_expected_brittle_ratio[6h]))
+      - record: model:guard_expected_brittle_ratio:min
+        labels: {window: 15m}
+        expr: min by (namespace, model) (min_over_time(guard_expected_brittle_ratio[15m]))
+      - record: model:guard_expected_brittle_ratio:min
+        labels: {window: 6h}
+        expr: min by (namespace, model) (min_over_time(guard_expected_brittle_ratio[6h]))
+
+      - record: instance_le:guard_calibration_margin_eps:share
+        expr: |
+          guard_calibration_margin_eps_bucket
+          / ignoring (le) group_left guard_calibration_margin_eps_count
+      - record: model_le:guard_calibration_margin_eps:max_share
+        labels: {window: 15m}
+        expr: |
+          max by (namespace, model, le) (
+            max_over_time(instance_le:guard_calibration_margin_eps:share[15m]))
+      - record: model_le:guard_calibration_margin_eps:max_share
+        labels: {window: 6h}
+        expr: |
+          max by (namespace, model, le) (
+            max_over_time(instance_le:guard_calibration_margin_eps:share[6h]))
+      - record: model_le:guard_calibration_margin_eps:min_share
+        labels: {window: 15m}
+        expr: |
+          min by (namespace, model, le) (
+            min_over_time(instance_le:guard_calibration_margin_eps:share[15m]))
+      - record: model_le:guard_calibration_margin_eps:min_share
+        labels: {window: 6h}
+        expr: |
+          min by (namespace, model, le) (
+            min_over_time(instance_le:guard_calibration_margin_eps:share[6h]))
+
+      # Both the window and the held-out rows are samples: sqrt(1/n + 1/m). Replicas share one
+      # calibration, so m is not summed.
+      - record: model:guard_sampling_error:scale
+        expr: |
+          sqrt(
+            1 / model:guard_predictions:increase
+            + ignoring (window) group_left
+            1 / min by (namespace, model) (min_over_time(guard_calibration_rows[6h])))
+
+      # asin(sqrt(share)) has a standard error of half that scale, whatever the share. The band is
+      # 3.3 of those to either side, which natural traffic leaves in 1 window of 1,000.
+      - record: model:guard_brittle:ratio
+        expr: model:guard_brittle_predictions:increase / model:guard_predictions:increase
+      - record: model:guard_brittle:ratio_upper
+        expr: |
+          sin(clamp_max(
+            asin(sqrt(model:guard_expected_brittle_ratio:max))
+            + 3.3 / 2 * model:guard_sampling_error:scale, pi() / 2)) ^ 2
+      - record: model:guard_brittle:ratio_lower
+        expr: |
+          sin(clamp_min(
+            asin(sqrt(model:guard_expected_brittle_ratio:min))
+            - 3.3 / 2 * model:guard_sampling_error:scale, 0)) ^ 2
+
+      # The two-sample Kolmogorov-Smirnov distance, at the buckets' bounds, and its critical value
+      # for 1 window in 1,000.
+      - record: model_le:guard_margin_eps:share
+        expr: |
+          model_le:guard_margin_eps_bucket:increase
+          / ignoring (le) group_left model:guard_predictions:increase
+      - record: model:guard_margin_shift:distance
+        expr: |
+          max without (le) (clamp_min(
+            (model_le:guard_margin_eps:share - model_le:guard_calibration_margin_eps:max_share > 0)
+            or (model_le:guard_calibration_margin_eps:min_share - model_le:guard_margin_eps:share),
+            0))
+      - record: model:guard_margin_shift:limit
+        expr: 1.95 * model:guard_sampling_error:scale
+
+      - record: model_code:guard_requests:increase5m
+        expr: sum by (namespace, model, code) (increase(guard_requests_total[5m]))
+      - record: model:guard_requests:increase5m
+        expr: sum without (code) (model_code:guard_requests:increase5m)
+
+      - alert: GuardBrittleRateHigh
+        expr: model:guard_brittle:ratio > model:guard_brittle:ratio_upper
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.model }} flagged {{ $value | humanizePercentage }} of its rows in
+            {{ $labels.window }}, more than calibration explains.
+          runbook_url: docs/operating.md#guardbrittleratehigh
+
+      - alert: GuardBrittleRateLow
+        expr: model:guard_brittle:ratio < model:guard_brittle:ratio_lower
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.model }} flagged {{ $value | humanizePercentage }} of its rows in
+            {{ $labels.window }}, fewer than calibration explains.
+          runbook_url: docs/operating.md#guardbrittleratelow
+
+      - alert: GuardMarginShift
+        expr: model:guard_margin_shift:distance > model:guard_margin_shift:limit
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Over {{ $labels.window }}, the margins of {{ $labels.model }} differ from those in
+            calibration by {{ $value | humanizePercentage }} of rows.
+          runbook_url: docs/operating.md#guardmarginshift
+
+      - alert: GuardCalibrationStale
+        expr: max by (namespace, model) (guard_calibration_stale) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} is not the model that was calibrated, so every row is flagged."
+          runbook_url: docs/operating.md#guardcalibrationstale
+
+      # An audit speaks only of the calibration that it was run with.
+      - alert: GuardAuditFailed
+        expr: |
+          max by (namespace, model, calibration_id) (guard_audit_failed) == 1
+          and on (model, calibration_id) guard_calibration_info
+        labels: {severity: critical}
+        annotations:
+          summary: The flag of {{ $labels.model }} misses more brittle rows than was promised.
+          runbook_url: docs/operating.md#guardauditfailed
+
+      - alert: GuardAuditOverdue
+        expr: |
+          max by (namespace, model) (
+            (guard_calibration_info and on (model) (
+              guard_audit_timestamp_seconds
+              or (guard_capture_rows and on (namespace, model) guard_capture_rows offset 2d)))
+            unless on (model) (time() - guard_audit_timestamp_seconds < 2 * 86400))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has not been audited for two days."
+          runbook_url: docs/operating.md#guardauditoverdue
+
+      - alert: GuardCaptureFailing
+        expr: sum by (namespace, model) (increase(guard_capture_failures_total[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Rows of {{ $labels.model }} cannot be captured. Requests are not affected.
+          runbook_url: docs/operating.md#guardcapturefailing
+
+      - alert: GuardErrors
+        expr: |
+          (sum without (code) (model_code:guard_requests:increase5m{
+            code=~"INTERNAL|UNKNOWN|UNAVAILABLE|FAILED_PRECONDITION|DEADLINE_EXCEEDED|DATA_LOSS"
+          }) >= 5) / model:guard_requests:increase5m > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail."
+          runbook_url: docs/operating.md#guarderrors
+
+      - alert: GuardBadRequests
+        expr: |
+          (sum without (code) (model_code:guard_requests:increase5m{
+            code=~"INVALID_ARGUMENT|NOT_FOUND"
+          }) >= 20) / model:guard_requests:increase5m > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the requests for {{ $labels.model }} are refused
+            as malformed.
+          runbook_url: docs/operating.md#guardbadrequests
+
+      - alert: GuardSheddingLoad
+        expr: |
+          (sum without (code) (model_code:guard_requests:increase5m{code="RESOURCE_EXHAUSTED"}) >= 5)
+          / model:guard_requests:increase5m > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the requests for {{ $labels.model }} are shed.
+          runbook_url: docs/operating.md#guardsheddingload
+
+      - alert: GuardReloadRefused
+        expr: |
+          sum by (namespace, model) (increase(guard_reloads_total{outcome="refused"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A new bundle for {{ $labels.model }} was refused, and the old one serves on.
+          runbook_url: docs/operating.md#guardreloadrefused
+
+      # A model that no replica serves any more, whatever its job is called; or a job of ours that
+      # has served none.
+      - alert: GuardDown
+        expr: |
+          (max by (namespace, model) (last_over_time(guard_calibration_info[1d]))
+            unless max by (namespace, model) (guard_calibration_info))
+          or (max by (namespace, job) (up{job=~"(.+/)?(margin-)?guard"}) == 0
+            unless on (namespace, job) last_over_time(guard_calibration_info[1d]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica of {{ or $labels.model $labels.job }} answers.
+          runbook_url: docs/operating.md#guarddown
+
+      - alert: GuardReplicaDown
+        expr: |
+          up{job=~"(.+/)?(margin-)?guard"} == 0
+          or (up == 0 and on (job, instance) last_over_time(guard_calibration_info[1d]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The replica {{ $labels.instance }} does not answer.
+          runbook_url: docs/operating.md#guardreplicadown

@@ -1,0 +1,126 @@
+"""The image, Compose and Kubernetes files, as far as they can be checked without an engine."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from guard import Client, __version__
+from guard.cli import guard
+from support.graphs import random_rows
+from support.outside import ROOT, program
+from support.running import eventually, free_port, run, succeed
+
+BIN = Path(sys.executable).parent
+MANIFESTS = sorted(ROOT.glob("deploy/kubernetes/*.yaml"))
+
+
+def stages():
+    """Each one's instructions, after those of the stage that it starts from."""
+    found = {}
+    for line in (ROOT / "Dockerfile").read_text().replace("\\\n", " ").splitlines():
+        word, _, rest = line.partition(" ")
+        if word == "FROM":
+            base, _, name = rest.split()
+            steps = found[name] = list(found.get(base, []))
+        elif word.isupper():
+            steps.append((word, rest))
+    return found
+
+
+def accepted(arguments):
+    command, *rest = arguments
+    return guard.commands[command].make_context(command, rest).params
+
+
+def test_hadolint_accepts_the_dockerfile():
+    assert succeed(BIN / "hadolint", "--failure-threshold", "style", ROOT / "Dockerfile") == ""
+
+
+@pytest.mark.parametrize("target", ["serve", "serve-gpu", "calibrate"])
+def test_no_target_runs_as_root(target):
+    assert dict(stages()[target])["USER"] == "10001:10001"
+
+
+@pytest.mark.install
+def test_the_serving_stage_installs_starts_and_passes_its_health_check(linear, tmp_path):
+    """Its own commands, with its absolute paths moved below an empty folder."""
+
+    def moved(text):
+        return re.sub(r"/(src|opt|bundles)\b", rf"{tmp_path}\g<0>", text)
+
+    allowed = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    path = f"{Path(sys.base_prefix, 'bin')}{os.pathsep}{os.environ['PATH']}"
+    for word, rest in stages()["build-serve"]:
+        if word == "WORKDIR":
+            (folder := Path(moved(rest))).mkdir()
+        elif word == "COPY":
+            *sources, destination = rest.split()
+            assert set(sources) <= set(allowed)
+            succeed("cp", "-r", *sources, folder / destination, cwd=ROOT)
+        else:
+            assert word == "RUN"
+            succeed("sh", "-c", moved(rest), cwd=folder, env=os.environ | {"PATH": path})
+    shutil.rmtree(folder)
+    assert not list(tmp_path.glob("opt/guard/lib/*/site-packages/torch"))
+
+    assert list(stages())[-1] == "serve"
+    final, environment = dict(stages()["serve"]), {}
+    assert final["COPY"] == "--from=build-serve /opt/guard /opt/guard"
+    for pairs in (rest for word, rest in stages()["serve"] if word == "ENV"):
+        environment |= (pair.split("=") for pair in shlex.split(moved(pairs)))
+    assert environment["GUARD_HOST"] == "0.0.0.0"
+    ports = {"GUARD_PORT": str(free_port()), "GUARD_METRICS_PORT": str(free_port())}
+    options = {"env": environment | ports | {"GUARD_HOST": "127.0.0.1"}, "cwd": tmp_path}
+    command = json.loads(final["ENTRYPOINT"]) + json.loads(moved(final["CMD"]))
+    check = json.loads(final["HEALTHCHECK"].partition("CMD")[2])
+    shutil.copytree(linear.bundle, command[-1])
+
+    assert run(*check, **options).returncode == 1
+    with subprocess.Popen(command, **options) as server:
+        try:
+            eventually(lambda: run(*check, **options).returncode == 0)
+            with Client(f"127.0.0.1:{ports['GUARD_PORT']}") as client:
+                assert len(client.predict(random_rows(3))) == 3
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+def test_compose_resolves_and_publishes_on_loopback_only(linear):
+    variables = {"BUNDLE": str(linear.bundle), "GRAFANA_PASSWORD": "a test"}
+    command = [program("docker-compose"), "-f", ROOT / "deploy/compose.yaml", "--profile", "audit"]
+    config = succeed(*command, "config", "--format", "json", env=os.environ | variables)
+    services = json.loads(config)["services"]
+    assert {p["host_ip"] for s in services.values() for p in s.get("ports", [])} == {"127.0.0.1"}
+    mounts = [v for service in services.values() for v in service["volumes"] if v["type"] == "bind"]
+    assert [v["source"] for v in mounts if not Path(v["source"]).exists()] == []
+    assert {s["build"]["target"] for s in services.values() if "build" in s} <= stages().keys()
+    assert accepted(services["audit"]["command"])["metrics_file"].parent == Path("/capture")
+
+
+def test_the_manifests_are_valid():
+    out = succeed(BIN / "kubernetes-validate", "--strict", *MANIFESTS)
+    resources = sum(len(list(yaml.safe_load_all(path.read_text()))) for path in MANIFESTS)
+    assert out.count(" passed ") == resources > 0
+
+
+@pytest.mark.parametrize("name", ["standalone", "sidecar", "audit"])
+def test_the_manifests_run_this_release_with_flags_and_probes_that_exist(server, name):
+    spec = next(yaml.safe_load_all((ROOT / f"deploy/kubernetes/{name}.yaml").read_text()))["spec"]
+    pod = spec.get("jobTemplate", {"spec": spec})["spec"]["template"]["spec"]
+    ours = pod.get("initContainers", pod["containers"])[0]
+    assert ours["image"].endswith(f":{__version__}")
+    assert accepted(ours["args"]).get("upstream") == (
+        "127.0.0.1:9001" if name == "sidecar" else None
+    )
+    probes = {key: ours[key]["httpGet"]["path"] for key in ours if key.endswith("Probe")}
+    assert [server.http_status(path) for path in probes.values()] == [200] * 3 * (name != "audit")
+    assert name != "sidecar" or probes["startupProbe"] == "/livez"

@@ -1,0 +1,100 @@
+"""A real Prometheus and Alertmanager on loopback, with the configuration in deploy/."""
+
+import json
+import re
+import subprocess
+import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
+
+import yaml
+
+from support.outside import ROOT, program
+from support.running import eventually, fetch, free_port, run
+
+CONFIG = ROOT / "deploy/prometheus"
+
+
+@dataclass
+class Watchers:
+    prometheus: str
+    received: list  # The alerts that reached the webhook.
+
+    def query(self, expression):
+        try:
+            reply = fetch(f"http://{self.prometheus}/api/v1/query?query={quote(expression)}")
+        except OSError:
+            return []  # Still starting.
+        return [(s["metric"], float(s["value"][1])) for s in json.loads(reply)["data"]["result"]]
+
+
+@contextmanager
+def watching(targets, folder):
+    """Only the addresses and the waits differ from deploy/."""
+    prometheus, alertmanager = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    with ExitStack() as stack:
+        webhook, received = stack.enter_context(_webhook())
+        rules = re.sub(r"for: \d+m", "for: 1s", (CONFIG / "rules.yml").read_text())
+        (folder / "rules.yml").write_text(rules)
+        config = yaml.safe_load((CONFIG / "prometheus.yml").read_text())
+        config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+        config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
+        config["alerting"]["alertmanagers"][0]["static_configs"][0]["targets"] = [alertmanager]
+        (folder / "prometheus.yml").write_text(json.dumps(config))
+        routing = yaml.safe_load((CONFIG / "alertmanager.yml").read_text())
+        routing["route"] |= {"group_wait": "0s", "group_interval": "1s"}
+        routing["receivers"][0]["webhook_configs"] = [{"url": webhook}]
+        (folder / "alertmanager.yml").write_text(json.dumps(routing))
+
+        for name, *flags in (
+            [
+                *("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=series"),
+                *(f"--web.listen-address={prometheus}", "--rules.alert.resend-delay=1s"),
+            ],
+            [
+                *("prometheus-alertmanager", "--config.file=alertmanager.yml"),
+                *("--storage.path=alerts", "--cluster.listen-address="),
+                f"--web.listen-address={alertmanager}",
+            ],
+        ):
+            process = stack.enter_context(subprocess.Popen([program(name), *flags], cwd=folder))
+            stack.callback(process.terminate)
+        watchers = Watchers(prometheus, received)
+        eventually(lambda: len(watchers.query("up == 1")) == len(targets), 60)
+        yield watchers
+
+
+@contextmanager
+def _webhook():
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            received.extend(body["alerts"])
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/", received
+        finally:
+            server.shutdown()
+
+
+def evaluate_rules(series, expression, minutes, folder):
+    """One number, from the real rules on these series, which have a value each minute."""
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": s, "values": " ".join(map(str, v))} for s, v in series.items()],
+        # promtool prints a result only where it expected another.
+        "promql_expr_test": [{"expr": expression, "eval_time": f"{minutes}m", "exp_samples": []}],
+    }
+    path = folder / "test.yml"
+    path.write_text(json.dumps({"rule_files": [str(CONFIG / "rules.yml")], "tests": [test]}))
+    result = run(program("promtool"), "test", "rules", path)
+    (value,) = re.findall(r"got: \{\} (\S+)", result.stdout + result.stderr)
+    return float(value)
