@@ -39,6 +39,7 @@ _CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
 _CLEVER_BATCH_SAMPLES = 32
 _EVASION_ROWS = 200
+_LARGE_MODEL_THRIFT = 8  # On a model of ImageNet's size, those two would outlast the attack.
 
 
 def conclude(
@@ -51,11 +52,13 @@ def conclude(
 ) -> tuple[Bundle, Report]:
     problem, margin, rng = work.problem, margins.margin, np.random.default_rng(settings.seed)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
-    split = split_rows(margin, settings.eps, settings.scorer, needed, rng)
-    held_out = split.held_out
+    # A copy of a row is no further evidence, and on the other side of the split it would leak.
+    distinct = work.distinct()
+    split = split_rows(margin[distinct], settings.eps, settings.scorer, needed, rng)
+    fit, held_out = distinct[split.fit], distinct[split.held_out]
 
     observer = Observer(problem, materials.model)
-    lineup = _make_lineup(work, materials, observer, margin, split.fit, settings, rng)
+    lineup = _make_lineup(work, materials, observer, margin, fit, settings, rng)
     assembly = assemble(problem, settings, materials, lineup, held_out, margin[held_out])
     found = _examine(work, materials, observer, margins, held_out, lineup, assembly, reuse)
     with one_torch_thread():
@@ -70,12 +73,13 @@ def conclude(
         "logits_only_score": assembly.logits_only_score,
     }
     records = {
-        MARGINS: table_npz(margins.columns, margins.header),
-        CLEVER: table_npz({**found.clever.columns, "row": found.clever_rows}, found.clever.header),
+        MARGINS: table_npz(margins.anonymous, margins.header),
         HELD_OUT: table_npz(served, header("held-out")),
         "report.json": f"{report.to_json()}\n".encode(),
         "report.html": page(report, exhibits, problem).encode(),
     }
+    if (clever := found.clever) is not None:
+        records[CLEVER] = table_npz({**clever.anonymous, "row": found.clever_rows}, clever.header)
     return replace(assembly.bundle, files={**assembly.bundle.files, **records}), report
 
 
@@ -110,9 +114,12 @@ def _examine(
 ) -> Findings:
     """All that is measured only for the report."""
     problem, bundle, manifest = work.problem, assembly.bundle, assembly.bundle.manifest
-    sampled = work.subsample(np.arange(len(problem)), _CLEVER_ROWS)
+    fewer = _LARGE_MODEL_THRIFT if problem.classifier.rows_per_pass == 1 else 1
+    sampled = work.subsample(np.arange(len(problem)), _CLEVER_ROWS // fewer**2 or 1)
     sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
-    clever = measure_by_clever(work, sampled, manifest.norm, sampling, reuse=reuse)
+    clever = evasion = None
+    if problem.classifier.gradients == "exact":
+        clever = measure_by_clever(work, sampled, manifest.norm, sampling, reuse=reuse)
 
     scores, costs = {}, {}
     for name, candidate in lineup.candidates.items():
@@ -124,11 +131,12 @@ def _examine(
         free = observer.scores(ScorerGraphs(lineup.served.graphs.free), held_out)
         gradient_ratio = float(manifest.band.holds(free).mean())
 
-    brittle = held_out[is_brittle(margins.margin[held_out], manifest.eps)]
-    guard, head = Predictor(bundle), lineup.served.head
-    with one_torch_thread():
-        attacker = Attacker(problem, materials.model, head, guard, NORMS[manifest.norm])
-        evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS))
+    if problem.classifier.gradients != "none":
+        brittle = held_out[is_brittle(margins.margin[held_out], manifest.eps)]
+        guard, head = Predictor(bundle), lineup.served.head
+        with one_torch_thread():
+            attacker = Attacker(problem, materials.model, head, guard, NORMS[manifest.norm])
+            evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS // fewer))
     return Findings(
         problem=problem,
         manifest=manifest,

@@ -12,8 +12,9 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
-from calibration.margins.gaps import clip, lead, top_rivals
-from calibration.margins.norms import Box, Norm, quotient
+from calibration.margins.gaps import lead, top_rivals
+from calibration.margins.norms import Norm, quotient
+from calibration.margins.space import Space
 from calibration.margins.walk import GAITS
 from calibration.models.batching import BatchedModel
 from calibration.models.engines import TorchEngine
@@ -81,14 +82,15 @@ class Attacker:
 
     def _climb(self, x: Tensor, target: Tensor) -> list[Tensor]:
         """A few points along the way."""
-        norm, bounds = self._norm, self._problem.preprocessing.bounds
-        gait, box = GAITS[norm.name], Box.around(x, bounds)
+        norm, space = self._norm, Space.of(self._problem.preprocessing)
+        gait, box = GAITS[norm.name], space.box(x)
         radius = torch.full((len(x),), self._guard.manifest.eps)
         step, heading, points = torch.zeros_like(x), torch.zeros_like(x), []
         for count, stride in enumerate(np.geomspace(*gait.strides, _STEPS).tolist()):
             with torch.enable_grad():
-                point = (x + step).requires_grad_()
-                (gradient,) = torch.autograd.grad(self._goal(point, target).sum(), point)
+                tracked = step.clone().requires_grad_()
+                goal = self._goal(space.move(x, tracked), target)
+                (gradient,) = torch.autograd.grad(goal.sum(), tracked)
             gradient = gradient.nan_to_num_(0, 0, 0)
             gradient *= quotient(radius, norm.length(gradient))[:, None]
             heading.lerp_(gradient, 1 - gait.momentum)
@@ -97,7 +99,7 @@ class Attacker:
             step = norm.project(step + direction * (stride * unit)[:, None], radius, box)
             step *= (radius / norm.length(step)).clamp_(max=1)[:, None]
             if count in _JUDGED_STEPS:
-                points.append(clip(x + step, bounds))
+                points.append(space.clip(space.move(x, step)))
         return points
 
     def _goal(self, x: Tensor, target: Tensor) -> Tensor:

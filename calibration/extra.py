@@ -4,7 +4,17 @@ from contextlib import AbstractContextManager
 
 from guard.errors import needs_extra
 
-_MODULES = ("PIL", "jinja2", "matplotlib", "onnx", "scipy", "sklearn", "torch", "tqdm")
+_MODULES = (
+    "PIL",
+    "jinja2",
+    "matplotlib",
+    "onnx",
+    "onnxscript",
+    "scipy",
+    "sklearn",
+    "torch",
+    "tqdm",
+)
 
 
 def needs_calibrate_extra() -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Margins of a problem's rows, by attack or by CLEVER, reusing those that were measured before."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ MARGINS, CLEVER = "margins.npz", "clever.npz"  # A bundle's margin files.
 # The gradient-free search takes one row in this many, within these limits.
 _SEARCH_ONE_IN = 64
 _SEARCHED_ROWS = (4, 64)
+_PILOT_ROWS, _ROWS_FOR_A_PILOT = 24, 200
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Margins:
         return self.columns["margin"]
 
     @property
+    def anonymous(self) -> dict[str, Array]:
+        """The columns for a bundle, which is handed around, and so gets no row's id."""
+        return {name: column for name, column in self.columns.items() if name != "id"}
+
+    @property
     def table(self) -> dict[str, Array | StoredRows]:
         return {**self.columns} | ({} if self.examples is None else {"example": self.examples})
 
@@ -53,13 +59,14 @@ def measure_by_attack(
     index: Array | None = None,
     reuse: Iterable[Path] = (),
     keep_examples: bool = False,
+    check_pilot: Callable[[Array], None] | None = None,
 ) -> Margins:
     """Attack the rows at `index`, or all, and check the gradients on some of them.
 
-    Margin files in `reuse` spare that work.
+    Margin files in `reuse` spare that work. `check_pilot` gets the margins of a few random rows
+    first, so that it can stop a long run that is bound to fail.
     """
-    # Where the seed changes nothing, it must not stop margins from being reused.
-    attack = Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
+    attack = _attack(norm, effort, seed, keep_examples)
     search = Search(attack)
     settings = _header(work, norm, method="attack", effort=effort, seed=attack.seed)
     names = ("gradient_margin", "search_margin", "searched")
@@ -70,9 +77,13 @@ def measure_by_attack(
         work.remember(search, [digests[i] for i in np.flatnonzero(tried)], free[tried, None])
 
     rows = np.arange(len(work.problem)) if index is None else index
+    if check_pilot is not None and len(rows) >= _ROWS_FOR_A_PILOT:
+        check_pilot(work.run(attack, work.subsample(rows, _PILOT_ROWS))[:, 0])
     gradient = work.run(attack, rows)[:, 0]
-    free, searched, check = _search(work, search, rows, gradient)
-    if check.warning is not None:
+    free, searched, check = np.full_like(gradient, np.nan), np.zeros(len(rows), bool), None
+    if work.problem.classifier.gradients != "none":
+        free, searched, check = _search(work, search, rows, gradient)
+    if check is not None and check.warning is not None:
         log.warning(check.warning)
     margin = np.fmin(gradient, free)
     columns = _columns(
@@ -88,6 +99,11 @@ def measure_by_attack(
     shape = work.problem.preprocessing.row_shape
     stored = StoredRows((len(margin), *shape), np.dtype(np.float32), examples)
     return Margins(settings, columns, check, stored if keep_examples else None)
+
+
+def _attack(norm: str, effort: str, seed: int, keep_examples: bool) -> Attack:
+    """Where the seed changes nothing, it must not stop margins from being reused."""
+    return Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
 
 
 def _search(
@@ -114,6 +130,8 @@ def measure_by_clever(
     classes = work.problem.classifier.classes
     if sampling.target is not None and sampling.target >= classes:
         raise GuardError(f"--target is {sampling.target}; give a class from 0 to {classes - 1}")
+    if work.problem.classifier.gradients == "none":
+        raise GuardError("CLEVER needs gradients, and this model has none; give --method attack")
     task = Clever(norm, sampling)
     settings = _header(work, norm, method="clever", **asdict(sampling))
     for digests, figures in _reusable(reuse, settings, Score._fields):
@@ -125,10 +143,12 @@ def measure_by_clever(
 
 def _columns(work: Work, index: Array, margin: Array, others: dict[str, Array]) -> dict[str, Array]:
     digests = np.frombuffer(b"".join(work.digests[number] for number in index), np.uint8)
+    ids = work.problem.dataset.ids
     return {
         "prediction": work.problem.prediction[index],
         "margin": margin,
         **others,
+        **({} if ids is None else {"id": ids[index]}),
         "row_digest": digests.reshape(-1, DIGEST_BYTES),
     }
 

@@ -1,41 +1,74 @@
 """A model and data that fit each other. Bad input is refused here, before any long work."""
 
-import os
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypedDict, Unpack
 
 import numpy as np
 import onnx
 from torch import nn
 
 from calibration.data.dataset import Dataset, DataSource, load_dataset
-from calibration.data.units import BoundsChoice, Numbers, choose_preprocessing
+from calibration.data.labels import match_labels
+from calibration.data.reading import Reading, Size, printable
+from calibration.data.scales import FeatureBounds, ScaleChoice, with_features
+from calibration.data.units import (
+    BoundsChoice,
+    Numbers,
+    choose_preprocessing,
+)
+from calibration.models import torch_module
 from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.classifier import Classifier, Recipe, build_classifier
-from calibration.models.onnx_file import describe, read_onnx
-from calibration.models.torch_module import export_module
+from calibration.models.onnx_file import Choice, OnnxFile, describe, read_onnx
+from calibration.models.outputs import ClassLabels
+from calibration.models.sources import ModelSource, open_model
+from calibration.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.folder import MODEL, Bundle
-from guard.errors import GuardError
+from guard.errors import GuardError, quote
 from guard.preprocessing import Preprocessing, to_data_units
 from guard.tensors import Array, first_non_finite_row
 
-ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module
+log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 7
-_ROWS_TO_JUDGE = 50
-_NEAR_CHANCE = 0.08
+_TRIAL_ROWS = 500
+_CHEAP_ROWS_PER_PASS = 4
+
+
+class Inputs(TypedDict, total=False):
+    """How to take the model and the data. docs/commands.md explains each, as a flag."""
+
+    mean: Numbers | None
+    std: Numbers | None
+    bounds: BoundsChoice
+    limit: int | None
+    input: str | None
+    output: str | None
+    hold: Mapping[str, float] | None
+    trust_model: bool
+    label_column: str | None
+    id_column: str | None
+    drop_columns: Iterable[str]
+    resize: Size
+    crop: Size
+    scale: ScaleChoice
+    feature_bounds: FeatureBounds
+    freeze: Iterable[str | int]
 
 
 @dataclass(frozen=True)
 class Problem:
-    dataset: Dataset
+    dataset: Dataset  # Its labels are places in the model's output.
     preprocessing: Preprocessing
     model: BatchedModel
     recipe: Recipe
     classifier: Classifier  # On the CPU.
     logits: Array  # ONNX Runtime's, [rows, classes].
+    doubts: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -50,9 +83,7 @@ class Problem:
         return self.recipe.tensor(self.rows(index))
 
     def class_name(self, number: int) -> str | None:
-        """Folders name the classes only if there is one for each."""
-        names = (self.dataset.names and self.dataset.names.classes) or []
-        return names[number] if len(names) == self.model.spec.classes else None
+        return None if self.dataset.classes is None else self.dataset.classes[number]
 
     @property
     def prediction(self) -> Array:
@@ -65,30 +96,36 @@ class Problem:
         return None if labels is None else float(np.mean(self.prediction == labels))
 
 
-def load_problem(
-    model: ModelSource,
-    data: DataSource,
-    *,
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    bounds: BoundsChoice = "auto",
-    limit: int | None = None,
-) -> Problem:
-    if isinstance(model, nn.Module):
-        dataset = load_dataset(data, limit)
-        content = export_module(model, to_data_units(dataset.x[np.arange(3) % len(dataset)]))
-        file = describe(onnx.load_model_from_string(content), content)
-    elif isinstance(model, str | os.PathLike):
-        file, dataset = read_onnx(Path(model)), load_dataset(data, limit)
-    else:
-        raise GuardError(
-            f"the model is a {type(model).__name__}; give the path of an ONNX file, "
-            "or a torch.nn.Module"
-        )
-    preprocessing = choose_preprocessing(dataset, file.declared_row_shape, mean, std, bounds)
+def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs]) -> Problem:
+    """It warns of its doubts before it runs the model on all rows."""
+    if unknown := inputs.keys() - Inputs.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    file, dataset = _read(model, data, inputs)
+    if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
+        raise GuardError("--resize and --crop are for a folder of images; leave them out")
+    if inputs.get("label_column") is not None and dataset.labels is None:
+        raise GuardError("--label-column is for a table; leave it out")
+    units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
+    preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
+    features = inputs.get("scale"), inputs.get("feature_bounds"), inputs.get("freeze") or ()
+    preprocessing = with_features(preprocessing, dataset, *features)
 
     batched = make_batched(file, preprocessing.normalise(_sample(dataset, preprocessing)))
-    return _problem(batched, dataset, preprocessing)
+    own_labels = file.class_labels
+    del file  # It may hold a second copy of the weights.
+    dataset, doubts = _with_matched_labels(dataset, batched.spec.classes, own_labels)
+    problem = _without_logits(batched, dataset, preprocessing)
+
+    cheap = problem.classifier.rows_per_pass >= _CHEAP_ROWS_PER_PASS
+    count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
+    tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
+    _fill_logits(problem, tried)
+    trial = Trial(dataset, preprocessing, tried, problem.logits[tried], batched.logits, cheap)
+    doubts += find_doubts(trial)
+    for doubt in doubts:
+        log.warning(doubt)
+    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried))
+    return replace(problem, doubts=tuple(doubts))
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
@@ -96,41 +133,73 @@ def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
     spec, graph = bundle.manifest.model, bundle.files[MODEL]
     runtime = OnnxGraph(graph, fixed_batch=spec.fixed_batch)
     batched = BatchedModel(onnx.load_model_from_string(graph), spec, runtime)
-    return _problem(batched, dataset, bundle.manifest.preprocessing)
+    problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
+    _fill_logits(problem, np.arange(len(dataset)))
+    return problem
 
 
-def _problem(batched: BatchedModel, dataset: Dataset, preprocessing: Preprocessing) -> Problem:
+def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFile, Dataset]:
+    """The data is read to fit the model, where the model says what it takes."""
+    reading, limit, output = Reading.of(inputs), inputs.get("limit"), inputs.get("output")
+    choice = Choice(inputs.get("input"), output, inputs.get("hold") or {})
+    opened = open_model(model, inputs.get("trust_model", False))
+    if isinstance(opened, Path):
+        file = read_onnx(opened, choice)
+        columns = file.wiring.columns or None
+        reading = replace(reading, row_shape=file.declared_row_shape, columns=columns)
+        return file, load_dataset(data, limit, reading)
+
+    if not isinstance(opened, nn.Module):
+        reading = replace(reading, row_shape=torch_module.row_shape(opened))
+    dataset = load_dataset(data, limit, reading)
+    sample = to_data_units(dataset.x[np.arange(3) % len(dataset)])
+    if isinstance(opened, nn.Module):
+        proto = torch_module.export_module(opened, sample, output)
+    else:
+        proto = torch_module.export_program(opened, sample, output)
+    return describe(proto, replace(choice, output=None)), dataset
+
+
+def _with_matched_labels(
+    dataset: Dataset, classes: int, own: ClassLabels | None
+) -> tuple[Dataset, list[str]]:
+    """And with one name for each of the model's classes, or none."""
+    if own is not None and len(own) != classes:
+        own = None
+    names = dataset.classes if dataset.classes and len(dataset.classes) == classes else None
+    if own is not None and own != tuple(range(classes)):
+        names = list(map(printable, own))
+    if dataset.labels is None:
+        return replace(dataset, classes=names), []
+    labels, doubts = match_labels(dataset.labels, dataset.classes, classes, own), []
+    if labels is None:
+        seen = dataset.classes or np.unique(dataset.labels).tolist()
+        doubts.append(
+            f"The labels {quote(seen)} cannot be matched to the model's {classes:,} classes, so "
+            "accuracy is not measured: to have it, name them by their class numbers."
+        )
+    return replace(dataset, labels=labels, classes=names), doubts
+
+
+def _without_logits(
+    batched: BatchedModel, dataset: Dataset, preprocessing: Preprocessing
+) -> Problem:
     sample = _sample(dataset, preprocessing)
     recipe = Recipe(batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1))
-    classifier = build_classifier(recipe)
-    logits = np.concatenate([batched.logits(preprocessing.prepare(x)) for x in dataset.chunks()])
-    if (row := first_non_finite_row(logits)) is not None:
-        raise GuardError(
-            f"the model returns NaN or infinity on row {row}; remove it, or check --mean and --std"
-        )
-    return Problem(dataset, preprocessing, batched, recipe, classifier, logits)
+    logits = np.empty((len(dataset), batched.spec.classes), np.float32)
+    return Problem(dataset, preprocessing, batched, recipe, build_classifier(recipe), logits)
 
 
-def doubts(problem: Problem) -> list[str]:
-    """Signs of a mistake that are not proof of one."""
-    found = []
-    dataset, logits, accuracy = problem.dataset, problem.logits, problem.accuracy
-    if len(problem) >= _ROWS_TO_JUDGE:
-        if accuracy is not None and accuracy < 1 / logits.shape[1] + _NEAR_CHANCE:
-            found.append(f"Accuracy is {accuracy:.1%}, near chance: check --mean and --std.")
-        elif len(np.unique(problem.prediction)) == 1:
-            found.append("Every row gets the same class: check --mean and --std.")
-    if logits.min() >= 0 and np.allclose(logits.sum(axis=1), 1, atol=1e-3):
-        found.append(
-            "The model's scores look like probabilities, whose gradients vanish, and no final "
-            "Softmax was found to look behind: export the model so that it returns logits."
-        )
-    if problem.preprocessing.bounds is None and dataset.low == 0 and dataset.high == 1:
-        found.append(
-            "The data spans [0, 1] but has no bounds, so attacks may leave that range: "
-            "if it cannot be left, give --bounds 0,1."
-        )
-    return found
+def _fill_logits(problem: Problem, index: Array) -> None:
+    start = 0
+    for chunk in problem.dataset.x.take(index).chunks():
+        some, start = index[start : start + len(chunk)], start + len(chunk)
+        problem.logits[some] = logits = problem.model.logits(problem.preprocessing.prepare(chunk))
+        if (row := first_non_finite_row(logits)) is not None:
+            raise GuardError(
+                f"the model returns NaN or infinity on row {some[row]}; "
+                "remove it, or check --mean and --std"
+            )
 
 
 def _sample(dataset: Dataset, preprocessing: Preprocessing) -> Array:

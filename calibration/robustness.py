@@ -1,14 +1,14 @@
 """Robust accuracy of a labelled set, from attacks on a part of it."""
 
-import logging
 from dataclasses import dataclass
+from typing import Unpack
 
 import numpy as np
 
 from calibration.data.dataset import DataSource
-from calibration.data.units import BoundsChoice, Numbers
 from calibration.measure import measure_by_attack
-from calibration.problem import ModelSource, doubts, load_problem
+from calibration.models.sources import ModelSource
+from calibration.problem import Inputs, load_problem
 from calibration.running.work import Place, working
 from calibration.settings import Settings
 from calibration.split import check_found
@@ -16,8 +16,6 @@ from calibration.survey import MIN_ATTACKED_ROWS, count_robust
 from guard.errors import GuardError
 from guard.tensors import Array
 from guard.verdicts import logit_margin
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,29 +59,25 @@ def robust_accuracy(
     attack_rows: int = 500,
     confidence: float = 0.95,
     norm: str = "linf",
-    mean: Numbers | None = None,
-    std: Numbers | None = None,
-    bounds: BoundsChoice = "auto",
     effort: str = "standard",
-    limit: int | None = None,
     seed: int = 0,
     device: str = "cpu",
     ray: str | None = None,
     progress: bool = False,
+    **inputs: Unpack[Inputs],
 ) -> RobustAccuracy:
     """Estimate it as `guard robust-accuracy` does. The other arguments are `calibrate`'s."""
     settings = Settings(float(eps), norm, effort, confidence=float(confidence), seed=int(seed))
     if attack_rows < MIN_ATTACKED_ROWS:
         raise GuardError(f"--attack-rows is {attack_rows}; give {MIN_ATTACKED_ROWS} or more")
     place = Place(device, ray)
-    problem = load_problem(model, data, mean=mean, std=std, bounds=bounds, limit=limit)
+    problem = load_problem(model, data, **inputs)
     settings.check_eps_within(problem.preprocessing)
     if problem.dataset.labels is None:
         raise GuardError(
-            "robust accuracy needs labels; give an .npz with y, or a subfolder for each class"
+            "robust accuracy needs labels; give an .npz with y, a subfolder for each class, "
+            "or --label-column"
         )
-    for doubt in doubts(problem):
-        log.warning(doubt)
 
     right = np.flatnonzero(problem.prediction == problem.dataset.labels)
     margins = [np.empty(0)]

@@ -50,7 +50,7 @@ class Settings:
 
     def check_eps_within(self, preprocessing: Preprocessing) -> None:
         """An eps that spans the whole input space is in the wrong units."""
-        if preprocessing.bounds is None:
+        if preprocessing.bounds is None or preprocessing.scale is not None:
             return
         low, high = preprocessing.bounds
         diameter = (high - low) * math.prod(preprocessing.row_shape) ** (1 / NORMS[self.norm].order)

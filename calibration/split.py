@@ -17,6 +17,7 @@ MIN_OTHER_ROWS = 10  # Not brittle. Fewer say nothing of false flags or of the r
 MIN_ROWS_TO_LEARN = 400
 _MAX_ROWS_TO_FIT = 8000  # More would cost time and memory, and do more good held out.
 _MAX_NOT_FOUND_RATIO = 0.05
+_FAR_OUT = 5
 _MUST_LEARN = ("pseudo", "cascade")
 
 
@@ -43,17 +44,37 @@ def split_rows(
     return Split(fit, np.setdiff1d(np.arange(len(margin)), fit))
 
 
-def check_row_count(rows: int, scorer: str, needed: int) -> None:
+def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> None:
     """Refuse data that is too small, whatever its margins turn out to be."""
     if rows < needed + MIN_OTHER_ROWS:
         raise GuardError(
-            f"the data has {rows} rows, but the guarantee needs {needed} that are brittle; "
+            f"the data has {rows} {kind}, but the guarantee needs {needed} that are brittle; "
             f"if a fifth of them are, give about {_rows_for(needed, 0.2)} rows"
         )
     if scorer in _MUST_LEARN and rows < MIN_ROWS_TO_LEARN:
         raise GuardError(
-            f"the data has {rows} rows, but --scorer {scorer} needs {MIN_ROWS_TO_LEARN}; "
+            f"the data has {rows} {kind}, but --scorer {scorer} needs {MIN_ROWS_TO_LEARN}; "
             "give more, or use --scorer logit"
+        )
+
+
+def check_pilot(margin: Array, eps: float, rows: int, needed: int) -> None:
+    """Refuse an eps that a few random rows' margins show to be far out, as in the wrong units."""
+    if np.isnan(margin).any():
+        return
+    least, median, most = np.quantile(margin, [0, 0.5, 1])
+    found = f"the margins of {len(margin)} random rows, {least:.3g} to {most:.3g} in data units"
+    if eps > _FAR_OUT * most:
+        raise GuardError(
+            f"--eps {eps:.4g} is far above {found}, so every row would be flagged; give a smaller "
+            f"--eps, such as {median / 2:.2g}"
+        )
+    # Near the boundary, margins are spread about evenly.
+    if eps * _FAR_OUT < least and _FAR_OUT * rows * eps / median < needed:
+        raise GuardError(
+            f"--eps {eps:.4g} is far below {found}, so too few rows would be brittle; give a "
+            f"larger --eps, such as {median / 2:.2g}, or give about "
+            f"{_rows_for(needed, eps / median)} rows"
         )
 
 

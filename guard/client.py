@@ -1,5 +1,6 @@
 """A small client for `guard serve`. Any Open Inference Protocol client works as well."""
 
+import contextlib
 from functools import cached_property
 from typing import Any, Self
 
@@ -7,13 +8,14 @@ import grpc
 
 from guard.errors import GuardError, one_line
 from guard.preprocessing import Preprocessing
-from guard.protocol.codec import decode_tensor, encode_tensor
+from guard.protocol.codec import decode_tensor, decode_texts, encode_tensor
 from guard.protocol.description import read_config
 from guard.protocol.inference import EPS_PARAMETER
 from guard.protocol.messages import INFERENCE_SERVICE, Message, ModelInferRequest, method_types
-from guard.tensors import DTYPES, Array, TensorSpec
+from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 from guard.tls import Tls
 from guard.verdicts import Verdicts
+from guard.wiring import Wiring
 
 
 class Client:
@@ -43,7 +45,7 @@ class Client:
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
-        spec, preprocessing = self._config
+        spec, _, preprocessing = self._config
         return preprocessing.prepare(data).astype(spec.dtype, copy=False)
 
     def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
@@ -51,17 +53,21 @@ class Client:
 
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         """
-        spec, _ = self._config
+        spec, wiring, _ = self._config
         request = ModelInferRequest(model_name=self._name)
         if eps is not None:
             request.parameters[EPS_PARAMETER].double_param = float(eps)
-        encode_tensor(request.inputs, request.raw_input_contents, spec.name, spec.coerce(batch))
+        for name, array in wiring.inputs(spec, spec.coerce(batch)).items():
+            encode_tensor(request.inputs, request.raw_input_contents, name, array)
         reply = self._call("ModelInfer", request)
-        outputs = zip(reply.outputs, reply.raw_output_contents, strict=True)
-        # An upstream may add text, which is no tensor of the calibrated model's.
-        return Verdicts.from_tensors(
-            {t.name: decode_tensor(t, raw).copy() for t, raw in outputs if t.datatype in DTYPES}
-        )
+        tensors = {}
+        for tensor, raw in zip(reply.outputs, reply.raw_output_contents, strict=True):
+            if tensor.datatype in DTYPES:
+                tensors[tensor.name] = decode_tensor(tensor, raw).copy()
+            elif tensor.datatype == TEXT:
+                with contextlib.suppress(ValueError):  # An upstream's, which is not ours to refuse.
+                    tensors[tensor.name] = decode_texts(tensor, raw)
+        return Verdicts.from_tensors(tensors)
 
     def close(self) -> None:
         self._channel.close()
@@ -71,6 +77,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _preprocessing(self) -> Preprocessing:
+        return self._config[2]
 
     @cached_property
     def _name(self) -> str:
@@ -82,7 +92,7 @@ class Client:
         return names[0]
 
     @cached_property
-    def _config(self) -> tuple[TensorSpec, Preprocessing]:
+    def _config(self) -> tuple[TensorSpec, Wiring, Preprocessing]:
         return read_config(self._ask("ModelConfig", name=self._name).config)
 
     def _ask(self, method: str, **fields: str) -> Message:

@@ -52,6 +52,7 @@ class Guard:
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
+        self._preprocessing = predictor.manifest.preprocessing
 
     @classmethod
     def load(cls, bundle: str | os.PathLike[str], *, device: str = "cpu") -> Self:

@@ -3,18 +3,29 @@
 Calibration, `guard score` and clients all come through here, so that they cannot disagree.
 """
 
+import contextlib
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from guard.errors import GuardError
+from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
 
 Bounds: TypeAlias = tuple[float, float]
 Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How image files are brought to one size. Sizes are (height, width)."""
+
+    resize: tuple[int, ...] | None = None  # One number is the shorter side.
+    crop: tuple[int, int] | None = None  # From the centre, after that.
 
 
 @dataclass(frozen=True)
@@ -29,12 +40,30 @@ class Preprocessing:
     std: tuple[float, ...]
     axis: int
     bounds: Bounds | None
+    # For flat rows, one for each feature. A distance is the norm of the changes over their scales,
+    # and a feature whose scale is 0 cannot change. A side of a bound that is None is open.
+    scale: tuple[float, ...] | None = None
+    feature_bounds: tuple[tuple[float | None, float | None], ...] | None = None
+    columns: tuple[str, ...] | None = None
+    framing: Framing | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.axis < len(self.row_shape):
             raise ValueError(f"axis {self.axis} is outside a row")
         if not {len(self.mean), len(self.std)} <= {1, self.row_shape[self.axis]}:
             raise ValueError("mean and std do not fit a row")
+        for each in (self.scale, self.feature_bounds, self.columns):
+            if each is not None and len(each) != math.prod(self.row_shape):
+                raise ValueError("the features' settings do not fit a row")
+
+    def limits(self) -> tuple[Array, Array]:
+        """The least and the greatest valid values, as float32 of shape [features] or [1]."""
+        low, high = self.bounds or (-math.inf, math.inf)
+        own = np.array(self.feature_bounds or [(None, None)], np.float32)  # None becomes NaN.
+        return np.fmax(own[:, 0], np.float32(low)), np.fmin(own[:, 1], np.float32(high))
+
+    def feature_name(self, number: int) -> str:
+        return str(number) if self.columns is None else self.columns[number]
 
     def broadcast(self, values: Sequence[float]) -> Array:
         """`mean` or `std` as float32 that broadcasts against a batch."""
@@ -62,11 +91,29 @@ class Preprocessing:
 
     def prepare(self, data: Any) -> Array:
         """Rows as they are stored, to what the model receives."""
+        names = getattr(data, "columns", None)  # A DataFrame's. Plain numbers name nothing.
+        if self.columns and names is not None and any(isinstance(name, str) for name in names):
+            data = data[[names[i] for i in find_columns(self.columns, list(map(str, names)))]]
         array = np.asarray(data)
+        if array.dtype == object and names is not None:  # Such as numbers beside booleans.
+            with contextlib.suppress(ValueError, TypeError):
+                array = array.astype(np.float64)
         check_rows(array)
         rows = self.arrange(array)
         self.check_range(*finite_range(rows))
+        self.check_features(rows)
         return self.normalise(rows)
+
+    def check_features(self, rows: Array, first_row: int = 0) -> None:
+        if self.feature_bounds is None:
+            return
+        flat, (low, high) = rows.reshape(len(rows), -1), self.limits()
+        for row, feature in np.argwhere((flat < low) | (flat > high))[:1]:
+            raise GuardError(
+                f"row {first_row + row} has {flat[row, feature]:g} for the feature "
+                f"{quote(self.feature_name(feature))}, outside its bounds [{low[feature]:g}, "
+                f"{high[feature]:g}]; repair the row, or calibrate with other --feature-bounds"
+            )
 
     def check_range(self, low: float, high: float) -> None:
         if self.bounds is None:
@@ -78,6 +125,26 @@ class Preprocessing:
                 f"[{self.bounds[0]:g}, {self.bounds[1]:g}]; give data that is not yet normalised, "
                 "or calibrate with --bounds LO,HI or --bounds none"
             )
+
+
+def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """The place of each among `names`. Case and punctuation count only to tell two apart.
+
+    An exporter turns the column "petal width (cm)" into the input petal_width__cm_.
+    """
+
+    def plain(name: str) -> str:
+        return re.sub(r"\W", "_", name.strip()).casefold()
+
+    exact, plains = {name: place for place, name in enumerate(names)}, Counter(map(plain, names))
+    loose = {plain(name): place for place, name in enumerate(names) if plains[plain(name)] == 1}
+    places = [exact.get(name, loose.get(plain(name), -1)) for name in wanted]
+    if -1 in places:
+        raise GuardError(
+            f"the data has no column {quote(wanted[places.index(-1)])}, only {quote(list(names))}; "
+            "check its header"
+        )
+    return places
 
 
 def check_rows(data: Array) -> None:
@@ -134,5 +201,6 @@ def match_layout(data: Shape, model: Sequence[int | None]) -> tuple[Shape, Shape
     shown = ", ".join("?" if size is None else str(size) for size in model)
     raise GuardError(
         f"the data's rows have shape {list(data)}, but the model takes [{shown}]; "
-        "resize the data, or check that it belongs to this model"
+        "resize the data (--resize and --crop do that for image files), or check that it belongs "
+        "to this model"
     )

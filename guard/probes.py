@@ -10,7 +10,7 @@ from guard.verdicts import as_logits
 
 _HALF_PRECISION_FACTOR = 10
 # Past these, a probability is too near 0 or 1 to give its logit back.
-_RANGES = {"softmax": 60, "sigmoid": 9}
+_RANGES = {"softmax": 60, "sigmoid": 9, "sigmoid_pair": 9}
 _HALF_PRECISION_RANGE = 4
 
 
@@ -19,6 +19,10 @@ def recover_logits(scores: Array, activation: Activation) -> Array:
 
     Where a probability has saturated, the gap comes out too small, which errs toward brittle.
     """
+    if activation == "negation":
+        return -scores.astype(np.float32)
+    if activation == "sigmoid_pair":  # The first column has lost the digits of a small 1 - p.
+        scores, activation = scores[:, -1:], "sigmoid"
     if activation not in _RANGES or scores.dtype.kind != "f":
         return scores.astype(np.float32, copy=False)
     precision, shares = np.finfo(scores.dtype), scores.astype(np.float64)

@@ -26,7 +26,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
 }
-DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+TEXT = "BYTES"  # Only an output may be text, such as a class's name. Its array holds `str`.
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,14 @@ class TensorSpec:
     row_shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        if self.datatype not in DTYPES:
+        if self.datatype not in DATATYPES.values():
             raise ValueError(f"unknown datatype {quote(self.datatype)}")
         if any(size < 1 for size in self.row_shape):
             raise ValueError(f"impossible shape {quote(self.row_shape)}")
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return DTYPES[self.datatype]
+        return DTYPES.get(self.datatype, np.dtype(object))
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if len(shape) == 0 or shape[0] < 1 or tuple(shape[1:]) != self.row_shape:

@@ -1,5 +1,6 @@
 """An audit from start to end: flag the rows as the server does, attack them, and compare."""
 
+import logging
 import os
 import time
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from calibration.audit.tally import Tally, tally
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
 from calibration.data.numpy_files import DAMAGED
+from calibration.data.reading import Reading
 from calibration.evaluate import is_brittle
 from calibration.measure import MARGINS, measure_by_attack
 from calibration.problem import bundle_problem
@@ -18,6 +20,9 @@ from calibration.running.work import Place, working
 from guard.bundle.folder import Bundle, read_bundle
 from guard.predictor import Predictor
 from guard.tensors import Array
+from guard.verdicts import as_logits
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,17 +44,17 @@ def audit(
     path: Path,
     data: Path,
     place: Place,
+    reading: Reading,
     *,
     name: str | None = None,
     sidecar: bool | None = None,
     effort: str | None = None,
     limit: int | None = None,
-    progress: bool = False,
 ) -> Audit:
     """A capture tells `name` and `sidecar`, and the bundle `effort`, where they are not given."""
     bundle, dataset = read_bundle(path), None
     try:
-        dataset = load_dataset(data, limit)
+        dataset = load_dataset(data, limit, reading.for_bundle(bundle.manifest.preprocessing))
         capture = dataset.capture
     except EmptyCaptureError as error:
         capture = error.header
@@ -72,8 +77,13 @@ def audit(
     if dataset is None:
         return result
 
-    flagged = _flags(served, dataset)
-    with working(bundle_problem(bundle, dataset), place, progress=progress) as work:
+    flagged, answered = _flags(served, dataset)
+    if not answered.all():  # Such a row is always flagged, and has no boundary to lie near.
+        log.warning("Left out: %d rows on which the model returns NaN.", np.sum(~answered))
+        dataset, flagged = dataset.take(np.flatnonzero(answered)), flagged[answered]
+        if not len(dataset):
+            return result
+    with working(bundle_problem(bundle, dataset), place, progress=True) as work:
         index = work.distinct()
         margin = measure_by_attack(
             work, manifest.norm, result.effort, manifest.seed, index=index
@@ -88,12 +98,14 @@ def audit(
     )
 
 
-def _flags(bundle: Bundle, dataset: Dataset) -> Array:
-    predictor, manifest = Predictor(bundle), bundle.manifest
-    batches = map(manifest.preprocessing.prepare, dataset.chunks())
-    return np.concatenate(
-        [predictor.predict(manifest.model.input.coerce(batch)).brittle for batch in batches]
-    )
+def _flags(bundle: Bundle, dataset: Dataset) -> tuple[Array, Array]:
+    """And whether each row's logits are finite."""
+    predictor, manifest, flags, answered = Predictor(bundle), bundle.manifest, [], []
+    for chunk in dataset.chunks():
+        batch = manifest.model.input.coerce(manifest.preprocessing.prepare(chunk))
+        flags.append(predictor.predict(batch).brittle)
+        answered.append(np.isfinite(as_logits(predictor.logits(batch))).all(axis=1))
+    return np.concatenate(flags), np.concatenate(answered)
 
 
 def _calibration_digests(bundle: Path) -> set[bytes]:

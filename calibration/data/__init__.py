@@ -1,1 +1,1 @@
-"""Sample data. This package needs only NumPy, so `guard score` and `guard predict` use it too."""
+"""Sample data. This package needs no torch, so `guard score` and `guard predict` use it too."""

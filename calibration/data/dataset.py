@@ -1,24 +1,38 @@
-"""Checked rows of data, from a file, a folder or arrays."""
+"""Checked rows of data, from a file, a folder or Python's own objects."""
 
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
-
-import numpy as np
+from typing import Any, Self, TypeAlias
 
 from calibration.data.captures import is_capture, read_capture
-from calibration.data.images import Names, read_folder
-from calibration.data.numpy_files import read_arrays
+from calibration.data.images import read_folder
+from calibration.data.in_memory import read_object
+from calibration.data.labels import class_numbers, is_lopsided
+from calibration.data.numpy_files import holds_arrays, read_arrays
+from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
 from guard.capture.layout import Header
-from guard.errors import GuardError, one_line
-from guard.preprocessing import finite_range, to_data_units
+from guard.errors import GuardError, needs_extra
+from guard.preprocessing import Framing, finite_range, to_data_units
 from guard.tensors import Array
 
-DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Array, Array]
+DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Any, Any] | Iterable[Any]
+
+_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+_ADVICE = {
+    (".xlsx", ".xls", ".ods"): "save its sheet as CSV",
+    (
+        ".pkl",
+        ".pickle",
+        ".joblib",
+        ".pt",
+        ".pth",
+    ): "a pickle can run code, so save it as one of those",
+    (".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz"): "unpack it",
+}
 
 
 @dataclass(frozen=True)
@@ -29,8 +43,13 @@ class Dataset:
     labels: Array | None
     low: float
     high: float
-    names: Names | None = None
+    classes: list[str] | None = None  # Where the labels were text: the one for each number.
+    ids: Array | None = None
+    columns: tuple[str, ...] | None = None
+    framing: Framing | None = None
     capture: Header | None = None
+    cut: bool = False  # The limit left rows out.
+    lopsided: bool = False  # And those have other labels than these.
 
     def __len__(self) -> int:
         return len(self.x)
@@ -38,42 +57,69 @@ class Dataset:
     def chunks(self) -> Iterator[Array]:
         return self.x.chunks()
 
+    def take(self, index: Array) -> Self:
+        labels, ids = (None if each is None else each[index] for each in (self.labels, self.ids))
+        return replace(self, x=self.x.take(index), labels=labels, ids=ids)
 
-def load_dataset(source: DataSource, limit: int | None = None) -> Dataset:
+
+def load_dataset(
+    data: DataSource, limit: int | None = None, reading: Reading | None = None
+) -> Dataset:
     """The first `limit` rows, all of them finite."""
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
-    capture = None
-    if isinstance(source, str | os.PathLike) and is_capture(Path(source)):
-        source, capture = read_capture(Path(source))
-    x, y, names = _arrays(source)
-    labels = None if y is None else _class_numbers(y, len(x))[:limit]
-    x, low, high, start = x.first(limit), math.inf, -math.inf, 0
+    reading = reading or Reading()
+    if isinstance(data, str | os.PathLike):
+        source = _read_path(Path(data), reading, limit)
+    else:
+        source = read_object(data, reading, limit)
+    labels, classes = class_numbers(source.labels, len(source.x))
+    x, low, high, start = source.x.first(limit), math.inf, -math.inf, 0
     for chunk in x.chunks():
         least, greatest = finite_range(to_data_units(chunk), first_row=start)
         low, high, start = min(low, least), max(high, greatest), start + len(chunk)
-    return Dataset(x, labels, low, high, names, capture)
+    return Dataset(
+        x=x,
+        labels=None if labels is None else labels[:limit],
+        low=low,
+        high=high,
+        classes=classes,
+        ids=None if source.ids is None else source.ids[:limit],
+        columns=source.columns,
+        framing=source.framing,
+        capture=source.capture,
+        cut=len(x) < len(source.x),
+        lopsided=labels is not None and is_lopsided(labels, len(x)),
+    )
 
 
-def _arrays(source: DataSource) -> tuple[StoredRows, Array | None, Names | None]:
-    if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        return read_folder(path) if path.is_dir() else (*read_arrays(path), None)
+def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
+    """A file's first bytes decide its kind, and for text its name."""
+    if is_capture(path):
+        rows, header = read_capture(path)
+        served = header.preprocessing
+        return Source(StoredRows.of(rows), None, None, served.columns, served.framing, header)
+    if path.is_dir():
+        return read_folder(path, reading)
     try:
-        x, y = map(np.asarray, source) if isinstance(source, tuple) else (np.asarray(source), None)
-    except ValueError as error:
-        raise GuardError(
-            f"cannot use the data ({one_line(error)}); give a path, an array or a pair (x, y)"
-        ) from error
-    return StoredRows.of(x), y, None
+        with path.open("rb") as file:
+            magic = file.read(6)
+    except OSError as error:
+        raise GuardError(f"cannot read {path}: {error.strerror}; check the path") from error
+    suffix = path.suffix.lower()
+    advice = next((text for ends, text in _ADVICE.items() if suffix in ends), None)
+    if magic == b"\x93NUMPY":
+        return Source(*read_arrays(path, mapped=True))
+    if magic.startswith(b"PK\x03\x04") and (advice is None or holds_arrays(path)):
+        return Source(*read_arrays(path, mapped=False))
+    if magic.startswith(b"PAR1") or suffix in (*_TEXT_SUFFIXES, ".parquet"):
+        with needs_extra("data", "pandas", "pyarrow"):
+            from calibration.data.tabular import columns, files
 
-
-def _class_numbers(y: Array, rows: int) -> Array:
-    if y.shape not in ((rows,), (rows, 1)):
-        raise GuardError(
-            f"the labels y have shape {list(y.shape)}, but x has {rows} rows; "
-            "give one class number a row, or leave y out"
-        )
-    if y.dtype.kind not in "fiub" or not np.all(np.isfinite(y) & (y == np.floor(y))):
-        raise GuardError("the labels y are not whole numbers; give class numbers, or leave y out")
-    return y.reshape(rows).astype(np.int64)
+            is_text = suffix in _TEXT_SUFFIXES and not magic.startswith(b"PAR1")
+            table = files.read_text(path, reading) if is_text else files.read_parquet(path)
+        return columns.read_table(table, reading, limit)
+    raise GuardError(
+        f"{path} is not an .npy or .npz file, nor CSV, TSV or Parquet; "
+        + (advice or "give one of those, or a folder of images")
+    )

@@ -1,5 +1,6 @@
 """Reading .npy and .npz files, without ever unpickling."""
 
+import contextlib
 import mmap
 import zipfile
 import zlib
@@ -30,15 +31,10 @@ DAMAGED = (
 )
 
 
-def read_arrays(path: Path) -> tuple[StoredRows, Array | None]:
-    """The data and, if there are any, the labels. The file's first bytes decide its kind."""
+def read_arrays(path: Path, mapped: bool) -> tuple[StoredRows, Array | None]:
+    """The data and, if there are any, the labels: from an .npy if `mapped`, or else an .npz."""
     try:
-        with path.open("rb") as file:
-            magic = file.read(6)
-        if magic == b"\x93NUMPY":
-            return _map(path), None
-        if magic.startswith(b"PK"):
-            return _read_archive(path)
+        return (_map(path), None) if mapped else _read_archive(path)
     except OSError as error:
         raise GuardError(f"cannot read {path}: {error.strerror}; check the path") from error
     except DAMAGED as error:
@@ -47,7 +43,13 @@ def read_arrays(path: Path) -> tuple[StoredRows, Array | None]:
                 f"{path} holds pickled objects, which can run code; save numeric arrays instead"
             ) from error
         raise GuardError(f"{path} is damaged ({one_line(error)}); copy or save it again") from error
-    raise GuardError(f"{path} is not an .npy or .npz file; save it with numpy.savez(path, x=data)")
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether a zip file is an .npz. Spreadsheets and torch's files are zip files too."""
+    with contextlib.suppress(OSError, *DAMAGED), zipfile.ZipFile(path) as archive:
+        return "x.npy" in archive.namelist()
+    return False
 
 
 def _map(path: Path) -> StoredRows:

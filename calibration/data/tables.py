@@ -3,8 +3,9 @@
 import csv
 import io
 import json
+import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +21,9 @@ from guard.version import __version__
 FORMAT_VERSION = 1
 HEADER = "header"
 _NPZ_ONLY = ("example", "row_digest", "gradient_margin", "search_margin", "searched")
+# Where a spreadsheet would see a formula begin. One that splits at semicolons begins a cell there.
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 def is_csv(path: Path) -> bool:
@@ -60,10 +64,14 @@ def to_csv(columns: Mapping[str, Array | StoredRows]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(flat)
-    writer.writerows(
-        zip(*(c.astype(int) if c.dtype == bool else c for c in flat.values()), strict=True)
-    )
+    writer.writerows(zip(*map(_cells, flat.values()), strict=True))
     return text.getvalue()
+
+
+def _cells(column: Array) -> Iterable[object]:
+    if column.dtype.kind == "U":
+        return (t if _NUMBER.fullmatch(t) else _FORMULA.sub("'", t) for t in column.tolist())
+    return column.astype(int) if column.dtype == bool else column
 
 
 def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_header: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -39,7 +40,14 @@ def choose_preprocessing(
         stds,
         _channel_axis(row_shape, {len(means), len(stds)} - {1}),
         _bounds(bounds, dataset),
+        columns=dataset.columns,
+        framing=dataset.framing,
     )
+    if dataset.capture is not None:
+        served = dataset.capture.preprocessing
+        preprocessing = replace(
+            preprocessing, scale=served.scale, feature_bounds=served.feature_bounds
+        )
     preprocessing.check_range(dataset.low, dataset.high)
     return preprocessing
 

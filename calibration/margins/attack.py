@@ -30,14 +30,14 @@ def attack(
     best = Best(rows, norm)
     rivals = rank_rivals(classifier, rows, logits, norm, effort.ranked)
     first_order, step = rivals.distance.amin(1), rivals.nearest_step
-    shifts = classifier.relu_shifts(rows.x, rows.x + step)
+    shifts = classifier.relu_shifts(rows.x, rows.moved(step))
     relu_rates = quotient(shifts, norm.length(step)[:, None])
     if any(round_.rough_only for round_ in effort.rounds):
         dormant = _has_dormant_units(classifier, rows, rivals, shifts)
     # Just past the plane, which for a linear model is the answer.
     step = rows.box.clip_(step * (1 + 1e-4))
     everyone = torch.arange(len(rows), device=step.device)
-    best.offer(everyone, step, norm.length(step), classifier.logits(rows.x + step))
+    best.offer(everyone, step, norm.length(step), classifier.logits(rows.moved(step)))
 
     for number, round_ in enumerate(effort.rounds):
         wanted = (best.length if round_.start == "best" else first_order).isfinite()
@@ -85,7 +85,7 @@ def _from_best(
     classifier: Classifier, rows: Rows, wanted: Tensor, best: Best
 ) -> tuple[Tensor, Tensor, Tensor]:
     index = wanted.nonzero()[:, 0]
-    logits = classifier.logits(rows.x[index] + best.step[index])
+    logits = classifier.logits(rows[index].moved(best.step[index]))
     return index, top_rivals(logits, rows.prediction[index], 1)[:, 0], best.step[index]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from calibration.margins.gaps import lead
 from calibration.margins.norms import Box, Norm
+from calibration.margins.space import Space
 from calibration.models.classifier import Classifier
 
 _SHORTENINGS = 3
@@ -21,16 +22,22 @@ class Rows:
     box: Box
     prediction: Tensor  # [N]
     clearance: Tensor  # [N]
+    space: Space
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, index: Tensor) -> "Rows":
-        return Rows(self.x[index], self.box[index], self.prediction[index], self.clearance[index])
+        parts = self.x[index], self.box[index], self.prediction[index], self.clearance[index]
+        return Rows(*parts, self.space)
+
+    def moved(self, step: Tensor) -> Tensor:
+        return self.space.move(self.x, step)
 
     def to(self, device: torch.device) -> "Rows":
         box = Box(self.box.low.to(device), self.box.high.to(device))
-        return Rows(self.x.to(device), box, self.prediction.to(device), self.clearance.to(device))
+        x, prediction, clearance = (t.to(device) for t in (self.x, self.prediction, self.clearance))
+        return Rows(x, box, prediction, clearance, self.space.to(device))
 
 
 class Best:
@@ -71,7 +78,7 @@ class Best:
             scale = inside.lerp(outside, above / (above - below)).clamp_(max=1)
             scale = torch.where(scale.isnan(), outside * (1 - 0.01 * 4**count), scale)
             shorter = step * scale[:, None]
-            logits = classifier.logits(rows.x + shorter)
+            logits = classifier.logits(rows.moved(shorter))
             changed = self.offer(index, shorter, length * scale, logits)
             value = lead(logits, rows.prediction) + 2 * rows.clearance
             inside, above = torch.where(changed, inside, scale), torch.where(changed, above, value)

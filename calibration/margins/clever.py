@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from calibration.margins.balls import row_generator, sample_ball
-from calibration.margins.gaps import clip, gap_weights, top_rivals
+from calibration.margins.gaps import gap_weights, top_rivals
 from calibration.margins.norms import Norm
+from calibration.margins.space import Space
 from calibration.margins.weibull import fit_reverse_weibull
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
@@ -60,6 +61,7 @@ def clever(classifier: Classifier, x: Array, norm: Norm, sampling: Sampling) -> 
         return Score()
 
     rng = row_generator(x, sampling.seed)
+    space = Space.of(classifier.preprocessing).to(classifier.device)
 
     def sample_slopes(rivals: Tensor) -> Array:
         """[rivals, batch_samples], at fresh points. Only one pass's points exist at a time."""
@@ -67,8 +69,7 @@ def clever(classifier: Classifier, x: Array, norm: Norm, sampling: Sampling) -> 
         for start in range(0, sampling.batch_samples, size):
             count = min(size, sampling.batch_samples - start)
             offsets = torch.from_numpy(sample_ball(rng, norm.order, count, len(x)))
-            points = centre.add(offsets.to(centre.device), alpha=radius)
-            points = clip(points, classifier.preprocessing.bounds)
+            points = space.clip(space.move(centre, offsets.to(centre.device) * radius))
             slopes.append(_slopes(classifier, points, rivals, norm))
         return np.hstack(slopes)
 

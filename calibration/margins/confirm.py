@@ -6,10 +6,12 @@ from torch import Tensor
 
 from calibration.margins.attack import attack
 from calibration.margins.best import Rows
+from calibration.margins.coordinates import coordinate_attack
 from calibration.margins.efforts import Effort
-from calibration.margins.gaps import clip, lead
-from calibration.margins.norms import Box, Norm
+from calibration.margins.gaps import lead
+from calibration.margins.norms import Norm
 from calibration.margins.search import search
+from calibration.margins.space import Space
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
@@ -18,6 +20,10 @@ from guard.tensors import Array
 _CLEARANCE = 2e-6
 # An example that ONNX Runtime does not confirm is pushed this much farther, in turn.
 _NUDGES = (0, 1e-4, 1e-3, 1e-2, 1e-1, 1)
+# Where logits move in steps, farther need not be better, so there are more tries.
+_STEPWISE_NUDGES = (0, 1e-4, 1e-3, 3e-3, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 1)
+# And there an example must outlast rounding, by which a client's tensor may differ from ours.
+_JITTER, _JITTERED_COPIES = 4e-7, 6
 
 
 def confirmed_margins(
@@ -49,21 +55,35 @@ def _attack(
     # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
     disagreement = (logits.cpu() - served).abs().amax(1)
     clearance = torch.maximum(_CLEARANCE * size.clamp(min=1e-3), 2 * disagreement)
-    box = Box.around(point, classifier.preprocessing.bounds)
-    rows = Rows(point, box, served.argmax(1), clearance)
+    space = Space.of(classifier.preprocessing)
+    # Where logits move in steps, a search that aimed at less would stop at a tie.
+    clearance.clamp_(min=classifier.grain / 2)
+    rows = Rows(point, space.box(point), served.argmax(1), clearance, space)
+    if classifier.gradients == "none":
+        return rows, coordinate_attack(classifier, rows, norm, effort.starts)
     return rows, attack(classifier, rows.to(classifier.device), logits, norm, effort, seed).cpu()
 
 
 def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
-    examples, bounds = torch.full_like(step, torch.nan), classifier.preprocessing.bounds
+    examples, smooth = torch.full_like(step, torch.nan), classifier.gradients == "exact"
     index = norm.length(step).isfinite().nonzero()[:, 0]
-    for nudge in _NUDGES:
+    for nudge in _NUDGES if smooth else _STEPWISE_NUDGES:
         if not len(index):
             break
-        candidates = clip(rows.x[index] + step[index] * (1 + nudge), bounds)
-        logits = torch.from_numpy(classifier.served_logits(candidates.numpy()))
-        confirmed = lead(logits, rows.prediction[index]) < -rows.clearance[index] / 2
+        some = rows[index]
+        candidates = rows.space.clip(some.moved(step[index] * (1 + nudge)))
+        confirmed, rng = _changes_class(classifier, some, candidates), np.random.default_rng(0)
+        for _ in range(_JITTERED_COPIES if classifier.gradients == "stand-in" else 0):
+            jitter = torch.tensor(
+                rng.uniform(-_JITTER, _JITTER, step.shape[1]), dtype=torch.float32
+            )
+            confirmed &= _changes_class(classifier, some, candidates.addcmul(candidates, jitter))
         examples[index[confirmed]] = candidates[confirmed]
         index = index[~confirmed]
-    margins = norm.length(examples.double() - rows.x.double())
+    margins = norm.length(rows.space.step_of(examples.double() - rows.x.double()))
     return margins.numpy().astype(np.float32), examples.numpy()
+
+
+def _changes_class(classifier: Classifier, rows: Rows, points: Tensor) -> Tensor:
+    logits = torch.from_numpy(classifier.served_logits(points.numpy()))
+    return lead(logits, rows.prediction) < -rows.clearance / 2

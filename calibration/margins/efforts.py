@@ -22,9 +22,9 @@ class Round:
 
 @dataclass(frozen=True)
 class Effort:
-    name: str
     ranked: int  # Rivals whose first-order distance is taken, so the cost ignores the class count.
     rounds: tuple[Round, ...]
+    starts: int  # Of the attack on a model without gradients.
 
     @property
     def is_random(self) -> bool:
@@ -47,7 +47,7 @@ _THOROUGH = (
 )
 
 EFFORTS = {
-    "fast": Effort("fast", 9, _FAST),
-    "standard": Effort("standard", 9, _STANDARD),
-    "thorough": Effort("thorough", 19, _THOROUGH),
+    "fast": Effort(9, _FAST, 4),
+    "standard": Effort(9, _STANDARD, 15),
+    "thorough": Effort(19, _THOROUGH, 90),
 }

@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from guard.preprocessing import Bounds
-
 
 def top_rivals(logits: Tensor, prediction: Tensor, count: int) -> Tensor:
     """[N, at most count]: the other classes, from the highest logit down."""
@@ -25,7 +23,3 @@ def gap_weights(prediction: Tensor, rival: Tensor, classes: int) -> Tensor:
     """[N, classes]: the weights under which the logits sum to the gap."""
     weights = torch.zeros(len(rival), classes, device=rival.device)
     return weights.scatter_(1, prediction[:, None], 1).scatter_(1, rival[:, None], -1)
-
-
-def clip(x: Tensor, bounds: Bounds | None) -> Tensor:
-    return x if bounds is None else x.clamp(*bounds)

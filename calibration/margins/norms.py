@@ -6,12 +6,9 @@ Tensors are [N, features], and each row is treated alone. Radii and gaps are [N]
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
-
-from guard.preprocessing import Bounds
 
 _NEWTON_STEPS = 30
 _NEWTON_TOLERANCE = 1e-5
@@ -25,12 +22,6 @@ class Box:
 
     low: Tensor
     high: Tensor
-
-    @classmethod
-    def around(cls, x: Tensor, bounds: Bounds | None) -> Self:
-        far = torch.finfo(x.dtype).max / 4
-        low, high = bounds or (-far, far)
-        return cls((low - x).clamp_(max=0), (high - x).clamp_(min=0))
 
     def __getitem__(self, index: Tensor) -> "Box":
         return Box(self.low[index], self.high[index])

@@ -40,15 +40,17 @@ class _Search:
     def try_steps(self, steps: Tensor) -> Tensor:
         """The lead that is left after each."""
         row = self._row
-        logits = torch.from_numpy(self._classifier.served_logits((row.x + steps).numpy()))
+        logits = torch.from_numpy(self._classifier.served_logits(row.moved(steps).numpy()))
         index = torch.zeros(len(steps), dtype=torch.int64)
         self.best.offer(index, steps, self._norm.length(steps), logits)
         return lead(logits, row.prediction[index]).nan_to_num(math.inf)
 
     def find_any(self) -> None:
         """Try noise of every size, from a thousandth of the data's range to all of it."""
-        bounds, x = self._classifier.preprocessing.bounds, self._row.x
-        span = bounds[1] - bounds[0] if bounds else 8 * (float(x.abs().max()) or 1)
+        box, x = self._row.box, self._row.x
+        span = float((box.high - box.low).max())
+        if self._classifier.preprocessing.bounds is None:
+            span = min(span, 8 * (float(self._row.space.step_of(x).abs().max()) or 1))
         sizes = span * torch.logspace(-3, 0, _TRIALS)[:, None]
         for _ in range(_BLIND_ROUNDS):
             signs = sum(self._windows() for _ in range(16)) + torch.zeros_like(x)

@@ -78,7 +78,7 @@ class Walks:
         self, classifier: Classifier, best: Best, length: Tensor, sharpness: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """At each step: the gap that is left, its gradient, and whether the class has changed."""
-        logits, gradient = classifier.gradient(self.rows.x + self.step, self.weights, sharpness)
+        logits, gradient = classifier.gradient(self.rows.moved(self.step), self.weights, sharpness)
         changed = best.offer(self.index, self.step, length, logits)
         return dot(logits, self.weights) + 2 * self.rows.clearance, gradient, changed
 

@@ -1,19 +1,26 @@
 """Freeing a model's batch size, and proving on sample rows that this mixed no rows."""
 
+import contextlib
 import copy
+import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from calibration.models.interpreter import has_gradients
 from calibration.models.onnx_file import OnnxFile
+from calibration.models.operators.registry import attributes_of
+from calibration.models.outputs import LOGITS, expose_log
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import DATATYPES, Array, TensorSpec
 from guard.verdicts import as_logits
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,24 +46,23 @@ def make_batched(file: OnnxFile, sample: Array) -> BatchedModel:
     sample = sample.astype(tensor.dtype)
     own_batch = file.declared_batch or 1
     original = OnnxGraph(file.proto.SerializeToString(), fixed_batch=own_batch)
-    expected = _reference_outputs(original, sample, own_batch)
+    if unfit := _unfit_outputs(file, original, sample, own_batch):
+        return make_batched(_without(file, unfit), sample)
+    expected = original.run(sample)
+    if not all(np.isfinite(each).all() for each in expected.values() if each.dtype.kind == "f"):
+        raise GuardError("the model returns NaN or infinity on this data; check --mean and --std")
+    if _hides_logits(file, expected[file.logits_tensor]):
+        expose_log(file.proto.graph, file.scores_output)
+        return make_batched(replace(file, activation="softmax", logits_tensor=LOGITS), sample)
     if own_batch > 1 and not _reproduces(original, sample, expected):
         raise GuardError(
             "the model's answer for a row depends on the others in its batch; "
             "export it in eval mode"
         )
 
-    proto, runtime, fixed_batch = file.proto, original, None
-    for candidate in _rewrites(file, own_batch):
-        try:
-            graph = OnnxGraph(candidate.SerializeToString())
-        except GuardError:
-            continue
-        if _reproduces(graph, sample, expected):
-            proto, runtime = candidate, graph
-            break
-    else:
-        fixed_batch = own_batch
+    del original  # Each session holds the weights twice.
+    freed = _freed(file, own_batch, sample, expected)
+    proto, fixed_batch = (file.proto, own_batch) if freed is None else (freed, None)
 
     spec = ModelSpec(
         weights_sha256=file.weights_sha256,
@@ -70,20 +76,24 @@ def make_batched(file: OnnxFile, sample: Array) -> BatchedModel:
         logits_tensor=file.logits_tensor,
         classes=_count_classes(expected[file.logits_tensor], file.scores_output),
         fixed_batch=fixed_batch,
+        wiring=file.wiring,
     )
-    return BatchedModel(proto, spec, runtime)
+    return BatchedModel(proto, spec, OnnxGraph(proto.SerializeToString(), fixed_batch=fixed_batch))
 
 
 def agree(actual: Array, expected: Array, datatype: str) -> bool:
     """Equal but for rounding, in a model that computes in `datatype`."""
     if actual.shape != expected.shape:
         return False
+    if expected.dtype.kind != "f":
+        return np.array_equal(actual, expected)
     tolerance = 2e-2 if datatype == "FP16" else 1e-4
     scale = max(1.0, float(np.abs(expected).max()))
     return np.allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def _reference_outputs(original: OnnxGraph, sample: Array, own_batch: int) -> dict[str, Array]:
+def _unfit_outputs(file: OnnxFile, original: OnnxGraph, sample: Array, own_batch: int) -> list[str]:
+    """Those that are no tensor [rows, ...], and so cannot be shared out among a batch's callers."""
     rows = np.resize(sample, (own_batch, *sample.shape[1:]))
     try:
         first, again = original.run(rows), original.run(rows)
@@ -92,19 +102,55 @@ def _reference_outputs(original: OnnxGraph, sample: Array, own_batch: int) -> di
             f"the model cannot run on rows of shape {list(sample.shape[1:])} ({one_line(error)}); "
             "check that the data belongs to it"
         ) from error
+    unfit = []
     for name, output in first.items():
-        numeric = isinstance(output, np.ndarray) and output.dtype in DATATYPES
-        if not numeric or output.shape[:1] != (own_batch,):
-            raise GuardError(
-                f"the model's output {quote(name)} is not a numeric tensor of shape [rows, ...]; "
-                "export it so, or without that output"
-            )
-        if not np.array_equal(output, again[name], equal_nan=True):
+        is_tensor = isinstance(output, np.ndarray) and output.dtype in DATATYPES
+        if not is_tensor or output.shape[:1] != (own_batch,) or not output.size:
+            unfit.append(name)
+        elif not np.array_equal(output, again[name], equal_nan=output.dtype.kind == "f"):
             raise GuardError("the model answers differently each time; export it in eval mode")
-    outputs = original.run(sample)
-    if not all(np.isfinite(output).all() for output in outputs.values()):
-        raise GuardError("the model returns NaN or infinity on this data; check --mean and --std")
-    return outputs
+    if {file.scores_output, file.logits_tensor}.intersection(unfit):
+        raise GuardError(
+            f"the model's output {quote(file.scores_output)} is not a tensor of shape "
+            "[rows, ...]; export it so, or choose another with --output"
+        )
+    return unfit
+
+
+def _without(file: OnnxFile, outputs: list[str]) -> OnnxFile:
+    log.warning(
+        "The outputs %s are no tensors [rows, ...], and will not be served.", quote(outputs)
+    )
+    graph = file.proto.graph
+    for output in [each for each in graph.output if each.name in outputs]:
+        graph.output.remove(output)
+    return replace(file, output_names=tuple(n for n in file.output_names if n not in outputs))
+
+
+def _hides_logits(file: OnnxFile, scores: Array) -> bool:
+    """Whether these are probabilities whose logs would serve better. A forest's votes would not."""
+    graph, shares = file.proto.graph, scores.reshape(len(scores), -1).astype(np.float32)
+    tolerance = 1e-2 if scores.dtype == np.float16 else 1e-4
+    if file.activation != "none" or shares.shape[1] < 2 or shares.min() < 0:
+        return False
+    if not np.allclose(shares.sum(axis=1), 1, rtol=0, atol=tolerance):
+        return False
+    return has_gradients(graph, file.scores_output) or any(
+        attributes_of(node).get("post_transform", "NONE") != "NONE" for node in graph.node
+    )
+
+
+def _freed(
+    file: OnnxFile, own_batch: int, sample: Array, expected: Mapping[str, Array]
+) -> onnx.ModelProto | None:
+    # Its scale comes from the whole batch, though a few sample rows may not show that.
+    if any(node.op_type == "DynamicQuantizeLinear" for node in file.proto.graph.node):
+        return None
+    for candidate in _rewrites(file, own_batch):
+        with contextlib.suppress(GuardError):
+            if _reproduces(OnnxGraph(candidate.SerializeToString()), sample, expected):
+                return candidate
+    return None
 
 
 def _reproduces(graph: OnnxGraph, sample: Array, expected: Mapping[str, Array]) -> bool:
@@ -137,7 +183,7 @@ def _rewrites(file: OnnxFile, own_batch: int) -> Iterator[onnx.ModelProto]:
         for first in tensor.type.tensor_type.shape.dim[:1]:
             first.dim_param = "rows"
     yield proto
-    yield _free_reshapes(copy.deepcopy(proto), file.input_name, own_batch)
+    yield _free_reshapes(proto, file.input_name, own_batch)
 
 
 def _free_reshapes(proto: onnx.ModelProto, input_name: str, own_batch: int) -> onnx.ModelProto:

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -14,8 +16,9 @@ from calibration.models.backward.graph import Differentiator
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import agree
 from calibration.models.devices import values_per_pass
-from calibration.models.engines import Engine, OnnxEngine, TorchEngine
-from calibration.models.interpreter import CPU, Interpreter
+from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
+from calibration.models.interpreter import CPU, Interpreter, has_gradients
+from calibration.models.operators import STEPWISE
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line
@@ -26,6 +29,8 @@ from guard.verdicts import as_logits
 log = logging.getLogger(__name__)
 
 _MAX_ROWS_PER_PASS = 1024
+_ROWS_WITHOUT_GRADIENTS = 64  # Each is tried in many places at once.
+_STAND_IN_TOLERANCE = 0.25  # Of the logits' size. It catches a wrong copy, not a rounding.
 # The backward graphs hold the weights several times, and large layers run as fast in torch.
 _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
@@ -56,6 +61,8 @@ class Classifier:
     single_logit: bool  # The model's one logit z stands for the pair (0, z).
     rows_per_pass: int
     device: torch.device
+    gradients: Literal["exact", "stand-in", "none"]
+    grain: float = 0  # The step in which a quantised model's logits move.
 
     def logits(self, x: Tensor) -> Tensor:
         (logits,) = self._in_passes(lambda rows: (self.engine.logits(x[rows]),), len(x))
@@ -64,7 +71,10 @@ class Classifier:
     def gradient(
         self, x: Tensor, weights: Tensor, sharpness: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The logits, and the gradient of their weighted sum, with zero where it is not finite."""
+        """The logits, and the gradient of their weighted sum, with zero where it is not finite.
+
+        It is for a step in units of the features' scales.
+        """
         if self.single_logit:
             weights = weights[:, 1:].contiguous()
 
@@ -75,7 +85,8 @@ class Classifier:
         logits, gradient = self._in_passes(one_pass, len(x))
         if not gradient.sum().isfinite():
             gradient = gradient.nan_to_num(0, 0, 0)
-        return self.with_both_classes(logits), gradient
+        scale = self._scale
+        return self.with_both_classes(logits), gradient if scale is None else gradient * scale
 
     def relu_shifts(self, x: Tensor, moved: Tensor) -> Tensor:
         """[N, relus]: by how much each Relu's inputs differ between `x` and `moved`, on average."""
@@ -89,6 +100,11 @@ class Classifier:
 
     def with_both_classes(self, logits: Tensor) -> Tensor:
         return functional.pad(logits, (1, 0)) if self.single_logit else logits
+
+    @cached_property
+    def _scale(self) -> Tensor | None:
+        scale = self.preprocessing.scale
+        return None if scale is None else torch.tensor(scale, dtype=torch.float32).to(self.device)
 
     def _in_passes(
         self, one_pass: Callable[[slice], tuple[Tensor, ...]], rows: int
@@ -111,44 +127,76 @@ class Classifier:
 
 def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
     """Rebuild the model in torch, and hold it to ONNX Runtime's logits on the sample."""
-    spec, preprocessing = recipe.spec, recipe.preprocessing
-    shape, own_batch = preprocessing.row_shape, spec.fixed_batch or 1
+    spec = recipe.spec
     served = OnnxGraph(recipe.model.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
 
-    def served_logits(rows: Array) -> Array:
-        return as_logits(served.run(recipe.tensor(rows))[spec.logits_tensor])
+    def own_logits(rows: Array) -> Array:
+        logits = served.run(recipe.tensor(rows))[spec.logits_tensor]
+        return logits.reshape(len(rows), -1).astype(np.float32, copy=False)
 
+    expected = own_logits(recipe.sample)
+    classifier = Classifier(
+        ServedEngine(own_logits, None),
+        lambda rows: as_logits(own_logits(rows)),
+        recipe.preprocessing,
+        spec.classes,
+        single_logit=expected.shape[1] == 1,
+        rows_per_pass=_ROWS_WITHOUT_GRADIENTS,
+        device=CPU,
+        gradients="none",
+    )
+    if not has_gradients(recipe.model.graph, spec.logits_tensor):
+        return classifier
+
+    shape, own_batch = recipe.preprocessing.row_shape, spec.fixed_batch or 1
     try:
         graph = Interpreter(recipe.model, spec.input.name, spec.logits_tensor, device)
         values = graph.run(torch.zeros(own_batch, *shape, device=device))
         computed = sum(v.numel() for name, v in values.items() if name not in graph.constants)
-        engine = TorchEngine(graph, preprocessing, spec.fixed_batch, device)
+        del values
+        engine = TorchEngine(graph, recipe.preprocessing, spec.fixed_batch, device)
         sample = torch.tensor(recipe.sample, device=device)
         logits = torch.cat([engine.logits(row) for row in sample.split(1)])
-        engine.gradient(sample[:2], torch.ones_like(logits[:2]), None)
+        rows = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
+        engine.gradient(sample[: min(2, rows)], torch.ones_like(logits[: min(2, rows)]), None)
     except (RuntimeError, ValueError, TypeError, LookupError) as error:
         raise GuardError(
             f"the model cannot be differentiated ({one_line(error)}); "
             "export it again, with a free batch size and opset 13 or later"
         ) from error
 
-    actual, expected = as_logits(logits.cpu().numpy()), served_logits(recipe.sample)
+    actual, classifier = (
+        logits.cpu().numpy(),
+        replace(classifier, rows_per_pass=rows, device=device),
+    )
+    stepwise = any(step.op_type in STEPWISE for step in graph.steps)
+    if stepwise and _resemble(actual, expected):
+        stand_in, grain = ServedEngine(own_logits, engine), _grain(recipe, own_logits)
+        return replace(classifier, engine=stand_in, gradients="stand-in", grain=grain)
     if not agree(actual, expected, spec.input.datatype):
         raise GuardError(
             "the differentiable copy of the model disagrees with ONNX Runtime (logits differ by "
             f"{np.abs(actual - expected).max():.3g}); export it in float32 and eval mode"
         )
-    rows_per_pass = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
     faster = _onnx_engine(recipe, engine) if device == CPU else None
-    return Classifier(
-        faster or engine,
-        served_logits,
-        preprocessing,
-        spec.classes,
-        single_logit=logits.shape[1] == 1,
-        rows_per_pass=rows_per_pass,
-        device=device,
-    )
+    return replace(classifier, engine=faster or engine, gradients="exact")
+
+
+def _resemble(actual: Array, expected: Array) -> bool:
+    error, size = np.linalg.norm(actual - expected), np.linalg.norm(expected)
+    return bool(error <= _STAND_IN_TOLERANCE * size)
+
+
+def _grain(recipe: Recipe, logits: Callable[[Array], Array]) -> float:
+    """The least difference between two logits, on noisy copies of the sample."""
+    rows = np.tile(recipe.sample, (4, 1))
+    noise = np.random.default_rng(0).normal(1, 0.1, rows.shape).astype(np.float32)
+    found = logits(rows * noise)
+    gaps = np.diff(np.unique(found))
+    gaps = gaps[gaps > 1e-5 * np.abs(found).max()]
+    # Logits that are not on a grid hardly ever repeat, or have the same gap twice.
+    on_a_grid = len(gaps) > 1 and np.isclose(gaps, gaps.min(), rtol=1e-2).sum() > 2
+    return float(gaps.min()) if on_a_grid else 0.0
 
 
 def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
@@ -173,6 +221,8 @@ def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
 
 def backward_graph(recipe: Recipe, classifier: Classifier) -> onnx.ModelProto:
     """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
+    if classifier.gradients != "exact":
+        raise NoRuleError("it has no true gradients")
     spec = recipe.spec
     x, weights = _trial(recipe, classifier.engine)
     try:

@@ -16,6 +16,7 @@ from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sha
 from calibration.models.interpreter import Interpreter
 from guard.backends.onnx_runtime import open_session
 from guard.preprocessing import Preprocessing
+from guard.tensors import Array
 
 
 class Engine(Protocol):
@@ -104,6 +105,29 @@ def _soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:
     fixed = x.detach()
     slope = (fixed * sharpness.reshape(-1, *[1] * (x.ndim - 1)) + 0.5).clamp_(0, 1)
     return fixed.relu() + (x - fixed) * slope
+
+
+class ServedEngine:
+    """The served graph's own logits, with a stand-in's gradients, or with none.
+
+    One rounding the other way changes all that follows it, so no copy gives such a model's logits.
+    """
+
+    def __init__(self, served: Callable[[Array], Array], stand_in: Engine | None) -> None:
+        self._served, self._stand_in = served, stand_in
+
+    def logits(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(self._served(x.cpu().numpy())).to(x.device)
+
+    def gradient(
+        self, x: Tensor, weights: Tensor, sharpness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if self._stand_in is None:
+            return self.logits(x), torch.zeros_like(x)
+        return self.logits(x), self._stand_in.gradient(x, weights, sharpness)[1]
+
+    def relu_inputs(self, x: Tensor) -> list[Tensor]:
+        return [] if self._stand_in is None else self._stand_in.relu_inputs(x)
 
 
 class OnnxEngine:

@@ -12,7 +12,8 @@ from calibration.models.operators import OPERATORS
 from calibration.models.operators.registry import Node, to_tensor
 from guard.errors import GuardError, one_line
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
+STANDARD_DOMAINS = ("", "ai.onnx")
+_CLASSICAL_DOMAIN = "ai.onnx.ml"
 CPU = torch.device("cpu")
 
 
@@ -39,15 +40,18 @@ class Interpreter:
         opset = standard_opset(model)
         self.input, self.output = input_name, output_name
         self.steps: list[Step] = []  # Those that depend on the input.
-        constants = {tensor.name: to_tensor(tensor) for tensor in model.graph.initializer}
-        for proto in ancestors(model.graph, [output_name]):
+        nodes = ancestors(model.graph, [output_name])
+        read = {name for node in nodes for name in node.input}  # Others may be text.
+        constants = {t.name: to_tensor(t) for t in model.graph.initializer if t.name in read}
+        for proto in nodes:
             node = Node.from_proto(proto, opset)
-            step = Step(proto.op_type, node, tuple(proto.input), tuple(proto.output))
+            step = Step(operator_name(proto), node, tuple(proto.input), tuple(proto.output))
             if all(name in constants for name in step.inputs if name):
                 step.run(constants)
             else:
                 self.steps.append(step)
-        self.constants = {name: value.to(device) for name, value in constants.items()}
+        needed = {output_name, *(name for step in self.steps for name in step.inputs)}
+        self.constants = {name: v.to(device) for name, v in constants.items() if name in needed}
 
     def __call__(self, batch: Tensor) -> Tensor:
         return self.run(batch)[self.output]
@@ -68,19 +72,30 @@ class Interpreter:
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    return max(o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS)
+    return max(o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS)
 
 
-def check_operators(graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
-    """Refuse, naming them all, the operators on the way to `outputs` that we cannot run."""
-    used = {
-        node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        for node in ancestors(graph, outputs)
-    }
-    if unsupported := sorted(map(one_line, used - OPERATORS.keys())):
+def operator_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def has_gradients(graph: onnx.GraphProto, output: str) -> bool:
+    return all(operator_name(node) in OPERATORS for node in ancestors(graph, [output]))
+
+
+def check_operators(graph: onnx.GraphProto, output: str) -> None:
+    """Refuse, naming them all, the operators on the way to `output` that we cannot run.
+
+    Trees and other classical models pass. They have few features, so a search without gradients
+    finds their margins. On a network it would find loose ones, and pass brittle rows as robust.
+    """
+    nodes = ancestors(graph, [output])
+    if any(node.domain == _CLASSICAL_DOMAIN for node in nodes):
+        return
+    if unsupported := sorted(map(one_line, set(map(operator_name, nodes)) - OPERATORS.keys())):
         raise GuardError(
             f"the model uses operators that cannot be differentiated: {', '.join(unsupported)}; "
-            "export it without them (docs/models-and-data.md lists the supported ones)"
+            "export it without them (docs/models.md lists the supported ones)"
         )
 
 

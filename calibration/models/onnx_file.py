@@ -1,36 +1,50 @@
 """Reading an ONNX file, and finding its input and its logits."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError, EncodeError
-from onnx import TensorProto
 
-from calibration.models.interpreter import check_operators
+from calibration.models.inputs import FLOATS, choose_input, sizes
+from calibration.models.interpreter import STANDARD_DOMAINS, check_operators
+from calibration.models.outputs import (
+    ClassLabels,
+    choose_output,
+    class_labels,
+    expose_logits,
+    unzip_maps,
+)
+from calibration.models.weights import MAX_BYTES, inline_weights, too_large
 from guard.bundle.manifest import Activation
-from guard.errors import GuardError, one_line, quote
-from guard.verdicts import PREFIX
+from guard.errors import GuardError
+from guard.wiring import Wiring
 
-_FLOATS: dict[int, str] = {
-    TensorProto.FLOAT16: "FP16",
-    TensorProto.FLOAT: "FP32",
-    TensorProto.DOUBLE: "FP64",
+_ANY_OPSET = 13
+_FACTORY = "give package.module:factory, a function of yours that returns the torch module"
+_ADVICE = {
+    (".pt", ".pth", ".ckpt", ".bin"): f"a pickled one can run code, so {_FACTORY}",
+    (".safetensors",): f"for bare weights, {_FACTORY}",
+    (".pkl", ".pickle", ".joblib"): "a pickled one can run code, so convert it with skl2onnx",
+    (".keras", ".h5", ".pb", ".tflite"): "convert one from TensorFlow with tf2onnx",
 }
-_ACTIVATIONS: dict[str, Activation] = {
-    "Softmax": "softmax",
-    "LogSoftmax": "log_softmax",
-    "Sigmoid": "sigmoid",
-}
-_KEEPS_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze")
-_EXPOSED_LOGITS = f"{PREFIX}logits"
-_MAX_BYTES = 2**31 - 1  # Protobuf's limit on one message.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which tensors count, where a model has several."""
+
+    input: str | None = None
+    output: str | None = None
+    hold: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class OnnxFile:
-    """The user's model with its weights inlined, and with its logits among its outputs."""
+    """The user's model with its weights inlined, one input, and its logits among its outputs."""
 
     proto: onnx.ModelProto
     weights_sha256: str
@@ -38,46 +52,22 @@ class OnnxFile:
     input_datatype: str
     declared_batch: int | None
     declared_row_shape: tuple[int | None, ...]
+    wiring: Wiring
     output_names: tuple[str, ...]
     scores_output: str
     activation: Activation
     logits_tensor: str
+    class_labels: ClassLabels | None
 
 
-def read_onnx(path: Path) -> OnnxFile:
-    return describe(*_load(path))
-
-
-def describe(proto: onnx.ModelProto, content: bytes) -> OnnxFile:
-    """`content` is `proto`, serialised with its weights."""
-    graph = proto.graph
-    output_names = tuple(output.name for output in graph.output)
-    scores = [o.name for o in graph.output if o.type.tensor_type.elem_type in _FLOATS]
-    check_operators(graph, scores or output_names)
-    _check_outputs(graph, scores)
-    tensor = _only_input(graph)
-    batch, *row_shape = (d.dim_value if d.dim_value > 0 else None for d in _dims(tensor))
-    activation, logits_tensor = _expose_logits(graph, scores[0])
-    return OnnxFile(
-        proto=proto,
-        weights_sha256=hashlib.sha256(content).hexdigest(),
-        input_name=tensor.name,
-        input_datatype=_FLOATS[tensor.type.tensor_type.elem_type],
-        declared_batch=batch,
-        declared_row_shape=tuple(row_shape),
-        output_names=output_names,
-        scores_output=scores[0],
-        activation=activation,
-        logits_tensor=logits_tensor,
+def read_onnx(path: Path, choice: Choice) -> OnnxFile:
+    advice = next((text for ends, text in _ADVICE.items() if path.suffix.lower() in ends), None)
+    not_onnx = GuardError(
+        f"{path} is damaged, or is not an ONNX model; {advice or 'export it to ONNX again'}"
     )
-
-
-def _load(path: Path) -> tuple[onnx.ModelProto, bytes]:
-    too_large = GuardError(f"{path} is over the limit of 2 GiB with its weights; use a smaller one")
-    not_onnx = GuardError(f"{path} is damaged, or is not an ONNX model; export it to ONNX again")
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise too_large
+        if path.stat().st_size > MAX_BYTES:
+            raise too_large(path)
         proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise GuardError(f"cannot read {path}: {error.strerror}; give an .onnx file") from error
@@ -85,17 +75,43 @@ def _load(path: Path) -> tuple[onnx.ModelProto, bytes]:
         raise not_onnx from error
     if not _is_whole(proto):
         raise not_onnx
+    inline_weights(proto, path)
     try:
-        onnx.load_external_data_for_model(proto, str(path.resolve().parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise GuardError(
-            f"cannot read the external weights of {path} ({one_line(error)}); "
-            "keep them as plain files beside the model"
-        ) from error
-    try:
-        return proto, proto.SerializeToString(deterministic=True)
-    except (EncodeError, ValueError) as error:
-        raise too_large from error
+        return describe(proto, choice)
+    except EncodeError as error:
+        raise too_large(path) from error
+
+
+def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
+    """`proto` is edited in place."""
+    weights_sha256 = hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto)
+    if not any(opset.domain in STANDARD_DOMAINS for opset in proto.opset_import):
+        proto.opset_import.add(domain="", version=_ANY_OPSET)  # For the nodes that we add.
+
+    graph = proto.graph
+    labels, output_names = class_labels(graph), tuple(output.name for output in graph.output)
+    unzip_maps(graph)
+    tensor, wiring = choose_input(graph, choice.input, choice.hold)
+    scores = choose_output(graph, choice.output)
+    activation, logits_tensor = expose_logits(graph, scores)
+    check_operators(graph, logits_tensor)
+    batch, *row_shape = sizes(tensor)
+    return OnnxFile(
+        proto=proto,
+        weights_sha256=weights_sha256,
+        input_name=tensor.name,
+        input_datatype=FLOATS[tensor.type.tensor_type.elem_type],
+        declared_batch=batch,
+        declared_row_shape=tuple(row_shape),
+        wiring=wiring,
+        output_names=output_names,
+        scores_output=scores,
+        activation=activation,
+        logits_tensor=logits_tensor,
+        class_labels=labels,
+    )
 
 
 def _is_whole(proto: onnx.ModelProto) -> bool:
@@ -105,61 +121,3 @@ def _is_whole(proto: onnx.ModelProto) -> bool:
     names += (name for node in graph.node for name in (*node.input, *node.output))
     has_parts = graph.node and graph.output and proto.opset_import
     return bool(has_parts) and all(isinstance(name, str) for name in names)
-
-
-def _only_input(graph: onnx.GraphProto) -> onnx.ValueInfoProto:
-    # Old exporters list the weights as inputs too.
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [tensor for tensor in graph.input if tensor.name not in weights]
-    if len(inputs) != 1:
-        raise GuardError(
-            f"the model has the inputs {quote([tensor.name for tensor in inputs])}; "
-            "export it with exactly one"
-        )
-    tensor: onnx.ValueInfoProto = inputs[0]
-    if tensor.type.tensor_type.elem_type not in _FLOATS:
-        raise GuardError(
-            f"the model's input {quote(tensor.name)} is not floating-point, so it has no small "
-            "changes to measure; export the model with a float input"
-        )
-    if len(_dims(tensor)) < 2:
-        raise GuardError(
-            f"the model's input {quote(tensor.name)} declares no batch axis; "
-            "export it with the shape [rows, ...]"
-        )
-    return tensor
-
-
-def _dims(tensor: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimension]:
-    return list(tensor.type.tensor_type.shape.dim)
-
-
-def _check_outputs(graph: onnx.GraphProto, scores: list[str]) -> None:
-    if len(scores) != 1:
-        raise GuardError(
-            f"the model has the floating-point outputs {quote(scores)}; "
-            "export it with exactly one, holding the class scores"
-        )
-    for output in graph.output:
-        if output.name.startswith(PREFIX):
-            raise GuardError(
-                f"the model has an output {quote(output.name)}, but names that start with "
-                f"{PREFIX} are the guard's; rename it"
-            )
-
-
-def _expose_logits(graph: onnx.GraphProto, scores: str) -> tuple[Activation, str]:
-    """Add an output before a final activation: probabilities saturate, and so hide the margin."""
-    producers = {name: node for node in graph.node for name in node.output}
-    node = producers.pop(scores, None)
-    while node is not None and node.op_type in _KEEPS_VALUES and node.input:
-        node = producers.pop(node.input[0], None)
-    if node is None or node.op_type not in _ACTIVATIONS or not node.input:
-        return "none", scores
-    graph.node.append(
-        onnx.helper.make_node("Cast", [node.input[0]], [_EXPOSED_LOGITS], to=TensorProto.FLOAT)
-    )
-    graph.output.append(
-        onnx.helper.make_tensor_value_info(_EXPOSED_LOGITS, TensorProto.FLOAT, None)
-    )
-    return _ACTIVATIONS[node.op_type], _EXPOSED_LOGITS

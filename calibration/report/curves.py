@@ -38,11 +38,14 @@ def make_curves(found: Findings) -> Curves:
     for name, score in found.scores.items():
         roc[name] = _thinned(*roc_curve(found.brittle, -score)[:2])
         precision[name] = _thinned(*precision_recall_curve(found.brittle, -score)[1::-1])
+    clever = Points([], [])
+    if found.clever is not None:
+        clever = _points(found.margin[found.clever_rows], found.clever.margin)
     return Curves(
         score_against_margin=_points(found.margin[found.held_out[some]], found.score[some]),
         roc=roc,
         precision_against_recall=precision,
-        clever_against_attack=_points(found.margin[found.clever_rows], found.clever.margin),
+        clever_against_attack=clever,
         robust_against_eps=_points(eps, np.array(list(map(found.robust_ratio, eps.tolist())))),
     )
 

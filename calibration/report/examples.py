@@ -13,6 +13,7 @@ from calibration.margins.efforts import EFFORTS
 from calibration.margins.norms import NORMS
 from calibration.problem import Problem
 from calibration.settings import Settings
+from guard.preprocessing import Preprocessing
 from guard.tensors import Array
 
 _LEAST_SIDE, _LARGEST_SIDE = 4, 224
@@ -22,7 +23,7 @@ _SHOWN_FEATURES = 4
 @dataclass(frozen=True)
 class Example:
     row: int
-    name: str | None  # Its file, if the data is a folder.
+    name: str | None  # Its file's name, or its id in a table.
     margin: float
     prediction: int
     adversarial_prediction: int
@@ -34,7 +35,7 @@ class Exhibit:
 
     example: Example
     pictures: list[str]  # For images, PNGs in base 64: the row, the example, and the change.
-    changes: list[tuple[int, float, float]]  # For the rest: a feature, its value, and its change.
+    changes: list[tuple[str, float, float]]  # For the rest: a feature, its value, and its change.
 
 
 def most_brittle(problem: Problem, margin: Array, settings: Settings) -> list[Exhibit]:
@@ -44,15 +45,15 @@ def most_brittle(problem: Problem, margin: Array, settings: Settings) -> list[Ex
         return []
     x, norm, effort = problem.rows(index), NORMS[settings.norm], EFFORTS[settings.effort]
     distances, examples = confirmed_margins(problem.classifier, x, norm, effort, settings.seed)
-    names, pixels, exhibits = problem.dataset.names, _pixel_order(problem), []
+    ids, pixels, exhibits = problem.dataset.ids, _pixel_order(problem), []
     for row, clean, moved, distance in zip(index.tolist(), x, examples, distances, strict=True):
         if np.isnan(distance):
             continue
         reached = int(problem.classifier.served_logits(moved[None]).argmax())
-        name = None if names is None else names.rows[row]
+        name = None if ids is None else str(ids[row])
         example = Example(row, name, float(distance), int(problem.prediction[row]), reached)
         if pixels is None:
-            exhibits.append(Exhibit(example, [], _changes(clean, moved)))
+            exhibits.append(Exhibit(example, [], _changes(problem.preprocessing, clean, moved)))
         else:
             exhibits.append(Exhibit(example, _pictures(problem, clean[pixels], moved[pixels]), []))
     return exhibits
@@ -89,7 +90,8 @@ def _png(shades: Array) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _changes(clean: Array, moved: Array) -> list[tuple[int, float, float]]:
+def _changes(features: Preprocessing, clean: Array, moved: Array) -> list[tuple[str, float, float]]:
     change = moved.astype(float) - clean
-    largest = np.argsort(-np.abs(change), kind="stable")[:_SHOWN_FEATURES].tolist()
-    return [(feature, float(clean[feature]), float(change[feature])) for feature in largest]
+    sizes = np.abs(change) / np.fmax(features.scale or 1, 1e-30)
+    largest = np.argsort(-sizes, kind="stable")[:_SHOWN_FEATURES].tolist()
+    return [(features.feature_name(i), float(clean[i]), float(change[i])) for i in largest]

@@ -20,7 +20,6 @@ from calibration.evaluate import (
 )
 from calibration.evasion import Evasion
 from calibration.gates import Gate, run_gates
-from calibration.problem import doubts
 from calibration.report.advice import weaknesses
 from calibration.report.classes import ClassFigures, by_class
 from calibration.report.curves import Curves, make_curves
@@ -64,7 +63,7 @@ class Report:
     clever: CleverCheck | None
     warnings: list[str]
     gradient_check: GradientCheck | None
-    evasion: Evasion
+    evasion: Evasion | None
     # The rest.
     gates: list[Gate]
     robust_accuracy: float | None
@@ -72,6 +71,7 @@ class Report:
     features_tensor: str | None
     budget: float
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
+    gradients: str  # The attack's: exact, stand-in or none.
     why_no_gradients: str | None
     logits_only: LogitsOnly
     risk_calibration_error: float
@@ -95,7 +95,7 @@ def make_report(
     found: Findings, examples: list[Example], limits: Mapping[str, float], budget: float
 ) -> Report:
     manifest, margin, brittle, flagged = found.manifest, found.margin, found.brittle, found.flagged
-    eps, accuracy, clever = manifest.eps, found.problem.accuracy, found.clever.columns
+    eps, accuracy = manifest.eps, found.problem.accuracy
     scorers = {
         name: quality(score, margin[found.held_out], eps, found.costs[name])
         for name, score in found.scores.items()
@@ -128,11 +128,9 @@ def make_report(
         recall=float(flagged[brittle].mean()),
         false_positive_rate=false_positive_rate,
         scorers=scorers,
-        clever=check_clever(
-            clever["margin"], clever["capped"], clever["fit_p_value"], margin[found.clever_rows]
-        ),
+        clever=_clever(found),
         warnings=[
-            *doubts(found.problem),
+            *found.problem.doubts,
             *([misled] if misled else []),
             *weaknesses(manifest.scorer, scorers, false_positive_rate),
         ],
@@ -144,6 +142,7 @@ def make_report(
         features_tensor=manifest.features_tensor,
         budget=budget,
         gradient_ratio=found.gradient_ratio,
+        gradients=found.problem.classifier.gradients,
         why_no_gradients=found.why_no_gradients,
         logits_only=_logits_only(found),
         risk_calibration_error=calibration_error(risk_bins),
@@ -152,6 +151,14 @@ def make_report(
         examples=examples,
         curves=make_curves(found),
     )
+
+
+def _clever(found: Findings) -> CleverCheck | None:
+    if found.clever is None:
+        return None
+    columns = (found.clever.columns[name] for name in ("margin", "capped", "fit_p_value"))
+    score, capped, p_value = columns
+    return check_clever(score, capped, p_value, found.margin[found.clever_rows])
 
 
 def _logits_only(found: Findings) -> LogitsOnly:

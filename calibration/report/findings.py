@@ -26,8 +26,8 @@ class Findings:
     gradient_ratio: float | None
     why_no_gradients: str | None
     clever_rows: Array
-    clever: Margins
-    evasion: Evasion
+    clever: Margins | None  # Only where the model has true gradients.
+    evasion: Evasion | None  # Only where it has some.
 
     @property
     def score(self) -> Array:

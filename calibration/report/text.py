@@ -5,6 +5,13 @@ import textwrap
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.figures import Report
 
+_NO_GRADIENTS = {
+    "stand-in": "The model moves in steps, so it was attacked through a smooth stand-in. Each "
+    "example was confirmed on the model itself, but nearer ones may exist.",
+    "none": "The model has no gradients, so it was attacked by a search. Each example was "
+    "confirmed on it, but nearer ones may exist.",
+}
+
 
 def summary(report: Report) -> str:
     """For a terminal."""
@@ -92,6 +99,8 @@ def on_scorers(report: Report) -> list[str]:
 
 
 def on_evasion(report: Report) -> str:
+    if report.evasion is None:
+        return "The flag is no defence against crafted inputs."
     rows, flipped, evaded = vars(report.evasion).values()
     outcome = (
         f"It got {evaded} of them through, with a wrong class and no flag."
@@ -105,7 +114,7 @@ def on_evasion(report: Report) -> str:
 
 
 def on_margins(report: Report) -> list[str]:
-    found = []
+    found = [_NO_GRADIENTS[report.gradients]] if report.gradients in _NO_GRADIENTS else []
     if (clever := report.clever) is not None:
         found.append(
             f"CLEVER, an estimated lower bound, is typically {clever.median_ratio:.2f} times the "

@@ -32,6 +32,10 @@ class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self.spent = False  # Its results are stored elsewhere, so even a failure need not keep it.
+        self.resumed = not self.is_empty()
+
+    def is_empty(self) -> bool:
+        return self._database.execute("SELECT 1 FROM results LIMIT 1").fetchone() is None
 
     def rows(self, task: bytes) -> set[bytes]:
         found = self._database.execute("SELECT row FROM results WHERE task = ?", (task,))
@@ -68,8 +72,7 @@ def open_journal(out: Path | None) -> Iterator[Journal]:
                 yield journal
                 journal.spent = True
             finally:
-                empty = database.execute("SELECT 1 FROM results LIMIT 1").fetchone() is None
-                if path is not None and (journal.spent or empty):
+                if path is not None and (journal.spent or journal.is_empty()):
                     database.close()
                     path.unlink(missing_ok=True)
     except sqlite3.Error as error:

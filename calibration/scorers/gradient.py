@@ -21,7 +21,8 @@ from guard.scorers import INPUT, LOGITS
 from guard.tensors import TensorSpec
 
 _ALONG_ROWS = np.array([1])
-_HALF = np.array(0.5)
+_ZERO, _HALF, _ONE = np.array(0.0), np.array(0.5), np.array(1.0)
+_FAR = 1e30
 _TINY = np.array(1e-30)  # On each gap, so that a rival without a slope is never 0 / 0.
 
 
@@ -54,6 +55,9 @@ class _Writer:
     def __init__(self, setting: GradientGraphs) -> None:
         spec, preprocessing = setting.spec, setting.preprocessing
         self._setting, self._bounds = setting, preprocessing.bounds
+        self._limits = [side.clip(-_FAR, _FAR) for side in preprocessing.limits()]
+        self._bounded = bool(preprocessing.bounds or preprocessing.feature_bounds)
+        self._scale = None if preprocessing.scale is None else np.array(preprocessing.scale)
         self._order, features = setting.norm.order, math.prod(preprocessing.row_shape)
         source = TensorSpec(INPUT, spec.input.datatype, spec.input.row_shape)
         self._graph = scorer_graph(spec.classes, source)
@@ -63,11 +67,16 @@ class _Writer:
         batch = op("Mul", batch, preprocessing.broadcast(preprocessing.std))
         self._rows = op("Flatten", op("Add", batch, preprocessing.broadcast(preprocessing.mean)))
         self._l1_features = 1  # How many an L1 change of eps fills, at half the range each.
-        if self._bounds is not None:
+        # The share of a feature's typical move that it has room for. Up counts as negative.
+        rate = features ** (1 / self._order) / setting.eps
+        if self._bounded and (preprocessing.feature_bounds or preprocessing.scale):
+            rates = np.array(rate) / (1 if self._scale is None else np.fmax(self._scale, 1e-12))
+            rooms = op("Sub", self._rows, self._limits[0]), op("Sub", self._limits[1], self._rows)
+            down, up = (op("Clip", op("Mul", r, np.asarray(rates)), _ZERO, _ONE) for r in rooms)
+            self._down, self._up = down, op("Neg", up)
+        elif self._bounds is not None:
             low, high = self._bounds
             self._l1_features = min(features, math.ceil(2 * setting.eps / (high - low)))
-            # The share of a feature's typical move that it has room for. Up counts as negative.
-            rate = features ** (1 / self._order) / setting.eps
             self._down = op("HardSigmoid", self._rows, alpha=rate, beta=-low * rate)
             self._up = op("Neg", op("HardSigmoid", self._rows, alpha=-rate, beta=high * rate))
 
@@ -98,19 +107,22 @@ class _Writer:
             nearer = op("Less", plane.distance, nearest.distance)
             nearest = _Plane(*(op("Where", nearer, *p) for p in zip(plane, nearest, strict=True)))
         step = op("Mul", self._direction(nearest.gradient), op("Mul", nearest.distance, _HALF))
-        point = op("Sub", self._rows, step)
-        if self._bounds is not None:
-            point = op("Clip", point, *(np.array(float(bound)) for bound in self._bounds))
+        point = op("Sub", self._rows, self._scaled(step))
+        if self._bounded:
+            point = op("Min", op("Max", point, self._limits[0]), self._limits[1])
         total = op("Add", nearest.gradient, self._gradient(point, nearest.weights))
         return op("Div", nearest.gap, op("Mul", self._slope(total), _HALF))
 
     def _gradient(self, rows: str, weights: str) -> str:
-        return self._graph.call(self._setting.backward, rows, weights)[1]
+        return self._scaled(self._graph.call(self._setting.backward, rows, weights)[1])
+
+    def _scaled(self, tensor: str) -> str:
+        return tensor if self._scale is None else self._op("Mul", tensor, self._scale)
 
     def _usable(self, gradient: str) -> str:
         """How fast each feature can close the gap."""
         op = self._op
-        if self._bounds is None:
+        if not self._bounded:
             return op("Abs", gradient)
         return op("Max", op("Mul", gradient, self._down), op("Mul", gradient, self._up))
 

@@ -21,6 +21,7 @@ SCORER = "scorer.onnx"
 GRADIENT = "gradient.onnx"
 RULES = "rules.npz"
 PROBES = "probes.npz"
+_OPTIONAL_RECORD = "clever.npz"  # An old one must not pass for the new calibration's.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 
 
@@ -85,7 +86,7 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
     files = {**bundle.files, MANIFEST: encode(bundle.manifest)}
     with replacing_folder(path) as staged:
         if path.exists():
-            replaced = {*files, *_old_files(path)}
+            replaced = {*files, *_old_files(path), _OPTIONAL_RECORD}
             shutil.copytree(
                 path,
                 staged,

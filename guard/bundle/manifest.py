@@ -9,12 +9,18 @@ import msgspec
 from guard.errors import GuardError, one_line, quote
 from guard.preprocessing import Preprocessing
 from guard.tensors import Array, TensorSpec
+from guard.wiring import Wiring
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SINCE_VERSION_2 = ("features_tensor", "band", "logits_only")
+_SINCE_VERSION_3 = {
+    "model": ("wiring",),
+    "preprocessing": ("scale", "feature_bounds", "columns", "framing"),
+}
 
-Activation: TypeAlias = Literal["none", "softmax", "log_softmax", "sigmoid"]
+# A sigmoid pair is the two columns 1 - p and p.
+Activation: TypeAlias = Literal["none", "softmax", "log_softmax", "sigmoid", "sigmoid_pair", "negation"]
 _Share: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -31,6 +37,7 @@ class ModelSpec:
     logits_tensor: str  # The output of model.onnx that holds the logits.
     classes: Annotated[int, msgspec.Meta(ge=2)]
     fixed_batch: _Count | None  # Set where model.onnx takes only this many rows at a time.
+    wiring: Wiring = Wiring()  # noqa: RUF009 (it is frozen)
 
 
 @dataclass(frozen=True)
@@ -109,7 +116,11 @@ class Manifest:
 
 def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
-    if manifest.format_version == 1:  # As it was written, so that it keeps its calibration id.
+    # An older one is written as it was, so that it keeps its calibration id.
+    if manifest.format_version < 3:
+        for part, names in _SINCE_VERSION_3.items():
+            fields[part] = {name: v for name, v in fields[part].items() if name not in names}
+    if manifest.format_version == 1:
         fields = {name: value for name, value in fields.items() if name not in _SINCE_VERSION_2}
         fields["risk"].pop("linear", None)
     return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"

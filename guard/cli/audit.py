@@ -7,7 +7,14 @@ from typing import Any
 import click
 
 from guard.atomic import check_writable, replacing_file
-from guard.cli.options import EFFORTS, PATH, json_option, limit_option, place_options
+from guard.cli.options import (
+    EFFORTS,
+    PATH,
+    json_option,
+    limit_option,
+    place_options,
+    reading_options,
+)
 from guard.errors import GuardError
 
 _FAILED = 1
@@ -29,6 +36,7 @@ _FAILED = 1
     help="Audit the scorer that a sidecar serves.  [default: as the capture was served]",
 )
 @click.option("--effort", type=EFFORTS, help="The attack's.  [default: the bundle's]")
+@reading_options
 @limit_option
 @place_options
 @json_option
@@ -39,7 +47,11 @@ def audit(
     device: str,
     ray: str | None,
     as_json: bool,
-    **settings: Any,
+    name: str | None,
+    sidecar: bool | None,
+    effort: str | None,
+    limit: int | None,
+    **options: Any,
 ) -> None:
     """Attack DATA, to measure how many of its brittle rows BUNDLE really flags.
 
@@ -54,9 +66,13 @@ def audit(
         check_writable(metrics_file)
     with needs_calibrate_extra():
         from calibration.audit import output, run
+        from calibration.data.reading import Reading
         from calibration.running.work import Place
 
-    result = run.audit(bundle, data, Place(device, ray), progress=True, **settings)
+    place, reading = Place(device, ray), Reading.of(options)
+    result = run.audit(
+        bundle, data, place, reading, name=name, sidecar=sidecar, effort=effort, limit=limit
+    )
     click.echo(output.to_json(result) if as_json else output.to_text(result))
     if metrics_file is not None:
         with replacing_file(metrics_file) as file:

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from guard.cli.options import eps_option, measuring_options, number, out_option
+from guard.cli.options import eps_option, measuring_options, out_option
+from guard.cli.values import number
 
 _GATE_FAILED = 1
 _GATES = {
@@ -62,8 +63,8 @@ def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
 
-    MODEL is an ONNX classifier. DATA is an .npy file, an .npz with x and optional labels y, or a
-    folder of images.
+    MODEL is an ONNX or .pt2 file, or package.module:factory. DATA is an .npy file, an .npz with x
+    and optional labels y, a folder of images, a CSV, TSV or Parquet file, or a capture.
     """
     from calibration.extra import needs_calibrate_extra
 

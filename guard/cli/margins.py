@@ -1,18 +1,16 @@
 """`guard margins`"""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from guard.cli.options import measuring_options, number, out_option
+from guard.cli.options import measuring_options, out_option
+from guard.cli.values import number
 from guard.errors import GuardError
 from guard.tensors import Array
-
-log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -65,13 +63,11 @@ def margins(
     with needs_calibrate_extra():
         from calibration.margins.clever import Sampling
         from calibration.measure import measure_by_attack, measure_by_clever
-        from calibration.problem import doubts, load_problem
+        from calibration.problem import load_problem
         from calibration.running.work import Place, working
 
     place = Place(device, ray)
     problem = load_problem(**inputs)
-    for doubt in doubts(problem):
-        log.warning(doubt)
     with working(problem, place, out=out, progress=True) as work:
         if method == "attack":
             found = measure_by_attack(work, norm, effort, seed, keep_examples=save_examples)

@@ -1,4 +1,4 @@
-"""Value types and options that several commands share."""
+"""Options that several commands share."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from guard.backends.devices import DEVICES
-from guard.errors import quote
-from guard.parsing import parse_number
+from guard.cli import values
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -16,24 +15,9 @@ PATH = click.Path(path_type=Path, readable=False)
 EFFORTS = click.Choice(["fast", "standard", "thorough"])
 
 
-def number(text: str) -> float:
-    if (value := parse_number(text)) is None:
-        raise click.BadParameter(f"{quote(text)} is not a number such as 0.03 or 8/255")
-    return value
-
-
-def numbers(text: str) -> tuple[float, ...]:
-    return tuple(number(part) for part in text.split(","))
-
-
-def bounds(text: str) -> tuple[float, ...] | str | None:
-    word = text.lower()
-    return None if word == "none" else word if word == "auto" else numbers(text)
-
-
 eps_option = click.option(
     "--eps",
-    type=number,
+    type=values.number,
     required=True,
     help="A row is brittle if a change this large, in data units, flips it. Such as 2/255.",
 )
@@ -61,6 +45,23 @@ def place_options(command: _Command) -> _Command:
     return device(ray(command))
 
 
+def reading_options(command: _Command) -> _Command:
+    """Those of every command that takes DATA."""
+    decorators = [
+        click.option("--label-column", metavar="NAME", help="A table's labels."),
+        click.option("--id-column", metavar="NAME", help="A table's ids, for the output."),
+        _names_option("--drop-columns", "A table's columns that are no features."),
+        click.option(
+            "--resize",
+            type=values.size,
+            metavar="N|HxW",
+            help="Resize image files. One number is the shorter side.",
+        ),
+        click.option("--crop", type=values.size, metavar="N|HxW", help="Then keep their centre."),
+    ]
+    return _with_all(decorators, command)
+
+
 def measuring_options(command: _Command) -> _Command:
     """The arguments and options of every command that attacks."""
     decorators = [
@@ -69,19 +70,46 @@ def measuring_options(command: _Command) -> _Command:
         click.option("--norm", type=click.Choice(["linf", "l2", "l1"]), default="linf"),
         click.option(
             "--mean",
-            type=numbers,
+            type=values.numbers,
             metavar="M[,M...]",
             help="The model receives (data - mean) / std. One value, or one for each channel.  "
             "[default: 0]",
         ),
-        click.option("--std", type=numbers, metavar="S[,S...]", help="See --mean.  [default: 1]"),
+        click.option(
+            "--std", type=values.numbers, metavar="S[,S...]", help="See --mean.  [default: 1]"
+        ),
         click.option(
             "--bounds",
-            type=bounds,
+            type=values.bounds,
             default="auto",
             metavar="LO,HI|none",
             help="The range of valid data. auto is 0,1 for uint8 images, and otherwise none.",
         ),
+        click.option(
+            "--scale",
+            type=values.scale,
+            metavar="std|range|[NAME=]S,...",
+            help="Each feature's unit for eps and margins.  [default: 1]",
+        ),
+        click.option(
+            "--feature-bounds",
+            type=values.feature_bounds,
+            metavar="[NAME=]LO:HI,...",
+            help="Each feature's valid range. A side may be left open.",
+        ),
+        _names_option("--freeze", "Features that cannot change."),
+        click.option("--input", metavar="NAME", help="The input to measure, among several."),
+        click.option(
+            "--hold",
+            type=values.named_numbers,
+            metavar="NAME=VALUE,...",
+            help="The values of the other inputs.  [default: 0]",
+        ),
+        click.option("--output", metavar="NAME", help="The class scores, among several outputs."),
+        click.option(
+            "--trust-model", is_flag=True, help="Load a .pt2 file, which can run any code."
+        ),
+        reading_options,
         click.option(
             "--effort",
             type=EFFORTS,
@@ -93,6 +121,20 @@ def measuring_options(command: _Command) -> _Command:
         place_options,
         json_option,
     ]
+    return _with_all(decorators, command)
+
+
+def _names_option(flag: str, description: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        flag,
+        multiple=True,
+        callback=lambda _, __, given: [name for text in given for name in values.names(text)],
+        metavar="NAME,...",
+        help=description,
+    )
+
+
+def _with_all(decorators: list[Callable[[Any], Any]], command: _Command) -> _Command:
     for decorator in reversed(decorators):
         command = decorator(command)
     return command

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from guard.cli.options import eps_option, measuring_options, number
+from guard.cli.options import eps_option, measuring_options
+from guard.cli.values import number
 
 
 @click.command()

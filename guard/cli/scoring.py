@@ -1,15 +1,17 @@
 """`guard score` and `guard predict`: flags for a file of data, in this process or from a server."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import click
 import numpy as np
 
 from guard.backends.devices import DEVICES
-from guard.cli.options import PATH, json_option, limit_option, number, out_option
+from guard.cli.options import PATH, json_option, limit_option, out_option, reading_options
+from guard.cli.values import number
 from guard.client import Client
 from guard.predictor import Guard
 from guard.tensors import Array
@@ -28,11 +30,12 @@ _eps_option = click.option(
 @out_option("OUT", _OUT_HELP, required=False)
 @_eps_option
 @click.option("--device", type=click.Choice(DEVICES), default="cpu")
+@reading_options
 @limit_option
 @json_option
 def score(bundle: Path, device: str, **job: Any) -> None:
     """Flag each row of DATA with BUNDLE, without a server."""
-    _Job(**job).run(Guard.load(bundle, device=device))
+    _Job.of(**job).run(Guard.load(bundle, device=device))
 
 
 @click.command()
@@ -45,13 +48,14 @@ def score(bundle: Path, device: str, **job: Any) -> None:
 @click.option("--tls-key", type=PATH, help="Its key.")
 @out_option("OUT", _OUT_HELP, required=False)
 @_eps_option
+@reading_options
 @limit_option
 @json_option
 def predict(address: str, name: str | None, tls: bool, **job: Any) -> None:
     """Send DATA to a running `guard serve`, normalised as it was in calibration."""
     files = [job.pop(f"tls_{part}") for part in ("ca", "cert", "key")]
     with Client(address, name, tls=Tls(*files) if tls or any(files) else None) as client:
-        _Job(**job).run(client)
+        _Job.of(**job).run(client)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,19 @@ class _Job:
     eps: float | None
     out: Path | None
     as_json: bool
+    reading: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        data: Path,
+        limit: int | None,
+        eps: float | None,
+        out: Path | None,
+        as_json: bool,
+        **reading: Any,
+    ) -> Self:
+        return cls(data, limit, eps, out, as_json, reading)
 
     def run(self, model: Guard | Client) -> None:
         from calibration.data.tables import check_table_path, header, to_csv, write_table
@@ -82,10 +99,14 @@ class _Job:
 
     def _columns(self, model: Guard | Client) -> dict[str, Array]:
         from calibration.data.dataset import load_dataset
+        from calibration.data.reading import Reading
 
+        reading = Reading.of(self.reading).for_bundle(model._preprocessing)
+        dataset = load_dataset(self.data, self.limit, reading)
         parts: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
-        for chunk in load_dataset(self.data, self.limit).chunks():
+        for chunk in dataset.chunks():
             verdicts = model.predict(model.prepare(chunk), eps=self.eps)
             for name, column in parts.items():
                 column.append(getattr(verdicts, name))
-        return {name: np.concatenate(column) for name, column in parts.items()}
+        ids = {} if dataset.ids is None else {"id": dataset.ids}
+        return {name: np.concatenate(column) for name, column in parts.items()} | ids

@@ -1,12 +1,13 @@
 """One tensor on the wire, to and from an array."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from guard.errors import GuardError, quote
 from guard.protocol.messages import Message
-from guard.tensors import DATATYPES, DTYPES, Array
+from guard.tensors import DATATYPES, DTYPES, TEXT, Array
 
 # FP16 has no typed form. Narrow integers share a field with wider ones.
 _TYPED_FIELDS = {
@@ -36,11 +37,35 @@ def encode_typed(tensors: Message, name: str, array: Array) -> None:
     getattr(tensor.contents, _TYPED_FIELDS[tensor.datatype]).extend(array.ravel().tolist())
 
 
+class RawTexts:
+    """A text output's raw contents. Its rows differ in length, so a slice counts rows."""
+
+    def __init__(self, array: Array) -> None:
+        rows = array.reshape(len(array), -1)
+        self._rows = [_with_lengths(text.encode() for text in row) for row in rows]
+
+    def __getitem__(self, rows: slice) -> bytes:
+        return b"".join(self._rows[rows])
+
+
+def decode_texts(tensor: Message, raw: bytes) -> Array:
+    """An array of `str`. Bytes that are not UTF-8 are escaped, as in file names."""
+    texts, start = [], 0
+    while start < len(raw):
+        end = start + 4 + int.from_bytes(raw[start : start + 4], "little")
+        texts.append(raw[start + 4 : end].decode(errors="surrogateescape"))
+        start = end
+    return np.array(texts, object).reshape(tensor.shape[:])
+
+
+def _with_lengths(values: Iterable[bytes]) -> bytes:
+    return b"".join(len(value).to_bytes(4, "little") + value for value in values)
+
+
 def typed_to_raw(tensor: Message) -> bytes:
     """Take a tensor's typed contents out of it, as raw ones."""
-    if tensor.datatype == "BYTES":
-        values = tensor.contents.bytes_contents
-        raw = b"".join(len(value).to_bytes(4, "little") + value for value in values)
+    if tensor.datatype == TEXT:
+        raw = _with_lengths(tensor.contents.bytes_contents)
     else:
         raw = decode_tensor(tensor, None).tobytes()
     tensor.ClearField("contents")

@@ -9,13 +9,15 @@ from guard.errors import GuardError
 from guard.preprocessing import Preprocessing
 from guard.protocol.inference import MAX_REQUEST_ROWS, MODEL_VERSION
 from guard.protocol.messages import Message
-from guard.tensors import TensorSpec
+from guard.tensors import TEXT, TensorSpec
 from guard.verdicts import GUARD_OUTPUTS
+from guard.wiring import Wiring
 
 _PLATFORM = "onnxruntime_onnx"
 # It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
 _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
+_WIRING = "guard_wiring"
 
 
 def index_fields(name: str) -> dict[str, Any]:
@@ -23,11 +25,13 @@ def index_fields(name: str) -> dict[str, Any]:
 
 
 def metadata_fields(name: str, manifest: Manifest) -> dict[str, Any]:
+    model = manifest.model
+    held = [{"name": h.name, "datatype": h.datatype, "shape": h.shape} for h in model.wiring.held]
     return {
         "name": name,
         "versions": [MODEL_VERSION],
         "platform": _PLATFORM,
-        "inputs": [_in_metadata(manifest.model.input)],
+        "inputs": [*map(_in_metadata, model.wiring.parts(model.input)), *held],
         "outputs": list(map(_in_metadata, (*manifest.model.outputs, *GUARD_OUTPUTS))),
     }
 
@@ -37,7 +41,7 @@ def config_fields(name: str, manifest: Manifest) -> dict[str, Any]:
         "name": name,
         "platform": _PLATFORM,
         "max_batch_size": MAX_REQUEST_ROWS,
-        "input": [_in_config(manifest.model.input)],
+        "input": list(map(_in_config, manifest.model.wiring.parts(manifest.model.input))),
         "output": list(map(_in_config, (*manifest.model.outputs, *GUARD_OUTPUTS))),
         "parameters": {key: {"string_value": text} for key, text in _parameters(manifest).items()},
     }
@@ -61,18 +65,19 @@ def add_to_config(config: Message, manifest: Manifest) -> None:
         config.parameters[key].string_value = text
 
 
-def read_config(config: Message) -> tuple[TensorSpec, Preprocessing]:
+def read_config(config: Message) -> tuple[TensorSpec, Wiring, Preprocessing]:
     """What a client needs to build a request from data."""
     parameters = {key: value.string_value for key, value in config.parameters.items()}
     if _PREPROCESSING not in parameters:
         raise GuardError(f"{config.name!r} is not a guarded model; start it with `guard serve`")
     preprocessing = msgspec.json.decode(parameters[_PREPROCESSING], type=Preprocessing)
+    wiring = msgspec.json.decode(parameters.get(_WIRING, "{}"), type=Wiring)
     if _INPUT in parameters:
-        return msgspec.json.decode(parameters[_INPUT], type=TensorSpec), preprocessing
+        return msgspec.json.decode(parameters[_INPUT], type=TensorSpec), wiring, preprocessing
     tensor = config.input[0]  # From a server of release 0.1.
     datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
     datatype = datatypes[tensor.data_type].name.removeprefix("TYPE_")
-    return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), preprocessing
+    return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), wiring, preprocessing
 
 
 def _in_metadata(spec: TensorSpec) -> dict[str, Any]:
@@ -80,9 +85,11 @@ def _in_metadata(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _in_config(spec: TensorSpec) -> dict[str, Any]:
-    return {"name": spec.name, "data_type": f"TYPE_{spec.datatype}", "dims": spec.row_shape}
+    kind = "STRING" if spec.datatype == TEXT else spec.datatype
+    return {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.row_shape}
 
 
 def _parameters(manifest: Manifest) -> dict[str, str]:
-    parts = {_PREPROCESSING: manifest.preprocessing, _INPUT: manifest.model.input}
+    model = manifest.model
+    parts = {_PREPROCESSING: manifest.preprocessing, _INPUT: model.input, _WIRING: model.wiring}
     return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, UpstreamReplyError, quote
 from guard.protocol.codec import decode_tensor, encode_tensor, encode_typed, typed_to_raw
-from guard.protocol.inference import EPS_PARAMETER, check_parameters, read_eps, read_tensor
+from guard.protocol.inference import EPS_PARAMETER, check_parameters, find_batch, read_eps
 from guard.protocol.messages import Message
 from guard.tensors import Array
 from guard.verdicts import GUARD_OUTPUTS, PREFIX
@@ -18,6 +18,7 @@ _OURS = [spec.name for spec in GUARD_OUTPUTS]
 class Forwarded:
     payload: bytes  # For the upstream.
     batch: Array  # The calibrated input.
+    covered: bool  # Any held inputs have the values that they were calibrated with.
     eps: float | None
     outputs: list[str]  # Those that the caller named.
     raw: bool  # How the caller sent its tensors.
@@ -26,13 +27,7 @@ class Forwarded:
 def prepare_request(request: Message, payload: bytes, model: ModelSpec) -> Forwarded:
     """`request` is `payload`, parsed. It is edited in place."""
     check_parameters(request)
-    names, raw = [tensor.name for tensor in request.inputs], request.raw_input_contents
-    if names.count(model.input.name) != 1:
-        raise GuardError(f"expected the input {model.input.name!r} once, got {quote(names)}")
-    if raw and len(raw) != len(names):
-        raise GuardError(f"expected {len(names)} entries in raw_input_contents, got {len(raw)}")
-    place = names.index(model.input.name)
-    batch = read_tensor(request.inputs[place], raw[place] if raw else None, model.input)
+    batch, uncovered = find_batch(request, model)
 
     eps, wanted = read_eps(request), [output.name for output in request.outputs]
     ours = [name for name in wanted if name.startswith(PREFIX)]
@@ -46,7 +41,8 @@ def prepare_request(request: Message, payload: bytes, model: ModelSpec) -> Forwa
         if lacks_scores:
             request.outputs.add(name=model.scores_output)
         payload = request.SerializeToString()
-    return Forwarded(payload, batch, eps, list(dict.fromkeys(wanted)), bool(raw))
+    outputs, raw = list(dict.fromkeys(wanted)), bool(request.raw_input_contents)
+    return Forwarded(payload, batch, uncovered is None, eps, outputs, raw)
 
 
 def read_scores(reply: Message, name: str, rows: int) -> Array:

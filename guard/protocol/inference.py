@@ -3,15 +3,19 @@
 import math
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.parsing import parse_number
-from guard.protocol.codec import decode_tensor
+from guard.protocol.codec import RawTexts, decode_tensor
 from guard.protocol.messages import Message, ModelInferResponse
-from guard.tensors import Array, TensorSpec
+from guard.tensors import TEXT, Array, TensorSpec
 from guard.verdicts import GUARD_OUTPUTS, PREFIX
+
+Raw: TypeAlias = Mapping[str, bytes | RawTexts]  # A batch's outputs, as they go on the wire.
 
 MODEL_VERSION = "1"
 MAX_REQUEST_ROWS = 65_536
@@ -33,6 +37,10 @@ class Inference(NamedTuple):
 def read_request(request: Message, model: ModelSpec) -> Inference:
     inputs, raw, spec = request.inputs, request.raw_input_contents, model.input
     check_parameters(request)
+    if model.wiring.columns or model.wiring.held:
+        return Inference(
+            _read_wired(request, model), _read_outputs(request, model), read_eps(request)
+        )
     if len(inputs) != 1 or (tensor := inputs[0]).name != spec.name:
         names = [tensor.name for tensor in inputs]
         raise GuardError(f"expected the one input {spec.name!r}, got {quote(names)}")
@@ -40,6 +48,48 @@ def read_request(request: Message, model: ModelSpec) -> Inference:
         raise GuardError(f"expected one entry in raw_input_contents, got {len(raw)}")
     batch = read_tensor(tensor, raw[0] if raw else None, spec)
     return Inference(batch, _read_outputs(request, model), read_eps(request))
+
+
+def find_batch(request: Message, model: ModelSpec) -> tuple[Array, str | None]:
+    """The rows, from among any inputs; and why the calibration does not cover them, if so."""
+    names, raw = [tensor.name for tensor in request.inputs], request.raw_input_contents
+    if raw and len(raw) != len(names):
+        raise GuardError(f"expected {len(names)} entries in raw_input_contents, got {len(raw)}")
+    if len(set(names)) < len(names):
+        raise GuardError(f"expected each input once, got {quote(names)}")
+    sent = {
+        tensor.name: (tensor, raw[n] if raw else None) for n, tensor in enumerate(request.inputs)
+    }
+    parts = []
+    for spec in model.wiring.parts(model.input):
+        if spec.name not in sent:
+            raise GuardError(f"expected the input {spec.name!r} once, got {quote(names)}")
+        parts.append(read_tensor(*sent[spec.name], spec))
+    if len(sizes := {len(part) for part in parts}) > 1:
+        raise GuardError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
+    batch = parts[0] if len(parts) == 1 else np.hstack(parts)
+    for held in model.wiring.held:
+        if held.value is not None and held.name in sent:
+            values = decode_tensor(*sent[held.name])
+            if (values != held.filled(1).flat[0]).any():
+                return batch, f"input {held.name!r}: expected {held.value:g}, as in calibration"
+    return batch, None
+
+
+def _read_wired(request: Message, model: ModelSpec) -> Array:
+    """The bundle's graph has the held values built in, so it cannot answer for others."""
+    taken = [each.name for each in model.wiring.parts(model.input)]
+    taken += [each.name for each in model.wiring.held]
+    if unknown := [tensor.name for tensor in request.inputs if tensor.name not in taken]:
+        raise GuardError(f"expected inputs among {quote(taken)}, got {quote(unknown)}")
+    batch, uncovered = find_batch(request, model)
+    if uncovered is not None:
+        raise GuardError(f"{uncovered}; send that, or calibrate with another --hold")
+    return batch
+
+
+def to_raw(tensors: Mapping[str, Array]) -> Raw:
+    return {name: RawTexts(a) if a.dtype.hasobject else a.tobytes() for name, a in tensors.items()}
 
 
 class ReplyWriter:
@@ -50,9 +100,7 @@ class ReplyWriter:
         self._specs = {spec.name: spec for spec in (*model.outputs, *GUARD_OUTPUTS)}
         self._layout = lru_cache(256)(self._make_layout)
 
-    def write(
-        self, id_: str, outputs: tuple[str, ...], raw: Mapping[str, bytes], start: int, rows: int
-    ) -> bytes:
+    def write(self, id_: str, outputs: tuple[str, ...], raw: Raw, start: int, rows: int) -> bytes:
         """For these rows of a batch, whose outputs are `raw`."""
         head, row_sizes = self._layout(outputs, rows)
         contents = [raw[name][start * size : (start + rows) * size] for name, size in row_sizes]
@@ -66,7 +114,10 @@ class ReplyWriter:
         head = ModelInferResponse(model_name=self._name, model_version=MODEL_VERSION)
         for spec in specs:
             head.outputs.add(name=spec.name, datatype=spec.datatype, shape=[rows, *spec.row_shape])
-        sizes = [(spec.name, spec.dtype.itemsize * math.prod(spec.row_shape)) for spec in specs]
+        sizes = [
+            (s.name, 1 if s.datatype == TEXT else s.dtype.itemsize * math.prod(s.row_shape))
+            for s in specs
+        ]
         return head.SerializeToString(), sizes
 
 

@@ -7,7 +7,7 @@ from guard.backends.upstream import seconds_left
 from guard.bundle.folder import Bundle
 from guard.metrics import ModelMetrics
 from guard.predictor import Predictor
-from guard.protocol.inference import ReplyWriter, check_version, read_request
+from guard.protocol.inference import Raw, ReplyWriter, check_version, read_request, to_raw
 from guard.protocol.messages import Message
 from guard.server.admission import Pace
 from guard.server.batching import Batcher
@@ -18,11 +18,11 @@ from guard.verdicts import Verdicts, all_flagged
 
 class _Scored(NamedTuple):
     verdicts: Verdicts
-    raw: dict[str, bytes]  # Each output as it goes on the wire, made once for the whole batch.
+    raw: Raw  # Made once for the whole batch.
 
     @classmethod
     def of(cls, verdicts: Verdicts) -> "_Scored":
-        return cls(verdicts, {name: array.tobytes() for name, array in verdicts.tensors().items()})
+        return cls(verdicts, to_raw(verdicts.tensors()))
 
 
 class EmbeddedModel(ServedModel):

@@ -72,7 +72,7 @@ class SidecarModel(ServedModel):
             patience = min(_PATIENCE_SECONDS, (seconds_left(context) or math.inf) / 2)
             await asyncio.wait([self._probe_task(version)], timeout=patience)
         verdicts = self._judge.judge_logits(as_logits(logits))
-        if not self._passed.get(version):
+        if not (self._passed.get(version) and forwarded.covered):
             verdicts = all_flagged(verdicts)
         self.metrics.count_rows(verdicts, self.manifest.eps)
         if self.capture is not None:
@@ -157,10 +157,11 @@ class SidecarModel(ServedModel):
     async def _ask(self, version: str, batch: Array, raw: bool) -> Array:
         model = self.manifest.model
         request = ModelInferRequest(model_name=self.name, model_version=version, id="guard-probe")
-        if raw:
-            encode_tensor(request.inputs, request.raw_input_contents, model.input.name, batch)
-        else:
-            encode_typed(request.inputs, model.input.name, batch)
+        for name, array in model.wiring.inputs(model.input, batch).items():
+            if raw:
+                encode_tensor(request.inputs, request.raw_input_contents, name, array)
+            else:
+                encode_typed(request.inputs, name, array)
         payload = request.SerializeToString()
         reply = await self._upstream.ask(MODEL_INFER, payload, _PROBE_SECONDS, self._probe_headers)
         return read_scores(_parse(reply), model.scores_output, len(batch))

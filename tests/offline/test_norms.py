@@ -7,8 +7,14 @@ from scipy.optimize import linprog, minimize
 from scipy.stats import kstest
 
 from calibration.margins.balls import sample_ball
-from calibration.margins.norms import NORMS, Box
+from calibration.margins.norms import NORMS
+from calibration.margins.space import Space
+from guard.preprocessing import Preprocessing
 from support.graphs import ORDERS
+
+
+def box_around(x, bounds):
+    return Space.of(Preprocessing(x.shape[1:], (0,), (1,), 0, bounds)).box(x)
 
 
 def solve(norm, x, gradient, gap):
@@ -30,7 +36,7 @@ def solve(norm, x, gradient, gap):
 
 def step_to_plane(norm, x, gradient, gap, bounds):
     x, gradient, gap = (torch.tensor(np.float32([v])) for v in (x, gradient, gap))
-    return NORMS[norm].step_to_plane(gradient, gap, Box.around(x, bounds))[0].double().numpy()
+    return NORMS[norm].step_to_plane(gradient, gap, box_around(x, bounds))[0].double().numpy()
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -62,7 +68,7 @@ def test_a_projection_lies_in_the_box_at_about_the_radius(norm, seed, size, shar
     x, step = (
         torch.tensor(np.float32(v)) for v in (rng.random((1, size)), rng.normal(size=(1, size)))
     )
-    box = Box.around(x, (0, 1))
+    box = box_around(x, (0, 1))
     radius = share * NORMS[norm].length(box.clip_(step.clone()))
     projected = NORMS[norm].project(step.clone(), radius, box)
     assert torch.all((box.low <= projected) & (projected <= box.high) & (projected * step >= 0))
@@ -72,7 +78,7 @@ def test_a_projection_lies_in_the_box_at_about_the_radius(norm, seed, size, shar
 def test_the_l1_projection_shrinks_all_features_alike():
     step, box = (
         torch.tensor([[3.0, -2, 0.5, 9]]),
-        Box.around(torch.tensor([[0.0, 0, 0, 4]]), (-5, 5)),
+        box_around(torch.tensor([[0.0, 0, 0, 4]]), (-5, 5)),
     )
     projected = NORMS["l1"].project(step, torch.tensor([4.0]), box)
     np.testing.assert_allclose(projected, [[2, -1, 0, 1]], atol=1e-5)

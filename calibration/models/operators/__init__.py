@@ -1,11 +1,20 @@
 """ONNX operators in torch. Each takes its node and its inputs, as the ONNX specification does."""
 
-from calibration.models.operators import arithmetic, layers, shapes, windows
+from calibration.models.operators import (
+    arithmetic,
+    indexing,
+    layers,
+    resizing,
+    shapes,
+    stepwise,
+    tabular,
+    windows,
+)
 from calibration.models.operators.registry import Operator
 
 OPERATORS: dict[str, Operator] = {
-    **arithmetic.operators,
-    **layers.operators,
-    **shapes.operators,
-    **windows.operators,
+    name: operator
+    for group in (arithmetic, indexing, layers, resizing, shapes, stepwise, tabular, windows)
+    for name, operator in group.operators.items()
 }
+STEPWISE = frozenset(stepwise.operators)

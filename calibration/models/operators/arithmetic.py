@@ -18,6 +18,8 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
     "Add": torch.add,
     "And": torch.logical_and,
+    "Atan": torch.atan,
+    "Ceil": torch.ceil,
     "Cos": torch.cos,
     "Equal": torch.eq,
     "Erf": torch.erf,
@@ -27,11 +29,13 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "GreaterOrEqual": torch.ge,
     "HardSwish": functional.hardswish,
     "Identity": lambda x: x,
+    "IsNaN": torch.isnan,
     "Less": torch.lt,
     "LessOrEqual": torch.le,
     "Log": torch.log,
     "MatMul": torch.matmul,
     "Max": lambda *xs: reduce(torch.maximum, xs),
+    "Mean": lambda *xs: reduce(torch.add, xs) / len(xs),
     "Min": lambda *xs: reduce(torch.minimum, xs),
     "Mish": functional.mish,
     "Mul": torch.mul,
@@ -51,13 +55,27 @@ _DIRECT: dict[str, Callable[..., Tensor]] = {
     "Sum": lambda *xs: reduce(torch.add, xs),
     "Tanh": torch.tanh,
     "Where": torch.where,
+    "Xor": torch.logical_xor,
 }
+
+
+def _product(x: Tensor, dim: int | list[int], keepdim: bool = False) -> Tensor:
+    for axis in sorted(np.atleast_1d(dim) % x.ndim, reverse=True):
+        x = x.prod(int(axis), keepdim)
+    return x
+
+
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL1": lambda x, **how: x.abs().sum(**how),
     "ReduceL2": torch.linalg.vector_norm,
+    "ReduceLogSum": lambda x, **how: x.sum(**how).log(),
+    "ReduceLogSumExp": torch.logsumexp,
     "ReduceMax": torch.amax,
     "ReduceMean": torch.mean,
     "ReduceMin": torch.amin,
+    "ReduceProd": _product,
     "ReduceSum": torch.sum,
+    "ReduceSumSquare": lambda x, **how: x.square().sum(**how),
 }
 
 
@@ -88,10 +106,17 @@ def mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
     return torch.fmod(a, b) if node.get("fmod") else torch.remainder(a, b)
 
 
+@operators.add("CumSum")
+def cumulative_sum(node: Node, x: Tensor, axis: Tensor) -> Tensor:
+    dim = int(axis.item())
+    sums = x.flip(dim).cumsum(dim).flip(dim) if node.get("reverse") else x.cumsum(dim)
+    return (sums - x if node.get("exclusive") else sums).to(x.dtype)
+
+
 @operators.add("Cast")
 def cast(node: Node, x: Tensor) -> Tensor:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(node.get("to"))
-    return x.float() if dtype.kind == "f" else x.to(torch.from_numpy(np.empty(0, dtype)).dtype)
+    return x.float() if dtype.kind in "fV" else x.to(torch.from_numpy(np.empty(0, dtype)).dtype)
 
 
 @operators.add("CastLike")
@@ -114,6 +139,21 @@ def leaky_relu(node: Node, x: Tensor) -> Tensor:
 @operators.add("Elu")
 def elu(node: Node, x: Tensor) -> Tensor:
     return functional.elu(x, node.get("alpha", 1.0))
+
+
+@operators.add("Celu")
+def celu(node: Node, x: Tensor) -> Tensor:
+    return functional.celu(x, node.get("alpha", 1.0))
+
+
+@operators.add("Swish")
+def swish(node: Node, x: Tensor) -> Tensor:
+    return x * torch.sigmoid(x * node.get("alpha", 1.0))
+
+
+@operators.add("ThresholdedRelu")
+def thresholded_relu(node: Node, x: Tensor) -> Tensor:
+    return torch.where(x > node.get("alpha", 1.0), x, 0)
 
 
 @operators.add("Selu")

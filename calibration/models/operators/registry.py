@@ -30,9 +30,7 @@ class Node:
 
     @classmethod
     def from_proto(cls, proto: onnx.NodeProto, opset: int) -> Self:
-        values = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
-        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
-        return cls(attributes, opset, len(proto.output))
+        return cls(attributes_of(proto), opset, len(proto.output))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
@@ -42,9 +40,14 @@ class Node:
         return self.get(name, default) if given is None else given.tolist()
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
+
+
 def to_tensor(proto: onnx.TensorProto) -> Tensor:
     array = onnx.numpy_helper.to_array(proto)
     with np.errstate(over="ignore"):
-        return torch.from_numpy(
-            array.astype(np.float32 if array.dtype.kind == "f" else array.dtype)
-        )
+        # Torch lacks the narrowest types, such as 4-bit integers.
+        kept = array.dtype.kind in "iub"
+        return torch.from_numpy(array.astype(array.dtype if kept else np.float32))

@@ -33,6 +33,11 @@ def shape(node: Node, x: Tensor) -> Tensor:
     return torch.tensor(sizes, dtype=torch.int64, device="cpu").to(x.device)
 
 
+@operators.add("Size")
+def size(_: Node, x: Tensor) -> Tensor:
+    return torch.tensor(x.numel())
+
+
 @operators.add("Reshape")
 def reshape(node: Node, x: Tensor, sizes: Tensor) -> Tensor:
     wanted = sizes.tolist()
@@ -87,11 +92,20 @@ def split(node: Node, x: Tensor, sizes: Tensor | None = None) -> tuple[Tensor, .
     return torch.split(x, node.argument("split", sizes, even), axis)
 
 
-@operators.add("Gather")
-def gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
-    axis = node.get("axis", 0) % x.ndim
-    taken = x.index_select(axis, indices.reshape(-1) % x.shape[axis])
-    return taken.reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
+@operators.add("DepthToSpace")
+def depth_to_space(node: Node, x: Tensor) -> Tensor:
+    block = node.get("blocksize")
+    if node.get("mode", "DCR") == "DCR":
+        x = x.unflatten(1, (block * block, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.pixel_shuffle(x, block)
+
+
+@operators.add("SpaceToDepth")
+def space_to_depth(node: Node, x: Tensor) -> Tensor:
+    moved = torch.pixel_unshuffle(x, node.get("blocksize"))
+    if node.get("mode", "DCR") == "DCR":
+        moved = moved.unflatten(1, (x.shape[1], -1)).transpose(1, 2).flatten(1, 2)
+    return moved
 
 
 @operators.add("Slice")

@@ -62,6 +62,20 @@ def conv(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
     )
 
 
+@operators.add("ConvTranspose")
+def conv_transpose(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rank = x.ndim - 2
+    if node.get("output_shape") or node.get("auto_pad", "NOTSET").startswith("SAME"):
+        raise NotImplementedError("ConvTranspose with implied padding")
+    function = getattr(functional, f"conv_transpose{rank}d")
+    strides, dilations = node.get("strides", 1), node.get("dilations", 1)
+    full = function(x, weight, None, strides, 0, 0, node.get("group", 1), dilations)
+    pads, extra = node.get("pads", [0] * 2 * rank), node.get("output_padding", [0] * rank)
+    after = [more - less for more, less in zip(extra, pads[rank:], strict=True)]
+    y = _pad(full, [-amount for amount in pads[:rank]], after)
+    return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+
+
 @operators.add("MaxPool")
 def max_pool(node: Node, x: Tensor) -> Tensor:
     window = window_of(node, x.shape, node.get("kernel_shape"))

@@ -1,0 +1,78 @@
+"""What every reader is told, and what it gives back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from calibration.data.stored import StoredRows
+from guard.capture.layout import Header
+from guard.errors import GuardError
+from guard.preprocessing import Framing, Preprocessing
+from guard.tensors import Array
+
+Size: TypeAlias = int | Sequence[int] | None
+
+_MAX_SIDE = 8192
+
+
+@dataclass(frozen=True)
+class Reading:
+    label_column: str | None = None
+    id_column: str | None = None
+    drop_columns: tuple[str, ...] = ()
+    framing: Framing | None = None
+    # What the model takes, as far as that is known.
+    row_shape: tuple[int | None, ...] | None = None
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """From those flags or keywords that say how to read."""
+        label, identity = options.get("label_column"), options.get("id_column")
+        dropped = options.get("drop_columns")
+        dropped = [dropped] if isinstance(dropped, str) else () if dropped is None else dropped
+        return cls(
+            None if label is None else str(label),
+            None if identity is None else str(identity),
+            tuple(map(str, dropped)),
+            _framing(options.get("resize"), options.get("crop")),
+        )
+
+    def for_bundle(self, calibrated: Preprocessing) -> Self:
+        """As in calibration, wherever nothing else is asked for."""
+        framing, shape = self.framing or calibrated.framing, calibrated.row_shape
+        return replace(self, framing=framing, row_shape=shape, columns=calibrated.columns)
+
+    @property
+    def features(self) -> int | None:
+        if self.row_shape is None or None in self.row_shape:
+            return None
+        return math.prod(size or 1 for size in self.row_shape)
+
+
+@dataclass(frozen=True)
+class Source:
+    x: StoredRows
+    labels: Array | None = None  # Numbers or text, not yet checked.
+    ids: Array | None = None  # Text: each row's file name, or its id in a table.
+    columns: tuple[str, ...] | None = None
+    framing: Framing | None = None
+    capture: Header | None = None
+
+
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else "?" for c in str(text))
+
+
+def _framing(resize: Size, crop: Size) -> Framing | None:
+    sizes = [None if size is None else tuple(np.ravel(size).tolist()) for size in (resize, crop)]
+    for flag, size in zip(("--resize", "--crop"), sizes, strict=True):
+        if size is not None and not (
+            len(size) in (1, 2) and all(isinstance(n, int) and 0 < n <= _MAX_SIDE for n in size)
+        ):
+            raise GuardError(f"{flag} is {list(size)}; give N or HEIGHTxWIDTH, up to {_MAX_SIDE}")
+    resized, cropped = sizes
+    return Framing(resized, cropped and (cropped[0], cropped[-1])) if any(sizes) else None

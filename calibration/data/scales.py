@@ -1,0 +1,112 @@
+"""From --scale, --feature-bounds and --freeze to one setting for each feature."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+
+from calibration.data.dataset import Dataset
+from guard.errors import GuardError, quote
+from guard.preprocessing import Preprocessing, find_columns
+from guard.tensors import Array
+
+_T = TypeVar("_T")
+_Side: TypeAlias = float | None
+ScaleChoice: TypeAlias = Literal["std", "range"] | Sequence[float] | Mapping[Any, float] | None
+FeatureBounds: TypeAlias = Sequence[tuple[_Side, _Side]] | Mapping[Any, tuple[_Side, _Side]] | None
+
+
+def with_features(
+    preprocessing: Preprocessing,
+    dataset: Dataset,
+    scale: ScaleChoice,
+    bounds: FeatureBounds,
+    freeze: Iterable[str | int],
+) -> Preprocessing:
+    """A feature is named by its column, or by its number from 0."""
+    freeze = [freeze] if isinstance(freeze, str) else list(freeze)
+    if scale is None and bounds is None and not freeze:
+        return preprocessing
+    if len(preprocessing.row_shape) != 1:
+        raise GuardError(
+            "--scale, --feature-bounds and --freeze need a model with flat rows, and this one "
+            f"takes {list(preprocessing.row_shape)}; leave them out"
+        )
+    if scale is not None or freeze:
+        scales = _scales(preprocessing, dataset, scale)
+        scales[[_place("--freeze", preprocessing, name) for name in freeze]] = 0
+        if not (np.isfinite(scales).all() and scales.min() >= 0 and scales.max() > 0):
+            raise GuardError(
+                "--scale and --freeze leave no feature that can change, or a scale below 0; "
+                "give positive scales"
+            )
+        preprocessing = replace(preprocessing, scale=tuple(scales.tolist()))
+    if bounds is not None:
+        pairs = _for_each("--feature-bounds", preprocessing, bounds, (None, None))
+        preprocessing = replace(preprocessing, feature_bounds=tuple(map(_sides, pairs)))
+    start = 0
+    for chunk in dataset.chunks() if bounds is not None else ():
+        preprocessing.check_features(preprocessing.arrange(chunk), start)
+        start += len(chunk)
+    return preprocessing
+
+
+def spreads(preprocessing: Preprocessing, dataset: Dataset) -> dict[str, Array]:
+    """Each feature's standard deviation and range, over all rows."""
+    origin = preprocessing.arrange(dataset.x[:1])[0].astype(np.float64)
+    total, squares, low, high = np.zeros((4, len(origin)))
+    for chunk in dataset.chunks():
+        rows = preprocessing.arrange(chunk) - origin
+        total, squares = total + rows.sum(axis=0), squares + np.square(rows).sum(axis=0)
+        low, high = np.minimum(low, rows.min(axis=0)), np.maximum(high, rows.max(axis=0))
+    variance = squares / len(dataset) - (total / len(dataset)) ** 2
+    return {"std": np.sqrt(variance.clip(0)), "range": high - low}
+
+
+def _scales(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice) -> Array:
+    if choice is None:
+        return np.array(preprocessing.scale or np.ones(preprocessing.row_shape), float)
+    if not isinstance(choice, str):
+        return np.array(_for_each("--scale", preprocessing, choice, 1.0), float)
+    if choice not in ("std", "range"):
+        raise GuardError(f"--scale is {quote(choice)}; give std, range, or one for each feature")
+    return np.array([float(f"{each:.6g}") for each in spreads(preprocessing, dataset)[choice]])
+
+
+def _for_each(
+    flag: str, preprocessing: Preprocessing, given: Sequence[_T] | Mapping[Any, _T], default: _T
+) -> list[_T]:
+    (count,) = preprocessing.row_shape
+    if isinstance(given, Mapping):
+        named = {_place(flag, preprocessing, name): value for name, value in given.items()}
+        return [named.get(number, default) for number in range(count)]
+    if len(given) != count:
+        raise GuardError(
+            f"{flag} has {len(given)} values for {count} features; give one for each, or NAME=VALUE"
+        )
+    return list(given)
+
+
+def _place(flag: str, preprocessing: Preprocessing, name: str | int) -> int:
+    numbers, columns = (
+        list(map(str, range(preprocessing.row_shape[0]))),
+        preprocessing.columns or (),
+    )
+    if str(name) in numbers and name not in columns:
+        return int(name)
+    try:
+        return find_columns([str(name)], columns)[0]
+    except GuardError as error:
+        raise GuardError(
+            f"{flag} names {quote(name)}; give a feature's number, from 0 to {numbers[-1]}"
+            + (f", or one of {quote(list(columns))}" if columns else "")
+        ) from error
+
+
+def _sides(pair: tuple[_Side, _Side]) -> tuple[_Side, _Side]:
+    low, high = (None if side is None or math.isinf(side) else float(side) for side in pair)
+    if not (-math.inf if low is None else low) <= (math.inf if high is None else high):
+        raise GuardError(f"--feature-bounds holds {low}:{high}; give LO:HI with LO not above HI")
+    return low, high

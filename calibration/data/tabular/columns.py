@@ -1,0 +1,150 @@
+"""Telling a table's features from its labels and ids."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from calibration.data.reading import Reading, Source, printable
+from calibration.data.stored import StoredRows
+from calibration.data.tabular.numbers import CellError, is_number, parse_columns
+from guard.errors import GuardError, quote
+from guard.preprocessing import find_columns
+from guard.tensors import Array
+
+_INDEX = re.compile(r"|Unnamed: 0")  # As pandas writes its index, and reads that back.
+_ID = re.compile(r"(.*[ _.-])?id|index|row|file(name)?|name|#", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    unit: str  # What the columns' index counts: a line or a row.
+    names: list[str] | None  # None where there is no header.
+    columns: list["pd.Series[Any]"]
+    index: Array | None = None  # A DataFrame's, unless it only counts its rows.
+
+    @classmethod
+    def of_frame(cls, frame: pd.DataFrame, title: str) -> Self:
+        index = None if frame.index.equals(pd.RangeIndex(len(frame))) else frame.index.to_numpy()
+        frame = frame.reset_index(drop=True)
+        columns = [frame.iloc[:, number] for number in range(frame.shape[1])]
+        return cls(title, "row", list(map(str, frame.columns)), columns, index)
+
+    def find(self, wanted: list[str]) -> list[int]:
+        """By name. Without a header, by number from 0."""
+        return find_columns(wanted, self.names or list(map(str, range(len(self.columns)))))
+
+    def name(self, column: int) -> str:
+        return str(column) if self.names is None else self.names[column]
+
+    def refuse(self, column: int, row: int, cause: str) -> GuardError:
+        cells = self.columns[column]
+        value = cells.iloc[row : row + 1].tolist()[0]
+        if isinstance(value, str) and not value:
+            shown, cause = "the cell", "is empty; fill it in, or remove that row"
+        else:
+            shown = quote(value)
+        place = f"{self.unit} {cells.index[row]}, column {quote(self.name(column))}"
+        return GuardError(f"{self.title}, {place}: {shown} {cause}")
+
+
+def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
+    """Past `limit`, only the labels are read."""
+    if not table.columns or table.columns[0].empty:
+        raise GuardError(f"{table.title} holds no rows; give one or more")
+    label, given_id = (
+        None if name is None else table.find([name])[0]
+        for name in (reading.label_column, reading.id_column)
+    )
+    features = _features(table, reading, {label, given_id, *table.find(list(reading.drop_columns))})
+    others = [n for n in range(len(table.columns)) if n not in (*features, label)]
+    identity = _id_column(table, others) if given_id is None else given_id
+    ids = table.index if identity is None else table.columns[identity].to_numpy()
+
+    x = _numbers(table, features, limit)
+    names = tuple(printable(table.name(number)) for number in features)
+    is_named = table.names is not None and names != tuple(map(str, range(len(names))))
+    return Source(
+        StoredRows((len(table.columns[0]), len(features)), x.dtype, x.__getitem__),
+        None if label is None else _labels(table, label),
+        None if ids is None else np.array([printable(each) for each in ids[:limit].tolist()]),
+        names if is_named else None,
+    )
+
+
+def _features(table: Table, reading: Reading, taken: set[int | None]) -> list[int]:
+    left = [number for number in range(len(table.columns)) if number not in taken]
+    if table.names is not None:
+        if left[:1] == [0] and _INDEX.fullmatch(table.names[0]):
+            del left[0]
+        names = [table.names[number] for number in left]
+        for name, count in Counter(names).items():
+            if count > 1 and (reading.columns is None or name in reading.columns):
+                raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
+        if reading.columns is not None and not all(map(str.isdecimal, names)):
+            return [left[place] for place in find_columns(reading.columns, names)]
+        ids = [number for number in left if _ID.fullmatch(table.names[number])]
+        if reading.features == len(left) - 1 and ids and reading.label_column is not None:
+            left.remove(ids[0])
+        elif reading.features == len(left) - 1 and ids[:1] == left[:1]:
+            del left[0]
+    if not left or reading.features not in (None, len(left)):
+        remedy = (
+            "name the labels with --label-column, and any others with --drop-columns"
+            if left and len(left) > (reading.features or 0)
+            else "check that it belongs to this model, and is split by , ; or tabs"
+        )
+        names = [table.name(number) for number in left]
+        shown = names if len(names) <= 6 else [*names[:2], "...", *names[-3:]]
+        raise GuardError(
+            f"{table.title} has {len(left)} columns of features, {quote(shown)}, but the model "
+            f"takes {reading.features or 'some'}; {remedy}"
+        )
+    return left
+
+
+def _id_column(table: Table, others: list[int]) -> int | None:
+    """Of the columns that are left out: one that is named like an id, or else the index."""
+    named = [number for number in others if _ID.fullmatch(table.name(number))]
+    unique = [n for n in others if table.columns[n].astype(str).is_unique]
+    return next(iter(named + unique), None)
+
+
+def _numbers(table: Table, features: list[int], limit: int | None) -> Array:
+    columns = [table.columns[number].iloc[:limit] for number in features]
+    if all(column.dtype == np.uint8 for column in columns):  # Pixels, as in an array.
+        return np.stack(columns, axis=1)
+    text = [n for n, column in enumerate(columns) if column.dtype.kind not in "fiub"]
+    try:
+        cells = [columns[place].astype(str).fillna("").str.strip() for place in text]
+        parsed = dict(zip(text, parse_columns(cells), strict=True)) if text else {}
+    except CellError as error:
+        raise table.refuse(features[text[error.column]], error.row, str(error)) from error
+    x = np.empty((len(columns[0]), len(columns)), np.float32)
+    with np.errstate(over="ignore"):
+        for place, column in enumerate(columns):
+            x[:, place] = (
+                parsed[place] if place in parsed else column.to_numpy(float, na_value=np.nan)
+            )
+    for row, place in np.argwhere(~np.isfinite(x))[:1].tolist():
+        raise table.refuse(
+            features[place], row, "is missing or infinite; repair or remove that row"
+        )
+    return x
+
+
+def _labels(table: Table, column: int) -> Array:
+    cells = table.columns[column]
+    text = cells.astype(str).fillna("")
+    for row in np.flatnonzero(text == "")[:1].tolist():
+        raise table.refuse(column, row, "is no label; give one, or use --drop-columns")
+    if not all(map(is_number, text.unique())):
+        return text.to_numpy(str)
+    numbers = _numbers(table, [column], None)
+    for row in np.flatnonzero(numbers != np.floor(numbers))[:1].tolist():
+        raise table.refuse(column, row, "is no class; check --label-column")
+    return numbers[:, 0]

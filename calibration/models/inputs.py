@@ -1,0 +1,135 @@
+"""Leaving a graph with the one input whose small changes are measured."""
+
+import copy
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from calibration.models.writer import NodeWriter
+from guard.errors import GuardError, quote
+from guard.tensors import DATATYPES, DTYPES
+from guard.verdicts import PREFIX
+from guard.wiring import ROWS, HeldInput, Wiring
+
+log = logging.getLogger(__name__)
+
+FLOATS: dict[int, str] = {
+    TensorProto.FLOAT16: "FP16",
+    TensorProto.FLOAT: "FP32",
+    TensorProto.DOUBLE: "FP64",
+}
+_JOINED = f"{PREFIX}columns"
+
+
+def choose_input(
+    graph: onnx.GraphProto, name: str | None, hold: Mapping[str, float]
+) -> tuple[onnx.ValueInfoProto, Wiring]:
+    """That input, and how the model's own map onto it. The others become part of the graph."""
+    weights = {tensor.name for tensor in graph.initializer}  # Old exporters list them as inputs.
+    inputs = {tensor.name: tensor for tensor in graph.input if tensor.name not in weights}
+    for flag, given in [("--input", name), *(("--hold", each) for each in hold)]:
+        if given is not None and given not in inputs:
+            raise GuardError(f"{flag} names {quote(given)}; give one of {quote(list(inputs))}")
+    free = [tensor for tensor in inputs.values() if tensor.name not in hold]
+    chosen = [tensor for tensor in free if name in (None, tensor.name)]
+    if not chosen:
+        raise GuardError("the model has no input left to measure; check --input and --hold")
+    is_table = len(chosen) > 1 and all(sizes(tensor)[1:] == [1] for tensor in chosen)
+    for tensor in chosen if is_table or not any(map(_is_float, chosen)) else ():
+        _check_measurable(tensor)
+    if len(chosen) > 1 and not (is_table and len(set(map(_kind, chosen))) == 1):
+        raise GuardError(
+            f"the model has the inputs {quote([tensor.name for tensor in chosen])}; "
+            "choose the one to measure with --input"
+        )
+
+    writer, tensor = NodeWriter(f"{PREFIX}inputs/"), chosen[0]
+    _check_measurable(tensor)
+    columns = tuple(each.name for each in chosen) if is_table else ()
+    if is_table:
+        tensor = helper.make_tensor_value_info(
+            _JOINED, _kind(tensor), [sizes(tensor)[0], len(columns)]
+        )
+        for number, column in enumerate(columns):
+            writer.op("Gather", _JOINED, np.array([number]), axis=1)
+            writer.nodes[-1].output[0] = column
+    others = [each for each in inputs.values() if each.name not in (tensor.name, *columns)]
+    held = tuple(_hold(graph, writer, each, tensor, hold.get(each.name)) for each in others)
+    if columns or held:
+        tensor = copy.deepcopy(tensor)
+        for each in inputs.values():
+            graph.input.remove(each)
+        graph.input.append(tensor)
+        for place, node in enumerate(writer.nodes):
+            graph.node.insert(place, node)
+        graph.initializer.extend(writer.constants)
+    return tensor, Wiring(columns, held)
+
+
+def sizes(tensor: onnx.ValueInfoProto) -> list[int | None]:
+    """None where a size is free."""
+    return [size.dim_value if size.dim_value > 0 else None for size in _dims(tensor)]
+
+
+def _dims(tensor: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimension]:
+    return list(tensor.type.tensor_type.shape.dim)
+
+
+def _kind(tensor: onnx.ValueInfoProto) -> int:
+    return int(tensor.type.tensor_type.elem_type)
+
+
+def _is_float(tensor: onnx.ValueInfoProto) -> bool:
+    return _kind(tensor) in FLOATS
+
+
+def _check_measurable(tensor: onnx.ValueInfoProto) -> None:
+    if not _is_float(tensor):
+        raise GuardError(
+            f"the model's input {quote(tensor.name)} is not floating-point. Integers such as token "
+            "ids, and text, have no small changes to measure; export the model with a float "
+            "input, such as pixels, features or embeddings"
+        )
+    if len(_dims(tensor)) < 2:
+        raise GuardError(
+            f"the model's input {quote(tensor.name)} declares no batch axis; "
+            "export it with the shape [rows, ...]"
+        )
+
+
+def _hold(
+    graph: onnx.GraphProto,
+    writer: NodeWriter,
+    tensor: onnx.ValueInfoProto,
+    measured: onnx.ValueInfoProto,
+    value: float | None,
+) -> HeldInput:
+    """Write the nodes that fill `tensor` with `value`, for as many rows as `measured` has."""
+    shape, kind = sizes(tensor), _kind(tensor)
+    datatype = DATATYPES.get(helper.tensor_dtype_to_np_dtype(kind)) if kind else None
+    has_rows = bool(shape) and shape[0] in (None, sizes(measured)[0])
+    used = any(tensor.name in node.input for node in graph.node)
+    if datatype is None or datatype not in DTYPES or (used and None in shape[1:]):
+        raise GuardError(
+            f"the model's other input {quote(tensor.name)} is not numbers of a fixed shape, so it "
+            "cannot be held at one value; export the model without it"
+        )
+    fixed = [size or 1 for size in shape[has_rows:]]
+    if used and value is None:
+        value = 0.0
+        log.warning(
+            "The input %s is held at 0, and the calibration covers no other value. Give --hold "
+            "NAME=VALUE if it should have one.",
+            quote(tensor.name),
+        )
+    if used:
+        wanted: str | np.ndarray = np.array(fixed, np.int64)
+        if has_rows:
+            rows = writer.op("Gather", writer.op("Shape", measured.name), np.array([0]))
+            wanted = writer.op("Concat", rows, wanted, axis=0) if fixed else rows
+        writer.op("Cast", writer.op("Expand", np.array(value, float), wanted), to=kind)
+        writer.nodes[-1].output[0] = tensor.name
+    return HeldInput(tensor.name, datatype, (*[ROWS] * has_rows, *fixed), value if used else None)

@@ -1,0 +1,65 @@
+"""Reading the weights that an ONNX file keeps in other files."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PureWindowsPath
+
+import onnx
+from onnx import TensorProto
+
+from guard.errors import GuardError, one_line, quote
+
+MAX_BYTES = 2**31 - 1  # Protobuf's limit on one message.
+
+
+def too_large(path: Path) -> GuardError:
+    return GuardError(f"{path} is over the limit of 2 GiB with its weights; use a smaller model")
+
+
+def inline_weights(model: onnx.ModelProto, path: Path) -> None:
+    """Unlike the onnx package's loader, this follows links, of which model caches are made.
+
+    A link is the user's own doing. A location comes with the file, and must stay in its folder.
+    """
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    tensors = [*model.graph.initializer, *_tensors(nodes)]
+    try:
+        spans = [(t, *_span(t, path)) for t in tensors if t.data_location == TensorProto.EXTERNAL]
+        if sum(length for *_, length in spans) > MAX_BYTES:
+            raise too_large(path)
+        for tensor, source, offset, length in spans:
+            with source.open("rb") as file:
+                file.seek(offset)
+                tensor.raw_data = file.read(length)
+            tensor.data_location = TensorProto.DEFAULT
+            del tensor.external_data[:]
+    except (OSError, ValueError, TypeError) as error:
+        raise GuardError(
+            f"cannot read the external weights of {path} ({one_line(error)}); "
+            "keep them, whole, beside the model"
+        ) from error
+
+
+def _span(tensor: TensorProto, model: Path) -> tuple[Path, int, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = PureWindowsPath(entries.get("location", ""))  # It takes both kinds of slash.
+    if location.anchor or ".." in location.parts:
+        raise GuardError(
+            f"{model} looks for external weights outside its folder, at "
+            f"{quote(entries['location'])}; export it again, with the weights beside it"
+        )
+    beside = (folder.joinpath(*location.parts) for folder in (model.parent, model.resolve().parent))
+    source = next((candidate for candidate in beside if candidate.is_file()), None)
+    if source is None:
+        raise ValueError(f"there is no file {quote(str(location))}")
+    size, offset = source.stat().st_size, int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if min(offset, length) < 0 or offset + length > size:
+        raise ValueError(f"{quote(source.name)} is cut short")
+    return source, offset, length
+
+
+def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, *attribute.tensors)
+        for graph in (attribute.g, *attribute.graphs):
+            yield from (*graph.initializer, *_tensors(graph.node))

@@ -1,0 +1,153 @@
+"""Signs of the usual mistakes, from a sample of rows. They are no proof, so they only warn."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibration.data.dataset import Dataset
+from calibration.data.scales import spreads
+from calibration.data.units import choose_preprocessing
+from guard.errors import GuardError, quote
+from guard.preprocessing import Preprocessing
+from guard.tensors import Array
+
+ROWS_TO_JUDGE = 50
+_NEAR_CHANCE = 0.08
+_NEARLY_ALL = 0.95
+_UNEVEN_SPREAD = 100
+_USUAL_NORMALISATIONS = [
+    ((0.0,), (1.0,)),
+    ((0.0,), (1 / 255,)),
+    ((0.5,), (0.5,)),
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),  # ImageNet's.
+    ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),  # CIFAR-10's.
+    ((0.1307,), (0.3081,)),  # MNIST's.
+]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The model, on rows from all over the data and in its order."""
+
+    dataset: Dataset
+    preprocessing: Preprocessing
+    index: Array
+    logits: Array
+    logits_of: Callable[[Array], Array]  # For normalised rows.
+    cheap: bool  # It may be run again on a hunch.
+
+
+def find_doubts(trial: Trial) -> list[str]:
+    checks = (_normalisation, _lopsided_limit, _units, _uneven_features)
+    return [doubt for check in checks if (doubt := check(trial)) is not None]
+
+
+def _normalisation(trial: Trial) -> str | None:
+    prediction, rows, symptom = trial.logits.argmax(axis=1), len(trial.index), None
+    labels = None if trial.dataset.labels is None else trial.dataset.labels[trial.index]
+    if rows < ROWS_TO_JUDGE:
+        return None
+    advice = "check --mean and --std" + (
+        ", and the columns' order." if trial.dataset.columns else "."
+    )
+    commonest = _commonest_share(prediction)
+    if commonest >= _NEARLY_ALL and (labels is None or _commonest_share(labels) < commonest - 0.1):
+        symptom = f"{'Every' if commonest == 1 else 'Nearly every'} row gets the same class"
+    if labels is None:
+        return symptom and f"{symptom}: {advice}"
+
+    right = prediction == labels
+    if right.mean() < 1 / trial.logits.shape[1] + _NEAR_CHANCE:
+        symptom = f"Accuracy is {right.mean():.1%} on {rows} rows, near chance"
+    better = _better_normalisation(trial, labels, right) if symptom or trial.cheap else None
+    if better is not None:
+        return f"{symptom or f'Accuracy is {right.mean():.1%} on {rows} rows'}. {better}"
+    return symptom and f"{symptom}: {advice}"
+
+
+def _better_normalisation(trial: Trial, labels: Array, right: Array) -> str | None:
+    dataset, best, found = trial.dataset, right, None
+    if dataset.low < 0 or dataset.high > 1 or len(dataset.x.shape) < 3:
+        return None
+    rows = dataset.x.take(trial.index)
+    for mean, std in _USUAL_NORMALISATIONS:
+        try:
+            other = choose_preprocessing(dataset, trial.preprocessing.row_shape, mean, std, "auto")
+        except GuardError:  # It is for another number of channels.
+            continue
+        logits = np.concatenate([trial.logits_of(other.prepare(x)) for x in rows.chunks()])
+        if (theirs := logits.argmax(axis=1) == labels).sum() > best.sum():
+            best, found = theirs, (mean, std)
+    gained, lost = (best & ~right).sum(), (right & ~best).sum()
+    if found is None or gained - lost < 3 * math.sqrt(gained + lost):  # McNemar's test.
+        return None
+    mean_text, std_text = (
+        ",".join("1/255" if value == 1 / 255 else f"{value:g}" for value in values)
+        for values in found
+    )
+    return (
+        f"With --mean {mean_text} --std {std_text} it is {best.mean():.1%}: give the values that "
+        "the model was trained with."
+    )
+
+
+def _lopsided_limit(trial: Trial) -> str | None:
+    dataset, prediction = trial.dataset, trial.logits.argmax(axis=1)
+    lopsided = dataset.lopsided
+    if dataset.cut and not lopsided and len(prediction) >= ROWS_TO_JUDGE:
+        # Without the labels that were cut off, sorted data shows by classes that come in runs.
+        order = prediction if dataset.labels is None else dataset.labels[trial.index]
+        by_chance = 1 - np.square(np.unique(order, return_counts=True)[1] / len(order)).sum()
+        changes = np.mean(order[1:] != order[:-1])
+        lopsided = changes < by_chance / 2 - 0.05 or (dataset.labels is None and by_chance < 0.1)
+    return (
+        "--limit cuts the data lopsidedly: it looks sorted by class, so the promise would not "
+        "cover the classes that come later. Shuffle it, or leave --limit out."
+        if lopsided
+        else None
+    )
+
+
+def _units(trial: Trial) -> str | None:
+    dataset, preprocessing = trial.dataset, trial.preprocessing
+    if preprocessing.bounds is not None or preprocessing.feature_bounds is not None:
+        return None
+    is_image = len(preprocessing.row_shape) == 3
+    if dataset.low == 0 and dataset.high == 1:
+        return (
+            "The data spans [0, 1] but has no bounds, so attacks may leave that range: "
+            "if it cannot be left, give --bounds 0,1."
+        )
+    if is_image and dataset.low >= 0 and 128 <= dataset.high <= 255:
+        return (
+            f"The data spans [{dataset.low:g}, {dataset.high:g}] and is not uint8, so --eps is in "
+            "pixel levels, such as 2 for 2/255: give --bounds 0,255, or save it as uint8."
+        )
+    if is_image and dataset.low < 0 and (preprocessing.mean, preprocessing.std) == ((0,), (1,)):
+        return (
+            "The images look normalised already, so --eps is in those units, and there are no "
+            "bounds: for pixel units, give the plain images with --mean and --std."
+        )
+    return None
+
+
+def _uneven_features(trial: Trial) -> str | None:
+    preprocessing = trial.preprocessing
+    is_table = len(trial.dataset.x.shape) == 2 and len(preprocessing.row_shape) == 1
+    if not is_table or preprocessing.scale or preprocessing.bounds or len(trial.index) < 10:
+        return None
+    spread = spreads(preprocessing, trial.dataset.take(trial.index))["std"]
+    widest, narrowest = int(spread.argmax()), int(np.where(spread > 0, spread, np.inf).argmin())
+    if spread[widest] <= _UNEVEN_SPREAD * spread[narrowest]:
+        return None
+    first, second = (quote(preprocessing.feature_name(n)) for n in (widest, narrowest))
+    return (
+        f"The feature {first} varies {spread[widest] / spread[narrowest]:,.0f} times as much as "
+        f"{second}, and one eps covers both: give --scale std to measure each by its own spread."
+    )
+
+
+def _commonest_share(classes: Array) -> float:
+    return float(np.unique(classes, return_counts=True)[1].max() / len(classes))
