@@ -116,7 +116,8 @@ def _search(
     eligible = rows[found] if found.mean() >= 0.5 else rows
     sample = work.subsample(eligible, np.clip(len(rows) // _SEARCH_ONE_IN, *_SEARCHED_ROWS))
     searched = np.isin(rows, sample)
-    check = check_gradients(work.run(search, rows[searched])[:, 0], gradient[searched])
+    stand_in = work.problem.classifier.gradients == "stand-in"
+    check = check_gradients(work.run(search, rows[searched])[:, 0], gradient[searched], stand_in)
     searched |= check.misleading
     free = np.full_like(gradient, np.nan)
     free[searched] = work.run(search, rows[searched])[:, 0]

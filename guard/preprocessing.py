@@ -80,7 +80,10 @@ class Preprocessing:
     def normalise(self, rows: Array) -> Array:
         """Arranged rows, to what the model receives."""
         with np.errstate(all="ignore"):  # Whoever runs the model refuses what is not finite.
-            normalised: Array = (rows - self.broadcast(self.mean)) / self.broadcast(self.std)
+            centred = rows - self.broadcast(self.mean)
+            # This gives whole pixel levels back, where dividing would miss some by a rounding.
+            is_raw = self.std == (1 / 255,)
+            normalised: Array = centred * 255 if is_raw else centred / self.broadcast(self.std)
         return normalised
 
     def denormalise(self, batch: Array) -> Array:

@@ -21,7 +21,7 @@ _CLEARANCE = 2e-6
 # An example that ONNX Runtime does not confirm is pushed this much farther, in turn.
 _NUDGES = (0, 1e-4, 1e-3, 1e-2, 1e-1, 1)
 # Where logits move in steps, farther need not be better, so there are more tries.
-_STEPWISE_NUDGES = (0, 1e-4, 1e-3, 3e-3, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 1)
+_STEPWISE_NUDGES = (0, 1e-4, 1e-3, *np.geomspace(0.004, 1, 12), *np.geomspace(2, 1e4, 12))
 # And there an example must outlast rounding, by which a client's tensor may differ from ours.
 _JITTER, _JITTERED_COPIES = 4e-7, 6
 

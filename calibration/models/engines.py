@@ -2,6 +2,7 @@
 
 Both can soften Relus: the forward pass stays exact, and the backward pass takes the slope
 `clip(0.5 + sharpness * input, 0, 1)`, which lets an attack feel units that are nearly on.
+In torch, Signs are softened along with them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
 from calibration.models.interpreter import Interpreter
+from calibration.models.operators.stepwise import soft_sign
 from guard.backends.onnx_runtime import open_session
 from guard.preprocessing import Preprocessing
 from guard.tensors import Array
@@ -49,10 +51,11 @@ class TorchEngine:
             torch.from_numpy(preprocessing.broadcast(values)).to(device)
             for values in (preprocessing.mean, preprocessing.std)
         )
-        # From output to input, for each Relu that has the rows as its first axis.
+        self._kinds = {step.outputs[0]: step.op_type for step in graph.steps}
+        # From output to input, for each Relu or Sign that has the rows as its first axis.
         self.relus: dict[str, str] = {}
         if fixed_batch is None:
-            self.relus = {s.outputs[0]: s.inputs[0] for s in graph.steps if s.op_type == "Relu"}
+            self.relus = {s.outputs[0]: s.inputs[0] for s in graph.steps if s.op_type in _SOFTENED}
             for rows in (2, 3):
                 values = graph.run(torch.zeros(rows, *self._shape, device=device))
                 self.relus = {y: x for y, x in self.relus.items() if values[y].shape[:1] == (rows,)}
@@ -67,7 +70,7 @@ class TorchEngine:
         softened: dict[str, Callable[[Tensor], Tensor]] = {}
         if sharpness is not None:
             pairs = zip(self.relus, sharpness.T, strict=True)
-            softened = {name: partial(_soft_relu, column) for name, column in pairs}
+            softened = {name: partial(_SOFTENED[self._kinds[name]], each) for name, each in pairs}
         with torch.enable_grad(), self._exact():
             point = x.detach().requires_grad_()
             logits = self._forward(point, softened)
@@ -105,6 +108,9 @@ def _soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:
     fixed = x.detach()
     slope = (fixed * sharpness.reshape(-1, *[1] * (x.ndim - 1)) + 0.5).clamp_(0, 1)
     return fixed.relu() + (x - fixed) * slope
+
+
+_SOFTENED = {"Relu": _soft_relu, "Sign": soft_sign}
 
 
 class ServedEngine:

@@ -19,7 +19,9 @@ from calibration.models.operators.registry import Node, Registry
 
 operators = Registry()
 
-_SIGN_WIDTH = 0.3  # Of its slope, as a share of its inputs' typical size.
+# How far from 0 a Sign's slope reaches: as a share of its inputs' typical size, or where an attack
+# softens it, of the width that a Relu would get.
+_SIGN_WIDTH, _SOFTENED_WIDTH = 0.1, 0.3
 
 
 def _straight_through(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -34,12 +36,17 @@ def round_(_: Node, x: Tensor) -> Tensor:
 
 @operators.add("Sign")
 def sign(_: Node, x: Tensor) -> Tensor:
-    """Steepest for the inputs nearest 0. On average it is as steep as for normal inputs."""
-    if not (x.is_floating_point() and x.ndim):
-        return x.sign()
+    return soft_sign(None, x) if x.is_floating_point() and x.ndim else x.sign()
+
+
+def soft_sign(sharpness: Tensor | None, x: Tensor) -> Tensor:
+    """Steepest for the inputs nearest 0, and on average as steep as it is for normal ones."""
     fixed, row = x.detach(), list(range(min(1, x.ndim - 1), x.ndim))
     size = fixed.square().mean(row, keepdim=True).sqrt().clamp(min=1e-20)
-    bump = 1 / (1 + (fixed / (_SIGN_WIDTH * size)).square())
+    width = _SIGN_WIDTH * size
+    if sharpness is not None:
+        width = (_SOFTENED_WIDTH / sharpness).reshape(size.shape).clamp(1e-5 * size, size)
+    bump = 1 / (1 + (fixed / width).square())
     slope = bump / bump.mean(row, keepdim=True) * math.sqrt(2 / math.pi) / size
     return fixed.sign() + (x - fixed) * slope
 
