@@ -10,7 +10,7 @@ demo: .venv/.product
 	$(BIN)/guard demo
 
 test: lint .tools/.programs peers
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS ?= calibration_cost scorers attack_against_fab clever_against_art scaling \
-	serving_cost serving_stress
+	imagenet_memory serving_cost serving_stress
 bench: .venv/.bench peers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 

@@ -3,7 +3,8 @@
 Usage: python benchmarks/imagenet_memory.py
 
 It downloads the models from Hugging Face, and exports them with torch's default exporter. The eight
-images are crops of scikit-learn's two sample photographs. Exits 1 past 4 GB, or if a margin is missing.
+images are crops of scikit-learn's two sample photographs. Exits 1 past 4 GB, or if a margin is
+missing.
 """
 
 import sys
@@ -49,8 +50,8 @@ def main(folder: Path) -> int:
         ours = python("-m", "guard", "margins", model, photos, *flags, *framing, "-o", out)
         margin = np.load(out)["margin"]
         print(
-            f"{name}: {np.isfinite(margin).sum()} of 8 margins, median {255 * np.median(margin):.2f}"
-            f"/255; {ours.peak_bytes / 1e9:.2f} GB, {ours.peak_bytes / plain.peak_bytes:.1f} times "
+            f"{name}: {np.isfinite(margin).sum()} of 8 margins, median {np.median(margin):.2g}; "
+            f"{ours.peak_bytes / 1e9:.2f} GB, {ours.peak_bytes / plain.peak_bytes:.1f} times "
             f"plain inference; {ours.wall_seconds:.0f} s, "
             f"{ours.wall_seconds / plain.wall_seconds:.0f} times",
             flush=True,

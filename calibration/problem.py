@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 7
 _TRIAL_ROWS = 500
+_ANCHORS_A_CLASS, _MAX_ANCHORS = 8, 64
 _CHEAP_ROWS_PER_PASS = 4
 
 
@@ -103,8 +104,6 @@ def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs])
     file, dataset = _read(model, data, inputs)
     if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
-    if inputs.get("label_column") is not None and dataset.labels is None:
-        raise GuardError("--label-column is for a table; leave it out")
     units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
     preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
     features = inputs.get("scale"), inputs.get("feature_bounds"), inputs.get("freeze") or ()
@@ -125,7 +124,7 @@ def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs])
     for doubt in doubts:
         log.warning(doubt)
     _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried))
-    return replace(problem, doubts=tuple(doubts))
+    return replace(_with_anchors(problem), doubts=tuple(doubts))
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
@@ -135,7 +134,7 @@ def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
     batched = BatchedModel(onnx.load_model_from_string(graph), spec, runtime)
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
     _fill_logits(problem, np.arange(len(dataset)))
-    return problem
+    return _with_anchors(problem)
 
 
 def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFile, Dataset]:
@@ -200,6 +199,18 @@ def _fill_logits(problem: Problem, index: Array) -> None:
                 f"the model returns NaN or infinity on row {some[row]}; "
                 "remove it, or check --mean and --std"
             )
+
+
+def _with_anchors(problem: Problem) -> Problem:
+    """A search without gradients may find no other class by itself, so it gets rows of each."""
+    if problem.classifier.gradients != "none":
+        return problem
+    prediction = problem.prediction
+    firsts = [np.flatnonzero(prediction == c)[:_ANCHORS_A_CLASS] for c in np.unique(prediction)]
+    anchors = problem.rows(np.concatenate(firsts)[:_MAX_ANCHORS])
+    recipe = replace(problem.recipe, anchors=anchors)
+    classifier = replace(problem.classifier, anchors=anchors)
+    return replace(problem, recipe=recipe, classifier=classifier)
 
 
 def _sample(dataset: Dataset, preprocessing: Preprocessing) -> Array:

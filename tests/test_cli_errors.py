@@ -25,6 +25,8 @@ def folder(tmp_path_factory, linear):
     shutil.copytree(linear.bundle, folder / "bundle")
     (folder / "empty").touch()
     (folder / "photos").mkdir()
+    torch.save(torch.ones(1), folder / "weights.pth")
+    shutil.copy(folder / "weights.pth", folder / "sheet.xlsx")
     (folder / "photos/manifest.json").write_text("{}")
     (folder / "cut.onnx").write_bytes(linear.model.read_bytes()[:200])
     (folder / "garbled.onnx").write_bytes(linear.model.read_bytes().replace(b"\x01y", b"\x01\xff"))
@@ -48,7 +50,7 @@ def folder(tmp_path_factory, linear):
 
     odd = [
         make_node(op, [a], [b])
-        for op, a, b in zip(["Sign", "Round", "Asinh"], "xab", "aby", strict=True)
+        for op, a, b in zip(["Acosh", "Sinh", "Asinh"], "xab", "aby", strict=True)
     ]
     save(make_model(odd, ["N", 12], ["N", 12]), folder, "odd.onnx")
     same = [make_node("Identity", ["x"], ["y"])]
@@ -78,10 +80,26 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(model="empty"), "not an ONNX model"),
         (calibrate(model="data.npz"), "not an ONNX model"),
         (calibrate(model="photos"), "Is a directory"),
-        (calibrate(model="odd.onnx"), "Asinh, Round, Sign"),
+        (calibrate(model="odd.onnx"), "Acosh, Asinh, Sinh"),
         (calibrate(model="segmenter.onnx"), "give a classifier"),
         (calibrate(model="tokens.onnx"), "not floating-point"),
         (calibrate(model="two.onnx"), "['y', 'z']"),
+        (calibrate(model="two.onnx", flags="--output w"), "--output is 'w'"),
+        (calibrate(flags="--input w"), "give one of ['x']"),
+        (calibrate(flags="--hold x"), "not a number"),
+        (calibrate(model="weights.pth"), "package.module:factory"),
+        (calibrate(data="sheet.xlsx"), "as CSV"),
+        (calibrate(flags="--resize 8"), "for a folder of images"),
+        (calibrate(flags="--crop 0"), "--crop"),
+        (calibrate(flags="--label-column y"), "for a table"),
+        (calibrate(flags="--scale 1,2"), "2 values for 12 features"),
+        (calibrate(flags="--scale wide"), "give std, range"),
+        (calibrate(flags="--scale 0=-1"), "below 0"),
+        (calibrate(flags="--freeze age"), "from 0 to 11"),
+        (calibrate(flags="--feature-bounds 3=0:"), "for the feature '3'"),
+        (calibrate(flags="--feature-bounds 3=1:0"), "LO not above HI"),
+        ("audit bundle narrow.npz", "the model takes [12]"),
+        ("audit bundle data.npz --metrics-file data.npz", "ends in .prom"),
         (calibrate(model="future.onnx"), "upgrade ONNX Runtime"),
         (calibrate(data="absent.npz"), "absent.npz: No such file"),
         (calibrate(data="cut.npz"), "cut.npz is damaged"),

@@ -1,4 +1,4 @@
-"""The docs list what the code has. test_resnet.py runs their examples."""
+"""The docs list what the code has. test_resnet.py and test_examples.py run their examples."""
 
 import re
 
@@ -8,8 +8,10 @@ from support.outside import ROOT
 
 
 def test_the_operator_list_is_exact():
-    section = (ROOT / "docs/models-and-data.md").read_text().split("### Operators")[1]
-    assert section.split("\n\n")[1].replace(",", " ").split() == sorted(OPERATORS)
+    parts = (ROOT / "docs/models.md").read_text().split("## Operators")[1].split("\n\n")
+    domains = {"": parts[2], "ai.onnx.ml.": parts[4], "com.microsoft.": parts[6]}
+    listed = [d + name for d, part in domains.items() for name in part.replace(",", " ").split()]
+    assert listed == sorted(OPERATORS)
 
 
 def test_every_flag_is_documented():
@@ -17,7 +19,7 @@ def test_every_flag_is_documented():
         flag
         for command in guard.commands.values()
         for parameter in command.params
-        for flag in parameter.opts
+        for flag in (*parameter.opts, *parameter.secondary_opts)
         if flag.startswith("--")
     }
     assert flags == set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/commands.md").read_text()))
@@ -25,6 +27,13 @@ def test_every_flag_is_documented():
 
 def test_links_lead_somewhere():
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [p.parent / t for p in pages for t in re.findall(r"\]\(([\w./-]+)[#)]", p.read_text())]
+    links = [
+        (p, *m) for p in pages for m in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", p.read_text())
+    ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    for page, path, anchor in links:
+        headings = re.findall(r"^#+ (.+)", (page.parent / (path or page.name)).read_text(), re.M)
+        anchors = [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]
+        assert anchor in ("", *anchors), (page.name, path, anchor)

@@ -73,6 +73,10 @@ def load_dataset(
         source = _read_path(Path(data), reading, limit)
     else:
         source = read_object(data, reading, limit)
+    if not source.is_table and (reading.label_column or reading.id_column or reading.drop_columns):
+        raise GuardError(
+            "--label-column, --id-column and --drop-columns are for a table; leave them out"
+        )
     labels, classes = class_numbers(source.labels, len(source.x))
     x, low, high, start = source.x.first(limit), math.inf, -math.inf, 0
     for chunk in x.chunks():

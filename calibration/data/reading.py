@@ -61,6 +61,7 @@ class Source:
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
     capture: Header | None = None
+    is_table: bool = False
 
 
 def printable(text: object) -> str:

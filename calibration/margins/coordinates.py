@@ -4,7 +4,7 @@ Within a ball just shorter than the best example, it takes the moves that lower 
 class's lead the most, as the Cube attack does (Andriushchenko and Hein, arXiv 1906.03526). Once the
 class changes, it pulls each feature back as far as it can. Then it starts again from elsewhere.
 
-All rows share the random numbers, so a row's margin does not depend on the others.
+All rows share the random numbers, so a row's margin depends on the others only if no noise flips it.
 """
 
 import math
@@ -55,7 +55,7 @@ class _Search:
         self.best = Best(rows, norm)
 
     def find_any(self) -> None:
-        """Noise of every size, on one feature or on many."""
+        """Noise of every size, on one feature or on many. Failing that, other rows."""
         rows, rng = self._rows, np.random.default_rng(0)
         own_size = rows.space.step_of(rows.x).abs().mean(1)
         own_size = torch.where(own_size > 0, own_size, 1)[:, None, None]
@@ -71,6 +71,9 @@ class _Search:
                 ]
                 if len(index):
                     self._try(index, torch.tensor(noise).float() * size * own_size[index])
+        index, anchors = self.best.length.isinf().nonzero()[:, 0], self._classifier.anchors
+        if len(index) and anchors is not None:
+            self._try(index, rows.space.step_of(torch.tensor(anchors) - rows.x[index, None]))
 
     def restart(self, index: Tensor, number: int) -> None:
         rng, step = np.random.default_rng([1, number]), self.best.step[index]

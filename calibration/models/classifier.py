@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 _MAX_ROWS_PER_PASS = 1024
 _ROWS_WITHOUT_GRADIENTS = 64  # Each is tried in many places at once.
-_STAND_IN_TOLERANCE = 0.25  # Of the logits' size. It catches a wrong copy, not a rounding.
+# Of the logits' size. It is wide, since some processors saturate sums of 8-bit products.
+_STAND_IN_TOLERANCE = 0.5
 # The backward graphs hold the weights several times, and large layers run as fast in torch.
 _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
@@ -43,6 +44,7 @@ class Recipe:
     spec: ModelSpec
     preprocessing: Preprocessing
     sample: Array  # A few rows to check it on, [N, features].
+    anchors: Array | None = None  # For a model without gradients: rows of each class.
 
     def tensor(self, rows: Array) -> Array:
         """What the model takes, for rows [N, features] in data units."""
@@ -63,6 +65,7 @@ class Classifier:
     device: torch.device
     gradients: Literal["exact", "stand-in", "none"]
     grain: float = 0  # The step in which a quantised model's logits move.
+    anchors: Array | None = None
 
     def logits(self, x: Tensor) -> Tensor:
         (logits,) = self._in_passes(lambda rows: (self.engine.logits(x[rows]),), len(x))
@@ -144,6 +147,7 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
         rows_per_pass=_ROWS_WITHOUT_GRADIENTS,
         device=CPU,
         gradients="none",
+        anchors=recipe.anchors,
     )
     if not has_gradients(recipe.model.graph, spec.logits_tensor):
         return classifier

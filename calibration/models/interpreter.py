@@ -72,7 +72,7 @@ class Interpreter:
 
 
 def standard_opset(model: onnx.ModelProto) -> int:
-    return max(o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS)
+    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=1)
 
 
 def operator_name(node: onnx.NodeProto) -> str:

@@ -18,6 +18,7 @@ from calibration.models.outputs import (
     expose_logits,
     unzip_maps,
 )
+from calibration.models.versions import for_the_runtime
 from calibration.models.weights import MAX_BYTES, inline_weights, too_large
 from guard.bundle.manifest import Activation
 from guard.errors import GuardError
@@ -89,6 +90,7 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
         proto = onnx.inliner.inline_local_functions(proto)
     if not any(opset.domain in STANDARD_DOMAINS for opset in proto.opset_import):
         proto.opset_import.add(domain="", version=_ANY_OPSET)  # For the nodes that we add.
+    proto = for_the_runtime(proto)
 
     graph = proto.graph
     labels, output_names = class_labels(graph), tuple(output.name for output in graph.output)

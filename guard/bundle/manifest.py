@@ -20,7 +20,9 @@ _SINCE_VERSION_3 = {
 }
 
 # A sigmoid pair is the two columns 1 - p and p.
-Activation: TypeAlias = Literal["none", "softmax", "log_softmax", "sigmoid", "sigmoid_pair", "negation"]
+Activation: TypeAlias = Literal[
+    "none", "softmax", "log_softmax", "sigmoid", "sigmoid_pair", "negation"
+]
 _Share: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
 

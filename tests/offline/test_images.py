@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from sklearn.datasets import load_sample_image
 
 from calibration.data import images
 from calibration.data.dataset import load_dataset
+from calibration.data.reading import Reading
 from guard import GuardError
 from support.graphs import linear_model, random_linear, save
 
@@ -63,7 +66,7 @@ def test_a_bad_image_is_named(tmp_path, monkeypatch, fault):
         content = (tmp_path / "b.png").read_bytes()[:70] if fault == "cut" else b"<html>"
         (tmp_path / "b.png").write_bytes(content)
     cause = {"size": "is 9x9 pixels", "huge": "has over 80 pixels"}.get(fault, "save it again")
-    with pytest.raises(GuardError, match=rf"b\.png.*{cause}"):
+    with pytest.raises(GuardError, match=rf"b\.png \(row 1.*{cause}"):
         load_dataset(tmp_path)
 
 
@@ -73,5 +76,36 @@ def test_a_folder_gets_the_margins_of_its_array(guard, tmp_path):
     write(tmp_path / "x", [f"{number}.png" for number in range(6)])
     for name in ("x", "x.npy"):
         assert guard("margins", model, tmp_path / name, "-o", tmp_path / f"{name}.csv")[0] == 0
-    assert (tmp_path / "x.csv").read_text() == (tmp_path / "x.npy.csv").read_text()
-    assert (tmp_path / "x.csv").read_text().startswith("prediction,margin\n")
+    header, *rows = (tmp_path / "x.npy.csv").read_text().splitlines()
+    assert header == "prediction,margin"
+    named = [f"{header},id", *(f"{row},{number}.png" for number, row in enumerate(rows))]
+    assert (tmp_path / "x.csv").read_text().splitlines() == named
+
+
+def test_other_files_are_told_of_and_a_systems_own_are_not(tmp_path, caplog):
+    write(tmp_path, ["a.png", "__MACOSX/b.png"])
+    for name in (".DS_Store", "Thumbs.db", "c.HEIC"):
+        (tmp_path / name).touch()
+    assert load_dataset(tmp_path).ids.tolist() == ["a.png"]
+    assert "1 files, such as 'c.HEIC'" in caplog.text
+
+
+@pytest.mark.parametrize(("mode", "taken"), [("RGB", (1, 4, 5)), ("P", (20,)), ("L", (3, 4, 5))])
+def test_images_get_the_channels_that_the_model_takes(tmp_path, mode, taken):
+    Image.fromarray(PIXELS[0, ..., 0]).convert(mode).save(tmp_path / "a.png")
+    expected = np.repeat(PIXELS[:1, ..., :1], np.prod(taken) // 20, axis=3)
+    np.testing.assert_array_equal(
+        load_dataset(tmp_path, None, Reading(row_shape=taken)).x[:], expected
+    )
+
+
+def test_resizing_is_torchs_and_the_crop_is_central(tmp_path):
+    photo = load_sample_image("china.jpg")[:300, :450]
+    write(tmp_path, ["tall.png", "wide.png"], [photo.transpose(1, 0, 2), photo])
+    tall, wide = load_dataset(tmp_path, None, Reading.of({"resize": 64, "crop": (48, 40)})).x[:]
+    pixels = torch.tensor(photo).permute(2, 0, 1)[None].float()
+    resized = torch.nn.functional.interpolate(pixels, (64, 96), mode="bilinear", antialias=True)[0]
+    np.testing.assert_allclose(wide, resized[:, 8:56, 28:68].permute(1, 2, 0), atol=1.01)
+    np.testing.assert_allclose(tall, resized[:, 12:52, 24:72].permute(2, 1, 0), atol=1.01)
+    with pytest.raises(GuardError, match=r"tall.png \(row 0\).*smaller than --crop"):
+        load_dataset(tmp_path, None, Reading.of({"crop": 400}))

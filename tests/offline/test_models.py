@@ -7,8 +7,7 @@ from onnx.helper import make_node
 from calibration.models.operators import OPERATORS
 from calibration.problem import load_problem
 from guard import GuardError
-from support.graphs import linear_model, make_model, random_linear, random_rows, run_onnx, save
-from support.outside import shared
+from support.graphs import linear_model, make_model, random_linear, random_rows, save
 
 WEIGHT, BIAS = random_linear(3)
 
@@ -102,40 +101,3 @@ def test_the_hash_covers_external_weights(tmp_path):
     (path.parent / "weights").unlink()
     with pytest.raises(GuardError, match="external weights"):
         load_problem(path, random_rows(5))
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "mean", "std", "accuracy"),
-    [
-        ("resnet_2b", "cifar10", (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616), 69.25),
-        ("resnet_4b", "cifar10", (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616), 77.20),
-        ("cifar_base_kw", "cifar10", (0.485, 0.456, 0.406), 0.225, 58.53),
-        (
-            "cifar10_vit_pgd_2_3_16",
-            "cifar10",
-            (0.4914, 0.4822, 0.4465),
-            (0.2023, 0.1994, 0.2010),
-            59.78,
-        ),
-        (
-            "cifar10_resnet20_standard",
-            "cifar10",
-            (0.485, 0.456, 0.406),
-            (0.229, 0.224, 0.225),
-            91.73,
-        ),
-        ("cifar10_small", "cifar10", 0, 1, 63.14),
-        ("mnist_lenet5_pgd_eps0.3", "mnist", 0, 1, 98.64),
-        ("mnist_wk17a_eps0.1", "mnist", 0, 1, 98.11),
-        ("mnist_relu_9_200", "mnist", 0, 1, 94.95),
-        ("mnist_keras_10x2", "mnist", 0, 1, 94.09),
-    ],
-)
-def test_real_models_are_batched_and_keep_their_accuracy(name, data, mean, std, accuracy):
-    model = shared(f"models/{name}.onnx")
-    problem = load_problem(model, shared(f"data/{data}_test.npz"), mean=mean, std=std)
-    assert problem.model.spec.fixed_batch is None
-    assert 100 * problem.accuracy == pytest.approx(accuracy, abs=0.015)
-    expected = run_onnx(model, problem.preprocessing.prepare(problem.dataset.x[:9]), True)
-    ours = problem.classifier.logits(torch.tensor(problem.rows(slice(9))))
-    np.testing.assert_allclose(ours, expected, atol=1e-4)

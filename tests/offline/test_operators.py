@@ -1,5 +1,6 @@
 """Our operators against the onnx package's own node test cases, and against ONNX Runtime."""
 
+import re
 import warnings
 
 import numpy as np
@@ -9,11 +10,19 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import make_node
 
-from calibration.models.interpreter import Interpreter
-from calibration.models.operators import OPERATORS
+from calibration.models.interpreter import Interpreter, operator_name
+from calibration.models.operators import OPERATORS, STEPWISE
 from support.graphs import make_model, run_onnx
 
-TYPES = (np.float32, np.float64, np.int64, np.int32, np.bool_)
+TYPES = (np.float32, np.float64, np.int64, np.int32, np.int8, np.uint8, np.bool_)
+UNSUPPORTED = (
+    "training|averagepool.*dilations|attention.*(past|padded_kv|nonpad|_window(?!_default))"
+    "|convtranspose_(output_shape|kernel_shape|autopad)|resize.*(crop|not_larger|not_smaller)"
+    "|scatternd_m"
+)
+# The package's cases for the two casts all involve types that we compute as float32. It has none
+# for the others, which test_classical.py and test_stepwise.py hold against ONNX Runtime.
+WITHOUT_CASES = r"Cast|com\.microsoft|ai\.onnx\.ml\.(Scaler|Imputer|Normalizer|LinearClassifier)"
 
 
 def is_plain(value):
@@ -22,7 +31,7 @@ def is_plain(value):
 
 def out_of_scope(case):
     """Training, and forms that the docs list as unsupported."""
-    return "training" in case.name or ("averagepool" in case.name and "dilations" in case.name)
+    return bool(re.search(UNSUPPORTED, case.name))
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +45,11 @@ def cases():
         if len(nodes) == 1 and not out_of_scope(case):
             inputs, outputs = case.data_sets[0]
             if all(map(is_plain, [*inputs, *outputs])):
-                by_operator.setdefault(nodes[0].op_type, []).append(case)
+                by_operator.setdefault(operator_name(nodes[0]), []).append(case)
     return by_operator
 
 
-# The package's cases for the two casts all involve types that we compute as float32.
-@pytest.mark.parametrize("name", sorted(OPERATORS.keys() - {"Cast", "CastLike"}))
+@pytest.mark.parametrize("name", sorted(n for n in OPERATORS if not re.match(WITHOUT_CASES, n)))
 def test_node_cases(name, cases):
     for case in cases[name]:
         inputs, outputs = case.data_sets[0]
@@ -51,10 +59,10 @@ def test_node_cases(name, cases):
             model.graph.initializer.append(
                 onnx.numpy_helper.from_array(np.asarray(value), tensor.name)
             )
-        checked = len(outputs) if name == "Split" else 1
+        checked = len(outputs) if name in ("Split", "TopK", "DynamicQuantizeLinear") else 1
         for tensor, expected in zip(model.graph.output[:checked], outputs, strict=False):
             actual = Interpreter(model, "unused", tensor.name)(torch.zeros(1)).numpy()
-            if expected.dtype == np.float64:
+            if expected.dtype == np.float64 or name in STEPWISE - {"Sign"}:
                 expected = expected.astype(np.float32)
             np.testing.assert_allclose(
                 actual, expected, rtol=1e-3, atol=1e-5, err_msg=case.name, strict=True

@@ -1,3 +1,6 @@
+import json
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +46,7 @@ class AlwaysDrops(nn.Module):
     [
         (AlwaysDrops(), "differently each time"),
         (nn.Linear(5, 2), r"rows of shape \[12\]"),
+        (nn.Embedding(5, 2), "token ids"),
         (nn.LSTM(12, 2), "something other than a tensor"),
     ],
 )
@@ -63,3 +67,62 @@ def test_an_image_module_calibrates_and_serves(tmp_path):
     np.testing.assert_allclose(
         guard.predict(guard.prepare(x)).outputs["output"], expected, atol=1e-5
     )
+
+
+class Wrapped(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.layer, self.wrap = nn.Linear(12, 3), wrap
+
+    def forward(self, x):
+        return self.wrap(self.layer(x), x)
+
+
+def assert_exact(margin, layer, x):
+    weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
+    np.testing.assert_allclose(margin, exact_margin(weight, bias, x), rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "output"),
+    [(lambda z, x: {"hidden": x, "logits": z}, None), (lambda z, x: (x, z), "1")],
+)
+def test_the_scores_are_found_among_a_modules_outputs(wrap, output):
+    module, x = Wrapped(wrap), random_rows(5)
+    assert_exact(attack(module, x, output=output)["margin"], module.layer, x)
+
+
+def test_an_export_that_differs_from_the_module_is_refused():
+    module = Wrapped(lambda z, _: z + float(torch.onnx.is_in_onnx_export()))
+    with pytest.raises(GuardError, match="other outputs than the module"):
+        attack(module, random_rows(5))
+
+
+@pytest.mark.parametrize("shapes", [None, ({0: torch.export.Dim.AUTO},)], ids=["fixed", "free"])
+def test_a_pt2_file_is_loaded_only_on_request(guard, tmp_path, monkeypatch, shapes):
+    layer, x = nn.Linear(12, 3), random_rows(5)
+    program = torch.export.export(layer, (torch.ones(2, 12),), dynamic_shapes=shapes)
+    torch.export.save(program, tmp_path / "m.pt2")
+    np.save(tmp_path / "x.npy", x)
+    rest = [tmp_path / "x.npy", "-o", tmp_path / "out.npz"]
+    assert guard("margins", tmp_path / "m.pt2", *rest, "--trust-model")[0] == 0
+    assert_exact(np.load(tmp_path / "out.npz")["margin"], layer, x)
+
+    monkeypatch.setattr(torch.export, "load", lambda *_: pytest.fail("it was loaded"))
+    code, _, err = guard("margins", (tmp_path / "m.pt2").rename(tmp_path / "m.onnx"), *rest)
+    assert (code, "--trust-model" in err) == (2, True)
+
+
+def test_a_factory_in_the_working_folder(guard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "our_models").mkdir()
+    (tmp_path / "our_models/nets.py").write_text(
+        "import torch\nlayer = torch.nn.Linear(12, 3)\n"
+        "def build():\n    print('building')\n    return layer\n"
+    )
+    np.save("x.npy", x := random_rows(5))
+    code, out, _ = guard("margins", "our_models.nets:build", "x.npy", "-o", "out.npz", "--json")
+    assert (code, json.loads(out)["rows"]) == (0, 5)
+    assert_exact(np.load("out.npz")["margin"], sys.modules["our_models.nets"].layer, x)
+    code, _, err = guard("margins", "our_models.nets:absent", "x.npy", "-o", "out.npz")
+    assert (code, "AttributeError" in err) == (2, True)

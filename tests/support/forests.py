@@ -39,7 +39,10 @@ def exact_forest_margin(path, x, own, norm):
         rows += [({n: 1, n + 1: -1}, -1, 0) for n in own_splits[:-1]]
         gaps = {n: splits[n][1] - float(x[feature]) for n in own_splits}
         terms, constant = {}, 0.0
-        for side, sign in (([n for n in gaps if gaps[n] >= 0], -1), ([n for n in gaps if gaps[n] < 0][::-1], 1)):
+        for side, sign in (
+            ([n for n in gaps if gaps[n] >= 0], -1),
+            ([n for n in gaps if gaps[n] < 0][::-1], 1),
+        ):
             extra = np.diff([0, *(abs(gaps[n]) ** power for n in side)])
             terms |= dict(zip(side, sign * extra, strict=True))
             constant += extra.sum() * (sign < 0)
@@ -50,7 +53,9 @@ def exact_forest_margin(path, x, own, norm):
     costs[longest] = norm == "linf"
 
     found, base = [], a.get("base_values", [0] * classes)
-    votes = list(zip(*(a[f"class_{k}"] for k in ("treeids", "nodeids", "ids", "weights")), strict=True))
+    votes = list(
+        zip(*(a[f"class_{k}"] for k in ("treeids", "nodeids", "ids", "weights")), strict=True)
+    )
     for rival in set(range(classes)) - {own}:
         lead = defaultdict(float)
         for tree, leaf, class_, weight in votes:

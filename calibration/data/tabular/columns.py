@@ -73,6 +73,7 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
         None if label is None else _labels(table, label),
         None if ids is None else np.array([printable(each) for each in ids[:limit].tolist()]),
         names if is_named else None,
+        is_table=True,
     )
 
 

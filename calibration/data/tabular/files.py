@@ -79,6 +79,11 @@ def read_text(path: Path, reading: Reading) -> Table:
         names, cells = cells.iloc[0].tolist(), cells.iloc[1:]
         if len(sniffed[start]) == width - 1 and len(cells) and (cells.iloc[:, -1] != "").all():
             names = ["", *names[:-1]]  # R gives the rows' names no heading.
+        elif len(long := cells.index[(cells.iloc[:, len(sniffed[start]) :] != "").any(axis=1)]):
+            raise GuardError(
+                f"{path}, line {long[0]}: it has more cells than the header; put quotes around a "
+                f"cell that holds {delimiter!r}"
+            )
     used = [n for n in range(width) if (names and names[n]) or (cells.iloc[:, n] != "").any()]
     columns = [cells.iloc[:, number] for number in used]
     return Table(str(path), "line", names and [names[number] for number in used], columns)

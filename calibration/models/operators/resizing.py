@@ -91,7 +91,7 @@ def _places(node: Node, old: int, new: int, factor: float) -> Array:
         "half_pixel_symmetric": centred + old / 2 * (1 - new / (old * factor)),
         "pytorch_half_pixel": centred * (new > 1),
         "tf_half_pixel_for_nn": centred + 0.5,
-        "align_corners": index * (old - 1) / max(1, old * factor - 1),
+        "align_corners": index * (old - 1) / max(1, new - 1),
         "asymmetric": index / factor,
     }
     if mode not in places:

@@ -81,7 +81,9 @@ def max_pool(node: Node, x: Tensor) -> Tensor:
     window = window_of(node, x.shape, node.get("kernel_shape"))
     after = [sum(pair) for pair in zip(window.after, window.overhang, strict=True)]
     function = (functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)[x.ndim - 3]
-    padded = _pad(x, window.before, after, -math.inf)
+    padded = _pad(
+        x, window.before, after, -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    )
     pooled: Tensor = function(padded, window.kernel, window.strides, 0, window.dilations)
     return pooled
 

@@ -1,0 +1,151 @@
+"""A table as people save it gives the clean one's rows, or a message that names the cause."""
+
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from calibration.data.dataset import load_dataset
+from calibration.data.reading import Reading
+from calibration.data.tables import to_csv
+from calibration.data.tabular import files, numbers
+from guard import GuardError
+
+NAMES = ("größe", "age", "depth (cm)")
+X = np.array([[1.5, 30, -0.25], [1234.5, 41, 2e-5], [0.125, 7, 3]], np.float32)
+FRAME = pd.DataFrame(X.astype(str).astype(float), columns=NAMES).assign(kind=["b", "a", "b"])
+CLEAN = FRAME.to_csv(index=False)
+GERMAN = FRAME.to_csv(index=False, sep=";", decimal=",")
+READING = Reading(label_column="kind", row_shape=(3,))
+
+
+def read(folder, content, reading=READING, name="data.csv", limit=None):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_dataset(folder / name, limit, reading)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        GERMAN,
+        "sep=;\n" + GERMAN.replace("1234,5", "1.234,5"),
+        CLEAN.replace("1234.5", '"1,234.5"').replace("-0.25", "\u22120.25"),
+        FRAME.to_csv(index=False, decimal=","),
+        FRAME.to_csv(index=False, sep="\t"),
+        FRAME.to_csv(index=False, sep="\t").encode("utf-16"),
+        FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL),
+        CLEAN.encode("utf-8-sig"),
+        GERMAN.replace("\n", "\r\n").encode("cp1252"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", ",,\n"),
+        "Measurements, by site\n\n" + CLEAN,
+        "Measurements;;;\nMade in May;2030;;\n;;;\n" + GERMAN,
+        "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
+        FRAME.to_csv(),
+        FRAME.reset_index(names="Unnamed: 0").to_csv(index=False),
+        FRAME.reset_index(names="id").to_csv(index=False),
+        FRAME.to_csv(index_label=False),
+        FRAME[["kind", *NAMES]].to_csv(index=False),
+        FRAME.to_parquet(),
+        FRAME.set_axis(["p", "q", "r"]).astype({"kind": "category", "age": "Int64"}).to_parquet(),
+    ],
+    ids=range(23),
+)
+def test_each_form_gives_the_same_rows(tmp_path, content):
+    dataset = read(tmp_path, content, name="DATA.CSV")
+    np.testing.assert_array_equal(dataset.x[:], X)
+    assert (dataset.columns, dataset.labels.tolist()) == (NAMES, [1, 0, 1])
+
+
+@pytest.mark.parametrize("header", [False, ["0", "1", "2"]])
+def test_a_table_without_names_loses_no_row(tmp_path, header):
+    content = FRAME[list(NAMES)].to_csv(index=False, header=header)
+    dataset = read(tmp_path, content, Reading(row_shape=(3,), columns=NAMES))
+    np.testing.assert_array_equal(dataset.x[:], X)
+
+
+def test_a_bundles_columns_are_found_in_any_order_among_others(tmp_path):
+    content = FRAME.assign(note="x").iloc[:, ::-1].rename(columns={"age": "Age "}).to_csv()
+    reading = Reading(row_shape=(3,), columns=NAMES)
+    np.testing.assert_array_equal(read(tmp_path, content, reading).x[:], X)
+    with pytest.raises(GuardError, match="no column 'age'"):
+        read(tmp_path, FRAME.drop(columns="age").to_csv(), reading)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.replace("41.0", "n/a"), "line 3, column 'age': 'n/a' is not a number"),
+        ("Title\n\n" + CLEAN.replace("41.0", ""), "line 5, column 'age': the cell is empty"),
+        (CLEAN.replace("41.0", "1e99"), "line 3, column 'age'.*infinite"),
+        (CLEAN.replace("41.0", '"4,1"'), "line 3.*decimal mark"),
+        (CLEAN.replace(",a\n", ",\n"), "line 3, column 'kind': the cell is empty"),
+        (CLEAN + "1,2\n", "line 5"),
+        (CLEAN + "1,2,3,a,5\n", "line 5"),
+        (CLEAN + "1,2,3,a\n" * 300 + "1,2,3,a,5\n", "line 305"),
+        (CLEAN + "Total,78,2.75,\n", "line 5, column 'größe': 'Total'"),
+        ('a,b,c,kind\n"1,234",2,3,a\n', "line 2.*'1,234' may have a decimal comma"),
+        (CLEAN.replace("kind", "type"), "no column 'kind'"),
+        (CLEAN.replace("age", "größe"), "2 columns 'größe'"),
+        (FRAME.assign(site=[4, 4, 5]).to_csv(index=False), "4 columns of features.*--drop-columns"),
+        (CLEAN.splitlines()[0], "holds no rows"),
+        ("", "holds no table"),
+        (CLEAN.encode("utf-16-le"), "not text in UTF-8"),
+        (FRAME.replace(41, None).to_parquet(), "row 1, column 'age'"),
+        (FRAME.to_parquet()[:-9], "is damaged"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
+)
+def test_a_fault_is_named_with_its_place(tmp_path, content, cause):
+    with pytest.raises(GuardError, match=cause):
+        read(tmp_path, content)
+
+
+def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
+    with pytest.raises(GuardError, match="line 1, column '1': 'x'"):
+        read(tmp_path, "1,x,3\n4,5,6\n7,8,9\n", Reading(row_shape=(3,)))
+
+
+def test_what_is_passed_over_is_told(tmp_path, caplog):
+    read(tmp_path, "My title\n" + CLEAN.replace("b\n", "b\n\n", 1))
+    assert "'My title'" in caplog.text
+    assert "1 empty rows" in caplog.text
+
+
+@pytest.mark.parametrize(("limit", "content"), [("TEXT", CLEAN), ("PARQUET", FRAME.to_parquet())])
+def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, limit, content):
+    monkeypatch.setattr(files, f"MAX_{limit}_BYTES", 50)
+    with pytest.raises(GuardError, match="save a sample"):
+        read(tmp_path, content)
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=5), st.booleans())
+def test_any_float_reads_back_with_either_mark(values, comma):
+    values = [0.5, *values]
+    cells = pd.Series([repr(value).replace(".", "," if comma else ".") for value in values])
+    assert numbers.parse_columns([cells])[0].tolist() == values
+
+
+@given(st.text("=+-@;\"', a1\uff1d", max_size=8))
+def test_no_id_becomes_a_formula_however_a_spreadsheet_splits_it(text):
+    written = to_csv({"margin": np.array([1.0]), "id": np.array([text])})
+    for delimiter in ",;":
+        for cell in list(csv.reader(io.StringIO(written), delimiter=delimiter))[1]:
+            assert not cell.strip().startswith(tuple("=+-@\uff1d")) or cell[1:].isdecimal()
+    assert list(csv.reader(io.StringIO(written)))[1][1].replace("'", "") == text.replace("'", "")
+
+
+@pytest.mark.parametrize("flags", [["--id-column", "who"], ["--drop-columns", "who"]])
+def test_margins_and_scores_keep_each_rows_id(guard, linear, tmp_path, flags):
+    frame = pd.DataFrame(np.load(linear.data)["x"][:3]).add_prefix("f")
+    frame.assign(who=["=1+1", "Zoë, B", "007"]).to_csv(tmp_path / "in.csv", index=False)
+    for command, model in (("margins", linear.model), ("score", linear.bundle)):
+        assert guard(command, model, tmp_path / "in.csv", *flags, "-o", tmp_path / "o.csv")[0] == 0
+        ids = pd.read_csv(tmp_path / "o.csv", dtype=str)["id"].tolist()
+        assert ids == ["'=1+1", "Zoë, B", "007"]

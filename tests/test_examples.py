@@ -1,0 +1,56 @@
+"""docs/examples.md, as it is written."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+from guard.cli import guard as commands_of_guard
+from support.docs import code_blocks, commands
+from support.outside import absent
+
+PAGE = "docs/examples.md"
+
+
+def test_the_pipeline_on_a_csv_file(guard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code_blocks(PAGE, "python")[1], names := {})
+    for _, *arguments in commands(PAGE, "pipeline.onnx"):
+        code, _, err = guard(*arguments)
+        assert (code, "WARNING" in err) == (0, False), err
+
+    scores, aside = pd.read_csv("scores.csv"), names["aside"].drop(columns="target")
+    assert scores["id"].tolist() == aside.index.tolist()
+    scaler, model = names["pipeline"]
+    slopes = np.abs(model.coef_[0]) / scaler.scale_ * aside.std(ddof=0)
+    gaps = np.abs(names["pipeline"].decision_function(aside.to_numpy()))
+    exact = gaps / slopes.drop("mean texture").sum()
+    np.testing.assert_allclose(
+        np.load("tumours/margins.npz")["margin"], exact, rtol=2e-3, atol=1e-4
+    )
+    assert scores["brittle"][exact <= 0.25].mean() >= 0.95
+    assert json.loads((tmp_path / "tumours/report.json").read_text())["accuracy"] > 0.9
+
+
+@pytest.mark.install
+def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
+    """Its margins, on one image. The calibration would take an hour, so it is only parsed."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_model.py").write_text(source := code_blocks(PAGE, "python")[0])
+    try:
+        exec(f"{source}\nresnet50()", {})
+    except OSError:
+        absent("needs microsoft/resnet-50 from Hugging Face")
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(load_sample_image("flower.jpg")).save("photos/Flower.JPG")
+    monkeypatch.setattr("calibration.margins.search._MAX_ROUNDS", 0)  # For time.
+    ((_, *margins),) = commands(PAGE, "guard margins")
+    assert guard(*margins)[0] == 0
+    ((prediction, margin, name),) = pd.read_csv("margins.csv").itertuples(index=False)
+    assert (prediction, name) == (985, "Flower.JPG")  # A daisy.
+    assert 0 < margin < 1 / 255
+    for _, command, *arguments in commands(PAGE, "-o resnet50"):
+        commands_of_guard.commands[command].make_context(command, arguments)
