@@ -38,8 +38,7 @@ from guard.tensors import Array
 _CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
 _CLEVER_BATCH_SAMPLES = 32
-_EVASION_ROWS = 200
-_LARGE_MODEL_THRIFT = 8  # On a model of ImageNet's size, those two would outlast the attack.
+_EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
 
 
 def conclude(
@@ -114,11 +113,11 @@ def _examine(
 ) -> Findings:
     """All that is measured only for the report."""
     problem, bundle, manifest = work.problem, assembly.bundle, assembly.bundle.manifest
-    fewer = _LARGE_MODEL_THRIFT if problem.classifier.rows_per_pass == 1 else 1
-    sampled = work.subsample(np.arange(len(problem)), _CLEVER_ROWS // fewer**2 or 1)
+    large = problem.classifier.is_large
+    sampled = work.subsample(np.arange(len(problem)), _CLEVER_ROWS)
     sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
     clever = evasion = None
-    if problem.classifier.gradients == "exact":
+    if problem.classifier.gradients == "exact" and not large:
         clever = measure_by_clever(work, sampled, manifest.norm, sampling, reuse=reuse)
 
     scores, costs = {}, {}
@@ -136,7 +135,7 @@ def _examine(
         guard, head = Predictor(bundle), lineup.served.head
         with one_torch_thread():
             attacker = Attacker(problem, materials.model, head, guard, NORMS[manifest.norm])
-            evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS // fewer))
+            evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[large]))
     return Findings(
         problem=problem,
         manifest=manifest,

@@ -14,8 +14,8 @@ from guard.tensors import Array
 
 # Gradients mislead if the search cuts the margin to under the first share, on the second of rows.
 _CLEAR_WIN = 0.9
-_CLEAR_WIN_OVER_A_STAND_IN = 0.67  # Its gradients are known to be rough.
 _MISLEADING = 0.25
+_MISLEADING_STAND_IN = 0.5  # Its gradients are known to be rough, so the mean must fall to this.
 _TAU_SAMPLE = 1500
 _RISK_BINS = 10
 
@@ -157,6 +157,8 @@ def check_clever(clever: Array, capped: Array, p_value: Array, margin: Array) ->
 def check_gradients(searched: Array, attacked: Array, stand_in: bool = False) -> GradientCheck:
     """From the margins of the same rows by each; NaN where one has none."""
     attacked = np.where(np.isnan(attacked), np.inf, attacked)
-    clear = _CLEAR_WIN_OVER_A_STAND_IN if stand_in else _CLEAR_WIN
-    clear_wins = float(np.mean(searched < clear * attacked))
-    return GradientCheck(len(searched), int(np.sum(searched < attacked)), clear_wins >= _MISLEADING)
+    if stand_in:
+        misleading = np.fmin(searched, attacked).sum() < _MISLEADING_STAND_IN * attacked.sum()
+    else:
+        misleading = np.mean(searched < _CLEAR_WIN * attacked) >= _MISLEADING
+    return GradientCheck(len(searched), int(np.sum(searched < attacked)), bool(misleading))

@@ -114,7 +114,9 @@ def _search(
     # without a gradient stays "not found", unless most are, or gradients prove misleading.
     found = ~np.isnan(gradient)
     eligible = rows[found] if found.mean() >= 0.5 else rows
-    sample = work.subsample(eligible, np.clip(len(rows) // _SEARCH_ONE_IN, *_SEARCHED_ROWS))
+    least, most = _SEARCHED_ROWS
+    least = 1 if work.problem.classifier.is_large else least
+    sample = work.subsample(eligible, min(most, max(least, len(rows) // _SEARCH_ONE_IN)))
     searched = np.isin(rows, sample)
     stand_in = work.problem.classifier.gradients == "stand-in"
     check = check_gradients(work.run(search, rows[searched])[:, 0], gradient[searched], stand_in)

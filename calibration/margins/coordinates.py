@@ -4,7 +4,7 @@ Within a ball just shorter than the best example, it takes the moves that lower 
 class's lead the most, as the Cube attack does (Andriushchenko and Hein, arXiv 1906.03526). Once the
 class changes, it pulls each feature back as far as it can. Then it starts again from elsewhere.
 
-All rows share the random numbers, so a row's margin depends on the others only if no noise flips it.
+All rows share the random numbers, so a row's margin depends on others only if no noise flips it.
 """
 
 import math

@@ -67,6 +67,11 @@ class Classifier:
     grain: float = 0  # The step in which a quantised model's logits move.
     anchors: Array | None = None
 
+    @property
+    def is_large(self) -> bool:
+        """As models for ImageNet are. Checks that are cheap on others would outlast the attack."""
+        return self.rows_per_pass == 1
+
     def logits(self, x: Tensor) -> Tensor:
         (logits,) = self._in_passes(lambda rows: (self.engine.logits(x[rows]),), len(x))
         return self.with_both_classes(logits)

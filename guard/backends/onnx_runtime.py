@@ -47,6 +47,7 @@ def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu
             f"ONNX Runtime {runtime.__version__} cannot load the model ({one_line(error)}); "
             "export it again, or upgrade ONNX Runtime"
         ) from error
+    session._model_bytes = None  # A second copy of the weights, kept only to fall back on.
     if device == "cuda" and _CUDA not in session.get_providers():
         raise _no_gpu("ONNX Runtime fell back to the CPU")
     return session

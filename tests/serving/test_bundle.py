@@ -48,7 +48,7 @@ def test_a_stored_bundle_gives_the_verdicts_it_gave(bundle, scores, eps):
         np.testing.assert_allclose(getattr(now, column), then[column], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2"])
+@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2", "bundle-v3"])
 def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
     folder = FIXTURES / name
     report, margins = (
@@ -58,6 +58,15 @@ def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
     assert read_bundle(folder).manifest.calibration_id == report["calibration_id"]
     assert json.loads(margins["header"].item())["format_version"] == 1
     assert np.mean(~(margins["margin"] > report["eps"])) == report["brittle_ratio"]
+
+
+def test_version_3_scores_a_table_as_it_did(guard, tmp_path):
+    files = FIXTURES / "bundle-v3", FIXTURES / "rows.csv"
+    assert guard("score", *files, "-o", tmp_path / "now.npz")[0] == 0
+    now, then = np.load(tmp_path / "now.npz"), np.load(FIXTURES / "scores-of-v3.npz")
+    assert now["id"].tolist() == then["id"].tolist()
+    for column in ("prediction", "brittle", "margin", "risk", "logit_margin"):
+        np.testing.assert_allclose(now[column], then[column], rtol=1e-4, atol=1e-5)
 
 
 def test_version_1_answers_only_at_its_own_eps():
