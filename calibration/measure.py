@@ -24,7 +24,9 @@ MARGINS, CLEVER = "margins.npz", "clever.npz"  # A bundle's margin files.
 # The gradient-free search takes one row in this many, within these limits.
 _SEARCH_ONE_IN = 64
 _SEARCHED_ROWS = (4, 64)
-_PILOT_ROWS, _ROWS_FOR_A_PILOT = 24, 200
+_PILOT_ROWS = 24
+# By whether the model is large. A shorter run soon ends, and can then give exact advice.
+_ROWS_FOR_A_PILOT = {False: 400, True: 60}
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def measure_by_attack(
         work.remember(search, [digests[i] for i in np.flatnonzero(tried)], free[tried, None])
 
     rows = np.arange(len(work.problem)) if index is None else index
-    if check_pilot is not None and len(rows) >= _ROWS_FOR_A_PILOT:
+    if check_pilot is not None and len(rows) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]:
         check_pilot(work.run(attack, work.subsample(rows, _PILOT_ROWS))[:, 0])
     gradient = work.run(attack, rows)[:, 0]
     free, searched, check = np.full_like(gradient, np.nan), np.zeros(len(rows), bool), None

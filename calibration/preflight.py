@@ -17,6 +17,7 @@ ROWS_TO_JUDGE = 50
 _NEAR_CHANCE = 0.08
 _NEARLY_ALL = 0.95
 _UNEVEN_SPREAD = 100
+_SWAPS = 120  # Every pair, for up to 16 columns.
 _USUAL_NORMALISATIONS = [
     ((0.0,), (1.0,)),
     ((0.0,), (1 / 255,)),
@@ -37,10 +38,11 @@ class Trial:
     logits: Array
     logits_of: Callable[[Array], Array]  # For normalised rows.
     cheap: bool  # It may be run again on a hunch.
+    ordered: bool  # The model or the user has said in which order it takes a table's columns.
 
 
 def find_doubts(trial: Trial) -> list[str]:
-    checks = (_normalisation, _lopsided_limit, _units, _uneven_features)
+    checks = (_normalisation, _column_order, _lopsided_limit, _units, _uneven_features)
     return [doubt for check in checks if (doubt := check(trial)) is not None]
 
 
@@ -50,7 +52,7 @@ def _normalisation(trial: Trial) -> str | None:
     if rows < ROWS_TO_JUDGE:
         return None
     advice = "check --mean and --std" + (
-        ", and the columns' order." if trial.dataset.columns else "."
+        ", and the order of --columns." if trial.dataset.columns else "."
     )
     commonest = _commonest_share(prediction)
     if commonest >= _NEARLY_ALL and (labels is None or _commonest_share(labels) < commonest - 0.1):
@@ -80,8 +82,7 @@ def _better_normalisation(trial: Trial, labels: Array, right: Array) -> str | No
         logits = np.concatenate([trial.logits_of(other.prepare(x)) for x in rows.chunks()])
         if (theirs := logits.argmax(axis=1) == labels).sum() > best.sum():
             best, found = theirs, (mean, std)
-    gained, lost = (best & ~right).sum(), (right & ~best).sum()
-    if found is None or gained - lost < 3 * math.sqrt(gained + lost):  # McNemar's test.
+    if found is None or not _clearly_more_accurate(best, right):
         return None
     mean_text, std_text = (
         ",".join("1/255" if value == 1 / 255 else f"{value:g}" for value in values)
@@ -91,6 +92,38 @@ def _better_normalisation(trial: Trial, labels: Array, right: Array) -> str | No
         f"With --mean {mean_text} --std {std_text} it is {best.mean():.1%}: give the values that "
         "the model was trained with."
     )
+
+
+def _column_order(trial: Trial) -> str | None:
+    dataset, preprocessing = trial.dataset, trial.preprocessing
+    if dataset.columns is None or trial.ordered or len(preprocessing.row_shape) != 1:
+        return None
+    remedy = "--columns takes them in the order that the model was trained on."
+    if dataset.labels is None or len(trial.index) < ROWS_TO_JUDGE:
+        return (
+            "The model does not name its features, and too few rows have labels to check them by. "
+            f"They are taken in the file's order, {quote(list(dataset.columns))}; {remedy}"
+        )
+    rows, labels = dataset.x[trial.index], dataset.labels[trial.index]
+    right, rng = trial.logits.argmax(axis=1) == labels, np.random.default_rng(0)
+    pairs = np.transpose(np.triu_indices(len(dataset.columns), 1))
+    for pair in rng.permutation(pairs)[: _SWAPS if trial.cheap else 0]:
+        swapped = rows.copy()
+        swapped[:, pair] = rows[:, pair[::-1]]
+        logits = trial.logits_of(preprocessing.normalise(preprocessing.arrange(swapped)))
+        if _clearly_more_accurate(theirs := logits.argmax(axis=1) == labels, right):
+            first, second = (quote(dataset.columns[number]) for number in pair)
+            return (
+                f"Accuracy rises from {right.mean():.1%} to {theirs.mean():.1%} if the columns "
+                f"{first} and {second} change places, so they look out of order: {remedy}"
+            )
+    return None
+
+
+def _clearly_more_accurate(ours: Array, theirs: Array) -> bool:
+    """By McNemar's test, on which rows each gets right."""
+    gained, lost = (ours & ~theirs).sum(), (theirs & ~ours).sum()
+    return bool(gained - lost > 3 * math.sqrt(gained + lost))
 
 
 def _lopsided_limit(trial: Trial) -> str | None:

@@ -21,7 +21,8 @@ from calibration.data.units import (
 )
 from calibration.models import torch_module
 from calibration.models.batching import BatchedModel, make_batched
-from calibration.models.classifier import Classifier, Recipe, build_classifier
+from calibration.models.building import build_classifier
+from calibration.models.classifier import Classifier, Recipe
 from calibration.models.onnx_file import Choice, OnnxFile, describe, read_onnx
 from calibration.models.outputs import ClassLabels
 from calibration.models.sources import ModelSource, open_model
@@ -53,6 +54,7 @@ class Inputs(TypedDict, total=False):
     trust_model: bool
     label_column: str | None
     id_column: str | None
+    columns: Iterable[str]
     drop_columns: Iterable[str]
     resize: Size
     crop: Size
@@ -119,7 +121,9 @@ def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs])
     count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
     tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
     _fill_logits(problem, tried)
-    trial = Trial(dataset, preprocessing, tried, problem.logits[tried], batched.logits, cheap)
+    ordered = bool(batched.spec.wiring.columns or dataset.capture or Reading.of(inputs).columns)
+    logits = problem.logits[tried]
+    trial = Trial(dataset, preprocessing, tried, logits, batched.logits, cheap, ordered)
     doubts += find_doubts(trial)
     for doubt in doubts:
         log.warning(doubt)
@@ -144,7 +148,7 @@ def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFil
     opened = open_model(model, inputs.get("trust_model", False))
     if isinstance(opened, Path):
         file = read_onnx(opened, choice)
-        columns = file.wiring.columns or None
+        columns = reading.columns or file.wiring.columns or None
         reading = replace(reading, row_shape=file.declared_row_shape, columns=columns)
         return file, load_dataset(data, limit, reading)
 

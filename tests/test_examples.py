@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -41,7 +42,7 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_model.py").write_text(source := code_blocks(PAGE, "python")[0])
     try:
-        exec(f"{source}\nresnet50()", {})
+        exec(f"{source}\nmodule = resnet50()", names := {})
     except OSError:
         absent("needs microsoft/resnet-50 from Hugging Face")
     (tmp_path / "photos").mkdir()
@@ -50,7 +51,10 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     ((_, *margins),) = commands(PAGE, "guard margins")
     assert guard(*margins)[0] == 0
     ((prediction, margin, name),) = pd.read_csv("margins.csv").itertuples(index=False)
-    assert (prediction, name) == (985, "Flower.JPG")  # A daisy.
+    pixels = np.array(Image.open("photos/Flower.JPG").resize((383, 256), Image.BILINEAR))
+    pixels = (pixels[16:240, 80:304] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    logits = names["module"](torch.tensor(pixels).float().permute(2, 0, 1)[None]).logits
+    assert (prediction, name) == (logits.argmax(), "Flower.JPG")
     assert 0 < margin < 1 / 255
     for _, command, *arguments in commands(PAGE, "-o resnet50"):
         commands_of_guard.commands[command].make_context(command, arguments)

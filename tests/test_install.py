@@ -48,16 +48,14 @@ def assert_the_demo_runs(programs, folder):
     assert [path.name for path in folder.iterdir()] == ["venv"]
 
 
-def test_the_wheel_runs_the_demo(wheel, install, tmp_path):
-    assert_the_demo_runs(install(f"{wheel}[cpu,calibrate]", *PINNED), tmp_path)
-
-
-def test_an_install_from_git_runs_the_demo(install, tmp_path):
+def test_the_wheel_runs_the_demo_and_so_does_an_install_from_git(wheel, install, tmp_path):
+    assert_the_demo_runs(programs := install(f"{wheel}[cpu,calibrate]", *PINNED), tmp_path)
     if run(program("git"), "-C", ROOT, "rev-parse", "HEAD").returncode:
         absent("needs a git checkout")
+    succeed(programs / "pip", "uninstall", "--yes", "margin-guard")
     url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
-    requirement = f"margin-guard[cpu,calibrate] @ {url}"
-    assert_the_demo_runs(install(requirement, *PINNED), tmp_path)
+    succeed(programs / "pip", "install", f"margin-guard[cpu,calibrate] @ {url}", *PINNED)
+    assert_the_demo_runs(programs, tmp_path)
 
 
 def test_the_cpu_extra_serves_without_torch(wheel, install, linear, tmp_path):

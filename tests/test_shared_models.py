@@ -58,7 +58,9 @@ def test_accuracy_is_reproduced_in_batches(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_margins_then_a_bundle_then_a_server(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("calibration.conclude._CLEVER_ROWS", 2)  # For time; it has its own tests.
+    # For time. These two cross-checks have tests of their own.
+    monkeypatch.setattr("calibration.conclude._CLEVER_ROWS", 1)
+    monkeypatch.setattr("calibration.margins.search._MAX_ROUNDS", 1)
     (data, options, _), model = MODELS[name], shared(f"models/{name}.onnx")
     x = (
         np.load(shared(f"data/{data}_test.npz"))["x"][:40]

@@ -1,7 +1,7 @@
 """What every reader is told, and what it gives back."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -32,19 +32,20 @@ class Reading:
     def of(cls, options: Mapping[str, Any]) -> Self:
         """From those flags or keywords that say how to read."""
         label, identity = options.get("label_column"), options.get("id_column")
-        dropped = options.get("drop_columns")
-        dropped = [dropped] if isinstance(dropped, str) else () if dropped is None else dropped
         return cls(
             None if label is None else str(label),
             None if identity is None else str(identity),
-            tuple(map(str, dropped)),
+            _names(options.get("drop_columns")),
             _framing(options.get("resize"), options.get("crop")),
+            columns=_names(options.get("columns")) or None,
         )
 
     def for_bundle(self, calibrated: Preprocessing) -> Self:
         """As in calibration, wherever nothing else is asked for."""
         framing, shape = self.framing or calibrated.framing, calibrated.row_shape
-        return replace(self, framing=framing, row_shape=shape, columns=calibrated.columns)
+        return replace(
+            self, framing=framing, row_shape=shape, columns=self.columns or calibrated.columns
+        )
 
     @property
     def features(self) -> int | None:
@@ -66,6 +67,10 @@ class Source:
 
 def printable(text: object) -> str:
     return "".join(c if c.isprintable() else "?" for c in str(text))
+
+
+def _names(given: Iterable[object] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))
 
 
 def _framing(resize: Size, crop: Size) -> Framing | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.models.classifier import build_classifier
+from calibration.models.building import build_classifier
 from calibration.models.devices import find_device
 from calibration.problem import Problem
 from calibration.progress import progress_bar

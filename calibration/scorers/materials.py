@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from calibration.margins.norms import NORMS
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import BatchedModel
-from calibration.models.classifier import backward_graph
+from calibration.models.building import backward_graph
 from calibration.models.features import Features, find_features
 from calibration.problem import Problem
 from calibration.scorers.gradient import GradientGraphs

@@ -50,6 +50,7 @@ def reading_options(command: _Command) -> _Command:
     decorators = [
         click.option("--label-column", metavar="NAME", help="A table's labels."),
         click.option("--id-column", metavar="NAME", help="A table's ids, for the output."),
+        _names_option("--columns", "A table's features, in the model's order.  [default: all]"),
         _names_option("--drop-columns", "A table's columns that are no features."),
         click.option(
             "--resize",

@@ -16,9 +16,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 
 from calibration.problem import load_problem
+from exact_forest import exact_forest_margin
 from guard import GuardError
 from guard.probes import probe_difference
-from support.forests import exact_forest_margin
 from support.graphs import ORDERS, save
 from support.measuring import attack, clever
 from support.outside import shared

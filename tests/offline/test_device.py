@@ -8,7 +8,7 @@ import torch
 
 from calibration.margins.clever import Sampling
 from calibration.margins.norms import NORMS
-from calibration.models.classifier import build_classifier
+from calibration.models.building import build_classifier
 from calibration.models.devices import values_per_pass
 from calibration.problem import load_problem
 from calibration.running.tasks import Attack, Clever, Search

@@ -160,12 +160,12 @@ def test_rows_without_a_margin_count_as_brittle_up_to_a_limit(tmp_path):
     model = save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path)
     x = np.linspace(0.005, 1.995, 200, dtype=np.float32)[:, None]
 
-    x[:4] = -1
+    x[:4] -= 1
     result = calibration.calibrate(model, x, eps=0.5)
     assert (result.report.not_found_rows, result.report.guarantee.brittle_rows) == (4, 104)
     assert "counted as brittle" in " ".join(str(result).split())
 
-    x[:11] = -1
+    x[4:11] -= 1
     with pytest.raises(GuardError, match="no example for 11 of 200 rows"):
         calibration.calibrate(model, x, eps=0.5)
 

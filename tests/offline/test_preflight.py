@@ -1,6 +1,7 @@
 """The usual mistakes are told before the long work, with the flag that mends them."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import calibration
@@ -37,6 +38,16 @@ def test_one_class_is_doubted_unless_the_labels_agree(model):
     x = np.float32(random_rows(200) + 5 * WEIGHT[:, 2])
     assert "same class: check --mean" in load_problem(model, x).doubts[0]
     assert load_problem(model, (x, np.full(200, 2))).doubts == ()
+
+
+def test_columns_out_of_order_are_told_of_and_can_be_put_right(model):
+    frame = pd.DataFrame(random_rows(300)).add_prefix("f")
+    labels, backward = (frame.to_numpy() @ WEIGHT + BIAS).argmax(1), frame.iloc[:, ::-1]
+    assert load_problem(model, (frame, labels)).doubts == ()
+    assert "change places" in load_problem(model, (backward, labels)).doubts[-1]
+    assert "in the file's order" in load_problem(model, backward).doubts[0]
+    mended = load_problem(model, (backward, labels), columns=frame.columns)
+    assert (mended.accuracy, mended.doubts) == (1, ())
 
 
 def test_uneven_features_are_told_of(model):

@@ -87,12 +87,14 @@ def _features(table: Table, reading: Reading, taken: set[int | None]) -> list[in
             if count > 1 and (reading.columns is None or name in reading.columns):
                 raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
         if reading.columns is not None and not all(map(str.isdecimal, names)):
-            return [left[place] for place in find_columns(reading.columns, names)]
-        ids = [number for number in left if _ID.fullmatch(table.names[number])]
-        if reading.features == len(left) - 1 and ids and reading.label_column is not None:
-            left.remove(ids[0])
-        elif reading.features == len(left) - 1 and ids[:1] == left[:1]:
-            del left[0]
+            left = [left[place] for place in find_columns(reading.columns, names)]
+        elif reading.features == len(left) - 1:
+            # The one too many may be an id. Or it may be the labels, unless it comes first.
+            ids = [number for number in left if _ID.fullmatch(table.names[number])]
+            if ids and (ids[0] == left[0] or reading.label_column is not None):
+                left.remove(ids[0])
+    if reading.columns and all(map(str.isdecimal, reading.columns)) and table.names is None:
+        left = table.find(list(reading.columns))
     if not left or reading.features not in (None, len(left)):
         remedy = (
             "name the labels with --label-column, and any others with --drop-columns"

@@ -5,16 +5,20 @@ and one weight for each leaf.
 """
 
 from collections import defaultdict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import dok_array
 
+from guard.tensors import Array
+
 _LEAD = 1e-4
 
 
-def exact_forest_margin(path, x, own, norm):
+def exact_forest_margin(path: Path, x: Array, own: int, norm: str) -> float:
     """For one row. The model is a TreeEnsembleClassifier that has a score for each class."""
     (node,) = (n for n in onnx.load(path).graph.node if n.op_type == "TreeEnsembleClassifier")
     a = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
@@ -22,10 +26,14 @@ def exact_forest_margin(path, x, own, norm):
     at, classes = {key: n for n, key in enumerate(keys)}, max(a["class_ids"]) + 1
     inner = [n for n, mode in enumerate(a["nodes_modes"]) if mode != b"LEAF"]
     splits = sorted({(a["nodes_featureids"][n], a["nodes_values"][n]) for n in inner})
-    column = {split: n for n, split in enumerate(splits)}  # Is the feature at most this?
+    column: dict[Any, int] = {
+        split: n for n, split in enumerate(splits)
+    }  # Is the feature at most this?
     column |= {n: len(splits) + n for n in range(len(keys))}  # Is this node reached?
     longest = len(splits) + len(keys)
 
+    # Each constraint: its terms by column, and the least and the most that they sum to.
+    rows: list[tuple[dict[int, float], float, float]]
     rows = [({column[n]: 1}, 1, 1) for n, key in enumerate(keys) if key[1] == 0]
     for n in inner:
         yes, no = (column[at[keys[n][0], a[f"nodes_{s}nodeids"][n]]] for s in ("true", "false"))
@@ -38,7 +46,8 @@ def exact_forest_margin(path, x, own, norm):
         own_splits = [n for n, split in enumerate(splits) if split[0] == feature]
         rows += [({n: 1, n + 1: -1}, -1, 0) for n in own_splits[:-1]]
         gaps = {n: splits[n][1] - float(x[feature]) for n in own_splits}
-        terms, constant = {}, 0.0
+        terms: dict[int, float] = {}
+        constant = 0.0
         for side, sign in (
             ([n for n in gaps if gaps[n] >= 0], -1),
             ([n for n in gaps if gaps[n] < 0][::-1], 1),
@@ -57,12 +66,12 @@ def exact_forest_margin(path, x, own, norm):
         zip(*(a[f"class_{k}"] for k in ("treeids", "nodeids", "ids", "weights")), strict=True)
     )
     for rival in set(range(classes)) - {own}:
-        lead = defaultdict(float)
+        lead: dict[int, float] = defaultdict(float)
         for tree, leaf, class_, weight in votes:
             lead[column[at[tree, leaf]]] += weight * (int(class_ == rival) - int(class_ == own))
-        terms, low, high = zip(*rows, (lead, _LEAD + base[own] - base[rival], np.inf), strict=True)
-        matrix = dok_array((len(terms), longest + 1))
-        for number, each in enumerate(terms):
+        sums, low, high = zip(*rows, (lead, _LEAD + base[own] - base[rival], np.inf), strict=True)
+        matrix = dok_array((len(sums), longest + 1))
+        for number, each in enumerate(sums):
             matrix[number, list(each)] = list(each.values())
         result = milp(
             costs,
@@ -71,4 +80,4 @@ def exact_forest_margin(path, x, own, norm):
             bounds=Bounds(0, [1] * longest + [np.inf]),
         )
         found.append(result.fun + offset if result.success else np.inf)
-    return max(0, min(found)) ** (1 / power)
+    return float(max(0, min(found)) ** (1 / power))
