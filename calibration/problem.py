@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 7
 _TRIAL_ROWS = 500
+_MANY_FEATURES = 100
 _ANCHORS_A_CLASS, _MAX_ANCHORS = 8, 64
 _CHEAP_ROWS_PER_PASS = 4
 
@@ -125,6 +126,12 @@ def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs])
     logits = problem.logits[tried]
     trial = Trial(dataset, preprocessing, tried, logits, batched.logits, cheap, ordered)
     doubts += find_doubts(trial)
+    count = problem.recipe.sample.shape[1]
+    if problem.classifier.gradients == "none" and count > _MANY_FEATURES:
+        doubts.append(
+            f"The model has no gradients, and a search among {count:,} features may find margins "
+            "well above the true ones: --effort thorough searches longer."
+        )
     for doubt in doubts:
         log.warning(doubt)
     _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried))

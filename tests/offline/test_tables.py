@@ -107,6 +107,16 @@ def test_a_fault_is_named_with_its_place(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+def test_columns_without_a_header_are_ordered_by_number_and_remembered(tmp_path):
+    dataset = read(tmp_path, "1,2,3\n4,5,6\n", Reading(columns=("2", "0")))
+    assert (dataset.x[:].tolist(), dataset.columns) == ([[3, 1], [6, 4]], ("2", "0"))
+
+
+def test_a_header_of_numbers_is_known_by_a_bundles_columns(tmp_path):
+    dataset = read(tmp_path, "404,400,402\n1,2,3\n", Reading(columns=("400", "402", "404")))
+    assert dataset.x[:].tolist() == [[2, 3, 1]]
+
+
 def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
     with pytest.raises(GuardError, match="line 1, column '1': 'x'"):
         read(tmp_path, "1,x,3\n4,5,6\n7,8,9\n", Reading(row_shape=(3,)))

@@ -41,6 +41,9 @@ class Table:
     def name(self, column: int) -> str:
         return str(column) if self.names is None else self.names[column]
 
+    def is_index(self, column: int) -> bool:
+        return column == 0 and bool(_INDEX.fullmatch(self.name(0)))
+
     def refuse(self, column: int, row: int, cause: str) -> GuardError:
         cells = self.columns[column]
         value = cells.iloc[row : row + 1].tolist()[0]
@@ -60,14 +63,17 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
         None if name is None else table.find([name])[0]
         for name in (reading.label_column, reading.id_column)
     )
-    features = _features(table, reading, {label, given_id, *table.find(list(reading.drop_columns))})
+    dropped = table.find(list(reading.drop_columns))
+    features = _features(table, reading, {label, given_id, *dropped})
     others = [n for n in range(len(table.columns)) if n not in (*features, label)]
-    identity = _id_column(table, others) if given_id is None else given_id
+    identity = _id_column(table, others, dropped) if given_id is None else given_id
     ids = table.index if identity is None else table.columns[identity].to_numpy()
 
     x = _numbers(table, features, limit)
     names = tuple(printable(table.name(number)) for number in features)
-    is_named = table.names is not None and names != tuple(map(str, range(len(names))))
+    is_named = names == reading.columns or (
+        table.names is not None and names != tuple(map(str, range(len(names))))
+    )
     return Source(
         StoredRows((len(table.columns[0]), len(features)), x.dtype, x.__getitem__),
         None if label is None else _labels(table, label),
@@ -78,23 +84,19 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
 
 
 def _features(table: Table, reading: Reading, taken: set[int | None]) -> list[int]:
-    left = [number for number in range(len(table.columns)) if number not in taken]
-    if table.names is not None:
-        if left[:1] == [0] and _INDEX.fullmatch(table.names[0]):
-            del left[0]
-        names = [table.names[number] for number in left]
-        for name, count in Counter(names).items():
-            if count > 1 and (reading.columns is None or name in reading.columns):
-                raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
-        if reading.columns is not None and not all(map(str.isdecimal, names)):
-            left = [left[place] for place in find_columns(reading.columns, names)]
-        elif reading.features == len(left) - 1:
-            # The one too many may be an id. Or it may be the labels, unless it comes first.
-            ids = [number for number in left if _ID.fullmatch(table.names[number])]
-            if ids and (ids[0] == left[0] or reading.label_column is not None):
-                left.remove(ids[0])
-    if reading.columns and all(map(str.isdecimal, reading.columns)) and table.names is None:
-        left = table.find(list(reading.columns))
+    left = [n for n in range(len(table.columns)) if n not in taken and not table.is_index(n)]
+    names, wanted = [table.name(number) for number in left], reading.columns
+    for name, count in Counter(names).items():
+        if count > 1 and (wanted is None or name in wanted):
+            raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
+    # Names cannot be looked for among mere numbers. Such columns are taken in their order.
+    if wanted and (all(map(str.isdecimal, wanted)) or not all(map(str.isdecimal, names))):
+        left = [left[place] for place in find_columns(wanted, names)]
+    elif reading.features == len(left) - 1:
+        # The one too many may be an id. Or it may be the labels, unless it comes first.
+        ids = [number for number in left if _ID.fullmatch(table.name(number))]
+        if ids and (ids[0] == left[0] or reading.label_column is not None):
+            left.remove(ids[0])
     if not left or reading.features not in (None, len(left)):
         remedy = (
             "name the labels with --label-column, and any others with --drop-columns"
@@ -110,11 +112,11 @@ def _features(table: Table, reading: Reading, taken: set[int | None]) -> list[in
     return left
 
 
-def _id_column(table: Table, others: list[int]) -> int | None:
-    """Of the columns that are left out: one that is named like an id, or else the index."""
+def _id_column(table: Table, others: list[int], dropped: list[int]) -> int | None:
+    """The likeliest, of the columns that are left out."""
     named = [number for number in others if _ID.fullmatch(table.name(number))]
-    unique = [n for n in others if table.columns[n].astype(str).is_unique]
-    return next(iter(named + unique), None)
+    unique = [number for number in dropped if table.columns[number].astype(str).is_unique]
+    return next(iter([*named, *unique, *filter(table.is_index, others)]), None)
 
 
 def _numbers(table: Table, features: list[int], limit: int | None) -> Array:

@@ -136,6 +136,8 @@ def _is_header(row: list[str], below: pd.DataFrame, reading: Reading) -> bool:
     ]
     if any(name in row for name in named if name and not is_number(name)):
         return True
+    if reading.columns and len(reading.columns) > 2 and set(row).issuperset(reading.columns):
+        return max(map(len, reading.columns)) > 2  # Numbers such as wavelengths, and not places.
     numbers = [cell for cell in row if is_number(cell)]
     if len(numbers) > 2 and numbers == list(map(str, range(len(numbers)))):  # As pandas names them.
         return True
