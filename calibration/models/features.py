@@ -1,13 +1,14 @@
 """Finding a model's penultimate features, and making them one of its outputs."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from calibration.models.batching import BatchedModel, agree
+from calibration.models.writer import NodeWriter
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.errors import GuardError, quote
 from guard.scorers import FEATURES_TENSOR
@@ -41,6 +42,20 @@ def find_features(model: BatchedModel, choice: str, sample: Array) -> Features |
             f"--features is {quote(choice)}, but {error}; give auto, none, or the name of a "
             f"tensor with at most {MAX_FEATURES:,} values a row{example}"
         ) from error
+
+
+def input_as_features(model: BatchedModel, rows: Array) -> Features | None:
+    """For a model with no layers to read, such as trees. `rows` is a batch, to show its spread."""
+    spread, name = rows.std(axis=0, dtype=np.float64), model.spec.input.name
+    writer, proto = NodeWriter(f"{FEATURES_TENSOR}/"), copy.deepcopy(model.proto)
+    cast = writer.op("Cast", name, to=TensorProto.FLOAT)
+    even = writer.op("Div", cast, np.where(spread > 0, spread, 1))
+    proto.graph.node.extend(writer.nodes)
+    proto.graph.initializer.extend(writer.constants)
+    try:
+        return replace(_expose(replace(model, proto=proto), even, rows[:8]), tensor=name)
+    except GuardError:
+        return None
 
 
 def _penultimate(model: BatchedModel) -> str | None:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from calibration.margins.norms import NORMS
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import BatchedModel
 from calibration.models.building import backward_graph
-from calibration.models.features import Features, find_features
+from calibration.models.features import Features, find_features, input_as_features
 from calibration.problem import Problem
 from calibration.scorers.gradient import GradientGraphs
 from calibration.settings import Settings
@@ -14,6 +16,7 @@ from guard.errors import GuardError
 
 # A gradient graph takes several times the model's memory, so a large model gets one on request.
 _MAX_BYTES_TO_COMPARE = 32 << 20
+_ROWS_FOR_SPREAD = 256
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
     features = find_features(
         problem.model, settings.features, problem.recipe.tensor(problem.recipe.sample)
     )
+    if problem.classifier.gradients == "none" and settings.features == "auto":
+        some = np.linspace(0, len(problem) - 1, _ROWS_FOR_SPREAD).astype(int)
+        features = input_as_features(problem.model, problem.batch(some))
     model = problem.model if features is None else features.model
 
     asked = settings.scorer in ("gradient", "cascade")
@@ -38,6 +44,8 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
         backward = backward_graph(problem.recipe, problem.classifier)
     except NoRuleError as error:
         reason = f"the model's gradients cannot be written as ONNX ({error})"
+        if problem.classifier.gradients != "exact":
+            reason = "the model has no true gradients"
         if asked:
             raise GuardError(
                 f"--scorer is {settings.scorer}, but {reason}; give --scorer auto"

@@ -15,6 +15,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 
+import calibration
 from calibration.problem import load_problem
 from exact_forest import exact_forest_margin
 from guard import GuardError
@@ -81,3 +82,14 @@ def test_a_forests_frozen_features_stay_and_clever_is_refused():
     np.testing.assert_array_equal(found["example"][:, :2], x[:, :2])
     with pytest.raises(GuardError, match="CLEVER needs gradients"):
         clever(model, x)
+
+
+def test_where_a_forests_votes_are_unanimous_the_pseudo_margin_reads_the_input():
+    rng = np.random.default_rng(0)
+    x = rng.choice(datasets.load_iris().data, 800) + rng.normal(0, 0.1, (800, 4))
+    model = shared("models/sklearn_rf_iris.onnx")
+    report = calibration.calibrate(model, x, eps=0.3, effort="fast").report
+    assert (report.features_tensor, report.gradients) == ("float_input", "none")
+    assert (
+        report.scorers["pseudo"].fpr_at_95_recall < 0.7 < report.scorers["logit"].fpr_at_95_recall
+    )

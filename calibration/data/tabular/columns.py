@@ -103,10 +103,10 @@ def _features(table: Table, reading: Reading, taken: set[int | None]) -> list[in
             if left and len(left) > (reading.features or 0)
             else "check that it belongs to this model, and is split by , ; or tabs"
         )
-        names = [table.name(number) for number in left]
-        shown = names if len(names) <= 6 else [*names[:2], "...", *names[-3:]]
+        names = [quote(table.name(number)) for number in left]
+        shown = ", ".join(names if len(names) <= 6 else [*names[:2], "...", *names[-3:]])
         raise GuardError(
-            f"{table.title} has {len(left)} columns of features, {quote(shown)}, but the model "
+            f"{table.title} has {len(left)} columns of features ({shown}), but the model "
             f"takes {reading.features or 'some'}; {remedy}"
         )
     return left
