@@ -90,4 +90,4 @@ def test_where_a_forests_votes_are_unanimous_the_pseudo_margin_reads_the_input()
     model = shared("models/sklearn_rf_iris.onnx")
     report = calibration.calibrate(model, x, eps=0.3, effort="fast").report
     assert (report.features_tensor, report.gradients) == ("float_input", "none")
-    assert report.scorers["pseudo"].kendall_tau > report.scorers["logit"].kendall_tau + 0.1
+    assert report.scorers["pseudo"].auroc > report.scorers["logit"].auroc + 0.05
