@@ -68,7 +68,8 @@ def measure_by_attack(
     Margin files in `reuse` spare that work. `check_pilot` gets the margins of a few random rows
     first, so that it can stop a long run that is bound to fail.
     """
-    attack = _attack(norm, effort, seed, keep_examples)
+    # Where the seed changes nothing, it must not stop margins from being reused.
+    attack = Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
     search = Search(attack)
     settings = _header(work, norm, method="attack", effort=effort, seed=attack.seed)
     names = ("gradient_margin", "search_margin", "searched")
@@ -101,11 +102,6 @@ def measure_by_attack(
     shape = work.problem.preprocessing.row_shape
     stored = StoredRows((len(margin), *shape), np.dtype(np.float32), examples)
     return Margins(settings, columns, check, stored if keep_examples else None)
-
-
-def _attack(norm: str, effort: str, seed: int, keep_examples: bool) -> Attack:
-    """Where the seed changes nothing, it must not stop margins from being reused."""
-    return Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
 
 
 def _search(

@@ -73,13 +73,13 @@ def _better_normalisation(trial: Trial, labels: Array, right: Array) -> str | No
     dataset, best, found = trial.dataset, right, None
     if dataset.low < 0 or dataset.high > 1 or len(dataset.x.shape) < 3:
         return None
-    rows = dataset.x.take(trial.index)
+    chunks = list(dataset.x.take(trial.index).chunks())
     for mean, std in _USUAL_NORMALISATIONS:
         try:
             other = choose_preprocessing(dataset, trial.preprocessing.row_shape, mean, std, "auto")
         except GuardError:  # It is for another number of channels.
             continue
-        logits = np.concatenate([trial.logits_of(other.prepare(x)) for x in rows.chunks()])
+        logits = np.concatenate([trial.logits_of(other.prepare(x)) for x in chunks])
         if (theirs := logits.argmax(axis=1) == labels).sum() > best.sum():
             best, found = theirs, (mean, std)
     if found is None or not _clearly_more_accurate(best, right):

@@ -12,7 +12,7 @@ from torch import nn
 
 from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.labels import match_labels
-from calibration.data.reading import Reading, Size, printable
+from calibration.data.reading import Reading, Size
 from calibration.data.scales import FeatureBounds, ScaleChoice, with_features
 from calibration.data.units import (
     BoundsChoice,
@@ -29,7 +29,7 @@ from calibration.models.sources import ModelSource, open_model
 from calibration.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.folder import MODEL, Bundle
-from guard.errors import GuardError, quote
+from guard.errors import GuardError, printable, quote
 from guard.preprocessing import Preprocessing, to_data_units
 from guard.tensors import Array, first_non_finite_row
 

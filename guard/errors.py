@@ -27,9 +27,13 @@ class UpstreamReplyError(GuardError):
     """The upstream answered, but with nothing that can be scored."""
 
 
+def printable(text: object) -> str:
+    return "".join(c if c.isprintable() else "?" for c in str(text))
+
+
 def one_line(text: object) -> str:
     """Another program's message, with its line breaks and control characters flattened."""
-    return "".join(c if c.isprintable() else "?" for c in " ".join(str(text).split()))
+    return printable(" ".join(str(text).split()))
 
 
 def quote(value: object) -> str:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calibration.data.reading import Reading, Source, printable
+from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
-from guard.errors import GuardError, needs_extra, one_line, quote
+from guard.errors import GuardError, needs_extra, one_line, printable, quote
 from guard.preprocessing import Framing
 from guard.tensors import Array
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibration.data.reading import printable
-from guard.errors import GuardError
+from guard.errors import GuardError, printable
 from guard.tensors import Array
 
 _SURPRISE = 4  # Standard errors, in any one class's count.

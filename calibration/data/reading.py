@@ -65,10 +65,6 @@ class Source:
     is_table: bool = False
 
 
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else "?" for c in str(text))
-
-
 def _names(given: Iterable[object] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))
 

@@ -50,7 +50,7 @@ class EmbeddedModel(ServedModel):
             (verdicts, raw), start = await self._batcher.submit(batch)
         if rule is not rules.calibrated:
             own = {name: array[start : start + rows] for name, array in verdicts.tensors().items()}
-            raw, start = _Scored.of(rule.applied_to(Verdicts.from_tensors(own))).raw, 0
+            raw, start = to_raw(rule.applied_to(Verdicts.from_tensors(own)).tensors()), 0
         return self._replies.write(request.id, outputs, raw, start, rows)
 
     async def check(self) -> None:

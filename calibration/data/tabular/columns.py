@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from calibration.data.reading import Reading, Source, printable
+from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.numbers import CellError, is_number, parse_columns
-from guard.errors import GuardError, quote
+from guard.errors import GuardError, printable, quote
 from guard.preprocessing import find_columns
 from guard.tensors import Array
 
