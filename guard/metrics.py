@@ -4,6 +4,7 @@ The counts are plain numbers that a scrape reads. The client library's own take 
 lookup for each row, which costs more than scoring it.
 """
 
+import threading
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,8 @@ class ModelMetrics:
     """
 
     def __init__(self) -> None:
+        # The alerts divide one count of rows by another, so a scrape must not split a batch.
+        self.rows_lock = threading.Lock()
         self.rows = self.brittle_rows = 0
         self.margins, self.durations = _Histogram(_MARGIN_BUCKETS), _Histogram(_DURATION_BUCKETS)
         # Each holds two counts: the rows that were not flagged, and those that were.
@@ -98,12 +101,13 @@ class ModelMetrics:
 
     def count_rows(self, verdicts: Verdicts, eps: float) -> None:
         flags = verdicts.brittle.tolist()
-        self.rows += len(flags)
-        self.brittle_rows += sum(flags)
-        for margin in verdicts.margin.tolist():
-            self.margins.observe(margin / eps)
-        for number, flag in zip(verdicts.prediction.tolist(), flags, strict=True):
-            self.classes.get(number, self.other_classes)[flag] += 1
+        with self.rows_lock:
+            self.rows += len(flags)
+            self.brittle_rows += sum(flags)
+            for margin in verdicts.margin.tolist():
+                self.margins.observe(margin / eps)
+            for number, flag in zip(verdicts.prediction.tolist(), flags, strict=True):
+                self.classes.get(number, self.other_classes)[flag] += 1
 
     def count_request(self, code: str, seconds: float) -> None:
         self.requests[code] = self.requests.get(code, 0) + 1
@@ -140,12 +144,13 @@ class Metrics(Collector):
         )
         margins = _histogram("guard_margin_eps", "Each row's estimated margin, divided by eps.")
         for name, model, calibrated in self._loaded():
-            rows.add_metric([name], model.rows)
-            brittle.add_metric([name], model.brittle_rows)
-            model.margins.add_to(margins, name)
-            by_label = {str(number): counts for number, counts in model.classes.items()}
-            if calibrated.manifest.model.classes > MAX_CLASS_LABELS:
-                by_label[_OTHER_CLASSES] = model.other_classes
+            with model.rows_lock:
+                rows.add_metric([name], model.rows)
+                brittle.add_metric([name], model.brittle_rows)
+                model.margins.add_to(margins, name)
+                by_label = {str(number): tuple(counts) for number, counts in model.classes.items()}
+                if calibrated.manifest.model.classes > MAX_CLASS_LABELS:
+                    by_label[_OTHER_CLASSES] = tuple(model.other_classes)
             for label, (passed, flagged) in by_label.items():
                 class_rows.add_metric([name, label], passed + flagged)
                 class_brittle.add_metric([name, label], flagged)

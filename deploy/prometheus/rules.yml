@@ -16,19 +16,33 @@ groups:
           (sum by (namespace, model) (increase(guard_predictions_total[6h])) >= 500 < 48000)
           and sum by (namespace, model) (increase(guard_predictions_total[15m])) > 0
 
-      - record: model:guard_brittle_predictions:increase
+      # A share reads both of its counts in one query. A scrape can land between two rules, and
+      # the share would then be off by all the rows that it brought.
+      - record: model:guard_brittle:ratio
         labels: {window: 15m}
-        expr: sum by (namespace, model) (increase(guard_brittle_predictions_total[15m]))
-      - record: model:guard_brittle_predictions:increase
+        expr: |
+          sum by (namespace, model) (increase(guard_brittle_predictions_total[15m]))
+          / sum by (namespace, model) (increase(guard_predictions_total[15m]))
+          and on (namespace, model) model:guard_predictions:increase{window="15m"}
+      - record: model:guard_brittle:ratio
         labels: {window: 6h}
-        expr: sum by (namespace, model) (increase(guard_brittle_predictions_total[6h]))
+        expr: |
+          sum by (namespace, model) (increase(guard_brittle_predictions_total[6h]))
+          / sum by (namespace, model) (increase(guard_predictions_total[6h]))
+          and on (namespace, model) model:guard_predictions:increase{window="6h"}
 
-      - record: model_le:guard_margin_eps_bucket:increase
+      - record: model_le:guard_margin_eps:share
         labels: {window: 15m}
-        expr: sum by (namespace, model, le) (increase(guard_margin_eps_bucket[15m]))
-      - record: model_le:guard_margin_eps_bucket:increase
+        expr: |
+          sum by (namespace, model, le) (increase(guard_margin_eps_bucket[15m]))
+          / ignoring (le) group_left sum by (namespace, model) (increase(guard_predictions_total[15m]))
+          and on (namespace, model) model:guard_predictions:increase{window="15m"}
+      - record: model_le:guard_margin_eps:share
         labels: {window: 6h}
-        expr: sum by (namespace, model, le) (increase(guard_margin_eps_bucket[6h]))
+        expr: |
+          sum by (namespace, model, le) (increase(guard_margin_eps_bucket[6h]))
+          / ignoring (le) group_left sum by (namespace, model) (increase(guard_predictions_total[6h]))
+          and on (namespace, model) model:guard_predictions:increase{window="6h"}
 
       # What calibration expects. A window may span a rollout, so each baseline is a range: over
       # every calibration that any replica served in it.
@@ -81,8 +95,6 @@ groups:
 
       # asin(sqrt(share)) has a standard error of half that scale, whatever the share. The band is
       # 3.3 of those to either side, which natural traffic leaves in 1 window of 1,000.
-      - record: model:guard_brittle:ratio
-        expr: model:guard_brittle_predictions:increase / model:guard_predictions:increase
       - record: model:guard_brittle:ratio_upper
         expr: |
           sin(clamp_max(
@@ -96,10 +108,6 @@ groups:
 
       # The two-sample Kolmogorov-Smirnov distance, at the buckets' bounds, and its critical value
       # for 1 window in 1,000.
-      - record: model_le:guard_margin_eps:share
-        expr: |
-          model_le:guard_margin_eps_bucket:increase
-          / ignoring (le) group_left model:guard_predictions:increase
       - record: model:guard_margin_shift:distance
         expr: |
           max without (le) (clamp_min(

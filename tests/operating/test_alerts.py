@@ -19,7 +19,7 @@ from guard.metrics import Calibrated, Metrics
 from support.measuring import attack, images
 from support.outside import RESNET, ROOT, program, shared
 from support.running import GUARD, eventually, fetch, serving, succeed
-from support.watching import CONFIG, evaluate_rules, watching
+from support.watching import CONFIG, evaluate_rules, exporting, watching
 
 EPS = 2 / 255
 WINDOW = 2000
@@ -127,6 +127,35 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, t
         for server in (first, second):
             server.process.kill()
         eventually(lambda: ("GuardDown", "resnet") in alerts_of(watchers))
+
+
+def test_a_scrape_between_two_rules_moves_no_share(linear, tmp_path):
+    """Each scrape finds the held-out rows once more, so the shares are exactly those expected."""
+    score = np.linspace(0, 4 * linear.eps, 600)
+    batch = Verdicts(np.zeros(600, int), score <= linear.eps, score, score, score, {})
+
+    class Steady(Metrics):
+        def collect(self):
+            self.models["m"].count_rows(batch, linear.eps)
+            time.sleep(0.01)  # Its samples bear the time at which the scrape began.
+            return super().collect()
+
+    metrics, registry = Steady(["m"]), CollectorRegistry()
+    manifest = replace(read_bundle(linear.bundle).manifest, expected_brittle_ratio=0.25)
+    metrics.models["m"].describe(Calibrated.of("id", manifest, Baseline(score)), bool)
+    registry.register(metrics)
+    with exporting(registry) as target, watching([target], tmp_path, "31ms", "47ms") as watchers:
+        distance, ratio = (
+            f'model:guard_{name}{{window="15m"}}[1h]'
+            for name in ("margin_shift:distance", "brittle:ratio")
+        )
+        eventually(lambda: watchers.query(f"count_over_time({distance}) >= 60"), 120)
+        for query, expected in [
+            (f"max_over_time({distance})", 0),
+            (f"max_over_time({ratio})", 0.25),
+            (f"min_over_time({ratio})", 0.25),
+        ]:
+            assert [value for _, value in watchers.query(query)] == [pytest.approx(expected)]
 
 
 def alarms_in_fifty(fill, folder):

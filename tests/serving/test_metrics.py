@@ -1,4 +1,6 @@
 import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -53,6 +55,24 @@ def test_series_start_at_zero_and_count_what_was_sent(linear):
             flagged = server.metric("guard_class_brittle_predictions_total", **label)
             assert flagged == verdicts.brittle[chosen].sum()
         assert "made-up" not in fetch(f"http://{server.metrics}/metrics")
+
+
+def test_a_scrape_sees_a_batch_whole_or_not_at_all(linear):
+    metrics, ones = Metrics(["m"]), np.ones(50_000)
+    model, batch = metrics.models["m"], Verdicts(ones.astype(int), ones > 0, ones, ones, ones, {})
+    model.describe(Calibrated.of("id", read_bundle(linear.bundle).manifest, Baseline(None)), bool)
+    names = ("predictions_total", "margin_eps_count")
+    with ThreadPoolExecutor(1) as pool:
+        counting = pool.submit(lambda: [model.count_rows(batch, 1) for _ in range(20)])
+        while True:
+            was_done, totals = counting.done(), Counter()
+            for sample in (sample for family in metrics.collect() for sample in family.samples):
+                if sample.name.endswith(names) and "calibration" not in sample.name:
+                    totals[sample.name] += sample.value
+            assert len(set(totals.values())) == 1, totals
+            if was_done:
+                break
+    assert list(totals.values()) == [1_000_000] * 5
 
 
 def test_the_baseline_is_that_of_the_scorer_in_use(cascade):

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import yaml
+from prometheus_client import start_http_server
 
 from support.outside import ROOT, program
 from support.running import eventually, fetch, free_port, run
@@ -31,7 +32,7 @@ class Watchers:
 
 
 @contextmanager
-def watching(targets, folder):
+def watching(targets, folder, scrape="500ms", evaluation="500ms"):
     """Only the addresses and the waits differ from deploy/."""
     prometheus, alertmanager = (f"127.0.0.1:{free_port()}" for _ in range(2))
     with ExitStack() as stack:
@@ -39,7 +40,7 @@ def watching(targets, folder):
         rules = re.sub(r"for: \d+m", "for: 1s", (CONFIG / "rules.yml").read_text())
         (folder / "rules.yml").write_text(rules)
         config = yaml.safe_load((CONFIG / "prometheus.yml").read_text())
-        config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
+        config["global"] = {"scrape_interval": scrape, "evaluation_interval": evaluation}
         config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
         config["alerting"]["alertmanagers"][0]["static_configs"][0]["targets"] = [alertmanager]
         (folder / "prometheus.yml").write_text(json.dumps(config))
@@ -64,6 +65,16 @@ def watching(targets, folder):
         watchers = Watchers(prometheus, received)
         eventually(lambda: len(watchers.query("up == 1")) == len(targets), 60)
         yield watchers
+
+
+@contextmanager
+def exporting(registry):
+    server, _ = start_http_server(0, "127.0.0.1", registry)
+    with server:
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @contextmanager
