@@ -15,7 +15,8 @@ from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
-# Of the bounds' span. Normalising and back rounds, and a client may round its mean differently.
+# Of the bounds' span, or of `std` where a side is open. Normalising and back rounds, and a client
+# may round its mean differently.
 _ROUNDING = 2e-3
 
 
@@ -97,8 +98,11 @@ def _header(day: Path) -> Header | None:
 
 def _read_day(day: Path, header: Header, left_out: dict[str, int]) -> dict[int, Array]:
     rows, preprocessing = {}, header.preprocessing
-    low, high = preprocessing.bounds or (-np.inf, np.inf)
-    slack = _ROUNDING * (high - low)
+    low, high = preprocessing.limits()
+    span = high - low
+    slack = _ROUNDING * np.where(
+        np.isfinite(span), span, preprocessing.broadcast(preprocessing.std)
+    )
     for key, path in layout.list_day(day).rows.items():
         if path.suffix != f".{layout.ROW}":
             continue
@@ -112,7 +116,7 @@ def _read_day(day: Path, header: Header, left_out: dict[str, int]) -> dict[int, 
             left_out["damaged"] += 1
             continue
         row = preprocessing.denormalise(tensor)
-        if np.isfinite(row).all() and low - slack <= row.min() and row.max() <= high + slack:
+        if np.all(np.isfinite(row) & (low - slack <= row) & (row <= high + slack)):
             rows[key] = row.clip(low, high)
         else:
             left_out["outside the bounds"] += 1

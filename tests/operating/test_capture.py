@@ -101,6 +101,20 @@ def test_rows_come_back_in_data_units_and_strays_are_counted(replica, tmp_path, 
     assert "1 rows that are damaged" in caplog.text
 
 
+@pytest.mark.parametrize("own", [(0.1, 0.7), (0.1, None), (None, 0.7)])
+def test_a_features_own_bounds_leave_strays_out_and_forgive_rounding(
+    replica, tmp_path, caplog, own
+):
+    send = replica(bounds=None, feature_bounds=(own, *[(None, None)] * 11))
+    for mark in (-5, 0.1 - 1e-6, 0.5, 0.7 + 1e-6, 5):
+        send(mark, 1)
+    kept = np.sort(load_dataset(tmp_path).x[:][:, 0])
+    low, high = (0.1 - 1e-6, -5), (0.7 + 1e-6, 5)
+    expected = [0.5, *([0.1] if own[0] else low), *([0.7] if own[1] else high)]
+    assert kept.tolist() == np.sort(np.float32(expected)).tolist()
+    assert f"{5 - len(kept)} rows that are outside the bounds" in caplog.text
+
+
 def test_models_are_kept_apart_whatever_their_names(replica, tmp_path):
     for mark, name in enumerate(["..", "../up", "é" * 200]):
         replica(name=name)(mark, 2)
