@@ -55,20 +55,20 @@ def find_batch(request: Message, model: ModelSpec) -> tuple[Array, str | None]:
     names, raw = [tensor.name for tensor in request.inputs], request.raw_input_contents
     if raw and len(raw) != len(names):
         raise GuardError(f"expected {len(names)} entries in raw_input_contents, got {len(raw)}")
-    if len(set(names)) < len(names):
-        raise GuardError(f"expected each input once, got {quote(names)}")
     sent = {
         tensor.name: (tensor, raw[n] if raw else None) for n, tensor in enumerate(request.inputs)
     }
     parts = []
     for spec in model.wiring.parts(model.input):
-        if spec.name not in sent:
+        if names.count(spec.name) != 1:
             raise GuardError(f"expected the input {spec.name!r} once, got {quote(names)}")
         parts.append(read_tensor(*sent[spec.name], spec))
     if len(sizes := {len(part) for part in parts}) > 1:
         raise GuardError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
     batch = parts[0] if len(parts) == 1 else np.hstack(parts)
     for held in model.wiring.held:
+        if names.count(held.name) > 1:
+            raise GuardError(f"expected the input {held.name!r} once, got {quote(names)}")
         if held.value is not None and held.name in sent:
             values = decode_tensor(*sent[held.name])
             if (values != held.filled(1).flat[0]).any():

@@ -98,6 +98,16 @@ def test_the_upstream_sees_what_the_client_sent(upstream, sidecar, linear, eps):
     assert InferResult(reply).as_numpy("guard_brittle").tolist() == expected.brittle.tolist()
 
 
+def test_only_an_input_that_we_read_must_come_once(upstream, sidecar):
+    request = infer_request(X)
+    for _ in range(2):
+        request.inputs.add(name="extra", datatype="BOOL", shape=[1])
+        request.raw_input_contents.append(b"\x01")
+    assert InferResult(call(sidecar.grpc, request)).as_numpy("guard_brittle").shape == (len(X),)
+    request.inputs[2].name = "x"
+    refusal("INVALID_ARGUMENT", "the input 'x' once", call, sidecar.grpc, request)
+
+
 def test_no_deadline_stays_none(upstream, sidecar):
     infer(sidecar.grpc, X)
     assert upstream.calls[0][2] > 1e9
