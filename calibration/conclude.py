@@ -12,7 +12,7 @@ from calibration.evaluate import is_brittle
 from calibration.evasion import Attacker
 from calibration.margins.clever import Sampling
 from calibration.margins.norms import NORMS
-from calibration.measure import CLEVER, MARGINS, Margins, measure_by_clever
+from calibration.measure import Margins, measure_by_clever
 from calibration.report.examples import most_brittle
 from calibration.report.figures import Report, make_report
 from calibration.report.findings import Findings
@@ -27,7 +27,7 @@ from calibration.scorers.pseudo import Lessons
 from calibration.settings import Settings
 from calibration.split import split_rows
 from calibration.threshold import brittle_rows_needed
-from guard.bundle.folder import RULES, Bundle
+from guard.bundle.folder import CLEVER, MARGINS, RULES, Bundle
 from guard.bundle.held_out import HELD_OUT
 from guard.predictor import Predictor
 from guard.rules import supported_range

@@ -20,7 +20,6 @@ from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
-MARGINS, CLEVER = "margins.npz", "clever.npz"  # A bundle's margin files.
 # The gradient-free search takes one row in this many, within these limits.
 _SEARCH_ONE_IN = 64
 _SEARCHED_ROWS = (4, 64)

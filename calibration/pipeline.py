@@ -10,7 +10,7 @@ from calibration.conclude import conclude
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
 from calibration.gates import check_limits
-from calibration.measure import CLEVER, MARGINS, Margins, measure_by_attack
+from calibration.measure import Margins, measure_by_attack
 from calibration.models.sources import ModelSource
 from calibration.problem import Inputs, load_problem
 from calibration.report.figures import Report
@@ -20,7 +20,7 @@ from calibration.scorers.materials import gather_materials
 from calibration.settings import Settings
 from calibration.split import check_pilot, check_row_count
 from calibration.threshold import brittle_rows_needed
-from guard.bundle.folder import Bundle, check_destination, write_bundle
+from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
 from guard.errors import GuardError
 from guard.tensors import Array
 

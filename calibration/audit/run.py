@@ -1,7 +1,6 @@
 """An audit from start to end: flag the rows as the server does, attack them, and compare."""
 
 import logging
-import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +13,10 @@ from calibration.data.dataset import Dataset, load_dataset
 from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Reading
 from calibration.evaluate import is_brittle
-from calibration.measure import MARGINS, measure_by_attack
+from calibration.measure import measure_by_attack
 from calibration.problem import bundle_problem
 from calibration.running.work import Place, working
-from guard.bundle.folder import Bundle, read_bundle
+from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
 from guard.predictor import Predictor
 from guard.tensors import Array
 from guard.verdicts import as_logits
@@ -62,10 +61,8 @@ def audit(
         sidecar = capture is not None and capture.sidecar
     served = bundle.logits_only() if sidecar else bundle
     manifest, nothing = served.manifest, np.zeros(0, bool)
-    # As `guard serve` names it: a link keeps its own name.
-    folder_name = Path(os.path.abspath(path)).name  # noqa: PTH100
     result = Audit(
-        model=name or (folder_name if capture is None else capture.model),
+        model=name or (served_name(path) if capture is None else capture.model),
         calibration_id=bundle.manifest.calibration_id,
         scorer=manifest.scorer,
         norm=manifest.norm,

@@ -129,8 +129,6 @@ def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
 
 def backward_graph(recipe: Recipe, classifier: Classifier) -> onnx.ModelProto:
     """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
-    if classifier.gradients != "exact":
-        raise NoRuleError("it has no true gradients")
     spec = recipe.spec
     x, weights = _trial(recipe, classifier.engine)
     try:

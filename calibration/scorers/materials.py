@@ -40,17 +40,18 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
     asked = settings.scorer in ("gradient", "cascade")
     if not asked and model.proto.ByteSize() > _MAX_BYTES_TO_COMPARE:
         return Materials(model, features, None, "the model is large, and neither was asked for")
+
+    def without_gradients(reason: str) -> Materials:
+        if asked:
+            raise GuardError(f"--scorer is {settings.scorer}, but {reason}; give --scorer auto")
+        return Materials(model, features, None, reason)
+
+    if problem.classifier.gradients != "exact":
+        return without_gradients("the model has no true gradients")
     try:
         backward = backward_graph(problem.recipe, problem.classifier)
     except NoRuleError as error:
-        reason = f"the model's gradients cannot be written as ONNX ({error})"
-        if problem.classifier.gradients != "exact":
-            reason = "the model has no true gradients"
-        if asked:
-            raise GuardError(
-                f"--scorer is {settings.scorer}, but {reason}; give --scorer auto"
-            ) from error
-        return Materials(model, features, None, reason)
+        return without_gradients(f"the model's gradients cannot be written as ONNX ({error})")
     single_logit, norm = problem.classifier.single_logit, NORMS[settings.norm]
     gradients = GradientGraphs(backward, spec, single_logit, preprocessing, norm, settings.eps)
     return Materials(model, features, gradients)

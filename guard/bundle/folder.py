@@ -21,7 +21,8 @@ SCORER = "scorer.onnx"
 GRADIENT = "gradient.onnx"
 RULES = "rules.npz"
 PROBES = "probes.npz"
-_OPTIONAL_RECORD = "clever.npz"  # An old one must not pass for the new calibration's.
+MARGINS = "margins.npz"
+CLEVER = "clever.npz"  # Not every calibration has it, and an old one must not pass for the new.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 
 
@@ -46,6 +47,11 @@ class Bundle:
         )
         sources = {MODEL: MODEL, PROBES: PROBES, **LOGITS_ONLY}
         return Bundle(manifest, {name: self.files[source] for name, source in sources.items()})
+
+
+def served_name(path: Path) -> str:
+    """Not `resolve`: a link such as `resnet -> resnet-v7` keeps its name as its target changes."""
+    return Path(os.path.abspath(path)).name  # noqa: PTH100
 
 
 def read_bundle(path: Path) -> Bundle:
@@ -86,7 +92,7 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
     files = {**bundle.files, MANIFEST: encode(bundle.manifest)}
     with replacing_folder(path) as staged:
         if path.exists():
-            replaced = {*files, *_old_files(path), _OPTIONAL_RECORD}
+            replaced = {*files, *_old_files(path), CLEVER}
             shutil.copytree(
                 path,
                 staged,

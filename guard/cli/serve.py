@@ -1,7 +1,6 @@
 """`guard serve`"""
 
 import json
-import os
 import re
 from collections.abc import Callable
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 from guard.backends.devices import DEVICES
+from guard.bundle.folder import served_name
 from guard.capture.recorder import CaptureSettings
 from guard.cli.options import PATH
 from guard.errors import GuardError, quote
@@ -125,8 +125,7 @@ def _by_name(bundles: tuple[Path, ...], given: str | None) -> dict[str, Path]:
         raise GuardError("--name fits one bundle only; leave it out to use the folders' names")
     named: dict[str, Path] = {}
     for path in bundles:
-        # Not `resolve`: a link such as `resnet -> resnet-v7` keeps its name as its target changes.
-        name = Path(os.path.abspath(path)).name if given is None else given  # noqa: PTH100
+        name = served_name(path) if given is None else given
         if not (name.isprintable() and 0 < len(name) <= _MAX_NAME_LENGTH):
             raise GuardError(f"{quote(name)} cannot name a model; give a short, printable --name")
         if name in named:
