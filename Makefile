@@ -2,7 +2,9 @@
 # and .peers for other model servers.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# A module is compiled once, when it is first imported. Most of those installed never are.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench peers proto clean
 
@@ -50,11 +52,11 @@ PEER_mlserver := mlserver==1.7.1 'uvloop==0.21.*'
 PEER_kserve := kserve==0.21.0
 PEER_triton := nvidia-pytriton==0.7.0
 PEERS := mlserver kserve $(if $(filter Linux,$(shell uname)),triton)
-peers:
-	@$(MAKE) --silent --jobs 2 $(foreach name,$(PEERS),.peers/$(name)/.installed)
-.peers/%/.installed:
-	$(PYTHON) -m venv .peers/$*
-	.peers/$*/bin/pip install --quiet --no-compile $(PEER_$*) $$(grep ^onnxruntime= constraints.txt)
+peers: $(foreach name,$(PEERS),.peers/$(name)/.installed)
+.peers/%/.installed: | .venv/.dev
+	$(PYTHON) -m venv --without-pip .peers/$*
+	$(BIN)/uv pip install --quiet --no-cache --python .peers/$* \
+		$(PEER_$*) $$(grep ^onnxruntime= constraints.txt)
 	touch $@
 
 # grpcurl and docker-compose, from conda-forge. Without them their tests skip, or in CI fail.

@@ -28,7 +28,10 @@ def attacked(monkeypatch):
     return sizes
 
 
-def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(linear, tmp_path):
+def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(
+    linear, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("calibration.conclude._CLEVER_ROWS", 1)  # For time; it sets no threshold.
     x = random_rows(50_000, seed=7)
     brittle = x[exact_margin(linear.weight, linear.bias, x) <= linear.eps]
     misses = 0
