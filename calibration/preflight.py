@@ -16,6 +16,7 @@ from guard.tensors import Array
 ROWS_TO_JUDGE = 50
 _NEAR_CHANCE = 0.08
 _NEARLY_ALL = 0.95
+_TIE = 1e-7  # Logits this close give equal probabilities in float32.
 _UNEVEN_SPREAD = 100
 _SWAPS = 120  # Every pair, for up to 16 columns.
 _USUAL_NORMALISATIONS = [
@@ -42,6 +43,11 @@ class Trial:
 
 
 def find_doubts(trial: Trial) -> list[str]:
+    if (spread := np.ptp(trial.logits, axis=1).max()) < _TIE:  # The other signs would mislead.
+        return [
+            f"On every row the classes tie, with scores at most {spread:.1g} apart, so there may "
+            "be no boundary to find: check that the model's trained weights were loaded."
+        ]
     checks = (_normalisation, _column_order, _lopsided_limit, _units, _uneven_features)
     return [doubt for check in checks if (doubt := check(trial)) is not None]
 

@@ -40,6 +40,15 @@ def test_one_class_is_doubted_unless_the_labels_agree(model):
     assert load_problem(model, (x, np.full(200, 2))).doubts == ()
 
 
+def test_scores_that_tie_point_to_the_weights_and_small_ones_do_not(tmp_path):
+    """Untrained, Keras's MobileNetV3 gives logits of 1e-11."""
+    data = random_rows(200), np.arange(200) % 3
+    (doubt,) = load_problem(save(linear_model(WEIGHT * 1e-11, BIAS * 0), tmp_path), data).doubts
+    assert "weights were loaded" in doubt
+    small = save(linear_model(WEIGHT * 1e-5, BIAS * 1e-5), tmp_path)
+    assert load_problem(small, data[0]).doubts == ()
+
+
 def test_columns_out_of_order_are_told_of_and_can_be_put_right(model):
     frame = pd.DataFrame(random_rows(300)).add_prefix("f")
     labels, backward = (frame.to_numpy() @ WEIGHT + BIAS).argmax(1), frame.iloc[:, ::-1]
