@@ -2,18 +2,18 @@
 
 import json
 import re
-import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
+import psutil
 import yaml
 from prometheus_client import start_http_server
 
 from support.outside import ROOT, program
-from support.running import eventually, fetch, free_port, run
+from support.running import eventually, fetch, run
 
 CONFIG = ROOT / "deploy/prometheus"
 
@@ -34,9 +34,15 @@ class Watchers:
 @contextmanager
 def watching(targets, folder, scrape="500ms", evaluation="500ms"):
     """Only the addresses and the waits differ from deploy/."""
-    prometheus, alertmanager = (f"127.0.0.1:{free_port()}" for _ in range(2))
     with ExitStack() as stack:
         webhook, received = stack.enter_context(_webhook())
+        routing = yaml.safe_load((CONFIG / "alertmanager.yml").read_text())
+        routing["route"] |= {"group_wait": "0s", "group_interval": "1s"}
+        routing["receivers"][0]["webhook_configs"] = [{"url": webhook}]
+        (folder / "alertmanager.yml").write_text(json.dumps(routing))
+        flags = "--config.file=alertmanager.yml --storage.path=alerts --cluster.listen-address="
+        alertmanager = stack.enter_context(_listening("prometheus-alertmanager", flags, folder))
+
         rules = re.sub(r"for: \d+m", "for: 1s", (CONFIG / "rules.yml").read_text())
         (folder / "rules.yml").write_text(rules)
         config = yaml.safe_load((CONFIG / "prometheus.yml").read_text())
@@ -44,27 +50,30 @@ def watching(targets, folder, scrape="500ms", evaluation="500ms"):
         config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
         config["alerting"]["alertmanagers"][0]["static_configs"][0]["targets"] = [alertmanager]
         (folder / "prometheus.yml").write_text(json.dumps(config))
-        routing = yaml.safe_load((CONFIG / "alertmanager.yml").read_text())
-        routing["route"] |= {"group_wait": "0s", "group_interval": "1s"}
-        routing["receivers"][0]["webhook_configs"] = [{"url": webhook}]
-        (folder / "alertmanager.yml").write_text(json.dumps(routing))
+        flags = "--config.file=prometheus.yml --storage.tsdb.path=db --rules.alert.resend-delay=1s"
+        prometheus = stack.enter_context(_listening("prometheus", flags, folder))
 
-        for name, *flags in (
-            [
-                *("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=series"),
-                *(f"--web.listen-address={prometheus}", "--rules.alert.resend-delay=1s"),
-            ],
-            [
-                *("prometheus-alertmanager", "--config.file=alertmanager.yml"),
-                *("--storage.path=alerts", "--cluster.listen-address="),
-                f"--web.listen-address={alertmanager}",
-            ],
-        ):
-            process = stack.enter_context(subprocess.Popen([program(name), *flags], cwd=folder))
-            stack.callback(process.terminate)
         watchers = Watchers(prometheus, received)
         eventually(lambda: len(watchers.query("up == 1")) == len(targets), 60)
         yield watchers
+
+
+@contextmanager
+def _listening(name, flags, folder):
+    """Its address. It takes a port itself, since one that we chose could be gone by then."""
+    command = [program(name), *flags.split(), "--web.listen-address=127.0.0.1:0"]
+    with psutil.Popen(command, cwd=folder) as process:
+
+        def ports():
+            assert process.poll() is None, f"{name} did not start"
+            return [c.laddr.port for c in process.net_connections() if c.status == "LISTEN"]
+
+        try:
+            eventually(ports)
+            yield f"127.0.0.1:{ports()[0]}"
+        finally:
+            if process.poll() is None:
+                process.terminate()
 
 
 @contextmanager
