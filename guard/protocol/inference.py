@@ -1,6 +1,7 @@
 """ModelInfer: checking a request against a model, and writing the reply."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
@@ -58,16 +59,16 @@ def find_batch(request: Message, model: ModelSpec) -> tuple[Array, str | None]:
     sent = {
         tensor.name: (tensor, raw[n] if raw else None) for n, tensor in enumerate(request.inputs)
     }
-    parts = []
+    counts, parts = Counter(names), []
     for spec in model.wiring.parts(model.input):
-        if names.count(spec.name) != 1:
+        if counts[spec.name] != 1:
             raise GuardError(f"expected the input {spec.name!r} once, got {quote(names)}")
         parts.append(read_tensor(*sent[spec.name], spec))
     if len(sizes := {len(part) for part in parts}) > 1:
         raise GuardError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
     batch = parts[0] if len(parts) == 1 else np.hstack(parts)
     for held in model.wiring.held:
-        if names.count(held.name) > 1:
+        if counts[held.name] > 1:
             raise GuardError(f"expected the input {held.name!r} once, got {quote(names)}")
         if held.value is not None and held.name in sent:
             values = decode_tensor(*sent[held.name])
@@ -78,9 +79,9 @@ def find_batch(request: Message, model: ModelSpec) -> tuple[Array, str | None]:
 
 def _read_wired(request: Message, model: ModelSpec) -> Array:
     """The bundle's graph has the held values built in, so it cannot answer for others."""
-    taken = [each.name for each in model.wiring.parts(model.input)]
-    taken += [each.name for each in model.wiring.held]
-    if unknown := [tensor.name for tensor in request.inputs if tensor.name not in taken]:
+    taken = [*(model.wiring.columns or [model.input.name]), *(h.name for h in model.wiring.held)]
+    known = set(taken)
+    if unknown := [tensor.name for tensor in request.inputs if tensor.name not in known]:
         raise GuardError(f"expected inputs among {quote(taken)}, got {quote(unknown)}")
     batch, uncovered = find_batch(request, model)
     if uncovered is not None:
