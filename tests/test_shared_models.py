@@ -3,12 +3,14 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from sklearn.datasets import load_digits, load_iris
 
 import calibration
 from calibration.problem import load_problem
 from guard import Client
 from guard.backends.onnx_runtime import import_onnxruntime
+from support.graphs import run_onnx
 from support.measuring import attack
 from support.outside import RESNET, shared
 from support.running import serving
@@ -49,11 +51,14 @@ def test_none_is_left_out():
 @pytest.mark.parametrize("name", [name for name, (*_, accuracy) in MODELS.items() if accuracy])
 def test_accuracy_is_reproduced_in_batches(name):
     data, options, accuracy = MODELS[name]
-    problem = load_problem(
-        shared(f"models/{name}.onnx"), shared(f"data/{data}_test.npz"), **options
-    )
+    model = shared(f"models/{name}.onnx")
+    problem = load_problem(model, shared(f"data/{data}_test.npz"), **options)
     assert 100 * problem.accuracy == pytest.approx(accuracy, abs=0.015)
     assert (problem.model.spec.fixed_batch, problem.doubts) == (None, ())
+    if name not in ("mnist-12-int8", "gtsrb_bnn_30x30"):  # These have a stand-in, and no copy.
+        expected = run_onnx(model, problem.preprocessing.prepare(problem.dataset.x[:9]), True)
+        ours = problem.classifier.logits(torch.tensor(problem.rows(slice(9))))
+        np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", MODELS)
