@@ -61,8 +61,8 @@ class Guard:
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
-        manifest = self._predictor.manifest
-        return manifest.preprocessing.prepare(data).astype(manifest.model.input.dtype, copy=False)
+        dtype = self._predictor.manifest.model.input.dtype
+        return self._preprocessing.prepare(data).astype(dtype, copy=False)
 
     def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
         """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].

@@ -46,10 +46,10 @@ def with_features(
     if bounds is not None:
         pairs = _for_each("--feature-bounds", preprocessing, bounds, (None, None))
         preprocessing = replace(preprocessing, feature_bounds=tuple(map(_sides, pairs)))
-    start = 0
-    for chunk in dataset.chunks() if bounds is not None else ():
-        preprocessing.check_features(preprocessing.arrange(chunk), start)
-        start += len(chunk)
+        start = 0
+        for chunk in dataset.chunks():
+            preprocessing.check_features(preprocessing.arrange(chunk), start)
+            start += len(chunk)
     return preprocessing
 
 

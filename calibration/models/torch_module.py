@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ def export_program(program: ExportedProgram, sample: Array, output: str | None) 
     batch = torch.tensor(rows).to(example.device, example.dtype)
     with torch.no_grad():
         scores = _Scores(program.module(), output)
-        return _export(scores, batch, [lambda *_: _by_dynamo(scores, batch, size is None)], size)
+        return _export(scores, batch, [partial(_by_dynamo, free_batch=size is None)], size)
 
 
 def row_shape(program: ExportedProgram) -> tuple[int | None, ...]:

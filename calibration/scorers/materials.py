@@ -29,12 +29,12 @@ class Materials:
 
 def gather_materials(problem: Problem, settings: Settings) -> Materials:
     preprocessing, spec = problem.preprocessing, problem.model.spec
-    features = find_features(
-        problem.model, settings.features, problem.recipe.tensor(problem.recipe.sample)
-    )
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = np.linspace(0, len(problem) - 1, _ROWS_FOR_SPREAD).astype(int)
         features = input_as_features(problem.model, problem.batch(some))
+    else:
+        sample = problem.recipe.tensor(problem.recipe.sample)
+        features = find_features(problem.model, settings.features, sample)
     model = problem.model if features is None else features.model
 
     asked = settings.scorer in ("gradient", "cascade")

@@ -20,10 +20,6 @@ class _Scored(NamedTuple):
     verdicts: Verdicts
     raw: Raw  # Made once for the whole batch.
 
-    @classmethod
-    def of(cls, verdicts: Verdicts) -> "_Scored":
-        return cls(verdicts, to_raw(verdicts.tensors()))
-
 
 class EmbeddedModel(ServedModel):
     ready = True
@@ -66,7 +62,9 @@ class EmbeddedModel(ServedModel):
         verdicts = self._predictor.predict(batch)
         if self.capture is not None:
             self.capture(batch)
-        return _Scored.of(all_flagged(verdicts) if self.stale else verdicts)
+        if self.stale:
+            verdicts = all_flagged(verdicts)
+        return _Scored(verdicts, to_raw(verdicts.tensors()))
 
     def _count(self, scored: _Scored) -> None:
         """At the calibrated eps, whichever a caller asks for."""

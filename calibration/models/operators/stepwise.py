@@ -12,9 +12,8 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from calibration.models.operators import layers, windows
+from calibration.models.operators import arithmetic, layers, windows
 from calibration.models.operators.registry import Node, Registry
 
 operators = Registry()
@@ -147,7 +146,7 @@ _IN_FLOATS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "Add": (lambda _, a, b: a + b, 2),
     "AveragePool": (windows.average_pool, 1),
     "GlobalAveragePool": (windows.global_average_pool, 1),
-    "LeakyRelu": (lambda node, x: functional.leaky_relu(x, node.get("alpha", 0.01)), 1),
+    "LeakyRelu": (arithmetic.leaky_relu, 1),
     "Mul": (lambda _, a, b: a * b, 2),
     "Sigmoid": (lambda _, x: x.sigmoid(), 1),
     "Softmax": (lambda node, x: x.softmax(node.get("axis", -1)), 1),
