@@ -28,9 +28,9 @@ from calibration.survey import count_robust
 from guard import Guard
 from guard.backends.onnx_runtime import OnnxGraph, open_session
 from guard.bundle.folder import GRADIENT, MODEL, SCORER, read_bundle
-from guard.scorers import ScorerGraphs, gather_evidence
+from guard.detection.scorers import ScorerGraphs, gather_evidence
+from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
-from guard.verdicts import logit_margin
 from rig import RESNET, shared, timed, use_cores
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

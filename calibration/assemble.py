@@ -29,8 +29,8 @@ from guard.bundle.folder import (
     write_bundle,
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
+from guard.detection.rules import RULE_COLUMNS
 from guard.predictor import Predictor
-from guard.rules import RULE_COLUMNS
 from guard.tensors import Array
 from guard.version import __version__
 

@@ -29,9 +29,9 @@ from calibration.split import split_rows
 from calibration.threshold import brittle_rows_needed
 from guard.bundle.folder import CLEVER, MARGINS, RULES, Bundle
 from guard.bundle.held_out import HELD_OUT
+from guard.detection.rules import supported_range
+from guard.detection.scorers import ScorerGraphs
 from guard.predictor import Predictor
-from guard.rules import supported_range
-from guard.scorers import ScorerGraphs
 from guard.tensors import Array
 
 # Only a cross-check, so CLEVER gets few rows and a fifth of its usual samples.

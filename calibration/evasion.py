@@ -21,8 +21,8 @@ from calibration.models.engines import TorchEngine
 from calibration.models.interpreter import CPU, Interpreter
 from calibration.problem import Problem
 from calibration.scorers.head import Head
+from guard.detection.scorers import FEATURES_TENSOR
 from guard.predictor import Predictor
-from guard.scorers import FEATURES_TENSOR
 from guard.tensors import Array
 
 _TARGETS = 2

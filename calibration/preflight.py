@@ -9,8 +9,8 @@ import numpy as np
 from calibration.data.dataset import Dataset
 from calibration.data.scales import spreads
 from calibration.data.units import choose_preprocessing
+from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
-from guard.preprocessing import Preprocessing
 from guard.tensors import Array
 
 ROWS_TO_JUDGE = 50

@@ -29,8 +29,8 @@ from calibration.models.sources import ModelSource, open_model
 from calibration.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.folder import MODEL, Bundle
+from guard.bundle.preprocessing import Preprocessing, to_data_units
 from guard.errors import GuardError, printable, quote
-from guard.preprocessing import Preprocessing, to_data_units
 from guard.tensors import Array, first_non_finite_row
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from guard.bundle.manifest import RiskCurve
-from guard.rules import relative_margin
+from guard.detection.rules import relative_margin
 from guard.tensors import Array
 
 _PENALTY = 0.005  # It keeps the slopes finite where the score is never wrong.

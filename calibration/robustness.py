@@ -13,9 +13,9 @@ from calibration.running.work import Place, working
 from calibration.settings import Settings
 from calibration.split import check_found
 from calibration.survey import MIN_ATTACKED_ROWS, count_robust
+from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError
 from guard.tensors import Array
-from guard.verdicts import logit_margin
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from calibration.evaluate import is_brittle
 from calibration.risk import fit_risk
 from calibration.split import MIN_OTHER_ROWS
 from calibration.threshold import running_thresholds, spotless_thresholds
-from guard.rules import RULE_COLUMNS
+from guard.detection.rules import RULE_COLUMNS
 from guard.tensors import Array
 
 _RISK_FITS = 16
@@ -18,7 +18,7 @@ _ABOVE_ZERO = 1e-30
 def rule_table(
     score: Array, margin: Array, eps: float, recall: float, confidence: float
 ) -> dict[str, Array]:
-    """The table of `guard.rules.Rules`. It spans `eps`, which has both kinds of row.
+    """The table of `guard.detection.rules.Rules`. It spans `eps`, which has both kinds of row.
 
     The brittle rows change only where eps passes a margin. So the table holds, for any eps between
     its ends, exactly the threshold that these rows give there.

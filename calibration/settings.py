@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from calibration.margins.efforts import EFFORTS
 from calibration.margins.norms import NORMS
+from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
-from guard.preprocessing import Preprocessing
 
 SCORERS = ("auto", "logit", "pseudo", "gradient", "cascade")
 _LEAST_BUDGET = 1.25

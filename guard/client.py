@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import grpc
 
+from guard.bundle.input_map import Wiring
+from guard.bundle.preprocessing import Preprocessing
+from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, one_line
-from guard.preprocessing import Preprocessing
 from guard.protocol.codec import decode_tensor, decode_texts, encode_tensor
 from guard.protocol.description import read_config
 from guard.protocol.inference import EPS_PARAMETER
 from guard.protocol.messages import INFERENCE_SERVICE, Message, ModelInferRequest, method_types
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 from guard.tls import Tls
-from guard.verdicts import Verdicts
-from guard.wiring import Wiring
 
 
 class Client:

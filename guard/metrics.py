@@ -19,7 +19,7 @@ from prometheus_client.utils import floatToGoString
 
 from guard.bundle.held_out import Baseline
 from guard.bundle.manifest import Manifest
-from guard.verdicts import Verdicts
+from guard.detection.verdicts import Verdicts
 
 # A name that a caller made up never becomes a label, which would let callers create series.
 UNKNOWN_MODEL = "(unknown)"

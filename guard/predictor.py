@@ -8,11 +8,11 @@ from guard.backends import Backend
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle
 from guard.bundle.manifest import Manifest
+from guard.detection.detector import Judge
+from guard.detection.rules import Rules
+from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, one_line
-from guard.judge import Judge
-from guard.rules import Rules
 from guard.tensors import Array
-from guard.verdicts import Verdicts
 
 
 class Predictor:

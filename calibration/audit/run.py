@@ -17,9 +17,9 @@ from calibration.measure import measure_by_attack
 from calibration.problem import bundle_problem
 from calibration.running.work import Place, working
 from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
+from guard.detection.verdicts import as_logits
 from guard.predictor import Predictor
 from guard.tensors import Array
-from guard.verdicts import as_logits
 
 log = logging.getLogger(__name__)
 

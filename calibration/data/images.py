@@ -13,8 +13,8 @@ import numpy as np
 
 from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
+from guard.bundle.preprocessing import Framing
 from guard.errors import GuardError, needs_extra, one_line, printable, quote
-from guard.preprocessing import Framing
 from guard.tensors import Array
 
 if TYPE_CHECKING:

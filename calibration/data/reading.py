@@ -8,9 +8,9 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from calibration.data.stored import StoredRows
+from guard.bundle.preprocessing import Framing, Preprocessing
 from guard.capture.layout import Header
 from guard.errors import GuardError
-from guard.preprocessing import Framing, Preprocessing
 from guard.tensors import Array
 
 Size: TypeAlias = int | Sequence[int] | None

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from calibration.data.dataset import Dataset
+from guard.bundle.preprocessing import Preprocessing, find_columns
 from guard.errors import GuardError, quote
-from guard.preprocessing import Preprocessing, find_columns
 from guard.tensors import Array
 
 _T = TypeVar("_T")

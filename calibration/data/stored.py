@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from guard.preprocessing import check_rows
+from guard.bundle.preprocessing import check_rows
 from guard.tensors import Array
 
 # As float32 this is 2 MiB: half of the message size that gRPC servers accept by default.

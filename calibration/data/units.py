@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from calibration.data.dataset import Dataset
+from guard.bundle.preprocessing import Bounds, Preprocessing, Shape, match_layout
 from guard.errors import GuardError
-from guard.preprocessing import Bounds, Preprocessing, Shape, match_layout
 
 Numbers: TypeAlias = float | Sequence[float]
 BoundsChoice: TypeAlias = Bounds | Literal["auto"] | None

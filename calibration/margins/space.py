@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calibration.margins.norms import Box
-from guard.preprocessing import Preprocessing
+from guard.bundle.preprocessing import Preprocessing
 
 _FAR = torch.finfo(torch.float32).max / 4
 

@@ -16,9 +16,9 @@ from calibration.models.operators.registry import attributes_of
 from calibration.models.outputs import LOGITS, expose_log
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.manifest import ModelSpec
+from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import DATATYPES, Array, TensorSpec
-from guard.verdicts import as_logits
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEn
 from calibration.models.interpreter import CPU, Interpreter, has_gradients
 from calibration.models.operators import STEPWISE
 from guard.backends.onnx_runtime import OnnxGraph
+from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line
 from guard.tensors import Array
-from guard.verdicts import as_logits
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from calibration.models.engines import Engine
 from guard.bundle.manifest import ModelSpec
+from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError
-from guard.preprocessing import Preprocessing
 from guard.tensors import Array
 
 

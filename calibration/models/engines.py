@@ -17,7 +17,7 @@ from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sha
 from calibration.models.interpreter import Interpreter
 from calibration.models.operators.stepwise import soft_sign
 from guard.backends.onnx_runtime import open_session
-from guard.preprocessing import Preprocessing
+from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 
 

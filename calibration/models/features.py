@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 from calibration.models.batching import BatchedModel, agree
 from calibration.models.writer import NodeWriter
 from guard.backends.onnx_runtime import OnnxGraph
+from guard.detection.scorers import FEATURES_TENSOR
 from guard.errors import GuardError, quote
-from guard.scorers import FEATURES_TENSOR
 from guard.tensors import Array
 
 MAX_FEATURES = 8192

@@ -9,10 +9,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from calibration.models.writer import NodeWriter
+from guard.bundle.input_map import ROWS, HeldInput, Wiring
+from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 from guard.tensors import DATATYPES, DTYPES
-from guard.verdicts import PREFIX
-from guard.wiring import ROWS, HeldInput, Wiring
 
 log = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from calibration.models.outputs import (
 )
 from calibration.models.versions import for_the_runtime
 from calibration.models.weights import MAX_BYTES, inline_weights, too_large
+from guard.bundle.input_map import Wiring
 from guard.bundle.manifest import Activation
 from guard.errors import GuardError
-from guard.wiring import Wiring
 
 _ANY_OPSET = 13
 _FACTORY = "give package.module:factory, a function of yours that returns the torch module"

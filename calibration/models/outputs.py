@@ -12,8 +12,8 @@ from calibration.models.inputs import FLOATS
 from calibration.models.operators.registry import attributes_of
 from calibration.models.writer import NodeWriter
 from guard.bundle.manifest import Activation
+from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.verdicts import PREFIX
 
 ClassLabels: TypeAlias = tuple[int, ...] | tuple[str, ...]
 

@@ -15,8 +15,8 @@ from torch.export import ExportedProgram
 from calibration.models.batching import agree
 from calibration.models.sources import quietly
 from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.preprocessing import Preprocessing, match_layout
 from guard.errors import GuardError, one_line, quote
-from guard.preprocessing import Preprocessing, match_layout
 from guard.tensors import Array
 
 _MAX_CHANNELS = 4

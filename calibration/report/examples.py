@@ -13,7 +13,7 @@ from calibration.margins.efforts import EFFORTS
 from calibration.margins.norms import NORMS
 from calibration.problem import Problem
 from calibration.settings import Settings
-from guard.preprocessing import Preprocessing
+from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 
 _LEAST_SIDE, _LARGEST_SIDE = 4, 224

@@ -8,7 +8,7 @@ from calibration.evasion import Evasion
 from calibration.measure import Margins
 from calibration.problem import Problem
 from guard.bundle.manifest import Manifest
-from guard.rules import Rule
+from guard.detection.rules import Rule
 from guard.tensors import Array
 
 

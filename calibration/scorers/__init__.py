@@ -1,1 +1,1 @@
-"""Making scorers. Each becomes ONNX graphs that `guard.scorers` runs."""
+"""Making scorers. Each becomes ONNX graphs that `guard.detection.scorers` runs."""

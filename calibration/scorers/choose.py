@@ -4,7 +4,7 @@ import numpy as np
 
 from calibration.evaluate import is_brittle
 from calibration.scorers.pseudo import Lessons, fit_pseudo
-from guard.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
+from guard.detection.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
 from guard.tensors import Array
 
 _FOLDS = 4

@@ -16,8 +16,8 @@ from calibration.margins.norms import Norm
 from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec
-from guard.preprocessing import Preprocessing
-from guard.scorers import INPUT, LOGITS
+from guard.bundle.preprocessing import Preprocessing
+from guard.detection.scorers import INPUT, LOGITS
 from guard.tensors import TensorSpec
 
 _ALONG_ROWS = np.array([1])

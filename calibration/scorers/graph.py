@@ -1,7 +1,7 @@
-"""The form of a scorer's graph, as `guard.scorers` runs it."""
+"""The form of a scorer's graph, as `guard.detection.scorers` runs it."""
 
 from calibration.models.writer import GraphWriter
-from guard.scorers import LOGITS, MARGIN
+from guard.detection.scorers import LOGITS, MARGIN
 from guard.tensors import TensorSpec
 
 

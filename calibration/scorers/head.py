@@ -15,7 +15,7 @@ from torch import Tensor
 
 from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
-from guard.scorers import FEATURES, LOGITS
+from guard.detection.scorers import FEATURES, LOGITS
 from guard.tensors import Array, TensorSpec
 
 _HIDDEN = 32

@@ -19,7 +19,7 @@ from calibration.scorers.materials import Materials
 from calibration.scorers.observer import Observer
 from calibration.scorers.pseudo import Lessons, fit_pseudo
 from calibration.settings import Settings
-from guard.scorers import ScorerGraphs
+from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 
 _RIVALS = 3

@@ -3,9 +3,9 @@
 import numpy as np
 
 from calibration.scorers.graph import scorer_graph
-from guard.scorers import LOGITS
+from guard.detection.scorers import LOGITS
+from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
-from guard.verdicts import logit_margin
 
 
 def _typical_ratio(logits: Array, margin: Array) -> float:

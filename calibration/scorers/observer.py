@@ -9,7 +9,7 @@ import numpy as np
 from calibration.models.batching import BatchedModel
 from calibration.problem import Problem
 from guard.backends.onnx_runtime import OnnxGraph
-from guard.scorers import (
+from guard.detection.scorers import (
     FEATURES,
     LOGITS,
     Evidence,

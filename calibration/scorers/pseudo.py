@@ -17,8 +17,8 @@ from torch.nn.functional import smooth_l1_loss
 
 from calibration.scorers.head import Head
 from calibration.scorers.link import Link
+from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
-from guard.verdicts import logit_margin
 
 _STEPS = 400
 _BATCH_ROWS = 512

@@ -6,10 +6,10 @@ from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
+from guard.bundle.input_map import Wiring
+from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, one_line, quote
-from guard.preprocessing import Preprocessing
 from guard.tensors import Array, TensorSpec
-from guard.wiring import Wiring
 
 FORMAT = "margin-guard-bundle"
 FORMAT_VERSION = 3

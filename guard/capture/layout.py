@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from guard.preprocessing import Preprocessing
+from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import TensorSpec
 
 FORMAT = "margin-guard-capture"

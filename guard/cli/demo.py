@@ -15,9 +15,9 @@ import numpy as np
 
 from guard.backends.onnx_runtime import import_onnxruntime
 from guard.client import Client
+from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError
 from guard.tensors import Array
-from guard.verdicts import Verdicts
 
 _EPS = 0.1
 _SHOWN_ROWS = 3

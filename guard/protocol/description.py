@@ -4,14 +4,14 @@ from typing import Any
 
 import msgspec
 
+from guard.bundle.input_map import Wiring
 from guard.bundle.manifest import Manifest
+from guard.bundle.preprocessing import Preprocessing
+from guard.detection.verdicts import GUARD_OUTPUTS
 from guard.errors import GuardError
-from guard.preprocessing import Preprocessing
 from guard.protocol.inference import MAX_REQUEST_ROWS, MODEL_VERSION
 from guard.protocol.messages import Message
 from guard.tensors import TEXT, TensorSpec
-from guard.verdicts import GUARD_OUTPUTS
-from guard.wiring import Wiring
 
 _PLATFORM = "onnxruntime_onnx"
 # It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.

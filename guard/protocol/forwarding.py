@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from guard.bundle.manifest import ModelSpec
+from guard.detection.verdicts import GUARD_OUTPUTS, PREFIX
 from guard.errors import GuardError, UpstreamReplyError, quote
 from guard.protocol.codec import decode_tensor, encode_tensor, encode_typed, typed_to_raw
 from guard.protocol.inference import EPS_PARAMETER, check_parameters, find_batch, read_eps
 from guard.protocol.messages import Message
 from guard.tensors import Array
-from guard.verdicts import GUARD_OUTPUTS, PREFIX
 
 _OURS = [spec.name for spec in GUARD_OUTPUTS]
 

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from guard.bundle.manifest import ModelSpec
+from guard.detection.verdicts import GUARD_OUTPUTS, PREFIX
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.parsing import parse_number
 from guard.protocol.codec import RawTexts, decode_tensor
 from guard.protocol.messages import Message, ModelInferResponse
 from guard.tensors import TEXT, Array, TensorSpec
-from guard.verdicts import GUARD_OUTPUTS, PREFIX
 
 Raw: TypeAlias = Mapping[str, bytes | RawTexts]  # A batch's outputs, as they go on the wire.
 

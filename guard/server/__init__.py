@@ -1,1 +1,1 @@
-"""The gRPC server: `lifecycle` starts it, `service` answers, `models` and `batching` infer."""
+"""The server: `lifecycle` starts it, `grpc` answers, and `models` and `core` infer."""

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from guard.backends.upstream import seconds_left
 from guard.bundle.folder import Bundle
+from guard.detection.verdicts import Verdicts, all_flagged
 from guard.metrics import ModelMetrics
 from guard.predictor import Predictor
 from guard.protocol.inference import Raw, ReplyWriter, check_version, read_request, to_raw
 from guard.protocol.messages import Message
-from guard.server.admission import Pace
-from guard.server.batching import Batcher
+from guard.server.core.admission import Pace
+from guard.server.core.batching import Batcher
 from guard.server.served import ServedModel
 from guard.tensors import Array
-from guard.verdicts import Verdicts, all_flagged
 
 
 class _Scored(NamedTuple):

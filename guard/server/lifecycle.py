@@ -20,16 +20,16 @@ from guard.capture.recorder import Capture
 from guard.errors import GuardError
 from guard.metrics import Metrics
 from guard.protocol.messages import INFERENCE_SERVICE
-from guard.server.admission import Limits
-from guard.server.health import Health
+from guard.server.core.admission import Limits
+from guard.server.grpc.health import Health
+from guard.server.grpc.lookups import own_lookups
+from guard.server.grpc.proxy import Proxy
+from guard.server.grpc.reflection import reflection_handlers
+from guard.server.grpc.service import Inference
+from guard.server.grpc.streams import Streams
 from guard.server.logs import logging_as_json
-from guard.server.lookups import own_lookups
 from guard.server.models import Models
-from guard.server.proxy import Proxy
-from guard.server.reflection import reflection_handlers
-from guard.server.service import Inference
 from guard.server.settings import Settings
-from guard.server.streams import Streams
 
 log = logging.getLogger(__name__)
 

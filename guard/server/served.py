@@ -7,8 +7,8 @@ from typing import Any
 
 from guard.bundle.folder import PROBES, Bundle
 from guard.bundle.manifest import Activation
+from guard.detection.probes import probe_difference
 from guard.metrics import ModelMetrics
-from guard.probes import probe_difference
 from guard.protocol.messages import Message
 from guard.tensors import Array
 

@@ -11,17 +11,17 @@ from google.protobuf.message import DecodeError
 
 from guard.backends.upstream import Headers, Upstream, seconds_left
 from guard.bundle.folder import Bundle
+from guard.detection.detector import Judge
+from guard.detection.probes import recover_logits
+from guard.detection.verdicts import all_flagged, as_logits
 from guard.errors import UpstreamReplyError, one_line
-from guard.judge import Judge
 from guard.metrics import ModelMetrics
-from guard.probes import recover_logits
 from guard.protocol.codec import encode_tensor, encode_typed
 from guard.protocol.forwarding import finish_reply, prepare_request, read_scores
 from guard.protocol.messages import MODEL_INFER, Message, ModelInferRequest, ModelInferResponse
-from guard.server.admission import Pace
+from guard.server.core.admission import Pace
 from guard.server.served import ServedModel
 from guard.tensors import Array
-from guard.verdicts import all_flagged, as_logits
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import pytest
 
 from calibration.margins.efforts import EFFORTS
 from calibration.problem import load_problem
-from guard.verdicts import logit_margin
+from guard.detection.verdicts import logit_margin
 from support.graphs import ORDERS, run_onnx
 from support.measuring import attack, images
 from support.outside import RESNET, shared

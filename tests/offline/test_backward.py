@@ -11,7 +11,7 @@ from calibration.models.backward.graph import RULES, Differentiator
 from calibration.models.engines import OnnxEngine, TorchEngine
 from calibration.models.interpreter import CPU, Interpreter
 from calibration.problem import load_problem
-from guard.preprocessing import Preprocessing
+from guard.bundle.preprocessing import Preprocessing
 from support.graphs import make_model, random_rows, relu_model, run_onnx, save
 from support.measuring import images
 from support.outside import shared

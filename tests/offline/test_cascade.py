@@ -9,8 +9,8 @@ from calibration.scorers.cascade import FREE_COST, affordable_share, band_at, ba
 from guard import Client, Guard
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
-from guard.judge import Judge
-from guard.scorers import Cascade
+from guard.detection.detector import Judge
+from guard.detection.scorers import Cascade
 from support.graphs import random_rows, relu_model, run_onnx, save
 from support.measuring import attack
 from support.running import serving

@@ -19,7 +19,7 @@ import calibration
 from calibration.problem import load_problem
 from exact_forest import exact_forest_margin
 from guard import GuardError
-from guard.probes import probe_difference
+from guard.detection.probes import probe_difference
 from support.graphs import ORDERS, save
 from support.measuring import attack, clever
 from support.outside import shared

@@ -9,7 +9,7 @@ from calibration.scorers.materials import gather_materials
 from calibration.scorers.observer import Observer
 from calibration.settings import Settings
 from guard import Guard, GuardError
-from guard.scorers import ScorerGraphs
+from guard.detection.scorers import ScorerGraphs
 from support.graphs import (
     ORDERS,
     exact_margin,

@@ -9,7 +9,7 @@ from scipy.stats import kstest
 from calibration.margins.balls import sample_ball
 from calibration.margins.norms import NORMS
 from calibration.margins.space import Space
-from guard.preprocessing import Preprocessing
+from guard.bundle.preprocessing import Preprocessing
 from support.graphs import ORDERS
 
 

@@ -11,7 +11,7 @@ from calibration.problem import load_problem
 from calibration.running import tasks
 from calibration.survey import count_robust
 from guard import GuardError
-from guard.verdicts import logit_margin
+from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_rows
 from support.outside import RESNET, shared
 

@@ -14,8 +14,8 @@ from calibration.scorers.choose import clearly_better, cross_validate, free_scor
 from calibration.scorers.logit import fit_logit
 from calibration.scorers.pseudo import Lessons, fit_pseudo
 from calibration.split import split_rows
-from guard.rules import Rule
-from guard.verdicts import logit_margin
+from guard.detection.rules import Rule
+from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_linear, random_rows
 
 

@@ -10,7 +10,7 @@ from calibration.scorers.materials import gather_materials
 from calibration.scorers.observer import Observer
 from calibration.settings import Settings
 from guard import Guard
-from guard.scorers import ScorerGraphs
+from guard.detection.scorers import ScorerGraphs
 from support.measuring import images
 from support.outside import RESNET, shared
 

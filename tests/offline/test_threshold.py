@@ -13,7 +13,7 @@ from calibration.rules import rule_table
 from calibration.split import split_rows
 from calibration.threshold import brittle_rows_needed, guaranteed_threshold
 from guard import GuardError
-from guard.rules import Rules
+from guard.detection.rules import Rules
 
 MANIFEST = SimpleNamespace(eps=None, threshold=None, risk=None)  # So that the table always answers.
 

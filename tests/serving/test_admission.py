@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from guard.errors import OverloadedError
-from guard.server import admission
+from guard.server.core import admission
 
 
 def simulate(monkeypatch, rate, slots, seconds, deadline, serial=False):

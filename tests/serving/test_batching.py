@@ -11,8 +11,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from guard import Client, GuardError
-from guard.server import batching
-from guard.server.batching import Batcher
+from guard.server.core import batching
+from guard.server.core.batching import Batcher
 from guard.server.lifecycle import running
 from guard.server.logs import JsonFormatter
 from guard.server.settings import Settings

@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2 as pb
 import calibration
 from guard import Client, Guard
 from guard.bundle.folder import read_bundle
-from guard.probes import probe_difference, recover_logits
+from guard.detection.probes import probe_difference, recover_logits
 from support.bundles import save_bundle
 from support.graphs import linear_model, make_model, random_rows, relu_model, run_onnx, save
 from support.running import serving

@@ -4,7 +4,7 @@ import numpy as np
 import tritonclient.grpc as triton
 
 from guard import Guard
-from guard.server.streams import MAX_AHEAD
+from guard.server.grpc.streams import MAX_AHEAD
 from support.graphs import random_rows
 from support.running import triton_input
 from support.wire import infer_request, stream

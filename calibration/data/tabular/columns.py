@@ -11,8 +11,8 @@ import pandas as pd
 from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.numbers import CellError, is_number, parse_columns
+from guard.bundle.preprocessing import find_columns
 from guard.errors import GuardError, printable, quote
-from guard.preprocessing import find_columns
 from guard.tensors import Array
 
 _INDEX = re.compile(r"|Unnamed: 0")  # As pandas writes its index, and reads that back.

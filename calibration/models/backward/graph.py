@@ -11,8 +11,8 @@ from calibration.models.backward import elementwise, layers, reductions, shapes
 from calibration.models.backward.precision import in_float32
 from calibration.models.backward.tape import FREE, NoRuleError, Tape
 from calibration.models.interpreter import Interpreter, ancestors, standard_opset
-from guard.preprocessing import Preprocessing
-from guard.verdicts import PREFIX
+from guard.bundle.preprocessing import Preprocessing
+from guard.detection.verdicts import PREFIX
 
 RULES = {**elementwise.rules, **layers.rules, **reductions.rules, **shapes.rules}
 ROWS, WEIGHTS = f"{PREFIX}rows", f"{PREFIX}weights"

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from calibration.models.interpreter import Step
 from calibration.models.writer import NodeWriter
+from guard.detection.verdicts import PREFIX
 from guard.errors import quote
 from guard.tensors import Array
-from guard.verdicts import PREFIX
 
 FREE = -1  # The size of an axis that grows with the number of rows.
 

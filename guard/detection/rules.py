@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from guard.bundle.manifest import Manifest, RiskCurve
+from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError
 from guard.tensors import Array
-from guard.verdicts import Verdicts
 
 RULE_COLUMNS = ("eps", "threshold", "risk_slope", "risk_intercept", "risk_linear")
 _RELATIVE_LIMIT = 1e6  # Either way. It keeps the risk curve's terms finite.

@@ -12,9 +12,9 @@ import grpc
 from guard.backends.upstream import Upstream
 from guard.protocol.description import add_to_config, add_to_metadata, config_fields, index_fields
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
-from guard.server.failures import fail, parse
-from guard.server.health import Health
-from guard.server.lookups import Method, own_lookups
+from guard.server.grpc.failures import fail, parse
+from guard.server.grpc.health import Health
+from guard.server.grpc.lookups import Method, own_lookups
 from guard.server.models import Models
 
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"  # MLServer's.

@@ -6,8 +6,8 @@ from typing import Any
 from guard.backends.upstream import Upstream
 from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.protocol.messages import MODEL_INFER, ModelInferRequest
-from guard.server.admission import Limits
-from guard.server.failures import fail, parse, status_code
+from guard.server.core.admission import Limits
+from guard.server.grpc.failures import fail, parse, status_code
 from guard.server.models import Models
 
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from guard.bundle.manifest import Activation
+from guard.detection.verdicts import as_logits
 from guard.tensors import Array
-from guard.verdicts import as_logits
 
 _HALF_PRECISION_FACTOR = 10
 # Past these, a probability is too near 0 or 1 to give its logit back.

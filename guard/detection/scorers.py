@@ -11,8 +11,8 @@ import numpy as np
 
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.manifest import Band
+from guard.detection.verdicts import PREFIX, as_logits
 from guard.tensors import Array, all_finite
-from guard.verdicts import PREFIX, as_logits
 
 INPUT = "input"  # The model's own input.
 LOGITS = "logits"  # Float32 [N, classes].

@@ -8,10 +8,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
-from guard.rules import Rule, Rules
-from guard.scorers import LOGITS, Evidence, ScorerGraphs, brittle_in_doubt, gather_evidence
+from guard.detection.rules import Rule, Rules
+from guard.detection.scorers import (
+    LOGITS,
+    Evidence,
+    ScorerGraphs,
+    brittle_in_doubt,
+    gather_evidence,
+)
+from guard.detection.verdicts import Verdicts, logit_margin
 from guard.tensors import Array
-from guard.verdicts import Verdicts, logit_margin
 
 
 class Judge:

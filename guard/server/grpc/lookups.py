@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from guard.protocol.description import config_fields, index_fields, metadata_fields
 from guard.protocol.inference import check_version
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
-from guard.server.failures import fail, parse
-from guard.server.health import Health
+from guard.server.grpc.failures import fail, parse
+from guard.server.grpc.health import Health
 from guard.server.models import Models
 from guard.server.served import ServedModel
 from guard.version import __version__

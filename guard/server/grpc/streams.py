@@ -10,9 +10,9 @@ import grpc
 from guard.backends.upstream import Upstream, relay_headers
 from guard.errors import GuardError, StoppingError, quote
 from guard.protocol.messages import MODEL_STREAM_INFER, ModelInferRequest, ModelStreamInferResponse
-from guard.server.failures import details, fail, parse, status_code
+from guard.server.grpc.failures import details, fail, parse, status_code
+from guard.server.grpc.service import Inference
 from guard.server.models import Models
-from guard.server.service import Inference
 
 MAX_AHEAD = 256  # Of one stream's requests. Past this it is not read until a reply is sent.
 _FINAL = ModelStreamInferResponse(

@@ -1,0 +1,1 @@
+"""Admission and batching. Nothing here knows a transport."""

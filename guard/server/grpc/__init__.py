@@ -1,0 +1,1 @@
+"""The gRPC services: inference, lookups, health and reflection."""
