@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from pyautoattack.fab_pt import FABAttack_PT
 
-from calibration.margins.efforts import EFFORTS
-from calibration.margins.norms import NORMS
-from calibration.measure import measure_by_attack
-from calibration.problem import Problem, load_problem
+from calibration.inputs.problem import Problem, load_problem
+from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.threats.norms import NORMS
+from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from guard.tensors import Array
 from peers import TorchModel

@@ -13,10 +13,10 @@ import tempfile
 import numpy as np
 import torch
 
-from calibration.margins.clever import Sampling
-from calibration.margins.norms import NORMS
-from calibration.measure import measure_by_clever
-from calibration.problem import Problem, load_problem
+from calibration.inputs.problem import Problem, load_problem
+from calibration.margins.bounds.clever import Sampling
+from calibration.margins.threats.norms import NORMS
+from calibration.running.measure import measure_by_clever
 from calibration.running.work import working
 from guard.tensors import Array
 from peers import TorchModel

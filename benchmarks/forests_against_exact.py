@@ -11,10 +11,10 @@ import numpy as np
 from skl2onnx import to_onnx
 from sklearn import datasets, ensemble
 
-from calibration.margins.efforts import EFFORTS
-from calibration.margins.norms import NORMS
-from calibration.measure import measure_by_attack
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.threats.norms import NORMS
+from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from exact_forest import exact_forest_margin
 from guard.tensors import Array

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from calibration.inputs.problem import Problem
 from calibration.models.engines import TorchEngine
 from calibration.models.interpreter import CPU, Interpreter
-from calibration.problem import Problem
 
 
 class TorchModel(torch.nn.Module):

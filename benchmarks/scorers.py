@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import calibration
-from calibration.evaluate import calibration_error, quality, reliability
-from calibration.measure import measure_by_attack
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
-from calibration.survey import count_robust
+from calibration.stats.evaluation import calibration_error, quality, reliability
+from calibration.stats.survey import count_robust
 from guard import Guard
 from guard.backends.onnx_runtime import OnnxGraph, open_session
 from guard.bundle.folder import GRADIENT, MODEL, SCORER, read_bundle

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from calibration.extra import needs_calibrate_extra
 
 if TYPE_CHECKING:
-    from calibration.pipeline import Calibration, calibrate
-    from calibration.robustness import RobustAccuracy, robust_accuracy
+    from calibration.workflows.calibrate import Calibration, calibrate
+    from calibration.workflows.robust_accuracy import RobustAccuracy, robust_accuracy
 
 __all__ = ["Calibration", "RobustAccuracy", "calibrate", "robust_accuracy"]
 
@@ -16,5 +16,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with needs_calibrate_extra():
-        from calibration import pipeline, robustness
-    return getattr(pipeline if hasattr(pipeline, name) else robustness, name)
+        from calibration.workflows import calibrate, robust_accuracy
+    return getattr(calibrate if hasattr(calibrate, name) else robust_accuracy, name)

@@ -7,7 +7,7 @@ import torch
 from sklearn.datasets import load_digits, load_iris
 
 import calibration
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
 from guard import Client
 from guard.backends.onnx_runtime import import_onnxruntime
 from support.graphs import run_onnx
@@ -64,8 +64,8 @@ def test_accuracy_is_reproduced_in_batches(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_margins_then_a_bundle_then_a_server(name, tmp_path, monkeypatch):
     # For time. These two cross-checks have tests of their own.
-    monkeypatch.setattr("calibration.conclude._CLEVER_ROWS", 1)
-    monkeypatch.setattr("calibration.margins.search._MAX_ROUNDS", 1)
+    monkeypatch.setattr("calibration.workflows.fit._CLEVER_ROWS", 1)
+    monkeypatch.setattr("calibration.margins.attacks.square._MAX_ROUNDS", 1)
     (data, options, _), model = MODELS[name], shared(f"models/{name}.onnx")
     x = (
         np.load(shared(f"data/{data}_test.npz"))["x"][:40]

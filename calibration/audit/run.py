@@ -12,10 +12,10 @@ from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
 from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Reading
-from calibration.evaluate import is_brittle
-from calibration.measure import measure_by_attack
-from calibration.problem import bundle_problem
+from calibration.inputs.problem import bundle_problem
+from calibration.running.measure import measure_by_attack
 from calibration.running.work import Place, working
+from calibration.stats.evaluation import is_brittle
 from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
 from guard.detection.verdicts import as_logits
 from guard.predictor import Predictor

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from calibration.evaluate import share_interval
-from calibration.threshold import brittle_rows_needed
+from calibration.stats.evaluation import share_interval
+from calibration.stats.threshold import brittle_rows_needed
 from guard.bundle.manifest import Guarantee
 from guard.tensors import Array
 

@@ -3,7 +3,7 @@
 import torch
 
 from calibration.margins.gaps import gap_weights, top_rivals
-from calibration.margins.norms import Norm
+from calibration.margins.threats.norms import Norm
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 

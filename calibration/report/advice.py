@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from calibration.evaluate import Quality
+from calibration.stats.evaluation import Quality
 
 SCORER_NAMES = {
     "logit": "logit margin",

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibration.evaluate import is_brittle, share_interval
 from calibration.report.findings import Findings
+from calibration.stats.evaluation import is_brittle, share_interval
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from calibration.margins.confirm import confirmed_margins
-from calibration.margins.efforts import EFFORTS
-from calibration.margins.norms import NORMS
-from calibration.problem import Problem
-from calibration.settings import Settings
+from calibration.inputs.problem import Problem
+from calibration.inputs.settings import Settings
+from calibration.margins.attacks.confirm import confirmed_margins
+from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.threats.norms import NORMS
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from calibration.evaluate import (
+from calibration.report.advice import weaknesses
+from calibration.report.classes import ClassFigures, by_class
+from calibration.report.curves import Curves, make_curves
+from calibration.report.evasion import Evasion
+from calibration.report.examples import Example
+from calibration.report.findings import Findings
+from calibration.report.gates import Gate, run_gates
+from calibration.stats.evaluation import (
     CleverCheck,
     GradientCheck,
     Quality,
@@ -18,13 +25,6 @@ from calibration.evaluate import (
     quality,
     reliability,
 )
-from calibration.evasion import Evasion
-from calibration.gates import Gate, run_gates
-from calibration.report.advice import weaknesses
-from calibration.report.classes import ClassFigures, by_class
-from calibration.report.curves import Curves, make_curves
-from calibration.report.examples import Example
-from calibration.report.findings import Findings
 from guard.bundle.manifest import Guarantee
 
 FORMAT_VERSION = 1

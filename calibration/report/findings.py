@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from calibration.evaluate import GradientCheck, is_brittle
-from calibration.evasion import Evasion
-from calibration.measure import Margins
-from calibration.problem import Problem
+from calibration.inputs.problem import Problem
+from calibration.report.evasion import Evasion
+from calibration.running.measure import Margins
+from calibration.stats.evaluation import GradientCheck, is_brittle
 from guard.bundle.manifest import Manifest
 from guard.detection.rules import Rule
 from guard.tensors import Array

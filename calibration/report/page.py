@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from calibration.problem import Problem
+from calibration.inputs.problem import Problem
 from calibration.report import text
 from calibration.report.charts import draw_charts
 from calibration.report.examples import Exhibit

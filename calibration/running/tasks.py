@@ -6,11 +6,11 @@ from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from calibration.margins.clever import Sampling, clever
-from calibration.margins.confirm import confirmed_margins, searched_margins
-from calibration.margins.efforts import EFFORTS, Effort
-from calibration.margins.norms import NORMS, Norm
+from calibration.margins.attacks.confirm import confirmed_margins, searched_margins
+from calibration.margins.attacks.efforts import EFFORTS, Effort
+from calibration.margins.bounds.clever import Sampling, clever
 from calibration.margins.slopes import rival_slopes
+from calibration.margins.threats.norms import NORMS, Norm
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 

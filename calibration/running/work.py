@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from calibration.inputs.problem import Problem
 from calibration.models.building import build_classifier
 from calibration.models.devices import find_device
-from calibration.problem import Problem
-from calibration.progress import progress_bar
 from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner
 from calibration.running.on_ray import RayRunner
+from calibration.running.progress import progress_bar
 from calibration.running.tasks import Runner, Task
 from guard.backends.devices import check_device
 from guard.tensors import Array

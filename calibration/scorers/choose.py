@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from calibration.evaluate import is_brittle
 from calibration.scorers.pseudo import Lessons, fit_pseudo
+from calibration.stats.evaluation import is_brittle
 from guard.detection.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
 from guard.tensors import Array
 

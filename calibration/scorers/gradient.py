@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from calibration.margins.norms import Norm
+from calibration.margins.threats.norms import Norm
 from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec

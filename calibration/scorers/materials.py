@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibration.margins.norms import NORMS
+from calibration.inputs.problem import Problem
+from calibration.inputs.settings import Settings
+from calibration.margins.threats.norms import NORMS
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import BatchedModel
 from calibration.models.building import backward_graph
 from calibration.models.features import Features, find_features, input_as_features
-from calibration.problem import Problem
 from calibration.scorers.gradient import GradientGraphs
-from calibration.settings import Settings
 from guard.errors import GuardError
 
 # A gradient graph takes several times the model's memory, so a large model gets one on request.

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from calibration.inputs.problem import Problem
 from calibration.models.batching import BatchedModel
-from calibration.problem import Problem
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import (
     FEATURES,

@@ -7,12 +7,12 @@ from typing import NoReturn
 
 import click
 
-from guard.cli.audit import audit
-from guard.cli.calibrate import calibrate
-from guard.cli.demo import demo
-from guard.cli.margins import margins
-from guard.cli.robust_accuracy import robust_accuracy
-from guard.cli.scoring import predict, score
+from calibration.cli.audit import audit
+from calibration.cli.calibrate import calibrate
+from calibration.cli.demo import demo
+from calibration.cli.margins import margins
+from calibration.cli.robust_accuracy import robust_accuracy
+from calibration.cli.scoring import predict, score
 from guard.cli.serve import serve
 from guard.errors import GuardError, one_line
 from guard.version import __version__

@@ -12,12 +12,12 @@ import click
 from guard.backends.devices import DEVICES
 from guard.bundle.folder import served_name
 from guard.capture.recorder import CaptureSettings
-from guard.cli.options import PATH
 from guard.errors import GuardError, quote
 from guard.server import lifecycle
 from guard.server.settings import Settings, UpstreamSettings
 from guard.tls import Tls
 
+_PATH = click.Path(path_type=Path, readable=False)
 _PORT = click.IntRange(0, 65_535)
 _MAX_NAME_LENGTH = 255
 
@@ -28,7 +28,7 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 
 
 @click.command()
-@click.argument("bundles", metavar="BUNDLE...", type=PATH, nargs=-1, required=True)
+@click.argument("bundles", metavar="BUNDLE...", type=_PATH, nargs=-1, required=True)
 @_option("--name", help="The model's name.  [default: the bundle folder's]")
 @_option("--host", default="127.0.0.1", help="The address that both ports listen on.")
 @_option("--port", type=_PORT, default=8001, help="For gRPC. 0 takes a free one.")
@@ -55,7 +55,7 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     default=0,
     help="After SIGTERM, report not ready but keep serving for this long.",
 )
-@_option("--capture", type=PATH, metavar="DIR", help="Keep a sample of live inputs, for audits.")
+@_option("--capture", type=_PATH, metavar="DIR", help="Keep a sample of live inputs, for audits.")
 @_option(
     "--capture-rows",
     type=click.IntRange(1, 100_000),
@@ -63,14 +63,14 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     help="The most that it keeps of a day, for each model.",
 )
 @_option("--capture-mb", type=click.IntRange(1, 16_384), default=1024, help="In MiB, all of DIR.")
-@_option("--tls-cert", type=PATH, help="Serve gRPC over TLS, with this PEM certificate.")
-@_option("--tls-key", type=PATH, help="Its key.")
-@_option("--tls-client-ca", type=PATH, help="Require clients' certificates from this authority.")
+@_option("--tls-cert", type=_PATH, help="Serve gRPC over TLS, with this PEM certificate.")
+@_option("--tls-key", type=_PATH, help="Its key.")
+@_option("--tls-client-ca", type=_PATH, help="Require clients' certificates from this authority.")
 @_option("--upstream", metavar="HOST:PORT", help="Be a sidecar: this server runs the model.")
 @_option("--upstream-tls", is_flag=True, help="Reach it over TLS. The next four imply it.")
-@_option("--upstream-ca", type=PATH, help="Who vouches for it.  [default: the public ones]")
-@_option("--upstream-cert", type=PATH, help="Our own certificate, for mutual TLS.")
-@_option("--upstream-key", type=PATH, help="Its key.")
+@_option("--upstream-ca", type=_PATH, help="Who vouches for it.  [default: the public ones]")
+@_option("--upstream-cert", type=_PATH, help="Our own certificate, for mutual TLS.")
+@_option("--upstream-key", type=_PATH, help="Its key.")
 @_option("--upstream-server-name", help="The name in its certificate, if that is not HOST.")
 @_option(
     "--upstream-probe-header",

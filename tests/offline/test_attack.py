@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from calibration.margins.confirm import confirmed_margins
-from calibration.margins.efforts import EFFORTS
-from calibration.margins.norms import NORMS
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.margins.attacks.confirm import confirmed_margins
+from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.threats.norms import NORMS
 from support.graphs import (
     DUAL_ORDERS,
     exact_margin,

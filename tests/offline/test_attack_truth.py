@@ -5,8 +5,8 @@ import csv
 import numpy as np
 import pytest
 
-from calibration.margins.efforts import EFFORTS
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.margins.attacks.efforts import EFFORTS
 from guard.detection.verdicts import logit_margin
 from support.graphs import ORDERS, run_onnx
 from support.measuring import attack, images

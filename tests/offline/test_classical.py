@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC, LinearSVC
 
 import calibration
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
 from exact_forest import exact_forest_margin
 from guard import GuardError
 from guard.detection.probes import probe_difference

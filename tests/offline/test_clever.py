@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from onnx.helper import make_node
 from scipy.stats import kendalltau, kstest, weibull_max
 
-from calibration.margins import clever as module
-from calibration.margins.clever import Sampling
-from calibration.margins.norms import NORMS
-from calibration.margins.weibull import fit_reverse_weibull
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.margins.bounds import clever as module
+from calibration.margins.bounds.clever import Sampling
+from calibration.margins.bounds.weibull import fit_reverse_weibull
+from calibration.margins.threats.norms import NORMS
 from support.graphs import (
     DUAL_ORDERS,
     exact_margin,

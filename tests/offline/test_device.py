@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from calibration.margins.clever import Sampling
-from calibration.margins.norms import NORMS
+from calibration.inputs.problem import load_problem
+from calibration.margins.bounds.clever import Sampling
+from calibration.margins.threats.norms import NORMS
 from calibration.models.building import build_classifier
 from calibration.models.devices import values_per_pass
-from calibration.problem import load_problem
 from calibration.running.tasks import Attack, Clever, Search
 from guard import GuardError
 from support.device import DEVICE, PretendedDevice

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import calibration
-from calibration.evasion import Attacker
-from calibration.margins.norms import NORMS
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.margins.threats.norms import NORMS
+from calibration.report.evasion import Attacker
 from guard.bundle.folder import read_bundle
 from guard.predictor import Predictor
 from support.graphs import ORDERS, exact_margin, linear_model, random_linear, random_rows, save

@@ -3,11 +3,11 @@ import pytest
 from onnx.helper import make_node
 
 import calibration
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.inputs.settings import Settings
 from calibration.running import tasks
 from calibration.scorers.materials import gather_materials
 from calibration.scorers.observer import Observer
-from calibration.settings import Settings
 from guard import Guard, GuardError
 from guard.detection.scorers import ScorerGraphs
 from support.graphs import (

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from scipy.optimize import linprog, minimize
 from scipy.stats import kstest
 
-from calibration.margins.balls import sample_ball
-from calibration.margins.norms import NORMS
-from calibration.margins.space import Space
+from calibration.margins.threats.balls import sample_ball
+from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.space import Space
 from guard.bundle.preprocessing import Preprocessing
 from support.graphs import ORDERS
 

@@ -7,8 +7,8 @@ import torch
 from onnx.helper import make_node
 from torch import nn
 
+from calibration.inputs.problem import load_problem
 from calibration.models.classifier import Classifier
-from calibration.problem import load_problem
 from guard import GuardError
 from support.graphs import (
     exact_margin,

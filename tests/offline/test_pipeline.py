@@ -8,9 +8,9 @@ from onnx.helper import make_node
 from scipy.stats import binomtest
 
 import calibration
-from calibration import conclude
 from calibration.running import tasks
-from calibration.scorers.lineup import Learner
+from calibration.scorers.candidates import Learner
+from calibration.workflows import fit
 from guard import Guard, GuardError
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
 
@@ -31,7 +31,9 @@ def attacked(monkeypatch):
 def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(
     linear, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("calibration.conclude._CLEVER_ROWS", 1)  # For time; it sets no threshold.
+    monkeypatch.setattr(
+        "calibration.workflows.fit._CLEVER_ROWS", 1
+    )  # For time; it sets no threshold.
     x = random_rows(50_000, seed=7)
     brittle = x[exact_margin(linear.weight, linear.bias, x) <= linear.eps]
     misses = 0
@@ -67,7 +69,7 @@ def test_the_threshold_comes_from_served_scores_of_rows_that_fitted_nothing(
         seen.update(lessons.margin.tolist())
         return Learner(lessons, *rest)
 
-    monkeypatch.setattr(conclude, "Learner", spy)
+    monkeypatch.setattr(fit, "Learner", spy)
     result = calibration.calibrate(linear.model, linear.data, eps=linear.eps, out=tmp_path / "b")
 
     held_out = np.load(tmp_path / "b/held_out.npz")

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import calibration
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
 from calibration.running import tasks
 from guard import GuardError
 from support.graphs import linear_model, random_linear, random_rows, save

@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from calibration.evaluate import (
+from calibration.scorers.choose import clearly_better, cross_validate, free_scores
+from calibration.scorers.logit import fit_logit
+from calibration.scorers.pseudo import Lessons, fit_pseudo
+from calibration.stats.evaluation import (
     calibration_error,
     kendall_tau,
     quality,
     reliability,
     tau_interval,
 )
-from calibration.risk import fit_risk
-from calibration.scorers.choose import clearly_better, cross_validate, free_scores
-from calibration.scorers.logit import fit_logit
-from calibration.scorers.pseudo import Lessons, fit_pseudo
-from calibration.split import split_rows
+from calibration.stats.risk import fit_risk
+from calibration.stats.split import split_rows
 from guard.detection.rules import Rule
 from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_linear, random_rows

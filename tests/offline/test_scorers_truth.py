@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import calibration
-from calibration.evaluate import calibration_error, quality, reliability
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.inputs.settings import Settings
 from calibration.scorers.materials import gather_materials
 from calibration.scorers.observer import Observer
-from calibration.settings import Settings
+from calibration.stats.evaluation import calibration_error, quality, reliability
 from guard import Guard
 from guard.detection.scorers import ScorerGraphs
 from support.measuring import images

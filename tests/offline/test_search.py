@@ -5,7 +5,7 @@ import pytest
 from onnx.helper import make_node
 
 import calibration
-from calibration.margins.norms import NORMS
+from calibration.margins.threats.norms import NORMS
 from support.graphs import exact_margin, make_model, random_linear, random_rows, run_onnx, save
 from support.measuring import attack
 

@@ -6,7 +6,7 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
 from support.graphs import run_onnx
 from support.measuring import attack
 

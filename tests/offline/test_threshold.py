@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta, binomtest
 
-from calibration.evaluate import is_brittle
-from calibration.rules import rule_table
-from calibration.split import split_rows
-from calibration.threshold import brittle_rows_needed, guaranteed_threshold
+from calibration.stats.evaluation import is_brittle
+from calibration.stats.rules import rule_table
+from calibration.stats.split import split_rows
+from calibration.stats.threshold import brittle_rows_needed, guaranteed_threshold
 from guard import GuardError
 from guard.detection.rules import Rules
 

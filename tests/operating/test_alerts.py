@@ -11,7 +11,7 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry
 
-from calibration.threshold import guaranteed_threshold
+from calibration.stats.threshold import guaranteed_threshold
 from guard import Client, Guard, Verdicts
 from guard.bundle.folder import read_bundle
 from guard.bundle.held_out import Baseline

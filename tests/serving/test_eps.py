@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from calibration.evaluate import calibration_error, reliability
+from calibration.stats.evaluation import calibration_error, reliability
 from guard import Client, Guard
 from support.graphs import exact_margin, random_rows
 from support.running import triton_input

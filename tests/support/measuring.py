@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from calibration.margins.clever import Sampling
-from calibration.measure import measure_by_attack, measure_by_clever
-from calibration.problem import load_problem
+from calibration.inputs.problem import load_problem
+from calibration.margins.bounds.clever import Sampling
+from calibration.running.measure import measure_by_attack, measure_by_clever
 from calibration.running.work import working
 from support.outside import shared
 

@@ -1,0 +1,1 @@
+"""The commands that read data. Each imports its heavy libraries only when it runs."""

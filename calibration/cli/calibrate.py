@@ -1,0 +1,83 @@
+"""`guard calibrate`"""
+
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from calibration.cli.options import eps_option, measuring_options, out_option
+from calibration.cli.values import number
+
+_GATE_FAILED = 1
+_GATES = {
+    "max_false_positive_rate": "more of the rows that are not brittle are flagged",
+    "max_flagged_ratio": "more of all rows are flagged",
+    "max_brittle_ratio": "more of all rows are brittle",
+    "min_tau": "the scorer's Kendall's tau is lower",
+    "min_robust_accuracy": "robust accuracy is lower",
+}
+
+
+def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, failure in reversed(_GATES.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, type=number, help=f"Exit with 1 if {failure}.")(command)
+    return command
+
+
+@click.command()
+@eps_option
+@out_option("BUNDLE", "The folder to write.")
+@click.option("--recall", type=number, default="0.95", help="The share of brittle inputs to flag.")
+@click.option("--confidence", type=number, default="0.95", help="How sure that promise is.")
+@click.option(
+    "--scorer",
+    type=click.Choice(["auto", "logit", "pseudo", "gradient", "cascade"]),
+    default="auto",
+    help="auto takes the better of logit and pseudo, which are free. The others cost gradients.",
+)
+@click.option(
+    "--features",
+    default="auto",
+    metavar="auto|none|TENSOR",
+    help="What the pseudo-margin reads beside the logits. auto tries the penultimate layer.",
+)
+@click.option(
+    "--budget",
+    type=number,
+    default="3",
+    help="The cascade's mean compute, as a multiple of the plain model's.",
+)
+@click.option(
+    "--report-examples",
+    type=int,
+    default=6,
+    metavar="N",
+    help="Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
+)
+@_gate_options
+@measuring_options
+def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
+    """Measure MODEL's margins on DATA, and write a bundle to serve.
+
+    MODEL is an ONNX or .pt2 file, or package.module:factory. DATA is an .npy file, an .npz with x
+    and optional labels y, a folder of images, a CSV, TSV or Parquet file, or a capture.
+    """
+    from calibration.extra import needs_calibrate_extra
+
+    with needs_calibrate_extra():
+        from calibration.workflows.calibrate import calibrate
+
+    gates = {name: limit for name in _GATES if (limit := settings.pop(name)) is not None}
+    result = calibrate(model, data, out=out, gates=gates, progress=True, **settings)
+    click.echo(
+        result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
+    )
+    if failed := [gate for gate in result.report.gates if not gate.passed]:
+        click.echo("\n".join(f"guard: gate {gate}" for gate in failed), err=True)
+        sys.exit(_GATE_FAILED)
+    if not as_json:
+        click.echo(f"Next: guard serve {shlex.quote(str(out))}")

@@ -1,0 +1,92 @@
+"""`guard margins`"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from calibration.cli.options import measuring_options, out_option
+from calibration.cli.values import number
+from guard.errors import GuardError
+from guard.tensors import Array
+
+
+@click.command()
+@out_option("OUT", "An .npz or .csv file.")
+@click.option("--method", type=click.Choice(["attack", "clever"]), default="attack")
+@click.option("--save-examples", is_flag=True, help="Keep the attack's examples too (.npz only).")
+@click.option(
+    "--radius",
+    type=number,
+    help="CLEVER's ball, in data units.  [default: twice each row's first-order distance]",
+)
+@click.option(
+    "--target",
+    type=click.IntRange(min=0),
+    metavar="CLASS",
+    help="CLEVER's distance to this class alone.",
+)
+@click.option("--batches", type=click.IntRange(5, 10_000), default=50, help="CLEVER's batches.")
+@click.option(
+    "--batch-samples", type=click.IntRange(1, 4096), default=64, help="Points in each of them."
+)
+@measuring_options
+def margins(
+    out: Path,
+    method: str,
+    save_examples: bool,
+    radius: float | None,
+    target: int | None,
+    batches: int,
+    batch_samples: int,
+    norm: str,
+    effort: str,
+    seed: int,
+    device: str,
+    ray: str | None,
+    as_json: bool,
+    **inputs: Any,
+) -> None:
+    """Measure how far each row of DATA lies from MODEL's decision boundary."""
+    from calibration.data.tables import check_table_path, is_csv, write_table
+    from calibration.extra import needs_calibrate_extra
+
+    check_table_path(out, inputs["data"])
+    if save_examples and (is_csv(out) or method != "attack"):
+        raise GuardError("--save-examples needs --method attack, and an OUT that ends in .npz")
+    if radius is not None and (radius <= 0 or method != "clever"):
+        raise GuardError("--radius needs --method clever, and a distance above 0")
+    if target is not None and method != "clever":
+        raise GuardError("--target needs --method clever")
+    with needs_calibrate_extra():
+        from calibration.inputs.problem import load_problem
+        from calibration.margins.bounds.clever import Sampling
+        from calibration.running.measure import measure_by_attack, measure_by_clever
+        from calibration.running.work import Place, working
+
+    place = Place(device, ray)
+    problem = load_problem(**inputs)
+    with working(problem, place, out=out, progress=True) as work:
+        if method == "attack":
+            found = measure_by_attack(work, norm, effort, seed, keep_examples=save_examples)
+        else:
+            sampling = Sampling(radius, batches, batch_samples, seed, target)
+            found = measure_by_clever(work, np.arange(len(problem)), norm, sampling)
+        write_table(out, found.table, found.header)
+    click.echo(_summary(found.columns, out, as_json))
+
+
+def _summary(columns: dict[str, Array], out: Path, as_json: bool) -> str:
+    margin = columns["margin"]
+    rows, missing = len(margin), int(np.isnan(margin).sum())
+    median = float(np.nanmedian(margin)) if missing < rows else None
+    if as_json:
+        return json.dumps({"rows": rows, "not_found_rows": missing, "median_margin": median})
+    sentences = [f"Found margins for {rows - missing:,} of {rows:,} rows."]
+    if median is not None:
+        sentences.append(f"The median is {median:.3g}.")
+    if "capped" in columns and (capped := int(columns["capped"].sum())):
+        sentences.append(f"The radius capped {capped:,} of them.")
+    return " ".join([*sentences, f"Wrote {out}."])

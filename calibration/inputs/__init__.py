@@ -1,0 +1,1 @@
+"""A model and data that fit each other, and the settings of a job on them."""

@@ -1,0 +1,1 @@
+"""Upper bounds on margins: each is the distance to an adversarial example."""

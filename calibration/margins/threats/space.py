@@ -1,0 +1,50 @@
+"""Where a row may move, and the units in which a step is measured."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from calibration.margins.threats.norms import Box
+from guard.bundle.preprocessing import Preprocessing
+
+_FAR = torch.finfo(torch.float32).max / 4
+
+
+@dataclass(frozen=True)
+class Space:
+    """Rows are in data units. Steps are in units of each feature's scale, so norms need not know.
+
+    Each tensor is [features] or [1].
+    """
+
+    low: Tensor
+    high: Tensor
+    scale: Tensor | None
+
+    @classmethod
+    def of(cls, preprocessing: Preprocessing) -> Self:
+        low, high = (torch.from_numpy(side).clamp(-_FAR, _FAR) for side in preprocessing.limits())
+        scale = preprocessing.scale
+        return cls(low, high, None if scale is None else torch.tensor(scale, dtype=torch.float32))
+
+    def to(self, device: torch.device) -> "Space":
+        scale = None if self.scale is None else self.scale.to(device)
+        return Space(self.low.to(device), self.high.to(device), scale)
+
+    def box(self, x: Tensor) -> Box:
+        down, up = (self.low - x).clamp_(max=0), (self.high - x).clamp_(min=0)
+        return Box(self.step_of(down), self.step_of(up))
+
+    def move(self, x: Tensor, step: Tensor) -> Tensor:
+        return x + step if self.scale is None else x.addcmul(step, self.scale)
+
+    def step_of(self, change: Tensor) -> Tensor:
+        """For a change in data units. A feature that cannot change gets 0."""
+        if self.scale is None:
+            return change
+        return torch.where(self.scale > 0, change / self.scale, 0 * change).clamp_(-_FAR, _FAR)
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.low, self.high)

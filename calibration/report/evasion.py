@@ -1,0 +1,113 @@
+"""An attacker who knows the guard: within eps, it seeks a wrong class with a high score.
+
+It climbs the free score by projected gradient ascent, through the model and the learned head, and
+the served guard judges what it finds. A stronger attacker can only get more through.
+"""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from calibration.inputs.problem import Problem
+from calibration.margins.attacks.walk import GAITS
+from calibration.margins.gaps import lead, top_rivals
+from calibration.margins.threats.norms import Norm, quotient
+from calibration.margins.threats.space import Space
+from calibration.models.batching import BatchedModel
+from calibration.models.engines import TorchEngine
+from calibration.models.interpreter import CPU, Interpreter
+from calibration.scorers.head import Head
+from guard.detection.scorers import FEATURES_TENSOR
+from guard.predictor import Predictor
+from guard.tensors import Array
+
+_TARGETS = 2
+_STEPS = 20
+_JUDGED_STEPS = (9, 14, 19)
+_BOTH = f"{FEATURES_TENSOR}/and_logits"
+
+
+@dataclass(frozen=True)
+class Evasion:
+    """Of brittle rows: no others can be given a wrong class within eps."""
+
+    rows: int
+    flipped_rows: int
+    evaded_rows: int  # Flipped, and not flagged.
+
+
+class Attacker:
+    """`head` is the served scorer's, if it has one, and `model` exposes the features for it."""
+
+    def __init__(
+        self, problem: Problem, model: BatchedModel, head: Head | None, guard: Predictor, norm: Norm
+    ) -> None:
+        self._problem, self._head, self._guard, self._norm = problem, head, guard, norm
+        self._features = head.features if head else 0
+        spec = model.spec
+        proto, output = model.proto, spec.logits_tensor
+        if self._features:
+            proto, output = copy.deepcopy(proto), _BOTH
+            proto.graph.node.extend(
+                [
+                    helper.make_node(
+                        "Cast", [spec.logits_tensor], [f"{_BOTH}/0"], to=TensorProto.FLOAT
+                    ),
+                    helper.make_node("Flatten", [f"{_BOTH}/0"], [f"{_BOTH}/1"]),
+                    helper.make_node("Concat", [FEATURES_TENSOR, f"{_BOTH}/1"], [_BOTH], axis=1),
+                ]
+            )
+        graph = Interpreter(proto, spec.input.name, output)
+        self._engine = TorchEngine(graph, problem.preprocessing, spec.fixed_batch, CPU)
+
+    def attack(self, index: Array) -> Evasion:
+        """On the rows at `index`."""
+        flipped, evaded = np.zeros((2, len(index)), bool)
+        size = self._problem.classifier.rows_per_pass
+        for start in range(0, len(index), size):
+            part = slice(start, start + size)
+            x = torch.tensor(self._problem.rows(index[part]))
+            logits = torch.tensor(self._problem.logits[index[part]])
+            for target in top_rivals(logits, logits.argmax(1), _TARGETS).T:
+                for point in self._climb(x, target):
+                    verdicts = self._guard.predict(self._problem.recipe.tensor(point.numpy()))
+                    wrong = verdicts.prediction != logits.argmax(1).numpy()
+                    flipped[part] |= wrong
+                    evaded[part] |= wrong & ~verdicts.brittle
+        return Evasion(len(index), int(flipped.sum()), int(evaded.sum()))
+
+    def _climb(self, x: Tensor, target: Tensor) -> list[Tensor]:
+        """A few points along the way."""
+        norm, space = self._norm, Space.of(self._problem.preprocessing)
+        gait, box = GAITS[norm.name], space.box(x)
+        radius = torch.full((len(x),), self._guard.manifest.eps)
+        step, heading, points = torch.zeros_like(x), torch.zeros_like(x), []
+        for count, stride in enumerate(np.geomspace(*gait.strides, _STEPS).tolist()):
+            with torch.enable_grad():
+                tracked = step.clone().requires_grad_()
+                goal = self._goal(space.move(x, tracked), target)
+                (gradient,) = torch.autograd.grad(goal.sum(), tracked)
+            gradient = gradient.nan_to_num_(0, 0, 0)
+            gradient *= quotient(radius, norm.length(gradient))[:, None]
+            heading.lerp_(gradient, 1 - gait.momentum)
+            # The first step has none before it to take its size from.
+            direction, unit = gait.heading(heading, step if count else gradient, radius)
+            step = norm.project(step + direction * (stride * unit)[:, None], radius, box)
+            step *= (radius / norm.length(step)).clamp_(max=1)[:, None]
+            if count in _JUDGED_STEPS:
+                points.append(space.clip(space.move(x, step)))
+        return points
+
+    def _goal(self, x: Tensor, target: Tensor) -> Tensor:
+        """The target's lead until it wins, and from there the free score."""
+        both = self._engine.logits(x)
+        features, logits = both[:, : self._features], both[:, self._features :]
+        logits = self._problem.classifier.with_both_classes(logits)
+        ahead = lead(logits, target)
+        if self._head is None:
+            return ahead
+        return torch.where(ahead > 0, self._head.score(logits, features), ahead)

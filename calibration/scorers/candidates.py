@@ -1,0 +1,143 @@
+"""Making every scorer that the rows and the model allow, and choosing the one to serve.
+
+Only the rows that are set aside for fitting get here, unless there are none. Then nothing is chosen
+and no ranking is learned: the logit margin gets a scale, and the gradient scorer stays plain.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calibration.inputs.settings import Settings
+from calibration.scorers.cascade import affordable_share, band_at, band_start
+from calibration.scorers.choose import clearly_better, cross_validate, free_scores
+from calibration.scorers.gradient import GradientGraphs
+from calibration.scorers.head import Head
+from calibration.scorers.link import Link
+from calibration.scorers.logit import fit_logit
+from calibration.scorers.materials import Materials
+from calibration.scorers.observer import Observer
+from calibration.scorers.pseudo import Lessons, fit_pseudo
+from calibration.stats.evaluation import is_brittle, kendall_tau
+from guard.detection.scorers import ScorerGraphs
+from guard.tensors import Array
+
+_RIVALS = 3
+_CASCADE_RIVALS = 2  # Cheaper gradients on more rows do better than the reverse.
+_ROWS_FOR_GRADIENT_SCORER = 500  # It has only a link and one choice to learn.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    graphs: ScorerGraphs
+    head: Head | None = None  # Of its free score, if that is learned.
+
+    @property
+    def reads_features(self) -> bool:
+        return self.head is not None and self.head.features > 0
+
+    @property
+    def reads_only_logits(self) -> bool:
+        return self.graphs.gradient is None and not self.reads_features
+
+
+@dataclass(frozen=True)
+class Lineup:
+    candidates: dict[str, Candidate]
+    served: Candidate
+    logits_only: Candidate
+
+
+@dataclass(frozen=True)
+class _Tried:
+    """A free scorer, and its scores on rows that it did not learn from."""
+
+    candidate: Candidate
+    scores: Array
+
+
+def unlearned_lineup(
+    logits: Array, margin: Array, materials: Materials, settings: Settings
+) -> Lineup:
+    logit = Candidate("logit", ScorerGraphs(fit_logit(logits, margin)))
+    candidates = {"logit": logit}
+    if materials.gradients is not None:
+        graphs = ScorerGraphs(gradient=materials.gradients.write(_RIVALS))
+        candidates["gradient"] = Candidate("gradient", graphs)
+    return Lineup(candidates, candidates.get(settings.scorer, logit), logit)
+
+
+class Learner:
+    """`lessons` are the rows at `index`."""
+
+    def __init__(
+        self,
+        lessons: Lessons,
+        index: Array,
+        observer: Observer,
+        settings: Settings,
+        rng: np.random.Generator,
+    ) -> None:
+        self._lessons, self._index, self._observer = lessons, index, observer
+        self._settings, self._rng = settings, rng
+
+    def lineup(self, gradients: GradientGraphs | None) -> Lineup:
+        lessons, forced = self._lessons, self._settings.scorer == "pseudo"
+        graph = fit_logit(lessons.logits, lessons.margin)
+        logit = _Tried(Candidate("logit", ScorerGraphs(graph)), free_scores(graph, lessons))
+        pseudo = self._pseudo(lessons.without_features())
+        free = logits_only = pseudo if forced or self._beats(pseudo, logit) else logit
+        if lessons.features.size and self._features_help(rich := self._pseudo(lessons), pseudo):
+            if forced or self._beats(rich, logit):
+                free = pseudo = rich
+            elif free is logit:
+                pseudo = rich
+
+        made = [logit.candidate, pseudo.candidate]
+        if gradients is not None:
+            made += [self._gradient(gradients), self._cascade(gradients, free)]
+        candidates = {candidate.name: candidate for candidate in made}
+        served = candidates.get(self._settings.scorer, free.candidate)
+        return Lineup(candidates, served, logits_only.candidate)
+
+    def _pseudo(self, lessons: Lessons) -> _Tried:
+        fitted = fit_pseudo(lessons, self._rng)
+        candidate = Candidate("pseudo", ScorerGraphs(fitted.graph), fitted.head)
+        return _Tried(candidate, cross_validate(lessons, self._rng))
+
+    def _beats(self, ours: _Tried, theirs: _Tried) -> bool:
+        margin, eps, recall = self._lessons.margin, self._settings.eps, self._settings.recall
+        return clearly_better(ours.scores, theirs.scores, margin, eps, recall, self._rng)
+
+    def _features_help(self, rich: _Tried, plain: _Tried) -> bool:
+        """Tau is the steadier measure. A tensor that the user named needs no proof."""
+        taus = [kendall_tau(tried.scores, self._lessons.margin) or 0 for tried in (rich, plain)]
+        named = self._settings.features != "auto"
+        return named or (taus[0] > taus[1] and not self._beats(plain, rich))
+
+    def _gradient(self, gradients: GradientGraphs) -> Candidate:
+        """The slope from halfway mostly helps, but misleads where the boundary is a cliff."""
+        rows = self._rng.permutation(len(self._index))[:_ROWS_FOR_GRADIENT_SCORER]
+        margin = self._lessons.margin[rows]
+        both = (ScorerGraphs(gradient=gradients.write(_RIVALS, halfway=h)) for h in (False, True))
+        scores = [self._observer.scores(graphs, self._index[rows]) for graphs in both]
+        plain_tau, halfway_tau = (kendall_tau(score, margin) or 0 for score in scores)
+        halfway = halfway_tau > plain_tau
+        graph = gradients.write(_RIVALS, halfway=halfway, link=Link(scores[halfway], margin))
+        return Candidate("gradient", ScorerGraphs(gradient=graph))
+
+    def _cascade(self, gradients: GradientGraphs, free: _Tried) -> Candidate:
+        settings, observer, index = self._settings, self._observer, self._index
+        costly = ScorerGraphs(gradient=gradients.write(_CASCADE_RIVALS))
+        share = affordable_share(settings.budget, observer.cost_in_band(costly, index))
+        fitted, refined = (observer.scores(g, index) for g in (free.candidate.graphs, costly))
+        link = Link(refined, self._lessons.margin)
+        brittle = is_brittle(self._lessons.margin, settings.eps)
+        start = band_start(free.scores, link(refined), brittle, share, settings.recall)
+        graphs = replace(
+            free.candidate.graphs,
+            gradient=gradients.write(_CASCADE_RIVALS, link=link),
+            band=band_at(fitted, start, share),
+        )
+        return Candidate("cascade", graphs, free.candidate.head)

@@ -1,0 +1,1 @@
+"""The guarantee, the risk and the report's statistics, as plain functions of arrays."""

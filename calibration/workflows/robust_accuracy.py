@@ -1,0 +1,104 @@
+"""Robust accuracy of a labelled set, from attacks on a part of it."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+import numpy as np
+
+from calibration.data.dataset import DataSource
+from calibration.inputs.problem import Inputs, load_problem
+from calibration.inputs.settings import Settings
+from calibration.models.sources import ModelSource
+from calibration.running.measure import measure_by_attack
+from calibration.running.work import Place, working
+from calibration.stats.split import check_found
+from calibration.stats.survey import MIN_ATTACKED_ROWS, count_robust
+from guard.detection.verdicts import logit_margin
+from guard.errors import GuardError
+from guard.tensors import Array
+
+
+@dataclass(frozen=True)
+class RobustAccuracy:
+    """The share of rows that are classified rightly, and are not brittle."""
+
+    robust_accuracy: float
+    interval: tuple[float, float]  # For what attacking all of these rows would give.
+    confidence: float
+    accuracy: float
+    rows: int
+    attacked_rows: int
+    not_found_rows: int  # Of the attacked ones. They count as brittle.
+    norm: str
+    eps: float
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        how = (
+            f"With {100 * self.confidence:g}% confidence, attacking every row would give "
+            f"{low:.1%} to {high:.1%}."
+            if low < high
+            else "Every rightly classified row was attacked."
+        )
+        return (
+            f"Robust accuracy at {self.norm.capitalize()} eps {self.eps:.4g} is "
+            f"{self.robust_accuracy:.1%}, from attacks on {self.attacked_rows:,} of {self.rows:,} "
+            f"rows.\n{how}\nPlain accuracy is {self.accuracy:.1%}."
+        ) + (
+            f" No example was found for {self.not_found_rows:,} rows, which count as brittle."
+            if self.not_found_rows
+            else ""
+        )
+
+
+def robust_accuracy(
+    model: ModelSource,
+    data: DataSource,
+    *,
+    eps: float,
+    attack_rows: int = 500,
+    confidence: float = 0.95,
+    norm: str = "linf",
+    effort: str = "standard",
+    seed: int = 0,
+    device: str = "cpu",
+    ray: str | None = None,
+    progress: bool = False,
+    **inputs: Unpack[Inputs],
+) -> RobustAccuracy:
+    """Estimate it as `guard robust-accuracy` does. The other arguments are `calibrate`'s."""
+    settings = Settings(float(eps), norm, effort, confidence=float(confidence), seed=int(seed))
+    if attack_rows < MIN_ATTACKED_ROWS:
+        raise GuardError(f"--attack-rows is {attack_rows}; give {MIN_ATTACKED_ROWS} or more")
+    place = Place(device, ray)
+    problem = load_problem(model, data, **inputs)
+    settings.check_eps_within(problem.preprocessing)
+    if problem.dataset.labels is None:
+        raise GuardError(
+            "robust accuracy needs labels; give an .npz with y, a subfolder for each class, "
+            "or --label-column"
+        )
+
+    right = np.flatnonzero(problem.prediction == problem.dataset.labels)
+    margins = [np.empty(0)]
+    with working(problem, place, progress=progress) as work:
+
+        def attack(some: Array) -> Array:
+            margins.append(measure_by_attack(work, norm, effort, seed, index=right[some]).margin)
+            return margins[-1]
+
+        score, rng = logit_margin(problem.logits[right]), np.random.default_rng(seed)
+        count = count_robust(score, attack, settings.eps, attack_rows, confidence, rng)
+    check_found(margin := np.concatenate(margins))
+    rows = len(problem)
+    return RobustAccuracy(
+        robust_accuracy=count.estimate / rows,
+        interval=(count.low / rows, count.high / rows),
+        confidence=settings.confidence,
+        accuracy=len(right) / rows,
+        rows=rows,
+        attacked_rows=count.attacked,
+        not_found_rows=int(np.isnan(margin).sum()),
+        norm=norm,
+        eps=settings.eps,
+    )
