@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import grpc
 
-from guard.bundle.input_map import Wiring
+from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, one_line
@@ -53,11 +53,11 @@ class Client:
 
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         """
-        spec, wiring, _ = self._config
+        spec, input_map, _ = self._config
         request = ModelInferRequest(model_name=self._name)
         if eps is not None:
             request.parameters[EPS_PARAMETER].double_param = float(eps)
-        for name, array in wiring.inputs(spec, spec.coerce(batch)).items():
+        for name, array in input_map.inputs(spec, spec.coerce(batch)).items():
             encode_tensor(request.inputs, request.raw_input_contents, name, array)
         reply = self._call("ModelInfer", request)
         tensors = {}
@@ -92,7 +92,7 @@ class Client:
         return names[0]
 
     @cached_property
-    def _config(self) -> tuple[TensorSpec, Wiring, Preprocessing]:
+    def _config(self) -> tuple[TensorSpec, InputMap, Preprocessing]:
         return read_config(self._ask("ModelConfig", name=self._name).config)
 
     def _ask(self, method: str, **fields: str) -> Message:

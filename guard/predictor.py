@@ -8,7 +8,7 @@ from guard.backends import Backend
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle
 from guard.bundle.manifest import Manifest
-from guard.detection.detector import Judge
+from guard.detection.detector import Detector
 from guard.detection.rules import Rules
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, one_line
@@ -16,15 +16,15 @@ from guard.tensors import Array
 
 
 class Predictor:
-    """A backend and a judge, warmed up. This is the one function that is ever served."""
+    """A backend and a detector, warmed up. This is the one function that is ever served."""
 
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         self.manifest: Manifest = bundle.manifest
         self._backend: Backend = OnnxGraph(
             bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch, device=device
         )
-        self._judge = Judge(bundle, device)
-        self.rules: Rules = self._judge.rules
+        self._detector = Detector(bundle, device)
+        self.rules: Rules = self._detector.rules
         try:
             probes = self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"])
             for batch in (probes, probes[:1]):
@@ -38,7 +38,7 @@ class Predictor:
     def predict(self, batch: Array, eps: float | None = None) -> Verdicts:
         """`batch` is already checked against the model's input."""
         rule = self.rules.at(eps)
-        return self._judge.judge(batch, self._backend.run(batch), rule)
+        return self._detector.detect(batch, self._backend.run(batch), rule)
 
     def logits(self, batch: Array) -> Array:
         return self._backend.run(batch)[self.manifest.model.logits_tensor]

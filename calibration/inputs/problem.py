@@ -122,7 +122,7 @@ def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs])
     count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
     tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
     _fill_logits(problem, tried)
-    ordered = bool(batched.spec.wiring.columns or dataset.capture or Reading.of(inputs).columns)
+    ordered = bool(batched.spec.input_map.columns or dataset.capture or Reading.of(inputs).columns)
     logits = problem.logits[tried]
     trial = Trial(dataset, preprocessing, tried, logits, batched.logits, cheap, ordered)
     doubts += find_doubts(trial)
@@ -155,7 +155,7 @@ def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFil
     opened = open_model(model, inputs.get("trust_model", False))
     if isinstance(opened, Path):
         file = read_onnx(opened, choice)
-        columns = reading.columns or file.wiring.columns or None
+        columns = reading.columns or file.input_map.columns or None
         reading = replace(reading, row_shape=file.declared_row_shape, columns=columns)
         return file, load_dataset(data, limit, reading)
 

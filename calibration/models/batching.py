@@ -76,7 +76,7 @@ def make_batched(file: OnnxFile, sample: Array) -> BatchedModel:
         logits_tensor=file.logits_tensor,
         classes=_count_classes(expected[file.logits_tensor], file.scores_output),
         fixed_batch=fixed_batch,
-        wiring=file.wiring,
+        input_map=file.input_map,
     )
     return BatchedModel(proto, spec, OnnxGraph(proto.SerializeToString(), fixed_batch=fixed_batch))
 

@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from calibration.models.writer import NodeWriter
-from guard.bundle.input_map import ROWS, HeldInput, Wiring
+from guard.bundle.input_map import ROWS, HeldInput, InputMap
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 from guard.tensors import DATATYPES, DTYPES
@@ -26,7 +26,7 @@ _JOINED = f"{PREFIX}columns"
 
 def choose_input(
     graph: onnx.GraphProto, name: str | None, hold: Mapping[str, float]
-) -> tuple[onnx.ValueInfoProto, Wiring]:
+) -> tuple[onnx.ValueInfoProto, InputMap]:
     """That input, and how the model's own map onto it. The others become part of the graph."""
     weights = {tensor.name for tensor in graph.initializer}  # Old exporters list them as inputs.
     inputs = {tensor.name: tensor for tensor in graph.input if tensor.name not in weights}
@@ -66,7 +66,7 @@ def choose_input(
         for place, node in enumerate(writer.nodes):
             graph.node.insert(place, node)
         graph.initializer.extend(writer.constants)
-    return tensor, Wiring(columns, held)
+    return tensor, InputMap(columns, held)
 
 
 def sizes(tensor: onnx.ValueInfoProto) -> list[int | None]:

@@ -20,7 +20,7 @@ from calibration.models.outputs import (
 )
 from calibration.models.versions import for_the_runtime
 from calibration.models.weights import MAX_BYTES, inline_weights, too_large
-from guard.bundle.input_map import Wiring
+from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Activation
 from guard.errors import GuardError
 
@@ -53,7 +53,7 @@ class OnnxFile:
     input_datatype: str
     declared_batch: int | None
     declared_row_shape: tuple[int | None, ...]
-    wiring: Wiring
+    input_map: InputMap
     output_names: tuple[str, ...]
     scores_output: str
     activation: Activation
@@ -95,7 +95,7 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
     graph = proto.graph
     labels, output_names = class_labels(graph), tuple(output.name for output in graph.output)
     unzip_maps(graph)
-    tensor, wiring = choose_input(graph, choice.input, choice.hold)
+    tensor, input_map = choose_input(graph, choice.input, choice.hold)
     scores = choose_output(graph, choice.output)
     activation, logits_tensor = expose_logits(graph, scores)
     check_operators(graph, logits_tensor)
@@ -107,7 +107,7 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
         input_datatype=FLOATS[tensor.type.tensor_type.elem_type],
         declared_batch=batch,
         declared_row_shape=tuple(row_shape),
-        wiring=wiring,
+        input_map=input_map,
         output_names=output_names,
         scores_output=scores,
         activation=activation,

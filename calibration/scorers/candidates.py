@@ -43,8 +43,8 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Lineup:
-    candidates: dict[str, Candidate]
+class Candidates:
+    by_name: dict[str, Candidate]
     served: Candidate
     logits_only: Candidate
 
@@ -57,15 +57,15 @@ class _Tried:
     scores: Array
 
 
-def unlearned_lineup(
+def unlearned_candidates(
     logits: Array, margin: Array, materials: Materials, settings: Settings
-) -> Lineup:
+) -> Candidates:
     logit = Candidate("logit", ScorerGraphs(fit_logit(logits, margin)))
     candidates = {"logit": logit}
     if materials.gradients is not None:
         graphs = ScorerGraphs(gradient=materials.gradients.write(_RIVALS))
         candidates["gradient"] = Candidate("gradient", graphs)
-    return Lineup(candidates, candidates.get(settings.scorer, logit), logit)
+    return Candidates(candidates, candidates.get(settings.scorer, logit), logit)
 
 
 class Learner:
@@ -82,7 +82,7 @@ class Learner:
         self._lessons, self._index, self._observer = lessons, index, observer
         self._settings, self._rng = settings, rng
 
-    def lineup(self, gradients: GradientGraphs | None) -> Lineup:
+    def candidates(self, gradients: GradientGraphs | None) -> Candidates:
         lessons, forced = self._lessons, self._settings.scorer == "pseudo"
         graph = fit_logit(lessons.logits, lessons.margin)
         logit = _Tried(Candidate("logit", ScorerGraphs(graph)), free_scores(graph, lessons))
@@ -99,7 +99,7 @@ class Learner:
             made += [self._gradient(gradients), self._cascade(gradients, free)]
         candidates = {candidate.name: candidate for candidate in made}
         served = candidates.get(self._settings.scorer, free.candidate)
-        return Lineup(candidates, served, logits_only.candidate)
+        return Candidates(candidates, served, logits_only.candidate)
 
     def _pseudo(self, lessons: Lessons) -> _Tried:
         fitted = fit_pseudo(lessons, self._rng)

@@ -11,7 +11,7 @@ import numpy as np
 from calibration.data.tables import to_npz
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
-from calibration.scorers.candidates import Lineup
+from calibration.scorers.candidates import Candidates
 from calibration.scorers.materials import Materials
 from calibration.stats.evaluation import is_brittle
 from calibration.stats.risk import fit_risk
@@ -51,7 +51,7 @@ def assemble(
     problem: Problem,
     settings: Settings,
     materials: Materials,
-    lineup: Lineup,
+    candidates: Candidates,
     held_out: Array,
     margin: Array,
 ) -> Assembly:
@@ -59,23 +59,32 @@ def assemble(
     # The guarantee is about what is served, so the scores come from a saved bundle, through the
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
     with tempfile.TemporaryDirectory() as folder:
-        write_bundle(_draft(problem, settings, materials, lineup, margin), Path(folder, "draft"))
+        write_bundle(
+            _draft(problem, settings, materials, candidates, margin), Path(folder, "draft")
+        )
         draft = read_bundle(Path(folder, "draft"))
 
     score = other_score = _served_scores(draft, problem, held_out)
-    variant, table = _set_rules(lineup.served.name, score, margin, settings)
+    variant, table = _set_rules(candidates.served.name, score, margin, settings)
     manifest, files = replace(draft.manifest, **vars(variant)), {**draft.files, RULES: table}
     if manifest.logits_only is not None:
         other_score = _served_scores(draft.logits_only(), problem, held_out)
-        variant, table = _set_rules(lineup.logits_only.name, other_score, margin, settings)
+        variant, table = _set_rules(candidates.logits_only.name, other_score, margin, settings)
         manifest, files[LOGITS_ONLY[RULES]] = replace(manifest, logits_only=variant), table
     return Assembly(Bundle(replace(manifest, sha256=_hashes(files)), files), score, other_score)
 
 
 def _draft(
-    problem: Problem, settings: Settings, materials: Materials, lineup: Lineup, margin: Array
+    problem: Problem,
+    settings: Settings,
+    materials: Materials,
+    candidates: Candidates,
+    margin: Array,
 ) -> Bundle:
-    served, features = lineup.served, materials.features if lineup.served.reads_features else None
+    served, features = (
+        candidates.served,
+        materials.features if candidates.served.reads_features else None,
+    )
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
     no_rules = to_npz(dict.fromkeys(RULE_COLUMNS, np.empty(0)))
     parts = {
@@ -86,7 +95,10 @@ def _draft(
         RULES: no_rules,
     }
     if not served.reads_only_logits:
-        parts |= {LOGITS_ONLY[SCORER]: lineup.logits_only.graphs.free, LOGITS_ONLY[RULES]: no_rules}
+        parts |= {
+            LOGITS_ONLY[SCORER]: candidates.logits_only.graphs.free,
+            LOGITS_ONLY[RULES]: no_rules,
+        }
     files = {name: content for name, content in parts.items() if content is not None}
     brittle_rows = int(is_brittle(margin, settings.eps).sum())
     manifest = Manifest(
@@ -103,7 +115,7 @@ def _draft(
         features_tensor=None if features is None else features.tensor,
         band=served.graphs.band,
         logits_only=(
-            None if served.reads_only_logits else replace(blank, scorer=lineup.logits_only.name)
+            None if served.reads_only_logits else replace(blank, scorer=candidates.logits_only.name)
         ),
     )
     return Bundle(manifest, files)

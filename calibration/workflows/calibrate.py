@@ -19,7 +19,7 @@ from calibration.running.work import Place, Work, working
 from calibration.scorers.materials import gather_materials
 from calibration.stats.split import check_pilot, check_row_count
 from calibration.stats.threshold import brittle_rows_needed
-from calibration.workflows.fit import conclude
+from calibration.workflows.fit import fit_bundle
 from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -96,7 +96,7 @@ def calibrate(
     if out is None:
         with working(problem, place, progress=progress) as work:
             margins = _measure(work, settings, [])
-            return Calibration(*conclude(work, materials, margins, settings, gates, []))
+            return Calibration(*fit_bundle(work, materials, margins, settings, gates, []))
 
     folder = Path(out).resolve()
     kept = folder.with_name(f"{folder.name}.kept-{MARGINS}")
@@ -106,7 +106,7 @@ def calibrate(
         # The margins are the long work, so they become a file before anything else can fail.
         write_table(kept, margins.anonymous, margins.header)
         try:
-            calibration = Calibration(*conclude(work, materials, margins, settings, gates, reuse))
+            calibration = Calibration(*fit_bundle(work, materials, margins, settings, gates, reuse))
             calibration.save(out)
         except GuardError as error:
             work.journal.spent = True

@@ -19,7 +19,7 @@ from calibration.running.local import one_torch_thread
 from calibration.running.measure import Margins, measure_by_clever
 from calibration.running.tasks import Slopes
 from calibration.running.work import Work
-from calibration.scorers.candidates import Learner, Lineup, unlearned_lineup
+from calibration.scorers.candidates import Candidates, Learner, unlearned_candidates
 from calibration.scorers.materials import Materials
 from calibration.scorers.observer import Observer
 from calibration.scorers.pseudo import Lessons
@@ -41,7 +41,7 @@ _CLEVER_BATCH_SAMPLES = 32
 _EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
 
 
-def conclude(
+def fit_bundle(
     work: Work,
     materials: Materials,
     margins: Margins,
@@ -57,9 +57,9 @@ def conclude(
     fit, held_out = distinct[split.fit], distinct[split.held_out]
 
     observer = Observer(problem, materials.model)
-    lineup = _make_lineup(work, materials, observer, margin, fit, settings, rng)
-    assembly = assemble(problem, settings, materials, lineup, held_out, margin[held_out])
-    found = _examine(work, materials, observer, margins, held_out, lineup, assembly, reuse)
+    candidates = _make_candidates(work, materials, observer, margin, fit, settings, rng)
+    assembly = assemble(problem, settings, materials, candidates, held_out, margin[held_out])
+    found = _examine(work, materials, observer, margins, held_out, candidates, assembly, reuse)
     with one_torch_thread():
         exhibits = most_brittle(problem, margin, settings)
     report = make_report(found, [exhibit.example for exhibit in exhibits], gates, settings.budget)
@@ -82,7 +82,7 @@ def conclude(
     return replace(assembly.bundle, files={**assembly.bundle.files, **records}), report
 
 
-def _make_lineup(
+def _make_candidates(
     work: Work,
     materials: Materials,
     observer: Observer,
@@ -90,15 +90,15 @@ def _make_lineup(
     fit: Array,
     settings: Settings,
     rng: np.random.Generator,
-) -> Lineup:
+) -> Candidates:
     """From the rows at `fit`. `margin` covers all rows."""
     logits = work.problem.logits
     if not len(fit):
-        return unlearned_lineup(logits, margin, materials, settings)
+        return unlearned_candidates(logits, margin, materials, settings)
     features = logits[fit, :0] if materials.features is None else observer.features(fit)
     lessons = Lessons(logits[fit], features, work.run(Slopes(settings.norm), fit), margin[fit])
     with one_torch_thread():  # The head is too small to gain from more.
-        return Learner(lessons, fit, observer, settings, rng).lineup(materials.gradients)
+        return Learner(lessons, fit, observer, settings, rng).candidates(materials.gradients)
 
 
 def _examine(
@@ -107,7 +107,7 @@ def _examine(
     observer: Observer,
     margins: Margins,
     held_out: Array,
-    lineup: Lineup,
+    candidates: Candidates,
     assembly: Assembly,
     reuse: list[Path],
 ) -> Findings:
@@ -121,18 +121,18 @@ def _examine(
         clever = measure_by_clever(work, sampled, manifest.norm, sampling, reuse=reuse)
 
     scores, costs = {}, {}
-    for name, candidate in lineup.candidates.items():
+    for name, candidate in candidates.by_name.items():
         in_use = name == manifest.scorer
         scores[name] = assembly.score if in_use else observer.scores(candidate.graphs, held_out)
         costs[name] = round(1 + observer.cost(candidate.graphs, held_out), 2)
     gradient_ratio = None
     if manifest.band is not None:
-        free = observer.scores(ScorerGraphs(lineup.served.graphs.free), held_out)
+        free = observer.scores(ScorerGraphs(candidates.served.graphs.free), held_out)
         gradient_ratio = float(manifest.band.holds(free).mean())
 
     if problem.classifier.gradients != "none":
         brittle = held_out[is_brittle(margins.margin[held_out], manifest.eps)]
-        guard, head = Predictor(bundle), lineup.served.head
+        guard, head = Predictor(bundle), candidates.served.head
         with one_torch_thread():
             attacker = Attacker(problem, materials.model, head, guard, NORMS[manifest.norm])
             evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[large]))

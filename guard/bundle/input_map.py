@@ -28,7 +28,7 @@ class HeldInput:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class InputMap:
     """The inputs that clients send, where they are not just the calibrated one."""
 
     columns: tuple[str, ...] = ()  # Inputs of shape [rows, 1], which side by side are the batch.

@@ -6,16 +6,17 @@ from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
-from guard.bundle.input_map import Wiring
+from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array, TensorSpec
 
 FORMAT = "margin-guard-bundle"
 FORMAT_VERSION = 3
+_INPUT_MAP_KEY = "wiring"
 _SINCE_VERSION_2 = ("features_tensor", "band", "logits_only")
 _SINCE_VERSION_3 = {
-    "model": ("wiring",),
+    "model": (_INPUT_MAP_KEY,),
     "preprocessing": ("scale", "feature_bounds", "columns", "framing"),
 }
 
@@ -39,7 +40,7 @@ class ModelSpec:
     logits_tensor: str  # The output of model.onnx that holds the logits.
     classes: Annotated[int, msgspec.Meta(ge=2)]
     fixed_batch: _Count | None  # Set where model.onnx takes only this many rows at a time.
-    wiring: Wiring = Wiring()  # noqa: RUF009 (it is frozen)
+    input_map: InputMap = InputMap()  # noqa: RUF009 (it is frozen)
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Manifest:
 
 def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
+    fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
     # An older one is written as it was, so that it keeps its calibration id.
     if manifest.format_version < 3:
         for part, names in _SINCE_VERSION_3.items():
@@ -132,6 +134,9 @@ def decode(text: bytes) -> Manifest:
     try:
         fields = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"))
         _check_format(fields)
+        model = fields.get("model")
+        if isinstance(model, dict) and _INPUT_MAP_KEY in model:
+            model["input_map"] = model.pop(_INPUT_MAP_KEY)
         return msgspec.convert(fields, Manifest)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise GuardError(

@@ -20,7 +20,7 @@ from guard.detection.verdicts import Verdicts, logit_margin
 from guard.tensors import Array
 
 
-class Judge:
+class Detector:
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         manifest, files = bundle.manifest, bundle.files
         self._model = manifest.model
@@ -28,13 +28,13 @@ class Judge:
         self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in files else None)
 
-    def judge(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
+    def detect(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
         """`tensors` are the model's outputs on `batch`."""
         evidence = gather_evidence(batch, tensors, self._model.logits_tensor)
         outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
         return self._verdicts(evidence, rule, outputs)
 
-    def judge_logits(self, logits: Array) -> Verdicts:
+    def detect_from_logits(self, logits: Array) -> Verdicts:
         """For a bundle that reads nothing else, at its own eps."""
         return self._verdicts({LOGITS: logits}, self.rules.calibrated, {})
 

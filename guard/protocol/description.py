@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from guard.bundle.input_map import Wiring
+from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import GUARD_OUTPUTS
@@ -17,7 +17,7 @@ _PLATFORM = "onnxruntime_onnx"
 # It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
 _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
-_WIRING = "guard_wiring"
+_INPUT_MAP = "guard_wiring"
 
 
 def index_fields(name: str) -> dict[str, Any]:
@@ -26,12 +26,14 @@ def index_fields(name: str) -> dict[str, Any]:
 
 def metadata_fields(name: str, manifest: Manifest) -> dict[str, Any]:
     model = manifest.model
-    held = [{"name": h.name, "datatype": h.datatype, "shape": h.shape} for h in model.wiring.held]
+    held = [
+        {"name": h.name, "datatype": h.datatype, "shape": h.shape} for h in model.input_map.held
+    ]
     return {
         "name": name,
         "versions": [MODEL_VERSION],
         "platform": _PLATFORM,
-        "inputs": [*map(_in_metadata, model.wiring.parts(model.input)), *held],
+        "inputs": [*map(_in_metadata, model.input_map.parts(model.input)), *held],
         "outputs": list(map(_in_metadata, (*manifest.model.outputs, *GUARD_OUTPUTS))),
     }
 
@@ -41,7 +43,7 @@ def config_fields(name: str, manifest: Manifest) -> dict[str, Any]:
         "name": name,
         "platform": _PLATFORM,
         "max_batch_size": MAX_REQUEST_ROWS,
-        "input": list(map(_in_config, manifest.model.wiring.parts(manifest.model.input))),
+        "input": list(map(_in_config, manifest.model.input_map.parts(manifest.model.input))),
         "output": list(map(_in_config, (*manifest.model.outputs, *GUARD_OUTPUTS))),
         "parameters": {key: {"string_value": text} for key, text in _parameters(manifest).items()},
     }
@@ -65,19 +67,19 @@ def add_to_config(config: Message, manifest: Manifest) -> None:
         config.parameters[key].string_value = text
 
 
-def read_config(config: Message) -> tuple[TensorSpec, Wiring, Preprocessing]:
+def read_config(config: Message) -> tuple[TensorSpec, InputMap, Preprocessing]:
     """What a client needs to build a request from data."""
     parameters = {key: value.string_value for key, value in config.parameters.items()}
     if _PREPROCESSING not in parameters:
         raise GuardError(f"{config.name!r} is not a guarded model; start it with `guard serve`")
     preprocessing = msgspec.json.decode(parameters[_PREPROCESSING], type=Preprocessing)
-    wiring = msgspec.json.decode(parameters.get(_WIRING, "{}"), type=Wiring)
+    input_map = msgspec.json.decode(parameters.get(_INPUT_MAP, "{}"), type=InputMap)
     if _INPUT in parameters:
-        return msgspec.json.decode(parameters[_INPUT], type=TensorSpec), wiring, preprocessing
+        return msgspec.json.decode(parameters[_INPUT], type=TensorSpec), input_map, preprocessing
     tensor = config.input[0]  # From a server of release 0.1.
     datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
     datatype = datatypes[tensor.data_type].name.removeprefix("TYPE_")
-    return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), wiring, preprocessing
+    return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), input_map, preprocessing
 
 
 def _in_metadata(spec: TensorSpec) -> dict[str, Any]:
@@ -91,5 +93,9 @@ def _in_config(spec: TensorSpec) -> dict[str, Any]:
 
 def _parameters(manifest: Manifest) -> dict[str, str]:
     model = manifest.model
-    parts = {_PREPROCESSING: manifest.preprocessing, _INPUT: model.input, _WIRING: model.wiring}
+    parts = {
+        _PREPROCESSING: manifest.preprocessing,
+        _INPUT: model.input,
+        _INPUT_MAP: model.input_map,
+    }
     return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}

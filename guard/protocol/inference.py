@@ -38,9 +38,9 @@ class Inference(NamedTuple):
 def read_request(request: Message, model: ModelSpec) -> Inference:
     inputs, raw, spec = request.inputs, request.raw_input_contents, model.input
     check_parameters(request)
-    if model.wiring.columns or model.wiring.held:
+    if model.input_map.columns or model.input_map.held:
         return Inference(
-            _read_wired(request, model), _read_outputs(request, model), read_eps(request)
+            _read_mapped(request, model), _read_outputs(request, model), read_eps(request)
         )
     if len(inputs) != 1 or (tensor := inputs[0]).name != spec.name:
         names = [tensor.name for tensor in inputs]
@@ -60,14 +60,14 @@ def find_batch(request: Message, model: ModelSpec) -> tuple[Array, str | None]:
         tensor.name: (tensor, raw[n] if raw else None) for n, tensor in enumerate(request.inputs)
     }
     counts, parts = Counter(names), []
-    for spec in model.wiring.parts(model.input):
+    for spec in model.input_map.parts(model.input):
         if counts[spec.name] != 1:
             raise GuardError(f"expected the input {spec.name!r} once, got {quote(names)}")
         parts.append(read_tensor(*sent[spec.name], spec))
     if len(sizes := {len(part) for part in parts}) > 1:
         raise GuardError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
     batch = parts[0] if len(parts) == 1 else np.hstack(parts)
-    for held in model.wiring.held:
+    for held in model.input_map.held:
         if counts[held.name] > 1:
             raise GuardError(f"expected the input {held.name!r} once, got {quote(names)}")
         if held.value is not None and held.name in sent:
@@ -77,9 +77,12 @@ def find_batch(request: Message, model: ModelSpec) -> tuple[Array, str | None]:
     return batch, None
 
 
-def _read_wired(request: Message, model: ModelSpec) -> Array:
+def _read_mapped(request: Message, model: ModelSpec) -> Array:
     """The bundle's graph has the held values built in, so it cannot answer for others."""
-    taken = [*(model.wiring.columns or [model.input.name]), *(h.name for h in model.wiring.held)]
+    taken = [
+        *(model.input_map.columns or [model.input.name]),
+        *(h.name for h in model.input_map.held),
+    ]
     known = set(taken)
     if unknown := [tensor.name for tensor in request.inputs if tensor.name not in known]:
         raise GuardError(f"expected inputs among {quote(taken)}, got {quote(unknown)}")

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from guard.backends.upstream import Headers, Upstream, seconds_left
 from guard.bundle.folder import Bundle
-from guard.detection.detector import Judge
+from guard.detection.detector import Detector
 from guard.detection.probes import recover_logits
 from guard.detection.verdicts import all_flagged, as_logits
 from guard.errors import UpstreamReplyError, one_line
@@ -50,15 +50,15 @@ class SidecarModel(ServedModel):
     ) -> None:
         super().__init__(name, bundle, metrics, tolerance)
         self._upstream, self._probe_headers = upstream, probe_headers
-        self._judge, self._pace = Judge(bundle), Pace(serial=False)
+        self._detector, self._pace = Detector(bundle), Pace(serial=False)
         self._passed: dict[str, bool] = {}  # By the version that a request names.
         self._probing: dict[str, asyncio.Task[None]] = {}
         self._changes, self._silent = 0, False
         self.ready = False
-        self._judge.judge_logits(self._probes["logits"])  # To warm it up.
+        self._detector.detect_from_logits(self._probes["logits"])  # To warm it up.
 
     async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
-        model, version, rules = self.manifest.model, request.model_version, self._judge.rules
+        model, version, rules = self.manifest.model, request.model_version, self._detector.rules
         forwarded = prepare_request(request, payload, model)
         rule, rows = rules.at(forwarded.eps), len(forwarded.batch)
         with self._pace.admitting(rows, seconds_left(context)):
@@ -71,7 +71,7 @@ class SidecarModel(ServedModel):
             # It is better to flag a reply than to make it late.
             patience = min(_PATIENCE_SECONDS, (seconds_left(context) or math.inf) / 2)
             await asyncio.wait([self._probe_task(version)], timeout=patience)
-        verdicts = self._judge.judge_logits(as_logits(logits))
+        verdicts = self._detector.detect_from_logits(as_logits(logits))
         if not (self._passed.get(version) and forwarded.covered):
             verdicts = all_flagged(verdicts)
         self.metrics.count_rows(verdicts, self.manifest.eps)
@@ -157,7 +157,7 @@ class SidecarModel(ServedModel):
     async def _ask(self, version: str, batch: Array, raw: bool) -> Array:
         model = self.manifest.model
         request = ModelInferRequest(model_name=self.name, model_version=version, id="guard-probe")
-        for name, array in model.wiring.inputs(model.input, batch).items():
+        for name, array in model.input_map.inputs(model.input, batch).items():
             if raw:
                 encode_tensor(request.inputs, request.raw_input_contents, name, array)
             else:

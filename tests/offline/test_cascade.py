@@ -9,7 +9,7 @@ from calibration.scorers.cascade import FREE_COST, affordable_share, band_at, ba
 from guard import Client, Guard
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
-from guard.detection.detector import Judge
+from guard.detection.detector import Detector
 from guard.detection.scorers import Cascade
 from support.graphs import random_rows, relu_model, run_onnx, save
 from support.measuring import attack
@@ -76,9 +76,11 @@ def test_the_logits_only_variant_keeps_the_promise_from_a_plain_reply(cascade, t
     assert GRADIENT not in variant.files
     assert variant.files[SCORER] != whole.files[SCORER]
 
-    judge = Judge(variant)
+    detector = Detector(variant)
     margin = attack(save(relu_model(), tmp_path), x, "l2")["margin"]
     for eps in (0.3, 0.5):
-        flagged = judge.judge(None, {"y": run_onnx(relu_model(), x)}, judge.rules.at(eps)).brittle
+        flagged = detector.detect(
+            None, {"y": run_onnx(relu_model(), x)}, detector.rules.at(eps)
+        ).brittle
         assert flagged[margin <= eps].mean() >= 0.94
         assert flagged[margin > eps].mean() <= 0.5

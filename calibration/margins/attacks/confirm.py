@@ -6,9 +6,9 @@ from torch import Tensor
 
 from calibration.margins.attacks.attack import attack
 from calibration.margins.attacks.best import Rows
-from calibration.margins.attacks.cube import coordinate_attack
+from calibration.margins.attacks.cube import cube_attack
 from calibration.margins.attacks.efforts import Effort
-from calibration.margins.attacks.square import search
+from calibration.margins.attacks.square import square_attack
 from calibration.margins.gaps import lead
 from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
@@ -42,7 +42,9 @@ def searched_margins(
 ) -> tuple[Array, Array]:
     """The same from the gradient-free search, and NaN where that does not beat the attack."""
     rows, starts = _attack(classifier, x, norm, effort, seed)
-    steps = [search(classifier, rows[i], starts[i], norm) for i in torch.arange(len(x))[:, None]]
+    steps = [
+        square_attack(classifier, rows[i], starts[i], norm) for i in torch.arange(len(x))[:, None]
+    ]
     return _confirm(classifier, rows, torch.cat(steps), norm)
 
 
@@ -60,7 +62,7 @@ def _attack(
     clearance.clamp_(min=classifier.grain / 2)
     rows = Rows(point, space.box(point), served.argmax(1), clearance, space)
     if classifier.gradients == "none":
-        return rows, coordinate_attack(classifier, rows, norm, effort.starts)
+        return rows, cube_attack(classifier, rows, norm, effort.starts)
     return rows, attack(classifier, rows.to(classifier.device), logits, norm, effort, seed).cpu()
 
 

@@ -31,7 +31,7 @@ _PRICE_OF_LENGTH = 0.3  # Outside Linf, using all of the ball must cut this shar
 _VALUES_PER_CALL = 1 << 22
 
 
-def coordinate_attack(classifier: Classifier, rows: Rows, norm: Norm, starts: int) -> Tensor:
+def cube_attack(classifier: Classifier, rows: Rows, norm: Norm, starts: int) -> Tensor:
     """The shortest step found that changes each row's class: [N, features], NaN for none."""
     search = _Search(classifier, rows, norm)
     search.find_any()

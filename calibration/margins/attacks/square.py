@@ -107,7 +107,7 @@ class _Search:
         return np.exp(self._rng.uniform(math.log(low), math.log(high), _TRIALS))
 
 
-def search(classifier: Classifier, row: Rows, start: Tensor, norm: Norm) -> Tensor:
+def square_attack(classifier: Classifier, row: Rows, start: Tensor, norm: Norm) -> Tensor:
     """A class-changing step [1, features] that is shorter than `start`, or else NaN.
 
     `start` is the attack's step for this one row, and NaN if it has none.
