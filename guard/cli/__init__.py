@@ -1,5 +1,6 @@
-"""The `guard` command. Commands import `calibration` only when they run: serving needs no torch."""
+"""The `guard` command. It loads a subcommand only when that is asked for: serving needs no torch."""
 
+import importlib
 import logging
 import sys
 from collections.abc import Sequence
@@ -7,22 +8,38 @@ from typing import NoReturn
 
 import click
 
-from calibration.cli.audit import audit
-from calibration.cli.calibrate import calibrate
-from calibration.cli.demo import demo
-from calibration.cli.margins import margins
-from calibration.cli.robust_accuracy import robust_accuracy
-from calibration.cli.scoring import predict, score
-from guard.cli.serve import serve
 from guard.errors import GuardError, one_line
 from guard.version import __version__
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130
+# Each is the function of that name, with _ for -, in its module.
+_COMMANDS = {
+    "audit": "calibration.cli.audit",
+    "calibrate": "calibration.cli.calibrate",
+    "demo": "calibration.cli.demo",
+    "margins": "calibration.cli.margins",
+    "predict": "calibration.cli.scoring",
+    "robust-accuracy": "calibration.cli.robust_accuracy",
+    "score": "calibration.cli.scoring",
+    "serve": "guard.cli.serve",
+}
+
+
+class _ByName(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(_COMMANDS[cmd_name])
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        return command
 
 
 @click.group(
-    commands=[demo, calibrate, margins, robust_accuracy, score, serve, predict, audit],
+    cls=_ByName,
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, prog_name="margin-guard")
