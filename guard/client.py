@@ -8,11 +8,11 @@ import grpc
 
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.verdicts import Verdicts
+from guard.detection.verdicts import UNCOVERED, Verdicts
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_tensor, decode_texts, encode_tensor
-from guard.protocol.description import read_config
-from guard.protocol.inference import EPS_PARAMETER
+from guard.protocol.description import read_config, read_optional_outputs
+from guard.protocol.inference import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER
 from guard.protocol.messages import INFERENCE_SERVICE, Message, ModelInferRequest, method_types
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 from guard.tls import Tls
@@ -55,6 +55,8 @@ class Client:
         """
         spec, input_map, _ = self._config
         request = ModelInferRequest(model_name=self._name)
+        if self._tells_uncovered:
+            request.parameters[EXTRA_OUTPUTS_PARAMETER].string_param = UNCOVERED.name
         if eps is not None:
             request.parameters[EPS_PARAMETER].double_param = float(eps)
         for name, array in input_map.inputs(spec, spec.coerce(batch)).items():
@@ -93,7 +95,15 @@ class Client:
 
     @cached_property
     def _config(self) -> tuple[TensorSpec, InputMap, Preprocessing]:
-        return read_config(self._ask("ModelConfig", name=self._name).config)
+        return read_config(self._model_config)
+
+    @cached_property
+    def _tells_uncovered(self) -> bool:
+        return UNCOVERED.name in read_optional_outputs(self._model_config)
+
+    @cached_property
+    def _model_config(self) -> Message:
+        return self._ask("ModelConfig", name=self._name).config
 
     def _ask(self, method: str, **fields: str) -> Message:
         request_type, _ = method_types(INFERENCE_SERVICE, method)

@@ -10,6 +10,10 @@ class GuardError(Exception):
     """Bad input or usage. The message is one line that names the cause and the remedy."""
 
 
+class ShapeError(GuardError):
+    """An input does not have the calibrated shape."""
+
+
 class UnknownModelError(GuardError):
     """A request names a model that is not served."""
 

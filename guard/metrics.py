@@ -19,6 +19,7 @@ from prometheus_client.utils import floatToGoString
 
 from guard.bundle.held_out import Baseline
 from guard.bundle.manifest import Manifest
+from guard.detection.coverage import Reason
 from guard.detection.verdicts import Verdicts
 
 # A name that a caller made up never becomes a label, which would let callers create series.
@@ -57,9 +58,12 @@ class Calibrated:
     manifest: Manifest
     margins: _Histogram | None  # Of the held-out rows.
     classes: list[int]  # Those with series of their own: the most frequent in calibration.
+    failed_gates: int
 
     @classmethod
-    def of(cls, calibration_id: str, manifest: Manifest, baseline: Baseline) -> "Calibrated":
+    def of(
+        cls, calibration_id: str, manifest: Manifest, baseline: Baseline, failed_gates: int = 0
+    ) -> "Calibrated":
         margins = None
         if baseline.score is not None:
             margins = _Histogram(_MARGIN_BUCKETS)
@@ -67,7 +71,9 @@ class Calibrated:
                 margins.observe(score / manifest.eps)
         seen = Counter([] if baseline.prediction is None else baseline.prediction.tolist())
         classes = sorted(range(manifest.model.classes), key=lambda number: -seen[number])
-        return cls(calibration_id, manifest, margins, sorted(classes[:MAX_CLASS_LABELS]))
+        return cls(
+            calibration_id, manifest, margins, sorted(classes[:MAX_CLASS_LABELS]), failed_gates
+        )
 
     @property
     def labels(self) -> list[str]:
@@ -86,6 +92,7 @@ class ModelMetrics:
         # The alerts divide one count of rows by another, so a scrape must not split a batch.
         self.rows_lock = threading.Lock()
         self.rows = self.brittle_rows = 0
+        self.uncovered_rows: Counter[int] = Counter()  # By reason.
         self.margins, self.durations = _Histogram(_MARGIN_BUCKETS), _Histogram(_DURATION_BUCKETS)
         # Each holds two counts: the rows that were not flagged, and those that were.
         self.classes: dict[int, list[int]] = {}
@@ -104,6 +111,8 @@ class ModelMetrics:
         with self.rows_lock:
             self.rows += len(flags)
             self.brittle_rows += sum(flags)
+            if verdicts.reasons is not None:
+                self.uncovered_rows.update(verdicts.reasons.tolist())
             for margin in verdicts.margin.tolist():
                 self.margins.observe(margin / eps)
             for number, flag in zip(verdicts.prediction.tolist(), flags, strict=True):
@@ -138,6 +147,9 @@ class Metrics(Collector):
     def _of_rows(self) -> Iterator[Metric]:
         rows = _counter("guard_predictions", "Rows scored.")
         brittle = _counter("guard_brittle_predictions", "Rows flagged as brittle.")
+        uncovered = _counter(
+            "guard_uncovered_predictions", "Rows flagged because they cannot be judged.", "reason"
+        )
         class_rows = _counter("guard_class_predictions", "Rows scored, by class.", "class")
         class_brittle = _counter(
             "guard_class_brittle_predictions", "Rows flagged as brittle, by class.", "class"
@@ -147,6 +159,8 @@ class Metrics(Collector):
             with model.rows_lock:
                 rows.add_metric([name], model.rows)
                 brittle.add_metric([name], model.brittle_rows)
+                for reason in Reason:
+                    uncovered.add_metric([name, reason.label], model.uncovered_rows[reason])
                 model.margins.add_to(margins, name)
                 by_label = {str(number): tuple(counts) for number, counts in model.classes.items()}
                 if calibrated.manifest.model.classes > MAX_CLASS_LABELS:
@@ -154,7 +168,7 @@ class Metrics(Collector):
             for label, (passed, flagged) in by_label.items():
                 class_rows.add_metric([name, label], passed + flagged)
                 class_brittle.add_metric([name, label], flagged)
-        yield from (rows, brittle, class_rows, class_brittle, margins)
+        yield from (rows, brittle, uncovered, class_rows, class_brittle, margins)
 
     def _of_calibrations(self) -> Iterator[Metric]:
         reloads = _counter("guard_reloads", "Attempts to reload the bundle.", "outcome")
@@ -164,6 +178,7 @@ class Metrics(Collector):
         expected = _gauge("guard_expected_brittle_ratio", "The share flagged in calibration.")
         rows = _gauge("guard_calibration_rows", "The held-out rows behind that share.")
         stale = _gauge("guard_calibration_stale", "1 while the model fails the bundle's probes.")
+        gates = _gauge("guard_calibration_failed_gates", "The gates that its calibration failed.")
         margins = _histogram(
             "guard_calibration_margin_eps", "Each held-out row's estimated margin, divided by eps."
         )
@@ -175,11 +190,12 @@ class Metrics(Collector):
             expected.add_metric([name], manifest.expected_brittle_ratio)
             rows.add_metric([name], manifest.guarantee.rows)
             stale.add_metric([name], model.is_stale())
+            gates.add_metric([name], calibrated.failed_gates)
             if calibrated.margins is not None:
                 calibrated.margins.add_to(margins, name)
             for outcome, count in model.reloads.items():
                 reloads.add_metric([name, outcome], count)
-        yield from (reloads, info, eps, threshold, expected, rows, stale, margins)
+        yield from (reloads, info, eps, threshold, expected, rows, stale, gates, margins)
 
     def _loaded(self) -> Iterator[tuple[str, ModelMetrics, Calibrated]]:
         for name, model in self.models.items():

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from guard.backends import Backend
-from guard.backends.onnx_runtime import OnnxGraph
+from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
 from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle
 from guard.bundle.manifest import Manifest
 from guard.detection.detector import Detector
@@ -20,9 +19,10 @@ class Predictor:
 
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         self.manifest: Manifest = bundle.manifest
-        self._backend: Backend = OnnxGraph(
+        self._backend = OnnxGraph(
             bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch, device=device
         )
+        self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
         try:
@@ -34,6 +34,11 @@ class Predictor:
                 f"the bundle fails on its own probes ({one_line(error)}); "
                 "restore its manifest.json or calibrate again"
             ) from error
+
+    def check(self, batch: Array) -> None:
+        """Refuse values for which the model has no answer."""
+        if not self._takes_missing_values:
+            self.manifest.model.input.check_finite(batch)
 
     def predict(self, batch: Array, eps: float | None = None) -> Verdicts:
         """`batch` is already checked against the model's input."""
@@ -70,4 +75,5 @@ class Guard:
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         """
         batch = self._predictor.manifest.model.input.coerce(batch)
+        self._predictor.check(batch)
         return self._predictor.predict(batch, None if eps is None else float(eps))

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from guard.errors import GuardError, quote
+from guard.errors import GuardError, ShapeError, quote
 
 Array: TypeAlias = NDArray[Any]
 
@@ -51,7 +51,7 @@ class TensorSpec:
     def check_shape(self, shape: Sequence[int]) -> None:
         if len(shape) == 0 or shape[0] < 1 or tuple(shape[1:]) != self.row_shape:
             expected = ", ".join(["N", *map(str, self.row_shape)])
-            raise GuardError(
+            raise ShapeError(
                 f"input {self.name!r}: expected shape [{expected}] with N >= 1, "
                 f"got {quote(list(shape))}"
             )
@@ -63,7 +63,7 @@ class TensorSpec:
             )
 
     def coerce(self, batch: Any) -> Array:
-        """A Python caller's batch, checked and converted to this tensor's type."""
+        """A Python caller's batch, checked for its shape and converted to this type."""
         array = np.asarray(batch)
         # Integers are most likely raw pixels, which would be scored without complaint, and wrongly.
         if array.dtype.kind != "f":
@@ -75,7 +75,6 @@ class TensorSpec:
         if array.dtype != self.dtype or not array.flags.c_contiguous:
             with np.errstate(over="ignore"):
                 array = np.ascontiguousarray(array, dtype=self.dtype)
-        self.check_finite(array)
         return array
 
 

@@ -10,6 +10,7 @@ import click
 
 from calibration.cli.options import eps_option, measuring_options, out_option
 from calibration.cli.values import number
+from guard.bundle.gates import gate_flag
 
 _GATE_FAILED = 1
 _GATES = {
@@ -23,7 +24,7 @@ _GATES = {
 
 def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, failure in reversed(_GATES.items()):
-        flag = "--" + name.replace("_", "-")
+        flag = gate_flag(name)
         command = click.option(flag, type=number, help=f"Exit with 1 if {failure}.")(command)
     return command
 

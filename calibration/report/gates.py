@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from guard.bundle.gates import gate_flag
 from guard.errors import GuardError, quote
 
 # What each one limits. Its name is its flag, and says which way.
@@ -25,7 +26,7 @@ class Gate:
     def __str__(self) -> str:
         value = "undefined" if self.value is None else f"{self.value:.4g}"
         outcome = "passed" if self.passed else "failed"
-        return f"{_flag(self.name)} {self.limit:g} {outcome}: {GATES[self.name]} is {value}"
+        return f"{gate_flag(self.name)} {self.limit:g} {outcome}: {GATES[self.name]} is {value}"
 
 
 def check_limits(limits: Mapping[str, float], has_labels: bool) -> None:
@@ -33,7 +34,9 @@ def check_limits(limits: Mapping[str, float], has_labels: bool) -> None:
         if name not in GATES:
             raise GuardError(f"there is no gate {quote(name)}; give one of {', '.join(GATES)}")
         if not 0 <= limit <= 1:
-            raise GuardError(f"{_flag(name)} is {limit:g}; give a number from 0 to 1, such as 0.05")
+            raise GuardError(
+                f"{gate_flag(name)} is {limit:g}; give a number from 0 to 1, such as 0.05"
+            )
     if "min_robust_accuracy" in limits and not has_labels:
         raise GuardError("--min-robust-accuracy needs labels; give data that has them")
 
@@ -47,7 +50,3 @@ def run_gates(limits: Mapping[str, float], figures: Mapping[str, float | None]) 
         return Gate(name, limit, value, passed)
 
     return [gate(name, float(limits[name]), figures[name]) for name in GATES if name in limits]
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -16,6 +16,7 @@ from guard.tensors import Array
 _MAX_ROWS_PER_RUN = 256
 _MAX_VALUES_PER_RUN = 1 << 20
 _LOG_FATAL_ONLY = 4
+_OP_TYPE_FIELD = b"\x22"  # The tag of NodeProto.op_type. Serving has no onnx package to parse with.
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
@@ -51,6 +52,21 @@ def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu
     if device == "cuda" and _CUDA not in session.get_providers():
         raise _no_gpu("ONNX Runtime fell back to the CPU")
     return session
+
+
+def takes_missing_values(graph: bytes) -> bool:
+    """Whether the model has an operator that gives NaN a meaning.
+
+    Running it cannot tell: a Relu may turn NaN into 0, and so give a finite answer that is void.
+    """
+    names = (
+        b"TreeEnsembleClassifier",
+        b"TreeEnsembleRegressor",
+        b"TreeEnsemble",
+        b"Imputer",
+        b"IsNaN",
+    )
+    return any(_OP_TYPE_FIELD + bytes([len(name)]) + name in graph for name in names)
 
 
 def _providers(runtime: ModuleType, device: str) -> list[object]:

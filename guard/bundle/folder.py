@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import os
 import shutil
 from collections.abc import Mapping
@@ -11,9 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from guard.atomic import check_writable, replacing_folder
+from guard.bundle.gates import REPORT, failed_gates
 from guard.bundle.manifest import FORMAT, Manifest, decode, encode
-from guard.errors import GuardError
+from guard.errors import GuardError, printable
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
@@ -32,6 +36,7 @@ class Bundle:
 
     manifest: Manifest
     files: Mapping[str, bytes] = field(repr=False)
+    failed_gates: tuple[str, ...] = ()  # Their flags.
 
     def arrays(self, name: str) -> dict[str, Array]:
         with np.load(io.BytesIO(self.files[name]), allow_pickle=False) as file:
@@ -70,7 +75,13 @@ def read_bundle(path: Path) -> Bundle:
                 )
     except GuardError as error:
         raise GuardError(f"cannot load the bundle {path}: {error}") from error
-    return Bundle(manifest, files)
+    failed = failed_gates(path / REPORT, manifest.calibration_id)
+    if failed:
+        message = (
+            "the bundle %s failed the gate %s in calibration; its report.html says by how much"
+        )
+        log.warning(message, printable(path), " and ".join(failed))
+    return Bundle(manifest, files, failed)
 
 
 def check_destination(path: Path) -> None:

@@ -17,6 +17,7 @@ from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
 
 Bounds: TypeAlias = tuple[float, float]
+FeatureRanges: TypeAlias = tuple[tuple[float | None, float | None], ...]
 Shape: TypeAlias = tuple[int, ...]
 
 
@@ -43,7 +44,7 @@ class Preprocessing:
     # For flat rows, one for each feature. A distance is the norm of the changes over their scales,
     # and a feature whose scale is 0 cannot change. A side of a bound that is None is open.
     scale: tuple[float, ...] | None = None
-    feature_bounds: tuple[tuple[float | None, float | None], ...] | None = None
+    feature_bounds: FeatureRanges | None = None
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
 
@@ -57,10 +58,7 @@ class Preprocessing:
                 raise ValueError("the features' settings do not fit a row")
 
     def limits(self) -> tuple[Array, Array]:
-        """The least and the greatest valid values, as float32 of shape [features] or [1]."""
-        low, high = self.bounds or (-math.inf, math.inf)
-        own = np.array(self.feature_bounds or [(None, None)], np.float32)  # None becomes NaN.
-        return np.fmax(own[:, 0], np.float32(low)), np.fmin(own[:, 1], np.float32(high))
+        return value_limits(self.bounds, self.feature_bounds)
 
     def feature_name(self, number: int) -> str:
         return str(number) if self.columns is None else self.columns[number]
@@ -128,6 +126,13 @@ class Preprocessing:
                 f"[{self.bounds[0]:g}, {self.bounds[1]:g}]; give data that is not yet normalised, "
                 "or calibrate with --bounds LO,HI or --bounds none"
             )
+
+
+def value_limits(bounds: Bounds | None, ranges: FeatureRanges | None) -> tuple[Array, Array]:
+    """The least and the greatest valid values, as float32 of shape [features] or [1]."""
+    low, high = bounds or (-math.inf, math.inf)
+    own = np.array(ranges or [(None, None)], np.float32)  # None becomes NaN.
+    return np.fmax(own[:, 0], np.float32(low)), np.fmin(own[:, 1], np.float32(high))
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The `guard` command. It loads a subcommand only when that is asked for: serving needs no torch."""
+"""The `guard` command. It loads only the subcommand that is asked for, by name."""
 
 import importlib
 import logging

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
+from guard.detection.coverage import Coverage, Reason
 from guard.detection.rules import Rule, Rules
 from guard.detection.scorers import (
     LOGITS,
@@ -16,41 +17,56 @@ from guard.detection.scorers import (
     brittle_in_doubt,
     gather_evidence,
 )
-from guard.detection.verdicts import Verdicts, logit_margin
-from guard.tensors import Array
+from guard.detection.verdicts import Verdicts, logit_margin, with_uncovered
+from guard.tensors import Array, all_finite
 
 
 class Detector:
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
-        manifest, files = bundle.manifest, bundle.files
+        manifest = bundle.manifest
         self._model = manifest.model
-        graphs = ScorerGraphs(files.get(SCORER), files.get(GRADIENT), manifest.band)
+        self._coverage = Coverage(manifest.model.input, manifest.preprocessing)
+        graphs = ScorerGraphs(bundle.files.get(SCORER), bundle.files.get(GRADIENT), manifest.band)
         self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
-        self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in files else None)
+        self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
 
     def detect(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
         """`tensors` are the model's outputs on `batch`."""
         evidence = gather_evidence(batch, tensors, self._model.logits_tensor)
         outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
-        return self._verdicts(evidence, rule, outputs)
+        return self._verdicts(evidence, self._coverage.reasons(batch), rule, outputs)
 
-    def detect_from_logits(self, logits: Array) -> Verdicts:
-        """For a bundle that reads nothing else, at its own eps."""
-        return self._verdicts({LOGITS: logits}, self.rules.calibrated, {})
+    def detect_from_logits(self, batch: Array | Reason, logits: Array) -> Verdicts:
+        """For a bundle that reads nothing else, at its own eps.
 
-    def _verdicts(self, evidence: Evidence, rule: Rule, outputs: Mapping[str, Array]) -> Verdicts:
-        """A row whose logits are not finite, or not one for each class, is brittle."""
+        `batch` is the model's input, or the reason why no row of that is covered.
+        """
+        reasons = batch if isinstance(batch, Reason) else self._coverage.reasons(batch)
+        return self._verdicts({LOGITS: logits}, reasons, self.rules.calibrated, {})
+
+    def _verdicts(
+        self,
+        evidence: Evidence,
+        reasons: Array | Reason | None,
+        rule: Rule,
+        outputs: Mapping[str, Array],
+    ) -> Verdicts:
         logits = evidence[LOGITS]
+        is_our_model = logits.shape[1] == self._model.classes
         with np.errstate(all="ignore"):
-            if logits.shape[1] == self._model.classes:
-                margin = brittle_in_doubt(self._scorer(evidence), logits)
-            else:
-                margin = np.zeros(len(logits), np.float32)
-            return Verdicts(
+            score = self._scorer(evidence) if is_our_model else np.zeros(len(logits), np.float32)
+            margin = brittle_in_doubt(score, logits)
+            verdicts = Verdicts(
                 prediction=logits.argmax(axis=1),
                 brittle=rule.brittle(margin),
                 margin=margin,
                 risk=rule.risk(margin),
                 logit_margin=brittle_in_doubt(logit_margin(logits), logits),
                 outputs=outputs,
+                uncovered=np.zeros(len(logits), bool),
             )
+        verdicts = with_uncovered(verdicts, reasons)
+        if not all_finite(logits):
+            broken = ~np.isfinite(logits).all(axis=1)
+            verdicts = with_uncovered(verdicts, Reason.NON_FINITE_LOGITS.on(broken))
+        return verdicts if is_our_model else with_uncovered(verdicts, Reason.STALE_MODEL)

@@ -1,12 +1,13 @@
 """What the guard says about each row, and the arithmetic on logits behind it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from guard.detection.coverage import Reason
 from guard.tensors import Array, TensorSpec
 
 PREFIX = "guard_"
@@ -17,6 +18,8 @@ GUARD_OUTPUTS = (
     TensorSpec("guard_logit_margin", "FP32", ()),
     TensorSpec("guard_prediction", "INT64", ()),
 )
+UNCOVERED = TensorSpec("guard_uncovered", "BOOL", ())
+OPTIONAL_OUTPUTS = (UNCOVERED,)  # A reply has these only where its request names them.
 _FIELDS = {spec.name: spec.name.removeprefix(PREFIX) for spec in GUARD_OUTPUTS}
 
 
@@ -36,19 +39,28 @@ class Verdicts:
     """The top logit minus the runner-up."""
     outputs: Mapping[str, Array]
     """The model's own outputs, by name."""
+    uncovered: NDArray[np.bool_] | None = None
+    """Flagged because the calibration says nothing of the row. None from a server of 0.3."""
+    reasons: Array | None = field(default=None, repr=False)
+    """Internal: each row's `Reason`, where this process judged them and some are uncovered."""
 
     def __len__(self) -> int:
         return len(self.prediction)
 
     def tensors(self) -> dict[str, Array]:
         """Everything, under its name on the wire: the model's outputs, then the guard's."""
-        return {**self.outputs, **{name: getattr(self, field) for name, field in _FIELDS.items()}}
+        ours = {name: getattr(self, attribute) for name, attribute in _FIELDS.items()}
+        if self.uncovered is not None:
+            ours[UNCOVERED.name] = self.uncovered
+        return {**self.outputs, **ours}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
         """The inverse of `tensors`."""
-        outputs = {name: tensor for name, tensor in tensors.items() if name not in _FIELDS}
-        return cls(outputs=outputs, **{field: tensors[name] for name, field in _FIELDS.items()})
+        outputs = dict(tensors)
+        ours = {attribute: outputs.pop(name) for name, attribute in _FIELDS.items()}
+        uncovered = outputs.pop(UNCOVERED.name, None)
+        return cls(outputs=outputs, uncovered=uncovered, **ours)
 
 
 def as_logits(tensor: Array) -> Array:
@@ -64,7 +76,19 @@ def logit_margin(logits: Array) -> Array:
     return gap
 
 
-def all_flagged(verdicts: Verdicts) -> Verdicts:
-    """The same predictions, where no calibration vouches for them."""
-    zeros = np.zeros(len(verdicts), np.float32)
-    return replace(verdicts, brittle=zeros == 0, margin=zeros, risk=zeros + 1)
+def with_uncovered(verdicts: Verdicts, reasons: Array | Reason | None) -> Verdicts:
+    """Flag each row that has a reason, or all for one reason. A row keeps its first reason."""
+    if reasons is None:
+        return verdicts
+    merged = np.full(len(verdicts), reasons, np.uint8)
+    if verdicts.reasons is not None:
+        merged = np.where(verdicts.reasons, verdicts.reasons, merged)
+    uncovered = merged > 0
+    return replace(
+        verdicts,
+        brittle=verdicts.brittle | uncovered,
+        margin=np.where(uncovered, 0, verdicts.margin),
+        risk=np.where(uncovered, 1, verdicts.risk),
+        uncovered=uncovered,
+        reasons=merged,
+    )

@@ -7,7 +7,7 @@ import msgspec
 from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.verdicts import GUARD_OUTPUTS
+from guard.detection.verdicts import GUARD_OUTPUTS, OPTIONAL_OUTPUTS
 from guard.errors import GuardError
 from guard.protocol.inference import MAX_REQUEST_ROWS, MODEL_VERSION
 from guard.protocol.messages import Message
@@ -18,6 +18,8 @@ _PLATFORM = "onnxruntime_onnx"
 _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
 _INPUT_MAP = "guard_wiring"
+# They are not listed as outputs, since clients take those for what every reply holds.
+_OPTIONAL_OUTPUTS = "guard_optional_outputs"
 
 
 def index_fields(name: str) -> dict[str, Any]:
@@ -82,6 +84,13 @@ def read_config(config: Message) -> tuple[TensorSpec, InputMap, Preprocessing]:
     return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), input_map, preprocessing
 
 
+def read_optional_outputs(config: Message) -> list[str]:
+    """A server of release 0.3 has none."""
+    if _OPTIONAL_OUTPUTS not in config.parameters:
+        return []
+    return msgspec.json.decode(config.parameters[_OPTIONAL_OUTPUTS].string_value, type=list[str])
+
+
 def _in_metadata(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, *spec.row_shape]}
 
@@ -97,5 +106,6 @@ def _parameters(manifest: Manifest) -> dict[str, str]:
         _PREPROCESSING: manifest.preprocessing,
         _INPUT: model.input,
         _INPUT_MAP: model.input_map,
+        _OPTIONAL_OUTPUTS: [spec.name for spec in OPTIONAL_OUTPUTS],
     }
     return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}

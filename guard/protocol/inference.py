@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from guard.bundle.manifest import ModelSpec
-from guard.detection.verdicts import GUARD_OUTPUTS, PREFIX
+from guard.detection.verdicts import GUARD_OUTPUTS, OPTIONAL_OUTPUTS, PREFIX
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.parsing import parse_number
 from guard.protocol.codec import RawTexts, decode_tensor
@@ -21,6 +21,8 @@ Raw: TypeAlias = Mapping[str, bytes | RawTexts]  # A batch's outputs, as they go
 MODEL_VERSION = "1"
 MAX_REQUEST_ROWS = 65_536
 EPS_PARAMETER = f"{PREFIX}eps"
+EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional ones, on top of the usual.
+OUR_PARAMETERS = (EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER)
 
 # Ignoring one of these would answer another question than the caller asked. Forwarding one of the
 # first two would carry a prediction past the guard.
@@ -101,7 +103,8 @@ class ReplyWriter:
 
     def __init__(self, name: str, model: ModelSpec) -> None:
         self._name = name
-        self._specs = {spec.name: spec for spec in (*model.outputs, *GUARD_OUTPUTS)}
+        self._usual = _usual_outputs(model)
+        self._specs = {s.name: s for s in (*model.outputs, *GUARD_OUTPUTS, *OPTIONAL_OUTPUTS)}
         self._layout = lru_cache(256)(self._make_layout)
 
     def write(self, id_: str, outputs: tuple[str, ...], raw: Raw, start: int, rows: int) -> bytes:
@@ -114,7 +117,7 @@ class ReplyWriter:
     def _make_layout(
         self, outputs: tuple[str, ...], rows: int
     ) -> tuple[bytes, list[tuple[str, int]]]:
-        specs = [self._specs[name] for name in outputs or self._specs]
+        specs = [self._specs[name] for name in outputs or self._usual]
         head = ModelInferResponse(model_name=self._name, model_version=MODEL_VERSION)
         for spec in specs:
             head.outputs.add(name=spec.name, datatype=spec.datatype, shape=[rows, *spec.row_shape])
@@ -136,7 +139,7 @@ def check_parameters(request: Message) -> None:
     for part in (request, *request.inputs[:], *request.outputs[:]):
         for key in part.parameters or ():
             if key.startswith(_REFUSED_PARAMETERS) and (
-                key != EPS_PARAMETER or part is not request
+                key not in OUR_PARAMETERS or part is not request
             ):
                 raise GuardError(f"the parameter {quote(key)} is not supported; leave it out")
 
@@ -153,9 +156,7 @@ def read_tensor(tensor: Message, raw: bytes | None, spec: TensorSpec) -> Array:
             f"input {spec.name!r}: expected at most {MAX_REQUEST_ROWS} rows, "
             f"got {shape[0]}; split the request"
         )
-    batch = decode_tensor(tensor, raw)
-    spec.check_finite(batch)
-    return batch
+    return decode_tensor(tensor, raw)
 
 
 def read_eps(request: Message) -> float | None:
@@ -173,12 +174,31 @@ def read_eps(request: Message) -> float | None:
     return eps
 
 
-def _read_outputs(request: Message, model: ModelSpec) -> tuple[str, ...]:
-    if not request.outputs:
+def read_extra_outputs(request: Message) -> tuple[str, ...]:
+    if EXTRA_OUTPUTS_PARAMETER not in request.parameters:
         return ()
-    offered = [spec.name for spec in (*model.outputs, *GUARD_OUTPUTS)]
-    wanted = tuple(dict.fromkeys(output.name for output in request.outputs))
-    for name in wanted:
+    names = tuple(request.parameters[EXTRA_OUTPUTS_PARAMETER].string_param.split(","))
+    offered = [spec.name for spec in OPTIONAL_OUTPUTS]
+    if not set(names).issubset(offered):
+        raise GuardError(
+            f"parameter {EXTRA_OUTPUTS_PARAMETER!r}: expected names among {offered}, "
+            f"got {quote(list(names))}"
+        )
+    return names
+
+
+def _usual_outputs(model: ModelSpec) -> list[str]:
+    return [spec.name for spec in (*model.outputs, *GUARD_OUTPUTS)]
+
+
+def _read_outputs(request: Message, model: ModelSpec) -> tuple[str, ...]:
+    extra = read_extra_outputs(request)
+    if not request.outputs and not extra:
+        return ()
+    usual = _usual_outputs(model)
+    offered = usual + [spec.name for spec in OPTIONAL_OUTPUTS]
+    named = [output.name for output in request.outputs]
+    for name in named:
         if name not in offered:
             raise GuardError(f"expected outputs among {offered}, got {quote(name)}")
-    return wanted
+    return tuple(dict.fromkeys([*(named or usual), *extra]))

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from guard.backends.upstream import seconds_left
 from guard.bundle.folder import Bundle
-from guard.detection.verdicts import Verdicts, all_flagged
+from guard.detection.coverage import Reason
+from guard.detection.verdicts import Verdicts, with_uncovered
 from guard.metrics import ModelMetrics
 from guard.predictor import Predictor
 from guard.protocol.inference import Raw, ReplyWriter, check_version, read_request, to_raw
@@ -40,7 +41,9 @@ class EmbeddedModel(ServedModel):
     async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
         check_version(self.name, request.model_version)
         batch, outputs, eps = read_request(request, self.manifest.model)
-        rules, rows = self._predictor.rules, len(batch)
+        self._predictor.check(batch)
+        rules = self._predictor.rules
+        rows = len(batch)
         rule = rules.at(eps)
         with self._pace.admitting(rows, seconds_left(context)):
             (verdicts, raw), start = await self._batcher.submit(batch)
@@ -63,7 +66,7 @@ class EmbeddedModel(ServedModel):
         if self.capture is not None:
             self.capture(batch)
         if self.stale:
-            verdicts = all_flagged(verdicts)
+            verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
         return _Scored(verdicts, to_raw(verdicts.tensors()))
 
     def _count(self, scored: _Scored) -> None:

@@ -124,9 +124,9 @@ class Models:
             model.capture = self._capture.recorders[name].follow(bundle.manifest, sidecar, today())
         old, self.by_name[name] = self.by_name.get(name), model
         calibration_id = bundle.manifest.calibration_id
-        metrics.describe(
-            Calibrated.of(calibration_id, model.manifest, baseline), lambda: model.stale
-        )
+        failed_gates = len(bundle.failed_gates)
+        calibrated = Calibrated.of(calibration_id, model.manifest, baseline, failed_gates)
+        metrics.describe(calibrated, lambda: model.stale)
         fields = {"model": name, "calibration_id": calibration_id, "scorer": model.manifest.scorer}
         log.info("the bundle is loaded", extra=fields)
         if baseline.score is None:

@@ -11,9 +11,10 @@ from google.protobuf.message import DecodeError
 
 from guard.backends.upstream import Headers, Upstream, seconds_left
 from guard.bundle.folder import Bundle
+from guard.detection.coverage import Reason
 from guard.detection.detector import Detector
 from guard.detection.probes import recover_logits
-from guard.detection.verdicts import all_flagged, as_logits
+from guard.detection.verdicts import as_logits, with_uncovered
 from guard.errors import UpstreamReplyError, one_line
 from guard.metrics import ModelMetrics
 from guard.protocol.codec import encode_tensor, encode_typed
@@ -55,27 +56,32 @@ class SidecarModel(ServedModel):
         self._probing: dict[str, asyncio.Task[None]] = {}
         self._changes, self._silent = 0, False
         self.ready = False
-        self._detector.detect_from_logits(self._probes["logits"])  # To warm it up.
+        self._detector.detect_from_logits(
+            self._probes["input"], self._probes["logits"]
+        )  # To warm it up.
 
     async def infer(self, request: Message, payload: bytes, context: Any, unary: bool) -> bytes:
         model, version, rules = self.manifest.model, request.model_version, self._detector.rules
         forwarded = prepare_request(request, payload, model)
-        rule, rows = rules.at(forwarded.eps), len(forwarded.batch)
-        with self._pace.admitting(rows, seconds_left(context)):
+        rule = rules.at(forwarded.eps)
+        with self._pace.admitting(forwarded.rows or 1, seconds_left(context)):
             reply = _parse(
                 await self._upstream.forward(MODEL_INFER, forwarded.payload, context, unary)
             )
 
-        logits = recover_logits(read_scores(reply, model.scores_output, rows), model.activation)
+        scores = read_scores(reply, model.scores_output, forwarded.rows)
+        logits = recover_logits(scores, model.activation)
         if version not in self._passed and len(self._passed) < _MAX_VERSIONS:
             # It is better to flag a reply than to make it late.
             patience = min(_PATIENCE_SECONDS, (seconds_left(context) or math.inf) / 2)
             await asyncio.wait([self._probe_task(version)], timeout=patience)
-        verdicts = self._detector.detect_from_logits(as_logits(logits))
-        if not (self._passed.get(version) and forwarded.covered):
-            verdicts = all_flagged(verdicts)
+        verdicts = self._detector.detect_from_logits(forwarded.batch, as_logits(logits))
+        if version not in self._passed:
+            verdicts = with_uncovered(verdicts, Reason.UNPROBED_VERSION)
+        elif not self._passed[version]:
+            verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
         self.metrics.count_rows(verdicts, self.manifest.eps)
-        if self.capture is not None:
+        if self.capture is not None and not isinstance(forwarded.batch, Reason):
             self.capture(forwarded.batch)
         if rule is not rules.calibrated:
             verdicts = rule.applied_to(verdicts)

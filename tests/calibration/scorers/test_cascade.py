@@ -80,7 +80,7 @@ def test_the_logits_only_variant_keeps_the_promise_from_a_plain_reply(cascade, t
     margin = attack(save(relu_model(), tmp_path), x, "l2")["margin"]
     for eps in (0.3, 0.5):
         flagged = detector.detect(
-            None, {"y": run_onnx(relu_model(), x)}, detector.rules.at(eps)
+            x, {"y": run_onnx(relu_model(), x)}, detector.rules.at(eps)
         ).brittle
         assert flagged[margin <= eps].mean() >= 0.94
         assert flagged[margin > eps].mean() <= 0.5
