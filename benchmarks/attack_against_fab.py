@@ -15,6 +15,7 @@ from pyautoattack.fab_pt import FABAttack_PT
 from calibration.inputs.problem import Problem, load_problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from guard.tensors import Array
@@ -29,7 +30,9 @@ FAB_BATCH_ROWS = 128
 
 def ours(problem: Problem, norm: str, effort: str) -> Array:
     with working(problem) as work:
-        return measure_by_attack(work, norm, effort).margin
+        return measure_by_attack(
+            work, ThreatModel.of(norm, work.problem.preprocessing), effort
+        ).bounds.upper
 
 
 def fab(problem: Problem, norm: str) -> Array:

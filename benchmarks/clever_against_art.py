@@ -16,6 +16,7 @@ import torch
 from calibration.inputs.problem import Problem, load_problem
 from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_clever
 from calibration.running.work import working
 from guard.tensors import Array
@@ -31,7 +32,12 @@ LEAST_SPEED_UP = 20
 def ours(problem: Problem, norm: str) -> Array:
     sampling = Sampling(RADII[norm], BATCHES, BATCH_SAMPLES, seed=0)
     with working(problem) as work:
-        return measure_by_clever(work, np.arange(len(problem)), norm, sampling).margin
+        return measure_by_clever(
+            work,
+            np.arange(len(problem)),
+            ThreatModel.of(norm, work.problem.preprocessing),
+            sampling,
+        ).bounds.lower
 
 
 def main() -> int:

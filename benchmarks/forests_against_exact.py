@@ -14,6 +14,7 @@ from sklearn import datasets, ensemble
 from calibration.inputs.problem import load_problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from exact_forest import exact_forest_margin
@@ -48,7 +49,10 @@ def main(folder: Path) -> None:
         for norm in NORMS:
             exact = [exact_forest_margin(model, row, own, norm) for row, own in rows]
             with working(problem) as work:
-                ratios = {e: measure_by_attack(work, norm, e).margin / exact for e in EFFORTS}
+                threat = ThreatModel.of(norm, work.problem.preprocessing)
+                ratios = {
+                    e: measure_by_attack(work, threat, e).bounds.upper / exact for e in EFFORTS
+                }
             shown = (f"{e} {r.mean():.3f} (worst {r.max():.2f})" for e, r in ratios.items())
             print(name, norm, *shown, flush=True)
 

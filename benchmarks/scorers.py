@@ -21,9 +21,11 @@ import numpy as np
 
 import calibration
 from calibration.inputs.problem import load_problem
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.report.quality import quality
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
-from calibration.stats.evaluation import calibration_error, quality, reliability
+from calibration.stats.evaluation import calibration_error, reliability
 from calibration.stats.survey import count_robust
 from guard import Guard
 from guard.backends.onnx_runtime import OnnxGraph, open_session
@@ -144,7 +146,8 @@ def survey(model: str) -> bool:
     )
     right = np.flatnonzero(problem.prediction == problem.dataset.labels)
     with working(problem) as work:
-        margin = measure_by_attack(work, "linf", "standard", index=right).margin
+        threat = ThreatModel.of("linf", work.problem.preprocessing)
+        margin = measure_by_attack(work, threat, "standard", index=right).bounds.margin
     score, robust = logit_margin(problem.logits[right]), np.sum(margin > eps)
     counts = [
         count_robust(score, margin.__getitem__, eps, SURVEYED_ROWS, 0.95, rng)

@@ -64,7 +64,7 @@ def test_accuracy_is_reproduced_in_batches(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_margins_then_a_bundle_then_a_server(name, tmp_path, monkeypatch):
     # For time. These two cross-checks have tests of their own.
-    monkeypatch.setattr("calibration.workflows.fit._CLEVER_ROWS", 1)
+    monkeypatch.setattr("calibration.workflows.examine._CLEVER_ROWS", 1)
     monkeypatch.setattr("calibration.margins.attacks.square._MAX_ROUNDS", 1)
     (data, options, _), model = MODELS[name], shared(f"models/{name}.onnx")
     x = (
@@ -74,7 +74,7 @@ def test_margins_then_a_bundle_then_a_server(name, tmp_path, monkeypatch):
     )
     options = options | {"effort": "fast"}
     found = attack(model, x, **options)
-    confirmed = ~np.isnan(found["margin"])
+    confirmed = np.isfinite(found["margin"])
     assert confirmed.mean() >= 0.95
 
     few = {"recall": 0.8, "confidence": 0.8, "report_examples": 1, "out": tmp_path / "m"}

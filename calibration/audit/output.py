@@ -7,14 +7,14 @@ from dataclasses import asdict
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from calibration.audit.run import Audit
-from calibration.audit.tally import Tally
+from calibration.audit.tally import MAX_LEFT_OUT_RATIO
 from guard.capture.audits import PREFIX, TIMESTAMP
 
 FORMAT_VERSION = 1
 
 
 def to_text(audit: Audit) -> str:
-    tally = audit.tally
+    tally = audit.by_input
     figures = [
         f"{tally.brittle_rows:,} of {tally.rows:,} rows are brittle at "
         f"{audit.norm.capitalize()} eps {audit.eps:.4g}, by the {audit.effort} attack.",
@@ -22,48 +22,63 @@ def to_text(audit: Audit) -> str:
         "False-positive rate: "
         + _share(tally.false_positive_rate, tally.false_positive_rate_interval),
     ]
+    if audit.repeated_rows:
+        requests = audit.by_request
+        figures += [
+            f"Those count each input once, and {audit.repeated_rows:,} rows repeat others.",
+            "Recall by request: " + _share(requests.recall, requests.recall_interval),
+            "False-positive rate by request: "
+            + _share(requests.false_positive_rate, requests.false_positive_rate_interval),
+        ]
     notes = {
-        "The attack found no example for {:,} rows, which count as brittle.": audit.not_found_rows,
-        "{:,} rows repeat others, and were left out.": audit.repeated_rows,
+        "No attack could search around {:,} rows, which count as brittle.": audit.not_found_rows,
+        "{:,} rows are uncovered, and were left out.": audit.uncovered_rows,
+        "{:,} rows are damaged or of an earlier shape, and were left out.": audit.unreadable_rows,
         "Warning: calibration saw {:,} of these rows, which flatters the flag. Audit others.": (
             audit.calibration_rows
         ),
     }
     figures += [note.format(count) for note, count in notes.items() if count]
-    return "\n".join([*figures, "", textwrap.fill(_verdict(tally), 96)])
+    return "\n".join([*figures, "", textwrap.fill(_verdict(audit), 96)])
 
 
 def to_json(audit: Audit) -> str:
     fields = asdict(audit)
     kind = {"format": "margin-guard-audit", "format_version": FORMAT_VERSION}
-    return json.dumps(kind | fields.pop("tally") | fields)
+    return json.dumps(kind | fields.pop("verdict") | fields.pop("by_input") | fields)
 
 
 def to_metrics(audit: Audit) -> bytes:
     """Prometheus' text format."""
-    registry, tally = CollectorRegistry(), audit.tally
+    registry = CollectorRegistry()
+    verdict = audit.verdict
+    tally = audit.by_input
+    requests = audit.by_request
     ours = {"model": audit.model, "calibration_id": audit.calibration_id}
     plain = [
         (TIMESTAMP.removeprefix(PREFIX), "When the audit ended.", audit.timestamp),
-        ("failed", "1 if recall is significantly below the promise.", tally.outcome == "failed"),
-        ("inconclusive", "1 if too few rows were brittle.", tally.outcome == "inconclusive"),
+        ("failed", "1 if the audit failed.", verdict.outcome == "failed"),
+        ("inconclusive", "1 if it could not tell.", verdict.outcome == "inconclusive"),
+        ("promise_shown", "1 if recall is significantly above the promise.", verdict.promise_shown),
+        ("uncovered_rows", "Rows that were left out as uncovered.", audit.uncovered_rows),
         ("rows", "Distinct rows that were attacked.", tally.rows),
         ("brittle_rows", "Those that the attack found brittle.", tally.brittle_rows),
-        ("promised_recall_ratio", "The recall that calibration promised.", tally.promised_recall),
+        ("promised_recall_ratio", "The recall that calibration promised.", verdict.promised_recall),
     ]
     for name, text, value in plain:
         Gauge(PREFIX + name, text, list(ours), registry=registry).labels(**ours).set(value)
     shares = [
-        ("recall_ratio", "brittle", tally.recall, tally.recall_interval),
+        ("recall_ratio", "brittle inputs", tally.recall, tally.recall_interval),
+        ("request_recall_ratio", "brittle requests", requests.recall, requests.recall_interval),
         (
             "false_positive_ratio",
-            "other",
+            "other inputs",
             tally.false_positive_rate,
             tally.false_positive_rate_interval,
         ),
     ]
     for name, kind, estimate, (low, high) in shares:
-        text = f"The share of {kind} rows that were flagged, with its 95% interval."
+        text = f"The share of {kind} that were flagged, with its 95% interval."
         gauge = Gauge(PREFIX + name, text, [*ours, "bound"], registry=registry)
         for bound, share in (("low", low), ("estimate", estimate), ("high", high)):
             if share is not None:
@@ -77,19 +92,40 @@ def _share(estimate: float | None, interval: tuple[float, float]) -> str:
     return "{:.1%} (95% interval {:.1%} to {:.1%}).".format(estimate, *interval)
 
 
-def _verdict(tally: Tally) -> str:
-    promised = f"the promised {100 * tally.promised_recall:g}%"
-    if tally.outcome == "failed":
-        return (
-            f"Failed: the flag missed {tally.missed_rows:,} brittle rows, so recall is "
-            f"significantly below {promised}. These rows are unlike the calibration data. If they "
-            "are your normal traffic, calibrate on them."
-        )
-    if tally.outcome == "inconclusive":
-        return (
-            f"Inconclusive: there are too few rows to tell. Checking {promised} takes "
-            f"{tally.brittle_rows_needed:,} brittle ones; audit more data."
-        )
-    if tally.recall_interval[0] >= tally.promised_recall:
-        return f"Passed: recall is significantly above {promised}."
-    return f"Passed: recall is not significantly below {promised}."
+def _verdict(audit: Audit) -> str:
+    verdict = audit.verdict
+    promised = f"the promised {100 * verdict.promised_recall:g}%"
+    remedy = "If these rows are your normal traffic, calibrate on them."
+    match verdict.cause:
+        case "recall":
+            return (
+                f"Failed: the flag missed {audit.by_input.missed_rows:,} brittle rows, so recall "
+                f"is significantly below {promised}. {remedy}"
+            )
+        case "recall_by_request":
+            return (
+                f"Failed: the flag missed {audit.by_request.missed_rows:,} brittle requests, so "
+                f"recall by request is significantly below {promised}. {remedy}"
+            )
+        case "uncovered":
+            return (
+                f"Failed: significantly more than {MAX_LEFT_OUT_RATIO:.0%} of the rows are "
+                "uncovered, so the promise says nothing of much of this traffic. The server's "
+                "guard_uncovered_predictions_total has the reasons."
+            )
+        case "left_out":
+            return (
+                f"Inconclusive: over {MAX_LEFT_OUT_RATIO:.0%} of the rows were left out, so the "
+                "rest need not stand for the traffic. Audit again on newer rows."
+            )
+        case "too_few_rows":
+            return (
+                f"Inconclusive: there are too few rows to tell. Checking {promised} takes "
+                f"{verdict.brittle_rows_needed:,} brittle ones; audit more data."
+            )
+    if verdict.promise_shown:
+        return f"Passed, and the promise is shown: recall is significantly above {promised}."
+    return (
+        f"Passed, but the promise is only not refuted: recall is not significantly below "
+        f"{promised}, nor significantly above it. More rows would narrow the interval."
+    )

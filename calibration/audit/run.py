@@ -1,27 +1,23 @@
 """An audit from start to end: flag the rows as the server does, attack them, and compare."""
 
-import logging
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from calibration.audit.tally import Tally, tally
+from calibration.audit.tally import Tally, Verdict, decide, tally
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
 from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Reading
 from calibration.inputs.problem import bundle_problem
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import Place, working
-from calibration.stats.evaluation import is_brittle
 from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
-from guard.detection.verdicts import as_logits
-from guard.predictor import Predictor
+from guard.predictor import Guard, Predictor
 from guard.tensors import Array
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,14 @@ class Audit:
     eps: float
     effort: str
     timestamp: float  # In seconds since 1970.
-    tally: Tally
-    not_found_rows: int = 0  # They count as brittle.
-    repeated_rows: int = 0  # Left out, since they are no further evidence.
-    calibration_rows: int = 0  # Counted, though they flatter the flag.
+    verdict: Verdict
+    by_input: Tally  # Each distinct input counts once.
+    by_request: Tally
+    not_found_rows: int  # They count as brittle.
+    repeated_rows: int
+    calibration_rows: int  # Counted, though they flatter the flag.
+    uncovered_rows: int  # Left out: the server flags them, and they have no margin.
+    unreadable_rows: int  # Left out of a capture.
 
 
 def audit(
@@ -51,58 +51,62 @@ def audit(
     limit: int | None = None,
 ) -> Audit:
     """A capture tells `name` and `sidecar`, and the bundle `effort`, where they are not given."""
-    bundle, dataset = read_bundle(path), None
+    bundle = read_bundle(path)
+    dataset = None
     try:
         dataset = load_dataset(data, limit, reading.for_bundle(bundle.manifest.preprocessing))
-        capture = dataset.capture
+        capture, left_out = dataset.capture, dataset.left_out
     except EmptyCaptureError as error:
-        capture = error.header
+        capture, left_out = error.header, error.left_out
     if sidecar is None:
         sidecar = capture is not None and capture.sidecar
     served = bundle.logits_only() if sidecar else bundle
-    manifest, nothing = served.manifest, np.zeros(0, bool)
-    result = Audit(
+    manifest = served.manifest
+    effort = effort or manifest.effort
+
+    flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
+    digests: list[bytes] = []
+    if dataset is not None:
+        flagged, uncovered = _flags(served, dataset)
+        left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
+        dataset = dataset.take(np.flatnonzero(~uncovered))
+        flagged = flagged[~uncovered]
+    if dataset is not None and len(dataset):
+        threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
+        with working(bundle_problem(bundle, dataset), place, progress=True) as work:
+            bounds = measure_by_attack(work, threat, effort, manifest.seed).bounds
+        brittle = bounds.brittle(manifest.eps)
+        in_doubt = bounds.in_doubt
+        distinct = work.first_copies() == np.arange(len(dataset))
+        digests = work.digests
+
+    by_input = tally(flagged[distinct], brittle[distinct])
+    by_request = tally(flagged, brittle)
+    return Audit(
         model=name or (served_name(path) if capture is None else capture.model),
         calibration_id=bundle.manifest.calibration_id,
         scorer=manifest.scorer,
         norm=manifest.norm,
         eps=manifest.eps,
-        effort=effort or manifest.effort,
+        effort=effort,
         timestamp=time.time(),
-        tally=tally(nothing, nothing, manifest.guarantee),
-    )
-    if dataset is None:
-        return result
-
-    flagged, answered = _flags(served, dataset)
-    if not answered.all():  # Such a row is always flagged, and has no boundary to lie near.
-        log.warning("Left out: %d rows on which the model returns NaN.", np.sum(~answered))
-        dataset, flagged = dataset.take(np.flatnonzero(answered)), flagged[answered]
-        if not len(dataset):
-            return result
-    with working(bundle_problem(bundle, dataset), place, progress=True) as work:
-        index = work.distinct()
-        margin = measure_by_attack(
-            work, manifest.norm, result.effort, manifest.seed, index=index
-        ).margin
-    return replace(
-        result,
-        timestamp=time.time(),
-        tally=tally(flagged[index], is_brittle(margin, manifest.eps), manifest.guarantee),
-        not_found_rows=int(np.isnan(margin).sum()),
-        repeated_rows=len(dataset) - len(index),
-        calibration_rows=len(_calibration_digests(path).intersection(work.digests)),
+        verdict=decide(by_input, by_request, left_out, manifest.guarantee),
+        by_input=by_input,
+        by_request=by_request,
+        not_found_rows=int(in_doubt[distinct].sum()),
+        repeated_rows=by_request.rows - by_input.rows,
+        calibration_rows=len(_calibration_digests(path).intersection(digests)),
+        uncovered_rows=left_out.uncovered,
+        unreadable_rows=left_out.unreadable,
     )
 
 
 def _flags(bundle: Bundle, dataset: Dataset) -> tuple[Array, Array]:
-    """And whether each row's logits are finite."""
-    predictor, manifest, flags, answered = Predictor(bundle), bundle.manifest, [], []
-    for chunk in dataset.chunks():
-        batch = manifest.model.input.coerce(manifest.preprocessing.prepare(chunk))
-        flags.append(predictor.predict(batch).brittle)
-        answered.append(np.isfinite(as_logits(predictor.logits(batch))).all(axis=1))
-    return np.concatenate(flags), np.concatenate(answered)
+    """Which rows are flagged, and which are uncovered."""
+    guard = Guard(Predictor(bundle))
+    parts = (guard.predict(guard.prepare(chunk)) for chunk in dataset.chunks())
+    flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])  # type: ignore[arg-type]
+    return flagged, uncovered
 
 
 def _calibration_digests(bundle: Path) -> set[bytes]:

@@ -3,20 +3,22 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from calibration.data.reading import LeftOut
 from calibration.stats.evaluation import share_interval
 from calibration.stats.threshold import brittle_rows_needed
 from guard.bundle.manifest import Guarantee
 from guard.tensors import Array
 
 Outcome: TypeAlias = Literal["passed", "failed", "inconclusive"]
+Cause: TypeAlias = Literal["recall", "recall_by_request", "uncovered", "left_out", "too_few_rows"]
+
+MAX_LEFT_OUT_RATIO = 0.05
 
 
 @dataclass(frozen=True)
 class Tally:
     """The intervals are at 95%. A share of no rows is None, and may be anything from 0 to 1."""
 
-    outcome: Outcome
-    promised_recall: float
     recall: float | None
     recall_interval: tuple[float, float]
     false_positive_rate: float | None
@@ -25,21 +27,21 @@ class Tally:
     brittle_rows: int
     missed_rows: int
     flagged_rows: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    cause: Cause | None  # Of an outcome other than a pass.
+    promise_shown: bool  # Otherwise, a pass says only that the promise is not refuted.
+    promised_recall: float
     brittle_rows_needed: int
 
 
-def tally(flagged: Array, brittle: Array, promise: Guarantee) -> Tally:
-    """It fails if the whole interval is below the promise: a kept one fails at most 2.5% of audits.
-
-    It passes only on as many brittle rows as it takes to make the promise.
-    """
+def tally(flagged: Array, brittle: Array) -> Tally:
     recall, recall_interval = _share(flagged[brittle])
     false_positive_rate, false_positive_rate_interval = _share(flagged[~brittle])
-    needed = brittle_rows_needed(promise.recall, promise.confidence)
-    outcome: Outcome = "passed" if brittle.sum() >= needed else "inconclusive"
     return Tally(
-        outcome="failed" if recall_interval[1] < promise.recall else outcome,
-        promised_recall=promise.recall,
         recall=recall,
         recall_interval=recall_interval,
         false_positive_rate=false_positive_rate,
@@ -48,8 +50,34 @@ def tally(flagged: Array, brittle: Array, promise: Guarantee) -> Tally:
         brittle_rows=int(brittle.sum()),
         missed_rows=int((brittle & ~flagged).sum()),
         flagged_rows=int(flagged.sum()),
-        brittle_rows_needed=needed,
     )
+
+
+def decide(by_input: Tally, by_request: Tally, left_out: LeftOut, promise: Guarantee) -> Verdict:
+    """It fails if a whole interval is below the promise: a kept one does so in 2.5% of audits.
+
+    It passes only on as many brittle inputs as it takes to make the promise, and only where they
+    stand for nearly all of the sample.
+    """
+    needed = brittle_rows_needed(promise.recall, promise.confidence)
+    missing = left_out.uncovered + left_out.unreadable
+    sampled = by_request.rows + missing
+
+    def verdict(outcome: Outcome, cause: Cause | None, shown: bool = False) -> Verdict:
+        return Verdict(outcome, cause, shown, promise.recall, needed)
+
+    if left_out.uncovered and share_interval(left_out.uncovered, sampled)[0] > MAX_LEFT_OUT_RATIO:
+        return verdict("failed", "uncovered")
+    if by_input.recall_interval[1] < promise.recall:
+        return verdict("failed", "recall")
+    if by_request.recall_interval[1] < promise.recall:
+        return verdict("failed", "recall_by_request")
+    if missing > MAX_LEFT_OUT_RATIO * sampled:
+        return verdict("inconclusive", "left_out")
+    if by_input.brittle_rows < needed:
+        return verdict("inconclusive", "too_few_rows")
+    least = min(by_input.recall_interval[0], by_request.recall_interval[0])
+    return verdict("passed", None, shown=least >= promise.recall)
 
 
 def _share(flags: Array) -> tuple[float | None, tuple[float, float]]:

@@ -56,7 +56,7 @@ def audit(
     """Attack DATA, to measure how many of its brittle rows BUNDLE really flags.
 
     DATA is a capture, or anything that calibration takes. Exits with 1 if recall is significantly
-    below the promise.
+    below the promise, or if much of a capture is uncovered.
     """
     from calibration.extra import needs_calibrate_extra
 
@@ -77,5 +77,5 @@ def audit(
     if metrics_file is not None:
         with replacing_file(metrics_file) as file:
             file.write(output.to_metrics(result))
-    if result.tally.outcome == "failed":
+    if result.verdict.outcome == "failed":
         sys.exit(_FAILED)

@@ -63,30 +63,36 @@ def margins(
     with needs_calibrate_extra():
         from calibration.inputs.problem import load_problem
         from calibration.margins.bounds.clever import Sampling
+        from calibration.margins.threats.threat_model import ThreatModel
         from calibration.running.measure import measure_by_attack, measure_by_clever
         from calibration.running.work import Place, working
 
     place = Place(device, ray)
     problem = load_problem(**inputs)
+    threat = ThreatModel.of(norm, problem.preprocessing)
     with working(problem, place, out=out, progress=True) as work:
         if method == "attack":
-            found = measure_by_attack(work, norm, effort, seed, keep_examples=save_examples)
+            found = measure_by_attack(work, threat, effort, seed, keep_examples=save_examples)
         else:
             sampling = Sampling(radius, batches, batch_samples, seed, target)
-            found = measure_by_clever(work, np.arange(len(problem)), norm, sampling)
+            found = measure_by_clever(work, np.arange(len(problem)), threat, sampling)
         write_table(out, found.table, found.header)
     click.echo(_summary(found.columns, out, as_json))
 
 
 def _summary(columns: dict[str, Array], out: Path, as_json: bool) -> str:
     margin = columns["margin"]
-    rows, missing = len(margin), int(np.isnan(margin).sum())
-    median = float(np.nanmedian(margin)) if missing < rows else None
+    found = margin[np.isfinite(margin)]
+    median = float(np.median(found)) if len(found) else None
+    unbroken = int(np.isinf(margin).sum())
     if as_json:
-        return json.dumps({"rows": rows, "not_found_rows": missing, "median_margin": median})
-    sentences = [f"Found margins for {rows - missing:,} of {rows:,} rows."]
+        counts = {"rows": len(margin), "not_found_rows": int(np.isnan(margin).sum())}
+        return json.dumps(counts | {"median_margin": median, "unbroken_rows": unbroken})
+    sentences = [f"Found margins for {len(found):,} of {len(margin):,} rows."]
     if median is not None:
         sentences.append(f"The median is {median:.3g}.")
     if "capped" in columns and (capped := int(columns["capped"].sum())):
         sentences.append(f"The radius capped {capped:,} of them.")
+    if unbroken:
+        sentences.append(f"No attack flipped {unbroken:,} rows within the threat model.")
     return " ".join([*sentences, f"Wrote {out}."])

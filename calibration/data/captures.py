@@ -2,36 +2,45 @@
 
 import contextlib
 import logging
+from collections import Counter
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
+from calibration.data.reading import LeftOut, Source
+from calibration.data.stored import StoredRows
 from guard.capture import layout
 from guard.capture.layout import Header
+from guard.detection.coverage import Coverage, Reason
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
-# Of the bounds' span, or of `std` where a side is open. Normalising and back rounds, and a client
-# may round its mean differently.
-_ROUNDING = 2e-3
+_DAMAGED = "damaged"
+_EARLIER_SHAPE = "of an earlier shape"
+_UNCOVERED = {Reason.OUT_OF_BOUNDS: "outside the bounds", Reason.MISSING_VALUE: "missing a value"}
 
 
 class EmptyCaptureError(GuardError):
-    def __init__(self, folder: Path, header: Header) -> None:
-        super().__init__(f"the capture {folder} holds no rows yet; let traffic reach the server")
+    def __init__(self, folder: Path, header: Header, left_out: LeftOut) -> None:
+        if left_out.uncovered:
+            state = "only rows that are uncovered; check how the clients normalise them"
+        else:
+            state = "no rows yet; let traffic reach the server"
+        super().__init__(f"the capture {folder} holds {state}")
         self.header = header
+        self.left_out = left_out
 
 
 def is_capture(path: Path) -> bool:
     return path.is_dir() and bool(_model_folders(path))
 
 
-def read_capture(path: Path) -> tuple[Array, Header]:
-    """Float32 rows in data units and the model's layout, and the latest header.
+def read_capture(path: Path, limit: int | None) -> Source:
+    """Float32 rows in data units and the model's layout, under the latest header.
 
     The order is random, so the first few are a uniform sample too. All are read at once, since the
     server goes on replacing them.
@@ -43,23 +52,37 @@ def read_capture(path: Path) -> tuple[Array, Header]:
         )
     headers = {day: h for day in layout.day_folders(folder) if (h := _header(day)) is not None}
     latest = max(headers.values(), key=lambda header: header.created)
-    rows: dict[int, Array] = {}
-    left_out = dict.fromkeys(("damaged", "outside the bounds", "of an earlier shape"), 0)
+    found: dict[int, Array | str] = {}  # Each key's row, or why it is left out.
     cut = layout.KEYS
     for day, header in headers.items():
         with contextlib.suppress(FileNotFoundError):  # The day has just expired.
             if header.input.row_shape != latest.input.row_shape:
-                left_out["of an earlier shape"] += len(layout.list_day(day).rows)
+                found |= dict.fromkeys(layout.list_day(day).rows, _EARLIER_SHAPE)
                 continue
-            found = _read_day(day, header, left_out)
+            of_the_day = _read_day(day, header)
             cut = min(cut, layout.list_day(day).cut)  # Last: it covers what went meanwhile.
-            rows |= found
-    for cause, count in left_out.items():
-        if count:
-            log.warning("Left out of the capture: %s rows that are %s.", f"{count:,}", cause)
-    if not (keys := sorted(key for key in rows if key < cut)):
-        raise EmptyCaptureError(folder, latest)
-    return np.stack([rows[key] for key in keys]), latest
+            found |= of_the_day
+
+    rows = []
+    causes: Counter[str] = Counter()
+    for entry in (found[key] for key in sorted(found) if key < cut):
+        if not isinstance(entry, str):
+            rows.append(entry)
+        elif limit is None or len(rows) < limit:
+            causes[entry] += 1
+    for cause, count in causes.items():
+        log.warning("Left out of the capture: %s rows that are %s.", f"{count:,}", cause)
+    unreadable = causes[_DAMAGED] + causes[_EARLIER_SHAPE]
+    left_out = LeftOut(causes.total() - unreadable, unreadable)
+    if not rows:
+        raise EmptyCaptureError(folder, latest, left_out)
+    return Source(
+        StoredRows.of(np.stack(rows)),
+        columns=latest.preprocessing.columns,
+        framing=latest.preprocessing.framing,
+        capture=latest,
+        left_out=left_out,
+    )
 
 
 def _model_folders(path: Path) -> list[Path]:
@@ -96,13 +119,11 @@ def _header(day: Path) -> Header | None:
         raise GuardError(f"{path} is damaged ({one_line(error)}); remove {day}") from error
 
 
-def _read_day(day: Path, header: Header, left_out: dict[str, int]) -> dict[int, Array]:
-    rows, preprocessing = {}, header.preprocessing
-    low, high = preprocessing.limits()
-    span = high - low
-    slack = _ROUNDING * np.where(
-        np.isfinite(span), span, preprocessing.broadcast(preprocessing.std)
-    )
+def _read_day(day: Path, header: Header) -> dict[int, Array | str]:
+    preprocessing = header.preprocessing
+    coverage = Coverage(header.input, preprocessing)
+    limits = preprocessing.limits()
+    rows: dict[int, Array | str] = {}
     for key, path in layout.list_day(day).rows.items():
         if path.suffix != f".{layout.ROW}":
             continue
@@ -113,11 +134,11 @@ def _read_day(day: Path, header: Header, left_out: dict[str, int]) -> dict[int, 
         except FileNotFoundError:
             continue
         except DAMAGED:  # Such as after a power cut.
-            left_out["damaged"] += 1
+            rows[key] = _DAMAGED
             continue
-        row = preprocessing.denormalise(tensor)
-        if np.all(np.isfinite(row) & (low - slack <= row) & (row <= high + slack)):
-            rows[key] = row.clip(low, high)
+        reasons = coverage.reasons(tensor[None])
+        if reasons is None:
+            rows[key] = preprocessing.denormalise(tensor).clip(*limits)
         else:
-            left_out["outside the bounds"] += 1
+            rows[key] = _UNCOVERED[Reason(reasons[0])]
     return rows

@@ -12,7 +12,7 @@ from calibration.data.images import read_folder
 from calibration.data.in_memory import read_object
 from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
-from calibration.data.reading import Reading, Source
+from calibration.data.reading import LeftOut, Reading, Source
 from calibration.data.stored import StoredRows
 from guard.bundle.preprocessing import Framing, finite_range, to_data_units
 from guard.capture.layout import Header
@@ -50,6 +50,7 @@ class Dataset:
     capture: Header | None = None
     cut: bool = False  # The limit left rows out.
     lopsided: bool = False  # And those have other labels than these.
+    left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -94,15 +95,14 @@ def load_dataset(
         capture=source.capture,
         cut=len(x) < len(source.x),
         lopsided=labels is not None and is_lopsided(labels, len(x)),
+        left_out=source.left_out,
     )
 
 
 def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     """A file's first bytes decide its kind, and for text its name."""
     if is_capture(path):
-        rows, header = read_capture(path)
-        served = header.preprocessing
-        return Source(StoredRows.of(rows), None, None, served.columns, served.framing, header)
+        return read_capture(path, limit)
     if path.is_dir():
         return read_folder(path, reading)
     try:

@@ -55,6 +55,14 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """Rows of a capture that were sampled along with the others, and cannot be used."""
+
+    uncovered: int = 0
+    unreadable: int = 0  # Damaged, or from before a change of the input's shape.
+
+
+@dataclass(frozen=True)
 class Source:
     x: StoredRows
     labels: Array | None = None  # Numbers or text, not yet checked.
@@ -63,6 +71,7 @@ class Source:
     framing: Framing | None = None
     capture: Header | None = None
     is_table: bool = False
+    left_out: LeftOut = LeftOut()
 
 
 def _names(given: Iterable[object] | None) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from guard.version import __version__
 
 FORMAT_VERSION = 1
 HEADER = "header"
-_NPZ_ONLY = ("example", "row_digest", "gradient_margin", "search_margin", "searched")
+_NPZ_ONLY = ("example", "row_digest", "gradient_margin", "search_margin", "searched", "flat")
 # Where a spreadsheet would see a formula begin. One that splits at semicolons begins a cell there.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")

@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 _SAMPLE_ROWS = 7
 _TRIAL_ROWS = 500
 _MANY_FEATURES = 100
-_ANCHORS_A_CLASS, _MAX_ANCHORS = 8, 64
+_ANCHORS_A_CLASS = 8
+_MAX_ANCHORS = 64
+_MAX_ANCHOR_VALUES = 1 << 21
 _CHEAP_ROWS_PER_PASS = 4
 
 
@@ -85,6 +87,15 @@ class Problem:
     def batch(self, index: slice | Array) -> Array:
         """The same rows, as the model takes them."""
         return self.recipe.tensor(self.rows(index))
+
+    def anchors(self) -> Array:
+        """The first few rows of each class, toward which a search without gradients can move."""
+        prediction = self.prediction
+        firsts = [np.flatnonzero(prediction == c)[:_ANCHORS_A_CLASS] for c in np.unique(prediction)]
+        ranks = np.concatenate([np.arange(len(some)) for some in firsts])
+        in_turns = np.concatenate(firsts)[ranks.argsort(kind="stable")]
+        room = max(2, _MAX_ANCHOR_VALUES // self.recipe.sample.shape[1])
+        return self.rows(in_turns[: min(_MAX_ANCHORS, room)])
 
     def class_name(self, number: int) -> str | None:
         return None if self.dataset.classes is None else self.dataset.classes[number]
@@ -135,22 +146,25 @@ def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs])
     for doubt in doubts:
         log.warning(doubt)
     _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried))
-    return replace(_with_anchors(problem), doubts=tuple(doubts))
+    return replace(problem, doubts=tuple(doubts))
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
     """The model that a bundle serves, on other data."""
-    spec, graph = bundle.manifest.model, bundle.files[MODEL]
+    spec = bundle.manifest.model
+    graph = bundle.files[MODEL]
     runtime = OnnxGraph(graph, fixed_batch=spec.fixed_batch)
     batched = BatchedModel(onnx.load_model_from_string(graph), spec, runtime)
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
     _fill_logits(problem, np.arange(len(dataset)))
-    return _with_anchors(problem)
+    return problem
 
 
 def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFile, Dataset]:
     """The data is read to fit the model, where the model says what it takes."""
-    reading, limit, output = Reading.of(inputs), inputs.get("limit"), inputs.get("output")
+    reading = Reading.of(inputs)
+    limit = inputs.get("limit")
+    output = inputs.get("output")
     choice = Choice(inputs.get("input"), output, inputs.get("hold") or {})
     opened = open_model(model, inputs.get("trust_model", False))
     if isinstance(opened, Path):
@@ -181,7 +195,8 @@ def _with_matched_labels(
         names = list(map(printable, own))
     if dataset.labels is None:
         return replace(dataset, classes=names), []
-    labels, doubts = match_labels(dataset.labels, dataset.classes, classes, own), []
+    labels = match_labels(dataset.labels, dataset.classes, classes, own)
+    doubts = []
     if labels is None:
         seen = dataset.classes or np.unique(dataset.labels).tolist()
         doubts.append(
@@ -203,25 +218,14 @@ def _without_logits(
 def _fill_logits(problem: Problem, index: Array) -> None:
     start = 0
     for chunk in problem.dataset.x.take(index).chunks():
-        some, start = index[start : start + len(chunk)], start + len(chunk)
+        some = index[start : start + len(chunk)]
+        start += len(chunk)
         problem.logits[some] = logits = problem.model.logits(problem.preprocessing.prepare(chunk))
         if (row := first_non_finite_row(logits)) is not None:
             raise GuardError(
                 f"the model returns NaN or infinity on row {some[row]}; "
                 "remove it, or check --mean and --std"
             )
-
-
-def _with_anchors(problem: Problem) -> Problem:
-    """A search without gradients may find no other class by itself, so it gets rows of each."""
-    if problem.classifier.gradients != "none":
-        return problem
-    prediction = problem.prediction
-    firsts = [np.flatnonzero(prediction == c)[:_ANCHORS_A_CLASS] for c in np.unique(prediction)]
-    anchors = problem.rows(np.concatenate(firsts)[:_MAX_ANCHORS])
-    recipe = replace(problem.recipe, anchors=anchors)
-    classifier = replace(problem.classifier, anchors=anchors)
-    return replace(problem, recipe=recipe, classifier=classifier)
 
 
 def _sample(dataset: Dataset, preprocessing: Preprocessing) -> Array:

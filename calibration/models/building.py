@@ -51,7 +51,6 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
         rows_per_pass=_ROWS_WITHOUT_GRADIENTS,
         device=CPU,
         gradients="none",
-        anchors=recipe.anchors,
     )
     if not has_gradients(recipe.model.graph, spec.logits_tensor):
         return classifier

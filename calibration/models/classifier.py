@@ -25,7 +25,6 @@ class Recipe:
     spec: ModelSpec
     preprocessing: Preprocessing
     sample: Array  # A few rows to check it on, [N, features].
-    anchors: Array | None = None  # For a model without gradients: rows of each class.
 
     def tensor(self, rows: Array) -> Array:
         """What the model takes, for rows [N, features] in data units."""
@@ -46,7 +45,6 @@ class Classifier:
     device: torch.device
     gradients: Literal["exact", "stand-in", "none"]
     grain: float = 0  # The step in which a quantised model's logits move.
-    anchors: Array | None = None
 
     @property
     def is_large(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from calibration.stats.evaluation import Quality
+from calibration.report.quality import Quality
 
 SCORER_NAMES = {
     "logit": "logit margin",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibration.report.findings import Findings
-from calibration.stats.evaluation import is_brittle, share_interval
+from calibration.stats.evaluation import share_interval
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def by_class(found: Findings) -> list[ClassFigures]:
         np.bincount(chosen, minlength=classes).tolist()
         for chosen in (
             prediction,
-            prediction[is_brittle(found.margin, found.manifest.eps)],
+            prediction[found.bounds.brittle(found.manifest.eps)],
             held_out[found.brittle],
             held_out[found.brittle & found.flagged],
         )

@@ -40,9 +40,9 @@ def make_curves(found: Findings) -> Curves:
         precision[name] = _thinned(*precision_recall_curve(found.brittle, -score)[1::-1])
     clever = Points([], [])
     if found.clever is not None:
-        clever = _points(found.margin[found.clever_rows], found.clever.margin)
+        clever = _points(found.bounds.upper[found.clever_rows], found.clever.columns["margin"])
     return Curves(
-        score_against_margin=_points(found.margin[found.held_out[some]], found.score[some]),
+        score_against_margin=_points(found.bounds.upper[found.held_out[some]], found.score[some]),
         roc=roc,
         precision_against_recall=precision,
         clever_against_attack=clever,
@@ -59,5 +59,5 @@ def _thinned(x: Array, y: Array) -> Points:
 
 
 def _points(x: Array, y: Array) -> Points:
-    known = ~np.isnan(x) & ~np.isnan(y)
+    known = np.isfinite(x) & np.isfinite(y)
     return Points(*([float(f"{value:.4g}") for value in values[known]] for values in (x, y)))

@@ -1,4 +1,4 @@
-"""An attacker who knows the guard: within eps, it seeks a wrong class with a high score.
+"""An adaptive attack: knowing the guard, it seeks a wrong class with a high score within eps.
 
 It climbs the free score by projected gradient ascent, through the model and the learned head, and
 the served guard judges what it finds. A stronger attacker can only get more through.
@@ -15,8 +15,9 @@ from torch import Tensor
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.walk import GAITS
 from calibration.margins.gaps import lead, top_rivals
-from calibration.margins.threats.norms import Norm, quotient
+from calibration.margins.threats.norms import quotient
 from calibration.margins.threats.space import Space
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.batching import BatchedModel
 from calibration.models.engines import TorchEngine
 from calibration.models.interpreter import CPU, Interpreter
@@ -44,9 +45,17 @@ class Attacker:
     """`head` is the served scorer's, if it has one, and `model` exposes the features for it."""
 
     def __init__(
-        self, problem: Problem, model: BatchedModel, head: Head | None, guard: Predictor, norm: Norm
+        self,
+        problem: Problem,
+        model: BatchedModel,
+        head: Head | None,
+        guard: Predictor,
+        threat: ThreatModel,
     ) -> None:
-        self._problem, self._head, self._guard, self._norm = problem, head, guard, norm
+        self._problem = problem
+        self._head = head
+        self._guard = guard
+        self._threat = threat
         self._features = head.features if head else 0
         spec = model.spec
         proto, output = model.proto, spec.logits_tensor
@@ -82,8 +91,10 @@ class Attacker:
 
     def _climb(self, x: Tensor, target: Tensor) -> list[Tensor]:
         """A few points along the way."""
-        norm, space = self._norm, Space.of(self._problem.preprocessing)
-        gait, box = GAITS[norm.name], space.box(x)
+        norm = self._threat.norm
+        space = Space.of(self._threat)
+        gait = GAITS[norm.name]
+        box = space.box(x)
         radius = torch.full((len(x),), self._guard.manifest.eps)
         step, heading, points = torch.zeros_like(x), torch.zeros_like(x), []
         for count, stride in enumerate(np.geomspace(*gait.strides, _STEPS).tolist()):

@@ -12,7 +12,7 @@ from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
 from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
-from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 
@@ -38,14 +38,19 @@ class Exhibit:
     changes: list[tuple[str, float, float]]  # For the rest: a feature, its value, and its change.
 
 
-def most_brittle(problem: Problem, margin: Array, settings: Settings) -> list[Exhibit]:
-    """These few are attacked again, since margins are kept without their examples."""
-    index = np.argsort(margin, kind="stable")[: settings.report_examples]
+def most_brittle(
+    problem: Problem, upper: Array, distinct: Array, threat: ThreatModel, settings: Settings
+) -> list[Exhibit]:
+    """Of the rows at `distinct`. They are attacked again, since no examples are kept."""
+    index = distinct[np.argsort(upper[distinct], kind="stable")[: settings.report_examples]]
     if not len(index):
         return []
-    x, norm, effort = problem.rows(index), NORMS[settings.norm], EFFORTS[settings.effort]
-    distances, examples = confirmed_margins(problem.classifier, x, norm, effort, settings.seed)
-    ids, pixels, exhibits = problem.dataset.ids, _pixel_order(problem), []
+    x = problem.rows(index)
+    effort = EFFORTS[settings.effort]
+    distances, examples = confirmed_margins(problem.classifier, x, threat, effort, settings.seed)
+    ids = problem.dataset.ids
+    pixels = _pixel_order(problem)
+    exhibits = []
     for row, clean, moved, distance in zip(index.tolist(), x, examples, distances, strict=True):
         if np.isnan(distance):
             continue

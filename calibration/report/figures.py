@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
-import numpy as np
 
 from calibration.report.advice import weaknesses
 from calibration.report.classes import ClassFigures, by_class
@@ -14,18 +13,18 @@ from calibration.report.evasion import Evasion
 from calibration.report.examples import Example
 from calibration.report.findings import Findings
 from calibration.report.gates import Gate, run_gates
+from calibration.report.quality import Quality, quality
 from calibration.stats.evaluation import (
     CleverCheck,
     GradientCheck,
-    Quality,
     RiskBin,
     calibration_error,
     check_clever,
-    is_brittle,
-    quality,
     reliability,
+    share_interval,
 )
 from guard.bundle.manifest import Guarantee
+from guard.tensors import Array
 
 FORMAT_VERSION = 1
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,e\d\s]+\]")
@@ -41,6 +40,16 @@ class LogitsOnly:
 
 
 @dataclass(frozen=True)
+class ByInput:
+    """The held-out inputs that fitting never saw, each counted once."""
+
+    rows: int
+    brittle_rows: int
+    recall: float
+    false_positive_rate: float | None
+
+
+@dataclass(frozen=True)
 class Report:
     calibration_id: str
     norm: str
@@ -49,15 +58,21 @@ class Report:
     rows: int
     accuracy: float | None
     brittle_ratio: float
-    median_margin: float
-    not_found_rows: int
-    # Over the held-out rows.
+    median_margin: float | None  # Of those with an adversarial example.
+    not_found_rows: int  # In doubt, and so counted as brittle.
+    unbroken_rows: int
+    flat_rows: int
+    repeated_rows: int
+    uncovered_ratio: float
+    uncovered_ratio_interval: tuple[float, float]
+    # Over the held-out rows, by request.
     scorer: str
     threshold: float
     guarantee: Guarantee
     flagged_ratio: float
     recall: float
     false_positive_rate: float
+    by_distinct_input: ByInput
     scorers: dict[str, Quality]
     # Over a subsample.
     clever: CleverCheck | None
@@ -91,17 +106,21 @@ class Report:
         return _LIST_OF_NUMBERS.sub(lambda found: f"[{' '.join(found[0][1:-1].split())}]", text)
 
 
-def make_report(
-    found: Findings, examples: list[Example], limits: Mapping[str, float], budget: float
-) -> Report:
-    manifest, margin, brittle, flagged = found.manifest, found.margin, found.brittle, found.flagged
-    eps, accuracy = manifest.eps, found.problem.accuracy
+def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> Report:
+    manifest = found.manifest
+    bounds = found.bounds
+    brittle, flagged = found.brittle, found.flagged
+    eps = manifest.eps
+    accuracy = found.problem.accuracy
     scorers = {
-        name: quality(score, margin[found.held_out], eps, found.costs[name])
+        name: quality(score, bounds.margin[found.held_out], eps, found.costs[name])
         for name, score in found.scores.items()
     }
     false_positive_rate = float(flagged[~brittle].mean())
-    brittle_ratio = float(is_brittle(margin, eps).mean())
+    brittle_ratio = float(bounds.brittle(eps).mean())
+    # The sample's own rows are all covered, or it would have been refused. A capture's need not be.
+    uncovered = found.problem.dataset.left_out.uncovered
+    sampled = uncovered + len(found.problem)
     robust_accuracy = None if accuracy is None else found.robust_ratio(eps)
     gated = {
         "max_false_positive_rate": false_positive_rate,
@@ -116,17 +135,23 @@ def make_report(
         calibration_id=manifest.calibration_id,
         norm=manifest.norm,
         eps=eps,
-        rows=len(margin),
+        rows=len(found.problem),
         accuracy=accuracy,
         brittle_ratio=brittle_ratio,
-        median_margin=float(np.nanmedian(margin)),
-        not_found_rows=int(np.isnan(margin).sum()),
+        median_margin=bounds.median,
+        not_found_rows=int(bounds.in_doubt.sum()),
+        unbroken_rows=int(bounds.unbroken.sum()),
+        flat_rows=int(bounds.flat.sum()),
+        repeated_rows=found.repeated_rows,
+        uncovered_ratio=uncovered / sampled,
+        uncovered_ratio_interval=share_interval(uncovered, sampled),
         scorer=manifest.scorer,
         threshold=manifest.threshold,
         guarantee=manifest.guarantee,
         flagged_ratio=manifest.expected_brittle_ratio,
         recall=float(flagged[brittle].mean()),
         false_positive_rate=false_positive_rate,
+        by_distinct_input=_by_input(flagged[found.unseen], brittle[found.unseen]),
         scorers=scorers,
         clever=_clever(found),
         warnings=[
@@ -148,17 +173,22 @@ def make_report(
         risk_calibration_error=calibration_error(risk_bins),
         reliability=risk_bins,
         classes=by_class(found),
-        examples=examples,
+        examples=[exhibit.example for exhibit in found.exhibits],
         curves=make_curves(found),
     )
 
 
+def _by_input(flagged: Array, brittle: Array) -> ByInput:
+    others = None if brittle.all() else float(flagged[~brittle].mean())
+    return ByInput(len(flagged), int(brittle.sum()), float(flagged[brittle].mean()), others)
+
+
 def _clever(found: Findings) -> CleverCheck | None:
-    if found.clever is None:
+    if (clever := found.clever) is None:
         return None
-    columns = (found.clever.columns[name] for name in ("margin", "capped", "fit_p_value"))
-    score, capped, p_value = columns
-    return check_clever(score, capped, p_value, found.margin[found.clever_rows])
+    attacked = found.bounds.upper[found.clever_rows]
+    capped, p_value = clever.columns["capped"], clever.columns["fit_p_value"]
+    return check_clever(clever.bounds.lower, capped, p_value, attacked)
 
 
 def _logits_only(found: Findings) -> LogitsOnly:

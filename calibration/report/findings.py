@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from calibration.inputs.problem import Problem
+from calibration.margins.margin_bounds import MarginBounds
 from calibration.report.evasion import Evasion
+from calibration.report.examples import Exhibit
 from calibration.running.measure import Margins
-from calibration.stats.evaluation import GradientCheck, is_brittle
+from calibration.stats.evaluation import GradientCheck
 from guard.bundle.manifest import Manifest
 from guard.detection.rules import Rule
 from guard.tensors import Array
@@ -17,9 +19,11 @@ class Findings:
     problem: Problem
     manifest: Manifest
     eps_range: tuple[float, float]
-    margin: Array  # Of all rows.
+    bounds: MarginBounds  # Of all rows.
+    repeated_rows: int
     gradient_check: GradientCheck | None
     held_out: Array  # Row numbers. Scores are on these.
+    unseen: Array  # As in `Split`.
     scores: Mapping[str, Array]
     logits_only_score: Array
     costs: Mapping[str, float]
@@ -28,6 +32,7 @@ class Findings:
     clever_rows: Array
     clever: Margins | None  # Only where the model has true gradients.
     evasion: Evasion | None  # Only where it has some.
+    exhibits: list[Exhibit]
 
     @property
     def score(self) -> Array:
@@ -35,7 +40,7 @@ class Findings:
 
     @property
     def brittle(self) -> Array:
-        return is_brittle(self.margin[self.held_out], self.manifest.eps)
+        return self.bounds.brittle(self.manifest.eps)[self.held_out]
 
     @property
     def rule(self) -> Rule:
@@ -47,6 +52,7 @@ class Findings:
 
     def robust_ratio(self, eps: float) -> float:
         """Of all rows: those that are not brittle, and if there are labels, right."""
-        robust, labels = ~is_brittle(self.margin, eps), self.problem.dataset.labels
+        robust = ~self.bounds.brittle(eps)
+        labels = self.problem.dataset.labels
         right = True if labels is None else self.problem.prediction == labels
         return float((robust & right).mean())

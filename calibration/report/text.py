@@ -47,16 +47,36 @@ def verdict(report: Report) -> list[str]:
     return [
         f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change of at most "
         f"{_distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
-        f"The median margin is {report.median_margin:.3g}.{accuracy}",
+        f"The median margin is {report.median_margin or 0:.3g}.{accuracy}",
         f"About {report.flagged_ratio:.1%} of all inputs will be flagged, by the "
         f"{SCORER_NAMES[report.scorer]}. On {promise.rows:,} held-out rows, it flagged "
         f"{report.recall:.1%} of the {promise.brittle_rows:,} brittle ones and "
-        f"{report.false_positive_rate:.1%} of the others.",
+        f"{report.false_positive_rate:.1%} of the others.{_on_repeats(report)}",
         f"The promise: with {100 * promise.confidence:g}% confidence, at least "
         f"{100 * promise.recall:g}% of brittle inputs are flagged. It covers inputs drawn like "
         "this data, and brittleness that this attack can find. It does not cover shifted or "
         "crafted inputs, and an unflagged input is not certified robust.",
+        _on_coverage(report),
     ]
+
+
+def _on_repeats(report: Report) -> str:
+    if not report.repeated_rows:
+        return ""
+    distinct = report.by_distinct_input
+    return (
+        f" Those count every request, and {report.repeated_rows:,} rows repeat others. Of "
+        f"{distinct.brittle_rows:,} distinct brittle inputs, it flagged {distinct.recall:.1%}. The "
+        "promise holds both ways."
+    )
+
+
+def _on_coverage(report: Report) -> str:
+    return (
+        "A row that this calibration does not cover, such as one outside the bounds, is always "
+        f"flagged. That was {report.uncovered_ratio:.1%} of this data, and should be at most "
+        f"{report.uncovered_ratio_interval[1]:.1%} of traffic like it."
+    )
 
 
 def scorer_table(report: Report, *, intervals: bool = False) -> list[list[str]]:
@@ -125,11 +145,17 @@ def on_margins(report: Report) -> list[str]:
         )
     if (check := report.gradient_check) is not None and not check.beaten_rows:
         found.append(f"A gradient-free search beat the attack on none of {check.rows} rows.")
-    if report.not_found_rows:
-        found.append(
-            f"The attack found no example for {report.not_found_rows:,} of the rows. "
-            "They were counted as brittle."
-        )
+    notes = {
+        "At {:,} rows the gradient is zero, so a search from other classes took over.": (
+            report.flat_rows
+        ),
+        "No attack changed the class of {:,} rows at any distance that the threat model allows, "
+        "so they are not brittle.": report.unbroken_rows,
+        "No attack could search around {:,} rows. They were counted as brittle.": (
+            report.not_found_rows
+        ),
+    }
+    found += [note.format(count) for note, count in notes.items() if count]
     return found
 
 

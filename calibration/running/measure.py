@@ -1,8 +1,9 @@
 """Margins of a problem's rows, by attack or by CLEVER, reusing those that were measured before."""
 
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,11 @@ from calibration.data.stored import StoredRows
 from calibration.data.tables import HEADER, header
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, Score
-from calibration.running.tasks import Attack, Clever, Search
-from calibration.running.work import DIGEST_BYTES, Work
+from calibration.margins.margin_bounds import MarginBounds
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.running.provenance import DIGEST_BYTES
+from calibration.running.tasks import Attack, Clever, Search, Task
+from calibration.running.work import Work
 from calibration.stats.evaluation import GradientCheck, check_gradients
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -26,20 +30,18 @@ _SEARCHED_ROWS = (4, 64)
 _PILOT_ROWS = 24
 # By whether the model is large. A shorter run soon ends, and can then give exact advice.
 _ROWS_FOR_A_PILOT = {False: 400, True: 60}
+_KEYS = "keys"  # In a margin file's header: those of the tasks that made it.
 
 
 @dataclass(frozen=True)
 class Margins:
-    """The contents of a margin file. `margin` is in data units, and NaN where none was found."""
+    """Margin bounds, and the margin file that holds them."""
 
+    bounds: MarginBounds
     header: str
     columns: dict[str, Array]
     gradient_check: GradientCheck | None = None
     examples: StoredRows | None = None  # They can be read while the work is open.
-
-    @property
-    def margin(self) -> Array:
-        return self.columns["margin"]
 
     @property
     def anonymous(self) -> dict[str, Array]:
@@ -53,78 +55,66 @@ class Margins:
 
 def measure_by_attack(
     work: Work,
-    norm: str,
+    threat: ThreatModel,
     effort: str,
     seed: int = 0,
     *,
     index: Array | None = None,
-    reuse: Iterable[Path] = (),
+    reuse: Sequence[Path] = (),
     keep_examples: bool = False,
     check_pilot: Callable[[Array], None] | None = None,
 ) -> Margins:
-    """Attack the rows at `index`, or all, and check the gradients on some of them.
+    """Attack the rows at `index`, or all. Then search without gradients where that is called for.
 
-    Margin files in `reuse` spare that work. `check_pilot` gets the margins of a few random rows
-    first, so that it can stop a long run that is bound to fail.
+    Margin files in `reuse` spare that work. `check_pilot` gets the attack's margins of a few random
+    rows first, so that it can stop a long run that is bound to fail.
     """
     # Where the seed changes nothing, it must not stop margins from being reused.
-    attack = Attack(norm, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
-    search = Search(attack)
-    settings = _header(work, norm, method="attack", effort=effort, seed=attack.seed)
-    names = ("gradient_margin", "search_margin", "searched")
-    for digests, (gradient, free, tried) in _reusable(
-        () if keep_examples else reuse, settings, names
-    ):
-        work.remember(attack, digests, gradient[:, None])
-        work.remember(search, [digests[i] for i in np.flatnonzero(tried)], free[tried, None])
+    attack = Attack(threat, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
+    search = Search(attack, work.problem.anchors())
+    _remember(work, attack, reuse, ["gradient_margin"])
+    _remember(work, search, reuse, ["search_margin", "flat"], only="searched")
 
     rows = np.arange(len(work.problem)) if index is None else index
     if check_pilot is not None and len(rows) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]:
         check_pilot(work.run(attack, work.subsample(rows, _PILOT_ROWS))[:, 0])
-    gradient = work.run(attack, rows)[:, 0]
-    free, searched, check = np.full_like(gradient, np.nan), np.zeros(len(rows), bool), None
-    if work.problem.classifier.gradients != "none":
-        free, searched, check = _search(work, search, rows, gradient)
-    if check is not None and check.warning is not None:
-        log.warning(check.warning)
-    margin = np.fmin(gradient, free)
-    columns = _columns(
-        work, rows, margin, dict(zip(names, (gradient, free, searched), strict=True))
-    )
+    attacked = work.run(attack, rows)[:, 0]
+
+    searched, check = _rows_to_search(work, search, rows, attacked)
+    found = np.full_like(attacked, np.nan)
+    flat = np.zeros(len(rows), bool)
+    if searched.any():
+        found[searched], flat[searched] = work.run(search, rows[searched]).T
+    margin = np.fmin(attacked, found)
 
     def examples(some: Array) -> Array:
-        found = work.examples(attack, rows[some])
-        if (won := margin[some] == free[some]).any():
-            found[won] = work.examples(search, rows[some][won])
-        return found.reshape(len(some), *shape)
+        nearest = work.examples(attack, rows[some])
+        if (won := margin[some] == found[some]).any():
+            nearest[won] = work.examples(search, rows[some][won])
+        return nearest.reshape(len(some), *shape)
 
     shape = work.problem.preprocessing.row_shape
     stored = StoredRows((len(margin), *shape), np.dtype(np.float32), examples)
-    return Margins(settings, columns, check, stored if keep_examples else None)
-
-
-def _search(
-    work: Work, search: Search, rows: Array, gradient: Array
-) -> tuple[Array, Array, GradientCheck]:
-    """The search's margins, the rows that it tried, and what that says of the gradients."""
-    # From nothing, it finds only a loose bound, which could pass a brittle row as robust. So a row
-    # without a gradient stays "not found", unless most are, or gradients prove misleading.
-    found = ~np.isnan(gradient)
-    eligible = rows[found] if found.mean() >= 0.5 else rows
-    least, most = _SEARCHED_ROWS
-    least = 1 if work.problem.classifier.is_large else least
-    sample = work.subsample(eligible, min(most, max(least, len(rows) // _SEARCH_ONE_IN)))
-    searched = np.isin(rows, sample)
-    stand_in = work.problem.classifier.gradients == "stand-in"
-    check = check_gradients(work.run(search, rows[searched])[:, 0], gradient[searched], stand_in)
-    searched |= check.misleading
-    free = np.full_like(gradient, np.nan)
-    free[searched] = work.run(search, rows[searched])[:, 0]
-    return free, searched, check
+    parts = {
+        "gradient_margin": attacked,
+        "search_margin": found,
+        "searched": searched,
+        "flat": flat,
+    }
+    # A file with examples serves a run that wants none.
+    plain = replace(attack, examples=False)
+    tasks: list[Task] = [plain, replace(search, attack=plain)]
+    return Margins(
+        MarginBounds.from_attack(margin, flat),
+        _header(work, threat, tasks, method="attack", effort=effort, seed=attack.seed),
+        _columns(work, rows, margin, parts),
+        check,
+        stored if keep_examples else None,
+    )
 
 
 def measure_by_clever(
-    work: Work, index: Array, norm: str, sampling: Sampling, *, reuse: Iterable[Path] = ()
+    work: Work, index: Array, threat: ThreatModel, sampling: Sampling, *, reuse: Sequence[Path] = ()
 ) -> Margins:
     """Score the rows at `index`."""
     classes = work.problem.classifier.classes
@@ -132,13 +122,35 @@ def measure_by_clever(
         raise GuardError(f"--target is {sampling.target}; give a class from 0 to {classes - 1}")
     if work.problem.classifier.gradients == "none":
         raise GuardError("CLEVER needs gradients, and this model has none; give --method attack")
-    task = Clever(norm, sampling)
-    settings = _header(work, norm, method="clever", **asdict(sampling))
-    for digests, figures in _reusable(reuse, settings, Score._fields):
-        work.remember(task, digests, np.stack(figures, axis=1))
+    task = Clever(threat, sampling)
+    _remember(work, task, reuse, Score._fields)
     margin, capped, p_value = work.run(task, index).T
-    others = {"capped": capped.astype(bool), "fit_p_value": p_value}
-    return Margins(settings, _columns(work, index, margin, others))
+    return Margins(
+        MarginBounds.from_lower(margin),
+        _header(work, threat, [task], method="clever", **asdict(sampling)),
+        _columns(work, index, margin, {"capped": capped.astype(bool), "fit_p_value": p_value}),
+    )
+
+
+def _rows_to_search(
+    work: Work, search: Search, rows: Array, attacked: Array
+) -> tuple[Array, GradientCheck | None]:
+    """Those without an example, and a sample that checks for gradient masking. If it fails, all."""
+    classifier = work.problem.classifier
+    missed = np.isnan(attacked)
+    if classifier.gradients == "none":
+        return missed, None
+    # The search wins on a row that has no example, which says nothing of the others' gradients.
+    eligible = rows[~missed] if missed.mean() <= 0.5 else rows
+    least, most = _SEARCHED_ROWS
+    least = 1 if classifier.is_large else least
+    sample = work.subsample(eligible, min(most, max(least, len(rows) // _SEARCH_ONE_IN)))
+    sampled = np.isin(rows, sample)
+    found = work.run(search, rows[sampled])[:, 0]
+    check = check_gradients(found, attacked[sampled], classifier.gradients == "stand-in")
+    if check.warning is not None:
+        log.warning(check.warning)
+    return missed | sampled | check.misleading, check
 
 
 def _columns(work: Work, index: Array, margin: Array, others: dict[str, Array]) -> dict[str, Array]:
@@ -153,27 +165,36 @@ def _columns(work: Work, index: Array, margin: Array, others: dict[str, Array]) 
     }
 
 
-def _header(work: Work, norm: str, **method: object) -> str:
+def _header(work: Work, threat: ThreatModel, tasks: Iterable[Task], **method: object) -> str:
     return header(
         "margins",
         weights_sha256=work.problem.model.spec.weights_sha256,
         preprocessing=asdict(work.problem.preprocessing),
-        norm=norm,
+        norm=threat.norm_name,
         **method,
+        **{_KEYS: [work.provenance.key(task).hex() for task in tasks]},
     )
 
 
-def _reusable(
-    paths: Iterable[Path], settings: str, names: Iterable[str]
-) -> Iterator[tuple[list[bytes], list[Array]]]:
-    """The row digests and these columns, of each margin file that has the same header."""
+def _remember(
+    work: Work, task: Task, paths: Iterable[Path], names: Sequence[str], only: str | None = None
+) -> None:
+    """Take the task's figures from these columns, for the rows that the column `only` marks."""
+    for columns in _made_by(work.provenance.key(task), paths, [*names, *filter(None, [only])]):
+        rows = slice(None) if only is None else columns[only]
+        figures = np.stack([columns[name][rows] for name in names], axis=1)
+        work.remember(task, list(map(bytes, columns["row_digest"][rows])), figures)
+
+
+def _made_by(key: bytes, paths: Iterable[Path], names: list[str]) -> Iterator[Mapping[str, Array]]:
+    """These columns and the row digests, of each margin file that lists the key."""
     for path in paths:
         try:
             with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
-                if file[HEADER].item() != settings:
+                if key.hex() not in json.loads(file[HEADER].item())[_KEYS]:
                     continue
-                digests, columns = list(map(bytes, file["row_digest"])), [file[n] for n in names]
-        except (OSError, KeyError, *DAMAGED):
-            continue  # Absent or unreadable: the rows are measured again.
-        if all(column.shape == (len(digests),) for column in columns):
-            yield digests, columns
+                columns = {name: file[name] for name in ("row_digest", *names)}
+        except (OSError, KeyError, TypeError, *DAMAGED):
+            continue  # Absent, unreadable or from another release: the rows are measured again.
+        if all(columns[name].shape == columns["row_digest"].shape[:1] for name in names):
+            yield columns

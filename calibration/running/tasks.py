@@ -1,21 +1,20 @@
-"""What is measured on a chunk of rows. A task holds plain values, so its repr identifies it."""
+"""What is measured on a chunk of rows. A task holds plain values, which are part of its key."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from calibration.margins.attacks.confirm import confirmed_margins, searched_margins
-from calibration.margins.attacks.efforts import EFFORTS, Effort
+from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, clever
 from calibration.margins.slopes import rival_slopes
-from calibration.margins.threats.norms import NORMS, Norm
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
 _SEARCHED_TOGETHER = 4
-_Method: TypeAlias = Callable[[Classifier, Array, Norm, Effort, int], tuple[Array, Array]]
 
 
 class Result(NamedTuple):
@@ -25,7 +24,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Attack:
-    norm: str
+    threat: ThreatModel
     effort: str
     seed: int
     examples: bool
@@ -36,32 +35,38 @@ class Attack:
         return max(1, rows_per_pass // (3 if self.effort == "thorough" else 1))
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        return self.by(confirmed_margins, classifier, x)
-
-    def by(self, method: _Method, classifier: Classifier, x: Array) -> Result:
-        margins, examples = method(classifier, x, NORMS[self.norm], EFFORTS[self.effort], self.seed)
+        effort = EFFORTS[self.effort]
+        margins, examples = confirmed_margins(classifier, x, self.threat, effort, self.seed)
         return Result(margins[:, None], examples if self.examples else None)
 
 
 @dataclass(frozen=True)
 class Search:
-    """It repeats the attack to start from its example, which a reused margin does not come with."""
+    """Its figures are the margin, and 1 for a row without a gradient.
+
+    It repeats the attack to start from its example, which a reused margin does not come with.
+    """
 
     attack: Attack
+    anchors: Array
     label: ClassVar[str] = "Searching without gradients"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return min(_SEARCHED_TOGETHER, rows_per_pass)
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        return self.attack.by(searched_margins, classifier, x)
+        attack = self.attack
+        margins, examples, flat = searched_margins(
+            classifier, x, attack.threat, EFFORTS[attack.effort], attack.seed, self.anchors
+        )
+        return Result(np.stack([margins, flat], axis=1), examples if attack.examples else None)
 
 
 @dataclass(frozen=True)
 class Clever:
     """Its figures are the fields of a `Score`."""
 
-    norm: str
+    threat: ThreatModel
     sampling: Sampling
     label: ClassVar[str] = "CLEVER"
 
@@ -69,7 +74,7 @@ class Clever:
         return 1
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        scores = [clever(classifier, row, NORMS[self.norm], self.sampling) for row in x]
+        scores = [clever(classifier, row, self.threat, self.sampling) for row in x]
         return Result(np.array(scores, np.float32), None)
 
 
@@ -77,14 +82,14 @@ class Clever:
 class Slopes:
     """Its figures are one for each class."""
 
-    norm: str
+    threat: ThreatModel
     label: ClassVar[str] = "Measuring slopes"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        return Result(rival_slopes(classifier, x, NORMS[self.norm]), None)
+        return Result(rival_slopes(classifier, x, self.threat.norm), None)
 
 
 Task = Attack | Search | Clever | Slopes

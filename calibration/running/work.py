@@ -1,6 +1,5 @@
 """A problem's rows, with the means to compute on them and a memory of what is done."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,12 +15,11 @@ from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner
 from calibration.running.on_ray import RayRunner
 from calibration.running.progress import progress_bar
+from calibration.running.provenance import Provenance, digest
 from calibration.running.tasks import Runner, Task
 from guard.backends.devices import check_device
 from guard.tensors import Array
-from guard.version import __version__
 
-DIGEST_BYTES = 16
 # A GPU takes this many times the rows that a core does. Its passes are sized to its own memory.
 _GPU_CHUNK_FACTOR = 32
 
@@ -45,6 +43,7 @@ class Place:
 class Work:
     problem: Problem
     digests: list[bytes]  # One for each row.
+    provenance: Provenance
     runner: Runner
     journal: Journal
     rows_per_pass: int
@@ -52,11 +51,13 @@ class Work:
 
     def run(self, task: Task, index: Array) -> Array:
         """The task's figures [rows, figures] on the rows at `index`, computing only what is new."""
-        key, rows = self._key(task), self._digests(index)
+        key = self.provenance.key(task)
+        rows = self._digests(index)
         done = self.journal.rows(key)
         # Whole chunks are journalled, so after a kill the rest are cut as they would have been.
         new = {row: number for row, number in zip(rows, index, strict=True) if row not in done}
-        todo, size = np.fromiter(new.values(), int), task.rows_per_chunk(self.rows_per_pass)
+        todo = np.fromiter(new.values(), int)
+        size = task.rows_per_chunk(self.rows_per_pass)
         chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
         shown = self.progress and bool(chunks)
         with progress_bar(task.label, len(rows), len(rows) - len(todo), shown=shown) as advance:
@@ -67,30 +68,24 @@ class Work:
 
     def examples(self, task: Task, index: Array) -> Array:
         """[rows, features], for rows that were run."""
-        return self.journal.read(self._key(task), self._digests(index), "example")
+        return self.journal.read(self.provenance.key(task), self._digests(index), "example")
 
     def remember(self, task: Task, digests: Sequence[bytes], figures: Array) -> None:
         """Take figures that an earlier run measured."""
-        self.journal.add(self._key(task), digests, figures)
+        self.journal.add(self.provenance.key(task), digests, figures)
 
     def subsample(self, index: Array, count: int) -> Array:
-        """Of the rows at `index`, those with the lowest digests: random, yet the same each run."""
-        return np.array(sorted(index, key=self.digests.__getitem__)[:count], int)
+        """Of the distinct rows at `index`, those with the lowest digests: random, yet stable."""
+        distinct = {self.digests[number]: number for number in index[::-1]}
+        return np.array([distinct[row] for row in sorted(distinct)[:count]], int)
 
-    def distinct(self) -> Array:
-        """The number of each row that repeats no earlier one."""
+    def first_copies(self) -> Array:
+        """For each row, the number of the first that equals it."""
         first: dict[bytes, int] = {}
-        for number, digest in enumerate(self.digests):
-            first.setdefault(digest, number)
-        return np.fromiter(first.values(), int)
+        return np.array([first.setdefault(row, number) for number, row in enumerate(self.digests)])
 
     def _digests(self, index: Array) -> list[bytes]:
         return [self.digests[number] for number in index]
-
-    def _key(self, task: Task) -> bytes:
-        problem = self.problem
-        identity = (__version__, problem.model.spec.weights_sha256, problem.preprocessing, task)
-        return _digest(repr(identity).encode())
 
 
 @contextmanager
@@ -99,8 +94,9 @@ def working(
 ) -> Iterator[Work]:
     """With `out`, a run that does not reach the end of the block can be resumed."""
     place = place or Place()
+    # Adding 0 turns -0 into 0, so that equal rows have one digest.
     digests = [
-        _digest(row.tobytes())
+        digest((row + 0).tobytes())
         for chunk in problem.dataset.chunks()
         for row in problem.preprocessing.arrange(chunk)
     ]
@@ -115,8 +111,4 @@ def working(
             runner = LocalRunner(problem.classifier)
         else:
             runner = LocalRunner(build_classifier(problem.recipe, find_device(place.device)))
-        yield Work(problem, digests, runner, journal, rows, progress)
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+        yield Work(problem, digests, Provenance(problem.recipe), runner, journal, rows, progress)

@@ -18,7 +18,7 @@ from calibration.scorers.logit import fit_logit
 from calibration.scorers.materials import Materials
 from calibration.scorers.observer import Observer
 from calibration.scorers.pseudo import Lessons, fit_pseudo
-from calibration.stats.evaluation import is_brittle, kendall_tau
+from calibration.stats.evaluation import kendall_tau
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 
@@ -83,7 +83,8 @@ class Learner:
         self._settings, self._rng = settings, rng
 
     def candidates(self, gradients: GradientGraphs | None) -> Candidates:
-        lessons, forced = self._lessons, self._settings.scorer == "pseudo"
+        lessons = self._lessons
+        forced = self._settings.scorer == "pseudo"
         graph = fit_logit(lessons.logits, lessons.margin)
         logit = _Tried(Candidate("logit", ScorerGraphs(graph)), free_scores(graph, lessons))
         pseudo = self._pseudo(lessons.without_features())
@@ -133,7 +134,7 @@ class Learner:
         share = affordable_share(settings.budget, observer.cost_in_band(costly, index))
         fitted, refined = (observer.scores(g, index) for g in (free.candidate.graphs, costly))
         link = Link(refined, self._lessons.margin)
-        brittle = is_brittle(self._lessons.margin, settings.eps)
+        brittle = self._lessons.margin <= settings.eps
         start = band_start(free.scores, link(refined), brittle, share, settings.recall)
         graphs = replace(
             free.candidate.graphs,

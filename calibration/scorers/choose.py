@@ -3,7 +3,6 @@
 import numpy as np
 
 from calibration.scorers.pseudo import Lessons, fit_pseudo
-from calibration.stats.evaluation import is_brittle
 from guard.detection.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
 from guard.tensors import Array
 
@@ -40,7 +39,8 @@ def clearly_better(
     ours: Array, theirs: Array, margin: Array, eps: float, recall: float, rng: np.random.Generator
 ) -> bool:
     """Fewer false flags, in nine of ten bootstrap resamples."""
-    mask, wins = is_brittle(margin, eps), 0
+    mask = margin <= eps
+    wins = 0
     for _ in range(_RESAMPLES):
         brittle, others = (rng.choice(np.flatnonzero(m), m.sum()) for m in (mask, ~mask))
         first, second = (false_flags(s[brittle], s[others], recall) for s in (ours, theirs))

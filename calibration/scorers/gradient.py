@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from calibration.margins.threats.norms import Norm
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec
@@ -43,7 +43,7 @@ class GradientGraphs:
     spec: ModelSpec
     single_logit: bool
     preprocessing: Preprocessing
-    norm: Norm
+    threat: ThreatModel
     eps: float  # It sets how near a bound counts as at it.
 
     def write(self, rivals: int, *, halfway: bool = False, link: Link | None = None) -> bytes:
@@ -53,12 +53,13 @@ class GradientGraphs:
 
 class _Writer:
     def __init__(self, setting: GradientGraphs) -> None:
-        spec, preprocessing = setting.spec, setting.preprocessing
-        self._setting, self._bounds = setting, preprocessing.bounds
-        self._limits = [side.clip(-_FAR, _FAR) for side in preprocessing.limits()]
-        self._bounded = bool(preprocessing.bounds or preprocessing.feature_bounds)
-        self._scale = None if preprocessing.scale is None else np.array(preprocessing.scale)
-        self._order, features = setting.norm.order, math.prod(preprocessing.row_shape)
+        spec, preprocessing, threat = setting.spec, setting.preprocessing, setting.threat
+        self._setting = setting
+        self._limits = [side.clip(-_FAR, _FAR) for side in threat.limits()]
+        self._bounded = threat.is_bounded
+        self._scale = None if threat.scale is None else np.array(threat.scale)
+        self._order = threat.norm.order
+        features = math.prod(preprocessing.row_shape)
         source = TensorSpec(INPUT, spec.input.datatype, spec.input.row_shape)
         self._graph = scorer_graph(spec.classes, source)
         self._op = op = self._graph.op
@@ -69,13 +70,13 @@ class _Writer:
         self._l1_features = 1  # How many an L1 change of eps fills, at half the range each.
         # The share of a feature's typical move that it has room for. Up counts as negative.
         rate = features ** (1 / self._order) / setting.eps
-        if self._bounded and (preprocessing.feature_bounds or preprocessing.scale):
+        if self._bounded and (threat.feature_bounds or threat.scale):
             rates = np.array(rate) / (1 if self._scale is None else np.fmax(self._scale, 1e-12))
             rooms = op("Sub", self._rows, self._limits[0]), op("Sub", self._limits[1], self._rows)
             down, up = (op("Clip", op("Mul", r, np.asarray(rates)), _ZERO, _ONE) for r in rooms)
             self._down, self._up = down, op("Neg", up)
-        elif self._bounds is not None:
-            low, high = self._bounds
+        elif threat.bounds is not None:
+            low, high = threat.bounds
             self._l1_features = min(features, math.ceil(2 * setting.eps / (high - low)))
             self._down = op("HardSigmoid", self._rows, alpha=rate, beta=-low * rate)
             self._up = op("Neg", op("HardSigmoid", self._rows, alpha=-rate, beta=high * rate))

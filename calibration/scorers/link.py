@@ -6,6 +6,7 @@ The link never falls, so it changes no ranking. It lets scorers be mixed, as the
 import numpy as np
 
 from calibration.models.writer import NodeWriter
+from calibration.stats.evaluation import is_measured
 from guard.tensors import Array
 
 _KNOTS = np.array([1, 3, 6, 10, 15, 20, 30, 40, 50, 60, 70, 80, 90, 97]) / 100
@@ -15,7 +16,7 @@ class Link:
     """A broken line through the origin, fitted to the scores and margins of the same rows."""
 
     def __init__(self, score: Array, margin: Array) -> None:
-        usable = (score > 0) & (margin > 0)
+        usable = (score > 0) & np.isfinite(score) & is_measured(margin)
         score, margin = (
             values[usable] if usable.any() else np.ones(1) for values in (score, margin)
         )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from calibration.scorers.graph import scorer_graph
+from calibration.stats.evaluation import is_measured
 from guard.detection.scorers import LOGITS
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
@@ -11,7 +12,7 @@ from guard.tensors import Array
 def _typical_ratio(logits: Array, margin: Array) -> float:
     """The median margin for each unit of logit margin."""
     gap = logit_margin(logits)
-    usable = (gap > 0) & (margin > 0)
+    usable = (gap > 0) & is_measured(margin)
     return float(np.median(margin[usable] / gap[usable])) if usable.any() else 1.0
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
-from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import BatchedModel
 from calibration.models.building import backward_graph
@@ -52,6 +52,7 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
         backward = backward_graph(problem.recipe, problem.classifier)
     except NoRuleError as error:
         return without_gradients(f"the model's gradients cannot be written as ONNX ({error})")
-    single_logit, norm = problem.classifier.single_logit, NORMS[settings.norm]
-    gradients = GradientGraphs(backward, spec, single_logit, preprocessing, norm, settings.eps)
+    single_logit = problem.classifier.single_logit
+    threat = ThreatModel.of(settings.norm, preprocessing)
+    gradients = GradientGraphs(backward, spec, single_logit, preprocessing, threat, settings.eps)
     return Materials(model, features, gradients)

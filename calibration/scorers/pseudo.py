@@ -17,6 +17,7 @@ from torch.nn.functional import smooth_l1_loss
 
 from calibration.scorers.head import Head
 from calibration.scorers.link import Link
+from calibration.stats.evaluation import is_measured
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 
@@ -52,7 +53,7 @@ class Pseudo:
 
 
 def fit_pseudo(lessons: Lessons, rng: np.random.Generator) -> Pseudo:
-    usable = (logit_margin(lessons.logits) > 0) & (lessons.margin > 0)
+    usable = (logit_margin(lessons.logits) > 0) & is_measured(lessons.margin)
     usable &= np.isfinite(lessons.features).all(axis=1)
     if not usable.any():
         head = Head.untrained(lessons.logits, lessons.features[:, :0], rng)

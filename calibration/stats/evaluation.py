@@ -1,6 +1,7 @@
 """How well a score tracks the margin, and how well it picks out brittle rows.
 
-A score is an estimated margin, so a low one means brittle.
+A score is an estimated margin, so a low one means brittle. A margin is 0 for a row in doubt, and
+infinite for an unbroken one.
 """
 
 import math
@@ -8,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.stats import binomtest, kendalltau
-from sklearn.metrics import average_precision_score, roc_auc_score
 
 from guard.tensors import Array
 
@@ -18,16 +18,6 @@ _MISLEADING = 0.25
 _MISLEADING_STAND_IN = 0.5  # Its gradients are known to be rough, so the mean must fall to this.
 _TAU_SAMPLE = 1500
 _RISK_BINS = 10
-
-
-@dataclass(frozen=True)
-class Quality:
-    kendall_tau: float | None  # Margin consistency.
-    auroc: float
-    aupr: float
-    fpr_at_95_recall: float
-    kendall_tau_interval: tuple[float, float] | None = None  # 95%.
-    cost: float | None = None  # CPU time of the model and the scorer, over the plain model's.
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,7 @@ class CleverCheck:
     median_ratio: float  # CLEVER over the attack's margin.
     above_attack_ratio: float  # Here CLEVER is certainly no lower bound.
     capped_ratio: float
-    poor_fit_ratio: float  # The maxima are not reverse Weibull, at the 5% level.
+    poor_fit_ratio: float  # No reverse Weibull fits the maxima, at the 5% level.
 
 
 @dataclass(frozen=True)
@@ -67,8 +57,9 @@ class GradientCheck:
         )
         if self.misleading:
             return (
-                f"{beaten}: this model's gradients mislead. The search ran on the other rows too, "
-                "and its margins are used, but they may still be well above the true ones."
+                f"{beaten}: this model's gradients mislead (gradient masking). The search ran on "
+                "the other rows too, and its margins are used, but they may still be well above "
+                "the true ones."
             )
         return (
             f"{beaten}, and its margins are used there. Gradients may mislead on other rows too; "
@@ -76,22 +67,10 @@ class GradientCheck:
         )
 
 
-def is_brittle(margin: Array, eps: float) -> Array:
-    """A row with no margin is in doubt, and so is brittle."""
-    brittle: Array = np.isnan(margin) | (margin <= eps)
-    return brittle
-
-
-def quality(score: Array, margin: Array, eps: float, cost: float | None = None) -> Quality:
-    brittle = is_brittle(margin, eps)
-    return Quality(
-        kendall_tau=kendall_tau(score, margin),
-        auroc=float(roc_auc_score(brittle, -score)),
-        aupr=float(average_precision_score(brittle, -score)),
-        fpr_at_95_recall=false_positive_rate(score[brittle], score[~brittle], 0.95),
-        kendall_tau_interval=tau_interval(score, margin),
-        cost=cost,
-    )
+def is_measured(margin: Array) -> Array:
+    """The rows whose margin is the distance to an adversarial example."""
+    measured: Array = (margin > 0) & np.isfinite(margin)
+    return measured
 
 
 def false_positive_rate(brittle_scores: Array, other_scores: Array, recall: float) -> float:
@@ -102,7 +81,7 @@ def false_positive_rate(brittle_scores: Array, other_scores: Array, recall: floa
 
 def kendall_tau(score: Array, margin: Array) -> float | None:
     """Tau-b over the rows with a margin; None where either side is constant."""
-    found = ~np.isnan(margin)
+    found = is_measured(margin)
     tau = float(kendalltau(score[found], margin[found]).statistic) if found.sum() > 1 else math.nan
     return None if math.isnan(tau) else tau
 
@@ -111,7 +90,7 @@ def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
     """At 95%, by the normal approximation for a U-statistic (Hoeffding, 1948)."""
     if (tau := kendall_tau(score, margin)) is None:
         return None
-    found = np.flatnonzero(~np.isnan(margin))
+    found = np.flatnonzero(is_measured(margin))
     some = np.random.default_rng(0).permutation(found)[:_TAU_SAMPLE]
     first, second = (np.sign(values[some, None] - values[some]) for values in (score, margin))
     error = 1.96 * 2 * float((first * second).mean(axis=1).std()) / math.sqrt(len(found))
@@ -140,7 +119,7 @@ def calibration_error(bins: list[RiskBin]) -> float:
 
 
 def check_clever(clever: Array, capped: Array, p_value: Array, margin: Array) -> CleverCheck | None:
-    both = ~np.isnan(clever) & (margin > 0)
+    both = ~np.isnan(p_value) & is_measured(margin)
     if not both.any():
         return None
     ratio = clever[both] / margin[both]
@@ -158,7 +137,9 @@ def check_gradients(searched: Array, attacked: Array, stand_in: bool = False) ->
     """From the margins of the same rows by each; NaN where one has none."""
     attacked = np.where(np.isnan(attacked), np.inf, attacked)
     if stand_in:
-        misleading = np.fmin(searched, attacked).sum() < _MISLEADING_STAND_IN * attacked.sum()
+        nearest = np.fmin(searched, attacked)
+        broken = np.isfinite(nearest)
+        misleading = nearest[broken].sum() < _MISLEADING_STAND_IN * attacked[broken].sum()
     else:
         misleading = np.mean(searched < _CLEAR_WIN * attacked) >= _MISLEADING
     return GradientCheck(len(searched), int(np.sum(searched < attacked)), bool(misleading))

@@ -1,13 +1,19 @@
-"""The threshold and the risk curve at every eps that the held-out rows support."""
+"""The threshold and the risk curve, at the calibrated eps and at every other that has support.
 
-from dataclasses import astuple
+The promise holds by request and by distinct input: each gives a threshold, and the higher is taken.
+"""
+
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from calibration.stats.evaluation import is_brittle
 from calibration.stats.risk import fit_risk
 from calibration.stats.split import MIN_OTHER_ROWS
-from calibration.stats.threshold import running_thresholds, spotless_thresholds
+from calibration.stats.threshold import (
+    guaranteed_threshold,
+    running_thresholds,
+    spotless_thresholds,
+)
 from guard.detection.rules import RULE_COLUMNS
 from guard.tensors import Array
 
@@ -15,31 +21,55 @@ _RISK_FITS = 16
 _ABOVE_ZERO = 1e-30
 
 
-def rule_table(
-    score: Array, margin: Array, eps: float, recall: float, confidence: float
-) -> dict[str, Array]:
+@dataclass(frozen=True)
+class HeldOut:
+    """One value in each array for each held-out request."""
+
+    score: Array
+    margin: Array
+    unseen: Array  # As in `Split`.
+
+
+def threshold_at(rows: HeldOut, eps: float, recall: float, confidence: float) -> float:
+    brittle = rows.margin <= eps
+    by_request = guaranteed_threshold(rows.score[brittle], recall, confidence)
+    by_input = guaranteed_threshold(rows.score[brittle & rows.unseen], recall, confidence)
+    brittle_first = np.append(rows.score[brittle], rows.score[~brittle])
+    spotless = float(spotless_thresholds(brittle_first)[brittle.sum() - 1])
+    return max(by_request, by_input, spotless)
+
+
+def rule_table(rows: HeldOut, eps: float, recall: float, confidence: float) -> dict[str, Array]:
     """The table of `guard.detection.rules.Rules`. It spans `eps`, which has both kinds of row.
 
-    The brittle rows change only where eps passes a margin. So the table holds, for any eps between
-    its ends, exactly the threshold that these rows give there.
+    The brittle rows change only where eps passes a margin. So the table holds `threshold_at` for
+    any eps between its ends.
     """
-    margin = np.fmax(margin, _ABOVE_ZERO)  # A row without a margin is brittle at every eps.
-    order = np.argsort(margin, kind="stable")
-    margin, score = margin[order], score[order]
-    last = max(np.float32(eps), margin[-MIN_OTHER_ROWS - 1])
-    steps = np.unique(np.append(margin[margin <= last], np.float32(eps)))
-    counts = margin.searchsorted(steps, side="right")
-    thresholds = running_thresholds(score, recall, confidence)
-    thresholds = np.maximum(thresholds, spotless_thresholds(score))[counts - 1]
-    usable = (counts > 0) & (counts < len(margin)) & ~np.isnan(thresholds)
-    steps, thresholds = steps[usable], thresholds[usable]
+    order = np.argsort(rows.margin, kind="stable")
+    margin = np.maximum(rows.margin[order], _ABOVE_ZERO)
+    score = rows.score[order]
+    unseen = rows.unseen[order]
+    supported = margin[:-MIN_OTHER_ROWS]
+    steps = np.unique(np.append(supported[np.isfinite(supported)], np.float32(eps)))
+    steps = np.union1d(steps, margin[margin <= eps])
+
+    def at_steps(running: Array, margins: Array) -> Array:
+        """From a threshold for the first n rows, for each n."""
+        return np.append(np.nan, running)[margins.searchsorted(steps, side="right")]
+
+    by_request = at_steps(running_thresholds(score, recall, confidence), margin)
+    by_input = at_steps(running_thresholds(score[unseen], recall, confidence), margin[unseen])
+    spotless = at_steps(spotless_thresholds(score), margin)
+    thresholds = np.max([by_request, by_input, spotless], axis=0)
+    usable = (steps < margin[-1]) & ~np.isnan(thresholds)
+    steps = steps[usable]
 
     # The curve changes smoothly with eps, so it is fitted at a few, and interpolated.
     spread = steps[np.linspace(0, len(steps) - 1, _RISK_FITS).astype(int)]
     fitted_at = np.unique(np.append(spread, np.float32(eps)))
-    curves = [fit_risk(score, is_brittle(margin, at), at) for at in fitted_at.tolist()]
+    curves = [fit_risk(score, margin <= at, at) for at in fitted_at.tolist()]
     columns = [
         np.interp(np.log(steps), np.log(fitted_at), values)
         for values in zip(*map(astuple, curves), strict=True)
     ]
-    return dict(zip(RULE_COLUMNS, (steps, thresholds, *columns), strict=True))
+    return dict(zip(RULE_COLUMNS, (steps, thresholds[usable], *columns), strict=True))

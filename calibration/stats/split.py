@@ -1,7 +1,8 @@
 """Which rows make the scorer, and which are held out to set its threshold.
 
-The split looks at which rows are brittle, and never at a score. So the held-out brittle rows are
-still a fair sample of brittle inputs, which is all that the guarantee needs.
+The requests are split, copies and all, so a popular input is held out as often as it comes. The
+split looks at which rows are brittle and which are equal, and never at a score. So the held-out
+brittle rows are still a fair sample of brittle traffic, which is all that the guarantee needs.
 """
 
 import math
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibration.stats.evaluation import is_brittle
+from calibration.stats.evaluation import is_measured
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -18,30 +19,46 @@ MIN_ROWS_TO_LEARN = 400
 _MAX_ROWS_TO_FIT = 8000  # More would cost time and memory, and do more good held out.
 _MAX_NOT_FOUND_RATIO = 0.05
 _FAR_OUT = 5
+_SHRINK = 0.9
 _MUST_LEARN = ("pseudo", "cascade")
 
 
 @dataclass(frozen=True)
 class Split:
-    """Row numbers. `fit` is empty where nothing is learned."""
-
-    fit: Array
-    held_out: Array
+    fit: Array  # Row numbers, one for each distinct input. Empty where nothing is learned.
+    held_out: Array  # Row numbers, one for each request.
+    unseen: Array  # Marks one held-out request of each distinct input that fitting never saw.
 
 
 def split_rows(
-    margin: Array, eps: float, scorer: str, needed: int, rng: np.random.Generator
+    margin: Array, first_copy: Array, eps: float, scorer: str, needed: int, rng: np.random.Generator
 ) -> Split:
-    """Half and half if a scorer is to be learned. `needed` brittle rows are always held out."""
-    brittle = is_brittle(margin, eps)
-    _check_margins(margin, eps, 2 * needed if scorer in _MUST_LEARN else needed)
-    enough_to_learn = len(margin) >= MIN_ROWS_TO_LEARN and brittle.sum() >= 2 * needed
+    """Half and half if a scorer is to be learned. `needed` brittle inputs always stay unseen.
+
+    `first_copy` is, for each row, the number of the first that equals it.
+    """
+    distinct = first_copy == np.arange(len(margin))
+    brittle = margin <= eps
+    distinct_brittle = np.sum(distinct & brittle)
+    _check_margins(margin[distinct], eps, 2 * needed if scorer in _MUST_LEARN else needed)
+    enough_to_learn = distinct.sum() >= MIN_ROWS_TO_LEARN and distinct_brittle >= 2 * needed
     if scorer == "logit" or not enough_to_learn:
-        return Split(np.arange(0), np.arange(len(margin)))
+        return _split_off(np.arange(0), first_copy)
     groups = [rng.permutation(np.flatnonzero(kind)) for kind in (brittle, ~brittle)]
     share = min(0.5, _MAX_ROWS_TO_FIT / len(margin))
-    fit = np.sort(np.concatenate([group[: max(1, int(share * len(group)))] for group in groups]))
-    return Split(fit, np.setdiff1d(np.arange(len(margin)), fit))
+    # Where inputs repeat, half of the requests hold more than half of the distinct inputs.
+    while True:
+        fitting = [group[: max(1, int(share * len(group)))] for group in groups]
+        if len(np.unique(first_copy[fitting[0]])) <= max(1, distinct_brittle // 2):
+            return _split_off(np.concatenate(fitting), first_copy)
+        share *= _SHRINK
+
+
+def _split_off(fitting: Array, first_copy: Array) -> Split:
+    fit = np.unique(first_copy[fitting])
+    held_out = np.setdiff1d(np.arange(len(first_copy)), fitting)
+    unseen = (first_copy[held_out] == held_out) & ~np.isin(held_out, fit)
+    return Split(fit, held_out, unseen)
 
 
 def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> None:
@@ -60,7 +77,7 @@ def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> 
 
 def check_pilot(margin: Array, eps: float, rows: int, needed: int) -> None:
     """Refuse an eps that a few random rows' margins show to be far out, as in the wrong units."""
-    if np.isnan(margin).any():
+    if not is_measured(margin).all():
         return
     least, median, most = np.quantile(margin, [0, 0.5, 1])
     found = f"the margins of {len(margin)} random rows, {least:.3g} to {most:.3g} in data units"
@@ -79,29 +96,38 @@ def check_pilot(margin: Array, eps: float, rows: int, needed: int) -> None:
 
 
 def check_found(margin: Array) -> None:
-    rows, missing = len(margin), int(np.isnan(margin).sum())
-    if missing > _MAX_NOT_FOUND_RATIO * rows:
+    """Refuse to make a promise on many rows in doubt."""
+    in_doubt = int(np.sum(margin == 0))
+    if in_doubt > _MAX_NOT_FOUND_RATIO * len(margin):
         raise GuardError(
-            f"the attack found no example for {missing} of {rows} rows, over the limit of "
-            f"{_MAX_NOT_FOUND_RATIO:.0%}; the model's gradients vanish or mislead, so check "
-            "--mean, --std and --bounds, or try --effort thorough"
+            f"the attack found no example for {in_doubt} of {len(margin)} rows and could not "
+            f"search around them, over the limit of {_MAX_NOT_FOUND_RATIO:.0%}; give data with "
+            "rows of each class, and check --mean, --std and --bounds"
         )
 
 
 def _check_margins(margin: Array, eps: float, needed: int) -> None:
     check_found(margin)
-    rows, brittle = len(margin), int(is_brittle(margin, eps).sum())
+    rows = len(margin)
+    brittle = int(np.sum(margin <= eps))
+    breakable = int(np.isfinite(margin).sum())
+    if breakable < needed <= rows:
+        raise GuardError(
+            f"the attack changed the class of only {breakable} of {rows} rows, at any distance, "
+            f"and the guarantee needs {needed} that are brittle; give more rows, or check "
+            "--bounds, --feature-bounds and --freeze"
+        )
     if rows - brittle < MIN_OTHER_ROWS:
         raise GuardError(
             f"{brittle} of {rows} rows are brittle at eps {eps:.4g}, so a flag would say nothing; "
-            f"give a smaller --eps, in data units (the median margin is {np.nanmedian(margin):.3g})"
+            f"give a smaller --eps, in data units (the median margin is {np.median(margin):.3g})"
         )
     if brittle < needed:
         # With none seen, one in `rows` is as good a guess at the rate as the data allows.
         remedy = f"give about {_rows_for(needed, max(brittle, 1) / rows)} rows"
         remedy += "" if brittle else " or more"
         if rows >= needed + MIN_OTHER_ROWS:
-            enough = np.sort(np.nan_to_num(margin))[needed - 1]
+            enough = np.sort(margin)[needed - 1]
             remedy += f", or raise --eps to {enough * 1.01:.3g}"
         raise GuardError(
             f"only {brittle} of {rows} rows are brittle at eps {eps:.4g}, and the guarantee "

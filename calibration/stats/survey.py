@@ -68,7 +68,7 @@ def count_robust(
 def _likelihood(score: Array, pilot_score: Array, pilot_margin: Array, eps: float) -> Array:
     """The share of the pilot's ratios of margin to score under which a row would be robust."""
     tiny = np.finfo(np.float32).tiny
-    ratios = np.sort(np.nan_to_num(pilot_margin).astype(float) / np.maximum(pilot_score, tiny))
+    ratios = np.sort(pilot_margin.astype(float) / np.maximum(pilot_score, tiny))
     needed = eps / np.maximum(score, tiny).astype(float)
     shares: Array = 1 - ratios.searchsorted(needed, side="right") / len(ratios)
     return shares

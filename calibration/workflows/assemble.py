@@ -13,10 +13,9 @@ from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
 from calibration.scorers.candidates import Candidates
 from calibration.scorers.materials import Materials
-from calibration.stats.evaluation import is_brittle
 from calibration.stats.risk import fit_risk
-from calibration.stats.rules import rule_table
-from calibration.stats.threshold import guaranteed_threshold, spotless_thresholds
+from calibration.stats.rules import HeldOut, rule_table, threshold_at
+from calibration.stats.split import Split
 from guard.bundle.folder import (
     GRADIENT,
     LOGITS_ONLY,
@@ -52,25 +51,28 @@ def assemble(
     settings: Settings,
     materials: Materials,
     candidates: Candidates,
-    held_out: Array,
+    split: Split,
     margin: Array,
 ) -> Assembly:
-    """`margin` is that of the `held_out` rows."""
+    """`margin` covers all rows."""
+    margin = margin[split.held_out]
     # The guarantee is about what is served, so the scores come from a saved bundle, through the
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
     with tempfile.TemporaryDirectory() as folder:
-        write_bundle(
-            _draft(problem, settings, materials, candidates, margin), Path(folder, "draft")
-        )
-        draft = read_bundle(Path(folder, "draft"))
-
-    score = other_score = _served_scores(draft, problem, held_out)
-    variant, table = _set_rules(candidates.served.name, score, margin, settings)
-    manifest, files = replace(draft.manifest, **vars(variant)), {**draft.files, RULES: table}
+        path = Path(folder, "draft")
+        write_bundle(_draft(problem, settings, materials, candidates, margin), path)
+        draft = read_bundle(path)
+    score = other_score = _served_scores(draft, problem, split.held_out)
+    rows = HeldOut(score, margin, split.unseen)
+    variant, table = _set_rules(candidates.served.name, rows, settings)
+    manifest = replace(draft.manifest, **vars(variant))
+    files = {**draft.files, RULES: table}
     if manifest.logits_only is not None:
-        other_score = _served_scores(draft.logits_only(), problem, held_out)
-        variant, table = _set_rules(candidates.logits_only.name, other_score, margin, settings)
-        manifest, files[LOGITS_ONLY[RULES]] = replace(manifest, logits_only=variant), table
+        other_score = _served_scores(draft.logits_only(), problem, split.held_out)
+        rows = replace(rows, score=other_score)
+        variant, table = _set_rules(candidates.logits_only.name, rows, settings)
+        manifest = replace(manifest, logits_only=variant)
+        files[LOGITS_ONLY[RULES]] = table
     return Assembly(Bundle(replace(manifest, sha256=_hashes(files)), files), score, other_score)
 
 
@@ -81,10 +83,8 @@ def _draft(
     candidates: Candidates,
     margin: Array,
 ) -> Bundle:
-    served, features = (
-        candidates.served,
-        materials.features if candidates.served.reads_features else None,
-    )
+    served = candidates.served
+    features = materials.features if served.reads_features else None
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
     no_rules = to_npz(dict.fromkeys(RULE_COLUMNS, np.empty(0)))
     parts = {
@@ -100,7 +100,7 @@ def _draft(
             LOGITS_ONLY[RULES]: no_rules,
         }
     files = {name: content for name, content in parts.items() if content is not None}
-    brittle_rows = int(is_brittle(margin, settings.eps).sum())
+    brittle_rows = int(np.sum(margin <= settings.eps))
     manifest = Manifest(
         model=problem.model.spec,
         preprocessing=problem.preprocessing,
@@ -121,15 +121,13 @@ def _draft(
     return Bundle(manifest, files)
 
 
-def _set_rules(name: str, score: Array, margin: Array, settings: Settings) -> tuple[Variant, bytes]:
+def _set_rules(name: str, rows: HeldOut, settings: Settings) -> tuple[Variant, bytes]:
     """At the calibrated eps, and as a table for the others."""
-    eps, promise = settings.eps, (settings.recall, settings.confidence)
-    brittle = is_brittle(margin, eps)
-    spotless = spotless_thresholds(np.append(score[brittle], score[~brittle]))[brittle.sum() - 1]
-    threshold = max(guaranteed_threshold(score[brittle], *promise), float(spotless))
-    flagged_ratio = float(np.mean(score <= threshold))
-    variant = Variant(name, threshold, fit_risk(score, brittle, eps), flagged_ratio)
-    return variant, to_npz(rule_table(score, margin, eps, *promise))
+    promise = (settings.eps, settings.recall, settings.confidence)
+    threshold = threshold_at(rows, *promise)
+    risk = fit_risk(rows.score, rows.margin <= settings.eps, settings.eps)
+    flagged_ratio = float(np.mean(rows.score <= threshold))
+    return Variant(name, threshold, risk, flagged_ratio), to_npz(rule_table(rows, *promise))
 
 
 def _served_scores(bundle: Bundle, problem: Problem, index: Array) -> Array:

@@ -1,30 +1,35 @@
-"""A calibration from start to end: check the input, measure the margins, and keep them safe."""
+"""A calibration from start to end."""
 
-import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Unpack
+
+import numpy as np
 
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
 from calibration.inputs.problem import Inputs, load_problem
 from calibration.inputs.settings import Settings
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource
-from calibration.report.figures import Report
+from calibration.report.figures import Report, make_report
 from calibration.report.gates import check_limits
 from calibration.report.text import summary
+from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_by_attack
-from calibration.running.work import Place, Work, working
+from calibration.running.work import Place, working
 from calibration.scorers.materials import gather_materials
-from calibration.stats.split import check_pilot, check_row_count
+from calibration.stats.split import check_pilot, check_row_count, split_rows
 from calibration.stats.threshold import brittle_rows_needed
-from calibration.workflows.fit import fit_bundle
+from calibration.workflows.assemble import assemble
+from calibration.workflows.examine import examine
+from calibration.workflows.fit import fit_candidates
+from calibration.workflows.records import with_records
 from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
 from guard.errors import GuardError
 from guard.tensors import Array
-
-log = logging.getLogger(__name__)
 
 
 class Calibration:
@@ -84,50 +89,72 @@ def calibrate(
         float(budget),
         int(report_examples),
     )
+    gates = gates or {}
     place = Place(device, ray)
+    folder = None
     if out is not None:
         check_destination(Path(out))
+        folder = Path(out).resolve()
+
+    # Whatever can be refused is refused before the long work.
     problem = load_problem(model, data, **inputs)
+    threat = ThreatModel.of(norm, problem.preprocessing)
+    needed = brittle_rows_needed(settings.recall, settings.confidence)
     settings.check_eps_within(problem.preprocessing)
-    check_row_count(len(problem), scorer, brittle_rows_needed(recall, confidence))
-    check_limits(gates := gates or {}, has_labels=problem.dataset.labels is not None)
+    check_row_count(len(problem), scorer, needed)
+    check_limits(gates, has_labels=problem.dataset.labels is not None)
     materials = gather_materials(problem, settings)
 
-    if out is None:
-        with working(problem, place, progress=progress) as work:
-            margins = _measure(work, settings, [])
-            return Calibration(*fit_bundle(work, materials, margins, settings, gates, []))
-
-    folder = Path(out).resolve()
-    kept = folder.with_name(f"{folder.name}.kept-{MARGINS}")
     with working(problem, place, out=folder, progress=progress) as work:
-        reuse = [kept, folder / MARGINS, folder / CLEVER]
-        margins = _measure(work, settings, reuse)
-        # The margins are the long work, so they become a file before anything else can fail.
-        write_table(kept, margins.anonymous, margins.header)
-        try:
-            calibration = Calibration(*fit_bundle(work, materials, margins, settings, gates, reuse))
-            calibration.save(out)
-        except GuardError as error:
-            work.journal.spent = True
-            message = f"{error} (the margins are kept in {kept}, and will be reused)"
-            raise GuardError(message) from error
-    kept.unlink(missing_ok=True)
+        first_copy = work.first_copies()
+        distinct_rows = len(np.unique(first_copy))
+        check_row_count(distinct_rows, scorer, needed, "distinct rows")
+        reuse = [] if folder is None else [_kept(folder), folder / MARGINS, folder / CLEVER]
+        pilot = _pilot_check(work.journal, settings.eps, distinct_rows, needed)
+        margins = measure_by_attack(
+            work, threat, effort, settings.seed, reuse=reuse, check_pilot=pilot
+        )
+        margin = margins.bounds.margin
+
+        with _keeping(margins, folder, work.journal):
+            rng = np.random.default_rng(settings.seed)
+            split = split_rows(margin, first_copy, settings.eps, scorer, needed, rng)
+            candidates = fit_candidates(work, materials, threat, margin, split.fit, settings, rng)
+            assembly = assemble(problem, settings, materials, candidates, split, margin)
+            found = examine(work, materials, margins, split, candidates, assembly, settings, reuse)
+            report = make_report(found, gates, settings.budget)
+            calibration = Calibration(with_records(assembly.bundle, margins, found, report), report)
+            if out is not None:
+                calibration.save(out)
     return calibration
 
 
-def _measure(work: Work, settings: Settings, reuse: list[Path]) -> Margins:
-    rows, needed = len(work.distinct()), brittle_rows_needed(settings.recall, settings.confidence)
-    if repeated := len(work.problem) - rows:
-        log.warning("%s rows repeat others. The promise counts each row once.", f"{repeated:,}")
-        check_row_count(rows, settings.scorer, needed, "distinct rows")
-
+def _pilot_check(journal: Journal, eps: float, rows: int, needed: int) -> Callable[[Array], None]:
     def check(margin: Array) -> None:
         try:
-            check_pilot(margin, settings.eps, rows, needed)
+            check_pilot(margin, eps, rows, needed)
         except GuardError:
-            work.journal.spent = not work.journal.resumed  # A few rows are not worth a file.
+            journal.spent = not journal.resumed  # A few rows are not worth a file.
             raise
 
-    norm, effort, seed = settings.norm, settings.effort, settings.seed
-    return measure_by_attack(work, norm, effort, seed, reuse=reuse, check_pilot=check)
+    return check
+
+
+@contextmanager
+def _keeping(margins: Margins, folder: Path | None, journal: Journal) -> Iterator[None]:
+    """The margins are the long work, so they are a file for as long as anything else can fail."""
+    if folder is None:
+        yield
+        return
+    kept = _kept(folder)
+    write_table(kept, margins.anonymous, margins.header)
+    try:
+        yield
+    except GuardError as error:
+        journal.spent = True
+        raise GuardError(f"{error} (the margins are kept in {kept}, and will be reused)") from error
+    kept.unlink(missing_ok=True)
+
+
+def _kept(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.kept-{MARGINS}")

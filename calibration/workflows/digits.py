@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calibration.inputs.problem import load_problem
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.writer import GraphWriter
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
@@ -75,8 +76,8 @@ def train(x: Array, y: Array, eps: float, rng: np.random.Generator, path: Path) 
 def nearest_examples(model: Path, x: Array) -> tuple[Array, Array]:
     """Each row's Linf margin, and the adversarial example at that distance."""
     with working(load_problem(model, x, bounds=BOUNDS)) as work:
-        found = measure_by_attack(work, "linf", "standard", keep_examples=True)
-        return found.margin, found.table["example"][:]
+        found = measure_by_attack(work, ThreatModel("linf", BOUNDS), "standard", keep_examples=True)
+        return found.bounds.margin, found.table["example"][:]
 
 
 def _to_onnx(weights: list[Tensor], biases: list[Tensor]) -> bytes:

@@ -8,6 +8,7 @@ import numpy as np
 from calibration.data.dataset import DataSource
 from calibration.inputs.problem import Inputs, load_problem
 from calibration.inputs.settings import Settings
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import Place, working
@@ -45,7 +46,7 @@ class RobustAccuracy:
             f"{self.robust_accuracy:.1%}, from attacks on {self.attacked_rows:,} of {self.rows:,} "
             f"rows.\n{how}\nPlain accuracy is {self.accuracy:.1%}."
         ) + (
-            f" No example was found for {self.not_found_rows:,} rows, which count as brittle."
+            f" No attack could search around {self.not_found_rows:,} rows, which count as brittle."
             if self.not_found_rows
             else ""
         )
@@ -80,14 +81,17 @@ def robust_accuracy(
         )
 
     right = np.flatnonzero(problem.prediction == problem.dataset.labels)
+    threat = ThreatModel.of(norm, problem.preprocessing)
     margins = [np.empty(0)]
     with working(problem, place, progress=progress) as work:
 
         def attack(some: Array) -> Array:
-            margins.append(measure_by_attack(work, norm, effort, seed, index=right[some]).margin)
+            found = measure_by_attack(work, threat, effort, seed, index=right[some])
+            margins.append(found.bounds.margin)
             return margins[-1]
 
-        score, rng = logit_margin(problem.logits[right]), np.random.default_rng(seed)
+        score = logit_margin(problem.logits[right])
+        rng = np.random.default_rng(seed)
         count = count_robust(score, attack, settings.eps, attack_rows, confidence, rng)
     check_found(margin := np.concatenate(margins))
     rows = len(problem)
@@ -98,7 +102,7 @@ def robust_accuracy(
         accuracy=len(right) / rows,
         rows=rows,
         attacked_rows=count.attacked,
-        not_found_rows=int(np.isnan(margin).sum()),
+        not_found_rows=int(np.sum(margin == 0)),
         norm=norm,
         eps=settings.eps,
     )

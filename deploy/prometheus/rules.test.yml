@@ -222,3 +222,37 @@ tests:
             exp_annotations:
               summary: No replica of margin-guard answers.
               runbook_url: docs/operating.md#guarddown
+
+  - name: uncovered rows alert by reason, unless they are few or the model is stale
+    interval: 1m
+    input_series:
+      - {series: 'guard_predictions_total{model="raw"}', values: 0+1000x20}
+      - {series: 'guard_uncovered_predictions_total{model="raw", reason="out_of_bounds"}', values: 0+250x20}
+      - {series: 'guard_uncovered_predictions_total{model="raw", reason="shape"}', values: 0+5x20}
+      - {series: 'guard_predictions_total{model="idle"}', values: 0+1x20}
+      - {series: 'guard_uncovered_predictions_total{model="idle", reason="shape"}', values: 0x9 1x10}
+      - {series: 'guard_predictions_total{model="stale"}', values: 0+1000x20}
+      - {series: 'guard_uncovered_predictions_total{model="stale", reason="stale_model"}', values: 0+1000x20}
+      - {series: 'guard_calibration_stale{model="stale"}', values: 1x20}
+    alert_rule_test:
+      - alertname: GuardUncoveredRows
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {model: raw, reason: out_of_bounds, severity: warning}
+            exp_annotations:
+              summary: "The calibration of raw does not cover 25% of its rows: out_of_bounds."
+              runbook_url: docs/operating.md#guarduncoveredrows
+
+  - name: a failed gate alerts
+    interval: 1m
+    input_series:
+      - {series: 'guard_calibration_failed_gates{model="good"}', values: 0x10}
+      - {series: 'guard_calibration_failed_gates{model="bad"}', values: 2x10}
+    alert_rule_test:
+      - alertname: GuardGateFailed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {model: bad, severity: warning}
+            exp_annotations:
+              summary: The bundle that serves bad failed a gate in calibration.
+              runbook_url: docs/operating.md#guardgatefailed

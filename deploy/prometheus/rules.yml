@@ -160,6 +160,29 @@ groups:
           summary: "{{ $labels.model }} is not the model that was calibrated, so every row is flagged."
           runbook_url: docs/operating.md#guardcalibrationstale
 
+      # A stale model has the alert above.
+      - alert: GuardUncoveredRows
+        expr: |
+          (sum by (namespace, model, reason) (increase(guard_uncovered_predictions_total[15m])) >= 10)
+          / ignoring (reason) group_left
+          sum by (namespace, model) (increase(guard_predictions_total[15m])) > 0.01
+          unless on (namespace, model) max_over_time(guard_calibration_stale[15m]) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The calibration of {{ $labels.model }} does not cover
+            {{ $value | humanizePercentage }} of its rows: {{ $labels.reason }}.
+          runbook_url: docs/operating.md#guarduncoveredrows
+
+      - alert: GuardGateFailed
+        expr: max by (namespace, model) (guard_calibration_failed_gates) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The bundle that serves {{ $labels.model }} failed a gate in calibration.
+          runbook_url: docs/operating.md#guardgatefailed
+
       # An audit speaks only of the calibration that it was run with.
       - alert: GuardAuditFailed
         expr: |
@@ -167,7 +190,7 @@ groups:
           and on (model, calibration_id) guard_calibration_info
         labels: {severity: critical}
         annotations:
-          summary: The flag of {{ $labels.model }} misses more brittle rows than was promised.
+          summary: The promise of {{ $labels.model }} failed its audit.
           runbook_url: docs/operating.md#guardauditfailed
 
       - alert: GuardAuditOverdue

@@ -135,8 +135,8 @@ def decode(text: bytes) -> Manifest:
         fields = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"))
         _check_format(fields)
         model = fields.get("model")
-        if isinstance(model, dict) and _INPUT_MAP_KEY in model:
-            model["input_map"] = model.pop(_INPUT_MAP_KEY)
+        if isinstance(model, dict):
+            model["input_map"] = model.pop(_INPUT_MAP_KEY, {})
         return msgspec.convert(fields, Manifest)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise GuardError(

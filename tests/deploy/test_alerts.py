@@ -124,6 +124,9 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, t
             assert all(map(math.isfinite, values)), query
             assert "vector(0)" not in query or values[0] > 0, query
 
+        send(images("cifar10", slice(300)).transpose(0, 3, 1, 2).astype(np.float32))
+        eventually(lambda: ("GuardUncoveredRows", "resnet") in alerts_of(watchers))
+
         for server in (first, second):
             server.process.kill()
         eventually(lambda: ("GuardDown", "resnet") in alerts_of(watchers))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
-from calibration.margins.attacks.efforts import Effort, Round
+from calibration.margins.attacks.efforts import REFINING, Effort, Round
 from calibration.margins.attacks.rivals import Rivals, rank_rivals
 from calibration.margins.attacks.walk import Walks, walk
 from calibration.margins.gaps import gap_weights, top_rivals
@@ -58,6 +58,25 @@ def attack(
         walk(classifier, walks, norm, round_, best)
     best.shorten(classifier)
     return best.steps()
+
+
+def refine(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> Tensor:
+    """Shorten class-changing steps by the gradients at their ends, for rows that have none."""
+    best = Best(rows, norm)
+    length = norm.length(step)
+    everyone = torch.arange(len(rows), device=step.device)
+    best.offer(everyone, step, length, classifier.logits(rows.moved(step)))
+    found = best.length.isfinite()
+    if not found.any():
+        return step
+    relu_rates = quotient(classifier.relu_shifts(rows.x, rows.moved(step)), length[:, None])
+    for round_ in REFINING:
+        index, rival, start = _from_best(classifier, rows, found, best)
+        weights = gap_weights(rows.prediction[index], rival, classifier.classes)
+        walks = Walks(index, rows[index], weights, start, relu_rates[index])
+        walk(classifier, walks, norm, round_, best)
+    best.shorten(classifier)
+    return torch.where(found[:, None], best.step, step)
 
 
 def _has_dormant_units(

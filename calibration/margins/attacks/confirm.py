@@ -4,14 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.margins.attacks.attack import attack
+from calibration.margins.attacks.attack import attack, refine
 from calibration.margins.attacks.best import Rows
+from calibration.margins.attacks.bisection import bisect_toward
 from calibration.margins.attacks.cube import cube_attack
 from calibration.margins.attacks.efforts import Effort
 from calibration.margins.attacks.square import square_attack
 from calibration.margins.gaps import lead
+from calibration.margins.slopes import rival_slopes
 from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
@@ -27,54 +30,93 @@ _JITTER, _JITTERED_COPIES = 4e-7, 6
 
 
 def confirmed_margins(
-    classifier: Classifier, x: Array, norm: Norm, effort: Effort, seed: int = 0
+    classifier: Classifier, x: Array, threat: ThreatModel, effort: Effort, seed: int = 0
 ) -> tuple[Array, Array]:
-    """Margins [N], and the examples [N, features] that they are the distances to.
+    """Margins [N], and the adversarial examples [N, features] that they are the distances to.
 
     Both are NaN for a row where no example was found, or none was confirmed.
     """
-    rows, step = _attack(classifier, x, norm, effort, seed)
-    return _confirm(classifier, rows, step, norm)
+    rows, step = _attack(classifier, x, threat, effort, seed, None)
+    return _confirm(classifier, rows, step, threat.norm)
 
 
 def searched_margins(
-    classifier: Classifier, x: Array, norm: Norm, effort: Effort, seed: int = 0
-) -> tuple[Array, Array]:
-    """The same from the gradient-free search, and NaN where that does not beat the attack."""
-    rows, starts = _attack(classifier, x, norm, effort, seed)
-    steps = [
-        square_attack(classifier, rows[i], starts[i], norm) for i in torch.arange(len(x))[:, None]
-    ]
-    return _confirm(classifier, rows, torch.cat(steps), norm)
+    classifier: Classifier, x: Array, threat: ThreatModel, effort: Effort, seed: int, anchors: Array
+) -> tuple[Array, Array, Array]:
+    """The same from the gradient-free search, and which rows have no gradient.
+
+    The search starts from the attack's example, or else from `anchors`: rows of each class. Its
+    margin is NaN where it does not beat the attack, and infinite where both could search and
+    neither found an example.
+    """
+    others = torch.tensor(anchors)
+    rows, attacked = _attack(classifier, x, threat, effort, seed, others)
+    steps = attacked
+    has_gradient = rival_slopes(classifier, x, threat.norm).any(axis=1)
+    if classifier.gradients != "none":
+        singles = torch.arange(len(x))[:, None]
+        steps = torch.cat(
+            [_search(classifier, rows[i], attacked[i], others, threat.norm) for i in singles]
+        )
+    margins, examples = _confirm(classifier, rows, steps, threat.norm)
+
+    anchor_classes = classifier.served_logits(anchors).argmax(axis=1)
+    has_rival = (anchor_classes != rows.prediction.numpy()[:, None]).any(axis=1)
+    # An example that was not confirmed leaves its row in doubt.
+    found_none = (attacked.isnan().any(1) & steps.isnan().any(1)).numpy()
+    margins[found_none & (has_gradient | has_rival)] = np.inf
+    flat = np.logical_and(~has_gradient, classifier.gradients != "none")
+    return margins, examples, flat
+
+
+def _search(classifier: Classifier, row: Rows, start: Tensor, others: Tensor, norm: Norm) -> Tensor:
+    """For one row: a step that is shorter than `start`, the attack's, or else NaN."""
+    if start.isfinite().all():
+        return square_attack(classifier, row, start, norm)
+    start = bisect_toward(classifier, row, others, norm)
+    if start.isfinite().all():
+        start = refine(classifier, row.to(classifier.device), start.to(classifier.device), norm)
+        start = start.cpu()
+    shorter = square_attack(classifier, row, start, norm)
+    return shorter if shorter.isfinite().all() else start
 
 
 def _attack(
-    classifier: Classifier, x: Array, norm: Norm, effort: Effort, seed: int
+    classifier: Classifier,
+    x: Array,
+    threat: ThreatModel,
+    effort: Effort,
+    seed: int,
+    anchors: Tensor | None,
 ) -> tuple[Rows, Tensor]:
     """The rows, with the classes that are served, and the attack's steps. Both are on the CPU."""
-    point, served = torch.tensor(x), torch.from_numpy(classifier.served_logits(x))
-    logits, size = classifier.logits(point.to(classifier.device)), served.abs().amax(1)
+    point = torch.tensor(x)
+    served = torch.from_numpy(classifier.served_logits(x))
+    logits = classifier.logits(point.to(classifier.device))
+    size = served.abs().amax(1).clamp(min=1e-3)
     # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
     disagreement = (logits.cpu() - served).abs().amax(1)
-    clearance = torch.maximum(_CLEARANCE * size.clamp(min=1e-3), 2 * disagreement)
-    space = Space.of(classifier.preprocessing)
+    clearance = torch.maximum(_CLEARANCE * size, 2 * disagreement)
     # Where logits move in steps, a search that aimed at less would stop at a tie.
     clearance.clamp_(min=classifier.grain / 2)
+    space = Space.of(threat)
     rows = Rows(point, space.box(point), served.argmax(1), clearance, space)
     if classifier.gradients == "none":
-        return rows, cube_attack(classifier, rows, norm, effort.starts)
-    return rows, attack(classifier, rows.to(classifier.device), logits, norm, effort, seed).cpu()
+        return rows, cube_attack(classifier, rows, threat.norm, effort.starts, anchors)
+    step = attack(classifier, rows.to(classifier.device), logits, threat.norm, effort, seed)
+    return rows, step.cpu()
 
 
 def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
-    examples, smooth = torch.full_like(step, torch.nan), classifier.gradients == "exact"
+    examples = torch.full_like(step, torch.nan)
     index = norm.length(step).isfinite().nonzero()[:, 0]
-    for nudge in _NUDGES if smooth else _STEPWISE_NUDGES:
+    for nudge in _NUDGES if classifier.gradients == "exact" else _STEPWISE_NUDGES:
         if not len(index):
             break
         some = rows[index]
         candidates = rows.space.clip(some.moved(step[index] * (1 + nudge)))
-        confirmed, rng = _changes_class(classifier, some, candidates), np.random.default_rng(0)
+        confirmed = _changes_class(classifier, some, candidates)
+        rng = np.random.default_rng(0)
         for _ in range(_JITTERED_COPIES if classifier.gradients == "stand-in" else 0):
             jitter = torch.tensor(
                 rng.uniform(-_JITTER, _JITTER, step.shape[1]), dtype=torch.float32

@@ -31,10 +31,12 @@ _PRICE_OF_LENGTH = 0.3  # Outside Linf, using all of the ball must cut this shar
 _VALUES_PER_CALL = 1 << 22
 
 
-def cube_attack(classifier: Classifier, rows: Rows, norm: Norm, starts: int) -> Tensor:
+def cube_attack(
+    classifier: Classifier, rows: Rows, norm: Norm, starts: int, anchors: Tensor | None
+) -> Tensor:
     """The shortest step found that changes each row's class: [N, features], NaN for none."""
     search = _Search(classifier, rows, norm)
-    search.find_any()
+    search.find_any(anchors)
     index = search.best.length.isfinite().nonzero()[:, 0]
     if len(index):
         search.pull_back(index, search.best.step[index], _BISECTIONS)
@@ -54,7 +56,7 @@ class _Search:
         self._free = np.arange(self._features) if scale is None else np.flatnonzero(scale.numpy())
         self.best = Best(rows, norm)
 
-    def find_any(self) -> None:
+    def find_any(self, anchors: Tensor | None) -> None:
         """Noise of every size, on one feature or on many. Failing that, other rows."""
         rows, rng = self._rows, np.random.default_rng(0)
         own_size = rows.space.step_of(rows.x).abs().mean(1)
@@ -66,14 +68,13 @@ class _Search:
                 noise = rng.choice([-1.0, 1.0], shape) * self._some(rng, _BLIND_TRIALS)
                 noise[::2] *= rng.uniform(0, 1, shape)[::2] ** 2
                 # Larger noise is no use to a row that smaller noise has flipped.
-                index = (~found & (self.best.length > own_size[:, 0, 0] * size / 10)).nonzero()[
-                    :, 0
-                ]
+                worth_trying = ~found & (self.best.length > own_size[:, 0, 0] * size / 10)
+                index = worth_trying.nonzero()[:, 0]
                 if len(index):
                     self._try(index, torch.tensor(noise).float() * size * own_size[index])
-        index, anchors = self.best.length.isinf().nonzero()[:, 0], self._classifier.anchors
+        index = self.best.length.isinf().nonzero()[:, 0]
         if len(index) and anchors is not None:
-            self._try(index, rows.space.step_of(torch.tensor(anchors) - rows.x[index, None]))
+            self._try(index, rows.space.step_of(anchors - rows.x[index, None]))
 
     def restart(self, index: Tensor, number: int) -> None:
         rng, step = np.random.default_rng([1, number]), self.best.step[index]

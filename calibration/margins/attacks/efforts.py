@@ -46,6 +46,12 @@ _THOROUGH = (
     Round(60, softness=1, boldness=0.3, start="best"),
 )
 
+# From an example that may be far from the nearest one.
+REFINING = (
+    Round(30, softness=8, start="best"),
+    Round(30, softness=2, start="best"),
+    Round(20, softness=1, boldness=0.3, start="best"),
+)
 EFFORTS = {
     "fast": Effort(9, _FAST, 4),
     "standard": Effort(9, _STANDARD, 15),

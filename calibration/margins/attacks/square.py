@@ -27,6 +27,7 @@ _GAIN = 0.85  # A gain is a better example, or a lead cut to this share.
 _PATIENCE = 6
 _MAX_ROUNDS = 600
 _BLIND_ROUNDS = 8
+_OPEN = 1e20  # A feature with this much room has an open side.
 
 
 class _Search:
@@ -49,7 +50,7 @@ class _Search:
         """Try noise of every size, from a thousandth of the data's range to all of it."""
         box, x = self._row.box, self._row.x
         span = float((box.high - box.low).max())
-        if self._classifier.preprocessing.bounds is None:
+        if span > _OPEN:
             span = min(span, 8 * (float(self._row.space.step_of(x).abs().max()) or 1))
         sizes = span * torch.logspace(-3, 0, _TRIALS)[:, None]
         for _ in range(_BLIND_ROUNDS):

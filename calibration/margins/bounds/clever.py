@@ -16,6 +16,7 @@ from calibration.margins.gaps import gap_weights, top_rivals
 from calibration.margins.threats.balls import row_generator, sample_ball
 from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
@@ -45,8 +46,9 @@ class Score(NamedTuple):
     fit_p_value: float = math.nan  # For the rival that gave the score.
 
 
-def clever(classifier: Classifier, x: Array, norm: Norm, sampling: Sampling) -> Score:
+def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Sampling) -> Score:
     """The score of one row [features]."""
+    norm = threat.norm
     centre = torch.tensor(x[None]).to(classifier.device)
     weights, gaps = _gaps(classifier, x, sampling.target)
     if not len(gaps):
@@ -61,7 +63,7 @@ def clever(classifier: Classifier, x: Array, norm: Norm, sampling: Sampling) -> 
         return Score()
 
     rng = row_generator(x, sampling.seed)
-    space = Space.of(classifier.preprocessing).to(classifier.device)
+    space = Space.of(threat).to(classifier.device)
 
     def sample_slopes(rivals: Tensor) -> Array:
         """[rivals, batch_samples], at fresh points. Only one pass's points exist at a time."""

@@ -17,7 +17,9 @@ _BISECTIONS = 24
 @dataclass(frozen=True)
 class Fit:
     endpoint: float  # Never below an observed maximum.
-    p_value: float  # Kolmogorov-Smirnov. A small one says that the maxima are not reverse Weibull.
+    # Kolmogorov-Smirnov. A small one says that the maxima are not reverse Weibull. It is 0 where
+    # the likelihood still rose as the search ended, since the endpoint then comes from that limit.
+    p_value: float
 
 
 def fit_reverse_weibull(maxima: Array) -> Fit:
@@ -39,6 +41,9 @@ def fit_reverse_weibull(maxima: Array) -> Fit:
         low, high = np.where(too_high, low, shape), np.where(too_high, shape, high)
     likelihood = np.log(shape) - np.log(powers.mean(1)) + (shape - 1) * logs.mean(1)
     chosen = likelihood.argmax()
+    endpoint = float(top + spread * _OFFSETS[chosen])
+    if chosen == len(_OFFSETS) - 1 or high[chosen] == _SHAPE_LIMITS[1]:
+        return Fit(endpoint, 0.0)
     # Under the fit, the powers over their mean are exponential.
     p_value = kstest(powers[chosen] / powers[chosen].mean(), "expon").pvalue
-    return Fit(float(top + spread * _OFFSETS[chosen]), float(p_value))
+    return Fit(endpoint, float(p_value))

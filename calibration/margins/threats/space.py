@@ -1,4 +1,4 @@
-"""Where a row may move, and the units in which a step is measured."""
+"""A threat model as tensors: where a row may move, and the units of a step."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calibration.margins.threats.norms import Box
-from guard.bundle.preprocessing import Preprocessing
+from calibration.margins.threats.threat_model import ThreatModel
 
 _FAR = torch.finfo(torch.float32).max / 4
 
@@ -24,17 +24,18 @@ class Space:
     scale: Tensor | None
 
     @classmethod
-    def of(cls, preprocessing: Preprocessing) -> Self:
-        low, high = (torch.from_numpy(side).clamp(-_FAR, _FAR) for side in preprocessing.limits())
-        scale = preprocessing.scale
-        return cls(low, high, None if scale is None else torch.tensor(scale, dtype=torch.float32))
+    def of(cls, threat: ThreatModel) -> Self:
+        low, high = (torch.from_numpy(side).clamp(-_FAR, _FAR) for side in threat.limits())
+        scale = None if threat.scale is None else torch.tensor(threat.scale, dtype=torch.float32)
+        return cls(low, high, scale)
 
     def to(self, device: torch.device) -> "Space":
         scale = None if self.scale is None else self.scale.to(device)
         return Space(self.low.to(device), self.high.to(device), scale)
 
     def box(self, x: Tensor) -> Box:
-        down, up = (self.low - x).clamp_(max=0), (self.high - x).clamp_(min=0)
+        down = (self.low - x).clamp_(max=0)
+        up = (self.high - x).clamp_(min=0)
         return Box(self.step_of(down), self.step_of(up))
 
     def move(self, x: Tensor, step: Tensor) -> Tensor:

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
 
-from calibration.audit.tally import tally
+import calibration
+from calibration.audit.tally import decide, tally
+from calibration.data.reading import LeftOut
 from guard import Client, Guard
 from guard.bundle.manifest import Guarantee
 from support.graphs import exact_margin, random_rows
@@ -26,9 +28,80 @@ def audited(guard, *arguments):
 @given(brittle=st.integers(1, 3000), missed_share=st.floats(0, 0.2))
 def test_it_fails_exactly_where_the_binomial_test_does(brittle, missed_share):
     flagged = np.arange(brittle) >= missed_share * brittle
-    result = tally(flagged, np.ones(brittle, bool), PROMISE)
+    counts = tally(flagged, np.ones(brittle, bool))
+    result = decide(counts, counts, LeftOut(), PROMISE)
     assert (result.outcome == "failed") == (binom.cdf(flagged.sum(), brittle, 0.95) < 0.025)
     assert result.outcome != "passed" or brittle >= 59
+    assert result.promise_shown == (binom.sf(flagged.sum() - 1, brittle, 0.95) <= 0.025)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "outcome", "cause"),
+    [
+        (LeftOut(uncovered=30, unreadable=20), "passed", None),
+        (LeftOut(uncovered=60), "inconclusive", "left_out"),
+        (LeftOut(unreadable=5000), "inconclusive", "left_out"),
+        (LeftOut(uncovered=80), "failed", "uncovered"),
+    ],
+)
+def test_an_audit_that_left_many_rows_out_does_not_pass(left_out, outcome, cause):
+    perfect = tally(np.ones(1000, bool), np.ones(1000, bool))
+    result = decide(perfect, perfect, left_out, PROMISE)
+    assert (result.outcome, result.cause, result.promise_shown) == (outcome, cause, cause is None)
+
+
+@pytest.fixture(scope="module")
+def loose(linear, tmp_path_factory):
+    """A bundle whose flag misses some rows; and brittle rows that it catches, and misses."""
+    out, x = tmp_path_factory.mktemp("loose") / "b", random_rows(20_000, seed=9)
+    calibration.calibrate(linear.model, linear.data, eps=linear.eps, scorer="logit", out=out)
+    x = x[exact_margin(linear.weight, linear.bias, x) <= 0.99 * linear.eps]
+    flagged = Guard.load(out).predict(x).brittle
+    return out, x[flagged], x[~flagged]
+
+
+@pytest.mark.parametrize(
+    ("caught", "missed", "code", "shown", "words"),
+    [
+        (52, 7, 0, False, "only not refuted"),
+        (200, 0, 0, True, "the promise is shown"),
+        (40, 19, 1, False, "missed 19 brittle rows"),
+    ],
+)
+def test_it_says_whether_the_promise_is_shown(
+    guard, loose, tmp_path, caught, missed, code, shown, words
+):
+    bundle, *kinds = loose
+    np.save(tmp_path / "x.npy", np.concatenate([kinds[0][:caught], kinds[1][:missed]]))
+    exit_code, result = audited(guard, bundle, tmp_path / "x.npy")
+    assert (exit_code, result["promise_shown"]) == (code, shown)
+    assert result["outcome"] == ("failed" if code else "passed")
+    text = " ".join(guard("audit", bundle, tmp_path / "x.npy")[1].split())
+    assert words in text
+    assert "unlike" not in text
+
+
+def test_a_popular_input_that_is_missed_fails_it_by_request(guard, loose, tmp_path):
+    bundle, caught, missed = loose
+    np.save(tmp_path / "x.npy", np.concatenate([caught[:200], missed[:1].repeat(100, 0)]))
+    code, result = audited(guard, bundle, tmp_path / "x.npy")
+    assert (code, result["outcome"], result["cause"]) == (1, "failed", "recall_by_request")
+    assert (result["recall"], result["by_request"]["recall"]) == (200 / 201, 200 / 300)
+    assert "Recall by request: 66.7%" in guard("audit", bundle, tmp_path / "x.npy")[1]
+
+
+@pytest.mark.parametrize("right_rows", [0, 300])
+def test_a_capture_of_raw_pixels_fails_it(guard, resnet_folder, tmp_path, right_rows):
+    bundle, capture = resnet_folder / "resnet", tmp_path / "kept"
+    rows = images("cifar10", slice(4000, 4100 + right_rows))
+    with serving(bundle, "--capture", capture) as server, Client(server.grpc) as client:
+        batch = client.prepare(rows)
+        batch[:100] = rows[:100].transpose(0, 3, 1, 2)
+        client.predict(batch)
+        eventually(lambda: server.metric("guard_capture_rows") == len(rows))
+    code, result = audited(guard, bundle, capture)
+    assert (code, result["outcome"], result["cause"]) == (1, "failed", "uncovered")
+    assert (result["uncovered_rows"], result["rows"]) == (100, right_rows)
 
 
 def test_its_counts_are_those_of_the_closed_form(guard, linear, tmp_path):

@@ -85,17 +85,16 @@ def test_a_limit_that_cuts_sorted_data_draws_a_warning(model, labelled, is_sorte
     assert ["lopsidedly" in doubt for doubt in doubts] == [True] * (is_sorted and bool(limit))
 
 
-def test_copies_change_no_figure_of_the_promise_and_sorting_biases_no_split(
-    model, tmp_path, caplog
-):
+def test_copies_add_no_distinct_input_and_sorting_biases_no_split(model, tmp_path):
     x = random_rows(700)
     x = x[np.argsort((x @ WEIGHT + BIAS).argmax(1))]
-    once = calibration.calibrate(model, x, eps=0.1).report
+    once = calibration.calibrate(model, x, eps=0.1, out=tmp_path / "b").report
     copies = np.concatenate([x, x, x[:5].repeat(60, 0)])
-    again = calibration.calibrate(model, copies, eps=0.1, out=tmp_path / "b").report
-    assert "1,000 rows repeat others" in caplog.text
-    assert (again.guarantee, again.flagged_ratio) == (once.guarantee, once.flagged_ratio)
-    assert again.threshold == pytest.approx(once.threshold, rel=1e-3)
+    again = calibration.calibrate(model, copies, eps=0.1).report
+    assert again.repeated_rows == 1000
+    assert again.by_distinct_input.brittle_rows == pytest.approx(
+        once.guarantee.brittle_rows, abs=12
+    )
     quarters = np.bincount(np.load(tmp_path / "b/held_out.npz")["row"] // 175)
     np.testing.assert_allclose(quarters, 87, atol=18)
     with pytest.raises(GuardError, match="has 5 distinct rows"):

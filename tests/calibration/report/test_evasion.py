@@ -5,7 +5,7 @@ import pytest
 
 import calibration
 from calibration.inputs.problem import load_problem
-from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.evasion import Attacker
 from guard.bundle.folder import read_bundle
 from guard.predictor import Predictor
@@ -23,6 +23,6 @@ def test_on_a_linear_model_exactly_the_rows_that_can_get_through_do(tmp_path, no
     lax = Predictor(replace(bundle, manifest=replace(bundle.manifest, threshold=0.6 * eps)))
 
     problem = load_problem(model, x)
-    found = Attacker(problem, problem.model, None, lax, NORMS[norm]).attack(np.arange(300))
+    found = Attacker(problem, problem.model, None, lax, ThreatModel(norm)).attack(np.arange(300))
     for count, reach in ((found.flipped_rows, eps), (found.evaded_rows, 0.4 * eps)):
         assert np.sum(margin < 0.97 * reach) <= count <= np.sum(margin < reach)

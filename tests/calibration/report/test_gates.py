@@ -1,11 +1,14 @@
 import json
 import shutil
+import signal
+import subprocess
 
 import pytest
 
 import calibration
 from guard import Guard, GuardError
 from support.graphs import random_rows
+from support.running import eventually, serving
 
 LOOSE = {
     "--max-false-positive-rate": 0.5,
@@ -39,7 +42,7 @@ def test_gates_that_hold_exit_with_0_and_are_on_record(calibrate):
     ]
 
 
-def test_a_failed_gate_exits_with_1_and_still_leaves_the_bundle(calibrate, tmp_path):
+def test_a_failed_gate_exits_with_1_and_still_leaves_the_bundle(calibrate, tmp_path, caplog):
     code, out, errors = calibrate(LOOSE | {"--max-false-positive-rate": 0, "--min-tau": 0.99})
     assert code == 1
     assert [gate["passed"] for gate in json.loads(out)["gates"]] == [False, True, True, False, True]
@@ -47,6 +50,22 @@ def test_a_failed_gate_exits_with_1_and_still_leaves_the_bundle(calibrate, tmp_p
     assert "--min-tau 0.99 failed" in errors
     assert "failed a gate" in (tmp_path / "b/report.html").read_text()
     assert len(Guard.load(tmp_path / "b").predict(random_rows(2))) == 2
+    assert "failed the gate --max-false-positive-rate and --min-tau" in caplog.text
+
+
+def test_a_server_tells_of_a_failed_gate_at_each_load_until_it_is_mended(calibrate, tmp_path):
+    calibrate({"--min-tau": 0.99})
+    with serving(tmp_path / "b", stderr=subprocess.PIPE) as server:
+        for reloads, (failed, limit) in enumerate([(1, 0.99), (1, 0.1)], start=1):
+            assert server.metric("guard_calibration_failed_gates") == failed
+            calibrate({"--min-tau": limit})
+            server.process.send_signal(signal.SIGHUP)
+            eventually(lambda n=reloads: server.metric("guard_reloads_total") == n)
+        assert server.metric("guard_calibration_failed_gates") == 0
+        server.process.terminate()
+        log = list(map(json.loads, server.process.stderr))
+    warnings = [entry["message"] for entry in log if entry["level"] == "warning"]
+    assert ["failed the gate --min-tau" in message for message in warnings] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
+from calibration.report.quality import quality
 from calibration.scorers.choose import clearly_better, cross_validate, free_scores
 from calibration.scorers.logit import fit_logit
 from calibration.scorers.pseudo import Lessons, fit_pseudo
 from calibration.stats.evaluation import (
     calibration_error,
     kendall_tau,
-    quality,
     reliability,
     tau_interval,
 )
@@ -50,8 +50,8 @@ def test_quality_on_a_case_worked_out_on_paper():
     assert found.fpr_at_95_recall == 1 / 2
 
 
-def test_a_row_without_a_margin_is_brittle_and_has_no_rank():
-    found = quality(np.array([1, 2, 3.0]), np.array([1, 5, np.nan]), eps=2)
+def test_a_row_in_doubt_is_brittle_and_has_no_rank():
+    found = quality(np.array([1, 2, 3.0]), np.array([1, 5, 0.0]), eps=2)
     assert (found.kendall_tau, found.auroc) == (1, 0.5)
 
 
@@ -136,7 +136,7 @@ def test_risk_matches_a_known_probability(rng):
 )
 def test_enough_brittle_rows_are_always_held_out(rng, scorer, brittle, learns):
     margin = np.arange(1.0, 1001)
-    split = split_rows(margin, brittle, scorer, 59, rng)
+    split = split_rows(margin, np.arange(1000), brittle, scorer, 59, rng)
     assert sorted([*split.fit, *split.held_out]) == list(range(1000))
     assert np.sum(margin[split.held_out] <= brittle) >= 59
     assert bool(len(split.fit)) == learns

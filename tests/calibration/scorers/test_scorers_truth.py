@@ -6,9 +6,10 @@ import pytest
 import calibration
 from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings
+from calibration.report.quality import quality
 from calibration.scorers.materials import gather_materials
 from calibration.scorers.observer import Observer
-from calibration.stats.evaluation import calibration_error, quality, reliability
+from calibration.stats.evaluation import calibration_error, reliability
 from guard import Guard
 from guard.detection.scorers import ScorerGraphs
 from support.measuring import images

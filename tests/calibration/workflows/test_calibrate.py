@@ -1,11 +1,13 @@
 import json
 import re
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
-from onnx.helper import make_node
-from scipy.stats import binomtest
+from onnx.helper import make_node, make_tensor_value_info
+from skl2onnx import to_onnx
+from sklearn.tree import DecisionTreeClassifier
 
 import calibration
 from calibration.running import tasks
@@ -13,6 +15,9 @@ from calibration.scorers.candidates import Learner
 from calibration.workflows import fit
 from guard import Guard, GuardError
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
+from support.measuring import attack
+from support.outside import shared
+from support.traffic import Traffic, too_often
 
 
 @pytest.fixture
@@ -28,21 +33,43 @@ def attacked(monkeypatch):
     return sizes
 
 
+@pytest.mark.parametrize("popular_share", [0, 0.2])
 def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(
-    linear, tmp_path, monkeypatch
+    linear, tmp_path, monkeypatch, popular_share
 ):
-    monkeypatch.setattr(
-        "calibration.workflows.fit._CLEVER_ROWS", 1
-    )  # For time; it sets no threshold.
-    x = random_rows(50_000, seed=7)
-    brittle = x[exact_margin(linear.weight, linear.bias, x) <= linear.eps]
-    misses = 0
-    for seed in range(10):
-        sample = random_rows(1500, seed=100 + seed)
-        result = calibration.calibrate(linear.model, sample, eps=linear.eps, scorer="pseudo")
+    """The logit margin is loose on this model, so only the bound keeps the promise.
+
+    A plain quantile misses in about half of these. tests/calibration/stats has many more.
+    """
+    monkeypatch.setattr("calibration.workflows.examine._CLEVER_ROWS", 1)  # It sets no threshold.
+    x, rng, misses = random_rows(50_000, seed=7), np.random.default_rng(0), Counter()
+    brittle = exact_margin(linear.weight, linear.bias, x) <= linear.eps
+    model = save(linear_model(linear.weight, linear.bias), tmp_path)
+    quick = {"scorer": "logit", "effort": "fast", "report_examples": 0}
+    for _ in range(20):
+        traffic = Traffic(brittle, popular_share, rng)
+        result = calibration.calibrate(model, x[traffic.sample(900)], eps=linear.eps, **quick)
         result.save(tmp_path / "b")
-        misses += Guard.load(tmp_path / "b").predict(brittle).brittle.mean() < 0.95
-    assert binomtest(int(misses), 10, 0.05, alternative="greater").pvalue > 0.01
+        misses.update(traffic.misses(Guard.load(tmp_path / "b").predict(x).brittle, 0.95))
+    assert not too_often(misses["by request"], 20), misses
+    assert not too_often(misses["by input"], 20), misses
+
+
+@pytest.mark.parametrize("scorer", ["logit", "pseudo"])
+def test_a_popular_brittle_input_that_scores_high_is_flagged(linear, tmp_path, scorer):
+    x = random_rows(1500)
+    brittle = x[exact_margin(linear.weight, linear.bias, x) <= 0.99 * linear.eps]
+    popular = brittle[[np.diff(np.sort(linear.logits(brittle)))[:, -1].argmax()]]
+    rows = np.concatenate([x, popular.repeat(300, 0)])
+    result = calibration.calibrate(
+        linear.model, rows, eps=linear.eps, scorer=scorer, out=tmp_path / "b"
+    )
+    assert Guard.load(tmp_path / "b").predict(popular).brittle.all()
+    report = result.report
+    assert report.repeated_rows == 300
+    assert report.guarantee.brittle_rows >= report.by_distinct_input.brittle_rows + 100
+    assert len({example.margin for example in report.examples}) == 6
+    assert "holds both ways" in " ".join(str(result).split())
 
 
 def test_the_report_foretells_unseen_rows(linear):
@@ -160,19 +187,130 @@ def test_a_softmax_model_keeps_its_output(linear, tmp_path):
     np.testing.assert_allclose(verdicts.logit_margin, top[:, -1] - top[:, -2], atol=1e-4)
 
 
-def test_rows_without_a_margin_count_as_brittle_up_to_a_limit(tmp_path):
-    nodes = [make_node("Relu", ["x"], ["z"]), make_node("Sub", ["z", "one"], ["y"])]
-    model = save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path)
-    x = np.linspace(0.005, 1.995, 200, dtype=np.float32)[:, None]
+def two_heads():
+    nodes = [make_node("MatMul", ["x", "v"], ["y"]), make_node("MatMul", ["x", "w"], ["z"])]
+    model = make_model(nodes, ["N", 2], ["N", 2], v=[[1.0, 0], [0, 0]], w=[[0.0, 0], [1, 0]])
+    model.graph.output.append(make_tensor_value_info("z", 1, ["N", 2]))
+    return model, {"output": "y"}, {"output": "z"}, lambda x: np.abs(x[:, 1])
 
-    x[:4] -= 1
-    result = calibration.calibrate(model, x, eps=0.5)
+
+def held_offset():
+    nodes = [make_node("MatMul", ["x", "w"], ["h"]), make_node("Add", ["h", "t"], ["y"])]
+    model = make_model(nodes, ["N", 2], ["N", 1], w=[[1.0], [0]])
+    model.graph.input.append(make_tensor_value_info("t", 1, ["N", 1]))
+    return model, {"hold": {"t": 0}}, {"hold": {"t": 1}}, lambda x: np.abs(x[:, 0] + 1)
+
+
+def either_input():
+    nodes = [make_node("Add", ["x", "t"], ["h"]), make_node("Add", ["h", "t"], ["s"])]
+    nodes += [make_node("Sub", ["s", "one"], ["d"]), make_node("MatMul", ["d", "w"], ["y"])]
+    model = make_model(nodes, ["N", 2], ["N", 1], w=[[1.0], [0]], one=1.0)
+    model.graph.input.append(make_tensor_value_info("t", 1, ["N", 2]))
+    return model, {"input": "x"}, {"input": "t"}, lambda x: np.abs(x[:, 0] - 0.5)
+
+
+@pytest.mark.parametrize("case", [two_heads, held_offset, either_input])
+def test_margins_of_another_part_of_the_same_file_are_not_reused(case, tmp_path):
+    model, first, second, exact = case()
+    path, x = save(model, tmp_path), random_rows(350, 2)
+    for choice in (first, second):
+        calibration.calibrate(path, x, eps=0.6, out=tmp_path / "b", **choice)
+    np.testing.assert_allclose(np.load(tmp_path / "b/margins.npz")["margin"], exact(x), atol=1e-3)
+    clever = np.load(tmp_path / "b/clever.npz")
+    np.testing.assert_allclose(clever["margin"], exact(x[clever["row"]]), atol=1e-3)
+
+
+def sum_over_a_half(kind):
+    """`x0 + x1 > 0.5`, as a plane, as a network that is flat far from it, and as a tree."""
+    if kind == "tree":
+        grid = np.random.default_rng(0).uniform((0, -1), (1, 4), (4000, 2)).astype(np.float32)
+        tree = DecisionTreeClassifier(random_state=0).fit(grid, grid.sum(1) > 0.5)
+        return to_onnx(tree, grid[:1], options={"zipmap": False})
+    nodes = [make_node("Gemm", ["x", "w", "b"], ["z"]), make_node("Clip", ["z", "lo", "hi"], ["y"])]
+    reach = 1.0 if kind == "flat" else 100.0
+    return make_model(nodes, ["N", 2], ["N", 1], w=[[1.0], [1]], b=[-0.5], lo=-reach, hi=reach)
+
+
+@pytest.mark.parametrize("kind", ["plane", "flat", "tree"])
+@pytest.mark.parametrize("stuck", [10, 120])
+def test_rows_that_the_threat_model_cannot_flip_are_not_brittle(tmp_path, kind, stuck):
+    x = np.random.default_rng(0).uniform((0, -0.2), (1, 0.2), (390, 2)).astype(np.float32)
+    x[:stuck, 1] = 3
+    threat = {"freeze": [1], "feature_bounds": {0: (0, 1)}}
+    model = save(sum_over_a_half(kind), tmp_path)
+    result = calibration.calibrate(model, x, eps=0.2, out=tmp_path / "b", **threat)
+    report = result.report
+    assert (report.unbroken_rows, report.not_found_rows) == (stuck, 0)
+    assert report.flat_rows == (stuck if kind == "flat" else 0)
+    assert np.isinf(np.load(tmp_path / "b/margins.npz")["margin"][:stuck]).all()
+    assert report.brittle_ratio == pytest.approx(np.mean(np.abs(x.sum(1) - 0.5) <= 0.2), abs=0.04)
+    assert f"class of {stuck} rows at any distance" in " ".join(str(result).split())
+    if kind != "tree":  # Its votes are unanimous, so no score tells its rows apart.
+        assert report.false_positive_rate < 0.05
+
+
+@pytest.mark.parametrize("scorer", ["pseudo", "gradient", "cascade"])
+def test_every_scorer_learns_beside_rows_that_cannot_flip(tmp_path, scorer):
+    x = np.random.default_rng(0).uniform((0, -0.2), (1, 0.2), (700, 2)).astype(np.float32)
+    x[:200, 1] = 3
+    model, threat = save(sum_over_a_half("plane"), tmp_path), {0: (0, 1)}
+    options = {"freeze": [1], "feature_bounds": threat, "scorer": scorer, "out": tmp_path / "b"}
+    report = calibration.calibrate(model, x, eps=0.2, **options).report
+    assert report.false_positive_rate < 0.05
+    assert np.isfinite([*report.eps_range, report.median_margin]).all()
+    assert not Guard.load(tmp_path / "b").predict(x[:200], eps=0.3).brittle.any()
+
+
+def dead_below_zero():
+    nodes = [make_node("Relu", ["x"], ["z"]), make_node("Sub", ["z", "one"], ["y"])]
+    return make_model(nodes, ["N", 1], ["N", 1], one=1.0)
+
+
+def test_rows_without_a_gradient_get_their_margins(tmp_path):
+    x = np.linspace(-0.5, 2, 200, dtype=np.float32)[:, None]
+    model = save(dead_below_zero(), tmp_path)
+    report = calibration.calibrate(model, x, eps=0.5, out=tmp_path / "b").report
+    assert (report.flat_rows, report.not_found_rows, report.unbroken_rows) == (40, 0, 0)
+    margin = np.load(tmp_path / "b/margins.npz")["margin"]
+    np.testing.assert_allclose(margin, np.abs(x[:, 0] - 1), rtol=0.01, atol=1e-4)
+
+
+def test_rows_that_nothing_could_search_count_as_brittle_up_to_a_limit(tmp_path):
+    """The first few have no gradient and no way out, and the data has no row of another class."""
+    nodes = [make_node("MatMul", ["x", "w"], ["s"]), make_node("Relu", ["s"], ["z"])]
+    nodes.append(make_node("Sub", ["z", "one"], ["y"]))
+    model = save(make_model(nodes, ["N", 2], ["N", 1], w=[[1.0], [1]], one=1.0), tmp_path)
+    x = np.float32([np.linspace(0.005, 0.995, 200), np.zeros(200)]).T
+    x[:4, 1] = -9
+    threat = {"freeze": [1], "bounds": (-9, 2)}
+    result = calibration.calibrate(model, x, eps=0.5, **threat)
     assert (result.report.not_found_rows, result.report.guarantee.brittle_rows) == (4, 104)
     assert "counted as brittle" in " ".join(str(result).split())
-
-    x[4:11] -= 1
+    x[:11, 1] = -9
     with pytest.raises(GuardError, match="no example for 11 of 200 rows"):
-        calibration.calibrate(model, x, eps=0.5)
+        calibration.calibrate(model, x, eps=0.5, **threat)
+
+
+@pytest.mark.slow
+def test_a_certified_model_with_flat_rows_keeps_its_promise_at_8_of_255(tmp_path):
+    images = np.load(shared("data/cifar10_test.npz"))["x"]
+    model, units = (
+        shared("eps8/cifar10_small_kw8.onnx"),
+        {"mean": (0.485, 0.456, 0.406), "std": 0.225},
+    )
+    calibration.calibrate(model, images[:4000], eps=8 / 255, out=tmp_path / "b", **units)
+    truth, guard = np.load(shared("eps8/cifar10_small_kw8_linf.npz")), Guard.load(tmp_path / "b")
+    flagged = guard.predict(guard.prepare(images[truth["rows"]])).brittle
+    brittle = truth["margin"] <= 8 / 255
+    print(f"recall {flagged[brittle].mean():.2%}, false flags {flagged[~brittle].mean():.2%}")
+    assert flagged[brittle].mean() >= 0.94
+    assert flagged[~brittle].mean() <= 0.30
+
+    flat = np.flatnonzero(truth["flat"])[:24]
+    found = attack(model, np.concatenate([images[truth["rows"][flat]], images[:60]]), **units)
+    ratio = found["margin"][:24] / truth["margin"][flat]
+    print(f"flat rows: {np.median(ratio):.3f} times the reference margins")
+    assert np.median(ratio) <= 1.1
 
 
 def test_accuracy_near_chance_gets_a_warning(linear, caplog):

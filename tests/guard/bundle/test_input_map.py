@@ -92,3 +92,4 @@ def test_a_sidecar_probes_with_the_held_value_and_flags_any_other(masked):
     with upstream.listening(), serving(masked, "--upstream", upstream.address) as sidecar:
         assert 0 < ask(sidecar, x, 1).as_numpy("guard_brittle").sum() < 50
         assert ask(sidecar, x, 0.5).as_numpy("guard_brittle").all()
+        assert sidecar.metric("guard_uncovered_predictions_total", reason="held_input") == 50

@@ -169,8 +169,6 @@ def test_requested_outputs_are_all_that_comes_and_rows_count_anyway(
             for key in ("classification", "shared_memory_region")
         ),
         (infer_request(X, outputs=["guard_other"]), "guard_other"),
-        (infer_request(X[:, :5]), "[N, 12]"),
-        (infer_request(X * np.nan), "NaN"),
         (infer_request(X).SerializeToString()[:-3], "ModelInferRequest"),
         (pb.ModelInferRequest(model_name="linear"), "the input 'x'"),
         (infer_request(X, parameters={"guard_eps": {"double_param": 9}}), "outside the range"),

@@ -54,6 +54,7 @@ def test_a_changed_model_is_noticed_logged_and_flagged_but_still_served(linear, 
             eventually(lambda: sidecar.metric("guard_calibration_stale") == 0)
             assert flags(sidecar).tolist() == usual
             assert sidecar.metric("guard_predictions_total") == 300  # Probes are no traffic.
+            assert sidecar.metric("guard_uncovered_predictions_total", reason="stale_model") == 100
             sidecar.process.terminate()
             log = list(map(json.loads, sidecar.process.stderr))
     (error,) = (entry for entry in log if entry["level"] == "error")

@@ -10,6 +10,7 @@ from calibration.inputs.problem import load_problem
 from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from support.graphs import (
     DUAL_ORDERS,
     exact_margin,
@@ -81,13 +82,15 @@ def test_rows_without_a_gradient_are_not_found(tmp_path, last):
     ]
     model = save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path)
     margin = attack(model, np.float32([[0.75], [0], [1.5]]))["margin"]
-    np.testing.assert_allclose(margin, [0.25, np.nan, 0.5], rtol=1e-2)
+    np.testing.assert_allclose(margin, [0.25, 1, 0.5], rtol=1e-2)
 
 
 def test_an_example_counts_only_if_onnx_runtime_agrees(tmp_path):
     problem = load_problem(save(linear_model(*random_linear(3)), tmp_path), random_rows(1))
     unmoved = replace(problem.classifier, served_logits=lambda _: problem.logits.copy())
-    margin, example = confirmed_margins(unmoved, random_rows(1), NORMS["linf"], EFFORTS["fast"])
+    margin, example = confirmed_margins(
+        unmoved, random_rows(1), ThreatModel("linf"), EFFORTS["fast"]
+    )
     assert np.isnan(margin).all()
     assert np.isnan(example).all()
 
@@ -103,9 +106,9 @@ def test_rows_that_nearly_tie_get_examples_that_onnx_runtime_confirms(tmp_path, 
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_a_class_that_cannot_change_within_bounds_is_not_found(tmp_path, norm):
+def test_a_class_that_cannot_change_within_bounds_is_unbroken(tmp_path, norm):
     model = save(linear_model([[1.0], [1.0]], [5.0]), tmp_path)
-    assert np.isnan(attack(model, np.float32([[0.5, 0.5]]), norm, bounds=(0, 1))["margin"]).all()
+    assert np.isinf(attack(model, np.float32([[0.5, 0.5]]), norm, bounds=(0, 1))["margin"]).all()
 
 
 def test_labels_change_nothing(tmp_path):

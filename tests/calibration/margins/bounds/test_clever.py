@@ -12,6 +12,7 @@ from calibration.margins.bounds import clever as module
 from calibration.margins.bounds.clever import Sampling
 from calibration.margins.bounds.weibull import fit_reverse_weibull
 from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from support.graphs import (
     DUAL_ORDERS,
     exact_margin,
@@ -74,7 +75,7 @@ def test_no_gradient_gives_no_score(tmp_path, radius):
 def test_every_sample_is_a_fresh_point(tmp_path, monkeypatch):
     classifier = load_problem(save(relu_model(), tmp_path), random_rows(1)).classifier
     seen = watch(classifier, monkeypatch)
-    module.clever(classifier, random_rows(1)[0], NORMS["l2"], Sampling(1.0, 50, 64, seed=0))
+    module.clever(classifier, random_rows(1)[0], ThreatModel("l2"), Sampling(1.0, 50, 64, seed=0))
     assert len(np.unique(np.concatenate(seen), axis=0)) == 3200
 
 
@@ -95,7 +96,7 @@ def test_a_large_model_is_sampled_in_chunks_that_do_not_change_the_score(tmp_pat
     for size in (classifier.rows_per_pass, 3):
         seen.clear()
         sized = replace(classifier, rows_per_pass=size)
-        scores.append(module.clever(sized, x, NORMS["l2"], Sampling(20.0, 5, 16, seed=0)))
+        scores.append(module.clever(sized, x, ThreatModel("l2"), Sampling(20.0, 5, 16, seed=0)))
         assert max(map(len, seen)) == size < 16
         assert sum(map(len, seen)) < 1000  # Not one gradient for each class.
     assert not scores[0].capped
@@ -142,3 +143,31 @@ def test_agrees_with_arts_scores(norm, radius):
     print(f"CLEVER, {norm}: tau {tau:.3f} with ART's scores; median ratio {ratio:.3f}")
     assert tau >= 0.93
     assert ratio == pytest.approx(1, abs=0.1)
+
+
+def test_a_fit_that_ends_at_the_limit_of_its_search_is_poor():
+    """Gumbel maxima have no endpoint, so the likelihood rises for as long as one is moved out."""
+    at_the_limit = 0
+    for seed in range(30):
+        maxima = np.random.default_rng(seed).gumbel(10, 1, 50)
+        fit = fit_reverse_weibull(maxima)
+        if fit.endpoint == pytest.approx(maxima.max() + np.ptp(maxima)):
+            at_the_limit += 1
+            assert fit.p_value == 0
+    assert at_the_limit >= 20
+
+
+def test_each_such_fit_of_a_real_model_is_marked(monkeypatch):
+    limited = []
+
+    def watched(maxima):
+        fit = fit_reverse_weibull(maxima)
+        if fit.endpoint == pytest.approx(maxima.max() + np.ptp(maxima)):
+            limited.append(fit.p_value)
+        return fit
+
+    monkeypatch.setattr(module, "fit_reverse_weibull", watched)
+    x = np.load(shared("truth/resnet_2b_peers.npz"))["x"][:24]
+    found = clever(shared("models/resnet_2b.onnx"), x, batches=20, samples=8, **RESNET)
+    assert set(limited) == {0}
+    assert np.sum(found["fit_p_value"] == 0) >= 5

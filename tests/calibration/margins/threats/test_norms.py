@@ -9,12 +9,12 @@ from scipy.stats import kstest
 from calibration.margins.threats.balls import sample_ball
 from calibration.margins.threats.norms import NORMS
 from calibration.margins.threats.space import Space
-from guard.bundle.preprocessing import Preprocessing
+from calibration.margins.threats.threat_model import ThreatModel
 from support.graphs import ORDERS
 
 
 def box_around(x, bounds):
-    return Space.of(Preprocessing(x.shape[1:], (0,), (1,), 0, bounds)).box(x)
+    return Space.of(ThreatModel("linf", bounds)).box(x)
 
 
 def solve(norm, x, gradient, gap):

@@ -1,0 +1,64 @@
+"""What is known of each row's margin. Brittleness is defined here."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from guard.tensors import Array
+
+
+@dataclass(frozen=True)
+class MarginBounds:
+    """One value a row in each array. Distances are in data units.
+
+    A row without an adversarial example is *unbroken* if the attacks could search around it, as
+    where the threat model leaves it no way to another class. Otherwise it is *in doubt*.
+    """
+
+    lower: Array  # 0 where nothing is known. CLEVER's is an estimate, and no proof.
+    upper: Array  # The distance to an adversarial example, and infinite without one.
+    searched: Array  # An attack could search, so `upper` is the margin as far as it can tell.
+    flat: Array  # The model has gradients, but none at this row.
+
+    @classmethod
+    def from_attack(cls, margin: Array, flat: Array) -> Self:
+        """From a margin file's column: infinite for an unbroken row, and NaN for one in doubt."""
+        searched = ~np.isnan(margin)
+        return cls(np.zeros_like(margin), np.where(searched, margin, np.inf), searched, flat)
+
+    @classmethod
+    def from_lower(cls, lower: Array) -> Self:
+        """NaN is a row that has none."""
+        nowhere = np.zeros(len(lower), bool)
+        return cls(np.nan_to_num(lower), np.full_like(lower, np.inf), nowhere, nowhere)
+
+    @property
+    def margin(self) -> Array:
+        """The least eps at which each row counts as brittle: 0 in doubt, infinite if unbroken."""
+        return np.where(self.searched, self.upper, self.lower)
+
+    def brittle(self, eps: float) -> Array:
+        brittle: Array = self.margin <= eps
+        return brittle
+
+    @property
+    def has_example(self) -> Array:
+        found: Array = np.isfinite(self.upper)
+        return found
+
+    @property
+    def unbroken(self) -> Array:
+        unbroken: Array = self.searched & ~self.has_example
+        return unbroken
+
+    @property
+    def in_doubt(self) -> Array:
+        in_doubt: Array = ~self.searched & (self.lower == 0)
+        return in_doubt
+
+    @property
+    def median(self) -> float | None:
+        """Of the rows that have an example."""
+        found = self.upper[self.has_example]
+        return float(np.median(found)) if len(found) else None

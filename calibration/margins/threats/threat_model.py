@@ -1,0 +1,35 @@
+"""What a perturbation may change, and how its size is measured."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from calibration.margins.threats.norms import NORMS, Norm
+from guard.bundle.preprocessing import Bounds, FeatureRanges, Preprocessing, value_limits
+from guard.tensors import Array
+
+
+@dataclass(frozen=True)
+class ThreatModel:
+    """Plain values in data units, so that it can be sent to a worker and be part of a key."""
+
+    norm_name: str
+    bounds: Bounds | None = None  # Of every feature.
+    feature_bounds: FeatureRanges | None = None
+    scale: tuple[float, ...] | None = None  # Each feature's unit in the norm. 0 freezes it.
+
+    @classmethod
+    def of(cls, norm_name: str, preprocessing: Preprocessing) -> Self:
+        return cls(
+            norm_name, preprocessing.bounds, preprocessing.feature_bounds, preprocessing.scale
+        )
+
+    @property
+    def norm(self) -> Norm:
+        return NORMS[self.norm_name]
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.bounds or self.feature_bounds)
+
+    def limits(self) -> tuple[Array, Array]:
+        return value_limits(self.bounds, self.feature_bounds)

@@ -1,0 +1,97 @@
+"""All that is measured only for the report."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from calibration.inputs.settings import Settings
+from calibration.margins.bounds.clever import Sampling
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.report.evasion import Attacker
+from calibration.report.examples import most_brittle
+from calibration.report.findings import Findings
+from calibration.running.local import one_torch_thread
+from calibration.running.measure import Margins, measure_by_clever
+from calibration.running.work import Work
+from calibration.scorers.candidates import Candidates
+from calibration.scorers.materials import Materials
+from calibration.scorers.observer import Observer
+from calibration.stats.split import Split
+from calibration.workflows.assemble import Assembly
+from guard.bundle.folder import RULES
+from guard.detection.rules import supported_range
+from guard.detection.scorers import ScorerGraphs
+from guard.predictor import Predictor
+
+# Only a cross-check, so CLEVER gets few rows and a fifth of its usual samples.
+_CLEVER_ROWS = 48
+_CLEVER_BATCHES = 20
+_CLEVER_BATCH_SAMPLES = 32
+_EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
+
+
+def examine(
+    work: Work,
+    materials: Materials,
+    margins: Margins,
+    split: Split,
+    candidates: Candidates,
+    assembly: Assembly,
+    settings: Settings,
+    reuse: Sequence[Path],
+) -> Findings:
+    problem = work.problem
+    classifier = problem.classifier
+    manifest = assembly.bundle.manifest
+    threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
+    held_out = split.held_out
+
+    clever = None
+    clever_rows = work.subsample(np.arange(len(problem)), _CLEVER_ROWS)
+    if classifier.gradients == "exact" and not classifier.is_large:
+        sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
+        clever = measure_by_clever(work, clever_rows, threat, sampling, reuse=reuse)
+
+    observer = Observer(problem, materials.model)
+    scores = {}
+    costs = {}
+    for name, candidate in candidates.by_name.items():
+        in_use = name == manifest.scorer
+        scores[name] = assembly.score if in_use else observer.scores(candidate.graphs, held_out)
+        costs[name] = round(1 + observer.cost(candidate.graphs, held_out), 2)
+
+    gradient_ratio = None
+    if manifest.band is not None:
+        free = observer.scores(ScorerGraphs(candidates.served.graphs.free), held_out)
+        gradient_ratio = float(manifest.band.holds(free).mean())
+
+    evasion = None
+    distinct = np.unique(work.first_copies())
+    with one_torch_thread():
+        if classifier.gradients != "none":
+            guard = Predictor(assembly.bundle)
+            attacker = Attacker(problem, materials.model, candidates.served.head, guard, threat)
+            brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
+            evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[classifier.is_large]))
+        exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
+
+    return Findings(
+        problem=problem,
+        manifest=manifest,
+        eps_range=supported_range(assembly.bundle.arrays(RULES)["eps"]),
+        bounds=margins.bounds,
+        repeated_rows=len(problem) - len(distinct),
+        gradient_check=margins.gradient_check,
+        held_out=held_out,
+        unseen=split.unseen,
+        scores=scores,
+        logits_only_score=assembly.logits_only_score,
+        costs=costs,
+        gradient_ratio=gradient_ratio,
+        why_no_gradients=materials.why_no_gradients,
+        clever_rows=clever_rows,
+        clever=clever,
+        evasion=evasion,
+        exhibits=exhibits,
+    )
