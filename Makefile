@@ -6,10 +6,13 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint co
 # A module is compiled once, when it is first imported. Most of those installed never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench peers proto clean
+.PHONY: demo check test lint bench peers proto clean
 
 demo: .venv/.product
 	$(BIN)/guard demo
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not install" $(ARGS)
 
 test: lint .tools/.programs peers
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -4,6 +4,9 @@ Usage: python benchmarks/attack_against_fab.py [SHARED]
 
 Our time covers all that `guard margins` does once the model is loaded: the attack, its confirmation
 in ONNX Runtime, and the gradient-free check. Exits 1 if `standard` misses a target.
+
+FAB takes its gradients from torch, and we from a backward graph in ONNX Runtime. The row
+"on torch" is `standard` with FAB's engine, so its speed-up is the algorithm's alone.
 """
 
 import sys
@@ -19,7 +22,7 @@ from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from guard.tensors import Array
-from peers import TorchModel
+from peers import TorchModel, on_torch
 from rig import RESNET, shared, timed, use_cores
 
 # The most that the mean ratio to the best known margin may be, and the least speed-up.
@@ -53,6 +56,7 @@ def resnet() -> bool:
     for norm, (most, least) in TARGETS.items():
         results = {"FAB": timed(fab, problem, norm)}
         results |= {effort: timed(ours, problem, norm, effort) for effort in EFFORTS}
+        results["on torch"] = timed(ours, on_torch(problem), norm, "standard")
         for name, (margin, seconds) in results.items():
             ratio, gain = np.mean(margin / known[f"{norm}_best"]), results["FAB"][1] / seconds
             each = 1e3 * seconds / len(problem)

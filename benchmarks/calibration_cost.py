@@ -1,19 +1,19 @@
-"""Time and peak memory of the reference calibration, beside plain ONNX Runtime inference.
+"""Time and peak memory of the README's calibration, beside release 0.3 and plain inference.
 
 Usage: python benchmarks/calibration_cost.py [SHARED]
-
-Exits 1 if the calibration takes over 3 minutes or 2 GB. It runs on two cores at most.
+Exits 1 if it takes over 1.1 times the release's time or memory. It runs on two cores at most.
 """
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from rig import RESNET_FLAGS, python, shared, use_cores
+from rig import RESNET_FLAGS, ROOT, Cost, python, released, shared, use_cores
 
 ROWS = 4000
-MAX_SECONDS = 180
-MAX_BYTES = 2e9
+ROUNDS = 3
+MAX_RATIO = 1.1
 
 # The peer: the same rows, read from the same file and classified once each, with no guard.
 PLAIN_INFERENCE = """
@@ -31,17 +31,31 @@ for row in numpy.load(sys.argv[2])["x"][: int(sys.argv[3])]:
 def main() -> int:
     cores = use_cores(2)
     model, data = shared("models/resnet_2b.onnx"), shared("data/cifar10_test.npz")
-    plain_seconds, _, plain_bytes = python("-c", PLAIN_INFERENCE, model, data, ROWS)
+    plain = python("-c", PLAIN_INFERENCE, model, data, ROWS)
+    flags = [*RESNET_FLAGS, "--eps=2/255", "--limit", ROWS]
     with tempfile.TemporaryDirectory() as folder:
-        flags = [*RESNET_FLAGS, "--eps=2/255", "--limit", ROWS, "-o", Path(folder, "resnet")]
-        seconds, _, peak = python("-m", "guard", "calibrate", model, data, *flags)
-
-    print(f"{ROWS} rows of resnet_2b on {cores} cores")
-    print(f"plain inference  {plain_seconds:6.1f} s  {plain_bytes / 1e6:5.0f} MB")
-    print(f"guard calibrate  {seconds:6.1f} s  {peak / 1e6:5.0f} MB")
-    print(f"ratio            {seconds / plain_seconds:6.1f}    {peak / plain_bytes:5.1f}")
-    print(f"budget           {MAX_SECONDS:6.1f} s  {MAX_BYTES / 1e6:5.0f} MB")
-    return int(seconds > MAX_SECONDS or peak > MAX_BYTES)
+        trees = {"release 0.3": released(Path(folder)), "this tree": ROOT}
+        runs: dict[str, list[Cost]] = {name: [] for name in trees}
+        for tree in trees.values():
+            python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
+        for number in range(ROUNDS):
+            for name, tree in trees.items():
+                out = ["-o", Path(folder, f"{name} {number}")]
+                runs[name].append(
+                    python("-m", "guard", "calibrate", model, data, *flags, *out, cwd=tree)
+                )
+    costs = {
+        name: Cost(*map(statistics.median, zip(*each, strict=True))) for name, each in runs.items()
+    }
+    print(f"{ROWS} rows of resnet_2b on {cores} cores; medians of {ROUNDS} runs in turns")
+    for name, cost in {"plain inference": plain, **costs}.items():
+        print(
+            f"{name:16} {cost.wall_seconds:6.1f} s  {cost.cpu_seconds:6.1f} s of CPU  "
+            f"{cost.peak_bytes / 1e6:5.0f} MB"
+        )
+    ratios = [ours / then for then, ours in zip(*costs.values(), strict=True)]
+    print("over release 0.3 {:6.2f}    {:6.2f}           {:5.2f}".format(*ratios))
+    return int(max(ratios) > MAX_RATIO)
 
 
 if __name__ == "__main__":

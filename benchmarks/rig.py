@@ -1,8 +1,10 @@
 """What the benchmarks share: the test material, and the cost of a call or of a process."""
 
+import io
 import os
 import subprocess
 import sys
+import tarfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
 
+ROOT = Path(__file__).resolve().parents[1]
+_RELEASE = "a8d7629"  # 0.3.0
 RESNET: dict[str, Any] = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
 RESNET_FLAGS = [f"--{name}={','.join(map(str, values))}" for name, values in RESNET.items()]
 
@@ -22,10 +26,18 @@ class Cost(NamedTuple):
 
 def shared(name: str) -> Path:
     """A file in the folder that the first argument names, or else in ../shared."""
-    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).resolve().parents[2] / "shared"
+    folder = Path(sys.argv[1]).resolve() if sys.argv[1:] else ROOT.parent / "shared"
     if not (folder / name).is_file():
         sys.exit(f"{folder / name} is missing; give the folder that holds models/ and data/")
     return folder / name
+
+
+def released(folder: Path) -> Path:
+    """Release 0.3 from git's history, unpacked there. Run `python -m guard` in it."""
+    command = ["git", "-C", str(ROOT), "archive", _RELEASE, "guard", "calibration"]
+    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
+        archive.extractall(folder / _RELEASE, filter="data")
+    return folder / _RELEASE
 
 
 def use_cores(count: int) -> int:
@@ -41,11 +53,11 @@ def timed(function: Callable[..., _T], *arguments: Any) -> tuple[_T, float]:
     return function(*arguments), time.process_time() - start
 
 
-def python(*arguments: object) -> Cost:
+def python(*arguments: object, cwd: Path | None = None) -> Cost:
     """Run Python in a process of its own."""
     start = time.perf_counter()
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=cwd) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{' '.join(command)} failed")
