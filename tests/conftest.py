@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 import calibration
@@ -53,12 +54,17 @@ def cascade(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def resnet_folder(tmp_path_factory):
+def resnet_folder(tmp_path_factory, worker_id):
     """The folder in which the README's `guard calibrate` wrote the bundle resnet."""
-    folder = tmp_path_factory.mktemp("readme")
-    (folder / "resnet.onnx").symlink_to(shared("models/resnet_2b.onnx"))
-    (folder / "cifar10.npz").symlink_to(shared("data/cifar10_test.npz"))
-    succeed(*GUARD, *commands("README.md", "guard calibrate")[0][1:], cwd=folder)
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "readme"  # One for all workers.
+    model, data = shared("models/resnet_2b.onnx"), shared("data/cifar10_test.npz")
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            (folder / "resnet.onnx").symlink_to(model)
+            (folder / "cifar10.npz").symlink_to(data)
+            succeed(*GUARD, *commands("README.md", "guard calibrate")[0][1:], cwd=folder)
     return folder
 
 

@@ -17,8 +17,8 @@ def test_the_operator_list_is_exact():
 def test_every_flag_is_documented():
     flags = {
         flag
-        for name in guard.list_commands(None)
-        for parameter in guard.get_command(None, name).params
+        for command in guard.commands.values()
+        for parameter in command.params
         for flag in (*parameter.opts, *parameter.secondary_opts)
         if flag.startswith("--")
     }

@@ -13,6 +13,8 @@ from guard.cli import guard as commands_of_guard
 from support.docs import code_blocks, commands
 from support.outside import absent
 
+pytestmark = pytest.mark.slow
+
 PAGE = "docs/examples.md"
 
 

@@ -1,7 +1,11 @@
 """What was released keeps working. test_bundle.py and test_capture.py open the stored formats."""
 
+import pytest
+
 from support.outside import ROOT
 from support.surface import surface
+
+pytestmark = pytest.mark.slow
 
 FIXTURES = ROOT / "tests/fixtures"
 

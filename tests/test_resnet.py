@@ -12,6 +12,8 @@ from support.graphs import run_onnx
 from support.outside import RESNET, program, shared
 from support.running import serving, succeed, triton_input
 
+pytestmark = pytest.mark.slow
+
 EPS = 2 / 255
 
 

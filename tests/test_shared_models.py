@@ -15,6 +15,8 @@ from support.measuring import attack
 from support.outside import RESNET, shared
 from support.running import serving
 
+pytestmark = pytest.mark.slow
+
 IMAGENET_MEAN, RAW = (0.485, 0.456, 0.406), {"std": 1 / 255}
 MODELS = {
     "resnet_2b": ("cifar10", RESNET, 69.25),

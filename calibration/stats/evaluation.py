@@ -69,7 +69,7 @@ class GradientCheck:
 
 def is_measured(margin: Array) -> Array:
     """The rows whose margin is the distance to an adversarial example."""
-    measured: Array = (margin > 0) & np.isfinite(margin)
+    measured: Array = (margin != 0) & np.isfinite(margin)
     return measured
 
 

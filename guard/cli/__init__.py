@@ -3,7 +3,7 @@
 import importlib
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import click
@@ -26,25 +26,26 @@ _COMMANDS = {
 }
 
 
-class _ByName(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        module = importlib.import_module(_COMMANDS[cmd_name])
-        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+class _ByName(Mapping[str, click.Command]):
+    def __getitem__(self, name: str) -> click.Command:
+        module = importlib.import_module(_COMMANDS[name])
+        command: click.Command = getattr(module, name.replace("-", "_"))
         return command
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
 
-@click.group(
-    cls=_ByName,
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
-)
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(__version__, prog_name="margin-guard")
 def guard() -> None:
     """Flag a classifier's brittle predictions. Start with `guard demo`."""
+
+
+guard.commands = _ByName()  # type: ignore[assignment]  # Nothing adds to it.
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -21,6 +21,8 @@ from support.outside import RESNET, ROOT, program, shared
 from support.running import GUARD, eventually, fetch, serving, succeed
 from support.watching import CONFIG, evaluate_rules, exporting, watching
 
+pytestmark = pytest.mark.slow
+
 EPS = 2 / 255
 WINDOW = 2000
 RATE_SERIES = ("guard_predictions", "guard_brittle", "guard_expected", "guard_calibration_rows")

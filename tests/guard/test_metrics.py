@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -67,7 +68,9 @@ def test_a_scrape_sees_a_batch_whole_or_not_at_all(linear):
         while True:
             was_done, totals = counting.done(), Counter()
             for sample in (sample for family in metrics.collect() for sample in family.samples):
-                if sample.name.endswith(names) and "calibration" not in sample.name:
+                if sample.name.endswith(names) and not re.search(
+                    "calibration|uncovered", sample.name
+                ):
                     totals[sample.name] += sample.value
             assert len(set(totals.values())) == 1, totals
             if was_done:

@@ -17,6 +17,8 @@ from support.measuring import images
 from support.outside import ROOT, program, shared
 from support.running import eventually, serving, succeed
 
+pytestmark = pytest.mark.slow
+
 PROMISE = Guarantee(0.95, 0.95, 1000, 100)
 
 

@@ -11,6 +11,8 @@ from guard import GuardError
 from support.graphs import linear_model, random_linear, random_rows, save
 from support.outside import RESNET, shared
 
+pytestmark = pytest.mark.slow
+
 WEIGHT, BIAS = random_linear(3)
 
 

@@ -5,24 +5,26 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from onnx.helper import make_node
 
 from calibration.inputs.problem import load_problem
 from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.norms import NORMS
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.building import build_classifier
 from calibration.models.devices import values_per_pass
 from calibration.running.tasks import Attack, Clever, Search
 from guard import GuardError
 from support.device import DEVICE, PretendedDevice
-from support.graphs import random_rows, relu_model, save
+from support.graphs import make_model, random_rows, relu_model, save
 from support.measuring import images
 from support.outside import shared
 
 TASKS = [
-    *(Attack(norm, "standard", 0, examples=True) for norm in NORMS),
-    Attack("linf", "thorough", 0, examples=False),
-    Search(Attack("l2", "fast", 0, examples=True)),
-    Clever("l2", Sampling(None, 5, 40, 0)),
+    *(Attack(ThreatModel(norm), "standard", 0, examples=True) for norm in NORMS),
+    Attack(ThreatModel("linf"), "thorough", 0, examples=False),
+    Search(Attack(ThreatModel("l2"), "fast", 0, examples=True), random_rows(8)),
+    Clever(ThreatModel("l2"), Sampling(None, 5, 40, 0)),
 ]
 DEVICES = [DEVICE, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
 
@@ -39,6 +41,17 @@ def test_a_device_gives_the_cpus_margins(problem, task, device):
     with PretendedDevice() if device == DEVICE else nullcontext():
         there = task(build_classifier(problem.recipe, device), x).figures[:, 0]
     np.testing.assert_allclose(there, task(problem.classifier, x).figures[:, 0], rtol=0.02)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_a_row_without_a_gradient_is_searched_on_a_device(tmp_path, device):
+    nodes = [make_node("Relu", ["x"], ["z"]), make_node("Sub", ["z", "one"], ["y"])]
+    x = np.float32([[-1], [3]])
+    flat = load_problem(save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path), x)
+    task = Search(Attack(ThreatModel("linf"), "fast", 0, examples=False), x)
+    with PretendedDevice() if device == DEVICE else nullcontext():
+        figures = task(build_classifier(flat.recipe, device), x[:1]).figures
+    np.testing.assert_allclose(figures, [[2, 1]], rtol=0.01)
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)

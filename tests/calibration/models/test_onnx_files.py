@@ -21,6 +21,8 @@ from support.graphs import (
 )
 from support.measuring import attack
 
+pytestmark = pytest.mark.slow
+
 WEIGHT, BIAS = random_linear(3)
 X = random_rows(5)
 

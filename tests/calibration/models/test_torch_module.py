@@ -11,6 +11,8 @@ from guard import Guard, GuardError
 from support.graphs import exact_margin, random_rows
 from support.measuring import attack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def seeded():

@@ -11,7 +11,7 @@ from PIL import Image
 
 import calibration
 from calibration.report.advice import weaknesses
-from calibration.stats.evaluation import Quality
+from calibration.report.quality import Quality
 from support.graphs import exact_margin, make_model, random_linear, save
 
 CLASSES = ['<img src=x onerror="alert(1)">', "a & {{ 7 * 7 }} $x$", "naïve <script>"]

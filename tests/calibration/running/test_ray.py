@@ -14,6 +14,8 @@ from support.graphs import random_rows, relu_model, save
 from support.outside import ROOT
 from support.running import GUARD, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -18,6 +18,8 @@ from guard.detection.rules import Rule
 from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_linear, random_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def rng():

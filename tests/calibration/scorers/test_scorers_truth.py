@@ -15,6 +15,8 @@ from guard.detection.scorers import ScorerGraphs
 from support.measuring import images
 from support.outside import RESNET, shared
 
+pytestmark = pytest.mark.slow
+
 EPS = 2 / 255
 
 

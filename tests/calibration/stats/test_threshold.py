@@ -84,6 +84,7 @@ def test_the_range_that_a_refusal_names_is_served():
 
 @pytest.mark.parametrize("rows", [250, 450, 3000])
 @pytest.mark.parametrize("levels", [12, 10**6], ids=["ties", "continuous"])
+@pytest.mark.slow
 def test_simulated_calibrations_miss_the_promise_no_more_often_than_allowed(rows, levels):
     """Split at one eps, as calibration does, then ask at that one and at another."""
     rng = np.random.default_rng(rows)
@@ -139,6 +140,7 @@ def simulated_misses(popular_share, calibrations):
 
 
 @pytest.mark.parametrize("popular_share", [0, 0.2])
+@pytest.mark.slow
 def test_the_promise_holds_by_request_and_by_input_and_a_plain_quantile_does_not(
     popular_share, monkeypatch
 ):

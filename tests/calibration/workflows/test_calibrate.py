@@ -19,6 +19,8 @@ from support.measuring import attack
 from support.outside import shared
 from support.traffic import Traffic, too_often
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def attacked(monkeypatch):
@@ -291,7 +293,6 @@ def test_rows_that_nothing_could_search_count_as_brittle_up_to_a_limit(tmp_path)
         calibration.calibrate(model, x, eps=0.5, **threat)
 
 
-@pytest.mark.slow
 def test_a_certified_model_with_flat_rows_keeps_its_promise_at_8_of_255(tmp_path):
     images = np.load(shared("data/cifar10_test.npz"))["x"]
     model, units = (

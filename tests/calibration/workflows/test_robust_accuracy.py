@@ -15,6 +15,8 @@ from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_rows
 from support.outside import RESNET, shared
 
+pytestmark = pytest.mark.slow
+
 
 def surveys(score, margin, eps, budget, runs, confidence=0.95):
     """Each run's error, and whether its interval held."""

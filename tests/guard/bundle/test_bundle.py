@@ -193,6 +193,7 @@ write_bundle(new, path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps two folders in one step")
+@pytest.mark.slow
 def test_kill_9_at_any_step_leaves_the_old_bundle_or_the_new(linear, tmp_path):
     old, outcomes = contents(linear.bundle), set()
     for step in range(100):

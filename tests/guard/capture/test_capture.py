@@ -23,6 +23,8 @@ from support.outside import ROOT
 from support.running import GUARD, eventually, run, serving
 from support.wire import MockUpstream
 
+pytestmark = pytest.mark.slow
+
 DAY = date(2030, 1, 1)
 
 

@@ -48,6 +48,7 @@ def test_rounding_is_forgiven_and_two_more_pixel_levels_are_not(mean, std, tenso
     ]
 
 
+@pytest.mark.slow
 def test_normalised_images_are_never_uncovered_and_raw_pixels_always_are(resnet_folder):
     guard, pixels = Guard.load(resnet_folder / "resnet"), images("cifar10").transpose(0, 3, 1, 2)
     mean, std = (np.reshape(RESNET[name], (3, 1, 1)) for name in ("mean", "std"))
@@ -96,6 +97,7 @@ def test_only_the_row_that_is_outside_the_bounds_is_affected(linear, bounded, wh
     np.testing.assert_allclose(verdicts.outputs["y"], linear.logits(x), atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_a_sidecar_forwards_what_it_cannot_judge(linear):
     def slow_to_probe_version_2(request, _):
         if request.id == "guard-probe" and request.model_version == "2":

@@ -11,6 +11,8 @@ from support.outside import absent
 from support.running import serving, triton_input
 from support.wire import call, infer_request, stream
 
+pytestmark = pytest.mark.slow
+
 X = random_rows(40, seed=4)
 
 

@@ -21,6 +21,8 @@ from support.graphs import linear_model, make_model, random_rows, save
 from support.outside import program
 from support.running import GUARD, run, serving, succeed
 
+pytestmark = pytest.mark.slow
+
 Status = health_pb2.HealthCheckResponse
 
 

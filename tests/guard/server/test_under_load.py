@@ -24,6 +24,8 @@ from support.graphs import random_rows
 from support.running import eventually, fetch, serving
 from support.wire import SERVICE, MockUpstream, infer, infer_request
 
+pytestmark = pytest.mark.slow
+
 PAYLOAD = infer_request(random_rows(1)).SerializeToString()
 MOST_CALLS = 50_000
 

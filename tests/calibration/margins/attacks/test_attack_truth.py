@@ -12,6 +12,8 @@ from support.graphs import ORDERS, run_onnx
 from support.measuring import attack, images
 from support.outside import RESNET, shared
 
+pytestmark = pytest.mark.slow
+
 VERIFIED = {
     "resnet_2b.onnx": ("cifar10", RESNET),
     "resnet_4b.onnx": ("cifar10", RESNET),

@@ -24,6 +24,8 @@ from support.graphs import ORDERS, save
 from support.measuring import attack, clever
 from support.outside import shared
 
+pytestmark = pytest.mark.slow
+
 X, Y = datasets.load_wine(return_X_y=True)
 X = np.float32((X - X.mean(0)) / X.std(0))
 FOREST = ensemble.RandomForestClassifier(15, max_depth=3, random_state=0)

@@ -9,6 +9,8 @@ from calibration.margins.threats.norms import NORMS
 from support.graphs import exact_margin, make_model, random_linear, random_rows, run_onnx, save
 from support.measuring import attack
 
+pytestmark = pytest.mark.slow
+
 WEIGHT, BIAS = random_linear(3)
 # Each moves an input by at most 0.001, so the margins are the linear model's. Not so the gradients.
 DISGUISES = {

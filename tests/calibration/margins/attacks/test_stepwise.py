@@ -10,6 +10,8 @@ from calibration.inputs.problem import load_problem
 from support.graphs import run_onnx
 from support.measuring import attack
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).uniform(size=(12, 2, 6, 6)).astype(np.float32)
 
 

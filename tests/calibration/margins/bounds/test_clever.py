@@ -103,6 +103,7 @@ def test_a_large_model_is_sampled_in_chunks_that_do_not_change_the_score(tmp_pat
     assert scores[0].margin == pytest.approx(scores[1].margin, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_dropping_far_rivals_changes_no_score(monkeypatch):
     x = np.load(shared("truth/resnet_2b_peers.npz"))["x"][64:80]
     settings = {"radius": 8 / 255, "batches": 10, "samples": 64, **RESNET}
@@ -135,6 +136,7 @@ def test_maxima_in_two_clusters_fit_poorly():
 
 
 @pytest.mark.parametrize(("norm", "radius"), [("linf", 8 / 255), ("l2", 1.0)])
+@pytest.mark.slow
 def test_agrees_with_arts_scores(norm, radius):
     peers, model = np.load(shared("truth/resnet_2b_peers.npz")), shared("models/resnet_2b.onnx")
     ours = clever(model, peers["x"][:64], norm, radius, 50, 64, **RESNET)["margin"]
@@ -157,6 +159,7 @@ def test_a_fit_that_ends_at_the_limit_of_its_search_is_poor():
     assert at_the_limit >= 20
 
 
+@pytest.mark.slow
 def test_each_such_fit_of_a_real_model_is_marked(monkeypatch):
     limited = []
 
