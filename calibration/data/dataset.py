@@ -14,7 +14,8 @@ from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
 from calibration.data.reading import LeftOut, Reading, Source
 from calibration.data.stored import StoredRows
-from guard.bundle.preprocessing import Framing, finite_range, to_data_units
+from guard.bundle.framing import Framing
+from guard.bundle.preprocessing import finite_range, to_data_units
 from guard.capture.layout import Header
 from guard.errors import GuardError, needs_extra
 from guard.tensors import Array

@@ -1,7 +1,6 @@
 """Reading a folder of images, with or without a subfolder for each class."""
 
 import logging
-import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import numpy as np
 
 from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
-from guard.bundle.preprocessing import Framing
+from guard.bundle.framing import MAX_PIXELS, Framing
 from guard.errors import GuardError, needs_extra, one_line, printable, quote
 from guard.tensors import Array
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MAX_PIXELS = 1 << 26
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -120,31 +118,8 @@ def _decode(path: Path, row: int, grey: bool, framing: Framing) -> Array:
             image = Image.fromarray(
                 np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8)
             )
-        image = image.convert("L" if grey else "RGB")
-        if framing.resize is not None:
-            size = _resized(image.width, image.height, framing.resize)
-            if math.prod(size) > MAX_PIXELS:
-                raise _too_large(path, row)
-            image = image.resize(size, Image.Resampling.BILINEAR)
-        pixels = np.atleast_3d(np.asarray(image))
-    if framing.crop is None:
-        return pixels
-    height, width = framing.crop
-    top, left = round((image.height - height) / 2), round((image.width - width) / 2)
-    if height > image.height or width > image.width:
-        raise GuardError(
-            f"{path} (row {row}) is {image.width}x{image.height} pixels, smaller than --crop; "
-            f"give --resize {max(framing.crop)} or more"
-        )
-    return pixels[top : top + height, left : left + width]
-
-
-def _resized(width: int, height: int, wanted: tuple[int, ...]) -> tuple[int, int]:
-    """Pillow's (width, height). One number is the shorter side, as in torchvision."""
-    if len(wanted) == 2:
-        return wanted[1], wanted[0]
-    shorter = min(width, height)
-    return wanted[0] * width // shorter, wanted[0] * height // shorter
+        pixels = np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
+    return framing.apply(pixels, f"{path} (row {row})")
 
 
 def _too_large(path: Path, row: int) -> GuardError:

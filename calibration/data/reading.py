@@ -8,7 +8,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from calibration.data.stored import StoredRows
-from guard.bundle.preprocessing import Framing, Preprocessing
+from guard.bundle.framing import Framing
+from guard.bundle.preprocessing import Preprocessing
 from guard.capture.layout import Header
 from guard.errors import GuardError
 from guard.tensors import Array

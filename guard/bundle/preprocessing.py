@@ -13,20 +13,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from guard.bundle.framing import Framing
 from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
 
 Bounds: TypeAlias = tuple[float, float]
 FeatureRanges: TypeAlias = tuple[tuple[float | None, float | None], ...]
 Shape: TypeAlias = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Framing:
-    """How image files are brought to one size. Sizes are (height, width)."""
-
-    resize: tuple[int, ...] | None = None  # One number is the shorter side.
-    crop: tuple[int, int] | None = None  # From the centre, after that.
 
 
 @dataclass(frozen=True)
@@ -100,10 +93,20 @@ class Preprocessing:
             with contextlib.suppress(ValueError, TypeError):
                 array = array.astype(np.float64)
         check_rows(array)
-        rows = self.arrange(array)
+        rows = self.arrange(self._framed(array))
         self.check_range(*finite_range(rows))
         self.check_features(rows)
         return self.normalise(rows)
+
+    def _framed(self, data: Array) -> Array:
+        """Images that have the model's size are taken to be framed already."""
+        if self.framing is None or data.dtype != np.uint8 or data.ndim not in (3, 4):
+            return data
+        try:
+            match_layout(data.shape[1:], self.row_shape)
+        except GuardError:
+            return self.framing.apply_to_rows(data)
+        return data
 
     def check_features(self, rows: Array, first_row: int = 0) -> None:
         if self.feature_bounds is None:
