@@ -42,7 +42,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         staged.mkdir()
         yield staged
         for entry in staged.iterdir():
-            if entry.is_file():
+            # A link or a read-only file is the user's own, and was only carried over.
+            if entry.is_file() and not entry.is_symlink() and os.access(entry, os.W_OK):
                 _sync(entry)
         if not target.exists():
             staged.rename(target)
@@ -72,7 +73,7 @@ def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _sync(path: Path) -> None:
-    with path.open("rb") as file:
+    with path.open("r+b") as file:  # Windows syncs only a file that is open for writing.
         os.fsync(file.fileno())
 
 

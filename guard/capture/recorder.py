@@ -1,6 +1,5 @@
 """Moving sampled rows to the disk, on a thread that no request waits for."""
 
-import errno
 import logging
 import threading
 import time
@@ -34,8 +33,8 @@ _MAX_WAITING_BYTES = 64 << 20
 @dataclass(frozen=True)
 class CaptureSettings:
     folder: Path
-    rows: int  # For each model and day.
-    megabytes: int  # For the whole folder.
+    rows: int = 4000  # For each model and day.
+    megabytes: int = 1024  # For the whole folder.
 
 
 class Recorder:
@@ -51,15 +50,18 @@ class Recorder:
         self._failing = False
 
     def create(self) -> None:
-        """A full disk must not keep the server from starting, but a wrong path should."""
+        """A path that can be no folder is refused. A volume's own trouble must stop no server.
+
+        Each flush tries again, and logs and counts its failure.
+        """
         try:
             self._store.create()
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise GuardError(
-                    f"cannot capture into {error.filename}: {error.strerror}; "
-                    "give --capture a folder that this user owns"
-                ) from error
+        except (NotADirectoryError, FileExistsError) as error:
+            raise GuardError(
+                f"cannot capture into {error.filename}: {error.strerror}; give --capture a folder"
+            ) from error
+        except OSError:
+            return
 
     def follow(self, manifest: Manifest, sidecar: bool, today: date) -> Callable[[Array], None]:
         """Take this bundle's rows from now on, through the function that is returned."""
