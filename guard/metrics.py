@@ -125,7 +125,7 @@ class ModelMetrics:
 
 class Metrics(Collector):
     def __init__(self, names: Sequence[str]) -> None:
-        self.models = {name: ModelMetrics() for name in (*names, UNKNOWN_MODEL)}
+        self.models = {name: ModelMetrics() for name in names}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()

@@ -1,17 +1,27 @@
 """A calibrated model in this process."""
 
+import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
+from prometheus_client import CollectorRegistry
+
 from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
-from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle
+from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle, served_name
+from guard.bundle.held_out import read_baseline
 from guard.bundle.manifest import Manifest
+from guard.detection.coverage import Reason
 from guard.detection.detector import Detector
+from guard.detection.probes import Probes
 from guard.detection.rules import Rules
-from guard.detection.verdicts import Verdicts
+from guard.detection.verdicts import Verdicts, with_uncovered
 from guard.errors import GuardError, one_line
+from guard.monitoring import Monitor
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 
 class Predictor:
@@ -40,10 +50,14 @@ class Predictor:
         if not self._takes_missing_values:
             self.manifest.model.input.check_finite(batch)
 
-    def predict(self, batch: Array, eps: float | None = None) -> Verdicts:
-        """`batch` is already checked against the model's input."""
-        rule = self.rules.at(eps)
-        return self._detector.detect(batch, self._backend.run(batch), rule)
+    def predict(self, batch: Array) -> Verdicts:
+        """At the calibrated eps. `batch` is already checked against the model's input."""
+        return self._detector.detect(batch, self._backend.run(batch), self.rules.calibrated)
+
+    def outputs(self, batch: Array) -> dict[str, Array]:
+        """The model's own, with no verdict."""
+        tensors = self._backend.run(batch)
+        return {spec.name: tensors[spec.name] for spec in self.manifest.model.outputs}
 
     def logits(self, batch: Array) -> Array:
         return self._backend.run(batch)[self.manifest.model.logits_tensor]
@@ -55,14 +69,43 @@ class Guard:
     One instance may be shared between threads.
     """
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(
+        self, predictor: Predictor, monitor: Monitor | None = None, stale: bool = False
+    ) -> None:
         self._predictor = predictor
         self._preprocessing = predictor.manifest.preprocessing
+        self._monitor = monitor
+        self._stale = stale
 
     @classmethod
-    def load(cls, bundle: str | os.PathLike[str], *, device: str = "cpu") -> Self:
-        """Open the folder that calibration wrote. `device` is cpu or cuda."""
-        return cls(Predictor(read_bundle(Path(bundle)), device))
+    def load(
+        cls,
+        bundle: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        registry: CollectorRegistry | None = None,
+        capture: str | os.PathLike[str] | None = None,
+        name: str | None = None,
+    ) -> Self:
+        """Open the folder that calibration wrote. `device` is cpu or cuda.
+
+        With `registry`, it exports the server's metrics there. With `capture`, it keeps a sample of
+        its inputs in that folder. Both call the model `name`, by default the bundle folder's.
+        """
+        path = Path(bundle)
+        contents = read_bundle(path)
+        predictor = Predictor(contents, device)
+        probes = Probes(contents)
+        cause = probes.mismatch(predictor.logits(probes.inputs), "none")
+        if cause is not None:
+            log.error("the calibration is stale, so every row is flagged: %s", cause)
+        monitor = None
+        if registry is not None or capture is not None:
+            baseline = read_baseline(path, contents.manifest, sidecar=False)
+            folder = None if capture is None else Path(capture)
+            name = name or served_name(path)
+            monitor = Monitor(name, contents, baseline, cause is not None, registry, folder)
+        return cls(predictor, monitor, cause is not None)
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
@@ -74,6 +117,26 @@ class Guard:
 
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         """
-        batch = self._predictor.manifest.model.input.coerce(batch)
-        self._predictor.check(batch)
-        return self._predictor.predict(batch, None if eps is None else float(eps))
+        with nullcontext() if self._monitor is None else self._monitor.request():
+            batch = self._predictor.manifest.model.input.coerce(batch)
+            self._predictor.check(batch)
+            rule = self._predictor.rules.at(None if eps is None else float(eps))
+            verdicts = self._predictor.predict(batch)
+            if self._stale:
+                verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
+            if self._monitor is not None:
+                self._monitor.record(batch, verdicts)
+            return (
+                verdicts if rule is self._predictor.rules.calibrated else rule.applied_to(verdicts)
+            )
+
+    def close(self) -> None:
+        """Write out the capture's last rows, and take the metrics off their registry."""
+        if self._monitor is not None:
+            self._monitor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -2,6 +2,9 @@
 
 import base64
 import json
+import threading
+from contextlib import contextmanager
+from wsgiref.simple_server import make_server
 
 import numpy as np
 import pytest
@@ -9,8 +12,9 @@ import tritonclient.grpc as triton
 
 from support.docs import code_blocks, commands
 from support.graphs import run_onnx
+from support.measuring import images
 from support.outside import RESNET, program, shared
-from support.running import serving, succeed, triton_input
+from support.running import fetch, serving, succeed, triton_input
 
 pytestmark = pytest.mark.slow
 
@@ -31,8 +35,7 @@ def unseen():
     """The model's tensor for rows that calibration never saw, and their margins."""
     truth = np.load(shared("truth/resnet_2b_linf.npz"))
     assert truth["rows"].min() >= 4000
-    images = np.load(shared("data/cifar10_test.npz"))["x"][truth["rows"]]
-    batch = (images / 255 - RESNET["mean"]) / RESNET["std"]
+    batch = (images("cifar10", truth["rows"]) / 255 - RESNET["mean"]) / RESNET["std"]
     return np.ascontiguousarray(batch.transpose(0, 3, 1, 2), np.float32), truth["margin"]
 
 
@@ -87,3 +90,19 @@ def test_the_python_examples_run(resnet, monkeypatch, capsys, page):
     for block in code_blocks(page, "python"):
         exec(block.replace("127.0.0.1:8001", server.grpc), names)
     assert "True" in capsys.readouterr().out
+    if "application" in names:
+        with names["guard"], wsgi_serving(names["application"]) as url:
+            answer = json.loads(fetch(url, json.dumps(images("cifar10", 0).tolist()).encode()))
+            assert answer.keys() == {"class", "review"}
+            assert 'guard_predictions_total{model="small"} 1.0' in fetch(f"{url}/metrics")
+        assert len(list(folder.glob("capture/small/*/*.npy"))) == 1
+
+
+@contextmanager
+def wsgi_serving(application):
+    with make_server("127.0.0.1", 0, application) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -24,6 +24,7 @@ class Reason(IntEnum):
     NON_FINITE_LOGITS = 5
     STALE_MODEL = 6
     UNPROBED_VERSION = 7
+    UNREADABLE = 8
 
     @property
     def label(self) -> str:

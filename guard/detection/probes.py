@@ -4,14 +4,43 @@ import math
 
 import numpy as np
 
+from guard.bundle.folder import PROBES, Bundle
 from guard.bundle.manifest import Activation
 from guard.detection.verdicts import as_logits
 from guard.tensors import Array
 
+DEFAULT_TOLERANCE = 0.002
 _HALF_PRECISION_FACTOR = 10
+_LOWER_PRECISION = 0.05  # Up to here, a difference may be the rounding of bfloat16 or int8.
 # Past these, a probability is too near 0 or 1 to give its logit back.
 _RANGES = {"softmax": 60, "sigmoid": 9, "sigmoid_pair": 9}
 _HALF_PRECISION_RANGE = 4
+
+
+class Probes:
+    """A bundle's few inputs, and the logits that the calibrated model gave them."""
+
+    def __init__(self, bundle: Bundle, tolerance: float = DEFAULT_TOLERANCE) -> None:
+        arrays = bundle.arrays(PROBES)
+        self.inputs = arrays["input"]
+        self.logits = arrays["logits"]
+        self._half = bundle.manifest.model.input.datatype == "FP16"
+        self._tolerance = tolerance
+
+    def mismatch(self, scores: Array, activation: Activation) -> str | None:
+        """Why these outputs on the probes are not the calibrated model's, if they are not."""
+        difference = probe_difference(scores, self.logits, activation, self._half)
+        if difference <= self._tolerance:
+            return None
+        cause = f"its logits differ by {difference:.2g}, over --probe-tolerance {self._tolerance:g}"
+        if difference > _LOWER_PRECISION:
+            return f"{cause}; calibrate this model"
+        return (
+            f"{cause}. So small a difference may be lower precision, such as BF16: "
+            f"--probe-tolerance {1.2 * difference:.2g} would pass. The promise is then no longer "
+            "guaranteed, since rounding moves rows across the threshold, and a change of the "
+            "model that small goes unseen. Otherwise calibrate this model"
+        )
 
 
 def recover_logits(scores: Array, activation: Activation) -> Array:

@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_serve
 from guard.backends.upstream import Upstream
 from guard.capture.recorder import Capture
 from guard.errors import GuardError
-from guard.metrics import Metrics
+from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.protocol.messages import INFERENCE_SERVICE
 from guard.server.core.admission import Limits
 from guard.server.grpc.health import Health
@@ -86,7 +86,7 @@ async def running(
         if (given := settings.upstream) is not None:
             upstream = Upstream(given.address, max_bytes, given.tls, given.server_name)
             stack.push_async_callback(upstream.close)
-        metrics, limits = Metrics(list(paths)), Limits(settings.max_in_flight)
+        metrics, limits = Metrics([*paths, UNKNOWN_MODEL]), Limits(settings.max_in_flight)
         registry, capture = CollectorRegistry(), None
         registry.register(metrics)
         if settings.capture is not None:

@@ -30,9 +30,9 @@ def succeed(*command, **options):
     return result.stdout
 
 
-def fetch(url):
+def fetch(url, body=None):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        url, timeout=10
+        url, body, timeout=10
     ) as reply:
         return reply.read().decode()
 
