@@ -67,7 +67,7 @@ def costs(path: Path, plain: bytes, batch: Array) -> list[float]:
     scorer = ScorerGraphs(files.get(SCORER), files.get(GRADIENT), manifest.band).open()
     contenders: list[Callable[[Array], object]] = [
         lambda part: session.run(None, {name: part}),
-        lambda part: scorer(gather_evidence(part, model.run(part), manifest.model.logits_tensor)),
+        lambda part: scorer(gather_evidence(part, model.run(part), manifest.model)),
         Guard.load(path).predict,
     ]
 

@@ -6,18 +6,19 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from prometheus_client import CollectorRegistry
 
 from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
 from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle, served_name
 from guard.bundle.held_out import read_baseline
 from guard.bundle.manifest import Manifest
-from guard.detection.coverage import Reason
+from guard.detection.coverage import Categories, Reason
 from guard.detection.detector import Detector
 from guard.detection.probes import Probes
 from guard.detection.rules import Rules
 from guard.detection.verdicts import Verdicts, with_uncovered
-from guard.errors import GuardError, one_line
+from guard.errors import GuardError, one_line, quote
 from guard.monitoring import Monitor
 from guard.tensors import Array
 
@@ -33,6 +34,10 @@ class Predictor:
             bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch, device=device
         )
         self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
+        preprocessing = self.manifest.preprocessing
+        self._is_text = preprocessing.is_text if preprocessing.is_text.any() else None
+        closed = [each.categories if each.closed else None for each in preprocessing.table or ()]
+        self._answerable = Categories(preprocessing, closed)
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
         try:
@@ -47,8 +52,18 @@ class Predictor:
 
     def check(self, batch: Array) -> None:
         """Refuse values for which the model has no answer."""
+        model = self.manifest.model
+        if model.input_map.typed:
+            model.input_map.check_whole(batch)
         if not self._takes_missing_values:
-            self.manifest.model.input.check_finite(batch)
+            model.input.check_finite(batch if self._is_text is None else batch[:, ~self._is_text])
+        if (unknown := self._answerable.unknown(batch)) is not None:
+            row, place = np.argwhere(unknown)[0].tolist()
+            raise GuardError(
+                f"the column {quote(self.manifest.preprocessing.feature_name(place))}: expected "
+                f"one of the model's categories, got another in row {row}, for which it has no "
+                "answer"
+            )
 
     def predict(self, batch: Array) -> Verdicts:
         """At the calibrated eps. `batch` is already checked against the model's input."""
@@ -74,6 +89,7 @@ class Guard:
     ) -> None:
         self._predictor = predictor
         self._preprocessing = predictor.manifest.preprocessing
+        self._class_names = predictor.manifest.class_names
         self._monitor = monitor
         self._stale = stale
 

@@ -26,7 +26,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
 }
-TEXT = "BYTES"  # Only an output may be text, such as a class's name. Its array holds `str`.
+TEXT = "BYTES"  # Its array holds `str`.
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
 
 

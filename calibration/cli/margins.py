@@ -1,6 +1,7 @@
 """`guard margins`"""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,11 @@ from guard.tensors import Array
 @click.command()
 @out_option("OUT", "An .npz or .csv file.")
 @click.option("--method", type=click.Choice(["attack", "clever"]), default="attack")
-@click.option("--save-examples", is_flag=True, help="Keep the attack's examples too (.npz only).")
+@click.option(
+    "--save-examples",
+    is_flag=True,
+    help="Keep the attack's examples too, and for a table what they change.",
+)
 @click.option(
     "--radius",
     type=number,
@@ -24,7 +29,6 @@ from guard.tensors import Array
 )
 @click.option(
     "--target",
-    type=click.IntRange(min=0),
     metavar="CLASS",
     help="CLEVER's distance to this class alone.",
 )
@@ -38,7 +42,7 @@ def margins(
     method: str,
     save_examples: bool,
     radius: float | None,
-    target: int | None,
+    target: str | None,
     batches: int,
     batch_samples: int,
     norm: str,
@@ -54,40 +58,65 @@ def margins(
     from calibration.extra import needs_calibrate_extra
 
     check_table_path(out, inputs["data"])
-    if save_examples and (is_csv(out) or method != "attack"):
-        raise GuardError("--save-examples needs --method attack, and an OUT that ends in .npz")
+    if save_examples and method != "attack":
+        raise GuardError("--save-examples needs --method attack")
     if radius is not None and (radius <= 0 or method != "clever"):
         raise GuardError("--radius needs --method clever, and a distance above 0")
     if target is not None and method != "clever":
         raise GuardError("--target needs --method clever")
     with needs_calibrate_extra():
+        from calibration.inputs.decisions import class_places
         from calibration.inputs.problem import load_problem
         from calibration.margins.bounds.clever import Sampling
         from calibration.margins.threats.threat_model import ThreatModel
+        from calibration.report import explanations
         from calibration.running.measure import measure_by_attack, measure_by_clever
         from calibration.running.work import Place, working
 
     place = Place(device, ray)
-    problem = load_problem(**inputs)
+    problem = load_problem(effort=effort, **inputs)
+    explains = save_examples and explanations.is_table(problem.preprocessing)
+    if save_examples and is_csv(out) and not explains:
+        raise GuardError("--save-examples needs a table, or an OUT that ends in .npz")
+    rival = None
+    if target is not None:
+        namings = [problem.dataset.classes]
+        (rival,) = class_places("--target", [target], problem.model.spec.decisions, namings)
     threat = ThreatModel.of(norm, problem.preprocessing)
     with working(problem, place, out=out, progress=True) as work:
         if method == "attack":
             found = measure_by_attack(work, threat, effort, seed, keep_examples=save_examples)
         else:
-            sampling = Sampling(radius, batches, batch_samples, seed, target)
+            sampling = Sampling(radius, batches, batch_samples, seed, rival)
             found = measure_by_clever(work, np.arange(len(problem)), threat, sampling)
-        write_table(out, found.table, found.header)
-    click.echo(_summary(found.columns, out, as_json))
+        table = found.table
+        features: list[explanations.FeatureFigures] = []
+        if explains and found.examples is not None:
+            told, features = explanations.explanation_columns(
+                problem, found.examples, found.columns["margin"]
+            )
+            table |= told
+        write_table(out, table, found.header)
+    summary = _summary(found.columns, problem.exempt, as_json)
+    if isinstance(summary, dict):
+        click.echo(
+            json.dumps(summary | ({"features": list(map(asdict, features))} if explains else {}))
+        )
+    else:
+        click.echo(
+            " ".join(filter(None, [*summary, explanations.on_features(features), f"Wrote {out}."]))
+        )
 
 
-def _summary(columns: dict[str, Array], out: Path, as_json: bool) -> str:
+def _summary(columns: dict[str, Array], exempt: Array, as_json: bool) -> dict[str, Any] | list[str]:
     margin = columns["margin"]
     found = margin[np.isfinite(margin)]
     median = float(np.median(found)) if len(found) else None
-    unbroken = int(np.isinf(margin).sum())
+    unbroken = int((np.isinf(margin) & ~exempt).sum())
     if as_json:
         counts = {"rows": len(margin), "not_found_rows": int(np.isnan(margin).sum())}
-        return json.dumps(counts | {"median_margin": median, "unbroken_rows": unbroken})
+        others = {"unbroken_rows": unbroken, "exempt_rows": int(exempt.sum())}
+        return counts | {"median_margin": median} | others
     sentences = [f"Found margins for {len(found):,} of {len(margin):,} rows."]
     if median is not None:
         sentences.append(f"The median is {median:.3g}.")
@@ -95,4 +124,6 @@ def _summary(columns: dict[str, Array], out: Path, as_json: bool) -> str:
         sentences.append(f"The radius capped {capped:,} of them.")
     if unbroken:
         sentences.append(f"No attack flipped {unbroken:,} rows within the threat model.")
-    return " ".join([*sentences, f"Wrote {out}."])
+    if exempt.any():
+        sentences.append(f"No flip counts from the class of {exempt.sum():,} rows.")
+    return sentences

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from calibration.cli import values
+from calibration.data.reading import split_names
 from guard.backends.devices import DEVICES
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -52,6 +53,11 @@ def reading_options(command: _Command) -> _Command:
         click.option("--id-column", metavar="NAME", help="A table's ids, for the output."),
         _names_option("--columns", "A table's features, in the model's order.  [default: all]"),
         _names_option("--drop-columns", "A table's columns that are no features."),
+        click.option(
+            "--decimal",
+            type=click.Choice([".", ","]),
+            help="A table's decimal mark.  [default: the one that its cells show]",
+        ),
         click.option(
             "--resize",
             type=values.size,
@@ -99,6 +105,22 @@ def measuring_options(command: _Command) -> _Command:
             help="Each feature's valid range. A side may be left open.",
         ),
         _names_option("--freeze", "Features that cannot change."),
+        _names_option("--integer", "Features that move by whole numbers, or auto to find them."),
+        _costs_option("--categorical", "Features that may become any of their categories."),
+        _costs_option("--may-be-missing", "Features whose value may vanish, or appear."),
+        click.option(
+            "--cutoff",
+            type=values.numbers,
+            metavar="P[,P...]",
+            help="Guard these cut-offs on the probability of class 1.  [default: the top class]",
+        ),
+        click.option(
+            "--multi-label", is_flag=True, help="Each output is a label, cut at 0.5 or --cutoff."
+        ),
+        _names_option("--flips", "Only these changes of the decision count.", "FROM:TO,..."),
+        click.option(
+            "--class-names", metavar="NAME,...|FILE", help="A name for each class, in their order."
+        ),
         click.option("--input", metavar="NAME", help="The input to measure, among several."),
         click.option(
             "--hold",
@@ -125,12 +147,24 @@ def measuring_options(command: _Command) -> _Command:
     return _with_all(decorators, command)
 
 
-def _names_option(flag: str, description: str) -> Callable[[_Command], _Command]:
+def _costs_option(flag: str, description: str) -> Callable[[_Command], _Command]:
     return click.option(
         flag,
         multiple=True,
-        callback=lambda _, __, given: [name for text in given for name in values.names(text)],
-        metavar="NAME,...",
+        callback=lambda _, __, given: values.costs(given),
+        metavar="NAME[=COST],...",
+        help=f"{description} COST is that change's size, 1 by default.",
+    )
+
+
+def _names_option(
+    flag: str, description: str, metavar: str = "NAME,..."
+) -> Callable[[_Command], _Command]:
+    return click.option(
+        flag,
+        multiple=True,
+        callback=lambda _, __, given: [name for text in given for name in split_names(text)],
+        metavar=metavar,
         help=description,
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 from calibration.cli.options import PATH, json_option, limit_option, out_option, reading_options
 from calibration.cli.values import number
 from guard.backends.devices import DEVICES
+from guard.bundle.decision import EXEMPT
 from guard.client import Client
 from guard.predictor import Guard
 from guard.tensors import Array
@@ -88,18 +89,23 @@ class _Job:
         rows, flagged = len(columns["brittle"]), int(columns["brittle"].sum())
         counts = {"rows": rows, "flagged_rows": flagged}
         sentence = f"Flagged {flagged:,} of {rows:,} rows ({flagged / rows:.1%})."
+        # JSON has no infinity, so there an exempt row keeps the margin that was served.
+        filed = columns | {
+            "margin": np.where(columns["margin"] >= EXEMPT, np.inf, columns["margin"])
+        }
         if self.out is not None:
-            write_table(self.out, columns, header("scores"))
+            write_table(self.out, filed, header("scores"))
             click.echo(json.dumps(counts) if self.as_json else f"{sentence} Wrote {self.out}.")
         elif self.as_json:
             click.echo(json.dumps(counts | {name: c.tolist() for name, c in columns.items()}))
         else:
-            click.echo(to_csv(columns), nl=False)
+            click.echo(to_csv(filed), nl=False)
             click.echo(sentence, err=True)
 
     def _columns(self, model: Guard | Client) -> dict[str, Array]:
         from calibration.data.dataset import load_dataset
         from calibration.data.reading import Reading
+        from calibration.data.tables import class_column
 
         reading = Reading.of(self.reading).for_bundle(model._preprocessing)
         dataset = load_dataset(self.data, self.limit, reading)
@@ -109,4 +115,5 @@ class _Job:
             for name, column in parts.items():
                 column.append(getattr(verdicts, name))
         ids = {} if dataset.ids is None else {"id": dataset.ids}
-        return {name: np.concatenate(column) for name, column in parts.items()} | ids
+        columns = {name: np.concatenate(column) for name, column in parts.items()}
+        return columns | class_column(columns["prediction"], model._class_names) | ids

@@ -1,12 +1,12 @@
 """The values of flags, as people type them."""
 
-import csv
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import click
 
+from calibration.data.reading import split_names
 from guard.errors import quote
 from guard.parsing import parse_number
 
@@ -29,12 +29,6 @@ def bounds(text: str) -> tuple[float, ...] | str | None:
     return None if word == "none" else word if word == "auto" else numbers(text)
 
 
-def names(text: str) -> list[str]:
-    """A name that holds a comma goes in double quotes."""
-    cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
-    return [name.strip() for name in cells]
-
-
 def size(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[0-9]{1,9}([xX,][0-9]{1,9})?", text):
         raise click.BadParameter(f"{quote(text)} is not a size such as 224, or 480x640")
@@ -55,8 +49,17 @@ def named_numbers(text: str) -> dict[str, float]:
     return given
 
 
+def costs(texts: Iterable[str]) -> dict[str, float]:
+    """From NAME[=COST],... A cost is 1 by default."""
+    parts = [part.rpartition("=") for text in texts for part in split_names(text)]
+    return {
+        (name if equals else given).strip(): number(given) if equals else 1.0
+        for name, equals, given in parts
+    }
+
+
 def _for_features(text: str, value: Callable[[str], _T]) -> list[_T] | dict[str, _T]:
-    parts = [part.rpartition("=") for part in names(text)]
+    parts = [part.rpartition("=") for part in split_names(text)]
     if all(equals for _, equals, _ in parts):
         return {name.strip(): value(given) for name, _, given in parts}
     if any(equals for _, equals, _ in parts):

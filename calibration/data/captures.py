@@ -3,14 +3,18 @@
 import contextlib
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
-from calibration.data.reading import LeftOut, Source
+from calibration.data.reading import LeftOut, Source, Texts, coded
 from calibration.data.stored import StoredRows
+from guard.bundle.columns import Column
+from guard.bundle.preprocessing import Preprocessing
 from guard.capture import layout
 from guard.capture.layout import Header
 from guard.detection.coverage import Coverage, Reason
@@ -21,7 +25,16 @@ log = logging.getLogger(__name__)
 
 _DAMAGED = "damaged"
 _EARLIER_SHAPE = "of an earlier shape"
-_UNCOVERED = {Reason.OUT_OF_BOUNDS: "outside the bounds", Reason.MISSING_VALUE: "missing a value"}
+_UNCOVERED = {
+    Reason.OUT_OF_BOUNDS: "outside the bounds",
+    Reason.MISSING_VALUE: "missing a value",
+    Reason.UNKNOWN_CATEGORY: "of an unknown category",
+}
+
+
+class _Row(NamedTuple):
+    values: Array
+    table: tuple[Column, ...]
 
 
 class EmptyCaptureError(GuardError):
@@ -39,7 +52,7 @@ def is_capture(path: Path) -> bool:
     return path.is_dir() and bool(_model_folders(path))
 
 
-def read_capture(path: Path, limit: int | None) -> Source:
+def read_capture(path: Path, limit: int | None, known: Texts = ()) -> Source:
     """Float32 rows in data units and the model's layout, under the latest header.
 
     The order is random, so the first few are a uniform sample too. All are read at once, since the
@@ -52,18 +65,18 @@ def read_capture(path: Path, limit: int | None) -> Source:
         )
     headers = {day: h for day in layout.day_folders(folder) if (h := _header(day)) is not None}
     latest = max(headers.values(), key=lambda header: header.created)
-    found: dict[int, Array | str] = {}  # Each key's row, or why it is left out.
+    found: dict[int, _Row | str] = {}  # Each key's row, or why it is left out.
     cut = layout.KEYS
     for day, header in headers.items():
         with contextlib.suppress(FileNotFoundError):  # The day has just expired.
-            if header.input.row_shape != latest.input.row_shape:
+            if _form(header) != _form(latest):
                 found |= dict.fromkeys(layout.list_day(day).rows, _EARLIER_SHAPE)
                 continue
             of_the_day = _read_day(day, header)
             cut = min(cut, layout.list_day(day).cut)  # Last: it covers what went meanwhile.
             found |= of_the_day
 
-    rows = []
+    rows: list[_Row] = []
     causes: Counter[str] = Counter()
     for entry in (found[key] for key in sorted(found) if key < cut):
         if not isinstance(entry, str):
@@ -76,13 +89,31 @@ def read_capture(path: Path, limit: int | None) -> Source:
     left_out = LeftOut(causes.total() - unreadable, unreadable)
     if not rows:
         raise EmptyCaptureError(folder, latest, left_out)
+    x, texts = _stacked(rows, known)
     return Source(
-        StoredRows.of(np.stack(rows)),
+        StoredRows.of(x),
         columns=latest.preprocessing.columns,
         framing=latest.preprocessing.framing,
         capture=latest,
         left_out=left_out,
+        texts=texts,
     )
+
+
+def _form(header: Header) -> tuple[object, ...]:
+    return header.input.row_shape, np.flatnonzero(header.preprocessing.is_text).tolist()
+
+
+def _stacked(rows: Sequence[_Row], known: Texts) -> tuple[Array, Texts]:
+    """Each day's codes are those of the bundle that served it, so texts are coded anew."""
+    x = np.stack([row.values for row in rows])
+    texts: list[tuple[str, ...] | None] = [None] * len(rows[0].table)
+    for place, column in enumerate(rows[0].table):
+        if column.texts is not None:
+            cells = [row.table[place].text(row.values[place]) for row in rows]
+            ours = known[place] if place < len(known) else None
+            x[:, place], texts[place] = coded(cells, ours or ())
+    return x, tuple(texts)
 
 
 def _model_folders(path: Path) -> list[Path]:
@@ -107,10 +138,10 @@ def _header(day: Path) -> Header | None:
     path = day / layout.HEADER
     try:
         fields = msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict)
-        if (version := fields.get("format_version")) != layout.FORMAT_VERSION:
+        if (version := fields.get("format_version")) not in range(1, layout.FORMAT_VERSION + 1):
             raise GuardError(
                 f"{path} has format_version {quote(version)}, and this release reads "
-                f"{layout.FORMAT_VERSION}; upgrade margin-guard"
+                f"1 to {layout.FORMAT_VERSION}; upgrade margin-guard"
             )
         return msgspec.convert(fields, Header)
     except FileNotFoundError:
@@ -119,11 +150,11 @@ def _header(day: Path) -> Header | None:
         raise GuardError(f"{path} is damaged ({one_line(error)}); remove {day}") from error
 
 
-def _read_day(day: Path, header: Header) -> dict[int, Array | str]:
+def _read_day(day: Path, header: Header) -> dict[int, _Row | str]:
     preprocessing = header.preprocessing
     coverage = Coverage(header.input, preprocessing)
     limits = preprocessing.limits()
-    rows: dict[int, Array | str] = {}
+    rows: dict[int, _Row | str] = {}
     for key, path in layout.list_day(day).rows.items():
         if path.suffix != f".{layout.ROW}":
             continue
@@ -138,7 +169,18 @@ def _read_day(day: Path, header: Header) -> dict[int, Array | str]:
             continue
         reasons = coverage.reasons(tensor[None])
         if reasons is None:
-            rows[key] = preprocessing.denormalise(tensor).clip(*limits)
+            values = _snapped(preprocessing.denormalise(tensor).clip(*limits), preprocessing)
+            rows[key] = _Row(values, preprocessing.table or ())
         else:
             rows[key] = _UNCOVERED[Reason(reasons[0])]
     return rows
+
+
+def _snapped(row: Array, preprocessing: Preprocessing) -> Array:
+    """Without the rounding that normalising left on whole numbers and categories."""
+    for place, column in enumerate(preprocessing.table or () if preprocessing.normalises else ()):
+        if column.seen and not np.isnan(row[place]):
+            row[place] = column.seen[np.abs(np.array(column.seen) - row[place]).argmin()]
+        elif column.integer:
+            row[place] = np.rint(row[place])
+    return row

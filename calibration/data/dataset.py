@@ -1,5 +1,6 @@
 """Checked rows of data, from a file, a folder or Python's own objects."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -12,13 +13,15 @@ from calibration.data.images import read_folder
 from calibration.data.in_memory import read_object
 from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
-from calibration.data.reading import LeftOut, Reading, Source
+from calibration.data.reading import LeftOut, Reading, Source, Texts
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import finite_range, to_data_units
 from guard.capture.layout import Header
 from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Any, Any] | Iterable[Any]
 
@@ -52,6 +55,8 @@ class Dataset:
     cut: bool = False  # The limit left rows out.
     lopsided: bool = False  # And those have other labels than these.
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
+    texts: Texts = ()  # In `x`, each is its place here.
+    doubts: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.x)
@@ -67,7 +72,7 @@ class Dataset:
 def load_dataset(
     data: DataSource, limit: int | None = None, reading: Reading | None = None
 ) -> Dataset:
-    """The first `limit` rows, all of them finite."""
+    """The first `limit` rows, all finite but for the gaps that the model takes."""
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
     reading = reading or Reading()
@@ -80,10 +85,10 @@ def load_dataset(
             "--label-column, --id-column and --drop-columns are for a table; leave them out"
         )
     labels, classes = class_numbers(source.labels, len(source.x))
-    x, low, high, start = source.x.first(limit), math.inf, -math.inf, 0
-    for chunk in x.chunks():
-        least, greatest = finite_range(to_data_units(chunk), first_row=start)
-        low, high, start = min(low, least), max(high, greatest), start + len(chunk)
+    x = source.x.first(limit)
+    low, high = _span(x, source.texts, reading.gaps)
+    for doubt in source.doubts:
+        log.warning(doubt)
     return Dataset(
         x=x,
         labels=None if labels is None else labels[:limit],
@@ -95,15 +100,30 @@ def load_dataset(
         framing=source.framing,
         capture=source.capture,
         cut=len(x) < len(source.x),
-        lopsided=labels is not None and is_lopsided(labels, len(x)),
+        lopsided=labels is not None and labels.ndim == 1 and is_lopsided(labels, len(x)),
         left_out=source.left_out,
+        texts=source.texts,
+        doubts=source.doubts,
     )
+
+
+def _span(x: StoredRows, texts: Texts, gaps: bool) -> tuple[float, float]:
+    """Of the numbers, in data units."""
+    numeric = [place for place, each in enumerate(texts) if each is None]
+    low, high, start = math.inf, -math.inf, 0
+    for chunk in x.chunks():
+        numbers = chunk[:, numeric] if len(numeric) < len(texts) else chunk
+        if numbers.size:
+            least, greatest = finite_range(to_data_units(numbers), start, gaps)
+            low, high = min(low, least), max(high, greatest)
+        start += len(chunk)
+    return (low, high) if low <= high else (0, 0)
 
 
 def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     """A file's first bytes decide its kind, and for text its name."""
     if is_capture(path):
-        return read_capture(path, limit)
+        return read_capture(path, limit, reading.texts)
     if path.is_dir():
         return read_folder(path, reading)
     try:
@@ -118,7 +138,7 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     if magic.startswith(b"PK\x03\x04") and (advice is None or holds_arrays(path)):
         return Source(*read_arrays(path, mapped=False))
     if magic.startswith(b"PAR1") or suffix in (*_TEXT_SUFFIXES, ".parquet"):
-        with needs_extra("data", "pandas", "pyarrow"):
+        with needs_extra("data", "charset_normalizer", "pandas", "pyarrow"):
             from calibration.data.tabular import columns, files
 
             is_text = suffix in _TEXT_SUFFIXES and not magic.startswith(b"PAR1")

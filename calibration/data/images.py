@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calibration.data.reading import Reading, Source
+from calibration.data.reading import Reading, Source, as_name
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import MAX_PIXELS, Framing
-from guard.errors import GuardError, needs_extra, one_line, printable, quote
+from guard.errors import GuardError, needs_extra, one_line, quote
 from guard.tensors import Array
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def read_folder(folder: Path, reading: Reading) -> Source:
     return Source(
         StoredRows((len(names), *shape), np.dtype(np.uint8), read),
         labels=np.array(folders) if has_classes else None,
-        ids=np.array([printable("/".join(name)) for name in names]),
+        ids=np.array([as_name("/".join(name)) for name in names]),
         framing=reading.framing,
     )
 

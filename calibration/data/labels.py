@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from guard.errors import GuardError, printable
+from calibration.data.reading import as_name
+from guard.errors import GuardError
 from guard.tensors import Array
 
 _SURPRISE = 4  # Standard errors, in any one class's count.
@@ -12,10 +13,15 @@ _NOTABLE_SHIFT = 0.1  # The share of rows that would have to change class.
 
 
 def class_numbers(y: Array | None, rows: int) -> tuple[Array | None, list[str] | None]:
-    """Text is numbered in sorted order, as scikit-learn and torchvision do, and is returned too."""
+    """Text is numbered in sorted order, as scikit-learn and torchvision do, and is returned too.
+
+    Several labels a row stay [rows, labels].
+    """
     if y is None:
         return None, None
-    if y.ndim == 2 and len(y) == rows and y.shape[1] > 1 and _is_one_hot(y):
+    if y.ndim == 2 and len(y) == rows and y.shape[1] > 1 and _is_binary(y):
+        if (y.sum(axis=1) != 1).any():
+            return y.astype(np.int64), None
         y = y.argmax(axis=1)
     if y.shape not in ((rows,), (rows, 1)):
         raise GuardError(
@@ -25,7 +31,7 @@ def class_numbers(y: Array | None, rows: int) -> tuple[Array | None, list[str] |
     if y.dtype.kind in "OUST":
         names, numbers = np.unique(y.reshape(rows).astype(str), return_inverse=True)
         if not all(name.isascii() and name.isdecimal() and len(name) < 10 for name in names):
-            return numbers, list(map(printable, names))
+            return numbers, list(map(as_name, names))
         y = names.astype(np.int64)[numbers]
     if y.dtype.kind not in "fiub" or not np.all(np.isfinite(y) & (y == np.floor(y))):
         raise GuardError("the labels y are not whole numbers; give classes, or leave y out")
@@ -63,5 +69,5 @@ def is_lopsided(labels: Array, kept: int) -> bool:
     return bool(excess[surprising].sum() > _NOTABLE_SHIFT * kept)
 
 
-def _is_one_hot(y: Array) -> bool:
-    return y.dtype.kind in "fiub" and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
+def _is_binary(y: Array) -> bool:
+    return y.dtype.kind in "fiub" and bool(np.isin(y, (0, 1)).all())

@@ -1,6 +1,8 @@
 """What every reader is told, and what it gives back."""
 
+import csv
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -8,15 +10,20 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from calibration.data.stored import StoredRows
+from guard.bundle.columns import encode_texts
 from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import Preprocessing
 from guard.capture.layout import Header
-from guard.errors import GuardError
+from guard.errors import GuardError, quote
 from guard.tensors import Array
 
 Size: TypeAlias = int | Sequence[int] | None
 
+Texts: TypeAlias = tuple[tuple[str, ...] | None, ...]  # For each feature: None if it is numbers.
+
 _MAX_SIDE = 8192
+# Control characters, line breaks, overrides of the writing direction, and bytes that were no text.
+_NO_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,13 @@ class Reading:
     # What the model takes, as far as that is known.
     row_shape: tuple[int | None, ...] | None = None
     columns: tuple[str, ...] | None = None
+    texts: Texts = ()  # Those that have their codes already.
+    gaps: bool = False  # A number may be missing.
+    decimal: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise GuardError(f"--decimal is {quote(self.decimal)}; give . or ,")
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -36,16 +50,21 @@ class Reading:
         return cls(
             None if label is None else str(label),
             None if identity is None else str(identity),
-            _names(options.get("drop_columns")),
+            names_in(options.get("drop_columns")),
             _framing(options.get("resize"), options.get("crop")),
-            columns=_names(options.get("columns")) or None,
+            columns=names_in(options.get("columns")) or None,
+            decimal=options.get("decimal"),
         )
 
     def for_bundle(self, calibrated: Preprocessing) -> Self:
         """As in calibration, wherever nothing else is asked for."""
-        framing, shape = self.framing or calibrated.framing, calibrated.row_shape
         return replace(
-            self, framing=framing, row_shape=shape, columns=self.columns or calibrated.columns
+            self,
+            framing=self.framing or calibrated.framing,
+            row_shape=calibrated.row_shape,
+            columns=self.columns or calibrated.columns,
+            texts=tuple(column.texts for column in calibrated.table or ()),
+            gaps=calibrated.table is not None,
         )
 
     @property
@@ -73,9 +92,28 @@ class Source:
     capture: Header | None = None
     is_table: bool = False
     left_out: LeftOut = LeftOut()
+    texts: Texts = ()  # Those of the reading, and then any others that the rows have.
+    doubts: tuple[str, ...] = ()
 
 
-def _names(given: Iterable[object] | None) -> tuple[str, ...]:
+def as_name(text: object) -> str:
+    """A user's name for something, unchanged but for what could drive a terminal."""
+    return _NO_TEXT.sub("?", str(text))
+
+
+def split_names(text: str) -> list[str]:
+    """A name that holds a comma goes in double quotes."""
+    cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
+    return [name.strip() for name in cells]
+
+
+def coded(cells: Sequence[str], known: tuple[str, ...]) -> tuple[Array, tuple[str, ...]]:
+    """Each cell's place among the texts, which are the `known` ones and then the others."""
+    texts = (*known, *sorted(set(cells) - {"", *known}))
+    return encode_texts(cells, texts), texts
+
+
+def names_in(given: Iterable[object] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))
 
 

@@ -23,10 +23,10 @@ def with_features(
     dataset: Dataset,
     scale: ScaleChoice,
     bounds: FeatureBounds,
-    freeze: Iterable[str | int],
+    freeze: Iterable[str],
 ) -> Preprocessing:
     """A feature is named by its column, or by its number from 0."""
-    freeze = [freeze] if isinstance(freeze, str) else list(freeze)
+    freeze = list(freeze)
     if scale is None and bounds is None and not freeze:
         return preprocessing
     if len(preprocessing.row_shape) != 1:
@@ -36,12 +36,9 @@ def with_features(
         )
     if scale is not None or freeze:
         scales = _scales(preprocessing, dataset, scale)
-        scales[[_place("--freeze", preprocessing, name) for name in freeze]] = 0
-        if not (np.isfinite(scales).all() and scales.min() >= 0 and scales.max() > 0):
-            raise GuardError(
-                "--scale and --freeze leave no feature that can change, or a scale below 0; "
-                "give positive scales"
-            )
+        scales[[feature_place("--freeze", preprocessing, name) for name in freeze]] = 0
+        if not (np.isfinite(scales).all() and scales.min() >= 0):
+            raise GuardError("--scale holds a scale below 0; give positive scales")
         preprocessing = replace(preprocessing, scale=tuple(scales.tolist()))
     if bounds is not None:
         pairs = _for_each("--feature-bounds", preprocessing, bounds, (None, None))
@@ -54,15 +51,21 @@ def with_features(
 
 
 def spreads(preprocessing: Preprocessing, dataset: Dataset) -> dict[str, Array]:
-    """Each feature's standard deviation and range, over all rows."""
-    origin = preprocessing.arrange(dataset.x[:1])[0].astype(np.float64)
-    total, squares, low, high = np.zeros((4, len(origin)))
+    """Each feature's standard deviation and range, over all rows that have a value for it."""
+    origin = np.nan_to_num(preprocessing.arrange(dataset.x[:1])[0]).astype(np.float64)
+    count, total, squares = np.zeros((3, len(origin)))
+    low, high = np.full((2, len(origin)), np.nan)
     for chunk in dataset.chunks():
         rows = preprocessing.arrange(chunk) - origin
-        total, squares = total + rows.sum(axis=0), squares + np.square(rows).sum(axis=0)
-        low, high = np.minimum(low, rows.min(axis=0)), np.maximum(high, rows.max(axis=0))
-    variance = squares / len(dataset) - (total / len(dataset)) ** 2
-    return {"std": np.sqrt(variance.clip(0)), "range": high - low}
+        count += (~np.isnan(rows)).sum(axis=0)
+        total += np.nansum(rows, axis=0)
+        squares += np.nansum(np.square(rows), axis=0)
+        low = np.fmin(low, np.fmin.reduce(rows))
+        high = np.fmax(high, np.fmax.reduce(rows))
+    count = count.clip(1)
+    variance = squares / count - (total / count) ** 2
+    extent = np.nan_to_num(high - low)
+    return {"std": np.sqrt(variance.clip(0)) * (extent > 0), "range": extent}
 
 
 def _scales(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice) -> Array:
@@ -80,7 +83,7 @@ def _for_each(
 ) -> list[_T]:
     (count,) = preprocessing.row_shape
     if isinstance(given, Mapping):
-        named = {_place(flag, preprocessing, name): value for name, value in given.items()}
+        named = {feature_place(flag, preprocessing, name): value for name, value in given.items()}
         return [named.get(number, default) for number in range(count)]
     if len(given) != count:
         raise GuardError(
@@ -89,7 +92,7 @@ def _for_each(
     return list(given)
 
 
-def _place(flag: str, preprocessing: Preprocessing, name: str | int) -> int:
+def feature_place(flag: str, preprocessing: Preprocessing, name: str | int) -> int:
     numbers, columns = (
         list(map(str, range(preprocessing.row_shape[0]))),
         preprocessing.columns or (),

@@ -5,7 +5,8 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,7 +21,15 @@ from guard.version import __version__
 
 FORMAT_VERSION = 1
 HEADER = "header"
-_NPZ_ONLY = ("example", "row_digest", "gradient_margin", "search_margin", "searched", "flat")
+_NPZ_ONLY = (
+    "example",
+    "example_text",
+    "row_digest",
+    "gradient_margin",
+    "search_margin",
+    "searched",
+    "flat",
+)
 # Where a spreadsheet would see a formula begin. One that splits at semicolons begins a cell there.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
@@ -48,6 +57,15 @@ def header(kind: str, **settings: Any) -> str:
     return json.dumps(fields | settings)
 
 
+def class_column(prediction: Array, names: Sequence[str] | None) -> dict[str, Array]:
+    """Each row's decision by name, if there are names. Of labels, those that are on."""
+    if names is None:
+        return {}
+    if prediction.ndim == 1:
+        return {"class": np.array(names)[prediction]}
+    return {"class": np.array([", ".join(compress(names, row)) for row in prediction.tolist()])}
+
+
 def to_npz(arrays: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()
     _write_npz(buffer, arrays)
@@ -59,8 +77,12 @@ def table_npz(columns: Mapping[str, Array], table_header: str) -> bytes:
 
 
 def to_csv(columns: Mapping[str, Array | StoredRows]) -> str:
-    """Flags are 0 or 1."""
-    flat = {name: column[:] for name, column in columns.items() if name not in _NPZ_ONLY}
+    """Flags are 0 or 1. A column with several values a row becomes NAME_0, NAME_1 and so on."""
+    flat: dict[str, Array] = {}
+    for name in (name for name in columns if name not in _NPZ_ONLY):
+        column = columns[name][:]
+        several = enumerate(column.T if column.ndim > 1 else ())
+        flat |= {f"{name}_{number}": each for number, each in several} or {name: column}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(flat)

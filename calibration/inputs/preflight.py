@@ -9,6 +9,8 @@ import numpy as np
 from calibration.data.dataset import Dataset
 from calibration.data.scales import spreads
 from calibration.data.units import choose_preprocessing
+from guard.bundle.columns import Column
+from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
 from guard.tensors import Array
@@ -18,6 +20,8 @@ _NEAR_CHANCE = 0.08
 _NEARLY_ALL = 0.95
 _TIE = 1e-7  # Logits this close give equal probabilities in float32.
 _UNEVEN_SPREAD = 100
+_ROUNDING = 1e-6  # Of a value. A feature that varies less is constant.
+_ON_A_SPLIT = 0.05  # The share of rows, from which whole numbers on splits are worth a warning.
 _SWAPS = 120  # Every pair, for up to 16 columns.
 _USUAL_NORMALISATIONS = [
     ((0.0,), (1.0,)),
@@ -40,16 +44,63 @@ class Trial:
     logits_of: Callable[[Array], Array]  # For normalised rows.
     cheap: bool  # It may be run again on a hunch.
     ordered: bool  # The model or the user has said in which order it takes a table's columns.
+    scaled: bool  # The user has chosen the features' scales.
+    spec: ModelSpec
+    has_label: bool  # The graph gives a decision of its own.
+    jumps: bool  # Its logits do, as those of trees.
 
 
 def find_doubts(trial: Trial) -> list[str]:
-    if (spread := np.ptp(trial.logits, axis=1).max()) < _TIE:  # The other signs would mislead.
+    if (
+        not trial.spec.decision.multi_label
+        and (spread := np.ptp(trial.logits, axis=1).max()) < _TIE
+    ):  # The other signs would mislead.
         return [
             f"On every row the classes tie, with scores at most {spread:.1g} apart, so there may "
             "be no boundary to find: check that the model's trained weights were loaded."
         ]
-    checks = (_normalisation, _column_order, _lopsided_limit, _units, _uneven_features)
+    checks = [_units, _uneven_features, _whole_numbers]
+    if not trial.spec.decision.multi_label:
+        checks = [_wide_sigmoid, _normalisation, _column_order, _lopsided_limit, *checks]
     return [doubt for check in checks if (doubt := check(trial)) is not None]
+
+
+def _wide_sigmoid(trial: Trial) -> str | None:
+    logits = trial.logits
+    is_binary = logits.shape[1] == 2 and (not logits[:, 0].any() or not logits.sum(axis=1).any())
+    if trial.spec.activation != "sigmoid" or is_binary or trial.has_label:
+        return None
+    return (
+        f"The model ends in a Sigmoid on {logits.shape[1]:,} outputs, and only the highest is "
+        "guarded: if each is a label of its own, give --multi-label."
+    )
+
+
+def _whole_numbers(trial: Trial) -> str | None:
+    """Where a tree splits at a whole number, a row on it flips by a change that cannot happen."""
+    preprocessing = trial.preprocessing
+    if not trial.jumps or len(preprocessing.row_shape) != 1:
+        return None
+    rows = preprocessing.arrange(trial.dataset.x[trial.index])
+    table = preprocessing.table or (Column(),) * rows.shape[1]
+    moves = np.array([not each.integer and each.categories is None for each in table])
+    moves &= np.array(preprocessing.scale or 1) > 0
+    whole = moves & ~(rows > np.floor(rows)).any(axis=0)
+    if not whole.any():
+        return None
+    nudge = whole * _ROUNDING * np.maximum(np.abs(rows), 1)
+    jumped = np.zeros(len(rows), bool)
+    for nudged in (rows - nudge, rows + nudge):
+        logits = trial.logits_of(preprocessing.normalise(nudged.astype(np.float32)))
+        jumped |= np.abs(logits - trial.logits).max(axis=1) > 1e-3
+    if jumped.mean() < _ON_A_SPLIT:
+        return None
+    names = [preprocessing.feature_name(number) for number in np.flatnonzero(whole).tolist()]
+    return (
+        f"The features {quote(names)} are whole numbers, and the model splits right at some, so a "
+        "tiny change that cannot happen may flip a row: give --integer auto, or name them with "
+        "--integer or --categorical."
+    )
 
 
 def _normalisation(trial: Trial) -> str | None:
@@ -60,7 +111,7 @@ def _normalisation(trial: Trial) -> str | None:
     advice = "check --mean and --std" + (
         ", and the order of --columns." if trial.dataset.columns else "."
     )
-    commonest = _commonest_share(prediction)
+    commonest = _commonest_share(trial.spec.decision.decide(trial.logits))
     if commonest >= _NEARLY_ALL and (labels is None or _commonest_share(labels) < commonest - 0.1):
         symptom = f"{'Every' if commonest == 1 else 'Nearly every'} row gets the same class"
     if labels is None:
@@ -112,12 +163,16 @@ def _column_order(trial: Trial) -> str | None:
         )
     rows, labels = dataset.x[trial.index], dataset.labels[trial.index]
     right, rng = trial.logits.argmax(axis=1) == labels, np.random.default_rng(0)
+    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    rarity = 1 / counts[which]
     pairs = np.transpose(np.triu_indices(len(dataset.columns), 1))
     for pair in rng.permutation(pairs)[: _SWAPS if trial.cheap else 0]:
         swapped = rows.copy()
         swapped[:, pair] = rows[:, pair[::-1]]
         logits = trial.logits_of(preprocessing.normalise(preprocessing.arrange(swapped)))
-        if _clearly_more_accurate(theirs := logits.argmax(axis=1) == labels, right):
+        theirs = logits.argmax(axis=1) == labels
+        # A swap that only favours the commonest class raises accuracy too.
+        if _clearly_more_accurate(theirs, right) and _clearly_more_accurate(theirs, right, rarity):
             first, second = (quote(dataset.columns[number]) for number in pair)
             return (
                 f"Accuracy rises from {right.mean():.1%} to {theirs.mean():.1%} if the columns "
@@ -126,10 +181,10 @@ def _column_order(trial: Trial) -> str | None:
     return None
 
 
-def _clearly_more_accurate(ours: Array, theirs: Array) -> bool:
+def _clearly_more_accurate(ours: Array, theirs: Array, weights: Array | float = 1) -> bool:
     """By McNemar's test, on which rows each gets right."""
-    gained, lost = (ours & ~theirs).sum(), (theirs & ~ours).sum()
-    return bool(gained - lost > 3 * math.sqrt(gained + lost))
+    gains = (ours.astype(float) - theirs) * weights
+    return bool(gains.sum() > 3 * math.sqrt(np.square(gains).sum()))
 
 
 def _lopsided_limit(trial: Trial) -> str | None:
@@ -175,9 +230,11 @@ def _units(trial: Trial) -> str | None:
 def _uneven_features(trial: Trial) -> str | None:
     preprocessing = trial.preprocessing
     is_table = len(trial.dataset.x.shape) == 2 and len(preprocessing.row_shape) == 1
-    if not is_table or preprocessing.scale or preprocessing.bounds or len(trial.index) < 10:
+    if not is_table or trial.scaled or preprocessing.bounds or len(trial.index) < 10:
         return None
     spread = spreads(preprocessing, trial.dataset.take(trial.index))["std"]
+    size = np.fmax.reduce(np.abs(preprocessing.arrange(trial.dataset.x[trial.index])))
+    spread *= (spread > _ROUNDING * size) & (np.array(preprocessing.scale or 1) > 0)
     widest, narrowest = int(spread.argmax()), int(np.where(spread > 0, spread, np.inf).argmin())
     if spread[widest] <= _UNEVEN_SPREAD * spread[narrowest]:
         return None

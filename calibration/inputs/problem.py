@@ -11,26 +11,37 @@ import onnx
 from torch import nn
 
 from calibration.data.dataset import Dataset, DataSource, load_dataset
-from calibration.data.labels import match_labels
-from calibration.data.reading import Reading, Size
+from calibration.data.reading import Reading, Size, names_in
 from calibration.data.scales import FeatureBounds, ScaleChoice, with_features
 from calibration.data.units import (
     BoundsChoice,
     Numbers,
     choose_preprocessing,
 )
+from calibration.inputs.columns import Costs, with_columns
+from calibration.inputs.decisions import (
+    ClassNames,
+    Flips,
+    read_class_names,
+    read_cutoffs,
+    with_cutoffs,
+    with_flips,
+    with_matched_labels,
+)
+from calibration.inputs.own_label import Labelled, OwnLabel, follow_label
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from calibration.models import torch_module
 from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier, Recipe
 from calibration.models.onnx_file import Choice, OnnxFile, describe, read_onnx
-from calibration.models.outputs import ClassLabels
 from calibration.models.sources import ModelSource, open_model
 from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import MODEL, Bundle
 from guard.bundle.preprocessing import Preprocessing, to_data_units
-from guard.errors import GuardError, printable, quote
+from guard.detection.verdicts import as_logits
+from guard.errors import GuardError
 from guard.tensors import Array, first_non_finite_row
 
 log = logging.getLogger(__name__)
@@ -64,17 +75,26 @@ class Inputs(TypedDict, total=False):
     scale: ScaleChoice
     feature_bounds: FeatureBounds
     freeze: Iterable[str | int]
+    integer: Iterable[str | int] | None
+    categorical: Costs | None
+    may_be_missing: Costs | None
+    decimal: str | None
+    cutoff: Numbers | None
+    multi_label: bool
+    flips: Flips | None
+    class_names: ClassNames | None
 
 
 @dataclass(frozen=True)
 class Problem:
-    dataset: Dataset  # Its labels are places in the model's output.
+    dataset: Dataset  # Its labels are decisions.
     preprocessing: Preprocessing
     model: BatchedModel
     recipe: Recipe
     classifier: Classifier  # On the CPU.
     logits: Array  # ONNX Runtime's, [rows, classes].
     doubts: tuple[str, ...] = ()
+    class_names: tuple[str, ...] | None = None  # As the user gave them.
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -90,8 +110,8 @@ class Problem:
 
     def anchors(self) -> Array:
         """The first few rows of each class, toward which a search without gradients can move."""
-        prediction = self.prediction
-        firsts = [np.flatnonzero(prediction == c)[:_ANCHORS_A_CLASS] for c in np.unique(prediction)]
+        _, kinds = np.unique(self.prediction, axis=0, return_inverse=True)
+        firsts = [np.flatnonzero(kinds == kind)[:_ANCHORS_A_CLASS] for kind in np.unique(kinds)]
         ranks = np.concatenate([np.arange(len(some)) for some in firsts])
         in_turns = np.concatenate(firsts)[ranks.argsort(kind="stable")]
         room = max(2, _MAX_ANCHOR_VALUES // self.recipe.sample.shape[1])
@@ -101,52 +121,100 @@ class Problem:
         return None if self.dataset.classes is None else self.dataset.classes[number]
 
     @property
+    def rule(self) -> DecisionRule:
+        return self.model.spec.decision
+
+    @property
     def prediction(self) -> Array:
-        prediction: Array = self.logits.argmax(axis=1)
-        return prediction
+        return self.rule.decide(self.logits)
+
+    @property
+    def standing(self) -> Array:
+        """The logits as scorers read them."""
+        return self.rule.standing(self.logits)
+
+    @property
+    def exempt(self) -> Array:
+        """The rows from whose decision no flip counts."""
+        return self.rule.exempt(self.prediction)
+
+    @property
+    def right(self) -> Array | None:
+        """The rows whose decision is their label, where there are labels."""
+        labels = self.dataset.labels
+        if labels is None:
+            return None
+        right: Array = (self.prediction == labels).reshape(len(labels), -1).all(axis=1)
+        return right
 
     @property
     def accuracy(self) -> float | None:
-        labels = self.dataset.labels
-        return None if labels is None else float(np.mean(self.prediction == labels))
+        return None if (right := self.right) is None else float(right.mean())
+
+    def with_rule(self, rule: DecisionRule) -> "Problem":
+        spec = replace(self.model.spec, decision=rule)
+        return replace(
+            self,
+            model=replace(self.model, spec=spec),
+            recipe=replace(self.recipe, spec=spec),
+            classifier=replace(self.classifier, rule=rule),
+        )
 
 
-def load_problem(model: ModelSource, data: DataSource, **inputs: Unpack[Inputs]) -> Problem:
+def load_problem(
+    model: ModelSource, data: DataSource, effort: str = "standard", **inputs: Unpack[Inputs]
+) -> Problem:
     """It warns of its doubts before it runs the model on all rows."""
     if unknown := inputs.keys() - Inputs.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    cutoffs = read_cutoffs(inputs.get("cutoff"))
+    class_names = read_class_names(inputs.get("class_names"))
     file, dataset = _read(model, data, inputs)
-    if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
-        raise GuardError("--resize and --crop are for a folder of images; leave them out")
-    units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
-    preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
-    features = inputs.get("scale"), inputs.get("feature_bounds"), inputs.get("freeze") or ()
-    preprocessing = with_features(preprocessing, dataset, *features)
+    preprocessing, doubts = _preprocessing(file, dataset, inputs)
+    if file.input_map.typed and dataset.texts:  # With those that only the data has.
+        file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
 
-    batched = make_batched(file, preprocessing.normalise(_sample(dataset, preprocessing)))
+    sample = preprocessing.normalise(_sample(dataset, preprocessing))
+    batched = make_batched(file, sample, bool(inputs.get("multi_label")))
     own_labels = file.class_labels
     del file  # It may hold a second copy of the weights.
-    dataset, doubts = _with_matched_labels(dataset, batched.spec.classes, own_labels)
-    problem = _without_logits(batched, dataset, preprocessing)
+    spec = replace(batched.spec, decision=with_cutoffs(batched.spec, cutoffs))
+    dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
+    namings = [dataset.classes, own_labels and list(map(str, own_labels))]
+    rule = with_flips(spec.decision, inputs.get("flips"), spec.decisions, namings)
+    problem = _without_logits(batched, dataset, preprocessing).with_rule(rule)
 
+    label = OwnLabel.find(batched.proto.graph, spec, own_labels)
+    decisions = np.empty((len(dataset), spec.classes) if rule.multi_label else len(dataset), int)
     cheap = problem.classifier.rows_per_pass >= _CHEAP_ROWS_PER_PASS
     count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
     tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
-    _fill_logits(problem, tried)
-    ordered = bool(batched.spec.input_map.columns or dataset.capture or Reading.of(inputs).columns)
-    logits = problem.logits[tried]
-    trial = Trial(dataset, preprocessing, tried, logits, batched.logits, cheap, ordered)
-    doubts += find_doubts(trial)
-    count = problem.recipe.sample.shape[1]
-    if problem.classifier.gradients == "none" and count > _MANY_FEATURES:
-        doubts.append(
-            f"The model has no gradients, and a search among {count:,} features may find margins "
-            "well above the true ones: --effort thorough searches longer."
-        )
+    _fill_logits(problem, tried, label, decisions)
+    trial = Trial(
+        dataset,
+        preprocessing,
+        tried,
+        problem.logits[tried],
+        batched.logits,
+        cheap,
+        ordered=bool(spec.input_map.columns or dataset.capture or Reading.of(inputs).columns),
+        scaled=inputs.get("scale") is not None or dataset.capture is not None,
+        spec=spec,
+        has_label=label is not None,
+        jumps=not problem.classifier.is_smooth,
+    )
+    doubts += [*unmatched, *find_doubts(trial), *_loose_search(problem, effort)]
     for doubt in doubts:
         log.warning(doubt)
-    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried))
-    return replace(problem, doubts=tuple(doubts))
+
+    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), label, decisions)
+    if label is not None:
+        rule, theirs = follow_label(rule, _labelled(problem, label, decisions), bool(cutoffs))
+        problem = problem.with_rule(rule)
+        for doubt in theirs:
+            log.warning(doubt)
+        doubts += theirs
+    return replace(problem, doubts=(*dataset.doubts, *doubts), class_names=class_names)
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
@@ -157,7 +225,7 @@ def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
     batched = BatchedModel(onnx.load_model_from_string(graph), spec, runtime)
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
     _fill_logits(problem, np.arange(len(dataset)))
-    return problem
+    return replace(problem, class_names=bundle.manifest.class_names)
 
 
 def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFile, Dataset]:
@@ -170,7 +238,13 @@ def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFil
     if isinstance(opened, Path):
         file = read_onnx(opened, choice)
         columns = reading.columns or file.input_map.columns or None
-        reading = replace(reading, row_shape=file.declared_row_shape, columns=columns)
+        reading = replace(
+            reading,
+            row_shape=file.declared_row_shape,
+            columns=columns,
+            texts=file.input_map.texts if file.input_map.columns else (),
+            gaps=file.takes_gaps,
+        )
         return file, load_dataset(data, limit, reading)
 
     if not isinstance(opened, nn.Module):
@@ -184,26 +258,40 @@ def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFil
     return describe(proto, replace(choice, output=None)), dataset
 
 
-def _with_matched_labels(
-    dataset: Dataset, classes: int, own: ClassLabels | None
-) -> tuple[Dataset, list[str]]:
-    """And with one name for each of the model's classes, or none."""
-    if own is not None and len(own) != classes:
-        own = None
-    names = dataset.classes if dataset.classes and len(dataset.classes) == classes else None
-    if own is not None and own != tuple(range(classes)):
-        names = list(map(printable, own))
-    if dataset.labels is None:
-        return replace(dataset, classes=names), []
-    labels = match_labels(dataset.labels, dataset.classes, classes, own)
-    doubts = []
-    if labels is None:
-        seen = dataset.classes or np.unique(dataset.labels).tolist()
-        doubts.append(
-            f"The labels {quote(seen)} cannot be matched to the model's {classes:,} classes, so "
-            "accuracy is not measured: to have it, name them by their class numbers."
-        )
-    return replace(dataset, labels=labels, classes=names), doubts
+def _preprocessing(
+    file: OnnxFile, dataset: Dataset, inputs: Inputs
+) -> tuple[Preprocessing, list[str]]:
+    """And the doubts that the columns raise."""
+    if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
+        raise GuardError("--resize and --crop are for a folder of images; leave them out")
+    units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
+    preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
+    frozen = names_in(inputs.get("freeze"))
+    preprocessing = with_features(
+        preprocessing, dataset, inputs.get("scale"), inputs.get("feature_bounds"), frozen
+    )
+    return with_columns(preprocessing, dataset, file, {**inputs, "freeze": frozen})
+
+
+def _loose_search(problem: Problem, effort: str) -> list[str]:
+    count = problem.recipe.sample.shape[1]
+    if problem.classifier.gradients != "none" or count <= _MANY_FEATURES:
+        return []
+    advice = "." if effort == "thorough" else ": --effort thorough searches longer."
+    return [
+        f"The model is searched without gradients, and a search among {count:,} features may find "
+        f"margins well above the true ones{advice}"
+    ]
+
+
+def _labelled(problem: Problem, label: OwnLabel, decisions: Array) -> Labelled:
+    def between(first: Array, second: Array, share: Array) -> tuple[Array, Array]:
+        start = problem.rows(first)
+        rows = start + share[:, None].astype(np.float32) * (problem.rows(second) - start)
+        outputs = problem.model.outputs(problem.recipe.tensor(rows))
+        return as_logits(outputs[problem.model.spec.logits_tensor]), label.decisions(outputs)
+
+    return Labelled(label, problem.model.proto.graph, problem.logits, decisions, between)
 
 
 def _without_logits(
@@ -215,16 +303,22 @@ def _without_logits(
     return Problem(dataset, preprocessing, batched, recipe, build_classifier(recipe), logits)
 
 
-def _fill_logits(problem: Problem, index: Array) -> None:
+def _fill_logits(
+    problem: Problem, index: Array, label: OwnLabel | None = None, decisions: Array | None = None
+) -> None:
+    """And the `decisions` of the graph's own `label`, if it has one."""
     start = 0
     for chunk in problem.dataset.x.take(index).chunks():
         some = index[start : start + len(chunk)]
         start += len(chunk)
-        problem.logits[some] = logits = problem.model.logits(problem.preprocessing.prepare(chunk))
+        outputs = problem.model.outputs(problem.preprocessing.prepare(chunk))
+        problem.logits[some] = logits = as_logits(outputs[problem.model.spec.logits_tensor])
+        if label is not None and decisions is not None:
+            decisions[some] = label.decisions(outputs)
         if (row := first_non_finite_row(logits)) is not None:
             raise GuardError(
                 f"the model returns NaN or infinity on row {some[row]}; "
-                "remove it, or check --mean and --std"
+                "remove it, fill in any gap, or check --mean and --std"
             )
 
 
@@ -234,4 +328,7 @@ def _sample(dataset: Dataset, preprocessing: Preprocessing) -> Array:
     rows = preprocessing.arrange(dataset.x[index])
     shades = np.linspace(1, 0.9, _SAMPLE_ROWS, dtype=np.float32)
     shaded: Array = (rows.T * shades).T
+    for place, column in enumerate(preprocessing.table or ()):
+        if column.integer or column.categories is not None:
+            shaded[:, place] = rows[:, place]
     return np.ascontiguousarray(shaded)

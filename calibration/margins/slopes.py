@@ -2,7 +2,7 @@
 
 import torch
 
-from calibration.margins.gaps import gap_weights, top_rivals
+from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import Norm
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
@@ -11,12 +11,15 @@ _RIVALS = 6
 
 
 def rival_slopes(classifier: Classifier, x: Array, norm: Norm) -> Array:
-    """[N, classes]: the gradient's dual norm for the highest few rivals, and 0 for the others."""
+    """[N, scores]: the gradient's dual norm for the highest few rivals, and 0 for the others."""
     point = torch.tensor(x).to(classifier.device)
     logits = torch.from_numpy(classifier.served_logits(x)).to(classifier.device)
-    prediction, slopes = logits.argmax(1), torch.zeros_like(logits)
-    for rival in top_rivals(logits, prediction, _RIVALS).T:
-        weights = gap_weights(prediction, rival, classifier.classes)
+    goal = Goal.of(classifier.rule, logits)
+    slopes = torch.zeros_like(logits)
+    if classifier.gradients == "none":
+        return slopes.numpy()
+    for rival in goal.rivals(logits, _RIVALS).T:
+        weights = goal.weights(rival, logits)
         slope = norm.dual_length(classifier.gradient(point, weights)[1])
         slopes.scatter_(1, rival[:, None], slope[:, None])
     return slopes.nan_to_num_(0, 0).cpu().numpy()

@@ -5,16 +5,16 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from calibration.models.interpreter import has_gradients
 from calibration.models.onnx_file import OnnxFile
-from calibration.models.operators.registry import attributes_of
-from calibration.models.outputs import LOGITS, expose_log
+from calibration.models.scores import behind_probabilities, link_of, shows_labels, stays_a_share
 from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line, quote
@@ -33,11 +33,13 @@ class BatchedModel:
 
     def logits(self, batch: Array) -> Array:
         """ONNX Runtime's [N, classes], for normalised rows."""
-        outputs = self.runtime.run(batch.astype(self.spec.input.dtype, copy=False))
-        return as_logits(outputs[self.spec.logits_tensor])
+        return as_logits(self.outputs(batch)[self.spec.logits_tensor])
+
+    def outputs(self, batch: Array) -> dict[str, Array]:
+        return self.runtime.run(batch.astype(self.spec.input.dtype, copy=False))
 
 
-def make_batched(file: OnnxFile, sample: Array) -> BatchedModel:
+def make_batched(file: OnnxFile, sample: Array, multi_label: bool = False) -> BatchedModel:
     """The first rewrite that gives the original's outputs on `sample`, a few normalised rows.
 
     If none does, the graph stays as it is, and is run at its own batch size.
@@ -47,20 +49,29 @@ def make_batched(file: OnnxFile, sample: Array) -> BatchedModel:
     own_batch = file.declared_batch or 1
     original = OnnxGraph(file.proto.SerializeToString(), fixed_batch=own_batch)
     if unfit := _unfit_outputs(file, original, sample, own_batch):
-        return make_batched(_without(file, unfit), sample)
+        return make_batched(_without(file, unfit), sample, multi_label)
     expected = original.run(sample)
     if not all(np.isfinite(each).all() for each in expected.values() if each.dtype.kind == "f"):
-        raise GuardError("the model returns NaN or infinity on this data; check --mean and --std")
-    if _hides_logits(file, expected[file.logits_tensor]):
-        expose_log(file.proto.graph, file.scores_output)
-        return make_batched(replace(file, activation="softmax", logits_tensor=LOGITS), sample)
+        raise GuardError(
+            "the model returns NaN or infinity on this data; check --mean and --std, and its gaps"
+        )
+    scores = expected[file.scores_output]
+    multi_label = multi_label or shows_labels(file, expected)
+
+    def scores_of(rows: Array, graph: OnnxGraph = original) -> Array:
+        return graph.run(rows)[file.scores_output]
+
+    is_share = partial(stays_a_share, scores_of, sample)
+    if (exposed := behind_probabilities(file, scores, multi_label, is_share)) is not None:
+        return make_batched(exposed, sample, multi_label)
+    link = link_of(file, scores, multi_label, is_share)
     if own_batch > 1 and not _reproduces(original, sample, expected):
         raise GuardError(
             "the model's answer for a row depends on the others in its batch; "
             "export it in eval mode"
         )
 
-    del original  # Each session holds the weights twice.
+    del original, scores_of, is_share  # Each session holds the weights twice.
     freed = _freed(file, own_batch, sample, expected)
     proto, fixed_batch = (file.proto, own_batch) if freed is None else (freed, None)
 
@@ -77,6 +88,7 @@ def make_batched(file: OnnxFile, sample: Array) -> BatchedModel:
         classes=_count_classes(expected[file.logits_tensor], file.scores_output),
         fixed_batch=fixed_batch,
         input_map=file.input_map,
+        decision=DecisionRule((0.5,) if multi_label else (), multi_label, link=link),
     )
     return BatchedModel(proto, spec, OnnxGraph(proto.SerializeToString(), fixed_batch=fixed_batch))
 
@@ -125,19 +137,6 @@ def _without(file: OnnxFile, outputs: list[str]) -> OnnxFile:
     for output in [each for each in graph.output if each.name in outputs]:
         graph.output.remove(output)
     return replace(file, output_names=tuple(n for n in file.output_names if n not in outputs))
-
-
-def _hides_logits(file: OnnxFile, scores: Array) -> bool:
-    """Whether these are probabilities whose logs would serve better. A forest's votes would not."""
-    graph, shares = file.proto.graph, scores.reshape(len(scores), -1).astype(np.float32)
-    tolerance = 1e-2 if scores.dtype == np.float16 else 1e-4
-    if file.activation != "none" or shares.shape[1] < 2 or shares.min() < 0:
-        return False
-    if not np.allclose(shares.sum(axis=1), 1, rtol=0, atol=tolerance):
-        return False
-    return has_gradients(graph, file.scores_output) or any(
-        attributes_of(node).get("post_transform", "NONE") != "NONE" for node in graph.node
-    )
 
 
 def _freed(

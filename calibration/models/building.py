@@ -24,6 +24,7 @@ from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
+_JUMPING = ("TreeEnsemble", "TopK", "Sign", "Round", "Binarizer")
 _MAX_ROWS_PER_PASS = 1024
 _ROWS_WITHOUT_GRADIENTS = 64  # Each is tried in many places at once.
 # Of the logits' size. It is wide, since some processors saturate sums of 8-bit products.
@@ -47,12 +48,15 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
         lambda rows: as_logits(own_logits(rows)),
         recipe.preprocessing,
         spec.classes,
+        spec.decision,
         single_logit=expected.shape[1] == 1,
         rows_per_pass=_ROWS_WITHOUT_GRADIENTS,
         device=CPU,
         gradients="none",
+        is_smooth=not any(node.op_type.startswith(_JUMPING) for node in recipe.model.graph.node),
     )
-    if not has_gradients(recipe.model.graph, spec.logits_tensor):
+    needs_search = recipe.preprocessing.needs_search or spec.input_map.typed
+    if needs_search or not has_gradients(recipe.model.graph, spec.logits_tensor):
         return classifier
 
     shape, own_batch = recipe.preprocessing.row_shape, spec.fixed_batch or 1

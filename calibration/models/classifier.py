@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calibration.models.engines import Engine
+from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError
@@ -34,26 +35,32 @@ class Recipe:
 
 @dataclass
 class Classifier:
-    """`x` is [N, features] in data units, for any N, and logits are [N, classes]."""
+    """`x` is [N, features] in data units, for any N, and logits are the decision rule's scores."""
 
     engine: Engine
-    served_logits: Callable[[Array], Array]  # From the graph that is served: the last word.
+    model_logits: Callable[[Array], Array]  # From the graph that is served, before the rule.
     preprocessing: Preprocessing
     classes: int
+    rule: DecisionRule
     single_logit: bool  # The model's one logit z stands for the pair (0, z).
     rows_per_pass: int
     device: torch.device
     gradients: Literal["exact", "stand-in", "none"]
     grain: float = 0  # The step in which a quantised model's logits move.
+    is_smooth: bool = True  # Its logits do not jump, as those of trees do.
 
     @property
     def is_large(self) -> bool:
         """As models for ImageNet are. Checks that are cheap on others would outlast the attack."""
         return self.rows_per_pass == 1
 
+    def served_logits(self, x: Array) -> Array:
+        """The last word."""
+        return self.rule.scores(self.model_logits(x))
+
     def logits(self, x: Tensor) -> Tensor:
         (logits,) = self._in_passes(lambda rows: (self.engine.logits(x[rows]),), len(x))
-        return self.with_both_classes(logits)
+        return self.scores(logits)
 
     def gradient(
         self, x: Tensor, weights: Tensor, sharpness: Tensor | None = None
@@ -62,6 +69,8 @@ class Classifier:
 
         It is for a step in units of the features' scales.
         """
+        if self.rule.cutoffs:
+            weights = weights @ self._affine[0].T
         if self.single_logit:
             weights = weights[:, 1:].contiguous()
 
@@ -73,7 +82,7 @@ class Classifier:
         if not gradient.sum().isfinite():
             gradient = gradient.nan_to_num(0, 0, 0)
         scale = self._scale
-        return self.with_both_classes(logits), gradient if scale is None else gradient * scale
+        return self.scores(logits), gradient if scale is None else gradient * scale
 
     def relu_shifts(self, x: Tensor, moved: Tensor) -> Tensor:
         """[N, relus]: by how much each Relu's inputs differ between `x` and `moved`, on average."""
@@ -85,8 +94,18 @@ class Classifier:
 
         return self._in_passes(one_pass, len(x))[0]
 
-    def with_both_classes(self, logits: Tensor) -> Tensor:
-        return functional.pad(logits, (1, 0)) if self.single_logit else logits
+    def scores(self, logits: Tensor) -> Tensor:
+        """From the engine's own logits."""
+        if self.single_logit:
+            logits = functional.pad(logits, (1, 0))
+        if not self.rule.cutoffs:
+            return logits
+        matrix, offset = self._affine
+        return logits @ matrix + offset
+
+    @cached_property
+    def _affine(self) -> list[Tensor]:
+        return [torch.from_numpy(each).to(self.device) for each in self.rule.affine(self.classes)]
 
     @cached_property
     def _scale(self) -> Tensor | None:

@@ -44,11 +44,16 @@ def find_features(model: BatchedModel, choice: str, sample: Array) -> Features |
         ) from error
 
 
-def input_as_features(model: BatchedModel, rows: Array) -> Features | None:
+def input_as_features(model: BatchedModel, rows: Array, gaps: bool) -> Features | None:
     """For a model with no layers to read, such as trees. `rows` is a batch, to show its spread."""
-    spread, name = rows.std(axis=0, dtype=np.float64), model.spec.input.name
+    name = model.spec.input.name
+    known = np.ma.masked_invalid(rows)
+    spread = known.std(axis=0, dtype=np.float64).filled(0)
     writer, proto = NodeWriter(f"{FEATURES_TENSOR}/"), copy.deepcopy(model.proto)
     cast = writer.op("Cast", name, to=TensorProto.FLOAT)
+    if gaps:  # Each stands at its feature's mean. NaN is greater than nothing.
+        present = writer.op("Greater", cast, np.array(-np.inf))
+        cast = writer.op("Where", present, cast, known.mean(axis=0).filled(0))
     even = writer.op("Div", cast, np.where(spread > 0, spread, 1))
     proto.graph.node.extend(writer.nodes)
     proto.graph.initializer.extend(writer.constants)

@@ -3,16 +3,19 @@
 import copy
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from calibration.models.joining import as_part, known_texts, write_part
+from calibration.models.lookups import Lookup, trace_columns
 from calibration.models.writer import NodeWriter
 from guard.bundle.input_map import ROWS, HeldInput, InputMap
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.tensors import DATATYPES, DTYPES
+from guard.tensors import DATATYPES, DTYPES, TEXT
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +24,18 @@ FLOATS: dict[int, str] = {
     TensorProto.FLOAT: "FP32",
     TensorProto.DOUBLE: "FP64",
 }
+_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
+_COLUMN_KINDS = (*FLOATS, *_INTEGERS, TensorProto.BOOL, TensorProto.STRING)
 _JOINED = f"{PREFIX}columns"
 
 
 def choose_input(
     graph: onnx.GraphProto, name: str | None, hold: Mapping[str, float]
-) -> tuple[onnx.ValueInfoProto, InputMap]:
-    """That input, and how the model's own map onto it. The others become part of the graph."""
+) -> tuple[onnx.ValueInfoProto, InputMap, list[Lookup]]:
+    """That input, how the model's own map onto it, and what the graph shows of each column.
+
+    The others become part of the graph.
+    """
     weights = {tensor.name for tensor in graph.initializer}  # Old exporters list them as inputs.
     inputs = {tensor.name: tensor for tensor in graph.input if tensor.name not in weights}
     for flag, given in [("--input", name), *(("--hold", each) for each in hold)]:
@@ -38,27 +46,27 @@ def choose_input(
     if not chosen:
         raise GuardError("the model has no input left to measure; check --input and --hold")
     is_table = len(chosen) > 1 and all(sizes(tensor)[1:] == [1] for tensor in chosen)
-    for tensor in chosen if is_table or not any(map(_is_float, chosen)) else ():
-        _check_measurable(tensor)
-    if len(chosen) > 1 and not (is_table and len(set(map(_kind, chosen))) == 1):
+    lookups = _trace(graph, chosen) if is_table or len(chosen) == 1 else []
+    is_typed = bool(lookups) and _is_typed(chosen, lookups)
+    if not is_typed and (is_table or not any(map(_is_float, chosen))):
+        for tensor in chosen:
+            _check_measurable(tensor)
+    if len(chosen) > 1 and not is_table:
         raise GuardError(
             f"the model has the inputs {quote([tensor.name for tensor in chosen])}; "
             "choose the one to measure with --input"
         )
 
-    writer, tensor = NodeWriter(f"{PREFIX}inputs/"), chosen[0]
+    writer = NodeWriter(f"{PREFIX}inputs/")
+    tensor = chosen[0]
+    input_map = InputMap()
+    if is_table or is_typed:
+        tensor, input_map = _join(writer, chosen, lookups, is_typed)
     _check_measurable(tensor)
-    columns = tuple(each.name for each in chosen) if is_table else ()
-    if is_table:
-        tensor = helper.make_tensor_value_info(
-            _JOINED, _kind(tensor), [sizes(tensor)[0], len(columns)]
-        )
-        for number, column in enumerate(columns):
-            writer.op("Gather", _JOINED, np.array([number]), axis=1)
-            writer.nodes[-1].output[0] = column
-    others = [each for each in inputs.values() if each.name not in (tensor.name, *columns)]
+    carrying = [each.name for each in chosen]
+    others = [each for each in inputs.values() if each.name not in carrying]
     held = tuple(_hold(graph, writer, each, tensor, hold.get(each.name)) for each in others)
-    if columns or held:
+    if is_table or is_typed or held:
         tensor = copy.deepcopy(tensor)
         for each in inputs.values():
             graph.input.remove(each)
@@ -66,7 +74,52 @@ def choose_input(
         for place, node in enumerate(writer.nodes):
             graph.node.insert(place, node)
         graph.initializer.extend(writer.constants)
-    return tensor, InputMap(columns, held)
+    return tensor, replace(input_map, held=held), lookups
+
+
+def _trace(graph: onnx.GraphProto, chosen: list[onnx.ValueInfoProto]) -> list[Lookup]:
+    """For inputs that are columns, or for one with flat rows."""
+    shape = sizes(chosen[0])
+    if len(shape) != 2 or (width := shape[1]) is None:
+        return []
+    columns = {each.name: range(n * width, (n + 1) * width) for n, each in enumerate(chosen)}
+    texts = [_kind(each) == TensorProto.STRING for each in chosen for _ in range(width)]
+    return trace_columns(graph, columns, texts)
+
+
+def _is_typed(chosen: list[onnx.ValueInfoProto], lookups: list[Lookup]) -> bool:
+    """Whether they are a table's columns, and not all of one floating-point type."""
+    kinds = set(map(_kind, chosen))
+    if len(chosen) == 1:  # Where each of its values is looked up, they are tokens.
+        return kinds <= set(_INTEGERS) and not all(lookup.closed for lookup in lookups)
+    return kinds <= set(_COLUMN_KINDS) and (len(kinds) > 1 or not kinds <= FLOATS.keys())
+
+
+def _join(
+    writer: NodeWriter, chosen: list[onnx.ValueInfoProto], lookups: list[Lookup], is_typed: bool
+) -> tuple[onnx.ValueInfoProto, InputMap]:
+    """Write the nodes that cut one batch into the `chosen` inputs."""
+    is_table = len(chosen) > 1
+    kind = _kind(chosen[0])
+    if is_typed:
+        is_wide = any(_kind(each) in (*_INTEGERS, TensorProto.DOUBLE) for each in chosen)
+        kind = TensorProto.DOUBLE if is_wide else TensorProto.FLOAT
+    parts = [as_part(each, len(lookups) // len(chosen)) for each in chosen]
+    texts = [
+        known_texts(part.name, lookup) if part.datatype == TEXT else None
+        for part, lookup in zip(parts, lookups, strict=False)
+    ]
+    for number, part in enumerate(parts):
+        values = writer.op("Gather", _JOINED, np.array([number]), axis=1) if is_table else _JOINED
+        if is_typed:
+            write_part(writer, values, part, texts[number])
+        else:
+            writer.nodes[-1].output[0] = part.name
+    joined = helper.make_tensor_value_info(_JOINED, kind, [sizes(chosen[0])[0], len(lookups)])
+    input_map = InputMap(tuple(part.name for part in parts) if is_table else ())
+    return joined, replace(
+        input_map, typed=tuple(parts), texts=tuple(texts)
+    ) if is_typed else input_map
 
 
 def sizes(tensor: onnx.ValueInfoProto) -> list[int | None]:
@@ -89,9 +142,9 @@ def _is_float(tensor: onnx.ValueInfoProto) -> bool:
 def _check_measurable(tensor: onnx.ValueInfoProto) -> None:
     if not _is_float(tensor):
         raise GuardError(
-            f"the model's input {quote(tensor.name)} is not floating-point. Integers such as token "
-            "ids, and text, have no small changes to measure; export the model with a float "
-            "input, such as pixels, features or embeddings"
+            f"the model's input {quote(tensor.name)} is not floating-point, nor a table's columns. "
+            "Integers such as token ids, and free text, have no small changes to measure; export "
+            "the model with a float input, such as pixels, features or embeddings"
         )
     if len(_dims(tensor)) < 2:
         raise GuardError(

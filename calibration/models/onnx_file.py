@@ -11,15 +11,19 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from calibration.models.inputs import FLOATS, choose_input, sizes
 from calibration.models.interpreter import STANDARD_DOMAINS, check_operators
+from calibration.models.joining import TEXT_OPSET
+from calibration.models.lookups import Lookup
 from calibration.models.outputs import (
     ClassLabels,
     choose_output,
     class_labels,
     expose_logits,
+    stack_sequences,
     unzip_maps,
 )
 from calibration.models.versions import for_the_runtime
 from calibration.models.weights import MAX_BYTES, inline_weights, too_large
+from guard.backends.onnx_runtime import takes_missing_values
 from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Activation
 from guard.errors import GuardError
@@ -59,6 +63,8 @@ class OnnxFile:
     activation: Activation
     logits_tensor: str
     class_labels: ClassLabels | None
+    lookups: tuple[Lookup, ...]  # One for each feature, where the rows are flat.
+    takes_gaps: bool
 
 
 def read_onnx(path: Path, choice: Choice) -> OnnxFile:
@@ -85,7 +91,10 @@ def read_onnx(path: Path, choice: Choice) -> OnnxFile:
 
 def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
     """`proto` is edited in place."""
-    weights_sha256 = hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
+    content = proto.SerializeToString(deterministic=True)
+    weights_sha256 = hashlib.sha256(content).hexdigest()
+    takes_gaps = takes_missing_values(content)
+    del content
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
     if not any(opset.domain in STANDARD_DOMAINS for opset in proto.opset_import):
@@ -95,7 +104,11 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
     graph = proto.graph
     labels, output_names = class_labels(graph), tuple(output.name for output in graph.output)
     unzip_maps(graph)
-    tensor, input_map = choose_input(graph, choice.input, choice.hold)
+    stack_sequences(graph)
+    tensor, input_map, lookups = choose_input(graph, choice.input, choice.hold)
+    for opset in proto.opset_import if any(t is not None for t in input_map.texts) else ():
+        if opset.domain in STANDARD_DOMAINS:
+            opset.version = max(opset.version, TEXT_OPSET)
     scores = choose_output(graph, choice.output)
     activation, logits_tensor = expose_logits(graph, scores)
     check_operators(graph, logits_tensor)
@@ -113,6 +126,8 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
         activation=activation,
         logits_tensor=logits_tensor,
         class_labels=labels,
+        lookups=tuple(lookups),
+        takes_gaps=takes_gaps and len(row_shape) == 1,
     )
 
 

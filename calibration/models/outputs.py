@@ -12,6 +12,7 @@ from calibration.models.inputs import FLOATS
 from calibration.models.operators.registry import attributes_of
 from calibration.models.writer import NodeWriter
 from guard.bundle.manifest import Activation
+from guard.detection.probes import LEAST_LEAD, LOSERS_SHARE, duels
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 
@@ -50,6 +51,25 @@ def unzip_maps(graph: onnx.GraphProto) -> None:
             for output in graph.output:
                 if output.name in node.output:
                     output.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+
+
+def stack_sequences(graph: onnx.GraphProto) -> None:
+    """Nor has it sequences. Where one holds the scores, it becomes [rows, labels, classes]."""
+    if any(output.type.tensor_type.elem_type in FLOATS for output in graph.output):
+        return
+    outputs = {output.name: output for output in graph.output}
+    for node in [each for each in graph.node if each.op_type == "SequenceConstruct"]:
+        name = node.output[0]
+        if name in outputs:
+            writer = NodeWriter(f"{PREFIX}{name}/")
+            node.op_type = "Concat"
+            node.attribute.append(helper.make_attribute("axis", 1))
+            node.output[0] = f"{PREFIX}{name}/flat"
+            writer.op("Reshape", node.output[0], np.array([0, len(node.input), -1]))
+            writer.nodes[-1].output[0] = name
+            graph.node.extend(writer.nodes)
+            graph.initializer.extend(writer.constants)
+            outputs[name].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
 
 
 def choose_output(graph: onnx.GraphProto, name: str | None) -> str:
@@ -96,7 +116,9 @@ def expose_logits(graph: onnx.GraphProto, scores: str) -> tuple[Activation, str]
         return "none", scores
     elif node.op_type == "QLinearSoftmax":
         activation, logits = "softmax", writer.op("DequantizeLinear", *node.input[:3])
-    elif node.op_type == "SVMClassifier" and _is_reversed(node):
+    elif node.op_type == "SVMClassifier" and (classes := _duelling_classes(node)) > 2:
+        activation, logits = "one_vs_one", _from_duels(writer, node.output[1], classes)
+    elif node.op_type == "SVMClassifier" and classes == 2:  # Its own label gets the lower score.
         activation, logits = "negation", writer.op("Neg", node.output[1])
     elif node.op_type == "Concat" and (sigmoid := _paired_sigmoid(graph, producers, node)):
         activation, logits = "sigmoid_pair", sigmoid.input[0]
@@ -119,6 +141,24 @@ def expose_log(graph: onnx.GraphProto, scores: str) -> None:
     )
 
 
+def expose_probabilities(
+    graph: onnx.GraphProto, scores: str, pairs: bool, as_logits: bool
+) -> Activation:
+    """For the probability of class 1 or of each label, perhaps in `pairs` with its complement."""
+    writer = NodeWriter(f"{LOGITS}/")
+    op = writer.op
+    shares = op("Cast", scores, to=TensorProto.FLOAT)
+    shares = op("Gather", shares, np.array(1), axis=2) if pairs else op("Flatten", shares)
+    rest = op("Sub", np.array(1.0), shares)
+    if as_logits:
+        logs = op("Log", op("Max", shares, np.array(_LEAST_PROBABILITY)))
+        rest = op("Log", op("Max", rest, np.array(np.finfo(np.float32).epsneg)))
+        _add_output(graph, writer, op("Sub", logs, rest))
+        return "sigmoid_pair" if pairs else "sigmoid"
+    _add_output(graph, writer, shares if pairs else op("Concat", rest, shares, axis=1))
+    return "pair" if pairs else "probability"
+
+
 def _source(producers: Mapping[str, onnx.NodeProto], name: str) -> onnx.NodeProto | None:
     """The last node on the way to `name` that computes anything."""
     for _ in producers:  # A damaged graph may run in a circle.
@@ -129,10 +169,22 @@ def _source(producers: Mapping[str, onnx.NodeProto], name: str) -> onnx.NodeProt
     return None
 
 
-def _is_reversed(svm: onnx.NodeProto) -> bool:
-    """With two classes and no probabilities, it gives its own label the lower score."""
+def _duelling_classes(svm: onnx.NodeProto) -> int:
+    """Without probabilities, it gives a score for each pair of that many classes."""
     attributes = attributes_of(svm)
-    return len(attributes.get("vectors_per_class", ())) == 2 and not attributes.get("prob_a")
+    return 0 if attributes.get("prob_a") else len(attributes.get("vectors_per_class", ()))
+
+
+def _from_duels(writer: NodeWriter, scores: str, classes: int) -> str:
+    """As `guard.detection.probes` recovers them."""
+    op, leads = writer.op, duels(classes)
+    sides = leads.sum(axis=0)
+    won = op("Cast", op("Greater", scores, np.array(0.0)), to=TensorProto.FLOAT)
+    wins = op("Add", op("MatMul", won, sides), (sides < 0).sum(axis=0).astype(float))
+    factor = op("Mul", op("Hardmax", wins), np.array(1 + LOSERS_SHARE))
+    closest = op("Abs", op("Min", *(op("MatMul", scores, lead) for lead in leads)))
+    closest = op("Add", closest, np.array(LEAST_LEAD))
+    return op("Mul", closest, op("Sub", factor, np.array(LOSERS_SHARE)))
 
 
 def _untransformed(writer: NodeWriter, classifier: onnx.NodeProto) -> str:

@@ -36,7 +36,7 @@ class NodeWriter:
 
     def _constant(self, value: Array) -> str:
         name = f"{self._prefix}constant_{len(self.constants)}"
-        array = value.astype(np.float32 if value.dtype.kind == "f" else np.int64)
+        array = value.astype({"f": np.float32, "O": object}.get(value.dtype.kind, np.int64))
         self.constants.append(numpy_helper.from_array(array, name))
         return name
 

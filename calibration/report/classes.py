@@ -22,10 +22,11 @@ class ClassFigures:
 
 
 def by_class(found: Findings) -> list[ClassFigures]:
-    prediction, classes = found.problem.prediction, found.manifest.model.classes
+    """With several labels, a row counts for each that is on."""
+    prediction, classes = found.problem.prediction, found.manifest.model.decisions
     held_out = prediction[found.held_out]
     rows, brittle, held_brittle, caught = (
-        np.bincount(chosen, minlength=classes).tolist()
+        (chosen.sum(axis=0) if chosen.ndim > 1 else np.bincount(chosen, minlength=classes)).tolist()
         for chosen in (
             prediction,
             prediction[found.bounds.brittle(found.manifest.eps)],

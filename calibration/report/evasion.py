@@ -14,7 +14,7 @@ from torch import Tensor
 
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.walk import GAITS
-from calibration.margins.gaps import lead, top_rivals
+from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import quotient
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
@@ -80,16 +80,19 @@ class Attacker:
         for start in range(0, len(index), size):
             part = slice(start, start + size)
             x = torch.tensor(self._problem.rows(index[part]))
-            logits = torch.tensor(self._problem.logits[index[part]])
-            for target in top_rivals(logits, logits.argmax(1), _TARGETS).T:
-                for point in self._climb(x, target):
+            rule = self._problem.rule
+            logits = self._problem.logits[index[part]]
+            scores = torch.tensor(rule.scores(logits))
+            goal = Goal.of(rule, scores)
+            for target in goal.rivals(scores, _TARGETS).T:
+                for point in self._climb(x, goal, target):
                     verdicts = self._guard.predict(self._problem.recipe.tensor(point.numpy()))
-                    wrong = verdicts.prediction != logits.argmax(1).numpy()
+                    wrong = rule.flipped(rule.decide(logits), verdicts.prediction)
                     flipped[part] |= wrong
                     evaded[part] |= wrong & ~verdicts.brittle
         return Evasion(len(index), int(flipped.sum()), int(evaded.sum()))
 
-    def _climb(self, x: Tensor, target: Tensor) -> list[Tensor]:
+    def _climb(self, x: Tensor, goal: Goal, target: Tensor) -> list[Tensor]:
         """A few points along the way."""
         norm = self._threat.norm
         space = Space.of(self._threat)
@@ -100,8 +103,8 @@ class Attacker:
         for count, stride in enumerate(np.geomspace(*gait.strides, _STEPS).tolist()):
             with torch.enable_grad():
                 tracked = step.clone().requires_grad_()
-                goal = self._goal(space.move(x, tracked), target)
-                (gradient,) = torch.autograd.grad(goal.sum(), tracked)
+                height = self._height(space.move(x, tracked), goal, target)
+                (gradient,) = torch.autograd.grad(height.sum(), tracked)
             gradient = gradient.nan_to_num_(0, 0, 0)
             gradient *= quotient(radius, norm.length(gradient))[:, None]
             heading.lerp_(gradient, 1 - gait.momentum)
@@ -113,12 +116,14 @@ class Attacker:
                 points.append(space.clip(space.move(x, step)))
         return points
 
-    def _goal(self, x: Tensor, target: Tensor) -> Tensor:
+    def _height(self, x: Tensor, goal: Goal, target: Tensor) -> Tensor:
         """The target's lead until it wins, and from there the free score."""
         both = self._engine.logits(x)
         features, logits = both[:, : self._features], both[:, self._features :]
-        logits = self._problem.classifier.with_both_classes(logits)
-        ahead = lead(logits, target)
+        scores = self._problem.classifier.scores(logits)
+        oriented, chosen = goal.oriented(scores), target[:, None]
+        ahead = oriented.gather(1, chosen)[:, 0] - oriented.scatter(1, chosen, -torch.inf).amax(1)
         if self._head is None:
             return ahead
-        return torch.where(ahead > 0, self._head.score(logits, features), ahead)
+        standing = scores if goal.signs is None else -scores.abs()
+        return torch.where(ahead > 0, self._head.score(standing, features), ahead)

@@ -13,11 +13,10 @@ from calibration.inputs.settings import Settings
 from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
-from guard.bundle.preprocessing import Preprocessing
+from calibration.report.explanations import Change, explain
 from guard.tensors import Array
 
 _LEAST_SIDE, _LARGEST_SIDE = 4, 224
-_SHOWN_FEATURES = 4
 
 
 @dataclass(frozen=True)
@@ -25,8 +24,8 @@ class Example:
     row: int
     name: str | None  # Its file's name, or its id in a table.
     margin: float
-    prediction: int
-    adversarial_prediction: int
+    prediction: int | list[int]  # With several labels, 0 or 1 for each.
+    adversarial_prediction: int | list[int]
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Exhibit:
 
     example: Example
     pictures: list[str]  # For images, PNGs in base 64: the row, the example, and the change.
-    changes: list[tuple[str, float, float]]  # For the rest: a feature, its value, and its change.
+    changes: list[Change]  # For the rest.
 
 
 def most_brittle(
@@ -43,6 +42,7 @@ def most_brittle(
 ) -> list[Exhibit]:
     """Of the rows at `distinct`. They are attacked again, since no examples are kept."""
     index = distinct[np.argsort(upper[distinct], kind="stable")[: settings.report_examples]]
+    index = index[~problem.exempt[index]]
     if not len(index):
         return []
     x = problem.rows(index)
@@ -54,11 +54,12 @@ def most_brittle(
     for row, clean, moved, distance in zip(index.tolist(), x, examples, distances, strict=True):
         if np.isnan(distance):
             continue
-        reached = int(problem.classifier.served_logits(moved[None]).argmax())
+        logits = np.vstack([problem.logits[row], problem.classifier.model_logits(moved[None])])
+        before, after = problem.rule.decide(logits).tolist()
         name = None if ids is None else str(ids[row])
-        example = Example(row, name, float(distance), int(problem.prediction[row]), reached)
+        example = Example(row, name, float(distance), before, after)
         if pixels is None:
-            exhibits.append(Exhibit(example, [], _changes(problem.preprocessing, clean, moved)))
+            exhibits.append(Exhibit(example, [], explain(problem, np.array([row]), moved[None])[0]))
         else:
             exhibits.append(Exhibit(example, _pictures(problem, clean[pixels], moved[pixels]), []))
     return exhibits
@@ -93,10 +94,3 @@ def _png(shades: Array) -> str:
     image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
     image.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def _changes(features: Preprocessing, clean: Array, moved: Array) -> list[tuple[str, float, float]]:
-    change = moved.astype(float) - clean
-    sizes = np.abs(change) / np.fmax(features.scale or 1, 1e-30)
-    largest = np.argsort(-sizes, kind="stable")[:_SHOWN_FEATURES].tolist()
-    return [(features.feature_name(i), float(clean[i]), float(change[i])) for i in largest]

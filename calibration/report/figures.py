@@ -11,6 +11,7 @@ from calibration.report.classes import ClassFigures, by_class
 from calibration.report.curves import Curves, make_curves
 from calibration.report.evasion import Evasion
 from calibration.report.examples import Example
+from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
 from calibration.report.gates import Gate, run_gates
 from calibration.report.quality import Quality, quality
@@ -23,6 +24,7 @@ from calibration.stats.evaluation import (
     reliability,
     share_interval,
 )
+from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import Guarantee
 from guard.tensors import Array
 
@@ -93,6 +95,12 @@ class Report:
     reliability: list[RiskBin]
     classes: list[ClassFigures]
     examples: list[Example]
+    features: list[
+        FeatureFigures
+    ]  # For a table: those that flip brittle rows most often come first.
+    decision: DecisionRule
+    class_names: list[str] | None
+    exempt_rows: int  # No flip counts from their decision.
     curves: Curves
 
     @property
@@ -140,7 +148,7 @@ def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> 
         brittle_ratio=brittle_ratio,
         median_margin=bounds.median,
         not_found_rows=int(bounds.in_doubt.sum()),
-        unbroken_rows=int(bounds.unbroken.sum()),
+        unbroken_rows=int((bounds.unbroken & ~found.problem.exempt).sum()),
         flat_rows=int(bounds.flat.sum()),
         repeated_rows=found.repeated_rows,
         uncovered_ratio=uncovered / sampled,
@@ -174,6 +182,10 @@ def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> 
         reliability=risk_bins,
         classes=by_class(found),
         examples=[exhibit.example for exhibit in found.exhibits],
+        features=found.features,
+        decision=manifest.model.decision,
+        class_names=found.problem.dataset.classes,
+        exempt_rows=int(found.problem.exempt.sum()),
         curves=make_curves(found),
     )
 

@@ -7,6 +7,7 @@ from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.report.evasion import Evasion
 from calibration.report.examples import Exhibit
+from calibration.report.explanations import FeatureFigures
 from calibration.running.measure import Margins
 from calibration.stats.evaluation import GradientCheck
 from guard.bundle.manifest import Manifest
@@ -33,6 +34,7 @@ class Findings:
     clever: Margins | None  # Only where the model has true gradients.
     evasion: Evasion | None  # Only where it has some.
     exhibits: list[Exhibit]
+    features: list[FeatureFigures]  # Only for a table.
 
     @property
     def score(self) -> Array:
@@ -53,6 +55,5 @@ class Findings:
     def robust_ratio(self, eps: float) -> float:
         """Of all rows: those that are not brittle, and if there are labels, right."""
         robust = ~self.bounds.brittle(eps)
-        labels = self.problem.dataset.labels
-        right = True if labels is None else self.problem.prediction == labels
-        return float((robust & right).mean())
+        right = self.problem.right
+        return float((robust if right is None else robust & right).mean())

@@ -2,7 +2,6 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from calibration.inputs.problem import Problem
 from calibration.report import text
 from calibration.report.charts import draw_charts
 from calibration.report.examples import Exhibit
@@ -18,11 +17,11 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters.update(percent="{:.1%}".format, count="{:,}".format)
 
 
-def page(report: Report, exhibits: list[Exhibit], problem: Problem) -> str:
+def page(report: Report, exhibits: list[Exhibit]) -> str:
     return _TEMPLATES.get_template("page.html").render(
         report=report,
         text=text,
         charts=draw_charts(report),
         exhibits=exhibits,
-        class_name=lambda number: problem.class_name(number) or f"class {number}",
+        class_name=lambda decision: text.class_name(report, decision),
     )

@@ -3,12 +3,13 @@
 import textwrap
 
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
+from calibration.report.explanations import on_features
 from calibration.report.figures import Report
 
 _NO_GRADIENTS = {
     "stand-in": "The model moves in steps, so it was attacked through a smooth stand-in. Each "
     "example was confirmed on the model itself, but nearer ones may exist.",
-    "none": "The model has no gradients, so it was attacked by a search. Each example was "
+    "none": "The model was attacked by a search, without gradients. Each example was "
     "confirmed on it, but nearer ones may exist.",
 }
 
@@ -25,6 +26,7 @@ def summary(report: Report) -> str:
         " ".join(on_scorers(report)),
         on_evasion(report),
         " ".join(on_margins(report)),
+        on_features(report.features),
         *(f"Warning: {warning}" for warning in report.warnings),
         *(f"Gate {gate}." for gate in report.gates),
     ]
@@ -47,7 +49,7 @@ def verdict(report: Report) -> list[str]:
     return [
         f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change of at most "
         f"{_distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
-        f"The median margin is {report.median_margin or 0:.3g}.{accuracy}",
+        f"The median margin is {report.median_margin or 0:.3g}.{accuracy}" + _on_decision(report),
         f"About {report.flagged_ratio:.1%} of all inputs will be flagged, by the "
         f"{SCORER_NAMES[report.scorer]}. On {promise.rows:,} held-out rows, it flagged "
         f"{report.recall:.1%} of the {promise.brittle_rows:,} brittle ones and "
@@ -58,6 +60,40 @@ def verdict(report: Report) -> list[str]:
         "crafted inputs, and an unflagged input is not certified robust.",
         _on_coverage(report),
     ]
+
+
+def class_name(report: Report, decision: int | list[int]) -> str:
+    names = report.class_names
+    if isinstance(decision, list):
+        return (
+            " + ".join(class_name(report, n) for n, on in enumerate(decision) if on) or "no label"
+        )
+    if names is not None:
+        return names[decision]
+    cutoffs = report.decision.cutoffs
+    kind = "label" if report.decision.multi_label else "band" if cutoffs[1:] else "class"
+    return f"{kind} {decision}"
+
+
+def _on_decision(report: Report) -> str:
+    rule = report.decision
+    cutoffs = ", ".join(f"{cutoff:.4g}" for cutoff in rule.cutoffs)
+    said = ""
+    if rule.multi_label:
+        said = f" The prediction is the set of labels whose probability exceeds {cutoffs}."
+    elif rule.cutoffs[1:]:
+        said = f" The prediction is how many of the cut-offs {cutoffs} the probability exceeds."
+    elif rule.cutoffs:
+        said = (
+            f" The prediction is {class_name(report, 1)} where its probability exceeds {cutoffs}."
+        )
+    if rule.flips:
+        flips = (" to ".join(class_name(report, end) for end in flip) for flip in rule.flips)
+        said += (
+            f" Only a flip from {' or '.join(flips)} counts, so {report.exempt_rows:,} rows "
+            "of other classes are not brittle."
+        )
+    return said
 
 
 def _on_repeats(report: Report) -> str:

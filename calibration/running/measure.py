@@ -2,15 +2,17 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
 from calibration.data.stored import StoredRows
-from calibration.data.tables import HEADER, header
+from calibration.data.tables import HEADER, class_column, header
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
@@ -76,11 +78,20 @@ def measure_by_attack(
     _remember(work, search, reuse, ["search_margin", "flat"], only="searched")
 
     rows = np.arange(len(work.problem)) if index is None else index
-    if check_pilot is not None and len(rows) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]:
-        check_pilot(work.run(attack, work.subsample(rows, _PILOT_ROWS))[:, 0])
-    attacked = work.run(attack, rows)[:, 0]
+    counts = ~work.problem.exempt[rows]
+    counted = rows[counts]
+    attacked = np.full(len(rows), np.inf, np.float32)
+    searched = np.zeros(len(rows), bool)
+    check = None
+    if (
+        check_pilot is not None
+        and len(counted) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]
+    ):
+        check_pilot(work.run(attack, work.subsample(counted, _PILOT_ROWS))[:, 0])
+    if len(counted):
+        attacked[counts] = work.run(attack, counted)[:, 0]
+        searched[counts], check = _rows_to_search(work, search, counted, attacked[counts])
 
-    searched, check = _rows_to_search(work, search, rows, attacked)
     found = np.full_like(attacked, np.nan)
     flat = np.zeros(len(rows), bool)
     if searched.any():
@@ -88,7 +99,9 @@ def measure_by_attack(
     margin = np.fmin(attacked, found)
 
     def examples(some: Array) -> Array:
-        nearest = work.examples(attack, rows[some])
+        nearest = np.full((len(some), math.prod(shape)), np.nan, np.float32)
+        if (wanted := counts[some]).any():
+            nearest[wanted] = work.examples(attack, rows[some][wanted])
         if (won := margin[some] == found[some]).any():
             nearest[won] = work.examples(search, rows[some][won])
         return nearest.reshape(len(some), *shape)
@@ -117,14 +130,17 @@ def measure_by_clever(
     work: Work, index: Array, threat: ThreatModel, sampling: Sampling, *, reuse: Sequence[Path] = ()
 ) -> Margins:
     """Score the rows at `index`."""
-    classes = work.problem.classifier.classes
+    classes = work.problem.model.spec.decisions
     if sampling.target is not None and sampling.target >= classes:
         raise GuardError(f"--target is {sampling.target}; give a class from 0 to {classes - 1}")
     if work.problem.classifier.gradients == "none":
-        raise GuardError("CLEVER needs gradients, and this model has none; give --method attack")
+        raise GuardError(
+            "CLEVER needs gradients, and this model or its columns have none; give --method attack"
+        )
     task = Clever(threat, sampling)
     _remember(work, task, reuse, Score._fields)
     margin, capped, p_value = work.run(task, index).T
+    margin[work.problem.exempt[index]] = np.inf
     return Margins(
         MarginBounds.from_lower(margin),
         _header(work, threat, [task], method="clever", **asdict(sampling)),
@@ -156,8 +172,10 @@ def _rows_to_search(
 def _columns(work: Work, index: Array, margin: Array, others: dict[str, Array]) -> dict[str, Array]:
     digests = np.frombuffer(b"".join(work.digests[number] for number in index), np.uint8)
     ids = work.problem.dataset.ids
+    prediction = work.problem.prediction[index]
     return {
-        "prediction": work.problem.prediction[index],
+        "prediction": prediction,
+        **class_column(prediction, work.problem.class_names),
         "margin": margin,
         **others,
         **({} if ids is None else {"id": ids[index]}),
@@ -169,7 +187,8 @@ def _header(work: Work, threat: ThreatModel, tasks: Iterable[Task], **method: ob
     return header(
         "margins",
         weights_sha256=work.problem.model.spec.weights_sha256,
-        preprocessing=asdict(work.problem.preprocessing),
+        preprocessing=msgspec.to_builtins(work.problem.preprocessing),
+        decision=asdict(work.problem.rule),
         norm=threat.norm_name,
         **method,
         **{_KEYS: [work.provenance.key(task).hex() for task in tasks]},

@@ -94,9 +94,9 @@ def working(
 ) -> Iterator[Work]:
     """With `out`, a run that does not reach the end of the block can be resumed."""
     place = place or Place()
-    # Adding 0 turns -0 into 0, so that equal rows have one digest.
+    # Adding 0 turns -0 into 0, and a gap has many spellings. Equal rows must have one digest.
     digests = [
-        digest((row + 0).tobytes())
+        digest(np.where(np.isnan(row), np.float32("nan"), row + 0).tobytes())
         for chunk in problem.dataset.chunks()
         for row in problem.preprocessing.arrange(chunk)
     ]

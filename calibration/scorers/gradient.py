@@ -5,6 +5,7 @@ bound counts only for the way that it can still move.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.scorers import INPUT, LOGITS
+from guard.detection.scorers import INPUT, LOGITS, MODEL_LOGITS
 from guard.tensors import TensorSpec
 
 _ALONG_ROWS = np.array([1])
@@ -48,7 +49,10 @@ class GradientGraphs:
 
     def write(self, rivals: int, *, halfway: bool = False, link: Link | None = None) -> bytes:
         """With `halfway`, the slope is averaged with the one halfway to the nearest plane."""
-        return _Writer(self).write(min(rivals, self.spec.classes - 1), halfway, link)
+        rule = self.spec.decision
+        targets = Counter(source for source, _ in rule.flips).values()
+        most = max(targets, default=rule.width(self.spec.classes) - 1)
+        return _Writer(self).write(min(rivals, most), halfway, link)
 
 
 class _Writer:
@@ -61,7 +65,10 @@ class _Writer:
         self._order = threat.norm.order
         features = math.prod(preprocessing.row_shape)
         source = TensorSpec(INPUT, spec.input.datatype, spec.input.row_shape)
-        self._graph = scorer_graph(spec.classes, source)
+        raw = (
+            [TensorSpec(MODEL_LOGITS, "FP32", (spec.classes,))] if spec.decision.multi_label else []
+        )
+        self._graph = scorer_graph(spec.decision.width(spec.classes), source, *raw)
         self._op = op = self._graph.op
 
         batch = op("Cast", INPUT, to=TensorProto.FLOAT)
@@ -85,7 +92,9 @@ class _Writer:
         op = self._op
         top = self._graph.op_with_indices("TopK", LOGITS, np.array([rivals + 1]))
 
-        classes = np.arange(int(self._setting.single_logit), self._setting.spec.classes)
+        spec = self._setting.spec
+        first = int(self._setting.single_logit and not spec.decision.cutoffs)
+        classes = np.arange(first, spec.decision.width(spec.classes))
 
         def ranked(rank: int) -> tuple[str, str]:
             logit, class_ = (op("Gather", t, np.array([rank]), axis=1) for t in top)
@@ -95,12 +104,24 @@ class _Writer:
         own, planes = ranked(0), []
         for rank in range(1, rivals + 1):
             gap, weights = (op("Sub", *pair) for pair in zip(own, ranked(rank), strict=True))
+            weights = self._on_logits(weights)
             gap, gradient = op("Add", gap, _TINY), self._gradient(self._rows, weights)
             planes.append(_Plane(op("Div", gap, self._slope(gradient)), gap, weights, gradient))
         distance = self._halfway(planes) if halfway else op("Min", *(p.distance for p in planes))
         if link is not None:
             return self._graph.finish(link.write(self._graph, distance))
         return self._graph.finish(op("Squeeze", distance, _ALONG_ROWS))
+
+    def _on_logits(self, weights: str) -> str:
+        """Weights on the decision rule's standing, as weights on the model's own logits."""
+        op, spec = self._op, self._setting.spec
+        if not spec.decision.cutoffs:
+            return weights
+        matrix, offset = spec.decision.affine(spec.classes)
+        weights = op("MatMul", weights, matrix[int(self._setting.single_logit) :].T)
+        if not spec.decision.multi_label:
+            return weights
+        return op("Mul", weights, op("Sign", op("Sub", -offset[:, 1:], MODEL_LOGITS)))
 
     def _halfway(self, planes: list[_Plane]) -> str:
         op, nearest = self._op, planes[0]

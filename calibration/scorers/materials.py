@@ -31,7 +31,8 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
     preprocessing, spec = problem.preprocessing, problem.model.spec
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = np.linspace(0, len(problem) - 1, _ROWS_FOR_SPREAD).astype(int)
-        features = input_as_features(problem.model, problem.batch(some))
+        gaps = any(column.gaps for column in preprocessing.table or ())
+        features = input_as_features(problem.model, problem.batch(some), gaps)
     else:
         sample = problem.recipe.tensor(problem.recipe.sample)
         features = find_features(problem.model, settings.features, sample)
@@ -46,6 +47,8 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
             raise GuardError(f"--scorer is {settings.scorer}, but {reason}; give --scorer auto")
         return Materials(model, features, None, reason)
 
+    if preprocessing.needs_search:
+        return without_gradients("whole numbers, categories and gaps have no gradients")
     if problem.classifier.gradients != "exact":
         return without_gradients("the model has no true gradients")
     try:

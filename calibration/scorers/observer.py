@@ -60,7 +60,7 @@ class Observer:
             start = time.thread_time()
             tensors = self._on_one_thread.run(batch)
             middle = time.thread_time()
-            evidence = gather_evidence(batch, tensors, spec.logits_tensor)
+            evidence = gather_evidence(batch, tensors, spec)
             scorer({name: rows[:scored] for name, rows in evidence.items()})
             seconds.append((middle - start, time.thread_time() - middle))
             if np.sum(seconds[1:]) > _TIMED_SECONDS:
@@ -80,4 +80,4 @@ class Observer:
     def _evidence(self, index: Array) -> Iterator[Evidence]:
         for batch in self._batches(index):
             tensors = self._model.runtime.run(batch)
-            yield gather_evidence(batch, tensors, self._model.spec.logits_tensor)
+            yield gather_evidence(batch, tensors, self._model.spec)

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
+from guard.bundle.decision import EXEMPT
 from guard.bundle.manifest import RiskCurve
 from guard.detection.rules import relative_margin
 from guard.tensors import Array
@@ -16,6 +17,8 @@ def fit_risk(score: Array, brittle: Array, eps: float) -> RiskCurve:
 
     The log alone, as in Platt scaling, leaves a loose scorer's risk too high far from eps.
     """
+    judged = score < EXEMPT
+    score, brittle = score[judged], brittle[judged]
     relative = relative_margin(score.astype(np.float64), eps)
     terms = np.stack([np.log(relative), np.ones_like(relative), relative - 1], axis=1)
     penalty = np.array([_PENALTY, 0, _PENALTY])

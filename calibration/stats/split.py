@@ -6,7 +6,7 @@ brittle rows are still a fair sample of brittle traffic, which is all that the g
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,26 +31,39 @@ class Split:
 
 
 def split_rows(
-    margin: Array, first_copy: Array, eps: float, scorer: str, needed: int, rng: np.random.Generator
+    margin: Array,
+    first_copy: Array,
+    eps: float,
+    scorer: str,
+    needed: int,
+    rng: np.random.Generator,
+    exempt: Array | None = None,
 ) -> Split:
     """Half and half if a scorer is to be learned. `needed` brittle inputs always stay unseen.
 
-    `first_copy` is, for each row, the number of the first that equals it.
+    `first_copy` is, for each row, the number of the first that equals it. `exempt` rows cannot be
+    flagged, so nothing is learned from them. They are held out in the same share as the others.
     """
+    counts = np.ones(len(margin), bool) if exempt is None else ~exempt
     distinct = first_copy == np.arange(len(margin))
     brittle = margin <= eps
     distinct_brittle = np.sum(distinct & brittle)
-    _check_margins(margin[distinct], eps, 2 * needed if scorer in _MUST_LEARN else needed)
+    if not counts.any():
+        raise GuardError("no row has a decision that --flips leads from; give data that has some")
+    _check_margins(margin[distinct & counts], eps, 2 * needed if scorer in _MUST_LEARN else needed)
     enough_to_learn = distinct.sum() >= MIN_ROWS_TO_LEARN and distinct_brittle >= 2 * needed
     if scorer == "logit" or not enough_to_learn:
         return _split_off(np.arange(0), first_copy)
-    groups = [rng.permutation(np.flatnonzero(kind)) for kind in (brittle, ~brittle)]
+    groups = [
+        rng.permutation(np.flatnonzero(kind)) for kind in (brittle, ~brittle & counts, ~counts)
+    ]
     share = min(0.5, _MAX_ROWS_TO_FIT / len(margin))
     # Where inputs repeat, half of the requests hold more than half of the distinct inputs.
     while True:
         fitting = [group[: max(1, int(share * len(group)))] for group in groups]
         if len(np.unique(first_copy[fitting[0]])) <= max(1, distinct_brittle // 2):
-            return _split_off(np.concatenate(fitting), first_copy)
+            split = _split_off(np.concatenate(fitting), first_copy)
+            return replace(split, fit=split.fit[counts[split.fit]])
         share *= _SHRINK
 
 

@@ -12,6 +12,7 @@ import math
 import numpy as np
 from scipy.stats import binom
 
+from guard.bundle.decision import EXEMPT
 from guard.tensors import Array
 
 # A score's last bits vary with batch size and processor. Without this slack, a row that ties with
@@ -61,7 +62,7 @@ def spotless_thresholds(scores: Array) -> Array:
     lowest_other = np.append(np.minimum.accumulate(scores[::-1])[-2::-1], 0)
     ordered = np.append(0, np.sort(scores))
     below = ordered[np.maximum(0, ordered.searchsorted(lowest_other) - 1)]
-    others = len(scores) - np.arange(1, len(scores) + 1)
+    others = np.sum(scores < EXEMPT) - np.arange(1, len(scores) + 1)
     return np.where(others >= _ROWS_TO_BE_SPOTLESS, below, 0.0)
 
 

@@ -112,6 +112,7 @@ def _draft(
         guarantee=Guarantee(settings.recall, settings.confidence, len(margin), brittle_rows),
         sha256=_hashes(files),
         written_by=__version__,
+        class_names=problem.class_names,
         features_tensor=None if features is None else features.tensor,
         band=served.graphs.band,
         logits_only=(
@@ -145,5 +146,12 @@ def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
     preprocessing = problem.preprocessing
     low, high = preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
     noise = rng.uniform(low, high, (_PROBE_ROWS, *preprocessing.row_shape)).astype(np.float32)
+    for place, column in enumerate(preprocessing.table or ()):
+        if column.categories:
+            noise[:, place] = rng.choice(column.categories, _PROBE_ROWS)
+        elif column.categories is not None:  # Calibration saw only gaps.
+            noise[:, place] = np.nan
+        elif column.integer:
+            noise[:, place] = noise[:, place].round()
     inputs = problem.recipe.tensor(noise)
     return to_npz({"input": inputs, "logits": problem.model.logits(inputs)})

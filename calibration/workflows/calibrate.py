@@ -97,7 +97,7 @@ def calibrate(
         folder = Path(out).resolve()
 
     # Whatever can be refused is refused before the long work.
-    problem = load_problem(model, data, **inputs)
+    problem = load_problem(model, data, effort, **inputs)
     threat = ThreatModel.of(norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     settings.check_eps_within(problem.preprocessing)
@@ -118,7 +118,9 @@ def calibrate(
 
         with _keeping(margins, folder, work.journal):
             rng = np.random.default_rng(settings.seed)
-            split = split_rows(margin, first_copy, settings.eps, scorer, needed, rng)
+            split = split_rows(
+                margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt
+            )
             candidates = fit_candidates(work, materials, threat, margin, split.fit, settings, rng)
             assembly = assemble(problem, settings, materials, candidates, split, margin)
             found = examine(work, materials, margins, split, candidates, assembly, settings, reuse)

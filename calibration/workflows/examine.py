@@ -10,9 +10,11 @@ from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.evasion import Attacker
 from calibration.report.examples import most_brittle
+from calibration.report.explanations import count_features, explain, is_table
 from calibration.report.findings import Findings
 from calibration.running.local import one_torch_thread
 from calibration.running.measure import Margins, measure_by_clever
+from calibration.running.tasks import Attack
 from calibration.running.work import Work
 from calibration.scorers.candidates import Candidates
 from calibration.scorers.materials import Materials
@@ -28,6 +30,7 @@ from guard.predictor import Predictor
 _CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
 _CLEVER_BATCH_SAMPLES = 32
+_EXPLAINED_ROWS = 128  # They are attacked again, since no examples are kept.
 _EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
 
 
@@ -48,7 +51,7 @@ def examine(
     held_out = split.held_out
 
     clever = None
-    clever_rows = work.subsample(np.arange(len(problem)), _CLEVER_ROWS)
+    clever_rows = work.subsample(np.flatnonzero(~problem.exempt), _CLEVER_ROWS)
     if classifier.gradients == "exact" and not classifier.is_large:
         sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
         clever = measure_by_clever(work, clever_rows, threat, sampling, reuse=reuse)
@@ -76,6 +79,20 @@ def examine(
             evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[classifier.is_large]))
         exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
 
+    features = []
+    if is_table(problem.preprocessing):
+        breakable = np.flatnonzero(margins.bounds.upper <= manifest.eps)
+        explained = work.subsample(breakable, _EXPLAINED_ROWS)
+        attack = Attack(threat, settings.effort, settings.seed, examples=True)
+        explained = (
+            explained[np.isfinite(work.run(attack, explained)[:, 0])]
+            if len(explained)
+            else explained
+        )
+        if len(explained):
+            changes = explain(problem, explained, work.examples(attack, explained))
+            features = count_features(changes)
+
     return Findings(
         problem=problem,
         manifest=manifest,
@@ -94,4 +111,5 @@ def examine(
         clever=clever,
         evasion=evasion,
         exhibits=exhibits,
+        features=features,
     )

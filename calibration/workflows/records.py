@@ -25,7 +25,7 @@ def with_records(bundle: Bundle, margins: Margins, found: Findings, report: Repo
         MARGINS: table_npz(margins.anonymous, margins.header),
         HELD_OUT: table_npz(held_out, header("held-out")),
         REPORT: f"{report.to_json()}\n".encode(),
-        "report.html": page(report, found.exhibits, found.problem).encode(),
+        "report.html": page(report, found.exhibits).encode(),
     }
     if (clever := found.clever) is not None:
         records[CLEVER] = table_npz({**clever.anonymous, "row": found.clever_rows}, clever.header)

@@ -72,15 +72,15 @@ def robust_accuracy(
     if attack_rows < MIN_ATTACKED_ROWS:
         raise GuardError(f"--attack-rows is {attack_rows}; give {MIN_ATTACKED_ROWS} or more")
     place = Place(device, ray)
-    problem = load_problem(model, data, **inputs)
+    problem = load_problem(model, data, effort, **inputs)
     settings.check_eps_within(problem.preprocessing)
-    if problem.dataset.labels is None:
+    if problem.right is None:
         raise GuardError(
             "robust accuracy needs labels; give an .npz with y, a subfolder for each class, "
             "or --label-column"
         )
 
-    right = np.flatnonzero(problem.prediction == problem.dataset.labels)
+    right = np.flatnonzero(problem.right)
     threat = ThreatModel.of(norm, problem.preprocessing)
     margins = [np.empty(0)]
     with working(problem, place, progress=progress) as work:
@@ -90,7 +90,7 @@ def robust_accuracy(
             margins.append(found.bounds.margin)
             return margins[-1]
 
-        score = logit_margin(problem.logits[right])
+        score = np.where(problem.exempt, np.inf, logit_margin(problem.standing))[right]
         rng = np.random.default_rng(seed)
         count = count_robust(score, attack, settings.eps, attack_rows, confidence, rng)
     check_found(margin := np.concatenate(margins))

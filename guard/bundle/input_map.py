@@ -1,10 +1,13 @@
 """Models that take several inputs. The guard measures and runs them on one batch all the same."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from guard.tensors import DTYPES, Array, TensorSpec
+from guard.bundle.columns import Column, encode_texts
+from guard.errors import GuardError
+from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 
 ROWS = -1  # In a shape: the number of rows.
 
@@ -33,13 +36,50 @@ class InputMap:
 
     columns: tuple[str, ...] = ()  # Inputs of shape [rows, 1], which side by side are the batch.
     held: tuple[HeldInput, ...] = ()
+    # Those inputs again, where they are not all of the batch's type. Or one of whole numbers.
+    typed: tuple[TensorSpec, ...] = ()
+    texts: tuple[
+        tuple[str, ...] | None, ...
+    ] = ()  # For each of those that is text, as in `Column`.
 
     def parts(self, tensor: TensorSpec) -> list[TensorSpec]:
         """The inputs that carry the rows."""
-        return [TensorSpec(name, tensor.datatype, (1,)) for name in self.columns] or [tensor]
+        alike = [TensorSpec(name, tensor.datatype, (1,)) for name in self.columns]
+        return list(self.typed) or alike or [tensor]
+
+    def join(self, tensor: TensorSpec, arrays: Sequence[Array]) -> Array:
+        """The batch, from an array for each of the `parts`."""
+        if not self.typed:
+            return arrays[0] if len(arrays) == 1 else np.hstack(arrays)
+        numbers = [
+            array if texts is None else encode_texts(array.ravel().tolist(), texts)[:, None]
+            for array, texts in zip(arrays, self.texts, strict=True)
+        ]
+        return np.hstack(numbers, dtype=tensor.dtype)
 
     def inputs(self, tensor: TensorSpec, batch: Array) -> dict[str, Array]:
         """All that the user's own model takes for this batch, by name."""
-        columns = {name: batch[:, number, None] for number, name in enumerate(self.columns)}
-        held = {each.name: each.filled(len(batch)) for each in self.held}
-        return (columns or {tensor.name: batch}) | held
+        parts = self.parts(tensor)
+        arrays = np.hsplit(batch, len(parts)) if self.columns else [batch]
+        if self.typed:
+            self.check_whole(batch)
+            arrays = list(map(_as_sent, arrays, parts, self.texts))
+        carried = {part.name: array for part, array in zip(parts, arrays, strict=True)}
+        return carried | {each.name: each.filled(len(batch)) for each in self.held}
+
+    def check_whole(self, batch: Array) -> None:
+        """Refuse a batch that an integer input could not hold."""
+        for part, values in zip(self.typed, np.hsplit(batch, len(self.typed) or 1), strict=False):
+            if part.dtype.kind in "iub":
+                for row, _ in np.argwhere(~np.isfinite(values) | (values != np.trunc(values)))[:1]:
+                    raise GuardError(
+                        f"input {part.name!r}: expected whole numbers, got a gap or a fraction "
+                        f"in row {row}"
+                    )
+
+
+def _as_sent(values: Array, part: TensorSpec, texts: tuple[str, ...] | None) -> Array:
+    if part.datatype != TEXT:
+        return values.astype(part.dtype)
+    column = Column(texts=texts)
+    return np.array([[column.text(value)] for value in values.ravel().tolist()], object)

@@ -6,13 +6,14 @@ from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
+from guard.bundle.decision import DecisionRule
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array, TensorSpec
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _INPUT_MAP_KEY = "wiring"
 _SINCE_VERSION_2 = ("features_tensor", "band", "logits_only")
 _SINCE_VERSION_3 = {
@@ -20,9 +21,18 @@ _SINCE_VERSION_3 = {
     "preprocessing": ("scale", "feature_bounds", "columns", "framing"),
 }
 
-# A sigmoid pair is the two columns 1 - p and p.
+# A pair is the two columns 1 - p and p, for one label or for each. A `probability` or a `pair` is
+# a forest's votes, which serve as logits. `one_vs_one` is a score for each two classes.
 Activation: TypeAlias = Literal[
-    "none", "softmax", "log_softmax", "sigmoid", "sigmoid_pair", "negation"
+    "none",
+    "softmax",
+    "log_softmax",
+    "sigmoid",
+    "sigmoid_pair",
+    "negation",
+    "probability",
+    "pair",
+    "one_vs_one",
 ]
 _Share: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
@@ -41,6 +51,20 @@ class ModelSpec:
     classes: Annotated[int, msgspec.Meta(ge=2)]
     fixed_batch: _Count | None  # Set where model.onnx takes only this many rows at a time.
     input_map: InputMap = InputMap()  # noqa: RUF009 (it is frozen)
+    decision: DecisionRule = DecisionRule()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        rule = self.decision
+        cutoffs_fit = (
+            len(rule.cutoffs) in (1, self.classes) if rule.multi_label else self.classes == 2
+        )
+        flips_fit = all(0 <= number < self.decisions for flip in rule.flips for number in flip)
+        if (rule.cutoffs and not cutoffs_fit) or not flips_fit:
+            raise ValueError("the decision rule does not fit the classes")
+
+    @property
+    def decisions(self) -> int:
+        return self.decision.decisions(self.classes)
 
 
 @dataclass(frozen=True)
@@ -105,11 +129,14 @@ class Manifest:
     features_tensor: str | None = None  # The tensor of the user's model that the scorer reads.
     band: Band | None = None
     logits_only: Variant | None = None  # Set unless the scorer itself reads only logits.
+    class_names: tuple[str, ...] | None = None  # The user's, one for each decision or label.
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
         if (self.scorer == "cascade") != (self.band is not None):
             raise ValueError("a band goes with the cascade scorer, and with no other")
+        if self.class_names is not None and len(self.class_names) != self.model.decisions:
+            raise ValueError("the class names do not fit the classes")
 
     @property
     def calibration_id(self) -> str:
@@ -121,6 +148,9 @@ def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
     fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
     # An older one is written as it was, so that it keeps its calibration id.
+    if manifest.format_version < 4:
+        del fields["class_names"], fields["model"]["decision"], fields["preprocessing"]["table"]
+        del fields["model"][_INPUT_MAP_KEY]["typed"], fields["model"][_INPUT_MAP_KEY]["texts"]
     if manifest.format_version < 3:
         for part, names in _SINCE_VERSION_3.items():
             fields[part] = {name: v for name, v in fields[part].items() if name not in names}

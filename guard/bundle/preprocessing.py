@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from guard.bundle.columns import Column, encode_texts
 from guard.bundle.framing import Framing
 from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
@@ -40,18 +41,35 @@ class Preprocessing:
     feature_bounds: FeatureRanges | None = None
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
+    # One for each feature, where the model takes gaps or some features are not continuous.
+    table: tuple[Column, ...] | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.axis < len(self.row_shape):
             raise ValueError(f"axis {self.axis} is outside a row")
         if not {len(self.mean), len(self.std)} <= {1, self.row_shape[self.axis]}:
             raise ValueError("mean and std do not fit a row")
-        for each in (self.scale, self.feature_bounds, self.columns):
+        for each in (self.scale, self.feature_bounds, self.columns, self.table):
             if each is not None and len(each) != math.prod(self.row_shape):
                 raise ValueError("the features' settings do not fit a row")
 
     def limits(self) -> tuple[Array, Array]:
-        return value_limits(self.bounds, self.feature_bounds)
+        low, high = value_limits(self.bounds, self.feature_bounds)
+        if (text := self.is_text).any():
+            return np.where(text, -np.inf, low), np.where(text, np.inf, high)
+        return low, high
+
+    @property
+    def is_text(self) -> Array:
+        return np.array([column.texts is not None for column in self.table or ()], bool)
+
+    @property
+    def normalises(self) -> bool:
+        return any(self.mean) or set(self.std) != {1}
+
+    @property
+    def needs_search(self) -> bool:
+        return any(column.needs_search for column in self.table or ())
 
     def feature_name(self, number: int) -> str:
         return str(number) if self.columns is None else self.columns[number]
@@ -89,14 +107,41 @@ class Preprocessing:
         if self.columns and names is not None and any(isinstance(name, str) for name in names):
             data = data[[names[i] for i in find_columns(self.columns, list(map(str, names)))]]
         array = np.asarray(data)
-        if array.dtype == object and names is not None:  # Such as numbers beside booleans.
+        if self.table is not None and (names is not None or array.dtype.kind in "OU"):
+            array = self._from_cells(data, self.table)
+        elif array.dtype == object and names is not None:  # Such as numbers beside booleans.
             with contextlib.suppress(ValueError, TypeError):
                 array = array.astype(np.float64)
         check_rows(array)
         rows = self.arrange(self._framed(array))
-        self.check_range(*finite_range(rows))
+        numbers = rows[:, ~self.is_text] if self.is_text.any() else rows
+        self.check_range(*finite_range(numbers, gaps=self.table is not None))
         self.check_features(rows)
         return self.normalise(rows)
+
+    def _from_cells(self, data: Any, table: Sequence[Column]) -> Array:
+        if hasattr(data, "isna"):
+            if (data.dtypes == np.uint8).all():  # Pixels, as in an array.
+                return np.asarray(data)
+            data = data.astype(object).where(data.notna(), None)
+        cells = np.array(data, object)
+        if cells.shape[1:] != (len(table),):
+            raise GuardError(
+                f"the data has shape {list(cells.shape)}; give rows of {len(table)} columns"
+            )
+        numbers = np.empty(cells.shape)
+        for place, column in enumerate(table):
+            if column.texts is not None:
+                numbers[:, place] = encode_texts(map(_as_text, cells[:, place]), column.texts)
+                continue
+            try:
+                numbers[:, place] = cells[:, place]
+            except (ValueError, TypeError) as error:
+                raise GuardError(
+                    f"the column {quote(self.feature_name(place))} holds text, where the model "
+                    "takes a number; repair it, or leave the cell as NaN"
+                ) from error
+        return numbers
 
     def _framed(self, data: Array) -> Array:
         """Images that have the model's size are taken to be framed already."""
@@ -129,6 +174,13 @@ class Preprocessing:
                 f"[{self.bounds[0]:g}, {self.bounds[1]:g}]; give data that is not yet normalised, "
                 "or calibrate with --bounds LO,HI or --bounds none"
             )
+
+
+def _as_text(cell: object) -> str:
+    """pandas reads codes such as 7 as numbers, and beside a gap as 7.0."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def value_limits(bounds: Bounds | None, ranges: FeatureRanges | None) -> tuple[Array, Array]:
@@ -167,8 +219,13 @@ def check_rows(data: Array) -> None:
         )
 
 
-def finite_range(rows: Array, first_row: int = 0) -> tuple[float, float]:
-    """The least and greatest value. `first_row` numbers the rows in the error."""
+def finite_range(rows: Array, first_row: int = 0, gaps: bool = False) -> tuple[float, float]:
+    """The least and greatest value, beside any `gaps`. An error counts from `first_row`."""
+    if gaps:
+        missing = np.isnan(rows)
+        if missing.all():
+            return math.inf, -math.inf
+        rows = np.where(missing, rows[~missing][0], rows)
     if (row := first_non_finite_row(rows)) is not None:
         raise GuardError(
             f"row {first_row + row} of the data holds NaN or infinity; remove or repair it"

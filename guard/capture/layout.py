@@ -13,7 +13,7 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import TensorSpec
 
 FORMAT = "margin-guard-capture"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "capture.json"
 ROW, CUT, UNFINISHED = "npy", "cut", "tmp"  # Each file's name is a key, and one of these.
 KEYS = 1 << 53  # They are below this.
@@ -25,7 +25,7 @@ _MAX_FOLDER_NAME = 200
 
 @dataclass(frozen=True)
 class Header:
-    """What a day's rows are. They are stored as clients sent them."""
+    """What a day's rows are. They are stored as clients sent them, with texts as their codes."""
 
     model: str
     input: TensorSpec
@@ -33,11 +33,18 @@ class Header:
     sidecar: bool
     created: float = 0  # In seconds since 1970.
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+
+    def encode(self) -> bytes:
+        """In version 1 where that can say it all, so that such a day keeps its folder."""
+        fields = msgspec.to_builtins(self) | {"format_version": FORMAT_VERSION}
+        if self.preprocessing.table is None:
+            del fields["preprocessing"]["table"]
+            fields["format_version"] = 1
+        return msgspec.json.encode(fields)
 
     def folder_name(self, day: date) -> str:
         """A reload that changes the rows' form starts a new folder."""
-        return f"{day}-{_digest(msgspec.json.encode(replace(self, created=0)))}"
+        return f"{day}-{_digest(replace(self, created=0).encode())}"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from guard.capture import layout
@@ -61,7 +60,7 @@ class Store:
         if not (folder / layout.HEADER).exists():
             self.create()
             folder.mkdir(0o700, exist_ok=True)
-            content = msgspec.json.encode(replace(header, created=time.time()))
+            content = replace(header, created=time.time()).encode()
             _write(folder / layout.HEADER, folder / f".{secrets.token_hex(4)}.tmp", content)
         tensor = header.input
         cut = _thin(folder, layout.list_day(folder), rows, cut, self._quota.rows_of(tensor))

@@ -1,5 +1,6 @@
 """Uncovered rows: those about which the calibration says nothing. They are flagged and counted."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -12,6 +13,7 @@ from guard.tensors import Array, TensorSpec, all_finite
 # and more than a client loses by normalising in float16.
 _ROUNDING = 2e-3
 _ROUNDINGS_OF_THE_TENSOR = 4
+_CATEGORY_ROUNDING = 1e-3  # In data units, where a client normalises the codes.
 
 
 class Reason(IntEnum):
@@ -25,6 +27,7 @@ class Reason(IntEnum):
     STALE_MODEL = 6
     UNPROBED_VERSION = 7
     UNREADABLE = 8
+    UNKNOWN_CATEGORY = 9
 
     @property
     def label(self) -> str:
@@ -57,8 +60,21 @@ class Coverage:
             self._low = limit(low, -1)
             self._high = limit(high, 1)
 
+        table = preprocessing.table or ()
+        gaps = np.array([column.gaps for column in table], bool)
+        self._gaps = gaps if gaps.any() else None
+        self._categories = Categories(preprocessing, [column.seen for column in table])
+
     def reasons(self, batch: Array) -> Array | None:
         """One for each row of the model's tensor, or None if all are covered."""
+        reasons = self._of_numbers(batch)
+        unknown = self._categories.unknown(batch)
+        if unknown is None:
+            return reasons
+        theirs = Reason.UNKNOWN_CATEGORY.on(unknown.any(axis=1))
+        return theirs if reasons is None else np.where(reasons, reasons, theirs)
+
+    def _of_numbers(self, batch: Array) -> Array | None:
         if self._bounded:
             inside = batch >= self._low
             inside &= batch <= self._high
@@ -68,6 +84,39 @@ class Coverage:
             return None
         else:
             inside = np.isfinite(batch)
+        missing = np.isnan(batch)
+        if self._gaps is not None:
+            inside |= missing & self._gaps
+            missing &= ~self._gaps
+            if inside.all():
+                return None
         reasons = Reason.OUT_OF_BOUNDS.on(~inside.reshape(len(batch), -1).all(axis=1))
-        reasons[np.isnan(batch).reshape(len(batch), -1).any(axis=1)] = Reason.MISSING_VALUE
+        reasons[missing.reshape(len(batch), -1).any(axis=1)] = Reason.MISSING_VALUE
         return reasons
+
+
+class Categories:
+    """For each feature, the values in data units that it may have, or None for any."""
+
+    def __init__(
+        self, preprocessing: Preprocessing, allowed: Sequence[Sequence[float] | None]
+    ) -> None:
+        self._preprocessing = preprocessing
+        self._allowed = {
+            place: np.sort(np.array([*values, np.inf], np.float32))
+            for place, values in enumerate(allowed)
+            if values is not None
+        }
+        self._slack = np.float32(_CATEGORY_ROUNDING if preprocessing.normalises else 0)
+
+    def unknown(self, batch: Array) -> Array | None:
+        """[rows, features] for the model's tensor, or None if there is none. A gap is not one."""
+        if not self._allowed:
+            return None
+        rows = self._preprocessing.denormalise(batch)
+        unknown = np.zeros(rows.shape, bool)
+        for place, allowed in self._allowed.items():
+            values = rows[:, place]
+            next_up = allowed.take(allowed.searchsorted(values - self._slack), mode="clip")
+            unknown[:, place] = next_up > values + self._slack
+        return unknown if unknown.any() else None

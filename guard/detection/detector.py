@@ -7,15 +7,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from guard.bundle.decision import EXEMPT
 from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
 from guard.detection.coverage import Coverage, Reason
 from guard.detection.rules import Rule, Rules
 from guard.detection.scorers import (
     LOGITS,
+    MODEL_LOGITS,
     Evidence,
     ScorerGraphs,
     brittle_in_doubt,
     gather_evidence,
+    logit_evidence,
 )
 from guard.detection.verdicts import Verdicts, logit_margin, with_uncovered
 from guard.tensors import Array, all_finite
@@ -32,9 +35,10 @@ class Detector:
 
     def detect(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
         """`tensors` are the model's outputs on `batch`."""
-        evidence = gather_evidence(batch, tensors, self._model.logits_tensor)
         outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
-        return self._verdicts(evidence, self._coverage.reasons(batch), rule, outputs)
+        with np.errstate(all="ignore"):
+            evidence = gather_evidence(batch, tensors, self._model)
+            return self._verdicts(evidence, self._coverage.reasons(batch), rule, outputs)
 
     def detect_from_logits(self, batch: Array | Reason, logits: Array) -> Verdicts:
         """For a bundle that reads nothing else, at its own eps.
@@ -42,7 +46,13 @@ class Detector:
         `batch` is the model's input, or the reason why no row of that is covered.
         """
         reasons = batch if isinstance(batch, Reason) else self._coverage.reasons(batch)
-        return self._verdicts({LOGITS: logits}, reasons, self.rules.calibrated, {})
+        with np.errstate(all="ignore"):
+            if logits.shape[1] != self._model.classes:
+                return with_uncovered(
+                    with_uncovered(self._blank(logits), reasons), Reason.STALE_MODEL
+                )
+            evidence = logit_evidence(logits, self._model.decision)
+            return self._verdicts(evidence, reasons, self.rules.calibrated, {})
 
     def _verdicts(
         self,
@@ -51,22 +61,33 @@ class Detector:
         rule: Rule,
         outputs: Mapping[str, Array],
     ) -> Verdicts:
-        logits = evidence[LOGITS]
-        is_our_model = logits.shape[1] == self._model.classes
-        with np.errstate(all="ignore"):
-            score = self._scorer(evidence) if is_our_model else np.zeros(len(logits), np.float32)
-            margin = brittle_in_doubt(score, logits)
-            verdicts = Verdicts(
-                prediction=logits.argmax(axis=1),
-                brittle=rule.brittle(margin),
-                margin=margin,
-                risk=rule.risk(margin),
-                logit_margin=brittle_in_doubt(logit_margin(logits), logits),
-                outputs=outputs,
-                uncovered=np.zeros(len(logits), bool),
-            )
+        logits = evidence[MODEL_LOGITS]
+        decision = self._model.decision
+        prediction = decision.decide(logits)
+        margin = brittle_in_doubt(self._scorer(evidence), logits)
+        if decision.flips:
+            margin = np.where(decision.exempt(prediction), np.float32(EXEMPT), margin)
+        verdicts = Verdicts(
+            prediction=prediction,
+            brittle=rule.brittle(margin),
+            margin=margin,
+            risk=rule.risk(margin),
+            logit_margin=brittle_in_doubt(logit_margin(evidence[LOGITS]), logits),
+            outputs=outputs,
+            uncovered=np.zeros(len(logits), bool),
+        )
         verdicts = with_uncovered(verdicts, reasons)
         if not all_finite(logits):
             broken = ~np.isfinite(logits).all(axis=1)
             verdicts = with_uncovered(verdicts, Reason.NON_FINITE_LOGITS.on(broken))
-        return verdicts if is_our_model else with_uncovered(verdicts, Reason.STALE_MODEL)
+        return verdicts
+
+    def _blank(self, logits: Array) -> Verdicts:
+        """For logits of another model, to which neither the decision rule nor the scorer fits."""
+        rows = len(logits)
+        prediction = logits.argmax(axis=1)
+        if self._model.decision.multi_label:
+            prediction = np.zeros((rows, self._model.classes), np.int64)
+        zeros = np.zeros(rows, np.float32)
+        gap = brittle_in_doubt(logit_margin(logits), logits)
+        return Verdicts(prediction, np.ones(rows, bool), zeros, zeros, gap, {})

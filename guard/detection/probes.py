@@ -1,6 +1,7 @@
 """Telling from a model's output whether it is still the model that was calibrated."""
 
 import math
+from itertools import combinations
 
 import numpy as np
 
@@ -15,6 +16,9 @@ _LOWER_PRECISION = 0.05  # Up to here, a difference may be the rounding of bfloa
 # Past these, a probability is too near 0 or 1 to give its logit back.
 _RANGES = {"softmax": 60, "sigmoid": 9, "sigmoid_pair": 9}
 _HALF_PRECISION_RANGE = 4
+# One against one: a loser's logit is this share of its worst defeat, which only guides a search.
+LOSERS_SHARE = 0.01
+LEAST_LEAD = 1e-30
 
 
 class Probes:
@@ -50,8 +54,13 @@ def recover_logits(scores: Array, activation: Activation) -> Array:
     """
     if activation == "negation":
         return -scores.astype(np.float32)
-    if activation == "sigmoid_pair":  # The first column has lost the digits of a small 1 - p.
-        scores, activation = scores[:, -1:], "sigmoid"
+    if activation == "one_vs_one":
+        return _from_duels(scores.astype(np.float32))
+    if activation == "probability" and scores.shape[1] == 1:
+        return np.hstack([1 - scores, scores]).astype(np.float32)
+    if activation in ("pair", "sigmoid_pair"):  # A first column has lost the digits of 1 - p.
+        scores = scores[:, 1::2] if scores.shape[1] > 1 else scores
+        activation = "none" if activation == "pair" else "sigmoid"
     if activation not in _RANGES or scores.dtype.kind != "f":
         return scores.astype(np.float32, copy=False)
     precision, shares = np.finfo(scores.dtype), scores.astype(np.float64)
@@ -60,6 +69,29 @@ def recover_logits(scores: Array, activation: Activation) -> Array:
         if activation == "sigmoid":
             logits -= np.log(np.where(shares == 1, precision.epsneg, 1 - shares))
     return logits.astype(np.float32)
+
+
+def duels(classes: int) -> Array:
+    """[classes - 1, pairs, classes]: from the pairs' scores to each class's lead over a rival."""
+    leads = np.zeros((classes - 1, classes * (classes - 1) // 2, classes), np.float32)
+    for pair, (first, second) in enumerate(combinations(range(classes), 2)):
+        leads[second - 1, pair, first] = 1
+        leads[first, pair, second] = -1
+    return leads
+
+
+def _from_duels(scores: Array) -> Array:
+    """The class with the most wins, or the first of those, leads by its closest duel."""
+    classes = (1 + math.isqrt(1 + 8 * scores.shape[1])) // 2
+    leads = duels(classes)
+    if leads.shape[1] != scores.shape[1]:
+        return scores
+    sides = leads.sum(axis=0)
+    wins = (scores > 0) @ sides + (sides < 0).sum(axis=0)
+    is_winner = np.arange(classes) == wins.argmax(axis=1)[:, None]
+    closest = np.abs((scores @ leads).min(axis=0)) + np.float32(LEAST_LEAD)
+    logits: Array = closest * np.where(is_winner, 1, -LOSERS_SHARE).astype(np.float32)
+    return logits
 
 
 def probe_difference(scores: Array, expected: Array, activation: Activation, half: bool) -> float:

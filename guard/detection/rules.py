@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from guard.bundle.decision import EXEMPT
 from guard.bundle.manifest import Manifest, RiskCurve
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError
@@ -26,11 +27,12 @@ class Rule:
         return brittle
 
     def risk(self, margin: Array) -> Array:
-        """A margin of 0, which a row in doubt gets too, has a risk of 1."""
+        """A margin of 0, which a row in doubt gets too, has a risk of 1. An exempt row's is 0."""
         curve, relative = self.curve, relative_margin(margin, self.eps)
         against = curve.linear - curve.intercept - curve.slope * np.log(relative)
         probability: Array = np.exp(-np.logaddexp(0, against - curve.linear * relative))
         probability[margin == 0] = 1
+        probability[margin >= EXEMPT] = 0
         return probability
 
     def applied_to(self, verdicts: Verdicts) -> Verdicts:

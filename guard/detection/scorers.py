@@ -10,12 +10,14 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from guard.backends.onnx_runtime import OnnxGraph
-from guard.bundle.manifest import Band
+from guard.bundle.decision import DecisionRule
+from guard.bundle.manifest import Band, ModelSpec
 from guard.detection.verdicts import PREFIX, as_logits
 from guard.tensors import Array, all_finite
 
 INPUT = "input"  # The model's own input.
-LOGITS = "logits"  # Float32 [N, classes].
+LOGITS = "logits"  # Float32 [N, scores]: the decision rule's `standing`.
+MODEL_LOGITS = "model_logits"  # Float32 [N, classes], before that rule.
 FEATURES = "features"  # Float32 [N, features], from inside the model.
 MARGIN = "margin"  # The result: float32 [N], in data units.
 FEATURES_TENSOR = f"{PREFIX}features"  # The output of model.onnx that holds the features, if any.
@@ -23,9 +25,14 @@ FEATURES_TENSOR = f"{PREFIX}features"  # The output of model.onnx that holds the
 Evidence: TypeAlias = Mapping[str, Array]
 
 
-def gather_evidence(batch: Array, tensors: Mapping[str, Array], logits_tensor: str) -> Evidence:
+def logit_evidence(logits: Array, decision: DecisionRule) -> dict[str, Array]:
+    return {MODEL_LOGITS: logits, LOGITS: decision.standing(logits)}
+
+
+def gather_evidence(batch: Array, tensors: Mapping[str, Array], model: ModelSpec) -> Evidence:
     """From a batch, and the model's outputs on it."""
-    evidence = {INPUT: batch, LOGITS: as_logits(tensors[logits_tensor])}
+    evidence = logit_evidence(as_logits(tensors[model.logits_tensor]), model.decision)
+    evidence[INPUT] = batch
     if FEATURES_TENSOR in tensors:
         evidence[FEATURES] = tensors[FEATURES_TENSOR]
     return evidence

@@ -28,7 +28,7 @@ class Verdicts:
     """One value a row in each array."""
 
     prediction: NDArray[np.int64]
-    """The class."""
+    """The decision: a class, the number of cut-offs exceeded, or [rows, labels] of 0 and 1."""
     brittle: NDArray[np.bool_]
     """The flag."""
     margin: NDArray[np.float32]
@@ -36,7 +36,7 @@ class Verdicts:
     risk: NDArray[np.float32]
     """The calibrated probability that the row is brittle."""
     logit_margin: NDArray[np.float32]
-    """The top logit minus the runner-up."""
+    """The top logit minus the runner-up, or the gap to the nearest cut-off."""
     outputs: Mapping[str, Array]
     """The model's own outputs, by name."""
     uncovered: NDArray[np.bool_] | None = None

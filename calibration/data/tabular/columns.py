@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from calibration.data.reading import Reading, Source
+from calibration.data.reading import Reading, Source, Texts, as_name, coded
 from calibration.data.stored import StoredRows
-from calibration.data.tabular.numbers import CellError, is_number, parse_columns
+from calibration.data.tabular.numbers import NO_GAPS, CellError, is_number, parse_columns
 from guard.bundle.preprocessing import find_columns
-from guard.errors import GuardError, printable, quote
+from guard.errors import GuardError, quote
 from guard.tensors import Array
 
 _INDEX = re.compile(r"|Unnamed: 0")  # As pandas writes its index, and reads that back.
@@ -26,6 +27,8 @@ class Table:
     names: list[str] | None  # None where there is no header.
     columns: list["pd.Series[Any]"]
     index: Array | None = None  # A DataFrame's, unless it only counts its rows.
+    delimiter: str | None = None  # A text file's.
+    short: Mapping[int, int] = field(default_factory=dict)  # By column: a row that ends before it.
 
     @classmethod
     def of_frame(cls, frame: pd.DataFrame, title: str) -> Self:
@@ -47,7 +50,9 @@ class Table:
     def refuse(self, column: int, row: int, cause: str) -> GuardError:
         cells = self.columns[column]
         value = cells.iloc[row : row + 1].tolist()[0]
-        if isinstance(value, str) and not value:
+        if self.short.get(column) == row:
+            shown, cause = "the line", "ends before this column; give it a cell for each"
+        elif isinstance(value, str) and not value:
             shown, cause = "the cell", "is empty; fill it in, or remove that row"
         else:
             shown = quote(value)
@@ -69,17 +74,19 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
     identity = _id_column(table, others, dropped) if given_id is None else given_id
     ids = table.index if identity is None else table.columns[identity].to_numpy()
 
-    x = _numbers(table, features, limit)
-    names = tuple(printable(table.name(number)) for number in features)
+    x, texts, doubts = _values(table, features, reading, limit)
+    names = tuple(as_name(table.name(number)) for number in features)
     is_named = names == reading.columns or (
         table.names is not None and names != tuple(map(str, range(len(names))))
     )
     return Source(
         StoredRows((len(table.columns[0]), len(features)), x.dtype, x.__getitem__),
-        None if label is None else _labels(table, label),
-        None if ids is None else np.array([printable(each) for each in ids[:limit].tolist()]),
+        None if label is None else _labels(table, label, reading.decimal),
+        None if ids is None else np.array([as_name(each) for each in ids[:limit].tolist()]),
         names if is_named else None,
         is_table=True,
+        texts=texts,
+        doubts=doubts,
     )
 
 
@@ -119,37 +126,80 @@ def _id_column(table: Table, others: list[int], dropped: list[int]) -> int | Non
     return next(iter([*named, *unique, *filter(table.is_index, others)]), None)
 
 
-def _numbers(table: Table, features: list[int], limit: int | None) -> Array:
+def _values(
+    table: Table, features: list[int], reading: Reading, limit: int | None
+) -> tuple[Array, Texts, tuple[str, ...]]:
+    """The rows, the texts that their codes stand for, and any doubts."""
+    rows = len(table.columns[0].iloc[:limit])
+    for number in features:
+        if table.short.get(number, rows) < rows:
+            raise table.refuse(number, table.short[number], "")
+    texts = list(reading.texts)
+    if all(known is None for known in texts):
+        x, doubts = _numbers(table, features, reading, limit)
+        return x, reading.texts, doubts
+    numeric = [place for place, known in enumerate(texts) if known is None]
+    x = np.empty((rows, len(features)), np.float32)
+    doubts = ()
+    if numeric:
+        x[:, numeric], doubts = _numbers(table, [features[n] for n in numeric], reading, limit)
+    for place, known in enumerate(reading.texts):
+        if known is not None:
+            x[:, place], texts[place] = coded(_texts(table, features[place], known, limit), known)
+    return x, tuple(texts), doubts
+
+
+def _texts(table: Table, column: int, known: tuple[str, ...], limit: int | None) -> list[str]:
+    """Only an empty cell is a gap: NA may be a country."""
+    cells = table.columns[column].iloc[:limit].convert_dtypes().astype("string").fillna("")
+    if table.delimiter is None:
+        return cells.tolist()
+    # A file's cells have lost the spaces around them, which the model may have learned.
+    spelled = {text.strip(): text for text in known} | {text: text for text in known}
+    return [spelled.get(cell, cell) for cell in cells]
+
+
+def _numbers(
+    table: Table, features: list[int], reading: Reading, limit: int | None
+) -> tuple[Array, tuple[str, ...]]:
     columns = [table.columns[number].iloc[:limit] for number in features]
     if all(column.dtype == np.uint8 for column in columns):  # Pixels, as in an array.
-        return np.stack(columns, axis=1)
+        return np.stack(columns, axis=1), ()
     text = [n for n, column in enumerate(columns) if column.dtype.kind not in "fiub"]
+    cells = [columns[place].astype("string").fillna("").str.strip() for place in text]
     try:
-        cells = [columns[place].astype(str).fillna("").str.strip() for place in text]
-        parsed = dict(zip(text, parse_columns(cells), strict=True)) if text else {}
+        parsed, doubtful = (
+            parse_columns(cells, reading.decimal, reading.gaps) if text else ([], None)
+        )
     except CellError as error:
         raise table.refuse(features[text[error.column]], error.row, str(error)) from error
+    by_place = dict(zip(text, parsed, strict=True))
     x = np.empty((len(columns[0]), len(columns)), np.float32)
     with np.errstate(over="ignore"):
         for place, column in enumerate(columns):
             x[:, place] = (
-                parsed[place] if place in parsed else column.to_numpy(float, na_value=np.nan)
+                by_place[place] if place in by_place else column.to_numpy(float, na_value=np.nan)
             )
-    for row, place in np.argwhere(~np.isfinite(x))[:1].tolist():
-        raise table.refuse(
-            features[place], row, "is missing or infinite; repair or remove that row"
-        )
-    return x
+    for row, place in np.argwhere(np.isinf(x))[:1].tolist():
+        raise table.refuse(features[place], row, "is infinite; repair or remove that row")
+    for row, place in np.argwhere(np.isnan(x) & (not reading.gaps))[:1].tolist():
+        raise table.refuse(features[place], row, NO_GAPS)
+    if doubtful is None or table.delimiter in (None, ","):
+        return x, ()
+    return x, (
+        f"A cell such as {quote(doubtful)} is read with a decimal point, though every point in "
+        "the table may as well group thousands: give --decimal , if they do, or else --decimal .",
+    )
 
 
-def _labels(table: Table, column: int) -> Array:
+def _labels(table: Table, column: int, decimal: str | None) -> Array:
     cells = table.columns[column]
     text = cells.astype(str).fillna("")
     for row in np.flatnonzero(text == "")[:1].tolist():
         raise table.refuse(column, row, "is no label; give one, or use --drop-columns")
     if not all(map(is_number, text.unique())):
         return text.to_numpy(str)
-    numbers = _numbers(table, [column], None)
+    numbers, _ = _numbers(table, [column], Reading(decimal=decimal), None)
     for row in np.flatnonzero(numbers != np.floor(numbers))[:1].tolist():
         raise table.refuse(column, row, "is no class; check --label-column")
     return numbers[:, 0]

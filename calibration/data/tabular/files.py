@@ -1,13 +1,14 @@
 """Finding the table in a file, as people and spreadsheets save one."""
 
-import codecs
 import csv
 import io
 import logging
+import math
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow
@@ -15,7 +16,7 @@ import pyarrow.parquet
 
 from calibration.data.reading import Reading
 from calibration.data.tabular.columns import Table
-from calibration.data.tabular.numbers import is_number
+from calibration.data.tabular.numbers import is_missing, is_number
 from guard.errors import GuardError, one_line, quote
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ MAX_TEXT_BYTES = 1 << 30
 MAX_PARQUET_BYTES = 8 << 30  # Unpacked.
 _DELIMITERS = "\t;|,"  # The comma is last, since it may be a decimal one.
 _SNIFFED_LINES = 200
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # The last is what Excel saves on Windows.
 
 
 def read_parquet(path: Path) -> Table:
@@ -43,7 +45,7 @@ def read_parquet(path: Path) -> Table:
 
 def read_text(path: Path, reading: Reading) -> Table:
     """Every cell stays text here."""
-    text = _decode(path)
+    text = read_characters(path)
     try:
         delimiter, sniffed = _sniff(text)
         if not any(map(_filled, sniffed)):
@@ -86,23 +88,41 @@ def read_text(path: Path, reading: Reading) -> Table:
             )
     used = [n for n in range(width) if (names and names[n]) or (cells.iloc[:, n] != "").any()]
     columns = [cells.iloc[:, number] for number in used]
-    return Table(str(path), "line", names and [names[number] for number in used], columns)
+    headings = names and [names[number] for number in used]
+    short = _short_lines(text, delimiter, cells, used)
+    return Table(str(path), "line", headings, columns, delimiter=delimiter, short=short)
 
 
-def _decode(path: Path) -> str:
+def _short_lines(text: str, delimiter: str, cells: pd.DataFrame, used: list[int]) -> dict[int, int]:
+    """As in `Table`. pandas pads such a line, and a file that was cut off would pass for gaps."""
+    if not used or (cells.iloc[:, used[-1]] != "").all():
+        return {}
+    widths = np.array([len(row) for row in csv.reader(io.StringIO(text), delimiter=delimiter)])
+    widths = widths.take(cells.index.to_numpy() - 1, mode="clip")
+    return {
+        place: int((widths <= number).argmax())
+        for place, number in enumerate(used)
+        if widths.min(initial=number + 1) <= number
+    }
+
+
+def read_characters(path: Path) -> str:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise GuardError(
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 30} GiB; save a sample, or Parquet"
         )
-    content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
-        text = content.decode("cp1252", errors="replace")  # What Excel saves on Windows.
+    # Names and numbers are no prose, so the order of the encodings decides, and not how they look.
+    readings = charset_normalizer.from_bytes(
+        path.read_bytes(), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    first = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default="\0")
+    text = io.StringIO(str(first), newline=None).read()
     if "\0" in text:
-        raise GuardError(f"{path} is not text in UTF-8, or has no byte-order mark; save it as CSV")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise GuardError(
+            f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark; "
+            "save it as CSV in UTF-8"
+        )
+    return text
 
 
 def _sniff(text: str) -> tuple[str, list[list[str]]]:
@@ -142,7 +162,7 @@ def _is_header(row: list[str], below: pd.DataFrame, reading: Reading) -> bool:
     if len(numbers) > 2 and numbers == list(map(str, range(len(numbers)))):  # As pandas names them.
         return True
     numeric = [n for n in range(len(row)) if below.iloc[:, n].map(is_number).mean() > 0.5]
-    over_numbers = [row[number] for number in numeric] or row
+    over_numbers = [row[number] for number in numeric if not is_missing(row[number])] or row
     return 2 * sum(map(is_number, over_numbers)) < len(over_numbers) or not numbers
 
 

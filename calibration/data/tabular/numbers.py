@@ -20,6 +20,24 @@ _FORMS = {
 }
 _ANY = re.compile("|".join([*_FORMS.values(), "(?i:true|false)"]))
 _MINUS = "\u2212"
+# As pandas, R, Excel, SQL, SAS and Weka write it. A dash may be an accountant's zero.
+_MISSING = (
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "nan",
+    "-nan",
+    "<na>",
+    "#n/a",
+    "#na",
+    "null",
+    "none",
+    "\\n",
+    ".",
+    "?",
+)
+NO_GAPS = "is not a number, and the model takes no gaps; fill it in, or remove that row"
 
 
 class CellError(Exception):
@@ -32,32 +50,52 @@ def is_number(cell: str) -> bool:
     return bool(_ANY.fullmatch(cell.strip().replace(_MINUS, "-")))
 
 
-def parse_columns(columns: Sequence["pd.Series[str]"]) -> list[Array]:
-    """Float64. All have the one decimal mark, which is never guessed: 1,234 reads in two ways."""
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
+def parse_columns(
+    columns: Sequence["pd.Series[str]"], mark: str | None = None, gaps: bool = False
+) -> tuple[list[Array], str | None]:
+    """Float64, and a cell whose point may group thousands if nothing shows that it does not.
+
+    All have the one decimal mark. Without `mark`, it is the one that the cells show.
+    """
     columns = [
         column.str.replace(_MINUS, "-").str.lower().replace({"true": "1", "false": "0"})
         for column in columns
     ]
+    missing = np.array([column.isin(_MISSING).to_numpy(bool) for column in columns]).T
+    if not gaps:
+        _refuse(missing, NO_GAPS)
+    columns = [column.mask(gap, "0") for column, gap in zip(columns, missing.T, strict=True)]
     point, comma = (
         np.array([column.str.fullmatch(_FORMS[mark]).to_numpy(bool) for column in columns]).T
         for mark in ".,"
     )
     _refuse(~point & ~comma, "is not a number; repair it, or give --drop-columns")
-    mark = "," if (comma & ~point).sum() > (point & ~comma).sum() else "."
-    _refuse(
-        ~(comma if mark == "," else point),
-        f"does not have the decimal mark '{mark}' that other cells have; use one throughout",
-    )
-    if (point == comma).all():
+    if mark is None:
+        cause = "that other cells have; use one throughout"
+        unclear = bool((point == comma).all())
+        mark = "," if (comma & ~point).sum() > (point & ~comma).sum() else "."
+    else:
+        cause = "that --decimal names; repair it, or give the other"
+        unclear = False
+    _refuse(~(comma if mark == "," else point), f"does not have the decimal mark '{mark}' {cause}")
+    doubtful = None
+    if unclear:
         _refuse(
             np.array([column.str.contains(",").to_numpy(bool) for column in columns]).T,
-            "may have a decimal comma, or a comma between thousands; save it with neither",
+            "may have a decimal comma, or a comma between thousands; "
+            "give --decimal , or --decimal .",
         )
+        doubtful = next((cell for column in columns for cell in column if "." in cell), None)
     grouping = f"{_SPACES}|" + re.escape("." if mark == "," else ",")
+    plain = (c.str.replace(grouping, "", regex=True).str.replace(",", ".") for c in columns)
     return [
-        column.str.replace(grouping, "", regex=True).str.replace(",", ".").to_numpy(np.float64)
-        for column in columns
-    ]
+        np.where(gap, np.nan, column.to_numpy(np.float64))
+        for column, gap in zip(plain, missing.T, strict=True)
+    ], doubtful
 
 
 def _refuse(faulty: Array, cause: str) -> None:

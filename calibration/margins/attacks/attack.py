@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
+from calibration.margins.attacks.corners import approach_corners
 from calibration.margins.attacks.efforts import REFINING, Effort, Round
 from calibration.margins.attacks.rivals import Rivals, rank_rivals
 from calibration.margins.attacks.walk import Walks, walk
-from calibration.margins.gaps import gap_weights, top_rivals
 from calibration.margins.threats.balls import row_generator, sample_ball
 from calibration.margins.threats.norms import NORMS, Norm, quotient
 from calibration.models.classifier import Classifier
@@ -33,7 +33,7 @@ def attack(
     shifts = classifier.relu_shifts(rows.x, rows.moved(step))
     relu_rates = quotient(shifts, norm.length(step)[:, None])
     if any(round_.rough_only for round_ in effort.rounds):
-        dormant = _has_dormant_units(classifier, rows, rivals, shifts)
+        dormant = _has_dormant_units(classifier, rows, logits, rivals, shifts)
     # Just past the plane, which for a linear model is the answer.
     step = rows.box.clip_(step * (1 + 1e-4))
     everyone = torch.arange(len(rows), device=step.device)
@@ -53,9 +53,10 @@ def attack(
             index, rival, step = _from_planes(rows, wanted, rivals, norm, round_, best)
         if round_.start == "random":
             step = _scatter(rows[index], rival, step, norm, seed, number)
-        weights = gap_weights(rows.prediction[index], rival, classifier.classes)
-        walks = Walks(index, rows[index], weights, step, relu_rates[index])
+        walks = Walks(index, rows[index], rival, step, relu_rates[index])
         walk(classifier, walks, norm, round_, best)
+    if rows.goal.contested:
+        approach_corners(classifier, rows, rivals.classes, norm, best)
     best.shorten(classifier)
     return best.steps()
 
@@ -72,17 +73,16 @@ def refine(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> Tens
     relu_rates = quotient(classifier.relu_shifts(rows.x, rows.moved(step)), length[:, None])
     for round_ in REFINING:
         index, rival, start = _from_best(classifier, rows, found, best)
-        weights = gap_weights(rows.prediction[index], rival, classifier.classes)
-        walks = Walks(index, rows[index], weights, start, relu_rates[index])
+        walks = Walks(index, rows[index], rival, start, relu_rates[index])
         walk(classifier, walks, norm, round_, best)
     best.shorten(classifier)
     return torch.where(found[:, None], best.step, step)
 
 
 def _has_dormant_units(
-    classifier: Classifier, rows: Rows, rivals: Rivals, shifts: Tensor
+    classifier: Classifier, rows: Rows, logits: Tensor, rivals: Rivals, shifts: Tensor
 ) -> Tensor:
-    weights = gap_weights(rows.prediction, rivals.classes[:, 0], classifier.classes)
+    weights = rows.goal.weights(rivals.classes[:, 0], logits)
     sharpness = 1 / (_WAKING_SOFTNESS * shifts).clamp_(min=1e-20)
     _, soft = classifier.gradient(rows.x, weights, sharpness)
     return soft.abs().sum(1) > _AWAKENING * rivals.gradient[:, 0].abs().sum(1)
@@ -105,7 +105,7 @@ def _from_best(
 ) -> tuple[Tensor, Tensor, Tensor]:
     index = wanted.nonzero()[:, 0]
     logits = classifier.logits(rows[index].moved(best.step[index]))
-    return index, top_rivals(logits, rows.prediction[index], 1)[:, 0], best.step[index]
+    return index, rows.goal[index].rivals(logits, 1)[:, 0], best.step[index]
 
 
 def _scatter(rows: Rows, rival: Tensor, step: Tensor, norm: Norm, *keys: int) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calibration.margins.gaps import lead
+from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import Box, Norm
 from calibration.margins.threats.space import Space
 from calibration.models.classifier import Classifier
@@ -20,7 +20,7 @@ class Rows:
 
     x: Tensor  # [N, features], in data units.
     box: Box
-    prediction: Tensor  # [N]
+    goal: Goal
     clearance: Tensor  # [N]
     space: Space
 
@@ -28,7 +28,7 @@ class Rows:
         return len(self.x)
 
     def __getitem__(self, index: Tensor) -> "Rows":
-        parts = self.x[index], self.box[index], self.prediction[index], self.clearance[index]
+        parts = self.x[index], self.box[index], self.goal[index], self.clearance[index]
         return Rows(*parts, self.space)
 
     def moved(self, step: Tensor) -> Tensor:
@@ -36,8 +36,8 @@ class Rows:
 
     def to(self, device: torch.device) -> "Rows":
         box = Box(self.box.low.to(device), self.box.high.to(device))
-        x, prediction, clearance = (t.to(device) for t in (self.x, self.prediction, self.clearance))
-        return Rows(x, box, prediction, clearance, self.space.to(device))
+        goal, space = self.goal.to(device), self.space.to(device)
+        return Rows(self.x.to(device), box, goal, self.clearance.to(device), space)
 
 
 class Best:
@@ -51,14 +51,14 @@ class Best:
 
     def offer(self, index: Tensor, step: Tensor, length: Tensor, logits: Tensor) -> Tensor:
         """Keep each step that is better, and tell which changed the class. `index` may repeat."""
-        leads = lead(logits, self._rows.prediction[index])
+        leads = self._rows.goal[index].lead(logits)
         changed = leads <= -self._rows.clearance[index]
         better = (changed & (length < self.length[index])).nonzero()[:, 0]
         if len(better):
             self.length.scatter_reduce_(0, index[better], length[better], "amin")
             better = better[length[better] == self.length[index[better]]]
             # Of equally short steps for one row, the last.
-            chosen = torch.full_like(self._rows.prediction, -1)
+            chosen = torch.full_like(self.length, -1, dtype=torch.int64)
             chosen = chosen.scatter_reduce_(0, index[better], better, "amax")
             chosen = chosen[chosen >= 0]
             self.step[index[chosen]] = step[chosen]
@@ -80,7 +80,7 @@ class Best:
             shorter = step * scale[:, None]
             logits = classifier.logits(rows.moved(shorter))
             changed = self.offer(index, shorter, length * scale, logits)
-            value = lead(logits, rows.prediction) + 2 * rows.clearance
+            value = rows.goal.lead(logits) + 2 * rows.clearance
             inside, above = torch.where(changed, inside, scale), torch.where(changed, above, value)
             outside, below = (
                 torch.where(changed, scale, outside),

@@ -7,11 +7,14 @@ from torch import Tensor
 from calibration.margins.attacks.attack import attack, refine
 from calibration.margins.attacks.best import Rows
 from calibration.margins.attacks.bisection import bisect_toward
+from calibration.margins.attacks.columnwise import columnwise_attack
 from calibration.margins.attacks.cube import cube_attack
 from calibration.margins.attacks.efforts import Effort
+from calibration.margins.attacks.examples import without_needless_changes
 from calibration.margins.attacks.square import square_attack
-from calibration.margins.gaps import lead
+from calibration.margins.gaps import Goal
 from calibration.margins.slopes import rival_slopes
+from calibration.margins.threats.columns import Columns
 from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
@@ -36,7 +39,10 @@ def confirmed_margins(
 
     Both are NaN for a row where no example was found, or none was confirmed.
     """
-    rows, step = _attack(classifier, x, threat, effort, seed, None)
+    rows, logits = _rows(classifier, x, threat)
+    if _is_by_columns(classifier, threat):
+        return _by_columns(classifier, rows, threat, effort, None)
+    step = _attack(classifier, rows, logits, threat, effort, seed, None)
     return _confirm(classifier, rows, step, threat.norm)
 
 
@@ -50,18 +56,23 @@ def searched_margins(
     neither found an example.
     """
     others = torch.tensor(anchors)
-    rows, attacked = _attack(classifier, x, threat, effort, seed, others)
+    rows, logits = _rows(classifier, x, threat)
+    theirs = torch.from_numpy(classifier.served_logits(anchors))
+    singles = torch.arange(len(x))[:, None]
+    has_rival = np.array([bool((rows.goal[i].lead(theirs) < 0).any()) for i in singles])
+    if _is_by_columns(classifier, threat):
+        margins, examples = _by_columns(classifier, rows, threat, effort, others)
+        margins[np.isnan(margins) & has_rival] = np.inf
+        return margins, examples, np.zeros(len(x), bool)
+    attacked = _attack(classifier, rows, logits, threat, effort, seed, others)
     steps = attacked
     has_gradient = rival_slopes(classifier, x, threat.norm).any(axis=1)
     if classifier.gradients != "none":
-        singles = torch.arange(len(x))[:, None]
         steps = torch.cat(
             [_search(classifier, rows[i], attacked[i], others, threat.norm) for i in singles]
         )
     margins, examples = _confirm(classifier, rows, steps, threat.norm)
 
-    anchor_classes = classifier.served_logits(anchors).argmax(axis=1)
-    has_rival = (anchor_classes != rows.prediction.numpy()[:, None]).any(axis=1)
     # An example that was not confirmed leaves its row in doubt.
     found_none = (attacked.isnan().any(1) & steps.isnan().any(1)).numpy()
     margins[found_none & (has_gradient | has_rival)] = np.inf
@@ -81,15 +92,25 @@ def _search(classifier: Classifier, row: Rows, start: Tensor, others: Tensor, no
     return shorter if shorter.isfinite().all() else start
 
 
-def _attack(
-    classifier: Classifier,
-    x: Array,
-    threat: ThreatModel,
-    effort: Effort,
-    seed: int,
-    anchors: Tensor | None,
-) -> tuple[Rows, Tensor]:
-    """The rows, with the classes that are served, and the attack's steps. Both are on the CPU."""
+def _is_by_columns(classifier: Classifier, threat: ThreatModel) -> bool:
+    return threat.table is not None and classifier.gradients == "none"
+
+
+def _by_columns(
+    classifier: Classifier, rows: Rows, threat: ThreatModel, effort: Effort, anchors: Tensor | None
+) -> tuple[Array, Array]:
+    """That attack asks only the served graph, so its examples need no pushing."""
+    columns = Columns.of(threat, rows.x.shape[1])
+    examples, found = columnwise_attack(classifier, rows, columns, effort.starts, anchors)
+    found &= _changes_class(classifier, rows, examples)
+    margins = columns.length(rows.x.double(), examples.double()).float()
+    return margins.where(found, torch.nan).numpy(), examples.where(
+        found[:, None], torch.nan
+    ).numpy()
+
+
+def _rows(classifier: Classifier, x: Array, threat: ThreatModel) -> tuple[Rows, Tensor]:
+    """On the CPU, with the decisions that are served. And the logits of our copy of the model."""
     point = torch.tensor(x)
     served = torch.from_numpy(classifier.served_logits(x))
     logits = classifier.logits(point.to(classifier.device))
@@ -100,11 +121,24 @@ def _attack(
     # Where logits move in steps, a search that aimed at less would stop at a tie.
     clearance.clamp_(min=classifier.grain / 2)
     space = Space.of(threat)
-    rows = Rows(point, space.box(point), served.argmax(1), clearance, space)
+    goal = Goal.of(classifier.rule, served)
+    return Rows(point, space.box(point), goal, clearance, space), logits
+
+
+def _attack(
+    classifier: Classifier,
+    rows: Rows,
+    logits: Tensor,
+    threat: ThreatModel,
+    effort: Effort,
+    seed: int,
+    anchors: Tensor | None,
+) -> Tensor:
+    """Its steps, on the CPU."""
     if classifier.gradients == "none":
-        return rows, cube_attack(classifier, rows, threat.norm, effort.starts, anchors)
+        return cube_attack(classifier, rows, threat.norm, effort.starts, anchors)
     step = attack(classifier, rows.to(classifier.device), logits, threat.norm, effort, seed)
-    return rows, step.cpu()
+    return step.cpu()
 
 
 def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
@@ -124,10 +158,13 @@ def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tu
             confirmed &= _changes_class(classifier, some, candidates.addcmul(candidates, jitter))
         examples[index[confirmed]] = candidates[confirmed]
         index = index[~confirmed]
+    if classifier.gradients == "none" and classifier.preprocessing.columns is not None:
+        index = examples.isfinite().all(1).nonzero()[:, 0]
+        examples[index] = without_needless_changes(classifier, rows[index], examples[index])
     margins = norm.length(rows.space.step_of(examples.double() - rows.x.double()))
     return margins.numpy().astype(np.float32), examples.numpy()
 
 
 def _changes_class(classifier: Classifier, rows: Rows, points: Tensor) -> Tensor:
     logits = torch.from_numpy(classifier.served_logits(points.numpy()))
-    return lead(logits, rows.prediction) < -rows.clearance / 2
+    return rows.goal.lead(logits) < -rows.clearance / 2

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
-from calibration.margins.gaps import lead
 from calibration.margins.threats.norms import Norm, quotient
 from calibration.models.classifier import Classifier
 
@@ -206,5 +205,5 @@ class _Search:
             logits = torch.from_numpy(self._classifier.served_logits(points.numpy()))
             each, part = some.repeat_interleave(trials), part.flatten(0, 1)
             self.best.offer(each, part, self._norm.length(part), logits)
-            leads.append(lead(logits, self._rows.prediction[each]).reshape(-1, trials))
+            leads.append(self._rows.goal[each].lead(logits).reshape(-1, trials))
         return torch.cat(leads).nan_to_num_(math.inf)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Rows
-from calibration.margins.gaps import gap_weights, top_rivals
 from calibration.margins.threats.norms import Norm, dot, quotient
 from calibration.models.classifier import Classifier
 
@@ -38,14 +37,14 @@ def rank_rivals(
     classifier: Classifier, rows: Rows, logits: Tensor, norm: Norm, count: int
 ) -> Rivals:
     """The `count` rivals with the highest logits."""
-    classes = top_rivals(logits, rows.prediction, count)
-    gaps = logits.gather(1, rows.prediction[:, None]) - logits.gather(1, classes)
+    classes = rows.goal.rivals(logits, count)
+    gaps = rows.goal.gaps(logits).gather(1, classes)
     gaps += 2 * rows.clearance[:, None]
     nearest, nearest_step = torch.full_like(rows.clearance, math.inf), torch.zeros_like(rows.x)
     detour = torch.ones_like(nearest)  # How much the bounds lengthen the step to the nearest.
     distances, gradients = [], []
     for rival, gap in zip(classes.T, gaps.T, strict=True):
-        weights = gap_weights(rows.prediction, rival, classifier.classes)
+        weights = rows.goal.weights(rival, logits)
         _, gradient = classifier.gradient(rows.x, weights)
         slope = norm.dual_length(gradient)
         unbounded = torch.where(slope > 0, gap / slope, math.inf)

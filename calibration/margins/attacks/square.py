@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
-from calibration.margins.gaps import lead
 from calibration.margins.threats.balls import row_generator
 from calibration.margins.threats.norms import Norm
 from calibration.models.classifier import Classifier
@@ -44,7 +43,7 @@ class _Search:
         logits = torch.from_numpy(self._classifier.served_logits(row.moved(steps).numpy()))
         index = torch.zeros(len(steps), dtype=torch.int64)
         self.best.offer(index, steps, self._norm.length(steps), logits)
-        return lead(logits, row.prediction[index]).nan_to_num(math.inf)
+        return row.goal[index].lead(logits).nan_to_num(math.inf)
 
     def find_any(self) -> None:
         """Try noise of every size, from a thousandth of the data's range to all of it."""

@@ -67,7 +67,7 @@ class Walks:
 
     index: Tensor  # The row's number.
     rows: Rows
-    weights: Tensor  # [W, classes]: they make the gap.
+    rival: Tensor
     step: Tensor
     relu_rates: Tensor  # [W, relus]: how far their inputs move, for each unit of length.
 
@@ -78,9 +78,11 @@ class Walks:
         self, classifier: Classifier, best: Best, length: Tensor, sharpness: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """At each step: the gap that is left, its gradient, and whether the class has changed."""
-        logits, gradient = classifier.gradient(self.rows.moved(self.step), self.weights, sharpness)
+        point, goal = self.rows.moved(self.step), self.rows.goal
+        weights = goal.weights(self.rival, classifier.logits(point) if goal.contested else None)
+        logits, gradient = classifier.gradient(point, weights, sharpness)
         changed = best.offer(self.index, self.step, length, logits)
-        return dot(logits, self.weights) + 2 * self.rows.clearance, gradient, changed
+        return dot(logits, weights) + 2 * self.rows.clearance, gradient, changed
 
 
 def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best) -> None:

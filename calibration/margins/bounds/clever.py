@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from calibration.margins.bounds.weibull import fit_reverse_weibull
-from calibration.margins.gaps import gap_weights, top_rivals
+from calibration.margins.gaps import Goal
 from calibration.margins.threats.balls import row_generator, sample_ball
 from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
@@ -96,13 +96,14 @@ def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Samp
 def _gaps(classifier: Classifier, x: Array, target: int | None) -> tuple[Tensor, Array]:
     """For each rival: the weights that make its gap, and that gap."""
     logits = torch.from_numpy(classifier.served_logits(x[None]))
-    prediction = logits.argmax(1)
-    rivals = (
-        top_rivals(logits, prediction, _RANKED)[0] if target is None else torch.tensor([target])
-    )
-    rivals = rivals[rivals != prediction]
-    weights = gap_weights(prediction.expand(len(rivals)), rivals, classifier.classes)
-    return weights.to(classifier.device), (logits[0, prediction] - logits[0, rivals]).numpy()
+    goal = Goal.of(classifier.rule, logits)
+    rivals = goal.rivals(logits, _RANKED)[0]
+    if target is not None:
+        rivals = torch.tensor([target + classifier.rule.multi_label])
+    rivals = rivals[goal.targets[0, rivals]]
+    each = torch.zeros_like(rivals)
+    weights = goal[each].weights(rivals, logits[each])
+    return weights.to(classifier.device), goal.gaps(logits)[0, rivals].numpy()
 
 
 def _slopes(classifier: Classifier, points: Tensor, weights: Tensor, norm: Norm) -> Array:

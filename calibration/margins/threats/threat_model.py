@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from calibration.margins.threats.norms import NORMS, Norm
+from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Bounds, FeatureRanges, Preprocessing, value_limits
 from guard.tensors import Array
 
@@ -16,11 +17,21 @@ class ThreatModel:
     bounds: Bounds | None = None  # Of every feature.
     feature_bounds: FeatureRanges | None = None
     scale: tuple[float, ...] | None = None  # Each feature's unit in the norm. 0 freezes it.
+    table: tuple[Column, ...] | None = None  # Set unless all features are continuous and present.
 
     @classmethod
     def of(cls, norm_name: str, preprocessing: Preprocessing) -> Self:
+        table = (
+            preprocessing.table
+            if any(each != Column() for each in preprocessing.table or ())
+            else None
+        )
         return cls(
-            norm_name, preprocessing.bounds, preprocessing.feature_bounds, preprocessing.scale
+            norm_name,
+            preprocessing.bounds,
+            preprocessing.feature_bounds,
+            preprocessing.scale,
+            table,
         )
 
     @property

@@ -1,0 +1,173 @@
+"""From --cutoff, --multi-label, --flips and --class-names to the decision rule."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from calibration.data.dataset import Dataset
+from calibration.data.labels import match_labels
+from calibration.data.reading import as_name, split_names
+from calibration.data.tabular.files import read_characters
+from calibration.data.units import Numbers
+from calibration.models.outputs import ClassLabels
+from guard.bundle.decision import DecisionRule
+from guard.bundle.manifest import ModelSpec
+from guard.errors import GuardError, quote
+
+ClassNames: TypeAlias = Sequence[str] | os.PathLike[str] | str
+Flips: TypeAlias = str | Mapping[str | int, str | int] | Iterable[str | tuple[str | int, str | int]]
+
+
+def read_cutoffs(given: Numbers | None) -> tuple[float, ...]:
+    cutoffs = () if given is None else tuple(np.asarray(given, float).ravel().tolist())
+    for cutoff in cutoffs:
+        if not 0 < cutoff < 1:
+            raise GuardError(
+                f"--cutoff is {cutoff:g}; give a probability between 0 and 1, such as 0.2"
+            )
+    return cutoffs
+
+
+def read_class_names(given: ClassNames | None) -> tuple[str, ...] | None:
+    """A file has one name a line, or all on one line between commas."""
+    if given is None:
+        return None
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and "," not in given):
+        try:
+            lines = [
+                line.strip() for line in read_characters(Path(given)).split("\n") if line.strip()
+            ]
+        except OSError as error:
+            raise GuardError(
+                f"cannot read --class-names {quote(str(given))}: {error.strerror}; give a file "
+                "with a name on each line, or names such as good,bad"
+            ) from error
+        given = lines[0] if len(lines) == 1 else lines
+    names = tuple(map(as_name, split_names(given) if isinstance(given, str) else given))
+    if "" in names or len(set(names)) < len(names):
+        raise GuardError(
+            f"--class-names holds {quote(list(names))}; give each class a name of its own"
+        )
+    return names
+
+
+def with_cutoffs(spec: ModelSpec, cutoffs: tuple[float, ...]) -> DecisionRule:
+    rule = spec.decision
+    if not cutoffs:
+        return rule
+    if rule.multi_label:
+        if len(cutoffs) not in (1, spec.classes):
+            raise GuardError(
+                f"--cutoff has {len(cutoffs)} values for {spec.classes} labels; give one for all, "
+                "or one for each"
+            )
+        return replace(rule, cutoffs=cutoffs)
+    if spec.classes > 2:
+        raise GuardError(
+            f"--cutoff is for the probability of class 1, but the model ranks {spec.classes:,} "
+            "classes; leave it out, or give --multi-label if each is a label of its own"
+        )
+    if rule.link == "none":
+        raise GuardError(
+            f"--cutoff is for a probability, and the model's output {quote(spec.scores_output)} is "
+            "none; export the model with its probabilities"
+        )
+    return replace(rule, cutoffs=tuple(sorted(set(cutoffs))))
+
+
+def with_flips(
+    rule: DecisionRule, given: Flips | None, decisions: int, namings: Sequence[Sequence[str] | None]
+) -> DecisionRule:
+    """A class is named as in one of the `namings`, or by its number."""
+    if not given:
+        return rule
+    if rule.multi_label:
+        raise GuardError(
+            "--flips is for one decision a row; leave it out, or leave --multi-label out"
+        )
+    listed = (
+        given.split(",")
+        if isinstance(given, str)
+        else given.items()
+        if isinstance(given, Mapping)
+        else given
+    )
+    flips = [tuple(map(str, flip.split(":") if isinstance(flip, str) else flip)) for flip in listed]
+    if any(len(flip) != 2 for flip in flips):
+        raise GuardError(f"--flips is {quote(given)}; give FROM:TO, such as 1:0")
+    places = class_places("--flips", [name for flip in flips for name in flip], decisions, namings)
+    pairs = sorted(set(zip(places[::2], places[1::2], strict=True)))
+    if any(source == target for source, target in pairs):
+        raise GuardError("--flips leads from a class to itself; give FROM:TO with two classes")
+    return replace(rule, flips=tuple(pairs))
+
+
+def class_places(
+    flag: str, names: Sequence[str], decisions: int, namings: Sequence[Sequence[str] | None]
+) -> list[int]:
+    """All go by one naming, so that 1:2 cannot be a label and a number at once."""
+    names = [name.strip() for name in names]
+    known = [list(each) for each in (*namings, list(map(str, range(decisions)))) if each]
+    known = [each for each in known if len(each) == decisions]
+    for naming in known:
+        if set(names) <= set(naming):
+            return [naming.index(name) for name in names]
+    unknown = next((n for n in names if not any(n in each for each in known)), names)
+    remedy = f"one of {quote(known[0])}" if known[1:] else "a name from --class-names"
+    raise GuardError(
+        f"{flag} names the class {quote(unknown)}; give a class from 0 to {decisions - 1}, "
+        f"or {remedy}"
+    )
+
+
+def with_matched_labels(
+    dataset: Dataset, spec: ModelSpec, own: ClassLabels | None, given: tuple[str, ...] | None
+) -> tuple[Dataset, list[str]]:
+    """Its labels as decisions, and one name for each decision or none. `own` is the model's."""
+    rule, count = spec.decision, spec.decisions
+    if given is not None and len(given) != count:
+        kind = "labels" if rule.multi_label else "classes"
+        kind = "bands between its cut-offs" if count != spec.classes else kind
+        raise GuardError(
+            f"--class-names has {len(given):,} names, but the model has {count:,} {kind}; give one "
+            "for each, in their order"
+        )
+    labels = dataset.labels
+    if rule.multi_label:
+        if labels is not None and labels.ndim == 1 and 0 <= labels.min() <= labels.max() < count:
+            labels = np.eye(count, dtype=np.int64)[labels]
+        fitting = labels if labels is not None and labels.shape[1:] == (count,) else None
+        return replace(dataset, labels=fitting, classes=given and list(given)), []
+    if labels is not None and labels.ndim > 1:
+        raise GuardError(
+            f"the labels y have shape {list(labels.shape)}, with several a row; give "
+            "--multi-label, or one class a row"
+        )
+    if count != spec.classes:  # No label says which band a row belongs in.
+        return replace(dataset, labels=None, classes=given and list(given)), []
+
+    if own is not None and len(own) != count:
+        own = None
+    names = dataset.classes if dataset.classes and len(dataset.classes) == count else None
+    if own is not None and own != tuple(range(count)):
+        names = list(map(as_name, own))
+    names = list(given) if given else names
+    if labels is None:
+        return replace(dataset, classes=names), []
+    seen = dataset.classes or np.unique(labels).tolist()
+    is_given = given is not None and set(map(str, seen)) <= set(given)
+    matched = match_labels(labels, dataset.classes, count, given if is_given else own)
+    if given and dataset.classes and not is_given and not set(seen) <= set(own or ()):
+        matched = None  # Their sorted order would go against the names.
+    doubts = []
+    if matched is None:
+        doubts.append(
+            f"The labels {quote(seen)} cannot be matched to the model's {count:,} classes, so "
+            "accuracy is not measured: to have it, list them in --class-names, or name them by "
+            "their class numbers."
+        )
+    return replace(dataset, labels=matched, classes=names), doubts

@@ -1,0 +1,48 @@
+"""A table's columns as they really are: whole numbers, categories, text and gaps.
+
+A row is numbers all the same. A text is its place in a list, and a gap is NaN.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from guard.tensors import Array
+
+UNKNOWN_TEXT = "<unknown to the guard>"  # It stands for any text that is in no list.
+
+
+class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+    """By default a continuous one. A cost is a change's size in the norm; None forbids it."""
+
+    integer: bool = False
+    gaps: bool = False  # Calibration saw some.
+    texts: tuple[str, ...] | None = None
+    categories: tuple[float, ...] | None = None  # The only values that it can be given.
+    closed: bool = False  # The model has no answer for any other.
+    seen: tuple[float, ...] | None = None  # In calibration. Any other value is uncovered.
+    category_cost: float | None = None
+    missing_cost: float | None = None
+    span: tuple[float, float] | None = None  # Where a missing value may appear.
+
+    @property
+    def needs_search(self) -> bool:
+        """Gradients cannot find its changes, or cannot pass through its values."""
+        costs = (self.category_cost, self.missing_cost)
+        return self.integer or self.gaps or self.texts is not None or costs != (None, None)
+
+    def text(self, value: float) -> str:
+        """Of a text column's value. A gap is the empty text."""
+        texts = self.texts or ()
+        if math.isnan(value):
+            return ""
+        return texts[int(value)] if 0 <= value < len(texts) else UNKNOWN_TEXT
+
+
+def encode_texts(cells: Iterable[object], texts: Sequence[str]) -> Array:
+    """Each one's place among `texts`, or the place past their end. An empty one is NaN."""
+    places: dict[object, float] = {text: place for place, text in enumerate(texts)}
+    places[""] = math.nan
+    return np.array([places.get(cell, len(texts)) for cell in cells], np.float64)
