@@ -36,7 +36,9 @@ class Predictor:
         self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
         preprocessing = self.manifest.preprocessing
         self._is_text = preprocessing.is_text if preprocessing.is_text.any() else None
-        closed = [each.categories if each.closed else None for each in preprocessing.table or ()]
+        table = preprocessing.table or ()
+        closed = [each.categories if each.closed else None for each in table]
+        self._closed_to_gaps = [n for n, each in enumerate(table) if each.closed and each.texts]
         self._answerable = Categories(preprocessing, closed)
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
@@ -57,7 +59,8 @@ class Predictor:
             model.input_map.check_whole(batch)
         if not self._takes_missing_values:
             model.input.check_finite(batch if self._is_text is None else batch[:, ~self._is_text])
-        if (unknown := self._answerable.unknown(batch)) is not None:
+        unknown = self._answerable.unknown(batch, gaps=self._closed_to_gaps)
+        if unknown is not None:
             row, place = np.argwhere(unknown)[0].tolist()
             raise GuardError(
                 f"the column {quote(self.manifest.preprocessing.feature_name(place))}: expected "

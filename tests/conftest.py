@@ -12,6 +12,7 @@ from support.docs import commands
 from support.graphs import linear_model, random_linear, random_rows, relu_model, save
 from support.outside import shared
 from support.running import GUARD, serving, succeed
+from support.tables import THREAT, applicants, scorecard
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,6 +51,16 @@ def cascade(tmp_path_factory):
     model, out = save(relu_model(), folder), folder / "cascade"
     options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
     calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
+    return out
+
+
+@pytest.fixture(scope="session")
+def scorecard_bundle(tmp_path_factory):
+    """Of `support.tables`, cut at 0.2, where only a flip from deny to grant counts."""
+    folder = tmp_path_factory.mktemp("scorecard")
+    decision = {"cutoff": 0.2, "flips": [(1, 0)], "class_names": ["grant", "<b>deny"]}
+    model, out = save(scorecard(), folder), folder / "scorecard"
+    calibration.calibrate(model, applicants(800), eps=0.4, out=out, **decision, **THREAT)
     return out
 
 

@@ -192,6 +192,13 @@ def _with_categories(
             f"the column {name} holds {quote(shown)}, for which the model has no answer; remove "
             "those rows, or export it to ignore unknown categories"
         )
+    is_gap_possible = values.gaps or column.missing_cost is not None
+    closed = lookup.closed and "" not in lookup.values
+    if closed and column.texts is not None and is_gap_possible:
+        raise GuardError(
+            f"the model has no answer for a gap in the column {name}; fill in its empty cells, "
+            "and leave it out of --may-be-missing"
+        )
     categories = sorted(map(float, named.union(values.distinct)))
     if max(map(abs, categories), default=0) > _EXACT_WHOLE_NUMBERS:
         raise GuardError(
@@ -207,7 +214,7 @@ def _with_categories(
         column,
         integer=column.integer or not is_category,
         categories=tuple(categories),
-        closed=lookup.closed,
+        closed=closed,
         seen=values.distinct if is_category else None,
     )
 

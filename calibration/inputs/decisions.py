@@ -137,25 +137,26 @@ def with_matched_labels(
             "for each, in their order"
         )
     labels = dataset.labels
+    names = None if given is None else list(given)
     if rule.multi_label:
         if labels is not None and labels.ndim == 1 and 0 <= labels.min() <= labels.max() < count:
             labels = np.eye(count, dtype=np.int64)[labels]
         fitting = labels if labels is not None and labels.shape[1:] == (count,) else None
-        return replace(dataset, labels=fitting, classes=given and list(given)), []
+        return replace(dataset, labels=fitting, classes=names), []
     if labels is not None and labels.ndim > 1:
         raise GuardError(
             f"the labels y have shape {list(labels.shape)}, with several a row; give "
             "--multi-label, or one class a row"
         )
     if count != spec.classes:  # No label says which band a row belongs in.
-        return replace(dataset, labels=None, classes=given and list(given)), []
+        return replace(dataset, labels=None, classes=names), []
 
     if own is not None and len(own) != count:
         own = None
-    names = dataset.classes if dataset.classes and len(dataset.classes) == count else None
-    if own is not None and own != tuple(range(count)):
+    if names is None and own is not None and own != tuple(range(count)):
         names = list(map(as_name, own))
-    names = list(given) if given else names
+    if names is None and dataset.classes and len(dataset.classes) == count:
+        names = dataset.classes
     if labels is None:
         return replace(dataset, classes=names), []
     seen = dataset.classes or np.unique(labels).tolist()

@@ -163,8 +163,6 @@ def _column_order(trial: Trial) -> str | None:
         )
     rows, labels = dataset.x[trial.index], dataset.labels[trial.index]
     right, rng = trial.logits.argmax(axis=1) == labels, np.random.default_rng(0)
-    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    rarity = 1 / counts[which]
     pairs = np.transpose(np.triu_indices(len(dataset.columns), 1))
     for pair in rng.permutation(pairs)[: _SWAPS if trial.cheap else 0]:
         swapped = rows.copy()
@@ -172,7 +170,7 @@ def _column_order(trial: Trial) -> str | None:
         logits = trial.logits_of(preprocessing.normalise(preprocessing.arrange(swapped)))
         theirs = logits.argmax(axis=1) == labels
         # A swap that only favours the commonest class raises accuracy too.
-        if _clearly_more_accurate(theirs, right) and _clearly_more_accurate(theirs, right, rarity):
+        if _clearly_more_accurate(theirs, right) and _clearly_fairer(theirs, right, labels):
             first, second = (quote(dataset.columns[number]) for number in pair)
             return (
                 f"Accuracy rises from {right.mean():.1%} to {theirs.mean():.1%} if the columns "
@@ -181,10 +179,17 @@ def _column_order(trial: Trial) -> str | None:
     return None
 
 
-def _clearly_more_accurate(ours: Array, theirs: Array, weights: Array | float = 1) -> bool:
+def _clearly_more_accurate(ours: Array, theirs: Array) -> bool:
     """By McNemar's test, on which rows each gets right."""
-    gains = (ours.astype(float) - theirs) * weights
-    return bool(gains.sum() > 3 * math.sqrt(np.square(gains).sum()))
+    gained, lost = (ours & ~theirs).sum(), (theirs & ~ours).sum()
+    return bool(gained - lost > 3 * math.sqrt(gained + lost))
+
+
+def _clearly_fairer(ours: Array, theirs: Array, labels: Array) -> bool:
+    """The same for balanced accuracy. Each class is allowed a loss that was not sampled."""
+    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    gains = (ours.astype(float) - theirs) / counts[which]
+    return bool(gains.sum() > 3 * math.sqrt(np.square(gains).sum() + np.square(1 / counts).sum()))
 
 
 def _lopsided_limit(trial: Trial) -> str | None:

@@ -180,7 +180,7 @@ def load_problem(
     del file  # It may hold a second copy of the weights.
     spec = replace(batched.spec, decision=with_cutoffs(batched.spec, cutoffs))
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
-    namings = [dataset.classes, own_labels and list(map(str, own_labels))]
+    namings = [dataset.classes, list(map(str, own_labels or ()))]
     rule = with_flips(spec.decision, inputs.get("flips"), spec.decisions, namings)
     problem = _without_logits(batched, dataset, preprocessing).with_rule(rule)
 

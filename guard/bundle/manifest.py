@@ -149,8 +149,11 @@ def encode(manifest: Manifest) -> bytes:
     fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
     # An older one is written as it was, so that it keeps its calibration id.
     if manifest.format_version < 4:
-        del fields["class_names"], fields["model"]["decision"], fields["preprocessing"]["table"]
-        del fields["model"][_INPUT_MAP_KEY]["typed"], fields["model"][_INPUT_MAP_KEY]["texts"]
+        fields.pop("class_names", None)
+        fields["model"].pop("decision", None)
+        fields["preprocessing"].pop("table", None)
+        for name in ("typed", "texts"):
+            fields["model"][_INPUT_MAP_KEY].pop(name, None)
     if manifest.format_version < 3:
         for part, names in _SINCE_VERSION_3.items():
             fields[part] = {name: v for name, v in fields[part].items() if name not in names}

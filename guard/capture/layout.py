@@ -38,7 +38,7 @@ class Header:
         """In version 1 where that can say it all, so that such a day keeps its folder."""
         fields = msgspec.to_builtins(self) | {"format_version": FORMAT_VERSION}
         if self.preprocessing.table is None:
-            del fields["preprocessing"]["table"]
+            fields["preprocessing"].pop("table", None)
             fields["format_version"] = 1
         return msgspec.json.encode(fields)
 

@@ -109,8 +109,11 @@ class Categories:
         }
         self._slack = np.float32(_CATEGORY_ROUNDING if preprocessing.normalises else 0)
 
-    def unknown(self, batch: Array) -> Array | None:
-        """[rows, features] for the model's tensor, or None if there is none. A gap is not one."""
+    def unknown(self, batch: Array, gaps: Sequence[int] = ()) -> Array | None:
+        """[rows, features] for the model's tensor, or None if there is none.
+
+        A gap is unknown only in the features at `gaps`.
+        """
         if not self._allowed:
             return None
         rows = self._preprocessing.denormalise(batch)
@@ -119,4 +122,6 @@ class Categories:
             values = rows[:, place]
             next_up = allowed.take(allowed.searchsorted(values - self._slack), mode="clip")
             unknown[:, place] = next_up > values + self._slack
+        for place in gaps:
+            unknown[:, place] |= np.isnan(rows[:, place])
         return unknown if unknown.any() else None

@@ -60,12 +60,12 @@ def _nearest(classifier: Classifier, rows: Rows, rival: Tensor, step: Tensor, no
     arrays = [
         each.cpu().double().numpy() for each in (gradients, limits, rows.box.low, rows.box.high)
     ]
-    solved = np.array([_shortest(*row, order=norm.order) for row in zip(*arrays, strict=True)])
+    solved = np.array([_shortest(norm.order, *row) for row in zip(*arrays, strict=True)])
     nearest = torch.from_numpy(solved).to(step)
     return nearest.where(nearest.isfinite(), step)
 
 
-def _shortest(planes: Array, limits: Array, low: Array, high: Array, order: float) -> Array:
+def _shortest(order: float, planes: Array, limits: Array, low: Array, high: Array) -> Array:
     """The shortest step in the box with `planes @ step <= limits`, or NaN."""
     features = len(low)
     sizes = np.abs(planes).sum(axis=1) + 1e-30
@@ -85,8 +85,8 @@ def _shortest(planes: Array, limits: Array, low: Array, high: Array, order: floa
 
         bounds = [(0, None)] * len(planes)
         prices = minimize(loss, np.zeros(len(planes)), jac=True, bounds=bounds, tol=1e-12).x
-        step: Array = (-prices @ planes).clip(low, high)
-        return step * unit
+        step: Array = (-prices @ planes).clip(low, high) * unit
+        return step
 
     # Beside the step, a bound on the size of each feature's part, or in Linf one on all.
     sizes = eye_array(features) if order == 1 else np.ones((features, 1))

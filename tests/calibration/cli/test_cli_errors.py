@@ -55,7 +55,9 @@ def folder(tmp_path_factory, linear):
     save(make_model(odd, ["N", 12], ["N", 12]), folder, "odd.onnx")
     same = [make_node("Identity", ["x"], ["y"])]
     save(make_model(same, ["N", 3, 4], ["N", 3, 4]), folder, "segmenter.onnx")
-    tokens = make_model([make_node("Cast", ["x"], ["y"], to=1)], ["N", 12], ["N", 12])
+    tokens = make_model(
+        [make_node("Gather", ["e", "x"], ["y"])], ["N", 12], ["N", 12], e=np.ones(50)
+    )
     tokens.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
     save(tokens, folder, "tokens.onnx")
     two = linear_model(linear.weight, linear.bias)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -107,6 +108,70 @@ def test_a_fault_is_named_with_its_place(tmp_path, content, cause):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    "gap", ["", " ", "NA", "n/a", "NaN", "NULL", "None", "#N/A", "?", ".", "\\N"]
+)
+@pytest.mark.parametrize("content", [CLEAN, GERMAN], ids=["point", "comma"])
+def test_each_spelling_of_a_gap_is_one_where_the_model_takes_gaps(tmp_path, content, gap):
+    content = content.replace("41.0", gap).replace("41,0", gap)
+    dataset = read(tmp_path, content, replace(READING, gaps=True))
+    np.testing.assert_array_equal(dataset.x[:], np.where(X == 41, np.nan, X))
+    assert (dataset.low, dataset.high) == (-0.25, 1234.5)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("a,b,c\n1,2,3\n4,5,\n7,8\n", "line 4, column 'c': the line ends before this column"),
+        ("a,b,c\n1,2,3\n4,-,6\n", "line 3, column 'b': '-' is not a number"),
+        ("a,b,c\n1,2,3\n4,owner,6\n", "line 3, column 'b': 'owner' is not a number; repair"),
+    ],
+)
+def test_other_faults_do_not_pass_for_gaps(tmp_path, content, cause):
+    with pytest.raises(GuardError, match=cause):
+        read(tmp_path, content, Reading(gaps=True))
+
+
+def test_a_first_row_with_gaps_is_no_header(tmp_path):
+    assert len(read(tmp_path, "1,NA,NA\n4,5,6\n7,8,9\n", Reading(gaps=True))) == 3
+
+
+def test_texts_keep_the_models_codes_and_only_an_empty_one_is_a_gap(tmp_path):
+    reading = Reading(texts=(None, (" Private", "007")))
+    dataset = read(tmp_path, "a,b\n1, Private\n2,NA\n3,\n4,007\n", reading)
+    assert dataset.texts == (None, (" Private", "007", "NA"))
+    np.testing.assert_array_equal(dataset.x[:][:, 1], [0, 2, np.nan, 1])
+
+
+def test_points_that_may_group_thousands_draw_a_warning_unless_commas_split_the_file(tmp_path):
+    content = "a;b;c\n2.706;12;1.050\n950;3;2.100\n"
+    assert "--decimal" in read(tmp_path, content, Reading()).doubts[0]
+    assert not read(tmp_path, content.replace(";", ","), Reading()).doubts
+    assert not read(tmp_path, content.replace("12", "1.2"), Reading()).doubts
+    for mark, first in ((",", 2706), (".", np.float32(2.706))):
+        dataset = read(tmp_path, content, Reading(decimal=mark))
+        assert (dataset.x[:][0, 0], dataset.doubts) == (first, ())
+    with pytest.raises(GuardError, match=r"line 2.*'1\.2' does not have.*--decimal"):
+        read(tmp_path, content.replace("12", "1.2"), Reading(decimal=","))
+
+
+def test_names_keep_a_no_break_space_and_lose_an_escape(tmp_path):
+    dataset = read(tmp_path, "id,m\u00a0s\nA\u00a01,1\nB\x1b2,2\n", Reading(id_column="id"))
+    assert (dataset.ids.tolist(), dataset.columns) == (["A\u00a01", "B?2"], ("m\u00a0s",))
+
+
+@given(
+    st.text("äöüßéÃ©€°µ±\u00a0\u2019;,.-019az\n", min_size=1, max_size=30),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from([0, 2000]),
+)
+def test_text_reads_back_from_each_encoding(tmp_path_factory, text, encoding, lines):
+    text = "1;2,5\n" * lines + "ä;" + text
+    path = tmp_path_factory.getbasetemp() / "encoded.csv"
+    path.write_bytes(text.encode(encoding))
+    assert files.read_characters(path) == text
+
+
 def test_columns_without_a_header_are_ordered_by_number_and_remembered(tmp_path):
     dataset = read(tmp_path, "1,2,3\n4,5,6\n", Reading(columns=("2", "0")))
     assert (dataset.x[:].tolist(), dataset.columns) == ([[3, 1], [6, 4]], ("2", "0"))
@@ -139,7 +204,7 @@ def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, limit, content
 def test_any_float_reads_back_with_either_mark(values, comma):
     values = [0.5, *values]
     cells = pd.Series([repr(value).replace(".", "," if comma else ".") for value in values])
-    assert numbers.parse_columns([cells])[0].tolist() == values
+    assert numbers.parse_columns([cells])[0][0].tolist() == values
 
 
 @given(st.text("=+-@;\"', a1\uff1d", max_size=8))

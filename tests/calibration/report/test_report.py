@@ -104,7 +104,7 @@ def test_the_figures_are_the_closed_forms_and_the_page_says_the_same(linear):
     assert f"The flag catches {report['recall']:.1%} of brittle inputs" in text
     assert all(f"{scorer['cost']:.2f}x" in text for scorer in report["scorers"].values())
     assert f"changed the class of {report['evasion']['flipped_rows']}." in text
-    assert sum(f"{value:.6g}" in text for value in x[report["examples"][0]["row"]]) == 4
+    assert sum(str(value) in text for value in x[report["examples"][0]["row"]]) == 6
 
 
 def test_no_examples_keeps_the_data_out(linear, tmp_path):

@@ -107,7 +107,7 @@ def test_the_probes_are_the_models_logits(linear):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 4}, "format_version is 4.*upgrade"),
+        ({"format_version": 5}, "format_version is 5.*upgrade"),
         ({"scorer": "cascade"}, "band"),
         ({"format_version": 0}, "format_version is 0"),
         ({"format_version": None}, "format_version is missing"),

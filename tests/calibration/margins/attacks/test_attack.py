@@ -87,7 +87,7 @@ def test_rows_without_a_gradient_are_not_found(tmp_path, last):
 
 def test_an_example_counts_only_if_onnx_runtime_agrees(tmp_path):
     problem = load_problem(save(linear_model(*random_linear(3)), tmp_path), random_rows(1))
-    unmoved = replace(problem.classifier, served_logits=lambda _: problem.logits.copy())
+    unmoved = replace(problem.classifier, model_logits=lambda _: problem.logits.copy())
     margin, example = confirmed_margins(
         unmoved, random_rows(1), ThreatModel("linf"), EFFORTS["fast"]
     )
