@@ -10,11 +10,11 @@ from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import UNCOVERED, Verdicts
 from guard.errors import GuardError, one_line
-from guard.protocol.codec import decode_tensor, decode_texts, encode_tensor
+from guard.protocol.codec import decode_reply, encode_request
 from guard.protocol.description import read_config, read_optional_outputs
-from guard.protocol.inference import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER
-from guard.protocol.messages import INFERENCE_SERVICE, Message, ModelInferRequest, method_types
-from guard.tensors import DTYPES, TEXT, Array, TensorSpec
+from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
+from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest, Tensor
+from guard.tensors import Array, TensorSpec
 from guard.tls import Tls
 
 
@@ -54,21 +54,15 @@ class Client:
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         """
         spec, input_map, _ = self._config
-        request = ModelInferRequest(model_name=self._name)
+        parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
         if self._tells_uncovered:
-            request.parameters[EXTRA_OUTPUTS_PARAMETER].string_param = UNCOVERED.name
-        if eps is not None:
-            request.parameters[EPS_PARAMETER].double_param = float(eps)
-        for name, array in input_map.inputs(spec, spec.coerce(batch)).items():
-            encode_tensor(request.inputs, request.raw_input_contents, name, array)
-        reply = self._call("ModelInfer", request)
+            parameters[EXTRA_OUTPUTS_PARAMETER] = UNCOVERED.name
+        inputs = [Tensor.of(*each) for each in input_map.inputs(spec, spec.coerce(batch)).items()]
+        request = InferRequest(self._name, inputs, parameters=parameters)
         tensors = {}
-        for tensor, raw in zip(reply.outputs, reply.raw_output_contents, strict=True):
-            if tensor.datatype in DTYPES:
-                tensors[tensor.name] = decode_tensor(tensor, raw).copy()
-            elif tensor.datatype == TEXT:
-                with contextlib.suppress(ValueError):  # An upstream's, which is not ours to refuse.
-                    tensors[tensor.name] = decode_texts(tensor, raw)
+        for tensor in decode_reply(self._call("ModelInfer", encode_request(request))).outputs:
+            with contextlib.suppress(GuardError):  # An upstream's, which is not ours to refuse.
+                tensors[tensor.name] = tensor.array().copy()
         return Verdicts.from_tensors(tensors)
 
     def close(self) -> None:
@@ -106,13 +100,12 @@ class Client:
         return self._ask("ModelConfig", name=self._name).config
 
     def _ask(self, method: str, **fields: str) -> Message:
-        request_type, _ = method_types(INFERENCE_SERVICE, method)
-        return self._call(method, request_type(**fields))
-
-    def _call(self, method: str, request: Message) -> Message:
         request_type, reply_type = method_types(INFERENCE_SERVICE, method)
-        call: grpc.UnaryUnaryMultiCallable[Message, Message] = self._channel.unary_unary(
-            f"/{INFERENCE_SERVICE}/{method}", request_type.SerializeToString, reply_type.FromString
+        return reply_type.FromString(self._call(method, request_type(**fields).SerializeToString()))
+
+    def _call(self, method: str, request: bytes) -> bytes:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            f"/{INFERENCE_SERVICE}/{method}"
         )
         try:
             return call(request, timeout=self._timeout)

@@ -1,6 +1,6 @@
 """The caller's errors. Any other exception is our bug, and its text never reaches a client."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _QUOTE_LIMIT = 80
@@ -27,8 +27,34 @@ class StoppingError(GuardError):
         super().__init__("the server is stopping, and did not take this request; retry it")
 
 
-class UpstreamReplyError(GuardError):
-    """The upstream answered, but with nothing that can be scored."""
+class TooLargeError(OverloadedError):
+    """The request is over a limit on size, so it will never succeed."""
+
+
+class UnreadError(GuardError):
+    """The request never arrived whole."""
+
+
+class RejectedError(GuardError):
+    """The request has flagged rows, and --on-brittle is reject."""
+
+
+class UpstreamError(GuardError):
+    """An upstream's own failure, or one to reach it. `code` names its gRPC status."""
+
+    def __init__(
+        self,
+        code: str,
+        details: str,
+        headers: Sequence[tuple[str, str | bytes]] = (),
+        trailers: Sequence[tuple[str, str | bytes]] = (),
+        http: tuple[int, bytes] | None = None,
+    ) -> None:
+        super().__init__(details)
+        self.code = code
+        self.headers = headers
+        self.trailers = trailers
+        self.http = http  # A REST upstream's status and body.
 
 
 def printable(text: object) -> str:

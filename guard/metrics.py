@@ -98,6 +98,9 @@ class ModelMetrics:
         self.classes: dict[int, list[int]] = {}
         self.other_classes = [0, 0]
         self.requests = dict.fromkeys(_CODES, 0)
+        self.rejected_requests = 0
+        self.fallback_rows = {"answered": 0, "failed": 0, "late": 0}
+        self.review_rows = {"written": 0, "failed": 0, "dropped": 0}
         self.reloads = {"loaded": 0, "refused": 0}
         self.is_stale: Callable[[], bool] = bool
         self.calibrated: Calibrated | None = None
@@ -130,6 +133,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
         yield from self._of_rows()
+        yield from self._of_actions()
         yield from self._of_calibrations()
 
     def _of_requests(self) -> Iterator[Metric]:
@@ -169,6 +173,17 @@ class Metrics(Collector):
                 class_rows.add_metric([name, label], passed + flagged)
                 class_brittle.add_metric([name, label], flagged)
         yield from (rows, brittle, uncovered, class_rows, class_brittle, margins)
+
+    def _of_actions(self) -> Iterator[Metric]:
+        rejected = _counter("guard_rejected_requests", "Requests rejected for their flagged rows.")
+        fallback = _counter("guard_fallback_rows", "Flagged rows sent to the fallback.", "outcome")
+        review = _counter("guard_review_log_rows", "Flagged rows for the review log.", "outcome")
+        for name, model, _ in self._loaded():
+            rejected.add_metric([name], model.rejected_requests)
+            for family, counts in ((fallback, model.fallback_rows), (review, model.review_rows)):
+                for outcome, count in counts.items():
+                    family.add_metric([name, outcome], count)
+        yield from (rejected, fallback, review)
 
     def _of_calibrations(self) -> Iterator[Metric]:
         reloads = _counter("guard_reloads", "Attempts to reload the bundle.", "outcome")

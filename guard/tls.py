@@ -1,4 +1,4 @@
-"""gRPC credentials from PEM files, checked first: gRPC itself only says that a handshake failed."""
+"""Credentials from PEM files, checked first: gRPC itself only says that a handshake failed."""
 
 import ssl
 from dataclasses import dataclass
@@ -29,6 +29,16 @@ class Tls:
         """Without `ca`, the usual public authorities are trusted."""
         ca, cert, key = self._read()
         return grpc.ssl_channel_credentials(ca, key, cert)
+
+    def _ssl_context(self, purpose: ssl.Purpose) -> ssl.SSLContext:
+        """For REST, with the same meaning as for gRPC."""
+        self._read()
+        context = ssl.create_default_context(purpose, cafile=self.ca)
+        if self.cert is not None:
+            context.load_cert_chain(self.cert, self.key, password="")
+        if self.ca is not None:
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
 
     def _read(self) -> list[bytes | None]:
         if (self.cert is None) != (self.key is None):

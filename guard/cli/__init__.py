@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -49,6 +50,9 @@ guard.commands = _ByName()  # type: ignore[assignment]  # Nothing adds to it.
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    # Loading the server takes a moment, in which a request to reload must not kill it.
+    if arguments is None and sys.argv[1:2] == ["serve"] and sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     logging.basicConfig(format="guard: %(levelname)s: %(message)s")
     try:
         guard.main(arguments, prog_name="guard", standalone_mode=False)

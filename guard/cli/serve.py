@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,12 @@ import click
 from guard.backends.devices import DEVICES
 from guard.bundle.folder import served_name
 from guard.capture.recorder import CaptureSettings
+from guard.detection.probes import DEFAULT_TOLERANCE
 from guard.errors import GuardError, quote
+from guard.protocol.values import Headers
 from guard.server import lifecycle
+from guard.server.core.actions.policy import ActionSettings
+from guard.server.core.models import ModelSettings
 from guard.server.settings import Settings, UpstreamSettings
 from guard.tls import Tls
 
@@ -30,8 +33,9 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 @click.command()
 @click.argument("bundles", metavar="BUNDLE...", type=_PATH, nargs=-1, required=True)
 @_option("--name", help="The model's name.  [default: the bundle folder's]")
-@_option("--host", default="127.0.0.1", help="The address that both ports listen on.")
+@_option("--host", default="127.0.0.1", help="The address that every port listens on.")
 @_option("--port", type=_PORT, default=8001, help="For gRPC. 0 takes a free one.")
+@_option("--http-port", type=_PORT, help="For REST, which is off by default. 0 takes a free one.")
 @_option("--metrics-port", type=_PORT, default=8002, help="For /metrics. 0 takes a free one.")
 @_option("--max-message-mb", type=click.IntRange(1, 2047), default=256, help="In MiB, a request.")
 @_option(
@@ -40,13 +44,27 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     default=4096,
     help="Requests past this many are refused at once.",
 )
+@_option(
+    "--max-memory-mb",
+    type=click.IntRange(1, 1 << 30),
+    help="In MiB. Requests wait or are refused to stay under it.  [default: the container's limit]",
+)
+@_option(
+    "--on-brittle",
+    type=click.Choice(["flag", "reject", "fallback"]),
+    default="flag",
+    help="What a flagged row gets.",
+)
+@_option("--fallback", metavar="NAME", help="The served or upstream model that answers for it.")
+@_option("--review-log", type=_PATH, metavar="FILE", help="Add a JSON line for each flagged row.")
+@_option("--fail-closed", is_flag=True, help="Act also on the rows of a stale or unprobed model.")
 @_option("--device", type=click.Choice(DEVICES), default="cpu", help="For the model.")
 @_option("--watch", is_flag=True, help="Reload a bundle when it changes, as SIGHUP does.")
 @_option("--probe-seconds", type=click.FloatRange(0.01, 1e6), default=30, help="Between probes.")
 @_option(
     "--probe-tolerance",
     type=click.FloatRange(0, 1),
-    default=0.002,
+    default=DEFAULT_TOLERANCE,
     help="How far a probe's logits may move, as a share of the largest.",
 )
 @_option(
@@ -63,10 +81,11 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     help="The most that it keeps of a day, for each model.",
 )
 @_option("--capture-mb", type=click.IntRange(1, 16_384), default=1024, help="In MiB, all of DIR.")
-@_option("--tls-cert", type=_PATH, help="Serve gRPC over TLS, with this PEM certificate.")
+@_option("--tls-cert", type=_PATH, help="Serve over TLS, with this PEM certificate.")
 @_option("--tls-key", type=_PATH, help="Its key.")
 @_option("--tls-client-ca", type=_PATH, help="Require clients' certificates from this authority.")
-@_option("--upstream", metavar="HOST:PORT", help="Be a sidecar: this server runs the model.")
+@_option("--upstream", metavar="[http://]HOST:PORT", help="Be a sidecar: this runs the model.")
+@_option("--upstream-protocol", type=click.Choice(["v2", "v1"]), default="v2", help="Over REST.")
 @_option("--upstream-tls", is_flag=True, help="Reach it over TLS. The next four imply it.")
 @_option("--upstream-ca", type=_PATH, help="Who vouches for it.  [default: the public ones]")
 @_option("--upstream-cert", type=_PATH, help="Our own certificate, for mutual TLS.")
@@ -79,23 +98,36 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 )
 @_option("--json", "as_json", is_flag=True, help="Announce the addresses as one line of JSON.")
 def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: Any) -> None:
-    """Serve each BUNDLE over gRPC, with a flag on every prediction."""
+    """Serve each BUNDLE over gRPC and REST, with a flag on every prediction."""
     paths = _by_name(bundles, name)
 
     def announce(addresses: lifecycle.Addresses) -> None:
         if as_json:
-            click.echo(json.dumps({"models": list(paths), **asdict(addresses)}))
+            click.echo(json.dumps({"models": list(paths), **addresses.listed()}))
         else:
+            rest = "" if addresses.http is None else f" and over REST on {addresses.http}"
             click.echo(
-                f"Serving {', '.join(paths)} on {addresses.grpc}, "
+                f"Serving {', '.join(paths)} on {addresses.grpc}{rest}, "
                 f"with metrics at http://{addresses.metrics}/metrics"
             )
 
-    files = [flags.pop(f"tls_{part}") for part in ("client_ca", "cert", "key")]
-    tls, upstream = Tls(*files) if any(files) else None, _upstream(flags)
-    folder, rows, megabytes = (flags.pop(k) for k in ("capture", "capture_rows", "capture_mb"))
-    capture = None if folder is None else CaptureSettings(folder, rows, megabytes)
-    settings = Settings(tls=tls, upstream=upstream, capture=capture, **flags)
+    def take(*names: str) -> list[Any]:
+        return [flags.pop(each) for each in names]
+
+    files = take("tls_client_ca", "tls_cert", "tls_key")
+    folder, rows, megabytes = take("capture", "capture_rows", "capture_mb")
+    probe_headers = _probe_headers(flags["upstream_probe_header"])
+    upstream = _upstream(flags)
+    device, seconds, tolerance, watch = take("device", "probe_seconds", "probe_tolerance", "watch")
+    actions = ActionSettings(*take("on_brittle", "fallback", "review_log", "fail_closed"))
+    settings = Settings(
+        tls=Tls(*files) if any(files) else None,
+        upstream=upstream,
+        capture=None if folder is None else CaptureSettings(folder, rows, megabytes),
+        models=ModelSettings(device, seconds, tolerance, probe_headers, watch),
+        actions=actions,
+        **flags,
+    )
     lifecycle.serve(paths, settings, announce)
 
 
@@ -104,20 +136,25 @@ def _upstream(flags: dict[str, Any]) -> UpstreamSettings | None:
     address = flags.pop("upstream")
     given = {key: flags.pop(key) for key in list(flags) if key.startswith("upstream_")}
     if address is None:
-        if unused := [key.replace("_", "-") for key, value in given.items() if value]:
-            raise GuardError(f"--{unused[0]} is for a sidecar; give --upstream HOST:PORT too")
+        unused = [key for key, value in given.items() if value and value != "v2"]
+        if unused:
+            flag = "--" + unused[0].replace("_", "-")
+            raise GuardError(f"{flag} is for a sidecar; give --upstream HOST:PORT too")
         return None
     if flags["device"] != "cpu":
         raise GuardError("a sidecar runs no model, so it needs no --device; leave that out")
-    header, headers = given.pop("upstream_probe_header"), []
-    if header is not None:
-        if not (parts := re.fullmatch(r"([\w.-]+)=([ -~]*)", header, re.ASCII)):
-            raise GuardError("--upstream-probe-header is not KEY=VALUE; give that, in plain ASCII")
-        headers.append((parts[1].lower(), parts[2]))
-    tls = Tls(*(given[f"upstream_{part}"] for part in ("ca", "cert", "key")))
-    return UpstreamSettings(
-        address, tls if any(given.values()) else None, given["upstream_server_name"], headers
-    )
+    files = [given[f"upstream_{part}"] for part in ("ca", "cert", "key")]
+    server_name = given["upstream_server_name"]
+    tls = Tls(*files) if given["upstream_tls"] or server_name or any(files) else None
+    return UpstreamSettings(address, tls, server_name, given["upstream_protocol"])
+
+
+def _probe_headers(header: str | None) -> Headers:
+    if header is None:
+        return ()
+    if not (parts := re.fullmatch(r"([\w.-]+)=([ -~]*)", header, re.ASCII)):
+        raise GuardError("--upstream-probe-header is not KEY=VALUE; give that, in plain ASCII")
+    return [(parts[1].lower(), parts[2])]
 
 
 def _by_name(bundles: tuple[Path, ...], given: str | None) -> dict[str, Path]:

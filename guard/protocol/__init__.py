@@ -1,1 +1,1 @@
-"""The Open Inference Protocol: its messages, and their translation to and from arrays."""
+"""The wire formats of gRPC and REST, to and from one `InferRequest` and one `InferReply`."""

@@ -1,17 +1,19 @@
-"""ModelMetadata and ModelConfig: what a client can learn about a served model."""
+"""ModelMetadata and ModelConfig, as their JSON: what a client can learn about a served model."""
 
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
 
 import msgspec
 
 from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.verdicts import GUARD_OUTPUTS, OPTIONAL_OUTPUTS
+from guard.detection.verdicts import OPTIONAL_OUTPUTS
 from guard.errors import GuardError
-from guard.protocol.inference import MAX_REQUEST_ROWS, MODEL_VERSION
-from guard.protocol.messages import Message
+from guard.protocol.values import MAX_REQUEST_ROWS, MODEL_VERSION
 from guard.tensors import TEXT, TensorSpec
+
+Fields: TypeAlias = dict[str, Any]
 
 _PLATFORM = "onnxruntime_onnx"
 # It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
@@ -22,55 +24,62 @@ _INPUT_MAP = "guard_wiring"
 _OPTIONAL_OUTPUTS = "guard_optional_outputs"
 
 
-def index_fields(name: str) -> dict[str, Any]:
-    return {"name": name, "version": MODEL_VERSION, "state": "READY"}
+class Description:
+    """Of one model. `ours` are the outputs that the guard adds to each of its replies."""
+
+    def __init__(self, name: str, manifest: Manifest, ours: Sequence[TensorSpec]) -> None:
+        self._name = name
+        self._manifest = manifest
+        self._ours = ours
+        self._inputs = manifest.model.input_map.parts(manifest.model.input)
+        self._outputs = (*manifest.model.outputs, *ours)
+
+    def index(self) -> Fields:
+        return {"name": self._name, "version": MODEL_VERSION, "state": "READY"}
+
+    def metadata(self) -> Fields:
+        held = [
+            {"name": each.name, "datatype": each.datatype, "shape": list(each.shape)}
+            for each in self._manifest.model.input_map.held
+        ]
+        return {
+            "name": self._name,
+            "versions": [MODEL_VERSION],
+            "platform": _PLATFORM,
+            "inputs": [*map(_in_metadata, self._inputs), *held],
+            "outputs": list(map(_in_metadata, self._outputs)),
+        }
+
+    def config(self) -> Fields:
+        return {
+            "name": self._name,
+            "platform": _PLATFORM,
+            "max_batch_size": MAX_REQUEST_ROWS,
+            "input": list(map(_in_config, self._inputs)),
+            "output": list(map(_in_config, self._outputs)),
+            "parameters": self.parameters(),
+        }
+
+    def metadata_outputs(self, present: Collection[str]) -> list[Fields]:
+        """Ours, to add to an upstream's."""
+        return [_in_metadata(spec) for spec in self._ours if spec.name not in present]
+
+    def config_outputs(self, present: Collection[str], batches: bool) -> list[Fields]:
+        """Likewise. Where it has no `max_batch_size`, dims count the rows."""
+        return [_in_config(spec, batches) for spec in self._ours if spec.name not in present]
+
+    def parameters(self) -> Fields:
+        parts = {
+            _PREPROCESSING: self._manifest.preprocessing,
+            _INPUT: self._manifest.model.input,
+            _INPUT_MAP: self._manifest.model.input_map,
+            _OPTIONAL_OUTPUTS: [spec.name for spec in OPTIONAL_OUTPUTS],
+        }
+        return {k: {"string_value": msgspec.json.encode(v).decode()} for k, v in parts.items()}
 
 
-def metadata_fields(name: str, manifest: Manifest) -> dict[str, Any]:
-    model = manifest.model
-    held = [
-        {"name": h.name, "datatype": h.datatype, "shape": h.shape} for h in model.input_map.held
-    ]
-    return {
-        "name": name,
-        "versions": [MODEL_VERSION],
-        "platform": _PLATFORM,
-        "inputs": [*map(_in_metadata, model.input_map.parts(model.input)), *held],
-        "outputs": list(map(_in_metadata, (*manifest.model.outputs, *GUARD_OUTPUTS))),
-    }
-
-
-def config_fields(name: str, manifest: Manifest) -> dict[str, Any]:
-    return {
-        "name": name,
-        "platform": _PLATFORM,
-        "max_batch_size": MAX_REQUEST_ROWS,
-        "input": list(map(_in_config, manifest.model.input_map.parts(manifest.model.input))),
-        "output": list(map(_in_config, (*manifest.model.outputs, *GUARD_OUTPUTS))),
-        "parameters": {key: {"string_value": text} for key, text in _parameters(manifest).items()},
-    }
-
-
-def add_to_metadata(metadata: Message) -> None:
-    """Our outputs, to an upstream's."""
-    present = {tensor.name for tensor in metadata.outputs}
-    for spec in GUARD_OUTPUTS:
-        if spec.name not in present:
-            metadata.outputs.add(**_in_metadata(spec))
-
-
-def add_to_config(config: Message, manifest: Manifest) -> None:
-    """Our outputs and parameters, to an upstream's. Without a batch size, dims count the rows."""
-    present = {tensor.name for tensor in config.output}
-    for spec in GUARD_OUTPUTS:
-        if spec.name not in present:
-            config.output.add(**_in_config(spec) | {"dims": [] if config.max_batch_size else [-1]})
-    for key, text in _parameters(manifest).items():
-        config.parameters[key].string_value = text
-
-
-def read_config(config: Message) -> tuple[TensorSpec, InputMap, Preprocessing]:
-    """What a client needs to build a request from data."""
+def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:
+    """What a client needs to build a request from data, from gRPC's message."""
     parameters = {key: value.string_value for key, value in config.parameters.items()}
     if _PREPROCESSING not in parameters:
         raise GuardError(f"{config.name!r} is not a guarded model; start it with `guard serve`")
@@ -84,28 +93,22 @@ def read_config(config: Message) -> tuple[TensorSpec, InputMap, Preprocessing]:
     return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), input_map, preprocessing
 
 
-def read_optional_outputs(config: Message) -> list[str]:
+def read_optional_outputs(config: Any) -> list[str]:
     """A server of release 0.3 has none."""
     if _OPTIONAL_OUTPUTS not in config.parameters:
         return []
     return msgspec.json.decode(config.parameters[_OPTIONAL_OUTPUTS].string_value, type=list[str])
 
 
-def _in_metadata(spec: TensorSpec) -> dict[str, Any]:
+def _in_metadata(spec: TensorSpec) -> Fields:
     return {"name": spec.name, "datatype": spec.datatype, "shape": [-1, *spec.row_shape]}
 
 
-def _in_config(spec: TensorSpec) -> dict[str, Any]:
+def _in_config(spec: TensorSpec, batches: bool = True) -> Fields:
     kind = "STRING" if spec.datatype == TEXT else spec.datatype
-    return {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.row_shape}
-
-
-def _parameters(manifest: Manifest) -> dict[str, str]:
-    model = manifest.model
-    parts = {
-        _PREPROCESSING: manifest.preprocessing,
-        _INPUT: model.input,
-        _INPUT_MAP: model.input_map,
-        _OPTIONAL_OUTPUTS: [spec.name for spec in OPTIONAL_OUTPUTS],
-    }
-    return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
+    fields = {"name": spec.name, "data_type": f"TYPE_{kind}"}
+    if not batches:
+        return {**fields, "dims": [-1, *spec.row_shape]}
+    if spec.row_shape:
+        return {**fields, "dims": list(spec.row_shape)}
+    return {**fields, "dims": [1], "reshape": {"shape": []}}  # Triton's form of one value a row.

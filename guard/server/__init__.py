@@ -1,1 +1,1 @@
-"""The server: `lifecycle` starts it, `grpc` answers, and `models` and `core` infer."""
+"""The server: `lifecycle` starts it, `grpc` and `http` speak, and `core` does the rest."""

@@ -1,4 +1,4 @@
-"""Binding the two ports, serving until a signal, and stopping without dropping a request."""
+"""Binding the ports, serving until a signal, and stopping without dropping a request."""
 
 import asyncio
 import contextlib
@@ -6,30 +6,29 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-import grpc
-from prometheus_client import CollectorRegistry, make_wsgi_app, start_http_server
+from prometheus_client import CollectorRegistry
 
-from guard.backends.upstream import Upstream
 from guard.capture.recorder import Capture
 from guard.errors import GuardError
 from guard.metrics import UNKNOWN_MODEL, Metrics
-from guard.protocol.messages import INFERENCE_SERVICE
+from guard.server.core.actions.policy import Policy
 from guard.server.core.admission import Limits
-from guard.server.grpc.health import Health
-from guard.server.grpc.lookups import own_lookups
-from guard.server.grpc.proxy import Proxy
-from guard.server.grpc.reflection import reflection_handlers
-from guard.server.grpc.service import Inference
-from guard.server.grpc.streams import Streams
+from guard.server.core.lookups import Lookups
+from guard.server.core.memory import Memory, container_limit
+from guard.server.core.models import Models
+from guard.server.core.service import Service
+from guard.server.core.upstream import Upstream
+from guard.server.exporter import exporting
+from guard.server.grpc.listener import GrpcListener
+from guard.server.grpc.upstream import GrpcUpstream
 from guard.server.logs import logging_as_json
-from guard.server.models import Models
-from guard.server.settings import Settings
+from guard.server.settings import Settings, UpstreamSettings
+from guard.server.sockets import address_of, check_free, listen
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +44,10 @@ class Addresses:
 
     grpc: str
     metrics: str
+    http: str | None = None
+
+    def listed(self) -> dict[str, str]:
+        return {name: address for name, address in vars(self).items() if address is not None}
 
 
 def serve(
@@ -76,64 +79,87 @@ def serve(
 async def running(
     paths: Mapping[str, Path], settings: Settings
 ) -> AsyncIterator[tuple[Addresses, Models]]:
-    """Both listeners are up inside the block. On leaving it, accepted requests are answered."""
-    host, max_bytes = settings.host.strip("[]"), settings.max_message_mb << 20
-    credentials = settings.tls and settings.tls.for_server()
-    _check_free(host, settings.metrics_port, "--metrics-port")
-    _check_free(host, settings.port, "--port")
+    """Every listener is up inside the block. On leaving it, accepted requests are answered."""
+    host = settings.host.strip("[]")
+    max_bytes = settings.max_message_mb << 20
+    _check_listeners(host, settings)
     async with contextlib.AsyncExitStack() as stack:
         upstream = None
-        if (given := settings.upstream) is not None:
-            upstream = Upstream(given.address, max_bytes, given.tls, given.server_name)
+        if settings.upstream is not None:
+            upstream = _open_upstream(settings.upstream, max_bytes)
             stack.push_async_callback(upstream.close)
-        metrics, limits = Metrics([*paths, UNKNOWN_MODEL]), Limits(settings.max_in_flight)
-        registry, capture = CollectorRegistry(), None
+
+        metrics = Metrics([*paths, UNKNOWN_MODEL])
+        registry = CollectorRegistry()
         registry.register(metrics)
+        capture = None
         if settings.capture is not None:
             registry.register(capture := Capture(settings.capture, list(paths)))
             stack.enter_context(capture.running())
-        models = Models(paths, settings, metrics, upstream, capture)
+        policy = Policy(settings.actions, list(paths), upstream, settings.models.probe_headers)
+        if policy.review_log is not None:
+            stack.enter_context(policy.review_log.running())
+
+        given = settings.max_memory_mb
+        memory = Memory(container_limit() if given is None else given << 20)
+        models = Models(paths, settings.models, metrics, policy, memory, upstream, capture)
         stack.push_async_callback(models.close)
-        await models.load()
-        _in_background(stack, models.maintain())
         if upstream is not None:
             _in_background(stack, upstream.watch(models.upstream_changed))
+        await models.load()
+        if given is not None:
+            memory.check_start()
+        max_bytes = min(max_bytes, memory.largest_request())
+        _in_background(stack, models.keep_probing())
+        _in_background(stack, models.keep_watching())
 
-        health = Health(lambda: models.ready)
-        metrics_port = _export(stack, registry, health, host, settings.metrics_port)
-        inference = Inference(models, metrics, limits, upstream)
-        streams = Streams(inference, models, upstream)
-        server = grpc.aio.server(
-            handlers=_handlers(inference, streams, models, health, upstream),
-            options=[
-                ("grpc.max_receive_message_length", max_bytes),
-                ("grpc.so_reuseport", 0),  # Else a second server would share the port in silence.
-                ("grpc.enable_channelz", 0),
-            ],
-        )
-        _check_free(host, settings.port, "--port")  # The metrics may have just taken it.
-        address = _address(host, settings.port)
-        port = (
-            server.add_secure_port(address, credentials)
-            if credentials
-            else server.add_insecure_port(address)
-        )
-        await server.start()
-        health.listening = True
-        addresses = Addresses(_address(host, port), _address(host, metrics_port))
-        log.info("listening", extra=asdict(addresses))
+        limits = Limits(settings.max_in_flight)
+        service = Service(models, metrics, limits, memory, upstream)
+        lookups = Lookups(models, upstream)
+        listening = listen(host, settings.metrics_port, "--metrics-port")
+        metrics_port = stack.enter_context(exporting(listening, registry, lambda: lookups.ready))
+        http = None
+        if settings.http_port is not None:
+            from guard.server.http.listener import HttpListener  # Others need not load aiohttp.
+
+            rest = HttpListener(service, lookups, max_bytes)
+            http = address_of(host, await rest.start(host, settings.http_port, settings.tls))
+            stack.push_async_callback(rest.stop, _FLUSH_SECONDS)
+        grpc = GrpcListener(service, lookups, max_bytes)
+        port = await grpc.start(host, settings.port, settings.tls)
+
+        lookups.listening = True
+        addresses = Addresses(address_of(host, port), address_of(host, metrics_port), http)
+        log.info("listening", extra=addresses.listed())
         try:
             yield addresses, models
         finally:
             log.info("stopping")
-            health.stopping = True
+            lookups.stopping = True
             await asyncio.sleep(settings.drain_seconds)
-            streams.close()
+            grpc.stop_reading()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(limits.close(), _GRACE_SECONDS)
-            await server.stop(_FLUSH_SECONDS)
+            await grpc.stop(_FLUSH_SECONDS)
             answered = sum(model.requests["OK"] for model in metrics.models.values())
             log.info("stopped", extra={"answered": answered})
+
+
+def _check_listeners(host: str, settings: Settings) -> None:
+    if settings.tls is not None:
+        settings.tls.for_server()
+    check_free(host, settings.metrics_port, "--metrics-port")
+    check_free(host, settings.port, "--port")
+    if settings.http_port is not None:
+        check_free(host, settings.http_port, "--http-port")
+
+
+def _open_upstream(settings: UpstreamSettings, max_bytes: int) -> Upstream:
+    if not settings.is_rest:
+        return GrpcUpstream(settings, max_bytes)
+    from guard.server.http.upstream import RestUpstream
+
+    return RestUpstream(settings, max_bytes)
 
 
 def _stop_preempting() -> None:
@@ -146,61 +172,5 @@ def _stop_preempting() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _handlers(
-    inference: Inference,
-    streams: Streams,
-    models: Models,
-    health: Health,
-    upstream: Upstream | None,
-) -> list[grpc.GenericRpcHandler]:
-    services = (
-        {INFERENCE_SERVICE: own_lookups(models, health)}
-        if upstream is None
-        else Proxy(upstream, models, health).services()
-    )
-    services[INFERENCE_SERVICE]["ModelInfer"] = inference.model_infer
-    methods: dict[str, dict[str, grpc.RpcMethodHandler[bytes, bytes]]] = {
-        service: {name: grpc.unary_unary_rpc_method_handler(each) for name, each in unary.items()}
-        for service, unary in services.items()
-    }
-    methods[INFERENCE_SERVICE]["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-        streams.model_stream_infer
-    )
-    ours = [grpc.method_handlers_generic_handler(*pair) for pair in methods.items()]
-    return [*ours, health.handler(), *reflection_handlers()]
-
-
-def _export(
-    stack: contextlib.AsyncExitStack,
-    registry: CollectorRegistry,
-    health: Health,
-    host: str,
-    port: int,
-) -> int:
-    exporter, _ = start_http_server(port, host, registry)
-    stack.callback(exporter.server_close)
-    stack.callback(exporter.shutdown)
-    exporter.set_app(health.in_front_of(make_wsgi_app(registry)))
-    return exporter.server_port
-
-
 def _in_background(stack: contextlib.AsyncExitStack, work: Coroutine[None, None, None]) -> None:
     stack.callback(asyncio.create_task(work).cancel)
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _check_free(host: str, port: int, flag: str) -> None:
-    """gRPC does not say why it could not bind, so ask the system first."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise GuardError(
-            f"cannot listen on {_address(host, port)}: {getattr(error, 'strerror', error)}; "
-            f"choose another {flag} or --host"
-        ) from error

@@ -7,7 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-_FIELDS = ("model", "version", "calibration_id", "scorer", "cause", "grpc", "metrics", "answered")
+_FIELDS = (
+    "model",
+    "version",
+    "calibration_id",
+    "scorer",
+    "cause",
+    "grpc",
+    "http",
+    "metrics",
+    "answered",
+)
 
 
 class JsonFormatter(logging.Formatter):

@@ -1,10 +1,15 @@
 """What `guard serve` was told. docs/commands.md explains each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
-from guard.backends.upstream import Headers
 from guard.capture.recorder import CaptureSettings
+from guard.errors import GuardError, quote
+from guard.server.core.actions.policy import ActionSettings
+from guard.server.core.models import ModelSettings
 from guard.tls import Tls
+
+_REST_SCHEMES = ("http://", "https://")
 
 
 @dataclass(frozen=True)
@@ -12,21 +17,46 @@ class UpstreamSettings:
     address: str
     tls: Tls | None = None
     server_name: str | None = None
-    probe_headers: Headers = ()
+    protocol: str = "v2"
+
+    def __post_init__(self) -> None:
+        if not (self.address.startswith("unix:") or self._is_valid()):
+            raise GuardError(
+                f"--upstream is {quote(self.address)}; give its gRPC port as HOST:PORT, or its "
+                "REST port as http://HOST:PORT"
+            )
+        if self.protocol == "v1" and not self.is_rest:
+            raise GuardError("--upstream-protocol v1 is REST; give --upstream http://HOST:PORT")
+        if self.tls is not None and self.address.lower().startswith("http://"):
+            raise GuardError("the upstream's TLS flags do nothing for http://; give https://")
+
+    @property
+    def is_rest(self) -> bool:
+        return self.address.lower().startswith(_REST_SCHEMES)
+
+    def _is_valid(self) -> bool:
+        try:
+            parts = urlsplit(self.address if self.is_rest else f"//{self.address}")
+            port = parts.port
+        except ValueError:
+            return False
+        if not self.is_rest:
+            return bool(parts.hostname and port and not parts.path)
+        return bool(parts.hostname) and port != 0 and not (parts.query or parts.username)
 
 
 @dataclass(frozen=True)
 class Settings:
     host: str = "127.0.0.1"
     port: int = 8001
+    http_port: int | None = None
     metrics_port: int = 8002
     max_message_mb: int = 256
     max_in_flight: int = 4096
-    device: str = "cpu"
-    probe_seconds: float = 30
-    probe_tolerance: float = 0.002
-    watch: bool = False
+    max_memory_mb: int | None = None
     drain_seconds: float = 0
     tls: Tls | None = None
     upstream: UpstreamSettings | None = None
     capture: CaptureSettings | None = None
+    models: ModelSettings = field(default_factory=ModelSettings)
+    actions: ActionSettings = field(default_factory=ActionSettings)

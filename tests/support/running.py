@@ -43,6 +43,7 @@ class Server:
     models: list
     grpc: str
     metrics: str
+    http: str | None = None
 
     def http_status(self, path):
         try:

@@ -48,6 +48,9 @@ class MockUpstream:
 
     def __init__(self, scores):
         self.scores, self.raw, self.versions = scores, True, {}
+        self.ranks = True  # It has Triton's classification extension.
+        self.models = {}  # Other models' scores, by name.
+        self.routed_to = lambda request: None  # The version that answers, and says so.
         self.before_reply = lambda request, context: None
         self.calls = []  # Each one's payload, headers and time left. Probes are left out.
 
@@ -60,8 +63,16 @@ class MockUpstream:
         self.before_reply(request, context)
         tensor, raw = request.inputs[0], request.raw_input_contents
         x = np.frombuffer(raw[0], "f4") if raw else np.float32(tensor.contents.fp32_contents)
-        y = self.versions.get(request.model_version, self.scores)(x.reshape(tensor.shape))
-        reply = pb.ModelInferResponse(model_name=request.model_name, id=request.id)
+        stated = self.routed_to(request)
+        scores = self.models.get(request.model_name, self.scores)
+        y = self.versions.get(stated or request.model_version, scores)(x.reshape(tensor.shape))
+        for output in request.outputs:
+            if self.ranks and (count := output.parameters["classification"].int64_param):
+                top = [[f"{row[n]:f}:{n}:label" for n in np.argsort(-row)[:count]] for row in y]
+                y = np.array(top, object)
+        reply = pb.ModelInferResponse(
+            model_name=request.model_name, model_version=stated, id=request.id
+        )
         reply.parameters["theirs"].string_param = "kept"
         outputs = {"note": np.array([b"\xff\xfe"], object), "y": y}
         for name in [output.name for output in request.outputs] or outputs:
@@ -70,7 +81,11 @@ class MockUpstream:
                 name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape
             )
             if self.raw:
-                content = serialize_byte_tensor(array).item() if name == "note" else array.tobytes()
+                content = (
+                    serialize_byte_tensor(array).item()
+                    if array.dtype == object
+                    else array.tobytes()
+                )
                 reply.raw_output_contents.append(content)
             else:
                 field = "bytes_contents" if name == "note" else "fp32_contents"

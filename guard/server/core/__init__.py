@@ -1,1 +1,1 @@
-"""Admission and batching. Nothing here knows a transport."""
+"""The path of every prediction, from `service.py` on. Nothing here knows a transport."""

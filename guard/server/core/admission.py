@@ -8,41 +8,39 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import NamedTuple
 
 from guard.errors import OverloadedError, StoppingError
 
-MAX_BYTES_IN_FLIGHT = 2 << 30
 # Of the time that a caller has left, the share that it may be expected to spend in the queue.
 _QUEUE_SHARE = 0.5
 _SEEN_SHARE = 0.25
 _MEMORY_SECONDS = 0.5
 _SMOOTHING = 0.1
+_TRIAL_SECONDS = 0.1
 _PAUSE_SECONDS, _MOST_PAUSES = 0.05, 5
 
 
 class Limits:
-    """On all that the server holds at once."""
+    """On the number of requests that the server holds at once."""
 
     def __init__(self, max_in_flight: int) -> None:
         self._most = max_in_flight
-        self._requests = self._bytes = 0
+        self._requests = 0
         self._closed = self._knocked = False
 
-    def enter(self, size: int) -> None:
+    def enter(self) -> None:
         if self._closed:
             self._knocked = True
             raise StoppingError
-        if self._requests >= self._most or self._bytes + size > MAX_BYTES_IN_FLIGHT:
+        if self._requests >= self._most:
             raise OverloadedError(
-                f"the server is full, with {self._requests} requests of {self._bytes} bytes in "
-                "flight; retry after a pause"
+                f"the server is full, with {self._requests} requests in flight; retry after a pause"
             )
         self._requests += 1
-        self._bytes += size
 
-    def leave(self, size: int) -> None:
+    def leave(self) -> None:
         self._requests -= 1
-        self._bytes -= size
 
     async def close(self) -> None:
         """Take no more, give callers a moment to turn away, and wait for those that were taken.
@@ -59,34 +57,46 @@ class Limits:
             await asyncio.sleep(_PAUSE_SECONDS)
 
 
+class Ticket(NamedTuple):
+    start: float
+    was_idle: bool
+    # For a trial, the seconds within which its reply shows that there is no queue. Otherwise 0.
+    proof: float
+
+
 class Pace:
     """How fast one model answers, and from that, whether a caller can afford the queue.
 
     The wait is the rows in flight, times the busy time that each finished row has lately taken.
     That holds for a `serial` model, which runs one batch at a time. An upstream may have room to
-    work in parallel, so it gets the benefit of the doubt until its replies do slow down.
+    work in parallel, so it gets the benefit of the doubt until its replies do slow down. It may
+    also hold a request for ever, so when it has been given nothing for a while, it gets a trial.
     """
 
     def __init__(self, *, serial: bool) -> None:
         self._serial = serial
-        self._rows, self._since = 0, perf_counter()
+        self._rows = 0
+        self._since = perf_counter()
         self._busy_seconds = self._finished_rows = 0.0  # Both fade with busy time.
         self._unloaded = self._lately = 0.0  # A reply's time: with no queue, and of late.
-        self._wary_until = 0.0
+        self._wary_until = self._last_admitted = 0.0
 
     @contextmanager
     def admitting(self, rows: int, seconds_left: float | None) -> Iterator[None]:
         """Around the wait for a reply. The rows count as answered unless it raises."""
-        ticket, answered = self.enter(rows, seconds_left), False
+        ticket = self.enter(rows, seconds_left)
+        answered = False
         try:
             yield
             answered = True
         finally:
             self.leave(rows, ticket, answered)
 
-    def enter(self, rows: int, seconds_left: float | None) -> tuple[float, bool]:
+    def enter(self, rows: int, seconds_left: float | None) -> Ticket:
         """A ticket for `leave`. An idle model takes anything, so the estimates always recover."""
-        idle, now = not self._rows, perf_counter()
+        idle = not self._rows
+        now = perf_counter()
+        proof = 0.0
         if idle:
             self._since = now
         elif seconds_left is not None and self._finished_rows:
@@ -94,25 +104,34 @@ class Pace:
             room = seconds_left - self._unloaded
             slowed = self._lately - self._unloaded > _SEEN_SHARE * room or now < self._wary_until
             if (self._serial or slowed) and wait > _QUEUE_SHARE * room:
-                self._wary_until = now + _MEMORY_SECONDS
-                raise OverloadedError(
-                    f"the queue is about {1e3 * wait:.0f} ms long, too long for a deadline in "
-                    f"{1e3 * seconds_left:.0f} ms; retry after a pause, or allow more time"
-                )
+                pause = max(_TRIAL_SECONDS, 2 * self._unloaded)
+                if self._serial or now < self._last_admitted + pause:
+                    self._wary_until = now + _MEMORY_SECONDS
+                    raise OverloadedError(
+                        f"the queue is about {1e3 * wait:.0f} ms long, too long for a deadline in "
+                        f"{1e3 * seconds_left:.0f} ms; retry after a pause, or allow more time"
+                    )
+                proof = self._unloaded + _SEEN_SHARE * room
         self._rows += rows
-        return now, idle
+        self._last_admitted = now
+        return Ticket(now, idle, proof)
 
-    def leave(self, rows: int, ticket: tuple[float, bool], answered: bool) -> None:
+    def leave(self, rows: int, ticket: Ticket, answered: bool) -> None:
         now = perf_counter()
-        busy, self._since = now - self._since, now
+        busy = now - self._since
+        self._since = now
         kept = math.exp(-busy / _MEMORY_SECONDS)
         self._busy_seconds = self._busy_seconds * kept + busy
         self._finished_rows = self._finished_rows * kept + rows * answered
         self._rows -= rows
         if not self._serial:
-            seconds, was_idle = now - ticket[0], ticket[1]
+            seconds = now - ticket.start
+            if answered and seconds < ticket.proof:
+                self._lately = seconds
+                self._wary_until = 0.0
+                self._busy_seconds = self._finished_rows = 0.0
             self._lately += _SMOOTHING * (seconds - self._lately)
             if answered and (seconds < self._unloaded or not self._unloaded):
                 self._unloaded = seconds
-            elif answered and was_idle:
+            elif answered and ticket.was_idle:
                 self._unloaded += _SMOOTHING * (seconds - self._unloaded)

@@ -1,4 +1,4 @@
-"""Running whatever is queued as one batch.
+"""Running queued requests together, in batches.
 
 A lone request runs at once. Behind a slow model, batches grow by themselves, from the requests that
 arrive during the previous run. A quick model would finish each before gRPC hands over the next, and
@@ -10,10 +10,9 @@ import contextlib
 import os
 import sys
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -36,11 +35,22 @@ PAUSE_SECONDS = 0.004
 _LEAST_CROWD = 8
 _BATCHES_BETWEEN_COUNTS = {True: 32, False: 200}  # By whether there was a crowd.
 _NICENESS = 5
+_CHUNK_SECONDS = 0.25
+
+
+class _Share(asyncio.Future[tuple[Any, int]]):
+    """A request's part in a batch. If it is cancelled, its rows leave the queue at once."""
+
+    queue: dict["_Share", Array]
+
+    def cancel(self, msg: Any = None) -> bool:
+        self.queue.pop(self, None)
+        return super().cancel(msg)
 
 
 class _Job(NamedTuple):
     batch: Array
-    share: asyncio.Future[tuple[object, int]]
+    share: _Share
 
 
 class Batcher(Generic[_Result]):
@@ -49,17 +59,23 @@ class Batcher(Generic[_Result]):
     def __init__(self, run: Callable[[Array], _Result], count: Callable[[_Result], None]) -> None:
         self._run, self._count = run, count
         self._loop = asyncio.get_running_loop()
-        self._queue: deque[_Job] = deque()
+        self._queue: dict[_Share, Array] = {}  # In the order of arrival.
         self._thread = ThreadPoolExecutor(1, "inference", _yield_to_grpc)
         self._worker: asyncio.Task[None] | None = None
         self._rows_a_second = self._last_end = 0.0
         self._crowd = self._until_count = self._wanted = 0
         self._gathered = asyncio.Event()
 
+    @property
+    def chunk_rows(self) -> int:
+        """The most that should be submitted at once: a batch cannot be stopped while it runs."""
+        return max(_LEAST_FULL_ROWS, int(_CHUNK_SECONDS * self._rows_a_second))
+
     def submit(self, batch: Array) -> asyncio.Future[tuple[_Result, int]]:
         """The result of the batch that these rows join, and where in it they start."""
-        share = self._loop.create_future()
-        self._queue.append(_Job(batch, share))
+        share = _Share(loop=self._loop)
+        share.queue = self._queue
+        self._queue[share] = batch
         if self._worker is None:
             self._worker = self._loop.create_task(self._work())
         elif len(self._queue) == self._wanted:
@@ -67,10 +83,9 @@ class Batcher(Generic[_Result]):
         return share
 
     async def close(self) -> None:
-        """Finish what is queued, then stop."""
-        if self._worker is not None:
+        """Finish what is queued. The thread ends once nothing refers to this any more."""
+        while self._worker is not None:
             await self._worker
-        self._thread.shutdown(wait=False)
 
     async def _work(self) -> None:
         if time.perf_counter() - self._last_end < _BACK_TO_BACK_SECONDS:
@@ -96,15 +111,18 @@ class Batcher(Generic[_Result]):
             self._until_count = _BATCHES_BETWEEN_COUNTS[self._crowd > 0]
 
     def _take(self) -> list[_Job]:
-        jobs, rows = [], 0
+        jobs = []
+        rows = 0
         full = min(
             _FULL_BATCH_ROWS, max(_LEAST_FULL_ROWS, _FULL_BATCH_SECONDS * self._rows_a_second)
         )
-        while self._queue and rows < full:
-            job = self._queue.popleft()
-            if not job.share.cancelled():
-                jobs.append(job)
-                rows += len(job.batch)
+        for share, batch in self._queue.items():
+            jobs.append(_Job(batch, share))
+            rows += len(batch)
+            if rows >= full:
+                break
+        for job in jobs:
+            del self._queue[job.share]
         return jobs
 
     async def _answer(self, jobs: list[_Job]) -> None:

@@ -1,13 +1,13 @@
-"""Health: gRPC's standard service, and plain HTTP on the metrics port, which TLS leaves alone."""
+"""gRPC's standard health service."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator
 from typing import Any
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import grpc
 
 from guard.protocol.messages import HEALTH_SERVICE, INFERENCE_SERVICE, Message, method_types
+from guard.server.core.lookups import Lookups
 
 _Request, _Reply = method_types(HEALTH_SERVICE, "Check")
 _KNOWN = ("", INFERENCE_SERVICE)
@@ -15,13 +15,8 @@ _WATCH_SECONDS = 0.1
 
 
 class Health:
-    def __init__(self, models_ready: Callable[[], bool]) -> None:
-        self._models_ready = models_ready
-        self.listening = self.stopping = False
-
-    @property
-    def ready(self) -> bool:
-        return self.listening and not self.stopping and self._models_ready()
+    def __init__(self, lookups: Lookups) -> None:
+        self._lookups = lookups
 
     def handler(self) -> grpc.GenericRpcHandler:
         codec = (_Request.FromString, _Reply.SerializeToString)
@@ -33,24 +28,10 @@ class Health:
             },
         )
 
-    def in_front_of(self, metrics: WSGIApplication) -> WSGIApplication:
-        """Liveness never waits for an upstream, which Kubernetes starts only after its sidecar."""
-
-        def application(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
-            if (path := environ["PATH_INFO"]) not in ("/livez", "/readyz", "/healthz"):
-                return metrics(environ, respond)
-            well = path == "/livez" or self.ready
-            respond(
-                "200 OK" if well else "503 Service Unavailable", [("Content-Type", "text/plain")]
-            )
-            return [b"ok\n" if well else b"not ready\n"]
-
-        return application
-
     def _status(self, service: str) -> str:
         if service not in _KNOWN:
             return "SERVICE_UNKNOWN"
-        return "SERVING" if self.ready else "NOT_SERVING"
+        return "SERVING" if self._lookups.ready else "NOT_SERVING"
 
     async def _check(self, request: Message, context: Any) -> Message:
         if request.service not in _KNOWN:
@@ -60,7 +41,7 @@ class Health:
     async def _watch(self, request: Message, _: Any) -> AsyncIterator[Message]:
         sent = None
         while True:
-            last = self.stopping
+            last = self._lookups.stopping
             if (status := self._status(request.service)) != sent:
                 sent = status
                 yield _Reply(status=status)

@@ -1,21 +1,21 @@
-"""The other methods of a sidecar. They go to the upstream, and some replies gain our outputs.
+"""The other methods, between a gRPC caller and a gRPC upstream. Unknown fields pass too.
 
 Only methods that are known to carry no prediction pass. Any other is UNIMPLEMENTED.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-import grpc
-
-from guard.backends.upstream import Upstream
-from guard.protocol.description import add_to_config, add_to_metadata, config_fields, index_fields
+from guard.errors import UpstreamError
+from guard.protocol.codec import parse
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
-from guard.server.grpc.failures import fail, parse
-from guard.server.grpc.health import Health
-from guard.server.grpc.lookups import Method, own_lookups
-from guard.server.models import Models
+from guard.server.core.lookups import Lookups
+from guard.server.core.models import Models
+from guard.server.core.upstream import Lookup
+from guard.server.grpc.calls import fail
+from guard.server.grpc.lookups import Method
+from guard.server.grpc.upstream import GrpcUpstream
 
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"  # MLServer's.
 _LOADING = ("RepositoryModelLoad", "RepositoryModelUnload")
@@ -28,27 +28,24 @@ _UNTOUCHED = (
     ),
 )
 
-_Ask: TypeAlias = Callable[[bool], Awaitable[Message]]
-_Edit: TypeAlias = Callable[[Message, _Ask], Awaitable[Message]]
-
 
 class Proxy:
-    def __init__(self, upstream: Upstream, models: Models, health: Health) -> None:
-        self._upstream, self._models, self._health = upstream, models, health
+    def __init__(self, upstream: GrpcUpstream, models: Models, lookups: Lookups) -> None:
+        self._upstream = upstream
+        self._models = models
+        self._lookups = lookups
 
     def services(self) -> dict[str, dict[str, Method]]:
         def passing(service: str, *names: str) -> dict[str, Method]:
             return {name: partial(self._pass, service, name) for name in (*names, *_LOADING)}
 
         edits = {
-            "ServerReady": self._server_ready,
             "RepositoryIndex": self._repository_index,
             "ModelMetadata": self._model_metadata,
             "ModelConfig": self._model_config,
         }
         return {
             INFERENCE_SERVICE: {
-                "ServerLive": own_lookups(self._models, self._health)["ServerLive"],
                 **passing(INFERENCE_SERVICE, *_UNTOUCHED),
                 **{name: partial(self._edited, name, edit) for name, edit in edits.items()},
             },
@@ -59,54 +56,46 @@ class Proxy:
         try:
             return await self._upstream.forward(f"/{service}/{name}", payload, context)
         except Exception as error:
-            return fail(context, error)
+            return await fail(context, error)
         finally:
             if name in _LOADING:
                 self._models.upstream_changed()
 
-    async def _edited(self, name: str, edit: _Edit, payload: bytes, context: Any) -> bytes:
-        request_type, reply_type = method_types(INFERENCE_SERVICE, name)
-
-        async def ask(optional: bool) -> Message:
-            """An `optional` method that the upstream lacks gives an empty reply."""
-            try:
-                method = f"/{INFERENCE_SERVICE}/{name}"
-                return reply_type.FromString(await self._upstream.forward(method, payload, context))
-            except grpc.aio.AioRpcError as error:
-                if optional and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                    return reply_type()
-                raise
-
+    async def _edited(
+        self, method: str, edit: Callable[[str, Message], None], payload: bytes, context: Any
+    ) -> bytes:
+        """Where the upstream lacks the method, we answer for our own models."""
+        request_type, reply_type = method_types(INFERENCE_SERVICE, method)
         try:
-            reply: bytes = (await edit(parse(request_type, payload), ask)).SerializeToString()
+            name = getattr(parse(request_type, payload), "name", "")
+            try:
+                path = f"/{INFERENCE_SERVICE}/{method}"
+                reply = parse(reply_type, await self._upstream.forward(path, payload, context))
+                edit(name, reply)
+            except UpstreamError as error:
+                if error.code != "UNIMPLEMENTED" or (name and name not in self._models.by_name):
+                    raise
+                reply = reply_type(**self._lookups.own(Lookup(method, name)))
         except Exception as error:
-            return fail(context, error)
-        return reply
+            return await fail(context, error)
+        return bytes(reply.SerializeToString())
 
-    async def _server_ready(self, _: Message, ask: _Ask) -> Message:
-        if not self._health.ready:
-            return method_types(INFERENCE_SERVICE, "ServerReady")[1](ready=False)
-        return await ask(False)
+    def _repository_index(self, _: str, reply: Message) -> None:
+        for fields in self._lookups.unlisted([model.name for model in reply.models]):
+            reply.models.add(**fields)
 
-    async def _repository_index(self, _: Message, ask: _Ask) -> Message:
-        reply = await ask(True)
-        listed = {model.name for model in reply.models}
-        for name, model in self._models.by_name.items():
-            if name not in listed and model.ready:
-                reply.models.add(**index_fields(name))
-        return reply
+    def _model_metadata(self, name: str, reply: Message) -> None:
+        if (model := self._models.by_name.get(name)) is not None:
+            for fields in model.description.metadata_outputs([t.name for t in reply.outputs]):
+                reply.outputs.add(**fields)
 
-    async def _model_metadata(self, request: Message, ask: _Ask) -> Message:
-        reply = await ask(False)
-        if request.name in self._models.by_name:
-            add_to_metadata(reply)
-        return reply
-
-    async def _model_config(self, request: Message, ask: _Ask) -> Message:
-        model = self._models.by_name.get(request.name)
-        reply = await ask(model is not None)
-        if model is not None and reply.HasField("config"):
-            add_to_config(reply.config, model.manifest)
-        elif model is not None:
-            reply = type(reply)(config=config_fields(request.name, model.manifest))
-        return reply
+    def _model_config(self, name: str, reply: Message) -> None:
+        if (model := self._models.by_name.get(name)) is None:
+            return
+        config = reply.config
+        if not reply.HasField("config"):
+            config.CopyFrom(type(config)(**model.description.config()))
+            return
+        present = [tensor.name for tensor in config.output]
+        outputs = model.description.config_outputs(present, bool(config.max_batch_size))
+        config.MergeFrom(type(config)(output=outputs, parameters=model.description.parameters()))

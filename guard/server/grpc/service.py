@@ -1,49 +1,59 @@
-"""ModelInfer: the one path that every prediction takes, alone or on a stream."""
+"""ModelInfer over gRPC."""
 
-from time import perf_counter
 from typing import Any
 
-from guard.backends.upstream import Upstream
-from guard.metrics import UNKNOWN_MODEL, Metrics
-from guard.protocol.messages import MODEL_INFER, ModelInferRequest
-from guard.server.core.admission import Limits
-from guard.server.grpc.failures import fail, parse, status_code
-from guard.server.models import Models
+from guard.protocol.codec import decode_request, encode_reply
+from guard.protocol.values import InferReply, InferRequest
+from guard.server.core.memory import COPIES, Claim
+from guard.server.core.service import Service
+from guard.server.grpc.calls import deadline, end_to_end, fail, relay
+from guard.server.grpc.receiving import Receiver
+
+
+class GrpcExchange:
+    """A request of a call, or one that was read from a stream as its `payload`."""
+
+    __slots__ = ("_context", "_is_sidecar", "_payload")
+
+    model_name = ""
+
+    def __init__(self, context: Any, payload: Receiver | bytes, is_sidecar: bool) -> None:
+        self._context = context
+        self._payload = payload
+        self._is_sidecar = is_sidecar
+
+    async def read(self, claim: Claim) -> InferRequest:
+        payload = self._payload
+        if not isinstance(payload, bytes):
+            payload = await payload.read(self._context)
+        claim.grow_to(COPIES * len(payload))
+        request = decode_request(payload)
+        request.deadline = deadline(self._context)
+        if self._is_sidecar:
+            request.headers = end_to_end(self._context.invocation_metadata())
+        return request
+
+    def write(self, request: InferRequest, reply: InferReply) -> tuple[bytes, InferReply]:
+        return encode_reply(reply, request), reply
 
 
 class Inference:
-    def __init__(
-        self, models: Models, metrics: Metrics, limits: Limits, upstream: Upstream | None
-    ) -> None:
-        self._models, self._limits, self._upstream = models, limits, upstream
-        self._others = metrics.models[UNKNOWN_MODEL]
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._is_sidecar = service.upstream is not None
+        self.receiver = Receiver(service.memory)
 
-    async def model_infer(self, payload: bytes, context: Any) -> bytes:
+    async def model_infer(self, _: object, context: Any) -> bytes:
+        """A handler for streams, the same on the wire, so that it starts before the read."""
         try:
-            return await self.infer(payload, context, unary=True)
+            exchange = GrpcExchange(context, self.receiver, self._is_sidecar)
+            payload, reply = await self._service.infer(exchange)
         except Exception as error:
-            return fail(context, error)
-
-    async def infer(self, payload: bytes, context: Any, unary: bool) -> bytes:
-        """Admit, answer and count one request."""
-        start, metrics, code = perf_counter(), self._others, "CANCELLED"
-        try:
-            request = parse(ModelInferRequest, payload)
-            if (model := self._models.by_name.get(request.model_name)) is not None:
-                metrics = model.metrics
-            self._limits.enter(len(payload))
-            try:
-                if model is None and self._upstream is not None:
-                    reply = await self._upstream.forward(MODEL_INFER, payload, context, unary)
-                else:
-                    model = model or self._models.find(request.model_name)
-                    reply = await model.infer(request, payload, context, unary)
-            finally:
-                self._limits.leave(len(payload))
-            code = "OK"
-            return reply
-        except Exception as error:
-            code = status_code(error).name
-            raise
+            if (abort := self.receiver.abort_of(context)) is not None:
+                await abort
+            return await fail(context, error)
         finally:
-            metrics.count_request(code, perf_counter() - start)
+            self.receiver.abort_of(context)
+        if self._is_sidecar:
+            await relay(context, reply.headers, reply.trailers)
+        return payload

@@ -7,12 +7,14 @@ from typing import Any
 
 import grpc
 
-from guard.backends.upstream import Upstream, relay_headers
 from guard.errors import GuardError, StoppingError, quote
+from guard.protocol.codec import parse
 from guard.protocol.messages import MODEL_STREAM_INFER, ModelInferRequest, ModelStreamInferResponse
-from guard.server.grpc.failures import details, fail, parse, status_code
-from guard.server.grpc.service import Inference
-from guard.server.models import Models
+from guard.server.core.failures import details, status_code
+from guard.server.core.service import Service
+from guard.server.grpc.calls import end_to_end, fail, relay
+from guard.server.grpc.service import GrpcExchange
+from guard.server.grpc.upstream import GrpcUpstream, as_ours
 
 MAX_AHEAD = 256  # Of one stream's requests. Past this it is not read until a reply is sent.
 _FINAL = ModelStreamInferResponse(
@@ -21,8 +23,10 @@ _FINAL = ModelStreamInferResponse(
 
 
 class Streams:
-    def __init__(self, inference: Inference, models: Models, upstream: Upstream | None) -> None:
-        self._inference, self._models, self._upstream = inference, models, upstream
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._models = service.models
+        self._upstream = service.upstream if isinstance(service.upstream, GrpcUpstream) else None
         self._readers: set[asyncio.Task[bytes | None]] = set()
         self._closed = False
 
@@ -38,7 +42,7 @@ class Streams:
                 raise StoppingError
             await self._serve(context)
         except Exception as error:
-            fail(context, error)
+            await fail(context, error)
 
     async def _serve(self, context: Any) -> None:
         replies: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
@@ -75,10 +79,11 @@ class Streams:
     async def _answer(self, payload: bytes, context: Any) -> bytes:
         message = ModelStreamInferResponse()
         try:
-            reply = await self._inference.infer(payload, context, unary=False)
+            exchange = GrpcExchange(context, payload, self._service.upstream is not None)
+            reply, _ = await self._service.infer(exchange)
             message.infer_response.MergeFromString(reply)
         except Exception as error:
-            message.error_message = f"{status_code(error).name}: {details(error)}"
+            message.error_message = f"{status_code(error)}: {details(error)}"
             with contextlib.suppress(GuardError):
                 message.infer_response.id = parse(ModelInferRequest, payload).id
         serialised: bytes = message.SerializeToString() + _FINAL
@@ -91,7 +96,7 @@ class Streams:
         except GuardError:
             return True
 
-    async def _pass_through(self, upstream: Upstream, first: bytes, context: Any) -> None:
+    async def _pass_through(self, upstream: GrpcUpstream, first: bytes, context: Any) -> None:
         """A stream that opens with another model is the upstream's own, whatever form it has."""
         refused = False
 
@@ -104,13 +109,14 @@ class Streams:
 
         call = upstream.open_stream(MODEL_STREAM_INFER, payloads(), context)
         try:
-            await relay_headers(context, initial=await call.initial_metadata())
+            await relay(context, headers=end_to_end(await call.initial_metadata()))
             async for reply in call:
                 await context.write(reply)
-            await relay_headers(context, trailing=await call.trailing_metadata())
+            await relay(context, trailers=end_to_end(await call.trailing_metadata()))
         except grpc.aio.AioRpcError as error:
-            await relay_headers(context, trailing=error.trailing_metadata())
-            raise
+            failure = as_ours(error)
+            failure.headers = ()  # They are sent.
+            raise failure from None
         finally:
             call.cancel()
         if refused:

@@ -2,46 +2,57 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.extra.numpy import array_shapes, arrays
 from tritonclient.grpc import InferResult, service_pb2
 
 from guard import GuardError
-from guard.protocol.codec import decode_tensor, encode_tensor, encode_typed, typed_to_raw
-from guard.protocol.messages import ModelInferRequest, ModelInferResponse
+from guard.protocol.codec import decode_reply, decode_request, encode_reply, encode_request
+from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.tensors import DTYPES
 from support.running import triton_input
+from support.tensors import tensors
 
-tensors = arrays(st.sampled_from(list(DTYPES.values())), array_shapes(max_dims=4, max_side=3))
+
+def decoded(raw=None, **fields):
+    request = service_pb2.ModelInferRequest(inputs=[fields])
+    request.raw_input_contents.extend([] if raw is None else [raw])
+    return decode_request(request.SerializeToString()).inputs[0].array()
 
 
-def tensor(**fields):
-    return ModelInferRequest(inputs=[fields]).inputs[0]
+def as_tritonclient_reads(payload):
+    theirs = InferResult(service_pb2.ModelInferResponse.FromString(payload))
+    assert not theirs.get_output("t").HasField("contents")
+    array = theirs.as_numpy("t")
+    return np.vectorize(bytes.decode, [object])(array) if array.dtype == object else array
 
 
 @given(tensors)
 def test_tritonclient_reads_what_we_write(array):
-    reply = ModelInferResponse()
-    encode_tensor(reply.outputs, reply.raw_output_contents, "t", array.T)
-    theirs = InferResult(service_pb2.ModelInferResponse.FromString(reply.SerializeToString()))
-    np.testing.assert_array_equal(theirs.as_numpy("t"), array.T, strict=True)
+    payload = encode_reply(InferReply("m", [Tensor.of("t", array.T)]), None)
+    np.testing.assert_array_equal(as_tritonclient_reads(payload), array.T, strict=True)
 
 
 @given(tensors)
 def test_we_read_what_tritonclient_writes(array):
     theirs = triton_input("t", array)
-    request = service_pb2.ModelInferRequest(inputs=[theirs._get_tensor()])
-    ours = ModelInferRequest.FromString(request.SerializeToString()).inputs[0]
-    np.testing.assert_array_equal(decode_tensor(ours, theirs._get_content()), array, strict=True)
+    request = service_pb2.ModelInferRequest(
+        inputs=[theirs._get_tensor()], raw_input_contents=[theirs._get_content()]
+    )
+    (ours,) = decode_request(request.SerializeToString()).inputs
+    np.testing.assert_array_equal(ours.array(), array, strict=True)
 
 
 @given(tensors.filter(lambda array: array.dtype != np.float16))
 def test_typed_contents_turn_into_the_raw_ones_that_tritonclient_reads(array):
-    reply = ModelInferResponse()
-    encode_typed(reply.outputs, "t", array)
-    reply.raw_output_contents.append(typed_to_raw(reply.outputs[0]))
-    theirs = InferResult(service_pb2.ModelInferResponse.FromString(reply.SerializeToString()))
-    assert not theirs.get_output("t").HasField("contents")
-    np.testing.assert_array_equal(theirs.as_numpy("t"), array, strict=True)
+    request = InferRequest("m", [Tensor.of("t", array)])
+    # A request's inputs have the field number of a reply's outputs.
+    reply = decode_reply(encode_request(request, typed=True))
+    assert not reply.source.message.raw_output_contents
+    payload = encode_reply(reply, decode_request(encode_request(request)))
+    np.testing.assert_array_equal(as_tritonclient_reads(payload), array, strict=True)
+
+
+def test_bfloat16_is_read_as_float32():
+    assert decoded(b"\xc0\x3f\x20\xc1", datatype="BF16", shape=[2]).tolist() == [1.5, -10]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +68,7 @@ def test_typed_contents_turn_into_the_raw_ones_that_tritonclient_reads(array):
     ],
 )
 def test_typed_contents(datatype, field, values):
-    array = decode_tensor(tensor(datatype=datatype, shape=[1, 2], contents={field: values}), None)
+    array = decoded(datatype=datatype, shape=[1, 2], contents={field: values})
     assert (array.dtype, array.tolist()) == (DTYPES[datatype], [values])
 
 
@@ -68,9 +79,9 @@ def test_typed_contents(datatype, field, values):
     values=st.lists(st.integers(-300, 300), max_size=3),
 )
 def test_any_tensor_is_decoded_to_its_shape_or_refused_by_name(datatype, shape, raw, values):
-    message = tensor(name="t", datatype=datatype, shape=shape, contents={"int_contents": values})
+    fields = {"datatype": datatype, "shape": shape, "contents": {"int_contents": values}}
     try:
-        outcome = list(decode_tensor(message, raw).shape) == shape
+        outcome = list(decoded(raw, name="t", **fields).shape) == shape
     except GuardError as error:
         outcome = str(error).startswith("tensor 't': ")
     assert outcome

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+import tritonclient.http as triton_http
 
 from guard import Client, Guard
 from servers.launch import PEERS, launched
 from support.graphs import random_rows
 from support.outside import absent
+from support.rest import INFER, PREDICT, REST, outputs_of, send, v2_body
 from support.running import serving, triton_input
-from support.wire import call, infer_request, stream
+from support.wire import call, infer, infer_request, stream
 
 pytestmark = pytest.mark.slow
 
@@ -17,14 +19,17 @@ X = random_rows(40, seed=4)
 
 
 @pytest.fixture(scope="module", params=["mlserver", "kserve", "triton"])
-def pair(request, linear):
+def peer(request, linear):
     if not (PEERS / request.param / ".installed").exists():
         absent(f"needs {request.param}: run `make peers`")
-    with (
-        launched(request.param, linear.bundle) as upstream,
-        serving(linear.bundle, "--upstream", upstream.address) as sidecar,
-    ):
-        yield upstream.address, sidecar
+    with launched(request.param, linear.bundle) as upstream:
+        yield request.param, upstream
+
+
+@pytest.fixture(scope="module")
+def pair(peer, linear):
+    with serving(linear.bundle, *REST, "--upstream", peer[1].address) as sidecar:
+        yield peer[1].address, sidecar
 
 
 def test_a_client_changes_only_the_address(pair, linear):
@@ -71,3 +76,67 @@ def test_typed_contents_named_outputs_streams_and_our_client(pair, linear):
         )
     with Client(sidecar.grpc) as client:
         assert client.predict(client.prepare(X), eps=0.2).brittle.tolist() == expected
+
+
+def assert_rest_clients_are_served(sidecar, linear):
+    expected = Guard.load(linear.bundle).predict(X)
+    with triton_http.InferenceServerClient(sidecar.http) as client:
+        for binary in (True, False):
+            tensor = triton_http.InferInput("x", list(X.shape), "FP32").set_data_from_numpy(
+                X, binary
+            )
+            reply = client.infer("linear", [tensor])
+            np.testing.assert_allclose(reply.as_numpy("y"), expected.outputs["y"], atol=1e-5)
+            assert reply.as_numpy("guard_brittle").tolist() == expected.brittle.tolist()
+        assert client.is_server_ready()
+        assert client.is_model_ready("linear")
+        assert client.get_model_metadata("linear")["outputs"][-1]["name"] == "guard_prediction"
+        assert "guard_preprocessing" in client.get_model_config("linear")["parameters"]
+    named = outputs_of(send(sidecar.http, INFER, v2_body(X, ["guard_brittle"]))[1])
+    v1 = send(sidecar.http, PREDICT, {"instances": X.tolist()})[1]
+    assert named["guard_brittle"].tolist() == v1["guard_brittle"] == expected.brittle.tolist()
+    assert send(sidecar.http, "/v2/models/other/infer", v2_body(X))[0] in (400, 404, 500, 502)
+
+
+def test_rest_clients_reach_its_grpc_port(pair, linear):
+    assert_rest_clients_are_served(pair[1], linear)
+
+
+def test_clients_of_both_kinds_reach_its_rest_port(peer, linear):
+    expected = Guard.load(linear.bundle).predict(X).brittle.tolist()
+    with serving(linear.bundle, *REST, "--upstream", f"http://{peer[1].http}") as sidecar:
+        assert_rest_clients_are_served(sidecar, linear)
+        for path in (INFER, "/v2/models/other/infer"):
+            (theirs, direct), (ours, guarded) = (
+                send(a, path, v2_body(X, id="1")) for a in (peer[1].http, sidecar.http)
+            )
+            assert (ours, guarded.get("outputs", [])[:1]) == (theirs, direct.get("outputs", []))
+        assert infer(sidecar.grpc, X).as_numpy("guard_brittle").tolist() == expected
+        with Client(sidecar.grpc) as client:
+            assert client.predict(client.prepare(X)).brittle.tolist() == expected
+
+
+@pytest.mark.parametrize("peer", ["kserve"], indirect=True)
+def test_kserves_v1(peer, linear):
+    flags = ["--upstream", f"http://{peer[1].http}", "--upstream-protocol", "v1"]
+    with serving(linear.bundle, *REST, *flags) as sidecar:
+        direct, guarded = (
+            send(a, PREDICT, {"instances": X.tolist()})[1] for a in (peer[1].http, sidecar.http)
+        )
+        assert send(sidecar.http, "/v1/models/linear")[1]["ready"]
+    assert guarded["predictions"] == direct["predictions"]
+    assert guarded["guard_brittle"] == Guard.load(linear.bundle).predict(X).brittle.tolist()
+
+
+@pytest.mark.parametrize("peer", ["triton"], indirect=True)
+def test_tritons_own_top_classes(peer, pair, linear):
+    top = {"name": "y", "parameters": {"classification": {"int64_param": 2}}}
+    guarded = infer(pair[1].grpc, X, outputs=[top, "guard_brittle"])
+    assert (
+        guarded.as_numpy("y").tolist()
+        == infer(peer[1].address, X, outputs=[top]).as_numpy("y").tolist()
+    )
+    assert (
+        guarded.as_numpy("guard_brittle").tolist()
+        == Guard.load(linear.bundle).predict(X).brittle.tolist()
+    )

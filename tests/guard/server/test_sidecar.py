@@ -98,14 +98,14 @@ def test_the_upstream_sees_what_the_client_sent(upstream, sidecar, linear, eps):
     assert InferResult(reply).as_numpy("guard_brittle").tolist() == expected.brittle.tolist()
 
 
-def test_only_an_input_that_we_read_must_come_once(upstream, sidecar):
-    request = infer_request(X)
+def test_an_input_that_comes_twice_is_passed_on_and_uncovered_only_if_we_read_it(upstream, sidecar):
+    request = infer_request(X, outputs=["guard_uncovered"])
     for _ in range(2):
         request.inputs.add(name="extra", datatype="BOOL", shape=[1])
         request.raw_input_contents.append(b"\x01")
-    assert InferResult(call(sidecar.grpc, request)).as_numpy("guard_brittle").shape == (len(X),)
+    assert not InferResult(call(sidecar.grpc, request)).as_numpy("guard_uncovered").any()
     request.inputs[2].name = "x"
-    refusal("INVALID_ARGUMENT", "the input 'x' once", call, sidecar.grpc, request)
+    assert InferResult(call(sidecar.grpc, request)).as_numpy("guard_uncovered").sum() == len(X)
 
 
 def test_no_deadline_stays_none(upstream, sidecar):
@@ -161,21 +161,15 @@ def test_requested_outputs_are_all_that_comes_and_rows_count_anyway(
 @pytest.mark.parametrize(
     ("request_", "cause"),
     [
-        *(
-            (
-                infer_request(X, outputs=[{"name": "y", "parameters": {key: {"int64_param": 1}}}]),
-                key,
-            )
-            for key in ("classification", "shared_memory_region")
-        ),
         (infer_request(X, outputs=["guard_other"]), "guard_other"),
         (infer_request(X).SerializeToString()[:-3], "ModelInferRequest"),
-        (pb.ModelInferRequest(model_name="linear"), "the input 'x'"),
         (infer_request(X, parameters={"guard_eps": {"double_param": 9}}), "outside the range"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_could_not_be_scored_never_reaches_the_upstream(upstream, sidecar, request_, cause):
+def test_a_wrong_request_of_the_guard_itself_never_reaches_the_upstream(
+    upstream, sidecar, request_, cause
+):
     refusal("INVALID_ARGUMENT", cause, call, sidecar.grpc, request_)
     assert cause in stream(sidecar.grpc, [request_])[0].error_message
     assert upstream.calls == []
@@ -186,9 +180,50 @@ def test_a_method_that_we_do_not_know_might_predict_so_it_does_not_pass(upstream
     refusal("UNIMPLEMENTED", "", call, sidecar.grpc, infer_request(X), "NewKindOfInfer")
 
 
-def test_a_reply_that_cannot_be_scored_is_withheld(upstream, sidecar, linear):
+def test_a_reply_that_cannot_be_scored_is_answered_and_uncovered(upstream, sidecar, linear):
     upstream.scores = lambda x: linear.logits(x)[1:]
-    refusal("FAILED_PRECONDITION", "expected 200 rows", infer, sidecar.grpc, X)
+    before = sidecar.metric("guard_uncovered_predictions_total", reason="unreadable")
+    reply = infer(sidecar.grpc, X)
+    np.testing.assert_array_equal(reply.as_numpy("y"), upstream.scores(X))
+    assert reply.as_numpy("guard_brittle").tolist() == [True] * 200
+    assert set(reply.as_numpy("guard_prediction")) == {-1}
+    assert sidecar.metric("guard_uncovered_predictions_total", reason="unreadable") == before + 200
+
+
+def test_shared_memory_passes_and_is_uncovered(upstream, sidecar):
+    request = infer_request(X[:3], raw=False)
+    request.inputs[0].parameters["shared_memory_region"].string_param = "theirs"
+    reply = call(sidecar.grpc, request)
+    assert upstream.calls[0][0] == request.SerializeToString()
+    assert InferResult(reply).as_numpy("guard_brittle").tolist() == [True] * 3
+
+
+@pytest.mark.parametrize("ranks", [True, False], ids=["as Triton", "as MLServer"])
+def test_top_classes_come_as_the_upstream_gives_them_and_are_scored(
+    upstream, sidecar, linear, ranks
+):
+    upstream.ranks = ranks
+    top = {"name": "y", "parameters": {"classification": {"int64_param": 2}}}
+    direct = infer(upstream.address, X, outputs=[top]).as_numpy("y")
+    reply = infer(sidecar.grpc, X, outputs=[top, "guard_margin"])
+    assert direct.shape == (200, 2 if ranks else 5)
+    assert reply.as_numpy("y").tolist() == direct.tolist()
+    expected = Guard.load(linear.bundle).predict(X).margin
+    np.testing.assert_allclose(reply.as_numpy("guard_margin"), expected, atol=1e-4)
+
+
+def test_an_upstream_that_takes_a_bare_row_is_probed_so_and_scored(linear):
+    def bare_rows_only(request, context):
+        if list(request.inputs[0].shape) != [12]:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no batch axis")
+
+    expected = Guard.load(linear.bundle).predict(X[:20]).brittle.tolist()
+    upstream = MockUpstream(linear.logits)
+    upstream.before_reply = bare_rows_only
+    with upstream.listening(), serving(linear.bundle, "--upstream", upstream.address) as sidecar:
+        replies = [infer(sidecar.grpc, row) for row in X[:20]]
+    assert [reply.as_numpy("guard_brittle").item() for reply in replies] == expected
+    assert replies[0].as_numpy("y").shape == (5,)
 
 
 @pytest.mark.parametrize("broken", [np.nan, np.inf, -np.inf])

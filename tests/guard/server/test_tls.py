@@ -1,3 +1,6 @@
+import json
+import ssl
+
 import grpc
 import pytest
 import tritonclient.grpc as triton
@@ -5,7 +8,8 @@ import tritonclient.grpc as triton
 from guard import Client, GuardError, Tls
 from support.graphs import random_rows
 from support.outside import program
-from support.running import serving, succeed, triton_input
+from support.rest import INFER, REST, MockRestUpstream, outputs_of, v2_body
+from support.running import run, serving, succeed, triton_input
 from support.wire import MockUpstream, infer
 
 X = random_rows(50)
@@ -80,3 +84,30 @@ def test_mutual_tls_to_the_upstream(linear, pem):
 def test_a_key_of_another_certificate_is_refused(pem):
     with pytest.raises(GuardError, match="KEY_VALUES_MISMATCH"):
         Tls(None, pem / "server.crt", pem / "client.key").for_server()
+
+
+def test_rest_has_the_same_mutual_tls_on_both_sides(linear, pem):
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem / "client.crt")
+    context.load_cert_chain(pem / "named.crt", pem / "named.key")
+    context.verify_mode = ssl.CERT_REQUIRED
+    ours = [*REST, *flags("tls", pem, "server"), "--tls-client-ca", pem / "client.crt"]
+    theirs = [*flags("upstream", pem, "client"), "--upstream-ca", pem / "named.crt"]
+    curl = [
+        program("curl"),
+        "-s",
+        "--noproxy",
+        "*",
+        "--cacert",
+        pem / "server.crt",
+        "-d",
+        json.dumps(v2_body(X)),
+    ]
+    known = ["--cert", pem / "client.crt", "--key", pem / "client.key"]
+    with MockRestUpstream(linear.logits).listening(context=context) as upstream:
+        sidecar = [linear.bundle, *ours, *theirs, "--upstream", upstream.address]
+        with serving(*sidecar, "--upstream-server-name", "model") as server:
+            reply = json.loads(succeed(*curl, *known, f"https://{server.http}{INFER}"))
+            assert not outputs_of(reply)["guard_brittle"].all()
+            assert run(*curl, f"https://{server.http}{INFER}").returncode
+        with serving(*sidecar) as server:
+            assert "Certificate" in succeed(*curl, *known, f"https://{server.http}{INFER}")

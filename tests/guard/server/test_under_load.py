@@ -136,7 +136,7 @@ def test_a_draining_server_is_not_ready_but_still_serves(bundle):
 def test_a_reload_frees_the_old_model_without_a_collection(bundle):
     async def scenario():
         async with running({"linear": bundle}, Settings(port=0, metrics_port=0)) as (_, models):
-            old = weakref.ref(models.find("linear")._predictor)
+            old = weakref.ref(models.find("linear").runner._predictor)
             await models.reload()
             await asyncio.sleep(0.1)
             return old()

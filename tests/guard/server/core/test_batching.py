@@ -3,6 +3,8 @@
 import asyncio
 import json
 import threading
+import time
+import weakref
 from contextlib import asynccontextmanager
 
 import grpc
@@ -10,13 +12,14 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from guard import Client, GuardError
+from guard import Client, Guard, GuardError
 from guard.server.core import batching
 from guard.server.core.batching import Batcher
 from guard.server.lifecycle import running
 from guard.server.logs import JsonFormatter
 from guard.server.settings import Settings
 from support.graphs import random_rows
+from support.rest import INFER, send, v2_body
 from support.wire import infer_request, stream
 
 
@@ -68,7 +71,7 @@ async def queue_behind_one(batches, cancel=None):
     ]
 
 
-def test_whatever_is_queued_runs_as_one_batch():
+def test_queued_requests_run_as_one_batch():
     sizes, results = asyncio.run(queue_behind_one([[1], [2, 3, 4], [5, 6]]))
     assert (sizes, results) == ([1, 6], [[2], [4, 6, 8], [10, 12]])
 
@@ -119,11 +122,12 @@ def test_only_a_crowd_waits_to_be_batched(monkeypatch):
 
 @asynccontextmanager
 async def gated_server(bundle, function=None, max_in_flight=1):
-    settings = Settings(port=0, metrics_port=0, max_in_flight=max_in_flight)
+    settings = Settings(port=0, http_port=0, metrics_port=0, max_in_flight=max_in_flight)
     async with running({"linear": bundle}, settings) as (addresses, models):
-        predictor = models.find("linear")._predictor
+        predictor = models.find("linear").runner._predictor
         gate = predictor.predict = Gate(function or predictor.predict)
-        gate.model = models.find("linear")
+        gate.model = models.find("linear").runner
+        gate.http = addresses.http
         yield gate, addresses.grpc
 
 
@@ -142,6 +146,8 @@ def test_a_full_server_refuses_work_but_answers_health_checks(linear):
             await gate.reached()
             with pytest.raises(GuardError, match="RESOURCE_EXHAUSTED"):
                 await predict(address)
+            refused = await asyncio.to_thread(send, gate.http, INFER, v2_body(random_rows(1)))
+            assert refused[0] == 429
             async with grpc.aio.insecure_channel(address) as channel:
                 reply = await health_pb2_grpc.HealthStub(channel).Check(
                     health_pb2.HealthCheckRequest()
@@ -196,3 +202,63 @@ def test_requests_from_several_streams_share_a_batch(linear):
             return gate.sizes, [list(r[0].infer_response.outputs[0].shape) for r in await replies]
 
     assert asyncio.run(scenario()) == ([2, 6], [[1, 5], [3, 5], [2, 5]])
+
+
+def test_a_cancelled_request_gives_up_its_place_at_once():
+    async def scenario():
+        gate = Gate(double_unless_negative)
+        batcher = Batcher(gate, lambda _: None)
+        batcher.submit(np.array([0]))
+        await gate.reached()
+        rows = np.array([1])
+        batcher.submit(rows).cancel()
+        held = weakref.ref(rows)
+        del rows
+        gate.opened.set()
+        return held()
+
+    assert asyncio.run(scenario()) is None
+
+
+def test_a_large_request_runs_in_chunks_and_stops_when_its_caller_leaves(linear):
+    x = random_rows(4000)
+    x[3999, 0] = 3e38  # Its logits overflow, so only the last chunk has reasons.
+    expected = Guard.load(linear.bundle).predict(x)
+
+    async def scenario():
+        async with gated_server(linear.bundle) as (gate, address):
+            gate.opened.set()
+            with Client(address) as client:
+                whole = await asyncio.to_thread(client.predict, x)
+            quick = gate.function
+            gate.function = lambda batch: time.sleep(len(batch) / 100) or quick(batch)
+            await predict(address)
+            gate.sizes.clear()
+            with (
+                Client(address, timeout=0.4) as client,
+                pytest.raises(GuardError, match="DEADLINE"),
+            ):
+                await asyncio.to_thread(client.predict, x)
+        return whole, gate.sizes
+
+    whole, sizes = asyncio.run(scenario())
+    assert whole.brittle.tolist() == expected.brittle.tolist()
+    assert whole.uncovered.nonzero()[0].tolist() == [3999]
+    np.testing.assert_array_equal(whole.outputs["y"], expected.outputs["y"])
+    assert 0 < sum(sizes) < 200
+
+
+def test_requests_over_rest_and_grpc_share_a_batch(linear):
+    async def scenario():
+        async with gated_server(linear.bundle, max_in_flight=9) as (gate, address):
+            first = predict(address)
+            await gate.reached()
+            over_rest = asyncio.to_thread(send, gate.http, INFER, v2_body(random_rows(3)))
+            others = asyncio.gather(predict(address), over_rest)
+            while len(gate.model._batcher._queue) < 2:
+                await asyncio.sleep(0.01)
+            gate.opened.set()
+            await asyncio.gather(first, others)
+            return gate.sizes
+
+    assert asyncio.run(scenario()) == [2, 5]

@@ -126,12 +126,11 @@ def test_a_bad_request_says_what_was_expected_and_what_came(channel, payload, ex
 @pytest.mark.parametrize(
     "payload",
     [
-        request(outputs=[{"name": "y", "parameters": {"classification": {"int64_param": 2}}}]),
         request({"parameters": {"shared_memory_region": {"string_param": "region"}}}),
         request(parameters={"guard_recall": {"double_param": 0.1}}),
         request({"parameters": {"guard_eps": {"double_param": 0.1}}}),
     ],
-    ids=["classification", "shared memory", "ours but unknown", "guard_eps on a tensor"],
+    ids=["shared memory", "ours but unknown", "guard_eps on a tensor"],
 )
 def test_a_parameter_that_would_change_the_answer_is_not_ignored(channel, payload):
     with pytest.raises(grpc.RpcError, match="is not supported") as refusal:

@@ -1,0 +1,85 @@
+"""A request and its reply, as every transport has them."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+from guard.detection.verdicts import PREFIX
+from guard.errors import GuardError, quote
+from guard.protocol.raw import Bytes, from_raw, to_raw
+from guard.tensors import DATATYPES, Array
+
+Headers: TypeAlias = Sequence[tuple[str, str | bytes]]  # Lower-case keys. One in -bin holds bytes.
+Parameters: TypeAlias = Mapping[str, Any]
+
+MODEL_VERSION = "1"  # An embedded model's only one.
+MAX_REQUEST_ROWS = 65_536
+EPS_PARAMETER = f"{PREFIX}eps"
+EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional ones, on top of the usual.
+NO_PARAMETERS: Parameters = MappingProxyType({})
+
+
+class Tensor(NamedTuple):
+    """Its content is checked only when it is read: a sidecar passes on what it cannot read."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    content: Bytes | Callable[[], Bytes]  # In the raw form. The function raises `ValueError`.
+    parameters: Parameters = NO_PARAMETERS
+    source: Any = None  # What it was decoded from, for an encoder of the same format.
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> "Tensor":
+        return cls(name, DATATYPES[array.dtype], array.shape, to_raw(array))
+
+    def raw(self) -> Bytes:
+        try:
+            return self.content() if callable(self.content) else self.content
+        except (ValueError, OverflowError) as error:
+            raise GuardError(f"tensor {quote(self.name)}: {error}") from error
+
+    def array(self) -> Array:
+        """Read-only. The shape is compared with what arrived, and nothing is allocated from it."""
+        try:
+            return from_raw(self.datatype, self.shape, self.raw())
+        except ValueError as error:
+            raise GuardError(f"tensor {quote(self.name)}: {error}") from error
+
+
+class RequestedOutput(NamedTuple):
+    name: str
+    parameters: Parameters = NO_PARAMETERS
+
+
+@dataclass(slots=True)
+class InferRequest:
+    model_name: str
+    inputs: Sequence[Tensor]
+    outputs: Sequence[RequestedOutput] = ()  # Empty for all.
+    model_version: str = ""
+    id: str = ""
+    parameters: Parameters = field(default_factory=dict)
+    deadline: float | None = None  # By `time.monotonic`.
+    headers: Headers = ()  # Only a sidecar reads them.
+    # What it was decoded from. An upstream of the same format gets that, with all that we do not
+    # know of it. If it is `edited`, the model, the outputs and the parameters are taken from here.
+    source: Any = None
+    edited: bool = False
+
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else self.deadline - time.monotonic()
+
+
+@dataclass(slots=True)
+class InferReply:
+    model_name: str
+    outputs: list[Tensor]
+    model_version: str = ""
+    id: str = ""
+    parameters: Parameters = field(default_factory=dict)
+    headers: Headers = ()
+    trailers: Headers = ()
+    source: Any = None  # As a request's. The outputs are always taken from here.

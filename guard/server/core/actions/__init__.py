@@ -1,0 +1,1 @@
+"""What is done about flagged rows, beyond the flag."""

@@ -1,0 +1,128 @@
+"""From the flags of `guard serve` to each model's actions."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from guard.bundle.folder import Bundle
+from guard.bundle.manifest import Manifest
+from guard.detection.probes import Probes
+from guard.errors import GuardError, UpstreamError, quote
+from guard.metrics import ModelMetrics
+from guard.protocol.values import Headers, InferReply, InferRequest
+from guard.server.core.actions import fallback
+from guard.server.core.actions.action import Action
+from guard.server.core.actions.reject import Reject
+from guard.server.core.actions.review_log import Review, ReviewLog
+from guard.server.core.probing import Prober
+from guard.server.core.served import ServedModel
+from guard.server.core.upstream import Upstream
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class ActionSettings:
+    on_brittle: str = "flag"
+    fallback: str | None = None
+    review_log: Path | None = None
+    fail_closed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.on_brittle == "fallback" and self.fallback is None:
+            raise GuardError("--on-brittle fallback needs a model; give --fallback NAME")
+        if self.on_brittle != "fallback" and self.fallback is not None:
+            raise GuardError("--fallback does nothing alone; give --on-brittle fallback too")
+
+
+class Policy:
+    def __init__(
+        self,
+        settings: ActionSettings,
+        names: Collection[str],
+        upstream: Upstream | None,
+        probe_headers: Headers,
+    ) -> None:
+        self._settings = settings
+        self._fallback = settings.fallback
+        self._upstream = upstream
+        self._probe_headers = probe_headers
+        self.fail_closed = settings.fail_closed
+        self.review_log = None if settings.review_log is None else ReviewLog(settings.review_log)
+        self._fallback_is_served = self._fallback in names
+        if self._fallback is not None and list(names) == [self._fallback]:
+            raise GuardError(f"--fallback is {quote(self._fallback)}, the only model; give another")
+        if self._fallback is not None and not self._fallback_is_served and upstream is None:
+            raise GuardError(
+                f"--fallback is {quote(self._fallback)}, which is not among {list(names)}; serve "
+                "its bundle too"
+            )
+
+    async def check(self, name: str, bundle: Bundle, served: Mapping[str, ServedModel]) -> None:
+        """Refuse a bundle that is about to be served, if it does not fit the others' tensors."""
+        if self._fallback is None:
+            return
+        if self._fallback_is_served:
+            specs = {each.name: each.manifest.model for each in served.values()}
+            specs[name] = bundle.manifest.model
+            for other, spec in specs.items():
+                if self._fallback in specs:
+                    fallback.check_served(other, spec, self._fallback, specs[self._fallback])
+        elif self._upstream is not None:
+            await self._check_upstream(name, bundle, self._upstream, self._fallback)
+
+    def actions(
+        self,
+        name: str,
+        manifest: Manifest,
+        calibration_id: str,
+        metrics: ModelMetrics,
+        served: Mapping[str, ServedModel],
+    ) -> list[Action]:
+        """The log comes first, so that it has the rejected rows too."""
+
+        async def run(request: InferRequest) -> InferReply:
+            if self._upstream is not None and not self._fallback_is_served:
+                return await self._upstream.infer(request)
+            return await served[request.model_name].runner.run(request)
+
+        actions: list[Action] = []
+        if self.review_log is not None:
+            actions.append(Review(self.review_log, name, calibration_id, metrics))
+        if self._settings.on_brittle == "reject":
+            actions.append(Reject(metrics))
+        if self._fallback is not None and name != self._fallback:
+            actions.append(fallback.Fallback(self._fallback, run, manifest.model, metrics))
+        return actions
+
+    async def _check_upstream(
+        self, name: str, bundle: Bundle, upstream: Upstream, other: str
+    ) -> None:
+        """Both get one probe. A sidecar often starts first, so silence refuses nothing."""
+        model = bundle.manifest.model
+        probes = Probes(bundle)
+        prober = Prober(name, model, probes, upstream, self._probe_headers)
+        batch = np.resize(probes.inputs, (model.fixed_batch or 1, *probes.inputs.shape[1:]))
+        first = None
+        try:
+            async with asyncio.timeout(_CHECK_SECONDS):
+                first = await prober.ask(name, "", batch)
+                second = await prober.ask(other, "", batch)
+        except (UpstreamError, TimeoutError) as error:
+            code = error.code if isinstance(error, UpstreamError) else "DEADLINE_EXCEEDED"
+            if (
+                first is not None
+                and isinstance(error, UpstreamError)
+                and code == "INVALID_ARGUMENT"
+            ):
+                raise fallback.refusal(name, other, error) from error
+            message = "the fallback does not answer yet, so its tensors are checked as it is used"
+            log.warning(message, extra={"model": other, "cause": code})
+            return
+        fallback.check_replies(name, first, other, second)

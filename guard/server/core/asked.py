@@ -1,0 +1,92 @@
+"""What a request asks of the guard, and the request without that."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from guard.detection.verdicts import OPTIONAL_OUTPUTS, PREFIX
+from guard.errors import GuardError, quote
+from guard.parsing import parse_number
+from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest
+
+TOP_CLASSES = "classification"  # Triton's parameter, which tritonclient calls class_count.
+_OUR_PARAMETERS = (EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER)
+_OPTIONAL = [spec.name for spec in OPTIONAL_OUTPUTS]
+
+
+class Asked(NamedTuple):
+    eps: float | None = None
+    named: tuple[str, ...] = ()  # The outputs, the model's and ours. Empty for the usual ones.
+    extra: tuple[str, ...] = ()
+    top_classes: Mapping[str, int] = {}  # By output.
+
+
+USUAL = Asked()
+
+
+def read_asked(request: InferRequest, ours: list[str]) -> Asked:
+    """`ours` are the guard's usual outputs."""
+    for tensor in request.inputs:
+        for key in tensor.parameters:
+            _check_not_ours(key)
+    if not request.parameters and not request.outputs:
+        return USUAL
+    for key in request.parameters:
+        if key not in _OUR_PARAMETERS:
+            _check_not_ours(key)
+    top_classes = {}
+    for output in request.outputs:
+        if output.name.startswith(PREFIX) and output.name not in (*ours, *_OPTIONAL):
+            offered = [*ours, *_OPTIONAL]
+            raise GuardError(
+                f"expected the guard's outputs among {offered}, got {quote(output.name)}"
+            )
+        for key, value in output.parameters.items():
+            _check_not_ours(key)
+            if output.name.startswith(PREFIX) and key.startswith((TOP_CLASSES, "shared_memory_")):
+                raise GuardError(f"{output.name} does not support {quote(key)}; leave it out")
+            if key == TOP_CLASSES and value:
+                if type(value) is not int or value < 0:
+                    raise GuardError(f"{key}: expected a number of classes, got {quote(value)}")
+                top_classes[output.name] = value
+    named = tuple(dict.fromkeys(output.name for output in request.outputs))
+    return Asked(_read_eps(request), named, _read_extra(request), top_classes)
+
+
+def without_ours(request: InferRequest) -> InferRequest:
+    """As the model is to get it. It may name no output, where the caller named only ours."""
+    outputs = [output for output in request.outputs if not output.name.startswith(PREFIX)]
+    parameters = {k: v for k, v in request.parameters.items() if k not in _OUR_PARAMETERS}
+    if len(outputs) == len(request.outputs) and len(parameters) == len(request.parameters):
+        return request
+    return replace(request, outputs=outputs, parameters=parameters, edited=True)
+
+
+def _check_not_ours(key: str) -> None:
+    if key.startswith(PREFIX):
+        raise GuardError(f"the parameter {quote(key)} is not supported; leave it out")
+
+
+def _read_eps(request: InferRequest) -> float | None:
+    if EPS_PARAMETER not in request.parameters:
+        return None
+    value = request.parameters[EPS_PARAMETER]
+    eps = parse_number(str(value)) if isinstance(value, str | int | float) else None
+    if eps is None:
+        raise GuardError(
+            f"parameter {EPS_PARAMETER!r}: expected a number, or a string such as '4/255', "
+            f"got {quote(value)}"
+        )
+    return eps
+
+
+def _read_extra(request: InferRequest) -> tuple[str, ...]:
+    if EXTRA_OUTPUTS_PARAMETER not in request.parameters:
+        return ()
+    value = request.parameters[EXTRA_OUTPUTS_PARAMETER]
+    if not isinstance(value, str) or not set(value.split(",")).issubset(_OPTIONAL):
+        raise GuardError(
+            f"parameter {EXTRA_OUTPUTS_PARAMETER!r}: expected names among {_OPTIONAL}, "
+            f"got {quote(value)}"
+        )
+    return tuple(value.split(","))

@@ -1,0 +1,151 @@
+"""A model that runs in this process."""
+
+import asyncio
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from guard.detection.coverage import Reason
+from guard.detection.probes import Probes
+from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, with_uncovered
+from guard.errors import GuardError, UnknownModelError, quote
+from guard.predictor import Predictor
+from guard.protocol.raw import to_raw
+from guard.protocol.values import MODEL_VERSION, InferReply, InferRequest, Tensor
+from guard.server.core.admission import Pace
+from guard.server.core.asked import TOP_CLASSES, Asked
+from guard.server.core.batching import Batcher
+from guard.server.core.inputs import Inputs
+from guard.server.core.runner import Answer, Record, concatenate, take
+from guard.server.core.staleness import Staleness
+from guard.server.core.top_classes import top_classes
+from guard.tensors import DATATYPES, TEXT, Array
+
+
+class _Scored(NamedTuple):
+    batch: Array
+    verdicts: Verdicts
+
+
+class EmbeddedRunner:
+    ready = True
+
+    def __init__(self, name: str, predictor: Predictor, probes: Probes, record: Record) -> None:
+        model = predictor.manifest.model
+        self.rules = predictor.rules
+        self._name = name
+        self._predictor = predictor
+        self._probes = probes
+        self._inputs = Inputs(model)
+        self._outputs = {spec.name: spec for spec in model.outputs}
+        self._staleness = Staleness(name)
+        self._pace = Pace(serial=True)
+        score = partial(_score, predictor, self._staleness)
+        self._batcher = Batcher(score, lambda scored: record(*scored))
+
+    @property
+    def stale(self) -> bool:
+        return self._staleness.stale
+
+    async def answer(self, request: InferRequest, asked: Asked) -> Answer:
+        batch = self._read(request)
+        if len(batch) <= self._batcher.chunk_rows:
+            verdicts, start = await self._submit(batch, request.seconds_left())
+        else:
+            verdicts, start = await self._in_chunks(batch, request.seconds_left()), 0
+        rows = slice(start, start + len(batch))
+        ours = {}
+        for name, array in verdicts.tensors().items():
+            own = array[rows]
+            ours[name] = Tensor(name, DATATYPES[own.dtype], own.shape, to_raw(own))
+        outputs = [ours.pop(name) for name in self._outputs]
+        reply = InferReply(self._name, outputs, MODEL_VERSION, request.id)
+        return Answer(request, reply, ours, verdicts, rows)
+
+    async def run(self, request: InferRequest) -> InferReply:
+        batch = self._read(request)
+        parts = []
+        done = 0
+        while done < len(batch):
+            chunk = batch[done : done + self._plain.chunk_rows]
+            outputs, start = await self._plain.submit(chunk)
+            parts.append({name: a[start : start + len(chunk)] for name, a in outputs.items()})
+            done += len(chunk)
+        tensors = [Tensor.of(n, np.concatenate([p[n] for p in parts])) for n in self._outputs]
+        return InferReply(self._name, tensors, MODEL_VERSION, request.id)
+
+    def top_classes(self, output: Tensor, count: int) -> Tensor:
+        return top_classes(output, count)
+
+    async def check(self) -> None:
+        """The hash vouches for the file. This catches a runtime or a device that computes amiss."""
+        logits = await asyncio.to_thread(self._predictor.logits, self._probes.inputs)
+        self._staleness.set(self._probes.mismatch(logits, "none"))
+
+    def forget(self) -> None:
+        """It changes only by a reload, which makes a new runner."""
+
+    async def close(self) -> None:
+        await self._batcher.close()
+        if "_plain" in vars(self):
+            await self._plain.close()
+
+    @cached_property
+    def _plain(self) -> Batcher[dict[str, Array]]:
+        return Batcher(self._predictor.outputs, lambda _: None)
+
+    def _read(self, request: InferRequest) -> Array:
+        """A request that passes cannot fail the batch that it joins."""
+        check_version(self._name, request.model_version)
+        for part in (request, *request.inputs, *request.outputs):
+            for key in part.parameters:  # type: ignore[attr-defined]
+                if key.startswith("shared_memory_"):
+                    raise GuardError(f"the parameter {quote(key)} is not supported; leave it out")
+        for output in request.outputs:
+            if output.name not in self._outputs:
+                offered = [*self._outputs, *(spec.name for spec in GUARD_OUTPUTS)]
+                raise GuardError(f"expected outputs among {offered}, got {quote(output.name)}")
+            if output.parameters.get(TOP_CLASSES) and self._outputs[output.name].datatype == TEXT:
+                raise GuardError(
+                    f"{output.name!r} is text, so it has no {TOP_CLASSES}; leave it out"
+                )
+        batch = self._inputs.exactly(request.inputs)
+        self._predictor.check(batch)
+        return batch
+
+    async def _submit(self, batch: Array, seconds_left: float | None) -> tuple[Verdicts, int]:
+        ticket = self._pace.enter(len(batch), seconds_left)
+        answered = False
+        try:
+            scored, start = await self._batcher.submit(batch)
+            answered = True
+        finally:
+            self._pace.leave(len(batch), ticket, answered)
+        return scored.verdicts, start
+
+    async def _in_chunks(self, batch: Array, seconds_left: float | None) -> Verdicts:
+        """So that it stops when its caller gives up, and others get a turn meanwhile."""
+        parts = []
+        done = 0
+        while done < len(batch):
+            chunk = batch[done : done + self._batcher.chunk_rows]
+            verdicts, start = await self._submit(chunk, None if done else seconds_left)
+            parts.append(take(verdicts, slice(start, start + len(chunk))))
+            done += len(chunk)
+        return concatenate(parts)
+
+
+def _score(predictor: Predictor, staleness: Staleness, batch: Array) -> _Scored:
+    """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
+    verdicts = predictor.predict(batch)
+    if staleness.stale:
+        verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
+    return _Scored(batch, verdicts)
+
+
+def check_version(name: str, version: str) -> None:
+    if version and version != MODEL_VERSION:
+        raise UnknownModelError(
+            f"model {name!r}: expected version {MODEL_VERSION!r} or none, got {quote(version)}"
+        )

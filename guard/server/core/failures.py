@@ -1,0 +1,32 @@
+"""The status that each failure gets, by gRPC's names. Our own exceptions never reach a client."""
+
+import logging
+
+from guard import errors
+
+log = logging.getLogger(__name__)
+
+_CODES = {
+    errors.UnknownModelError: "NOT_FOUND",
+    errors.OverloadedError: "RESOURCE_EXHAUSTED",
+    errors.TooLargeError: "RESOURCE_EXHAUSTED",
+    errors.StoppingError: "UNAVAILABLE",
+    errors.UnreadError: "CANCELLED",
+    errors.RejectedError: "FAILED_PRECONDITION",
+}
+
+
+def status_code(error: Exception) -> str:
+    if isinstance(error, errors.UpstreamError):
+        return error.code
+    if isinstance(error, errors.GuardError):
+        return _CODES.get(type(error), "INVALID_ARGUMENT")
+    return "INTERNAL"
+
+
+def details(error: Exception) -> str:
+    """An upstream's are passed on as they came. A failure of ours is logged here."""
+    if isinstance(error, errors.GuardError):
+        return str(error)
+    log.error("a request failed", exc_info=error)
+    return "internal error; see the server's log"

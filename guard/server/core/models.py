@@ -1,0 +1,212 @@
+"""The served models: loading them, keeping them checked, and swapping them under load."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from guard.bundle.folder import MODEL, Bundle, read_bundle
+from guard.bundle.held_out import read_baseline
+from guard.capture.recorder import Capture, today
+from guard.detection.probes import DEFAULT_TOLERANCE, Probes
+from guard.detection.verdicts import Verdicts
+from guard.errors import GuardError, UnknownModelError, quote
+from guard.metrics import Calibrated, Metrics
+from guard.predictor import Predictor
+from guard.protocol.values import Headers
+from guard.server.core.actions.policy import Policy
+from guard.server.core.embedded import EmbeddedRunner
+from guard.server.core.memory import Memory, resident_bytes
+from guard.server.core.runner import ModelRunner, Record
+from guard.server.core.served import ServedModel
+from guard.server.core.sidecar import SidecarRunner
+from guard.server.core.upstream import Upstream
+from guard.tensors import Array
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 1.0
+_FIRST_CHECK_SECONDS = 2.0  # A silent upstream must not keep the server from starting.
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    device: str = "cpu"
+    probe_seconds: float = 30
+    probe_tolerance: float = DEFAULT_TOLERANCE
+    probe_headers: Headers = ()
+    watch: bool = False
+
+
+class Models:
+    def __init__(
+        self,
+        paths: Mapping[str, Path],
+        settings: ModelSettings,
+        metrics: Metrics,
+        policy: Policy,
+        memory: Memory,
+        upstream: Upstream | None,
+        capture: Capture | None,
+    ) -> None:
+        self._paths = paths
+        self._settings = settings
+        self._metrics = metrics
+        self._policy = policy
+        self._memory = memory
+        self._upstream = upstream
+        self._capture = capture
+        self.by_name: dict[str, ServedModel] = {}
+        self._fingerprints: dict[str, object] = {}
+        self._reloading = asyncio.Lock()
+        self._connected = upstream is None
+
+    @property
+    def ready(self) -> bool:
+        """One model that the upstream lacks must not take the others out of service."""
+        return self._connected and any(model.runner.ready for model in self.by_name.values())
+
+    def find(self, name: str) -> ServedModel:
+        if name not in self.by_name:
+            raise UnknownModelError(
+                f"expected a model among {list(self._paths)}, got {quote(name)}"
+            )
+        return self.by_name[name]
+
+    async def load(self) -> None:
+        for name in self._paths:
+            await self._load(name)
+        self._memory.settle()
+
+    async def reload(self, *, only_changed: bool = False) -> None:
+        """A bundle that cannot be loaded leaves the old one serving."""
+        async with self._reloading:
+            for name, path in self._paths.items():
+                if only_changed and _fingerprint(path) == self._fingerprints[name]:
+                    continue
+                outcome = "refused"
+                try:
+                    await self._load(name)
+                    outcome = "loaded"
+                except Exception as error:
+                    cause = str(error) if isinstance(error, GuardError) else type(error).__name__
+                    fields = {"model": name, "cause": cause}
+                    log.error("the new bundle is refused, and the old one serves on", extra=fields)
+                self._metrics.models[name].reloads[outcome] += 1
+
+    def upstream_changed(self, connected: bool | None = None) -> None:
+        """It connected, or went away, or was told to load a model. So it is probed again."""
+        self._connected = self._connected if connected is None else connected
+        for model in self.by_name.values():
+            model.runner.forget()
+
+    async def keep_probing(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.probe_seconds)
+            await asyncio.gather(*map(_check, self.by_name.values()))
+
+    async def keep_watching(self) -> None:
+        """For ever: reload the bundles that change, with --watch, and follow our own memory."""
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if self._settings.watch:
+                await self.reload(only_changed=True)
+            if not self._reloading.locked():
+                self._memory.settle()
+
+    async def close(self) -> None:
+        for model in self.by_name.values():
+            await model.runner.close()
+
+    async def _load(self, name: str) -> None:
+        """The slow parts run on another thread, and the swap is one step of the event loop."""
+        path = self._paths[name]
+        metrics = self._metrics.models[name]
+        self._fingerprints[name] = _fingerprint(path)
+        if name in self.by_name:
+            self._check_room(path)
+        bundle = await asyncio.to_thread(read_bundle, path)
+        sidecar = self._upstream is not None
+        served = bundle.logits_only() if sidecar else bundle
+        baseline = await asyncio.to_thread(read_baseline, path, bundle.manifest, sidecar)
+        await self._policy.check(name, served, self.by_name)
+
+        offer: Callable[[Array], None] | None = None
+
+        def record(batch: Array | None, verdicts: Verdicts) -> None:
+            metrics.count_rows(verdicts, eps)
+            if offer is not None and batch is not None:
+                offer(batch)
+
+        eps = served.manifest.eps
+        runner = await self._start_runner(name, served, record)
+        if self._capture is not None:
+            offer = self._capture.recorders[name].follow(bundle.manifest, sidecar, today())
+        calibration_id = bundle.manifest.calibration_id
+        actions = self._policy.actions(name, served.manifest, calibration_id, metrics, self.by_name)
+        old = self.by_name.get(name)
+        self.by_name[name] = ServedModel(
+            name, served.manifest, metrics, runner, actions, self._policy.fail_closed
+        )
+        calibrated = Calibrated.of(
+            calibration_id, served.manifest, baseline, len(bundle.failed_gates)
+        )
+        metrics.describe(calibrated, lambda: runner.stale)
+
+        fields = {"model": name, "calibration_id": calibration_id, "scorer": served.manifest.scorer}
+        log.info("the bundle is loaded", extra=fields)
+        if baseline.score is None:
+            message = (
+                "the bundle has no held-out scores, so no shift is alerted on; calibrate again"
+            )
+            log.warning(message, extra={"model": name})
+        if old is not None:
+            await old.runner.close()
+
+    async def _start_runner(self, name: str, bundle: Bundle, record: Record) -> ModelRunner:
+        probes = Probes(bundle, self._settings.probe_tolerance)
+        if self._upstream is None:
+            predictor = await asyncio.to_thread(Predictor, bundle, self._settings.device)
+            embedded = EmbeddedRunner(name, predictor, probes, record)
+            await embedded.check()
+            return embedded
+        headers = self._settings.probe_headers
+        sidecar = SidecarRunner(name, bundle, probes, record, self._upstream, headers)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(sidecar.check(), _FIRST_CHECK_SECONDS)
+        self._connected |= sidecar.ready
+        return sidecar
+
+    def _check_room(self, path: Path) -> None:
+        """A reload holds the new model's file, and unless we are a sidecar, its weights twice."""
+        if self._memory.limit is None or not (path / MODEL).is_file():
+            return
+        needed = (path / MODEL).stat().st_size * (3 if self._upstream is None else 1)
+        if resident_bytes() + needed > self._memory.limit:
+            raise GuardError(
+                f"loading it beside the old one takes about {needed >> 20} MiB, which does not fit "
+                f"in {self._memory.limit >> 20}; restart the server, or raise --max-memory-mb"
+            )
+
+
+async def _check(model: ServedModel) -> None:
+    try:
+        await model.runner.check()
+    except Exception:
+        log.exception("the probes could not be run", extra={"model": model.name})
+
+
+def _fingerprint(folder: Path) -> object:
+    """It changes when a file in the folder does, or the folder that a link leads to."""
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError:
+        return None
+    marks = []
+    for path in paths:
+        with contextlib.suppress(OSError):  # Such as a link that leads nowhere.
+            stat = path.stat()
+            marks.append((path.name, stat.st_ino, stat.st_size, stat.st_mtime_ns))
+    return marks

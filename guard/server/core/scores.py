@@ -1,0 +1,45 @@
+"""Finding the class scores in an upstream's reply."""
+
+import math
+
+from guard.bundle.manifest import ModelSpec
+from guard.errors import GuardError, quote
+from guard.protocol.rest_v1 import PREDICTIONS
+from guard.protocol.values import InferReply
+from guard.server.core.top_classes import PRINTING_ERROR, read_all_classes
+from guard.tensors import TEXT, Array
+
+
+def scores_width(model: ModelSpec) -> int:
+    (spec,) = (output for output in model.outputs if output.name == model.scores_output)
+    return math.prod(spec.row_shape)
+
+
+def name_scores(reply: InferReply, model: ModelSpec) -> None:
+    """A v1 reply gives its one output no name."""
+    if len(reply.outputs) == 1 and reply.outputs[0].name == PREDICTIONS:
+        is_own_name = any(output.name == PREDICTIONS for output in model.outputs)
+        if not is_own_name:
+            reply.outputs[0] = reply.outputs[0]._replace(name=model.scores_output)
+
+
+def read_scores(reply: InferReply, model: ModelSpec, rows: int | None) -> Array:
+    """[rows, scores]. Without `rows`, the reply's own shape tells how many there are."""
+    found = [tensor for tensor in reply.outputs if tensor.name == model.scores_output]
+    if len(found) != 1:
+        names = [tensor.name for tensor in reply.outputs]
+        raise GuardError(f"expected the output {model.scores_output!r} once, got {quote(names)}")
+    scores = found[0].array()
+    if rows is None:
+        is_one_row = scores.ndim == 0 or (scores.ndim == 1 and scores_width(model) > 1)
+        rows = 1 if is_one_row else len(scores)
+    if not scores.size or (rows > 1 and scores.shape[:1] != (rows,)):
+        raise GuardError(
+            f"expected {rows} rows in {model.scores_output!r}, got shape {list(scores.shape)}"
+        )
+    scores = scores.reshape(rows, -1)
+    if found[0].datatype != TEXT:
+        return scores
+    scores = read_all_classes(scores)
+    # A probability that was printed as 0 must not widen a gap.
+    return scores + PRINTING_ERROR if model.activation == "softmax" else scores

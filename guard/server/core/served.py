@@ -1,0 +1,75 @@
+"""One bundle under one name: the same steps wherever its model runs, and on every transport."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from guard.bundle.manifest import Manifest
+from guard.detection.coverage import Reason
+from guard.detection.verdicts import GUARD_OUTPUTS
+from guard.metrics import ModelMetrics
+from guard.protocol.description import Description
+from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.server.core.actions.action import Action
+from guard.server.core.asked import USUAL, Asked, read_asked, without_ours
+from guard.server.core.runner import Answer, ModelRunner, as_tensors
+
+_OF_THE_MODEL = [Reason.STALE_MODEL, Reason.UNPROBED_VERSION]
+
+
+class ServedModel:
+    """A reload makes a new one, and lets the old one finish."""
+
+    def __init__(
+        self,
+        name: str,
+        manifest: Manifest,
+        metrics: ModelMetrics,
+        runner: ModelRunner,
+        actions: Sequence[Action],
+        fail_closed: bool,
+    ) -> None:
+        self.name = name
+        self.manifest = manifest
+        self.metrics = metrics
+        self.runner = runner
+        self._actions = actions
+        self._fail_closed = fail_closed
+        ours = [*GUARD_OUTPUTS, *(spec for action in actions for spec in action.outputs)]
+        self._usual = [spec.name for spec in ours]
+        self.description = Description(name, manifest, ours)
+
+    async def infer(self, request: InferRequest) -> InferReply:
+        asked = read_asked(request, self._usual)
+        rule = self.runner.rules.at(asked.eps)
+        answer = await self.runner.answer(
+            request if asked is USUAL else without_ours(request), asked
+        )
+        if self._actions:
+            rows = self._rows_to_act_on(answer)
+            for action in self._actions:
+                await action.act(answer, rows)
+        if rule is not self.runner.rules.calibrated:
+            answer.ours |= as_tensors(rule.applied_to(answer.verdicts()))
+        answer.reply.outputs = self._outputs(answer, asked)
+        return answer.reply
+
+    def _rows_to_act_on(self, answer: Answer) -> list[int]:
+        """At the calibrated eps, so that no caller can dodge an action."""
+        flagged = answer.shared.brittle[answer.rows]
+        if answer.shared.reasons is not None and not self._fail_closed:
+            flagged = flagged & ~np.isin(answer.shared.reasons[answer.rows], _OF_THE_MODEL)
+        rows: list[int] = flagged.nonzero()[0].tolist()
+        return rows
+
+    def _outputs(self, answer: Answer, asked: Asked) -> list[Tensor]:
+        ours = answer.ours
+        theirs = [tensor for tensor in answer.reply.outputs if tensor.name not in ours]
+        if not asked.named and not asked.extra:
+            return theirs + [ours[name] for name in self._usual]
+        offered = {tensor.name: tensor for tensor in theirs}
+        names = dict.fromkeys([*(asked.named or [*offered, *self._usual]), *asked.extra])
+        for name in offered.keys() & asked.top_classes.keys():
+            offered[name] = self.runner.top_classes(offered[name], asked.top_classes[name])
+        offered |= ours
+        return [offered[name] for name in names if name in offered]

@@ -1,0 +1,85 @@
+"""The one path that every prediction takes, on every transport."""
+
+import asyncio
+import time
+from typing import Protocol, TypeVar
+
+from guard.metrics import UNKNOWN_MODEL, Metrics
+from guard.protocol.values import InferReply, InferRequest
+from guard.server.core.admission import Limits
+from guard.server.core.failures import status_code
+from guard.server.core.memory import Claim, Memory
+from guard.server.core.models import Models
+from guard.server.core.upstream import Upstream
+
+_Written_co = TypeVar("_Written_co", covariant=True)
+
+# A caller's deadline passes before ours does, by the time in transit and by gRPC's rounding.
+_EARLY_SECONDS = 0.02
+_EARLY_SHARE = 0.02
+
+
+class Exchange(Protocol[_Written_co]):
+    """A transport's side of one request."""
+
+    model_name: str  # As far as it is known before the request is read.
+
+    async def read(self, claim: Claim) -> InferRequest:
+        """It claims the request's memory as early as it can tell how much."""
+
+    def write(self, request: InferRequest, reply: InferReply) -> _Written_co: ...
+
+
+class Service:
+    def __init__(
+        self,
+        models: Models,
+        metrics: Metrics,
+        limits: Limits,
+        memory: Memory,
+        upstream: Upstream | None,
+    ) -> None:
+        self.models = models
+        self.memory = memory
+        self.upstream = upstream
+        self._metrics = metrics.models
+        self._limits = limits
+
+    async def infer(self, exchange: Exchange[_Written_co]) -> _Written_co:
+        """Admit, answer and count one request. It ends with one reply, or one exception."""
+        start = time.monotonic()
+        name = exchange.model_name
+        deadline = None
+        code = "INTERNAL"
+        claim = Claim(self.memory)
+        try:
+            request = await exchange.read(claim)
+            name = request.model_name
+            deadline = request.deadline
+            self._limits.enter()
+            try:
+                if self.upstream is None or name in self.models.by_name:
+                    reply = await self.models.find(name).infer(request)
+                else:
+                    reply = await self.upstream.infer(request)
+            finally:
+                self._limits.leave()
+            written = exchange.write(request, reply)
+            code = "OK"
+            return written
+        except asyncio.CancelledError:
+            code = "DEADLINE_EXCEEDED" if _has_passed(start, deadline) else "CANCELLED"
+            raise
+        except Exception as error:
+            code = status_code(error)
+            raise
+        finally:
+            claim.release()
+            metrics = self._metrics.get(name) or self._metrics[UNKNOWN_MODEL]
+            metrics.count_request(code, time.monotonic() - start)
+
+
+def _has_passed(start: float, deadline: float | None) -> bool:
+    if deadline is None:
+        return False
+    return deadline - time.monotonic() < _EARLY_SECONDS + _EARLY_SHARE * (deadline - start)

@@ -1,0 +1,136 @@
+"""A model that runs in the upstream, and is scored here from its replies.
+
+Whatever the upstream would answer is answered. What we cannot judge is uncovered.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from guard.bundle.folder import Bundle
+from guard.detection.coverage import Reason
+from guard.detection.detector import Detector
+from guard.detection.probes import Probes, recover_logits
+from guard.detection.verdicts import Verdicts, as_logits, with_uncovered
+from guard.errors import GuardError, UpstreamError
+from guard.protocol.values import (
+    MAX_REQUEST_ROWS,
+    Headers,
+    InferReply,
+    InferRequest,
+    RequestedOutput,
+    Tensor,
+)
+from guard.server.core.admission import Pace
+from guard.server.core.asked import TOP_CLASSES, Asked
+from guard.server.core.inputs import Inputs
+from guard.server.core.probing import Prober, Versions
+from guard.server.core.runner import Answer, Record, as_tensors
+from guard.server.core.scores import name_scores, read_scores, scores_width
+from guard.server.core.top_classes import first_classes
+from guard.server.core.upstream import Upstream
+from guard.tensors import TEXT, Array
+
+NO_PREDICTION = -1
+
+
+class SidecarRunner:
+    """`bundle` reads only logits."""
+
+    def __init__(
+        self,
+        name: str,
+        bundle: Bundle,
+        probes: Probes,
+        record: Record,
+        upstream: Upstream,
+        probe_headers: Headers,
+    ) -> None:
+        self._model = bundle.manifest.model
+        self._detector = Detector(bundle)
+        self.rules = self._detector.rules
+        self._probes = probes
+        self._record = record
+        self._upstream = upstream
+        self._inputs = Inputs(self._model)
+        self._pace = Pace(serial=False)
+        self._versions = Versions(name, Prober(name, self._model, probes, upstream, probe_headers))
+        self._detector.detect_from_logits(probes.inputs, probes.logits)  # To warm it up.
+
+    @property
+    def ready(self) -> bool:
+        return self._versions.ready
+
+    @property
+    def stale(self) -> bool:
+        return self._versions.staleness.stale
+
+    async def answer(self, request: InferRequest, asked: Asked) -> Answer:
+        batch, rows = self._inputs.loosely(request.inputs)
+        with self._pace.admitting(rows or 1, request.seconds_left()):
+            request, reply = await self._forward(request, asked)
+        name_scores(reply, self._model)
+        try:
+            scores = read_scores(reply, self._model, rows)
+        except GuardError:
+            verdicts = self._unjudged(rows or _guess_rows(request))
+        else:
+            logits = as_logits(recover_logits(scores, self._model.activation))
+            verdicts = self._detector.detect_from_logits(batch, logits)
+            verdicts = with_uncovered(verdicts, await self._versions.reason(request, reply))
+        self._record(None if isinstance(batch, Reason) else batch, verdicts)
+        return Answer(request, reply, as_tensors(verdicts), verdicts, slice(0, len(verdicts)))
+
+    async def run(self, request: InferRequest) -> InferReply:
+        return await self._upstream.infer(request)
+
+    def top_classes(self, output: Tensor, count: int) -> Tensor:
+        """An upstream that knows no such thing has sent numbers, as it would have."""
+        return first_classes(output, count) if output.datatype == TEXT else output
+
+    async def check(self) -> None:
+        await self._versions.check()
+
+    def forget(self) -> None:
+        self._versions.forget()
+
+    async def close(self) -> None:
+        """Its requests need only the upstream, which outlives it."""
+        self._versions.stop()
+
+    async def _forward(
+        self, request: InferRequest, asked: Asked
+    ) -> tuple[InferRequest, InferReply]:
+        """Ask for the scores of every class, along with whatever the caller named."""
+        name = self._model.scores_output
+        if name in asked.top_classes:
+            every = {TOP_CLASSES: max(asked.top_classes[name], scores_width(self._model))}
+            outputs = [
+                each._replace(parameters={**each.parameters, **every})
+                if each.name == name
+                else each
+                for each in request.outputs
+            ]
+        elif asked.named and name not in asked.named:
+            outputs = [*request.outputs, RequestedOutput(name)]
+        else:
+            return request, await self._upstream.infer(request)
+        widened = replace(request, outputs=outputs, edited=True)
+        try:
+            return widened, await self._upstream.infer(widened)
+        except UpstreamError as error:
+            if error.code != "INVALID_ARGUMENT":
+                raise
+        # It may be our addition that it refuses.
+        return request, await self._upstream.infer(replace(request, edited=True))
+
+    def _unjudged(self, rows: int) -> Verdicts:
+        logits: Array = np.zeros((rows, self._probes.logits.shape[1]), np.float32)
+        verdicts = self._detector.detect_from_logits(Reason.UNREADABLE, logits)
+        return replace(verdicts, prediction=np.full_like(verdicts.prediction, NO_PREDICTION))
+
+
+def _guess_rows(request: InferRequest) -> int:
+    """A shape that nothing bears out must not size our outputs without a limit."""
+    shape = request.inputs[0].shape if request.inputs else ()
+    return shape[0] if len(shape) > 1 and 0 < shape[0] <= MAX_REQUEST_ROWS else 1

@@ -1,0 +1,120 @@
+"""An upstream over gRPC. What came over gRPC passes as bytes, so nothing in it is lost."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from functools import cache
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+from guard.errors import GuardError, UpstreamError
+from guard.protocol.codec import decode_reply, encode_request, parse
+from guard.protocol.description import Fields
+from guard.protocol.messages import INFERENCE_SERVICE, MODEL_INFER, method_types
+from guard.protocol.values import Headers, InferReply, InferRequest
+from guard.server.core.upstream import Lookup, malformed
+from guard.server.grpc.calls import end_to_end, relay, seconds_left
+from guard.server.settings import UpstreamSettings
+
+_SIZES = ("shape", "dims")
+
+
+class GrpcUpstream:
+    speaks_v1 = False
+
+    def __init__(self, settings: UpstreamSettings, max_message_bytes: int) -> None:
+        options: list[tuple[str, int | str]] = [
+            ("grpc.max_receive_message_length", max_message_bytes),
+            ("grpc.enable_http_proxy", 0),
+            # By default, an upstream that has been down for long is tried only every two minutes.
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+            ("grpc.dns_min_time_between_resolutions_ms", 1000),
+        ]
+        if settings.server_name is not None:
+            options.append(("grpc.ssl_target_name_override", settings.server_name))
+        self._channel = (
+            grpc.aio.insecure_channel(settings.address, options)
+            if settings.tls is None
+            else grpc.aio.secure_channel(settings.address, settings.tls.for_client(), options)
+        )
+        self._unary: Callable[[str], Any] = cache(self._channel.unary_unary)
+
+    async def infer(self, request: InferRequest, *, typed: bool = False) -> InferReply:
+        payload = encode_request(request, typed)
+        payload, *metadata = await self._call(
+            MODEL_INFER, payload, request.seconds_left(), request.headers
+        )
+        try:
+            reply = decode_reply(payload)
+        except GuardError as error:
+            raise malformed(error) from error
+        reply.headers, reply.trailers = metadata
+        return reply
+
+    async def look_up(self, lookup: Lookup) -> Fields:
+        request_type, reply_type = method_types(INFERENCE_SERVICE, lookup.method)
+        model = {"name": lookup.name, "version": lookup.version} if lookup.name else {}
+        method = f"/{INFERENCE_SERVICE}/{lookup.method}"
+        payload = request_type(**model).SerializeToString()
+        payload, _, _ = await self._call(method, payload, lookup.seconds, lookup.headers)
+        try:
+            reply = parse(reply_type, payload)
+        except GuardError as error:
+            raise malformed(error) from error
+        named = MessageToDict(
+            reply, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        fields: Fields = _with_numbers(named)
+        return fields
+
+    async def forward(self, method: str, payload: bytes, context: Any) -> bytes:
+        """With the caller's headers and deadline. The reply's headers are handed back."""
+        headers = end_to_end(context.invocation_metadata())
+        reply, headers, trailers = await self._call(method, payload, seconds_left(context), headers)
+        await relay(context, headers, trailers)
+        return reply
+
+    def open_stream(self, method: str, payloads: AsyncIterator[bytes], context: Any) -> Any:
+        start: Any = self._channel.stream_stream(method)
+        headers = end_to_end(context.invocation_metadata())
+        return start(payloads, timeout=seconds_left(context), metadata=headers)
+
+    async def watch(self, on_change: Callable[[bool], None]) -> None:
+        connected = False
+        while True:
+            state = self._channel.get_state(try_to_connect=True)
+            if connected or state == grpc.ChannelConnectivity.READY:
+                on_change(connected := state == grpc.ChannelConnectivity.READY)
+            await self._channel.wait_for_state_change(state)
+            await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _call(
+        self, method: str, payload: bytes, seconds: float | None, headers: Headers
+    ) -> tuple[bytes, Headers, Headers]:
+        call = self._unary(method)(payload, timeout=seconds, metadata=tuple(headers))
+        try:
+            reply: bytes = await call
+        except grpc.aio.AioRpcError as error:
+            raise as_ours(error) from None
+        initial = end_to_end(await call.initial_metadata())
+        return reply, initial, end_to_end(await call.trailing_metadata())
+
+
+def as_ours(error: grpc.aio.AioRpcError) -> UpstreamError:
+    metadata: tuple[Any, Any] = error.initial_metadata(), error.trailing_metadata()
+    headers, trailers = map(end_to_end, metadata)
+    return UpstreamError(error.code().name, error.details() or "", headers, trailers)
+
+
+def _with_numbers(value: Any, key: str = "") -> Any:
+    """Protobuf's JSON has 64-bit integers as strings, and the protocol's has them as numbers."""
+    if isinstance(value, dict):
+        return {name: _with_numbers(item, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [int(item) if key in _SIZES else _with_numbers(item) for item in value]
+    return value

@@ -1,0 +1,31 @@
+"""Listening sockets, and the errors of binding them."""
+
+import socket
+
+from guard.errors import GuardError
+
+BACKLOG = 4096
+_EVERY_ADDRESS = "::"
+
+
+def address_of(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """`::` is every address of both families, or of IPv4 on a machine without IPv6, as in gRPC."""
+    both = host == _EVERY_ADDRESS and socket.has_dualstack_ipv6()
+    usable = "0.0.0.0" if host == _EVERY_ADDRESS and not both else host  # noqa: S104
+    try:
+        family, *_, address = socket.getaddrinfo(usable, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise GuardError(
+            f"cannot listen on {address_of(host, port)}: {cause}; choose another {flag} or --host"
+        ) from error
+
+
+def check_free(host: str, port: int, flag: str) -> None:
+    """Before the long work of loading. And gRPC does not say why it could not bind."""
+    listen(host, port, flag).close()

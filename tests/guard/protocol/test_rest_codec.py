@@ -1,0 +1,102 @@
+"""The REST codec, against tritonclient's and against any JSON at all."""
+
+import json
+
+import numpy as np
+import tritonclient.http as triton
+from hypothesis import given
+from hypothesis import strategies as st
+from tritonclient.utils import np_to_triton_dtype
+
+from guard import GuardError
+from guard.bundle.folder import read_bundle
+from guard.protocol import rest, rest_v1
+from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.tensors import DTYPES
+from support.outside import ROOT
+from support.tensors import tensors
+
+MODEL = read_bundle(ROOT / "tests/fixtures/bundle-v3").manifest.model
+leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+anything = st.recursive(
+    leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner)
+)
+
+
+def their_request(array, binary, outputs=None):
+    tensor = triton.InferInput("t", list(array.shape), np_to_triton_dtype(array.dtype))
+    tensor.set_data_from_numpy(array, binary)
+    return rest.Body(*triton.InferenceServerClient.generate_request_body([tensor], outputs, "é\n"))
+
+
+def finite(array):
+    return np.nan_to_num(array, posinf=0, neginf=0) if array.dtype.kind == "f" else array
+
+
+@given(tensors, st.booleans())
+def test_we_read_what_tritonclient_writes(array, binary):
+    request = rest.decode_request("m", "", their_request(array, binary))
+    assert request.id == "é\n"
+    np.testing.assert_array_equal(request.inputs[0].array(), array, strict=True)
+
+
+@given(tensors, st.booleans(), st.text())
+def test_tritonclient_reads_what_we_write(array, binary, identity):
+    array = array if binary else finite(array)
+    wanted = [triton.InferRequestedOutput("t", binary)]
+    request = rest.decode_request("m", "", their_request(np.zeros(1), False, wanted))
+    body = rest.encode_reply(InferReply("m", [Tensor.of("t", array)], "1", identity), request)
+    assert (body.header_length is not None) == binary
+    theirs = triton.InferResult.from_response_body(body.content, header_length=body.header_length)
+    found = theirs.as_numpy("t")
+    if binary and array.dtype == object:
+        found = np.vectorize(bytes.decode, [object])(found)
+    np.testing.assert_array_equal(found, array, strict=True)
+    assert theirs.get_response().get("id", "") == identity
+
+
+@given(tensors, st.booleans())
+def test_a_request_survives_its_way_to_an_upstream(array, binary):
+    sent = InferRequest("m", [Tensor.of("t", finite(array))], parameters={"p": 1})
+    received = rest.decode_request("m", "", rest.encode_request(sent, binary))
+    assert received.parameters == {"p": 1}
+    np.testing.assert_array_equal(received.inputs[0].array(), finite(array), strict=True)
+
+
+def test_what_json_cannot_hold_is_written_as_null():
+    request = rest.decode_request("m", "", rest.Body(b'{"inputs": []}'))
+    reply = InferReply("m", [Tensor.of("t", np.float32([1, np.nan, -np.inf]))])
+    assert json.loads(rest.encode_reply(reply, request).content)["outputs"][0]["data"] == [
+        1,
+        None,
+        None,
+    ]
+
+
+@given(
+    datatype=st.sampled_from([*DTYPES, "BYTES"]) | anything,
+    shape=st.lists(st.integers(-1, 3) | st.integers(), max_size=3) | anything,
+    data=anything,
+    size=st.none() | st.integers(-1, 9) | anything,
+    binary=st.binary(max_size=8),
+)
+def test_any_tensor_is_decoded_to_its_shape_or_refused(datatype, shape, data, size, binary):
+    tensor = {"name": "t", "datatype": datatype, "shape": shape, "data": data}
+    header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": size}}]}).encode()
+    try:
+        request = rest.decode_request("m", "", rest.Body(header + binary, len(header)))
+        outcome = list(request.inputs[0].array().shape) == shape
+    except GuardError as error:
+        outcome = "expected" in str(error).lower() or "tensor 't'" in str(error)
+    assert outcome
+
+
+@given(anything | st.lists(st.dictionaries(st.sampled_from(MODEL.input_map.columns), anything)))
+def test_any_instances_are_decoded_to_their_shapes_or_refused(instances):
+    body = json.dumps({"instances": instances}).encode()
+    for tensor in rest_v1.decode_request("m", "", body, MODEL).inputs:
+        try:
+            outcome = tensor.array().shape == tensor.shape
+        except GuardError as error:
+            outcome = str(error).startswith("tensor ")
+        assert outcome

@@ -1,0 +1,136 @@
+"""Bursts, large requests, idle connections and signals, on a real server process."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+
+from guard.bundle.folder import read_bundle
+from guard.server.core.memory import container_limit
+from support.bundles import save_bundle
+from support.graphs import random_rows
+from support.outside import program
+from support.rest import INFER, REST, send, v2_body
+from support.running import FREE_PORTS, GUARD, eventually, run, serving
+from support.wire import SERVICE, MockUpstream, infer_request
+
+pytestmark = pytest.mark.slow
+
+ONE_ROW = infer_request(random_rows(1)).SerializeToString()
+
+
+def test_a_burst_under_the_limit_is_answered_whole(server):
+    before = server.metric("guard_requests_total", code="OK")
+    with grpc.insecure_channel(server.grpc) as channel:
+        method = channel.unary_unary(f"/{SERVICE}/ModelInfer")
+        method(ONE_ROW)
+        server.process.send_signal(signal.SIGSTOP)  # So that they all arrive at once.
+        try:
+            calls = [method.future(ONE_ROW) for _ in range(4000)]
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert Counter(each.code().name for each in calls) == {"OK": 4000}
+    assert server.metric("guard_requests_total", code="OK") == before + 4001
+
+
+def test_large_requests_wait_or_are_refused_and_their_memory_comes_back(linear):
+    """benchmarks/serving_memory.py measures the peak."""
+    large = infer_request(random_rows(60_000), "other").SerializeToString()
+    with (
+        MockUpstream(lambda x: time.sleep(0.2) or x[:1]).listening() as upstream,
+        serving(
+            linear.bundle, *REST, "--upstream", upstream.address, "--max-memory-mb", 220
+        ) as server,
+        grpc.insecure_channel(server.grpc) as channel,
+    ):
+        method = channel.unary_unary(f"/{SERVICE}/ModelInfer")
+        calls = [method.future(large) for _ in range(60)]
+        assert {each.code().name for each in calls} == {"OK", "RESOURCE_EXHAUSTED"}
+        eventually(lambda: server.metric("guard_requests_total") == 60)
+        assert method(large)
+
+        body = (
+            b" " * (3 << 20)
+            + b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}'
+        )
+        with ThreadPoolExecutor(12) as pool:
+            waited = pool.map(
+                lambda _: send(server.http, "/v2/models/other/infer", body), range(12)
+            )
+            assert {status for status, _ in waited} == {200}
+        status, document = send(server.http, INFER, b'{"inputs": [' + b"0," * (4 << 20) + b"0]}")
+        assert (status, "--max-memory-mb" in document["error"]) == (413, True)
+
+
+def test_a_limit_that_the_server_itself_passes_is_refused(linear):
+    result = run(*GUARD, "serve", linear.bundle, *FREE_PORTS, "--max-memory-mb", 20)
+    assert (result.returncode, "raise it" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "limit"),
+    [
+        ("memory.max", "536870912\n", 512 << 20),
+        ("memory.max", "max\n", None),
+        ("memory/memory.limit_in_bytes", "1073741824\n", 1 << 30),
+        ("memory/memory.limit_in_bytes", "9223372036854771712\n", None),
+    ],
+)
+def test_the_default_limit_is_the_containers(tmp_path, name, text, limit):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text(text)
+    assert container_limit(tmp_path) == limit
+
+
+def test_an_idle_stream_that_pings_often_is_served(server):
+    options = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
+
+    def requests():
+        yield ONE_ROW
+        time.sleep(6)
+        yield ONE_ROW
+
+    with grpc.insecure_channel(server.grpc, options) as channel:
+        assert len(list(channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")(requests()))) == 2
+
+
+def test_the_metrics_port_knows_only_its_own_paths(server):
+    assert [server.http_status(p) for p in ("/metrics", "/", "/anything")] == [200, 200, 404]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_sighup_while_it_loads_its_libraries_does_not_kill_it(linear):
+    command = [*GUARD, "serve", str(linear.bundle), *FREE_PORTS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            while "numpy" not in Path(f"/proc/{process.pid}/maps").read_text():
+                assert process.poll() is None
+            process.send_signal(signal.SIGHUP)
+            assert process.stdout.readline().startswith(b"Serving")
+        finally:
+            process.terminate()
+
+
+def test_a_swap_is_seen_beside_a_link_that_leads_nowhere(linear, tmp_path):
+    bundle = shutil.copytree(linear.bundle, tmp_path / "linear")
+    (bundle / "notes").symlink_to("absent")
+    with serving(bundle, "--watch") as server:
+        save_bundle(read_bundle(bundle), bundle, seed=7)
+        eventually(lambda: server.metric("guard_reloads_total", outcome="loaded") == 1)
+
+
+def test_a_capture_that_cannot_be_written_stops_nothing(linear, tmp_path):
+    (tmp_path / "volume").mkdir(0o500)
+    as_a_user = [] if os.geteuid() else [program("setpriv"), "--bounding-set=-dac_override"]
+    flags = [*REST, "--capture", tmp_path / "volume"]
+    with serving(linear.bundle, *flags, guard=[*as_a_user, *GUARD]) as server:
+        assert send(server.http, INFER, v2_body(random_rows(2)))[0] == 200
+        eventually(lambda: server.metric("guard_capture_failures_total") > 0)
