@@ -3,24 +3,25 @@
 import asyncio
 import os
 import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-import grpc
 import numpy as np
 import psutil
 import uvloop
 
 import calibration
-from guard.protocol.messages import (
-    HEALTH_SERVICE,
-    MODEL_INFER,
-    MODEL_STREAM_INFER,
-    ModelStreamInferResponse,
-)
+from guard.protocol.values import InferRequest
 from rig import RESNET, shared
 from servers.launch import Running
 
+Call: TypeAlias = Callable[[], Awaitable[None]]
+Load: TypeAlias = Callable[[Call], Awaitable[None]]
+
+_MAX_SECONDS = 600
+_BETWEEN_WAVES_SECONDS = 0.005
 SERVER_CORE, CALLER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 _BUNDLES: dict[str, dict[str, Any]] = {
     "resnet_2b": RESNET | {"eps": 2 / 255, "limit": 4000},
@@ -30,6 +31,11 @@ _BUNDLES: dict[str, dict[str, Any]] = {
         **{"limit": 400, "effort": "fast", "scorer": "pseudo"},
     },
 }
+
+
+class Target(NamedTuple):
+    server: Running
+    transport: Callable[..., Any]  # From transports.py.
 
 
 class Run(NamedTuple):
@@ -48,67 +54,76 @@ def bundle_of(model: str, folder: Path) -> Path:
 
 def cpu_seconds(server: Running) -> float:
     process = psutil.Process(server.pid)
-    return float(sum(sum(each.cpu_times()[:2]) for each in (process, *process.children(True))))
+    everyone = (process, *process.children(True))
+    # Linux's clock for a process counts nanoseconds, where its ticks count hundredths of a second.
+    return sum(time.clock_gettime((~each.pid << 3) | 2) for each in everyone)
 
 
-def closed_loop(
-    server: Running, payload: bytes, callers: int, count: int, streams: bool = False
-) -> Run:
+def closed_loop(callers: int, count: int) -> Load:
     """Each caller sends its next request when it has the last one's reply."""
-    seconds: list[float] = []
 
-    async def caller(channel: Any) -> None:
-        unary = channel.unary_unary(MODEL_INFER)
-        stream = channel.stream_stream(MODEL_STREAM_INFER)(timeout=600) if streams else None
-        for _ in range(count // callers):
-            start = time.perf_counter()
-            if stream is None:
-                await unary(payload)
-            else:
-                await stream.write(payload)
-                if error := ModelStreamInferResponse.FromString(await stream.read()).error_message:
-                    raise RuntimeError(error)
-            seconds.append(time.perf_counter() - start)
-        if stream is not None:
-            await stream.done_writing()
+    async def load(call: Call) -> None:
+        async def caller() -> None:
+            for _ in range(count // callers):
+                await call()
 
-    async def everyone() -> None:
-        async with grpc.aio.insecure_channel(server.address) as channel:
-            await asyncio.wait_for(asyncio.gather(*(caller(channel) for _ in range(callers))), 600)
+        await asyncio.gather(*(caller() for _ in range(callers)))
 
-    before, start = cpu_seconds(server), time.perf_counter()
-    uvloop.run(everyone())
-    rate, cpu = len(seconds) / (time.perf_counter() - start), cpu_seconds(server) - before
-    return Run(cpu / len(seconds), rate, *np.quantile(seconds, [0.5, 0.99]).tolist())
+    return load
 
 
-def open_loop(
-    server: Running, payload: bytes, rate: float, seconds: float, deadline: float
+def waves(size: int, count: int) -> Load:
+    """That many at once, and a pause after the last one's reply."""
+
+    async def load(call: Call) -> None:
+        for _ in range(count // size):
+            await asyncio.gather(*(call() for _ in range(size)))
+            await asyncio.sleep(_BETWEEN_WAVES_SECONDS)
+
+    return load
+
+
+def poisson(rate: float, count: int) -> Load:
+    """An open loop: requests come whether or not earlier ones were answered."""
+
+    async def load(call: Call) -> None:
+        gaps = np.random.default_rng(0).exponential(1 / rate, count)
+        calls = []
+        for due in (time.perf_counter() + gaps.cumsum()).tolist():
+            await asyncio.sleep(max(0, due - time.perf_counter()))
+            calls.append(asyncio.ensure_future(call()))
+        await asyncio.gather(*calls)
+
+    return load
+
+
+def outcomes(
+    target: Target, request: InferRequest, load: Load, deadline: float | None = None
 ) -> dict[str, list[float]]:
-    """Poisson arrivals, and ten health checks a second. The seconds that each took, by outcome."""
-    took: dict[str, list[float]] = {}
+    """The seconds that each request took, by its status."""
+    took = defaultdict(list)
 
-    async def send(method: Any, message: bytes, timeout: float, kind: str = "") -> None:
-        start, code = time.perf_counter(), "OK"
-        try:
-            await method(message, timeout=timeout)
-        except grpc.aio.AioRpcError as error:
-            code = error.code().name
-        took.setdefault(kind + code, []).append(time.perf_counter() - start)
+    async def run() -> None:
+        async with target.transport(target.server, request, deadline) as send:
 
-    async def everyone() -> None:
-        async with grpc.aio.insecure_channel(server.address) as channel:
-            infer: Any = channel.unary_unary(MODEL_INFER)
-            check: Any = channel.unary_unary(f"/{HEALTH_SERVICE}/Check")
-            await infer(payload)
-            gaps = np.random.default_rng(0).exponential(1 / rate, round(rate * seconds))
-            async with asyncio.TaskGroup() as calls:
-                for number, due in enumerate(time.perf_counter() + gaps.cumsum()):
-                    if (wait := due - time.perf_counter()) > 0:
-                        await asyncio.sleep(wait)
-                    calls.create_task(send(infer, payload, deadline))
-                    if number % round(rate / 10) == 0:
-                        calls.create_task(send(check, b"", 1, "health "))
+            async def call() -> None:
+                start = time.perf_counter()
+                status = await send()
+                took[status].append(time.perf_counter() - start)
 
-    uvloop.run(everyone())
+            await asyncio.wait_for(load(call), _MAX_SECONDS)
+
+    uvloop.run(run())
     return took
+
+
+def measure(target: Target, request: InferRequest, load: Load) -> Run:
+    before = cpu_seconds(target.server)
+    start = time.perf_counter()
+    took = outcomes(target, request, load)
+    wall = time.perf_counter() - start
+    cpu = cpu_seconds(target.server) - before
+    if took.keys() != {"OK"}:
+        raise RuntimeError(f"some requests failed: {list(took)}")
+    seconds = took["OK"]
+    return Run(cpu / len(seconds), len(seconds) / wall, *np.quantile(seconds, [0.5, 0.99]).tolist())

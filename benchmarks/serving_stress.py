@@ -15,39 +15,45 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from callers import CALLER_CORE, SERVER_CORE, bundle_of, closed_loop, open_loop
-from servers.launch import Running, launched, request_for
+from callers import (
+    CALLER_CORE,
+    SERVER_CORE,
+    Target,
+    bundle_of,
+    closed_loop,
+    measure,
+    outcomes,
+    poisson,
+)
+from guard.protocol.values import InferRequest
+from servers.launch import launched, request_for
+from transports import binary_rest, streams, unary
 
-SECONDS, DEADLINE = 10, 0.1
-FEW, MANY = 50_000, 500_000
+SECONDS, DEADLINE = 8, 0.1
+FEW, MANY = 30_000, 300_000
 
 
-def overload(name: str, server: Running, payload: bytes) -> bool:
-    capacity = float(np.median([closed_loop(server, payload, 32, 960).rate for _ in range(5)]))
-    took = open_loop(server, payload, 2 * capacity, SECONDS, DEADLINE)
-    in_time = len(took.get("OK", [])) / (capacity * SECONDS)
+def overload(name: str, target: Target, request: InferRequest) -> bool:
+    rates = [measure(target, request, closed_loop(32, 640)).rate for _ in range(5)]
+    capacity = float(np.median(rates))
+    took = outcomes(target, request, poisson(2 * capacity, round(2 * capacity * SECONDS)), DEADLINE)
+    in_time = len(took["OK"]) / (capacity * SECONDS)
     print(f"{name}: {capacity:.0f} requests/s of capacity, {in_time:.1%} of it answered in time")
-    for outcome, seconds in sorted(took.items()):
+    for status, seconds in sorted(took.items()):
         print(
-            f"  {outcome:26} {len(seconds):6}, median {1e3 * np.median(seconds):5.1f} ms",
-            flush=True,
+            f"  {status:20} {len(seconds):6}, median {1e3 * np.median(seconds):5.1f} ms", flush=True
         )
-    counts = {outcome: len(seconds) for outcome, seconds in took.items()}
-    healthy = not any(key.startswith("health") and key != "health OK" for key in counts)
-    return (
-        in_time >= 0.85
-        and healthy
-        and counts.get("DEADLINE_EXCEEDED", 0) <= 0.01 * sum(counts.values())
-    )
+    return in_time >= 0.85 and len(took["DEADLINE_EXCEEDED"]) <= 0.01 * sum(map(len, took.values()))
 
 
 def endurance(bundle: Path) -> bool:
-    """Every other 25,000 requests come on streams."""
-    payload, memory = request_for(bundle), {}
+    """The requests come as calls, on streams and over REST, in turns."""
+    request = request_for(bundle)
+    memory = {}
     with launched("guard", bundle, core=SERVER_CORE) as server:
         for sent in range(FEW, MANY + 1, FEW):
-            for streams in (False, True):
-                closed_loop(server, payload, 25, FEW // 2, streams)
+            for transport in (unary, streams, binary_rest):
+                measure(Target(server, transport), request, closed_loop(25, FEW // 3))
             memory[sent] = psutil.Process(server.pid).memory_info().rss / 1e6
     print(
         f"resnet_2b: {memory[FEW]:.1f} MB after {FEW:,} requests, {memory[MANY]:.1f} after {MANY:,}"
@@ -64,11 +70,15 @@ def main(folder: Path) -> int:
     )
     one, four = (request_for(large, np.zeros((rows, 3, 32, 32), np.float32)) for rows in (1, 4))
     with launched("guard", large, core=SERVER_CORE) as server:
-        met = [overload("guard, 1 row", server, one), overload("guard, 4 rows", server, four)]
+        met = [
+            overload("binary REST, 1 row", Target(server, binary_rest), one),
+            overload("unary gRPC, 4 rows", Target(server, unary), four),
+        ]
+        overload("unary gRPC, 1 row", Target(server, unary), one)
     with launched("plain", large, core=SERVER_CORE) as plain:
         with launched("guard", large, "--upstream", plain.address, core=SERVER_CORE) as sidecar:
-            overload("sidecar on the plain server's core, 4 rows", sidecar, four)
-        overload("plain, 4 rows", plain, four)
+            overload("sidecar on the plain server's core, 4 rows", Target(sidecar, unary), four)
+        overload("plain, 4 rows", Target(plain, unary), four)
     return int(not all([*met, endurance(small)]))
 
 

@@ -16,8 +16,9 @@ from typing import NamedTuple
 import grpc
 
 from guard.bundle.folder import MODEL, PROBES, read_bundle
-from guard.protocol.codec import encode_tensor
-from guard.protocol.messages import MODEL_INFER, ModelInferRequest
+from guard.protocol.codec import encode_request
+from guard.protocol.messages import MODEL_INFER
+from guard.protocol.values import InferRequest, Tensor
 from guard.tensors import Array
 
 HERE = Path(__file__).resolve().parent
@@ -25,24 +26,29 @@ PEERS = HERE.parents[1] / ".peers"  # The Makefile installs them.
 _START_SECONDS = 90
 
 
+class Ports(NamedTuple):
+    grpc: int
+    http: int
+
+
 class Running(NamedTuple):
     address: str
     pid: int
+    http: str  # The plain server has no REST.
 
 
-def request_for(bundle: Path, batch: Array | None = None) -> bytes:
+def request_for(bundle: Path, batch: Array | None = None) -> InferRequest:
     """Of these rows, or else one of the probes."""
-    contents, request = read_bundle(bundle), ModelInferRequest(model_name=bundle.name)
+    contents = read_bundle(bundle)
     rows = contents.arrays(PROBES)["input"][:1] if batch is None else batch
-    name = contents.manifest.model.input.name
-    encode_tensor(request.inputs, request.raw_input_contents, name, rows)
-    return bytes(request.SerializeToString())
+    return InferRequest(bundle.name, [Tensor.of(contents.manifest.model.input.name, rows)])
 
 
 @contextmanager
 def launched(kind: str, bundle: Path, *flags: object, core: int | None = None) -> Iterator[Running]:
     """`kind` is guard, plain, kserve, mlserver or triton. It serves under the bundle's name."""
-    port = _free_port()
+    ports = _free_ports()
+    grpc_address, http_address = (f"127.0.0.1:{port}" for port in ports)
     paths = [HERE.parent, *(PEERS / kind).glob("lib/*/site-packages")]
     environment = os.environ | {
         "PEER_MODEL": str(bundle / MODEL),
@@ -54,14 +60,14 @@ def launched(kind: str, bundle: Path, *flags: object, core: int | None = None) -
         environment |= {"LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         pinning = [] if core is None else ["taskset", "-c", core]
-        command = list(map(str, [*pinning, *_COMMANDS[kind](bundle, port, Path(folder)), *flags]))
+        command = list(map(str, [*pinning, *_COMMANDS[kind](bundle, ports, Path(folder)), *flags]))
         with subprocess.Popen(
             command, cwd=folder, env=environment, stdout=log, stderr=log
         ) as process:
             try:
-                if not _comes_up(f"127.0.0.1:{port}", request_for(bundle), process):
+                if not _comes_up(grpc_address, encode_request(request_for(bundle)), process):
                     raise RuntimeError(f"{kind} did not start:\n{Path(log.name).read_text()}")
-                yield Running(f"127.0.0.1:{port}", process.pid)
+                yield Running(grpc_address, process.pid, http_address)
             finally:
                 process.terminate()
 
@@ -80,21 +86,21 @@ def _comes_up(address: str, payload: bytes, process: subprocess.Popen[bytes]) ->
     return False
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def _free_ports() -> Ports:
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        return Ports(a.getsockname()[1], b.getsockname()[1])
 
 
-def _mlserver(bundle: Path, port: int, folder: Path) -> list[object]:
-    ports = {"host": "127.0.0.1", "grpc_port": port, "http_port": _free_port()}
+def _mlserver(bundle: Path, ports: Ports, folder: Path) -> list[object]:
+    listeners = {"host": "127.0.0.1", "grpc_port": ports.grpc, "http_port": ports.http}
     tuning = {"debug": False, "parallel_workers": 0, "metrics_endpoint": None}
     model = {"name": bundle.name, "implementation": "servers.on_mlserver.OnnxModel"}
-    (folder / "settings.json").write_text(json.dumps(ports | tuning))
+    (folder / "settings.json").write_text(json.dumps(listeners | tuning))
     (folder / "model-settings.json").write_text(json.dumps(model))
     return [PEERS / "mlserver/bin/mlserver", "start", folder]
 
 
-def _triton(bundle: Path, port: int, folder: Path) -> list[object]:
+def _triton(bundle: Path, ports: Ports, folder: Path) -> list[object]:
     (home,) = (PEERS / "triton").glob("lib/*/site-packages/pytriton/tritonserver")
     model, spec = folder / "models" / bundle.name, read_bundle(bundle).manifest.model
     (model / "1").mkdir(parents=True)
@@ -115,17 +121,18 @@ def _triton(bundle: Path, port: int, folder: Path) -> list[object]:
     return [
         home / "bin/tritonserver",
         *(f"--model-repository={model.parent}", f"--backend-directory={backend.parent}"),
-        *("--grpc-address=127.0.0.1", f"--grpc-port={port}"),
-        *("--allow-http=false", "--allow-metrics=false"),
+        *("--grpc-address=127.0.0.1", f"--grpc-port={ports.grpc}"),
+        *("--http-address=127.0.0.1", f"--http-port={ports.http}", "--allow-metrics=false"),
     ]
 
 
-_COMMANDS: dict[str, Callable[[Path, int, Path], list[object]]] = {
-    "guard": lambda bundle, port, _: [
-        *(sys.executable, "-m", "guard", "serve", bundle, "--port", port, "--metrics-port", 0)
+_COMMANDS: dict[str, Callable[[Path, Ports, Path], list[object]]] = {
+    "guard": lambda bundle, ports, _: [
+        *(sys.executable, "-m", "guard", "serve", bundle, "--metrics-port", 0),
+        *("--port", ports.grpc, "--http-port", ports.http),
     ],
-    "plain": lambda _, port, __: [sys.executable, "-m", "servers.plain", port],
-    "kserve": lambda _, port, __: [PEERS / "kserve/bin/python", "-m", "servers.on_kserve", port],
+    "plain": lambda _, ports, __: [sys.executable, "-m", "servers.plain", ports.grpc],
+    "kserve": lambda _, ports, __: [PEERS / "kserve/bin/python", "-m", "servers.on_kserve", *ports],
     "mlserver": _mlserver,
     "triton": _triton,
 }

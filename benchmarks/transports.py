@@ -1,0 +1,95 @@
+"""One request, sent again and again to a server on loopback. A sender returns its status's name."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import grpc
+
+from guard.protocol import codec, rest
+from guard.protocol.messages import MODEL_INFER, MODEL_STREAM_INFER, ModelStreamInferResponse
+from guard.protocol.values import InferRequest
+from guard.server.http.calls import code_of, headers_of
+from servers.launch import Running
+
+Send: TypeAlias = Callable[[], Awaitable[str]]
+
+
+@asynccontextmanager
+async def unary(
+    server: Running, request: InferRequest, deadline: float | None
+) -> AsyncIterator[Send]:
+    payload = codec.encode_request(request)
+    async with grpc.aio.insecure_channel(server.address) as channel:
+        method: Any = channel.unary_unary(MODEL_INFER)
+
+        async def send() -> str:
+            try:
+                await method(payload, timeout=deadline)
+            except grpc.aio.AioRpcError as error:
+                return str(error.code().name)
+            return "OK"
+
+        yield send
+
+
+@asynccontextmanager
+async def streams(server: Running, request: InferRequest, _: float | None) -> AsyncIterator[Send]:
+    """There are as many streams as requests at once."""
+    payload = codec.encode_request(request)
+    idle: list[Any] = []
+    async with grpc.aio.insecure_channel(server.address) as channel:
+        start: Any = channel.stream_stream(MODEL_STREAM_INFER)
+
+        async def send() -> str:
+            stream = idle.pop() if idle else start(timeout=600)
+            await stream.write(payload)
+            reply = ModelStreamInferResponse.FromString(await stream.read())
+            idle.append(stream)
+            return str(reply.error_message or "OK")
+
+        yield send
+
+
+@asynccontextmanager
+async def binary_rest(
+    server: Running, request: InferRequest, deadline: float | None, binary: bool = True
+) -> AsyncIterator[Send]:
+    """By hand, since an HTTP client's own work would fill the callers' core first."""
+    if deadline is not None:
+        request = replace(request, parameters={"timeout": round(1e6 * deadline)})
+    body = rest.encode_request(request, binary)
+    headers = [("Host", server.http), ("Content-Length", len(body.content)), *headers_of(body)]
+    lines = [
+        f"POST /v2/models/{request.model_name}/infer HTTP/1.1",
+        *(f"{k}: {v}" for k, v in headers),
+    ]
+    message = "\r\n".join([*lines, "", ""]).encode() + body.content
+    host, port = server.http.split(":")
+    idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+    async def send() -> str:
+        reader, writer = idle.pop() if idle else await asyncio.open_connection(host, int(port))
+        try:
+            async with asyncio.timeout(deadline):
+                writer.write(message)
+                head = (await reader.readuntil(b"\r\n\r\n")).lower()
+                await reader.readexactly(int(head.split(b"content-length:")[1].split(b"\r")[0]))
+        except TimeoutError:
+            writer.close()
+            return "DEADLINE_EXCEEDED"
+        idle.append((reader, writer))
+        status = int(head.split()[1])
+        return "OK" if status == 200 else code_of(status)
+
+    try:
+        yield send
+    finally:
+        for _, writer in idle:
+            writer.close()
+
+
+def json_rest(server: Running, request: InferRequest, deadline: float | None) -> Any:
+    return binary_rest(server, request, deadline, binary=False)
