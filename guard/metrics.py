@@ -44,10 +44,12 @@ class _Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def add_to(self, family: HistogramMetricFamily, model: str) -> None:
+    def buckets(self) -> list[tuple[str, int]]:
         bounds = map(floatToGoString, [*self._bounds, np.inf])
-        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
-        family.add_metric([model], buckets, self._sum)
+        return list(zip(bounds, accumulate(self._counts), strict=True))
+
+    def add_to(self, family: HistogramMetricFamily, model: str) -> None:
+        family.add_metric([model], self.buckets(), self._sum)
 
 
 @dataclass(frozen=True)
@@ -197,6 +199,12 @@ class Metrics(Collector):
         margins = _histogram(
             "guard_calibration_margin_eps", "Each held-out row's estimated margin, divided by eps."
         )
+        # A managed Prometheus may keep only a histogram's growth, and that one never grows.
+        shares = _gauge(
+            "guard_calibration_margin_ratio",
+            "The share of held-out rows with margin/eps <= up_to.",
+            "up_to",
+        )
         for name, model, calibrated in self._loaded():
             manifest = calibrated.manifest
             info.add_metric([name, *calibrated.labels], 1)
@@ -208,9 +216,12 @@ class Metrics(Collector):
             gates.add_metric([name], calibrated.failed_gates)
             if calibrated.margins is not None:
                 calibrated.margins.add_to(margins, name)
+                buckets = calibrated.margins.buckets()
+                for bound, count in buckets:
+                    shares.add_metric([name, bound], count / max(buckets[-1][1], 1))
             for outcome, count in model.reloads.items():
                 reloads.add_metric([name, outcome], count)
-        yield from (reloads, info, eps, threshold, expected, rows, stale, gates, margins)
+        yield from (reloads, info, eps, threshold, expected, rows, stale, gates, margins, shares)
 
     def _loaded(self) -> Iterator[tuple[str, ModelMetrics, Calibrated]]:
         for name, model in self.models.items():
