@@ -33,10 +33,10 @@ RUN python3 -m venv /opt/guard \
 
 FROM cuda AS serve-gpu
 COPY --from=build-serve-gpu /opt/guard /opt/guard
-RUN install -d -m 700 -o 10001 -g 10001 /capture
+RUN install -d -m 700 -o 10001 -g 10001 /capture /review
 ENV PATH=/opt/guard/bin:$PATH GUARD_HOST=0.0.0.0 GUARD_DEVICE=cuda
 USER 10001:10001
-EXPOSE 8001 8002
+EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
     CMD ["python", "-m", "guard.server.health_check"]
 ENTRYPOINT ["guard"]
@@ -44,7 +44,7 @@ CMD ["serve", "/bundles/model"]
 
 FROM python:3.11-slim-bookworm AS runtime
 # A new named volume takes this owner.
-RUN install -d -m 700 -o 10001 -g 10001 /capture
+RUN install -d -m 700 -o 10001 -g 10001 /capture /review
 ENV PATH=/opt/guard/bin:$PATH
 USER 10001:10001
 ENTRYPOINT ["guard"]
@@ -59,7 +59,7 @@ CMD ["--help"]
 FROM runtime AS serve
 COPY --from=build-serve /opt/guard /opt/guard
 ENV GUARD_HOST=0.0.0.0
-EXPOSE 8001 8002
+EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
     CMD ["python", "-m", "guard.server.health_check"]
 CMD ["serve", "/bundles/model"]

@@ -1,24 +1,30 @@
-# BUNDLE=/path/to/bundle GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up
+# BUNDLES=/path/to/bundles MODEL=name GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up
 #
 # Every port is published on loopback only. With the same variables, this audits the capture:
 #   docker compose -f deploy/compose.yaml run --rm audit
 name: margin-guard
 
+# A mount keeps the folder that it was given, so it takes the parent to see a bundle swapped.
+# BUNDLE, in place of BUNDLES, mounts a single bundle.
 x-bundle: &bundle
   type: bind
-  source: ${BUNDLE:?set BUNDLE to the absolute path of a bundle}
-  target: /bundles/model
+  source: ${BUNDLES:-${BUNDLE:-/set-BUNDLES-to-the-folder-that-holds-your-bundle}}
+  target: /bundles
   read_only: true
+x-path: &path /bundles/${BUNDLES:+${MODEL:-model}}
 
 services:
   guard:
     build: {context: .., target: serve}
+    command: [serve, *path, --watch, --http-port=8000]
     environment:
       GUARD_NAME: ${MODEL:-model}
+      GUARD_ON_BRITTLE: ${ON_BRITTLE:-flag}
+      GUARD_REVIEW_LOG: ${REVIEW_LOG:+/review/flagged.jsonl}
       # Off unless you set CAPTURE=1: a capture holds your users' inputs.
       GUARD_CAPTURE: ${CAPTURE:+/capture}
-    ports: ["127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
-    volumes: [*bundle, "capture:/capture"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
+    volumes: [*bundle, "capture:/capture", "review:/review"]
     read_only: true
     cap_drop: [ALL]
     stop_grace_period: 30s
@@ -27,7 +33,7 @@ services:
   audit:
     profiles: [audit]
     build: {context: .., target: calibrate}
-    command: [audit, /bundles/model, /capture, --metrics-file, /capture/audit.prom]
+    command: [audit, *path, /capture, --metrics-file, /capture/audit.prom]
     volumes: [*bundle, "capture:/capture"]
     cap_drop: [ALL]
 
@@ -65,4 +71,5 @@ services:
 
 volumes:
   capture:
+  review:
   prometheus:

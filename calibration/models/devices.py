@@ -1,5 +1,9 @@
 """Where gradients are computed, and how much of a model fits there at once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 
 from guard.errors import GuardError
@@ -27,3 +31,29 @@ def values_per_pass(device: torch.device) -> int:
     # Of the whole memory, not what is free now, so that a resumed run uses the same batches.
     _, total = torch.cuda.mem_get_info(device)
     return total // _GPU_BYTES_PER_VALUE
+
+
+@contextmanager
+def exact_on(device: torch.device) -> Iterator[None]:
+    """cuDNN rounds to TF32 by default, which moves logits, and may sum in any order.
+
+    torch's own `cudnn.flags` reads the older TF32 flag, and so fails once a caller has set the new.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    backends: Any = torch.backends
+    wanted = [
+        (backends.cudnn.conv, "fp32_precision", "ieee"),
+        (backends.cuda.matmul, "fp32_precision", "ieee"),
+        (backends.cudnn, "deterministic", True),
+        (backends.cudnn, "benchmark", False),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+    try:
+        for setting in wanted:
+            setattr(*setting)
+        yield
+    finally:
+        for setting in before:
+            setattr(*setting)

@@ -6,7 +6,6 @@ In torch, Signs are softened along with them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
+from calibration.models.devices import exact_on
 from calibration.models.interpreter import Interpreter
 from calibration.models.operators.stepwise import soft_sign
 from guard.backends.onnx_runtime import open_session
@@ -61,7 +61,7 @@ class TorchEngine:
                 self.relus = {y: x for y, x in self.relus.items() if values[y].shape[:1] == (rows,)}
 
     def logits(self, x: Tensor) -> Tensor:
-        with self._exact():
+        with exact_on(self._device):
             return self._forward(x, {})
 
     def gradient(
@@ -71,7 +71,7 @@ class TorchEngine:
         if sharpness is not None:
             pairs = zip(self.relus, sharpness.T, strict=True)
             softened = {name: partial(_SOFTENED[self._kinds[name]], each) for name, each in pairs}
-        with torch.enable_grad(), self._exact():
+        with torch.enable_grad(), exact_on(self._device):
             point = x.detach().requires_grad_()
             logits = self._forward(point, softened)
             (gradient,) = torch.autograd.grad(logits, point, weights)
@@ -93,15 +93,6 @@ class TorchEngine:
         filled = batch[torch.arange(groups * size, device=self._device) % len(x)]
         output: Tensor = torch.vmap(self._graph)(filled.unflatten(0, (groups, size)))
         return output.reshape(groups * size, -1)[: len(x)]
-
-    def _exact(self) -> AbstractContextManager[Any]:
-        """cuDNN rounds to TF32 by default, which moves logits, and may sum in any order."""
-        if self._device.type != "cuda":
-            return nullcontext()
-        flags: AbstractContextManager[Any] = torch.backends.cudnn.flags(
-            enabled=True, deterministic=True, allow_tf32=False
-        )
-        return flags
 
 
 def _soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:

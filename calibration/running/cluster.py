@@ -3,8 +3,9 @@
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from unittest import mock
 from urllib.parse import urlsplit
@@ -13,11 +14,15 @@ from guard.backends.cpus import available_cpus
 from guard.errors import GuardError, needs_extra, one_line, quote
 
 _CONNECT_SECONDS = 5
+_CLUSTERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
-def import_ray() -> ModuleType:
+def import_ray(address: str | None = None) -> ModuleType:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local" and "ray" not in sys.modules:
+        # Read at import. With clusters on, Ray listens on the machine's address, not on loopback.
+        os.environ[_CLUSTERS] = "0"
     with needs_extra("ray", "ray"):
         import ray
 
@@ -27,14 +32,15 @@ def import_ray() -> ModuleType:
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """`address` is `local`, or what `ray.init` takes. A caller's own connection is kept."""
-    ray = import_ray()
+    ray = import_ray(address)
     if ray.is_initialized():
         yield
         return
-    try:
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
             if address == "local":
-                with private_head():
+                with mock.patch.dict(os.environ, stack.enter_context(offline())):
                     ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **_QUIET)
             else:
                 _check_reachable(address)
@@ -45,25 +51,19 @@ def connected(address: str) -> Iterator[None]:
                 "run on a node of the cluster and give its HOST:PORT"
             ) from error
         yield
-    finally:
-        ray.shutdown()
 
 
 @contextmanager
-def private_head() -> Iterator[None]:
-    """Ray nodes that are started in this block listen on loopback, and call no other host.
+def offline() -> Iterator[dict[str, str]]:
+    """Variables under which no HTTP request leaves this machine: their proxy takes no connection.
 
-    Ray has no public switch for either. It turns 127.0.0.1 into the machine's address unless
-    clusters are off. And its API server, which nothing here needs, asks the clouds' metadata
-    services where it runs, even with usage reporting off.
+    A Ray head asks the clouds' metadata services where it runs, even with usage reporting off.
     """
-    import_ray()
-    with (
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        variables = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
+        yield variables | {name.upper(): value for name, value in variables.items()}
 
 
 def _check_reachable(address: str) -> None:

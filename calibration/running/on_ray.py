@@ -1,5 +1,6 @@
 """Running tasks on a Ray cluster. The model and the rows are sent, so it needs no shared disk."""
 
+import logging
 import secrets
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -16,6 +17,9 @@ from guard.errors import GuardError, one_line
 from guard.tensors import Array
 from guard.version import __version__
 
+log = logging.getLogger(__name__)
+
+_SCALE_UP_SECONDS = 900
 _RETRIES = 5  # For a chunk whose worker dies.
 
 _built: dict[str, Classifier] = {}  # In a worker: the classifier of the run that it last served.
@@ -26,7 +30,7 @@ class RayRunner:
         self._ray = ray = import_ray()
         self._resource = "GPU" if device == "cuda" else "CPU"
         if device == "cuda" and not self._slots():
-            raise GuardError("--device is cuda, but Ray has no GPU; add one, or give --device cpu")
+            self._wait_for_a_gpu()
         # Ray would fetch a bare reference for every chunk. In a list, it stays a reference.
         self._setup = (secrets.token_hex(8), [ray.put(recipe)], device, __version__)
         self._remote = ray.remote(
@@ -44,6 +48,14 @@ class RayRunner:
                 return
             (finished,), _ = self._ray.wait(list(running))
             yield running.pop(finished), self._result(finished)
+
+    def _wait_for_a_gpu(self) -> None:
+        """An autoscaler starts the first node of a group only for a task that needs it."""
+        demand = self._ray.remote(num_cpus=0, num_gpus=1)(lambda: None).remote()
+        log.warning("Ray has no GPU yet; waiting up to %d s for its autoscaler", _SCALE_UP_SECONDS)
+        if not self._ray.wait([demand], timeout=_SCALE_UP_SECONDS)[0]:
+            self._ray.cancel(demand)
+            raise GuardError("--device is cuda, but Ray has no GPU; add one, or give --device cpu")
 
     def _slots(self) -> int:
         return int(self._ray.cluster_resources().get(self._resource, 0))

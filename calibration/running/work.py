@@ -36,7 +36,7 @@ class Place:
         if self.ray in (None, "local"):
             find_device(self.device)
         if self.ray is not None:
-            import_ray()
+            import_ray(self.ray)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
       securityContext:
+        # Many shared volumes ignore it. There, give the capture's folder to user 10001 yourself.
         fsGroup: 10001
         # Or each mount would open the capture to the group.
         fsGroupChangePolicy: OnRootMismatch
@@ -37,10 +38,15 @@ spec:
             - /bundles/model
             - --name=model
             - --upstream=127.0.0.1:9001
+            # Every address of IPv6 and IPv4.
+            - "--host=::"
+            - --http-port=8000
             - --watch
             # It holds your users' inputs. Leave it out if you run no audits.
             - --capture=/capture
+            # To act on the flag, add --on-brittle=reject, say, or --review-log=FILE on a volume.
           ports:
+            - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: guard-metrics, containerPort: 8002}
           # Not /readyz, which waits for the model server, which waits for this probe.
@@ -55,6 +61,7 @@ spec:
           livenessProbe:
             httpGet: {path: /livez, port: guard-metrics}
             timeoutSeconds: 5
+          # The guard reads its memory limit, and makes requests wait to stay under it.
           resources:
             requests: {cpu: 500m, memory: 512Mi}
             limits: {cpu: "1", memory: 512Mi}
@@ -69,7 +76,8 @@ spec:
             - {name: bundles, mountPath: /bundles, readOnly: true}
             - {name: capture, mountPath: /capture}
       containers:
-        # Replace it with yours. It must serve gRPC on port 9001, and leave 8001 and 8002 free.
+        # Replace it with yours. It must serve gRPC on port 9001, and leave 8000 to 8002 free.
+        # If it has only REST, give the guard --upstream=http://127.0.0.1:9001.
         - name: model-server
           image: your-model-server:1.0
           lifecycle:
@@ -93,6 +101,7 @@ spec:
   selector:
     app.kubernetes.io/instance: guarded-model
   ports:
+    - {name: http, port: 8000, targetPort: 8000, appProtocol: http}
     - {name: grpc, port: 8001, targetPort: 8001, appProtocol: grpc}
 ---
 apiVersion: policy/v1

@@ -23,6 +23,7 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
       securityContext:
+        # Many shared volumes ignore it. There, give the capture's folder to user 10001 yourself.
         fsGroup: 10001
         # Or each mount would open the capture to the group.
         fsGroupChangePolicy: OnRootMismatch
@@ -33,11 +34,16 @@ spec:
           args:
             - serve
             - /bundles/model
+            # Every address of IPv6 and IPv4.
+            - "--host=::"
+            - --http-port=8000
             - --watch
             - --drain-seconds=10
             # It holds your users' inputs. Leave it out if you run no audits.
             - --capture=/capture
+            # To act on the flag, add --on-brittle=reject, say, or --review-log=FILE on a volume.
           ports:
+            - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: guard-metrics, containerPort: 8002}
           startupProbe:
@@ -51,6 +57,7 @@ spec:
           livenessProbe:
             httpGet: {path: /livez, port: guard-metrics}
             timeoutSeconds: 5
+          # The guard reads its memory limit, and makes requests wait to stay under it.
           resources:
             # Whole cores: the thread count follows the limit, and a fraction is throttled.
             requests: {cpu: "2", memory: 1Gi}
@@ -79,6 +86,7 @@ spec:
   selector:
     app.kubernetes.io/instance: margin-guard
   ports:
+    - {name: http, port: 8000, targetPort: 8000, appProtocol: http}
     - {name: grpc, port: 8001, targetPort: 8001, appProtocol: grpc}
 ---
 apiVersion: policy/v1

@@ -3,6 +3,9 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: margin-guard
+  labels:
+    # kube-prometheus-stack selects only monitors that carry the name of its Helm release.
+    release: kube-prometheus-stack
 spec:
   selector:
     matchLabels:

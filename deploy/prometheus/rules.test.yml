@@ -103,8 +103,10 @@ tests:
       - {series: 'guard_calibration_rows{model="same"}', values: 1500x20}
       - {series: 'guard_predictions_total{model="nearer"}', values: 0+10000x20}
       - {series: 'guard_margin_eps_bucket{model="nearer", le="2.0"}', values: 0+5600x20}
-      - {series: 'guard_calibration_margin_eps_bucket{model="nearer", le="2.0"}', values: 750x20}
-      - {series: 'guard_calibration_margin_eps_count{model="nearer"}', values: 1500x20}
+      # As a managed Prometheus has it: the histogram reads as empty.
+      - {series: 'guard_calibration_margin_ratio{model="nearer", up_to="2.0"}', values: 0.5x20}
+      - {series: 'guard_calibration_margin_eps_bucket{model="nearer", le="2.0"}', values: 0x20}
+      - {series: 'guard_calibration_margin_eps_count{model="nearer"}', values: 0x20}
       - {series: 'guard_calibration_rows{model="nearer"}', values: 1500x20}
       - {series: 'guard_predictions_total{model="farther"}', values: 0+10000x20}
       - {series: 'guard_margin_eps_bucket{model="farther", le="2.0"}', values: 0+4400x20}
@@ -256,3 +258,39 @@ tests:
             exp_annotations:
               summary: The bundle that serves bad failed a gate in calibration.
               runbook_url: docs/operating.md#guardgatefailed
+
+  - name: one namespace's audit does not speak for another's
+    interval: 4m
+    input_series:
+      - {series: 'guard_calibration_info{namespace="a", model="m", calibration_id="1"}', values: 1x740}
+      - {series: 'guard_audit_timestamp_seconds{namespace="a", model="m"}', values: 0x359 86400x380}
+      - {series: 'guard_calibration_info{namespace="b", model="m", calibration_id="2"}', values: 1x740}
+      - {series: 'guard_audit_timestamp_seconds{namespace="b", model="m"}', values: 0x740}
+      - {series: 'guard_audit_failed{namespace="b", model="m", calibration_id="1"}', values: 1x740}
+      - {series: 'guard_calibration_info{namespace="c", model="m", calibration_id="1"}', values: 1x740}
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 49h
+        exp_samples: [{labels: '{alertname="GuardAuditOverdue", namespace="b"}', value: 1}]
+
+  - name: a rejection is no error, a missed deadline is, and actions that fail alert
+    interval: 1m
+    input_series:
+      - {series: 'guard_requests_total{model="strict", code="OK"}', values: 0+700x30}
+      - {series: 'guard_requests_total{model="strict", code="FAILED_PRECONDITION"}', values: 0+300x30}
+      - {series: 'guard_rejected_requests_total{model="strict"}', values: 0+300x30}
+      - {series: 'guard_requests_total{model="hung", code="DEADLINE_EXCEEDED"}', values: 0+20x30}
+      - {series: 'guard_rejected_requests_total{model="hung"}', values: 0x30}
+      - {series: 'guard_fallback_rows_total{model="slow", outcome="answered"}', values: 0+80x30}
+      - {series: 'guard_fallback_rows_total{model="slow", outcome="late"}', values: 0+20x30}
+      - {series: 'guard_fallback_rows_total{model="fine", outcome="answered"}', values: 0+99x30}
+      - {series: 'guard_fallback_rows_total{model="fine", outcome="failed"}', values: 0+2x30}
+      - {series: 'guard_review_log_rows_total{model="full", outcome="failed"}', values: 0+1x30}
+      - {series: 'guard_review_log_rows_total{model="fine", outcome="written"}', values: 0+99x30}
+    promql_expr_test:
+      - expr: count by (alertname, model) (last_over_time(ALERTS{alertstate="firing"}[30m]))
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="GuardErrors", model="hung"}', value: 1}
+          - {labels: '{alertname="GuardFallbackFailing", model="slow"}', value: 1}
+          - {labels: '{alertname="GuardReviewLogFailing", model="full"}', value: 1}

@@ -59,10 +59,13 @@ groups:
         labels: {window: 6h}
         expr: min by (namespace, model) (min_over_time(guard_expected_brittle_ratio[6h]))
 
+      # From the gauges, or from the histogram of a replica that is too old to have them.
       - record: instance_le:guard_calibration_margin_eps:share
         expr: |
-          guard_calibration_margin_eps_bucket
-          / ignoring (le) group_left guard_calibration_margin_eps_count
+          max without (up_to) (
+            label_replace(guard_calibration_margin_ratio, "le", "$1", "up_to", "(.+)"))
+          or (guard_calibration_margin_eps_bucket
+            / ignoring (le) group_left guard_calibration_margin_eps_count)
       - record: model_le:guard_calibration_margin_eps:max_share
         labels: {window: 15m}
         expr: |
@@ -121,6 +124,8 @@ groups:
         expr: sum by (namespace, model, code) (increase(guard_requests_total[5m]))
       - record: model:guard_requests:increase5m
         expr: sum without (code) (model_code:guard_requests:increase5m)
+      - record: model:guard_rejected_requests:increase5m
+        expr: sum by (namespace, model) (increase(guard_rejected_requests_total[5m]))
 
       - alert: GuardBrittleRateHigh
         expr: model:guard_brittle:ratio > model:guard_brittle:ratio_upper
@@ -187,7 +192,7 @@ groups:
       - alert: GuardAuditFailed
         expr: |
           max by (namespace, model, calibration_id) (guard_audit_failed) == 1
-          and on (model, calibration_id) guard_calibration_info
+          and on (namespace, model, calibration_id) guard_calibration_info
         labels: {severity: critical}
         annotations:
           summary: The promise of {{ $labels.model }} failed its audit.
@@ -196,10 +201,10 @@ groups:
       - alert: GuardAuditOverdue
         expr: |
           max by (namespace, model) (
-            (guard_calibration_info and on (model) (
+            (guard_calibration_info and on (namespace, model) (
               guard_audit_timestamp_seconds
               or (guard_capture_rows and on (namespace, model) guard_capture_rows offset 2d)))
-            unless on (model) (time() - guard_audit_timestamp_seconds < 2 * 86400))
+            unless on (namespace, model) (time() - guard_audit_timestamp_seconds < 2 * 86400))
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -214,11 +219,34 @@ groups:
           summary: Rows of {{ $labels.model }} cannot be captured. Requests are not affected.
           runbook_url: docs/operating.md#guardcapturefailing
 
+      - alert: GuardFallbackFailing
+        expr: |
+          (sum by (namespace, model) (increase(guard_fallback_rows_total{outcome!="answered"}[5m])) >= 5)
+          / sum by (namespace, model) (increase(guard_fallback_rows_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The fallback of {{ $labels.model }} fails or is late for
+            {{ $value | humanizePercentage }} of flagged rows, which keep their first answer.
+          runbook_url: docs/operating.md#guardfallbackfailing
+
+      - alert: GuardReviewLogFailing
+        expr: |
+          sum by (namespace, model) (increase(guard_review_log_rows_total{outcome!="written"}[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Flagged rows of {{ $labels.model }} are missing from the review log.
+          runbook_url: docs/operating.md#guardreviewlogfailing
+
+      # A rejection for a flagged row has the status FAILED_PRECONDITION, and is no error.
       - alert: GuardErrors
         expr: |
-          (sum without (code) (model_code:guard_requests:increase5m{
+          ((sum without (code) (model_code:guard_requests:increase5m{
             code=~"INTERNAL|UNKNOWN|UNAVAILABLE|FAILED_PRECONDITION|DEADLINE_EXCEEDED|DATA_LOSS"
-          }) >= 5) / model:guard_requests:increase5m > 0.01
+          }) - (model:guard_rejected_requests:increase5m or 0 * model:guard_requests:increase5m)) >= 5)
+          / model:guard_requests:increase5m > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:

@@ -1,6 +1,9 @@
 """A graph on rows, run in this process by ONNX Runtime."""
 
+import contextlib
+import logging
 import os
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -11,6 +14,8 @@ from guard.backends.cpus import available_cpus
 from guard.backends.devices import check_device
 from guard.errors import GuardError, needs_extra, one_line
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 # Activations grow with the rows of one run, so a large batch goes through in slices.
 _MAX_ROWS_PER_RUN = 256
@@ -39,6 +44,10 @@ def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu
     # A spinning pool would take the core that gRPC, or torch, needs between runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers = _providers(runtime, device)
+    if device == "cuda":
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        with contextlib.redirect_stdout(sys.stderr):  # It prints what it cannot find.
+            runtime.preload_dlls()
     try:
         session = runtime.InferenceSession(graph, options, providers, enable_fallback=False)
     except Exception as error:  # Its exceptions share no base class.
@@ -49,8 +58,8 @@ def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu
             "export it again, or upgrade ONNX Runtime"
         ) from error
     session._model_bytes = None  # A second copy of the weights, kept only to fall back on.
-    if device == "cuda" and _CUDA not in session.get_providers():
-        raise _no_gpu("ONNX Runtime fell back to the CPU")
+    if device == "cuda":
+        _check_placement(session)
     return session
 
 
@@ -79,7 +88,16 @@ def _providers(runtime: ModuleType, device: str) -> list[object]:
             "pip install 'margin-guard[gpu]', or give --device cpu"
         )
     # TF32 is on by default, and would move the logits that the threshold was set on.
-    return [(_CUDA, {"use_tf32": "0"}), _CPU]
+    # The default search times every convolution algorithm again for each new batch size.
+    return [(_CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}), _CPU]
+
+
+def _check_placement(session: Any) -> None:
+    if _CUDA not in session.get_providers():
+        raise _no_gpu("ONNX Runtime fell back to the CPU")
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == _CPU]
+    if operators := sorted({node.op_type for part in parts for node in part.get_nodes()}):
+        log.warning("ONNX Runtime runs these operators on the CPU: %s", ", ".join(operators))
 
 
 def _no_gpu(cause: str) -> GuardError:

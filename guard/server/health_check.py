@@ -7,7 +7,7 @@ from contextlib import closing
 
 if __name__ == "__main__":
     host, port = os.environ.get("GUARD_HOST", ""), os.environ.get("GUARD_METRICS_PORT", "8002")
-    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host.strip("[]"), host)  # noqa: S104
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "127.0.0.1"}.get(host.strip("[]"), host)  # noqa: S104
     try:
         with closing(http.client.HTTPConnection(host.strip("[]"), int(port), timeout=3)) as server:
             server.request("GET", "/readyz")

@@ -94,8 +94,10 @@ def test_the_serving_stage_installs_starts_and_passes_its_health_check(linear, t
     assert server.returncode == 0
 
 
-def test_compose_resolves_and_publishes_on_loopback_only(linear):
-    variables = {"BUNDLE": str(linear.bundle), "GRAFANA_PASSWORD": "a test"}
+@pytest.mark.parametrize("mounted", ["BUNDLE", "BUNDLES"])
+def test_compose_resolves_and_publishes_on_loopback_only(linear, mounted):
+    folder = linear.bundle if mounted == "BUNDLE" else linear.bundle.parent
+    variables = {mounted: str(folder), "MODEL": linear.bundle.name, "GRAFANA_PASSWORD": "a test"}
     command = [program("docker-compose"), "-f", ROOT / "deploy/compose.yaml", "--profile", "audit"]
     config = succeed(*command, "config", "--format", "json", env=os.environ | variables)
     services = json.loads(config)["services"]
@@ -103,6 +105,9 @@ def test_compose_resolves_and_publishes_on_loopback_only(linear):
     mounts = [v for service in services.values() for v in service["volumes"] if v["type"] == "bind"]
     assert [v["source"] for v in mounts if not Path(v["source"]).exists()] == []
     assert {s["build"]["target"] for s in services.values() if "build" in s} <= stages().keys()
+    (mount,) = (v for v in services["guard"]["volumes"] if v["type"] == "bind")
+    (served,) = accepted(services["guard"]["command"])["bundles"]
+    assert mount["source"] / served.relative_to(mount["target"]) == linear.bundle
     assert accepted(services["audit"]["command"])["metrics_file"].parent == Path("/capture")
 
 
@@ -121,6 +126,10 @@ def test_the_manifests_run_this_release_with_flags_and_probes_that_exist(server,
     assert accepted(ours["args"]).get("upstream") == (
         "127.0.0.1:9001" if name == "sidecar" else None
     )
+    if name != "audit":
+        flags = accepted(ours["args"])
+        listening = {flags[each] for each in ("port", "http_port", "metrics_port")}
+        assert (flags["host"], listening) == ("::", {p["containerPort"] for p in ours["ports"]})
     probes = {key: ours[key]["httpGet"]["path"] for key in ours if key.endswith("Probe")}
     assert [server.http_status(path) for path in probes.values()] == [200] * 3 * (name != "audit")
     assert name != "sidecar" or probes["startupProbe"] == "/livez"

@@ -12,7 +12,7 @@ from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.norms import NORMS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.building import build_classifier
-from calibration.models.devices import values_per_pass
+from calibration.models.devices import exact_on, values_per_pass
 from calibration.running.tasks import Attack, Clever, Search
 from guard import GuardError
 from support.device import DEVICE, PretendedDevice
@@ -93,3 +93,12 @@ def test_a_pass_that_runs_out_of_memory_is_halved(problem, monkeypatch, room):
     monkeypatch.setattr(classifier.engine, "logits", cramped)
     with nullcontext() if room else pytest.raises(GuardError, match="--device cpu"):
         np.testing.assert_allclose(classifier.logits(x), problem.logits, atol=1e-5)
+
+
+def test_tf32_is_off_for_a_gpu_and_a_callers_own_setting_comes_back(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    owners = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    with exact_on(torch.device("cuda")):
+        assert [each.fp32_precision for each in owners] == ["ieee", "ieee"]
+    assert [each.fp32_precision for each in owners] == ["tf32", "tf32"]

@@ -1,20 +1,27 @@
 """Real Ray nodes, all on loopback."""
 
+import os
 import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from calibration.running.cluster import import_ray, private_head
+from calibration.running.cluster import import_ray, offline
 from support.graphs import random_rows, relu_model, save
 from support.outside import ROOT
-from support.running import GUARD, run
+from support.running import GUARD
 
 pytestmark = pytest.mark.slow
+
+# Read when Ray is imported, and every worker collects this file before it runs a test.
+CLUSTERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+os.environ[CLUSTERS] = "0"
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +38,9 @@ def own_home(tmp_path, monkeypatch):
 
 
 @contextmanager
-def started(*arguments):
-    with subprocess.Popen(list(map(str, [*GUARD, *arguments])), stdout=subprocess.PIPE) as process:
+def started(*arguments, **options):
+    command = list(map(str, [*GUARD, *arguments]))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
         try:
             yield process
         finally:
@@ -48,13 +56,18 @@ def descendants(pid, look):
             continue
 
 
-def test_ray_local_stays_on_loopback_and_gives_a_local_runs_margins(guard, job, tmp_path):
+def test_ray_local_stays_on_loopback_and_gives_a_local_runs_margins(
+    guard, job, tmp_path, monkeypatch
+):
+    monkeypatch.delenv(CLUSTERS)
     assert guard(*job, "--limit", 3000, "-o", tmp_path / "here.npz")[0] == 0
 
     def look(process):
-        yield "command", " ".join(process.cmdline())
         if "raylet" in process.name():
             yield "usage", process.environ()["RAY_USAGE_STATS_ENABLED"]
+        if "dashboard.py" in " ".join(process.cmdline()):
+            variables = process.environ()
+            yield "proxy", (variables["http_proxy"].rpartition(":")[0], variables["no_proxy"])
         for connection in process.net_connections():
             yield from (("ip", end.ip) for end in (connection.laddr, connection.raddr) if end)
 
@@ -71,7 +84,7 @@ def test_ray_local_stays_on_loopback_and_gives_a_local_runs_margins(guard, job, 
     assert (tmp_path / "ray.npz").read_bytes() == (tmp_path / "here.npz").read_bytes()
     assert {ip.removeprefix("::ffff:") for ip in found("ip")} - {"::1"} == {"127.0.0.1"}
     assert found("usage") == {"0"}
-    assert not any("dashboard.py" in command for command in found("command"))
+    assert found("proxy") == {("http://127.0.0.1", "127.0.0.1,localhost")}
 
 
 def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins(guard, job, tmp_path, monkeypatch):
@@ -83,7 +96,7 @@ def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins(guard, job, tmp_
     def busy(process):
         return [process] if "_run_chunk" in " ".join(process.cmdline()) else []
 
-    with private_head():
+    with offline() as variables, mock.patch.dict(os.environ, variables):
         quick = {"health_check_period_ms": 500, "health_check_failure_threshold": 6}
         cluster = Cluster(
             initialize_head=True, head_node_args={"num_cpus": 1, "_system_config": quick}
@@ -102,22 +115,18 @@ def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins(guard, job, tmp_
                 cluster.remove_node(doomed, allow_graceful=False)
                 assert process.wait(timeout=300) == 0
 
-            refusal = run(
-                *GUARD,
-                *job,
-                "--ray",
-                cluster.address,
-                "--device",
-                "cuda",
-                "-o",
-                tmp_path / "gpu.npz",
-            )
+            # As an autoscaler would, add a GPU only once one is wanted. It is not a real one.
+            on_gpu = [*job, "--ray", cluster.address, "--device", "cuda", "-o", tmp_path / "g.npz"]
+            with started(*on_gpu, stderr=subprocess.PIPE) as process:
+                assert any(b"no GPU yet" in line for line in process.stderr)
+                cluster.add_node(num_cpus=1, num_gpus=1)
+                _, refusal = process.communicate(timeout=120)
         finally:
             cluster.shutdown()
 
     assert (tmp_path / "ray.npz").read_bytes() == (tmp_path / "here.npz").read_bytes()
-    assert refusal.returncode == 2
-    assert "Ray has no GPU" in refusal.stderr
+    assert process.returncode == (0 if torch.cuda.is_available() else 2)
+    assert process.returncode == 0 or b"on a Ray worker: --device is cuda" in refusal
 
 
 def test_no_cluster_at_the_address(guard, job, tmp_path):

@@ -13,6 +13,7 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 def pretend(monkeypatch, granted):
     asked = []
+    monkeypatch.setattr(runtime, "preload_dlls", lambda: asked.append("libraries"))
 
     class Session(runtime.InferenceSession):
         def __init__(self, graph, options, providers, **rest):
@@ -30,7 +31,14 @@ def pretend(monkeypatch, granted):
 def test_the_model_and_its_gradients_ask_for_cuda_without_tf32(cascade, monkeypatch):
     asked = pretend(monkeypatch, [CUDA, CPU])
     Guard.load(cascade, device="cuda")
-    assert asked == [(CUDA, {"use_tf32": "0"}), CPU, (CUDA, {"use_tf32": "0"})]
+    gpu = ["libraries", (CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
+    assert asked == [*gpu, CPU, *gpu]
+
+
+def test_operators_that_stay_on_the_cpu_are_named(linear, monkeypatch, caplog):
+    pretend(monkeypatch, [CUDA, CPU])
+    Guard.load(linear.bundle, device="cuda")
+    assert "runs these operators on the CPU: Gemm" in caplog.text
 
 
 def test_the_silent_fallback_is_an_error(linear, monkeypatch):
