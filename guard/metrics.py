@@ -44,10 +44,12 @@ class _Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def add_to(self, family: HistogramMetricFamily, model: str) -> None:
+    def buckets(self) -> list[tuple[str, int]]:
         bounds = map(floatToGoString, [*self._bounds, np.inf])
-        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
-        family.add_metric([model], buckets, self._sum)
+        return list(zip(bounds, accumulate(self._counts), strict=True))
+
+    def add_to(self, family: HistogramMetricFamily, model: str) -> None:
+        family.add_metric([model], self.buckets(), self._sum)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,9 @@ class ModelMetrics:
         self.classes: dict[int, list[int]] = {}
         self.other_classes = [0, 0]
         self.requests = dict.fromkeys(_CODES, 0)
+        self.rejected_requests = 0
+        self.fallback_rows = {"answered": 0, "failed": 0, "late": 0}
+        self.review_rows = {"written": 0, "failed": 0, "dropped": 0}
         self.reloads = {"loaded": 0, "refused": 0}
         self.is_stale: Callable[[], bool] = bool
         self.calibrated: Calibrated | None = None
@@ -130,6 +135,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_requests()
         yield from self._of_rows()
+        yield from self._of_actions()
         yield from self._of_calibrations()
 
     def _of_requests(self) -> Iterator[Metric]:
@@ -170,6 +176,17 @@ class Metrics(Collector):
                 class_brittle.add_metric([name, label], flagged)
         yield from (rows, brittle, uncovered, class_rows, class_brittle, margins)
 
+    def _of_actions(self) -> Iterator[Metric]:
+        rejected = _counter("guard_rejected_requests", "Requests rejected for their flagged rows.")
+        fallback = _counter("guard_fallback_rows", "Flagged rows sent to the fallback.", "outcome")
+        review = _counter("guard_review_log_rows", "Flagged rows for the review log.", "outcome")
+        for name, model, _ in self._loaded():
+            rejected.add_metric([name], model.rejected_requests)
+            for family, counts in ((fallback, model.fallback_rows), (review, model.review_rows)):
+                for outcome, count in counts.items():
+                    family.add_metric([name, outcome], count)
+        yield from (rejected, fallback, review)
+
     def _of_calibrations(self) -> Iterator[Metric]:
         reloads = _counter("guard_reloads", "Attempts to reload the bundle.", "outcome")
         info = _gauge("guard_calibration_info", "Always 1; the calibration in use.", *_INFO_LABELS)
@@ -182,6 +199,12 @@ class Metrics(Collector):
         margins = _histogram(
             "guard_calibration_margin_eps", "Each held-out row's estimated margin, divided by eps."
         )
+        # A managed Prometheus may keep only a histogram's growth, and that one never grows.
+        shares = _gauge(
+            "guard_calibration_margin_ratio",
+            "The share of held-out rows with margin/eps <= up_to.",
+            "up_to",
+        )
         for name, model, calibrated in self._loaded():
             manifest = calibrated.manifest
             info.add_metric([name, *calibrated.labels], 1)
@@ -193,9 +216,12 @@ class Metrics(Collector):
             gates.add_metric([name], calibrated.failed_gates)
             if calibrated.margins is not None:
                 calibrated.margins.add_to(margins, name)
+                buckets = calibrated.margins.buckets()
+                for bound, count in buckets:
+                    shares.add_metric([name, bound], count / max(buckets[-1][1], 1))
             for outcome, count in model.reloads.items():
                 reloads.add_metric([name, outcome], count)
-        yield from (reloads, info, eps, threshold, expected, rows, stale, gates, margins)
+        yield from (reloads, info, eps, threshold, expected, rows, stale, gates, margins, shares)
 
     def _loaded(self) -> Iterator[tuple[str, ModelMetrics, Calibrated]]:
         for name, model in self.models.items():
