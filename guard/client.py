@@ -11,7 +11,7 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import UNCOVERED, Verdicts
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
-from guard.protocol.description import read_config, read_optional_outputs
+from guard.protocol.description import read_class_names, read_config, read_optional_outputs
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest, Tensor
 from guard.tensors import Array, TensorSpec
@@ -77,6 +77,10 @@ class Client:
     @property
     def _preprocessing(self) -> Preprocessing:
         return self._config[2]
+
+    @property
+    def _class_names(self) -> tuple[str, ...] | None:
+        return read_class_names(self._model_config)
 
     @cached_property
     def _name(self) -> str:

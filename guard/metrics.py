@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import add
 
 import numpy as np
 from prometheus_client import Metric
@@ -17,6 +18,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from guard.bundle.decision import EXEMPT
 from guard.bundle.held_out import Baseline
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Reason
@@ -69,10 +71,11 @@ class Calibrated:
         margins = None
         if baseline.score is not None:
             margins = _Histogram(_MARGIN_BUCKETS)
-            for score in baseline.score.tolist():
+            for score in baseline.score[baseline.score < EXEMPT].tolist():
                 margins.observe(score / manifest.eps)
-        seen = Counter([] if baseline.prediction is None else baseline.prediction.tolist())
-        classes = sorted(range(manifest.model.classes), key=lambda number: -seen[number])
+        prediction = np.zeros(0, int) if baseline.prediction is None else baseline.prediction
+        seen = Counter((prediction.nonzero()[1] if prediction.ndim > 1 else prediction).tolist())
+        classes = sorted(range(manifest.model.decisions), key=lambda number: -seen[number])
         return cls(
             calibration_id, manifest, margins, sorted(classes[:MAX_CLASS_LABELS]), failed_gates
         )
@@ -119,8 +122,13 @@ class ModelMetrics:
             if verdicts.reasons is not None:
                 self.uncovered_rows.update(verdicts.reasons.tolist())
             for margin in verdicts.margin.tolist():
-                self.margins.observe(margin / eps)
-            for number, flag in zip(verdicts.prediction.tolist(), flags, strict=True):
+                if margin < EXEMPT:
+                    self.margins.observe(margin / eps)
+            prediction = verdicts.prediction
+            if prediction.ndim > 1:  # A row counts for each of its labels that is on.
+                rows, prediction = (prediction > 0).nonzero()
+                flags = verdicts.brittle[rows].tolist()
+            for number, flag in zip(prediction.tolist(), flags, strict=True):
                 self.classes.get(number, self.other_classes)[flag] += 1
 
     def count_request(self, code: str, seconds: float) -> None:
@@ -168,9 +176,14 @@ class Metrics(Collector):
                 for reason in Reason:
                     uncovered.add_metric([name, reason.label], model.uncovered_rows[reason])
                 model.margins.add_to(margins, name)
-                by_label = {str(number): tuple(counts) for number, counts in model.classes.items()}
-                if calibrated.manifest.model.classes > MAX_CLASS_LABELS:
-                    by_label[_OTHER_CLASSES] = tuple(model.other_classes)
+                names = calibrated.manifest.class_names
+                by_label = {
+                    str(n) if names is None else names[n]: tuple(counts)
+                    for n, counts in model.classes.items()
+                }
+                if calibrated.manifest.model.decisions > MAX_CLASS_LABELS:
+                    own = by_label.get(_OTHER_CLASSES, (0, 0))  # A class may have that name.
+                    by_label[_OTHER_CLASSES] = tuple(map(add, own, model.other_classes))
             for label, (passed, flagged) in by_label.items():
                 class_rows.add_metric([name, label], passed + flagged)
                 class_brittle.add_metric([name, label], flagged)

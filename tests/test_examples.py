@@ -1,6 +1,7 @@
 """docs/examples.md, as it is written."""
 
 import json
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from sklearn.datasets import load_sample_image
 from guard.cli import guard as commands_of_guard
 from support.docs import code_blocks, commands
 from support.outside import absent
+from support.rest import REST, send
+from support.running import serving
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +39,26 @@ def test_the_pipeline_on_a_csv_file(guard, tmp_path, monkeypatch):
     )
     assert scores["brittle"][exact <= 0.25].mean() >= 0.95
     assert json.loads((tmp_path / "tumours/report.json").read_text())["accuracy"] > 0.9
+
+
+def test_the_credit_model_from_a_csv_file_to_a_flag_over_rest(guard, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code_blocks(PAGE, "python")[2], names := {})
+    (_, *calibrate), (_, _, bundle, *port) = commands(PAGE, "credit.onnx")
+    code, _, err = guard(*calibrate)
+    assert (code, "WARNING" in err) == (0, False), err
+    _, url, _, body = shlex.split(next(b for b in code_blocks(PAGE, "sh") if "curl" in b))
+    assert port == [REST[0], "8000"]
+    with serving(bundle, *REST) as server:
+        _, reply = send(server.http, url.partition(":8000")[2], body.encode())
+
+    loans = pd.DataFrame(json.loads(body)["instances"]).explode(["income", "amount", "home"])
+    risk = names["pipeline"].predict_proba(loans)[:, 1]
+    served = [row["output_probability"][1] for row in reply["predictions"]]
+    np.testing.assert_allclose(served, risk, atol=1e-5)
+    assert reply["guard_prediction"] == (risk > 0.2).tolist()
+    assert reply["guard_brittle"] == [True, False, True]
+    assert reply["guard_margin"][0] > reply["guard_margin"][2] == 0
 
 
 @pytest.mark.install

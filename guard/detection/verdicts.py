@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from guard.bundle.manifest import ModelSpec
 from guard.detection.coverage import Reason
 from guard.tensors import Array, TensorSpec
 
@@ -21,6 +22,13 @@ GUARD_OUTPUTS = (
 UNCOVERED = TensorSpec("guard_uncovered", "BOOL", ())
 OPTIONAL_OUTPUTS = (UNCOVERED,)  # A reply has these only where its request names them.
 _FIELDS = {spec.name: spec.name.removeprefix(PREFIX) for spec in GUARD_OUTPUTS}
+
+
+def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
+    """Those of each reply. With several labels, the prediction has a value for each."""
+    *others, prediction = GUARD_OUTPUTS
+    labels = (model.classes,) if model.decision.multi_label else ()
+    return *others, replace(prediction, row_shape=labels)
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,7 @@ _PLATFORM = "onnxruntime_onnx"
 _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
 _INPUT_MAP = "guard_wiring"
+_CLASS_NAMES = "guard_class_names"
 # They are not listed as outputs, since clients take those for what every reply holds.
 _OPTIONAL_OUTPUTS = "guard_optional_outputs"
 
@@ -69,12 +70,14 @@ class Description:
         return [_in_config(spec, batches) for spec in self._ours if spec.name not in present]
 
     def parameters(self) -> Fields:
-        parts = {
+        parts: Fields = {
             _PREPROCESSING: self._manifest.preprocessing,
             _INPUT: self._manifest.model.input,
             _INPUT_MAP: self._manifest.model.input_map,
             _OPTIONAL_OUTPUTS: [spec.name for spec in OPTIONAL_OUTPUTS],
         }
+        if self._manifest.class_names is not None:
+            parts[_CLASS_NAMES] = self._manifest.class_names
         return {k: {"string_value": msgspec.json.encode(v).decode()} for k, v in parts.items()}
 
 
@@ -98,6 +101,12 @@ def read_optional_outputs(config: Any) -> list[str]:
     if _OPTIONAL_OUTPUTS not in config.parameters:
         return []
     return msgspec.json.decode(config.parameters[_OPTIONAL_OUTPUTS].string_value, type=list[str])
+
+
+def read_class_names(config: Any) -> tuple[str, ...] | None:
+    if _CLASS_NAMES not in config.parameters:
+        return None
+    return msgspec.json.decode(config.parameters[_CLASS_NAMES].string_value, type=tuple[str, ...])
 
 
 def _in_metadata(spec: TensorSpec) -> Fields:

@@ -15,7 +15,7 @@ _TYPES: dict[str, set[type]] = {
     "i": {int},
     "u": {int},
     "b": {bool},
-    "O": {str},
+    "O": {str, type(None)},
 }
 
 
@@ -57,6 +57,8 @@ def data_to_raw(datatype: str, shape: tuple[int, ...], data: Any) -> bytes:
         raise ValueError(f"expected {datatype} values, got a {min(t.__name__ for t in others)}")
     if len(values) != (count := count_values(shape)):
         raise ValueError(f"expected {count} values for {list(shape)}, got {len(values)}")
+    if datatype == TEXT:
+        values = np.array([text or "" for text in values], object)
     with np.errstate(over="ignore"):
         return to_raw(values.astype(dtype))
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,20 +16,23 @@ from guard.tensors import TEXT, Array, TensorSpec
 class Inputs:
     def __init__(self, model: ModelSpec) -> None:
         self._parts = model.input_map.parts(model.input)
+        self._is_typed = bool(model.input_map.typed)
+        self._join = partial(model.input_map.join, model.input)
         self._held = model.input_map.held
         self._names = [spec.name for spec in self._parts] + [each.name for each in self._held]
 
     def exactly(self, tensors: Sequence[Tensor]) -> Array:
         """For the bundle's own graph, which has no answer to anything else."""
         if len(self._names) == len(tensors) == 1 and tensors[0].name == self._names[0]:
-            return _exact(tensors[0], self._parts[0])
+            batch = _exact(tensors[0], self._parts[0])
+            return self._join([batch]) if self._is_typed else batch
         sent = [tensor.name for tensor in tensors]
         if len(self._names) == 1:
             raise GuardError(f"expected the one input {self._names[0]!r}, got {quote(sent)}")
         if unknown := sorted(set(sent).difference(self._names)):
             raise GuardError(f"expected inputs among {quote(self._names)}, got {quote(unknown)}")
         by_name = self._by_name(tensors)
-        batch = _joined([_exact(by_name[spec.name], spec) for spec in self._parts])
+        batch = self._joined([_exact(by_name[spec.name], spec) for spec in self._parts])
         if (other := self._other_held(by_name)) is not None:
             raise GuardError(f"{other}; send that, or calibrate with another --hold")
         return batch
@@ -37,12 +41,17 @@ class Inputs:
         """For an upstream, which may take more. The batch or why not, and its rows if known."""
         try:
             by_name = self._by_name(tensors)
-            batch = _joined([_converted(by_name[spec.name], spec) for spec in self._parts])
+            batch = self._joined([_converted(by_name[spec.name], spec) for spec in self._parts])
             return batch if self._other_held(by_name) is None else Reason.HELD_INPUT, len(batch)
         except ShapeError:
             return Reason.SHAPE, None
         except GuardError:
             return Reason.UNREADABLE, None
+
+    def _joined(self, parts: list[Array]) -> Array:
+        if len(sizes := {len(part) for part in parts}) > 1:
+            raise ShapeError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
+        return self._join(parts)
 
     def _by_name(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         sent = [tensor.name for tensor in tensors]
@@ -87,9 +96,3 @@ def _converted(tensor: Tensor, spec: TensorSpec) -> Array:
         return array
     with np.errstate(all="ignore"):
         return array.astype(spec.dtype)
-
-
-def _joined(parts: list[Array]) -> Array:
-    if len(sizes := {len(part) for part in parts}) > 1:
-        raise ShapeError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
-    return parts[0] if len(parts) == 1 else np.hstack(parts)

@@ -6,7 +6,7 @@ import numpy as np
 
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Reason
-from guard.detection.verdicts import GUARD_OUTPUTS
+from guard.detection.verdicts import guard_outputs
 from guard.metrics import ModelMetrics
 from guard.protocol.description import Description
 from guard.protocol.values import InferReply, InferRequest, Tensor
@@ -35,7 +35,8 @@ class ServedModel:
         self.runner = runner
         self._actions = actions
         self._fail_closed = fail_closed
-        ours = [*GUARD_OUTPUTS, *(spec for action in actions for spec in action.outputs)]
+        of_actions = (spec for action in actions for spec in action.outputs)
+        ours = [*guard_outputs(manifest.model), *of_actions]
         self._usual = [spec.name for spec in ours]
         self.description = Description(name, manifest, ours)
 
