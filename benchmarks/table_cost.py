@@ -1,4 +1,4 @@
-"""Time and memory of the lending model's calibration: beside release 0.3, and on ten times the rows.
+"""Time and memory to calibrate the lending model: beside release 0.3, and on ten times the rows.
 
 Usage: python benchmarks/table_cost.py [SHARED]
 Release 0.3 can only freeze the codes. Here they are categories, and counts move by whole numbers.

@@ -45,7 +45,7 @@ CASES = [
 
 
 def judge(case: Case, model: Path, data: Path, rows: int, folder: Path) -> tuple[Array, ...]:
-    """On `rows` held-out ones: which are flagged, which are brittle, and which are decided rightly."""
+    """Of `rows` held-out ones: which are flagged, which brittle, and which decided rightly."""
     frame = pd.read_csv(data).drop(columns="bad")
     first, second = frame[::2], frame[1::2][:rows]
     options: dict[str, Any] = {"categorical": {case.codes[0]: COST}, "freeze": case.codes[1:]}

@@ -11,6 +11,7 @@ from calibration.margins.threats.columns import Columns, same
 from calibration.models.classifier import Classifier
 
 _VALUES_PER_CALL = 1 << 22
+_JUST_BELOW = (1 - 1e-6, 1 - 1e-4, 1 - 1e-2)
 _SECTIONS = 4  # A search for a boundary cuts its interval into this many at a time.
 
 
@@ -62,6 +63,7 @@ class Examples:
         if columns.norm.order == math.inf:
             length = columns.length(x, y)[..., None]
             self._section(index, lambda share: columns.within(x, y, share * length), steps)
+            self._settle(index)
             return
         numbers = ~columns.listed & ~(x - y).isnan()
         points = self._section(
@@ -95,6 +97,18 @@ class Examples:
             torch.cat([rank <= place, rank == place], 1), pulled[:, None], points[:, None]
         )
         self.offer(index, trials)
+
+    def _settle(self, index: Tensor) -> None:
+        """Cut the continuous changes to below the largest of the others.
+
+        A cost or a whole step often equals eps, so a margin a rounding above it would not count.
+        """
+        columns = self._columns
+        x, y = self._rows.x[index, None], self.nearest[index, None]
+        is_discrete = columns.listed | columns.integer | (x - y).isnan()
+        largest = (columns.costs(x, y) * is_discrete).amax(2, keepdim=True)
+        cut = columns.within(x, y, largest * torch.tensor(_JUST_BELOW)[:, None])
+        self.offer(index, y.where(is_discrete, cut))
 
     def _section(self, index: Tensor, points_at: Callable[[Tensor], Tensor], steps: int) -> Tensor:
         """[rows, features]: about the least share, from 0 to 1, at which each row still flips."""

@@ -159,7 +159,7 @@ def test_a_bundle_applies_its_rule_and_keeps_its_promise(tmp_path, options, scor
 
 
 def with_label(comparison, cutoff):
-    """The sigmoid of Z, and a label that compares it with a constant, or with Z's own first term."""
+    """The sigmoid of Z, and a label that compares it with a constant, or with the first feature."""
     nodes = [
         make_node("MatMul", ["x", "w"], ["z"]),
         make_node("Sigmoid", ["z"], ["y"]),

@@ -23,7 +23,7 @@ from guard import GuardError
 from guard.bundle.columns import Column
 from support.graphs import ORDERS, exact_margin, linear_model, random_linear, save
 from support.measuring import attack
-from support.tables import HOMES, THREAT, applicants, enumerated_margins, logit, scorecard
+from support.tables import GAP_COST, HOMES, THREAT, applicants, enumerated_margins, logit, scorecard
 
 FRAME = applicants(48)
 
@@ -46,6 +46,15 @@ def test_a_linear_models_margins_are_those_of_enumeration(tmp_path, norm):
     session = open_model(model)
     before, after = (session.run(None, feed(session, f))[0][:, 0] > 0.2 for f in (FRAME, examples))
     assert found["prediction"].tolist() == before.tolist() == (~after).tolist()
+
+
+@pytest.mark.slow
+def test_a_cost_that_equals_eps_counts(tmp_path):
+    frame = applicants(128)
+    at_the_cost = enumerated_margins(frame, 0, "linf") == GAP_COST
+    found = attack(save(scorecard(), tmp_path), frame, **THREAT)
+    assert at_the_cost.sum() > 20
+    assert (found["margin"][at_the_cost] <= GAP_COST).all()
 
 
 def test_without_flags_gaps_and_texts_stay_and_integer_inputs_move_by_whole_numbers(tmp_path):
