@@ -2,57 +2,72 @@
 
 Usage: python benchmarks/table_cost.py [SHARED]
 Release 0.3 can only freeze the codes. Here they are categories, and counts move by whole numbers.
+The release also knows only the cut at 0.5, where too few rows flip for it to finish. So it gets the
+same trees with their sum shifted, which puts our cut-off there.
 Exits 1 over 1.5 times the release's time, or if ten times the rows take over 11 times the time or
 twice the memory. It runs on two cores at most.
 """
 
+import math
 import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
+import onnx
 import pandas as pd
 
-from rig import ROOT, python, released, shared, use_cores
+from rig import ROOT, Cost, python, released, shared, use_cores
 
 CODES = "term,sub_grade,addr_state,verification_status,emp_length"
+CUTOFF = 0.1
+FLAGS = ["--label-column", "bad", "--scale", "std", "--eps", "0.1"]
+REAL_COLUMNS = ["--categorical", CODES, "--integer", "auto", "--cutoff", str(CUTOFF)]
 COPIES = 10
 MAX_OVER_RELEASE, MAX_TIME_GROWTH, MAX_MEMORY_GROWTH = 1.5, 11, 2
 
 
+def calibrate(title: str, tree: Path, folder: Path, *arguments: object) -> Cost:
+    python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
+    cost = python("-m", "guard", "calibrate", *arguments, *FLAGS, "-o", folder / title, cwd=tree)
+    print(
+        f"{title:18} {cost.wall_seconds:6.1f} s  {cost.cpu_seconds:6.1f} s of CPU  "
+        f"{cost.peak_bytes / 1e6:5.0f} MB",
+        flush=True,
+    )
+    return cost
+
+
+def against_the_release(model: Path, data: Path, folder: Path) -> bool:
+    shifted = onnx.load(model)
+    (base,) = (each for each in shifted.graph.node[0].attribute if each.name == "base_values")
+    base.floats[0] -= math.log(CUTOFF / (1 - CUTOFF))
+    onnx.save(shifted, theirs := folder / "shifted.onnx")
+    then = calibrate("release 0.3", released(folder), folder, theirs, data, "--freeze", CODES)
+    now = calibrate("this tree", ROOT, folder, model, data, *REAL_COLUMNS)
+    ratio = now.wall_seconds / then.wall_seconds
+    print(f"over release 0.3: {ratio:.2f} in time")
+    return ratio <= MAX_OVER_RELEASE
+
+
+def with_more_rows(model: Path, data: Path, folder: Path) -> bool:
+    rows = pd.read_csv(data)
+    # Equal rows are attacked once, so each copy gets an income of its own.
+    copies = (rows.assign(annual_inc=rows["annual_inc"] + number) for number in range(COPIES))
+    pd.concat(copies).to_csv(many := folder / "many.csv", index=False)
+    small = calibrate("its own rows", ROOT, folder, model, data, *REAL_COLUMNS)
+    large = calibrate(f"{COPIES} times the rows", ROOT, folder, model, many, *REAL_COLUMNS)
+    time = large.wall_seconds / small.wall_seconds
+    memory = large.peak_bytes / small.peak_bytes
+    print(f"growth: {time:.1f} in time, {memory:.2f} in memory")
+    return time <= MAX_TIME_GROWTH and memory <= MAX_MEMORY_GROWTH
+
+
 def main() -> int:
-    cores = use_cores(2)
-    model, data = shared("tables/lending_xgb.onnx"), shared("tables/lending.csv")
-    frozen = ["--freeze", CODES]
-    real = ["--categorical", CODES, "--integer", "auto", "--cutoff", "0.1"]
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        # Equal rows are attacked once, so each copy gets an income of its own.
-        many = pd.concat([pd.read_csv(data)] * COPIES)
-        many["annual_inc"] += np.arange(len(many)) // (len(many) // COPIES)
-        many.to_csv(folder / "many.csv", index=False)
-        # Few rows are near the cut at 0.5, so the release needs a larger eps to calibrate at all.
-        runs = {
-            "release 0.3": (released(folder), data, [*frozen, "--eps", "1"]),
-            "this tree": (ROOT, data, [*real, "--eps", "0.1"]),
-            f"{COPIES} times the rows": (ROOT, folder / "many.csv", [*real, "--eps", "0.1"]),
-        }
-        costs = []
-        print(f"lending_xgb on {cores} cores")
-        for title, (tree, rows, flags) in runs.items():
-            python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
-            flags = [*flags, "--label-column", "bad", "--scale", "std", "-o", str(folder / title)]
-            costs.append(cost := python("-m", "guard", "calibrate", model, rows, *flags, cwd=tree))
-            print(
-                f"{title:18} {cost.wall_seconds:6.1f} s  {cost.cpu_seconds:6.1f} s of CPU  "
-                f"{cost.peak_bytes / 1e6:5.0f} MB",
-                flush=True,
-            )
-    then, now, large = costs
-    over = now.wall_seconds / then.wall_seconds
-    time, memory = large.wall_seconds / now.wall_seconds, large.peak_bytes / now.peak_bytes
-    print(f"over release 0.3: {over:.2f}; growth: {time:.1f} in time, {memory:.2f} in memory")
-    return int(over > MAX_OVER_RELEASE or time > MAX_TIME_GROWTH or memory > MAX_MEMORY_GROWTH)
+    print(f"lending_xgb on {use_cores(2)} cores")
+    files = shared("tables/lending_xgb.onnx"), shared("tables/lending.csv")
+    with tempfile.TemporaryDirectory() as folder:
+        met = [part(*files, Path(folder)) for part in (against_the_release, with_more_rows)]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 _JUMPING = ("TreeEnsemble", "TopK", "Sign", "Round", "Binarizer")
 _MAX_ROWS_PER_PASS = 1024
 _ROWS_WITHOUT_GRADIENTS = 64  # Each is tried in many places at once.
+_ROWS_BY_COLUMNS = (4, 256)
+_VALUES_BY_COLUMNS = 1 << 23
 # Of the logits' size. It is wide, since some processors saturate sums of 8-bit products.
 _STAND_IN_TOLERANCE = 0.5
 # The backward graphs hold the weights several times, and large layers run as fast in torch.
@@ -50,7 +52,7 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
         spec.classes,
         spec.decision,
         single_logit=expected.shape[1] == 1,
-        rows_per_pass=_ROWS_WITHOUT_GRADIENTS,
+        rows_per_pass=_rows_without_gradients(recipe),
         device=CPU,
         gradients="none",
         is_smooth=not any(node.op_type.startswith(_JUMPING) for node in recipe.model.graph.node),
@@ -91,6 +93,14 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
         )
     faster = _onnx_engine(recipe, engine) if device == CPU else None
     return replace(classifier, engine=faster or engine, gradients="exact")
+
+
+def _rows_without_gradients(recipe: Recipe) -> int:
+    """The search by columns takes many small steps, and may copy a row for each feature."""
+    if not recipe.preprocessing.needs_search:
+        return _ROWS_WITHOUT_GRADIENTS
+    least, most = _ROWS_BY_COLUMNS
+    return max(least, min(most, _VALUES_BY_COLUMNS // recipe.sample.shape[1] ** 2))
 
 
 def _resemble(actual: Array, expected: Array) -> bool:
