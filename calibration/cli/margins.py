@@ -75,7 +75,7 @@ def margins(
 
     place = Place(device, ray)
     problem = load_problem(effort=effort, **inputs)
-    explains = save_examples and explanations.is_table(problem.preprocessing)
+    explains = save_examples and problem.preprocessing.is_table
     if save_examples and is_csv(out) and not explains:
         raise GuardError("--save-examples needs a table, or an OUT that ends in .npz")
     rival = None

@@ -20,8 +20,34 @@ from guard.tensors import Array
 
 Costs: TypeAlias = Mapping[Any, float] | Iterable[str | int]
 
+_BOOLEAN = Lookup({0, 1}, encoded=True, closed=True)
 _MAX_CATEGORIES = 2000
 _EXACT_WHOLE_NUMBERS = 1 << 24  # In float32, which rows are measured in.
+
+
+@dataclass(frozen=True)
+class _Input:
+    """What the model says of one column."""
+
+    kind: str  # Of its numpy type.
+    texts: tuple[str, ...] | None
+    lookup: Lookup
+    served: Column  # As a capture had it.
+
+    @property
+    def is_special(self) -> bool:
+        return self.kind != "f" or self.lookup.encoded or self.served != Column()
+
+
+@dataclass(frozen=True)
+class _Values:
+    """What the data says of one column, over all rows."""
+
+    low: float
+    high: float
+    gaps: bool
+    whole: bool
+    distinct: tuple[float, ...]  # Only where it may have categories.
 
 
 @dataclass(frozen=True)
@@ -46,16 +72,16 @@ class Wishes:
             {feature_place("--freeze", preprocessing, name) for name in frozen},
         )
 
-
-@dataclass(frozen=True)
-class _Values:
-    """Of one column, over all rows."""
-
-    low: float
-    high: float
-    gaps: bool
-    whole: bool
-    distinct: tuple[float, ...]  # Only where it may have categories.
+    def column(self, place: int, given: _Input, values: _Values) -> Column:
+        served = given.served
+        is_free = place not in self.frozen
+        return Column(
+            integer=given.kind in "iub" or place in self.integer or served.integer,
+            gaps=values.gaps,
+            texts=given.texts,
+            category_cost=self.category_costs.get(place, served.category_cost) if is_free else None,
+            missing_cost=self.missing_costs.get(place, served.missing_cost) if is_free else None,
+        )
 
 
 def with_columns(
@@ -75,55 +101,27 @@ def with_columns(
         raise GuardError(
             "--mean and --std would change the model's integer and text inputs; leave them out"
         )
-    (count,) = preprocessing.row_shape
-    served = None if dataset.capture is None else dataset.capture.preprocessing.table
-    lookups = [Lookup() for _ in range(count)]
-    if len(file.lookups) == count and not preprocessing.normalises:
-        lookups = list(file.lookups)
-    if not (asked or typed or served or file.takes_gaps or any(each.encoded for each in lookups)):
+    inputs = _inputs(preprocessing, dataset, file)
+    if not (asked or file.takes_gaps or any(each.is_special for each in inputs)):
         return _checked(preprocessing), []
 
     wishes = Wishes.of(options, preprocessing)
-    texts = dataset.texts or (None,) * count
-    if [each is None for each in texts] != [each is None for each in file.input_map.texts] and any(
-        each is not None for each in (*texts, *file.input_map.texts)
-    ):
-        raise GuardError("the model's text inputs are not the data's; give a table that has them")
-    kinds = [part.dtype.kind for part in typed for _ in range(part.row_shape[0])] or ["f"] * count
-    before = served or (Column(),) * count
     is_category = [
-        texts[place] is not None or place in wishes.category_costs or before[place].seen is not None
-        for place in range(count)
+        each.texts is not None or place in wishes.category_costs or each.served.seen is not None
+        for place, each in enumerate(inputs)
     ]
-    listed = [is_category[n] or lookups[n].encoded or kinds[n] == "b" for n in range(count)]
+    listed = [is_it or each.lookup.encoded for is_it, each in zip(is_category, inputs, strict=True)]
     found = _survey(preprocessing, dataset, listed)
-    low, high = (np.broadcast_to(side, count).tolist() for side in preprocessing.limits())
-
+    low, high = (np.broadcast_to(side, len(inputs)).tolist() for side in preprocessing.limits())
     table = []
     doubts = []
-    for place, values in enumerate(found):
+    for place, (each, values) in enumerate(zip(inputs, found, strict=True)):
         name = quote(preprocessing.feature_name(place))
-        column = Column(
-            integer=kinds[place] in "iub" or place in wishes.integer or before[place].integer,
-            gaps=values.gaps,
-            texts=texts[place],
-            category_cost=wishes.category_costs.get(place, before[place].category_cost),
-            missing_cost=wishes.missing_costs.get(place, before[place].missing_cost),
-        )
-        _check_kind(name, column, values, kinds[place], file.takes_gaps)
-        if place in wishes.frozen:
-            column = msgspec.structs.replace(column, category_cost=None, missing_cost=None)
+        column = wishes.column(place, each, values)
+        _check_kind(name, column, values, each.kind, file.takes_gaps)
         if listed[place]:
-            lookup = Lookup({0, 1}, True, True) if kinds[place] == "b" else lookups[place]
-            column = _with_categories(name, column, values, lookup, is_category[place])
-            if column.texts is None:
-                inside = (v for v in column.categories or () if low[place] <= v <= high[place])
-                column = (
-                    column
-                    if column.closed
-                    else msgspec.structs.replace(column, categories=tuple(inside))
-                )
-            doubts += _doubts(name, column, lookup, place in wishes.frozen or kinds[place] == "b")
+            column = _with_categories(name, column, values, each.lookup, is_category[place])
+            doubts += _doubts(name, column, each.lookup, place in wishes.frozen or each.kind == "b")
         else:
             whole = column.integer or (wishes.auto_integer and values.whole)
             column = _with_span(column, values, whole, low[place], high[place])
@@ -133,6 +131,25 @@ def with_columns(
         scale = np.where(is_category, 0, preprocessing.scale or 1.0)
         preprocessing = replace(preprocessing, scale=tuple(scale.tolist()))
     return _checked(replace(preprocessing, table=tuple(table))), doubts
+
+
+def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> list[_Input]:
+    (count,) = preprocessing.row_shape
+    typed = file.input_map.typed
+    kinds = [part.dtype.kind for part in typed for _ in range(part.row_shape[0])] or ["f"] * count
+    texts = dataset.texts or (None,) * count
+    if [each is not None for each in texts] != [kind == "O" for kind in kinds]:
+        raise GuardError("the model's text inputs are not the data's; give a table that has them")
+    # What the graph looks up is the normalised value, which says nothing of the data's own.
+    is_traced = len(file.lookups) == count and not preprocessing.normalises
+    lookups = file.lookups if is_traced else (Lookup(),) * count
+    served = None if dataset.capture is None else dataset.capture.preprocessing.table
+    return [
+        _Input(kind, own, _BOOLEAN if kind == "b" else lookup, column)
+        for kind, own, lookup, column in zip(
+            kinds, texts, lookups, served or (Column(),) * count, strict=True
+        )
+    ]
 
 
 def _costs(flag: str, given: Costs | None, preprocessing: Preprocessing) -> dict[int, float]:

@@ -22,6 +22,7 @@ _TIE = 1e-7  # Logits this close give equal probabilities in float32.
 _UNEVEN_SPREAD = 100
 _ROUNDING = 1e-6  # Of a value. A feature that varies less is constant.
 _ON_A_SPLIT = 0.05  # The share of rows, from which whole numbers on splits are worth a warning.
+_MANY_FEATURES = 100
 _SWAPS = 120  # Every pair, for up to 16 columns.
 _USUAL_NORMALISATIONS = [
     ((0.0,), (1.0,)),
@@ -48,6 +49,7 @@ class Trial:
     spec: ModelSpec
     has_label: bool  # The graph gives a decision of its own.
     jumps: bool  # Its logits do, as those of trees.
+    search_effort: str | None  # Where it is attacked without gradients.
 
 
 def find_doubts(trial: Trial) -> list[str]:
@@ -59,7 +61,7 @@ def find_doubts(trial: Trial) -> list[str]:
             f"On every row the classes tie, with scores at most {spread:.1g} apart, so there may "
             "be no boundary to find: check that the model's trained weights were loaded."
         ]
-    checks = [_units, _uneven_features, _whole_numbers]
+    checks = [_units, _uneven_features, _whole_numbers, _loose_search]
     if not trial.spec.decision.multi_label:
         checks = [_wide_sigmoid, _normalisation, _column_order, _lopsided_limit, *checks]
     return [doubt for check in checks if (doubt := check(trial)) is not None]
@@ -247,6 +249,17 @@ def _uneven_features(trial: Trial) -> str | None:
     return (
         f"The feature {first} varies {spread[widest] / spread[narrowest]:,.0f} times as much as "
         f"{second}, and one eps covers both: give --scale std to measure each by its own spread."
+    )
+
+
+def _loose_search(trial: Trial) -> str | None:
+    count = math.prod(trial.preprocessing.row_shape)
+    if trial.search_effort is None or count <= _MANY_FEATURES:
+        return None
+    advice = "." if trial.search_effort == "thorough" else ": --effort thorough searches longer."
+    return (
+        f"The model is searched without gradients, and a search among {count:,} features may find "
+        f"margins well above the true ones{advice}"
     )
 
 

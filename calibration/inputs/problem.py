@@ -1,45 +1,32 @@
 """A model and data that fit each other. Bad input is refused here, before any long work."""
 
 import logging
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import numpy as np
 import onnx
-from torch import nn
 
-from calibration.data.dataset import Dataset, DataSource, load_dataset
-from calibration.data.reading import Reading, Size, names_in
-from calibration.data.scales import FeatureBounds, ScaleChoice, with_features
-from calibration.data.units import (
-    BoundsChoice,
-    Numbers,
-    choose_preprocessing,
-)
-from calibration.inputs.columns import Costs, with_columns
+from calibration.data.dataset import Dataset, DataSource
+from calibration.data.reading import Reading
 from calibration.inputs.decisions import (
-    ClassNames,
-    Flips,
     read_class_names,
     read_cutoffs,
     with_cutoffs,
     with_flips,
     with_matched_labels,
 )
+from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
 from calibration.inputs.own_label import Labelled, OwnLabel, follow_label
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
-from calibration.models import torch_module
 from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier, Recipe
-from calibration.models.onnx_file import Choice, OnnxFile, describe, read_onnx
-from calibration.models.sources import ModelSource, open_model
+from calibration.models.sources import ModelSource
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import MODEL, Bundle
-from guard.bundle.preprocessing import Preprocessing, to_data_units
+from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
 from guard.tensors import Array, first_non_finite_row
@@ -48,41 +35,10 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 7
 _TRIAL_ROWS = 500
-_MANY_FEATURES = 100
 _ANCHORS_A_CLASS = 8
 _MAX_ANCHORS = 64
 _MAX_ANCHOR_VALUES = 1 << 21
 _CHEAP_ROWS_PER_PASS = 4
-
-
-class Inputs(TypedDict, total=False):
-    """How to take the model and the data. docs/commands.md explains each, as a flag."""
-
-    mean: Numbers | None
-    std: Numbers | None
-    bounds: BoundsChoice
-    limit: int | None
-    input: str | None
-    output: str | None
-    hold: Mapping[str, float] | None
-    trust_model: bool
-    label_column: str | None
-    id_column: str | None
-    columns: Iterable[str]
-    drop_columns: Iterable[str]
-    resize: Size
-    crop: Size
-    scale: ScaleChoice
-    feature_bounds: FeatureBounds
-    freeze: Iterable[str | int]
-    integer: Iterable[str | int] | None
-    categorical: Costs | None
-    may_be_missing: Costs | None
-    decimal: str | None
-    cutoff: Numbers | None
-    multi_label: bool
-    flips: Flips | None
-    class_names: ClassNames | None
 
 
 @dataclass(frozen=True)
@@ -169,8 +125,8 @@ def load_problem(
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     cutoffs = read_cutoffs(inputs.get("cutoff"))
     class_names = read_class_names(inputs.get("class_names"))
-    file, dataset = _read(model, data, inputs)
-    preprocessing, doubts = _preprocessing(file, dataset, inputs)
+    file, dataset = open_both(model, data, inputs)
+    preprocessing, doubts = fit_preprocessing(file, dataset, inputs)
     if file.input_map.typed and dataset.texts:  # With those that only the data has.
         file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
 
@@ -202,8 +158,9 @@ def load_problem(
         spec=spec,
         has_label=label is not None,
         jumps=not problem.classifier.is_smooth,
+        search_effort=effort if problem.classifier.gradients == "none" else None,
     )
-    doubts += [*unmatched, *find_doubts(trial), *_loose_search(problem, effort)]
+    doubts += [*unmatched, *find_doubts(trial)]
     for doubt in doubts:
         log.warning(doubt)
 
@@ -226,62 +183,6 @@ def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
     _fill_logits(problem, np.arange(len(dataset)))
     return replace(problem, class_names=bundle.manifest.class_names)
-
-
-def _read(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFile, Dataset]:
-    """The data is read to fit the model, where the model says what it takes."""
-    reading = Reading.of(inputs)
-    limit = inputs.get("limit")
-    output = inputs.get("output")
-    choice = Choice(inputs.get("input"), output, inputs.get("hold") or {})
-    opened = open_model(model, inputs.get("trust_model", False))
-    if isinstance(opened, Path):
-        file = read_onnx(opened, choice)
-        columns = reading.columns or file.input_map.columns or None
-        reading = replace(
-            reading,
-            row_shape=file.declared_row_shape,
-            columns=columns,
-            texts=file.input_map.texts if file.input_map.columns else (),
-            gaps=file.takes_gaps,
-        )
-        return file, load_dataset(data, limit, reading)
-
-    if not isinstance(opened, nn.Module):
-        reading = replace(reading, row_shape=torch_module.row_shape(opened))
-    dataset = load_dataset(data, limit, reading)
-    sample = to_data_units(dataset.x[np.arange(3) % len(dataset)])
-    if isinstance(opened, nn.Module):
-        proto = torch_module.export_module(opened, sample, output)
-    else:
-        proto = torch_module.export_program(opened, sample, output)
-    return describe(proto, replace(choice, output=None)), dataset
-
-
-def _preprocessing(
-    file: OnnxFile, dataset: Dataset, inputs: Inputs
-) -> tuple[Preprocessing, list[str]]:
-    """And the doubts that the columns raise."""
-    if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
-        raise GuardError("--resize and --crop are for a folder of images; leave them out")
-    units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
-    preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
-    frozen = names_in(inputs.get("freeze"))
-    preprocessing = with_features(
-        preprocessing, dataset, inputs.get("scale"), inputs.get("feature_bounds"), frozen
-    )
-    return with_columns(preprocessing, dataset, file, {**inputs, "freeze": frozen})
-
-
-def _loose_search(problem: Problem, effort: str) -> list[str]:
-    count = problem.recipe.sample.shape[1]
-    if problem.classifier.gradients != "none" or count <= _MANY_FEATURES:
-        return []
-    advice = "." if effort == "thorough" else ": --effort thorough searches longer."
-    return [
-        f"The model is searched without gradients, and a search among {count:,} features may find "
-        f"margins well above the true ones{advice}"
-    ]
 
 
 def _labelled(problem: Problem, label: OwnLabel, decisions: Array) -> Labelled:

@@ -12,7 +12,6 @@ from calibration.data.stored import StoredRows
 from calibration.inputs.problem import Problem
 from calibration.margins.gaps import Goal
 from guard.bundle.columns import Column
-from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 
 _MAX_WEIGHED = 256  # With more changes than this, their sizes rank them.
@@ -36,11 +35,6 @@ class FeatureFigures:
     name: str
     main_ratio: float  # Its change does most to flip the row.
     changed_ratio: float
-
-
-def is_table(preprocessing: Preprocessing) -> bool:
-    has_columns = preprocessing.columns is not None or preprocessing.table is not None
-    return has_columns and len(preprocessing.row_shape) == 1
 
 
 def explain(problem: Problem, index: Array, examples: Array) -> list[list[Change]]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
-from calibration.inputs.problem import Inputs, load_problem
+from calibration.inputs.opening import Inputs
+from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource

@@ -10,7 +10,7 @@ from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.evasion import Attacker
 from calibration.report.examples import most_brittle
-from calibration.report.explanations import count_features, explain, is_table
+from calibration.report.explanations import FeatureFigures, count_features, explain
 from calibration.report.findings import Findings
 from calibration.running.local import one_torch_thread
 from calibration.running.measure import Margins, measure_by_clever
@@ -79,20 +79,6 @@ def examine(
             evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[classifier.is_large]))
         exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
 
-    features = []
-    if is_table(problem.preprocessing):
-        breakable = np.flatnonzero(margins.bounds.upper <= manifest.eps)
-        explained = work.subsample(breakable, _EXPLAINED_ROWS)
-        attack = Attack(threat, settings.effort, settings.seed, examples=True)
-        explained = (
-            explained[np.isfinite(work.run(attack, explained)[:, 0])]
-            if len(explained)
-            else explained
-        )
-        if len(explained):
-            changes = explain(problem, explained, work.examples(attack, explained))
-            features = count_features(changes)
-
     return Findings(
         problem=problem,
         manifest=manifest,
@@ -111,5 +97,19 @@ def examine(
         clever=clever,
         evasion=evasion,
         exhibits=exhibits,
-        features=features,
+        features=_flipping_features(work, margins, threat, settings),
     )
+
+
+def _flipping_features(
+    work: Work, margins: Margins, threat: ThreatModel, settings: Settings
+) -> list[FeatureFigures]:
+    if not work.problem.preprocessing.is_table:
+        return []
+    rows = work.subsample(np.flatnonzero(margins.bounds.upper <= settings.eps), _EXPLAINED_ROWS)
+    attack = Attack(threat, settings.effort, settings.seed, examples=True)
+    if len(rows):
+        rows = rows[np.isfinite(work.run(attack, rows)[:, 0])]
+    if not len(rows):
+        return []
+    return count_features(explain(work.problem, rows, work.examples(attack, rows)))

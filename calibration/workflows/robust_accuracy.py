@@ -6,7 +6,8 @@ from typing import Unpack
 import numpy as np
 
 from calibration.data.dataset import DataSource
-from calibration.inputs.problem import Inputs, load_problem
+from calibration.inputs.opening import Inputs
+from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource
@@ -14,6 +15,7 @@ from calibration.running.measure import measure_by_attack
 from calibration.running.work import Place, working
 from calibration.stats.split import check_found
 from calibration.stats.survey import MIN_ATTACKED_ROWS, count_robust
+from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -90,7 +92,7 @@ def robust_accuracy(
             margins.append(found.bounds.margin)
             return margins[-1]
 
-        score = np.where(problem.exempt, np.inf, logit_margin(problem.standing))[right]
+        score = np.where(problem.exempt, EXEMPT, logit_margin(problem.standing))[right]
         rng = np.random.default_rng(seed)
         count = count_robust(score, attack, settings.eps, attack_rows, confidence, rng)
     check_found(margin := np.concatenate(margins))

@@ -60,6 +60,11 @@ class Preprocessing:
         return low, high
 
     @property
+    def is_table(self) -> bool:
+        has_columns = self.columns is not None or self.table is not None
+        return has_columns and len(self.row_shape) == 1
+
+    @property
     def is_text(self) -> Array:
         return np.array([column.texts is not None for column in self.table or ()], bool)
 

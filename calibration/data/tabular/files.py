@@ -4,6 +4,7 @@ import csv
 import io
 import logging
 import math
+import re
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 MAX_TEXT_BYTES = 1 << 30
 MAX_PARQUET_BYTES = 8 << 30  # Unpacked.
 _DELIMITERS = "\t;|,"  # The comma is last, since it may be a decimal one.
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _SNIFFED_LINES = 200
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # The last is what Excel saves on Windows.
 
@@ -86,6 +88,9 @@ def read_text(path: Path, reading: Reading) -> Table:
                 f"{path}, line {long[0]}: it has more cells than the header; put quotes around a "
                 f"cell that holds {delimiter!r}"
             )
+    if len(cells) > 1 and any(map(_TOTAL.fullmatch, cells.iloc[-1])):
+        message = "The last row of %s, line %d, is read as data: remove it if it holds totals."
+        log.warning(message, path, cells.index[-1])
     used = [n for n in range(width) if (names and names[n]) or (cells.iloc[:, n] != "").any()]
     columns = [cells.iloc[:, number] for number in used]
     headings = names and [names[number] for number in used]

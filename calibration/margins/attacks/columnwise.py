@@ -104,9 +104,9 @@ class _Search:
         radius = torch.minimum(radius, self.examples.length[index] * _LINF_REACH)[:, None]
         signs = torch.tensor(rng.choice([-1.0, 1.0], features), dtype=torch.float32)
         corner = columns.shifted(x, signs * radius, torch.arange(features))
-        for feature, column in enumerate(columns.table):
-            if column.categories:
-                corner[:, feature] = float(rng.choice(column.categories))
+        for feature in columns.listed.nonzero()[:, 0].tolist():
+            if len(categories := columns.categories(feature)):
+                corner[:, feature] = categories[int(rng.integers(len(categories)))]
         half = torch.from_numpy(rng.random(features) < 0.5)
         if not self._is_linf:
             corner = corner.where(torch.from_numpy(rng.random(features) < 2 / len(self._free)), x)
@@ -162,7 +162,7 @@ class _Search:
             column, own = columns.table[feature], x[:, feature, None]
             others = numbers[:, place]
             if column.categories is not None:
-                others = self._categories(feature).expand(len(x), -1)
+                others = columns.categories(feature).expand(len(x), -1)
             elif column.span is not None:
                 low, high = column.span
                 anywhere = torch.tensor(low).lerp(torch.tensor(high), (steps[place] + 1) / 2)
@@ -172,9 +172,6 @@ class _Search:
             gap = [] if column.missing_cost is None else [torch.full_like(own, math.nan)]
             tried.append(torch.cat([base[:, feature, None], own, others, *gap], 1))
         return tried
-
-    def _categories(self, feature: int) -> Tensor:
-        return torch.tensor(self._columns.table[feature].categories, dtype=torch.float32)
 
     def _gains(
         self,

@@ -158,7 +158,7 @@ def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tu
             confirmed &= _changes_class(classifier, some, candidates.addcmul(candidates, jitter))
         examples[index[confirmed]] = candidates[confirmed]
         index = index[~confirmed]
-    if classifier.gradients == "none" and classifier.preprocessing.columns is not None:
+    if classifier.gradients == "none" and classifier.preprocessing.is_table:
         index = examples.isfinite().all(1).nonzero()[:, 0]
         examples[index] = without_needless_changes(classifier, rows[index], examples[index])
     margins = norm.length(rows.space.step_of(examples.double() - rows.x.double()))

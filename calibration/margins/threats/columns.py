@@ -49,6 +49,13 @@ class Columns:
             costs([column.missing_cost for column in table]),
         )
 
+    def categories(self, feature: int) -> Tensor:
+        """Those within its bounds, which do not hold for a text's codes."""
+        column = self.table[feature]
+        values = torch.tensor(column.categories or (), dtype=torch.float32)
+        inside = (self.low[feature] <= values) & (values <= self.high[feature])
+        return values if column.texts is not None else values[inside]
+
     def costs(self, x: Tensor, y: Tensor, features: Tensor | slice = slice(None)) -> Tensor:
         """Of each feature's change. `features` says which each place of the last axis is."""
         scale, category_cost = self.scale[features], self.category_cost[features]

@@ -191,6 +191,8 @@ def test_what_is_passed_over_is_told(tmp_path, caplog):
     read(tmp_path, "My title\n" + CLEAN.replace("b\n", "b\n\n", 1))
     assert "'My title'" in caplog.text
     assert "1 empty rows" in caplog.text
+    read(tmp_path, "id,a\np,1\nq,2\nTotal,3\n", Reading(id_column="id"))
+    assert "line 4, is read as data" in caplog.text
 
 
 @pytest.mark.parametrize(("limit", "content"), [("TEXT", CLEAN), ("PARQUET", FRAME.to_parquet())])

@@ -1,0 +1,103 @@
+"""Reading a model and its data, as the flags say to take them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+from torch import nn
+
+from calibration.data.dataset import Dataset, DataSource, load_dataset
+from calibration.data.reading import Reading, Size, names_in
+from calibration.data.scales import FeatureBounds, ScaleChoice, with_features
+from calibration.data.units import (
+    BoundsChoice,
+    Numbers,
+    choose_preprocessing,
+)
+from calibration.inputs.columns import Costs, with_columns
+from calibration.inputs.decisions import (
+    ClassNames,
+    Flips,
+)
+from calibration.models import torch_module
+from calibration.models.onnx_file import Choice, OnnxFile, describe, read_onnx
+from calibration.models.sources import ModelSource, open_model
+from guard.bundle.preprocessing import Preprocessing, to_data_units
+from guard.errors import GuardError
+
+
+class Inputs(TypedDict, total=False):
+    """How to take the model and the data. docs/commands.md explains each, as a flag."""
+
+    mean: Numbers | None
+    std: Numbers | None
+    bounds: BoundsChoice
+    limit: int | None
+    input: str | None
+    output: str | None
+    hold: Mapping[str, float] | None
+    trust_model: bool
+    label_column: str | None
+    id_column: str | None
+    columns: Iterable[str]
+    drop_columns: Iterable[str]
+    resize: Size
+    crop: Size
+    scale: ScaleChoice
+    feature_bounds: FeatureBounds
+    freeze: Iterable[str | int]
+    integer: Iterable[str | int] | None
+    categorical: Costs | None
+    may_be_missing: Costs | None
+    decimal: str | None
+    cutoff: Numbers | None
+    multi_label: bool
+    flips: Flips | None
+    class_names: ClassNames | None
+
+
+def open_both(model: ModelSource, data: DataSource, inputs: Inputs) -> tuple[OnnxFile, Dataset]:
+    """The data is read to fit the model, where the model says what it takes."""
+    reading = Reading.of(inputs)
+    limit = inputs.get("limit")
+    output = inputs.get("output")
+    choice = Choice(inputs.get("input"), output, inputs.get("hold") or {})
+    opened = open_model(model, inputs.get("trust_model", False))
+    if isinstance(opened, Path):
+        file = read_onnx(opened, choice)
+        columns = reading.columns or file.input_map.columns or None
+        reading = replace(
+            reading,
+            row_shape=file.declared_row_shape,
+            columns=columns,
+            texts=file.input_map.texts if file.input_map.columns else (),
+            gaps=file.takes_gaps,
+        )
+        return file, load_dataset(data, limit, reading)
+
+    if not isinstance(opened, nn.Module):
+        reading = replace(reading, row_shape=torch_module.row_shape(opened))
+    dataset = load_dataset(data, limit, reading)
+    sample = to_data_units(dataset.x[np.arange(3) % len(dataset)])
+    if isinstance(opened, nn.Module):
+        proto = torch_module.export_module(opened, sample, output)
+    else:
+        proto = torch_module.export_program(opened, sample, output)
+    return describe(proto, replace(choice, output=None)), dataset
+
+
+def fit_preprocessing(
+    file: OnnxFile, dataset: Dataset, inputs: Inputs
+) -> tuple[Preprocessing, list[str]]:
+    """And the doubts that the columns raise."""
+    if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
+        raise GuardError("--resize and --crop are for a folder of images; leave them out")
+    units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
+    preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
+    frozen = names_in(inputs.get("freeze"))
+    preprocessing = with_features(
+        preprocessing, dataset, inputs.get("scale"), inputs.get("feature_bounds"), frozen
+    )
+    return with_columns(preprocessing, dataset, file, {**inputs, "freeze": frozen})
