@@ -76,7 +76,7 @@ async def binary_rest(
             async with asyncio.timeout(deadline):
                 writer.write(message)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
-                await reader.readexactly(int(head.split(b"content-length:")[1].split(b"\r")[0]))
+                await reader.readexactly(int(head.split(b"\ncontent-length:")[1].split(b"\r")[0]))
         except TimeoutError:
             writer.close()
             return "DEADLINE_EXCEEDED"

@@ -1,10 +1,13 @@
 """Receiving requests within a limit on memory.
 
-gRPC tells a message's size only once it holds all of it. So while memory is tight, the calls that
-are still being received are refused, the youngest first.
+gRPC tells a message's size only once it holds all of it. So only a few are received at a time, which
+costs small ones nothing. Callers that stall must not keep the others waiting, so more are let in
+while none finishes; and if memory then grows tight, the youngest are refused.
 """
 
 import asyncio
+import math
+import time
 from typing import Any
 
 import grpc
@@ -13,6 +16,9 @@ from guard.errors import OverloadedError, UnreadError
 from guard.server.core.memory import Memory
 
 _WATCH_SECONDS = 0.01
+_LEAST_AT_ONCE = 2
+_ROOM_FOR_EACH = 128 << 20
+_STALL_SECONDS = 0.25
 _FULL = "the server's memory is full of requests that are being received; retry after a pause"
 
 
@@ -21,13 +27,25 @@ class Receiver:
         self._memory = memory
         self._reading: dict[Any, None] = {}  # Their contexts, from the oldest on.
         self._aborts: dict[Any, asyncio.Task[None]] = {}
+        self._waiting: dict[Any, asyncio.Future[None]] = {}  # Likewise.
+        self._usual = max(_LEAST_AT_ONCE, memory.room // _ROOM_FOR_EACH)
+        self._at_once = math.inf if memory.limit is None else self._usual
+        self._finished = 0
 
     async def read(self, context: Any) -> bytes:
-        self._reading[context] = None
         try:
+            if len(self._reading) < self._at_once:
+                self._reading[context] = None
+            else:
+                self._waiting[context] = asyncio.get_running_loop().create_future()
+                await self._waiting[context]
             payload = await context.read()
         finally:
+            self._waiting.pop(context, None)
             self._reading.pop(context, None)
+            self._finished += 1
+            if self._waiting:
+                self._let_in()
         if context in self._aborts:
             raise OverloadedError(_FULL)
         if payload is grpc.aio.EOF:
@@ -41,6 +59,7 @@ class Receiver:
     async def watch(self) -> None:
         """For ever. A small message is received at once, so it is never seen here twice."""
         seen: set[Any] = set()
+        finished, since = 0, 0.0
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             slow = [context for context in self._reading if context in seen]
@@ -49,6 +68,21 @@ class Receiver:
                 if self._memory.is_tight():
                     self._refuse(slow[len(slow) // 2 :])
             seen = set(self._reading)
+            if not self._waiting:
+                self._at_once = min(self._at_once, len(slow) + self._usual)
+            if not self._waiting or finished != self._finished:
+                finished, since = self._finished, time.monotonic()
+            elif time.monotonic() > since + _STALL_SECONDS:
+                self._at_once *= 4
+                since = time.monotonic()
+            self._let_in()
+
+    def _let_in(self) -> None:
+        while self._waiting and len(self._reading) < self._at_once:
+            context = next(iter(self._waiting))
+            if not (turn := self._waiting.pop(context)).cancelled():
+                self._reading[context] = None
+                turn.set_result(None)
 
     def _refuse(self, contexts: list[Any]) -> None:
         for context in contexts:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,22 @@ def test_a_burst_under_the_limit_is_answered_whole(server):
             server.process.send_signal(signal.SIGCONT)
         assert Counter(each.code().name for each in calls) == {"OK": 4000}
     assert server.metric("guard_requests_total", code="OK") == before + 4001
+
+
+def test_calls_that_never_send_their_request_do_not_shut_others_out(linear):
+    done = threading.Event()
+    with (
+        serving(linear.bundle, "--max-memory-mb", 300) as server,
+        grpc.insecure_channel(server.grpc) as channel,
+    ):
+        silent = channel.stream_unary(f"/{SERVICE}/ModelInfer")
+        stalled = [silent.future(iter(done.wait, True)) for _ in range(20)]
+        try:
+            for _ in range(50):
+                assert channel.unary_unary(f"/{SERVICE}/ModelInfer")(ONE_ROW, timeout=10)
+            assert not any(each.done() for each in stalled)
+        finally:
+            done.set()
 
 
 def test_large_requests_wait_or_are_refused_and_their_memory_comes_back(linear):
