@@ -2,7 +2,7 @@
 
 A lone request runs at once. Behind a slow model, batches grow by themselves, from the requests that
 arrive during the previous run. A quick model would finish each before gRPC hands over the next, and
-pay a batch's fixed cost every time. So while requests pour in, it pauses for a few to gather.
+pay a batch's fixed cost every time. So it waits, briefly, while others are on their way in.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from guard.server.core.arrivals import ARRIVALS
 from guard.tensors import Array
 
 _Result = TypeVar("_Result")
@@ -25,15 +26,12 @@ _FULL_BATCH_ROWS = 256
 _FULL_BATCH_SECONDS = 0.015
 _LEAST_FULL_ROWS = 16  # However slow the model: on a GPU, these take little longer than one.
 # A batch that should take less runs on the event loop: handing it to a thread would cost more.
-# A slow model's never does, or its backlog would wait inside gRPC, where nothing can shed it.
+# A slow model's does only when all is quiet, or its backlog would wait inside gRPC, unseen.
 INLINE_SECONDS = 0.002
-# Only a request that comes this soon after the last batch may wait for others.
-_BACK_TO_BACK_SECONDS = 0.001
-# Now and then, a whole pause counts the crowd. Other pauses end once half of it has come, so the
-# callers' own work overlaps with ours. A small crowd is not worth the wait, and is seldom counted.
+_QUICK_ROWS = 8  # A quick model runs this many in that time.
 PAUSE_SECONDS = 0.004
-_LEAST_CROWD = 8
-_BATCHES_BETWEEN_COUNTS = {True: 32, False: 200}  # By whether there was a crowd.
+_ENOUGH = 32  # Requests, past which none waits for more.
+_QUIET_TURNS = 4  # Of the event loop, which gRPC takes to start the handler of a call that it has.
 _NICENESS = 5
 _CHUNK_SECONDS = 0.25
 
@@ -62,9 +60,8 @@ class Batcher(Generic[_Result]):
         self._queue: dict[_Share, Array] = {}  # In the order of arrival.
         self._thread = ThreadPoolExecutor(1, "inference", _yield_to_grpc)
         self._worker: asyncio.Task[None] | None = None
-        self._rows_a_second = self._last_end = 0.0
-        self._crowd = self._until_count = self._wanted = 0
-        self._gathered = asyncio.Event()
+        self._rows_a_second = 0.0
+        self._submitted = asyncio.Event()
 
     @property
     def chunk_rows(self) -> int:
@@ -78,8 +75,7 @@ class Batcher(Generic[_Result]):
         self._queue[share] = batch
         if self._worker is None:
             self._worker = self._loop.create_task(self._work())
-        elif len(self._queue) == self._wanted:
-            self._gathered.set()
+        self._submitted.set()
         return share
 
     async def close(self) -> None:
@@ -88,27 +84,27 @@ class Batcher(Generic[_Result]):
             await self._worker
 
     async def _work(self) -> None:
-        if time.perf_counter() - self._last_end < _BACK_TO_BACK_SECONDS:
-            await self._gather()
+        await self._gather()
         while jobs := self._take():
             await self._answer(jobs)
             if self._queue:
                 await asyncio.sleep(0)  # The replies go out first.
-        self._worker, self._last_end = None, time.perf_counter()
+        self._worker = None
 
     async def _gather(self) -> None:
-        self._until_count -= 1
-        counting = self._until_count < 0
-        self._wanted = _FULL_BATCH_ROWS if counting else self._crowd // 2
-        if len(self._queue) < self._wanted:
-            self._gathered.clear()
-            timer = self._loop.call_later(PAUSE_SECONDS, self._gathered.set)
-            await self._gathered.wait()
-            timer.cancel()
-        if (came := len(self._queue)) < self._wanted:
-            self._crowd = came if came >= _LEAST_CROWD else 0
-        if counting:
-            self._until_count = _BATCHES_BETWEEN_COUNTS[self._crowd > 0]
+        end = time.perf_counter() + PAUSE_SECONDS
+        quiet = 0
+        while quiet < _QUIET_TURNS and len(self._queue) < _ENOUGH:
+            if (left := end - time.perf_counter()) <= 0:
+                return
+            self._submitted.clear()
+            if ARRIVALS.pending:
+                timer = self._loop.call_later(left, self._submitted.set)
+                await self._submitted.wait()
+                timer.cancel()
+            else:
+                await asyncio.sleep(0)
+            quiet = 0 if self._submitted.is_set() else quiet + 1
 
     def _take(self) -> list[_Job]:
         jobs = []
@@ -128,7 +124,9 @@ class Batcher(Generic[_Result]):
     async def _answer(self, jobs: list[_Job]) -> None:
         try:
             batch = jobs[0].batch if len(jobs) == 1 else np.concatenate([j.batch for j in jobs])
-            if max(len(batch), _LEAST_CROWD) <= INLINE_SECONDS * self._rows_a_second:
+            is_alone = len(jobs) == 1 and not (self._queue or ARRIVALS.pending)
+            rows = len(batch) if is_alone else max(len(batch), _QUICK_ROWS)
+            if rows <= INLINE_SECONDS * self._rows_a_second:
                 result = self._timed_run(batch)
             else:
                 result = await self._loop.run_in_executor(self._thread, self._timed_run, batch)

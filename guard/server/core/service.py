@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.protocol.values import InferReply, InferRequest
 from guard.server.core.admission import Limits
+from guard.server.core.arrivals import ARRIVALS
 from guard.server.core.failures import status_code
 from guard.server.core.memory import Claim, Memory
 from guard.server.core.models import Models
@@ -52,8 +53,10 @@ class Service:
         deadline = None
         code = "INTERNAL"
         claim = Claim(self.memory)
+        ticket = ARRIVALS.begin()
         try:
             request = await exchange.read(claim)
+            ARRIVALS.end(ticket)
             name = request.model_name
             deadline = request.deadline
             self._limits.enter()
@@ -74,6 +77,7 @@ class Service:
             code = status_code(error)
             raise
         finally:
+            ARRIVALS.end(ticket)
             claim.release()
             metrics = self._metrics.get(name) or self._metrics[UNKNOWN_MODEL]
             metrics.count_request(code, time.monotonic() - start)

@@ -39,7 +39,7 @@ class GrpcListener:
                 # It would also drop a client that keeps an idle connection alive.
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.max_ping_strikes", 0),
-                # Its probes widen every call's window, and so take in messages that nobody reads yet.
+                # Its probes widen every call's window, which lets in messages that wait unread.
                 ("grpc.http2.bdp_probe", int(not self._limits_memory)),
             ],
         )

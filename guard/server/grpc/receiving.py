@@ -1,8 +1,8 @@
 """Receiving requests within a limit on memory.
 
-gRPC tells a message's size only once it holds all of it. So only a few are received at a time, which
-costs small ones nothing. Callers that stall must not keep the others waiting, so more are let in
-while none finishes; and if memory then grows tight, the youngest are refused.
+gRPC tells a message's size only once it holds all of it. So only a few are received at a time,
+which costs small ones nothing. Callers that stall must not keep the others waiting, so more are let
+in while none finishes; and if memory then grows tight, the youngest are refused.
 """
 
 import asyncio

@@ -14,6 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from guard import Client, Guard, GuardError
 from guard.server.core import batching
+from guard.server.core.arrivals import ARRIVALS
 from guard.server.core.batching import Batcher
 from guard.server.lifecycle import running
 from guard.server.logs import JsonFormatter
@@ -96,28 +97,26 @@ def test_a_quick_batch_runs_on_the_event_loop_and_a_slow_one_does_not(monkeypatc
     assert asyncio.run(threads()) == [False, True, True]
 
 
-def test_only_a_crowd_waits_to_be_batched(monkeypatch):
-    """Each caller turns up a few steps of the event loop after the last, as through gRPC."""
-    monkeypatch.setattr(batching, "INLINE_SECONDS", 1e6)
-    monkeypatch.setattr(batching, "PAUSE_SECONDS", 0.1)
-    monkeypatch.setattr(batching, "_BACK_TO_BACK_SECONDS", 10)
+def test_a_batch_waits_for_those_on_their_way_in_and_for_no_one_else(monkeypatch):
+    """As through gRPC, each call begins while the last is being read."""
+    monkeypatch.setattr(batching, "PAUSE_SECONDS", 600)
 
     async def sizes(callers):
-        seen, door = [], asyncio.Lock()
+        seen, shares = [], []
         batcher = Batcher(len, seen.append)
-        await batcher.submit(np.zeros(1))
+        ARRIVALS.begin()  # It stalls.
+        ticket = ARRIVALS.begin()
+        for number in range(callers):
+            await asyncio.sleep(0.002)
+            ARRIVALS.end(ticket)
+            shares.append(batcher.submit(np.zeros(1)))
+            if number + 1 < callers:
+                ticket = ARRIVALS.begin()
+        await asyncio.wait_for(asyncio.gather(*shares), 30)
+        return seen
 
-        async def caller():
-            for _ in range(40):
-                async with door:
-                    for _ in range(5):
-                        await asyncio.sleep(0)
-                await batcher.submit(np.zeros(1))
-
-        await asyncio.gather(*(caller() for _ in range(callers)))
-        return np.median(seen)
-
-    assert [asyncio.run(sizes(callers)) for callers in (1, 4, 32)] == [1, 1, 16]
+    assert [asyncio.run(sizes(callers)) for callers in (1, 5)] == [[1], [5]]
+    assert asyncio.run(sizes(40))[0] == 32
 
 
 @asynccontextmanager
