@@ -95,10 +95,12 @@ def test_a_pass_that_runs_out_of_memory_is_halved(problem, monkeypatch, room):
         np.testing.assert_allclose(classifier.logits(x), problem.logits, atol=1e-5)
 
 
-def test_tf32_is_off_for_a_gpu_and_a_callers_own_setting_comes_back(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_is_off_for_a_gpu_and_a_callers_own_setting_comes_back():
     owners = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
-    with exact_on(torch.device("cuda")):
-        assert [each.fp32_precision for each in owners] == ["ieee", "ieee"]
-    assert [each.fp32_precision for each in owners] == ["tf32", "tf32"]
+    before, owners[1].fp32_precision = owners[1].fp32_precision, "tf32"
+    try:
+        with exact_on(torch.device("cuda")):
+            assert [each.fp32_precision for each in owners] == ["ieee", "ieee"]
+        assert [each.fp32_precision for each in owners] == ["tf32", "tf32"]
+    finally:
+        owners[1].fp32_precision = before

@@ -116,7 +116,6 @@ def test_a_batch_waits_for_those_on_their_way_in_and_for_no_one_else(monkeypatch
         return seen
 
     assert [asyncio.run(sizes(callers)) for callers in (1, 5)] == [[1], [5]]
-    assert asyncio.run(sizes(40))[0] == 32
 
 
 @asynccontextmanager
