@@ -114,8 +114,8 @@ def test_the_lowest_versions_that_are_allowed_run_the_main_job(wheel, tmp_path):
         succeed(sys.executable, "-m", "uv", *install, f"{wheel}[cpu,calibrate]", *lowest)
         succeed(programs / "python", "-c", THE_USERS_FILES, cwd=folder)
         for model, data, flags in [
-            ("table.pt2", "rows.csv", ["--trust-model", "--label-column", "y", "--eps", 0.2]),
-            ("table.pt2", "rows.parquet", ["--trust-model", "--label-column", "y", "--eps", 0.2]),
+            ("table.pt2", "rows.csv", ["--trust-model", "--label-column", "y", "--eps", 0.5]),
+            ("table.pt2", "rows.parquet", ["--trust-model", "--label-column", "y", "--eps", 0.5]),
             ("images.pt2", "images", ["--trust-model", "--eps", 0.03, "--scorer", "gradient"]),
         ]:
             succeed(programs / "guard", "calibrate", model, data, *flags, "-o", "b", cwd=folder)
