@@ -130,8 +130,8 @@ def test_the_released_format_opens_and_a_newer_one_is_refused(tmp_path):
     kept, sent = load_dataset(fixtures / "capture-v1").x[:], np.load(fixtures / "rows.npy")[:5]
     np.testing.assert_allclose(np.sort(kept, None), np.sort(sent, None) / 255, atol=1e-6)
     (header,) = shutil.copytree(fixtures / "capture-v1", tmp_path / "new").rglob("capture.json")
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 2}))
-    with pytest.raises(GuardError, match=r"format_version 2.*upgrade"):
+    header.write_text(json.dumps(json.loads(header.read_text()) | {"format_version": 3}))
+    with pytest.raises(GuardError, match=r"format_version 3.*upgrade"):
         load_dataset(tmp_path / "new")
 
 
