@@ -46,6 +46,14 @@ class _Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
+    def observe_margins(self, margins: list[float], eps: float) -> None:
+        """Alerts divide buckets by all rows, so an exempt row counts too, but not in the sum."""
+        for margin in margins:
+            if margin < EXEMPT:
+                self.observe(margin / eps)
+            else:
+                self._counts[-1] += 1
+
     def buckets(self) -> list[tuple[str, int]]:
         bounds = map(floatToGoString, [*self._bounds, np.inf])
         return list(zip(bounds, accumulate(self._counts), strict=True))
@@ -71,8 +79,7 @@ class Calibrated:
         margins = None
         if baseline.score is not None:
             margins = _Histogram(_MARGIN_BUCKETS)
-            for score in baseline.score[baseline.score < EXEMPT].tolist():
-                margins.observe(score / manifest.eps)
+            margins.observe_margins(baseline.score.tolist(), manifest.eps)
         prediction = np.zeros(0, int) if baseline.prediction is None else baseline.prediction
         seen = Counter((prediction.nonzero()[1] if prediction.ndim > 1 else prediction).tolist())
         classes = sorted(range(manifest.model.decisions), key=lambda number: -seen[number])
@@ -121,9 +128,7 @@ class ModelMetrics:
             self.brittle_rows += sum(flags)
             if verdicts.reasons is not None:
                 self.uncovered_rows.update(verdicts.reasons.tolist())
-            for margin in verdicts.margin.tolist():
-                if margin < EXEMPT:
-                    self.margins.observe(margin / eps)
+            self.margins.observe_margins(verdicts.margin.tolist(), eps)
             prediction = verdicts.prediction
             if prediction.ndim > 1:  # A row counts for each of its labels that is on.
                 rows, prediction = (prediction > 0).nonzero()

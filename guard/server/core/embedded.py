@@ -11,16 +11,16 @@ from guard.detection.probes import Probes
 from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, with_uncovered
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.predictor import Predictor
-from guard.protocol.raw import to_raw
 from guard.protocol.values import MODEL_VERSION, InferReply, InferRequest, Tensor
 from guard.server.core.admission import Pace
 from guard.server.core.asked import TOP_CLASSES, Asked
 from guard.server.core.batching import Batcher
 from guard.server.core.inputs import Inputs
 from guard.server.core.runner import Answer, Record, concatenate, take
+from guard.server.core.slicer import Slicer
 from guard.server.core.staleness import Staleness
 from guard.server.core.top_classes import top_classes
-from guard.tensors import DATATYPES, TEXT, Array
+from guard.tensors import TEXT, Array
 
 
 class _Scored(NamedTuple):
@@ -41,6 +41,7 @@ class EmbeddedRunner:
         self._outputs = {spec.name: spec for spec in model.outputs}
         self._staleness = Staleness(name)
         self._pace = Pace(serial=True)
+        self._slicer = Slicer()
         score = partial(_score, predictor, self._staleness)
         self._batcher = Batcher(score, lambda scored: record(*scored))
 
@@ -55,10 +56,7 @@ class EmbeddedRunner:
         else:
             verdicts, start = await self._in_chunks(batch, request.seconds_left()), 0
         rows = slice(start, start + len(batch))
-        ours = {}
-        for name, array in verdicts.tensors().items():
-            own = array[rows]
-            ours[name] = Tensor(name, DATATYPES[own.dtype], own.shape, to_raw(own))
+        ours = self._slicer.tensors(verdicts, rows)
         outputs = [ours.pop(name) for name in self._outputs]
         reply = InferReply(self._name, outputs, MODEL_VERSION, request.id)
         return Answer(request, reply, ours, verdicts, rows)
