@@ -1,7 +1,7 @@
-"""Whether a boosted model's decision can change within a set of real rows, by integer programming.
+"""Whether a model's decision can change within a set of real rows, exactly.
 
-It is the program of Kantchelian et al., arXiv 1509.07892, with one binary for each value that a
-column may take. The model is run as it is, with none of the guard's code.
+For trees it is the integer program of Kantchelian et al., arXiv 1509.07892, with one binary for
+each value that a column may take. The model is run as it is, with none of the guard's code.
 """
 
 from collections.abc import Mapping, Sequence
@@ -53,6 +53,23 @@ def open_model(model: Path | onnx.ModelProto) -> Any:
 def probability(session: Any, frame: pd.DataFrame) -> Array:
     """Of class 1, from the second output."""
     return np.array([row[1] for row in session.run(None, feed(session, frame))[1]], np.float32)
+
+
+class ExactLinear:
+    """Where the logit is a sum over the columns, each column's best value is found alone."""
+
+    def __init__(self, path: Path) -> None:
+        self._model = open_model(path)
+
+    def can_flip(
+        self, row: pd.DataFrame, values: Mapping[str, Sequence[Any]], cutoff: float
+    ) -> bool:
+        is_on = probability(self._model, row)[0] > np.float32(cutoff)
+        best = {}
+        for name, own in values.items():
+            shares = probability(self._model, row.iloc[[0] * len(own)].assign(**{name: own}))
+            best[name] = own[shares.argmin() if is_on else shares.argmax()]
+        return bool((probability(self._model, row.assign(**best))[0] > np.float32(cutoff)) != is_on)
 
 
 class ExactTrees:

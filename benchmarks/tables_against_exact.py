@@ -1,4 +1,4 @@
-"""The promise on real credit and lending models, against integer programming on the original.
+"""The promise on real credit and lending models, against exact searches on the original.
 
 Usage: python benchmarks/tables_against_exact.py [SHARED]
 Each model is calibrated on half of its file, and judged on rows of the other half. Exits 1 if a
@@ -16,12 +16,12 @@ import pandas as pd
 
 import calibration
 from calibration.stats.evaluation import share_interval
-from exact_table import ExactTrees, open_model, probability
+from exact_table import ExactLinear, ExactTrees, open_model, probability
 from guard import Guard
 from guard.tensors import Array
 from rig import shared
 
-ROWS = 300
+ROWS = 1000
 EPS = 0.1
 COST = 0.1  # Of the category that may change. The others are frozen.
 CREDIT_CODES = ["Marital", "Home", "Records", "Job"]
@@ -33,6 +33,7 @@ class Case(NamedTuple):
     data: str
     codes: list[str]
     cutoff: float
+    solver: type[ExactTrees | ExactLinear] = ExactTrees
 
 
 CASES = [
@@ -40,6 +41,9 @@ CASES = [
     Case("credit_lgbm", "credit_coded", CREDIT_CODES, 0.2),
     Case("credit_catboost", "credit_coded", CREDIT_CODES, 0.2),
     Case("credit_pipe_hgb", "credit_raw", CREDIT_CODES, 0.2),
+    Case("credit_xgb_label_at_0.2", "credit_coded", CREDIT_CODES, 0.2),
+    Case("credit_pipe_lr", "credit_raw", CREDIT_CODES, 0.2, ExactLinear),
+    Case("credit_pipe_ints", "credit_raw", [], 0.2, ExactLinear),
     Case("lending_xgb", "lending", LENDING_CODES, 0.1),
 ]
 
@@ -47,8 +51,12 @@ CASES = [
 def judge(case: Case, model: Path, data: Path, rows: int, folder: Path) -> tuple[Array, ...]:
     """Of `rows` held-out ones: which are flagged, which brittle, and which decided rightly."""
     frame = pd.read_csv(data).drop(columns="bad")
+    if not case.codes:
+        frame = frame[[each.name for each in open_model(model).get_inputs()]]
     first, second = frame[::2], frame[1::2][:rows]
-    options: dict[str, Any] = {"categorical": {case.codes[0]: COST}, "freeze": case.codes[1:]}
+    options: dict[str, Any] = {}
+    if case.codes:
+        options = {"categorical": {case.codes[0]: COST}, "freeze": case.codes[1:]}
     calibration.calibrate(
         model,
         first,
@@ -63,14 +71,14 @@ def judge(case: Case, model: Path, data: Path, rows: int, folder: Path) -> tuple
     verdicts = guard.predict(guard.prepare(second))
     decision = probability(open_model(model), second) > np.float32(case.cutoff)
 
-    trees = ExactTrees(model)
+    solver = case.solver(model)
     numbers = first.drop(columns=case.codes)
     reach = (EPS * numbers.std(ddof=0)).to_dict()
     whole = (numbers.fillna(0) % 1 == 0).all().to_dict()
-    categories = {case.codes[0]: frame[case.codes[0]].dropna().unique().tolist()}
+    categories = {name: frame[name].dropna().unique().tolist() for name in case.codes[:1]}
     singles = (second[number : number + 1] for number in range(len(second)))
     brittle = [
-        trees.can_flip(r, _values(r, reach, whole) | categories, case.cutoff) for r in singles
+        solver.can_flip(r, _values(r, reach, whole) | categories, case.cutoff) for r in singles
     ]
     return verdicts.brittle, np.array(brittle), verdicts.prediction == decision
 
@@ -97,7 +105,7 @@ def main() -> int:
             flagged, brittle, right = judge(case, model, data, ROWS, Path(folder, "bundle"))
         low, high = share_interval(int(flagged[brittle].sum()), int(brittle.sum()))
         print(
-            f"{case.model:16} {right.sum()} of {ROWS} decisions; {brittle.sum()} brittle, recall "
+            f"{case.model:24} {right.sum()} of {ROWS} decisions; {brittle.sum()} brittle, recall "
             f"{flagged[brittle].mean():.1%} ({low:.1%} to {high:.1%}), "
             f"false flags {flagged[~brittle].mean():.1%}"
         )

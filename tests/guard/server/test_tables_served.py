@@ -78,8 +78,9 @@ def test_clients_send_their_own_columns(served, guard, tmp_path):
 
     denied = SHARES[:, 0] > 0.2
     assert served.metric("guard_uncovered_predictions_total", reason="unknown_category") == 4
-    assert served.metric("guard_margin_eps_count") == 4 * (1 + denied[1:].sum())
-    assert served.metric("guard_calibration_margin_eps_count") < served.metric(
+    assert served.metric("guard_margin_eps_count") == served.metric("guard_predictions_total")
+    assert served.metric("guard_margin_eps_sum") < 1e6
+    assert served.metric("guard_calibration_margin_eps_count") == served.metric(
         "guard_calibration_rows"
     )
     assert (
