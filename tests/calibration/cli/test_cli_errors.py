@@ -14,6 +14,8 @@ from calibration.running import tasks
 from support.graphs import linear_model, make_model, random_rows, save
 from support.running import FREE_PORTS, GUARD, run
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 

@@ -20,6 +20,8 @@ from support.graphs import make_model, random_rows, relu_model, save
 from support.measuring import images
 from support.outside import shared
 
+pytestmark = pytest.mark.slow
+
 TASKS = [
     *(Attack(ThreatModel(norm), "standard", 0, examples=True) for norm in NORMS),
     Attack(ThreatModel("linf"), "thorough", 0, examples=False),

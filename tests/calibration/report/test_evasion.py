@@ -11,6 +11,8 @@ from guard.bundle.folder import read_bundle
 from guard.predictor import Predictor
 from support.graphs import ORDERS, exact_margin, linear_model, random_linear, random_rows, save
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("norm", ORDERS)
 def test_on_a_linear_model_exactly_the_rows_that_can_get_through_do(tmp_path, norm):

@@ -10,6 +10,8 @@ from guard import Guard, GuardError
 from support.graphs import random_rows
 from support.running import eventually, serving
 
+pytestmark = pytest.mark.slow
+
 LOOSE = {
     "--max-false-positive-rate": 0.5,
     "--max-flagged-ratio": 0.9,

@@ -14,6 +14,8 @@ from calibration.report.advice import weaknesses
 from calibration.report.quality import Quality
 from support.graphs import exact_margin, make_model, random_linear, save
 
+pytestmark = pytest.mark.slow
+
 CLASSES = ['<img src=x onerror="alert(1)">', "a & {{ 7 * 7 }} $x$", "naïve <script>"]
 
 

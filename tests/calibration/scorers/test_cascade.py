@@ -15,6 +15,8 @@ from support.graphs import random_rows, relu_model, run_onnx, save
 from support.measuring import attack
 from support.running import serving
 
+pytestmark = pytest.mark.slow
+
 
 @given(st.floats(1.25, 100), st.floats(0.1, 1000))
 def test_the_plan_stays_within_the_budget(budget, gradient_cost):

@@ -20,6 +20,8 @@ from support.graphs import (
     save,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def scores(model, x, norm="linf", halfway=False, eps=0.1, **options):
     problem = load_problem(model, x, **options)

@@ -20,6 +20,8 @@ from support.graphs import make_model, random_linear, random_rows, save
 from support.running import serving, triton_input
 from support.wire import MockUpstream
 
+pytestmark = pytest.mark.slow
+
 WEIGHT, BIAS = random_linear(3)
 
 

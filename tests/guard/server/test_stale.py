@@ -15,6 +15,8 @@ from support.graphs import random_rows
 from support.running import eventually, free_port, serving
 from support.wire import MockUpstream, call, infer
 
+pytestmark = pytest.mark.slow
+
 X = random_rows(100, seed=4)
 RARELY = ["--probe-seconds", 1e5]
 

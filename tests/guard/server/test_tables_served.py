@@ -26,6 +26,8 @@ from support.running import eventually, serving, triton_input
 from support.tables import applicants, scorecard
 from support.wire import MockUpstream
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = ROOT / "tests/fixtures"
 FRAME = applicants(60, seed=4)
 FRAME.loc[:2, "home"] = ["boat", "étage", None]
@@ -53,7 +55,6 @@ def check(shares, prediction, margin, brittle):
     assert 0 < np.sum(brittle[1:]) == np.sum(np.array(brittle)[1:][denied[1:]]) < denied.sum()
 
 
-@pytest.mark.slow
 def test_clients_send_their_own_columns(served, guard, tmp_path):
     names = ("p", "guard_prediction", "guard_margin", "guard_brittle")
     with triton.InferenceServerClient(served.grpc) as client:
@@ -91,7 +92,6 @@ def test_clients_send_their_own_columns(served, guard, tmp_path):
     assert answer["class"] == np.where(denied, "<b>deny", "grant").tolist()
 
 
-@pytest.mark.slow
 def test_a_sidecar_decides_on_each_label(tmp_path):
     weight, bias = random_linear(3)
     model, x = save(linear_model(weight, bias, "Sigmoid"), tmp_path), random_rows(200)

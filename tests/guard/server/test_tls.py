@@ -12,6 +12,8 @@ from support.rest import INFER, REST, MockRestUpstream, outputs_of, v2_body
 from support.running import run, serving, succeed, triton_input
 from support.wire import MockUpstream, infer
 
+pytestmark = pytest.mark.slow
+
 X = random_rows(50)
 
 

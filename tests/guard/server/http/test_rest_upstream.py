@@ -13,6 +13,8 @@ from support.rest import INFER, PREDICT, REST, MockRestUpstream, outputs_of, sen
 from support.running import serving
 from support.wire import call, infer, infer_request
 
+pytestmark = pytest.mark.slow
+
 X = random_rows(40, seed=4)
 
 
