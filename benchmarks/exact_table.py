@@ -68,7 +68,7 @@ class ExactLinear:
         best = {}
         for name, own in values.items():
             shares = probability(self._model, row.iloc[[0] * len(own)].assign(**{name: own}))
-            best[name] = own[shares.argmin() if is_on else shares.argmax()]
+            best[name] = own[int(shares.argmin() if is_on else shares.argmax())]
         return bool((probability(self._model, row.assign(**best))[0] > np.float32(cutoff)) != is_on)
 
 
