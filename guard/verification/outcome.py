@@ -1,0 +1,18 @@
+"""What verification finds out about each row."""
+
+from dataclasses import dataclass
+
+from guard.tensors import Array
+
+
+class UnsupportedError(Exception):
+    """A model cannot be bounded. The message ends the sentence "there are no proofs, since"."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One value a row in each array. A row that is neither proven nor confirmed is undecided."""
+
+    proven: Array  # No change within eps alters the decision in a way that counts.
+    confirmed: Array  # One does, on the model itself.
+    example: Array  # That changed row, as the model takes it. Elsewhere the row itself.
