@@ -24,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS ?= calibration_cost table_cost tables_against_exact scorers attack_against_fab clever_against_art scaling \
-	forests_against_exact imagenet_memory serving_cost serving_stress serving_memory
+	forests_against_exact imagenet_memory audit_cost serving_cost serving_stress serving_memory
 bench: .venv/.bench peers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 

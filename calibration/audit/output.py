@@ -15,9 +15,10 @@ FORMAT_VERSION = 1
 
 def to_text(audit: Audit) -> str:
     tally = audit.by_input
+    attack = f"the {audit.effort} attack" if audit.triage is None else "the attack described below"
     figures = [
         f"{tally.brittle_rows:,} of {tally.rows:,} rows are brittle at "
-        f"{audit.norm.capitalize()} eps {audit.eps:.4g}, by the {audit.effort} attack.",
+        f"{audit.norm.capitalize()} eps {audit.eps:.4g}, by {attack}.",
         "Recall: " + _share(tally.recall, tally.recall_interval),
         "False-positive rate: "
         + _share(tally.false_positive_rate, tally.false_positive_rate_interval),
@@ -39,7 +40,10 @@ def to_text(audit: Audit) -> str:
         ),
     }
     figures += [note.format(count) for note, count in notes.items() if count]
-    return "\n".join([*figures, "", textwrap.fill(_verdict(audit), 96)])
+    paragraphs = [_verdict(audit)]
+    if audit.triage is not None:
+        paragraphs.insert(0, f"{audit.triage} --full skips none.")
+    return "\n\n".join(["\n".join(figures), *(textwrap.fill(text, 96) for text in paragraphs)])
 
 
 def to_json(audit: Audit) -> str:

@@ -14,7 +14,9 @@ from calibration.data.reading import Reading
 from calibration.inputs.problem import bundle_problem
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
+from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, working
+from calibration.stats.triage import Triage
 from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
 from guard.predictor import Guard, Predictor
 from guard.tensors import Array
@@ -37,6 +39,7 @@ class Audit:
     calibration_rows: int  # Counted, though they flatter the flag.
     uncovered_rows: int  # Left out: the server flags them, and they have no margin.
     unreadable_rows: int  # Left out of a capture.
+    triage: Triage | None  # None where every row got the full attack.
 
 
 def audit(
@@ -49,8 +52,12 @@ def audit(
     sidecar: bool | None = None,
     effort: str | None = None,
     limit: int | None = None,
+    full: bool = False,
 ) -> Audit:
-    """A capture tells `name` and `sidecar`, and the bundle `effort`, where they are not given."""
+    """A capture tells `name` and `sidecar`, and the bundle `effort`, where they are not given.
+
+    Each row is only settled at eps, unless `full`.
+    """
     bundle = read_bundle(path)
     dataset = None
     try:
@@ -66,6 +73,7 @@ def audit(
 
     flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
     digests: list[bytes] = []
+    triage = None
     if dataset is not None:
         flagged, uncovered = _flags(served, dataset)
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
@@ -74,7 +82,12 @@ def audit(
     if dataset is not None and len(dataset):
         threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
         with working(bundle_problem(bundle, dataset), place, progress=True) as work:
-            bounds = measure_by_attack(work, threat, effort, manifest.seed).bounds
+            if full:
+                margins = measure_by_attack(work, threat, effort, manifest.seed)
+            else:
+                margins = measure_at_eps(work, threat, manifest.eps, effort, manifest.seed)
+        bounds = margins.bounds
+        triage = margins.triage
         brittle = bounds.brittle(manifest.eps)
         in_doubt = bounds.in_doubt
         distinct = work.first_copies() == np.arange(len(dataset))
@@ -98,6 +111,7 @@ def audit(
         calibration_rows=len(_calibration_digests(path).intersection(digests)),
         uncovered_rows=left_out.uncovered,
         unreadable_rows=left_out.unreadable,
+        triage=triage,
     )
 
 

@@ -36,6 +36,11 @@ _FAILED = 1
     help="Audit the scorer that a sidecar serves.  [default: as the capture was served]",
 )
 @click.option("--effort", type=EFFORTS, help="The attack's.  [default: the bundle's]")
+@click.option(
+    "--full",
+    is_flag=True,
+    help="Give every row the full attack. By default each is only settled at eps.",
+)
 @reading_options
 @limit_option
 @place_options
@@ -51,6 +56,7 @@ def audit(
     sidecar: bool | None,
     effort: str | None,
     limit: int | None,
+    full: bool,
     **options: Any,
 ) -> None:
     """Attack DATA, to measure how many of its brittle rows BUNDLE really flags.
@@ -71,7 +77,15 @@ def audit(
 
     place, reading = Place(device, ray), Reading.of(options)
     result = run.audit(
-        bundle, data, place, reading, name=name, sidecar=sidecar, effort=effort, limit=limit
+        bundle,
+        data,
+        place,
+        reading,
+        name=name,
+        sidecar=sidecar,
+        effort=effort,
+        limit=limit,
+        full=full,
     )
     click.echo(output.to_json(result) if as_json else output.to_text(result))
     if metrics_file is not None:

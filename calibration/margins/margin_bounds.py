@@ -20,6 +20,8 @@ class MarginBounds:
     upper: Array  # The distance to an adversarial example, and infinite without one.
     searched: Array  # An attack could search, so `upper` is the margin as far as it can tell.
     flat: Array  # The model has gradients, but none at this row.
+    # For a row that was only settled at one eps: a margin on the same side of it. NaN for others.
+    estimate: Array | None = None
 
     @classmethod
     def from_attack(cls, margin: Array, flat: Array) -> Self:
@@ -36,7 +38,14 @@ class MarginBounds:
     @property
     def margin(self) -> Array:
         """The least eps at which each row counts as brittle: 0 in doubt, infinite if unbroken."""
-        return np.where(self.searched, self.upper, self.lower)
+        measured = np.where(self.searched, self.upper, self.lower)
+        return (
+            measured if self.estimate is None else np.where(self.estimated, self.estimate, measured)
+        )
+
+    @property
+    def estimated(self) -> Array:
+        return np.zeros_like(self.flat) if self.estimate is None else ~np.isnan(self.estimate)
 
     def brittle(self, eps: float) -> Array:
         brittle: Array = self.margin <= eps
@@ -49,7 +58,7 @@ class MarginBounds:
 
     @property
     def unbroken(self) -> Array:
-        unbroken: Array = self.searched & ~self.has_example
+        unbroken: Array = self.searched & ~self.has_example & ~self.estimated
         return unbroken
 
     @property
@@ -59,6 +68,6 @@ class MarginBounds:
 
     @property
     def median(self) -> float | None:
-        """Of the rows that have an example."""
-        found = self.upper[self.has_example]
+        """Of the rows that have an example or an estimate."""
+        found = self.margin[(self.has_example | self.estimated) & np.isfinite(self.margin)]
         return float(np.median(found)) if len(found) else None

@@ -7,10 +7,10 @@ from calibration.margins.threats.norms import Norm
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
-_RIVALS = 6
+RIVALS = 6
 
 
-def rival_slopes(classifier: Classifier, x: Array, norm: Norm) -> Array:
+def rival_slopes(classifier: Classifier, x: Array, norm: Norm, rivals: int = RIVALS) -> Array:
     """[N, scores]: the gradient's dual norm for the highest few rivals, and 0 for the others."""
     point = torch.tensor(x).to(classifier.device)
     logits = torch.from_numpy(classifier.served_logits(x)).to(classifier.device)
@@ -18,7 +18,7 @@ def rival_slopes(classifier: Classifier, x: Array, norm: Norm) -> Array:
     slopes = torch.zeros_like(logits)
     if classifier.gradients == "none":
         return slopes.numpy()
-    for rival in goal.rivals(logits, _RIVALS).T:
+    for rival in goal.rivals(logits, rivals).T:
         weights = goal.weights(rival, logits)
         slope = norm.dual_length(classifier.gradient(point, weights)[1])
         slopes.scatter_(1, rival[:, None], slope[:, None])

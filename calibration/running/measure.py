@@ -1,26 +1,23 @@
 """Margins of a problem's rows, by attack or by CLEVER, reusing those that were measured before."""
 
-import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
-from calibration.data.numpy_files import DAMAGED
 from calibration.data.stored import StoredRows
-from calibration.data.tables import HEADER, class_column, header
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.running.provenance import DIGEST_BYTES
+from calibration.running.margin_file import margin_columns, margin_header, remember
 from calibration.running.tasks import Attack, Clever, Search, Task
 from calibration.running.work import Work
 from calibration.stats.evaluation import GradientCheck, check_gradients
+from calibration.stats.triage import Triage
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -32,7 +29,6 @@ _SEARCHED_ROWS = (4, 64)
 _PILOT_ROWS = 24
 # By whether the model is large. A shorter run soon ends, and can then give exact advice.
 _ROWS_FOR_A_PILOT = {False: 400, True: 60}
-_KEYS = "keys"  # In a margin file's header: those of the tasks that made it.
 
 
 @dataclass(frozen=True)
@@ -44,6 +40,7 @@ class Margins:
     columns: dict[str, Array]
     gradient_check: GradientCheck | None = None
     examples: StoredRows | None = None  # They can be read while the work is open.
+    triage: Triage | None = None  # Set where rows were only settled at one eps.
 
     @property
     def anonymous(self) -> dict[str, Array]:
@@ -71,12 +68,7 @@ def measure_by_attack(
     Margin files in `reuse` spare that work. `check_pilot` gets the attack's margins of a few random
     rows first, so that it can stop a long run that is bound to fail.
     """
-    # Where the seed changes nothing, it must not stop margins from being reused.
-    attack = Attack(threat, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
-    search = Search(attack, work.problem.anchors())
-    _remember(work, attack, reuse, ["gradient_margin"])
-    _remember(work, search, reuse, ["search_margin", "flat"], only="searched")
-
+    attack, search = attack_tasks(work, threat, effort, seed, reuse, keep_examples)
     rows = np.arange(len(work.problem)) if index is None else index
     counts = ~work.problem.exempt[rows]
     counted = rows[counts]
@@ -119,11 +111,28 @@ def measure_by_attack(
     tasks: list[Task] = [plain, replace(search, attack=plain)]
     return Margins(
         MarginBounds.from_attack(margin, flat),
-        _header(work, threat, tasks, method="attack", effort=effort, seed=attack.seed),
-        _columns(work, rows, margin, parts),
+        margin_header(work, threat, tasks, method="attack", effort=effort, seed=attack.seed),
+        margin_columns(work, rows, margin, parts),
         check,
         stored if keep_examples else None,
     )
+
+
+def attack_tasks(
+    work: Work,
+    threat: ThreatModel,
+    effort: str,
+    seed: int,
+    reuse: Sequence[Path] = (),
+    keep_examples: bool = False,
+) -> tuple[Attack, Search]:
+    """`work` is told what the margin files in `reuse` hold of them."""
+    # Where the seed changes nothing, it must not stop margins from being reused.
+    attack = Attack(threat, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
+    search = Search(attack, work.problem.anchors())
+    remember(work, attack, reuse, ["gradient_margin"], only="attacked")
+    remember(work, search, reuse, ["search_margin", "flat"], only="searched")
+    return attack, search
 
 
 def measure_by_clever(
@@ -138,13 +147,15 @@ def measure_by_clever(
             "CLEVER needs gradients, and this model or its columns have none; give --method attack"
         )
     task = Clever(threat, sampling)
-    _remember(work, task, reuse, Score._fields)
+    remember(work, task, reuse, Score._fields)
     margin, capped, p_value = work.run(task, index).T
     margin[work.problem.exempt[index]] = np.inf
     return Margins(
         MarginBounds.from_lower(margin),
-        _header(work, threat, [task], method="clever", **asdict(sampling)),
-        _columns(work, index, margin, {"capped": capped.astype(bool), "fit_p_value": p_value}),
+        margin_header(work, threat, [task], method="clever", **asdict(sampling)),
+        margin_columns(
+            work, index, margin, {"capped": capped.astype(bool), "fit_p_value": p_value}
+        ),
     )
 
 
@@ -167,53 +178,3 @@ def _rows_to_search(
     if check.warning is not None:
         log.warning(check.warning)
     return missed | sampled | check.misleading, check
-
-
-def _columns(work: Work, index: Array, margin: Array, others: dict[str, Array]) -> dict[str, Array]:
-    digests = np.frombuffer(b"".join(work.digests[number] for number in index), np.uint8)
-    ids = work.problem.dataset.ids
-    prediction = work.problem.prediction[index]
-    return {
-        "prediction": prediction,
-        **class_column(prediction, work.problem.class_names),
-        "margin": margin,
-        **others,
-        **({} if ids is None else {"id": ids[index]}),
-        "row_digest": digests.reshape(-1, DIGEST_BYTES),
-    }
-
-
-def _header(work: Work, threat: ThreatModel, tasks: Iterable[Task], **method: object) -> str:
-    return header(
-        "margins",
-        weights_sha256=work.problem.model.spec.weights_sha256,
-        preprocessing=msgspec.to_builtins(work.problem.preprocessing),
-        decision=asdict(work.problem.rule),
-        norm=threat.norm_name,
-        **method,
-        **{_KEYS: [work.provenance.key(task).hex() for task in tasks]},
-    )
-
-
-def _remember(
-    work: Work, task: Task, paths: Iterable[Path], names: Sequence[str], only: str | None = None
-) -> None:
-    """Take the task's figures from these columns, for the rows that the column `only` marks."""
-    for columns in _made_by(work.provenance.key(task), paths, [*names, *filter(None, [only])]):
-        rows = slice(None) if only is None else columns[only]
-        figures = np.stack([columns[name][rows] for name in names], axis=1)
-        work.remember(task, list(map(bytes, columns["row_digest"][rows])), figures)
-
-
-def _made_by(key: bytes, paths: Iterable[Path], names: list[str]) -> Iterator[Mapping[str, Array]]:
-    """These columns and the row digests, of each margin file that lists the key."""
-    for path in paths:
-        try:
-            with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
-                if key.hex() not in json.loads(file[HEADER].item())[_KEYS]:
-                    continue
-                columns = {name: file[name] for name in ("row_digest", *names)}
-        except (OSError, KeyError, TypeError, *DAMAGED):
-            continue  # Absent, unreadable or from another release: the rows are measured again.
-        if all(columns[name].shape == columns["row_digest"].shape[:1] for name in names):
-            yield columns

@@ -8,13 +8,15 @@ import numpy as np
 
 from calibration.margins.attacks.confirm import confirmed_margins, searched_margins
 from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.attacks.pgd import settle
 from calibration.margins.bounds.clever import Sampling, clever
-from calibration.margins.slopes import rival_slopes
+from calibration.margins.slopes import RIVALS, rival_slopes
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
 _SEARCHED_TOGETHER = 4
+_PASSES_SETTLED_TOGETHER = 4  # Rows drop out at each stage, and the rest should still fill a pass.
 
 
 class Result(NamedTuple):
@@ -63,6 +65,24 @@ class Search:
 
 
 @dataclass(frozen=True)
+class Settle:
+    """Its figures are the fields of a `Settled`."""
+
+    threat: ThreatModel
+    eps: float
+    cut: float
+    steepening: tuple[float, ...]
+    label: ClassVar[str] = "Settling at eps"
+
+    def rows_per_chunk(self, rows_per_pass: int) -> int:
+        return _PASSES_SETTLED_TOGETHER * rows_per_pass
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        settled = settle(classifier, x, self.threat, self.eps, self.cut, self.steepening)
+        return Result(np.stack(settled, axis=1), None)
+
+
+@dataclass(frozen=True)
 class Clever:
     """Its figures are the fields of a `Score`."""
 
@@ -83,16 +103,17 @@ class Slopes:
     """Its figures are one for each class."""
 
     threat: ThreatModel
+    rivals: int = RIVALS
     label: ClassVar[str] = "Measuring slopes"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        return Result(rival_slopes(classifier, x, self.threat.norm), None)
+        return Result(rival_slopes(classifier, x, self.threat.norm, self.rivals), None)
 
 
-Task = Attack | Search | Clever | Slopes
+Task = Attack | Search | Settle | Clever | Slopes
 
 
 class Runner(Protocol):

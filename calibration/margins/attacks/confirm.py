@@ -109,11 +109,11 @@ def _by_columns(
     ).numpy()
 
 
-def _rows(classifier: Classifier, x: Array, threat: ThreatModel) -> tuple[Rows, Tensor]:
-    """On the CPU, with the decisions that are served. And the logits of our copy of the model."""
+def rows_to_attack(
+    classifier: Classifier, x: Array, threat: ThreatModel, served: Tensor, logits: Tensor
+) -> Rows:
+    """On the CPU. `served` and `logits` are the scores by ONNX Runtime and by our copy."""
     point = torch.tensor(x)
-    served = torch.from_numpy(classifier.served_logits(x))
-    logits = classifier.logits(point.to(classifier.device))
     size = served.abs().amax(1).clamp(min=1e-3)
     # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
     disagreement = (logits.cpu() - served).abs().amax(1)
@@ -122,7 +122,14 @@ def _rows(classifier: Classifier, x: Array, threat: ThreatModel) -> tuple[Rows, 
     clearance.clamp_(min=classifier.grain / 2)
     space = Space.of(threat)
     goal = Goal.of(classifier.rule, served)
-    return Rows(point, space.box(point), goal, clearance, space), logits
+    return Rows(point, space.box(point), goal, clearance, space)
+
+
+def _rows(classifier: Classifier, x: Array, threat: ThreatModel) -> tuple[Rows, Tensor]:
+    """With the decisions that are served. And the logits of our copy of the model."""
+    served = torch.from_numpy(classifier.served_logits(x))
+    logits = classifier.logits(torch.tensor(x).to(classifier.device))
+    return rows_to_attack(classifier, x, threat, served, logits), logits
 
 
 def _attack(

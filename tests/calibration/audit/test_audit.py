@@ -121,6 +121,19 @@ def test_its_counts_are_those_of_the_closed_form(guard, linear, tmp_path):
     succeed(program("promtool"), "check", "metrics", input=metrics.read_text())
 
 
+def test_it_names_the_attack_that_skips_rows_and_full_skips_none(guard, linear, tmp_path):
+    np.save(tmp_path / "x.npy", random_rows(300, seed=9))
+    short, full = (
+        audited(guard, linear.bundle, tmp_path / "x.npy", *f)[1] for f in ([], ["--full"])
+    )
+    assert short["triage"]["skipped_rows"] > 100
+    assert full["triage"] is None
+    assert short["by_request"] == full["by_request"]
+    text = " ".join(guard("audit", linear.bundle, tmp_path / "x.npy")[1].split())
+    assert "brittle to a short PGD" in text
+    assert "found 0 brittle in a random sample of 20 rows" in text
+
+
 def test_it_says_when_rows_are_too_few_or_were_calibrated_on(guard, linear):
     code, out, _ = guard("audit", linear.bundle, linear.data, "--limit", 30)
     assert code == 0

@@ -1,0 +1,177 @@
+"""Which side of eps a row is on, for as few passes as it takes: PGD that gives up early.
+
+Each rival gets one step of eps along its gradient, as in FGSM, and then projected gradient descent
+(Madry et al., arXiv 1706.06083). A row ends at its first example. Each stage also estimates the
+margin, better than the one before, and gives up where that is past its cut.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calibration.margins.attacks.best import Rows
+from calibration.margins.attacks.confirm import rows_to_attack
+from calibration.margins.attacks.walk import GAITS
+from calibration.margins.gaps import Goal
+from calibration.margins.threats.norms import Norm, dot, quotient
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.models.classifier import Classifier
+from guard.tensors import Array
+
+# The share of the cut's width over eps that holds after each step. Before the first, all does.
+_AFTER_STEPS = (0.5, 0.3, 0.2, 0.12, 0.08, 0.05, 0.02)
+_INSIDE = 0.999  # Of eps. Rounding to float32 must not carry an example past it.
+_STRIDES = (0.5, 0.15)  # The first and the last, over the first of the norm's gait.
+
+
+class Settled(NamedTuple):
+    """One value a row in each."""
+
+    distance: Tensor  # To an example within eps that ONNX Runtime confirms. Infinite without one.
+    estimate: Tensor  # Of the margin.
+    # The narrowest cut at which the attack would have gone on. 0 where it never gave up.
+    given_up_at: Tensor
+
+
+def settle(
+    classifier: Classifier,
+    x: Array,
+    threat: ThreatModel,
+    eps: float,
+    cut: float,
+    steepening: Sequence[float],
+) -> Settled:
+    """`cut` is in multiples of eps. Rivals are tried from the highest down.
+
+    `steepening` has a factor for each rival after the first: it gets no gradient if it would be
+    past the cut even with that many times the steepest slope so far.
+    """
+    served = torch.from_numpy(classifier.served_logits(x))
+    goal = Goal.of(classifier.rule, served)
+    rivals = goal.rivals(served, 1 + len(steepening))
+    weights = goal.weights(rivals[:, 0], served)
+    logits, gradient = _gradient(classifier, torch.tensor(x), weights)
+    rows = rows_to_attack(classifier, x, threat, served, logits)
+    gaps = goal.gaps(served).gather(1, rivals) + 2 * rows.clearance[:, None]
+
+    state = _Descent(classifier, rows, threat.norm, eps, cut)
+    index = torch.arange(len(x))
+    steepest = torch.zeros(len(x))
+    for rank in range(rivals.shape[1]):
+        if rank:
+            index = index[state.distance[index].isinf()]
+            guess = gaps[index, rank] / (steepest[index] * steepening[rank - 1])
+            index = index[state.within(index, guess, 1)]
+            if not len(index):
+                break
+            weights = goal[index].weights(rivals[index, rank], served[index])
+            gradient = _gradient(classifier, rows.x[index], weights)[1]
+        steepest[index] = torch.maximum(steepest[index], threat.norm.dual_length(gradient))
+        state.pursue(index, weights, gaps[index, rank], gradient)
+    state.given_up_at[steepest == 0] = 0  # Without a gradient, nothing was learned.
+    return Settled(state.distance, state.estimate, state.given_up_at)
+
+
+class _Descent:
+    """Methods take the rows at `index`, and tensors with one entry for each of those."""
+
+    def __init__(
+        self, classifier: Classifier, rows: Rows, norm: Norm, eps: float, cut: float
+    ) -> None:
+        self._classifier = classifier
+        self._rows = rows
+        self._norm = norm
+        self._eps = eps
+        self._cut = cut
+        self.distance = torch.full((len(rows),), math.inf)
+        self.estimate = torch.full((len(rows),), math.inf)
+        self.given_up_at = torch.full((len(rows),), math.inf)
+
+    def within(self, index: Tensor, estimate: Tensor, share: float) -> Tensor:
+        """Whether each estimate is within a stage's cut. The others are noted as given up."""
+        needed = 1 + (estimate / self._eps - 1) / share
+        beyond = needed > self._cut
+        self.given_up_at.scatter_reduce_(0, index[beyond], needed[beyond], "amin")
+        return ~beyond
+
+    def pursue(self, index: Tensor, weights: Tensor, gap: Tensor, gradient: Tensor) -> None:
+        """Try to close the gap to one rival, given its gradient at the row."""
+        estimate = gap / self._norm.dual_length(gradient)
+        near = self.within(index, estimate, 1)
+        self._note(index[~near], estimate[~near])
+        if not near.any():
+            return
+        index, weights, gap, gradient = (each[near] for each in (index, weights, gap, gradient))
+        rows = self._rows[index]
+        step = self._norm.step_to_plane(gradient, gap, rows.box)
+        first_order = self._norm.length(step)
+        step = self._fit(rows, step * quotient(self._radius(rows), first_order)[:, None])
+        left = self._try(index, rows, step, weights)
+        self._descend(index, weights, gap, step, self._secant(gap, left), gradient)
+
+    def _descend(
+        self,
+        index: Tensor,
+        weights: Tensor,
+        gap: Tensor,
+        step: Tensor,
+        estimate: Tensor,
+        heading: Tensor,
+    ) -> None:
+        gait = GAITS[self._norm.name]
+        strides = np.geomspace(*_STRIDES, len(_AFTER_STEPS) - 1).tolist()
+        for count, share in enumerate(_AFTER_STEPS):
+            going = self.distance[index].isinf()
+            going[going.clone()] = self.within(index[going], estimate[going], share)
+            self._note(index[~going], estimate[~going])
+            parts = (each[going] for each in (index, weights, gap, step, estimate, heading))
+            index, weights, gap, step, estimate, heading = parts
+            if not len(index) or count == len(strides):
+                break
+            rows = self._rows[index]
+            gradient = _gradient(self._classifier, rows.moved(step), weights)[1]
+            heading = heading.lerp(gradient, 1 - gait.momentum)
+            direction, unit = gait.heading(heading, step, self._radius(rows))
+            stride = (gait.strides[0] * strides[count] * unit).nan_to_num_(0, 0)
+            step = self._fit(rows, step - direction * stride[:, None])
+            left = self._try(index, rows, step, weights)
+            estimate = torch.minimum(estimate, self._secant(gap, left))
+        self._note(index, estimate)
+        self.given_up_at[index] = 0
+
+    def _try(self, index: Tensor, rows: Rows, step: Tensor, weights: Tensor) -> Tensor:
+        """Keep each step that makes an example, and return the gaps that are left."""
+        points = rows.space.clip(rows.moved(step))
+        logits = torch.from_numpy(self._classifier.served_logits(points.numpy()))
+        length = self._norm.length(rows.space.step_of(points - rows.x))
+        found = (rows.goal.lead(logits) < -rows.clearance / 2) & (length <= self._eps)
+        self.distance[index[found]] = length[found]
+        return dot(logits, weights) + 2 * rows.clearance
+
+    def _secant(self, gap: Tensor, left: Tensor) -> Tensor:
+        """Where the gap would close, if it fell evenly along the step. 0 if `left` is NaN."""
+        closed = gap - left
+        estimate = torch.where(closed > 0, self._eps * _INSIDE * gap / closed, math.inf)
+        return torch.where(left.isnan(), 0, estimate)
+
+    def _fit(self, rows: Rows, step: Tensor) -> Tensor:
+        radius = self._radius(rows)
+        step = self._norm.project(step, radius, rows.box)
+        return step.mul_((radius / self._norm.length(step)).clamp_(max=1)[:, None])
+
+    def _radius(self, rows: Rows) -> Tensor:
+        return torch.full((len(rows),), _INSIDE * self._eps)
+
+    def _note(self, index: Tensor, estimate: Tensor) -> None:
+        self.estimate[index] = torch.minimum(self.estimate[index], estimate)
+
+
+def _gradient(classifier: Classifier, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """To and from the CPU, where the served model judges each step."""
+    device = classifier.device
+    logits, gradient = classifier.gradient(x.to(device), weights.to(device))
+    return logits.cpu(), gradient.cpu()

@@ -1,0 +1,183 @@
+"""Settling each row at one eps: a short PGD for all, and the full attack where that cannot tell.
+
+Rows that PGD puts past a cut are skipped. The full attack checks some of those, and the cut is
+widened until they pass.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.margin_bounds import MarginBounds
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.models.classifier import Classifier
+from calibration.running.margin_file import margin_columns, margin_header, remember
+from calibration.running.measure import Margins, attack_tasks, measure_by_attack
+from calibration.running.tasks import Settle, Slopes
+from calibration.running.work import Work
+from calibration.stats.triage import CutCheck, Triage, steepening
+from guard.tensors import Array
+
+# Of the cut over eps, as a share of it. First order errs more in L1, where few features move far.
+_FIRST_WIDTHS = {"linf": 0.5, "l2": 0.5, "l1": 1.0}
+_WIDEST_CUT = 6  # In multiples of eps. Past it little is saved, so no row is skipped.
+_SAMPLE_ONE_IN = 100
+_MOST_SAMPLED = 300
+# By whether the model is large.
+_PILOT_ROWS = {False: 32, True: 3}
+_LEAST_SAMPLED = {False: 20, True: 2}
+_NEAREST_ROWS = {False: 8, True: 1}
+_PGD_COLUMNS = ("pgd_distance", "pgd_estimate", "pgd_given_up_at")
+
+
+def can_settle(classifier: Classifier) -> bool:
+    """Only true gradients say how far a row is from the boundary."""
+    return classifier.gradients == "exact"
+
+
+def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Settle:
+    """A few random rows show how the rivals' slopes differ."""
+    problem = work.problem
+    rivals = EFFORTS[effort].ranked
+    pilot = work.subsample(
+        np.flatnonzero(~problem.exempt), _PILOT_ROWS[problem.classifier.is_large]
+    )
+    ranking = np.argsort(-problem.standing[pilot], axis=1, kind="stable")[:, 1 : rivals + 1]
+    slopes = np.take_along_axis(work.run(Slopes(threat, rivals), pilot), ranking, axis=1)
+    width = _FIRST_WIDTHS[threat.norm_name] * (2 if effort == "thorough" else 1)
+    return Settle(threat, eps, 1 + width, steepening(slopes))
+
+
+def rows_checked(rows: int, is_large: bool) -> tuple[int, int]:
+    """For data of that many rows: the size of the random sample, and the rows nearest the cut."""
+    sampled = max(_LEAST_SAMPLED[is_large], rows // _SAMPLE_ONE_IN)
+    return min(_MOST_SAMPLED, sampled), _NEAREST_ROWS[is_large]
+
+
+def measure_at_eps(
+    work: Work,
+    threat: ThreatModel,
+    eps: float,
+    effort: str,
+    seed: int = 0,
+    *,
+    reuse: Sequence[Path] = (),
+) -> Margins:
+    """Bounds that tell each row's side of eps, or whole margins where `can_settle` says no."""
+    if not can_settle(work.problem.classifier) or work.problem.exempt.all():
+        return measure_by_attack(work, threat, effort, seed, reuse=reuse)
+    tasks = attack_tasks(work, threat, effort, seed, reuse)
+    task = first = first_task(work, threat, eps, effort)
+    remember(work, first, reuse, _PGD_COLUMNS, only="settled")
+    rows = _Rows(work)
+    rows.settle(task)
+    first_figures = rows.figures.copy()
+
+    checks: list[CutCheck] = []
+    while True:
+        sample, nearest = rows.to_check()
+        population = len(rows.skipped) - len(nearest)
+        rows.in_full[sample] = rows.in_full[nearest] = True
+        full = rows.attack(threat, effort, seed)
+        if not len(sample):
+            break
+        margin = rows.spread(full.bounds.margin, np.inf) / np.float32(eps)
+        estimate = rows.estimate[sample] / eps
+        checks.append(CutCheck.of(task.cut, population, estimate, margin[sample], margin[nearest]))
+        masked = full.gradient_check is not None and full.gradient_check.misleading
+        if checks[-1].passed and not masked:
+            break
+        task = replace(task, cut=checks[-1].wider_cut)
+        if masked or task.cut > _WIDEST_CUT:
+            rows.in_full[rows.skipped] = True
+        else:
+            rows.settle(task)
+
+    bounds = rows.bounds(full)
+    margin = np.where(bounds.searched, bounds.upper, np.float32("nan"))
+    parts = rows.columns(full) | dict(zip(_PGD_COLUMNS, rows.copied(first_figures).T, strict=True))
+    method = {"method": "attack", "effort": effort, "seed": tasks[0].seed, "only_eps": eps}
+    return Margins(
+        bounds,
+        margin_header(work, threat, [*tasks, first], **method),
+        margin_columns(work, np.arange(len(margin)), margin, parts),
+        full.gradient_check,
+        triage=rows.triage(effort, checks),
+    )
+
+
+class _Rows:
+    """What is known of each row. Only the first of equal rows is worked on."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._first_copy = work.first_copies()
+        count = len(self._first_copy)
+        self._counted = (self._first_copy == np.arange(count)) & ~work.problem.exempt
+        self.figures = np.full((count, len(_PGD_COLUMNS)), np.inf, np.float32)
+        self._distance, self.estimate, self._given_up_at = self.figures.T
+        self._given_up_at[self._counted] = 1
+        self.in_full = np.zeros(count, bool)
+
+    @property
+    def skipped(self) -> Array:
+        return np.flatnonzero(self._counted & ~self.in_full & np.isinf(self._distance))
+
+    def settle(self, task: Settle) -> None:
+        """Run it on the rows that its cut no longer skips."""
+        index = self.skipped[self._given_up_at[self.skipped] <= task.cut]
+        if len(index):
+            self.figures[index] = self._work.run(task, index)
+        self.in_full[self.skipped] = self._given_up_at[self.skipped] == 0
+
+    def to_check(self) -> tuple[Array, Array]:
+        """Of the skipped rows, a random sample, and those that are likeliest to be brittle."""
+        sampled, nearest = rows_checked(self._counted.sum(), self._work.problem.classifier.is_large)
+        ordered = self.skipped[np.argsort(self._given_up_at[self.skipped], kind="stable")]
+        return self._work.subsample(ordered[nearest:], sampled), ordered[:nearest]
+
+    def attack(self, threat: ThreatModel, effort: str, seed: int) -> Margins:
+        """The rows that are marked `in_full`."""
+        if not self.in_full.any():  # Gradient masking is checked on the rows that get here.
+            self.in_full[self._work.subsample(np.flatnonzero(self._counted), 1)] = True
+        index = np.flatnonzero(self.in_full)
+        return measure_by_attack(self._work, threat, effort, seed, index=index)
+
+    def copied(self, values: Array) -> Array:
+        """For every row, the value of the first that equals it."""
+        copies: Array = values[self._first_copy]
+        return copies
+
+    def spread(self, values: Array, fill: float) -> Array:
+        """Over all rows, from one value for each row that is marked `in_full`."""
+        spread = np.full(len(self.in_full), fill, values.dtype)
+        spread[self.in_full] = values
+        return self.copied(spread)
+
+    def bounds(self, full: Margins) -> MarginBounds:
+        distance = self.copied(self._distance)
+        upper = np.minimum(self.spread(full.bounds.upper, np.inf), distance)
+        searched = self.spread(full.bounds.searched, True) | np.isfinite(distance)
+        settled = self.copied(self._counted & ~self.in_full)
+        estimate = np.minimum(self.copied(self.estimate), distance)
+        flat = self.spread(full.bounds.flat, False)
+        return MarginBounds(
+            np.zeros_like(upper), upper, searched, flat, np.where(settled, estimate, np.nan)
+        )
+
+    def columns(self, full: Margins) -> dict[str, Array]:
+        fills = {"gradient_margin": np.nan, "search_margin": np.nan, "searched": 0, "flat": 0}
+        return {
+            "estimate": self.bounds(full).margin,
+            "settled": self.copied(self._counted),
+            "attacked": self.copied(self.in_full),
+            **{name: self.spread(full.columns[name], fill) for name, fill in fills.items()},
+        }
+
+    def triage(self, effort: str, checks: list[CutCheck]) -> Triage:
+        confirmed = np.isfinite(self._distance)
+        attacked = self.in_full & ~confirmed
+        return Triage(effort, int(confirmed.sum()), int(attacked.sum()), len(self.skipped), checks)
