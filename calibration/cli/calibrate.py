@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from calibration.cli.options import eps_option, measuring_options, out_option
+from calibration.cli.options import EPS_HELP, measuring_options, out_option, typed
 from calibration.cli.values import number
 from guard.bundle.gates import gate_flag
 
@@ -30,7 +30,12 @@ def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@eps_option
+@click.option("--eps", type=number, help=EPS_HELP)
+@click.option(
+    "--flag-share",
+    type=number,
+    help="In place of --eps: take the largest that flags about this share of traffic.",
+)
 @out_option("BUNDLE", "The folder to write.")
 @click.option("--recall", type=number, default="0.95", help="The share of brittle inputs to flag.")
 @click.option("--confidence", type=number, default="0.95", help="How sure that promise is.")
@@ -64,8 +69,9 @@ def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
 
-    MODEL is an ONNX or .pt2 file, or package.module:factory. DATA is an .npy file, an .npz with x
-    and optional labels y, a folder of images, a CSV, TSV or Parquet file, or a capture.
+    MODEL is an ONNX or .pt2 file, package.module:factory, or a bundle. DATA is an .npy file, an
+    .npz with x and optional labels y, a folder of images, a CSV, TSV or Parquet file, or a
+    capture.
     """
     from calibration.extra import needs_calibrate_extra
 
@@ -73,7 +79,7 @@ def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any
         from calibration.workflows.calibrate import calibrate
 
     gates = {name: limit for name in _GATES if (limit := settings.pop(name)) is not None}
-    result = calibrate(model, data, out=out, gates=gates, progress=True, **settings)
+    result = calibrate(model, data, out=out, gates=gates, progress=True, **typed(settings))
     click.echo(
         result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
     )

@@ -1,10 +1,11 @@
 """Options that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from calibration.cli import values
 from calibration.data.reading import split_names
@@ -16,12 +17,9 @@ PATH = click.Path(path_type=Path, readable=False)
 EFFORTS = click.Choice(["fast", "standard", "thorough"])
 
 
-eps_option = click.option(
-    "--eps",
-    type=values.number,
-    required=True,
-    help="A row is brittle if a change this large, in data units, flips it. Such as 2/255.",
-)
+EPS_HELP = "A row is brittle if a change this large, in data units, flips it. Such as 2/255."
+
+eps_option = click.option("--eps", type=values.number, required=True, help=EPS_HELP)
 limit_option = click.option(
     "--limit", type=click.IntRange(min=1), metavar="N", help="Use the first N rows."
 )
@@ -72,8 +70,16 @@ def reading_options(command: _Command) -> _Command:
 def measuring_options(command: _Command) -> _Command:
     """The arguments and options of every command that attacks."""
     decorators = [
-        click.argument("model", type=PATH),
+        click.argument("model", type=PATH, is_eager=True, callback=_take_defaults),
         click.argument("data", type=PATH),
+        click.option(
+            "--like",
+            type=PATH,
+            metavar="BUNDLE",
+            is_eager=True,
+            callback=_take_defaults,
+            help="Take this bundle's settings, unless a flag says otherwise.",
+        ),
         click.option("--norm", type=click.Choice(["linf", "l2", "l1"]), default="linf"),
         click.option(
             "--mean",
@@ -145,6 +151,23 @@ def measuring_options(command: _Command) -> _Command:
         json_option,
     ]
     return _with_all(decorators, command)
+
+
+def typed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the user gave. A workflow has the same defaults, or takes a bundle's."""
+    source = click.get_current_context().get_parameter_source
+    return {n: value for n, value in options.items() if source(n) is ParameterSource.COMMANDLINE}
+
+
+def _take_defaults(context: click.Context, option: click.Parameter, path: Path | None) -> Any:
+    """From the bundle of --like, or else of MODEL. `load_problem` takes the rest from it."""
+    from calibration.inputs.precedent import Precedent
+
+    is_like = option.name == "like"
+    precedent = Precedent.find(path, path if is_like else None)
+    if precedent is not None and (is_like or context.default_map is None):
+        context.default_map = {name: str(value) for name, value in precedent.attack.items()}
+    return path
 
 
 def _costs_option(flag: str, description: str) -> Callable[[_Command], _Command]:

@@ -38,6 +38,9 @@ class Reading:
     texts: Texts = ()  # Those that have their codes already.
     gaps: bool = False  # A number may be missing.
     decimal: str | None = None
+    # An earlier calibration's, which count only where the table has them.
+    usual_label_column: str | None = None
+    usual_id_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):

@@ -18,14 +18,16 @@ from calibration.inputs.decisions import (
 )
 from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
 from calibration.inputs.own_label import Labelled, OwnLabel, follow_label
+from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.building import build_classifier
+from calibration.models.bundled import already_batched
 from calibration.models.classifier import Classifier, Recipe
 from calibration.models.sources import ModelSource
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
-from guard.bundle.folder import MODEL, Bundle
+from guard.bundle.folder import MODEL, Bundle, read_manifest
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
@@ -123,21 +125,29 @@ def load_problem(
     """It warns of its doubts before it runs the model on all rows."""
     if unknown := inputs.keys() - Inputs.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    precedent = Precedent.find(model, inputs.get("like"))
+    if precedent is not None:
+        inputs = unless_given(inputs, precedent.decision)
     cutoffs = read_cutoffs(inputs.get("cutoff"))
     class_names = read_class_names(inputs.get("class_names"))
-    file, dataset = open_both(model, data, inputs)
-    preprocessing, doubts = fit_preprocessing(file, dataset, inputs)
+    file, dataset = open_both(model, data, inputs, precedent)
+    preprocessing, doubts = fit_preprocessing(file, dataset, inputs, precedent)
     if file.input_map.typed and dataset.texts:  # With those that only the data has.
         file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
 
     sample = preprocessing.normalise(_sample(dataset, preprocessing))
-    batched = make_batched(file, sample, bool(inputs.get("multi_label")))
+    if (folder := bundle_folder(model)) is None:
+        batched = make_batched(file, sample, bool(inputs.get("multi_label")))
+    else:
+        batched = already_batched(file, read_manifest(folder).model)
     own_labels = file.class_labels
     del file  # It may hold a second copy of the weights.
     spec = replace(batched.spec, decision=with_cutoffs(batched.spec, cutoffs))
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
     namings = [dataset.classes, list(map(str, own_labels or ()))]
     rule = with_flips(spec.decision, inputs.get("flips"), spec.decisions, namings)
+    if precedent is not None and not inputs.get("flips"):
+        rule = replace(rule, flips=precedent.flips(spec))
     problem = _without_logits(batched, dataset, preprocessing).with_rule(rule)
 
     label = OwnLabel.find(batched.proto.graph, spec, own_labels)
@@ -146,6 +156,7 @@ def load_problem(
     count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
     tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
     _fill_logits(problem, tried, label, decisions)
+    is_settled = dataset.capture is not None or precedent is not None
     trial = Trial(
         dataset,
         preprocessing,
@@ -153,8 +164,8 @@ def load_problem(
         problem.logits[tried],
         batched.logits,
         cheap,
-        ordered=bool(spec.input_map.columns or dataset.capture or Reading.of(inputs).columns),
-        scaled=inputs.get("scale") is not None or dataset.capture is not None,
+        ordered=bool(spec.input_map.columns or is_settled or Reading.of(inputs).columns),
+        scaled=inputs.get("scale") is not None or is_settled,
         spec=spec,
         has_label=label is not None,
         jumps=not problem.classifier.is_smooth,

@@ -12,6 +12,7 @@ from guard.errors import GuardError, quote
 SCORERS = ("auto", "logit", "pseudo", "gradient", "cascade")
 _LEAST_BUDGET = 1.25
 _MAX_EXAMPLES = 100
+_EPS_UNTIL_CHOSEN = 1e-6
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Settings:
     features: str = "auto"
     budget: float = 3.0
     report_examples: int = 6
+    flag_share: float | None = None  # It chooses eps, once the margins are known.
 
     def __post_init__(self) -> None:
         if not 0 < self.eps < math.inf:
@@ -33,6 +35,10 @@ class Settings:
         for flag, share in (("--recall", self.recall), ("--confidence", self.confidence)):
             if not 0 < share < 1:
                 raise GuardError(f"{flag} is {share:g}; give a share between 0 and 1, such as 0.95")
+        if self.flag_share is not None and not 0 < self.flag_share < 1:
+            raise GuardError(
+                f"--flag-share is {self.flag_share:g}; give a share between 0 and 1, such as 0.1"
+            )
         if self.seed < 0:
             raise GuardError(f"--seed is {self.seed}; give a whole number, 0 or more")
         if not _LEAST_BUDGET <= self.budget < math.inf:
@@ -59,6 +65,17 @@ class Settings:
                 f"--eps {self.eps:g} spans all of the bounds [{low:g}, {high:g}]; give it in data "
                 f"units, such as {self.eps:g}/255 for that many pixel levels"
             )
+
+
+def first_eps(eps: float | None, flag_share: float | None) -> float:
+    if eps is not None and flag_share is not None:
+        raise GuardError("--flag-share chooses eps, so it cannot go with --eps; give only one")
+    if eps is None and flag_share is None:
+        raise GuardError(
+            "--eps is missing; give the size of the changes that matter, such as --eps 2/255, or "
+            "the share of traffic that you can review, such as --flag-share 0.1"
+        )
+    return _EPS_UNTIL_CHOSEN if eps is None else float(eps)
 
 
 def _check_choice(flag: str, value: str, choices: Collection[str]) -> None:

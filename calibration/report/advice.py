@@ -43,13 +43,14 @@ def better_scorer(in_use: str, scorers: Mapping[str, Quality]) -> str | None:
     def clearly_below(rate: float, other: float) -> bool:
         return rate < min(_CLEAR_CUT * other, other - _LEAST_CUT)
 
+    # The rate at one recall is the steadier guide, but the served one is what a reader will get.
+    served = scorers[in_use].false_positive_rate or 0
     for name in ("logit", "pseudo", "cascade", "gradient"):
         rate = rates.get(name, 1)
         if clearly_below(rate, rates[in_use]) and not clearly_below(min(rates.values()), rate):
-            return (
-                f"--scorer {name} would cut false flags at 95% recall from {rates[in_use]:.1%} "
-                f"to {rate:.1%}."
-            )
+            theirs = scorers[name].false_positive_rate or 0
+            if theirs < served:
+                return f"--scorer {name} would cut false flags from {served:.1%} to {theirs:.1%}."
     return None
 
 

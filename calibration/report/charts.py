@@ -13,6 +13,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 from calibration.report.advice import SCORER_NAMES
 from calibration.report.curves import Points
 from calibration.report.figures import Report
+from calibration.report.units import Unit
 
 # Okabe and Ito's, which readers with any colour vision can tell apart.
 _BLUE, _RED, _GREEN, _ORANGE, _GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#777777"
@@ -45,20 +46,23 @@ def _svg(draw: Callable[[Axes, Report], None], report: Report) -> str:
 
 def _scores(axes: Axes, report: Report) -> None:
     points = report.curves.score_against_margin
-    margin, score = np.array(points.x), np.array(points.y)
-    brittle, flagged = margin <= report.eps, score <= report.threshold
+    unit = Unit.of(report.eps)
+    margin, score = unit.divisor * np.array([points.x, points.y])
+    eps, threshold = unit.divisor * np.array([report.eps, report.threshold])
+    brittle, flagged = margin <= eps, score <= threshold
     for rows, colour, marker, label in (
         (brittle == flagged, _BLUE, ".", "correct"),
         (~brittle & flagged, _ORANGE, "+", "false flag"),
         (brittle & ~flagged, _RED, "x", "missed"),
     ):
         axes.plot(margin[rows], score[rows], marker, color=colour, ms=4, alpha=0.7, label=label)
-    axes.axvline(report.eps, color=_GREY, lw=0.8, ls="--", label="eps")
-    axes.axhline(report.threshold, color=_GREY, lw=0.8, label="threshold")
-    axes.set(xlabel="Margin by attack", ylabel="Score", xscale="log", yscale="log")
+    axes.axvline(eps, color=_GREY, lw=0.8, ls="--", label="eps")
+    axes.axhline(threshold, color=_GREY, lw=0.8, label="threshold")
+    axes.set(xlabel=unit.axis("Margin by attack"), ylabel=unit.axis("Score"))
+    axes.set(xscale="log", yscale="log")
     # The few rows that nearly tie would stretch both axes, and push the rest into a corner.
-    axes.set_xlim(left=max(margin.min(), report.eps / 20))
-    axes.set_ylim(bottom=max(score.min(), report.threshold / 20) or None)
+    axes.set_xlim(left=max(margin.min(), eps / 20))
+    axes.set_ylim(bottom=max(score.min(), threshold / 20) or None)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(LogLocator(subs=(1, 3)))
         axis.set_major_formatter("{x:g}")
@@ -70,7 +74,7 @@ def _roc(axes: Axes, report: Report) -> None:
     _each_scorer(axes, report, report.curves.roc)
     axes.plot(report.false_positive_rate, report.recall, "ko", ms=4)
     widest = max(report.false_positive_rate, *(q.fpr_at_95_recall for q in report.scorers.values()))
-    axes.set(xlabel="False-positive rate", ylabel="Recall")
+    axes.set(xlabel="False flags", ylabel="Recall")
     axes.set(xlim=np.array([-0.02, 1]) * np.clip(3 * widest, 0.05, 1), ylim=(0.5, 1.01))
 
 
@@ -97,10 +101,12 @@ def _reliability(axes: Axes, report: Report) -> None:
 
 def _robustness(axes: Axes, report: Report) -> None:
     points = report.curves.robust_against_eps
-    axes.plot(points.x, points.y, color=_BLUE)
-    axes.axvline(report.eps, color=_GREY, lw=0.8, ls="--")
+    unit = Unit.of(report.eps)
+    eps = unit.divisor * np.array(points.x)
+    axes.plot(eps, points.y, color=_BLUE)
+    axes.axvline(unit.divisor * report.eps, color=_GREY, lw=0.8, ls="--")
     label = "Share that is not brittle" if report.accuracy is None else "Robust accuracy"
-    axes.set(xlabel="eps", ylabel=label, xlim=(0, points.x[-1]), ylim=(0, 1.01))
+    axes.set(xlabel=unit.axis("eps"), ylabel=label, xlim=(0, eps[-1]), ylim=(0, 1.01))
     axes.locator_params(nbins=5)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
@@ -108,8 +114,10 @@ def _robustness(axes: Axes, report: Report) -> None:
 def _clever(axes: Axes, report: Report) -> None:
     points = report.curves.clever_against_attack
     axes.axline((0, 0), slope=1, color=_GREY, lw=0.8)
-    axes.plot(points.x, points.y, ".", color=_BLUE)
-    axes.set(xlabel="Margin by attack", ylabel="CLEVER", xlim=(0, None), ylim=(0, None))
+    unit = Unit.of(report.eps)
+    axes.plot(*unit.divisor * np.array([points.x, points.y]), ".", color=_BLUE)
+    axes.set(xlabel=unit.axis("Margin by attack"), ylabel=unit.axis("CLEVER"))
+    axes.set(xlim=(0, None), ylim=(0, None))
     axes.locator_params(nbins=5)
 
 

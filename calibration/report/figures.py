@@ -2,19 +2,25 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 
+from calibration.inputs.precedent import Identity
+from calibration.inputs.settings import Settings
 from calibration.report.advice import weaknesses
 from calibration.report.classes import ClassFigures, by_class
 from calibration.report.curves import Curves, make_curves
+from calibration.report.errors import Errors, count_errors
 from calibration.report.evasion import Evasion
 from calibration.report.examples import Example
 from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
 from calibration.report.gates import Gate, run_gates
+from calibration.report.origin import Origin, now
 from calibration.report.quality import Quality, quality
+from calibration.report.threats import threat_in_words
 from calibration.stats.evaluation import (
     CleverCheck,
     GradientCheck,
@@ -24,6 +30,7 @@ from calibration.stats.evaluation import (
     reliability,
     share_interval,
 )
+from calibration.stats.rules import HeldOut, threshold_at
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import Guarantee
 from guard.tensors import Array
@@ -52,10 +59,27 @@ class ByInput:
 
 
 @dataclass(frozen=True)
+class PerThousand:
+    flags: int  # The sum of the next three.
+    brittle_flags: int
+    false_flags: int
+    uncovered_flags: int
+    missed: int  # Brittle, and not flagged.
+
+
+@dataclass(frozen=True)
 class Report:
     calibration_id: str
+    created: str  # In ISO 8601, and UTC.
+    written_by: str
+    model: Identity
+    weights_sha256: str
+    data: Identity
     norm: str
     eps: float
+    effort: str
+    threat_model: list[str]
+    settings: dict[str, Any]  # As they were asked for.
     # Over all rows.
     rows: int
     accuracy: float | None
@@ -74,6 +98,8 @@ class Report:
     flagged_ratio: float
     recall: float
     false_positive_rate: float
+    per_thousand_requests: PerThousand
+    errors: Errors | None  # Only with labels.
     by_distinct_input: ByInput
     scorers: dict[str, Quality]
     # Over a subsample.
@@ -114,16 +140,15 @@ class Report:
         return _LIST_OF_NUMBERS.sub(lambda found: f"[{' '.join(found[0][1:-1].split())}]", text)
 
 
-def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> Report:
+def make_report(
+    found: Findings, limits: Mapping[str, float], settings: Settings, origin: Origin
+) -> Report:
     manifest = found.manifest
     bounds = found.bounds
     brittle, flagged = found.brittle, found.flagged
     eps = manifest.eps
     accuracy = found.problem.accuracy
-    scorers = {
-        name: quality(score, bounds.margin[found.held_out], eps, found.costs[name])
-        for name, score in found.scores.items()
-    }
+    scorers = {name: _quality(found, name) for name in found.scores}
     false_positive_rate = float(flagged[~brittle].mean())
     brittle_ratio = float(bounds.brittle(eps).mean())
     # The sample's own rows are all covered, or it would have been refused. A capture's need not be.
@@ -141,8 +166,16 @@ def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> 
     risk_bins = reliability(found.rule.risk(found.score), brittle)
     return Report(
         calibration_id=manifest.calibration_id,
+        created=now(),
+        written_by=manifest.written_by,
+        model=origin.model,
+        weights_sha256=manifest.model.weights_sha256,
+        data=origin.data,
         norm=manifest.norm,
         eps=eps,
+        effort=manifest.effort,
+        threat_model=threat_in_words(manifest),
+        settings=origin.settings(settings),
         rows=len(found.problem),
         accuracy=accuracy,
         brittle_ratio=brittle_ratio,
@@ -159,6 +192,8 @@ def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> 
         flagged_ratio=manifest.expected_brittle_ratio,
         recall=float(flagged[brittle].mean()),
         false_positive_rate=false_positive_rate,
+        per_thousand_requests=_per_thousand(flagged, brittle, uncovered / sampled),
+        errors=_errors(found),
         by_distinct_input=_by_input(flagged[found.unseen], brittle[found.unseen]),
         scorers=scorers,
         clever=_clever(found),
@@ -173,7 +208,7 @@ def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> 
         robust_accuracy=robust_accuracy,
         eps_range=found.eps_range,
         features_tensor=manifest.features_tensor,
-        budget=budget,
+        budget=settings.budget,
         gradient_ratio=found.gradient_ratio,
         gradients=found.problem.classifier.gradients,
         why_no_gradients=found.why_no_gradients,
@@ -188,6 +223,33 @@ def make_report(found: Findings, limits: Mapping[str, float], budget: float) -> 
         exempt_rows=int(found.problem.exempt.sum()),
         curves=make_curves(found),
     )
+
+
+def _quality(found: Findings, name: str) -> Quality:
+    manifest = found.manifest
+    rows = HeldOut(found.scores[name], found.bounds.margin[found.held_out], found.unseen)
+    flagged = found.flagged
+    if name != manifest.scorer:
+        promise = manifest.guarantee
+        flagged = rows.score <= threshold_at(rows, manifest.eps, promise.recall, promise.confidence)
+    ranking = quality(rows.score, rows.margin, manifest.eps, found.costs[name])
+    return replace(ranking, false_positive_rate=float(flagged[~found.brittle].mean()))
+
+
+def _per_thousand(flagged: Array, brittle: Array, uncovered_ratio: float) -> PerThousand:
+    covered = 1000 * (1 - uncovered_ratio)
+    kinds = (flagged & brittle, flagged & ~brittle, ~flagged & brittle)
+    right, false, missed = (round(covered * float(kind.mean())) for kind in kinds)
+    uncovered = round(1000 * uncovered_ratio)
+    return PerThousand(right + false + uncovered, right, false, uncovered, missed)
+
+
+def _errors(found: Findings) -> Errors | None:
+    problem = found.problem
+    if problem.right is None:
+        return None
+    wrong = ~problem.right[found.held_out]
+    return count_errors(problem.rule, problem.logits[found.held_out], wrong, found.flagged)
 
 
 def _by_input(flagged: Array, brittle: Array) -> ByInput:

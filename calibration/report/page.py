@@ -1,27 +1,36 @@
 """A report as one self-contained HTML page. The template escapes everything but the charts."""
 
+from datetime import datetime
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from calibration.report import text
 from calibration.report.charts import draw_charts
 from calibration.report.examples import Exhibit
 from calibration.report.figures import Report
+from calibration.report.units import Unit
 
-_TEMPLATES = Environment(
+
+def _date(timestamp: str) -> str:
+    return f"{datetime.fromisoformat(timestamp):%Y-%m-%d %H:%M} UTC"
+
+
+TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(percent="{:.1%}".format, count="{:,}".format)
+TEMPLATES.filters.update(percent="{:.1%}".format, count="{:,}".format, date=_date)
 
 
 def page(report: Report, exhibits: list[Exhibit]) -> str:
-    return _TEMPLATES.get_template("page.html").render(
+    return TEMPLATES.get_template("page.html").render(
         report=report,
         text=text,
         charts=draw_charts(report),
         exhibits=exhibits,
+        unit=Unit.of(report.eps),
         class_name=lambda decision: text.class_name(report, decision),
     )

@@ -16,6 +16,7 @@ class Quality:
     fpr_at_95_recall: float
     kendall_tau_interval: tuple[float, float] | None = None  # 95%.
     cost: float | None = None  # CPU time of the model and the scorer, over the plain model's.
+    false_positive_rate: float | None = None  # At the threshold that the promise would give it.
 
 
 def quality(score: Array, margin: Array, eps: float, cost: float | None = None) -> Quality:

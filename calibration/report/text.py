@@ -5,6 +5,7 @@ import textwrap
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
+from calibration.report.units import Unit, eps_text
 
 _NO_GRADIENTS = {
     "stand-in": "The model moves in steps, so it was attacked through a smooth stand-in. Each "
@@ -38,28 +39,67 @@ def summary(report: Report) -> str:
 
 
 def verdict(report: Report) -> list[str]:
-    """What share is brittle, what share will be flagged, and what is promised."""
+    """What will be flagged, what share is brittle, and what is promised."""
+    return [
+        on_flags(report),
+        on_brittleness(report),
+        on_errors(report),
+        on_promise(report),
+        on_coverage(report),
+    ]
+
+
+def on_flags(report: Report) -> str:
     promise = report.guarantee
+    each = report.per_thousand_requests
+    uncovered = f", {each.uncovered_flags} uncovered" if each.uncovered_flags else ""
+    return (
+        f"The flag marks {report.false_positive_rate:.1%} of the inputs that are not brittle, and "
+        f"{report.recall:.1%} of those that are. So 1,000 requests bring about {each.flags:,} "
+        f"flags: {each.brittle_flags} brittle{uncovered} and {each.false_flags} false. That is by "
+        f"the {SCORER_NAMES[report.scorer]}, on {promise.rows:,} held-out rows, of which "
+        f"{promise.brittle_rows:,} are brittle.{_on_repeats(report)}"
+    )
+
+
+def on_brittleness(report: Report) -> str:
     accuracy = ""
     if report.accuracy is not None:
         accuracy = (
             f" The model's accuracy is {report.accuracy:.1%}, and its robust accuracy "
             f"{report.robust_accuracy:.1%}."
         )
-    return [
+    chosen = ""
+    if (share := report.settings["flag_share"]) is not None:
+        chosen = f" That eps was chosen to flag about {100 * share:g}% of traffic."
+    median = Unit.of(report.eps).text(report.median_margin or 0)
+    return (
         f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change of at most "
-        f"{_distance(report.eps)} in the {report.norm.capitalize()} norm flips the prediction. "
-        f"The median margin is {report.median_margin or 0:.3g}.{accuracy}" + _on_decision(report),
-        f"About {report.flagged_ratio:.1%} of all inputs will be flagged, by the "
-        f"{SCORER_NAMES[report.scorer]}. On {promise.rows:,} held-out rows, it flagged "
-        f"{report.recall:.1%} of the {promise.brittle_rows:,} brittle ones and "
-        f"{report.false_positive_rate:.1%} of the others.{_on_repeats(report)}",
+        f"{eps_text(report.eps)} in the {report.norm.capitalize()} norm flips the prediction."
+        f"{chosen} The median margin is {median}.{accuracy}{_on_decision(report)}"
+    )
+
+
+def on_errors(report: Report) -> str:
+    errors = report.errors
+    if errors is None or not errors.rows:
+        return ""
+    return (
+        f"The model is wrong on {errors.rows:,} of the held-out rows. The flag catches "
+        f"{errors.flagged_rows:,} of those errors ({errors.flagged_rows / errors.rows:.1%}), and a "
+        f"softmax threshold that flags as many rows catches {errors.softmax_flagged_rows:,} "
+        f"({errors.softmax_flagged_rows / errors.rows:.1%})."
+    )
+
+
+def on_promise(report: Report) -> str:
+    promise = report.guarantee
+    return (
         f"The promise: with {100 * promise.confidence:g}% confidence, at least "
         f"{100 * promise.recall:g}% of brittle inputs are flagged. It covers inputs drawn like "
         "this data, and brittleness that this attack can find. It does not cover shifted or "
-        "crafted inputs, and an unflagged input is not certified robust.",
-        _on_coverage(report),
-    ]
+        "crafted inputs, and an unflagged input is not certified robust."
+    )
 
 
 def class_name(report: Report, decision: int | list[int]) -> str:
@@ -107,7 +147,7 @@ def _on_repeats(report: Report) -> str:
     )
 
 
-def _on_coverage(report: Report) -> str:
+def on_coverage(report: Report) -> str:
     return (
         "A row that this calibration does not cover, such as one outside the bounds, is always "
         f"flagged. That was {report.uncovered_ratio:.1%} of this data, and should be at most "
@@ -117,7 +157,7 @@ def _on_coverage(report: Report) -> str:
 
 def scorer_table(report: Report, *, intervals: bool = False) -> list[list[str]]:
     """A heading, then a row for each scorer, on the held-out rows."""
-    rows = [["Scorer", "Kendall's tau", "AUROC", "AUPR", "FPR at 95% recall", "Cost"]]
+    rows = [["Scorer", "False flags", "Kendall's tau", "AUROC", "AUPR", "Cost"]]
     for name, quality in report.scorers.items():
         tau = _tau(quality.kendall_tau)
         if intervals and quality.kendall_tau_interval is not None:
@@ -125,10 +165,10 @@ def scorer_table(report: Report, *, intervals: bool = False) -> list[list[str]]:
         rows.append(
             [
                 SCORER_NAMES[name] + (" (in use)" if name == report.scorer else ""),
+                f"{quality.false_positive_rate:.1%}",
                 tau,
                 f"{quality.auroc:.3f}",
                 f"{quality.aupr:.3f}",
-                f"{quality.fpr_at_95_recall:.1%}",
                 f"{quality.cost:.2f}x",
             ]
         )
@@ -193,12 +233,6 @@ def on_margins(report: Report) -> list[str]:
     }
     found += [note.format(count) for note, count in notes.items() if count]
     return found
-
-
-def _distance(value: float) -> str:
-    levels = round(value * 255, 6)
-    in_pixel_levels = value < 1 and round(value, 6) != value and levels == round(levels, 2)
-    return f"{levels:g}/255" if in_pixel_levels else f"{value:g}"
 
 
 def _tau(tau: float | None) -> str:

@@ -32,6 +32,7 @@ class Candidate:
     name: str
     graphs: ScorerGraphs
     head: Head | None = None  # Of its free score, if that is learned.
+    cross_validated: Array | None = None  # Then that score of each row that it learned from.
 
     @property
     def reads_features(self) -> bool:
@@ -104,8 +105,8 @@ class Learner:
 
     def _pseudo(self, lessons: Lessons) -> _Tried:
         fitted = fit_pseudo(lessons, self._rng)
-        candidate = Candidate("pseudo", ScorerGraphs(fitted.graph), fitted.head)
-        return _Tried(candidate, cross_validate(lessons, self._rng))
+        scores = cross_validate(lessons, self._rng)
+        return _Tried(Candidate("pseudo", ScorerGraphs(fitted.graph), fitted.head, scores), scores)
 
     def _beats(self, ours: _Tried, theirs: _Tried) -> bool:
         margin, eps, recall = self._lessons.margin, self._settings.eps, self._settings.recall
@@ -141,4 +142,4 @@ class Learner:
             gradient=gradients.write(_CASCADE_RIVALS, link=link),
             band=band_at(fitted, start, share),
         )
-        return Candidate("cascade", graphs, free.candidate.head)
+        return replace(free.candidate, name="cascade", graphs=graphs)

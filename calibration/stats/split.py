@@ -53,21 +53,25 @@ def split_rows(
     _check_margins(margin[distinct & counts], eps, 2 * needed if scorer in _MUST_LEARN else needed)
     enough_to_learn = distinct.sum() >= MIN_ROWS_TO_LEARN and distinct_brittle >= 2 * needed
     if scorer == "logit" or not enough_to_learn:
-        return _split_off(np.arange(0), first_copy)
+        return split_off(np.arange(0), first_copy)
     groups = [
         rng.permutation(np.flatnonzero(kind)) for kind in (brittle, ~brittle & counts, ~counts)
     ]
-    share = min(0.5, _MAX_ROWS_TO_FIT / len(margin))
+    share = fitting_share(len(margin))
     # Where inputs repeat, half of the requests hold more than half of the distinct inputs.
     while True:
         fitting = [group[: max(1, int(share * len(group)))] for group in groups]
         if len(np.unique(first_copy[fitting[0]])) <= max(1, distinct_brittle // 2):
-            split = _split_off(np.concatenate(fitting), first_copy)
+            split = split_off(np.concatenate(fitting), first_copy)
             return replace(split, fit=split.fit[counts[split.fit]])
         share *= _SHRINK
 
 
-def _split_off(fitting: Array, first_copy: Array) -> Split:
+def fitting_share(rows: int) -> float:
+    return min(0.5, _MAX_ROWS_TO_FIT / rows)
+
+
+def split_off(fitting: Array, first_copy: Array) -> Split:
     fit = np.unique(first_copy[fitting])
     held_out = np.setdiff1d(np.arange(len(first_copy)), fitting)
     unseen = (first_copy[held_out] == held_out) & ~np.isin(held_out, fit)
@@ -79,7 +83,7 @@ def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> 
     if rows < needed + MIN_OTHER_ROWS:
         raise GuardError(
             f"the data has {rows} {kind}, but the guarantee needs {needed} that are brittle; "
-            f"if a fifth of them are, give about {_rows_for(needed, 0.2)} rows"
+            f"if a fifth of them are, give about {rows_for(needed, 0.2)} rows"
         )
     if scorer in _MUST_LEARN and rows < MIN_ROWS_TO_LEARN:
         raise GuardError(
@@ -104,7 +108,7 @@ def check_pilot(margin: Array, eps: float, rows: int, needed: int) -> None:
         raise GuardError(
             f"--eps {eps:.4g} is far below {found}, so too few rows would be brittle; give a "
             f"larger --eps, such as {median / 2:.2g}, or give about "
-            f"{_rows_for(needed, eps / median)} rows"
+            f"{rows_for(needed, eps / median)} rows"
         )
 
 
@@ -137,7 +141,7 @@ def _check_margins(margin: Array, eps: float, needed: int) -> None:
         )
     if brittle < needed:
         # With none seen, one in `rows` is as good a guess at the rate as the data allows.
-        remedy = f"give about {_rows_for(needed, max(brittle, 1) / rows)} rows"
+        remedy = f"give about {rows_for(needed, max(brittle, 1) / rows)} rows"
         remedy += "" if brittle else " or more"
         if rows >= needed + MIN_OTHER_ROWS:
             enough = np.sort(margin)[needed - 1]
@@ -148,7 +152,7 @@ def _check_margins(margin: Array, eps: float, needed: int) -> None:
         )
 
 
-def _rows_for(needed: int, brittle_ratio: float) -> int:
+def rows_for(needed: int, brittle_ratio: float) -> int:
     """Two standard deviations above the mean need, rounded up to two digits."""
     rows = (needed + 2 * math.sqrt(needed)) / brittle_ratio
     unit: int = 10 ** max(0, math.floor(math.log10(rows)) - 1)

@@ -34,7 +34,7 @@ def guaranteed_threshold(brittle_scores: Array, recall: float, confidence: float
     count = len(brittle_scores)
     if count < brittle_rows_needed(recall, confidence):
         raise ValueError(f"{count} scores are too few for the guarantee")
-    rank = _ranks(np.array(count), recall, confidence)
+    rank = threshold_ranks(np.array(count), recall, confidence)
     return float(np.sort(brittle_scores)[rank - 1]) * (1 + _SLACK)
 
 
@@ -44,7 +44,7 @@ def running_thresholds(scores: Array, recall: float, confidence: float) -> Array
     thresholds = np.empty(len(scores))
     below: list[float] = []  # The lowest `rank` scores, negated so that the highest is on top.
     above: list[float] = []
-    ranks = _ranks(counts, recall, confidence).tolist()
+    ranks = threshold_ranks(counts, recall, confidence).tolist()
     for number, (score, rank) in enumerate(zip(scores.tolist(), ranks, strict=True)):
         heapq.heappush(above, -heapq.heappushpop(below, -score))
         while len(below) < rank:
@@ -66,6 +66,7 @@ def spotless_thresholds(scores: Array) -> Array:
     return np.where(others >= _ROWS_TO_BE_SPOTLESS, below, 0.0)
 
 
-def _ranks(counts: Array, recall: float, confidence: float) -> Array:
+def threshold_ranks(counts: Array, recall: float, confidence: float) -> Array:
+    """Which of that many brittle rows' scores is the threshold, from the lowest as 1."""
     ranks: Array = np.minimum(counts, binom.ppf(confidence, counts, recall).astype(int) + 1)
     return ranks

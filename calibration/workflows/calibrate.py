@@ -11,22 +11,27 @@ import numpy as np
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
 from calibration.inputs.opening import Inputs
+from calibration.inputs.precedent import Precedent
 from calibration.inputs.problem import load_problem
-from calibration.inputs.settings import Settings
+from calibration.inputs.settings import Settings, first_eps
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource
 from calibration.report.figures import Report, make_report
 from calibration.report.gates import check_limits
+from calibration.report.origin import Origin
 from calibration.report.text import summary
 from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.work import Place, working
 from calibration.scorers.materials import gather_materials
+from calibration.stats.share import check_rows_for_share
 from calibration.stats.split import check_pilot, check_row_count, split_rows
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.assemble import assemble
 from calibration.workflows.examine import examine
 from calibration.workflows.fit import fit_candidates
+from calibration.workflows.flag_share import choose_eps
+from calibration.workflows.inheriting import inheriting
 from calibration.workflows.records import with_records
 from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
 from guard.errors import GuardError
@@ -49,11 +54,13 @@ class Calibration:
         return summary(self.report)
 
 
+@inheriting(lambda precedent: precedent.calibration)
 def calibrate(
     model: ModelSource,
     data: DataSource,
     *,
-    eps: float,
+    eps: float | None = None,
+    flag_share: float | None = None,
     out: str | os.PathLike[str] | None = None,
     norm: str = "linf",
     recall: float = 0.95,
@@ -76,10 +83,11 @@ def calibrate(
     how to take the two: `eps` and `bounds` are in data units, and the model receives
     `(data - mean) / std`. With `out`, the bundle is written there, and margins are kept and reused
     between runs, even killed ones. `gates` is such as `{"max_false_positive_rate": 0.05}`, and sets
-    `report.passed`. Bad input raises `guard.GuardError`.
+    `report.passed`. `flag_share` chooses `eps`. A bundle as `like`, or as `model`, gives its
+    settings wherever no keyword does. Bad input raises `guard.GuardError`.
     """
     settings = Settings(
-        float(eps),
+        first_eps(eps, flag_share),
         norm,
         effort,
         float(recall),
@@ -89,8 +97,10 @@ def calibrate(
         features,
         float(budget),
         int(report_examples),
+        None if flag_share is None else float(flag_share),
     )
-    gates = gates or {}
+    precedent = Precedent.find(model, inputs.get("like"))
+    gates = ({} if precedent is None else precedent.gates) | dict(gates or {})
     place = Place(device, ray)
     folder = None
     if out is not None:
@@ -102,16 +112,21 @@ def calibrate(
     threat = ThreatModel.of(norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     settings.check_eps_within(problem.preprocessing)
+    if flag_share is not None:
+        check_rows_for_share(len(problem), flag_share, needed)
     check_row_count(len(problem), scorer, needed)
     check_limits(gates, has_labels=problem.dataset.labels is not None)
     materials = gather_materials(problem, settings)
+    origin = Origin.of(model, data, inputs)
 
     with working(problem, place, out=folder, progress=progress) as work:
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, scorer, needed, "distinct rows")
         reuse = [] if folder is None else [_kept(folder), folder / MARGINS, folder / CLEVER]
-        pilot = _pilot_check(work.journal, settings.eps, distinct_rows, needed)
+        if precedent is not None:
+            reuse += [precedent.path / MARGINS, precedent.path / CLEVER]
+        pilot = None if eps is None else _pilot_check(work.journal, eps, distinct_rows, needed)
         margins = measure_by_attack(
             work, threat, effort, settings.seed, reuse=reuse, check_pilot=pilot
         )
@@ -119,13 +134,20 @@ def calibrate(
 
         with _keeping(margins, folder, work.journal):
             rng = np.random.default_rng(settings.seed)
-            split = split_rows(
-                margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt
-            )
-            candidates = fit_candidates(work, materials, threat, margin, split.fit, settings, rng)
+            if flag_share is None:
+                split = split_rows(
+                    margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt
+                )
+                candidates = fit_candidates(
+                    work, materials, threat, margin, split.fit, settings, rng
+                )
+            else:
+                settings, split, candidates = choose_eps(
+                    work, materials, threat, margin, settings, flag_share, rng
+                )
             assembly = assemble(problem, settings, materials, candidates, split, margin)
             found = examine(work, materials, margins, split, candidates, assembly, settings, reuse)
-            report = make_report(found, gates, settings.budget)
+            report = make_report(found, gates, settings, origin)
             calibration = Calibration(with_records(assembly.bundle, margins, found, report), report)
             if out is not None:
                 calibration.save(out)

@@ -15,6 +15,7 @@ from calibration.running.measure import measure_by_attack
 from calibration.running.work import Place, working
 from calibration.stats.split import check_found
 from calibration.stats.survey import MIN_ATTACKED_ROWS, count_robust
+from calibration.workflows.inheriting import inheriting
 from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError
@@ -54,11 +55,12 @@ class RobustAccuracy:
         )
 
 
+@inheriting(lambda precedent: precedent.attack)
 def robust_accuracy(
     model: ModelSource,
     data: DataSource,
     *,
-    eps: float,
+    eps: float | None = None,
     attack_rows: int = 500,
     confidence: float = 0.95,
     norm: str = "linf",
@@ -70,6 +72,8 @@ def robust_accuracy(
     **inputs: Unpack[Inputs],
 ) -> RobustAccuracy:
     """Estimate it as `guard robust-accuracy` does. The other arguments are `calibrate`'s."""
+    if eps is None:
+        raise GuardError("--eps is missing; give one, such as 2/255, or a bundle as the model")
     settings = Settings(float(eps), norm, effort, confidence=float(confidence), seed=int(seed))
     if attack_rows < MIN_ATTACKED_ROWS:
         raise GuardError(f"--attack-rows is {attack_rows}; give {MIN_ATTACKED_ROWS} or more")

@@ -5,7 +5,8 @@ import io
 import logging
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -59,13 +60,18 @@ def served_name(path: Path) -> str:
     return Path(os.path.abspath(path)).name  # noqa: PTH100
 
 
-def read_bundle(path: Path) -> Bundle:
-    """The manifest and the files that serving needs, each checked against its hash."""
-    try:
+def read_manifest(path: Path) -> Manifest:
+    with _loading(path):
         if not path.is_dir():
             cause = "it is a file" if path.exists() else "no such folder"
             raise GuardError(f"{cause}; give the folder that `guard calibrate -o` wrote")
-        manifest = decode(_read(path, MANIFEST))
+        return decode(_read(path, MANIFEST))
+
+
+def read_bundle(path: Path) -> Bundle:
+    """The manifest and the files that serving needs, each checked against its hash."""
+    manifest = read_manifest(path)
+    with _loading(path):
         files = {name: _read(path, name) for name in _served_files(manifest)}
         for name, content in files.items():
             if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
@@ -73,8 +79,6 @@ def read_bundle(path: Path) -> Bundle:
                     f"{name} is not the file that was calibrated (its hash differs); "
                     "restore it or calibrate again"
                 )
-    except GuardError as error:
-        raise GuardError(f"cannot load the bundle {path}: {error}") from error
     failed = failed_gates(path / REPORT, manifest.calibration_id)
     if failed:
         message = (
@@ -113,6 +117,14 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
             )
         for name, content in files.items():
             (staged / name).write_bytes(content)
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except GuardError as error:
+        raise GuardError(f"cannot load the bundle {path}: {error}") from error
 
 
 def _served_files(manifest: Manifest) -> list[str]:

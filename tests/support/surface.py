@@ -69,6 +69,7 @@ def parameters(path, function):
             default = "" if each.default is each.empty else f"={each.default!r}"
             position = f"{place}: " if each.kind is each.POSITIONAL_OR_KEYWORD else ""
             yield f"python {path}({position}{each.name}{default})"
+            yield f"python {path}({position}{each.name})"  # So a default may be added.
 
 
 def flags():

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -41,6 +41,12 @@ class Table:
         """By name. Without a header, by number from 0."""
         return find_columns(wanted, self.names or list(map(str, range(len(self.columns)))))
 
+    def if_present(self, name: str | None) -> str | None:
+        try:
+            return name if name is not None and self.find([name]) else None
+        except GuardError:
+            return None
+
     def name(self, column: int) -> str:
         return str(column) if self.names is None else self.names[column]
 
@@ -64,6 +70,11 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
     """Past `limit`, only the labels are read."""
     if not table.columns or table.columns[0].empty:
         raise GuardError(f"{table.title} holds no rows; give one or more")
+    reading = replace(
+        reading,
+        label_column=reading.label_column or table.if_present(reading.usual_label_column),
+        id_column=reading.id_column or table.if_present(reading.usual_id_column),
+    )
     label, given_id = (
         None if name is None else table.find([name])[0]
         for name in (reading.label_column, reading.id_column)

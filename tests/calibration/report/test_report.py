@@ -1,7 +1,9 @@
 import base64
+import hashlib
 import io
 import json
 import re
+from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
 
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image
 import calibration
 from calibration.report.advice import weaknesses
 from calibration.report.quality import Quality
+from guard import Guard
 from support.graphs import exact_margin, make_model, random_linear, save
 
 pytestmark = pytest.mark.slow
@@ -133,9 +136,35 @@ def test_no_examples_keeps_the_data_out(linear, tmp_path):
 )
 def test_weak_consistency_names_the_better_scorer(rates, advice):
     def scorers(tau):
-        return {name: Quality(tau, 0.9, 0.9, rate) for name, rate in rates.items()}
+        return {
+            name: Quality(tau, 0.9, 0.9, rate, false_positive_rate=rate)
+            for name, rate in rates.items()
+        }
 
     (warning,) = weaknesses("logit", scorers(0.6), 0.2)
     assert "consistency is weak" in warning
     assert advice in warning
     assert weaknesses("logit", scorers(0.8), 0.2) == []
+
+
+def test_the_page_names_what_was_measured(linear):
+    report = json.loads((linear.bundle / "report.json").read_text())
+    text = Page(linear.bundle / "report.html").text
+    for key, path in (("model", linear.model), ("data", linear.data)):
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        assert report[key] == {"name": path.name, "sha256": digest}
+        assert path.name in text
+        assert digest in text
+    assert datetime.now(UTC) - datetime.fromisoformat(report["created"]) < timedelta(hours=6)
+    assert all(part in text for part in (report["created"][:10], "Effort standard", "0.06 (Linf)"))
+
+
+def test_every_false_flag_rate_of_the_scorer_in_use_is_the_served_one(linear):
+    report = json.loads((linear.bundle / "report.json").read_text())
+    x = np.load(linear.data)["x"][np.load(linear.bundle / "held_out.npz")["row"]]
+    flagged = Guard.load(linear.bundle).predict(x).brittle
+    brittle = exact_margin(linear.weight, linear.bias, x) <= linear.eps
+    served = report["scorers"][report["scorer"]]["false_positive_rate"]
+    assert served == report["false_positive_rate"]
+    assert served == pytest.approx(flagged[~brittle].mean(), abs=0.004)
+    assert report["per_thousand_requests"]["flags"] == pytest.approx(1000 * flagged.mean(), abs=1)

@@ -1,0 +1,105 @@
+"""Choosing eps from the share of traffic that may be flagged.
+
+The rows are split at random before eps is known, and eps is chosen on the fitting half. To the
+held-out half it is then as fixed as one that the user named, so the promise is the same.
+"""
+
+import numpy as np
+from scipy.stats import beta
+
+from calibration.stats.split import (
+    MIN_OTHER_ROWS,
+    Split,
+    check_found,
+    fitting_share,
+    rows_for,
+    split_off,
+)
+from calibration.stats.threshold import brittle_rows_needed, spotless_thresholds, threshold_ranks
+from guard.bundle.decision import EXEMPT
+from guard.errors import GuardError
+from guard.tensors import Array
+
+_CANDIDATES = 200
+_LEAST_FLAGGED_ROWS = 10  # Of the fitting half. With fewer, eps is a guess.
+# Few rows show little of the scores' tail, so more rows will lead to a smaller eps.
+_HEADROOM = 1.5
+
+
+def split_at_random(first_copy: Array, exempt: Array, rng: np.random.Generator) -> Split:
+    count = round(fitting_share(len(first_copy)) * len(first_copy))
+    split = split_off(rng.permutation(len(first_copy))[:count], first_copy)
+    return Split(split.fit[~exempt[split.fit]], split.held_out, split.unseen)
+
+
+def expected_shares(
+    score: Array, margin: Array, eps: Array, held_out_rows: int, recall: float, confidence: float
+) -> Array:
+    """For each eps: the mean share that is flagged, if that many such rows set the threshold.
+
+    The threshold is an order statistic far in the tail. Its mean over all samples (Maritz and
+    Jarrett, 1978) is much steadier than its value in this one.
+    """
+    by_margin = np.argsort(margin, kind="stable")
+    ordered = np.sort(score[score < EXEMPT])
+
+    def flagged(threshold: Array) -> Array:
+        return ordered.searchsorted(threshold, side="right") / len(score)
+
+    own_share = flagged(score[by_margin])
+    spotless_share = flagged(spotless_thresholds(score[by_margin]))
+    needed = brittle_rows_needed(recall, confidence)
+    shares = []
+    for count in margin[by_margin].searchsorted(eps, side="right").tolist():
+        held_out = max(needed, round(count * held_out_rows / len(score)))
+        rank = int(threshold_ranks(np.array(held_out), recall, confidence))
+        weights = np.diff(beta.cdf(np.linspace(0, 1, count + 1), rank, held_out - rank + 1))
+        shares.append(max(weights @ np.sort(own_share[:count]), spotless_share[count - 1]))
+    return np.array(shares)
+
+
+def eps_for_share(
+    score: Array, margin: Array, share: float, held_out_rows: int, recall: float, confidence: float
+) -> float:
+    """The largest whose promise flags about `share` of these rows."""
+    check_found(margin)
+    steps = np.sort(margin[score < EXEMPT])[: -MIN_OTHER_ROWS - 1]
+    steps = steps[: int(share * len(margin)) + 1]  # More cannot be brittle and yet be flagged.
+    steps = np.unique(steps[(steps > 0) & np.isfinite(steps)])
+    if not len(steps):
+        raise GuardError(
+            f"no eps flags as few as {share:.1%} of these rows, or the attack flipped too few of "
+            "them; raise --flag-share, give more rows, or check --bounds and --freeze"
+        )
+    steps = np.unique(steps[np.linspace(0, len(steps) - 1, _CANDIDATES).astype(int)])
+    shares = expected_shares(score, margin, steps, held_out_rows, recall, confidence)
+    # The curve rises but for noise, and sorting it takes the middle of several crossings.
+    return float(steps[max(0, int(np.sum(shares <= share)) - 1)])
+
+
+def check_rows_for_share(rows: int, share: float, needed: int) -> None:
+    if rows * share / 2 < _LEAST_FLAGGED_ROWS:
+        raise GuardError(
+            f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, and the "
+            f"guarantee needs {needed} brittle ones in half of them; if half of the flags are "
+            f"right, give about {rows_for(needed, share / 4):,} rows"
+        )
+
+
+def check_held_out(margin: Array, split: Split, eps: float, share: float, needed: int) -> None:
+    """Refuse an eps at which the held-out half cannot bear the promise. `margin` is all rows'."""
+    check_found(margin)
+    unseen = margin[split.held_out[split.unseen]]
+    brittle = int(np.sum(unseen <= eps))
+    if brittle < needed:
+        ratio = max(np.mean(margin <= eps) * len(unseen), 1) / len(margin)
+        raise GuardError(
+            f"--flag-share {share:g} leads to eps {eps:.3g}, at which {brittle} of the held-out "
+            f"rows are brittle, and the guarantee needs {needed}; give about "
+            f"{rows_for(needed, ratio / _HEADROOM):,} rows, or raise --flag-share"
+        )
+    if len(unseen) - brittle < MIN_OTHER_ROWS:
+        raise GuardError(
+            f"--flag-share {share:g} leads to eps {eps:.3g}, at which nearly every row is brittle, "
+            "so a flag would say nothing; give a smaller share"
+        )

@@ -1,0 +1,68 @@
+"""From --flag-share to an eps, with the split and the scorers that go with it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calibration.inputs.settings import Settings
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.report.units import Unit
+from calibration.running.work import Work
+from calibration.scorers.candidates import Candidate, Candidates
+from calibration.scorers.materials import Materials
+from calibration.scorers.observer import Observer
+from calibration.stats.share import check_held_out, eps_for_share, split_at_random
+from calibration.stats.split import MIN_ROWS_TO_LEARN, Split
+from calibration.stats.threshold import brittle_rows_needed
+from calibration.workflows.fit import fit_candidates
+from guard.bundle.decision import EXEMPT
+from guard.detection.verdicts import logit_margin
+from guard.tensors import Array
+
+
+def choose_eps(
+    work: Work,
+    materials: Materials,
+    threat: ThreatModel,
+    margin: Array,
+    settings: Settings,
+    share: float,
+    rng: np.random.Generator,
+) -> tuple[Settings, Split, Candidates]:
+    """Scorers are made for an eps, so the logit margin gives a first one, and they the last."""
+    problem = work.problem
+    first_copy = work.first_copies()
+    split = split_at_random(first_copy, problem.exempt, rng)
+    requests = first_copy[np.setdiff1d(np.arange(len(problem)), split.held_out)]
+    unit = Unit.for_data(problem.dataset, settings.norm)
+
+    def with_eps(fit_scores: Array) -> Settings:
+        score = np.full(len(problem), EXEMPT)
+        score[split.fit] = fit_scores
+        promise = (int(split.unseen.sum()), settings.recall, settings.confidence)
+        eps = eps_for_share(score[requests], margin[requests], share, *promise)
+        return replace(settings, eps=unit.rounded(eps))
+
+    learns = settings.scorer != "logit" and len(np.unique(first_copy)) >= MIN_ROWS_TO_LEARN
+    settings = with_eps(logit_margin(problem.standing[split.fit]))
+    # A gradient scorer moves eps far, and is tuned to it.
+    for _ in range(2 if settings.scorer in ("gradient", "cascade") else 1):
+        if materials.gradients is not None:
+            materials = replace(materials, gradients=replace(materials.gradients, eps=settings.eps))
+        lessons = split.fit if learns else split.fit[:0]
+        candidates = fit_candidates(work, materials, threat, margin, lessons, settings, rng)
+        observer = Observer(problem, materials.model)
+        settings = with_eps(_as_if_unseen(candidates.served, observer, split.fit))
+    needed = brittle_rows_needed(settings.recall, settings.confidence)
+    check_held_out(margin, split, settings.eps, share, needed)
+    return settings, split, candidates
+
+
+def _as_if_unseen(scorer: Candidate, observer: Observer, fit: Array) -> Array:
+    """Its scores on the fitting rows. A head flatters those, so its part is cross-validated."""
+    if scorer.cross_validated is None:
+        return observer.scores(scorer.graphs, fit)
+    if scorer.graphs.band is None:
+        return scorer.cross_validated
+    in_band = scorer.graphs.band.holds(scorer.cross_validated)
+    return np.where(in_band, observer.scores(scorer.graphs, fit), scorer.cross_validated)
