@@ -1,47 +1,22 @@
-"""The report's charts, as SVG elements. They hold numbers and our own words, never a user's."""
+"""The charts of a calibration's report."""
 
-import io
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from calibration.report.advice import SCORER_NAMES
 from calibration.report.curves import Points
+from calibration.report.drawing import BLUE, GREEN, GREY, ORANGE, RED, draw_all
 from calibration.report.figures import Report
 from calibration.report.units import Unit
 
-# Okabe and Ito's, which readers with any colour vision can tell apart.
-_BLUE, _RED, _GREEN, _ORANGE, _GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#777777"
-_COLOURS = {"logit": _GREY, "pseudo": _BLUE, "gradient": _GREEN, "cascade": _ORANGE}
+_COLOURS = {"logit": GREY, "pseudo": BLUE, "gradient": GREEN, "cascade": ORANGE}
 
 
 def draw_charts(report: Report) -> dict[str, str]:
-    drawings = (_scores, _roc, _precision, _reliability, _robustness, _clever)
-    with matplotlib.rc_context():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-        return {draw.__name__[1:]: _svg(draw, report) for draw in drawings}
-
-
-def _svg(draw: Callable[[Axes, Report], None], report: Report) -> str:
-    figure, file = Figure(figsize=(4, 3.1)), io.StringIO()
-    axes = figure.add_axes((0.2, 0.15, 0.75, 0.81))
-    axes.spines[["top", "right"]].set_visible(False)
-    draw(axes, report)
-    figure.savefig(file, format="svg", transparent=True)
-    # In a page it needs no prologue or namespaces, and shares its ids with the other charts.
-    svg = re.sub(
-        r'^.*?(?=<svg)|<metadata>.*?</metadata>| xmlns[:\w]*="[^"]*"',
-        "",
-        file.getvalue(),
-        flags=re.S,
-    )
-    return re.sub(r'( id="|href="#|url\(#)', rf"\1{draw.__name__}", svg)
+    return draw_all((_scores, _roc, _precision, _reliability, _robustness, _clever), report)
 
 
 def _scores(axes: Axes, report: Report) -> None:
@@ -51,13 +26,13 @@ def _scores(axes: Axes, report: Report) -> None:
     eps, threshold = unit.divisor * np.array([report.eps, report.threshold])
     brittle, flagged = margin <= eps, score <= threshold
     for rows, colour, marker, label in (
-        (brittle == flagged, _BLUE, ".", "correct"),
-        (~brittle & flagged, _ORANGE, "+", "false flag"),
-        (brittle & ~flagged, _RED, "x", "missed"),
+        (brittle == flagged, BLUE, ".", "correct"),
+        (~brittle & flagged, ORANGE, "+", "false flag"),
+        (brittle & ~flagged, RED, "x", "missed"),
     ):
         axes.plot(margin[rows], score[rows], marker, color=colour, ms=4, alpha=0.7, label=label)
-    axes.axvline(eps, color=_GREY, lw=0.8, ls="--", label="eps")
-    axes.axhline(threshold, color=_GREY, lw=0.8, label="threshold")
+    axes.axvline(eps, color=GREY, lw=0.8, ls="--", label="eps")
+    axes.axhline(threshold, color=GREY, lw=0.8, label="threshold")
     axes.set(xlabel=unit.axis("Margin by attack"), ylabel=unit.axis("Score"))
     axes.set(xscale="log", yscale="log")
     # The few rows that nearly tie would stretch both axes, and push the rest into a corner.
@@ -93,8 +68,8 @@ def _each_scorer(axes: Axes, report: Report, curves: Mapping[str, Points]) -> No
 
 def _reliability(axes: Axes, report: Report) -> None:
     rows, risk, brittle = np.array([list(vars(each).values()) for each in report.reliability]).T
-    axes.plot([0, 1], [0, 1], color=_GREY, lw=0.8)
-    axes.scatter(risk, brittle, 12 + 150 * rows / rows.max(), _BLUE, alpha=0.8, clip_on=False)
+    axes.plot([0, 1], [0, 1], color=GREY, lw=0.8)
+    axes.scatter(risk, brittle, 12 + 150 * rows / rows.max(), BLUE, alpha=0.8, clip_on=False)
     axes.set(xlabel="guard_risk", ylabel="Share that is brittle")
     _in_percent(axes)
 
@@ -103,8 +78,8 @@ def _robustness(axes: Axes, report: Report) -> None:
     points = report.curves.robust_against_eps
     unit = Unit.of(report.eps)
     eps = unit.divisor * np.array(points.x)
-    axes.plot(eps, points.y, color=_BLUE)
-    axes.axvline(unit.divisor * report.eps, color=_GREY, lw=0.8, ls="--")
+    axes.plot(eps, points.y, color=BLUE)
+    axes.axvline(unit.divisor * report.eps, color=GREY, lw=0.8, ls="--")
     label = "Share that is not brittle" if report.accuracy is None else "Robust accuracy"
     axes.set(xlabel=unit.axis("eps"), ylabel=label, xlim=(0, eps[-1]), ylim=(0, 1.01))
     axes.locator_params(nbins=5)
@@ -113,9 +88,9 @@ def _robustness(axes: Axes, report: Report) -> None:
 
 def _clever(axes: Axes, report: Report) -> None:
     points = report.curves.clever_against_attack
-    axes.axline((0, 0), slope=1, color=_GREY, lw=0.8)
+    axes.axline((0, 0), slope=1, color=GREY, lw=0.8)
     unit = Unit.of(report.eps)
-    axes.plot(*unit.divisor * np.array([points.x, points.y]), ".", color=_BLUE)
+    axes.plot(*unit.divisor * np.array([points.x, points.y]), ".", color=BLUE)
     axes.set(xlabel=unit.axis("Margin by attack"), ylabel=unit.axis("CLEVER"))
     axes.set(xlim=(0, None), ylim=(0, None))
     axes.locator_params(nbins=5)

@@ -25,9 +25,9 @@ def test_calibrate_shows_progress_then_says_what_is_promised(guard, linear, tmp_
     for text in (" ".join(out.split()), (tmp_path / "a/b/report.html").read_text()):
         assert f"{report['brittle_ratio']:.1%} of the 300 rows are brittle" in text
         assert "at most 15/255" in text
-        assert f"About {report['flagged_ratio']:.1%} of all inputs will be flagged" in text
+        assert f"requests bring about {report['per_thousand_requests']['flags']} flags" in text
         assert "with 95% confidence, at least 90% of brittle inputs are flagged" in text
-        assert all(figure in text for figure in ("tau", "AUROC", "AUPR", "FPR", "CLEVER"))
+        assert all(figure in text for figure in ("tau", "AUROC", "AUPR", "False flags", "CLEVER"))
 
 
 def test_calibrate_prints_only_json_when_asked(guard, linear, tmp_path):

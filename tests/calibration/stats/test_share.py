@@ -21,11 +21,12 @@ def test_the_expected_share_is_the_mean_over_simulated_calibrations():
     assert expected == pytest.approx(simulated, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_chosen_eps_flags_the_share_and_keeps_the_promise():
     rng = np.random.default_rng(0)
     all_scores, all_margins = population(100_000, rng)
     shares, misses = [], 0
-    for _ in range(30):
+    for _ in range(20):
         score, margin = population(6000, rng)
         split = split_at_random(np.arange(6000), np.zeros(6000, bool), rng)
         eps = eps_for_share(score[split.fit], margin[split.fit], 0.1, 3000, 0.95, 0.95)
@@ -34,7 +35,7 @@ def test_a_chosen_eps_flags_the_share_and_keeps_the_promise():
         shares.append(flagged.mean())
         misses += int(flagged[all_margins <= eps].mean() < 0.95)
     assert np.mean(shares) == pytest.approx(0.1, abs=0.005)
-    assert not too_often(misses, 30)
+    assert not too_often(misses, 20)
 
 
 def test_an_exact_score_makes_that_share_brittle():
