@@ -45,8 +45,8 @@ class Client:
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
-        spec, _, preprocessing = self._config
-        return preprocessing.prepare(data).astype(spec.dtype, copy=False)
+        spec, input_map, preprocessing = self._config
+        return input_map.prepared(spec, preprocessing.prepare(data))
 
     def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
         """Classify and flag `batch`, the tensor that the model itself takes, in one request.
@@ -57,7 +57,8 @@ class Client:
         parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
         if self._tells_uncovered:
             parameters[EXTRA_OUTPUTS_PARAMETER] = UNCOVERED.name
-        inputs = [Tensor.of(*each) for each in input_map.inputs(spec, spec.coerce(batch)).items()]
+        arrays = input_map.inputs(spec, input_map.coerce(spec, batch))
+        inputs = [Tensor.of(*each) for each in arrays.items()]
         request = InferRequest(self._name, inputs, parameters=parameters)
         tensors = {}
         for tensor in decode_reply(self._call("ModelInfer", encode_request(request))).outputs:

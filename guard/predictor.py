@@ -128,8 +128,8 @@ class Guard:
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
-        dtype = self._predictor.manifest.model.input.dtype
-        return self._preprocessing.prepare(data).astype(dtype, copy=False)
+        model = self._predictor.manifest.model
+        return model.input_map.prepared(model.input, self._preprocessing.prepare(data))
 
     def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
         """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
@@ -137,7 +137,8 @@ class Guard:
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         """
         with nullcontext() if self._monitor is None else self._monitor.request():
-            batch = self._predictor.manifest.model.input.coerce(batch)
+            model = self._predictor.manifest.model
+            batch = model.input_map.coerce(model.input, batch)
             self._predictor.check(batch)
             rule = self._predictor.rules.at(None if eps is None else float(eps))
             verdicts = self._predictor.predict(batch)

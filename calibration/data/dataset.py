@@ -3,17 +3,20 @@
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from calibration.data.captures import is_capture, read_capture
+from calibration.data.image_files import WHITE
 from calibration.data.images import read_folder
 from calibration.data.in_memory import read_object
 from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
-from calibration.data.reading import LeftOut, Reading, Source, Texts
+from calibration.data.reading import LeftOut, Reading, Source, Texts, as_name
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import finite_range, to_data_units
@@ -57,9 +60,21 @@ class Dataset:
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
     texts: Texts = ()  # In `x`, each is its place here.
     doubts: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()  # Of the classes, sorted as text, while nothing says their order.
 
     def __len__(self) -> int:
         return len(self.x)
+
+    def labels_by_folder(self, order: Sequence[str]) -> Array:
+        """The place in `order` of each image's folder."""
+        places = {name: place for place, name in enumerate(order)}
+        ids = () if self.ids is None else self.ids
+        return np.array([places[each.partition("/")[0]] for each in ids])
+
+    @property
+    def white(self) -> int | None:
+        """The level that was read as 1, where the rows are pixels."""
+        return WHITE if self.x.dtype == np.uint8 else self.x.white
 
     def chunks(self) -> Iterator[Array]:
         return self.x.chunks()
@@ -104,7 +119,14 @@ def load_dataset(
         left_out=source.left_out,
         texts=source.texts,
         doubts=source.doubts,
+        folders=_class_folders(data, source),
     )
+
+
+def _class_folders(data: DataSource, source: Source) -> tuple[str, ...]:
+    if source.labels is None or not isinstance(data, str | os.PathLike) or not Path(data).is_dir():
+        return ()
+    return tuple(map(as_name, np.unique(source.labels)))
 
 
 def _span(x: StoredRows, texts: Texts, gaps: bool) -> tuple[float, float]:
@@ -125,7 +147,7 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     if is_capture(path):
         return read_capture(path, limit, reading.texts)
     if path.is_dir():
-        return read_folder(path, reading)
+        return read_folder(path, reading, limit)
     try:
         with path.open("rb") as file:
             magic = file.read(6)

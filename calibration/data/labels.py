@@ -1,5 +1,6 @@
 """From labels as users keep them to the model's class numbers. Margins need none."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,6 +59,16 @@ def match_labels(
     elif names is None and np.mean((labels >= 0) & (labels < classes)) > 0.5:
         matched = labels  # The rest, such as a mark for "unknown", count as misclassified.
     return matched
+
+
+def by_their_numbers(names: Sequence[str]) -> list[str]:
+    """Sorted so that class2 comes before class10."""
+
+    def parts(name: str) -> list[str | int]:
+        pieces = re.split("([0-9]{1,9})", name)
+        return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+    return sorted(names, key=parts)
 
 
 def is_lopsided(labels: Array, kept: int) -> bool:

@@ -22,6 +22,7 @@ class StoredRows:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[Array], Array]  # From row numbers to a copy of those rows.
+    white: int | None = None  # For image files: the level that was read as 1.
 
     @classmethod
     def of(cls, array: Array) -> Self:

@@ -79,7 +79,7 @@ def _channel_axis(shape: Shape, lengths: set[int]) -> int:
 
 
 def _bounds(choice: BoundsChoice, dataset: Dataset) -> Bounds | None:
-    pixels = dataset.x.dtype == np.uint8
+    pixels = dataset.white is not None
     if choice is None:
         return None
     if isinstance(choice, str):
@@ -91,7 +91,7 @@ def _bounds(choice: BoundsChoice, dataset: Dataset) -> Bounds | None:
         raise GuardError(f"--bounds is {list(values)}; give LO,HI with LO below HI, or none")
     if pixels and values[1] >= 2:
         raise GuardError(
-            f"--bounds reaches {values[1]:g}, but uint8 data is read as [0, 1]; leave --bounds "
-            "out, and give --std 1/255 if the model takes raw pixels"
+            f"--bounds reaches {values[1]:g}, but pixels are read as [0, 1]; leave --bounds "
+            f"out, and give --std 1/{dataset.white} if the model takes raw pixels"
         )
     return values[0], values[1]

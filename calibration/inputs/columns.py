@@ -89,7 +89,7 @@ def with_columns(
 ) -> tuple[Preprocessing, list[str]]:
     """And the doubts that they raise."""
     asked = any(options.get(name) for name in ("integer", "categorical", "may_be_missing"))
-    typed = file.input_map.typed
+    typed = () if file.input_map.levels else file.input_map.typed
     if len(preprocessing.row_shape) != 1:
         if asked:
             raise GuardError(
@@ -135,7 +135,7 @@ def with_columns(
 
 def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> list[_Input]:
     (count,) = preprocessing.row_shape
-    typed = file.input_map.typed
+    typed = () if file.input_map.levels else file.input_map.typed
     kinds = [part.dtype.kind for part in typed for _ in range(part.row_shape[0])] or ["f"] * count
     texts = dataset.texts or (None,) * count
     if [each is not None for each in texts] != [kind == "O" for kind in kinds]:

@@ -159,6 +159,11 @@ def with_matched_labels(
         names = dataset.classes
     if labels is None:
         return replace(dataset, classes=names), []
+    if given and dataset.folders and set(dataset.folders) <= set(given):
+        labels = dataset.labels_by_folder(given)
+        return replace(dataset, labels=labels, classes=names, folders=()), []
+    if given or (own and own != tuple(range(count))) or len(dataset.folders) != count:
+        dataset = replace(dataset, folders=())
     seen = dataset.classes or np.unique(labels).tolist()
     is_given = given is not None and set(map(str, seen)) <= set(given)
     matched = match_labels(labels, dataset.classes, count, given if is_given else own)

@@ -10,8 +10,8 @@ import onnx
 from onnx import numpy_helper
 from scipy.special import expit
 
-from calibration.models.interpreter import ancestors
 from calibration.models.outputs import ClassLabels
+from calibration.models.topology import ancestors
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import logit_margin
@@ -40,6 +40,10 @@ class OwnLabel:
         """One that is named like a label, or is computed from the scores."""
         shapes = [(spec.classes,)] if spec.decision.multi_label else [(), (1,)]
         fitting = [o.name for o in spec.outputs if o.dtype.kind != "f" and o.row_shape in shapes]
+        labels = labels if labels and len(labels) == spec.classes else None
+        if all(output.name != spec.scores_output for output in spec.outputs):  # It gives no more.
+            name = next((o.name for o in spec.outputs if o.row_shape in shapes), None)
+            return None if name is None else cls(name, spec.classes, labels)
         last = ancestors(graph, [spec.scores_output])[-1:]
         scores = {name for node in last for name in (*node.input[:1], *node.output)}
         derived = [
@@ -48,7 +52,6 @@ class OwnLabel:
             if any(scores.intersection(node.output) for node in ancestors(graph, [name]))
         ]
         name = next(iter([*filter(_LIKE_A_LABEL.search, fitting), *derived]), None)
-        labels = labels if labels and len(labels) == spec.classes else None
         return None if name is None else cls(name, spec.classes, labels)
 
     def decisions(self, outputs: Mapping[str, Array]) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibration.data.dataset import Dataset
+from calibration.data.labels import by_their_numbers
 from calibration.data.scales import spreads
 from calibration.data.units import choose_preprocessing
 from guard.bundle.columns import Column
@@ -23,6 +24,7 @@ _UNEVEN_SPREAD = 100
 _ROUNDING = 1e-6  # Of a value. A feature that varies less is constant.
 _ON_A_SPLIT = 0.05  # The share of rows, from which whole numbers on splits are worth a warning.
 _MANY_FEATURES = 100
+_LISTED_FOLDERS = 30
 _SWAPS = 120  # Every pair, for up to 16 columns.
 _USUAL_NORMALISATIONS = [
     ((0.0,), (1.0,)),
@@ -63,7 +65,7 @@ def find_doubts(trial: Trial) -> list[str]:
         ]
     checks = [_units, _uneven_features, _whole_numbers, _loose_search]
     if not trial.spec.decision.multi_label:
-        checks = [_wide_sigmoid, _normalisation, _column_order, _lopsided_limit, *checks]
+        checks = [_wide_sigmoid, _accuracy, _column_order, _lopsided_limit, *checks]
     return [doubt for check in checks if (doubt := check(trial)) is not None]
 
 
@@ -102,6 +104,34 @@ def _whole_numbers(trial: Trial) -> str | None:
         f"The features {quote(names)} are whole numbers, and the model splits right at some, so a "
         "tiny change that cannot happen may flip a row: give --integer auto, or name them with "
         "--integer or --categorical."
+    )
+
+
+def _accuracy(trial: Trial) -> str | None:
+    """Labels in the wrong order would look like the wrong normalisation."""
+    return _folder_order(trial) or _normalisation(trial)
+
+
+def _folder_order(trial: Trial) -> str | None:
+    """torchvision and Keras sort folders as text, so that 10 comes before 2."""
+    dataset = trial.dataset
+    orders = {"as text": list(dataset.folders), "by number": by_their_numbers(dataset.folders)}
+    if dataset.labels is None or orders["as text"] == orders["by number"]:
+        return None
+    labels = {how: dataset.labels_by_folder(order) for how, order in orders.items()}
+    is_text = np.array_equal(labels["as text"], dataset.labels)
+    used, other = orders if is_text else reversed(orders)
+    prediction = trial.logits.argmax(axis=1)
+    ours, theirs = (prediction == labels[how][trial.index] for how in (used, other))
+    if _clearly_more_accurate(ours, theirs):
+        return None
+    listed = ",".join(orders[other][:_LISTED_FOLDERS]) + ",..." * (
+        len(dataset.folders) > _LISTED_FOLDERS
+    )
+    return (
+        f"The class folders are sorted {used}, for an accuracy of {ours.mean():.1%}. Sorted "
+        f"{other} it is {theirs.mean():.1%}: give the order that the model was trained with, such "
+        f"as --class-names {listed}"
     )
 
 

@@ -16,6 +16,7 @@ from calibration.inputs.decisions import (
     with_flips,
     with_matched_labels,
 )
+from calibration.inputs.levels import within_levels
 from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
 from calibration.inputs.own_label import Labelled, OwnLabel, follow_label
 from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
@@ -132,6 +133,7 @@ def load_problem(
     class_names = read_class_names(inputs.get("class_names"))
     file, dataset = open_both(model, data, inputs, precedent)
     preprocessing, doubts = fit_preprocessing(file, dataset, inputs, precedent)
+    preprocessing = within_levels(preprocessing, file.input_map, dataset)
     if file.input_map.typed and dataset.texts:  # With those that only the data has.
         file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
 

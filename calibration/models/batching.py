@@ -1,20 +1,22 @@
 """Freeing a model's batch size, and proving on sample rows that this mixed no rows."""
 
-import contextlib
-import copy
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
+from calibration.models.backward.precision import precision_of
+from calibration.models.batch_axis import unsqueeze_outputs, with_a_free_batch
 from calibration.models.onnx_file import OnnxFile
 from calibration.models.scores import behind_probabilities, link_of, shows_labels, stays_a_share
+from calibration.models.topology import branching
+from calibration.models.unfusing import unfused
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
+from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line, quote
@@ -36,7 +38,7 @@ class BatchedModel:
         return as_logits(self.outputs(batch)[self.spec.logits_tensor])
 
     def outputs(self, batch: Array) -> dict[str, Array]:
-        return self.runtime.run(batch.astype(self.spec.input.dtype, copy=False))
+        return _run(self.runtime, batch.astype(self.spec.input.dtype, copy=False))
 
 
 def make_batched(file: OnnxFile, sample: Array, multi_label: bool = False) -> BatchedModel:
@@ -48,13 +50,22 @@ def make_batched(file: OnnxFile, sample: Array, multi_label: bool = False) -> Ba
     sample = sample.astype(tensor.dtype)
     own_batch = file.declared_batch or 1
     original = OnnxGraph(file.proto.SerializeToString(), fixed_batch=own_batch)
-    if unfit := _unfit_outputs(file, original, sample, own_batch):
+    rows = np.resize(sample, (own_batch, *sample.shape[1:]))
+    first = _run(original, rows)
+    if own_batch == 1 and _is_squeezed(first[file.scores_output]):
+        unsqueeze_outputs(file.proto.graph, first)
+        return make_batched(file, sample, multi_label)
+    if unfit := _unfit_outputs(file, first, original.run(rows), own_batch):
         return make_batched(_without(file, unfit), sample, multi_label)
-    expected = original.run(sample)
+    expected = _run(original, sample)
     if not all(np.isfinite(each).all() for each in expected.values() if each.dtype.kind == "f"):
         raise GuardError(
             "the model returns NaN or infinity on this data; check --mean and --std, and its gaps"
         )
+    precision = precision_of(file.proto)
+    for proto in unfused(file.proto):
+        if _gives(proto, own_batch, sample, expected, precision):
+            return make_batched(replace(file, proto=proto), sample, multi_label)
     scores = expected[file.scores_output]
     multi_label = multi_label or shows_labels(file, expected)
 
@@ -65,14 +76,14 @@ def make_batched(file: OnnxFile, sample: Array, multi_label: bool = False) -> Ba
     if (exposed := behind_probabilities(file, scores, multi_label, is_share)) is not None:
         return make_batched(exposed, sample, multi_label)
     link = link_of(file, scores, multi_label, is_share)
-    if own_batch > 1 and not _reproduces(original, sample, expected):
+    if own_batch > 1 and not _reproduces(original, sample, expected, precision):
         raise GuardError(
             "the model's answer for a row depends on the others in its batch; "
             "export it in eval mode"
         )
 
     del original, scores_of, is_share  # Each session holds the weights twice.
-    freed = _freed(file, own_batch, sample, expected)
+    freed = _freed(file, own_batch, sample, expected, precision)
     proto, fixed_batch = (file.proto, own_batch) if freed is None else (freed, None)
 
     spec = ModelSpec(
@@ -87,7 +98,7 @@ def make_batched(file: OnnxFile, sample: Array, multi_label: bool = False) -> Ba
         logits_tensor=file.logits_tensor,
         classes=_count_classes(expected[file.logits_tensor], file.scores_output),
         fixed_batch=fixed_batch,
-        input_map=file.input_map,
+        input_map=_with_row_shape(file.input_map, tensor),
         decision=DecisionRule((0.5,) if multi_label else (), multi_label, link=link),
     )
     return BatchedModel(proto, spec, OnnxGraph(proto.SerializeToString(), fixed_batch=fixed_batch))
@@ -100,20 +111,36 @@ def agree(actual: Array, expected: Array, datatype: str) -> bool:
     if expected.dtype.kind != "f":
         return np.array_equal(actual, expected)
     tolerance = 2e-2 if datatype == "FP16" else 1e-4
-    scale = max(1.0, float(np.abs(expected).max()))
+    scale = max(1.0, float(np.abs(expected).max(initial=0)))
     return np.allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def _unfit_outputs(file: OnnxFile, original: OnnxGraph, sample: Array, own_batch: int) -> list[str]:
-    """Those that are no tensor [rows, ...], and so cannot be shared out among a batch's callers."""
-    rows = np.resize(sample, (own_batch, *sample.shape[1:]))
+def _with_row_shape(input_map: InputMap, tensor: TensorSpec) -> InputMap:
+    if input_map.levels is None:
+        return input_map
+    return replace(input_map, typed=(replace(input_map.typed[0], row_shape=tensor.row_shape),))
+
+
+def _run(graph: OnnxGraph, rows: Array) -> dict[str, Array]:
     try:
-        first, again = original.run(rows), original.run(rows)
+        return graph.run(rows)
     except Exception as error:  # ONNX Runtime's exceptions share no base class.
         raise GuardError(
-            f"the model cannot run on rows of shape {list(sample.shape[1:])} ({one_line(error)}); "
+            f"the model cannot run on rows of shape {list(rows.shape[1:])} ({one_line(error)}); "
             "check that the data belongs to it"
         ) from error
+
+
+def _is_squeezed(one_row: object) -> bool:
+    return (
+        isinstance(one_row, np.ndarray) and one_row.ndim < 2 and one_row.shape not in ((0,), (1,))
+    )
+
+
+def _unfit_outputs(
+    file: OnnxFile, first: Mapping[str, Array], again: Mapping[str, Array], own_batch: int
+) -> list[str]:
+    """Those that are no tensor [rows, ...], and so cannot be shared out among a batch's callers."""
     unfit = []
     for name, output in first.items():
         is_tensor = isinstance(output, np.ndarray) and output.dtype in DATATYPES
@@ -140,26 +167,41 @@ def _without(file: OnnxFile, outputs: list[str]) -> OnnxFile:
 
 
 def _freed(
-    file: OnnxFile, own_batch: int, sample: Array, expected: Mapping[str, Array]
+    file: OnnxFile, own_batch: int, sample: Array, expected: Mapping[str, Array], precision: str
 ) -> onnx.ModelProto | None:
-    # Its scale comes from the whole batch, though a few sample rows may not show that.
-    if any(node.op_type == "DynamicQuantizeLinear" for node in file.proto.graph.node):
+    # A whole batch sets that scale, or takes one branch, though a few rows may not show it.
+    nodes = file.proto.graph.node
+    if any(node.op_type.startswith("DynamicQuantize") for node in nodes):
         return None
-    for candidate in _rewrites(file, own_batch):
-        with contextlib.suppress(GuardError):
-            if _reproduces(OnnxGraph(candidate.SerializeToString()), sample, expected):
-                return candidate
-    return None
+    if branching(nodes, [file.input_name]):
+        return None
+    candidates = with_a_free_batch(file.proto, file.input_name, own_batch)
+    return next((c for c in candidates if _gives(c, None, sample, expected, precision)), None)
 
 
-def _reproduces(graph: OnnxGraph, sample: Array, expected: Mapping[str, Array]) -> bool:
+def _gives(
+    proto: onnx.ModelProto,
+    fixed_batch: int | None,
+    sample: Array,
+    expected: Mapping[str, Array],
+    precision: str,
+) -> bool:
+    try:
+        graph = OnnxGraph(proto.SerializeToString(), fixed_batch=fixed_batch)
+    except GuardError:
+        return False
+    return _reproduces(graph, sample, expected, precision)
+
+
+def _reproduces(
+    graph: OnnxGraph, sample: Array, expected: Mapping[str, Array], precision: str
+) -> bool:
     for rows in (slice(None), slice(None, None, -2), slice(1)):
         try:
             actual = graph.run(np.ascontiguousarray(sample[rows]))
         except Exception:  # A size that is baked in somewhere else.
             return False
-        datatype = DATATYPES[sample.dtype]
-        if not all(agree(actual[name], expected[name][rows], datatype) for name in expected):
+        if not all(agree(actual[name], expected[name][rows], precision) for name in expected):
             return False
     return True
 
@@ -172,37 +214,3 @@ def _count_classes(logits: Array, name: str) -> int:
         )
     classes: int = as_logits(logits).shape[1]
     return classes
-
-
-def _rewrites(file: OnnxFile, own_batch: int) -> Iterator[onnx.ModelProto]:
-    proto = copy.deepcopy(file.proto)
-    graph = proto.graph
-    del graph.value_info[:]  # Inner shapes, recorded for the old batch size.
-    for tensor in (*(t for t in graph.input if t.name == file.input_name), *graph.output):
-        for first in tensor.type.tensor_type.shape.dim[:1]:
-            first.dim_param = "rows"
-    yield proto
-    yield _free_reshapes(proto, file.input_name, own_batch)
-
-
-def _free_reshapes(proto: onnx.ModelProto, input_name: str, own_batch: int) -> onnx.ModelProto:
-    """Let each Reshape of the rows, to a constant shape led by the batch size, infer that size."""
-    graph = proto.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    from_input = {input_name}
-    for node in graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
-        if from_input.isdisjoint(node.input):
-            continue
-        from_input.update(node.output)
-        if node.op_type != "Reshape" or node.input[-1] not in constants:
-            continue
-        shape = numpy_helper.to_array(constants[node.input[1]]).copy()
-        if shape[:1].tolist() != [own_batch]:
-            continue
-        shape[0] = 0 if -1 in shape else -1  # Only one size can be inferred; 0 copies the old one.
-        del node.attribute[:]  # Its only attribute, allowzero, would turn that off.
-        node.input[1] = f"{node.output[0]}/free_shape"  # Other nodes may share the old constant.
-        graph.initializer.append(numpy_helper.from_array(shape, node.input[1]))
-    return proto

@@ -1,8 +1,10 @@
 """Giving a model gradients, and checking them against ONNX Runtime and each other."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -10,16 +12,19 @@ import torch
 from torch import Tensor
 
 from calibration.models.backward.graph import Differentiator
+from calibration.models.backward.precision import precision_of
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import agree
 from calibration.models.classifier import Classifier, Recipe
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
-from calibration.models.interpreter import CPU, Interpreter, has_gradients
-from calibration.models.operators import STEPWISE
+from calibration.models.interpreter import CPU, Interpreter, is_classical
+from calibration.models.operators import OPERATORS
+from calibration.models.stand_in import StandIn, may_hide_slopes, write_stand_in
+from calibration.models.topology import ancestors, branching, operator_name
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.verdicts import as_logits
-from guard.errors import GuardError, one_line
+from guard.errors import one_line
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -31,68 +36,161 @@ _ROWS_BY_COLUMNS = (4, 256)
 _VALUES_BY_COLUMNS = 1 << 23
 # Of the logits' size. It is wide, since some processors saturate sums of 8-bit products.
 _STAND_IN_TOLERANCE = 0.5
+_ROWS_FOR_FRAGMENTS = 4
+_PULL_SHARES = (0.01, 0.03, 0.1)  # Of each feature's range in the sample.
+_LEAST_PULL = 0.6  # Where one feature decides all, the best gradient has a pull of 1.
+_CLEARLY_BETTER = 1.1
 # The backward graphs hold the weights several times, and large layers run as fast in torch.
 _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
 
 def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
-    """Rebuild the model in torch, and hold it to ONNX Runtime's logits on the sample."""
-    spec = recipe.spec
+    """With true gradients where they are of use, or else a stand-in's, or else none."""
+    spec, graph = recipe.spec, recipe.model.graph
+    if recipe.level is not None:
+        whole = recipe.preprocessing.denormalise(recipe.tensor(recipe.sample))
+        recipe = replace(recipe, sample=whole.reshape(recipe.sample.shape))
     served = OnnxGraph(recipe.model.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
-
-    def own_logits(rows: Array) -> Array:
-        logits = served.run(recipe.tensor(rows))[spec.logits_tensor]
-        return logits.reshape(len(rows), -1).astype(np.float32, copy=False)
-
-    expected = own_logits(recipe.sample)
-    classifier = Classifier(
+    width = served.run(recipe.tensor(recipe.sample[:1]))[spec.logits_tensor].size
+    own_logits = partial(_answered, served, recipe, width)
+    searched = Classifier(
         ServedEngine(own_logits, None),
         lambda rows: as_logits(own_logits(rows)),
         recipe.preprocessing,
         spec.classes,
         spec.decision,
-        single_logit=expected.shape[1] == 1,
+        single_logit=width == 1,
         rows_per_pass=_rows_without_gradients(recipe),
         device=CPU,
         gradients="none",
-        is_smooth=not any(node.op_type.startswith(_JUMPING) for node in recipe.model.graph.node),
+        is_smooth=not any(node.op_type.startswith(_JUMPING) for node in graph.node),
+        is_half=precision_of(recipe.model) == "FP16",
+        level=recipe.level,
     )
-    needs_search = recipe.preprocessing.needs_search or spec.input_map.typed
-    if needs_search or not has_gradients(recipe.model.graph, spec.logits_tensor):
-        return classifier
+    is_typed_table = spec.input_map.typed and recipe.level is None
+    if recipe.preprocessing.needs_search or is_typed_table:
+        return searched
+    if is_classical(graph, spec.logits_tensor):
+        return searched
 
-    shape, own_batch = recipe.preprocessing.row_shape, spec.fixed_batch or 1
+    plain = _on_a_copy(recipe, searched, own_logits, device, has_fragments=False)
+    if plain is not None and not may_hide_slopes(graph, spec.input.name, spec.logits_tensor):
+        return _with_faster_engine(recipe, plain)
+    standing_in = _on_a_copy(recipe, searched, own_logits, device, has_fragments=True)
+    plain_pull, other_pull = (_pull(recipe, own_logits, each) for each in (plain, standing_in))
+    if plain is not None and plain_pull >= max(_LEAST_PULL, other_pull / _CLEARLY_BETTER):
+        return _with_faster_engine(recipe, plain)
+    if standing_in is not None and other_pull >= _LEAST_PULL:
+        return standing_in
+    nodes = ancestors(graph, [spec.logits_tensor])
+    unknown = set(map(operator_name, nodes)) - OPERATORS.keys()
+    underived = standing_in.underived if standing_in else tuple(sorted(unknown))
+    return replace(searched, underived=underived)
+
+
+def torch_engine(
+    recipe: Recipe, has_fragments: bool, device: torch.device = CPU
+) -> tuple[TorchEngine, StandIn]:
+    """The graph in torch: as it is, or with fragments for what we cannot differentiate."""
+    spec = recipe.spec
+    names = spec.input.name, spec.logits_tensor
+    copy = StandIn(recipe.model, OPERATORS)
+    if has_fragments:
+        size = spec.fixed_batch or _ROWS_FOR_FRAGMENTS
+        batch = np.resize(recipe.tensor(recipe.sample), (size, *spec.input.row_shape))
+        fewer = batch if spec.fixed_batch else batch[1:]
+        agrees = partial(agree, datatype=precision_of(recipe.model))
+        copy = write_stand_in(recipe.model, *names, (batch, fewer), agrees)
+    graph = Interpreter(copy.model, *names, device, copy.operators)
+    return TorchEngine(graph, recipe.preprocessing, spec.fixed_batch, device), copy
+
+
+def _answered(served: OnnxGraph, recipe: Recipe, width: int, rows: Array) -> Array:
+    """The logits, with NaN for a row that the model fails on, as past the end of a table."""
     try:
-        graph = Interpreter(recipe.model, spec.input.name, spec.logits_tensor, device)
-        values = graph.run(torch.zeros(own_batch, *shape, device=device))
-        computed = sum(v.numel() for name, v in values.items() if name not in graph.constants)
-        del values
-        engine = TorchEngine(graph, recipe.preprocessing, spec.fixed_batch, device)
-        sample = torch.tensor(recipe.sample, device=device)
-        logits = torch.cat([engine.logits(row) for row in sample.split(1)])
-        rows = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
-        engine.gradient(sample[: min(2, rows)], torch.ones_like(logits[: min(2, rows)]), None)
-    except (RuntimeError, ValueError, TypeError, LookupError) as error:
-        raise GuardError(
-            f"the model cannot be differentiated ({one_line(error)}); "
-            "export it again, with a free batch size and opset 13 or later"
-        ) from error
+        logits = served.run(recipe.tensor(rows))[recipe.spec.logits_tensor]
+        return logits.reshape(len(rows), width).astype(np.float32, copy=False)
+    except Exception:  # ONNX Runtime's share no base class.
+        if len(rows) <= 1:
+            return np.full((len(rows), width), np.nan, np.float32)
+    return np.concatenate([_answered(served, recipe, width, r) for r in np.array_split(rows, 2)])
 
-    actual, classifier = (
-        logits.cpu().numpy(),
-        replace(classifier, rows_per_pass=rows, device=device),
+
+def _on_a_copy(
+    recipe: Recipe,
+    searched: Classifier,
+    own_logits: Callable[[Array], Array],
+    device: torch.device,
+    has_fragments: bool,
+) -> Classifier | None:
+    """None unless the copy runs, and gives ONNX Runtime's logits on the sample."""
+    spec = recipe.spec
+    own_batch = spec.fixed_batch or 1
+    sample = torch.tensor(recipe.sample, device=device)
+    try:
+        engine, copy = torch_engine(recipe, has_fragments, device)
+        computed = engine.values_computed(own_batch)
+        rows = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
+        logits = torch.cat([engine.logits(row) for row in sample.split(1)])
+        engine.gradient(sample[: min(2, rows)], torch.ones_like(logits[: min(2, rows)]), None)
+    except Exception as error:  # An operator may fail in any way on a form that it does not know.
+        log.info("The model has no such copy in torch: %s", one_line(repr(error)))
+        return None
+
+    actual, expected = logits.cpu().numpy(), own_logits(recipe.sample)
+    branches = branching(ancestors(recipe.model.graph, [spec.logits_tensor]), [spec.input.name])
+    classifier = replace(
+        searched,
+        rows_per_pass=rows,
+        device=device,
+        has_fragments=has_fragments,
+        underived=tuple(sorted(copy.estimated | branches)),
+        is_smooth=searched.is_smooth and not copy.jumps and not branches,
     )
-    stepwise = any(step.op_type in STEPWISE for step in graph.steps)
-    if stepwise and _resemble(actual, expected):
-        stand_in, grain = ServedEngine(own_logits, engine), _grain(recipe, own_logits)
-        return replace(classifier, engine=stand_in, gradients="stand-in", grain=grain)
-    if not agree(actual, expected, spec.input.datatype):
-        raise GuardError(
-            "the differentiable copy of the model disagrees with ONNX Runtime (logits differ by "
-            f"{np.abs(actual - expected).max():.3g}); export it in float32 and eval mode"
+    if classifier.underived or engine.is_stepwise:
+        grain = _grain(recipe, own_logits) if engine.is_stepwise or copy.jumps else 0
+        stand_in = ServedEngine(own_logits, engine)
+        classifier = replace(classifier, engine=stand_in, gradients="stand-in", grain=grain)
+        return classifier if _resemble(actual, expected) else None
+    is_true = agree(actual, expected, precision_of(recipe.model))
+    return replace(classifier, engine=engine, gradients="exact") if is_true else None
+
+
+def _pull(
+    recipe: Recipe, own_logits: Callable[[Array], Array], classifier: Classifier | None
+) -> float:
+    """How far steps by its gradients' signs move the real logits, over steps by random signs."""
+    if classifier is None:
+        return 0
+    x = torch.tensor(recipe.sample, device=classifier.device)
+    rng = np.random.default_rng(0)
+    weights = rng.normal(size=own_logits(recipe.sample).shape).astype(np.float32)
+    parts = zip(x.split(1), torch.tensor(weights).to(x.device).split(1), strict=True)
+    gradient = torch.cat([classifier.engine.gradient(*part, None)[1] for part in parts])
+    spread = np.ptp(recipe.sample, axis=0)
+    low, high = recipe.preprocessing.limits()
+
+    def rise(signs: Array, share: float) -> Array:
+        above, below = (
+            own_logits((recipe.sample + side * share * spread * signs).clip(low, high))
+            for side in (1, -1)
         )
-    faster = _onnx_engine(recipe, engine) if device == CPU else None
-    return replace(classifier, engine=faster or engine, gradients="exact")
+        rises: Array = np.nan_to_num(((above - below) * weights).sum(axis=1) / share)
+        return rises
+
+    signs = gradient.nan_to_num().sign().cpu().numpy()
+    noise = rng.choice(np.array([-1, 1], np.float32), (len(_PULL_SHARES), *signs.shape))
+    ours = sum(rise(signs, share).sum() for share in _PULL_SHARES)
+    chance = sum(np.abs(rise(*pair)).sum() for pair in zip(noise, _PULL_SHARES, strict=True))
+    return float(ours / chance) if chance else math.inf if ours > 0 else 0
+
+
+def _with_faster_engine(recipe: Recipe, classifier: Classifier) -> Classifier:
+    if isinstance(classifier.engine, TorchEngine) and classifier.device == CPU:
+        return replace(
+            classifier, engine=_onnx_engine(recipe, classifier.engine) or classifier.engine
+        )
+    return classifier
 
 
 def _rows_without_gradients(recipe: Recipe) -> int:
@@ -112,7 +210,7 @@ def _grain(recipe: Recipe, logits: Callable[[Array], Array]) -> float:
     """The least difference between two logits, on noisy copies of the sample."""
     rows = np.tile(recipe.sample, (4, 1))
     noise = np.random.default_rng(0).normal(1, 0.1, rows.shape).astype(np.float32)
-    found = logits(rows * noise)
+    found = np.nan_to_num(logits(rows * noise))
     gaps = np.diff(np.unique(found))
     gaps = gaps[gaps > 1e-5 * np.abs(found).max()]
     # Logits that are not on a grid hardly ever repeat, or have the same gap twice.
@@ -155,7 +253,7 @@ def backward_graph(recipe: Recipe, classifier: Classifier) -> onnx.ModelProto:
         outputs = OnnxGraph(graph, fixed_batch=spec.fixed_batch).run(x.numpy(), weights.numpy())
         _, gradient = map(torch.from_numpy, outputs.values())
         _check_same(gradient, classifier.engine.gradient(x, weights, None)[1])
-    except NoRuleError as error:
+    except (NoRuleError, NotImplementedError) as error:
         raise NoRuleError(f"there is no derivative for {error}") from error
     except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
         raise NoRuleError(one_line(error)) from error

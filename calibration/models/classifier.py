@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor
@@ -30,7 +31,15 @@ class Recipe:
     def tensor(self, rows: Array) -> Array:
         """What the model takes, for rows [N, features] in data units."""
         batch = self.preprocessing.normalise(rows.reshape(-1, *self.preprocessing.row_shape))
-        return batch.astype(self.spec.input.dtype, copy=False)
+        return self.spec.input_map.rounded(batch).astype(self.spec.input.dtype, copy=False)
+
+    @property
+    def level(self) -> Array | None:
+        """[features]: the step in data units, where the model takes an image of whole numbers."""
+        if self.spec.input_map.levels is None:
+            return None
+        std = self.preprocessing.broadcast(self.preprocessing.std)
+        return np.broadcast_to(std, self.preprocessing.row_shape).flatten()
 
 
 @dataclass
@@ -48,6 +57,10 @@ class Classifier:
     gradients: Literal["exact", "stand-in", "none"]
     grain: float = 0  # The step in which a quantised model's logits move.
     is_smooth: bool = True  # Its logits do not jump, as those of trees do.
+    is_half: bool = False  # It computes in float16, somewhere.
+    level: Array | None = None  # Where it takes whole numbers: one of them in data units.
+    has_fragments: bool = False  # Parts of its copy in torch run in ONNX Runtime.
+    underived: tuple[str, ...] = ()  # The operators of which we have no useful derivative.
 
     @property
     def is_large(self) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
 from calibration.models.devices import exact_on
 from calibration.models.interpreter import Interpreter
+from calibration.models.operators import STEPWISE
 from calibration.models.operators.stepwise import soft_sign
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.preprocessing import Preprocessing
@@ -51,7 +52,10 @@ class TorchEngine:
             torch.from_numpy(preprocessing.broadcast(values)).to(device)
             for values in (preprocessing.mean, preprocessing.std)
         )
-        self._kinds = {step.outputs[0]: step.op_type for step in graph.steps}
+        self._maps = fixed_batch is not None and _can_be_mapped(
+            graph, torch.zeros(1, fixed_batch, *self._shape, device=device)
+        )
+        self._kinds = {name: step.op_type for step in graph.steps for name in step.outputs}
         # From output to input, for each Relu or Sign that has the rows as its first axis.
         self.relus: dict[str, str] = {}
         if fixed_batch is None:
@@ -59,6 +63,15 @@ class TorchEngine:
             for rows in (2, 3):
                 values = graph.run(torch.zeros(rows, *self._shape, device=device))
                 self.relus = {y: x for y, x in self.relus.items() if values[y].shape[:1] == (rows,)}
+
+    @property
+    def is_stepwise(self) -> bool:
+        return not STEPWISE.isdisjoint(self._kinds.values())
+
+    def values_computed(self, rows: int) -> int:
+        graph = self._graph
+        values = graph.run(torch.zeros(rows, *self._shape, device=self._device))
+        return sum(value.numel() for name, value in values.items() if name not in graph.constants)
 
     def logits(self, x: Tensor) -> Tensor:
         with exact_on(self._device):
@@ -74,6 +87,8 @@ class TorchEngine:
         with torch.enable_grad(), exact_on(self._device):
             point = x.detach().requires_grad_()
             logits = self._forward(point, softened)
+            if not logits.requires_grad:
+                return logits, torch.zeros_like(x)
             (gradient,) = torch.autograd.grad(logits, point, weights)
         return logits.detach(), gradient
 
@@ -91,8 +106,22 @@ class TorchEngine:
         # The graph takes exactly `size` rows, so it is mapped over groups of that many.
         groups = -(-len(x) // size)
         filled = batch[torch.arange(groups * size, device=self._device) % len(x)]
-        output: Tensor = torch.vmap(self._graph)(filled.unflatten(0, (groups, size)))
+        grouped = filled.unflatten(0, (groups, size))
+        output: Tensor = (
+            torch.vmap(self._graph)(grouped)
+            if self._maps
+            else torch.stack([self._graph(group) for group in grouped])
+        )
         return output.reshape(groups * size, -1)[: len(x)]
+
+
+def _can_be_mapped(graph: Interpreter, groups: Tensor) -> bool:
+    """Not if it branches on its input, or leaves torch."""
+    try:
+        torch.vmap(graph)(groups)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:

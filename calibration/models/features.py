@@ -7,7 +7,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from calibration.models.backward.precision import precision_of
 from calibration.models.batching import BatchedModel, agree
+from calibration.models.topology import reads
 from calibration.models.writer import NodeWriter
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import FEATURES_TENSOR
@@ -67,11 +69,11 @@ def _penultimate(model: BatchedModel) -> str | None:
     """What the last layer with weights receives, unless that is the input itself."""
     sources: dict[str, tuple[str, list[str]]] = {model.spec.input.name: ("", [])}
     for node in model.proto.graph.node:
-        varying = [name for name in node.input if name in sources]
+        varying = [name for name in reads(node) if name in sources]
         if varying and node.op_type != "Shape":
             sources.update(dict.fromkeys(node.output, (node.op_type, varying)))
     name = model.spec.logits_tensor
-    while len(inputs := sources[name][1]) == 1:
+    while name in sources and len(inputs := sources[name][1]) == 1:
         if sources[name][0] in _LAST_LAYERS:
             return None if inputs[0] == model.spec.input.name else inputs[0]
         name = inputs[0]
@@ -91,7 +93,7 @@ def _expose(model: BatchedModel, name: str, sample: Array) -> Features:
     runtime = OnnxGraph(proto.SerializeToString(), fixed_batch=model.spec.fixed_batch)
     together = runtime.run(sample)[FEATURES_TENSOR]
     apart = np.concatenate([runtime.run(row[None])[FEATURES_TENSOR] for row in sample[:2]])
-    if len(together) != len(sample) or not agree(apart, together[:2], model.spec.input.datatype):
+    if len(together) != len(sample) or not agree(apart, together[:2], precision_of(proto)):
         raise GuardError("that tensor does not have the shape [rows, ...]")
     if together.shape[1] > MAX_FEATURES:
         raise GuardError(f"that tensor has {together.shape[1]:,} values a row")

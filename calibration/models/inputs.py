@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from calibration.models.integer_input import holds_levels, take_as_floats
 from calibration.models.joining import as_part, known_texts, write_part
 from calibration.models.lookups import Lookup, trace_columns
 from calibration.models.writer import NodeWriter
@@ -46,7 +47,15 @@ def choose_input(
     if not chosen:
         raise GuardError("the model has no input left to measure; check --input and --hold")
     is_table = len(chosen) > 1 and all(sizes(tensor)[1:] == [1] for tensor in chosen)
-    lookups = _trace(graph, chosen) if is_table or len(chosen) == 1 else []
+    input_map = InputMap()
+    has_levels = len(chosen) == 1 and holds_levels(graph, chosen[0])
+    if has_levels:  # Its row shape may be free, and is filled in from the data.
+        shape = tuple(size or 1 for size in sizes(chosen[0])[1:])
+        input_map = InputMap(
+            typed=(replace(as_part(chosen[0], 1), row_shape=shape),), texts=(None,)
+        )
+        take_as_floats(graph, chosen[0])
+    lookups = _trace(graph, chosen) if is_table or (len(chosen) == 1 and not has_levels) else []
     is_typed = bool(lookups) and _is_typed(chosen, lookups)
     if not is_typed and (is_table or not any(map(_is_float, chosen))):
         for tensor in chosen:
@@ -59,7 +68,6 @@ def choose_input(
 
     writer = NodeWriter(f"{PREFIX}inputs/")
     tensor = chosen[0]
-    input_map = InputMap()
     if is_table or is_typed:
         tensor, input_map = _join(writer, chosen, lookups, is_typed)
     _check_measurable(tensor)
@@ -142,7 +150,7 @@ def _is_float(tensor: onnx.ValueInfoProto) -> bool:
 def _check_measurable(tensor: onnx.ValueInfoProto) -> None:
     if not _is_float(tensor):
         raise GuardError(
-            f"the model's input {quote(tensor.name)} is not floating-point, nor a table's columns. "
+            f"the model's input {quote(tensor.name)} is not floating-point, nor pixels or a table. "
             "Integers such as token ids, and free text, have no small changes to measure; export "
             "the model with a float input, such as pixels, features or embeddings"
         )

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
 import onnx
 import torch
 from torch import Tensor
 
 from calibration.models.operators import OPERATORS
-from calibration.models.operators.registry import Node, to_tensor
-from guard.errors import GuardError, one_line
+from calibration.models.operators.registry import Node, Operator, to_tensor
+from calibration.models.topology import ancestors, operator_name, reads, standard_opset, subgraphs
 
-STANDARD_DOMAINS = ("", "ai.onnx")
 _CLASSICAL_DOMAIN = "ai.onnx.ml"
 CPU = torch.device("cpu")
 
@@ -23,10 +24,26 @@ class Step:
     node: Node
     inputs: tuple[str, ...]  # An empty name is an optional input that was left out.
     outputs: tuple[str, ...]
+    operator: Operator
+    bodies: Mapping[str, "_Body"]  # Its subgraphs, by the attributes that hold them.
+
+    @classmethod
+    def of(
+        cls, proto: onnx.NodeProto, opset: int, operators: Mapping[str, Operator] = OPERATORS
+    ) -> Self:
+        name = operator_name(proto)
+        if name not in operators:
+            raise NotImplementedError(name)
+        bodies = {key: _Body(graph, opset) for key, graph in subgraphs(proto).items()}
+        node = Node.from_proto(proto, opset)
+        return cls(name, node, tuple(proto.input), tuple(proto.output), operators[name], bodies)
 
     def run(self, values: dict[str, Tensor]) -> None:
-        inputs = (values[name] if name else None for name in self.inputs)
-        results = OPERATORS[self.op_type](self.node, *inputs)
+        node = self.node
+        if self.bodies:
+            bound = {key: partial(body, values) for key, body in self.bodies.items()}
+            node = replace(node, attributes={**node.attributes, **bound})
+        results = self.operator(node, *(values[name] if name else None for name in self.inputs))
         results = (results,) if isinstance(results, Tensor) else results
         values.update(zip(self.outputs, results, strict=False))
 
@@ -35,23 +52,18 @@ class Interpreter:
     """One tensor of a graph, as a function of its input. Every float is float32."""
 
     def __init__(
-        self, model: onnx.ModelProto, input_name: str, output_name: str, device: torch.device = CPU
+        self,
+        model: onnx.ModelProto,
+        input_name: str,
+        output_name: str,
+        device: torch.device = CPU,
+        operators: Mapping[str, Operator] = OPERATORS,
     ) -> None:
-        opset = standard_opset(model)
         self.input, self.output = input_name, output_name
-        self.steps: list[Step] = []  # Those that depend on the input.
-        nodes = ancestors(model.graph, [output_name])
-        read = {name for node in nodes for name in node.input}  # Others may be text.
-        constants = {t.name: to_tensor(t) for t in model.graph.initializer if t.name in read}
-        for proto in nodes:
-            node = Node.from_proto(proto, opset)
-            step = Step(operator_name(proto), node, tuple(proto.input), tuple(proto.output))
-            if all(name in constants for name in step.inputs if name):
-                step.run(constants)
-            else:
-                self.steps.append(step)
-        needed = {output_name, *(name for step in self.steps for name in step.inputs)}
-        self.constants = {name: v.to(device) for name, v in constants.items() if name in needed}
+        opset = standard_opset(model)
+        # The steps are those that depend on the input.
+        self.steps, constants = _fold(model.graph, [output_name], opset, operators)
+        self.constants = {name: value.to(device) for name, value in constants.items()}
 
     def __call__(self, batch: Tensor) -> Tensor:
         return self.run(batch)[self.output]
@@ -71,39 +83,44 @@ class Interpreter:
         return values
 
 
-def standard_opset(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=1)
+class _Body:
+    """A subgraph. It reads the tensors around it too."""
+
+    def __init__(self, graph: onnx.GraphProto, opset: int) -> None:
+        self._inputs = [tensor.name for tensor in graph.input]
+        self._outputs = [tensor.name for tensor in graph.output]
+        self._steps, self._constants = _fold(graph, self._outputs, opset, OPERATORS)
+
+    def __call__(self, around: Mapping[str, Tensor], *inputs: Tensor) -> list[Tensor]:
+        device = torch.get_default_device()
+        values = {**around, **{name: v.to(device) for name, v in self._constants.items()}}
+        values.update(zip(self._inputs, inputs, strict=True))
+        for step in self._steps:
+            step.run(values)
+        return [values[name] for name in self._outputs]
 
 
-def operator_name(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+def _fold(
+    graph: onnx.GraphProto, outputs: Iterable[str], opset: int, operators: Mapping[str, Operator]
+) -> tuple[list[Step], dict[str, Tensor]]:
+    """The steps toward `outputs` that cannot be run in advance, and the constants they read."""
+    nodes = ancestors(graph, outputs)
+    read = {*outputs, *(name for node in nodes for name in reads(node))}  # Others may be text.
+    constants = {t.name: to_tensor(t) for t in graph.initializer if t.name in read}
+    steps = []
+    needed = set(outputs)
+    for proto in nodes:
+        step = Step.of(proto, opset, operators)
+        if all(name in constants for name in reads(proto)):
+            step.run(constants)
+        else:
+            steps.append(step)
+            needed.update(reads(proto))
+    return steps, {name: value for name, value in constants.items() if name in needed}
 
 
-def has_gradients(graph: onnx.GraphProto, output: str) -> bool:
-    return all(operator_name(node) in OPERATORS for node in ancestors(graph, [output]))
-
-
-def check_operators(graph: onnx.GraphProto, output: str) -> None:
-    """Refuse, naming them all, the operators on the way to `output` that we cannot run.
-
-    Trees and other classical models pass. They have few features, so a search without gradients
-    finds their margins. On a network it would find loose ones, and pass brittle rows as robust.
-    """
+def is_classical(graph: onnx.GraphProto, output: str) -> bool:
+    """As trees, SVMs and nearest neighbours are. They have few features, and no use for slopes."""
     nodes = ancestors(graph, [output])
-    if any(node.domain == _CLASSICAL_DOMAIN for node in nodes):
-        return
-    if unsupported := sorted(map(one_line, set(map(operator_name, nodes)) - OPERATORS.keys())):
-        raise GuardError(
-            f"the model uses operators that cannot be differentiated: {', '.join(unsupported)}; "
-            "export it without them (docs/models.md lists the supported ones)"
-        )
-
-
-def ancestors(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` depend on, in the graph's order, which ONNX keeps topological."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(name for name in node.input if name)
-            nodes.append(node)
-    return nodes[::-1]
+    is_known = all(operator_name(node) in OPERATORS for node in nodes)
+    return not is_known and any(node.domain == _CLASSICAL_DOMAIN for node in nodes)

@@ -9,18 +9,20 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError, EncodeError
 
+from calibration.models.deciding import expose_scores
 from calibration.models.inputs import FLOATS, choose_input, sizes
-from calibration.models.interpreter import STANDARD_DOMAINS, check_operators
 from calibration.models.joining import TEXT_OPSET
 from calibration.models.lookups import Lookup
 from calibration.models.outputs import (
     ClassLabels,
+    check_output_names,
     choose_output,
     class_labels,
     expose_logits,
     stack_sequences,
     unzip_maps,
 )
+from calibration.models.topology import STANDARD_DOMAINS
 from calibration.models.versions import for_the_runtime
 from calibration.models.weights import MAX_BYTES, inline_weights, too_large
 from guard.backends.onnx_runtime import takes_missing_values
@@ -102,6 +104,7 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
     proto = for_the_runtime(proto)
 
     graph = proto.graph
+    check_output_names(graph)
     labels, output_names = class_labels(graph), tuple(output.name for output in graph.output)
     unzip_maps(graph)
     stack_sequences(graph)
@@ -109,9 +112,9 @@ def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
     for opset in proto.opset_import if any(t is not None for t in input_map.texts) else ():
         if opset.domain in STANDARD_DOMAINS:
             opset.version = max(opset.version, TEXT_OPSET)
-    scores = choose_output(graph, choice.output)
+    hidden = expose_scores(graph, choice.output)
+    scores = hidden or choose_output(graph, choice.output)
     activation, logits_tensor = expose_logits(graph, scores)
-    check_operators(graph, logits_tensor)
     batch, *row_shape = sizes(tensor)
     return OnnxFile(
         proto=proto,

@@ -72,17 +72,23 @@ def stack_sequences(graph: onnx.GraphProto) -> None:
             outputs[name].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
 
 
-def choose_output(graph: onnx.GraphProto, name: str | None) -> str:
-    """The one that ranks the classes."""
+def check_output_names(graph: onnx.GraphProto) -> None:
     for output in graph.output:
         if output.name.startswith(PREFIX):
             raise GuardError(
                 f"the model has an output {quote(output.name)}, but names that start with "
                 f"{PREFIX} are the guard's; rename it"
             )
+
+
+def choose_output(graph: onnx.GraphProto, name: str | None) -> str:
+    """The one that ranks the classes."""
     floats = [o.name for o in graph.output if o.type.tensor_type.elem_type in FLOATS]
     if not floats:
-        raise GuardError("the model has no floating-point output; export it with its class scores")
+        raise GuardError(
+            "the model has no floating-point output, nor a class that it picks by scores; export "
+            "it with its class scores"
+        )
     if name is not None and name not in floats:
         raise GuardError(f"--output is {quote(name)}; give one of {quote(floats)}")
     if name is None and len(floats) > 1:
@@ -107,7 +113,10 @@ def expose_logits(graph: onnx.GraphProto, scores: str) -> tuple[Activation, str]
 
     transform, logits = attributes_of(node).get("post_transform"), node.input[0]
     activation = _ACTIVATIONS.get(node.op_type)
-    if node.op_type == "LinearClassifier" and transform in ("SOFTMAX", "LOGISTIC"):
+    if node.op_type == "LinearClassifier" and _has_one_row(node) and transform != "PROBIT":
+        activation = "sigmoid_pair" if transform == "LOGISTIC" else "pair"
+        logits = writer.op("Gather", _untransformed(writer, node), np.array([1]), axis=1)
+    elif node.op_type == "LinearClassifier" and transform in ("SOFTMAX", "LOGISTIC"):
         activation = "softmax" if transform == "SOFTMAX" else "sigmoid"
         if normalised and activation == "sigmoid":
             return "none", scores  # No client could undo that, so `expose_log` takes over.
@@ -187,10 +196,18 @@ def _from_duels(writer: NodeWriter, scores: str, classes: int) -> str:
     return op("Mul", closest, op("Sub", factor, np.array(LOSERS_SHARE)))
 
 
+def _has_one_row(classifier: onnx.NodeProto) -> bool:
+    """For two classes. Its scores are then 1 - z and z, though its label is whether z > 0."""
+    attributes = attributes_of(classifier)
+    labels = [label for name in _LABEL_ATTRIBUTES for label in attributes.get(name, ())]
+    return len(labels) == 2 and len(attributes.get("intercepts", ())) == 1
+
+
 def _untransformed(writer: NodeWriter, classifier: onnx.NodeProto) -> str:
     node = copy.deepcopy(classifier)
     node.name, node.output[:] = "", [f"{LOGITS}/label", f"{LOGITS}/scores"]
-    next(each for each in node.attribute if each.name == "post_transform").s = b"NONE"
+    for transform in (each for each in node.attribute if each.name == "post_transform"):
+        transform.s = b"NONE"
     writer.nodes.append(node)
     return str(node.output[1])
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibration.models.interpreter import has_gradients
+from calibration.models.interpreter import is_classical
 from calibration.models.onnx_file import OnnxFile
 from calibration.models.operators.registry import attributes_of
 from calibration.models.outputs import LOGITS, expose_log, expose_probabilities
@@ -70,7 +70,7 @@ def behind_probabilities(
     if file.activation != "none":
         return None
     # A forest's votes are often 0 or 1, and tie with a cut-off, so they serve as logits themselves.
-    is_smooth = has_gradients(graph, file.scores_output) or any(
+    is_smooth = not is_classical(graph, file.scores_output) or any(
         node.op_type in ("Sigmoid", "Softmax")
         or attributes_of(node).get("post_transform", "NONE") != "NONE"
         for node in graph.node
@@ -87,6 +87,8 @@ def behind_probabilities(
 
 
 def link_of(file: OnnxFile, scores: Array, multi_label: bool, is_share: Callable[[], bool]) -> Link:
+    if file.activation == "pair" and not multi_label:
+        return "none"  # A linear score, beside its complement.
     if file.activation != "none":
         return _LINKS.get(file.activation, "none")
     if multi_label:

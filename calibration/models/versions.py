@@ -6,7 +6,7 @@ from functools import cache
 import onnx
 from onnx import TensorProto, helper, version_converter
 
-from calibration.models.interpreter import standard_opset
+from calibration.models.topology import STANDARD_DOMAINS, standard_opset
 from guard.backends.onnx_runtime import open_session
 from guard.errors import GuardError
 
@@ -15,6 +15,7 @@ _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10  # Every ONNX Runtime that pyproject.toml
 
 def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same model in versions that load, if onnx can write it so. Otherwise as it was."""
+    _list_each_opset_once(model)
     opset = standard_opset(model)
     if _SAFE_OPSET < opset <= onnx.defs.onnx_opset_version():
         while opset > _SAFE_OPSET and not _loads(opset, _SAFE_IR_VERSION):
@@ -27,6 +28,17 @@ def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     ):
         model.ir_version -= 1
     return model
+
+
+def _list_each_opset_once(model: onnx.ModelProto) -> None:
+    """ONNX Runtime goes by the last entry for a domain. The onnx package's tools fail on two."""
+    versions = {
+        "" if each.domain in STANDARD_DOMAINS else each.domain: each.version
+        for each in model.opset_import
+    }
+    if len(versions) < len(model.opset_import):
+        del model.opset_import[:]
+        model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
 
 
 @cache

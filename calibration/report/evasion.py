@@ -5,7 +5,7 @@ the served guard judges what it finds. A stronger attacker can only get more thr
 """
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,8 +19,7 @@ from calibration.margins.threats.norms import quotient
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.batching import BatchedModel
-from calibration.models.engines import TorchEngine
-from calibration.models.interpreter import CPU, Interpreter
+from calibration.models.building import torch_engine
 from calibration.scorers.head import Head
 from guard.detection.scorers import FEATURES_TENSOR
 from guard.predictor import Predictor
@@ -70,8 +69,8 @@ class Attacker:
                     helper.make_node("Concat", [FEATURES_TENSOR, f"{_BOTH}/1"], [_BOTH], axis=1),
                 ]
             )
-        graph = Interpreter(proto, spec.input.name, output)
-        self._engine = TorchEngine(graph, problem.preprocessing, spec.fixed_batch, CPU)
+        recipe = replace(problem.recipe, model=proto, spec=replace(spec, logits_tensor=output))
+        self._engine, _ = torch_engine(recipe, problem.classifier.has_fragments)
 
     def attack(self, index: Array) -> Evasion:
         """On the rows at `index`."""

@@ -28,6 +28,7 @@ from guard.bundle.folder import (
     write_bundle,
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
+from guard.detection.probes import HALF_INSIDE
 from guard.detection.rules import RULE_COLUMNS
 from guard.predictor import Predictor
 from guard.tensors import Array
@@ -154,4 +155,7 @@ def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
         elif column.integer:
             noise[:, place] = noise[:, place].round()
     inputs = problem.recipe.tensor(noise)
-    return to_npz({"input": inputs, "logits": problem.model.logits(inputs)})
+    arrays = {"input": inputs, "logits": problem.model.logits(inputs)}
+    if problem.classifier.is_half and inputs.dtype != np.float16:
+        arrays[HALF_INSIDE] = np.array(True)
+    return to_npz(arrays)

@@ -18,17 +18,12 @@ class Framing:
     crop: tuple[int, int] | None = None  # From the centre, after that.
 
     def apply(self, pixels: Array, name: str) -> Array:
-        """To one uint8 image [height, width, 1 or 3], which errors call `name`."""
+        """To one image [height, width, 1 or 3], which errors call `name`."""
         height, width = self._resized(*pixels.shape[:2])
         if height * width > MAX_PIXELS:
             raise GuardError(f"{name} has over {MAX_PIXELS:,} pixels; resize it, or move it away")
         if (height, width) != pixels.shape[:2]:
-            with needs_extra("data", "PIL"):
-                from PIL import Image
-
-            image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-            image = image.resize((width, height), Image.Resampling.BILINEAR)
-            pixels = np.atleast_3d(np.asarray(image))
+            pixels = _resize(pixels, height, width)
         if self.crop is None:
             return pixels
         if self.crop[0] > height or self.crop[1] > width:
@@ -41,7 +36,7 @@ class Framing:
         return pixels[top : top + self.crop[0], left : left + self.crop[1]]
 
     def apply_to_rows(self, images: Array) -> Array:
-        """To uint8 images with their channels first, last or absent. They come back last."""
+        """To images with their channels first, last or absent. They come back last."""
         if images.ndim == 3:
             images = images[..., None]
         elif images.shape[-1] not in (1, 3):
@@ -57,3 +52,17 @@ class Framing:
             return self.resize[0], self.resize[1]
         shorter = min(height, width)
         return self.resize[0] * height // shorter, self.resize[0] * width // shorter
+
+
+def _resize(pixels: Array, height: int, width: int) -> Array:
+    """Whole levels stay whole."""
+    with needs_extra("data", "PIL"):
+        from PIL import Image
+
+    def resized(plane: Array) -> Array:
+        return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
+
+    if pixels.dtype == np.uint8:
+        return np.atleast_3d(resized(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+    planes = np.dstack([resized(plane) for plane in pixels.astype(np.float32).transpose(2, 0, 1)])
+    return (planes if pixels.dtype.kind == "f" else planes.round()).astype(pixels.dtype)

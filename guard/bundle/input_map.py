@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,32 @@ class InputMap:
         tuple[str, ...] | None, ...
     ] = ()  # For each of those that is text, as in `Column`.
 
+    @property
+    def levels(self) -> tuple[int, int] | None:
+        """The least and the greatest, where the one input is whole numbers and no table."""
+        if len(self.typed) != 1:
+            return None
+        (part,) = self.typed
+        if len(part.row_shape) == 1 and part.dtype.itemsize > 2:
+            return None
+        limits = np.iinfo(part.dtype)
+        return limits.min, limits.max
+
+    def rounded(self, batch: Array) -> Array:
+        """To the nearest `levels`, if it has any."""
+        return batch if self.levels is None else np.rint(batch).clip(*self.levels)
+
+    def prepared(self, tensor: TensorSpec, batch: Array) -> Array:
+        """A normalised batch, in the type that a caller holds it in."""
+        dtype = tensor.dtype if self.levels is None else self.typed[0].dtype
+        return self.rounded(batch).astype(dtype, copy=False)
+
+    def coerce(self, tensor: TensorSpec, batch: Any) -> Array:
+        """A Python caller's batch, which may have the model's own integer type."""
+        array = np.asarray(batch)
+        is_own = len(self.typed) == 1 and array.dtype == self.typed[0].dtype
+        return tensor.coerce(array.astype(tensor.dtype) if is_own else array)
+
     def parts(self, tensor: TensorSpec) -> list[TensorSpec]:
         """The inputs that carry the rows."""
         alike = [TensorSpec(name, tensor.datatype, (1,)) for name in self.columns]
@@ -71,10 +98,11 @@ class InputMap:
         """Refuse a batch that an integer input could not hold."""
         for part, values in zip(self.typed, np.hsplit(batch, len(self.typed) or 1), strict=False):
             if part.dtype.kind in "iub":
-                for row, _ in np.argwhere(~np.isfinite(values) | (values != np.trunc(values)))[:1]:
+                wrong = ~np.isfinite(values) | (values != self.rounded(np.trunc(values)))
+                if wrong.any():
                     raise GuardError(
-                        f"input {part.name!r}: expected whole numbers, got a gap or a fraction "
-                        f"in row {row}"
+                        f"input {part.name!r}: expected whole numbers, got a gap, a fraction or "
+                        f"one past {part.datatype} in row {np.argwhere(wrong)[0, 0]}"
                     )
 
 

@@ -118,7 +118,10 @@ class Preprocessing:
             with contextlib.suppress(ValueError, TypeError):
                 array = array.astype(np.float64)
         check_rows(array)
-        rows = self.arrange(self._framed(array))
+        array = self._framed(array)
+        if array.dtype == np.uint16 and self.bounds == (0, 1) and array.max() > 1:
+            array = array / np.iinfo(np.uint16).max  # As 16-bit image files are read.
+        rows = self.arrange(array)
         numbers = rows[:, ~self.is_text] if self.is_text.any() else rows
         self.check_range(*finite_range(numbers, gaps=self.table is not None))
         self.check_features(rows)
@@ -150,7 +153,7 @@ class Preprocessing:
 
     def _framed(self, data: Array) -> Array:
         """Images that have the model's size are taken to be framed already."""
-        if self.framing is None or data.dtype != np.uint8 or data.ndim not in (3, 4):
+        if self.framing is None or data.ndim not in (3, 4):
             return data
         try:
             match_layout(data.shape[1:], self.row_shape)

@@ -11,6 +11,7 @@ from guard.detection.verdicts import as_logits
 from guard.tensors import Array
 
 DEFAULT_TOLERANCE = 0.002
+HALF_INSIDE = "half_inside"  # Among the probes' arrays, where the model casts to float16 itself.
 _HALF_PRECISION_FACTOR = 10
 _LOWER_PRECISION = 0.05  # Up to here, a difference may be the rounding of bfloat16 or int8.
 # Past these, a probability is too near 0 or 1 to give its logit back.
@@ -28,7 +29,7 @@ class Probes:
         arrays = bundle.arrays(PROBES)
         self.inputs = arrays["input"]
         self.logits = arrays["logits"]
-        self._half = bundle.manifest.model.input.datatype == "FP16"
+        self._half = bundle.manifest.model.input.datatype == "FP16" or HALF_INSIDE in arrays
         self._tolerance = tolerance
 
     def mismatch(self, scores: Array, activation: Activation) -> str | None:

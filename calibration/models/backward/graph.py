@@ -10,7 +10,8 @@ from onnx import TensorProto, helper, version_converter
 from calibration.models.backward import elementwise, layers, reductions, shapes
 from calibration.models.backward.precision import in_float32
 from calibration.models.backward.tape import FREE, NoRuleError, Tape
-from calibration.models.interpreter import Interpreter, ancestors, standard_opset
+from calibration.models.interpreter import Interpreter
+from calibration.models.topology import ancestors, standard_opset
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import PREFIX
 

@@ -25,6 +25,13 @@ def in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def precision_of(model: onnx.ModelProto) -> str:
+    """FP16 if it computes in that anywhere, and otherwise FP32."""
+    kinds = {p.data_type if isinstance(p, TensorProto) else p.i for p in _other_floats(model)}
+    kinds.update(tensor.type.tensor_type.elem_type for tensor in model.graph.input)
+    return "FP16" if TensorProto.FLOAT16 in kinds else "FP32"
+
+
 def _other_floats(model: onnx.ModelProto) -> Iterator[TensorProto | onnx.AttributeProto]:
     attributes = [attribute for node in model.graph.node for attribute in node.attribute]
     tensors = [*model.graph.initializer, *(a.t for a in attributes if a.HasField("t"))]

@@ -2,10 +2,14 @@
 
 from calibration.models.operators import (
     arithmetic,
+    control,
+    fused,
     indexing,
     layers,
+    recurrent,
     resizing,
     shapes,
+    signals,
     stepwise,
     tabular,
     windows,
@@ -14,7 +18,10 @@ from calibration.models.operators.registry import Operator
 
 OPERATORS: dict[str, Operator] = {
     name: operator
-    for group in (arithmetic, indexing, layers, resizing, shapes, stepwise, tabular, windows)
+    for group in (
+        *(arithmetic, control, fused, indexing, layers, recurrent, resizing),
+        *(shapes, signals, stepwise, tabular, windows),
+    )
     for name, operator in group.operators.items()
 }
 STEPWISE = frozenset(stepwise.operators)

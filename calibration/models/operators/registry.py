@@ -9,6 +9,8 @@ import onnx
 import torch
 from torch import Tensor
 
+from guard.tensors import Array
+
 Operator: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 _F = TypeVar("_F", bound=Operator)
 
@@ -46,7 +48,10 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def to_tensor(proto: onnx.TensorProto) -> Tensor:
-    array = onnx.numpy_helper.to_array(proto)
+    return from_array(onnx.numpy_helper.to_array(proto))
+
+
+def from_array(array: Array) -> Tensor:
     with np.errstate(over="ignore"):
         # Torch lacks the narrowest types, such as 4-bit integers.
         kept = array.dtype.kind in "iub"

@@ -51,9 +51,15 @@ def resize(
 def _resized(
     node: Node, x: Tensor, axes: Sequence[int], factors: list[float], sizes: list[int] | None
 ) -> Tensor:
-    for number, (axis, factor) in enumerate(zip(axes, factors, strict=True)):
+    # ONNX Runtime works out sizes and places in float32, and copies a tensor that keeps its shape.
+    old = [x.shape[axis] for axis in axes]
+    sizes = (
+        sizes or (np.array(old, np.float32) * np.array(factors, np.float32)).astype(int).tolist()
+    )
+    if sizes == old:
+        return x
+    for axis, factor, size in zip(axes, factors, sizes, strict=True):
         if factor != 1:
-            size = math.floor(x.shape[axis] * factor) if sizes is None else sizes[number]
             weights = torch.tensor(_weights(node, x.shape[axis], size, factor), dtype=x.dtype)
             x = (x.movedim(axis, -1) @ weights.T).movedim(-1, axis)
     return x
@@ -84,7 +90,8 @@ def _weights(node: Node, old: int, new: int, factor: float) -> Array:
 
 def _places(node: Node, old: int, new: int, factor: float) -> Array:
     """Where each new index lies along the old axis."""
-    index, mode = np.arange(new), node.get("coordinate_transformation_mode", "half_pixel")
+    index = np.arange(new, dtype=np.float32)
+    mode = node.get("coordinate_transformation_mode", "half_pixel")
     centred: Array = (index + 0.5) / factor - 0.5
     places: dict[str, Array] = {
         "half_pixel": centred,

@@ -13,7 +13,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from calibration.models.operators import arithmetic, layers, windows
+from calibration.models.operators import arithmetic, layers, recurrent, windows
 from calibration.models.operators.registry import Node, Registry
 
 operators = Registry()
@@ -101,6 +101,18 @@ def conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
     return windows.conv(node, _centred(node, x, x_zero, 1), _centred(node, w, w_zero, 0))
+
+
+@operators.add("com.microsoft.DynamicQuantizeLSTM")
+def quantised_lstm(node: Node, x: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """Only its weights are rounded here. Their scales and zero points come last."""
+
+    def weights(values: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        shape = (len(values), 1, -1)
+        return ((values.float() - zero.reshape(shape)) * scale.reshape(shape)).mT
+
+    weight, recurrence = weights(inputs[0], *inputs[7:9]), weights(inputs[1], *inputs[9:11])
+    return recurrent.recurrent("LSTM", node, x, weight, recurrence, *inputs[2:7])
 
 
 # From here on, each tensor comes as three inputs: its values, its scale and its zero point.

@@ -10,6 +10,7 @@ from calibration.models.operators.registry import Node, Registry
 operators = Registry()
 
 _ORDERS = {"MAX": math.inf, "L1": 1, "L2": 2}
+_ZERO = 1e-7  # SOFTMAX_ZERO gives no share to a score this small.
 
 
 @operators.add("ai.onnx.ml.Scaler")
@@ -43,8 +44,14 @@ def linear_classifier(node: Node, x: Tensor) -> tuple[Tensor, Tensor]:
     weight = torch.tensor(node.get("coefficients")).reshape(-1, x.shape[-1])
     scores = x @ weight.T + torch.tensor(node.get("intercepts", 0.0))
     transform = node.get("post_transform", "NONE")
-    if len(weight) == 1 or transform not in ("NONE", "SOFTMAX", "LOGISTIC"):
-        raise NotImplementedError(f"LinearClassifier with {len(weight)} rows and {transform}")
-    if transform != "NONE":
-        scores = scores.softmax(-1) if transform == "SOFTMAX" else scores.sigmoid()
+    if transform == "PROBIT":
+        raise NotImplementedError("LinearClassifier with PROBIT")
+    if transform == "LOGISTIC":
+        scores = scores.sigmoid()
+    if len(weight) == 1 and len(node.get("classlabels_ints", node.get("classlabels_strings"))) == 2:
+        scores = torch.cat([1 - scores, scores], -1)  # ONNX Runtime takes no softmax of these.
+    elif transform == "SOFTMAX":
+        scores = scores.softmax(-1)
+    elif transform == "SOFTMAX_ZERO":
+        scores = scores.where(scores.abs() > _ZERO, -math.inf).softmax(-1)
     return scores.argmax(-1), scores

@@ -47,6 +47,11 @@ class SidecarRunner:
         probe_headers: Headers,
     ) -> None:
         self._model = bundle.manifest.model
+        if all(output.name != self._model.scores_output for output in self._model.outputs):
+            raise GuardError(
+                f"model {name!r} gives only its class, and a sidecar needs the scores; serve it "
+                "without --upstream, or export it with its scores and calibrate that"
+            )
         self._detector = Detector(bundle)
         self.rules = self._detector.rules
         self._probes = probes

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from calibration.data import images
+from calibration.data import image_files
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from guard import GuardError
@@ -41,7 +41,7 @@ def test_rows_come_in_the_order_of_their_paths(tmp_path, names, labels):
 def test_every_kind_of_image_gives_the_same_pixels(tmp_path):
     grey = PIXELS[0, ..., 0]
     Image.fromarray(grey).save(tmp_path / "grey.png")
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(grey).save(tmp_path / "grey.tif")
     turned = Image.fromarray(np.rot90(grey))
     turned.getexif()[0x0112] = 6
     turned.save(tmp_path / "turned.png", exif=turned.getexif())
@@ -61,7 +61,7 @@ def test_a_bad_image_is_named(tmp_path, monkeypatch, fault):
     write(tmp_path, ["a.png", "b.png"])
     if fault in ("size", "huge"):
         Image.new("RGB", (9, 9)).save(tmp_path / "b.png")
-        monkeypatch.setattr(images, "MAX_PIXELS", 80 if fault == "huge" else 81)
+        monkeypatch.setattr(image_files, "MAX_PIXELS", 80 if fault == "huge" else 81)
     else:
         content = (tmp_path / "b.png").read_bytes()[:70] if fault == "cut" else b"<html>"
         (tmp_path / "b.png").write_bytes(content)

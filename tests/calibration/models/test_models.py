@@ -28,7 +28,7 @@ def assert_right_logits(problem, expected):
         (4, [4, 12], None),
         # Freeing the first size cannot mend these, so they run at their own batch size.
         (1, [3, 4], 1),
-        (4, [12, 4], 4),
+        (4, [6, 8], 4),
     ],
 )
 def test_a_baked_in_batch_size_never_mixes_rows(tmp_path, batch, shape, fixed_batch):
@@ -70,10 +70,11 @@ def test_a_random_model_is_refused(tmp_path):
         load_problem(save(model, tmp_path), random_rows(5, 64))
 
 
-def test_a_wrong_operator_stops_calibration(tmp_path, monkeypatch):
-    monkeypatch.setitem(OPERATORS, "Relu", lambda _, x: x.abs())
-    with pytest.raises(GuardError, match="disagrees with ONNX Runtime"):
-        load_problem(save(linear_model(WEIGHT, BIAS, "Relu"), tmp_path), random_rows(5))
+def test_an_operator_that_we_compute_wrongly_is_left_to_onnx_runtime(tmp_path, monkeypatch):
+    monkeypatch.setitem(OPERATORS, "Tanh", lambda _, x: x.abs())
+    problem = load_problem(save(linear_model(WEIGHT, BIAS, "Tanh"), tmp_path), random_rows(5))
+    assert (problem.classifier.gradients, problem.classifier.underived) == ("stand-in", ("Tanh",))
+    assert_right_logits(problem, np.tanh(random_rows(5) @ WEIGHT + BIAS))
 
 
 def test_a_label_output_is_kept_and_need_not_be_differentiable(tmp_path):

@@ -10,19 +10,22 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import make_node
 
-from calibration.models.interpreter import Interpreter, operator_name
+from calibration.models.interpreter import Interpreter
 from calibration.models.operators import OPERATORS, STEPWISE
+from calibration.models.topology import operator_name
 from support.graphs import make_model, run_onnx
 
 TYPES = (np.float32, np.float64, np.int64, np.int32, np.int8, np.uint8, np.bool_)
 UNSUPPORTED = (
     "training|averagepool.*dilations|attention.*(past|padded_kv|nonpad|_window(?!_default))"
     "|convtranspose_(output_shape|kernel_shape|autopad)|resize.*(crop|not_larger|not_smaller)"
-    "|scatternd_m"
+    "|scatternd_m|scan_sum"
 )
 # The package's cases for the two casts all involve types that we compute as float32. It has none
-# for the others, which test_classical.py and test_stepwise.py hold against ONNX Runtime.
-WITHOUT_CASES = r"Cast|com\.microsoft|ai\.onnx\.ml\.(Scaler|Imputer|Normalizer|LinearClassifier)"
+# for the others, which the tests of trees, steps and fusions hold against ONNX Runtime.
+WITHOUT_CASES = (
+    r"Cast|Simplified|com\.microsoft|ai\.onnx\.ml\.(Scaler|Imputer|Normalizer|LinearClassifier)"
+)
 
 
 def is_plain(value):

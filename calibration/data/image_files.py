@@ -1,0 +1,171 @@
+"""Decoding one image at its full depth. Pillow would cut deep colour to 8 bits."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from guard.bundle.framing import MAX_PIXELS
+from guard.errors import GuardError, needs_extra, one_line
+from guard.tensors import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+WHITE, DEEP_WHITE = 255, 65535
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PNG_MAGIC = b"\x89PNG"
+_PNG_DEPTH, _PNG_COLOUR = 24, 25  # Their places in the file.
+_GREY_MODES = ("1", "L", "LA", "I", "F")
+_MAX_CHANNELS = 4
+_ORIENTATION = 0x0112
+_WHITE_IS_ZERO = 0
+_LUMA = np.array([0.299, 0.587, 0.114])  # As Pillow weighs them.
+
+
+class Kind(NamedTuple):
+    is_grey: bool
+    white: int | None  # None for floats and signed numbers, which have no scale of their own.
+
+
+def inspect(path: Path, row: int) -> Kind:
+    """From its header alone."""
+    with _reading(path, row) as start:
+        with _deep_tiff(path, row, start) as page:
+            if page is not None:
+                white = DEEP_WHITE if page.dtype == np.uint16 else None
+                return Kind(page.samplesperpixel < 3, white)
+        with _opened(path, row) as image:
+            if _is_deep_png(start):
+                return Kind(not start[_PNG_COLOUR] & 2, DEEP_WHITE)
+            white = {"I": DEEP_WHITE, "F": None}.get(image.mode, WHITE)
+            return Kind(image.mode in _GREY_MODES, white)
+
+
+def decode(path: Path, row: int, grey: bool) -> Array:
+    """[height, width, 1 or 3] of uint8, uint16 or float32, turned as its tag says."""
+    with _reading(path, row) as start:
+        with _deep_tiff(path, row, start) as page:
+            if page is not None:
+                return _with_channels(_tiff_pixels(page), grey)
+        with _opened(path, row) as image:
+            orientation = image.getexif().get(_ORIENTATION, 1)
+            if _is_deep_png(start):
+                with needs_extra("data", "imagecodecs"):
+                    import imagecodecs
+                pixels = imagecodecs.png_decode(path.read_bytes())
+            elif image.mode in ("I", "F"):  # PGM and PFM.
+                pixels = np.asarray(image, np.uint16 if image.mode == "I" else np.float32)
+            else:
+                from PIL import ImageOps
+
+                ImageOps.exif_transpose(image, in_place=True)
+                return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
+        return _with_channels(_upright(pixels, orientation), grey)
+
+
+def in_unit_range(pixels: Array) -> Array:
+    """Levels as [0, 1]. Floats stay as they are."""
+    return pixels if pixels.dtype.kind == "f" else pixels / np.iinfo(pixels.dtype).max
+
+
+def _is_deep_png(start: bytes) -> bool:
+    return start.startswith(_PNG_MAGIC) and start[_PNG_DEPTH] == 16
+
+
+def _tiff_pixels(page: Any) -> Array:
+    pixels = page.asarray(maxworkers=1)
+    if "S" in page.axes:
+        pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
+    if pixels.dtype != np.uint16:
+        pixels = pixels.astype(np.float32)
+    elif page.photometric == _WHITE_IS_ZERO:
+        pixels = (1 << page.bitspersample) - 1 - pixels
+    return _upright(pixels, page.tags.valueof(_ORIENTATION, 1))
+
+
+def _upright(pixels: Array, orientation: int) -> Array:
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+
+
+def _with_channels(pixels: Array, grey: bool) -> Array:
+    pixels = np.atleast_3d(pixels)
+    if pixels.shape[2] < 3:
+        return pixels[..., :1].repeat(1 if grey else 3, axis=2)
+    if not grey:
+        return pixels[..., :3]
+    luma: Array = pixels[..., :3] @ _LUMA[:, None]
+    return (luma if pixels.dtype.kind == "f" else luma.round()).astype(pixels.dtype)
+
+
+def _too_large(path: Path, row: int) -> GuardError:
+    return GuardError(
+        f"{path} (row {row}) has over {MAX_PIXELS:,} pixels; resize it, or move it away"
+    )
+
+
+@contextmanager
+def _reading(path: Path, row: int) -> Iterator[bytes]:
+    """The file's first bytes. Whatever a decoder then raises gets the file's name."""
+    try:
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            raise OSError("it is no file")
+        with path.open("rb") as file:
+            start = file.read(_PNG_COLOUR + 1)
+        with warnings.catch_warnings(action="ignore"):
+            yield start
+    except GuardError:
+        raise
+    except Exception as error:  # The decoders' exceptions share no base class.
+        raise GuardError(
+            f"cannot read the image {path} (row {row}: {one_line(error)}); save it again, or move "
+            "it away"
+        ) from error
+
+
+@contextmanager
+def _deep_tiff(path: Path, row: int, start: bytes) -> Iterator[Any]:
+    """Its first page, if it is a TIFF file of anything but 8 unsigned bits or fewer."""
+    if not start.startswith(_TIFF_MAGIC):
+        yield None
+        return
+    with needs_extra("data", "tifffile"):
+        import tifffile
+
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # It logs what it then raises.
+    with tifffile.TiffFile(path) as file:
+        page = file.pages.first
+        if page.dtype in (np.uint8, np.bool_):
+            yield None
+            return
+        if page.imagewidth * page.imagelength > MAX_PIXELS:
+            raise _too_large(path, row)
+        if page.samplesperpixel > _MAX_CHANNELS or page.imagedepth > 1:
+            raise GuardError(
+                f"{path} (row {row}) has the shape {list(page.shape)}, and is neither grey nor "
+                "RGB; save the data as .npy"
+            )
+        yield page
+
+
+@contextmanager
+def _opened(path: Path, row: int) -> Iterator["Image"]:
+    with needs_extra("data", "PIL"):
+        from PIL import Image
+
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise _too_large(path, row)
+            yield image
+    except Image.DecompressionBombError as error:
+        raise _too_large(path, row) from error
