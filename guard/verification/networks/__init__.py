@@ -1,0 +1,1 @@
+"""Proofs for ReLU networks. Start with prover.py."""

@@ -1,0 +1,119 @@
+"""A table's changes that are not small moves: to another category, to a gap, and out of one."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from guard.bundle.columns import Column
+from guard.bundle.preprocessing import Preprocessing
+from guard.tensors import Array
+from guard.verification.networks.encoding import Encoding
+
+_NO_LEVEL = -1
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """Those that one row can afford. At most one happens in each column."""
+
+    column: Array
+    cost: Array
+    before: Array  # The column's number in the network's input.
+    after: Array
+    leaves: Array  # The place of the level that goes off, if any.
+    enters: Array
+    known: bool  # Whether the network is, after each.
+
+    def gains(self, weights: Array) -> Array:
+        """[jumps, forms]: by how much each lowers forms with these weights on all inputs."""
+        levels = np.vstack([weights, np.zeros_like(weights[:1])])  # The last is for no level.
+        number = weights[self.column] * (self.before - self.after)[:, None]
+        gains: Array = number + levels[self.leaves] - levels[self.enters]
+        return gains
+
+    def widen(self, low: Array, high: Array) -> None:
+        np.minimum.at(low, self.column, self.after)
+        np.maximum.at(high, self.column, self.after)
+        low[self.leaves[self.leaves != _NO_LEVEL]] = 0
+        high[self.enters[self.enters != _NO_LEVEL]] = 1
+
+
+class JumpTable:
+    """Every value that a column can jump to."""
+
+    def __init__(self, encoding: Encoding, preprocessing: Preprocessing, dtype: np.dtype) -> None:
+        table = preprocessing.table or ()
+        low, high = (np.broadcast_to(side, len(encoding.listed)) for side in preprocessing.limits())
+        pairs = [
+            (place, value)
+            for place, column in enumerate(table)
+            for value in _destinations(column, low[place], high[place])
+        ]
+        self._encoding = encoding
+        self._column = np.array([place for place, _ in pairs], int)
+        self._data = np.array([value for _, value in pairs])
+        if not pairs:
+            return
+        columns = [table[place] for place in self._column]
+        self._category_cost = np.array([each.category_cost for each in columns], float)
+        self._missing_cost = np.array([each.missing_cost for each in columns], float)
+        is_category = np.array([each.categories is not None for each in columns])
+        self._scale = (
+            np.array(preprocessing.scale or [1.0] * len(table))[self._column] * is_category
+        )
+
+        values = as_taken(preprocessing, self._column, self._data, dtype)
+        levels = map(encoding.level, self._column, values)
+        self._level = np.array([_NO_LEVEL if level is None else level for level in levels])
+        is_number = np.isfinite(values) & ~encoding.listed[self._column]
+        self._number = np.where(is_number, values, 0)
+        self._known = is_number | (self._level != _NO_LEVEL)
+
+    def within(self, centre: Array, data: Array, error: Array, eps: float) -> Jumps | None:
+        """For a row as the network takes it, and in data units with their rounding error."""
+        if not len(self._column):
+            return None
+        now = data[self._column]
+        with np.errstate(divide="ignore", invalid="ignore"):  # A cost of NaN forbids the jump.
+            distance = (np.abs(self._data - now) - error[self._column]) / self._scale
+        cost = np.where(np.isnan(self._category_cost), distance, self._category_cost)
+        cost = np.where(np.isnan(now) | np.isnan(self._data), self._missing_cost, cost)
+        held = np.flatnonzero(centre[len(data) :])
+        level_now = np.full(len(data), _NO_LEVEL)
+        level_now[self._encoding.column[held]] = len(data) + held
+        stays = (self._level == level_now[self._column]) & (self._number == centre[self._column])
+        chosen = (cost <= eps) & (cost > -np.inf) & ~(stays & self._known)
+        if not chosen.any():
+            return None
+        column = self._column[chosen]
+        return Jumps(
+            column,
+            cost[chosen].clip(1e-9 * eps),
+            centre[column],
+            self._number[chosen],
+            level_now[column],
+            self._level[chosen],
+            bool(self._known[chosen].all()),
+        )
+
+
+def as_taken(preprocessing: Preprocessing, columns: Array, data: Array, dtype: np.dtype) -> Array:
+    """Values of these columns of a table, from data units to the model's."""
+    count = preprocessing.row_shape[0]
+    mean, std = (
+        np.broadcast_to(preprocessing.broadcast(values), count)[columns]
+        for values in (preprocessing.mean, preprocessing.std)
+    )
+    taken: Array = ((data.astype(np.float32) - mean) / std).astype(dtype)
+    return taken
+
+
+def _destinations(column: Column, low: float, high: float) -> Iterator[float]:
+    """A linear form is lowest at an end of a span, so the ends stand for all of it."""
+    yield from (value for value in column.categories or () if low <= np.float32(value) <= high)
+    if column.missing_cost is not None:
+        yield math.nan
+        if column.categories is None:
+            yield from column.span or (low, high)

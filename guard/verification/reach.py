@@ -1,0 +1,89 @@
+"""How far each feature of a row may move within the threat model, and the best way to do so."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from guard.bundle.preprocessing import Preprocessing
+from guard.tensors import Array
+
+ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
+# Of the numbers involved: what float32 can lose between data units and the model's, both ways.
+CONVERSION_ERROR = 2.0**-21
+_FILLING_STEPS = 12
+
+
+@dataclass(frozen=True)
+class Features:
+    """The preprocessing of each feature of a flat row, in data units."""
+
+    mean: Array
+    std: Array
+    scale: Array  # 0 where it is frozen, or takes only categories.
+    low: Array
+    high: Array
+    whole: Array
+
+    @classmethod
+    def of(cls, preprocessing: Preprocessing, dtype: type[np.floating]) -> Self:
+        shape = preprocessing.row_shape
+        count = math.prod(shape)
+        mean, std = (
+            np.broadcast_to(preprocessing.broadcast(values), shape).ravel().astype(dtype)
+            for values in (preprocessing.mean, preprocessing.std)
+        )
+        low, high = (np.broadcast_to(side, count).astype(dtype) for side in preprocessing.limits())
+        scale = np.array(preprocessing.scale or np.ones(count), dtype)
+        whole = np.zeros(count, bool)
+        for place, column in enumerate(preprocessing.table or ()):
+            whole[place] = column.integer
+            if column.categories is not None:
+                scale[place] = 0
+        return cls(mean, std, scale, low, high, whole)
+
+    def in_data_units(self, rows: Array) -> Array:
+        data: Array = rows * self.std + self.mean
+        return data
+
+    def error(self, data: Array, eps: float) -> Array:
+        """The most by which rounding misplaces a value within eps of `data`."""
+        error: Array = CONVERSION_ERROR * (np.abs(data) + (np.abs(self.mean) + eps * self.scale))
+        return error
+
+    def room(self, data: Array, eps: float) -> tuple[Array, Array]:
+        """How far each may fall, and rise. A gap stays where it is."""
+        most = eps * self.scale
+        down, up = (
+            np.fmax(np.minimum(far, most), 0) for far in (data - self.low, self.high - data)
+        )
+        return down, up
+
+
+def steepest_move(rate: Array, room: Array, eps: float, order: float) -> Array:
+    """The move in [0, room] with a length of at most eps that has the largest `sum(rate * move)`.
+
+    All are [rows, features]. No rate is negative, and no room is over eps.
+    """
+    room = room * (rate > 0)
+    if order == math.inf:
+        return room
+    if order == 1:
+        ranks = (-rate).argsort(axis=1, kind="stable")
+        ranked = np.take_along_axis(room, ranks, axis=1)
+        left = eps - (ranked.cumsum(axis=1, dtype=np.float64) - ranked)
+        np.put_along_axis(room, ranks, left.clip(0, ranked), axis=1)
+        return room
+    # In proportion to the rates. What a full feature cannot take goes to the others, in turns.
+    rate = rate / rate.max(axis=1, keepdims=True).clip(1e-37).astype(np.float64)
+    full = room == 0
+    for _ in range(_FILLING_STEPS):
+        left = eps**2 - np.square(room * full).sum(axis=1, keepdims=True, dtype=np.float64)
+        speed = np.square(rate * ~full).sum(axis=1, keepdims=True)
+        wanted = rate * np.sqrt(left.clip(0) / speed.clip(1e-200))
+        filled = ~full & (wanted > room)
+        full |= filled
+        if not filled.any():
+            break
+    return np.where(full, room, wanted).astype(room.dtype)

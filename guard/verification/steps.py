@@ -1,0 +1,226 @@
+"""An adversarial example within eps in a few gradient steps, for a row that is being served.
+
+One full step goes toward each near rival in turn, as in FGSM (Goodfellow et al., arXiv 1412.6572).
+The best is then refined by Frank-Wolfe steps with momentum (Chen et al., arXiv 1811.10828), which
+stay within any norm's ball and the bounds without a projection.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.manifest import ModelSpec
+from guard.bundle.preprocessing import Preprocessing
+from guard.tensors import Array
+from guard.verification.reach import ORDERS, Features, steepest_move
+
+RIVALS = 4
+STEPS = 10
+# A rival is tried unless its gap is over this many times the most that a step has closed.
+_RIVAL_HOPE = 2.0
+_STEP_HOPE = 0.5
+_MOMENTUM = 0.5
+_SHORTFALL = 1 - 2.0**-18  # Of eps, so that a length is within it however it is added up.
+_VALUES_AT_ONCE = 1 << 16
+
+
+@dataclass
+class _Search:
+    """The state of some rows. Features are flat, and a step is in units of the norm."""
+
+    batch: Array
+    data: Array
+    down: Array
+    up: Array
+    error: Array
+    decision: Array
+    eps: float
+    found: Array
+    example: Array
+    # Of the point that came nearest so far.
+    step: Array
+    scores: Array
+    lead: Array
+
+
+class GradientSteps:
+    """A row takes at most `RIVALS + STEPS` gradients, and as many passes of the served model."""
+
+    def __init__(
+        self,
+        backward: bytes,
+        logits: Callable[[Array], Array],
+        spec: ModelSpec,
+        preprocessing: Preprocessing,
+        norm: str,
+        device: str = "cpu",
+    ) -> None:
+        self._backward = OnnxGraph(backward, fixed_batch=spec.fixed_batch, device=device)
+        self._logits = logits
+        self._spec = spec
+        self._rule = spec.decision
+        self._order = ORDERS[norm]
+        self._features = Features.of(preprocessing, np.float32)
+        self._per_scale = np.divide(
+            1,
+            self._features.scale,
+            where=self._features.scale > 0,
+            out=np.zeros_like(self._features.scale),
+        )
+        self._to_logits = self._rule.affine(spec.classes)[0].T if self._rule.cutoffs else None
+        self._first_own_logit = spec.classes - self._own_logits()
+
+    def examples(self, batch: Array, logits: Array, eps: float) -> tuple[Array, Array]:
+        """Which rows have one, and the batch with those rows replaced by theirs."""
+        found = np.zeros(len(batch), bool)
+        example = batch.copy()
+        flat = example.reshape(len(batch), len(self._features.mean))
+        usable = np.isfinite(flat).all(axis=1) & np.isfinite(logits).all(axis=1)
+        rows = np.flatnonzero(usable & ~self._rule.exempt(self._rule.decide(logits)))
+        count = max(1, _VALUES_AT_ONCE // flat.shape[1])
+        with np.errstate(all="ignore"):  # What is not finite confirms nothing.
+            for start in range(0, len(rows), count):
+                some = rows[start : start + count]
+                search = self._start(flat[some], logits[some], eps * _SHORTFALL)
+                self._refine(search, self._try_rivals(search))
+                found[some] = search.found
+                flat[some] = search.example
+        return found, example
+
+    def _start(self, batch: Array, logits: Array, eps: float) -> _Search:
+        features = self._features
+        data = features.in_data_units(batch).astype(np.float32, copy=False)
+        down, up = (room * self._per_scale for room in features.room(data, eps))
+        error = features.error(data, eps)
+        if batch.dtype == np.float16:
+            error += np.finfo(np.float16).eps * (
+                np.abs(data - features.mean) + eps * features.scale
+            )
+        decision = self._rule.decide(logits)
+        return _Search(
+            batch,
+            data,
+            down,
+            up,
+            error,
+            decision,
+            eps,
+            found=np.zeros(len(batch), bool),
+            example=batch.copy(),
+            step=np.zeros_like(data),
+            scores=self._rule.scores(logits).copy(),
+            lead=np.full(len(batch), np.inf, np.float32),
+        )
+
+    def _try_rivals(self, search: _Search) -> Array:
+        """Returns the most by which a step has closed each row's gaps."""
+        scores = search.scores.copy()
+        gaps = self._gaps(scores, search.decision)
+        untried = gaps.copy()  # The least that has been seen of each.
+        closed = np.zeros(len(gaps), np.float32)
+        for turn in range(RIVALS):
+            rival = untried.argmin(axis=1)
+            gap = gaps[np.arange(len(gaps)), rival]
+            hopeful = np.isfinite(untried.min(axis=1)) & (
+                (gap <= _RIVAL_HOPE * closed) | (turn == 0)
+            )
+            rows = np.flatnonzero(hopeful & ~search.found)
+            if not len(rows):
+                break
+            weights = self._weights(scores[rows], search.decision[rows], rival[rows])
+            step = self._steepest(search, rows, self._gradient(search.data[rows], weights))
+            after = self._gaps(self._visit(search, rows, step), search.decision[rows])
+            closed[rows] = np.fmax(closed[rows], np.fmax.reduce(gaps[rows] - after, axis=1))
+            untried[rows] = np.where(np.isinf(untried[rows]), np.inf, np.fmin(untried[rows], after))
+            untried[rows, rival[rows]] = np.inf
+        return closed
+
+    def _refine(self, search: _Search, closed: Array) -> None:
+        rows = np.flatnonzero(~search.found & (search.lead <= _STEP_HOPE * closed))
+        step, scores = search.step[rows], search.scores[rows]
+        direction = np.zeros_like(step)
+        for number in range(STEPS):
+            if not len(rows):
+                break
+            decision = search.decision[rows]
+            weights = self._weights(scores, decision, self._gaps(scores, decision).argmin(axis=1))
+            point = search.data[rows] + step * self._features.scale
+            direction = _MOMENTUM * direction + self._gradient(point, weights)
+            step += (self._steepest(search, rows, direction) - step) * (2 / (number + 3))
+            scores = self._visit(search, rows, step)
+            going = ~search.found[rows] & (
+                search.lead[rows] <= _STEP_HOPE * closed[rows] / (number + 2) ** 1.5
+            )
+            rows, step, scores, direction = (
+                each[going] for each in (rows, step, scores, direction)
+            )
+
+    def _steepest(self, search: _Search, rows: Array, gradient: Array) -> Array:
+        """The step that lowers a linear function with this gradient the most."""
+        room = np.where(gradient > 0, search.down[rows], search.up[rows])
+        move = steepest_move(np.abs(gradient), room, search.eps, self._order)
+        step: Array = np.copysign(move, -gradient)
+        return step
+
+    def _visit(self, search: _Search, rows: Array, step: Array) -> Array:
+        """Run the served model after these steps, note what it shows, and return its scores."""
+        features = self._features
+        size = np.abs(step) * features.scale
+        # Each move stops short by what rounding may add.
+        size = np.where(features.whole, np.floor(size), np.maximum(size - search.error[rows], 0))
+        moved = search.batch[rows] + np.copysign(size, step) / features.std
+        moved = moved.astype(search.batch.dtype, copy=False)
+        logits = self._logits(moved.reshape(-1, *self._spec.input.row_shape))
+        flipped = self._rule.flipped(search.decision[rows], self._rule.decide(logits))
+        flipped &= np.isfinite(logits).all(axis=1) & np.isfinite(moved).all(axis=1)
+        search.found[rows[flipped]] = True
+        search.example[rows[flipped]] = moved[flipped]
+
+        scores = self._rule.scores(logits)
+        lead = self._gaps(scores, search.decision[rows]).min(axis=1)
+        nearer = (lead < search.lead[rows]) & ~flipped
+        search.lead[rows[nearer]] = lead[nearer]
+        search.step[rows[nearer]] = step[nearer]
+        search.scores[rows[nearer]] = scores[nearer]
+        return scores
+
+    def _gaps(self, scores: Array, decision: Array) -> Array:
+        """[rows, width]: what each rival's score lacks to win. Infinite for the others."""
+        if self._rule.multi_label:
+            gaps = np.where(decision, scores[:, 1:], -scores[:, 1:])
+            return np.hstack([np.full_like(scores[:, :1], np.inf), gaps])
+        targets = self._rule.targets(decision, scores.shape[1])
+        held = np.where(targets, -np.inf, scores).max(axis=1, keepdims=True)
+        return np.where(targets, held - scores, np.inf)
+
+    def _weights(self, scores: Array, decision: Array, rival: Array) -> Array:
+        """Under these the model's own logits sum to the rival's gap, up to a constant."""
+        rows = np.arange(len(rival))
+        weights = np.zeros_like(scores)
+        if self._rule.multi_label:
+            weights[rows, rival] = 2 * decision[rows, rival - 1] - 1
+        else:
+            targets = self._rule.targets(decision, scores.shape[1])
+            weights[rows, np.where(targets, -np.inf, scores).argmax(axis=1)] = 1
+            weights[rows, rival] = -1
+        if self._to_logits is not None:
+            weights = weights @ self._to_logits
+        return np.ascontiguousarray(weights[:, self._first_own_logit :])
+
+    def _gradient(self, data: Array, weights: Array) -> Array:
+        _, gradient = self._backward.run(data, weights).values()
+        scaled: Array = np.nan_to_num(gradient * self._features.scale, False, 0, 0, 0)
+        return scaled
+
+    def _own_logits(self) -> int:
+        """A model of two classes may have one logit z, which stands for the pair (0, z)."""
+        if self._spec.classes > 2:
+            return self._spec.classes
+        data = self._features.mean[None]
+        try:
+            logits, _ = self._backward.run(data, np.ones((1, 2), np.float32)).values()
+        except Exception:  # It takes one weight. ONNX Runtime's exceptions share no base class.
+            return 1
+        return logits.size
