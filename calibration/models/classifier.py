@@ -67,6 +67,11 @@ class Classifier:
         """As models for ImageNet are. Checks that are cheap on others would outlast the attack."""
         return self.rows_per_pass == 1
 
+    @property
+    def moves_in_steps(self) -> bool:
+        """Its logits may, so that a longer step need not do more."""
+        return self.gradients != "exact" or self.is_half or self.level is not None
+
     def served_logits(self, x: Array) -> Array:
         """The last word."""
         return self.rule.scores(self.model_logits(x))

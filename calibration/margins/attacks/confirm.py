@@ -30,6 +30,11 @@ _NUDGES = (0, 1e-4, 1e-3, 1e-2, 1e-1, 1)
 _STEPWISE_NUDGES = (0, 1e-4, 1e-3, *np.geomspace(0.004, 1, 12), *np.geomspace(2, 1e4, 12))
 # And there an example must outlast rounding, by which a client's tensor may differ from ours.
 _JITTER, _JITTERED_COPIES = 4e-7, 6
+# Whole numbers and float16 lose a small step altogether, so it is pushed far, and then drawn back.
+_BISECTIONS = 7
+_ROUNDING = 0.02  # Of a level.
+# Eps is often a whole number of levels, and rounding must not carry a margin of as many past it.
+_JUST_BELOW = 1 - 1e-6
 
 
 def confirmed_margins(
@@ -151,25 +156,54 @@ def _attack(
 def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
     examples = torch.full_like(step, torch.nan)
     index = norm.length(step).isfinite().nonzero()[:, 0]
-    for nudge in _NUDGES if classifier.gradients == "exact" else _STEPWISE_NUDGES:
+    short = torch.zeros(len(step))  # The share of each step that was too little.
+    enough = torch.zeros(len(step))
+    for nudge in _STEPWISE_NUDGES if classifier.moves_in_steps else _NUDGES:
         if not len(index):
             break
-        some = rows[index]
-        candidates = rows.space.clip(some.moved(step[index] * (1 + nudge)))
-        confirmed = _changes_class(classifier, some, candidates)
-        rng = np.random.default_rng(0)
-        for _ in range(_JITTERED_COPIES if classifier.gradients == "stand-in" else 0):
-            jitter = torch.tensor(
-                rng.uniform(-_JITTER, _JITTER, step.shape[1]), dtype=torch.float32
-            )
-            confirmed &= _changes_class(classifier, some, candidates.addcmul(candidates, jitter))
+        candidates, confirmed = _try(classifier, rows[index], step[index] * (1 + nudge))
         examples[index[confirmed]] = candidates[confirmed]
+        enough[index] = 1 + nudge
         index = index[~confirmed]
+        short[index] = 1 + nudge
+
+    index = examples.isfinite().all(1).nonzero()[:, 0]
+    is_coarse = classifier.level is not None or classifier.is_half
+    for _ in range(_BISECTIONS if is_coarse and len(index) else 0):
+        middle = (short + enough) / 2
+        candidates, confirmed = _try(classifier, rows[index], step[index] * middle[index, None])
+        examples[index[confirmed]] = candidates[confirmed]
+        enough[index[confirmed]] = middle[index[confirmed]]
+        short[index[~confirmed]] = middle[index[~confirmed]]
     if classifier.gradients == "none" and classifier.preprocessing.is_table:
-        index = examples.isfinite().all(1).nonzero()[:, 0]
         examples[index] = without_needless_changes(classifier, rows[index], examples[index])
-    margins = norm.length(rows.space.step_of(examples.double() - rows.x.double()))
-    return margins.numpy().astype(np.float32), examples.numpy()
+    change = examples.double() - rows.x.double()
+    if classifier.level is not None:
+        change = _in_levels(change, classifier.level) * _JUST_BELOW
+    return norm.length(rows.space.step_of(change)).numpy().astype(np.float32), examples.numpy()
+
+
+def _try(classifier: Classifier, rows: Rows, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows that these steps lead to, as the model can take them, and which are examples."""
+    points = rows.space.clip(rows.moved(step))
+    if classifier.level is not None:
+        change = _in_levels(points - rows.x, classifier.level)
+        past = (rows.x + change - rows.space.clip(rows.x + change)).abs()
+        level = torch.from_numpy(classifier.level)
+        change -= change.sign() * level * (past > _ROUNDING * level)  # A bound between two levels.
+        points = rows.space.clip(rows.x + change)
+    confirmed = _changes_class(classifier, rows, points)
+    rng = np.random.default_rng(0)
+    has_edges = classifier.gradients == "stand-in" or classifier.is_half
+    for _ in range(_JITTERED_COPIES if has_edges else 0):
+        jitter = torch.tensor(rng.uniform(-_JITTER, _JITTER, step.shape[1]), dtype=torch.float32)
+        confirmed &= _changes_class(classifier, rows, points.addcmul(points, jitter))
+    return points, confirmed
+
+
+def _in_levels(change: Tensor, level: Array) -> Tensor:
+    """The nearest whole number of them."""
+    return (change / torch.from_numpy(level)).round() * torch.from_numpy(level)
 
 
 def _changes_class(classifier: Classifier, rows: Rows, points: Tensor) -> Tensor:
