@@ -1,14 +1,23 @@
 """Measure margins, fit a scorer and set its threshold. Needs the `calibrate` extra."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from calibration.extra import needs_calibrate_extra
 
 if TYPE_CHECKING:
+    from calibration.report.comparison.figures import Comparison
     from calibration.workflows.calibrate import Calibration, calibrate
+    from calibration.workflows.compare import compare
     from calibration.workflows.robust_accuracy import RobustAccuracy, robust_accuracy
 
-__all__ = ["Calibration", "RobustAccuracy", "calibrate", "robust_accuracy"]
+__all__ = ["Calibration", "Comparison", "RobustAccuracy", "calibrate", "compare", "robust_accuracy"]
+
+_WORKFLOW_OF = {
+    "Calibration": "calibrate",
+    "Comparison": "compare",
+    "RobustAccuracy": "robust_accuracy",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -16,5 +25,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with needs_calibrate_extra():
-        from calibration.workflows import calibrate, robust_accuracy
-    return getattr(calibrate if hasattr(calibrate, name) else robust_accuracy, name)
+        workflow = import_module(f"calibration.workflows.{_WORKFLOW_OF.get(name, name)}")
+    return getattr(workflow, name)

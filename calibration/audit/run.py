@@ -75,7 +75,7 @@ def audit(
     digests: list[bytes] = []
     triage = None
     if dataset is not None:
-        flagged, uncovered = _flags(served, dataset)
+        flagged, uncovered = served_flags(served, dataset)
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
         dataset = dataset.take(np.flatnonzero(~uncovered))
         flagged = flagged[~uncovered]
@@ -115,7 +115,7 @@ def audit(
     )
 
 
-def _flags(bundle: Bundle, dataset: Dataset) -> tuple[Array, Array]:
+def served_flags(bundle: Bundle, dataset: Dataset) -> tuple[Array, Array]:
     """Which rows are flagged, and which are uncovered."""
     guard = Guard(Predictor(bundle))
     parts = (guard.predict(guard.prepare(chunk)) for chunk in dataset.chunks())

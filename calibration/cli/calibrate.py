@@ -1,18 +1,15 @@
 """`guard calibrate`"""
 
 import shlex
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from calibration.cli.gates import exit_if_failed, gate_options, take_limits
 from calibration.cli.options import EPS_HELP, measuring_options, out_option, typed
 from calibration.cli.values import number
-from guard.bundle.gates import gate_flag
 
-_GATE_FAILED = 1
 _GATES = {
     "max_false_positive_rate": "more of the rows that are not brittle are flagged",
     "max_flagged_ratio": "more of all rows are flagged",
@@ -20,13 +17,6 @@ _GATES = {
     "min_tau": "the scorer's Kendall's tau is lower",
     "min_robust_accuracy": "robust accuracy is lower",
 }
-
-
-def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, failure in reversed(_GATES.items()):
-        flag = gate_flag(name)
-        command = click.option(flag, type=number, help=f"Exit with 1 if {failure}.")(command)
-    return command
 
 
 @click.command()
@@ -64,7 +54,7 @@ def _gate_options(command: Callable[..., None]) -> Callable[..., None]:
     metavar="N",
     help="Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
 )
-@_gate_options
+@gate_options(_GATES)
 @measuring_options
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
@@ -78,13 +68,11 @@ def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any
     with needs_calibrate_extra():
         from calibration.workflows.calibrate import calibrate
 
-    gates = {name: limit for name in _GATES if (limit := settings.pop(name)) is not None}
+    gates = take_limits(_GATES, settings)
     result = calibrate(model, data, out=out, gates=gates, progress=True, **typed(settings))
     click.echo(
         result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
     )
-    if failed := [gate for gate in result.report.gates if not gate.passed]:
-        click.echo("\n".join(f"guard: gate {gate}" for gate in failed), err=True)
-        sys.exit(_GATE_FAILED)
+    exit_if_failed(result.report.gates)
     if not as_json:
         click.echo(f"Next: guard serve {shlex.quote(str(out))}")

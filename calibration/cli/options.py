@@ -63,6 +63,7 @@ def reading_options(command: _Command) -> _Command:
             help="Resize image files. One number is the shorter side.",
         ),
         click.option("--crop", type=values.size, metavar="N|HxW", help="Then keep their centre."),
+        click.option("--since", metavar="7d|DATE", help="Read a capture from that UTC day on."),
     ]
     return _with_all(decorators, command)
 

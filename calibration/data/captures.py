@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
-from calibration.data.reading import LeftOut, Source, Texts, coded
+from calibration.data.reading import LeftOut, Reading, Source, Texts, coded
 from calibration.data.stored import StoredRows
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
@@ -52,7 +53,7 @@ def is_capture(path: Path) -> bool:
     return path.is_dir() and bool(_model_folders(path))
 
 
-def read_capture(path: Path, limit: int | None, known: Texts = ()) -> Source:
+def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
     """Float32 rows in data units and the model's layout, under the latest header.
 
     The order is random, so the first few are a uniform sample too. All are read at once, since the
@@ -64,6 +65,8 @@ def read_capture(path: Path, limit: int | None, known: Texts = ()) -> Source:
             f"{path} holds the captures of {len(others) + 1} models; give one, such as {folder}"
         )
     headers = {day: h for day in layout.day_folders(folder) if (h := _header(day)) is not None}
+    if reading.since is not None:
+        headers = {day: headers[day] for day in _days_since(reading.since, folder, list(headers))}
     latest = max(headers.values(), key=lambda header: header.created)
     found: dict[int, _Row | str] = {}  # Each key's row, or why it is left out.
     cut = layout.KEYS
@@ -89,7 +92,7 @@ def read_capture(path: Path, limit: int | None, known: Texts = ()) -> Source:
     left_out = LeftOut(causes.total() - unreadable, unreadable)
     if not rows:
         raise EmptyCaptureError(folder, latest, left_out)
-    x, texts = _stacked(rows, known)
+    x, texts = _stacked(rows, reading.texts)
     return Source(
         StoredRows.of(x),
         columns=latest.preprocessing.columns,
@@ -98,6 +101,21 @@ def read_capture(path: Path, limit: int | None, known: Texts = ()) -> Source:
         left_out=left_out,
         texts=texts,
     )
+
+
+def _days_since(since: date, folder: Path, days: Sequence[Path]) -> list[Path]:
+    """A day's folder begins with its date."""
+    filled = []
+    for day in days:
+        with contextlib.suppress(FileNotFoundError):  # The day has just expired.
+            filled += [day] if layout.list_day(day).rows else []
+    if not filled or filled[-1].name < str(since):
+        remedy = "let traffic reach the server"
+        if filled:
+            last = filled[-1].name.rpartition("-")[0]
+            remedy = f"its last day with rows is {last}, so give that or an earlier one"
+        raise GuardError(f"--since leaves no rows: {folder} has none from {since} on; {remedy}")
+    return [day for day in days if day.name >= str(since)]
 
 
 def _form(header: Header) -> tuple[object, ...]:

@@ -99,6 +99,8 @@ def load_dataset(
         raise GuardError(
             "--label-column, --id-column and --drop-columns are for a table; leave them out"
         )
+    if reading.since is not None and source.capture is None:
+        raise GuardError("--since is for a capture, and other data has no days; leave it out")
     labels, classes = class_numbers(source.labels, len(source.x))
     x = source.x.first(limit)
     low, high = _span(x, source.texts, reading.gaps)
@@ -145,7 +147,7 @@ def _span(x: StoredRows, texts: Texts, gaps: bool) -> tuple[float, float]:
 def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     """A file's first bytes decide its kind, and for text its name."""
     if is_capture(path):
-        return read_capture(path, limit, reading.texts)
+        return read_capture(path, reading, limit)
     if path.is_dir():
         return read_folder(path, reading, limit)
     try:

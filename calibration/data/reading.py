@@ -5,10 +5,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from datetime import UTC, date, datetime
+from typing import Any, Self, TypeAlias, TypedDict
 
 import numpy as np
 
+from calibration.data.since import Since, first_day
 from calibration.data.stored import StoredRows
 from guard.bundle.columns import encode_texts
 from guard.bundle.framing import Framing
@@ -26,6 +28,19 @@ _MAX_SIDE = 8192
 _NO_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+class ReadingKeywords(TypedDict, total=False):
+    """How to take the data. docs/commands.md explains each, as a flag."""
+
+    label_column: str | None
+    id_column: str | None
+    columns: Iterable[str]
+    drop_columns: Iterable[str]
+    decimal: str | None
+    resize: Size
+    crop: Size
+    since: Since | None
+
+
 @dataclass(frozen=True)
 class Reading:
     label_column: str | None = None
@@ -38,6 +53,7 @@ class Reading:
     texts: Texts = ()  # Those that have their codes already.
     gaps: bool = False  # A number may be missing.
     decimal: str | None = None
+    since: date | None = None  # A capture's first day.
     # An earlier calibration's, which count only where the table has them.
     usual_label_column: str | None = None
     usual_id_column: str | None = None
@@ -50,6 +66,7 @@ class Reading:
     def of(cls, options: Mapping[str, Any]) -> Self:
         """From those flags or keywords that say how to read."""
         label, identity = options.get("label_column"), options.get("id_column")
+        since = options.get("since")
         return cls(
             None if label is None else str(label),
             None if identity is None else str(identity),
@@ -57,6 +74,7 @@ class Reading:
             _framing(options.get("resize"), options.get("crop")),
             columns=names_in(options.get("columns")) or None,
             decimal=options.get("decimal"),
+            since=None if since is None else first_day(since, datetime.now(UTC)),
         )
 
     def for_bundle(self, calibrated: Preprocessing) -> Self:

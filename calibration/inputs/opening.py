@@ -4,13 +4,12 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
 from torch import nn
 
 from calibration.data.dataset import Dataset, DataSource, load_dataset
-from calibration.data.reading import Reading, Size, names_in
+from calibration.data.reading import Reading, ReadingKeywords, names_in
 from calibration.data.scales import FeatureBounds, ScaleChoice, with_features
 from calibration.data.units import (
     BoundsChoice,
@@ -32,7 +31,7 @@ from guard.bundle.preprocessing import Preprocessing, to_data_units
 from guard.errors import GuardError
 
 
-class Inputs(TypedDict, total=False):
+class Inputs(ReadingKeywords, total=False):
     """How to take the model and the data. docs/commands.md explains each, as a flag."""
 
     mean: Numbers | None
@@ -43,19 +42,12 @@ class Inputs(TypedDict, total=False):
     output: str | None
     hold: Mapping[str, float] | None
     trust_model: bool
-    label_column: str | None
-    id_column: str | None
-    columns: Iterable[str]
-    drop_columns: Iterable[str]
-    resize: Size
-    crop: Size
     scale: ScaleChoice
     feature_bounds: FeatureBounds
     freeze: Iterable[str | int]
     integer: Iterable[str | int] | None
     categorical: Costs | None
     may_be_missing: Costs | None
-    decimal: str | None
     cutoff: Numbers | None
     multi_label: bool
     flips: Flips | None

@@ -72,10 +72,29 @@ class Precedent:
 
     @classmethod
     def find(cls, model: object, like: str | os.PathLike[str] | None) -> Self | None:
-        if like is not None:
-            return cls.read(Path(like))
         folder = bundle_folder(model)
-        return None if folder is None else cls.read(folder)
+        if like is None:
+            return None if folder is None else cls.read(folder)
+        precedent = cls.read(Path(like))
+        return precedent if folder is None else precedent._normalising_as(read_manifest(folder))
+
+    def _normalising_as(self, model: Manifest) -> Self:
+        """A bundle's mean and std go with its weights, whatever other bundle it is to be like."""
+        ours = self.manifest.preprocessing
+        theirs = model.preprocessing
+        names = {ours.columns, theirs.columns} - {None}
+        if ours.row_shape != theirs.row_shape or len(names) > 1:
+            raise GuardError(
+                f"the bundle {self.path} takes other rows than the bundle that is MODEL; leave "
+                "--like out, and give the settings as flags"
+            )
+        ours = replace(ours, mean=theirs.mean, std=theirs.std, axis=theirs.axis)
+        return replace(self, manifest=replace(self.manifest, preprocessing=ours))
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The user's, or else those that calibration found in the model or the labels."""
+        return self.manifest.class_names or self.record.class_names
 
     @property
     def attack(self) -> dict[str, Any]:

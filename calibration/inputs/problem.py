@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Unpack
 
 import numpy as np
-import onnx
 
 from calibration.data.dataset import Dataset, DataSource
 from calibration.data.reading import Reading
@@ -23,12 +22,11 @@ from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.building import build_classifier
-from calibration.models.bundled import already_batched
+from calibration.models.bundled import already_batched, bundled_file
 from calibration.models.classifier import Classifier, Recipe
 from calibration.models.sources import ModelSource
-from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
-from guard.bundle.folder import MODEL, Bundle, read_manifest
+from guard.bundle.folder import Bundle, read_manifest
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
@@ -189,10 +187,7 @@ def load_problem(
 
 def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
     """The model that a bundle serves, on other data."""
-    spec = bundle.manifest.model
-    graph = bundle.files[MODEL]
-    runtime = OnnxGraph(graph, fixed_batch=spec.fixed_batch)
-    batched = BatchedModel(onnx.load_model_from_string(graph), spec, runtime)
+    batched = already_batched(bundled_file(bundle, None), bundle.manifest.model)
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
     _fill_logits(problem, np.arange(len(dataset)))
     return replace(problem, class_names=bundle.manifest.class_names)

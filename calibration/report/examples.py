@@ -65,6 +65,14 @@ def most_brittle(
     return exhibits
 
 
+def picture(problem: Problem, row: int) -> str | None:
+    """A PNG in base 64, if the rows are images."""
+    pixels = _pixel_order(problem)
+    if pixels is None:
+        return None
+    return _png(_shades(problem, problem.rows(np.array([row]))[0][pixels]))
+
+
 def _pixel_order(problem: Problem) -> Array | None:
     """[height, width, channels] of places in a flat row, if the data or the model takes images."""
     stored = problem.dataset.x.shape[1:]
@@ -81,10 +89,14 @@ def _pixel_order(problem: Problem) -> Array | None:
     return None
 
 
-def _pictures(problem: Problem, clean: Array, moved: Array) -> list[str]:
+def _shades(problem: Problem, image: Array) -> Array:
     low, high = problem.preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
+    return (image - low) / (high - low)
+
+
+def _pictures(problem: Problem, clean: Array, moved: Array) -> list[str]:
     change = moved.astype(float) - clean
-    shades = [(image - low) / (high - low) for image in (clean, moved)]
+    shades = [_shades(problem, image) for image in (clean, moved)]
     return list(map(_png, [*shades, 0.5 + 0.5 * change / np.abs(change).max()]))
 
 

@@ -1,6 +1,6 @@
-"""Limits on a calibration's figures, for a release pipeline."""
+"""Limits on the figures of a calibration or a comparison, for a release pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from guard.bundle.gates import gate_flag
@@ -14,6 +14,15 @@ GATES = {
     "min_tau": "Kendall's tau",
     "min_robust_accuracy": "robust accuracy",
 }
+COMPARISON_GATES = {
+    "max_changed_ratio": "the share of changed predictions",
+    "max_newly_brittle_ratio": "the share that became brittle",
+    "max_brittle_increase": "the rise in the brittle share",
+    "max_flagged_increase": "the rise in the flagged share",
+    "max_accuracy_drop": "the fall in accuracy",
+    "max_robust_accuracy_drop": "the fall in robust accuracy",
+}
+_FIGURES = GATES | COMPARISON_GATES
 
 
 @dataclass(frozen=True)
@@ -26,19 +35,21 @@ class Gate:
     def __str__(self) -> str:
         value = "undefined" if self.value is None else f"{self.value:.4g}"
         outcome = "passed" if self.passed else "failed"
-        return f"{gate_flag(self.name)} {self.limit:g} {outcome}: {GATES[self.name]} is {value}"
+        return f"{gate_flag(self.name)} {self.limit:g} {outcome}: {_FIGURES[self.name]} is {value}"
 
 
-def check_limits(limits: Mapping[str, float], has_labels: bool) -> None:
+def check_limits(
+    limits: Mapping[str, float], has_labels: bool, known: Collection[str] = GATES
+) -> None:
     for name, limit in limits.items():
-        if name not in GATES:
-            raise GuardError(f"there is no gate {quote(name)}; give one of {', '.join(GATES)}")
+        if name not in known:
+            raise GuardError(f"there is no gate {quote(name)}; give one of {', '.join(known)}")
         if not 0 <= limit <= 1:
             raise GuardError(
                 f"{gate_flag(name)} is {limit:g}; give a number from 0 to 1, such as 0.05"
             )
-    if "min_robust_accuracy" in limits and not has_labels:
-        raise GuardError("--min-robust-accuracy needs labels; give data that has them")
+        if "accuracy" in name and not has_labels:
+            raise GuardError(f"{gate_flag(name)} needs labels; give data that has them")
 
 
 def run_gates(limits: Mapping[str, float], figures: Mapping[str, float | None]) -> list[Gate]:
@@ -49,4 +60,4 @@ def run_gates(limits: Mapping[str, float], figures: Mapping[str, float | None]) 
         passed = value is not None and (value <= limit if upper else value >= limit)
         return Gate(name, limit, value, passed)
 
-    return [gate(name, float(limits[name]), figures[name]) for name in GATES if name in limits]
+    return [gate(name, float(limits[name]), figures[name]) for name in _FIGURES if name in limits]

@@ -1,11 +1,13 @@
 """A report in plain words."""
 
 import textwrap
+from typing import Protocol
 
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
 from calibration.report.units import Unit, eps_text
+from guard.bundle.decision import DecisionRule
 
 _NO_GRADIENTS = {
     "stand-in": "The model moves in steps, so it was attacked through a smooth stand-in. Each "
@@ -15,14 +17,15 @@ _NO_GRADIENTS = {
 }
 
 
+class _Classes(Protocol):
+    @property
+    def decision(self) -> DecisionRule: ...
+    @property
+    def class_names(self) -> list[str] | None: ...
+
+
 def summary(report: Report) -> str:
     """For a terminal."""
-    rows = scorer_table(report)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join(
-        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in rows
-    )
     closing = [
         " ".join(on_scorers(report)),
         on_evasion(report),
@@ -31,11 +34,21 @@ def summary(report: Report) -> str:
         *(f"Warning: {warning}" for warning in report.warnings),
         *(f"Gate {gate}." for gate in report.gates),
     ]
-    before, after = (
-        [textwrap.fill(text, 96, break_on_hyphens=False) for text in paragraphs if text]
-        for paragraphs in (verdict(report), closing)
+    table = aligned(scorer_table(report))
+    return "\n\n".join([*paragraphs(verdict(report)), table, *paragraphs(closing)])
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """A table whose first column is names, and the others numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
     )
-    return "\n\n".join([*before, table, *after])
+
+
+def paragraphs(texts: list[str]) -> list[str]:
+    return [textwrap.fill(text, 96, break_on_hyphens=False) for text in texts if text]
 
 
 def verdict(report: Report) -> list[str]:
@@ -102,7 +115,7 @@ def on_promise(report: Report) -> str:
     )
 
 
-def class_name(report: Report, decision: int | list[int]) -> str:
+def class_name(report: _Classes, decision: int | list[int]) -> str:
     names = report.class_names
     if isinstance(decision, list):
         return (

@@ -18,6 +18,7 @@ _INTERRUPTED = 130
 _COMMANDS = {
     "audit": "calibration.cli.audit",
     "calibrate": "calibration.cli.calibrate",
+    "compare": "calibration.cli.compare",
     "demo": "calibration.cli.demo",
     "margins": "calibration.cli.margins",
     "predict": "calibration.cli.scoring",

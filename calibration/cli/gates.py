@@ -1,0 +1,40 @@
+"""The flags of a command's gates, and its exit code."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from calibration.cli.values import number
+from guard.bundle.gates import gate_flag
+
+if TYPE_CHECKING:
+    from calibration.report.gates import Gate
+
+_GATE_FAILED = 1
+
+_Command = Callable[..., None]
+
+
+def gate_options(failures: Mapping[str, str]) -> Callable[[_Command], _Command]:
+    """From each gate's name, and the words for when it fails."""
+
+    def decorate(command: _Command) -> _Command:
+        for name, failure in reversed(list(failures.items())):
+            flag = gate_flag(name)
+            command = click.option(flag, type=number, help=f"Exit with 1 if {failure}.")(command)
+        return command
+
+    return decorate
+
+
+def take_limits(names: Iterable[str], options: dict[str, Any]) -> dict[str, float]:
+    """Those that were given. All leave `options`."""
+    return {name: limit for name in names if (limit := options.pop(name)) is not None}
+
+
+def exit_if_failed(gates: Iterable["Gate"]) -> None:
+    if failed := [gate for gate in gates if not gate.passed]:
+        click.echo("\n".join(f"guard: gate {gate}" for gate in failed), err=True)
+        sys.exit(_GATE_FAILED)

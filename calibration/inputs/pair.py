@@ -1,0 +1,161 @@
+"""Two bundles that can be held against each other, and the same rows for both."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from calibration.data.dataset import Dataset, DataSource, load_dataset
+from calibration.data.reading import Reading, coded
+from calibration.data.stored import StoredRows
+from calibration.inputs.decisions import with_matched_labels
+from calibration.inputs.precedent import Precedent
+from calibration.inputs.problem import Problem
+from calibration.models.outputs import class_labels
+from guard.bundle.columns import Column
+from guard.bundle.manifest import Manifest
+from guard.bundle.preprocessing import Preprocessing
+from guard.errors import GuardError, quote
+
+_ROUNDING = 1e-6
+
+_Difference = tuple[str, object, object]  # What differs, then the old value and the new one.
+
+
+def check_comparable(old: Precedent, new: Precedent, has_eps: bool) -> None:
+    """Brittle must mean the same in both. Normalisation and cut-offs belong to each model."""
+    again = f"calibrate the new model with --like {old.path}"
+    kinds = (
+        ("inputs", _inputs(old.manifest, new.manifest), "give bundles that read the same data"),
+        (
+            "classes",
+            _classes(old, new),
+            f"give bundles with the same classes in the same order, or if these are, {again}",
+        ),
+        ("threat models", _threats(old.manifest, new.manifest), again),
+    )
+    for kind, differences, remedy in kinds:
+        for what, ours, theirs in differences:
+            if not _is_same(ours, theirs):
+                raise GuardError(
+                    f"the bundles' {kind} differ: {what} is {_shown(ours)} in {old.path}, and "
+                    f"{_shown(theirs)} in {new.path}; {remedy}"
+                )
+    if not has_eps and not _is_same(old.manifest.eps, new.manifest.eps):
+        raise GuardError(
+            f"the bundles' threat models differ: eps is {old.manifest.eps:.7g} in {old.path}, and "
+            f"{new.manifest.eps:.7g} in {new.path}; give --eps to judge both at one, or {again}"
+        )
+
+
+def load_for_both(
+    data: DataSource, limit: int | None, reading: Reading, old: Precedent, new: Precedent
+) -> tuple[Dataset, Dataset]:
+    """It is read once, since a capture goes on changing. Each bundle codes texts in its own way."""
+    ours = old.manifest.preprocessing
+    theirs = new.manifest.preprocessing
+    given = new.reading(reading)
+    reading = replace(
+        given.for_bundle(ours),
+        columns=given.columns or ours.columns or theirs.columns,
+        gaps=ours.table is not None and theirs.table is not None,
+    )
+    dataset = load_dataset(data, limit, reading)
+    return dataset, _recoded(dataset, theirs)
+
+
+def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
+    """A bundle's problem, with the data's labels as its decisions. `names` are its classes'."""
+    own = class_labels(problem.model.proto.graph) or names
+    spec = problem.model.spec
+    dataset, doubts = with_matched_labels(problem.dataset, spec, own, problem.class_names)
+    dataset = replace(dataset, classes=list(names) if names else dataset.classes)
+    return replace(problem, dataset=dataset, doubts=(*dataset.doubts, *doubts))
+
+
+def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:
+    ours = old.preprocessing
+    theirs = new.preprocessing
+    yield "a row's shape", list(ours.row_shape), list(theirs.row_shape)
+    if ours.columns and theirs.columns:
+        for place, names in enumerate(zip(ours.columns, theirs.columns, strict=True)):
+            yield f"the feature at place {place}", *names
+    for name, *columns in _features(ours, theirs):
+        kind, other = ("a number" if each.texts is None else "text" for each in columns)
+        yield f"the feature {name}", kind, other
+    if ours.framing and theirs.framing:
+        yield "--resize", ours.framing.resize, theirs.framing.resize
+        yield "--crop", ours.framing.crop, theirs.framing.crop
+
+
+def _classes(old: Precedent, new: Precedent) -> Iterator[_Difference]:
+    ours = old.manifest.model
+    theirs = new.manifest.model
+    yield "--multi-label", ours.decision.multi_label, theirs.decision.multi_label
+    yield "their number", ours.classes, theirs.classes
+    yield "the number of bands between cut-offs", ours.decisions, theirs.decisions
+    if old.class_names and new.class_names:
+        for number, names in enumerate(zip(old.class_names, new.class_names, strict=True)):
+            yield f"class {number}", *names
+
+
+def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
+    """But for eps, and for what each calibration learned from its data, such as categories."""
+    ours = old.preprocessing
+    theirs = new.preprocessing
+    yield "--norm", old.norm, new.norm
+    yield "--bounds", ours.bounds, theirs.bounds
+    yield "--flips", old.model.decision.flips or None, new.model.decision.flips or None
+    yield "--hold", _held(old), _held(new)
+    for place, (name, one, other) in enumerate(_features(ours, theirs)):
+        yield f"the cost of another category in {name}", one.category_cost, other.category_cost
+        yield f"the cost of a gap in {name}", one.missing_cost, other.missing_cost
+        scale, other_scale = (p.scale[place] if p.scale else 1.0 for p in (ours, theirs))
+        yield f"the scale of {name}, where 0 is frozen,", scale, other_scale
+        if scale:
+            yield f"--integer for {name}", one.integer, other.integer
+            yield f"the range of {name}", _range(ours, place), _range(theirs, place)
+
+
+def _features(old: Preprocessing, new: Preprocessing) -> Iterator[tuple[str, Column, Column]]:
+    """None, where neither bundle says anything of single features."""
+    if any(each.table or each.scale or each.feature_bounds for each in (old, new)):
+        plain = (Column(),) * math.prod(old.row_shape)
+        for place, columns in enumerate(zip(old.table or plain, new.table or plain, strict=True)):
+            yield quote(old.feature_name(place)), *columns
+
+
+def _range(preprocessing: Preprocessing, place: int) -> tuple[float | None, float | None]:
+    return preprocessing.feature_bounds[place] if preprocessing.feature_bounds else (None, None)
+
+
+def _held(manifest: Manifest) -> dict[str, float] | None:
+    held = manifest.model.input_map.held
+    return {each.name: each.value for each in held if each.value is not None} or None
+
+
+def _is_same(ours: object, theirs: object) -> bool:
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=_ROUNDING)
+    return ours == theirs
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, float):
+        return f"{value:.7g}"
+    return "none" if value is None else quote(value)
+
+
+def _recoded(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
+    if not preprocessing.is_text.any():
+        return dataset
+    x = np.array(dataset.x[:])
+    texts = list(dataset.texts)
+    for place, column in enumerate(preprocessing.table or ()):
+        if column.texts is not None:
+            cells = list(map(Column(texts=texts[place]).text, x[:, place].tolist()))
+            x[:, place], texts[place] = coded(cells, column.texts)
+    return replace(dataset, x=StoredRows.of(x), texts=tuple(texts))

@@ -1,0 +1,60 @@
+"""What could make a comparison mislead, or a release break its clients."""
+
+import math
+from collections.abc import Iterator
+
+from calibration.report.comparison.outcomes import Outcome, Outcomes
+from calibration.report.units import eps_text
+from guard.bundle.manifest import Manifest
+
+_ATTACKS = {
+    "exact": "with its gradients",
+    "stand-in": "through a smooth stand-in",
+    "none": "without gradients",
+}
+
+
+def find_warnings(found: Outcomes, eps: float) -> list[str]:
+    warnings = [
+        *found.new.problem.doubts,
+        *_of_one("old", found.old, eps),
+        *_of_one("new", found.new, eps),
+        *_of_contracts(found.old.bundle.manifest, found.new.bundle.manifest),
+    ]
+    old, new = (each.problem.classifier.gradients for each in (found.old, found.new))
+    if old != new:
+        warnings.append(
+            f"The old model was attacked {_ATTACKS[old]}, and the new one {_ATTACKS[new]}. A "
+            "weaker attack makes a model look more robust than it is."
+        )
+    return warnings
+
+
+def _of_one(side: str, outcome: Outcome, eps: float) -> Iterator[str]:
+    check = outcome.margins.gradient_check
+    if check is not None and check.misleading:
+        yield f"For the {side} model: {check.warning}"
+    if count := int(outcome.margins.bounds.in_doubt.sum()):
+        yield f"The {side} model's {count:,} rows that no attack could search count as brittle."
+    if not math.isclose(own := outcome.bundle.manifest.eps, eps, rel_tol=1e-6):
+        yield f"The {side} bundle's flags are those that it serves, at eps {eps_text(own)}."
+
+
+def _of_contracts(old: Manifest, new: Manifest) -> Iterator[str]:
+    ours, theirs = (each.model.decision.cutoffs for each in (old, new))
+    if ours != theirs:
+        before, after = (", ".join(f"{c:.4g}" for c in each) or "none" for each in (ours, theirs))
+        yield f"The cut-off was {before}, and is now {after}. That alone changes predictions."
+    if _normalisation(old) != _normalisation(new):
+        yield "The bundles differ in --mean or --std, so clients that normalise must change too."
+    if _tensors(old) != _tensors(new):
+        yield "The models' tensors differ in name or type, so clients may have to change too."
+
+
+def _normalisation(manifest: Manifest) -> object:
+    return manifest.preprocessing.mean, manifest.preprocessing.std
+
+
+def _tensors(manifest: Manifest) -> object:
+    model = manifest.model
+    return model.input_map.parts(model.input), model.outputs

@@ -1,0 +1,83 @@
+"""How a share changes from one model to another, where both were judged on the same rows."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.stats import norm
+
+from guard.tensors import Array
+
+_Z = float(norm.ppf(0.975))
+_BISECTIONS = 40
+
+
+@dataclass(frozen=True)
+class PairedChange:
+    """Of the rows that have some property, such as being brittle."""
+
+    old_rows: int
+    new_rows: int
+    gained_rows: int
+    lost_rows: int
+    old_ratio: float
+    new_ratio: float
+    change: float
+    interval: tuple[float, float]  # At 95%, of the change.
+
+    @classmethod
+    def of(cls, old: Array, new: Array, first_copy: Array) -> Self:
+        """`old` and `new` are one flag a row. Rows with one `first_copy` are the same input."""
+        rows = len(old)
+        gained = int(np.sum(new & ~old))
+        lost = int(np.sum(old & ~new))
+        effect = design_effect(new.astype(int) - old, first_copy)
+        return cls(
+            old_rows=int(old.sum()),
+            new_rows=int(new.sum()),
+            gained_rows=gained,
+            lost_rows=lost,
+            old_ratio=float(old.mean()),
+            new_ratio=float(new.mean()),
+            change=(gained - lost) / rows,
+            interval=paired_interval(gained / effect, lost / effect, rows / effect),
+        )
+
+    @property
+    def direction(self) -> int:
+        """1 or -1 where the whole interval lies on that side of 0, and otherwise 0."""
+        low, high = self.interval
+        return (low > 0) - (high < 0)
+
+
+def paired_interval(gained: float, lost: float, rows: float) -> tuple[float, float]:
+    """At 95%, for (gained - lost) / rows: the changes that Tango's score test accepts.
+
+    Tango, Statistics in Medicine 17, 1998. Unlike Wald's, it holds where few rows differ, or none.
+    """
+
+    def is_accepted(change: float) -> bool:
+        linear = gained + lost - (2 * rows - gained + lost) * change
+        root = math.sqrt(max(0, linear**2 + 8 * rows * lost * change * (1 - change)))
+        lost_ratio = (linear + root) / (4 * rows)  # The likeliest, given that change.
+        variance = rows * (2 * lost_ratio + change * (1 - change))
+        return (gained - lost - rows * change) ** 2 <= _Z**2 * variance
+
+    def end(outside: float) -> float:
+        inside = (gained - lost) / rows
+        for _ in range(_BISECTIONS):
+            middle = (inside + outside) / 2
+            inside, outside = (middle, outside) if is_accepted(middle) else (inside, middle)
+        return outside
+
+    return end(-1.0), end(1.0)
+
+
+def design_effect(values: Array, first_copy: Array) -> float:
+    """By how much repeated inputs inflate the variance of the mean (Rao and Scott, 1992)."""
+    _, inputs, copies = np.unique(first_copy, return_inverse=True, return_counts=True)
+    squares = (values - values.mean()) ** 2
+    if not squares.any():
+        return len(values) / len(copies)
+    return float(np.average(copies[inputs], weights=squares))

@@ -1,0 +1,151 @@
+"""Two bundles on the same rows: flag them as each is served, attack both models, and compare."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from calibration.audit.run import served_flags
+from calibration.data.dataset import DataSource
+from calibration.data.reading import Reading, ReadingKeywords
+from calibration.data.tables import check_table_path, header, write_table
+from calibration.inputs.pair import check_comparable, load_for_both, with_labels
+from calibration.inputs.precedent import Precedent
+from calibration.inputs.problem import bundle_problem
+from calibration.inputs.settings import Settings
+from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.report.comparison.figures import Comparison, make_comparison
+from calibration.report.comparison.outcomes import Outcome, Outcomes
+from calibration.report.comparison.page import page
+from calibration.report.gates import COMPARISON_GATES, check_limits
+from calibration.report.origin import describe
+from calibration.running.journal import open_journal
+from calibration.running.measure import Margins, measure_by_attack
+from calibration.running.triage import measure_at_eps
+from calibration.running.work import Place, Work, working
+from guard.atomic import check_writable, replacing_file
+from guard.bundle.folder import MARGINS, read_bundle
+from guard.errors import GuardError
+
+_Path = str | os.PathLike[str]
+
+
+def compare(
+    old: _Path,
+    new: _Path,
+    data: DataSource,
+    *,
+    eps: float | None = None,
+    effort: str | None = None,
+    only_eps: bool = False,
+    gates: Mapping[str, float] | None = None,
+    out: _Path | None = None,
+    report: _Path | None = None,
+    report_examples: int = 6,
+    limit: int | None = None,
+    device: str = "cpu",
+    ray: str | None = None,
+    progress: bool = False,
+    **reading: Unpack[ReadingKeywords],
+) -> Comparison:
+    """Attack the models of the bundles `old` and `new` on `data`, as `guard compare` does.
+
+    `out` gets the rows and `report` the page. `gates` is such as `{"max_brittle_increase": 0.01}`,
+    and sets `passed`. Bundles that cannot be compared raise `guard.GuardError`.
+    """
+    if unknown := reading.keys() - ReadingKeywords.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    gates = gates or {}
+    place = Place(device, ray)
+    rows_file = None if out is None else Path(out)
+    page_file = None if report is None else Path(report)
+    _check_destinations(rows_file, page_file, data)
+    pair = Precedent.read(Path(old)), Precedent.read(Path(new))
+    check_comparable(*pair, has_eps=eps is not None)
+    settings = _settings(*pair, eps, effort, report_examples)
+    datasets = load_for_both(data, limit, Reading.of(reading), *pair)
+    identity = describe(data)
+
+    bundles = [read_bundle(each.path) for each in pair]
+    flags, uncovered = zip(*map(served_flags, bundles, datasets), strict=True)
+    covered = np.flatnonzero(~np.any(uncovered, axis=0))
+    if not len(covered):
+        raise GuardError(
+            "no row is covered by both bundles, as happens with gaps or categories that a "
+            "calibration never saw; give data like theirs, or calibrate both on this data"
+        )
+    names = pair[1].class_names or pair[0].class_names
+    problems = [
+        with_labels(bundle_problem(bundle, dataset.take(covered)), names)
+        for bundle, dataset in zip(bundles, datasets, strict=True)
+    ]
+    check_limits(gates, all(each.right is not None for each in problems), COMPARISON_GATES)
+
+    outcomes = []
+    with open_journal(rows_file or page_file) as journal:  # One, so that a kill loses neither.
+        for bundle, problem, flagged in zip(pair, problems, flags, strict=True):
+            with working(problem, place, progress=progress) as work:
+                margins = _measure(replace(work, journal=journal), bundle, settings, only_eps)
+            brittle = margins.bounds.brittle(settings.eps)
+            outcomes.append(Outcome(bundle, problem, margins, brittle, flagged[covered]))
+        found = Outcomes(outcomes[0], outcomes[1], covered, work.first_copies())
+        left_out = len(datasets[0]) - len(covered) + datasets[0].left_out.uncovered
+        comparison = make_comparison(found, settings, identity, left_out, gates)
+        if rows_file is not None:
+            write_table(rows_file, comparison.table, _header(comparison))
+        if page_file is not None:
+            with replacing_file(page_file) as file:
+                file.write(page(comparison, found, settings).encode())
+    return comparison
+
+
+def _check_destinations(rows_file: Path | None, page_file: Path | None, data: DataSource) -> None:
+    if rows_file is not None:
+        if rows_file.suffix.lower() == ".html":
+            raise GuardError(f"-o is for the rows; for a page, give --report {rows_file}")
+        check_table_path(rows_file, Path(data if isinstance(data, str | os.PathLike) else ""))
+    if page_file is not None:
+        if page_file.suffix.lower() != ".html" or page_file.is_dir():
+            raise GuardError(f"cannot write {page_file}; give a file name that ends in .html")
+        check_writable(page_file)
+
+
+def _settings(
+    old: Precedent, new: Precedent, eps: float | None, effort: str | None, report_examples: int
+) -> Settings:
+    """One attack for both, since a weaker one would flatter its model."""
+    manifest = new.manifest
+    stronger = max(old.manifest.effort, manifest.effort, key=list(EFFORTS).index)
+    settings = Settings(
+        manifest.eps if eps is None else float(eps),
+        manifest.norm,
+        effort or stronger,
+        seed=manifest.seed,
+        report_examples=int(report_examples),
+    )
+    settings.check_eps_within(manifest.preprocessing)
+    return settings
+
+
+def _measure(work: Work, bundle: Precedent, settings: Settings, only_eps: bool) -> Margins:
+    threat = ThreatModel.of(settings.norm, work.problem.preprocessing)
+    attack = (settings.effort, settings.seed)
+    reuse = [bundle.path / MARGINS]
+    if only_eps:
+        return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse)
+    return measure_by_attack(work, threat, *attack, reuse=reuse)
+
+
+def _header(comparison: Comparison) -> str:
+    return header(
+        "comparison",
+        old=comparison.old.calibration_id,
+        new=comparison.new.calibration_id,
+        norm=comparison.norm,
+        eps=comparison.eps,
+        effort=comparison.effort,
+    )
