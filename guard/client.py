@@ -1,6 +1,7 @@
 """A small client for `guard serve`. Any Open Inference Protocol client works as well."""
 
 import contextlib
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import grpc
 
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.verdicts import UNCOVERED, Verdicts
+from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
 from guard.protocol.description import read_class_names, read_config, read_optional_outputs
@@ -48,15 +49,19 @@ class Client:
         spec, input_map, preprocessing = self._config
         return input_map.prepared(spec, preprocessing.prepare(data))
 
-    def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
+    def predict(
+        self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
+    ) -> Verdicts:
         """Classify and flag `batch`, the tensor that the model itself takes, in one request.
 
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
+        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
         """
         spec, input_map, _ = self._config
         parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
-        if self._tells_uncovered:
-            parameters[EXTRA_OUTPUTS_PARAMETER] = UNCOVERED.name
+        named = optional_outputs(outputs, "outputs") + (UNCOVERED,) * self._tells_uncovered
+        if named:
+            parameters[EXTRA_OUTPUTS_PARAMETER] = ",".join(named)
         arrays = input_map.inputs(spec, input_map.coerce(spec, batch))
         inputs = [Tensor.of(*each) for each in arrays.items()]
         request = InferRequest(self._name, inputs, parameters=parameters)
@@ -64,6 +69,8 @@ class Client:
         for tensor in decode_reply(self._call("ModelInfer", encode_request(request))).outputs:
             with contextlib.suppress(GuardError):  # An upstream's, which is not ours to refuse.
                 tensors[tensor.name] = tensor.array().copy()
+        if EXAMPLE in tensors:
+            tensors[EXAMPLE] = input_map.from_one(spec, tensors[EXAMPLE])
         return Verdicts.from_tensors(tensors)
 
     def close(self) -> None:
@@ -98,7 +105,7 @@ class Client:
 
     @cached_property
     def _tells_uncovered(self) -> bool:
-        return UNCOVERED.name in read_optional_outputs(self._model_config)
+        return UNCOVERED in read_optional_outputs(self._model_config)
 
     @cached_property
     def _model_config(self) -> Message:

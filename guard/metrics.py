@@ -103,7 +103,7 @@ class ModelMetrics:
     def __init__(self) -> None:
         # The alerts divide one count of rows by another, so a scrape must not split a batch.
         self.rows_lock = threading.Lock()
-        self.rows = self.brittle_rows = 0
+        self.rows = self.brittle_rows = self.undecided_rows = 0
         self.uncovered_rows: Counter[int] = Counter()  # By reason.
         self.margins, self.durations = _Histogram(_MARGIN_BUCKETS), _Histogram(_DURATION_BUCKETS)
         # Each holds two counts: the rows that were not flagged, and those that were.
@@ -113,6 +113,7 @@ class ModelMetrics:
         self.rejected_requests = 0
         self.fallback_rows = {"answered": 0, "failed": 0, "late": 0}
         self.review_rows = {"written": 0, "failed": 0, "dropped": 0}
+        self.verified_rows = {"confirmed": 0, "proven": 0, "undecided": 0}
         self.reloads = {"loaded": 0, "refused": 0}
         self.is_stale: Callable[[], bool] = bool
         self.calibrated: Calibrated | None = None
@@ -128,6 +129,8 @@ class ModelMetrics:
             self.brittle_rows += sum(flags)
             if verdicts.reasons is not None:
                 self.uncovered_rows.update(verdicts.reasons.tolist())
+            if verdicts.proven is not None:
+                self.undecided_rows += _undecided(verdicts)
             self.margins.observe_margins(verdicts.margin.tolist(), eps)
             prediction = verdicts.prediction
             if prediction.ndim > 1:  # A row counts for each of its labels that is on.
@@ -135,6 +138,13 @@ class ModelMetrics:
                 flags = verdicts.brittle[rows].tolist()
             for number, flag in zip(prediction.tolist(), flags, strict=True):
                 self.classes.get(number, self.other_classes)[flag] += 1
+
+    def count_verified(self, verdicts: Verdicts) -> None:
+        """Rows that were verified because their request asked."""
+        for outcome in ("confirmed", "proven"):
+            if (rows := getattr(verdicts, outcome)) is not None:
+                self.verified_rows[outcome] += int(np.count_nonzero(rows))
+        self.verified_rows["undecided"] += _undecided(verdicts)
 
     def count_request(self, code: str, seconds: float) -> None:
         self.requests[code] = self.requests.get(code, 0) + 1
@@ -169,6 +179,10 @@ class Metrics(Collector):
         uncovered = _counter(
             "guard_uncovered_predictions", "Rows flagged because they cannot be judged.", "reason"
         )
+        undecided = _counter(
+            "guard_undecided_predictions", "Rows flagged because the verified scorer gave up."
+        )
+        verified = _counter("guard_verified_rows", "Rows verified on request.", "outcome")
         class_rows = _counter("guard_class_predictions", "Rows scored, by class.", "class")
         class_brittle = _counter(
             "guard_class_brittle_predictions", "Rows flagged as brittle, by class.", "class"
@@ -178,6 +192,7 @@ class Metrics(Collector):
             with model.rows_lock:
                 rows.add_metric([name], model.rows)
                 brittle.add_metric([name], model.brittle_rows)
+                undecided.add_metric([name], model.undecided_rows)
                 for reason in Reason:
                     uncovered.add_metric([name, reason.label], model.uncovered_rows[reason])
                 model.margins.add_to(margins, name)
@@ -192,7 +207,18 @@ class Metrics(Collector):
             for label, (passed, flagged) in by_label.items():
                 class_rows.add_metric([name, label], passed + flagged)
                 class_brittle.add_metric([name, label], flagged)
-        yield from (rows, brittle, uncovered, class_rows, class_brittle, margins)
+            for outcome, count in model.verified_rows.items():
+                verified.add_metric([name, outcome], count)
+        yield from (
+            rows,
+            brittle,
+            uncovered,
+            undecided,
+            verified,
+            class_rows,
+            class_brittle,
+            margins,
+        )
 
     def _of_actions(self) -> Iterator[Metric]:
         rejected = _counter("guard_rejected_requests", "Requests rejected for their flagged rows.")
@@ -245,6 +271,12 @@ class Metrics(Collector):
         for name, model in self.models.items():
             if (calibrated := model.calibrated) is not None:
                 yield name, model, calibrated
+
+
+def _undecided(verdicts: Verdicts) -> int:
+    """A row is never more than one of the other three."""
+    others = (verdicts.confirmed, verdicts.proven, verdicts.uncovered)
+    return len(verdicts) - sum(int(np.count_nonzero(each)) for each in others if each is not None)
 
 
 def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +17,9 @@ from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Categories, Reason
 from guard.detection.detector import Detector
 from guard.detection.probes import Probes
+from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
-from guard.detection.verdicts import Verdicts, with_uncovered
+from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
 from guard.errors import GuardError, one_line, quote
 from guard.monitoring import Monitor
 from guard.tensors import Array
@@ -31,7 +33,10 @@ class Predictor:
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         self.manifest: Manifest = bundle.manifest
         self._backend = OnnxGraph(
-            bundle.files[MODEL], fixed_batch=self.manifest.model.fixed_batch, device=device
+            bundle.files[MODEL],
+            fixed_batch=self.manifest.model.fixed_batch,
+            threads=self.manifest.threads,
+            device=device,
         )
         self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
         preprocessing = self.manifest.preprocessing
@@ -42,6 +47,7 @@ class Predictor:
         self._answerable = Categories(preprocessing, closed)
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
+        self.proofs = Proofs(bundle, self._backend, device)
         try:
             probes = self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"])
             for batch in (probes, probes[:1]):
@@ -70,7 +76,9 @@ class Predictor:
 
     def predict(self, batch: Array) -> Verdicts:
         """At the calibrated eps. `batch` is already checked against the model's input."""
-        return self._detector.detect(batch, self._backend.run(batch), self.rules.calibrated)
+        rule = self.rules.calibrated
+        verdicts = self._detector.detect(batch, self._backend.run(batch), rule)
+        return self.proofs.settled(batch, verdicts, rule) if self.proofs.set_the_flag else verdicts
 
     def outputs(self, batch: Array) -> dict[str, Array]:
         """The model's own, with no verdict."""
@@ -131,24 +139,33 @@ class Guard:
         model = self._predictor.manifest.model
         return model.input_map.prepared(model.input, self._preprocessing.prepare(data))
 
-    def predict(self, batch: Any, *, eps: float | None = None) -> Verdicts:
+    def predict(
+        self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
+    ) -> Verdicts:
         """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
 
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
+        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
         """
         with nullcontext() if self._monitor is None else self._monitor.request():
             model = self._predictor.manifest.model
             batch = model.input_map.coerce(model.input, batch)
             self._predictor.check(batch)
             rule = self._predictor.rules.at(None if eps is None else float(eps))
+            proofs = self._predictor.proofs
+            outputs = optional_outputs(outputs, "outputs")
+            proofs.check(outputs)
             verdicts = self._predictor.predict(batch)
             if self._stale:
                 verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
             if self._monitor is not None:
                 self._monitor.record(batch, verdicts)
-            return (
-                verdicts if rule is self._predictor.rules.calibrated else rule.applied_to(verdicts)
-            )
+            is_calibrated = rule is self._predictor.rules.calibrated
+            if not is_calibrated:
+                verdicts = rule.applied_to(verdicts)
+            if proofs.adds_to(outputs, is_calibrated):
+                verdicts = proofs.settled(batch, verdicts, rule, outputs)
+            return verdicts
 
     def close(self) -> None:
         """Write out the capture's last rows, and take the metrics off their registry."""

@@ -89,3 +89,9 @@ def first_non_finite_row(batch: Array) -> int | None:
     if all_finite(batch):
         return None
     return int(np.isfinite(batch).reshape(len(batch), -1).all(axis=1).argmin())
+
+
+def as_float32(value: float) -> float:
+    """What a margin is compared with, where it is compared with this."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))

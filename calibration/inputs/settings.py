@@ -5,13 +5,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from calibration.margins.attacks.efforts import EFFORTS
+from calibration.margins.bounds.proof import SERVED_NODES
 from calibration.margins.threats.norms import NORMS
+from guard.bundle.manifest import VERIFIED
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
 
-SCORERS = ("auto", "logit", "pseudo", "gradient", "cascade")
+SCORERS = ("auto", "logit", "pseudo", "gradient", "cascade", VERIFIED)
 _LEAST_BUDGET = 1.25
 _MAX_EXAMPLES = 100
+_MOST_NODES = 10**9
 _EPS_UNTIL_CHOSEN = 1e-6
 
 
@@ -28,6 +31,8 @@ class Settings:
     budget: float = 3.0
     report_examples: int = 6
     flag_share: float | None = None  # It chooses eps, once the margins are known.
+    max_nodes: int = SERVED_NODES
+    prove: int = 0  # Rows of a network.
 
     def __post_init__(self) -> None:
         if not 0 < self.eps < math.inf:
@@ -50,6 +55,10 @@ class Settings:
             raise GuardError(
                 f"--report-examples is {self.report_examples}; give 0 to {_MAX_EXAMPLES}"
             )
+        if not 1 <= self.max_nodes <= _MOST_NODES:
+            raise GuardError(f"--max-nodes is {self.max_nodes}; give 1 to {_MOST_NODES:,}")
+        if self.prove < 0:
+            raise GuardError(f"--prove is {self.prove}; give a number of rows, 0 or more")
         _check_choice("--norm", self.norm, NORMS)
         _check_choice("--effort", self.effort, EFFORTS)
         _check_choice("--scorer", self.scorer, SCORERS)

@@ -47,6 +47,12 @@ class MarginBounds:
     def estimated(self) -> Array:
         return np.zeros_like(self.flat) if self.estimate is None else ~np.isnan(self.estimate)
 
+    @property
+    def exact(self) -> Array:
+        """Proven up to the example's own distance. That is infinite if nothing flips the row."""
+        exact: Array = self.searched & (self.lower == self.upper)
+        return exact
+
     def brittle(self, eps: float) -> Array:
         brittle: Array = self.margin <= eps
         return brittle

@@ -15,7 +15,7 @@ from calibration.models.backward.graph import Differentiator
 from calibration.models.backward.precision import precision_of
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import agree
-from calibration.models.classifier import Classifier, Recipe
+from calibration.models.classifier import Classifier, Recipe, Served
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
 from calibration.models.interpreter import CPU, Interpreter, is_classical
@@ -56,6 +56,7 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
     searched = Classifier(
         ServedEngine(own_logits, None),
         lambda rows: as_logits(own_logits(rows)),
+        Served(served, recipe),
         recipe.preprocessing,
         spec.classes,
         spec.decision,

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from calibration.models.engines import Engine
+from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
+from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -42,12 +44,24 @@ class Recipe:
         return np.broadcast_to(std, self.preprocessing.row_shape).flatten()
 
 
+@dataclass(frozen=True, eq=False)
+class Served:
+    """The graph that is served, on its own tensor and on one thread."""
+
+    graph: OnnxGraph
+    recipe: Recipe
+
+    def __call__(self, batch: Array) -> Array:
+        return as_logits(self.graph.run(batch)[self.recipe.spec.logits_tensor])
+
+
 @dataclass
 class Classifier:
     """`x` is [N, features] in data units, for any N, and logits are the decision rule's scores."""
 
     engine: Engine
     model_logits: Callable[[Array], Array]  # From the graph that is served, before the rule.
+    served: Served
     preprocessing: Preprocessing
     classes: int
     rule: DecisionRule

@@ -9,15 +9,24 @@ SCORER_NAMES = {
     "pseudo": "pseudo-margin",
     "gradient": "gradient scorer",
     "cascade": "cascade",
+    "verified": "verified scorer",
 }
 _WEAK_CONSISTENCY = 0.75
 _HIGH_FALSE_POSITIVE_RATE = 0.5
+_FEW_UNDECIDED = 0.05
+_MANY_UNDECIDED = (
+    "The verified scorer cannot prove {:.0%} of the rows that are not brittle, so it flags them. "
+    "For trees, a larger --max-nodes proves more, and takes longer. Another --scorer trades the "
+    "proof for a statistical promise."
+)
 # Another scorer is worth naming if it cuts false flags to this share, and by this much.
 _CLEAR_CUT, _LEAST_CUT = 0.8, 0.005
 
 
 def weaknesses(in_use: str, scorers: Mapping[str, Quality], false_positives: float) -> list[str]:
     found = []
+    if in_use == "verified":
+        return [_MANY_UNDECIDED.format(false_positives)] if false_positives > _FEW_UNDECIDED else []
     if is_weak(scorers[in_use]):
         found.append(
             f"Margin consistency is weak: the {SCORER_NAMES[in_use]} ranks this model's margins "

@@ -12,7 +12,7 @@ from calibration.report.drawing import BLUE, GREEN, GREY, ORANGE, RED, draw_all
 from calibration.report.figures import Report
 from calibration.report.units import Unit
 
-_COLOURS = {"logit": GREY, "pseudo": BLUE, "gradient": GREEN, "cascade": ORANGE}
+_COLOURS = {"logit": GREY, "pseudo": BLUE, "gradient": GREEN, "cascade": ORANGE, "verified": RED}
 
 
 def draw_charts(report: Report) -> dict[str, str]:

@@ -35,7 +35,7 @@ def make_curves(found: Findings) -> Curves:
     some = np.random.default_rng(0).permutation(len(found.held_out))[:_SCATTER_POINTS]
     eps = np.linspace(0, _EPS_MULTIPLE * found.manifest.eps, _EPS_POINTS)
     roc, precision = {}, {}
-    for name, score in found.scores.items():
+    for name, score in found.scores.items() if found.brittle.any() else ():
         roc[name] = _thinned(*roc_curve(found.brittle, -score)[:2])
         precision[name] = _thinned(*precision_recall_curve(found.brittle, -score)[1::-1])
     clever = Points([], [])

@@ -30,9 +30,10 @@ from calibration.stats.evaluation import (
     reliability,
     share_interval,
 )
+from calibration.stats.proofs import ProofFigures
 from calibration.stats.rules import HeldOut, threshold_at
 from guard.bundle.decision import DecisionRule
-from guard.bundle.manifest import Guarantee
+from guard.bundle.manifest import Guarantee, Verification
 from guard.tensors import Array
 
 FORMAT_VERSION = 1
@@ -107,6 +108,9 @@ class Report:
     warnings: list[str]
     gradient_check: GradientCheck | None
     evasion: Evasion | None
+    proofs: ProofFigures | None  # Over held-out rows: all for trees, and --prove N for a network.
+    verification: Verification | None  # What the bundle holds for proofs and examples.
+    exact_margin_rows: int
     # The rest.
     gates: list[Gate]
     robust_accuracy: float | None
@@ -116,7 +120,7 @@ class Report:
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
     gradients: str  # The attack's: exact, stand-in or none.
     why_no_gradients: str | None
-    logits_only: LogitsOnly
+    logits_only: LogitsOnly | None  # None if too few rows are brittle to set its threshold.
     risk_calibration_error: float
     reliability: list[RiskBin]
     classes: list[ClassFigures]
@@ -163,7 +167,7 @@ def make_report(
         "min_robust_accuracy": robust_accuracy,
     }
     misled = found.gradient_check and found.gradient_check.warning
-    risk_bins = reliability(found.rule.risk(found.score), brittle)
+    risk_bins = reliability(found.risk, brittle)
     return Report(
         calibration_id=manifest.calibration_id,
         created=now(),
@@ -190,7 +194,7 @@ def make_report(
         threshold=manifest.threshold,
         guarantee=manifest.guarantee,
         flagged_ratio=manifest.expected_brittle_ratio,
-        recall=float(flagged[brittle].mean()),
+        recall=_recall(flagged, brittle),
         false_positive_rate=false_positive_rate,
         per_thousand_requests=_per_thousand(flagged, brittle, uncovered / sampled),
         errors=_errors(found),
@@ -204,6 +208,9 @@ def make_report(
         ],
         gradient_check=found.gradient_check,
         evasion=found.evasion,
+        proofs=found.proofs,
+        verification=manifest.verification,
+        exact_margin_rows=int(bounds.exact.sum()),
         gates=run_gates(limits, gated),
         robust_accuracy=robust_accuracy,
         eps_range=found.eps_range,
@@ -236,6 +243,11 @@ def _quality(found: Findings, name: str) -> Quality:
     return replace(ranking, false_positive_rate=float(flagged[~found.brittle].mean()))
 
 
+def _recall(flagged: Array, brittle: Array) -> float:
+    """Only the verified scorer can do without brittle rows, and it misses none."""
+    return float(flagged[brittle].mean()) if brittle.any() else 1.0
+
+
 def _per_thousand(flagged: Array, brittle: Array, uncovered_ratio: float) -> PerThousand:
     covered = 1000 * (1 - uncovered_ratio)
     kinds = (flagged & brittle, flagged & ~brittle, ~flagged & brittle)
@@ -254,7 +266,7 @@ def _errors(found: Findings) -> Errors | None:
 
 def _by_input(flagged: Array, brittle: Array) -> ByInput:
     others = None if brittle.all() else float(flagged[~brittle].mean())
-    return ByInput(len(flagged), int(brittle.sum()), float(flagged[brittle].mean()), others)
+    return ByInput(len(flagged), int(brittle.sum()), _recall(flagged, brittle), others)
 
 
 def _clever(found: Findings) -> CleverCheck | None:
@@ -265,7 +277,9 @@ def _clever(found: Findings) -> CleverCheck | None:
     return check_clever(clever.bounds.lower, capped, p_value, attacked)
 
 
-def _logits_only(found: Findings) -> LogitsOnly:
+def _logits_only(found: Findings) -> LogitsOnly | None:
+    if found.manifest.guarantee.proven and found.manifest.logits_only is None:
+        return None
     variant = found.manifest.logits_only or found.manifest
     flagged = found.logits_only_score <= variant.threshold
     recall, others = (float(flagged[rows].mean()) for rows in (found.brittle, ~found.brittle))

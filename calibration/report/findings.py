@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.report.evasion import Evasion
@@ -10,6 +12,7 @@ from calibration.report.examples import Exhibit
 from calibration.report.explanations import FeatureFigures
 from calibration.running.measure import Margins
 from calibration.stats.evaluation import GradientCheck
+from calibration.stats.proofs import ProofFigures
 from guard.bundle.manifest import Manifest
 from guard.detection.rules import Rule
 from guard.tensors import Array
@@ -35,6 +38,7 @@ class Findings:
     evasion: Evasion | None  # Only where it has some.
     exhibits: list[Exhibit]
     features: list[FeatureFigures]  # Only for a table.
+    proofs: ProofFigures | None = None  # For trees, and for a network with --prove.
 
     @property
     def score(self) -> Array:
@@ -47,6 +51,14 @@ class Findings:
     @property
     def rule(self) -> Rule:
         return Rule(self.manifest.eps, self.manifest.threshold, self.manifest.risk)
+
+    @property
+    def risk(self) -> Array:
+        """As it is served. The verified scorer's is 0 or 1 for a row that it settles."""
+        if not self.manifest.guarantee.proven:
+            return self.rule.risk(self.score)
+        undecided = self.flagged & ~self.brittle
+        return np.where(undecided, self.rule.risk(self.score), self.flagged)
 
     @property
     def flagged(self) -> Array:

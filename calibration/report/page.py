@@ -4,7 +4,7 @@ from datetime import datetime
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from calibration.report import text
+from calibration.report import proof_text, text
 from calibration.report.charts import draw_charts
 from calibration.report.examples import Exhibit
 from calibration.report.figures import Report
@@ -29,6 +29,7 @@ def page(report: Report, exhibits: list[Exhibit]) -> str:
     return TEMPLATES.get_template("page.html").render(
         report=report,
         text=text,
+        proof_text=proof_text,
         charts=draw_charts(report),
         exhibits=exhibits,
         unit=Unit.of(report.eps),

@@ -11,8 +11,8 @@ from guard.tensors import Array
 @dataclass(frozen=True)
 class Quality:
     kendall_tau: float | None  # Margin consistency.
-    auroc: float
-    aupr: float
+    auroc: float | None  # These two are None where no row is brittle.
+    aupr: float | None
     fpr_at_95_recall: float
     kendall_tau_interval: tuple[float, float] | None = None  # 95%.
     cost: float | None = None  # CPU time of the model and the scorer, over the plain model's.
@@ -21,6 +21,8 @@ class Quality:
 
 def quality(score: Array, margin: Array, eps: float, cost: float | None = None) -> Quality:
     brittle = margin <= eps
+    if not brittle.any():
+        return Quality(kendall_tau(score, margin), None, None, 0, tau_interval(score, margin), cost)
     return Quality(
         kendall_tau=kendall_tau(score, margin),
         auroc=float(roc_auc_score(brittle, -score)),

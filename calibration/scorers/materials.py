@@ -6,13 +6,13 @@ import numpy as np
 
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
+from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.backward.tape import NoRuleError
 from calibration.models.batching import BatchedModel
-from calibration.models.building import backward_graph
 from calibration.models.features import Features, find_features, input_as_features
 from calibration.scorers.gradient import GradientGraphs
 from guard.errors import GuardError
+from guard.verification.verifier import VerifierParts
 
 # A gradient graph takes several times the model's memory, so a large model gets one on request.
 _MAX_BYTES_TO_COMPARE = 32 << 20
@@ -23,6 +23,7 @@ _ROWS_FOR_SPREAD = 256
 class Materials:
     model: BatchedModel  # With its features exposed, if it has any.
     features: Features | None
+    verifier: VerifierParts
     gradients: GradientGraphs | None
     why_no_gradients: str | None = None
 
@@ -38,24 +39,23 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
         features = find_features(problem.model, settings.features, sample)
     model = problem.model if features is None else features.model
 
+    backward = find_backward(problem)
+    verifier = verifier_parts(problem, settings.norm, settings.max_nodes, backward)
+
     asked = settings.scorer in ("gradient", "cascade")
     if not asked and model.proto.ByteSize() > _MAX_BYTES_TO_COMPARE:
-        return Materials(model, features, None, "the model is large, and neither was asked for")
-
-    def without_gradients(reason: str) -> Materials:
+        return Materials(
+            model, features, verifier, None, "the model is large, and neither was asked for"
+        )
+    if backward.graph is None:
         if asked:
-            raise GuardError(f"--scorer is {settings.scorer}, but {reason}; give --scorer auto")
-        return Materials(model, features, None, reason)
-
-    if preprocessing.needs_search:
-        return without_gradients("whole numbers, categories and gaps have no gradients")
-    if problem.classifier.gradients != "exact":
-        return without_gradients("the model has no true gradients")
-    try:
-        backward = backward_graph(problem.recipe, problem.classifier)
-    except NoRuleError as error:
-        return without_gradients(f"the model's gradients cannot be written as ONNX ({error})")
+            raise GuardError(
+                f"--scorer is {settings.scorer}, but {backward.why_not}; give --scorer auto"
+            )
+        return Materials(model, features, verifier, None, backward.why_not)
     single_logit = problem.classifier.single_logit
     threat = ThreatModel.of(settings.norm, preprocessing)
-    gradients = GradientGraphs(backward, spec, single_logit, preprocessing, threat, settings.eps)
-    return Materials(model, features, gradients)
+    gradients = GradientGraphs(
+        backward.graph, spec, single_logit, preprocessing, threat, settings.eps
+    )
+    return Materials(model, features, verifier, gradients)

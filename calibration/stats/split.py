@@ -38,11 +38,13 @@ def split_rows(
     needed: int,
     rng: np.random.Generator,
     exempt: Array | None = None,
+    least: int | None = None,
 ) -> Split:
     """Half and half if a scorer is to be learned. `needed` brittle inputs always stay unseen.
 
     `first_copy` is, for each row, the number of the first that equals it. `exempt` rows cannot be
     flagged, so nothing is learned from them. They are held out in the same share as the others.
+    Data is refused with fewer than `least` brittle inputs, by default `needed`.
     """
     counts = np.ones(len(margin), bool) if exempt is None else ~exempt
     distinct = first_copy == np.arange(len(margin))
@@ -50,7 +52,8 @@ def split_rows(
     distinct_brittle = np.sum(distinct & brittle)
     if not counts.any():
         raise GuardError("no row has a decision that --flips leads from; give data that has some")
-    _check_margins(margin[distinct & counts], eps, 2 * needed if scorer in _MUST_LEARN else needed)
+    least = needed if least is None else least
+    _check_margins(margin[distinct & counts], eps, 2 * least if scorer in _MUST_LEARN else least)
     enough_to_learn = distinct.sum() >= MIN_ROWS_TO_LEARN and distinct_brittle >= 2 * needed
     if scorer == "logit" or not enough_to_learn:
         return split_off(np.arange(0), first_copy)
@@ -80,6 +83,8 @@ def split_off(fitting: Array, first_copy: Array) -> Split:
 
 def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> None:
     """Refuse data that is too small, whatever its margins turn out to be."""
+    if not needed and rows < MIN_OTHER_ROWS:
+        raise GuardError(f"the data has {rows} {kind}; give {MIN_OTHER_ROWS} or more")
     if rows < needed + MIN_OTHER_ROWS:
         raise GuardError(
             f"the data has {rows} {kind}, but the guarantee needs {needed} that are brittle; "

@@ -17,10 +17,12 @@ from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
 from calibration.stats.split import Split
 from guard.bundle.folder import (
+    BACKWARD,
     GRADIENT,
     LOGITS_ONLY,
     MODEL,
     PROBES,
+    PROOF,
     RULES,
     SCORER,
     Bundle,
@@ -61,23 +63,23 @@ def assemble(
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "draft")
-        write_bundle(_draft(problem, settings, materials, candidates, margin), path)
+        write_bundle(draft_bundle(problem, settings, materials, candidates, margin), path)
         draft = read_bundle(path)
-    score = other_score = _served_scores(draft, problem, split.held_out)
+    score = other_score = served_scores(draft, problem, split.held_out)
     rows = HeldOut(score, margin, split.unseen)
     variant, table = _set_rules(candidates.served.name, rows, settings)
     manifest = replace(draft.manifest, **vars(variant))
     files = {**draft.files, RULES: table}
     if manifest.logits_only is not None:
-        other_score = _served_scores(draft.logits_only(), problem, split.held_out)
+        other_score = served_scores(draft.logits_only(), problem, split.held_out)
         rows = replace(rows, score=other_score)
         variant, table = _set_rules(candidates.logits_only.name, rows, settings)
         manifest = replace(manifest, logits_only=variant)
         files[LOGITS_ONLY[RULES]] = table
-    return Assembly(Bundle(replace(manifest, sha256=_hashes(files)), files), score, other_score)
+    return Assembly(Bundle(replace(manifest, sha256=hashes(files)), files), score, other_score)
 
 
-def _draft(
+def draft_bundle(
     problem: Problem,
     settings: Settings,
     materials: Materials,
@@ -94,6 +96,8 @@ def _draft(
         SCORER: served.graphs.free,
         GRADIENT: served.graphs.gradient,
         RULES: no_rules,
+        PROOF: materials.verifier.proof,
+        BACKWARD: materials.verifier.backward,
     }
     if not served.reads_only_logits:
         parts |= {
@@ -111,9 +115,10 @@ def _draft(
         seed=settings.seed,
         **vars(blank),
         guarantee=Guarantee(settings.recall, settings.confidence, len(margin), brittle_rows),
-        sha256=_hashes(files),
+        sha256=hashes(files),
         written_by=__version__,
         class_names=problem.class_names,
+        verification=materials.verifier.verification,
         features_tensor=None if features is None else features.tensor,
         band=served.graphs.band,
         logits_only=(
@@ -132,13 +137,13 @@ def _set_rules(name: str, rows: HeldOut, settings: Settings) -> tuple[Variant, b
     return Variant(name, threshold, risk, flagged_ratio), to_npz(rule_table(rows, *promise))
 
 
-def _served_scores(bundle: Bundle, problem: Problem, index: Array) -> Array:
+def served_scores(bundle: Bundle, problem: Problem, index: Array) -> Array:
     predictor = Predictor(bundle)
     parts = np.split(index, range(_BATCH_ROWS, len(index), _BATCH_ROWS))
     return np.concatenate([predictor.predict(problem.batch(p)).margin for p in parts])
 
 
-def _hashes(files: Mapping[str, bytes]) -> dict[str, str]:
+def hashes(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
 
 

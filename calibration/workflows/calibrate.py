@@ -14,6 +14,7 @@ from calibration.inputs.opening import Inputs
 from calibration.inputs.precedent import Precedent
 from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings, first_eps
+from calibration.margins.bounds.proof import SERVED_NODES
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource
 from calibration.report.figures import Report, make_report
@@ -33,6 +34,7 @@ from calibration.workflows.fit import fit_candidates
 from calibration.workflows.flag_share import choose_eps
 from calibration.workflows.inheriting import inheriting
 from calibration.workflows.records import with_records
+from calibration.workflows.verified import assemble_verified, takes_verified
 from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -70,6 +72,8 @@ def calibrate(
     budget: float = 3.0,
     gates: Mapping[str, float] | None = None,
     report_examples: int = 6,
+    max_nodes: int = SERVED_NODES,
+    prove: int = 0,
     effort: str = "standard",
     seed: int = 0,
     device: str = "cpu",
@@ -98,6 +102,8 @@ def calibrate(
         float(budget),
         int(report_examples),
         None if flag_share is None else float(flag_share),
+        max_nodes=int(max_nodes),
+        prove=int(prove),
     )
     precedent = Precedent.find(model, inputs.get("like"))
     gates = ({} if precedent is None else precedent.gates) | dict(gates or {})
@@ -111,10 +117,12 @@ def calibrate(
     problem = load_problem(model, data, effort, **inputs)
     threat = ThreatModel.of(norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
+    verified = takes_verified(problem, settings)
+    least = 0 if verified else needed  # Of brittle rows. A proof takes none.
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
-        check_rows_for_share(len(problem), flag_share, needed)
-    check_row_count(len(problem), scorer, needed)
+        check_rows_for_share(len(problem), flag_share, least)
+    check_row_count(len(problem), scorer, least)
     check_limits(gates, has_labels=problem.dataset.labels is not None)
     materials = gather_materials(problem, settings)
     origin = Origin.of(model, data, inputs)
@@ -122,11 +130,11 @@ def calibrate(
     with working(problem, place, out=folder, progress=progress) as work:
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
-        check_row_count(distinct_rows, scorer, needed, "distinct rows")
+        check_row_count(distinct_rows, scorer, least, "distinct rows")
         reuse = [] if folder is None else [_kept(folder), folder / MARGINS, folder / CLEVER]
         if precedent is not None:
             reuse += [precedent.path / MARGINS, precedent.path / CLEVER]
-        pilot = None if eps is None else _pilot_check(work.journal, eps, distinct_rows, needed)
+        pilot = None if eps is None else _pilot_check(work.journal, eps, distinct_rows, least)
         margins = measure_by_attack(
             work, threat, effort, settings.seed, reuse=reuse, check_pilot=pilot
         )
@@ -136,7 +144,7 @@ def calibrate(
             rng = np.random.default_rng(settings.seed)
             if flag_share is None:
                 split = split_rows(
-                    margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt
+                    margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt, least
                 )
                 candidates = fit_candidates(
                     work, materials, threat, margin, split.fit, settings, rng
@@ -145,7 +153,8 @@ def calibrate(
                 settings, split, candidates = choose_eps(
                     work, materials, threat, margin, settings, flag_share, rng
                 )
-            assembly = assemble(problem, settings, materials, candidates, split, margin)
+            put_together = assemble_verified if verified else assemble
+            assembly = put_together(problem, settings, materials, candidates, split, margin)
             found = examine(work, materials, margins, split, candidates, assembly, settings, reuse)
             report = make_report(found, gates, settings, origin)
             calibration = Calibration(with_records(assembly.bundle, margins, found, report), report)

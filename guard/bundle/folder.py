@@ -5,16 +5,17 @@ import io
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from guard.atomic import check_writable, replacing_folder
 from guard.bundle.gates import REPORT, failed_gates
-from guard.bundle.manifest import FORMAT, Manifest, decode, encode
+from guard.bundle.manifest import FORMAT, VERIFIED, Manifest, decode, encode
 from guard.errors import GuardError, printable
 from guard.tensors import Array
 
@@ -24,11 +25,14 @@ MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 SCORER = "scorer.onnx"
 GRADIENT = "gradient.onnx"
+BACKWARD = "backward.onnx"
+PROOF = "proof.npz"
 RULES = "rules.npz"
 PROBES = "probes.npz"
 MARGINS = "margins.npz"
 CLEVER = "clever.npz"  # Not every calibration has it, and an old one must not pass for the new.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
+_MAX_BYTES_KEPT = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,18 @@ class Bundle:
     manifest: Manifest
     files: Mapping[str, bytes] = field(repr=False)
     failed_gates: tuple[str, ...] = ()  # Their flags.
+    folder: Path | None = None  # Where it was read from.
 
     def arrays(self, name: str) -> dict[str, Array]:
         with np.load(io.BytesIO(self.files[name]), allow_pickle=False) as file:
             return dict(file)
+
+    def deferred(self, name: str) -> Callable[[], bytes]:
+        """A file that may never be needed. A large one takes no memory until it is read again."""
+        content = self.files[name]
+        if self.folder is None or len(content) <= _MAX_BYTES_KEPT:
+            return lambda: content
+        return partial(_read_again, self.folder, name, self.manifest)
 
     def logits_only(self) -> "Bundle":
         """The same guarantee from a scorer that needs no more than a model's reply."""
@@ -49,10 +61,19 @@ class Bundle:
         if variant is None:
             return self
         manifest = replace(
-            self.manifest, **vars(variant), features_tensor=None, band=None, logits_only=None
+            self.manifest,
+            **vars(variant),
+            guarantee=replace(self.manifest.guarantee, proven=False),
+            features_tensor=None,
+            band=None,
+            logits_only=None,
         )
-        sources = {MODEL: MODEL, PROBES: PROBES, **LOGITS_ONLY}
-        return Bundle(manifest, {name: self.files[source] for name, source in sources.items()})
+        files = {name: self.files[LOGITS_ONLY.get(name, name)] for name in _served_files(manifest)}
+        return Bundle(manifest, files, folder=self.folder)
+
+    def for_sidecar(self) -> "Bundle":
+        """A sidecar sees only logits, but it can prove rows on the bundle's copy of the model."""
+        return self if self.manifest.scorer == VERIFIED else self.logits_only()
 
 
 def served_name(path: Path) -> str:
@@ -72,20 +93,14 @@ def read_bundle(path: Path) -> Bundle:
     """The manifest and the files that serving needs, each checked against its hash."""
     manifest = read_manifest(path)
     with _loading(path):
-        files = {name: _read(path, name) for name in _served_files(manifest)}
-        for name, content in files.items():
-            if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
-                raise GuardError(
-                    f"{name} is not the file that was calibrated (its hash differs); "
-                    "restore it or calibrate again"
-                )
+        files = {name: _read_checked(path, name, manifest) for name in _served_files(manifest)}
     failed = failed_gates(path / REPORT, manifest.calibration_id)
     if failed:
         message = (
             "the bundle %s failed the gate %s in calibration; its report.html says by how much"
         )
         log.warning(message, printable(path), " and ".join(failed))
-    return Bundle(manifest, files, failed)
+    return Bundle(manifest, files, failed, path.resolve())
 
 
 def check_destination(path: Path) -> None:
@@ -128,12 +143,15 @@ def _loading(path: Path) -> Iterator[None]:
 
 
 def _served_files(manifest: Manifest) -> list[str]:
+    verification = manifest.verification
     return [
         *(MODEL, PROBES),
         *([SCORER] if manifest.scorer != "gradient" else []),
-        *([RULES] if manifest.format_version > 1 else []),
+        *([RULES] if manifest.format_version > 1 and manifest.scorer != VERIFIED else []),
         *([GRADIENT] if manifest.scorer in ("gradient", "cascade") else []),
         *(LOGITS_ONLY.values() if manifest.logits_only else []),
+        *([PROOF] if verification and verification.proofs else []),
+        *([BACKWARD] if verification and verification.has_backward_graph else []),
     ]
 
 
@@ -151,6 +169,25 @@ def _is_replaceable(folder: Path) -> bool:
     if manifest.is_file():
         return FORMAT.encode() in manifest.read_bytes()
     return not any(folder.iterdir())
+
+
+def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
+    content = _read(folder, name)
+    if hashlib.sha256(content).hexdigest() != manifest.sha256.get(name):
+        raise GuardError(
+            f"{name} is not the file that was calibrated (its hash differs); "
+            "restore it or calibrate again"
+        )
+    return content
+
+
+def _read_again(folder: Path, name: str, manifest: Manifest) -> bytes:
+    try:
+        return _read_checked(folder, name, manifest)
+    except GuardError as error:
+        raise GuardError(
+            f"the bundle's {name} has changed since it was loaded; load the bundle again"
+        ) from error
 
 
 def _read(folder: Path, name: str) -> bytes:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from guard.bundle.manifest import Manifest
+from guard.bundle.manifest import VERIFIED, Manifest
 from guard.tensors import Array
 
 HELD_OUT = "held_out.npz"
@@ -22,7 +22,7 @@ class Baseline:
 
 
 def read_baseline(folder: Path, manifest: Manifest, sidecar: bool) -> Baseline:
-    variant = manifest.logits_only if sidecar else None
+    variant = manifest.logits_only if sidecar and manifest.scorer != VERIFIED else None
     names = ("score" if variant is None else "logits_only_score", "prediction")
     try:
         with (folder / HELD_OUT).open("rb") as stream, np.load(stream, allow_pickle=False) as file:

@@ -94,6 +94,23 @@ class InputMap:
         carried = {part.name: array for part, array in zip(parts, arrays, strict=True)}
         return carried | {each.name: each.filled(len(batch)) for each in self.held}
 
+    def as_one(self, tensor: TensorSpec, batch: Array) -> Array:
+        """As one tensor for a client. Several inputs lie side by side: all as text, if one is."""
+        if self.columns and not any(texts is not None for texts in self.texts):
+            return batch
+        inputs = self.inputs(tensor, batch)
+        arrays = [inputs[part.name] for part in self.parts(tensor)]
+        if len(arrays) == 1:
+            return arrays[0]
+        return np.hstack([array.astype(str).astype(object) for array in arrays])
+
+    def from_one(self, tensor: TensorSpec, sent: Array) -> Array:
+        """The inverse of `as_one`."""
+        if not sent.dtype.hasobject:
+            return sent
+        columns = zip(np.hsplit(sent, len(self.texts)), self.texts, strict=True)
+        return self.join(tensor, [c.astype(float) if texts is None else c for c, texts in columns])
+
     def check_whole(self, batch: Array) -> None:
         """Refuse a batch that an integer input could not hold."""
         for part, values in zip(self.typed, np.hsplit(batch, len(self.typed) or 1), strict=False):

@@ -10,10 +10,11 @@ from guard.bundle.decision import DecisionRule
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, one_line, quote
-from guard.tensors import Array, TensorSpec
+from guard.tensors import Array, TensorSpec, as_float32
 
 FORMAT = "margin-guard-bundle"
 FORMAT_VERSION = 4
+VERIFIED = "verified"  # The scorer that flags a row unless it is proven.
 _INPUT_MAP_KEY = "wiring"
 _SINCE_VERSION_2 = ("features_tensor", "band", "logits_only")
 _SINCE_VERSION_3 = {
@@ -86,7 +87,19 @@ class Guarantee:
     recall: _Share
     confidence: _Share
     rows: _Count  # Held out to set the threshold.
-    brittle_rows: _Count
+    brittle_rows: Annotated[int, msgspec.Meta(ge=0)]
+    proven: bool = False  # Every brittle input is flagged, and `recall` is for `logits_only`.
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What the bundle holds for proofs and examples. A reason ends a sentence after "since"."""
+
+    proofs: Literal["trees", "network"] | None
+    has_backward_graph: bool
+    max_nodes: _Count  # Of branch and bound, for each row.
+    why_no_proofs: str | None = None
+    why_no_examples: str | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +143,7 @@ class Manifest:
     band: Band | None = None
     logits_only: Variant | None = None  # Set unless the scorer itself reads only logits.
     class_names: tuple[str, ...] | None = None  # The user's, one for each decision or label.
+    verification: Verification | None = None
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -137,6 +151,14 @@ class Manifest:
             raise ValueError("a band goes with the cascade scorer, and with no other")
         if self.class_names is not None and len(self.class_names) != self.model.decisions:
             raise ValueError("the class names do not fit the classes")
+        has_proofs = self.verification is not None and self.verification.proofs is not None
+        if self.scorer == VERIFIED and not (has_proofs and self.threshold == as_float32(self.eps)):
+            raise ValueError("the verified scorer goes with proofs, and eps as its threshold")
+
+    @property
+    def threads(self) -> int | None:
+        """For the model. Several would sum trees in an order that changes with the batch's size."""
+        return 1 if self.verification is not None and self.verification.proofs == "trees" else None
 
     @property
     def calibration_id(self) -> str:
@@ -148,6 +170,9 @@ def encode(manifest: Manifest) -> bytes:
     fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
     fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
     # An older one is written as it was, so that it keeps its calibration id.
+    if manifest.verification is None:
+        fields.pop("verification", None)
+        fields["guarantee"].pop("proven", None)
     if manifest.format_version < 4:
         fields.pop("class_names", None)
         fields["model"].pop("decision", None)

@@ -58,6 +58,7 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 @_option("--fallback", metavar="NAME", help="The served or upstream model that answers for it.")
 @_option("--review-log", type=_PATH, metavar="FILE", help="Add a JSON line for each flagged row.")
 @_option("--fail-closed", is_flag=True, help="Act also on the rows of a stale or unprobed model.")
+@_option("--allow-examples", is_flag=True, help="Give adversarial examples to clients that ask.")
 @_option("--device", type=click.Choice(DEVICES), default="cpu", help="For the model.")
 @_option("--watch", is_flag=True, help="Reload a bundle when it changes, as SIGHUP does.")
 @_option("--probe-seconds", type=click.FloatRange(0.01, 1e6), default=30, help="Between probes.")
@@ -124,7 +125,9 @@ def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: A
         tls=Tls(*files) if any(files) else None,
         upstream=upstream,
         capture=None if folder is None else CaptureSettings(folder, rows, megabytes),
-        models=ModelSettings(device, seconds, tolerance, probe_headers, watch),
+        models=ModelSettings(
+            device, seconds, tolerance, probe_headers, watch, *take("allow_examples")
+        ),
         actions=actions,
         **flags,
     )

@@ -17,6 +17,8 @@ _LOWER_PRECISION = 0.05  # Up to here, a difference may be the rounding of bfloa
 # Past these, a probability is too near 0 or 1 to give its logit back.
 _RANGES = {"softmax": 60, "sigmoid": 9, "sigmoid_pair": 9}
 _HALF_PRECISION_RANGE = 4
+_PROBABILITY_ERROR = 2e-6  # Of one in a reply, even if it was printed to six places.
+_READABLE = 13  # The logit of a probability of about that size.
 # One against one: a loser's logit is this share of its worst defeat, which only guides a search.
 LOSERS_SHARE = 0.01
 LEAST_LEAD = 1e-30
@@ -46,6 +48,17 @@ class Probes:
             "guaranteed, since rounding moves rows across the threshold, and a change of the "
             "model that small goes unseen. Otherwise calibrate this model"
         )
+
+    def bear_out(self, replied: Array, own: Array, activation: Activation) -> Array:
+        """The rows whose `replied` logits, from `recover_logits`, are the bundle's `own`."""
+        scale = _scale(self.logits[np.isfinite(self.logits)], self._half)
+        tolerance = np.full(own.shape, self._tolerance * scale)
+        if activation in ("softmax", "log_softmax"):
+            replied, own = (each - each.max(axis=1, keepdims=True) for each in (replied, own))
+        if activation in _RANGES:
+            replied, own = (each.clip(-_READABLE, _READABLE) for each in (replied, own))
+            tolerance += _PROBABILITY_ERROR * np.exp(np.abs(own))
+        return np.asarray((np.abs(replied - own) <= tolerance).all(axis=1))
 
 
 def recover_logits(scores: Array, activation: Activation) -> Array:
@@ -109,10 +122,14 @@ def probe_difference(scores: Array, expected: Array, activation: Activation, hal
         return 0
     if not np.isfinite(actual).all():
         return math.inf
-    scale = max(float(np.abs(expected).max()), 1e-6) * (_HALF_PRECISION_FACTOR if half else 1)
+    scale = _scale(expected, half)
     if activation in ("softmax", "log_softmax"):
         actual, expected = (each - each.max(axis=1, keepdims=True) for each in (actual, expected))
     if activation in _RANGES:
         limit = _HALF_PRECISION_RANGE if scores.dtype == np.float16 else _RANGES[activation]
         actual, expected = (each.clip(-limit, limit) for each in (actual, expected))
     return float(np.abs(actual - expected).max()) / scale
+
+
+def _scale(logits: Array, half: bool) -> float:
+    return float(np.abs(logits).max(initial=1e-6)) * (_HALF_PRECISION_FACTOR if half else 1)

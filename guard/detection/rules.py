@@ -10,7 +10,7 @@ from guard.bundle.decision import EXEMPT
 from guard.bundle.manifest import Manifest, RiskCurve
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError
-from guard.tensors import Array
+from guard.tensors import Array, as_float32
 
 RULE_COLUMNS = ("eps", "threshold", "risk_slope", "risk_intercept", "risk_linear")
 _RELATIVE_LIMIT = 1e6  # Either way. It keeps the risk curve's terms finite.
@@ -46,10 +46,15 @@ class Rules:
     def __init__(self, manifest: Manifest, table: Mapping[str, Array] | None) -> None:
         self.calibrated = Rule(manifest.eps, manifest.threshold, manifest.risk)
         self._table = table
+        self._is_proven = manifest.guarantee.proven
 
     def at(self, eps: float | None) -> Rule:
         if eps is None or eps == self.calibrated.eps:
             return self.calibrated
+        if self._is_proven:
+            if not 0 < as_float32(eps) < EXEMPT:
+                raise GuardError(f"eps is {eps:g}; give a positive distance within float32's range")
+            return Rule(eps, as_float32(eps), self.calibrated.curve)
         if self._table is None:
             raise GuardError(
                 f"this bundle is in format version 1, which holds only eps "

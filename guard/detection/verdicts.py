@@ -1,6 +1,6 @@
 """What the guard says about each row, and the arithmetic on logits behind it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from guard.bundle.manifest import ModelSpec
 from guard.detection.coverage import Reason
+from guard.errors import GuardError, quote
 from guard.tensors import Array, TensorSpec
 
 PREFIX = "guard_"
@@ -19,8 +20,12 @@ GUARD_OUTPUTS = (
     TensorSpec("guard_logit_margin", "FP32", ()),
     TensorSpec("guard_prediction", "INT64", ()),
 )
-UNCOVERED = TensorSpec("guard_uncovered", "BOOL", ())
-OPTIONAL_OUTPUTS = (UNCOVERED,)  # A reply has these only where its request names them.
+UNCOVERED = "guard_uncovered"
+CONFIRMED, PROVEN, EXAMPLE = "guard_confirmed", "guard_proven", "guard_example"
+VERIFICATION_OUTPUTS = (CONFIRMED, PROVEN, EXAMPLE)
+# A reply has these only where its request names them.
+OPTIONAL_OUTPUTS = (UNCOVERED, *VERIFICATION_OUTPUTS)
+_OPTIONAL_FIELDS = {name: name.removeprefix(PREFIX) for name in OPTIONAL_OUTPUTS}
 _FIELDS = {spec.name: spec.name.removeprefix(PREFIX) for spec in GUARD_OUTPUTS}
 
 
@@ -51,6 +56,12 @@ class Verdicts:
     """Flagged because the calibration says nothing of the row. None from a server of 0.3."""
     reasons: Array | None = field(default=None, repr=False)
     """Internal: each row's `Reason`, where this process judged them and some are uncovered."""
+    confirmed: NDArray[np.bool_] | None = None
+    """An example within eps changes the model's decision. Set where `outputs` names it."""
+    proven: NDArray[np.bool_] | None = None
+    """No change within eps alters the decision. Set where `outputs` names it."""
+    example: Array | None = None
+    """The batch, with each confirmed row replaced by its example. Set where `outputs` names it."""
 
     def __len__(self) -> int:
         return len(self.prediction)
@@ -58,8 +69,9 @@ class Verdicts:
     def tensors(self) -> dict[str, Array]:
         """Everything, under its name on the wire: the model's outputs, then the guard's."""
         ours = {name: getattr(self, attribute) for name, attribute in _FIELDS.items()}
-        if self.uncovered is not None:
-            ours[UNCOVERED.name] = self.uncovered
+        for name, attribute in _OPTIONAL_FIELDS.items():
+            if (array := getattr(self, attribute)) is not None:
+                ours[name] = array
         return {**self.outputs, **ours}
 
     @classmethod
@@ -67,8 +79,18 @@ class Verdicts:
         """The inverse of `tensors`."""
         outputs = dict(tensors)
         ours = {attribute: outputs.pop(name) for name, attribute in _FIELDS.items()}
-        uncovered = outputs.pop(UNCOVERED.name, None)
-        return cls(outputs=outputs, uncovered=uncovered, **ours)
+        ours |= {a: outputs.pop(name) for name, a in _OPTIONAL_FIELDS.items() if name in outputs}
+        return cls(outputs=outputs, **ours)
+
+
+def optional_outputs(names: Collection[str], source: str) -> tuple[str, ...]:
+    """Checked, from a list or from text with commas."""
+    listed = tuple(names.split(",") if isinstance(names, str) else names)
+    if unknown := [name for name in listed if name not in OPTIONAL_OUTPUTS]:
+        raise GuardError(
+            f"{source}: expected names among {list(OPTIONAL_OUTPUTS)}, got {quote(unknown[0])}"
+        )
+    return listed
 
 
 def as_logits(tensor: Array) -> Array:
@@ -99,4 +121,6 @@ def with_uncovered(verdicts: Verdicts, reasons: Array | Reason | None) -> Verdic
         risk=np.where(uncovered, 1, verdicts.risk),
         uncovered=uncovered,
         reasons=merged,
+        confirmed=None if verdicts.confirmed is None else verdicts.confirmed & ~uncovered,
+        proven=None if verdicts.proven is None else verdicts.proven & ~uncovered,
     )

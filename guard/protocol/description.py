@@ -74,7 +74,7 @@ class Description:
             _PREPROCESSING: self._manifest.preprocessing,
             _INPUT: self._manifest.model.input,
             _INPUT_MAP: self._manifest.model.input_map,
-            _OPTIONAL_OUTPUTS: [spec.name for spec in OPTIONAL_OUTPUTS],
+            _OPTIONAL_OUTPUTS: OPTIONAL_OUTPUTS,
         }
         if self._manifest.class_names is not None:
             parts[_CLASS_NAMES] = self._manifest.class_names

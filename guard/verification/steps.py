@@ -56,8 +56,11 @@ class GradientSteps:
         preprocessing: Preprocessing,
         norm: str,
         device: str = "cpu",
+        threads: int | None = None,
     ) -> None:
-        self._backward = OnnxGraph(backward, fixed_batch=spec.fixed_batch, device=device)
+        self._backward = OnnxGraph(
+            backward, fixed_batch=spec.fixed_batch, threads=threads, device=device
+        )
         self._logits = logits
         self._spec = spec
         self._rule = spec.decision

@@ -25,6 +25,7 @@ class Effort:
     ranked: int  # Rivals whose first-order distance is taken, so the cost ignores the class count.
     rounds: tuple[Round, ...]
     starts: int  # Of the attack on a model without gradients.
+    nodes: int  # Of branch and bound on trees, for each step toward an exact margin.
 
     @property
     def is_random(self) -> bool:
@@ -53,7 +54,7 @@ REFINING = (
     Round(20, softness=1, boldness=0.3, start="best"),
 )
 EFFORTS = {
-    "fast": Effort(9, _FAST, 4),
-    "standard": Effort(9, _STANDARD, 15),
-    "thorough": Effort(19, _THOROUGH, 90),
+    "fast": Effort(9, _FAST, 4, 300),
+    "standard": Effort(9, _STANDARD, 15, 2000),
+    "thorough": Effort(19, _THOROUGH, 90, 200_000),
 }

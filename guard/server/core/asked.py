@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from guard.detection.verdicts import OPTIONAL_OUTPUTS, PREFIX
+from guard.detection.verdicts import OPTIONAL_OUTPUTS, PREFIX, optional_outputs
 from guard.errors import GuardError, quote
 from guard.parsing import parse_number
 from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest
 
 TOP_CLASSES = "classification"  # Triton's parameter, which tritonclient calls class_count.
 _OUR_PARAMETERS = (EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER)
-_OPTIONAL = [spec.name for spec in OPTIONAL_OUTPUTS]
 
 
 class Asked(NamedTuple):
@@ -36,8 +35,8 @@ def read_asked(request: InferRequest, ours: list[str]) -> Asked:
             _check_not_ours(key)
     top_classes = {}
     for output in request.outputs:
-        if output.name.startswith(PREFIX) and output.name not in (*ours, *_OPTIONAL):
-            offered = [*ours, *_OPTIONAL]
+        if output.name.startswith(PREFIX) and output.name not in (*ours, *OPTIONAL_OUTPUTS):
+            offered = [*ours, *OPTIONAL_OUTPUTS]
             raise GuardError(
                 f"expected the guard's outputs among {offered}, got {quote(output.name)}"
             )
@@ -83,10 +82,5 @@ def _read_eps(request: InferRequest) -> float | None:
 def _read_extra(request: InferRequest) -> tuple[str, ...]:
     if EXTRA_OUTPUTS_PARAMETER not in request.parameters:
         return ()
-    value = request.parameters[EXTRA_OUTPUTS_PARAMETER]
-    if not isinstance(value, str) or not set(value.split(",")).issubset(_OPTIONAL):
-        raise GuardError(
-            f"parameter {EXTRA_OUTPUTS_PARAMETER!r}: expected names among {_OPTIONAL}, "
-            f"got {quote(value)}"
-        )
-    return tuple(value.split(","))
+    value = str(request.parameters[EXTRA_OUTPUTS_PARAMETER])
+    return optional_outputs(value, f"parameter {EXTRA_OUTPUTS_PARAMETER!r}")

@@ -58,7 +58,7 @@ class Batcher(Generic[_Result]):
         self._run, self._count = run, count
         self._loop = asyncio.get_running_loop()
         self._queue: dict[_Share, Array] = {}  # In the order of arrival.
-        self._thread = ThreadPoolExecutor(1, "inference", _yield_to_grpc)
+        self._thread = ThreadPoolExecutor(1, "inference", yield_to_requests)
         self._worker: asyncio.Task[None] | None = None
         self._rows_a_second = 0.0
         self._submitted = asyncio.Event()
@@ -152,7 +152,7 @@ class Batcher(Generic[_Result]):
         return result
 
 
-def _yield_to_grpc() -> None:
+def yield_to_requests() -> None:
     """Where they share a core, refusals and health checks must not wait behind the model."""
     if sys.platform == "linux":  # Elsewhere, this would be for the whole process.
         with contextlib.suppress(OSError):

@@ -34,6 +34,7 @@ class EmbeddedRunner:
     def __init__(self, name: str, predictor: Predictor, probes: Probes, record: Record) -> None:
         model = predictor.manifest.model
         self.rules = predictor.rules
+        self.proofs = predictor.proofs
         self._name = name
         self._predictor = predictor
         self._probes = probes
@@ -59,7 +60,7 @@ class EmbeddedRunner:
         ours = self._slicer.tensors(verdicts, rows)
         outputs = [ours.pop(name) for name in self._outputs]
         reply = InferReply(self._name, outputs, MODEL_VERSION, request.id)
-        return Answer(request, reply, ours, verdicts, rows)
+        return Answer(request, reply, ours, verdicts, rows, batch)
 
     async def run(self, request: InferRequest) -> InferReply:
         batch = self._read(request)
@@ -72,6 +73,9 @@ class EmbeddedRunner:
             done += len(chunk)
         tensors = [Tensor.of(n, np.concatenate([p[n] for p in parts])) for n in self._outputs]
         return InferReply(self._name, tensors, MODEL_VERSION, request.id)
+
+    def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> None:
+        """There is no other."""
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         return top_classes(output, count)

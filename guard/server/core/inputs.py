@@ -9,7 +9,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.detection.coverage import Reason
 from guard.errors import GuardError, ShapeError, quote
-from guard.protocol.values import MAX_REQUEST_ROWS, Tensor
+from guard.protocol.values import MAX_REQUEST_ROWS, InferRequest, Tensor
 from guard.tensors import TEXT, Array, TensorSpec
 
 
@@ -96,3 +96,9 @@ def _converted(tensor: Tensor, spec: TensorSpec) -> Array:
         return array
     with np.errstate(all="ignore"):
         return array.astype(spec.dtype)
+
+
+def guess_rows(request: InferRequest) -> int:
+    """A shape that nothing bears out must not size our outputs without a limit."""
+    shape = request.inputs[0].shape if request.inputs else ()
+    return shape[0] if len(shape) > 1 and 0 < shape[0] <= MAX_REQUEST_ROWS else 1

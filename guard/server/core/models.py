@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from guard.bundle.folder import MODEL, Bundle, read_bundle
+from guard.bundle.folder import BACKWARD, MODEL, PROOF, Bundle, read_bundle
 from guard.bundle.held_out import read_baseline
 from guard.capture.recorder import Capture, today
 from guard.detection.probes import DEFAULT_TOLERANCE, Probes
@@ -38,6 +38,7 @@ class ModelSettings:
     probe_tolerance: float = DEFAULT_TOLERANCE
     probe_headers: Headers = ()
     watch: bool = False
+    allow_examples: bool = False
 
 
 class Models:
@@ -129,7 +130,7 @@ class Models:
             self._check_room(path)
         bundle = await asyncio.to_thread(read_bundle, path)
         sidecar = self._upstream is not None
-        served = bundle.logits_only() if sidecar else bundle
+        served = bundle.for_sidecar() if sidecar else bundle
         baseline = await asyncio.to_thread(read_baseline, path, bundle.manifest, sidecar)
         await self._policy.check(name, served, self.by_name)
 
@@ -148,7 +149,13 @@ class Models:
         actions = self._policy.actions(name, served.manifest, calibration_id, metrics, self.by_name)
         old = self.by_name.get(name)
         self.by_name[name] = ServedModel(
-            name, served.manifest, metrics, runner, actions, self._policy.fail_closed
+            name,
+            served.manifest,
+            metrics,
+            runner,
+            actions,
+            self._policy.fail_closed,
+            self._settings.allow_examples,
         )
         calibrated = Calibrated.of(
             calibration_id, served.manifest, baseline, len(bundle.failed_gates)
@@ -174,16 +181,18 @@ class Models:
             return embedded
         headers = self._settings.probe_headers
         sidecar = SidecarRunner(name, bundle, probes, record, self._upstream, headers)
+        await asyncio.to_thread(sidecar.warm_up)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(sidecar.check(), _FIRST_CHECK_SECONDS)
         self._connected |= sidecar.ready
         return sidecar
 
     def _check_room(self, path: Path) -> None:
-        """A reload holds the new model's file, and unless we are a sidecar, its weights twice."""
+        """A reload holds the new bundle's files, and unless we are a sidecar, its weights twice."""
         if self._memory.limit is None or not (path / MODEL).is_file():
             return
         needed = (path / MODEL).stat().st_size * (3 if self._upstream is None else 1)
+        needed += sum((path / n).stat().st_size for n in (BACKWARD, PROOF) if (path / n).is_file())
         if resident_bytes() + needed > self._memory.limit:
             raise GuardError(
                 f"loading it beside the old one takes about {needed >> 20} MiB, which does not fit "

@@ -6,6 +6,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
 from guard.detection.verdicts import Verdicts
 from guard.protocol.values import InferReply, InferRequest, Tensor
@@ -27,6 +28,8 @@ class Answer:
     ours: dict[str, Tensor]  # The verdicts, as outputs.
     shared: Verdicts  # Of the whole batch, in which the request has these `rows`.
     rows: slice
+    batch: Array | None  # The request's own, where it could be read.
+    replied: Array | None = None  # An upstream's logits on it.
 
     def verdicts(self) -> Verdicts:
         """This request's own, without the model's outputs."""
@@ -59,6 +62,7 @@ def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
 
 class ModelRunner(Protocol):
     rules: Rules
+    proofs: Proofs
 
     @property
     def ready(self) -> bool: ...
@@ -71,6 +75,9 @@ class ModelRunner(Protocol):
 
     async def run(self, request: InferRequest) -> InferReply:
         """The model's outputs alone, as another model's fallback. Nothing is scored or counted."""
+
+    def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> Array | None:
+        """The rows on which an upstream bears out the bundle's copy. It may block."""
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         """An output of `answer`, as a caller gets it who asked for that many classes."""

@@ -1,6 +1,7 @@
 """One bundle under one name: the same steps wherever its model runs, and on every transport."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.actions.action import Action
 from guard.server.core.asked import USUAL, Asked, read_asked, without_ours
 from guard.server.core.runner import Answer, ModelRunner, as_tensors
+from guard.server.core.verifying import Verifying
 
 _OF_THE_MODEL = [Reason.STALE_MODEL, Reason.UNPROBED_VERSION]
 
@@ -28,6 +30,7 @@ class ServedModel:
         runner: ModelRunner,
         actions: Sequence[Action],
         fail_closed: bool,
+        allows_examples: bool,
     ) -> None:
         self.name = name
         self.manifest = manifest
@@ -35,6 +38,7 @@ class ServedModel:
         self.runner = runner
         self._actions = actions
         self._fail_closed = fail_closed
+        self._verifying = Verifying(manifest.model, runner, metrics, allows_examples)
         of_actions = (spec for action in actions for spec in action.outputs)
         ours = [*guard_outputs(manifest.model), *of_actions]
         self._usual = [spec.name for spec in ours]
@@ -42,18 +46,38 @@ class ServedModel:
 
     async def infer(self, request: InferRequest) -> InferReply:
         asked = read_asked(request, self._usual)
-        rule = self.runner.rules.at(asked.eps)
-        answer = await self.runner.answer(
-            request if asked is USUAL else without_ours(request), asked
+        answer = await (
+            self._answer(request, asked) if asked is USUAL else self._special(request, asked)
         )
+        answer.reply.outputs = self._outputs(answer, asked)
+        return answer.reply
+
+    async def _answer(self, request: InferRequest, asked: Asked) -> Answer:
+        answer = await self.runner.answer(request, asked)
         if self._actions:
             rows = self._rows_to_act_on(answer)
             for action in self._actions:
                 await action.act(answer, rows)
-        if rule is not self.runner.rules.calibrated:
-            answer.ours |= as_tensors(rule.applied_to(answer.verdicts()))
-        answer.reply.outputs = self._outputs(answer, asked)
-        return answer.reply
+        return answer
+
+    async def _special(self, request: InferRequest, asked: Asked) -> Answer:
+        """For a request that names outputs, or another eps."""
+        rule = self.runner.rules.at(asked.eps)
+        is_calibrated = rule is self.runner.rules.calibrated
+        named = {*asked.named, *asked.extra}
+        verifying = self._verifying
+        verifying.check(named)
+        verifies = self.runner.proofs.adds_to(named, is_calibrated)
+        with verifying.admitting(request) if verifies else nullcontext():
+            answer = await self._answer(without_ours(request), asked)
+            if verifies:
+                verdicts = (
+                    answer.verdicts() if is_calibrated else rule.applied_to(answer.verdicts())
+                )
+                answer.ours |= await verifying.outputs(answer, verdicts, rule, named)
+            elif not is_calibrated:
+                answer.ours |= as_tensors(rule.applied_to(answer.verdicts()))
+        return answer
 
     def _rows_to_act_on(self, answer: Answer) -> list[int]:
         """At the calibrated eps, so that no caller can dodge an action."""

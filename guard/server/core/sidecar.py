@@ -14,7 +14,6 @@ from guard.detection.probes import Probes, recover_logits
 from guard.detection.verdicts import Verdicts, as_logits, with_uncovered
 from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import (
-    MAX_REQUEST_ROWS,
     Headers,
     InferReply,
     InferRequest,
@@ -23,9 +22,11 @@ from guard.protocol.values import (
 )
 from guard.server.core.admission import Pace
 from guard.server.core.asked import TOP_CLASSES, Asked
-from guard.server.core.inputs import Inputs
+from guard.server.core.batching import Batcher
+from guard.server.core.bundle_copy import BundleCopy, side_by_side
+from guard.server.core.inputs import Inputs, guess_rows
 from guard.server.core.probing import Prober, Versions
-from guard.server.core.runner import Answer, Record, as_tensors
+from guard.server.core.runner import Answer, Record, as_tensors, concatenate, take
 from guard.server.core.scores import name_scores, read_scores, scores_width
 from guard.server.core.top_classes import first_classes
 from guard.server.core.upstream import Upstream
@@ -35,7 +36,7 @@ NO_PREDICTION = -1
 
 
 class SidecarRunner:
-    """`bundle` reads only logits."""
+    """`bundle` is from `for_sidecar`."""
 
     def __init__(
         self,
@@ -60,7 +61,15 @@ class SidecarRunner:
         self._inputs = Inputs(self._model)
         self._pace = Pace(serial=False)
         self._versions = Versions(name, Prober(name, self._model, probes, upstream, probe_headers))
-        self._detector.detect_from_logits(probes.inputs, probes.logits)  # To warm it up.
+        self._copy = BundleCopy(bundle, self._detector, probes)
+        self.proofs = self._copy.proofs
+        self._proving = Batcher(self._copy.verdicts, lambda _: None)
+
+    def warm_up(self) -> None:
+        probes = self._probes
+        self._detector.detect_from_logits(probes.inputs, probes.logits)
+        if self.proofs.set_the_flag:
+            self._copy.verdicts(side_by_side(probes.inputs, probes.logits))
 
     @property
     def ready(self) -> bool:
@@ -75,19 +84,25 @@ class SidecarRunner:
         with self._pace.admitting(rows or 1, request.seconds_left()):
             request, reply = await self._forward(request, asked)
         name_scores(reply, self._model)
+        logits = None
         try:
             scores = read_scores(reply, self._model, rows)
         except GuardError:
-            verdicts = self._unjudged(rows or _guess_rows(request))
+            verdicts = self._unjudged(rows or guess_rows(request))
         else:
             logits = as_logits(recover_logits(scores, self._model.activation))
-            verdicts = self._detector.detect_from_logits(batch, logits)
+            verdicts = await self._detect(batch, logits)
             verdicts = with_uncovered(verdicts, await self._versions.reason(request, reply))
-        self._record(None if isinstance(batch, Reason) else batch, verdicts)
-        return Answer(request, reply, as_tensors(verdicts), verdicts, slice(0, len(verdicts)))
+        read = None if isinstance(batch, Reason) else batch
+        self._record(read, verdicts)
+        every = slice(0, len(verdicts))
+        return Answer(request, reply, as_tensors(verdicts), verdicts, every, read, logits)
 
     async def run(self, request: InferRequest) -> InferReply:
         return await self._upstream.infer(request)
+
+    def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> Array:
+        return self._copy.same_model(batch, replied, verdicts)
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         """An upstream that knows no such thing has sent numbers, as it would have."""
@@ -102,6 +117,18 @@ class SidecarRunner:
     async def close(self) -> None:
         """Its requests need only the upstream, which outlives it."""
         self._versions.stop()
+
+    async def _detect(self, batch: Array | Reason, logits: Array) -> Verdicts:
+        fits = logits.shape[1] == self._model.classes
+        if isinstance(batch, Reason) or not (self.proofs.set_the_flag and fits):
+            return self._detector.detect_from_logits(batch, logits)
+        rows = side_by_side(batch, logits)
+        parts = []
+        while len(rows):
+            chunk, rows = np.split(rows, [self._proving.chunk_rows])
+            verdicts, start = await self._proving.submit(chunk)
+            parts.append(take(verdicts, slice(start, start + len(chunk))))
+        return parts[0] if len(parts) == 1 else concatenate(parts)
 
     async def _forward(
         self, request: InferRequest, asked: Asked
@@ -133,9 +160,3 @@ class SidecarRunner:
         logits: Array = np.zeros((rows, self._probes.logits.shape[1]), np.float32)
         verdicts = self._detector.detect_from_logits(Reason.UNREADABLE, logits)
         return replace(verdicts, prediction=np.full_like(verdicts.prediction, NO_PREDICTION))
-
-
-def _guess_rows(request: InferRequest) -> int:
-    """A shape that nothing bears out must not size our outputs without a limit."""
-    shape = request.inputs[0].shape if request.inputs else ()
-    return shape[0] if len(shape) > 1 and 0 < shape[0] <= MAX_REQUEST_ROWS else 1

@@ -81,7 +81,11 @@ def test_version_1_answers_only_at_its_own_eps():
 def test_files_that_only_the_old_bundle_had_do_not_linger(linear, tmp_path):
     path = shutil.copytree(FIXTURES / "bundle-v2", tmp_path / "b")
     write_bundle(read_bundle(linear.bundle), path)
-    assert {file.name for file in path.glob("*.onnx")} == {"model.onnx", "scorer.onnx"}
+    assert {file.name for file in path.glob("*.onnx")} == {
+        "model.onnx",
+        "scorer.onnx",
+        "backward.onnx",
+    }
 
 
 def test_a_manifest_that_does_not_fit_its_model_is_refused(bundle):

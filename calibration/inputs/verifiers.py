@@ -1,0 +1,59 @@
+"""What a problem's model offers for proofs and examples."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import onnx
+
+from calibration.inputs.problem import Problem
+from calibration.margins.bounds.proof import ProofModel, read_proof_model
+from calibration.models.backward.tape import NoRuleError
+from calibration.models.building import backward_graph
+from calibration.models.classifier import Served
+from guard.bundle.manifest import Verification
+from guard.verification.verifier import VerifierParts
+
+_read: WeakKeyDictionary[Served, ProofModel] = WeakKeyDictionary()
+
+
+class Backward(NamedTuple):
+    graph: onnx.ModelProto | None = None
+    why_not: str | None = None
+
+
+def proof_model(problem: Problem) -> ProofModel:
+    """It is read once for each problem, and only if it is needed."""
+    served = problem.classifier.served
+    if served not in _read:
+        _read[served] = read_proof_model(problem.recipe)
+    return _read[served]
+
+
+def find_backward(problem: Problem) -> Backward:
+    if problem.preprocessing.needs_search:
+        return Backward(why_not="whole numbers, categories and gaps have no gradients")
+    if problem.classifier.gradients != "exact":
+        return Backward(why_not="the model has no true gradients")
+    try:
+        return Backward(backward_graph(problem.recipe, problem.classifier))
+    except NoRuleError as error:
+        return Backward(why_not=f"the model's gradients cannot be written as ONNX ({error})")
+
+
+def verifier_parts(
+    problem: Problem, norm: str, max_nodes: int, backward: Backward | None = None
+) -> VerifierParts:
+    """Without `backward`, a network gets proofs alone."""
+    model = proof_model(problem)
+    graph, why_no_examples = backward or Backward(why_not="none were asked for")
+    if model.has_trees:
+        graph, why_no_examples = None, model.why_not
+    elif problem.recipe.level is not None:
+        graph, why_no_examples = None, "gradient steps do not keep to an integer input's levels"
+    verification = Verification(
+        model.kind, graph is not None, max_nodes, model.why_not, why_no_examples
+    )
+    content = None if graph is None else graph.SerializeToString(deterministic=True)
+    return VerifierParts(
+        problem.model.spec, problem.preprocessing, norm, verification, model.content, content
+    )

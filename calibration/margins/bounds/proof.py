@@ -1,0 +1,30 @@
+"""A model in the form that `guard.verification` bounds, or the reason why it has none."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from calibration.data.tables import to_npz
+from calibration.margins.bounds.network import read_network
+from calibration.margins.bounds.trees.reading import has_trees, read_trees
+from calibration.models.classifier import Recipe
+from guard.verification.outcome import UnsupportedError
+
+SERVED_NODES = 1000  # The default budget of a row. It bounds what one request can cost.
+OFFLINE_NODES = 1_000_000
+
+
+@dataclass(frozen=True)
+class ProofModel:
+    has_trees: bool
+    kind: Literal["trees", "network"] | None
+    content: bytes | None = field(default=None, repr=False)  # An .npz.
+    why_not: str | None = None
+
+
+def read_proof_model(recipe: Recipe) -> ProofModel:
+    trees = has_trees(recipe)
+    try:
+        arrays = (read_trees if trees else read_network)(recipe).arrays()
+    except UnsupportedError as error:
+        return ProofModel(trees, None, why_not=str(error))
+    return ProofModel(trees, "trees" if trees else "network", to_npz(arrays))

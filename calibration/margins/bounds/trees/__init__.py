@@ -1,0 +1,1 @@
+"""Reading tree ensembles for `guard.verification`, and their exact margins."""

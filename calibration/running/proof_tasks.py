@@ -1,0 +1,81 @@
+"""The tasks that run `guard.verification` on a chunk of rows."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from calibration.margins.bounds.examples import in_data_units, with_needed_changes
+from calibration.margins.bounds.trees.exact import exact_margins
+from calibration.models.classifier import Classifier
+from calibration.running.tasks import Result
+from guard.tensors import Array
+from guard.verification.verifier import VerifierParts
+
+# Each chunk opens the verifier anew, and rows of trees share the cost of each numpy call.
+_TREE_ROWS = 256
+_NETWORK_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Verify:
+    """Its figures are 1 for a confirmed row, and 1 for a proven one."""
+
+    parts: VerifierParts
+    eps: float
+    examples: bool
+    label: ClassVar[str] = "Verifying"
+
+    def rows_per_chunk(self, rows_per_pass: int) -> int:
+        is_trees = self.parts.verification.proofs == "trees"
+        return _TREE_ROWS if is_trees else min(_NETWORK_ROWS, 4 * rows_per_pass)
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        served = classifier.served
+        batch = served.recipe.tensor(x)
+        decision = classifier.rule.decide(served(batch))
+        verifier = self.parts.open(served, threads=1)
+        outcome = verifier.settle(batch, decision, self.eps, np.ones(len(x), bool), True)
+        confirmed = outcome.confirmed
+        examples = None
+        if self.examples:
+            examples = _examples(classifier, self.parts, x, outcome.example, confirmed)
+            confirmed = np.asarray(~np.isnan(examples).all(axis=1))
+        return Result(np.stack([confirmed, outcome.proven], axis=1), examples)
+
+
+@dataclass(frozen=True)
+class Exact:
+    """For trees in Linf. Its figures are the margin's lower and upper bound."""
+
+    parts: VerifierParts
+    examples: bool
+    label: ClassVar[str] = "Solving for margins"
+
+    def rows_per_chunk(self, _: int) -> int:
+        return _TREE_ROWS
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        served = classifier.served
+        batch = served.recipe.tensor(x)
+        decision = classifier.rule.decide(served(batch))
+        max_nodes = self.parts.verification.max_nodes
+        lower, upper, changed = exact_margins(self.parts.trees(served), batch, decision, max_nodes)
+        examples = None
+        if self.examples:
+            examples = _examples(classifier, self.parts, x, changed, np.isfinite(upper))
+        return Result(np.stack([lower, upper], axis=1), examples)
+
+
+def _examples(
+    classifier: Classifier, parts: VerifierParts, x: Array, changed: Array, found: Array
+) -> Array:
+    examples = np.full_like(x, np.nan)
+    if found.any():
+        served = classifier.served
+        batch, changed = served.recipe.tensor(x[found]), changed[found]
+        decision = classifier.rule.decide(served(batch))
+        if parts.verification.proofs == "trees":
+            changed = with_needed_changes(classifier, batch, changed, decision)
+        examples[found] = in_data_units(classifier, x[found], changed, decision)
+    return examples

@@ -1,0 +1,71 @@
+"""The verified scorer: when it is taken, and its bundle.
+
+Its flag needs no threshold from data. The scorer that reads only logits gives its estimates.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calibration.inputs.problem import Problem
+from calibration.inputs.settings import Settings
+from calibration.inputs.verifiers import proof_model
+from calibration.scorers.candidates import Candidates
+from calibration.scorers.materials import Materials
+from calibration.stats.risk import fit_risk
+from calibration.stats.split import MIN_OTHER_ROWS, Split
+from calibration.stats.threshold import brittle_rows_needed
+from calibration.workflows.assemble import Assembly, assemble, draft_bundle, hashes, served_scores
+from guard.bundle.folder import LOGITS_ONLY, RULES, Bundle
+from guard.bundle.manifest import VERIFIED, Variant
+from guard.errors import GuardError
+from guard.tensors import Array, as_float32
+
+
+def takes_verified(problem: Problem, settings: Settings) -> bool:
+    """Refuses the flags that ask for proofs where the model has none."""
+    model = proof_model(problem)
+    if model.kind is None and settings.scorer == VERIFIED:
+        raise GuardError(f"--scorer is {VERIFIED}, but {model.why_not}; give --scorer auto")
+    if model.kind is None and settings.prove:
+        raise GuardError(f"--prove can prove nothing, since {model.why_not}; leave it out")
+    return settings.scorer == VERIFIED
+
+
+def assemble_verified(
+    problem: Problem,
+    settings: Settings,
+    materials: Materials,
+    candidates: Candidates,
+    split: Split,
+    margin: Array,
+) -> Assembly:
+    """`margin` covers all rows."""
+    candidates = replace(candidates, served=candidates.logits_only)
+    brittle = margin[split.held_out] <= settings.eps
+    needed = brittle_rows_needed(settings.recall, settings.confidence)
+    variant = None
+    if brittle[split.unseen].sum() >= needed and (~brittle).sum() >= MIN_OTHER_ROWS:
+        plain = assemble(problem, settings, materials, candidates, split, margin)
+        bundle, estimate = plain.bundle, plain.score
+        old = bundle.manifest
+        variant = Variant(old.scorer, old.threshold, old.risk, old.expected_brittle_ratio)
+    else:
+        bundle = draft_bundle(problem, settings, materials, candidates, margin[split.held_out])
+        estimate = served_scores(bundle, problem, split.held_out)
+
+    files = {name: content for name, content in bundle.files.items() if name != RULES}
+    if variant is not None:
+        files |= {name: bundle.files[source] for source, name in LOGITS_ONLY.items()}
+    manifest = replace(
+        bundle.manifest,
+        scorer=VERIFIED,
+        threshold=as_float32(settings.eps),
+        risk=fit_risk(estimate, brittle, settings.eps),
+        guarantee=replace(bundle.manifest.guarantee, proven=True),
+        logits_only=variant,
+        sha256=hashes(files),
+    )
+    score = served_scores(Bundle(manifest, files), problem, split.held_out)
+    manifest = replace(manifest, expected_brittle_ratio=float(np.mean(score <= manifest.threshold)))
+    return Assembly(Bundle(manifest, files), score, estimate)

@@ -1,0 +1,1 @@
+"""Exact verification of tree ensembles. Start with search.py."""

@@ -1,0 +1,169 @@
+"""Branch and bound over a forest's cells, until a row is proven or an example is confirmed.
+
+The bound is the sum of each tree's best reachable leaf (Chen et al., arXiv 1906.03849). A node is
+split where those leaves cannot all be reached at once. The budget is in nodes, and rows do not
+affect each other, so a verdict depends neither on the load nor on the batch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from guard.bundle.manifest import ModelSpec
+from guard.bundle.preprocessing import Preprocessing
+from guard.tensors import Array
+from guard.verification.outcome import Outcome
+from guard.verification.trees.cells import Cells
+from guard.verification.trees.forest import Forest, Leaves
+from guard.verification.trees.frontier import Frontier, Split, runs
+
+_ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
+_PAIRS_AT_THE_ROOT = 1 << 20  # If each row reached every leaf. It sets the rows taken together.
+_VALUES_IN_A_FRONTIER = 1 << 19  # Leaves times features. A larger one is worked off in halves.
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Some rows, and what is found out about them so far."""
+
+    batch: Array
+    x: Array  # [features, rows]
+    decision: Array
+    radius: Array
+    budget: Array  # The nodes that are left. Below 0, the row is undecided.
+    confirmed: Array
+    example: Array
+
+    @property
+    def is_open(self) -> Array:
+        is_open: Array = ~self.confirmed & (self.budget >= 0)
+        return is_open
+
+
+class TreeVerifier:
+    """`logits` runs the model itself, which has the last word on every example and every tie."""
+
+    def __init__(
+        self,
+        forest: Forest,
+        logits: Callable[[Array], Array],
+        spec: ModelSpec,
+        preprocessing: Preprocessing,
+        norm: str,
+    ) -> None:
+        self.cells = Cells(forest, preprocessing)
+        self._leaves = Leaves(forest)
+        self._logits = logits
+        self._rule = spec.decision
+        self._order = _ORDERS[norm]
+        matrix, offset = spec.decision.affine(spec.classes)
+        self._scores = np.ascontiguousarray((forest.logits @ matrix).T)  # [width, leaves]
+        self._scores[:, 0] += offset[0]
+        self._rounding = forest.rounding @ np.abs(matrix)
+        # Boosting gives each class its own trees, and the others cannot change a comparison.
+        starts = np.flatnonzero(np.diff(self._leaves.tree, prepend=-1))
+        counts = np.logical_or.reduceat(self._scores != 0, starts, axis=1)
+        counts[:, 0] = True
+        self._counts = counts[:, self._leaves.tree] if len(counts) > 2 else None
+
+    def settle(self, batch: Array, decision: Array, radius: Array, max_nodes: int) -> Outcome:
+        """Within each row's own `radius`. `decision` is the model's on `batch`."""
+        x = self.cells.of(batch)
+        budget = np.where(self.cells.known(x), max_nodes, -1)
+        rows = _Rows(batch, x, decision, radius, budget, np.zeros(len(batch), bool), batch.copy())
+        counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(decision))
+        size = max(1, _PAIRS_AT_THE_ROOT // self._scores.size)
+        for start in range(0, len(counted), size):
+            self._search(rows, self._roots(rows, counted[start : start + size]))
+        return Outcome(rows.is_open, rows.confirmed, rows.example)
+
+    def lengths(self, batch: Array, changed: Array) -> Array:
+        """Float64 [rows]: the size of each change in the norm."""
+        return self._lengths(self.cells.of(batch), self.cells.of(changed))
+
+    def _lengths(self, x: Array, y: Array) -> Array:
+        return np.asarray(np.linalg.norm(self.cells.costs(x, y), self._order, axis=0))
+
+    def _roots(self, rows: _Rows, index: Array) -> Frontier:
+        """A node for each decision that each of these rows could be changed to."""
+        boxes = self.cells.reach(rows.x[:, index], rows.radius[index])
+        node, leaf = self._leaves.reachable(boxes)
+        box, winner, losers = self._goals(rows.decision[index])
+        if len(box) > len(index):
+            edges = node.searchsorted(np.arange(len(index) + 1))
+            node, pairs = runs(edges[box], edges[box + 1])
+            leaf = leaf[pairs]
+        winning = (winner * len(self._leaves))[node] + leaf
+        losing = (losers * len(self._leaves)).take(node, axis=1) + leaf
+        value = self._scores.take(winning) - self._scores.take(losing)
+        value[:, leaf == 0] += self._rounding[winner] + self._rounding[losers]
+        if self._counts is not None:
+            kept = self._counts.take(winning) | self._counts.take(losing).any(axis=0)
+            node, leaf, value = node[kept], leaf[kept], value[:, kept]
+        return Frontier(self._leaves, index[box], boxes.take(box), node, leaf, value)
+
+    def _goals(self, decision: Array) -> tuple[Array, Array, Array]:
+        """For each goal: its row, a score, and [conditions, goals] those that it must reach."""
+        width = len(self._scores)
+        if self._rule.multi_label:
+            row, label = np.indices(decision.shape).reshape(2, -1)
+            is_on = decision.ravel()
+            return row, (label + 1) * (1 - is_on), ((label + 1) * is_on)[None]
+        row, target = np.nonzero(self._rule.targets(decision, width))
+        own = decision[row]
+        if not self._rule.flips:
+            return row, target, own[None]
+        # A flip counts only if its target leads all others. The row's own class comes first.
+        others = (own + np.arange(width)[:, None]) % width
+        return row, target, others.T[(others != target).T].reshape(len(row), -1).T
+
+    def _search(self, rows: _Rows, roots: Frontier) -> None:
+        waiting = [(roots, False)]
+        while waiting:
+            frontier, ranked = waiting.pop()
+            kept = rows.is_open[frontier.row] & (frontier.bound(ranked) >= 0)
+            if self._order != np.inf:  # A box may lie outside the ball.
+                x = rows.x[:, frontier.row]
+                least = self._lengths(x, self.cells.nearest(x, frontier.boxes))
+                kept &= least <= rows.radius[frontier.row]
+            if not kept.any():
+                continue
+            frontier = frontier.only(kept)
+            if len(frontier) > 1 and len(frontier.leaf) * len(rows.x) > _VALUES_IN_A_FRONTIER:
+                first = _first_half(frontier.row)
+                waiting += [(frontier.only(~first), ranked), (frontier.only(first), ranked)]
+                continue
+            frontier = frontier if ranked else frontier.ranked()
+            split = frontier.split()
+            self._try(rows, frontier.row, split)
+            # A node that cannot be divided has just been tried, and all its rows get one answer.
+            kept = split.divisible & ~rows.confirmed[frontier.row]
+            np.subtract.at(rows.budget, frontier.row[kept], 2)
+            kept &= rows.is_open[frontier.row]
+            if kept.any():
+                waiting.append((frontier.children(split, kept), True))
+
+    def _try(self, rows: _Rows, row: Array, split: Split) -> None:
+        """Run the model where a bound is attained, and at each row's most promising node."""
+        order = np.lexsort((-split.promise, row))
+        is_first = np.ones(len(row), bool)
+        is_first[1:] = row[1:] != row[:-1]
+        tried = order[is_first | split.agreed[order]]
+        row = row[tried]
+        x = rows.x[:, row]
+        y = self.cells.nearest(x, split.guess.take(tried))
+        changed = self.cells.into(rows.batch[row], y)
+        flipped = self._rule.flipped(rows.decision[row], self._rule.decide(self._logits(changed)))
+        if self._order != np.inf:
+            flipped &= self._lengths(x, y) <= rows.radius[row]
+        found, first = np.unique(row[flipped], return_index=True)
+        rows.confirmed[found] = True
+        rows.example[found] = changed[flipped][first]
+
+
+def _first_half(row: Array) -> Array:
+    """Of the nodes. One row's are parted only once it is alone, or its batch could matter."""
+    if row[0] == row[-1]:
+        return np.arange(len(row)) < len(row) // 2
+    return np.asarray(row < max(row[len(row) // 2], row[0] + 1))
