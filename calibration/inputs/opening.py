@@ -21,6 +21,7 @@ from calibration.inputs.decisions import (
     ClassNames,
     Flips,
 )
+from calibration.inputs.levels import default_std
 from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
 from calibration.models import torch_module
 from calibration.models.bundled import bundled_file
@@ -103,7 +104,8 @@ def fit_preprocessing(
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
     if precedent is not None:
         inputs = unless_given(inputs, precedent.units(dataset, inputs))
-    units = inputs.get("mean"), inputs.get("std"), inputs.get("bounds", "auto")
+    std = default_std(file.input_map, dataset, inputs.get("std"))
+    units = inputs.get("mean"), std, inputs.get("bounds", "auto")
     preprocessing = choose_preprocessing(dataset, file.declared_row_shape, *units)
     frozen = names_in(inputs.get("freeze"))
     preprocessing = with_features(

@@ -119,6 +119,7 @@ class Report:
     budget: float
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
     gradients: str  # The attack's: exact, stand-in or none.
+    operators_without_derivative: list[str]
     why_no_gradients: str | None
     logits_only: LogitsOnly | None  # None if too few rows are brittle to set its threshold.
     risk_calibration_error: float
@@ -218,6 +219,7 @@ def make_report(
         budget=settings.budget,
         gradient_ratio=found.gradient_ratio,
         gradients=found.problem.classifier.gradients,
+        operators_without_derivative=list(found.problem.classifier.underived),
         why_no_gradients=found.why_no_gradients,
         logits_only=_logits_only(found),
         risk_calibration_error=calibration_error(risk_bins),

@@ -127,9 +127,18 @@ def recurrent(
         x = x.transpose(0, 1)
         initial = [None if each is None else each.transpose(0, 1) for each in initial]
     biases = x.new_zeros(directions, 2 * width) if bias is None else bias
+    if lengths is not None and (lengths == len(x)).all():
+        lengths = None
+    is_plain = _is_plain_lstm(kind, node, usual * directions) and peepholes is None
 
     results = []
     for number in range(directions):
+        states = [x.new_zeros(x.shape[1], size) if s is None else s[number] for s in initial]
+        backward = number == 1 or node.get("direction") == "reverse"
+        if is_plain and lengths is None:
+            own = weight[number], recurrence[number], *biases[number].chunk(2)
+            results.append(_torchs_lstm(x, own, states, backward))
+            continue
         part = _Direction(
             node,
             recurrence[number].T.contiguous(),
@@ -139,8 +148,6 @@ def recurrent(
         )
         cell, own_bias = make_cell(part)
         given = functional.linear(x, weight[number], biases[number, :width] + own_bias)
-        states = [x.new_zeros(x.shape[1], size) if s is None else s[number] for s in initial]
-        backward = number == 1 or node.get("direction") == "reverse"
         results.append(_unroll(cell, given, states, lengths, backward))
 
     outputs, *last = zip(*results, strict=True)
@@ -148,6 +155,24 @@ def recurrent(
     if rows_first:
         return [sequence.permute(2, 0, 1, 3), *(torch.stack(each, 1) for each in last)]
     return [sequence, *map(torch.stack, last)]
+
+
+def _is_plain_lstm(kind: str, node: Node, usual: list[bytes]) -> bool:
+    activations = [name.lower() for name in node.get("activations") or usual]
+    has_extras = node.get("clip") is not None or node.get("input_forget")
+    return kind == "LSTM" and activations == usual and not has_extras
+
+
+def _torchs_lstm(
+    x: Tensor, weights: Sequence[Tensor], states: _States, backward: bool
+) -> list[Tensor]:
+    """Its kernel is about twice as fast as `_unroll`, and has the gates in another order."""
+    ordered = [each.unflatten(0, (4, -1))[[0, 2, 3, 1]].flatten(0, 1) for each in weights]
+    first = [each[None].contiguous() for each in states]
+    x = x.flip(0) if backward else x
+    # Only in training does cuDNN keep what a gradient needs. Without dropout, nothing else differs.
+    outputs, *last = torch.lstm(x, first, ordered, True, 1, 0.0, True, False, False)
+    return [outputs.flip(0) if backward else outputs, *(each[0] for each in last)]
 
 
 def _unroll(
