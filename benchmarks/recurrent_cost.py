@@ -10,6 +10,7 @@ Exits 1 if `standard` misses the target on one.
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ ROWS = 512
 BATCH_ROWS = 64
 HIDDEN = 64
 TRAINING_STEPS = 400
-LAYERS = {
+LAYERS: dict[str, Callable[[], torch.nn.Module]] = {
     "LSTM": lambda: nn.LSTM(28, HIDDEN, batch_first=True),
     "GRU": lambda: nn.GRU(28, HIDDEN, batch_first=True),
     "RNN": lambda: nn.RNN(28, HIDDEN, batch_first=True),

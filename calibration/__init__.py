@@ -10,13 +10,24 @@ if TYPE_CHECKING:
     from calibration.workflows.calibrate import Calibration, calibrate
     from calibration.workflows.compare import compare
     from calibration.workflows.robust_accuracy import RobustAccuracy, robust_accuracy
+    from calibration.workflows.verify import Verification, verify
 
-__all__ = ["Calibration", "Comparison", "RobustAccuracy", "calibrate", "compare", "robust_accuracy"]
+__all__ = [
+    "Calibration",
+    "Comparison",
+    "RobustAccuracy",
+    "Verification",
+    "calibrate",
+    "compare",
+    "robust_accuracy",
+    "verify",
+]
 
 _WORKFLOW_OF = {
     "Calibration": "calibrate",
     "Comparison": "compare",
     "RobustAccuracy": "robust_accuracy",
+    "Verification": "verify",
 }
 
 

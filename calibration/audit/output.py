@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from calibration.audit.run import Audit
 from calibration.audit.tally import MAX_LEFT_OUT_RATIO
+from guard.bundle.manifest import VERIFIED
 from guard.capture.audits import PREFIX, TIMESTAMP
 
 FORMAT_VERSION = 1
@@ -16,6 +17,7 @@ FORMAT_VERSION = 1
 def to_text(audit: Audit) -> str:
     tally = audit.by_input
     attack = f"the {audit.effort} attack" if audit.triage is None else "the attack described below"
+    attack = attack if audit.method == "attack" else audit.method
     figures = [
         f"{tally.brittle_rows:,} of {tally.rows:,} rows are brittle at "
         f"{audit.norm.capitalize()} eps {audit.eps:.4g}, by {attack}.",
@@ -40,7 +42,7 @@ def to_text(audit: Audit) -> str:
         ),
     }
     figures += [note.format(count) for note, count in notes.items() if count]
-    paragraphs = [_verdict(audit)]
+    paragraphs = [*([] if audit.proofs is None else [str(audit.proofs)]), _verdict(audit)]
     if audit.triage is not None:
         paragraphs.insert(0, f"{audit.triage} --full skips none.")
     return "\n\n".join(["\n".join(figures), *(textwrap.fill(text, 96) for text in paragraphs)])
@@ -69,6 +71,12 @@ def to_metrics(audit: Audit) -> bytes:
         ("brittle_rows", "Those that the attack found brittle.", tally.brittle_rows),
         ("promised_recall_ratio", "The recall that calibration promised.", verdict.promised_recall),
     ]
+    if (proofs := audit.proofs) is not None:
+        plain += [
+            ("confirmed_ratio", "The share of rows with an example.", proofs.confirmed_ratio),
+            ("proven_ratio", "The share of rows that are proven robust.", proofs.proven_ratio),
+            ("undecided_ratio", "The share that are neither.", proofs.undecided_ratio),
+        ]
     for name, text, value in plain:
         Gauge(PREFIX + name, text, list(ours), registry=registry).labels(**ours).set(value)
     shares = [
@@ -101,6 +109,12 @@ def _verdict(audit: Audit) -> str:
     promised = f"the promised {100 * verdict.promised_recall:g}%"
     remedy = "If these rows are your normal traffic, calibrate on them."
     match verdict.cause:
+        case "proof":
+            return (
+                f"Failed: the attack flipped {audit.by_input.missed_rows:,} rows that were served "
+                "as proven. The proofs' assumptions do not hold for this model, or margin-guard "
+                "has a fault; calibrate with --scorer pseudo, and report it."
+            )
         case "recall":
             return (
                 f"Failed: the flag missed {audit.by_input.missed_rows:,} brittle rows, so recall "
@@ -127,6 +141,8 @@ def _verdict(audit: Audit) -> str:
                 f"Inconclusive: there are too few rows to tell. Checking {promised} takes "
                 f"{verdict.brittle_rows_needed:,} brittle ones; audit more data."
             )
+    if audit.scorer == VERIFIED:
+        return "Passed: every unflagged row is proven robust, and no attack contradicts a proof."
     if verdict.promise_shown:
         return f"Passed, and the promise is shown: recall is significantly above {promised}."
     return (

@@ -7,17 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from calibration.audit.tally import Tally, Verdict, decide, tally
+from calibration.audit.trees import settle_trees
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
 from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Reading
 from calibration.inputs.problem import bundle_problem
+from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.running.measure import measure_by_attack
+from calibration.running.measure import Margins, measure_by_attack
+from calibration.running.proofs import has_tree_proofs, proof_figures
 from calibration.running.triage import measure_at_eps
-from calibration.running.work import Place, working
+from calibration.running.work import Place, Work, working
+from calibration.stats.proofs import ProofFigures
 from calibration.stats.triage import Triage
 from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
+from guard.bundle.manifest import Manifest
 from guard.predictor import Guard, Predictor
 from guard.tensors import Array
 
@@ -39,7 +44,9 @@ class Audit:
     calibration_rows: int  # Counted, though they flatter the flag.
     uncovered_rows: int  # Left out: the server flags them, and they have no margin.
     unreadable_rows: int  # Left out of a capture.
-    triage: Triage | None  # None where every row got the full attack.
+    triage: Triage | None  # None where every row got the full attack, or for trees was verified.
+    method: str  # By which rows were found brittle: attack, or branch and bound.
+    proofs: ProofFigures | None  # Of distinct inputs: all for trees, and --prove N for a network.
 
 
 def audit(
@@ -53,6 +60,7 @@ def audit(
     effort: str | None = None,
     limit: int | None = None,
     full: bool = False,
+    prove: int = 0,
 ) -> Audit:
     """A capture tells `name` and `sidecar`, and the bundle `effort`, where they are not given.
 
@@ -67,30 +75,33 @@ def audit(
         capture, left_out = error.header, error.left_out
     if sidecar is None:
         sidecar = capture is not None and capture.sidecar
-    served = bundle.logits_only() if sidecar else bundle
+    served = bundle.for_sidecar() if sidecar else bundle
     manifest = served.manifest
     effort = effort or manifest.effort
 
     flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
     digests: list[bytes] = []
-    triage = None
+    triage = proofs = None
+    method = "attack"
     if dataset is not None:
         flagged, uncovered = served_flags(served, dataset)
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
         dataset = dataset.take(np.flatnonzero(~uncovered))
         flagged = flagged[~uncovered]
     if dataset is not None and len(dataset):
-        threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
         with working(bundle_problem(bundle, dataset), place, progress=True) as work:
-            if full:
-                margins = measure_by_attack(work, threat, effort, manifest.seed)
+            check_provable(work.problem, prove)
+            if has_tree_proofs(work.problem):
+                method = "branch and bound"
+                bounds = settle_trees(work, manifest, effort, full)
             else:
-                margins = measure_at_eps(work, threat, manifest.eps, effort, manifest.seed)
-        bounds = margins.bounds
-        triage = margins.triage
+                margins = _attack(work, manifest, effort, full)
+                bounds, triage = margins.bounds, margins.triage
+            distinct = work.first_copies() == np.arange(len(dataset))
+            index = np.flatnonzero(distinct)
+            proofs = proof_figures(work, manifest, bounds, index, flagged[index], prove)
         brittle = bounds.brittle(manifest.eps)
         in_doubt = bounds.in_doubt
-        distinct = work.first_copies() == np.arange(len(dataset))
         digests = work.digests
 
     by_input = tally(flagged[distinct], brittle[distinct])
@@ -112,7 +123,16 @@ def audit(
         uncovered_rows=left_out.uncovered,
         unreadable_rows=left_out.unreadable,
         triage=triage,
+        method=method,
+        proofs=proofs,
     )
+
+
+def _attack(work: Work, manifest: Manifest, effort: str, full: bool) -> Margins:
+    threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
+    if full:
+        return measure_by_attack(work, threat, effort, manifest.seed)
+    return measure_at_eps(work, threat, manifest.eps, effort, manifest.seed)
 
 
 def served_flags(bundle: Bundle, dataset: Dataset) -> tuple[Array, Array]:

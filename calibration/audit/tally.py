@@ -10,7 +10,9 @@ from guard.bundle.manifest import Guarantee
 from guard.tensors import Array
 
 Outcome: TypeAlias = Literal["passed", "failed", "inconclusive"]
-Cause: TypeAlias = Literal["recall", "recall_by_request", "uncovered", "left_out", "too_few_rows"]
+Cause: TypeAlias = Literal[
+    "proof", "recall", "recall_by_request", "uncovered", "left_out", "too_few_rows"
+]
 
 MAX_LEFT_OUT_RATIO = 0.05
 
@@ -56,6 +58,8 @@ def tally(flagged: Array, brittle: Array) -> Tally:
 def decide(by_input: Tally, by_request: Tally, left_out: LeftOut, promise: Guarantee) -> Verdict:
     """It fails if a whole interval is below the promise: a kept one does so in 2.5% of audits.
 
+    A proof fails on one missed row.
+
     It passes only on as many brittle inputs as it takes to make the promise, and only where they
     stand for nearly all of the sample.
     """
@@ -68,12 +72,16 @@ def decide(by_input: Tally, by_request: Tally, left_out: LeftOut, promise: Guara
 
     if left_out.uncovered and share_interval(left_out.uncovered, sampled)[0] > MAX_LEFT_OUT_RATIO:
         return verdict("failed", "uncovered")
+    if promise.proven and by_input.missed_rows:
+        return verdict("failed", "proof")
     if by_input.recall_interval[1] < promise.recall:
         return verdict("failed", "recall")
     if by_request.recall_interval[1] < promise.recall:
         return verdict("failed", "recall_by_request")
     if missing > MAX_LEFT_OUT_RATIO * sampled:
         return verdict("inconclusive", "left_out")
+    if promise.proven and by_input.rows:
+        return verdict("passed", None, shown=True)
     if by_input.brittle_rows < needed:
         return verdict("inconclusive", "too_few_rows")
     least = min(by_input.recall_interval[0], by_request.recall_interval[0])

@@ -41,6 +41,13 @@ _FAILED = 1
     is_flag=True,
     help="Give every row the full attack. By default each is only settled at eps.",
 )
+@click.option(
+    "--prove",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Try proofs on N random rows of a network. Trees always get them.",
+)
 @reading_options
 @limit_option
 @place_options
@@ -57,6 +64,7 @@ def audit(
     effort: str | None,
     limit: int | None,
     full: bool,
+    prove: int,
     **options: Any,
 ) -> None:
     """Attack DATA, to measure how many of its brittle rows BUNDLE really flags.
@@ -86,6 +94,7 @@ def audit(
         effort=effort,
         limit=limit,
         full=full,
+        prove=prove,
     )
     click.echo(output.to_json(result) if as_json else output.to_text(result))
     if metrics_file is not None:

@@ -31,9 +31,10 @@ _GATES = {
 @click.option("--confidence", type=number, default="0.95", help="How sure that promise is.")
 @click.option(
     "--scorer",
-    type=click.Choice(["auto", "logit", "pseudo", "gradient", "cascade"]),
+    type=click.Choice(["auto", "logit", "pseudo", "gradient", "cascade", "verified"]),
     default="auto",
-    help="auto takes the better of logit and pseudo, which are free. The others cost gradients.",
+    help="auto takes verified for trees in Linf, and otherwise the better of logit and pseudo, "
+    "which are free. gradient and cascade cost gradients.",
 )
 @click.option(
     "--features",
@@ -53,6 +54,20 @@ _GATES = {
     default=6,
     metavar="N",
     help="Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
+)
+@click.option(
+    "--max-nodes",
+    type=int,
+    default=1000,
+    metavar="N",
+    help="A served row's budget for a tree proof.",
+)
+@click.option(
+    "--prove",
+    type=int,
+    default=0,
+    metavar="N",
+    help="Try proofs on N random rows of a network, for the report. Trees always get them.",
 )
 @gate_options(_GATES)
 @measuring_options

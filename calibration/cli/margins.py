@@ -70,7 +70,7 @@ def margins(
         from calibration.margins.bounds.clever import Sampling
         from calibration.margins.threats.threat_model import ThreatModel
         from calibration.report import explanations
-        from calibration.running.measure import measure_by_attack, measure_by_clever
+        from calibration.running.measure import measure_by_clever, measure_margins
         from calibration.running.work import Place, working
 
     place = Place(device, ray)
@@ -85,7 +85,7 @@ def margins(
     threat = ThreatModel.of(norm, problem.preprocessing)
     with working(problem, place, out=out, progress=True) as work:
         if method == "attack":
-            found = measure_by_attack(work, threat, effort, seed, keep_examples=save_examples)
+            found = measure_margins(work, threat, effort, seed, keep_examples=save_examples)
         else:
             sampling = Sampling(radius, batches, batch_samples, seed, rival)
             found = measure_by_clever(work, np.arange(len(problem)), threat, sampling)

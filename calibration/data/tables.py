@@ -29,6 +29,9 @@ _NPZ_ONLY = (
     "search_margin",
     "searched",
     "flat",
+    "attacked",
+    "lower_bound",
+    "upper_bound",
 )
 # Where a spreadsheet would see a formula begin. One that splits at semicolons begins a cell there.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Unpack
 
 import numpy as np
@@ -20,6 +21,7 @@ from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
 from calibration.inputs.own_label import Labelled, OwnLabel, follow_label
 from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
+from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.building import build_classifier
 from calibration.models.bundled import already_batched, bundled_file
@@ -76,6 +78,10 @@ class Problem:
 
     def class_name(self, number: int) -> str | None:
         return None if self.dataset.classes is None else self.dataset.classes[number]
+
+    @cached_property
+    def proof_model(self) -> ProofModel:
+        return read_proof_model(self.recipe)
 
     @property
     def rule(self) -> DecisionRule:

@@ -1,19 +1,15 @@
 """What a problem's model offers for proofs and examples."""
 
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import onnx
 
 from calibration.inputs.problem import Problem
-from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.building import backward_graph
-from calibration.models.classifier import Served
 from guard.bundle.manifest import Verification
+from guard.errors import GuardError
 from guard.verification.verifier import VerifierParts
-
-_read: WeakKeyDictionary[Served, ProofModel] = WeakKeyDictionary()
 
 
 class Backward(NamedTuple):
@@ -21,12 +17,10 @@ class Backward(NamedTuple):
     why_not: str | None = None
 
 
-def proof_model(problem: Problem) -> ProofModel:
-    """It is read once for each problem, and only if it is needed."""
-    served = problem.classifier.served
-    if served not in _read:
-        _read[served] = read_proof_model(problem.recipe)
-    return _read[served]
+def check_provable(problem: Problem, rows: int) -> None:
+    """For --prove, before the long work."""
+    if rows and (why_not := problem.proof_model.why_not) is not None:
+        raise GuardError(f"--prove can prove nothing, since {why_not}; leave it out")
 
 
 def find_backward(problem: Problem) -> Backward:
@@ -44,7 +38,7 @@ def verifier_parts(
     problem: Problem, norm: str, max_nodes: int, backward: Backward | None = None
 ) -> VerifierParts:
     """Without `backward`, a network gets proofs alone."""
-    model = proof_model(problem)
+    model = problem.proof_model
     graph, why_no_examples = backward or Backward(why_not="none were asked for")
     if model.has_trees:
         graph, why_no_examples = None, model.why_not

@@ -44,7 +44,7 @@ class Recipe:
         return np.broadcast_to(std, self.preprocessing.row_shape).flatten()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Served:
     """The graph that is served, on its own tensor and on one thread."""
 

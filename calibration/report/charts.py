@@ -36,8 +36,8 @@ def _scores(axes: Axes, report: Report) -> None:
     axes.set(xlabel=unit.axis("Margin by attack"), ylabel=unit.axis("Score"))
     axes.set(xscale="log", yscale="log")
     # The few rows that nearly tie would stretch both axes, and push the rest into a corner.
-    axes.set_xlim(left=max(margin.min(), eps / 20))
-    axes.set_ylim(bottom=max(score.min(), threshold / 20) or None)
+    axes.set_xlim(left=max(margin.min(initial=eps), eps / 20))
+    axes.set_ylim(bottom=max(score.min(initial=threshold), threshold / 20) or None)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(LogLocator(subs=(1, 3)))
         axis.set_major_formatter("{x:g}")
@@ -63,7 +63,8 @@ def _each_scorer(axes: Axes, report: Report, curves: Mapping[str, Points]) -> No
         width = 2.2 if name == report.scorer else 1.1
         axes.plot(points.x, points.y, color=_COLOURS[name], lw=width, label=SCORER_NAMES[name])
     _in_percent(axes)
-    axes.legend(frameon=False, loc="lower center")
+    if curves:  # There are none without a brittle row.
+        axes.legend(frameon=False, loc="lower center")
 
 
 def _reliability(axes: Axes, report: Report) -> None:

@@ -14,6 +14,7 @@ from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.explanations import Change, explain
+from calibration.running.proofs import exact_task
 from guard.tensors import Array
 
 _LEAST_SIDE, _LARGEST_SIDE = 4, 224
@@ -38,7 +39,11 @@ class Exhibit:
 
 
 def most_brittle(
-    problem: Problem, upper: Array, distinct: Array, threat: ThreatModel, settings: Settings
+    problem: Problem,
+    upper: Array,
+    distinct: Array,
+    threat: ThreatModel,
+    settings: Settings,
 ) -> list[Exhibit]:
     """Of the rows at `distinct`. They are attacked again, since no examples are kept."""
     index = distinct[np.argsort(upper[distinct], kind="stable")[: settings.report_examples]]
@@ -46,13 +51,18 @@ def most_brittle(
     if not len(index):
         return []
     x = problem.rows(index)
-    effort = EFFORTS[settings.effort]
-    distances, examples = confirmed_margins(problem.classifier, x, threat, effort, settings.seed)
+    if (exact := exact_task(problem, threat, settings.effort, examples=True)) is None:
+        effort = EFFORTS[settings.effort]
+        distances, examples = confirmed_margins(
+            problem.classifier, x, threat, effort, settings.seed
+        )
+    else:
+        _, distances, examples = exact.solve(problem.classifier, x)
     ids = problem.dataset.ids
     pixels = _pixel_order(problem)
     exhibits = []
     for row, clean, moved, distance in zip(index.tolist(), x, examples, distances, strict=True):
-        if np.isnan(distance):
+        if not np.isfinite(distance) or np.isnan(moved).all():
             continue
         logits = np.vstack([problem.logits[row], problem.classifier.model_logits(moved[None])])
         before, after = problem.rule.decide(logits).tolist()

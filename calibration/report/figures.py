@@ -32,6 +32,7 @@ from calibration.stats.evaluation import (
 )
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.rules import HeldOut, threshold_at
+from calibration.stats.threshold import brittle_rows_needed
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import Guarantee, Verification
 from guard.tensors import Array
@@ -114,7 +115,7 @@ class Report:
     # The rest.
     gates: list[Gate]
     robust_accuracy: float | None
-    eps_range: tuple[float, float]
+    eps_range: tuple[float, float] | None  # None for the verified scorer, which serves any eps.
     features_tensor: str | None
     budget: float
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
@@ -126,9 +127,7 @@ class Report:
     reliability: list[RiskBin]
     classes: list[ClassFigures]
     examples: list[Example]
-    features: list[
-        FeatureFigures
-    ]  # For a table: those that flip brittle rows most often come first.
+    features: list[FeatureFigures]  # For a table. Those that flip rows most often come first.
     decision: DecisionRule
     class_names: list[str] | None
     exempt_rows: int  # No flip counts from their decision.
@@ -237,11 +236,15 @@ def make_report(
 def _quality(found: Findings, name: str) -> Quality:
     manifest = found.manifest
     rows = HeldOut(found.scores[name], found.bounds.margin[found.held_out], found.unseen)
+    ranking = quality(rows.score, rows.margin, manifest.eps, found.costs[name])
     flagged = found.flagged
     if name != manifest.scorer:
         promise = manifest.guarantee
+        if found.brittle[found.unseen].sum() < brittle_rows_needed(
+            promise.recall, promise.confidence
+        ):
+            return ranking  # Only the verified scorer does with so few.
         flagged = rows.score <= threshold_at(rows, manifest.eps, promise.recall, promise.confidence)
-    ranking = quality(rows.score, rows.margin, manifest.eps, found.costs[name])
     return replace(ranking, false_positive_rate=float(flagged[~found.brittle].mean()))
 
 

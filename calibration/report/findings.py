@@ -22,7 +22,7 @@ from guard.tensors import Array
 class Findings:
     problem: Problem
     manifest: Manifest
-    eps_range: tuple[float, float]
+    eps_range: tuple[float, float] | None
     bounds: MarginBounds  # Of all rows.
     repeated_rows: int
     gradient_check: GradientCheck | None
@@ -38,7 +38,7 @@ class Findings:
     evasion: Evasion | None  # Only where it has some.
     exhibits: list[Exhibit]
     features: list[FeatureFigures]  # Only for a table.
-    proofs: ProofFigures | None = None  # For trees, and for a network with --prove.
+    proofs: ProofFigures | None  # For trees, and for a network with --prove.
 
     @property
     def score(self) -> Array:

@@ -43,3 +43,13 @@ def on_means(report: Report) -> str:
         reason = "for the same reason" if why == verification.why_no_proofs else f"since {why}"
         said.append(f"The bundle serves no adversarial examples, {reason}.")
     return " ".join(said)
+
+
+def on_exact_margins(report: Report) -> str:
+    others = report.rows - report.exact_margin_rows
+    if not others:
+        return "Every margin is exact, by branch and bound on the trees."
+    return (
+        f"{report.exact_margin_rows:,} margins are exact, by branch and bound on the trees. Its "
+        f"budget ran out on the other {others:,}, whose margins are upper bounds."
+    )

@@ -3,6 +3,7 @@
 import textwrap
 from typing import Protocol
 
+from calibration.report import proof_text
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
@@ -28,6 +29,7 @@ def summary(report: Report) -> str:
     """For a terminal."""
     closing = [
         " ".join(on_scorers(report)),
+        proof_text.on_shares(report),
         on_evasion(report),
         " ".join(on_margins(report)),
         on_features(report.features),
@@ -107,6 +109,8 @@ def on_errors(report: Report) -> str:
 
 def on_promise(report: Report) -> str:
     promise = report.guarantee
+    if promise.proven:
+        return proof_text.PROMISE
     return (
         f"The promise: with {100 * promise.confidence:g}% confidence, at least "
         f"{100 * promise.recall:g}% of brittle inputs are flagged. It covers inputs drawn like "
@@ -172,16 +176,16 @@ def scorer_table(report: Report, *, intervals: bool = False) -> list[list[str]]:
     """A heading, then a row for each scorer, on the held-out rows."""
     rows = [["Scorer", "False flags", "Kendall's tau", "AUROC", "AUPR", "Cost"]]
     for name, quality in report.scorers.items():
-        tau = _tau(quality.kendall_tau)
+        tau = _figure(quality.kendall_tau)
         if intervals and quality.kendall_tau_interval is not None:
             tau += " ({:.3f} to {:.3f})".format(*quality.kendall_tau_interval)
         rows.append(
             [
                 SCORER_NAMES[name] + (" (in use)" if name == report.scorer else ""),
-                f"{quality.false_positive_rate:.1%}",
+                "undefined" if (rate := quality.false_positive_rate) is None else f"{rate:.1%}",
                 tau,
-                f"{quality.auroc:.3f}",
-                f"{quality.aupr:.3f}",
+                _figure(quality.auroc),
+                _figure(quality.aupr),
                 f"{quality.cost:.2f}x",
             ]
         )
@@ -208,6 +212,8 @@ def on_scorers(report: Report) -> list[str]:
 
 
 def on_evasion(report: Report) -> str:
+    if report.guarantee.proven:
+        return proof_text.ON_EVASION
     if report.evasion is None:
         return "The flag is no defence against crafted inputs."
     rows, flipped, evaded = vars(report.evasion).values()
@@ -224,13 +230,15 @@ def on_evasion(report: Report) -> str:
 
 def on_margins(report: Report) -> list[str]:
     found = [_NO_GRADIENTS[report.gradients]] if report.gradients in _NO_GRADIENTS else []
+    if report.exact_margin_rows:
+        found = [proof_text.on_exact_margins(report)]
     if (clever := report.clever) is not None:
         found.append(
             f"CLEVER, an estimated lower bound, is typically {clever.median_ratio:.2f} times the "
             f"attack's margin on {clever.rows} rows, and ranks them with tau "
-            f"{_tau(clever.kendall_tau)}. The attack beat it on {clever.above_attack_ratio:.0%} of "
-            f"them, its radius capped {clever.capped_ratio:.0%}, and its Weibull fit was poor on "
-            f"{clever.poor_fit_ratio:.0%}."
+            f"{_figure(clever.kendall_tau)}. The attack beat it on {clever.above_attack_ratio:.0%} "
+            f"of them, its radius capped {clever.capped_ratio:.0%}, and its Weibull fit was poor "
+            f"on {clever.poor_fit_ratio:.0%}."
         )
     if (check := report.gradient_check) is not None and not check.beaten_rows:
         found.append(f"A gradient-free search beat the attack on none of {check.rows} rows.")
@@ -248,5 +256,5 @@ def on_margins(report: Report) -> list[str]:
     return found
 
 
-def _tau(tau: float | None) -> str:
-    return "undefined" if tau is None else f"{tau:.3f}"
+def _figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.3f}"

@@ -1,9 +1,10 @@
-"""Margins of a problem's rows, by attack or by CLEVER, reusing those that were measured before."""
+"""Margins of a problem's rows, exact, by attack or by CLEVER, reusing those measured before."""
 
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from calibration.margins.bounds.clever import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.margin_file import margin_columns, margin_header, remember
+from calibration.running.proofs import exact_task
 from calibration.running.tasks import Attack, Clever, Search, Task
 from calibration.running.work import Work
 from calibration.stats.evaluation import GradientCheck, check_gradients
@@ -29,6 +31,9 @@ _SEARCHED_ROWS = (4, 64)
 _PILOT_ROWS = 24
 # By whether the model is large. A shorter run soon ends, and can then give exact advice.
 _ROWS_FOR_A_PILOT = {False: 400, True: 60}
+_EXACT_COLUMNS = ("lower_bound", "upper_bound")
+# The attack's columns, at a row that it did not get.
+UNATTACKED = {"gradient_margin": np.nan, "search_margin": np.nan, "searched": 0, "flat": 0}
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,64 @@ class Margins:
     @property
     def table(self) -> dict[str, Array | StoredRows]:
         return {**self.columns} | ({} if self.examples is None else {"example": self.examples})
+
+
+def measure_margins(
+    work: Work,
+    threat: ThreatModel,
+    effort: str,
+    seed: int = 0,
+    *,
+    index: Array | None = None,
+    reuse: Sequence[Path] = (),
+    keep_examples: bool = False,
+    check_pilot: Callable[[Array], None] | None = None,
+) -> Margins:
+    """Exact for trees in Linf, and otherwise by attack. The keywords are `measure_by_attack`'s."""
+    exact = exact_task(work.problem, threat, effort, keep_examples)
+    attack = partial(
+        measure_by_attack, work, threat, effort, seed, reuse=reuse, keep_examples=keep_examples
+    )
+    if exact is None:
+        return attack(index=index, check_pilot=check_pilot)
+    rows = np.arange(len(work.problem)) if index is None else index
+    remember(work, exact, reuse, _EXACT_COLUMNS)
+    lower, upper = work.run(exact, rows).T
+    unsettled = lower < upper
+    attacked = attack(index=rows[unsettled])
+
+    def spread(values: Array, fill: float) -> Array:
+        spread = np.full(len(rows), fill, values.dtype)
+        spread[unsettled] = values
+        return spread
+
+    found = spread(attacked.bounds.upper, np.inf)
+    nearest = np.minimum(upper, found)
+    searched = spread(attacked.bounds.searched, True) | np.isfinite(nearest)
+    bounds = MarginBounds(np.minimum(lower, nearest), nearest, searched, np.zeros_like(searched))
+
+    def examples(some: Array) -> Array:
+        solved = work.examples(exact, rows[some]).reshape(len(some), *shape)
+        if attacked.examples is not None and (won := found[some] < upper[some]).any():
+            solved[won] = attacked.examples[(unsettled.cumsum() - 1)[some[won]]]
+        return solved
+
+    shape = work.problem.preprocessing.row_shape
+    parts = {
+        **{name: spread(attacked.columns[name], fill) for name, fill in UNATTACKED.items()},
+        **dict(zip(_EXACT_COLUMNS, (lower, upper), strict=True)),
+        "attacked": unsettled,
+    }
+    tasks: list[Task] = [*attack_tasks(work, threat, effort, seed), replace(exact, examples=False)]
+    method = {"method": "attack", "effort": effort, "seed": seed, "exact": True}
+    return Margins(
+        bounds,
+        margin_header(work, threat, tasks, **method),
+        margin_columns(work, rows, np.where(searched, nearest, np.float32("nan")), parts),
+        examples=StoredRows((len(rows), *shape), np.dtype(np.float32), examples)
+        if keep_examples
+        else None,
+    )
 
 
 def measure_by_attack(

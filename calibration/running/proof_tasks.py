@@ -56,15 +56,19 @@ class Exact:
         return _TREE_ROWS
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        lower, upper, examples = self.solve(classifier, x)
+        return Result(np.stack([lower, upper], axis=1), examples if self.examples else None)
+
+    def solve(self, classifier: Classifier, x: Array) -> tuple[Array, Array, Array]:
+        """Both bounds, and examples that are NaN where there is none, or none is wanted."""
         served = classifier.served
         batch = served.recipe.tensor(x)
         decision = classifier.rule.decide(served(batch))
         max_nodes = self.parts.verification.max_nodes
         lower, upper, changed = exact_margins(self.parts.trees(served), batch, decision, max_nodes)
-        examples = None
-        if self.examples:
-            examples = _examples(classifier, self.parts, x, changed, np.isfinite(upper))
-        return Result(np.stack([lower, upper], axis=1), examples)
+        wanted = np.isfinite(upper) & self.examples
+        examples = _examples(classifier, self.parts, x, changed, wanted)
+        return lower.astype(np.float32), upper.astype(np.float32), examples
 
 
 def _examples(

@@ -24,6 +24,14 @@ class Result(NamedTuple):
     examples: Array | None  # Float32 [N, features].
 
 
+class Task(Protocol):
+    label: ClassVar[str]  # Of its progress bar.
+
+    def rows_per_chunk(self, rows_per_pass: int, /) -> int: ...
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result: ...
+
+
 @dataclass(frozen=True)
 class Attack:
     threat: ThreatModel
@@ -111,9 +119,6 @@ class Slopes:
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
         return Result(rival_slopes(classifier, x, self.threat.norm, self.rivals), None)
-
-
-Task = Attack | Search | Settle | Clever | Slopes
 
 
 class Runner(Protocol):

@@ -15,7 +15,13 @@ from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from calibration.running.margin_file import margin_columns, margin_header, remember
-from calibration.running.measure import Margins, attack_tasks, measure_by_attack
+from calibration.running.measure import (
+    UNATTACKED,
+    Margins,
+    attack_tasks,
+    measure_by_attack,
+    measure_margins,
+)
 from calibration.running.tasks import Settle, Slopes
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, steepening
@@ -68,7 +74,7 @@ def measure_at_eps(
 ) -> Margins:
     """Bounds that tell each row's side of eps, or whole margins where `can_settle` says no."""
     if not can_settle(work.problem.classifier) or work.problem.exempt.all():
-        return measure_by_attack(work, threat, effort, seed, reuse=reuse)
+        return measure_margins(work, threat, effort, seed, reuse=reuse)
     tasks = attack_tasks(work, threat, effort, seed, reuse)
     task = first = first_task(work, threat, eps, effort)
     remember(work, first, reuse, _PGD_COLUMNS, only="settled")
@@ -169,12 +175,11 @@ class _Rows:
         )
 
     def columns(self, full: Margins) -> dict[str, Array]:
-        fills = {"gradient_margin": np.nan, "search_margin": np.nan, "searched": 0, "flat": 0}
         return {
             "estimate": self.bounds(full).margin,
             "settled": self.copied(self._counted),
             "attacked": self.copied(self.in_full),
-            **{name: self.spread(full.columns[name], fill) for name, fill in fills.items()},
+            **{name: self.spread(full.columns[name], fill) for name, fill in UNATTACKED.items()},
         }
 
     def triage(self, effort: str, checks: list[CutCheck]) -> Triage:

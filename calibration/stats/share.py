@@ -24,6 +24,10 @@ _CANDIDATES = 200
 _LEAST_FLAGGED_ROWS = 10  # Of the fitting half. With fewer, eps is a guess.
 # Few rows show little of the scores' tail, so more rows will lead to a smaller eps.
 _HEADROOM = 1.5
+_NO_EPS = (
+    "no eps flags as few as {:.1%} of these rows, or the attack flipped too few of them; raise "
+    "--flag-share, give more rows, or check --bounds and --freeze"
+)
 
 
 def split_at_random(first_copy: Array, exempt: Array, rng: np.random.Generator) -> Split:
@@ -67,18 +71,30 @@ def eps_for_share(
     steps = steps[: int(share * len(margin)) + 1]  # More cannot be brittle and yet be flagged.
     steps = np.unique(steps[(steps > 0) & np.isfinite(steps)])
     if not len(steps):
-        raise GuardError(
-            f"no eps flags as few as {share:.1%} of these rows, or the attack flipped too few of "
-            "them; raise --flag-share, give more rows, or check --bounds and --freeze"
-        )
+        raise GuardError(_NO_EPS.format(share))
     steps = np.unique(steps[np.linspace(0, len(steps) - 1, _CANDIDATES).astype(int)])
     shares = expected_shares(score, margin, steps, held_out_rows, recall, confidence)
     # The curve rises but for noise, and sorting it takes the middle of several crossings.
     return float(steps[max(0, int(np.sum(shares <= share)) - 1)])
 
 
+def eps_of_quantile(margin: Array, share: float) -> float:
+    """The largest at which at most `share` of the rows are brittle. A proof flags only those."""
+    check_found(margin)
+    steps, counts = np.unique(margin, return_counts=True)
+    steps = steps[(counts.cumsum() <= share * len(margin)) & (steps > 0) & np.isfinite(steps)]
+    if not len(steps):
+        raise GuardError(_NO_EPS.format(share))
+    return float(steps[-1])
+
+
 def check_rows_for_share(rows: int, share: float, needed: int) -> None:
-    if rows * share / 2 < _LEAST_FLAGGED_ROWS:
+    if not needed and rows * share < _LEAST_FLAGGED_ROWS:
+        raise GuardError(
+            f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, too few "
+            f"to choose eps by; give about {rows_for(_LEAST_FLAGGED_ROWS, share):,} rows"
+        )
+    if needed and rows * share / 2 < _LEAST_FLAGGED_ROWS:
         raise GuardError(
             f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, and the "
             f"guarantee needs {needed} brittle ones in half of them; if half of the flags are "

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -22,10 +23,10 @@ from calibration.report.gates import check_limits
 from calibration.report.origin import Origin
 from calibration.report.text import summary
 from calibration.running.journal import Journal
-from calibration.running.measure import Margins, measure_by_attack
+from calibration.running.measure import Margins, measure_margins
 from calibration.running.work import Place, working
 from calibration.scorers.materials import gather_materials
-from calibration.stats.share import check_rows_for_share
+from calibration.stats.share import check_rows_for_share, eps_of_quantile
 from calibration.stats.split import check_pilot, check_row_count, split_rows
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.assemble import assemble
@@ -135,14 +136,16 @@ def calibrate(
         if precedent is not None:
             reuse += [precedent.path / MARGINS, precedent.path / CLEVER]
         pilot = None if eps is None else _pilot_check(work.journal, eps, distinct_rows, least)
-        margins = measure_by_attack(
+        margins = measure_margins(
             work, threat, effort, settings.seed, reuse=reuse, check_pilot=pilot
         )
         margin = margins.bounds.margin
 
         with _keeping(margins, folder, work.journal):
             rng = np.random.default_rng(settings.seed)
-            if flag_share is None:
+            if flag_share is not None and verified:
+                settings = replace(settings, eps=eps_of_quantile(margin, flag_share))
+            if flag_share is None or verified:
                 split = split_rows(
                     margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt, least
                 )

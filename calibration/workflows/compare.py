@@ -24,7 +24,7 @@ from calibration.report.comparison.page import page
 from calibration.report.gates import COMPARISON_GATES, check_limits
 from calibration.report.origin import describe
 from calibration.running.journal import open_journal
-from calibration.running.measure import Margins, measure_by_attack
+from calibration.running.measure import Margins, measure_margins
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
 from guard.atomic import check_writable, replacing_file
@@ -137,7 +137,7 @@ def _measure(work: Work, bundle: Precedent, settings: Settings, only_eps: bool) 
     reuse = [bundle.path / MARGINS]
     if only_eps:
         return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse)
-    return measure_by_attack(work, threat, *attack, reuse=reuse)
+    return measure_margins(work, threat, *attack, reuse=reuse)
 
 
 def _header(comparison: Comparison) -> str:

@@ -14,6 +14,7 @@ from calibration.report.explanations import FeatureFigures, count_features, expl
 from calibration.report.findings import Findings
 from calibration.running.local import one_torch_thread
 from calibration.running.measure import Margins, measure_by_clever
+from calibration.running.proofs import exact_task, proof_figures
 from calibration.running.tasks import Attack
 from calibration.running.work import Work
 from calibration.scorers.candidates import Candidates
@@ -21,7 +22,9 @@ from calibration.scorers.materials import Materials
 from calibration.scorers.observer import Observer
 from calibration.stats.split import Split
 from calibration.workflows.assemble import Assembly
+from calibration.workflows.verified import verified_cost
 from guard.bundle.folder import RULES
+from guard.bundle.manifest import VERIFIED
 from guard.detection.rules import supported_range
 from guard.detection.scorers import ScorerGraphs
 from guard.predictor import Predictor
@@ -63,6 +66,10 @@ def examine(
         in_use = name == manifest.scorer
         scores[name] = assembly.score if in_use else observer.scores(candidate.graphs, held_out)
         costs[name] = round(1 + observer.cost(candidate.graphs, held_out), 2)
+    is_verified = manifest.scorer == VERIFIED
+    if is_verified:
+        scores[VERIFIED] = assembly.score
+        costs[VERIFIED] = round(verified_cost(assembly.bundle, problem, held_out), 2)
 
     gradient_ratio = None
     if manifest.band is not None:
@@ -72,17 +79,18 @@ def examine(
     evasion = None
     distinct = np.unique(work.first_copies())
     with one_torch_thread():
-        if classifier.gradients != "none":
+        if classifier.gradients != "none" and not is_verified:
             guard = Predictor(assembly.bundle)
             attacker = Attacker(problem, materials.model, candidates.served.head, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
             evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[classifier.is_large]))
         exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
 
+    flagged = assembly.score <= manifest.threshold
     return Findings(
         problem=problem,
         manifest=manifest,
-        eps_range=supported_range(assembly.bundle.arrays(RULES)["eps"]),
+        eps_range=None if is_verified else supported_range(assembly.bundle.arrays(RULES)["eps"]),
         bounds=margins.bounds,
         repeated_rows=len(problem) - len(distinct),
         gradient_check=margins.gradient_check,
@@ -98,6 +106,7 @@ def examine(
         evasion=evasion,
         exhibits=exhibits,
         features=_flipping_features(work, margins, threat, settings),
+        proofs=proof_figures(work, manifest, margins.bounds, held_out, flagged, settings.prove),
     )
 
 
@@ -107,9 +116,13 @@ def _flipping_features(
     if not work.problem.preprocessing.is_table:
         return []
     rows = work.subsample(np.flatnonzero(margins.bounds.upper <= settings.eps), _EXPLAINED_ROWS)
-    attack = Attack(threat, settings.effort, settings.seed, examples=True)
-    if len(rows):
-        rows = rows[np.isfinite(work.run(attack, rows)[:, 0])]
     if not len(rows):
         return []
-    return count_features(explain(work.problem, rows, work.examples(attack, rows)))
+    exact = exact_task(work.problem, threat, settings.effort, examples=True)
+    task = exact or Attack(threat, settings.effort, settings.seed, examples=True)
+    work.run(task, rows)
+    examples = work.examples(task, rows)
+    found = ~np.isnan(examples).all(axis=1)
+    return (
+        count_features(explain(work.problem, rows[found], examples[found])) if found.any() else []
+    )

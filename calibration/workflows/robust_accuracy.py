@@ -11,7 +11,7 @@ from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.sources import ModelSource
-from calibration.running.measure import measure_by_attack
+from calibration.running.measure import measure_margins
 from calibration.running.work import Place, working
 from calibration.stats.split import check_found
 from calibration.stats.survey import MIN_ATTACKED_ROWS, count_robust
@@ -92,7 +92,7 @@ def robust_accuracy(
     with working(problem, place, progress=progress) as work:
 
         def attack(some: Array) -> Array:
-            found = measure_by_attack(work, threat, effort, seed, index=right[some])
+            found = measure_margins(work, threat, effort, seed, index=right[some])
             margins.append(found.bounds.margin)
             return margins[-1]
 

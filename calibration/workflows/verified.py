@@ -3,13 +3,14 @@
 Its flag needs no threshold from data. The scorer that reads only logits gives its estimates.
 """
 
+import time
 from dataclasses import replace
 
 import numpy as np
 
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
-from calibration.inputs.verifiers import proof_model
+from calibration.inputs.verifiers import check_provable
 from calibration.scorers.candidates import Candidates
 from calibration.scorers.materials import Materials
 from calibration.stats.risk import fit_risk
@@ -19,17 +20,21 @@ from calibration.workflows.assemble import Assembly, assemble, draft_bundle, has
 from guard.bundle.folder import LOGITS_ONLY, RULES, Bundle
 from guard.bundle.manifest import VERIFIED, Variant
 from guard.errors import GuardError
+from guard.predictor import Predictor
 from guard.tensors import Array, as_float32
+
+_TIMED_BATCHES = (16, 32)
+_TIMED_SECONDS = 2.0
 
 
 def takes_verified(problem: Problem, settings: Settings) -> bool:
     """Refuses the flags that ask for proofs where the model has none."""
-    model = proof_model(problem)
+    model = problem.proof_model
     if model.kind is None and settings.scorer == VERIFIED:
         raise GuardError(f"--scorer is {VERIFIED}, but {model.why_not}; give --scorer auto")
-    if model.kind is None and settings.prove:
-        raise GuardError(f"--prove can prove nothing, since {model.why_not}; leave it out")
-    return settings.scorer == VERIFIED
+    check_provable(problem, settings.prove)
+    by_default = settings.scorer == "auto" and (model.kind, settings.norm) == ("trees", "linf")
+    return by_default or settings.scorer == VERIFIED
 
 
 def assemble_verified(
@@ -69,3 +74,20 @@ def assemble_verified(
     score = served_scores(Bundle(manifest, files), problem, split.held_out)
     manifest = replace(manifest, expected_brittle_ratio=float(np.mean(score <= manifest.threshold)))
     return Assembly(Bundle(manifest, files), score, estimate)
+
+
+def verified_cost(bundle: Bundle, problem: Problem, index: Array) -> float:
+    """The CPU time of a verdict over the plain model's, in turns and in batches of 32."""
+    predictor = Predictor(bundle)
+    plain = verified = 0.0
+    for part in np.resize(np.random.default_rng(0).permutation(index), _TIMED_BATCHES):
+        batch = problem.batch(part)
+        start = time.process_time()
+        predictor.logits(batch)
+        middle = time.process_time()
+        predictor.predict(batch)
+        plain += middle - start
+        verified += time.process_time() - middle
+        if verified > _TIMED_SECONDS:
+            break
+    return verified / max(plain, 1e-9)

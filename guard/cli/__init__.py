@@ -25,6 +25,7 @@ _COMMANDS = {
     "robust-accuracy": "calibration.cli.robust_accuracy",
     "score": "calibration.cli.scoring",
     "serve": "guard.cli.serve",
+    "verify": "calibration.cli.verify",
 }
 
 

@@ -8,10 +8,11 @@ from onnx import helper, numpy_helper
 
 from calibration.margins.bounds.layering.cells import LOOKUPS, Levels
 from calibration.margins.bounds.layering.rules import RULES, UnboundedError
+from calibration.margins.bounds.layering.sigmoids import around_sigmoids
 from calibration.margins.bounds.layering.walk import MOVES, Walk
 from calibration.models.batching import agree
 from calibration.models.classifier import Recipe
-from calibration.models.interpreter import ancestors, operator_name, standard_opset
+from calibration.models.topology import ancestors, operator_name, standard_opset
 from guard.backends.onnx_runtime import open_session
 from guard.detection.verdicts import as_logits
 from guard.errors import one_line
@@ -29,7 +30,10 @@ _OF_SHAPES = ("Shape", "Size")
 def read_network(recipe: Recipe) -> Network:
     """The model up to its logits, which are checked on the sample. Raises `UnsupportedError`."""
     spec = recipe.spec
-    nodes = ancestors(recipe.model.graph, [spec.logits_tensor])
+    nodes = list(recipe.model.graph.node)
+    if spec.decision.link == "sigmoid":
+        nodes = around_sigmoids(nodes, spec.logits_tensor)
+    nodes = ancestors(onnx.GraphProto(node=nodes), [spec.logits_tensor])
     dependent = _dependent(nodes, spec.input.name)
     _check_operators(dependent, recipe.preprocessing.table is not None)
     if spec.input.datatype == "FP16":

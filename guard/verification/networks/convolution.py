@@ -1,7 +1,9 @@
 """The convolution of an image [channels, height, width], and its transpose."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,8 +39,11 @@ class Convolution(Weighted):
         grouped = patch.reshape(self._groups, -1, height * width * count)
 
         reached = np.zeros((self.image[0], *self._reach(height, width), count))
-        for kernel, window in self._taps(self._signed, height, width):
-            reached[window] += (kernel.mT @ grouped).reshape(-1, height, width, count)
+        product = np.empty((self._groups, self.weight.shape[1], grouped.shape[2]))
+        theirs = product.reshape(-1, height, width, count)
+        for kernel, window in zip(self._signed, self._windows(height, width), strict=True):
+            np.matmul(kernel.mT, grouped, out=product)
+            reached[window] += theirs
 
         rows = np.arange(reached.shape[1]) + top * self.strides[0] - self.padding[0]
         columns = np.arange(reached.shape[2]) + left * self.strides[1] - self.padding[1]
@@ -49,7 +54,7 @@ class Convolution(Weighted):
         )
         return [Forms(places.ravel(), reached[:, down, across].reshape(-1, count))]
 
-    def _convolve(self, weight: Array, values: Array) -> Array:
+    def _convolve(self, kernels: Array, values: Array) -> Array:
         count = values.shape[1]
         channels, height, width = self.image
         top, left = self.padding
@@ -57,8 +62,8 @@ class Convolution(Weighted):
         padded = np.zeros((channels, *size, count))
         padded[:, top : top + height, left : left + width] = values.reshape(*self.image, count)
         result = np.zeros((self.size, count))
-        for kernel, window in self._taps(weight, *self.result[1:]):
-            seen = padded[window].reshape(self._groups, weight.shape[1], -1)
+        for kernel, window in zip(kernels, self._windows(*self.result[1:]), strict=True):
+            seen = padded[window].reshape(self._groups, self.weight.shape[1], -1)
             result += (kernel @ seen).reshape(-1, count)
         return result
 
@@ -71,12 +76,18 @@ class Convolution(Weighted):
         axes = zip(sizes, self.strides, self.weight.shape[2:], self.dilations, strict=True)
         return [(size - 1) * stride + (taps - 1) * gap + 1 for size, stride, taps, gap in axes]
 
-    def _taps(self, weight: Array, *sizes: int) -> Iterator[tuple[Array, tuple[slice, ...]]]:
-        """For each place in the kernel: weights [groups, outputs, inputs], and what they read."""
-        grouped = weight.reshape(self._groups, -1, *weight.shape[1:])
-        for tap in np.ndindex(weight.shape[2:]):
-            axes = zip(tap, self.dilations, sizes, self.strides, strict=True)
-            window = [
-                slice(n * gap, n * gap + (size - 1) * by + 1, by) for n, gap, size, by in axes
-            ]
-            yield np.ascontiguousarray(grouped[..., *tap]), (slice(None), *window)
+    @cached_property
+    def _signed(self) -> Array:
+        """[places in the kernel, groups, outputs, inputs]."""
+        grouped = self.weight.reshape(self._groups, -1, *self.weight.shape[1:])
+        kernels = grouped.reshape(*grouped.shape[:3], -1).transpose(3, 0, 1, 2)
+        return np.ascontiguousarray(kernels, np.float64)
+
+    def _windows(self, *sizes: int) -> Iterator[tuple[slice, ...]]:
+        """What each place in the kernel reads, for a result of these sizes."""
+        axes = zip(sizes, self.strides, self.weight.shape[2:], self.dilations, strict=True)
+        spans = [
+            [slice(n * gap, n * gap + (size - 1) * stride + 1, stride) for n in range(taps)]
+            for size, stride, taps, gap in axes
+        ]
+        return itertools.product([slice(None)], *spans)

@@ -61,25 +61,30 @@ class Relaxation:
 
 
 class Bounds:
-    """Of a network's tensors over one region. They only ever get tighter."""
+    """Of a network's tensors over one region."""
 
     def __init__(self, network: Network, region: Region) -> None:
         self.network = network
         self.region = region
         self.relaxations: dict[int, Relaxation] = {}  # By the tensor that each ReLU gives.
+        self._budget = 0
         self._intervals = [Interval.between(*region.box())]
         widest = max(network.encoding.size, *(layer.size for layer in network.layers))
         self.forms_a_pass = max(2, min(_FORMS_A_PASS, _VALUES_A_PASS // widest))
 
-    def propagate(self, tighten: bool) -> None:
-        """By intervals. `tighten` adds CROWN for each ReLU whose sign they leave open."""
+    def propagate(self, budget: int = 0) -> None:
+        """By intervals, and by CROWN for each ReLU whose sign they leave open.
+
+        CROWN skips a layer that could take more multiplications than `budget` has left.
+        """
+        self._budget = budget
         intervals = self._intervals
         del intervals[1:]
         for number, layer in enumerate(self.network.layers, start=1):
             if isinstance(layer, Affine):
                 intervals.append(Interval.after(layer, [intervals[n] for n in layer.sources]))
             elif isinstance(layer, Relu):
-                relaxation = self.relaxations[number] = self._relax(layer, tighten)
+                relaxation = self.relaxations[number] = self._relax(layer)
                 intervals.append(Interval.between(relaxation.low.clip(0), relaxation.high.clip(0)))
 
     @property
@@ -107,14 +112,17 @@ class Bounds:
         error: Array = self._intervals[-1].error(self.network.roundings[-1]) @ np.abs(weights)
         return error
 
-    def _relax(self, layer: Relu, tighten: bool) -> Relaxation:
+    def _relax(self, layer: Relu) -> Relaxation:
         (source,) = layer.sources
         interval = self._intervals[source]
         error = interval.error(self.network.roundings[source])
         low = interval.centre - interval.radius - error
         high = interval.centre + interval.radius + error
-        if tighten:
-            unstable = np.flatnonzero((low < 0) & (high > 0))
+        unstable = np.flatnonzero((low < 0) & (high > 0))
+        work = 2 * len(unstable) * self.network.work[source]
+        is_exact = self.region.is_box and self.network.depth[source] <= 1
+        if 0 < work <= self._budget and not is_exact:
+            self._budget -= work
             # Neighbours go together, so that their forms stay within a small part of the image.
             unstable = unstable[(unstable % (layer.size // layer.channels)).argsort(kind="stable")]
             step = self.forms_a_pass // 2

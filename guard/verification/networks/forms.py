@@ -25,7 +25,7 @@ def total(parts: Sequence[Forms]) -> Forms:
     """Their sum, form by form."""
     if len(parts) == 1:
         return parts[0]
-    places = np.unique(np.concatenate([part.places for part in parts]))
+    places = np.flatnonzero(np.bincount(np.concatenate([part.places for part in parts])))
     weights = np.zeros((len(places), parts[0].weights.shape[1]))
     for part in parts:
         weights[places.searchsorted(part.places)] += part.weights

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -58,6 +59,17 @@ class Network:
             earlier = [counts[number] for number in layer.sources]
             counts.append(layer.roundings(*earlier) if isinstance(layer, Affine) else 0)
         return counts
+
+    @cached_property
+    def work(self) -> list[int]:
+        """For each tensor, the multiplications in a pass up to it."""
+        return list(accumulate((layer.work for layer in self.layers), initial=0))
+
+    @cached_property
+    def depth(self) -> list[int]:
+        """For each tensor, how many layers up to it do more than move, scale or shift values."""
+        mixes = (not isinstance(layer, Take | Scale | Shift) for layer in self.layers)
+        return list(accumulate(map(int, mixes), initial=0))
 
     def arrays(self) -> dict[str, Array]:
         arrays = {

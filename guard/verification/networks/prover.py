@@ -10,9 +10,9 @@ from guard.verification.networks.crown import Bounds
 from guard.verification.networks.layers import Relu
 from guard.verification.networks.network import Network
 from guard.verification.networks.region import Regions
-from guard.verification.networks.slopes import STEPS, raise_bounds
+from guard.verification.networks.slopes import STEPS, reaches
 
-# Multiplications for one row, were every ReLU open and every form as wide as its tensor.
+# Multiplications for each stage of one row's proof, were every form as wide as its tensor.
 MAX_WORK = 1 << 36
 
 
@@ -25,14 +25,7 @@ class NetworkProver:
         self._network = network
         self._regions = Regions(network.encoding, preprocessing, norm, spec.input.dtype)
         self._claimer = Claimer(spec.decision, spec.classes)
-        self._work_a_pass = 0
-        work_to_tighten = 0
-        for layer in network.layers:
-            self._work_a_pass += layer.work
-            if isinstance(layer, Relu):
-                work_to_tighten += 2 * layer.size * self._work_a_pass
-        self._has_relus = work_to_tighten > 0
-        self._tightens = work_to_tighten <= MAX_WORK
+        self._has_relus = any(isinstance(layer, Relu) for layer in network.layers)
 
     def proves(self, batch: Array, decision: Array, eps: float) -> Array:
         """For the model's input and its decisions there. `eps` is in data units."""
@@ -46,21 +39,20 @@ class NetworkProver:
             return False
         claims = self._claimer.claims(np.asarray(decision))
         bounds = Bounds(self._network, region)
-        bounds.propagate(tighten=False)
+        bounds.propagate()
         if not bounds.overflows:
             claims = claims.left_by(bounds.by_intervals(claims.weights))
             claims = self._left_by_crown(bounds, claims)
-        if not len(claims) or not (self._has_relus and self._tightens):
+        if not len(claims) or not self._has_relus:
             return not len(claims)
 
-        bounds.propagate(tighten=True)
+        bounds.propagate(MAX_WORK)
         if bounds.overflows:
             return False
-        claims = self._left_by_crown(bounds, claims)
-        if len(claims) > bounds.forms_a_pass or not self._affords(2 * STEPS * len(claims)):
-            return False
-        return not len(claims) or not len(
-            claims.left_by(raise_bounds(bounds, claims.weights, claims.level))
+        claims = self._left_by_crown(bounds, claims).strongest()
+        return self._affords(2 * STEPS * len(claims)) and all(
+            reaches(bounds, weights, level)
+            for weights, level in zip(claims.weights.T, claims.level, strict=True)
         )
 
     def _left_by_crown(self, bounds: Bounds, claims: Claims) -> Claims:
@@ -71,4 +63,4 @@ class NetworkProver:
         return claims.left_by(np.concatenate([bounds.by_crown(part) for part in parts]))
 
     def _affords(self, passes: int) -> bool:
-        return passes * self._work_a_pass <= MAX_WORK
+        return passes * self._network.work[-1] <= MAX_WORK

@@ -28,6 +28,10 @@ class Region:
     eps: float
     order: float
 
+    @property
+    def is_box(self) -> bool:
+        return self.order == math.inf and self.jumps is None
+
     def box(self) -> tuple[Array, Array]:
         ends = (self.centre - self.down * self.unit, self.centre + self.up * self.unit)
         low, high = np.minimum(*ends), np.maximum(*ends)
@@ -43,7 +47,7 @@ class Region:
         features. Otherwise it is as good as the box, and as the dual norm.
         """
         places, weights = forms
-        if self.order == math.inf and self.jumps is None:
+        if self.is_box:
             middle = self.centre + (self.up - self.down) * self.unit / 2
             radius = (self.up + self.down) * np.abs(self.unit) / 2 + self.error
             in_box: Array = middle[places] @ weights - radius[places] @ np.abs(weights)

@@ -15,20 +15,19 @@ _FIRST_STEP = 0.4
 _DECAY = 0.8
 
 
-def raise_bounds(bounds: Bounds, weights: Array, wanted: Array) -> Array:
-    """As `bounds.by_crown`, by signed gradient ascent until each is above `wanted`."""
-    count = weights.shape[1]
-    slopes = {n: np.tile(each.below[:, None], count) for n, each in bounds.relaxations.items()}
-    best = np.full(count, -np.inf)
+def reaches(bounds: Bounds, weights: Array, level: float) -> bool:
+    """Whether signed gradient ascent lifts the bound on one form of the logits above `level`."""
+    slopes = {number: each.below[:, None] for number, each in bounds.relaxations.items()}
     for step in range(STEPS):
         trail: dict[int, Forms] = {}
-        best = np.fmax(best, bounds.by_crown(weights, slopes, trail))
-        if (best > wanted).all() or 0 not in trail:
+        if bounds.by_crown(weights[:, None], slopes, trail)[0] > level:
+            return True
+        if 0 not in trail:
             break
         for number, rise in _gradients(bounds, slopes, trail).items():
             moved = slopes[number] + _FIRST_STEP * _DECAY**step * np.sign(rise)
             slopes[number] = moved.clip(0, 1)
-    return best
+    return False
 
 
 def _gradients(

@@ -9,9 +9,9 @@ import torch
 from calibration.margins.bounds.layering.cells import LOOKUPS, Cells, Levels
 from calibration.margins.bounds.layering.rules import RULES, Site, UnboundedError
 from calibration.margins.bounds.layering.stack import ZERO, Computed, Operand, Stack
-from calibration.models.interpreter import operator_name
 from calibration.models.operators import OPERATORS
 from calibration.models.operators.registry import Node
+from calibration.models.topology import operator_name
 from guard.tensors import Array
 from guard.verification.networks.network import Network
 

@@ -11,6 +11,7 @@ from calibration.margins.bounds.network import MAX_WEIGHTS, read_network
 from guard.errors import GuardError
 from guard.verification.networks.crown import Bounds
 from guard.verification.networks.network import Network
+from guard.verification.networks.prover import MAX_WORK
 from guard.verification.networks.region import Regions
 from guard.verification.outcome import UnsupportedError
 from support.graphs import linear_model, make_model, random_rows, relu_model, run_onnx, save
@@ -107,7 +108,7 @@ def check_bounds(model, problem):
     both = np.hstack([np.eye(3), -np.eye(3)])
     for eps, slack in ((0.05, np.inf), (1e-7, 0.05)):
         bounds = Bounds(network, regions.around(row.ravel(), eps))
-        bounds.propagate(tighten=True)
+        bounds.propagate(MAX_WORK)
         actual = run_onnx(model, row + eps * signs) @ both
         for lowest in (bounds.by_intervals(both), bounds.by_crown(both)):
             assert (actual - slack < lowest).all()

@@ -1,0 +1,155 @@
+"""Each row of some data as confirmed brittle, proven robust, or undecided."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Unpack
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from calibration.data.dataset import DataSource
+from calibration.data.stored import StoredRows
+from calibration.data.tables import check_table_path, class_column, header, write_table
+from calibration.inputs.opening import Inputs
+from calibration.inputs.problem import Problem, load_problem
+from calibration.inputs.settings import Settings
+from calibration.inputs.verifiers import find_backward, verifier_parts
+from calibration.margins.bounds.proof import OFFLINE_NODES
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.models.sources import ModelSource
+from calibration.running.measure import measure_by_attack
+from calibration.running.proof_tasks import Verify
+from calibration.running.work import Place, Work, working
+from calibration.workflows.inheriting import inheriting
+from guard.errors import GuardError
+from guard.tensors import Array
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Verification:
+    """One value a row in each array. A row that is neither confirmed nor proven is undecided."""
+
+    prediction: NDArray[np.int64]
+    confirmed: NDArray[np.bool_]
+    """An example within eps changes the decision, in ONNX Runtime."""
+    proven: NDArray[np.bool_]
+    """No change within eps alters the decision."""
+    example: NDArray[np.float32] | None = field(repr=False)
+    """In data units and the model's layout, and NaN unless confirmed. None if `out` holds them."""
+    norm: str
+    eps: float
+    why_no_proofs: str | None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        confirmed, proven = int(self.confirmed.sum()), int(self.proven.sum())
+        return {
+            "rows": len(self.proven),
+            "confirmed_rows": confirmed,
+            "proven_rows": proven,
+            "undecided_rows": len(self.proven) - confirmed - proven,
+        }
+
+    def __str__(self) -> str:
+        return (
+            "Of {rows:,} rows, {confirmed_rows:,} are confirmed brittle, {proven_rows:,} are "
+            "proven robust and {undecided_rows:,} are undecided, ".format(**self.counts)
+            + f"at {self.norm.capitalize()} eps {self.eps:.4g}."
+        )
+
+
+@inheriting(lambda precedent: precedent.attack)
+def verify(
+    model: ModelSource,
+    data: DataSource,
+    *,
+    eps: float | None = None,
+    out: str | os.PathLike[str] | None = None,
+    max_nodes: int = OFFLINE_NODES,
+    norm: str = "linf",
+    effort: str = "standard",
+    seed: int = 0,
+    device: str = "cpu",
+    ray: str | None = None,
+    progress: bool = False,
+    **inputs: Unpack[Inputs],
+) -> Verification:
+    """Prove each row robust or find an adversarial example, as `guard verify` does.
+
+    `max_nodes` is each row's budget for trees. With `out`, an .npz or .csv file is written, and a
+    run that was killed resumes. The other arguments are `calibrate`'s.
+    """
+    if eps is None:
+        raise GuardError("--eps is missing; give one, such as 2/255, or a bundle as the model")
+    settings = Settings(float(eps), norm, effort, seed=int(seed), max_nodes=int(max_nodes))
+    path = None if out is None else Path(out)
+    if path is not None:
+        check_table_path(path, Path(data) if isinstance(data, str | os.PathLike) else Path())
+    place = Place(device, ray)
+    problem = load_problem(model, data, effort, **inputs)
+    settings.check_eps_within(problem.preprocessing)
+    parts = verifier_parts(problem, norm, settings.max_nodes, find_backward(problem))
+    if (why_not := parts.verification.why_no_proofs) is not None:
+        log.warning("No row can be proven, since %s.", why_not)
+
+    with working(problem, place, out=path, progress=progress) as work:
+        confirmed, proven, examples = _settle(work, Verify(parts, settings.eps, True), settings)
+        if path is not None:
+            columns = _columns(problem, confirmed, proven) | {"example": examples}
+            write_table(path, columns, _header(problem, settings))
+        kept = examples[:] if path is None else None
+    return Verification(problem.prediction, confirmed, proven, kept, norm, settings.eps, why_not)
+
+
+def _settle(work: Work, task: Verify, settings: Settings) -> tuple[Array, Array, StoredRows]:
+    """The verifier, then the full attack on what it leaves. Examples need the work to be open."""
+    problem = work.problem
+    rows = np.arange(len(problem))
+    confirmed, proven = work.run(task, rows).T.astype(bool)
+    left = rows[~confirmed & ~proven]
+    attacked = np.zeros(len(rows), bool)
+    found = None
+    if len(left):
+        threat = ThreatModel.of(settings.norm, problem.preprocessing)
+        found = measure_by_attack(
+            work, threat, settings.effort, settings.seed, index=left, keep_examples=True
+        )
+        attacked[left] = found.bounds.upper <= settings.eps
+
+    def examples(some: Array) -> Array:
+        nearest = work.examples(task, some).reshape(len(some), *shape)
+        if found is not None and found.examples is not None and attacked[some].any():
+            nearest[attacked[some]] = found.examples[left.searchsorted(some[attacked[some]])]
+        return nearest
+
+    shape = problem.preprocessing.row_shape
+    stored = StoredRows((len(rows), *shape), np.dtype(np.float32), examples)
+    return confirmed | attacked, proven, stored
+
+
+def _columns(problem: Problem, confirmed: Array, proven: Array) -> dict[str, Array | StoredRows]:
+    ids = problem.dataset.ids
+    return {
+        "prediction": problem.prediction,
+        **class_column(problem.prediction, problem.class_names),
+        "confirmed": confirmed,
+        "proven": proven,
+        **({} if ids is None else {"id": ids}),
+    }
+
+
+def _header(problem: Problem, settings: Settings) -> str:
+    return header(
+        "verification",
+        weights_sha256=problem.model.spec.weights_sha256,
+        preprocessing=msgspec.to_builtins(problem.preprocessing),
+        decision=msgspec.to_builtins(problem.rule),
+        norm=settings.norm,
+        eps=settings.eps,
+        max_nodes=settings.max_nodes,
+    )
