@@ -6,7 +6,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint co
 # A module is compiled once, when it is first imported. Most of those installed never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint bench peers proto clean
+.PHONY: demo check test lint bench peers lirpa proto clean
 
 demo: .venv/.product
 	$(BIN)/guard demo
@@ -24,7 +24,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 BENCHMARKS ?= calibration_cost table_cost tables_against_exact scorers attack_against_fab clever_against_art scaling \
-	forests_against_exact imagenet_memory audit_cost serving_cost serving_stress serving_memory
+	forests_against_exact trees_against_veritas proofs_against_crown examples_on_request \
+	without_a_derivative recurrent_cost imagenet_memory audit_cost serving_cost serving_stress serving_memory
 bench: .venv/.bench peers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
@@ -73,3 +74,9 @@ else
 		--channel conda-forge grpcurl docker-compose
 	touch $@
 endif
+
+# For benchmarks/proofs_against_crown.py. Its last release on PyPI needs torch 1.12, and so Python 3.10.
+lirpa: | .venv/.dev
+	$(or $(CONDA),$(error This needs micromamba, mamba or conda)) create --quiet --yes \
+		--prefix "$(CURDIR)/.peers/lirpa" --override-channels --channel conda-forge python=3.10
+	$(BIN)/uv pip install --quiet --no-cache --python .peers/lirpa auto_LiRPA==0.3 'numpy<1.24' onnx

@@ -17,6 +17,7 @@ from guard.tensors import Array
 from guard.verification.reach import ORDERS, Features, steepest_move
 
 RIVALS = 4
+LINEAR_RIVALS = 64  # One step settles a rival of a linear model, so none is passed over.
 STEPS = 10
 # A rival is tried unless its gap is over this many times the most that a step has closed.
 _RIVAL_HOPE = 2.0
@@ -46,7 +47,7 @@ class _Search:
 
 
 class GradientSteps:
-    """A row takes at most `RIVALS + STEPS` gradients, and as many passes of the served model."""
+    """A row takes a gradient for each rival and step, and as many passes of the served model."""
 
     def __init__(
         self,
@@ -57,10 +58,12 @@ class GradientSteps:
         norm: str,
         device: str = "cpu",
         threads: int | None = None,
+        is_linear: bool = False,
     ) -> None:
         self._backward = OnnxGraph(
             backward, fixed_batch=spec.fixed_batch, threads=threads, device=device
         )
+        self._is_linear = is_linear
         self._logits = logits
         self._spec = spec
         self._rule = spec.decision
@@ -123,11 +126,11 @@ class GradientSteps:
         gaps = self._gaps(scores, search.decision)
         untried = gaps.copy()  # The least that has been seen of each.
         closed = np.zeros(len(gaps), np.float32)
-        for turn in range(RIVALS):
+        for turn in range(LINEAR_RIVALS if self._is_linear else RIVALS):
             rival = untried.argmin(axis=1)
             gap = gaps[np.arange(len(gaps)), rival]
             hopeful = np.isfinite(untried.min(axis=1)) & (
-                (gap <= _RIVAL_HOPE * closed) | (turn == 0)
+                (gap <= _RIVAL_HOPE * closed) | (turn == 0 or self._is_linear)
             )
             rows = np.flatnonzero(hopeful & ~search.found)
             if not len(rows):

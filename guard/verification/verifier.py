@@ -101,7 +101,9 @@ class _Network:
     def _steps(self) -> GradientSteps:
         parts = self.parts
         model = (parts.spec, parts.preprocessing, parts.norm)
-        return GradientSteps(parts.backward or b"", self.logits, *model, self.device, self.threads)
+        place = (self.device, self.threads)
+        is_linear = parts.proof is not None and not self._prover.has_relus
+        return GradientSteps(parts.backward or b"", self.logits, *model, *place, is_linear)
 
     @cached_property
     def _prover(self) -> NetworkProver:

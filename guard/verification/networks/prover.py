@@ -25,7 +25,7 @@ class NetworkProver:
         self._network = network
         self._regions = Regions(network.encoding, preprocessing, norm, spec.input.dtype)
         self._claimer = Claimer(spec.decision, spec.classes)
-        self._has_relus = any(isinstance(layer, Relu) for layer in network.layers)
+        self.has_relus = any(isinstance(layer, Relu) for layer in network.layers)
 
     def proves(self, batch: Array, decision: Array, eps: float) -> Array:
         """For the model's input and its decisions there. `eps` is in data units."""
@@ -43,7 +43,7 @@ class NetworkProver:
         if not bounds.overflows:
             claims = claims.left_by(bounds.by_intervals(claims.weights))
             claims = self._left_by_crown(bounds, claims)
-        if not len(claims) or not self._has_relus:
+        if not len(claims) or not self.has_relus:
             return not len(claims)
 
         bounds.propagate(MAX_WORK)

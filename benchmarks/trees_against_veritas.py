@@ -1,0 +1,172 @@
+"""Verifying trees: CPU time beside Veritas, a server's CPU beside the logit scorer's, and memory.
+
+Usage: python benchmarks/trees_against_veritas.py [SHARED]
+
+Veritas (Devos et al., arXiv 2010.13880) stops at its first example, with its default search and
+with the settings of its own robustness search. The faster counts. Exits 1 if a target is missed.
+"""
+
+import itertools
+import os
+import sys
+import tempfile
+import tracemalloc
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+import veritas
+
+import calibration
+from calibration.inputs.problem import load_problem
+from calibration.inputs.verifiers import verifier_parts
+from calibration.margins.bounds.proof import OFFLINE_NODES
+from callers import CALLER_CORE, SERVER_CORE, Target, closed_loop, measure
+from guard.protocol.codec import encode_request
+from guard.protocol.messages import MODEL_INFER
+from guard.protocol.values import InferRequest, Tensor
+from guard.tensors import Array
+from guard.verification.trees.forest import Forest
+from rig import shared, timed
+from servers.launch import Running, launched, request_for
+from transports import Send
+
+MODELS = ("xgb100d4_magic", "xgb300d6_magic", "lgb200d6_letter")
+TURNS = 3
+SERVER_TURNS = 7
+LEAST_SPEED_UP = 3
+MOST_SERVER_CPU = 3
+MOST_MEMORY_GROWTH = 1.5
+SEARCHES: list[dict[str, float]] = [{}, {"focal_eps": 0.2, "max_focal_size": 1000}]
+
+
+def for_veritas(forest: Forest) -> Any:
+    """The same trees, whose sum is the log-odds of class 1. A split there is `x < value`."""
+    trees = veritas.AddTree(1, veritas.AddTreeType.REGR)
+    odds = dict(zip(forest.leaves.tolist(), np.diff(forest.logits).ravel().tolist(), strict=True))
+
+    def grow(tree: Any, place: int, node: int) -> None:
+        if node in odds:
+            tree.set_leaf_value(place, 0, odds[node])
+            return
+        feature = int(forest.columns[forest.feature[node]])
+        tree.split(place, feature, float(forest.start[forest.cut[node] + 1]))
+        grow(tree, tree.left(place), int(forest.left[node]))
+        grow(tree, tree.right(place), int(forest.left[node]) + 1)
+
+    trees.set_base_score(0, odds[0])
+    for root in range(1, forest.tree.max() + 1):
+        tree = trees.add_tree()
+        grow(tree, tree.root(), root)
+    return trees
+
+
+def by_veritas(
+    trees: Any, x: Array, decision: Array, eps: float, search: dict[str, float]
+) -> Array:
+    against = (trees, trees.negate_leaf_values())
+    brittle = []
+    for row, own in zip(x.tolist(), decision.tolist(), strict=True):
+        config = veritas.Config(veritas.HeuristicType.MAX_OUTPUT)
+        config.ignore_state_when_worse_than = 0.0
+        config.stop_when_num_solutions_exceeds = 1
+        for name, value in search.items():
+            setattr(config, name, value)
+        box = [veritas.Interval(value - eps, value + eps) for value in row]
+        state = config.get_search(against[own], box)
+        while state.steps(100) == veritas.StopReason.NONE:
+            pass
+        brittle.append(state.num_solutions() > 0)
+    return np.array(brittle)
+
+
+def offline(name: str, x: Array, eps: float, brittle: Array) -> bool:
+    problem = load_problem(shared(f"tables/{name}.onnx"), x)
+    parts = verifier_parts(problem, "linf", OFFLINE_NODES)
+    verifier = parts.open(problem.classifier.served)
+    trees = for_veritas(Forest.from_arrays(parts.arrays()))
+
+    def settle(rows: Array) -> Array:
+        decision = np.resize(problem.prediction, len(rows))
+        return verifier.settle(rows, decision, eps, np.ones(len(rows), bool), True).confirmed
+
+    seconds = np.zeros((TURNS, 1 + len(SEARCHES)))
+    for turn in seconds:
+        ours, turn[0] = timed(settle, x)
+        for number, search in enumerate(SEARCHES, start=1):
+            theirs, turn[number] = timed(by_veritas, trees, x, problem.prediction, eps, search)
+    our_time, *their_times = np.median(seconds, axis=0) / len(x)
+
+    peaks = []
+    for copies in (1, 10):
+        tracemalloc.start()
+        settle(np.tile(x, (copies, 1)))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    speed_up = min(their_times) / our_time
+    print(
+        f"{name}: {1e6 * our_time:.0f} us a row, {speed_up:.1f} times as fast as Veritas. Wrong "
+        f"rows: {(ours != brittle).sum()}, and Veritas {(theirs != brittle).sum()}. Memory "
+        f"{peaks[0] / 2**20:.0f} MiB, and {peaks[1] / peaks[0]:.2f} times that on 10x the rows",
+        flush=True,
+    )
+    is_bounded = peaks[1] <= MOST_MEMORY_GROWTH * peaks[0]
+    return bool((ours == brittle).all() and speed_up >= LEAST_SPEED_UP and is_bounded)
+
+
+def serving(name: str, x: Array, eps: float, folder: Path) -> bool:
+    @asynccontextmanager
+    async def each_row(server: Running, request: InferRequest, _: None) -> AsyncIterator[Send]:
+        """A proof's cost depends on the row, so the rows take turns."""
+        input_name = request.inputs[0].name
+        requests = (InferRequest(name, [Tensor.of(input_name, row[None])]) for row in x)
+        payloads = itertools.cycle(list(map(encode_request, requests)))
+        async with grpc.aio.insecure_channel(server.address) as channel:
+            method: Any = channel.unary_unary(MODEL_INFER)
+
+            async def send() -> str:
+                await method(next(payloads))
+                return "OK"
+
+            yield send
+
+    bundles = [folder / scorer / name for scorer in ("verified", "logit")]
+    for bundle in bundles:
+        options = {"eps": eps, "scorer": bundle.parent.name, "effort": "fast", "out": bundle}
+        calibration.calibrate(shared(f"tables/{name}.onnx"), x[:300], **options)  # type: ignore[arg-type]
+    request = request_for(bundles[0])
+    with ExitStack() as stack:
+        servers = [stack.enter_context(launched("guard", b, core=SERVER_CORE)) for b in bundles]
+        ratios = {}
+        for callers in (32, 1):
+            load = closed_loop(callers, len(x) if callers > 1 else len(x) // 4)
+            runs = [
+                [measure(Target(server, each_row), request, load).cpu_seconds for server in servers]
+                for _ in range(SERVER_TURNS)
+            ]
+            verified, logit = np.median(runs, axis=0)
+            ratios[callers] = verified / logit
+            print(
+                f"  {callers} at once: {1e6 * verified:.0f} us of server CPU a request, "
+                f"{ratios[callers]:.2f} times the logit scorer's",
+                flush=True,
+            )
+    return bool(ratios[32] <= MOST_SERVER_CPU)
+
+
+def main(folder: Path) -> bool:
+    os.sched_setaffinity(0, [CALLER_CORE])
+    met = True
+    for name in MODELS:
+        truth = np.load(shared(f"tables/{name}.npz"))
+        met &= offline(name, truth["x"], truth["eps"].item(), truth["brittle"])
+        met &= serving(name, truth["x"], truth["eps"].item(), folder)
+    return met
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(int(not main(Path(temporary))))
