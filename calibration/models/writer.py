@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from calibration.models.interpreter import ancestors
 from guard.tensors import Array, TensorSpec
 
 # Old enough for every ONNX Runtime that pyproject.toml allows.
@@ -78,6 +79,9 @@ class GraphWriter(NodeWriter):
             [_declare(self._result)],
             self.constants,
         )
+        needed = ancestors(graph, [self._result.name])  # ONNX Runtime would run the others too.
+        del graph.node[:]
+        graph.node.extend(needed)
         model = helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
         content: bytes = model.SerializeToString()
         return content

@@ -20,6 +20,7 @@ from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.batching import BatchedModel
 from calibration.models.building import torch_engine
+from calibration.progress import in_batches
 from calibration.scorers.head import Head
 from guard.detection.scorers import FEATURES_TENSOR
 from guard.predictor import Predictor
@@ -72,12 +73,11 @@ class Attacker:
         recipe = replace(problem.recipe, model=proto, spec=replace(spec, logits_tensor=output))
         self._engine, _ = torch_engine(recipe, problem.classifier.has_fragments)
 
-    def attack(self, index: Array) -> Evasion:
+    def attack(self, index: Array, progress: bool = False) -> Evasion:
         """On the rows at `index`."""
         flipped, evaded = np.zeros((2, len(index)), bool)
         size = self._problem.classifier.rows_per_pass
-        for start in range(0, len(index), size):
-            part = slice(start, start + size)
+        for part in in_batches("Attacking the flag", np.arange(len(index)), size, shown=progress):
             x = torch.tensor(self._problem.rows(index[part]))
             rule = self._problem.rule
             logits = self._problem.logits[index[part]]

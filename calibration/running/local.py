@@ -20,16 +20,16 @@ class LocalRunner:
         self._classifier = classifier
         # A caller's lower limit on torch, such as OMP_NUM_THREADS, is respected.
         cores = min(available_cpus(), torch.get_num_threads())
-        self._workers = 1 if classifier.device.type == "cuda" else cores
+        self.workers = 1 if classifier.device.type == "cuda" else cores
 
     def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
         waiting = enumerate(chunks)
         running: dict[Future[Result], int] = {}
-        pool = ThreadPoolExecutor(self._workers, initializer=torch.set_num_threads, initargs=(1,))
+        pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
         with one_torch_thread(), pool:
             try:
                 while True:
-                    for number, x in islice(waiting, 2 * self._workers - len(running)):
+                    for number, x in islice(waiting, 2 * self.workers - len(running)):
                         running[pool.submit(task, self._classifier, x)] = number
                     if not running:
                         return

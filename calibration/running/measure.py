@@ -138,11 +138,8 @@ def measure_by_attack(
     attacked = np.full(len(rows), np.inf, np.float32)
     searched = np.zeros(len(rows), bool)
     check = None
-    if (
-        check_pilot is not None
-        and len(counted) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]
-    ):
-        check_pilot(work.run(attack, work.subsample(counted, _PILOT_ROWS))[:, 0])
+    if check_pilot is not None and len(pilot := pilot_rows(work, counted)):
+        check_pilot(work.run(attack, pilot)[:, 0])
     if len(counted):
         attacked[counts] = work.run(attack, counted)[:, 0]
         searched[counts], check = _rows_to_search(work, search, counted, attacked[counts])
@@ -179,6 +176,12 @@ def measure_by_attack(
         check,
         stored if keep_examples else None,
     )
+
+
+def pilot_rows(work: Work, index: Array) -> Array:
+    """A few of these rows at random, to run first. None where the whole run is short."""
+    is_long = len(index) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]
+    return work.subsample(index, _PILOT_ROWS if is_long else 0)
 
 
 def attack_tasks(

@@ -26,6 +26,8 @@ _built: dict[str, Classifier] = {}  # In a worker: the classifier of the run tha
 
 
 class RayRunner:
+    workers = None
+
     def __init__(self, recipe: Recipe, device: str) -> None:
         self._ray = ray = import_ray()
         self._resource = "GPU" if device == "cuda" else "CPU"

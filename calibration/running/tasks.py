@@ -124,5 +124,9 @@ class Slopes:
 class Runner(Protocol):
     """A chunk is computed on one thread, so its result is the same wherever that happens."""
 
+    @property
+    def workers(self) -> int | None:
+        """The chunks that this process computes at a time. None where others do."""
+
     def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
         """Each chunk's number and result, as they finish. Only a few chunks are read ahead."""

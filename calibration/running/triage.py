@@ -4,7 +4,7 @@ Rows that PGD puts past a cut are skipped. The full attack checks some of those,
 widened until they pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +15,7 @@ from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from calibration.running.margin_file import margin_columns, margin_header, remember
-from calibration.running.measure import (
-    UNATTACKED,
-    Margins,
-    attack_tasks,
-    measure_by_attack,
-    measure_margins,
-)
+from calibration.running.measure import UNATTACKED, Margins, attack_tasks, measure_by_attack, measure_margins, pilot_rows
 from calibration.running.tasks import Settle, Slopes
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, steepening
@@ -71,13 +65,20 @@ def measure_at_eps(
     seed: int = 0,
     *,
     reuse: Sequence[Path] = (),
+    check_pilot: Callable[[Array], None] | None = None,
 ) -> Margins:
-    """Bounds that tell each row's side of eps, or whole margins where `can_settle` says no."""
+    """Bounds that tell each row's side of eps, or whole margins where `can_settle` says no.
+
+    The keywords are those of `measure_by_attack`.
+    """
     if not can_settle(work.problem.classifier) or work.problem.exempt.all():
-        return measure_margins(work, threat, effort, seed, reuse=reuse)
+        return measure_margins(work, threat, effort, seed, reuse=reuse, check_pilot=check_pilot)
     tasks = attack_tasks(work, threat, effort, seed, reuse)
     task = first = first_task(work, threat, eps, effort)
     remember(work, first, reuse, _PGD_COLUMNS, only="settled")
+    pilot = pilot_rows(work, np.flatnonzero(~work.problem.exempt))
+    if check_pilot is not None and len(pilot):
+        check_pilot(work.run(task, pilot)[:, :2].min(axis=1))
     rows = _Rows(work)
     rows.settle(task)
     first_figures = rows.figures.copy()
@@ -175,8 +176,11 @@ class _Rows:
         )
 
     def columns(self, full: Margins) -> dict[str, Array]:
+        bounds = self.bounds(full)
         return {
-            "estimate": self.bounds(full).margin,
+            "lower": bounds.lower,
+            "upper": bounds.upper,
+            "estimate": bounds.margin,
             "settled": self.copied(self._counted),
             "attacked": self.copied(self.in_full),
             **{name: self.spread(full.columns[name], fill) for name, fill in UNATTACKED.items()},

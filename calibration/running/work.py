@@ -10,11 +10,11 @@ import numpy as np
 from calibration.inputs.problem import Problem
 from calibration.models.building import build_classifier
 from calibration.models.devices import find_device
+from calibration.progress import progress_bar
 from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner
 from calibration.running.on_ray import RayRunner
-from calibration.running.progress import progress_bar
 from calibration.running.provenance import Provenance, digest
 from calibration.running.tasks import Runner, Task
 from guard.backends.devices import check_device
@@ -53,18 +53,23 @@ class Work:
         """The task's figures [rows, figures] on the rows at `index`, computing only what is new."""
         key = self.provenance.key(task)
         rows = self._digests(index)
-        done = self.journal.rows(key)
         # Whole chunks are journalled, so after a kill the rest are cut as they would have been.
-        new = {row: number for row, number in zip(rows, index, strict=True) if row not in done}
-        todo = np.fromiter(new.values(), int)
+        todo = self.pending(task, index)
         size = task.rows_per_chunk(self.rows_per_pass)
         chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
         shown = self.progress and bool(chunks)
-        with progress_bar(task.label, len(rows), len(rows) - len(todo), shown=shown) as advance:
+        done = len(rows) - len(todo)
+        with progress_bar(task.label, len(rows), done, shown=shown, at_once=True) as advance:
             for number, result in self.runner.map(task, map(self.problem.rows, chunks)):
                 self.journal.add(key, self._digests(chunks[number]), *result)
                 advance(len(chunks[number]))
         return self.journal.read(key, rows)
+
+    def pending(self, task: Task, index: Array) -> Array:
+        """The distinct rows at `index` that the task has yet to run on."""
+        done = self.journal.rows(self.provenance.key(task))
+        pairs = zip(self._digests(index), index, strict=True)
+        return np.fromiter({row: number for row, number in pairs if row not in done}.values(), int)
 
     def examples(self, task: Task, index: Array) -> Array:
         """[rows, features], for rows that were run."""

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibration.inputs.settings import Settings
-from calibration.scorers.cascade import affordable_share, band_at, band_start
-from calibration.scorers.choose import clearly_better, cross_validate, free_scores
-from calibration.scorers.gradient import GradientGraphs
+from calibration.progress import progress_bar
+from calibration.scorers.cascade import SlidingBand, affordable_share, best_part_below
+from calibration.scorers.choose import FOLDS, clearly_better, cross_validate, free_scores
+from calibration.scorers.gradient import GradientGraphs, Refinement
 from calibration.scorers.head import Head
 from calibration.scorers.link import Link
 from calibration.scorers.logit import fit_logit
@@ -24,6 +25,7 @@ from guard.tensors import Array
 
 _RIVALS = 3
 _CASCADE_RIVALS = 2  # Cheaper gradients on more rows do better than the reverse.
+_CASCADE_STAGES: tuple[Refinement, ...] = (None, "probe")  # On a tie, the first is taken.
 _ROWS_FOR_GRADIENT_SCORER = 500  # It has only a link and one choice to learn.
 
 
@@ -33,6 +35,8 @@ class Candidate:
     graphs: ScorerGraphs
     head: Head | None = None  # Of its free score, if that is learned.
     cross_validated: Array | None = None  # Then that score of each row that it learned from.
+    sliding: SlidingBand | None = None  # A cascade's. The band in `graphs` is only a first guess.
+    probes: bool = False
 
     @property
     def reads_features(self) -> bool:
@@ -58,6 +62,17 @@ class _Tried:
     scores: Array
 
 
+@dataclass(frozen=True)
+class _Stage:
+    """A cascade's costly score, with the band that it can afford."""
+
+    refinement: Refinement
+    link: Link
+    share: float
+    below: float
+    false_flags: float
+
+
 def unlearned_candidates(
     logits: Array, margin: Array, materials: Materials, settings: Settings
 ) -> Candidates:
@@ -79,9 +94,11 @@ class Learner:
         observer: Observer,
         settings: Settings,
         rng: np.random.Generator,
+        progress: bool = False,
     ) -> None:
         self._lessons, self._index, self._observer = lessons, index, observer
         self._settings, self._rng = settings, rng
+        self._progress = progress
 
     def candidates(self, gradients: GradientGraphs | None) -> Candidates:
         lessons = self._lessons
@@ -104,8 +121,10 @@ class Learner:
         return Candidates(candidates, served, logits_only.candidate)
 
     def _pseudo(self, lessons: Lessons) -> _Tried:
-        fitted = fit_pseudo(lessons, self._rng)
-        scores = cross_validate(lessons, self._rng)
+        with progress_bar("Training", 1 + FOLDS, unit="heads", shown=self._progress) as advance:
+            fitted = fit_pseudo(lessons, self._rng)
+            advance(1)
+            scores = cross_validate(lessons, self._rng, advance)
         return _Tried(Candidate("pseudo", ScorerGraphs(fitted.graph), fitted.head, scores), scores)
 
     def _beats(self, ours: _Tried, theirs: _Tried) -> bool:
@@ -122,24 +141,41 @@ class Learner:
         """The slope from halfway mostly helps, but misleads where the boundary is a cliff."""
         rows = self._rng.permutation(len(self._index))[:_ROWS_FOR_GRADIENT_SCORER]
         margin = self._lessons.margin[rows]
-        both = (ScorerGraphs(gradient=gradients.write(_RIVALS, halfway=h)) for h in (False, True))
+        refinements: list[Refinement] = [None, "halfway"]
+        both = (ScorerGraphs(gradient=gradients.write(_RIVALS, each)) for each in refinements)
         scores = [self._observer.scores(graphs, self._index[rows]) for graphs in both]
-        plain_tau, halfway_tau = (kendall_tau(score, margin) or 0 for score in scores)
-        halfway = halfway_tau > plain_tau
-        graph = gradients.write(_RIVALS, halfway=halfway, link=Link(scores[halfway], margin))
+        best = np.argmax([kendall_tau(score, margin) or 0 for score in scores])
+        graph = gradients.write(_RIVALS, refinements[best], Link(scores[best], margin))
         return Candidate("gradient", ScorerGraphs(gradient=graph))
 
     def _cascade(self, gradients: GradientGraphs, free: _Tried) -> Candidate:
-        settings, observer, index = self._settings, self._observer, self._index
-        costly = ScorerGraphs(gradient=gradients.write(_CASCADE_RIVALS))
-        share = affordable_share(settings.budget, observer.cost_in_band(costly, index))
-        fitted, refined = (observer.scores(g, index) for g in (free.candidate.graphs, costly))
-        link = Link(refined, self._lessons.margin)
-        brittle = self._lessons.margin <= settings.eps
-        start = band_start(free.scores, link(refined), brittle, share, settings.recall)
+        """With the costly stage that leaves the fewest false flags, on the band it can afford."""
+        settings = self._settings
+        margin = self._lessons.margin
+        brittle = margin <= settings.eps
+        tried = []
+        for refinement in _CASCADE_STAGES:
+            graph = gradients.write(_CASCADE_RIVALS, refinement)
+            share = affordable_share(settings.budget, self._observer.passes(graph))
+            costly = self._observer.scores(ScorerGraphs(gradient=graph), self._index)
+            link = Link(costly, margin)
+            below, left = best_part_below(
+                free.scores, link(costly), brittle, share, settings.recall
+            )
+            tried.append(_Stage(refinement, link, share, below, left))
+        stage = min(tried, key=lambda each: each.false_flags)
+
+        fitted = self._observer.scores(free.candidate.graphs, self._index)
+        sliding = SlidingBand.of(fitted, stage.share, stage.below)
         graphs = replace(
             free.candidate.graphs,
-            gradient=gradients.write(_CASCADE_RIVALS, link=link),
-            band=band_at(fitted, start, share),
+            gradient=gradients.write(_CASCADE_RIVALS, stage.refinement, stage.link),
+            band=sliding.at(settings.eps),
         )
-        return replace(free.candidate, name="cascade", graphs=graphs)
+        return replace(
+            free.candidate,
+            name="cascade",
+            graphs=graphs,
+            sliding=sliding,
+            probes=stage.refinement == "probe",
+        )

@@ -1,12 +1,14 @@
 """Comparing scorers on the rows that made them. Learning can hurt, so it has to show a gain."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from calibration.scorers.pseudo import Lessons, fit_pseudo
 from guard.detection.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
 from guard.tensors import Array
 
-_FOLDS = 4
+FOLDS = 4
 _RESAMPLES = 200
 _WINS_NEEDED = 0.9
 # False flags at one recall hang on a few rows, so they are averaged over these multiples
@@ -19,13 +21,16 @@ def free_scores(graph: bytes, lessons: Lessons) -> Array:
     return brittle_in_doubt(score, lessons.logits)
 
 
-def cross_validate(lessons: Lessons, rng: np.random.Generator) -> Array:
-    """Each row's pseudo-margin, from a head that did not see it."""
+def cross_validate(
+    lessons: Lessons, rng: np.random.Generator, advance: Callable[[int], object] = int
+) -> Array:
+    """Each row's pseudo-margin, from a head that did not see it. `advance` counts the heads."""
     scores = np.empty(len(lessons.margin), np.float32)
-    folds = rng.permutation(len(scores)) % _FOLDS
-    for fold in range(_FOLDS):
+    folds = rng.permutation(len(scores)) % FOLDS
+    for fold in range(FOLDS):
         held = folds == fold
         scores[held] = free_scores(fit_pseudo(lessons[~held], rng).graph, lessons[held])
+        advance(1)
     return scores
 
 

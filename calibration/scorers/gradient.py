@@ -1,13 +1,14 @@
 """The gradient scorer: the first-order distance to the nearest rival classes, as one ONNX graph.
 
 It is DeepFool's first step (Moosavi-Dezfooli et al., arXiv 1511.04599), except that a feature at a
-bound counts only for the way that it can still move.
+bound counts only for the way that it can still move. A probe then tries a step that way, as FGSM
+does (Goodfellow et al., arXiv 1412.6572), and reads the distance off the gaps that are left.
 """
 
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -19,12 +20,18 @@ from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.scorers import INPUT, LOGITS, MODEL_LOGITS
-from guard.tensors import TensorSpec
+from guard.tensors import Array, TensorSpec
 
 _ALONG_ROWS = np.array([1])
+_FIRST = np.array([0])
 _ZERO, _HALF, _ONE = np.array(0.0), np.array(0.5), np.array(1.0)
 _FAR = 1e30
 _TINY = np.array(1e-30)  # On each gap, so that a rival without a slope is never 0 / 0.
+_PROBED_RIVALS = 9
+
+# What follows the gradients at the row. `halfway` averages the slope with the one halfway to the
+# nearest plane. `probe` runs the model a step of eps toward that plane.
+Refinement: TypeAlias = Literal["halfway", "probe"] | None
 
 
 class _Plane(NamedTuple):
@@ -45,14 +52,16 @@ class GradientGraphs:
     single_logit: bool
     preprocessing: Preprocessing
     threat: ThreatModel
-    eps: float  # It sets how near a bound counts as at it.
+    eps: float  # It sets how near a bound counts as at it, and the probe's step.
 
-    def write(self, rivals: int, *, halfway: bool = False, link: Link | None = None) -> bytes:
-        """With `halfway`, the slope is averaged with the one halfway to the nearest plane."""
+    @property
+    def most_rivals(self) -> int:
         rule = self.spec.decision
         targets = Counter(source for source, _ in rule.flips).values()
-        most = max(targets, default=rule.width(self.spec.classes) - 1)
-        return _Writer(self).write(min(rivals, most), halfway, link)
+        return max(targets, default=rule.width(self.spec.classes) - 1)
+
+    def write(self, rivals: int, refinement: Refinement = None, link: Link | None = None) -> bytes:
+        return _Writer(self).write(min(rivals, self.most_rivals), refinement, link)
 
 
 class _Writer:
@@ -88,7 +97,7 @@ class _Writer:
             self._down = op("HardSigmoid", self._rows, alpha=rate, beta=-low * rate)
             self._up = op("Neg", op("HardSigmoid", self._rows, alpha=-rate, beta=high * rate))
 
-    def write(self, rivals: int, halfway: bool, link: Link | None) -> bytes:
+    def write(self, rivals: int, refinement: Refinement, link: Link | None) -> bytes:
         op = self._op
         top = self._graph.op_with_indices("TopK", LOGITS, np.array([rivals + 1]))
 
@@ -107,7 +116,12 @@ class _Writer:
             weights = self._on_logits(weights)
             gap, gradient = op("Add", gap, _TINY), self._gradient(self._rows, weights)
             planes.append(_Plane(op("Div", gap, self._slope(gradient)), gap, weights, gradient))
-        distance = self._halfway(planes) if halfway else op("Min", *(p.distance for p in planes))
+        if refinement is None:
+            distance = op("Min", *(plane.distance for plane in planes))
+        elif refinement == "halfway":
+            distance = self._halfway(self._nearest(planes))
+        else:
+            distance = self._probe(self._nearest(planes))
         if link is not None:
             return self._graph.finish(link.write(self._graph, distance))
         return self._graph.finish(op("Squeeze", distance, _ALONG_ROWS))
@@ -119,21 +133,65 @@ class _Writer:
             return weights
         matrix, offset = spec.decision.affine(spec.classes)
         weights = op("MatMul", weights, matrix[int(self._setting.single_logit) :].T)
-        if not spec.decision.multi_label:
-            return weights
-        return op("Mul", weights, op("Sign", op("Sub", -offset[:, 1:], MODEL_LOGITS)))
+        return self._oriented(weights) if spec.decision.multi_label else weights
 
-    def _halfway(self, planes: list[_Plane]) -> str:
+    def _on_standing(self, change: str) -> str:
+        """A change of the model's own logits, as a change of the decision rule's standing."""
+        spec, single_logit = self._setting.spec, self._setting.single_logit
+        if not spec.decision.cutoffs and not single_logit:
+            return change
+        change = self._oriented(change) if spec.decision.multi_label else change
+        return self._op(
+            "MatMul", change, spec.decision.affine(spec.classes)[0][int(single_logit) :]
+        )
+
+    def _oriented(self, tensor: str) -> str:
+        """Negated for each label that is on."""
+        spec = self._setting.spec
+        offset = spec.decision.affine(spec.classes)[1]
+        return self._op(
+            "Mul", tensor, self._op("Sign", self._op("Sub", -offset[:, 1:], MODEL_LOGITS))
+        )
+
+    def _nearest(self, planes: list[_Plane]) -> _Plane:
         op, nearest = self._op, planes[0]
         for plane in planes[1:]:
             nearer = op("Less", plane.distance, nearest.distance)
             nearest = _Plane(*(op("Where", nearer, *p) for p in zip(plane, nearest, strict=True)))
-        step = op("Mul", self._direction(nearest.gradient), op("Mul", nearest.distance, _HALF))
+        return nearest
+
+    def _toward(self, plane: _Plane, length: str | Array) -> str:
+        op = self._op
+        step = op("Mul", self._direction(plane.gradient), length)
         point = op("Sub", self._rows, self._scaled(step))
-        if self._bounded:
-            point = op("Min", op("Max", point, self._limits[0]), self._limits[1])
+        if not self._bounded:
+            return point
+        return op("Min", op("Max", point, self._limits[0]), self._limits[1])
+
+    def _halfway(self, nearest: _Plane) -> str:
+        op = self._op
+        point = self._toward(nearest, op("Mul", nearest.distance, _HALF))
         total = op("Add", nearest.gradient, self._gradient(point, nearest.weights))
         return op("Div", nearest.gap, op("Mul", self._slope(total), _HALF))
+
+    def _probe(self, nearest: _Plane) -> str:
+        """Where the first gap would close, if each fell evenly along the step.
+
+        If none fell, the step showed nothing, and the first-order distance stands.
+        """
+        op, setting = self._op, self._setting
+        eps = np.array(setting.eps)
+        before, after = (
+            op("Flatten", self._graph.call(setting.backward, rows, nearest.weights)[0])
+            for rows in (self._rows, self._toward(nearest, eps))
+        )
+        ranks = np.array([min(_PROBED_RIVALS, setting.most_rivals) + 1])
+        top, classes = self._graph.op_with_indices("TopK", LOGITS, ranks)
+        change = op("GatherElements", self._on_standing(op("Sub", after, before)), classes, axis=1)
+        gaps = op("Add", op("Sub", op("Gather", top, _FIRST, axis=1), top), _TINY)
+        closed = op("Sub", change, op("Gather", change, _FIRST, axis=1))
+        most = self._graph.op_with_indices("TopK", op("Div", closed, gaps), np.array([1]))[0]
+        return op("Where", op("Greater", most, _ZERO), op("Div", eps, most), nearest.distance)
 
     def _gradient(self, rows: str, weights: str) -> str:
         return self._scaled(self._graph.call(self._setting.backward, rows, weights)[1])

@@ -68,10 +68,12 @@ class Head:
         scaled = (features - self.feature_mean) * self.feature_scale
         return gaps + predicted * _NOT_A_RIVAL, torch.cat([centred, predicted, scaled], 1)
 
-    def correction(self, encoded: Tensor) -> Tensor:
-        """[N, classes]: the log of the factor on each gap."""
+    def correction(self, encoded: Tensor, rivals: Tensor | None = None) -> Tensor:
+        """[N, classes]: the log of the factor on each gap. Or only for each row's `rivals`."""
         hidden = torch.addmm(self.hidden_bias, encoded, self.hidden_weight).relu()
         correction = torch.addmm(self.out_bias, hidden, self.out_weight)
+        if rivals is not None:
+            correction = correction.gather(1, rivals)
         return correction.clamp(-_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION)
 
     def score(self, logits: Tensor, features: Tensor) -> Tensor:

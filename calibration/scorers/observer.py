@@ -8,76 +8,87 @@ import numpy as np
 
 from calibration.inputs.problem import Problem
 from calibration.models.batching import BatchedModel
+from calibration.progress import in_batches
+from calibration.scorers.counting import count_work
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import (
     FEATURES,
     LOGITS,
+    MARGIN,
     Evidence,
     ScorerGraphs,
     brittle_in_doubt,
     gather_evidence,
+    logit_evidence,
 )
 from guard.tensors import Array
 
 _BATCH_ROWS = 32
-_ROWS_IN_BAND = 8
 _TIMED_ROWS = 1024
 _TIMED_SECONDS = 2.0
-# Serving a request takes this long even with no model, so a budget counts no model as cheaper.
-_LEAST_SECONDS_A_BATCH = 2e-4
 
 
 class Observer:
     """`model` is the problem's, perhaps with its features exposed."""
 
-    def __init__(self, problem: Problem, model: BatchedModel) -> None:
-        self._problem, self._model = problem, model
+    def __init__(self, problem: Problem, model: BatchedModel, progress: bool = False) -> None:
+        self._problem = problem
+        self._model = model
+        self._progress = progress
 
     def features(self, index: Array) -> Array:
-        parts = [evidence[FEATURES] for evidence in self._evidence(index)]
+        parts = [evidence[FEATURES] for evidence in self._evidence("Reading features", index)]
         return np.concatenate(parts)
 
     def scores(self, graphs: ScorerGraphs, index: Array) -> Array:
         scorer = graphs.open(self._model.spec.fixed_batch)
-        parts = [brittle_in_doubt(scorer(each), each[LOGITS]) for each in self._evidence(index)]
-        return np.concatenate(parts)
+        evidence = self._evidence("Trying a scorer", index)
+        return np.concatenate([brittle_in_doubt(scorer(each), each[LOGITS]) for each in evidence])
+
+    def scores_from_logits(self, graphs: ScorerGraphs, index: Array) -> Array:
+        """The same for a scorer that reads nothing else, without running the model again."""
+        evidence = logit_evidence(self._problem.logits[index], self._problem.rule)
+        return brittle_in_doubt(graphs.open()(evidence), evidence[LOGITS])
+
+    def stage_scores(self, cascade: ScorerGraphs, index: Array) -> tuple[Array, Array]:
+        """The free score and the costly one, both for every row."""
+        free = self.scores(ScorerGraphs(cascade.free), index)
+        return free, self.scores(ScorerGraphs(gradient=cascade.gradient), index)
+
+    def passes(self, graph: bytes) -> float:
+        """A scorer's work over the model's. It is counted, so that one seed gives one bundle."""
+        spec = self._model.spec
+        batch = self._problem.batch(np.zeros(spec.fixed_batch or 1, int))
+        evidence = gather_evidence(batch, self._model.runtime.run(batch), spec)
+        model = self._model.proto.SerializeToString()
+        plain = count_work(model, spec.logits_tensor, {spec.input.name: batch})
+        return count_work(graph, MARGIN, evidence) / max(1, plain)
 
     def cost(self, graphs: ScorerGraphs, index: Array) -> float:
         """The scorer's CPU time over the model's, in turns on one thread, in batches of 32."""
-        plain, scoring = self._seconds(graphs, index, _BATCH_ROWS)
-        return scoring / max(plain, 1e-9)
-
-    def cost_in_band(self, graphs: ScorerGraphs, index: Array) -> float:
-        """The same for each row that it scores, where that is only a part of each batch."""
-        plain, scoring = self._seconds(graphs, index, _ROWS_IN_BAND)
-        return scoring / max(plain, _LEAST_SECONDS_A_BATCH) * _BATCH_ROWS / _ROWS_IN_BAND
-
-    def _seconds(self, graphs: ScorerGraphs, index: Array, scored: int) -> tuple[float, float]:
-        """For the model on a batch, and the scorer on that many of its rows."""
-        spec, rng = self._model.spec, np.random.default_rng(0)
-        scorer, seconds = graphs.open(spec.fixed_batch, threads=1), []
-        for batch in self._batches(np.resize(rng.permutation(index), _BATCH_ROWS + _TIMED_ROWS)):
+        spec = self._model.spec
+        scorer = graphs.open(spec.fixed_batch, threads=1)
+        rows = np.resize(np.random.default_rng(0).permutation(index), _BATCH_ROWS + _TIMED_ROWS)
+        seconds = []
+        for part in rows.reshape(-1, _BATCH_ROWS):
+            batch = self._problem.batch(part)
             start = time.thread_time()
             tensors = self._on_one_thread.run(batch)
             middle = time.thread_time()
-            evidence = gather_evidence(batch, tensors, spec)
-            scorer({name: rows[:scored] for name, rows in evidence.items()})
+            scorer(gather_evidence(batch, tensors, spec))
             seconds.append((middle - start, time.thread_time() - middle))
-            if np.sum(seconds[1:]) > _TIMED_SECONDS:
+            if np.sum(seconds) > _TIMED_SECONDS:
                 break
-        plain, scoring = np.mean(seconds[1:], axis=0)  # The first batch warms both up.
-        return float(plain), float(scoring)
+        # The first batch warms both up, which is nothing beside one that takes seconds.
+        plain, scoring = np.mean(seconds[1:] or seconds, axis=0)
+        return float(scoring / max(plain, 1e-9))
 
     @cached_property
     def _on_one_thread(self) -> OnnxGraph:
         graph, spec = self._model.proto.SerializeToString(), self._model.spec
         return OnnxGraph(graph, fixed_batch=spec.fixed_batch, threads=1)
 
-    def _batches(self, index: Array) -> Iterator[Array]:
-        for start in range(0, len(index), _BATCH_ROWS):
-            yield self._problem.batch(index[start : start + _BATCH_ROWS])
-
-    def _evidence(self, index: Array) -> Iterator[Evidence]:
-        for batch in self._batches(index):
-            tensors = self._model.runtime.run(batch)
-            yield gather_evidence(batch, tensors, self._model.spec)
+    def _evidence(self, label: str, index: Array) -> Iterator[Evidence]:
+        for part in in_batches(label, index, _BATCH_ROWS, shown=self._progress):
+            batch = self._problem.batch(part)
+            yield gather_evidence(batch, self._model.runtime.run(batch), self._model.spec)

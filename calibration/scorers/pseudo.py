@@ -4,14 +4,19 @@ Two things make a few thousand rows enough. Each row teaches the true slope towa
 beside its one margin. And margins are learned by rank, on the logit margin's own scale: where the
 two are far from proportional, a plain regression spends the network on that curve, and ranks worse
 than no network at all.
+
+With hundreds of classes, a few thousand rows say little of each. The head then learns from the
+principal components of its input and from each row's nearest rivals, and the classes share a part.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from scipy.stats import rankdata
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
@@ -28,6 +33,11 @@ _WEIGHT_DECAY = 1.5
 _HUBER_WIDTH = 0.1  # In log margin. Past a 10% error, a row pulls no harder.
 _SLOPES_SHARE = 0.5  # Of the loss.
 _FAR_RIVALS_FADE = 3  # A rival's weight falls with this root of its distance.
+_MANY_CLASSES = 64
+_NEAREST_RIVALS = 16
+_COMPONENTS = 64
+_COMPONENTS_LENGTH = 3
+_FIRST_WEIGHTS = 0.2
 
 
 @dataclass(frozen=True)
@@ -61,29 +71,76 @@ def fit_pseudo(lessons: Lessons, rng: np.random.Generator) -> Pseudo:
     lessons = lessons[usable]
     head = Head.untrained(lessons.logits, lessons.features, rng)
     evidence = torch.tensor(lessons.logits), torch.tensor(lessons.features)
-    _train(head, *head.encode(*evidence), lessons, rng)
+    gaps, encoded = head.encode(*evidence)
+    if gaps.shape[1] < _MANY_CLASSES:
+        targets = _Targets.of(gaps, torch.tensor(lessons.slopes), lessons.margin)
+        _train(head.parameters, lambda batch: head.correction(encoded[batch]), targets, rng)
+    else:
+        head = _train_narrow(head, gaps, encoded, lessons, rng)
     link = Link(head.score(*evidence).detach().numpy(), lessons.margin)
     return Pseudo(head, head.export(link))
 
 
-def _train(
-    head: Head, gaps: Tensor, encoded: Tensor, lessons: Lessons, rng: np.random.Generator
-) -> None:
-    log_gaps = gaps.log()
-    ranks = torch.from_numpy(rankdata(lessons.margin, "min") - 1).long()
-    targets = log_gaps.amin(1).sort().values[ranks]
-    corrections, weights = _true_corrections(log_gaps, torch.tensor(lessons.slopes), targets)
+class _Targets(NamedTuple):
+    """In logs, with a row each. All but the margins have a column for each rival."""
 
+    log_gaps: Tensor
+    margins: Tensor  # The logit margin of the same rank.
+    corrections: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, gaps: Tensor, slopes: Tensor, margin: Array) -> Self:
+        log_gaps = gaps.log()
+        ranks = torch.from_numpy(rankdata(margin, "min") - 1).long()
+        margins = log_gaps.amin(1).sort().values[ranks]
+        return cls(log_gaps, margins, *_true_corrections(log_gaps, slopes, margins))
+
+
+def _train_narrow(
+    head: Head, gaps: Tensor, encoded: Tensor, lessons: Lessons, rng: np.random.Generator
+) -> Head:
+    gaps, rivals = gaps.topk(_NEAREST_RIVALS, largest=False)
+    targets = _Targets.of(gaps, torch.tensor(lessons.slopes).gather(1, rivals), lessons.margin)
+    seed = int(rng.integers(1 << 32))
+    _, _, axes = randomized_svd(encoded.numpy(), _COMPONENTS, n_iter=2, random_state=seed)
+    basis = torch.tensor(axes.T)
+    components = encoded @ basis
+    # Gaps to a thousand classes would saturate the network, so they get the length of a few.
+    scale = _COMPONENTS_LENGTH / components.square().sum(1).mean().sqrt()
+    components *= scale
+    weight = rng.normal(0, _FIRST_WEIGHTS, (len(axes), len(head.hidden_bias)))
+    hidden_weight = torch.tensor(weight, dtype=torch.float32, requires_grad=True)
+    shared = torch.zeros(len(head.hidden_bias), 1, requires_grad=True)
+
+    def with_weights(hidden_weight: Tensor) -> Head:
+        return replace(head, hidden_weight=hidden_weight, out_weight=head.out_weight + shared)
+
+    def correction(batch: Tensor) -> Tensor:
+        return with_weights(hidden_weight).correction(components[batch], rivals[batch])
+
+    _train([hidden_weight, shared, *head.parameters[1:]], correction, targets, rng)
+    return with_weights(scale * basis @ hidden_weight)
+
+
+def _train(
+    parameters: list[Tensor],
+    correction: Callable[[Tensor], Tensor],
+    targets: _Targets,
+    rng: np.random.Generator,
+) -> None:
+    """`correction` is the head's for the rows of some numbers."""
+    log_gaps, margins, corrections, weights = targets
     optimiser = torch.optim.AdamW(
-        head.parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
+        parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     with torch.enable_grad():
         for _ in range(_STEPS):
-            batch = torch.from_numpy(rng.integers(len(gaps), size=_BATCH_ROWS))
-            guess = head.correction(encoded[batch])
+            batch = torch.from_numpy(rng.integers(len(margins), size=_BATCH_ROWS))
+            guess = correction(batch)
             estimate = (log_gaps[batch] + guess).amin(1)
-            on_margins = smooth_l1_loss(estimate, targets[batch], beta=_HUBER_WIDTH)
+            on_margins = smooth_l1_loss(estimate, margins[batch], beta=_HUBER_WIDTH)
             errors = smooth_l1_loss(guess, corrections[batch], beta=_HUBER_WIDTH, reduction="none")
             on_slopes = (errors * weights[batch]).sum() / _BATCH_ROWS
             optimiser.zero_grad()

@@ -1,6 +1,7 @@
 """All that is measured only for the report."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,10 @@ from calibration.running.measure import Margins, measure_by_clever
 from calibration.running.proofs import exact_task, proof_figures
 from calibration.running.tasks import Attack
 from calibration.running.work import Work
-from calibration.scorers.candidates import Candidates
+from calibration.scorers.candidates import Candidate, Candidates
 from calibration.scorers.materials import Materials
 from calibration.scorers.observer import Observer
+from calibration.stats.rules import HeldOut
 from calibration.stats.split import Split
 from calibration.workflows.assemble import Assembly
 from calibration.workflows.verified import verified_cost
@@ -28,6 +30,7 @@ from guard.bundle.manifest import VERIFIED
 from guard.detection.rules import supported_range
 from guard.detection.scorers import ScorerGraphs
 from guard.predictor import Predictor
+from guard.tensors import Array
 
 # Only a cross-check, so CLEVER gets few rows and a fifth of its usual samples.
 _CLEVER_ROWS = 48
@@ -59,13 +62,16 @@ def examine(
         sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
         clever = measure_by_clever(work, clever_rows, threat, sampling, reuse=reuse)
 
-    observer = Observer(problem, materials.model)
+    observer = Observer(problem, materials.model, work.progress)
+    rows = HeldOut(assembly.score, margins.bounds.margin[held_out], split.unseen)
     scores = {}
     costs = {}
     for name, candidate in candidates.by_name.items():
-        in_use = name == manifest.scorer
-        scores[name] = assembly.score if in_use else observer.scores(candidate.graphs, held_out)
-        costs[name] = round(1 + observer.cost(candidate.graphs, held_out), 2)
+        if name == manifest.scorer:
+            graphs, scores[name] = replace(candidate.graphs, band=manifest.band), assembly.score
+        else:
+            graphs, scores[name] = _as_if_served(candidate, observer, held_out, rows, settings)
+        costs[name] = round(1 + observer.cost(graphs, held_out), 2)
     is_verified = manifest.scorer == VERIFIED
     if is_verified:
         scores[VERIFIED] = assembly.score
@@ -83,7 +89,8 @@ def examine(
             guard = Predictor(assembly.bundle)
             attacker = Attacker(problem, materials.model, candidates.served.head, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
-            evasion = attacker.attack(work.subsample(brittle, _EVASION_ROWS[classifier.is_large]))
+            tried = work.subsample(brittle, _EVASION_ROWS[classifier.is_large])
+            evasion = attacker.attack(tried, work.progress)
         exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
 
     flagged = assembly.score <= manifest.threshold
@@ -108,6 +115,20 @@ def examine(
         features=_flipping_features(work, margins, threat, settings),
         proofs=proof_figures(work, manifest, margins.bounds, held_out, flagged, settings.prove),
     )
+
+
+def _as_if_served(
+    candidate: Candidate, observer: Observer, held_out: Array, rows: HeldOut, settings: Settings
+) -> tuple[ScorerGraphs, Array]:
+    """Another scorer's graphs, and its scores on the held-out rows."""
+    graphs = candidate.graphs
+    if candidate.reads_only_logits:
+        return graphs, observer.scores_from_logits(graphs, held_out)
+    if candidate.sliding is None:
+        return graphs, observer.scores(graphs, held_out)
+    stages = observer.stage_scores(graphs, held_out)
+    placed = candidate.sliding.place(*stages, rows, settings)
+    return replace(graphs, band=placed.band), placed.score
 
 
 def _flipping_features(

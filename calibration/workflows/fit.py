@@ -27,8 +27,10 @@ def fit_candidates(
     logits = work.problem.standing
     if not len(fit):
         return unlearned_candidates(logits, margin, materials, settings)
-    observer = Observer(work.problem, materials.model)
+    observer = Observer(work.problem, materials.model, work.progress)
     features = logits[fit, :0] if materials.features is None else observer.features(fit)
-    lessons = Lessons(logits[fit], features, work.run(Slopes(threat), fit), margin[fit])
+    slopes = work.run(Slopes(threat), fit)
+    lessons = Lessons(logits[fit], features, slopes, margin[fit])
     with one_torch_thread():  # The head is too small to gain from more.
-        return Learner(lessons, fit, observer, settings, rng).candidates(materials.gradients)
+        learner = Learner(lessons, fit, observer, settings, rng, work.progress)
+        return learner.candidates(materials.gradients)

@@ -16,6 +16,7 @@ from calibration.stats.split import MIN_ROWS_TO_LEARN, Split
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.fit import fit_candidates
 from guard.bundle.decision import EXEMPT
+from guard.detection.scorers import ScorerGraphs
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 
@@ -51,7 +52,7 @@ def choose_eps(
             materials = replace(materials, gradients=replace(materials.gradients, eps=settings.eps))
         lessons = split.fit if learns else split.fit[:0]
         candidates = fit_candidates(work, materials, threat, margin, lessons, settings, rng)
-        observer = Observer(problem, materials.model)
+        observer = Observer(problem, materials.model, work.progress)
         settings = with_eps(_as_if_unseen(candidates.served, observer, split.fit))
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     check_held_out(margin, split, settings.eps, share, needed)
@@ -62,7 +63,7 @@ def _as_if_unseen(scorer: Candidate, observer: Observer, fit: Array) -> Array:
     """Its scores on the fitting rows. A head flatters those, so its part is cross-validated."""
     if scorer.cross_validated is None:
         return observer.scores(scorer.graphs, fit)
-    if scorer.graphs.band is None:
+    if scorer.sliding is None:
         return scorer.cross_validated
-    in_band = scorer.graphs.band.holds(scorer.cross_validated)
-    return np.where(in_band, observer.scores(scorer.graphs, fit), scorer.cross_validated)
+    costly = observer.scores(ScorerGraphs(gradient=scorer.graphs.gradient), fit)
+    return scorer.sliding.least_threshold(scorer.cross_validated, costly)

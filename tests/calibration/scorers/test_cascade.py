@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calibration.scorers.cascade import FREE_COST, affordable_share, band_at, band_start
+from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
+from calibration.scorers.counting import count_work
 from guard import Client, Guard
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
 from guard.detection.detector import Detector
 from guard.detection.scorers import Cascade
-from support.graphs import random_rows, relu_model, run_onnx, save
+from support.graphs import linear_model, random_rows, relu_model, run_onnx, save
 from support.measuring import attack
 from support.running import serving
 
@@ -37,24 +38,50 @@ def test_only_rows_in_the_band_reach_the_costly_scorer():
 
 
 def test_the_band_goes_where_the_free_score_errs():
+    """The free score is up to 0.2 too high, so the rows in doubt are those from 0.6 to 0.8."""
     rng = np.random.default_rng(0)
     margin = rng.random(4000)
-    free = margin + rng.uniform(0, 0.2, 4000)  # Between 0.6 and 0.8, it cannot tell.
-    band = band_at(free, band_start(free, margin, margin <= 0.6, 0.3, 0.95), 0.3)
+    free = margin + rng.uniform(0, 0.2, 4000)
+    below, left = best_part_below(free, margin, margin <= 0.6, 0.3, 0.95)
+    band = SlidingBand.of(free, 0.3, below).at(0.6)
     assert band.low <= 0.6 < 0.75 < band.high
-    assert band.holds(free).mean() == pytest.approx(0.3, abs=0.001)
-    assert band_at(free, 0, 1).holds(np.float32([0, 1e30])).all()
+    assert left == 0
 
 
-@given(st.integers(2, 20), st.floats(0, 0.7), st.floats(0.01, 0.3))
-def test_tied_scores_do_not_widen_the_band(levels, start, share):
-    free = np.float32(np.arange(1000) % levels)
-    assert band_at(free, start, share).holds(free).mean() <= share + 0.002
+@given(st.integers(2, 300), st.floats(0.01, 1), st.floats(0.2, 0.9), st.floats(0, 1.2))
+def test_a_band_holds_its_threshold_and_uses_its_share_unless_scores_tie(
+    levels, share, below, threshold
+):
+    free = np.float32(np.arange(300) % levels / levels)
+    band = SlidingBand.of(free, share, below).at(threshold)
+    assert band.holds(free).mean() <= share
+    if levels == 300:
+        assert band.low <= np.float32(threshold) < band.high
+        assert band.holds(free).mean() > share - 1.01 / 300
+
+
+@given(st.integers(0, 99), st.integers(2, 1000), st.floats(0.01, 1), st.floats(0.2, 0.9))
+def test_the_least_threshold_tells_what_every_band_would_flag(seed, levels, share, below):
+    rng = np.random.default_rng(seed)
+    fitted, free, costly = np.float32(rng.integers(levels, size=(3, 200)) / levels)
+    sliding = SlidingBand.of(fitted, share, below)
+    least = sliding.least_threshold(free, costly)
+    for threshold in [0, 2, *free[:10], *np.float32(rng.random(10))]:
+        served = np.where(sliding.at(threshold).holds(free), costly, free)
+        assert np.array_equal(served <= threshold, least <= threshold)
+
+
+def test_work_is_counted_from_the_shapes():
+    weight, bias = np.ones((300, 200)), np.ones(200)
+    graph = linear_model(weight, bias).SerializeToString()
+    one, four = (count_work(graph, "y", {"x": np.ones((n, 300), np.float32)}) for n in (1, 4))
+    assert four == 4 * one
+    assert one == pytest.approx(300 * 200, rel=0.1)
 
 
 def test_the_share_of_gradients_is_as_planned_and_they_cut_false_flags(cascade):
     report = json.loads((cascade / "report.json").read_text())
-    assert 0.05 < report["gradient_ratio"] < affordable_share(3, 0) + 0.05
+    assert 0.05 < report["gradient_ratio"] < affordable_share(3, 3)
     rates = {name: scorer["fpr_at_95_recall"] for name, scorer in report["scorers"].items()}
     assert rates["cascade"] < rates["pseudo"] < rates["logit"]
 

@@ -21,21 +21,23 @@ from support.graphs import (
 )
 
 pytestmark = pytest.mark.slow
+REFINEMENTS = [None, "halfway", "probe"]
+each_refinement = pytest.mark.parametrize("refinement", REFINEMENTS)
 
 
-def scores(model, x, norm="linf", halfway=False, eps=0.1, **options):
+def scores(model, x, norm="linf", refinement=None, eps=0.1, **options):
     problem = load_problem(model, x, **options)
     materials = gather_materials(problem, Settings(eps, norm, "standard", scorer="gradient"))
-    graphs = ScorerGraphs(gradient=materials.gradients.write(3, halfway=halfway))
+    graphs = ScorerGraphs(gradient=materials.gradients.write(3, refinement))
     return Observer(problem, problem.model).scores(graphs, np.arange(len(x)))
 
 
-@pytest.mark.parametrize("halfway", [False, True])
+@each_refinement
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("norm", ORDERS)
-def test_linear_models_get_the_closed_form_in_data_units(tmp_path, norm, classes, halfway):
+def test_linear_models_get_the_closed_form_in_data_units(tmp_path, norm, classes, refinement):
     (weight, bias), x = random_linear(classes), random_rows(50)
-    found = scores(save(linear_model(weight, bias), tmp_path), x, norm, halfway, mean=1, std=2)
+    found = scores(save(linear_model(weight, bias), tmp_path), x, norm, refinement, mean=1, std=2)
     exact = exact_margin(weight / 2, bias - weight.sum(0) / 2, x, norm)
     np.testing.assert_allclose(found, exact, rtol=1e-3, atol=1e-6)
 
@@ -43,7 +45,7 @@ def test_linear_models_get_the_closed_form_in_data_units(tmp_path, norm, classes
 @pytest.mark.parametrize(("dtype", "error"), [(np.float16, 0.01), (np.float64, 1e-5)])
 def test_other_precisions(tmp_path, dtype, error):
     (weight, bias), x = random_linear(3), random_rows(50)
-    found = scores(save(linear_model(weight, bias, dtype=dtype), tmp_path), x, halfway=True)
+    found = scores(save(linear_model(weight, bias, dtype=dtype), tmp_path), x, refinement="halfway")
     np.testing.assert_allclose(found, exact_margin(weight, bias, x), atol=error)
 
 
@@ -57,34 +59,58 @@ def test_a_batch_size_that_cannot_be_freed(tmp_path):
     nodes = [make_node("Add", ["x", "zeros"], ["a"]), make_node("Gemm", ["a", "w", "b"], ["y"])]
     model = make_model(nodes, [4, 12], [4, 3], zeros=np.zeros((4, 12)), w=weight, b=bias)
     assert load_problem(save(model, tmp_path), x).model.spec.fixed_batch == 4
-    found = scores(save(model, tmp_path), x, halfway=True)
+    found = scores(save(model, tmp_path), x, refinement="halfway")
     np.testing.assert_allclose(found, exact_margin(weight, bias, x), rtol=1e-3)
 
 
-@pytest.mark.parametrize("halfway", [False, True])
+@each_refinement
 @pytest.mark.parametrize("norm", ORDERS)
-def test_a_feature_at_a_bound_counts_only_the_way_that_it_can_move(tmp_path, norm, halfway):
+def test_a_feature_at_a_bound_counts_only_the_way_that_it_can_move(tmp_path, norm, refinement):
     """The logit is 3a + b - 0.4. In the first row only b can fall; in the second both can rise."""
     model, x = linear_model([[3.0], [1.0]], [-0.4]), np.float32([[0, 0.5], [0, 0.3]])
-    found = scores(save(model, tmp_path), x, norm, halfway, bounds=(0, 1))
+    found = scores(save(model, tmp_path), x, norm, refinement, bounds=(0, 1))
     slope = {"linf": 4, "l2": 10**0.5, "l1": 3}[norm]
     np.testing.assert_allclose(found, [0.1, 0.1 / slope], rtol=1e-4)
 
 
-@pytest.mark.parametrize("halfway", [False, True])
-def test_a_row_without_a_gradient_is_never_robust(tmp_path, halfway):
+@each_refinement
+def test_a_row_without_a_gradient_is_never_robust(tmp_path, refinement):
     nodes = [make_node("Relu", ["x"], ["z"]), make_node("Sub", ["z", "one"], ["y"])]
     model = save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path)
-    assert scores(model, np.float32([[-5], [3]]), halfway=halfway).tolist() == [0, 2]
+    assert scores(model, np.float32([[-5], [3]]), refinement=refinement).tolist() == pytest.approx(
+        [0, 2], rel=1e-4
+    )
 
 
-def test_the_halfway_slope_follows_a_curve_better(tmp_path):
+def test_the_halfway_slope_and_the_probe_follow_a_curve_better(tmp_path):
     nodes = [make_node("Exp", ["x"], ["z"]), make_node("Sub", ["z", "one"], ["y"])]
     model = save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path)
     distance = 1 - np.exp(-1)  # To first order, from x = 1. The true one is 1.
-    expected = [distance, 2 * distance / (1 + np.exp(-distance / 2))]
-    found = [scores(model, np.float32([[1]]), halfway=halfway)[0] for halfway in (False, True)]
-    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    expected = [
+        distance,
+        2 * distance / (1 + np.exp(-distance / 2)),
+        0.1 * distance / (1 - np.exp(-0.1)),
+    ]
+    found = [scores(model, np.float32([[1]]), refinement=each)[0] for each in REFINEMENTS]
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("classes", "activation", "decision"),
+    [
+        (1, "Sigmoid", {}),
+        (1, "Sigmoid", {"cutoff": [0.2, 0.7]}),
+        (2, "Softmax", {"cutoff": 0.3}),
+        (3, "Sigmoid", {"multi_label": True, "cutoff": 0.4}),
+        (2, "Softmax", {"cutoff": [0.2, 0.7], "flips": [(0, 2), (1, 2), (2, 0)]}),
+    ],
+)
+def test_on_a_linear_model_the_probe_is_the_first_order_distance_under_any_rule(
+    tmp_path, classes, activation, decision
+):
+    model = save(linear_model(*random_linear(classes), activation), tmp_path)
+    plain, probed = (scores(model, random_rows(50), "l2", r, **decision) for r in (None, "probe"))
+    np.testing.assert_allclose(probed, plain, rtol=1e-3, atol=1e-6)
 
 
 def test_it_serves_from_too_few_rows_to_learn_from(tmp_path):

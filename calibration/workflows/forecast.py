@@ -1,0 +1,94 @@
+"""Telling a long calibration what --only-eps would save, from the time that a few rows take."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from calibration.inputs.settings import Settings
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.running.measure import attack_tasks, pilot_rows
+from calibration.running.tasks import Task
+from calibration.running.triage import can_settle, first_task, rows_checked
+from calibration.running.work import Work
+from guard.tensors import Array
+
+log = logging.getLogger(__name__)
+
+LONG_SECONDS = 180
+_LEAST_SAVING = 1.5
+_LARGE_ROWS_ATTACKED = 2  # The advice should not wait for a whole pilot that takes minutes.
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Wall time, in seconds."""
+
+    rows: int
+    full: float
+    only_eps: float
+
+    def __str__(self) -> str:
+        return (
+            f"Measuring the margins of {self.rows:,} rows will take about {duration(self.full)}. "
+            f"With --only-eps it would take about {duration(self.only_eps)}, and the bundle would "
+            "serve this eps alone. To change over, press Ctrl-C and run again with that flag."
+        )
+
+
+def suggest_only_eps(
+    work: Work, threat: ThreatModel, settings: Settings, reuse: Sequence[Path]
+) -> None:
+    found = forecast(work, threat, settings, reuse)
+    if found is not None and found.full >= _LEAST_SAVING * found.only_eps:
+        log.warning("%s", found)
+
+
+def forecast(
+    work: Work,
+    threat: ThreatModel,
+    settings: Settings,
+    reuse: Sequence[Path] = (),
+    least_seconds: float = LONG_SECONDS,
+) -> Forecast | None:
+    """None for a shorter run, and where no row can be settled or timed.
+
+    The rows that it attacks are the pilot's, which the run needs anyway.
+    """
+    classifier = work.problem.classifier
+    counted = np.flatnonzero(~work.problem.exempt)
+    pilot = pilot_rows(work, counted)
+    if not can_settle(classifier) or not len(pilot) or work.runner.workers is None:
+        return None
+    attack, _ = attack_tasks(work, threat, settings.effort, settings.seed, reuse)
+    timed = work.pending(attack, pilot)[: _LARGE_ROWS_ATTACKED if classifier.is_large else None]
+    attacking = _seconds_a_row(work, attack, timed) / work.runner.workers
+    rows = len(work.pending(attack, counted))
+    if rows * attacking <= least_seconds:
+        return None
+
+    settle = first_task(work, threat, settings.eps, settings.effort)
+    settling = _seconds_a_row(work, settle, work.pending(settle, pilot)) / work.runner.workers
+    undecided = np.mean(work.run(settle, pilot)[:, -1] == 0)
+    in_full = undecided * rows + sum(rows_checked(rows, classifier.is_large))
+    only_eps = len(work.pending(settle, counted)) * settling + in_full * attacking
+    return Forecast(rows, rows * attacking, float(only_eps))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{max(2, seconds):.0f} seconds"
+
+
+def _seconds_a_row(work: Work, task: Task, index: Array) -> float:
+    """Of CPU time, since so few rows may not keep every core busy."""
+    if not len(index):
+        return 0
+    start = time.process_time()
+    work.run(task, index)
+    return (time.process_time() - start) / len(index)
