@@ -1,4 +1,4 @@
-"""Each scorer's quality and cost on five models, and the robust-accuracy estimate's error.
+"""Each scorer's quality and cost on six models, and the robust-accuracy estimate's error.
 
 Usage: python benchmarks/scorers.py [SHARED [KEEP [MODEL...]]]
 
@@ -42,9 +42,10 @@ MODELS: dict[str, tuple[str, float, dict[str, Any]]] = {
     "cifar10_vit_pgd_2_3_16": ("cifar10", 2 / 255, RESNET | {"std": (0.2023, 0.1994, 0.2010)}),
     "cifar10_resnet20_standard": ("cifar10", 0.25 / 255, IMAGENET),
     "mnist_lenet5_pgd_eps0.3": ("mnist", 0.3, {}),
+    "cifar10_resnet20_pgd8": ("cifar10", 8 / 255, {}),
 }
-SCORERS = ("logit", "auto", "pseudo", "gradient", "cascade")
-ROWS, BATCH_ROWS, TURN_ROWS, TIMED_SECONDS = 4000, 32, 320, 10
+SCORERS = ("logit", "auto", "gradient", "cascade")
+ROWS, BATCH_ROWS, TURN_ROWS, TIMED_SECONDS = 4000, 32, 320, 5
 SURVEYS, SURVEYED_ROWS = 1000, 500
 
 
@@ -103,16 +104,23 @@ def judge(bundle: Path, plain: bytes, x: Array, margin: Array, eps: float) -> Fi
 
 def compare(model: str, folder: Path) -> bool:
     data, eps, options = MODELS[model]
-    path, truth = shared(f"models/{model}.onnx"), np.load(shared(f"truth/{model}_linf.npz"))
+    models, truths = ("eps8", "eps8") if "pgd8" in model else ("models", "truth")
+    path, truth = shared(f"{models}/{model}.onnx"), np.load(shared(f"{truths}/{model}_linf.npz"))
     x = np.load(shared(f"data/{data}_test.npz"))["x"]
     plain = load_problem(path, x[:8], **options).model.proto.SerializeToString()  # Batch freed.
     print(f"\n{model}\nscorer          FPR at 95%    tau  recall  false flags    ECE   cost  whole")
     table, out = {}, folder / model
-    for scorer in SCORERS:
+    runs = [(scorer, ROWS, out) for scorer in SCORERS]
+    if "pgd8" in model:
+        runs.append(("cascade", ROWS // 2, folder / f"{model}-half"))
+    for scorer, rows, bundle in runs:
+        checks: dict[str, Any] = {"adaptive_attack": False, "clever": False}
+        like = out if out.exists() else None  # For its margins.
         report = calibration.calibrate(
-            path, x[:ROWS], eps=eps, scorer=scorer, out=out, **options
+            path, x[:rows], eps=eps, scorer=scorer, out=bundle, like=like, **checks, **options
         ).report
-        table[scorer] = row = judge(out, plain, x[truth["rows"]], truth["margin"], eps)
+        scorer = scorer if rows == ROWS else f"{scorer}, {rows}"
+        table[scorer] = row = judge(bundle, plain, x[truth["rows"]], truth["margin"], eps)
         label = f"auto: {report.scorer}" if scorer == "auto" else scorer
         print(
             f"{label:14} {row.fpr:11.2%} {row.tau:6.3f} {row.recall:7.1%} {row.false_flags:12.1%}"
@@ -125,16 +133,21 @@ def compare(model: str, folder: Path) -> bool:
 
 
 def misses(model: str, table: dict[str, Figures]) -> list[str]:
-    logit, auto, pseudo, gradient, cascade = map(table.__getitem__, SCORERS)
+    logit, auto, gradient, cascade = map(table.__getitem__, SCORERS)
     targets = {"auto is no worse than logit": auto.fpr <= logit.fpr}
-    if "lenet" not in model:  # There our attack finds a third more brittle rows than the other.
+    if "pgd8" in model:
+        half = table[f"cascade, {ROWS // 2}"]
+        targets["cascade"] = cascade.fpr <= 0.01 and cascade.false_flags <= 0.02
+        targets["cascade on half the rows"] = half.false_flags <= 0.04
+        targets["budget"] = max(cascade.whole_cost, half.whole_cost) <= 3
+    elif "lenet" not in model:  # There our attack finds a third more brittle rows than the other.
         targets["ECE"] = all(row.ece <= 0.02 for row in table.values())
         targets["gradient"] = gradient.fpr <= 0.005 and gradient.tau >= 0.93
         targets["cascade"] = cascade.fpr <= 0.015 and cascade.whole_cost <= 3
     if "lenet" not in model and "resnet20" not in model:
-        targets["pseudo"] = pseudo.fpr <= 0.4 * logit.fpr and pseudo.tau >= 0.86
+        targets["pseudo"] = auto.fpr <= 0.4 * logit.fpr and auto.tau >= 0.86
     if model == "resnet_4b":
-        targets["pseudo's cost"] = pseudo.cost <= 1.05
+        targets["pseudo's cost"] = auto.cost <= 1.05
     return [name for name, met in targets.items() if not met]
 
 

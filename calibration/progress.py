@@ -1,7 +1,7 @@
 """A progress bar with the time left, on standard error."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
@@ -29,9 +29,14 @@ def progress_bar(
         yield bar.update
 
 
-def in_batches(label: str, index: Array, size: int, *, shown: bool) -> Iterator[Array]:
-    """Parts of `index`, with a bar that moves on as each is done with."""
-    with progress_bar(label, len(index), shown=shown) as advance:
-        for start in range(0, len(index), size):
-            yield (part := index[start : start + size])
+def counted(label: str, parts: Iterable[Array], rows: int, *, shown: bool) -> Iterator[Array]:
+    """The parts, with a bar that moves on as each is done with."""
+    with progress_bar(label, rows, shown=shown) as advance:
+        for part in parts:
+            yield part
             advance(len(part))
+
+
+def in_batches(label: str, index: Array, size: int, *, shown: bool) -> Iterator[Array]:
+    parts = (index[start : start + size] for start in range(0, len(index), size))
+    return counted(label, parts, len(index), shown=shown)

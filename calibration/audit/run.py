@@ -15,6 +15,7 @@ from calibration.data.reading import Reading
 from calibration.inputs.problem import bundle_problem
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.progress import counted
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.proofs import has_tree_proofs, proof_figures
 from calibration.running.triage import measure_at_eps
@@ -84,12 +85,12 @@ def audit(
     triage = proofs = None
     method = "attack"
     if dataset is not None:
-        flagged, uncovered = served_flags(served, dataset)
+        flagged, uncovered = served_flags(served, dataset, progress=True)
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
         dataset = dataset.take(np.flatnonzero(~uncovered))
         flagged = flagged[~uncovered]
     if dataset is not None and len(dataset):
-        with working(bundle_problem(bundle, dataset), place, progress=True) as work:
+        with working(bundle_problem(bundle, dataset, progress=True), place, progress=True) as work:
             check_provable(work.problem, prove)
             if has_tree_proofs(work.problem):
                 method = "branch and bound"
@@ -135,10 +136,11 @@ def _attack(work: Work, manifest: Manifest, effort: str, full: bool) -> Margins:
     return measure_at_eps(work, threat, manifest.eps, effort, manifest.seed)
 
 
-def served_flags(bundle: Bundle, dataset: Dataset) -> tuple[Array, Array]:
+def served_flags(bundle: Bundle, dataset: Dataset, progress: bool = False) -> tuple[Array, Array]:
     """Which rows are flagged, and which are uncovered."""
     guard = Guard(Predictor(bundle))
-    parts = (guard.predict(guard.prepare(chunk)) for chunk in dataset.chunks())
+    chunks = counted("Flagging", dataset.chunks(), len(dataset), shown=progress)
+    parts = (guard.predict(guard.prepare(chunk)) for chunk in chunks)
     flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])  # type: ignore[arg-type]
     return flagged, uncovered
 

@@ -69,6 +69,21 @@ _GATES = {
     metavar="N",
     help="Try proofs on N random rows of a network, for the report. Trees always get them.",
 )
+@click.option(
+    "--only-eps",
+    is_flag=True,
+    help="Only settle each row at eps, for a fraction of the time. The bundle serves no other eps.",
+)
+@click.option(
+    "--adaptive-attack/--no-adaptive-attack",
+    default=None,
+    help="The report's attack on the flag.  [default: on, unless --only-eps]",
+)
+@click.option(
+    "--clever/--no-clever",
+    default=None,
+    help="The report's cross-check by CLEVER.  [default: on, unless --only-eps]",
+)
 @gate_options(_GATES)
 @measuring_options
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:

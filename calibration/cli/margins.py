@@ -74,7 +74,7 @@ def margins(
         from calibration.running.work import Place, working
 
     place = Place(device, ray)
-    problem = load_problem(effort=effort, **inputs)
+    problem = load_problem(effort=effort, progress=True, **inputs)
     explains = save_examples and problem.preprocessing.is_table
     if save_examples and is_csv(out) and not explains:
         raise GuardError("--save-examples needs a table, or an OUT that ends in .npz")

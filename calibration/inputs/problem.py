@@ -27,6 +27,7 @@ from calibration.models.building import build_classifier
 from calibration.models.bundled import already_batched, bundled_file
 from calibration.models.classifier import Classifier, Recipe
 from calibration.models.sources import ModelSource
+from calibration.progress import counted
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import Bundle, read_manifest
 from guard.bundle.preprocessing import Preprocessing
@@ -125,7 +126,11 @@ class Problem:
 
 
 def load_problem(
-    model: ModelSource, data: DataSource, effort: str = "standard", **inputs: Unpack[Inputs]
+    model: ModelSource,
+    data: DataSource,
+    effort: str = "standard",
+    progress: bool = False,
+    **inputs: Unpack[Inputs],
 ) -> Problem:
     """It warns of its doubts before it runs the model on all rows."""
     if unknown := inputs.keys() - Inputs.__annotations__.keys():
@@ -181,7 +186,7 @@ def load_problem(
     for doubt in doubts:
         log.warning(doubt)
 
-    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), label, decisions)
+    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), label, decisions, progress)
     if label is not None:
         rule, theirs = follow_label(rule, _labelled(problem, label, decisions), bool(cutoffs))
         problem = problem.with_rule(rule)
@@ -191,11 +196,11 @@ def load_problem(
     return replace(problem, doubts=(*dataset.doubts, *doubts), class_names=class_names)
 
 
-def bundle_problem(bundle: Bundle, dataset: Dataset) -> Problem:
+def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> Problem:
     """The model that a bundle serves, on other data."""
     batched = already_batched(bundled_file(bundle, None), bundle.manifest.model)
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
-    _fill_logits(problem, np.arange(len(dataset)))
+    _fill_logits(problem, np.arange(len(dataset)), progress=progress)
     return replace(problem, class_names=bundle.manifest.class_names)
 
 
@@ -219,11 +224,16 @@ def _without_logits(
 
 
 def _fill_logits(
-    problem: Problem, index: Array, label: OwnLabel | None = None, decisions: Array | None = None
+    problem: Problem,
+    index: Array,
+    label: OwnLabel | None = None,
+    decisions: Array | None = None,
+    progress: bool = False,
 ) -> None:
     """And the `decisions` of the graph's own `label`, if it has one."""
     start = 0
-    for chunk in problem.dataset.x.take(index).chunks():
+    chunks = problem.dataset.x.take(index).chunks()
+    for chunk in counted("Classifying", chunks, len(index), shown=progress):
         some = index[start : start + len(chunk)]
         start += len(chunk)
         outputs = problem.model.outputs(problem.preprocessing.prepare(chunk))

@@ -33,6 +33,10 @@ class Settings:
     flag_share: float | None = None  # It chooses eps, once the margins are known.
     max_nodes: int = SERVED_NODES
     prove: int = 0  # Rows of a network.
+    only_eps: bool = False
+    # The report's two costly checks. None runs them unless `only_eps`.
+    adaptive_attack: bool | None = None
+    clever: bool | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.eps < math.inf:
@@ -43,6 +47,11 @@ class Settings:
         if self.flag_share is not None and not 0 < self.flag_share < 1:
             raise GuardError(
                 f"--flag-share is {self.flag_share:g}; give a share between 0 and 1, such as 0.1"
+            )
+        if self.only_eps and self.flag_share is not None:
+            raise GuardError(
+                "--flag-share chooses eps from whole margins, which --only-eps does not measure; "
+                "give --eps, or leave --only-eps out"
             )
         if self.seed < 0:
             raise GuardError(f"--seed is {self.seed}; give a whole number, 0 or more")
@@ -62,6 +71,9 @@ class Settings:
         _check_choice("--norm", self.norm, NORMS)
         _check_choice("--effort", self.effort, EFFORTS)
         _check_choice("--scorer", self.scorer, SCORERS)
+
+    def wants(self, check: bool | None) -> bool:
+        return not self.only_eps if check is None else check
 
     def check_eps_within(self, preprocessing: Preprocessing) -> None:
         """An eps that spans the whole input space is in the wrong units."""

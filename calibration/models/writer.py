@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from calibration.models.interpreter import ancestors
+from calibration.models.topology import ancestors
 from guard.tensors import Array, TensorSpec
 
 # Old enough for every ONNX Runtime that pyproject.toml allows.

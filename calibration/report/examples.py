@@ -52,7 +52,7 @@ def most_brittle(
         return []
     x = problem.rows(index)
     if (exact := exact_task(problem, threat, settings.effort, examples=True)) is None:
-        effort = EFFORTS[settings.effort]
+        effort = EFFORTS["fast" if settings.only_eps else settings.effort]
         distances, examples = confirmed_margins(
             problem.classifier, x, threat, effort, settings.seed
         )

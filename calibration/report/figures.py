@@ -33,6 +33,7 @@ from calibration.stats.evaluation import (
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.rules import HeldOut, threshold_at
 from calibration.stats.threshold import brittle_rows_needed
+from calibration.stats.triage import Triage
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import Guarantee, Verification
 from guard.tensors import Array
@@ -115,10 +116,12 @@ class Report:
     # The rest.
     gates: list[Gate]
     robust_accuracy: float | None
-    eps_range: tuple[float, float] | None  # None for the verified scorer, which serves any eps.
+    eps_range: tuple[float, float] | None  # The verified scorer has any, and --only-eps none.
+    triage: Triage | None  # With --only-eps: which rows were skipped, and the check of that.
     features_tensor: str | None
     budget: float
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
+    cascade_probes: bool
     gradients: str  # The attack's: exact, stand-in or none.
     operators_without_derivative: list[str]
     why_no_gradients: str | None
@@ -214,9 +217,11 @@ def make_report(
         gates=run_gates(limits, gated),
         robust_accuracy=robust_accuracy,
         eps_range=found.eps_range,
+        triage=found.triage,
         features_tensor=manifest.features_tensor,
         budget=settings.budget,
         gradient_ratio=found.gradient_ratio,
+        cascade_probes=found.cascade_probes,
         gradients=found.problem.classifier.gradients,
         operators_without_derivative=list(found.problem.classifier.underived),
         why_no_gradients=found.why_no_gradients,

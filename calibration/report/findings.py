@@ -13,6 +13,7 @@ from calibration.report.explanations import FeatureFigures
 from calibration.running.measure import Margins
 from calibration.stats.evaluation import GradientCheck
 from calibration.stats.proofs import ProofFigures
+from calibration.stats.triage import Triage
 from guard.bundle.manifest import Manifest
 from guard.detection.rules import Rule
 from guard.tensors import Array
@@ -23,6 +24,7 @@ class Findings:
     problem: Problem
     manifest: Manifest
     eps_range: tuple[float, float] | None
+    triage: Triage | None
     bounds: MarginBounds  # Of all rows.
     repeated_rows: int
     gradient_check: GradientCheck | None
@@ -32,6 +34,7 @@ class Findings:
     logits_only_score: Array
     costs: Mapping[str, float]
     gradient_ratio: float | None
+    cascade_probes: bool
     why_no_gradients: str | None
     clever_rows: Array
     clever: Margins | None  # Only where the model has true gradients.

@@ -15,7 +15,14 @@ from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from calibration.running.margin_file import margin_columns, margin_header, remember
-from calibration.running.measure import UNATTACKED, Margins, attack_tasks, measure_by_attack, measure_margins, pilot_rows
+from calibration.running.measure import (
+    UNATTACKED,
+    Margins,
+    attack_tasks,
+    measure_by_attack,
+    measure_margins,
+    pilot_rows,
+)
 from calibration.running.tasks import Settle, Slopes
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, steepening
@@ -178,8 +185,8 @@ class _Rows:
     def columns(self, full: Margins) -> dict[str, Array]:
         bounds = self.bounds(full)
         return {
-            "lower": bounds.lower,
-            "upper": bounds.upper,
+            "lower_bound": bounds.lower,
+            "upper_bound": bounds.upper,
             "estimate": bounds.margin,
             "settled": self.copied(self._counted),
             "attacked": self.copied(self.in_full),

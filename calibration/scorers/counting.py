@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper
 
-from calibration.models.interpreter import ancestors
+from calibration.models.topology import ancestors
 from guard.backends.onnx_runtime import open_session
 from guard.tensors import Array
 

@@ -131,7 +131,7 @@ class _Writer:
         op, spec = self._op, self._setting.spec
         if not spec.decision.cutoffs:
             return weights
-        matrix, offset = spec.decision.affine(spec.classes)
+        matrix, _ = spec.decision.affine(spec.classes)
         weights = op("MatMul", weights, matrix[int(self._setting.single_logit) :].T)
         return self._oriented(weights) if spec.decision.multi_label else weights
 

@@ -39,11 +39,13 @@ def threshold_at(rows: HeldOut, eps: float, recall: float, confidence: float) ->
     return max(by_request, by_input, spotless)
 
 
-def rule_table(rows: HeldOut, eps: float, recall: float, confidence: float) -> dict[str, Array]:
+def rule_table(
+    rows: HeldOut, eps: float, recall: float, confidence: float, served: Array | None = None
+) -> dict[str, Array]:
     """The table of `guard.detection.rules.Rules`. It spans `eps`, which has both kinds of row.
 
     The brittle rows change only where eps passes a margin. So the table holds `threshold_at` for
-    any eps between its ends.
+    any eps between its ends. The risk is fitted to the `served` scores, if those are others.
     """
     order = np.argsort(rows.margin, kind="stable")
     margin = np.maximum(rows.margin[order], _ABOVE_ZERO)
@@ -67,6 +69,7 @@ def rule_table(rows: HeldOut, eps: float, recall: float, confidence: float) -> d
     # The curve changes smoothly with eps, so it is fitted at a few, and interpolated.
     spread = steps[np.linspace(0, len(steps) - 1, _RISK_FITS).astype(int)]
     fitted_at = np.unique(np.append(spread, np.float32(eps)))
+    score = score if served is None else served[order]
     curves = [fit_risk(score, margin <= at, at) for at in fitted_at.tolist()]
     columns = [
         np.interp(np.log(steps), np.log(fitted_at), values)

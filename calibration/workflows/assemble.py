@@ -5,13 +5,18 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from calibration.data.tables import to_npz
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
+from calibration.margins.margin_bounds import MarginBounds
+from calibration.progress import in_batches
+from calibration.running.work import Work
 from calibration.scorers.candidates import Candidates
+from calibration.scorers.cascade import ALL_ROWS, NO_ROWS
 from calibration.scorers.materials import Materials
 from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
@@ -37,7 +42,8 @@ from guard.tensors import Array
 from guard.version import __version__
 
 _PROBE_ROWS = 4
-_BATCH_ROWS = 64
+_BATCH_ROWS = {False: 64, True: 4}  # By whether the model is large.
+_NO_RULES = to_npz(dict.fromkeys(RULE_COLUMNS, np.empty(0)))
 
 
 @dataclass(frozen=True)
@@ -50,33 +56,47 @@ class Assembly:
 
 
 def assemble(
-    problem: Problem,
+    work: Work,
     settings: Settings,
     materials: Materials,
     candidates: Candidates,
     split: Split,
-    margin: Array,
+    bounds: MarginBounds,
 ) -> Assembly:
-    """`margin` covers all rows."""
-    margin = margin[split.held_out]
+    """`bounds` cover all rows."""
+    margin = bounds.margin[split.held_out]
+    draft = draft_bundle(work.problem, settings, materials, candidates, margin)
+    draft = _with(draft, only_eps=bounds.estimate is not None)
     # The guarantee is about what is served, so the scores come from a saved bundle, through the
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "draft")
-        write_bundle(draft_bundle(problem, settings, materials, candidates, margin), path)
-        draft = read_bundle(path)
-    score = other_score = served_scores(draft, problem, split.held_out)
-    rows = HeldOut(score, margin, split.unseen)
-    variant, table = _set_rules(candidates.served.name, rows, settings)
-    manifest = replace(draft.manifest, **vars(variant))
-    files = {**draft.files, RULES: table}
-    if manifest.logits_only is not None:
-        other_score = served_scores(draft.logits_only(), problem, split.held_out)
-        rows = replace(rows, score=other_score)
-        variant, table = _set_rules(candidates.logits_only.name, rows, settings)
-        manifest = replace(manifest, logits_only=variant)
-        files[LOGITS_ONLY[RULES]] = table
-    return Assembly(Bundle(replace(manifest, sha256=hashes(files)), files), score, other_score)
+        write_bundle(draft, Path(folder, "draft"))
+        draft = replace(read_bundle(Path(folder, "draft")), folder=None)
+
+    def held_out(bundle: Bundle) -> HeldOut:
+        return HeldOut(served_scores(bundle, work, split.held_out), margin, split.unseen)
+
+    if (sliding := candidates.served.sliding) is None:
+        rows = own_eps = other_eps = held_out(draft)
+    else:
+        free, costly = (held_out(_with(draft, band=band)) for band in (NO_ROWS, ALL_ROWS))
+        placed = sliding.place(free.score, costly.score, free, settings)
+        draft = _with(draft, band=placed.band)
+        # These rows placed the band, so another eps gets a threshold that holds for any band.
+        scores = (placed.score, placed.least_threshold, np.maximum(free.score, costly.score))
+        rows, own_eps, other_eps = (replace(free, score=score) for score in scores)
+    draft = _with(draft, **vars(_variant(candidates.served.name, rows, own_eps, settings)))
+    files = {**draft.files, RULES: _rules(draft.manifest, rows, other_eps, settings)}
+
+    plain = rows
+    if draft.manifest.logits_only is not None:
+        plain = held_out(draft.logits_only())
+        draft = _with(
+            draft, logits_only=_variant(candidates.logits_only.name, plain, plain, settings)
+        )
+        files[LOGITS_ONLY[RULES]] = _rules(draft.manifest, plain, plain, settings)
+    manifest = replace(draft.manifest, sha256=hashes(files))
+    return Assembly(Bundle(manifest, files), rows.score, plain.score)
 
 
 def draft_bundle(
@@ -89,20 +109,19 @@ def draft_bundle(
     served = candidates.served
     features = materials.features if served.reads_features else None
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
-    no_rules = to_npz(dict.fromkeys(RULE_COLUMNS, np.empty(0)))
     parts = {
         MODEL: (features or problem).model.proto.SerializeToString(deterministic=True),
         PROBES: _probes(problem, np.random.default_rng(settings.seed)),
         SCORER: served.graphs.free,
         GRADIENT: served.graphs.gradient,
-        RULES: no_rules,
+        RULES: _NO_RULES,
         PROOF: materials.verifier.proof,
         BACKWARD: materials.verifier.backward,
     }
     if not served.reads_only_logits:
         parts |= {
             LOGITS_ONLY[SCORER]: candidates.logits_only.graphs.free,
-            LOGITS_ONLY[RULES]: no_rules,
+            LOGITS_ONLY[RULES]: _NO_RULES,
         }
     files = {name: content for name, content in parts.items() if content is not None}
     brittle_rows = int(np.sum(margin <= settings.eps))
@@ -128,19 +147,30 @@ def draft_bundle(
     return Bundle(manifest, files)
 
 
-def _set_rules(name: str, rows: HeldOut, settings: Settings) -> tuple[Variant, bytes]:
-    """At the calibrated eps, and as a table for the others."""
+def _with(bundle: Bundle, **fields: Any) -> Bundle:
+    return replace(bundle, manifest=replace(bundle.manifest, **fields))
+
+
+def _variant(name: str, served: HeldOut, ranked: HeldOut, settings: Settings) -> Variant:
+    """The rule at the calibrated eps. The scores of `ranked` set its threshold."""
+    threshold = threshold_at(ranked, settings.eps, settings.recall, settings.confidence)
+    risk = fit_risk(served.score, served.margin <= settings.eps, settings.eps)
+    return Variant(name, threshold, risk, float(np.mean(served.score <= threshold)))
+
+
+def _rules(manifest: Manifest, served: HeldOut, ranked: HeldOut, settings: Settings) -> bytes:
+    """The same as a table for every other eps."""
+    if manifest.only_eps:
+        return _NO_RULES
     promise = (settings.eps, settings.recall, settings.confidence)
-    threshold = threshold_at(rows, *promise)
-    risk = fit_risk(rows.score, rows.margin <= settings.eps, settings.eps)
-    flagged_ratio = float(np.mean(rows.score <= threshold))
-    return Variant(name, threshold, risk, flagged_ratio), to_npz(rule_table(rows, *promise))
+    return to_npz(rule_table(ranked, *promise, served.score))
 
 
-def served_scores(bundle: Bundle, problem: Problem, index: Array) -> Array:
+def served_scores(bundle: Bundle, work: Work, index: Array) -> Array:
     predictor = Predictor(bundle)
-    parts = np.split(index, range(_BATCH_ROWS, len(index), _BATCH_ROWS))
-    return np.concatenate([predictor.predict(problem.batch(p)).margin for p in parts])
+    size = _BATCH_ROWS[work.problem.classifier.is_large]
+    parts = in_batches("Scoring held-out rows", index, size, shown=work.progress)
+    return np.concatenate([predictor.predict(work.problem.batch(p)).margin for p in parts])
 
 
 def hashes(files: Mapping[str, bytes]) -> dict[str, str]:

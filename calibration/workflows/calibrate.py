@@ -1,7 +1,7 @@
 """A calibration from start to end."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +24,8 @@ from calibration.report.origin import Origin
 from calibration.report.text import summary
 from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_margins
-from calibration.running.work import Place, working
+from calibration.running.triage import measure_at_eps
+from calibration.running.work import Place, Work, working
 from calibration.scorers.materials import gather_materials
 from calibration.stats.share import check_rows_for_share, eps_of_quantile
 from calibration.stats.split import check_pilot, check_row_count, split_rows
@@ -33,6 +34,7 @@ from calibration.workflows.assemble import assemble
 from calibration.workflows.examine import examine
 from calibration.workflows.fit import fit_candidates
 from calibration.workflows.flag_share import choose_eps
+from calibration.workflows.forecast import suggest_only_eps
 from calibration.workflows.inheriting import inheriting
 from calibration.workflows.records import with_records
 from calibration.workflows.verified import assemble_verified, takes_verified
@@ -75,6 +77,9 @@ def calibrate(
     report_examples: int = 6,
     max_nodes: int = SERVED_NODES,
     prove: int = 0,
+    only_eps: bool = False,
+    adaptive_attack: bool | None = None,
+    clever: bool | None = None,
     effort: str = "standard",
     seed: int = 0,
     device: str = "cpu",
@@ -105,6 +110,9 @@ def calibrate(
         None if flag_share is None else float(flag_share),
         max_nodes=int(max_nodes),
         prove=int(prove),
+        only_eps=bool(only_eps),
+        adaptive_attack=adaptive_attack,
+        clever=clever,
     )
     precedent = Precedent.find(model, inputs.get("like"))
     gates = ({} if precedent is None else precedent.gates) | dict(gates or {})
@@ -115,7 +123,7 @@ def calibrate(
         folder = Path(out).resolve()
 
     # Whatever can be refused is refused before the long work.
-    problem = load_problem(model, data, effort, **inputs)
+    problem = load_problem(model, data, effort, progress, **inputs)
     threat = ThreatModel.of(norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)
@@ -136,9 +144,7 @@ def calibrate(
         if precedent is not None:
             reuse += [precedent.path / MARGINS, precedent.path / CLEVER]
         pilot = None if eps is None else _pilot_check(work.journal, eps, distinct_rows, least)
-        margins = measure_margins(
-            work, threat, effort, settings.seed, reuse=reuse, check_pilot=pilot
-        )
+        margins = _measure(work, threat, settings, reuse, pilot)
         margin = margins.bounds.margin
 
         with _keeping(margins, folder, work.journal):
@@ -157,13 +163,28 @@ def calibrate(
                     work, materials, threat, margin, settings, flag_share, rng
                 )
             put_together = assemble_verified if verified else assemble
-            assembly = put_together(problem, settings, materials, candidates, split, margin)
+            assembly = put_together(work, settings, materials, candidates, split, margins.bounds)
             found = examine(work, materials, margins, split, candidates, assembly, settings, reuse)
             report = make_report(found, gates, settings, origin)
             calibration = Calibration(with_records(assembly.bundle, margins, found, report), report)
             if out is not None:
                 calibration.save(out)
     return calibration
+
+
+def _measure(
+    work: Work,
+    threat: ThreatModel,
+    settings: Settings,
+    reuse: Sequence[Path],
+    pilot: Callable[[Array], None] | None,
+) -> Margins:
+    attack = (settings.effort, settings.seed)
+    if settings.only_eps:
+        return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse, check_pilot=pilot)
+    if settings.flag_share is None:
+        suggest_only_eps(work, threat, settings, reuse)
+    return measure_margins(work, threat, *attack, reuse=reuse, check_pilot=pilot)
 
 
 def _pilot_check(journal: Journal, eps: float, rows: int, needed: int) -> Callable[[Array], None]:

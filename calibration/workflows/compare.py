@@ -71,7 +71,7 @@ def compare(
     identity = describe(data)
 
     bundles = [read_bundle(each.path) for each in pair]
-    flags, uncovered = zip(*map(served_flags, bundles, datasets), strict=True)
+    flags, uncovered = zip(*map(served_flags, bundles, datasets, [progress] * 2), strict=True)
     covered = np.flatnonzero(~np.any(uncovered, axis=0))
     if not len(covered):
         raise GuardError(
@@ -80,7 +80,7 @@ def compare(
         )
     names = pair[1].class_names or pair[0].class_names
     problems = [
-        with_labels(bundle_problem(bundle, dataset.take(covered)), names)
+        with_labels(bundle_problem(bundle, dataset.take(covered), progress), names)
         for bundle, dataset in zip(bundles, datasets, strict=True)
     ]
     check_limits(gates, all(each.right is not None for each in problems), COMPARISON_GATES)

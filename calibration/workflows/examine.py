@@ -58,7 +58,11 @@ def examine(
 
     clever = None
     clever_rows = work.subsample(np.flatnonzero(~problem.exempt), _CLEVER_ROWS)
-    if classifier.gradients == "exact" and not classifier.is_large:
+    if (
+        classifier.gradients == "exact"
+        and not classifier.is_large
+        and settings.wants(settings.clever)
+    ):
         sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
         clever = measure_by_clever(work, clever_rows, threat, sampling, reuse=reuse)
 
@@ -85,7 +89,11 @@ def examine(
     evasion = None
     distinct = np.unique(work.first_copies())
     with one_torch_thread():
-        if classifier.gradients != "none" and not is_verified:
+        if (
+            classifier.gradients != "none"
+            and not is_verified
+            and settings.wants(settings.adaptive_attack)
+        ):
             guard = Predictor(assembly.bundle)
             attacker = Attacker(problem, materials.model, candidates.served.head, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
@@ -94,10 +102,12 @@ def examine(
         exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
 
     flagged = assembly.score <= manifest.threshold
+    has_range = not is_verified and not manifest.only_eps
     return Findings(
         problem=problem,
         manifest=manifest,
-        eps_range=None if is_verified else supported_range(assembly.bundle.arrays(RULES)["eps"]),
+        eps_range=supported_range(assembly.bundle.arrays(RULES)["eps"]) if has_range else None,
+        triage=margins.triage,
         bounds=margins.bounds,
         repeated_rows=len(problem) - len(distinct),
         gradient_check=margins.gradient_check,
@@ -107,6 +117,7 @@ def examine(
         logits_only_score=assembly.logits_only_score,
         costs=costs,
         gradient_ratio=gradient_ratio,
+        cascade_probes=candidates.served.probes,
         why_no_gradients=materials.why_no_gradients,
         clever_rows=clever_rows,
         clever=clever,

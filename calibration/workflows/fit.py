@@ -3,6 +3,7 @@
 import numpy as np
 
 from calibration.inputs.settings import Settings
+from calibration.margins.slopes import RIVALS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.local import one_torch_thread
 from calibration.running.tasks import Slopes
@@ -29,7 +30,9 @@ def fit_candidates(
         return unlearned_candidates(logits, margin, materials, settings)
     observer = Observer(work.problem, materials.model, work.progress)
     features = logits[fit, :0] if materials.features is None else observer.features(fit)
-    slopes = work.run(Slopes(threat), fit)
+    # On a large model, each rival's slope would cost a sixth of what settling the row did.
+    is_frugal = settings.only_eps and work.problem.classifier.is_large
+    slopes = work.run(Slopes(threat, 1 if is_frugal else RIVALS), fit)
     lessons = Lessons(logits[fit], features, slopes, margin[fit])
     with one_torch_thread():  # The head is too small to gain from more.
         learner = Learner(lessons, fit, observer, settings, rng, work.progress)

@@ -25,7 +25,7 @@ def inheriting(
             model = arguments[0] if arguments else keywords.get("model")
             precedent = Precedent.find(model, keywords.get("like"))
             for name, value in ({} if precedent is None else settings(precedent)).items():
-                is_replaced = name == "eps" and keywords.get("flag_share") is not None
+                is_replaced = name in ("eps", "only_eps") and keywords.get("flag_share") is not None
                 if name in known and keywords.get(name) is None and not is_replaced:
                     keywords[name] = value
             return workflow(*arguments, **given)

@@ -78,7 +78,7 @@ def robust_accuracy(
     if attack_rows < MIN_ATTACKED_ROWS:
         raise GuardError(f"--attack-rows is {attack_rows}; give {MIN_ATTACKED_ROWS} or more")
     place = Place(device, ray)
-    problem = load_problem(model, data, effort, **inputs)
+    problem = load_problem(model, data, effort, progress, **inputs)
     settings.check_eps_within(problem.preprocessing)
     if problem.right is None:
         raise GuardError(

@@ -11,6 +11,8 @@ import numpy as np
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
 from calibration.inputs.verifiers import check_provable
+from calibration.margins.margin_bounds import MarginBounds
+from calibration.running.work import Work
 from calibration.scorers.candidates import Candidates
 from calibration.scorers.materials import Materials
 from calibration.stats.risk import fit_risk
@@ -38,26 +40,27 @@ def takes_verified(problem: Problem, settings: Settings) -> bool:
 
 
 def assemble_verified(
-    problem: Problem,
+    work: Work,
     settings: Settings,
     materials: Materials,
     candidates: Candidates,
     split: Split,
-    margin: Array,
+    bounds: MarginBounds,
 ) -> Assembly:
-    """`margin` covers all rows."""
+    """`bounds` cover all rows."""
+    margin = bounds.margin[split.held_out]
     candidates = replace(candidates, served=candidates.logits_only)
-    brittle = margin[split.held_out] <= settings.eps
+    brittle = margin <= settings.eps
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     variant = None
     if brittle[split.unseen].sum() >= needed and (~brittle).sum() >= MIN_OTHER_ROWS:
-        plain = assemble(problem, settings, materials, candidates, split, margin)
+        plain = assemble(work, settings, materials, candidates, split, bounds)
         bundle, estimate = plain.bundle, plain.score
         old = bundle.manifest
         variant = Variant(old.scorer, old.threshold, old.risk, old.expected_brittle_ratio)
     else:
-        bundle = draft_bundle(problem, settings, materials, candidates, margin[split.held_out])
-        estimate = served_scores(bundle, problem, split.held_out)
+        bundle = draft_bundle(work.problem, settings, materials, candidates, margin)
+        estimate = served_scores(bundle, work, split.held_out)
 
     files = {name: content for name, content in bundle.files.items() if name != RULES}
     if variant is not None:
@@ -71,7 +74,7 @@ def assemble_verified(
         logits_only=variant,
         sha256=hashes(files),
     )
-    score = served_scores(Bundle(manifest, files), problem, split.held_out)
+    score = served_scores(Bundle(manifest, files), work, split.held_out)
     manifest = replace(manifest, expected_brittle_ratio=float(np.mean(score <= manifest.threshold)))
     return Assembly(Bundle(manifest, files), score, estimate)
 

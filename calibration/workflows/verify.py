@@ -91,7 +91,7 @@ def verify(
     if path is not None:
         check_table_path(path, Path(data) if isinstance(data, str | os.PathLike) else Path())
     place = Place(device, ray)
-    problem = load_problem(model, data, effort, **inputs)
+    problem = load_problem(model, data, effort, progress, **inputs)
     settings.check_eps_within(problem.preprocessing)
     parts = verifier_parts(problem, norm, settings.max_nodes, find_backward(problem))
     if (why_not := parts.verification.why_no_proofs) is not None:

@@ -144,6 +144,7 @@ class Manifest:
     logits_only: Variant | None = None  # Set unless the scorer itself reads only logits.
     class_names: tuple[str, ...] | None = None  # The user's, one for each decision or label.
     verification: Verification | None = None
+    only_eps: bool = False  # Rows were settled at eps, so there is no promise at another.
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -173,6 +174,8 @@ def encode(manifest: Manifest) -> bytes:
     if manifest.verification is None:
         fields.pop("verification", None)
         fields["guarantee"].pop("proven", None)
+    if not manifest.only_eps:
+        del fields["only_eps"]
     if manifest.format_version < 4:
         fields.pop("class_names", None)
         fields["model"].pop("decision", None)

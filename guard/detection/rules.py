@@ -47,6 +47,7 @@ class Rules:
         self.calibrated = Rule(manifest.eps, manifest.threshold, manifest.risk)
         self._table = table
         self._is_proven = manifest.guarantee.proven
+        self._only_eps = manifest.only_eps
 
     def at(self, eps: float | None) -> Rule:
         if eps is None or eps == self.calibrated.eps:
@@ -55,6 +56,11 @@ class Rules:
             if not 0 < as_float32(eps) < EXEMPT:
                 raise GuardError(f"eps is {eps:g}; give a positive distance within float32's range")
             return Rule(eps, as_float32(eps), self.calibrated.curve)
+        if self._only_eps:
+            raise GuardError(
+                f"this bundle was calibrated with --only-eps, and holds only eps "
+                f"{self.calibrated.eps:g}; calibrate without that flag to ask for another"
+            )
         if self._table is None:
             raise GuardError(
                 f"this bundle is in format version 1, which holds only eps "

@@ -1,5 +1,7 @@
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -7,6 +9,7 @@ from sklearn.datasets import load_sample_image
 from calibration.data import image_files
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
+from calibration.inputs.problem import load_problem
 from guard import GuardError
 from support.graphs import linear_model, random_linear, save
 
@@ -109,3 +112,33 @@ def test_resizing_is_torchs_and_the_crop_is_central(tmp_path):
     np.testing.assert_allclose(tall, resized[:, 12:52, 24:72].permute(2, 1, 0), atol=1.01)
     with pytest.raises(GuardError, match=r"tall.png \(row 0\).*smaller than --crop"):
         load_dataset(tmp_path, None, Reading.of({"crop": 400}))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("suffix", "dtype"),
+    [("png", np.uint16), ("tif", np.uint16), ("tif", np.float32), ("tif", np.int16)],
+)
+def test_deep_images_keep_every_level(tmp_path, suffix, dtype, channels):
+    pixels = np.random.default_rng(0).integers(900, 3200, (3, 4, 5, channels)).astype(dtype)
+    for number, image in enumerate(pixels.squeeze()):
+        path = tmp_path / f"{number}.{suffix}"
+        if suffix == "png":
+            path.write_bytes(imagecodecs.png_encode(image))
+        else:
+            tifffile.imwrite(path, image, photometric="rgb" if channels == 3 else "minisblack")
+    expected = pixels / 65535 if dtype == np.uint16 else pixels
+    np.testing.assert_allclose(load_dataset(tmp_path).x[:], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("trained_on", [sorted(map(str, range(12))), list(map(str, range(12)))])
+def test_numbered_folders_in_a_doubtful_order_name_the_flag_that_settles_it(tmp_path, trained_on):
+    patterns = np.random.default_rng(0).choice([-1, 1], (12, 60))
+    for name, pattern in zip(trained_on, patterns, strict=True):
+        rows = np.uint8([128 + size * pattern.reshape(4, 5, 3) for size in range(50, 55)])
+        write(tmp_path / "x", [f"{name}/{number}.png" for number in range(5)], rows)
+    model = save(linear_model(patterns.T / 1, -patterns.sum(1) / 2), tmp_path)
+    problem = load_problem(model, tmp_path / "x")
+    told = any(f"--class-names {','.join(trained_on)}" in doubt for doubt in problem.doubts)
+    assert told == (problem.accuracy < 1) == (trained_on[2] == "10")
+    assert load_problem(model, tmp_path / "x", class_names=trained_on).accuracy == 1

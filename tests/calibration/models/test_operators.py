@@ -93,3 +93,34 @@ def test_older_opsets_and_casts(opset, nodes):
     model = make_model(nodes, x.shape, None, opset=opset)
     actual = Interpreter(model, "x", "y")(torch.tensor(x)).numpy()
     np.testing.assert_allclose(actual, run_onnx(model, x), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "scale", "mode"), [(5, 1.4, "nearest"), (2, 1.25, "linear"), (6, 0.7, "nearest")]
+)
+def test_resizing_by_a_scale_that_gives_no_whole_size(width, scale, mode):
+    x = np.random.default_rng(0).normal(size=(2, 3, 4, width)).astype(np.float32)
+    nodes = [make_node("Resize", ["x", "", "scales"], ["y"], mode=mode)]
+    model = make_model(nodes, x.shape, None, scales=[1, 1, 1, scale])
+    actual = Interpreter(model, "x", "y")(torch.tensor(x)).numpy()
+    np.testing.assert_allclose(actual, run_onnx(model, x), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"])
+@pytest.mark.parametrize(("rows", "classes"), [(1, 2), (2, 2), (3, 3)])
+def test_a_linear_classifier(rows, classes, transform):
+    rng = np.random.default_rng(0)
+    x = np.float32([np.zeros(4), *rng.normal(size=(5, 4))])
+    attributes = {
+        "coefficients": rng.normal(size=4 * rows).tolist(),
+        "intercepts": [0.0, 0.5, -0.5][:rows],
+        "classlabels_ints": range(classes),
+        "post_transform": transform,
+    }
+    nodes = [
+        make_node("LinearClassifier", ["x"], ["label", "y"], domain="ai.onnx.ml", **attributes)
+    ]
+    model = make_model(nodes, x.shape, None)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    actual = Interpreter(model, "x", "y")(torch.tensor(x)).numpy()
+    np.testing.assert_allclose(actual, run_onnx(model, x), atol=1e-5, strict=True)

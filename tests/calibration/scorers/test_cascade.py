@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import calibration
 from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
 from calibration.scorers.counting import count_work
 from guard import Client, Guard
@@ -113,3 +114,11 @@ def test_the_logits_only_variant_keeps_the_promise_from_a_plain_reply(cascade, t
         ).brittle
         assert flagged[margin <= eps].mean() >= 0.94
         assert flagged[margin > eps].mean() <= 0.5
+
+
+def test_one_seed_gives_one_bundle_whose_band_holds_its_threshold(cascade, tmp_path):
+    again = calibration.calibrate(cascade, random_rows(2000), clever=False, adaptive_attack=False)
+    manifest = read_bundle(cascade).manifest
+    assert again.report.threshold == manifest.threshold
+    assert again.report.calibration_id == manifest.calibration_id
+    assert manifest.band.low <= manifest.threshold < manifest.band.high

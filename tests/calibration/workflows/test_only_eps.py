@@ -1,0 +1,72 @@
+"""Calibrating on rows that are only settled at eps, and the advice to do so."""
+
+import json
+
+import numpy as np
+import pytest
+
+import calibration
+from calibration.inputs.problem import load_problem
+from calibration.inputs.settings import Settings
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.running.work import working
+from calibration.workflows.forecast import forecast
+from guard import Guard, GuardError
+from support.graphs import exact_margin, random_rows, relu_model, save
+
+pytestmark = pytest.mark.slow
+
+
+def test_it_keeps_the_promise_says_what_it_skipped_and_serves_no_other_eps(guard, linear, tmp_path):
+    out = tmp_path / "b"
+    code, said, _ = guard(
+        "calibrate", linear.model, linear.data, "--eps", linear.eps, "--only-eps", "-o", out
+    )
+    assert code == 0
+    for text in (said, (out / "report.html").read_text()):
+        assert "Brittle here means brittle to a short PGD" in " ".join(text.split())
+    report = json.loads((out / "report.json").read_text())
+    assert (report["eps_range"], report["clever"], report["evasion"]) == (None, None, None)
+    assert report["triage"]["skipped_rows"] > report["rows"] / 2
+
+    stored, x = np.load(out / "margins.npz"), np.load(linear.data)["x"]
+    exact = exact_margin(linear.weight, linear.bias, x)
+    assert (stored["upper_bound"] <= linear.eps).tolist() == (exact <= linear.eps).tolist()
+    assert (stored["lower_bound"] <= exact).all()
+
+    unseen = random_rows(20_000, seed=7)
+    brittle = exact_margin(linear.weight, linear.bias, unseen) <= linear.eps
+    flagged, by_full = (Guard.load(each).predict(unseen).brittle for each in (out, linear.bundle))
+    assert flagged[brittle].mean() >= 0.95
+    assert flagged[~brittle].mean() <= 1.5 * by_full[~brittle].mean() + 0.002
+    with pytest.raises(GuardError, match="--only-eps, and holds only eps"):
+        Guard.load(out).predict(unseen[:1], eps=0.05)
+
+
+def test_it_does_not_go_with_a_flagged_share(linear):
+    with pytest.raises(GuardError, match="give --eps, or leave --only-eps out"):
+        calibration.calibrate(linear.model, linear.data, flag_share=0.1, only_eps=True)
+
+
+def test_the_reports_two_costly_checks_can_be_left_out(guard, linear, tmp_path):
+    job = ["calibrate", linear.bundle, linear.data, "--limit", 390, "--json", "-o", tmp_path / "b"]
+    for flag, kept, gone in (
+        ("--no-clever", "evasion", "clever"),
+        ("--no-adaptive-attack", "clever", "evasion"),
+    ):
+        report = json.loads(guard(*job, flag)[1])
+        assert (report[kept] is None, report[gone] is None) == (False, True)
+
+
+def test_only_a_long_run_gets_both_estimates(tmp_path):
+    problem = load_problem(save(relu_model(), tmp_path), random_rows(500))
+    threat, settings = (
+        ThreatModel.of("linf", problem.preprocessing),
+        Settings(0.05, "linf", "standard"),
+    )
+    with working(problem) as work:
+        found = forecast(work, threat, settings, least_seconds=0)
+    assert found.rows == 500 - 24
+    assert "With --only-eps it would take about" in str(found)
+    with working(problem) as work:
+        assert forecast(work, threat, settings, least_seconds=np.inf) is None
