@@ -80,6 +80,8 @@ def _is_deep_png(start: bytes) -> bool:
 
 def _tiff_pixels(page: Any) -> Array:
     pixels = page.asarray(maxworkers=1)
+    if not pixels.size:
+        raise ValueError("it has no pixels")
     if "S" in page.axes:
         pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
     if pixels.dtype != np.uint16:

@@ -175,7 +175,7 @@ def encode(manifest: Manifest) -> bytes:
         fields.pop("verification", None)
         fields["guarantee"].pop("proven", None)
     if not manifest.only_eps:
-        del fields["only_eps"]
+        fields.pop("only_eps", None)
     if manifest.format_version < 4:
         fields.pop("class_names", None)
         fields["model"].pop("decision", None)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 from onnx.helper import make_node
@@ -75,7 +75,7 @@ def random_classifier(middle, classes, rng):
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
-@settings(max_examples=2)
+@settings(max_examples=2, phases=[Phase.generate])  # A seed does not shrink.
 @given(seed=st.integers(0, 2**32), classes=st.integers(2, 4))
 def test_a_random_classifier_calibrates_and_every_example_is_real(
     tmp_path_factory, middle, seed, classes

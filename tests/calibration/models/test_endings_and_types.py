@@ -64,8 +64,8 @@ def test_the_margins_are_the_closed_form_and_the_output_is_served_as_it_was(tmp_
         exact = np.abs(X @ WEIGHT[:, 0] + BIAS[0]) / np.abs(WEIGHT[:, 0]).sum()
     out, eps = tmp_path / "b", float(np.median(exact))
     calibration.calibrate(save(model, tmp_path), X, eps=eps, out=out, **QUICK)
-    tolerance = 2e-3 if "float16" in name else 1e-5
-    np.testing.assert_allclose(np.load(out / "margins.npz")["margin"], exact, 2e-3, tolerance)
+    tolerance = (1e-2, 2e-3) if "float16" in name else (2e-3, 1e-5)  # Its logits move in steps.
+    np.testing.assert_allclose(np.load(out / "margins.npz")["margin"], exact, *tolerance)
     for rows in (X[:1], X):
         verdicts = Guard.load(out).predict(rows)
         assert list(verdicts.outputs) == ["y"]
