@@ -52,7 +52,11 @@ def count_features(explained: Sequence[Sequence[Change]]) -> list[FeatureFigures
 
 
 def on_features(features: Sequence[FeatureFigures]) -> str:
-    named = [f"{f.name} ({f.main_ratio:.0%})" for f in features[:_NAMED_FEATURES] if f.main_ratio]
+    named = [
+        f"{'column ' if f.name.isdigit() else ''}{f.name} ({f.main_ratio:.0%})"
+        for f in features[:_NAMED_FEATURES]
+        if f.main_ratio
+    ]
     return f"What most often flips a row is a change of {', '.join(named)}." if named else ""
 
 

@@ -48,7 +48,9 @@ def test_a_stored_bundle_gives_the_verdicts_it_gave(bundle, scores, eps):
         np.testing.assert_allclose(getattr(now, column), then[column], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v2", "bundle-v3", "bundle-v4"])
+@pytest.mark.parametrize(
+    "name", ["bundle-v1", "bundle-v2", "bundle-v3", "bundle-v4", "bundle-v4-verified"]
+)
 def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
     folder = FIXTURES / name
     report, margins = (
@@ -60,12 +62,15 @@ def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
     assert np.mean(~(margins["margin"] > report["eps"])) == report["brittle_ratio"]
 
 
-@pytest.mark.parametrize(("version", "table"), [(3, "rows.csv"), (4, "applicants.csv")])
+@pytest.mark.parametrize(
+    ("version", "table"),
+    [(3, "rows.csv"), (4, "applicants.csv"), ("4-verified", "forest-rows.npy")],
+)
 def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, table):
     files = FIXTURES / f"bundle-v{version}", FIXTURES / table
     assert guard("score", *files, "-o", tmp_path / "now.npz")[0] == 0
     now, then = np.load(tmp_path / "now.npz"), np.load(FIXTURES / f"scores-of-v{version}.npz")
-    assert now["id"].tolist() == then["id"].tolist()
+    assert list(now.get("id", ())) == list(then.get("id", ()))
     for column in ("prediction", "brittle", "margin", "risk", "logit_margin"):
         np.testing.assert_allclose(now[column], then[column], rtol=1e-4, atol=1e-5)
 
