@@ -104,8 +104,8 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, t
 
         send(traffic["clean"][1500:4500])
         eventually(lambda: first.metric("guard_capture_rows") > 1000)
-        metrics_file = ["--metrics-file", capture / "audit.prom"]
-        assert "Passed" in succeed(*GUARD, "audit", bundle, capture, "--limit", 600, *metrics_file)
+        flags = ["--prove", 2, "--metrics-file", capture / "audit.prom"]
+        assert "Passed" in succeed(*GUARD, "audit", bundle, capture, "--limit", 600, *flags)
         eventually(lambda: len(watchers.query("guard_audit_failed == 0")) == 2)
         time.sleep(2)  # Several evaluations, in which an alert would show.
         assert watchers.query("model:guard_brittle:ratio < model:guard_brittle:ratio_upper")
@@ -118,7 +118,8 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, t
         exported = fetch(f"http://{first.metrics}/metrics")
         succeed(program("promtool"), "check", "metrics", input=exported)
         section = (ROOT / "docs/operating.md").read_text().split("## Metrics")[1]
-        documented = re.findall(r"^\| `(guard_\w+)`", section, re.MULTILINE)
+        names = re.findall(r"^\| (`guard_.*?) \|", section, re.MULTILINE)
+        documented = re.findall(r"guard_\w+", " ".join(names))
         assert sorted(re.findall(r"# TYPE (\w+)", exported)) == sorted(documented)
         for query in dashboard_queries():
             values = [value for _, value in watchers.query(query)]

@@ -69,7 +69,7 @@ def test_a_scrape_sees_a_batch_whole_or_not_at_all(linear):
             was_done, totals = counting.done(), Counter()
             for sample in (sample for family in metrics.collect() for sample in family.samples):
                 if sample.name.endswith(names) and not re.search(
-                    "calibration|uncovered", sample.name
+                    "calibration|uncovered|undecided", sample.name
                 ):
                     totals[sample.name] += sample.value
             assert len(set(totals.values())) == 1, totals

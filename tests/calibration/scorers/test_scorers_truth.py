@@ -57,7 +57,7 @@ def test_the_gradient_scorer(name, eps, options):
         shared(f"models/{name}.onnx"), images("cifar10", truth["rows"]), **options
     )
     gradients = gather_materials(problem, Settings(eps, "linf", "standard")).gradients
-    graphs = ScorerGraphs(gradient=gradients.write(3, halfway=True))
+    graphs = ScorerGraphs(gradient=gradients.write(3, "halfway"))
     score = Observer(problem, problem.model).scores(graphs, np.arange(len(problem)))
     found = quality(score, truth["margin"], eps)
     assert found.fpr_at_95_recall <= 0.005

@@ -16,7 +16,9 @@ from guard import GuardError
 from guard.detection.rules import Rules
 from support.traffic import Traffic, too_often
 
-MANIFEST = SimpleNamespace(eps=None, threshold=None, risk=None)  # So that the table always answers.
+MANIFEST = SimpleNamespace(  # So that the table always answers.
+    eps=None, threshold=None, risk=None, only_eps=False, guarantee=SimpleNamespace(proven=False)
+)
 
 
 @pytest.mark.parametrize(

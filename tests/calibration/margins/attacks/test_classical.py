@@ -90,6 +90,6 @@ def test_where_a_forests_votes_are_unanimous_the_pseudo_margin_reads_the_input()
     rng = np.random.default_rng(0)
     x = rng.choice(datasets.load_iris().data, 800) + rng.normal(0, 0.1, (800, 4))
     model = shared("models/sklearn_rf_iris.onnx")
-    report = calibration.calibrate(model, x, eps=0.3, effort="fast").report
+    report = calibration.calibrate(model, x, eps=0.3, effort="fast", scorer="pseudo").report
     assert (report.features_tensor, report.gradients) == ("float_input", "none")
     assert report.scorers["pseudo"].auroc > report.scorers["logit"].auroc + 0.05

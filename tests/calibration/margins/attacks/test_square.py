@@ -14,16 +14,20 @@ pytestmark = pytest.mark.slow
 WEIGHT, BIAS = random_linear(3)
 # Each moves an input by at most 0.001, so the margins are the linear model's. Not so the gradients.
 DISGUISES = {
-    "staircase": [("Mul", "x", "many"), ("Floor", "0"), ("Div", "1", "many")],
+    "staircase": [("Mod", "x", "step"), ("Sub", "x", "0")],
+    "floor": [("Mul", "x", "many"), ("Floor", "0"), ("Div", "1", "many")],
     "ripple": [("Mul", "x", "very_many"), ("Sin", "0"), ("Div", "1", "many"), ("Add", "2", "x")],
 }
 
 
 def disguised(kind, folder):
-    nodes = [make_node(op, inputs, [str(i)]) for i, (op, *inputs) in enumerate(DISGUISES[kind])]
+    nodes = [
+        make_node(op, inputs, [str(i)], fmod=1 if op == "Mod" else None)
+        for i, (op, *inputs) in enumerate(DISGUISES[kind])
+    ]
     nodes.append(make_node("Gemm", [str(len(nodes) - 1), "w", "b"], ["y"]))
-    model = make_model(nodes, ["N", 12], ["N", 3], w=WEIGHT, b=BIAS, many=1e3, very_many=1e5)
-    return save(model, folder)
+    sizes = {"step": 1e-3, "many": 1e3, "very_many": 1e5}
+    return save(make_model(nodes, ["N", 12], ["N", 3], w=WEIGHT, b=BIAS, **sizes), folder)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,13 @@ def test_where_gradients_mislead_the_search_takes_over_and_warns(tmp_path, caplo
     assert np.all(run_onnx(model, found["example"]).argmax(1) != found["prediction"])
     lengths = np.linalg.norm(found["example"] - x, NORMS[norm].order, axis=1)
     np.testing.assert_allclose(lengths, found["margin"], rtol=1e-5)
+
+
+def test_a_floor_misleads_no_gradient_since_it_has_a_stand_in(tmp_path, caplog):
+    x = random_rows(12)
+    found = attack(disguised("floor", tmp_path), x)
+    np.testing.assert_allclose(found["margin"], exact_margin(WEIGHT, BIAS, x), 0.02, 2e-3)
+    assert "gradients mislead" not in caplog.text
 
 
 def test_honest_gradients_are_checked_on_a_few_rows_and_pass(linear, caplog):
