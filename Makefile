@@ -15,7 +15,8 @@ check: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow and not install" $(ARGS)
 
 test: lint .tools/.programs peers
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

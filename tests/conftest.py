@@ -18,6 +18,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The installs take minutes. If they came last, the other core would stand idle."""
+    items.sort(key=lambda item: item.get_closest_marker("install") is None)
+
+
 @dataclass(frozen=True)
 class Linear:
     """A calibrated linear model, whose margins have a closed form. Its batch is fixed at 1."""

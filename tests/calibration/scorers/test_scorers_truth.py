@@ -24,6 +24,7 @@ def test_pseudo_and_cascade_on_a_transformer(tmp_path):
     model = shared("models/cifar10_vit_pgd_2_3_16.onnx")
     truth = np.load(shared("truth/cifar10_vit_pgd_2_3_16_linf.npz"))
     options = RESNET | {"std": (0.2023, 0.1994, 0.2010), "eps": EPS, "out": tmp_path / "b"}
+    options |= {"adaptive_attack": False, "clever": False}
     found, brittle = {}, truth["margin"] <= EPS
     for scorer in ("auto", "cascade"):
         calibration.calibrate(model, images("cifar10", slice(4000)), scorer=scorer, **options)
