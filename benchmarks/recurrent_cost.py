@@ -3,7 +3,7 @@
 Usage: python benchmarks/recurrent_cost.py [SHARED]
 
 A plain pass is ONNX Runtime's time for a row, in a batch of 64. The networks are trained here, on
-MNIST digits read as 28 steps of 28 values. The last three columns are in plain passes.
+MNIST digits read as 28 steps of 28 values. The last four columns are in plain passes.
 Exits 1 if `standard` misses the target on one.
 """
 
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from calibration.inputs.problem import Problem, load_problem
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.running.measure import measure_by_attack
+from calibration.running.measure import attack_tasks, measure_by_attack
 from calibration.running.work import working
 from rig import RESNET, shared, timed, use_cores
 
@@ -75,17 +75,19 @@ def passes(name: str, problem: Problem) -> float:
     ]
     plain, gradient = np.median(times, axis=0)
     with working(problem) as work:
-        fast, standard = (
-            timed(measure_by_attack, work, threat, effort)[1] / plain
+        fast, attack = (
+            timed(work.run, attack_tasks(work, threat, effort, 0)[0], np.arange(ROWS))[1] / plain
             for effort in ("fast", "standard")
         )
-    figures = f"{1e6 * plain / ROWS:10.1f} {gradient / plain:9.1f} {fast:5.0f} {standard:9.0f}"
-    print(f"{name:10} {problem.accuracy:8.1%} {figures}", flush=True)
+        # It has the attack's results, and adds the check for gradient masking.
+        standard = attack + timed(measure_by_attack, work, threat, "standard")[1] / plain
+    figures = f"{gradient / plain:9.1f} {fast:5.0f} {attack:9.0f} {standard:14.0f}"
+    print(f"{name:10} {problem.accuracy:8.1%} {1e6 * plain / ROWS:10.1f} {figures}", flush=True)
     return float(standard)
 
 
 def main(folder: Path) -> bool:
-    print("model      accuracy  µs a pass  gradient  fast  standard")
+    print("model      accuracy  µs a pass  gradient  fast  standard  and its check")
     model, data = shared("models/resnet_2b.onnx"), shared("data/cifar10_test.npz")
     most = MOST_RATIO * passes("resnet_2b", load_problem(model, data, limit=ROWS, **RESNET))
     mnist = np.load(shared("data/mnist_test.npz"))
