@@ -16,8 +16,8 @@ _NO_GRADIENTS = {
     "the model itself, but nearer ones may exist: on small networks, such margins were typically "
     "within 15% of those by true gradients.",
     "none": "The model was attacked by a search, without gradients. Each example was confirmed "
-    "on it, but nearer ones may exist: such margins are typically within 15% on tens of features, "
-    "and can be several times too large on thousands.",
+    "on it, but nearer ones may exist: such margins were typically within 5% for trees on up to 30 "
+    "features, but 1.5 to 1.7 times too large for small networks, and may be worse on larger ones.",
 }
 
 
