@@ -80,4 +80,4 @@ endif
 lirpa: | .venv/.dev
 	$(or $(CONDA),$(error This needs micromamba, mamba or conda)) create --quiet --yes \
 		--prefix "$(CURDIR)/.peers/lirpa" --override-channels --channel conda-forge python=3.10
-	$(BIN)/uv pip install --quiet --no-cache --python .peers/lirpa auto_LiRPA==0.3 'numpy<1.24' onnx
+	$(BIN)/uv pip install --quiet --no-cache --python .peers/lirpa auto_LiRPA==0.3 'numpy<1.24' onnx tqdm 'setuptools<80'

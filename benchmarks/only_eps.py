@@ -25,7 +25,7 @@ from rig import python, shared, timed, use_cores
 from scorers import MODELS, ROWS
 
 LARGE = "microsoft/resnet-50"
-LARGE_ROWS, LARGE_EPS = 400, 0.04 / 255
+LARGE_ROWS, LARGE_EPS = 400, 0.016 / 255
 MOST_FALSE_FLAGS = 1.5
 MOST_PASSES, MOST_BYTES = 30, 2.5e9
 

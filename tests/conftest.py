@@ -55,6 +55,7 @@ def cascade(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cascade")
     model, out = save(relu_model(), folder), folder / "cascade"
     options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
+    options["budget"] = 12  # So small a model's gradients cost tens of passes, mostly to start.
     calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
     return out
 

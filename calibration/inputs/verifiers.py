@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import onnx
-
 from calibration.inputs.problem import Problem
 from calibration.models.backward.tape import NoRuleError
 from calibration.models.building import backward_graph
@@ -13,7 +11,7 @@ from guard.verification.verifier import VerifierParts
 
 
 class Backward(NamedTuple):
-    graph: onnx.ModelProto | None = None
+    graph: bytes | None = None
     why_not: str | None = None
 
 
@@ -47,7 +45,6 @@ def verifier_parts(
     verification = Verification(
         model.kind, graph is not None, max_nodes, model.why_not, why_no_examples
     )
-    content = None if graph is None else graph.SerializeToString(deterministic=True)
     return VerifierParts(
-        problem.model.spec, problem.preprocessing, norm, verification, model.content, content
+        problem.model.spec, problem.preprocessing, norm, verification, model.content, graph
     )

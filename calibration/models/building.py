@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from calibration.models.interpreter import CPU, Interpreter, is_classical
 from calibration.models.operators import OPERATORS
 from calibration.models.stand_in import StandIn, may_hide_slopes, write_stand_in
 from calibration.models.topology import ancestors, branching, operator_name
+from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.verdicts import as_logits
 from guard.errors import one_line
@@ -239,10 +239,11 @@ def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
     return engine
 
 
-def backward_graph(recipe: Recipe, classifier: Classifier) -> onnx.ModelProto:
+def backward_graph(recipe: Recipe, classifier: Classifier) -> bytes:
     """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
     spec = recipe.spec
     x, weights = _trial(recipe, classifier.engine)
+    trim_heap()
     try:
         graph = Differentiator(
             recipe.model,
@@ -251,14 +252,23 @@ def backward_graph(recipe: Recipe, classifier: Classifier) -> onnx.ModelProto:
             recipe.preprocessing,
             spec.fixed_batch,
         ).gradient()
-        outputs = OnnxGraph(graph, fixed_batch=spec.fixed_batch).run(x.numpy(), weights.numpy())
-        _, gradient = map(torch.from_numpy, outputs.values())
-        _check_same(gradient, classifier.engine.gradient(x, weights, None)[1])
+        trim_heap()
+        _check_graph(OnnxGraph(graph, fixed_batch=spec.fixed_batch), classifier, x, weights)
     except (NoRuleError, NotImplementedError) as error:
         raise NoRuleError(f"there is no derivative for {error}") from error
     except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
         raise NoRuleError(one_line(error)) from error
-    return onnx.load_model_from_string(graph)
+    return graph
+
+
+def _check_graph(backward: OnnxGraph, classifier: Classifier, x: Tensor, weights: Tensor) -> None:
+    ours, theirs = [], []
+    size = classifier.rows_per_pass
+    for rows, weight in zip(x.split(size), weights.split(size), strict=True):
+        _, gradient = backward.run(rows.numpy(), weight.numpy()).values()
+        ours.append(torch.from_numpy(gradient))
+        theirs.append(classifier.engine.gradient(rows, weight, None)[1])
+    _check_same(torch.cat(ours), torch.cat(theirs))
 
 
 def _trial(recipe: Recipe, engine: Engine) -> tuple[Tensor, Tensor]:
@@ -267,7 +277,9 @@ def _trial(recipe: Recipe, engine: Engine) -> tuple[Tensor, Tensor]:
     rng = np.random.default_rng(0)
     noise = rng.normal(0, 0.01 * (float(np.ptp(recipe.sample)) or 1), recipe.sample.shape)
     x = torch.tensor(recipe.sample + noise, dtype=torch.float32)
-    return x, torch.tensor(rng.normal(size=engine.logits(x).shape), dtype=torch.float32)
+    return x, torch.tensor(
+        rng.normal(size=(len(x), engine.logits(x[:1]).shape[1])), dtype=torch.float32
+    )
 
 
 def _check_same(ours: Tensor, theirs: Tensor) -> None:

@@ -18,6 +18,7 @@ from calibration.running.on_ray import RayRunner
 from calibration.running.provenance import Provenance, digest
 from calibration.running.tasks import Runner, Task
 from guard.backends.devices import check_device
+from guard.backends.heap import trim_heap
 from guard.tensors import Array
 
 # A GPU takes this many times the rows that a core does. Its passes are sized to its own memory.
@@ -57,6 +58,7 @@ class Work:
         todo = self.pending(task, index)
         size = task.rows_per_chunk(self.rows_per_pass)
         chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
+        trim_heap()
         shown = self.progress and bool(chunks)
         done = len(rows) - len(todo)
         with progress_bar(task.label, len(rows), done, shown=shown, at_once=True) as advance:

@@ -14,16 +14,17 @@ from calibration.models.topology import ancestors
 from guard.backends.onnx_runtime import open_session
 from guard.tensors import Array
 
+_A_NODE = 700_000  # To start one on cold caches, for a whole batch.
 _A_VALUE = 10  # To read or write one, in a pass over a tensor.
-_AN_INDEXED_VALUE = 170  # One at a time, for a MaxPool's winners.
+_AN_INDEXED_VALUE = 250  # One at a time, for a MaxPool's winners.
 _TRANSPOSED = 5.5  # A ConvTranspose has no fast kernel.
 _CHANNELS_TOGETHER = 16  # A Conv with fewer takes as long.
 _VIEWS = ("Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze")
 _FUSED = ("BatchNormalization", "Relu")  # Into the layer before.
 
 
-def count_work(graph: bytes, output: str, feed: Mapping[str, Array]) -> float:
-    """To compute `output`. `feed` has a batch for each input, and may have more."""
+def count_work(graph: bytes, output: str, feed: Mapping[str, Array], batches: float) -> float:
+    """To compute `output` for `feed`, which is that share of a batch. It may have more inputs."""
     model = onnx.load_model_from_string(graph)
     nodes = ancestors(model.graph, [output])
     varying = set(feed)
@@ -33,7 +34,8 @@ def count_work(graph: bytes, output: str, feed: Mapping[str, Array]) -> float:
             varying.update(node.output)
             counted.append(node)
     shapes = _shapes(model, {n for node in counted for n in (*node.input, node.output[0])}, feed)
-    return sum(_work(node, shapes) for node in counted if node.op_type not in _VIEWS + _FUSED)
+    working = [node for node in counted if node.op_type not in _VIEWS + _FUSED]
+    return sum(_work(node, shapes) + batches * _A_NODE for node in working)
 
 
 def _work(node: onnx.NodeProto, shapes: Mapping[str, list[int]]) -> float:

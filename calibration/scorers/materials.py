@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
@@ -55,7 +56,6 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
         return Materials(model, features, verifier, None, backward.why_not)
     single_logit = problem.classifier.single_logit
     threat = ThreatModel.of(settings.norm, preprocessing)
-    gradients = GradientGraphs(
-        backward.graph, spec, single_logit, preprocessing, threat, settings.eps
-    )
+    graph = onnx.load_model_from_string(backward.graph)
+    gradients = GradientGraphs(graph, spec, single_logit, preprocessing, threat, settings.eps)
     return Materials(model, features, verifier, gradients)

@@ -10,6 +10,7 @@ from calibration.inputs.problem import Problem
 from calibration.models.batching import BatchedModel
 from calibration.progress import in_batches
 from calibration.scorers.counting import count_work
+from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import (
     FEATURES,
@@ -24,6 +25,7 @@ from guard.detection.scorers import (
 from guard.tensors import Array
 
 _BATCH_ROWS = 32
+_BAND_ROWS = 8  # Of a batch, about as many lie in a cascade's band.
 _TIMED_ROWS = 1024
 _TIMED_SECONDS = 2.0
 
@@ -61,8 +63,10 @@ class Observer:
         batch = self._problem.batch(np.zeros(spec.fixed_batch or 1, int))
         evidence = gather_evidence(batch, self._model.runtime.run(batch), spec)
         model = self._model.proto.SerializeToString()
-        plain = count_work(model, spec.logits_tensor, {spec.input.name: batch})
-        return count_work(graph, MARGIN, evidence) / max(1, plain)
+        plain = count_work(
+            model, spec.logits_tensor, {spec.input.name: batch}, len(batch) / _BATCH_ROWS
+        )
+        return count_work(graph, MARGIN, evidence, len(batch) / _BAND_ROWS) / max(1, plain)
 
     def cost(self, graphs: ScorerGraphs, index: Array) -> float:
         """The scorer's CPU time over the model's, in turns on one thread, in batches of 32."""
@@ -85,6 +89,7 @@ class Observer:
 
     @cached_property
     def _on_one_thread(self) -> OnnxGraph:
+        trim_heap()
         graph, spec = self._model.proto.SerializeToString(), self._model.spec
         return OnnxGraph(graph, fixed_batch=spec.fixed_batch, threads=1)
 

@@ -21,6 +21,7 @@ from calibration.scorers.materials import Materials
 from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
 from calibration.stats.split import Split
+from guard.backends.heap import trim_heap
 from guard.bundle.folder import (
     BACKWARD,
     GRADIENT,
@@ -71,7 +72,9 @@ def assemble(
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
     with tempfile.TemporaryDirectory() as folder:
         write_bundle(draft, Path(folder, "draft"))
-        draft = replace(read_bundle(Path(folder, "draft")), folder=None)
+        saved = read_bundle(Path(folder, "draft"))
+    draft = Bundle(saved.manifest, {name: draft.files[name] for name in saved.files})
+    del saved  # Its files have the same hashes, and may take hundreds of MB.
 
     def held_out(bundle: Bundle) -> HeldOut:
         return HeldOut(served_scores(bundle, work, split.held_out), margin, split.unseen)
@@ -167,6 +170,7 @@ def _rules(manifest: Manifest, served: HeldOut, ranked: HeldOut, settings: Setti
 
 
 def served_scores(bundle: Bundle, work: Work, index: Array) -> Array:
+    trim_heap()
     predictor = Predictor(bundle)
     size = _BATCH_ROWS[work.problem.classifier.is_large]
     parts = in_batches("Scoring held-out rows", index, size, shown=work.progress)

@@ -32,7 +32,7 @@ class Verifier:
         return np.array([self.prover.proves(x[None], d[None], e)[0] for x, d, e in rows])
 
     def steps(self, logits=None):
-        backward = backward_graph(self.problem.recipe, self.problem.classifier).SerializeToString()
+        backward = backward_graph(self.problem.recipe, self.problem.classifier)
         return GradientSteps(backward, logits or self.problem.model.logits, *self._setting)
 
 

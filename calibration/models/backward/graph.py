@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, helper, version_converter
+from torch import Tensor
 
 from calibration.models.backward import elementwise, layers, reductions, shapes
 from calibration.models.backward.precision import in_float32
@@ -45,7 +46,7 @@ class Differentiator:
         self._model, self._preprocessing = in_float32(model), preprocessing
         self._forward = Interpreter(model, input_name, logits)
         self._runs = [
-            self._forward.run(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
+            self._outline(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
             for rows in (fixed_batch or 2, fixed_batch or 3)
         ]
 
@@ -86,6 +87,15 @@ class Differentiator:
         inputs = [WEIGHTS, *map(sharpness_input, range(len(softened)))]
         return self._finish(tape, inputs, [forward.output, result])
 
+    def _outline(self, batch: Tensor) -> dict[str, Tensor]:
+        """Every tensor by name. Those that have a gradient keep only their shapes."""
+        return {
+            name: value.new_zeros((), requires_grad=True).expand(value.shape)
+            if value.requires_grad
+            else value
+            for name, value in self._forward.run(batch).items()
+        }
+
     def _finish(self, tape: Tape, inputs: list[str], outputs: list[str]) -> bytes:
         preprocessing, source = self._preprocessing, self._model.graph
         batch = tape.op("Reshape", ROWS, np.array([FREE, *preprocessing.row_shape]))
@@ -97,7 +107,6 @@ class Differentiator:
             "backward",
             [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in (ROWS, *inputs)],
             [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in outputs],
-            [*source.initializer, *tape.constants],
         )
         needed = ancestors(graph, outputs)
         del graph.node[:]
@@ -107,6 +116,7 @@ class Differentiator:
             opset_imports=self._model.opset_import,
             ir_version=max(_IR_VERSION, self._model.ir_version),
         )
+        model.graph.initializer.extend([*source.initializer, *tape.constants])  # Copied only once.
         content: bytes = model.SerializeToString()
         return content
 

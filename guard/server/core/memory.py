@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+from guard.backends.heap import trim_heap
 from guard.errors import GuardError, OverloadedError, TooLargeError
 
 # A request's bytes are held this many times at the worst: by the transport, as a message, as a
@@ -53,11 +54,11 @@ class Memory:
         self.claims = 0
         self._own = 0
         self._waiting: list[asyncio.Future[None]] = []
-        self._libc = ctypes.CDLL(None) if limit is not None and sys.platform == "linux" else None
+        libc = ctypes.CDLL(None) if limit is not None and sys.platform == "linux" else None
         # Left to itself, glibc learns to keep large blocks that were freed.
-        if self._libc is not None and hasattr(self._libc, "mallopt"):
-            self._libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
-            self._libc.mallopt(_M_TRIM_THRESHOLD, 2 * _OWN_MAPPING_BYTES)
+        if libc is not None and hasattr(libc, "mallopt"):
+            libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2 * _OWN_MAPPING_BYTES)
 
     def settle(self) -> None:
         """Take what is resident now as the server's own, unless some of it may be a request's."""
@@ -69,8 +70,8 @@ class Memory:
         self.room = max(_LEAST_ROOM, int(_USABLE_SHARE * self.limit) - self._own)
 
     def trim(self) -> None:
-        if self._libc is not None and hasattr(self._libc, "malloc_trim"):
-            self._libc.malloc_trim(0)
+        if self.limit is not None:
+            trim_heap()
 
     def check_start(self) -> None:
         if self.limit is not None and (own := resident_bytes()) + _LEAST_ROOM > self.limit:

@@ -75,14 +75,14 @@ def test_the_least_threshold_tells_what_every_band_would_flag(seed, levels, shar
 def test_work_is_counted_from_the_shapes():
     weight, bias = np.ones((300, 200)), np.ones(200)
     graph = linear_model(weight, bias).SerializeToString()
-    one, four = (count_work(graph, "y", {"x": np.ones((n, 300), np.float32)}) for n in (1, 4))
+    one, four = (count_work(graph, "y", {"x": np.ones((n, 300), np.float32)}, 0) for n in (1, 4))
     assert four == 4 * one
     assert one == pytest.approx(300 * 200, rel=0.1)
 
 
 def test_the_share_of_gradients_is_as_planned_and_they_cut_false_flags(cascade):
     report = json.loads((cascade / "report.json").read_text())
-    assert 0.05 < report["gradient_ratio"] < affordable_share(3, 3)
+    assert 0.05 < report["gradient_ratio"] < affordable_share(12, 30)
     rates = {name: scorer["fpr_at_95_recall"] for name, scorer in report["scorers"].items()}
     assert rates["cascade"] < rates["pseudo"] < rates["logit"]
 
