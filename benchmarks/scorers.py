@@ -151,6 +151,21 @@ def misses(model: str, table: dict[str, Figures]) -> list[str]:
     return [name for name, met in targets.items() if not met]
 
 
+def flag_share(model: str, folder: Path) -> bool:
+    """With the margins of the bundle that `compare` left, and judged on the same other rows."""
+    truth = np.load(shared(f"truth/{model}_linf.npz"))
+    x, out = np.load(shared("data/cifar10_test.npz"))["x"], folder / f"{model}-share"
+    options: dict[str, Any] = {"scorer": "auto", "adaptive_attack": False, "clever": False}
+    eps = calibration.calibrate(
+        folder / model, x[:ROWS], flag_share=0.1, out=out, **options
+    ).report.eps
+    guard = Guard.load(out)
+    flagged = guard.predict(guard.prepare(x[truth["rows"]])).brittle
+    recall = flagged[truth["margin"] <= eps].mean()
+    print(f"{model:24} eps {255 * eps:.2f}/255 flags {flagged.mean():.1%}, recall {recall:.1%}")
+    return bool(0.08 <= flagged.mean() <= 0.12)
+
+
 def survey(model: str) -> bool:
     """Each seed draws from the margins of one full attack."""
     data, eps, options = MODELS[model]
@@ -178,6 +193,8 @@ def main(folder: Path) -> int:
     logging.disable(logging.WARNING)
     models = sys.argv[3:] or list(MODELS)
     met = [compare(model, folder) for model in models]
+    print("\nWith --flag-share 0.1")
+    met += [flag_share(model, folder) for model in list(MODELS)[:3] if model in models]
     print(f"\nRobust accuracy in points, from {SURVEYED_ROWS} attacks, over {SURVEYS} seeds")
     print("model                    full attack  mean error  interval width  coverage")
     met += [survey(model) for model in list(MODELS)[:3] if model in models]
