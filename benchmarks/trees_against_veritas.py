@@ -102,9 +102,10 @@ def offline(name: str, x: Array, eps: float, brittle: Array) -> bool:
 
     peaks = []
     for copies in (1, 10):
+        rows = np.tile(x, (copies, 1))
         tracemalloc.start()
-        settle(np.tile(x, (copies, 1)))
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        settle(rows)
+        peaks.append(tracemalloc.get_traced_memory()[1] - rows.nbytes)  # Less the examples.
         tracemalloc.stop()
     speed_up = min(their_times) / our_time
     print(

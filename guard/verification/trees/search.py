@@ -19,6 +19,7 @@ from guard.verification.trees.forest import Forest, Leaves
 from guard.verification.trees.frontier import Frontier, Split, runs
 
 _ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
+_VALUES_IN_A_SLICE = 1 << 14  # Of a batch. Each takes some 60 bytes while it is worked on.
 _PAIRS_AT_THE_ROOT = 1 << 20  # If each row reached every leaf. It sets the rows taken together.
 _VALUES_IN_A_FRONTIER = 1 << 19  # Leaves times features. A larger one is worked off in halves.
 
@@ -69,6 +70,17 @@ class TreeVerifier:
 
     def settle(self, batch: Array, decision: Array, radius: Array, max_nodes: int) -> Outcome:
         """Within each row's own `radius`. `decision` is the model's on `batch`."""
+        proven, confirmed = np.zeros((2, len(batch)), bool)
+        outcome = Outcome(proven, confirmed, np.empty_like(batch))
+        size = max(1, _VALUES_IN_A_SLICE // max(1, batch[:1].size))
+        for start in range(0, len(batch), size):
+            some = slice(start, start + size)
+            rows = self._settled(batch[some], decision[some], radius[some], max_nodes)
+            outcome.proven[some], outcome.confirmed[some] = rows.is_open, rows.confirmed
+            outcome.example[some] = rows.example
+        return outcome
+
+    def _settled(self, batch: Array, decision: Array, radius: Array, max_nodes: int) -> _Rows:
         x = self.cells.of(batch)
         budget = np.where(self.cells.known(x), max_nodes, -1)
         rows = _Rows(batch, x, decision, radius, budget, np.zeros(len(batch), bool), batch.copy())
@@ -76,7 +88,7 @@ class TreeVerifier:
         size = max(1, _PAIRS_AT_THE_ROOT // self._scores.size)
         for start in range(0, len(counted), size):
             self._search(rows, self._roots(rows, counted[start : start + size]))
-        return Outcome(rows.is_open, rows.confirmed, rows.example)
+        return rows
 
     def lengths(self, batch: Array, changed: Array) -> Array:
         """Float64 [rows]: the size of each change in the norm."""
