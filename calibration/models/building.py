@@ -255,7 +255,7 @@ def backward_graph(recipe: Recipe, classifier: Classifier) -> bytes:
         trim_heap()
         _check_graph(OnnxGraph(graph, fixed_batch=spec.fixed_batch), classifier, x, weights)
     except (NoRuleError, NotImplementedError) as error:
-        raise NoRuleError(f"there is no derivative for {error}") from error
+        raise NoRuleError(f"there is no rule for {error}") from error
     except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
         raise NoRuleError(one_line(error)) from error
     return graph

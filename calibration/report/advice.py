@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from calibration.report.quality import Quality
+from calibration.stats.split import MIN_ROWS_TO_LEARN
 
 SCORER_NAMES = {
     "logit": "logit margin",
@@ -65,7 +66,10 @@ def better_scorer(in_use: str, scorers: Mapping[str, Quality]) -> str | None:
 
 def _nothing_better(in_use: str, scorers: Mapping[str, Quality]) -> str:
     if "pseudo" not in scorers:
-        return "--scorer pseudo, which was not tried, may do better."
+        return (
+            "--scorer pseudo, which was not tried, may do better. It learns from "
+            f"{MIN_ROWS_TO_LEARN} rows or more."
+        )
     best = min(scorers, key=lambda name: scorers[name].fpr_at_95_recall)
     if best == in_use:
         return f"Of the scorers that were tried, --scorer {best} is still the best."
