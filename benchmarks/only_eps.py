@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
@@ -60,7 +61,7 @@ def write_crops(folder: Path) -> None:
 
 
 def seconds_a_pass(model: Path) -> float:
-    session = open_session(model.read_bytes(), threads=1)
+    session = open_session(onnx.load(model).SerializeToString(), threads=1)
     feed = {session.get_inputs()[0].name: np.zeros((1, 3, 224, 224), np.float32)}
     return float(np.median([timed(session.run, None, feed)[1] for _ in range(40)]))
 
@@ -73,18 +74,18 @@ def on_imagenet(folder: Path) -> bool:
     write_crops(photos)
     flags = ["--resize=224", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225", "--only-eps"]
     with tempfile.TemporaryDirectory() as name:
-        out = Path(name, "bundle")
+        out, before = Path(name, "bundle"), seconds_a_pass(model)
         cost = python(
             "-m", "guard", "calibrate", model, photos, *flags, "--eps", LARGE_EPS, "-o", out
         )
         report = json.loads((out / "report.json").read_text())
-        passes = cost.cpu_seconds / LARGE_ROWS / seconds_a_pass(out / "model.onnx")
+        passes = cost.cpu_seconds / LARGE_ROWS / np.mean([before, seconds_a_pass(model)])
     print(
         f"{LARGE}: {report['brittle_ratio']:.0%} of {LARGE_ROWS} rows are brittle. {passes:.1f} "
         f"plain passes a row, {cost.cpu_seconds:.0f} s in all, and {cost.peak_bytes / 1e9:.2f} GB. "
         f"{report['triage']}"
     )
-    return passes <= MOST_PASSES and cost.peak_bytes < MOST_BYTES
+    return bool(passes <= MOST_PASSES and cost.peak_bytes < MOST_BYTES)
 
 
 def main(folder: Path) -> int:

@@ -31,9 +31,9 @@ from guard.tensors import Array
 # Of the cut over eps, as a share of it. First order errs more in L1, where few features move far.
 _FIRST_WIDTHS = {"linf": 0.5, "l2": 0.5, "l1": 1.0}
 _WIDEST_CUT = 6  # In multiples of eps. Past it little is saved, so no row is skipped.
-_SAMPLE_ONE_IN = 100
 _MOST_SAMPLED = 300
 # By whether the model is large.
+_SAMPLE_ONE_IN = {False: 100, True: 200}
 _PILOT_ROWS = {False: 32, True: 3}
 _LEAST_SAMPLED = {False: 20, True: 2}
 _NEAREST_ROWS = {False: 8, True: 1}
@@ -60,7 +60,7 @@ def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Sett
 
 def rows_checked(rows: int, is_large: bool) -> tuple[int, int]:
     """For data of that many rows: the size of the random sample, and the rows nearest the cut."""
-    sampled = max(_LEAST_SAMPLED[is_large], rows // _SAMPLE_ONE_IN)
+    sampled = max(_LEAST_SAMPLED[is_large], rows // _SAMPLE_ONE_IN[is_large])
     return min(_MOST_SAMPLED, sampled), _NEAREST_ROWS[is_large]
 
 

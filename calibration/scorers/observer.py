@@ -37,6 +37,7 @@ class Observer:
         self._problem = problem
         self._model = model
         self._progress = progress
+        self._batch_rows = 2 if problem.classifier.is_large else _BATCH_ROWS  # For memory's sake.
 
     def features(self, index: Array) -> Array:
         parts = [evidence[FEATURES] for evidence in self._evidence("Reading features", index)]
@@ -69,12 +70,12 @@ class Observer:
         return count_work(graph, MARGIN, evidence, len(batch) / _BAND_ROWS) / max(1, plain)
 
     def cost(self, graphs: ScorerGraphs, index: Array) -> float:
-        """The scorer's CPU time over the model's, in turns on one thread, in batches of 32."""
+        """The scorer's CPU time over the model's, in turns on one thread."""
         spec = self._model.spec
         scorer = graphs.open(spec.fixed_batch, threads=1)
         rows = np.resize(np.random.default_rng(0).permutation(index), _BATCH_ROWS + _TIMED_ROWS)
         seconds = []
-        for part in rows.reshape(-1, _BATCH_ROWS):
+        for part in rows.reshape(-1, self._batch_rows):
             batch = self._problem.batch(part)
             start = time.thread_time()
             tensors = self._on_one_thread.run(batch)
@@ -94,6 +95,6 @@ class Observer:
         return OnnxGraph(graph, fixed_batch=spec.fixed_batch, threads=1)
 
     def _evidence(self, label: str, index: Array) -> Iterator[Evidence]:
-        for part in in_batches(label, index, _BATCH_ROWS, shown=self._progress):
+        for part in in_batches(label, index, self._batch_rows, shown=self._progress):
             batch = self._problem.batch(part)
             yield gather_evidence(batch, self._model.runtime.run(batch), self._model.spec)

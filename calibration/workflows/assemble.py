@@ -70,6 +70,7 @@ def assemble(
     draft = _with(draft, only_eps=bounds.estimate is not None)
     # The guarantee is about what is served, so the scores come from a saved bundle, through the
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
+    trim_heap()
     with tempfile.TemporaryDirectory() as folder:
         write_bundle(draft, Path(folder, "draft"))
         saved = read_bundle(Path(folder, "draft"))
