@@ -25,6 +25,7 @@ from calibration.inputs.problem import load_problem
 from calibration.inputs.verifiers import verifier_parts
 from calibration.margins.bounds.proof import OFFLINE_NODES
 from callers import CALLER_CORE, SERVER_CORE, Target, closed_loop, measure
+from guard import Guard
 from guard.protocol.codec import encode_request
 from guard.protocol.messages import MODEL_INFER
 from guard.protocol.values import InferRequest, Tensor
@@ -118,7 +119,7 @@ def offline(name: str, x: Array, eps: float, brittle: Array) -> bool:
     return bool((ours == brittle).all() and speed_up >= LEAST_SPEED_UP and is_bounded)
 
 
-def serving(name: str, x: Array, eps: float, folder: Path) -> bool:
+def serving(name: str, x: Array, eps: float, brittle: Array, folder: Path) -> bool:
     @asynccontextmanager
     async def each_row(server: Running, request: InferRequest, _: None) -> AsyncIterator[Send]:
         """A proof's cost depends on the row, so the rows take turns."""
@@ -134,10 +135,13 @@ def serving(name: str, x: Array, eps: float, folder: Path) -> bool:
 
             yield send
 
-    bundles = [folder / scorer / name for scorer in ("verified", "logit")]
+    bundles = [folder / scorer / name for scorer in ("auto", "logit")]
     for bundle in bundles:
         options = {"eps": eps, "scorer": bundle.parent.name, "effort": "fast", "out": bundle}
         calibration.calibrate(shared(f"tables/{name}.onnx"), x[:300], **options)  # type: ignore[arg-type]
+    flagged = Guard.load(bundles[0]).predict(x).brittle
+    recall, false_flags = flagged[brittle].mean(), flagged[~brittle].mean()
+    print(f"  The default scorer: recall {recall:.1%}, false flags {false_flags:.2%}")
     request = request_for(bundles[0])
     with ExitStack() as stack:
         servers = [stack.enter_context(launched("guard", b, core=SERVER_CORE)) for b in bundles]
@@ -155,7 +159,7 @@ def serving(name: str, x: Array, eps: float, folder: Path) -> bool:
                 f"{ratios[callers]:.2f} times the logit scorer's",
                 flush=True,
             )
-    return bool(ratios[32] <= MOST_SERVER_CPU)
+    return bool(ratios[32] <= MOST_SERVER_CPU and recall == 1 and false_flags <= 0.01)
 
 
 def main(folder: Path) -> bool:
@@ -164,7 +168,7 @@ def main(folder: Path) -> bool:
     for name in MODELS:
         truth = np.load(shared(f"tables/{name}.npz"))
         met &= offline(name, truth["x"], truth["eps"].item(), truth["brittle"])
-        met &= serving(name, truth["x"], truth["eps"].item(), folder)
+        met &= serving(name, truth["x"], truth["eps"].item(), truth["brittle"], folder)
     return met
 
 
