@@ -13,6 +13,7 @@ from calibration.models.backward.precision import in_float32
 from calibration.models.backward.tape import FREE, NoRuleError, Tape
 from calibration.models.interpreter import Interpreter
 from calibration.models.topology import ancestors, standard_opset
+from guard.backends.heap import trim_heap
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import PREFIX
 
@@ -117,6 +118,8 @@ class Differentiator:
             ir_version=max(_IR_VERSION, self._model.ir_version),
         )
         model.graph.initializer.extend([*source.initializer, *tape.constants])  # Copied only once.
+        tape.constants.clear()
+        trim_heap()  # Serialising takes several times the weights' size.
         content: bytes = model.SerializeToString()
         return content
 
