@@ -82,4 +82,5 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     assert (prediction, name) == (logits.argmax(), "Flower.JPG")
     assert 0 < margin < 1 / 255
     for _, command, *arguments in commands(PAGE, "-o resnet50"):
-        commands_of_guard.commands[command].make_context(command, arguments)
+        settings = commands_of_guard.context_settings  # Click keeps the first names of --help.
+        commands_of_guard.commands[command].make_context(command, arguments, **settings)

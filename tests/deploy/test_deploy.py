@@ -37,7 +37,7 @@ def stages():
 
 def accepted(arguments):
     command, *rest = arguments
-    return guard.commands[command].make_context(command, rest).params
+    return guard.commands[command].make_context(command, rest, **guard.context_settings).params
 
 
 def test_hadolint_accepts_the_dockerfile():

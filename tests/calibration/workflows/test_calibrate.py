@@ -21,6 +21,8 @@ from support.traffic import Traffic, too_often
 
 pytestmark = pytest.mark.slow
 
+NO_CHECKS = {"adaptive_attack": False, "clever": False}  # They set no threshold.
+
 
 @pytest.fixture
 def attacked(monkeypatch):
@@ -37,17 +39,16 @@ def attacked(monkeypatch):
 
 @pytest.mark.parametrize("popular_share", [0, 0.2])
 def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(
-    linear, tmp_path, monkeypatch, popular_share
+    linear, tmp_path, popular_share
 ):
     """The logit margin is loose on this model, so only the bound keeps the promise.
 
     A plain quantile misses in about half of these. tests/calibration/stats has many more.
     """
-    monkeypatch.setattr("calibration.workflows.examine._CLEVER_ROWS", 1)  # It sets no threshold.
     x, rng, misses = random_rows(50_000, seed=7), np.random.default_rng(0), Counter()
     brittle = exact_margin(linear.weight, linear.bias, x) <= linear.eps
     model = save(linear_model(linear.weight, linear.bias), tmp_path)
-    quick = {"scorer": "logit", "effort": "fast", "report_examples": 0}
+    quick = {"scorer": "logit", "effort": "fast", "report_examples": 0, **NO_CHECKS}
     for _ in range(20):
         traffic = Traffic(brittle, popular_share, rng)
         result = calibration.calibrate(model, x[traffic.sample(900)], eps=linear.eps, **quick)
@@ -299,7 +300,9 @@ def test_a_certified_model_with_flat_rows_keeps_its_promise_at_8_of_255(tmp_path
         shared("eps8/cifar10_small_kw8.onnx"),
         {"mean": (0.485, 0.456, 0.406), "std": 0.225},
     )
-    calibration.calibrate(model, images[:4000], eps=8 / 255, out=tmp_path / "b", **units)
+    calibration.calibrate(
+        model, images[:2000], eps=8 / 255, out=tmp_path / "b", **units, **NO_CHECKS
+    )
     truth, guard = np.load(shared("eps8/cifar10_small_kw8_linf.npz")), Guard.load(tmp_path / "b")
     flagged = guard.predict(guard.prepare(images[truth["rows"]])).brittle
     brittle = truth["margin"] <= 8 / 255

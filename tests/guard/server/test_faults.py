@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 
 X = random_rows(8, seed=4)
 STATUSES = {429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE", 504: "DEADLINE_EXCEEDED"}
+STATUSES[502] = "CANCELLED"  # A gRPC upstream may give that to a call that arrives as it dies.
 
 
 @contextmanager

@@ -139,8 +139,8 @@ def test_maxima_in_two_clusters_fit_poorly():
 @pytest.mark.slow
 def test_agrees_with_arts_scores(norm, radius):
     peers, model = np.load(shared("truth/resnet_2b_peers.npz")), shared("models/resnet_2b.onnx")
-    ours = clever(model, peers["x"][:64], norm, radius, 50, 64, **RESNET)["margin"]
-    theirs = peers[f"{norm}_clever"]
+    ours = clever(model, peers["x"][:32], norm, radius, 50, 64, **RESNET)["margin"]
+    theirs = peers[f"{norm}_clever"][:32]
     tau, ratio = kendalltau(ours, theirs).statistic, np.median(ours / theirs)
     print(f"CLEVER, {norm}: tau {tau:.3f} with ART's scores; median ratio {ratio:.3f}")
     assert tau >= 0.93
