@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from calibration.graph.to_torch.interpreter import CPU, Interpreter
 from calibration.inputs.problem import Problem
 from calibration.models.engines import TorchEngine
-from calibration.models.interpreter import CPU, Interpreter
 
 
 def torch_engine(problem: Problem) -> TorchEngine:

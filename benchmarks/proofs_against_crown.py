@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from calibration.graph.to_layers.reading import read_network
 from calibration.inputs.problem import Problem, load_problem
-from calibration.margins.bounds.network import read_network
 from guard.tensors import Array
 from guard.verification.networks.prover import NetworkProver
 from rig import RESNET, ROOT, shared, timed, use_cores

@@ -15,9 +15,9 @@ from unittest import mock
 import numpy as np
 import torch
 
+from calibration.graph.ops import OPERATORS
 from calibration.inputs.problem import Problem, load_problem
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.operators import OPERATORS
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from guard.tensors import Array

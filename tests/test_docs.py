@@ -2,7 +2,7 @@
 
 import re
 
-from calibration.models.operators import OPERATORS
+from calibration.graph.ops import OPERATORS
 from guard.cli import guard
 from support.outside import ROOT
 

@@ -11,8 +11,8 @@ import numpy as np
 from calibration.data.dataset import Dataset
 from calibration.data.reading import names_in
 from calibration.data.scales import feature_place
-from calibration.models.lookups import Lookup
-from calibration.models.onnx_file import OnnxFile
+from calibration.graph.encoder.lookups import Lookup
+from calibration.graph.importing import OnnxFile
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote

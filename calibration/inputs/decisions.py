@@ -13,7 +13,7 @@ from calibration.data.labels import match_labels
 from calibration.data.reading import as_name, split_names
 from calibration.data.tabular.files import read_characters
 from calibration.data.units import Numbers
-from calibration.models.outputs import ClassLabels
+from calibration.graph.head.outputs import ClassLabels
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, quote

@@ -16,6 +16,8 @@ from calibration.data.units import (
     Numbers,
     choose_preprocessing,
 )
+from calibration.graph.bundled import bundled_file
+from calibration.graph.importing import Choice, OnnxFile, describe, read_onnx
 from calibration.inputs.columns import Costs, with_columns
 from calibration.inputs.decisions import (
     ClassNames,
@@ -23,10 +25,8 @@ from calibration.inputs.decisions import (
 )
 from calibration.inputs.levels import default_std
 from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
-from calibration.models import torch_module
-from calibration.models.bundled import bundled_file
-from calibration.models.onnx_file import Choice, OnnxFile, describe, read_onnx
-from calibration.models.sources import ModelSource, open_model
+from calibration.sources import torch_module
+from calibration.sources.opening import ModelSource, open_model
 from guard.bundle.folder import read_bundle
 from guard.bundle.preprocessing import Preprocessing, to_data_units
 from guard.errors import GuardError

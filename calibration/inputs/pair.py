@@ -9,10 +9,10 @@ import numpy as np
 from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.reading import Reading, coded
 from calibration.data.stored import StoredRows
+from calibration.graph.head.outputs import class_labels
 from calibration.inputs.decisions import with_matched_labels
 from calibration.inputs.precedent import Precedent
 from calibration.inputs.problem import Problem
-from calibration.models.outputs import class_labels
 from guard.bundle.columns import Column
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing

@@ -9,6 +9,10 @@ import numpy as np
 
 from calibration.data.dataset import Dataset, DataSource
 from calibration.data.reading import Reading
+from calibration.graph.batching import BatchedModel, make_batched
+from calibration.graph.bundled import already_batched, bundled_file
+from calibration.graph.head.own_label import Labelled, OwnLabel, follow_label
+from calibration.graph.model import Recipe
 from calibration.inputs.decisions import (
     read_class_names,
     read_cutoffs,
@@ -18,16 +22,13 @@ from calibration.inputs.decisions import (
 )
 from calibration.inputs.levels import within_levels
 from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
-from calibration.inputs.own_label import Labelled, OwnLabel, follow_label
 from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
-from calibration.models.batching import BatchedModel, make_batched
 from calibration.models.building import build_classifier
-from calibration.models.bundled import already_batched, bundled_file
-from calibration.models.classifier import Classifier, Recipe
-from calibration.models.sources import ModelSource
+from calibration.models.classifier import Classifier
 from calibration.progress import counted
+from calibration.sources.opening import ModelSource
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import Bundle, read_manifest
 from guard.bundle.preprocessing import Preprocessing

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from calibration.graph.to_backward.tape import NoRuleError
 from calibration.inputs.problem import Problem
-from calibration.models.backward.tape import NoRuleError
 from calibration.models.building import backward_graph
 from guard.bundle.manifest import Verification
 from guard.errors import GuardError

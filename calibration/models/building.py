@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.models.backward.graph import Differentiator
-from calibration.models.backward.precision import precision_of
-from calibration.models.backward.tape import NoRuleError
-from calibration.models.batching import agree
-from calibration.models.classifier import Classifier, Recipe, Served
+from calibration.graph.analysis import ancestors, branching, operator_name
+from calibration.graph.batching import agree
+from calibration.graph.model import Recipe
+from calibration.graph.ops import OPERATORS
+from calibration.graph.precision import precision_of
+from calibration.graph.to_backward.graph import Differentiator
+from calibration.graph.to_backward.tape import NoRuleError
+from calibration.graph.to_torch.interpreter import CPU, Interpreter, is_classical
+from calibration.graph.to_torch.surrogate import StandIn, may_hide_slopes, write_stand_in
+from calibration.models.classifier import Classifier, Served
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
-from calibration.models.interpreter import CPU, Interpreter, is_classical
-from calibration.models.operators import OPERATORS
-from calibration.models.stand_in import StandIn, may_hide_slopes, write_stand_in
-from calibration.models.topology import ancestors, branching, operator_name
 from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.verdicts import as_logits

@@ -5,43 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-import onnx
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from calibration.graph.model import Recipe
 from calibration.models.engines import Engine
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
-from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
 from guard.tensors import Array
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that another process needs to build the same classifier."""
-
-    model: onnx.ModelProto
-    spec: ModelSpec
-    preprocessing: Preprocessing
-    sample: Array  # A few rows to check it on, [N, features].
-
-    def tensor(self, rows: Array) -> Array:
-        """What the model takes, for rows [N, features] in data units."""
-        batch = self.preprocessing.normalise(rows.reshape(-1, *self.preprocessing.row_shape))
-        return self.spec.input_map.rounded(batch).astype(self.spec.input.dtype, copy=False)
-
-    @property
-    def level(self) -> Array | None:
-        """[features]: the step in data units, where the model takes an image of whole numbers."""
-        if self.spec.input_map.levels is None:
-            return None
-        std = self.preprocessing.broadcast(self.preprocessing.std)
-        return np.broadcast_to(std, self.preprocessing.row_shape).flatten()
 
 
 @dataclass(frozen=True)

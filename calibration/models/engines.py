@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from calibration.models.backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
+from calibration.graph.ops import STEPWISE
+from calibration.graph.ops.stepwise import soft_sign
+from calibration.graph.to_backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
+from calibration.graph.to_torch.interpreter import Interpreter
 from calibration.models.devices import exact_on
-from calibration.models.interpreter import Interpreter
-from calibration.models.operators import STEPWISE
-from calibration.models.operators.stepwise import soft_sign
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array

@@ -12,13 +12,13 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
+from calibration.graph.batching import BatchedModel
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.walk import GAITS
 from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import quotient
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.batching import BatchedModel
 from calibration.models.building import torch_engine
 from calibration.progress import in_batches
 from calibration.scorers.head import Head

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from calibration.graph.model import Recipe
 from calibration.models.building import build_classifier
-from calibration.models.classifier import Classifier, Recipe
+from calibration.models.classifier import Classifier
 from calibration.models.devices import find_device
 from calibration.running.cluster import import_ray
 from calibration.running.tasks import Result, Task

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from calibration.margins.bounds.exact_trees import exact_margins
 from calibration.margins.bounds.examples import in_data_units, with_needed_changes
-from calibration.margins.bounds.trees.exact import exact_margins
 from calibration.models.classifier import Classifier
 from calibration.running.tasks import Result
 from guard.tensors import Array

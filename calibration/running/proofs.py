@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from calibration.graph.to_forest.reading import has_trees
 from calibration.inputs.problem import Problem
 from calibration.inputs.verifiers import verifier_parts
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.proof import OFFLINE_NODES
-from calibration.margins.bounds.trees.reading import has_trees
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.proof_tasks import Exact, Verify

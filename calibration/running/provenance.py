@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from calibration.models.classifier import Recipe
+from calibration.graph.model import Recipe
 from calibration.running.tasks import Task
 from guard.version import __version__
 

@@ -1,6 +1,6 @@
 """The form of a scorer's graph, as `guard.detection.scorers` runs it."""
 
-from calibration.models.writer import GraphWriter
+from calibration.graph.writer import GraphWriter
 from guard.detection.scorers import LOGITS, MARGIN
 from guard.tensors import TensorSpec
 

@@ -5,7 +5,7 @@ The link never falls, so it changes no ranking. It lets scorers be mixed, as the
 
 import numpy as np
 
-from calibration.models.writer import NodeWriter
+from calibration.graph.writer import NodeWriter
 from calibration.stats.evaluation import is_measured
 from guard.tensors import Array
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from calibration.graph.batching import BatchedModel
+from calibration.graph.features import Features, find_features, input_as_features
 from calibration.inputs.problem import Problem
 from calibration.inputs.settings import Settings
 from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.batching import BatchedModel
-from calibration.models.features import Features, find_features, input_as_features
 from calibration.scorers.gradient import GradientGraphs
 from guard.errors import GuardError
 from guard.verification.verifier import VerifierParts

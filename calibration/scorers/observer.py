@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from calibration.graph.batching import BatchedModel
+from calibration.graph.counting import count_work
 from calibration.inputs.problem import Problem
-from calibration.models.batching import BatchedModel
 from calibration.progress import in_batches
-from calibration.scorers.counting import count_work
 from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import (

@@ -17,7 +17,6 @@ from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings, first_eps
 from calibration.margins.bounds.proof import SERVED_NODES
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.sources import ModelSource
 from calibration.report.figures import Report, make_report
 from calibration.report.gates import check_limits
 from calibration.report.origin import Origin
@@ -27,6 +26,7 @@ from calibration.running.measure import Margins, measure_margins
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.scorers.materials import gather_materials
+from calibration.sources.opening import ModelSource
 from calibration.stats.share import check_rows_for_share, eps_of_quantile
 from calibration.stats.split import check_pilot, check_row_count, split_rows
 from calibration.stats.threshold import brittle_rows_needed

@@ -14,9 +14,9 @@ from sklearn.datasets import load_digits
 from torch import Tensor
 from torch.nn import functional
 
+from calibration.graph.writer import GraphWriter
 from calibration.inputs.problem import load_problem
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.writer import GraphWriter
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from guard.tensors import Array, TensorSpec

@@ -10,9 +10,9 @@ from calibration.inputs.opening import Inputs
 from calibration.inputs.problem import load_problem
 from calibration.inputs.settings import Settings
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.sources import ModelSource
 from calibration.running.measure import measure_margins
 from calibration.running.work import Place, working
+from calibration.sources.opening import ModelSource
 from calibration.stats.split import check_found
 from calibration.stats.survey import MIN_ATTACKED_ROWS, count_robust
 from calibration.workflows.inheriting import inheriting

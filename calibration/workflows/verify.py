@@ -19,10 +19,10 @@ from calibration.inputs.settings import Settings
 from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.bounds.proof import OFFLINE_NODES
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.sources import ModelSource
 from calibration.running.measure import measure_by_attack
 from calibration.running.proof_tasks import Verify
 from calibration.running.work import Place, Work, working
+from calibration.sources.opening import ModelSource
 from calibration.workflows.inheriting import inheriting
 from guard.errors import GuardError
 from guard.tensors import Array

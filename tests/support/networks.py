@@ -6,8 +6,8 @@ import numpy as np
 from onnx.helper import make_node
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from calibration.graph.to_layers.reading import read_network
 from calibration.inputs.problem import load_problem
-from calibration.margins.bounds.network import read_network
 from calibration.models.building import backward_graph
 from guard.verification.networks.network import Network
 from guard.verification.networks.prover import NetworkProver

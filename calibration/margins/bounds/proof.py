@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from calibration.data.tables import to_npz
-from calibration.margins.bounds.network import read_network
-from calibration.margins.bounds.trees.reading import has_trees, read_trees
-from calibration.models.classifier import Recipe
+from calibration.graph.model import Recipe
+from calibration.graph.to_forest.reading import has_trees, read_trees
+from calibration.graph.to_layers.reading import read_network
 from guard.verification.outcome import UnsupportedError
 
 SERVED_NODES = 1000  # The default budget of a row. It bounds what one request can cost.

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from onnx.helper import make_node
 
 import calibration
-from calibration.models.operators import OPERATORS
+from calibration.graph.ops import OPERATORS
 from guard import Guard
 from support.graphs import make_model, random_rows, relu_model, run_onnx, save
 from support.measuring import attack

@@ -7,10 +7,10 @@ import pytest
 import torch
 from onnx.helper import make_node as node
 
+from calibration.graph.to_backward.graph import RULES, Differentiator
+from calibration.graph.to_torch.interpreter import CPU, Interpreter
 from calibration.inputs.problem import load_problem
-from calibration.models.backward.graph import RULES, Differentiator
 from calibration.models.engines import OnnxEngine, TorchEngine
-from calibration.models.interpreter import CPU, Interpreter
 from guard.bundle.preprocessing import Preprocessing
 from support.graphs import make_model, random_rows, relu_model, run_onnx, save
 from support.measuring import images

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
+from calibration.graph.features import find_features
 from calibration.inputs.problem import load_problem
-from calibration.models.features import find_features
 from guard import GuardError
 from support.graphs import linear_model, make_model, random_linear, random_rows, relu_model, save
 from support.measuring import images

@@ -4,8 +4,8 @@ import pytest
 import torch
 from onnx.helper import make_node
 
+from calibration.graph.ops import OPERATORS
 from calibration.inputs.problem import load_problem
-from calibration.models.operators import OPERATORS
 from guard import GuardError
 from support.graphs import linear_model, make_model, random_linear, random_rows, save
 

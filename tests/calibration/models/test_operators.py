@@ -10,9 +10,9 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import make_node
 
-from calibration.models.interpreter import Interpreter
-from calibration.models.operators import OPERATORS, STEPWISE
-from calibration.models.topology import operator_name
+from calibration.graph.analysis import operator_name
+from calibration.graph.ops import OPERATORS, STEPWISE
+from calibration.graph.to_torch.interpreter import Interpreter
 from support.graphs import make_model, run_onnx
 
 TYPES = (np.float32, np.float64, np.int64, np.int32, np.int8, np.uint8, np.bool_)

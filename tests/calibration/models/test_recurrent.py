@@ -6,8 +6,8 @@ import torch
 from onnx.helper import make_node
 from torch import nn
 
+from calibration.graph.to_torch.interpreter import Interpreter
 from calibration.inputs.problem import load_problem
-from calibration.models.interpreter import Interpreter
 from guard.backends.onnx_runtime import import_onnxruntime
 from support.graphs import make_model, run_onnx
 

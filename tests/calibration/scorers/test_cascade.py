@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calibration
+from calibration.graph.counting import count_work
 from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
-from calibration.scorers.counting import count_work
 from guard import Client, Guard
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from onnx.helper import make_node as node
 
+from calibration.graph.to_layers.reading import MAX_WEIGHTS, read_network
 from calibration.inputs.problem import load_problem
-from calibration.margins.bounds.network import MAX_WEIGHTS, read_network
 from guard.errors import GuardError
 from guard.verification.networks.crown import Bounds
 from guard.verification.networks.network import Network

@@ -1,0 +1,1 @@
+"""The only reader and writer of ONNX graphs. Start with importing.py."""

@@ -1,0 +1,130 @@
+"""Reverse-mode differentiation of an ONNX graph, into another."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, version_converter
+from torch import Tensor
+
+from calibration.graph.analysis import ancestors, standard_opset
+from calibration.graph.precision import in_float32
+from calibration.graph.to_backward import elementwise, layers, reductions, shapes
+from calibration.graph.to_backward.tape import FREE, NoRuleError, Tape
+from calibration.graph.to_torch.interpreter import Interpreter
+from guard.backends.heap import trim_heap
+from guard.bundle.preprocessing import Preprocessing
+from guard.detection.verdicts import PREFIX
+
+RULES = {**elementwise.rules, **layers.rules, **reductions.rules, **shapes.rules}
+ROWS, WEIGHTS = f"{PREFIX}rows", f"{PREFIX}weights"
+_OPSET = 18  # The rules read and write operators as they are from here on.
+_IR_VERSION = 8
+
+
+def sharpness_input(number: int) -> str:
+    return f"{PREFIX}sharpness_{number}"
+
+
+class Differentiator:
+    """Writes graphs whose input `ROWS` is [N, features] in data units.
+
+    They compute in float32, at the model's own batch size if that is fixed. Where an operator has
+    no rule, this raises `NoRuleError`.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        input_name: str,
+        logits: str,
+        preprocessing: Preprocessing,
+        fixed_batch: int | None = None,
+    ) -> None:
+        if standard_opset(model) < _OPSET:
+            model = version_converter.convert_version(model, _OPSET)
+        self._model, self._preprocessing = in_float32(model), preprocessing
+        self._forward = Interpreter(model, input_name, logits)
+        self._runs = [
+            self._outline(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
+            for rows in (fixed_batch or 2, fixed_batch or 3)
+        ]
+
+    def tensors(self, names: Sequence[str]) -> bytes:
+        """The graph from `ROWS` to these tensors of the model."""
+        return self._finish(Tape(*self._runs), [], list(names))
+
+    def gradient(self, softened: Sequence[str] = ()) -> bytes:
+        """From `ROWS` and `WEIGHTS` [N, logits], to the logits and their weighted sum's gradient.
+
+        The Relus whose outputs are `softened` get the slope `clip(0.5 + sharpness * input, 0, 1)`,
+        each with a `sharpness_input` [N] of its own.
+        """
+        tape, forward = Tape(*self._runs), self._forward
+        gradients = {forward.output: tape.reshape_like(WEIGHTS, forward.output)}
+        for step in reversed(forward.steps):
+            if gradients.keys().isdisjoint(step.outputs):
+                continue
+            if step.op_type not in RULES:
+                raise NoRuleError(step.op_type)
+            if step.op_type == "Split":
+                gradient = shapes.joined(tape, step, [gradients.pop(n, None) for n in step.outputs])
+            else:
+                gradient = gradients.pop(step.outputs[0])
+            for index, name in enumerate(step.inputs):
+                if not name or not self._runs[0][name].requires_grad:
+                    continue
+                if step.outputs[0] in softened:
+                    slope = _soft_slope(tape, name, softened.index(step.outputs[0]))
+                    part = tape.op("Mul", gradient, slope)
+                else:
+                    part = RULES[step.op_type](tape, step, index, gradient)
+                gradients[name] = (
+                    tape.op("Add", gradients[name], part) if name in gradients else part
+                )
+        std = self._preprocessing.broadcast(self._preprocessing.std)
+        result = tape.op("Flatten", tape.op("Mul", gradients[forward.input], np.asarray(1 / std)))
+        inputs = [WEIGHTS, *map(sharpness_input, range(len(softened)))]
+        return self._finish(tape, inputs, [forward.output, result])
+
+    def _outline(self, batch: Tensor) -> dict[str, Tensor]:
+        """Every tensor by name. Those that have a gradient keep only their shapes."""
+        return {
+            name: value.new_zeros((), requires_grad=True).expand(value.shape)
+            if value.requires_grad
+            else value
+            for name, value in self._forward.run(batch).items()
+        }
+
+    def _finish(self, tape: Tape, inputs: list[str], outputs: list[str]) -> bytes:
+        preprocessing, source = self._preprocessing, self._model.graph
+        batch = tape.op("Reshape", ROWS, np.array([FREE, *preprocessing.row_shape]))
+        batch = tape.op("Sub", batch, preprocessing.broadcast(preprocessing.mean))
+        tape.op("Div", batch, preprocessing.broadcast(preprocessing.std))
+        tape.nodes[-1].output[0] = self._forward.input
+        graph = helper.make_graph(
+            [*tape.nodes[-3:], *source.node, *tape.nodes[:-3]],
+            "backward",
+            [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in (ROWS, *inputs)],
+            [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in outputs],
+        )
+        needed = ancestors(graph, outputs)
+        del graph.node[:]
+        graph.node.extend(needed)
+        model = helper.make_model(
+            graph,
+            opset_imports=self._model.opset_import,
+            ir_version=max(_IR_VERSION, self._model.ir_version),
+        )
+        model.graph.initializer.extend([*source.initializer, *tape.constants])  # Copied only once.
+        tape.constants.clear()
+        trim_heap()  # Serialising takes several times the weights' size.
+        content: bytes = model.SerializeToString()
+        return content
+
+
+def _soft_slope(tape: Tape, name: str, number: int) -> str:
+    column = np.array([FREE] + [1] * (len(tape.shape(name)) - 1))
+    sharpened = tape.op("Mul", name, tape.op("Reshape", sharpness_input(number), column))
+    return tape.op("HardSigmoid", sharpened, alpha=1.0, beta=0.5)

@@ -1,0 +1,148 @@
+"""The nodes of all of a model's ensembles, laid out as a `Forest` has them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from calibration.graph.to_forest.ensemble import LEAF, Ensemble
+from calibration.graph.to_forest.splits import Partition
+from guard.bundle.decision import DecisionRule
+from guard.tensors import Array
+from guard.verification.outcome import UnsupportedError
+from guard.verification.trees.boxes import WORD_BITS, pack
+from guard.verification.trees.forest import Forest, leaves_by_tree
+
+MAX_BYTES = 512 << 20  # Of the leaves' boxes, which a server holds.
+_ROUNDOFF = 2.0**-24
+_ROUNDINGS_AFTER_THE_TREES = 16
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """As in an `Ensemble`, with columns and sums numbered through all. The last is a bare leaf."""
+
+    mode: Array
+    column: Array
+    threshold: Array
+    gap_is_true: Array
+    children: Array
+    roots: Array
+    ensembles: Sequence[Ensemble]
+
+    @classmethod
+    def joined(cls, ensembles: Sequence[Ensemble], widths: Sequence[int]) -> Self:
+        firsts = np.cumsum([0, *(len(each.mode) for each in ensembles)])
+        columns = np.cumsum([0, *widths])
+        numbered = list(zip(ensembles, firsts, columns, strict=False))
+        return cls(
+            np.concatenate([*(each.mode for each in ensembles), [LEAF]]),
+            np.concatenate([each.column + column for each, _, column in numbered]),
+            np.concatenate([each.threshold for each in ensembles]),
+            np.concatenate([each.gap_is_true for each in ensembles]),
+            np.concatenate([*(each.children + first for each, first, _ in numbered), [[0, 0]]]),
+            np.concatenate([firsts[-1:], *(each.roots + first for each, first, _ in numbered)]),
+            ensembles,
+        )
+
+    def logits(self, matrix: Array) -> Array:
+        """[nodes, classes], from the `matrix` on 1 and the sums. The last has the intercept."""
+        sizes = np.cumsum([len(each.base) for each in self.ensembles])
+        parts = zip(self.ensembles, np.split(matrix[1:], sizes[:-1]), strict=True)
+        return np.concatenate([*(each.weights @ part for each, part in parts), matrix[:1]])
+
+
+def build_forest(
+    nodes: Nodes,
+    partitions: Mapping[int, tuple[Partition, Array, Array]],
+    matrix: Array,
+    has_gaps: bool,
+    rule: DecisionRule,
+) -> Forest:
+    """`partitions` has, by its place in a row, a feature's cells, its nodes and their tests."""
+    if not partitions:
+        raise UnsupportedError("the trees have no split")
+    cells = [partition for partition, _, _ in partitions.values()]
+    first_cell = np.cumsum([0, *(len(each.start) for each in cells)])
+    widths = [each.left.shape[1] for each in cells if each.cut is None or has_gaps]
+    words = math.ceil(max(widths, default=0) / WORD_BITS)
+    max_leaves = MAX_BYTES // (8 * len(cells) * (1 + words))
+
+    feature, cut = np.zeros((2, len(nodes.mode)), np.int32)
+    left_bits = np.zeros((len(nodes.mode), words), np.uint64)
+    children = nodes.children.copy()
+    for number, (partition, own, test) in enumerate(partitions.values()):
+        feature[own] = number
+        if partition.cut is not None:
+            cut[own] = first_cell[number] + partition.cut[test]
+        if words:
+            left_bits[own] = pack(partition.left, words)[test]
+        swapped = own[~partition.true_is_left[test]]
+        children[swapped] = children[swapped, ::-1]
+    ordered = np.array([each.cut is not None for each in cells])
+    is_split = nodes.mode != LEAF
+    _merge_chains(children, left_bits, np.where(is_split & ~ordered[feature], feature, -1))
+
+    source, tree, left = _unfold(nodes.roots, children, is_split, max_leaves)
+    leaves = leaves_by_tree(left, tree)
+    logits = nodes.logits(matrix)[source[leaves]]
+    return Forest(
+        columns=np.array(list(partitions)),
+        ordered=ordered,
+        first_cell=first_cell,
+        start=np.concatenate([each.start for each in cells], dtype=np.float64),
+        end=np.concatenate([each.end for each in cells], dtype=np.float64),
+        tree=tree.astype(np.int32),
+        feature=feature[source],
+        cut=cut[source],
+        left_bits=left_bits[source],
+        left=left.astype(np.int32),
+        logits=logits,
+        rounding=_rounding(logits, tree[leaves], rule),
+    )
+
+
+def _merge_chains(children: Array, left_bits: Array, unordered_feature: Array) -> None:
+    """A test for a set of categories is exported as one for each, all with the same true child."""
+    chained = np.flatnonzero(unordered_feature >= 0)
+    while len(chained):
+        following = children[chained, 1]
+        joins = unordered_feature[following] == unordered_feature[chained]
+        joins &= children[following, 0] == children[chained, 0]
+        chained, following = chained[joins], following[joins]
+        left_bits[chained] |= left_bits[following]
+        children[chained, 1] = children[following, 1]
+
+
+def _unfold(
+    roots: Array, children: Array, is_split: Array, max_leaves: int
+) -> tuple[Array, Array, Array]:
+    """Level by level, with shared subtrees copied: each node's source, tree and left child."""
+    levels = []
+    source, tree = roots, np.arange(len(roots))
+    count = 0
+    while len(source):
+        splits = is_split[source]
+        left = count + np.arange(len(source))
+        count += len(source)
+        if count > 2 * max_leaves:
+            raise UnsupportedError(
+                f"the trees have over {max_leaves:,} leaves, the limit for so many features"
+            )
+        left[splits] = count + 2 * np.arange(splits.sum())
+        levels.append((source, tree, left))
+        source, tree = children[source[splits]].ravel(), tree[splits].repeat(2)
+    sources, trees, lefts = map(np.concatenate, zip(*levels, strict=True))
+    return sources, trees, lefts
+
+
+def _rounding(logits: Array, tree: Array, rule: DecisionRule) -> Array:
+    """The worst case of a float32 sum in any order (Higham, 2002, section 4.2), and of the link."""
+    largest = np.maximum.reduceat(np.abs(logits), np.flatnonzero(np.diff(tree, prepend=-1)))
+    steps = (largest > 0).sum(axis=0) + _ROUNDINGS_AFTER_THE_TREES
+    of_sums = steps * _ROUNDOFF / (1 - steps * _ROUNDOFF) * largest.sum(axis=0)
+    # A probability is rounded before its log is taken, which counts for more near 0 and 1.
+    steepest = max((1 / (cutoff * (1 - cutoff)) for cutoff in rule.cutoffs), default=4)
+    return np.asarray(of_sums + _ROUNDINGS_AFTER_THE_TREES * _ROUNDOFF * steepest)

@@ -1,0 +1,106 @@
+"""The trees' tests as sets of cells of the model's own features.
+
+Nothing here imitates a scaler or an encoder. ONNX Runtime runs them, and bisection over the
+floating-point numbers finds the value at which each test turns.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibration.graph.to_forest.ensemble import EQ, GT, GTE, LEQ, LT, holds
+from guard.tensors import Array
+
+_WHOLE_LIMIT = 2.0**30  # No integer type overflows within it.
+
+
+@dataclass(frozen=True)
+class Tests:
+    """The distinct tests on one feature."""
+
+    column: Array  # Among all the trees' inputs.
+    mode: Array
+    threshold: Array
+    gap_is_true: Array
+
+    def passed(self, values: Array) -> Array:
+        """From what each test reads, [..., tests]."""
+        passed = holds(self.mode, values, self.threshold) | (np.isnan(values) & self.gap_is_true)
+        return np.asarray(passed)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """One feature's cells, and the side of each for each test. A test may send true rightward."""
+
+    start: Array
+    end: Array
+    true_is_left: Array  # [tests]
+    cut: Array | None  # [tests]: the last cell on the left, from -1. None if they are unordered.
+    left: Array  # [tests, 1 + unordered cells], where the first is a gap.
+
+
+# From some of a feature's values [N] and places among the trees' inputs [N, K], to those inputs.
+Front = Callable[[Array, Array], Array]
+
+
+def partition_categories(tests: Tests, front: Front, categories: Array) -> Partition:
+    return _unordered(tests, front, categories, categories, categories)
+
+
+def partition_line(
+    tests: Tests, front: Front, dtype: np.dtype[np.floating], whole: bool
+) -> Partition:
+    """For a feature on which every input of the trees is monotone."""
+    limit = float(np.finfo(dtype).max)
+    limit = min(limit, _WHOLE_LIMIT) if whole else limit
+    # A test for equality turns twice, where those for less and for at most do.
+    is_equality = tests.mode >= EQ
+    mode = np.where(np.isin(tests.mode, (LT, GTE)), LT, LEQ)
+    twice = np.concatenate([np.arange(len(mode)), np.flatnonzero(is_equality)])
+    mode = np.concatenate([mode, np.full(is_equality.sum(), LT)])
+
+    def is_below(values: Array) -> Array:
+        read = front(values, tests.column[twice, None])[:, 0]
+        return holds(mode, read, tests.threshold[twice])
+
+    turn, at_first = _turning_points(is_below, len(twice), np.array([-limit, limit], dtype))
+    turn = np.ceil(turn) if whole else turn
+    edges = np.unique(turn[np.isfinite(turn)])
+    start = np.concatenate([[-limit], edges])
+    end = np.concatenate([np.nextafter(edges, dtype.type(-np.inf)), [limit]])
+    end = np.floor(end) if whole else end
+    if is_equality.any():
+        return _unordered(tests, front, start, end, np.clip(0, start, end))
+    true_is_left = at_first != np.isin(tests.mode, (GT, GTE))
+    gap = tests.passed(front(np.array([np.nan]), tests.column[None]))[0] == true_is_left
+    return Partition(start, end, true_is_left, edges.searchsorted(turn), gap[:, None])
+
+
+def _unordered(tests: Tests, front: Front, start: Array, end: Array, samples: Array) -> Partition:
+    values = np.concatenate([[np.nan], samples])
+    read = front(values, np.broadcast_to(tests.column, (len(values), len(tests.column))))
+    return Partition(start, end, np.ones(len(tests.mode), bool), None, tests.passed(read).T)
+
+
+def _turning_points(
+    test: Callable[[Array], Array], count: int, limits: Sequence[float] | Array
+) -> tuple[Array, Array]:
+    """For monotone tests: the least value with another result than the first, and the first's."""
+    ends = np.asarray(limits)
+    integers = np.dtype(f"i{ends.itemsize}")
+
+    def ordinals(bits: Array) -> Array:
+        """Its own inverse. The bits of negative floats run the wrong way."""
+        return np.where(bits < 0, np.iinfo(integers).min - bits, bits)
+
+    low, high = (np.full(count, side) for side in ordinals(ends.view(integers)))
+    at_first = test(ordinals(low).view(ends.dtype))
+    turns = test(ordinals(high).view(ends.dtype)) != at_first
+    for _ in range(8 * ends.itemsize):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        is_past = test(ordinals(middle).view(ends.dtype)) != at_first
+        low = np.where(is_past, low, middle)
+        high = np.where(is_past, middle, high)
+    return np.where(turns, ordinals(high).view(ends.dtype), np.inf), at_first

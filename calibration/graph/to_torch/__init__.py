@@ -1,0 +1,1 @@
+"""A graph on torch tensors, so that autograd can differentiate it."""

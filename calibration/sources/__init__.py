@@ -1,0 +1,1 @@
+"""From a model as its owner has it to ONNX."""

@@ -1,0 +1,202 @@
+"""From a torch module, or an exported program, to the ONNX model that is measured and served."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from calibration.graph.batching import agree
+from calibration.sources.opening import quietly
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.preprocessing import Preprocessing, match_layout
+from guard.errors import GuardError, one_line, quote
+from guard.tensors import Array
+
+_MAX_CHANNELS = 4
+_OPSET = 17
+_NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+
+
+class _Scores(nn.Module):
+    """The module, returning only its class scores. Many return a tuple or a mapping."""
+
+    def __init__(self, module: nn.Module, output: str | None) -> None:
+        super().__init__()
+        self.module, self._output, self.training = module, output, False
+
+    def forward(self, x: Tensor) -> Any:
+        result = self.module(x)
+        if not isinstance(result, Mapping | tuple | list):
+            return result
+        pairs = result.items() if isinstance(result, Mapping) else enumerate(result)
+        tensors = {str(key): value for key, value in pairs if isinstance(value, Tensor)}
+        if hasattr(result, "_asdict"):
+            tensors = {k: v for k, v in result._asdict().items() if isinstance(v, Tensor)}
+        name = self._output or (
+            next(iter(tensors)) if len(result) == len(tensors) == 1 else "logits"
+        )
+        if name not in tensors:
+            raise GuardError(
+                f"the module returns something other than a tensor, with the tensors "
+                f"{quote(list(tensors))} in it; choose the class scores with --output"
+            )
+        return tensors[name]
+
+
+def export_module(module: nn.Module, sample: Array, output: str | None) -> onnx.ModelProto:
+    """The module in eval mode, from `input` to `output`. `sample` is a few rows in data units."""
+    with _in_eval_mode(module), torch.no_grad():
+        scores = _Scores(module, output)
+        batch = _fit_layout(scores, torch.tensor(sample))
+        # The tracing exporter is deprecated, but takes seconds less, so it goes first.
+        return _export(scores, batch, [_by_tracing, _by_dynamo], None)
+
+
+def export_program(program: ExportedProgram, sample: Array, output: str | None) -> onnx.ModelProto:
+    """It keeps the batch size and the mode that it was exported in."""
+    example = _example(program)
+    size, shape = (
+        (example.shape[0] if isinstance(example.shape[0], int) else None),
+        row_shape(program),
+    )
+    layout = Preprocessing(match_layout(sample.shape[1:], shape)[0], (0,), (1,), 0, None)
+    rows = np.resize(layout.arrange(sample), (size or len(sample), *layout.row_shape))
+    batch = torch.tensor(rows).to(example.device, example.dtype)
+    with torch.no_grad():
+        scores = _Scores(program.module(), output)
+        return _export(scores, batch, [partial(_by_dynamo, free_batch=size is None)], size)
+
+
+def row_shape(program: ExportedProgram) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in _example(program).shape[1:])
+
+
+def _example(program: ExportedProgram) -> Tensor:
+    names = program.graph_signature.user_inputs
+    inputs = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
+    if len(names) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].ndim < 2:
+        raise GuardError(
+            f"the exported program has the inputs {quote(list(names))}; export it with one, "
+            "of shape [rows, ...], or export it to ONNX and choose with --input"
+        )
+    if not inputs[0].is_floating_point():
+        raise GuardError(
+            "the exported program's input is not floating-point. Integers such as token ids have "
+            "no small changes to measure; export it with a float input"
+        )
+    return inputs[0]
+
+
+def _export(
+    module: nn.Module,
+    batch: Tensor,
+    exporters: list[Callable[[nn.Module, Tensor], bytes]],
+    fixed_batch: int | None,
+) -> onnx.ModelProto:
+    """The first export that gives the module's outputs, on other rows than it was made from too."""
+    other = batch.flip(0)[: fixed_batch or 1] * 0.9
+    expected = [module(rows.clone()) for rows in (batch, other)]
+    if not torch.equal(expected[0].nan_to_num(), module(batch.clone()).nan_to_num()):
+        raise GuardError(
+            "the module answers differently each time, even in eval mode; "
+            "make its forward pass deterministic"
+        )
+    if not all(scores.isfinite().all() for scores in expected):
+        raise GuardError("the module returns NaN or infinity on this data; check its weights")
+    datatype, causes = "FP16" if batch.dtype == torch.half else "FP32", []
+    for exporter in exporters:
+        try:
+            with quietly():
+                content = exporter(module, batch.clone())
+            graph = OnnxGraph(content)
+            actual = [graph.run(rows.cpu().numpy())["output"] for rows in (batch, other)]
+        except Exception as error:  # The module's own code runs here.
+            causes.append(one_line(error)[:300])
+            continue
+        if all(agree(a, e.cpu().numpy(), datatype) for a, e in zip(actual, expected, strict=True)):
+            return onnx.load_model_from_string(content)
+        causes.append("its ONNX export gives other outputs than the module")
+    raise GuardError(
+        f"torch cannot export the module ({causes[0]}); "
+        "export it to ONNX yourself, and give that file"
+    )
+
+
+def _by_tracing(module: nn.Module, batch: Tensor) -> bytes:
+    file = io.BytesIO()
+    axes = {"input": [0], "output": [0]}
+    torch.onnx.export(
+        module,
+        (batch,),
+        file,  # type: ignore[arg-type]
+        dynamic_axes=axes,
+        opset_version=_OPSET,
+        dynamo=False,
+        **_NAMES,
+    )
+    return file.getvalue()
+
+
+def _by_dynamo(module: nn.Module, batch: Tensor, free_batch: bool = True) -> bytes:
+    shapes = ({0: torch.export.Dim.AUTO},) if free_batch else None
+    exported = torch.onnx.export(
+        module, (batch,), dynamic_shapes=shapes, dynamo=True, verbose=False, **_NAMES
+    )
+    if exported is None:
+        raise RuntimeError("the exporter gave nothing")
+    content: bytes = exported.model_proto.SerializeToString()
+    return content
+
+
+@contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+    except NotImplementedError as error:
+        raise GuardError(
+            "this module is from an exported program; give that program, or its .pt2 file"
+        ) from error
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
+    """The rows in the first layout that the module takes. It declares no shape."""
+    if (weight := next(module.parameters(), None)) is not None:
+        rows = rows.to(weight)
+    layouts = [rows, rows[:, None], rows.flatten(1)]
+    if rows.ndim == 4 and rows.shape[3] <= _MAX_CHANNELS < rows.shape[1]:
+        layouts.insert(0, rows.permute(0, 3, 1, 2).contiguous())
+    failures = []
+    for batch in layouts:
+        try:
+            output = module(batch.clone())
+        except GuardError:
+            raise
+        except Exception as error:  # The module's own code.
+            failures.append(one_line(error))
+            continue
+        if isinstance(output, Tensor) and output.ndim in (1, 2) and len(output) == len(batch):
+            return batch
+        failures.append("it returns something other than a tensor [rows, classes]")
+    takes_ids = "indices" in failures[0] and any(
+        isinstance(m, nn.Embedding) for m in module.modules()
+    )
+    raise GuardError(
+        "the module takes integers such as token ids, which have no small changes to measure; "
+        "give one that takes floats, such as embeddings"
+        if takes_ids
+        else f"the module cannot classify rows of shape {list(rows.shape[1:])} ({failures[0]}); "
+        "check that the data belongs to it"
+    )
