@@ -39,7 +39,7 @@ def measure(name: str) -> bool:
         served.append(len(batch))
         return problem.model.logits(batch)
 
-    backward = backward_graph(problem.recipe, problem.classifier)
+    backward = backward_graph(problem.imported, problem.classifier)
     steps = GradientSteps(backward, logits, problem.model.spec, problem.preprocessing, "linf")
     found = []
     seconds = plain_seconds = 0.0

@@ -43,7 +43,7 @@ def peer_seconds(model: Path, problem: Problem, eps: float, reference: Array) ->
     if not PEER.exists():
         return math.nan
     rows = problem.rows(slice(PEER_ROWS))
-    low, high = (problem.recipe.tensor((rows + move).clip(0, 1)) for move in (-eps, eps))
+    low, high = (problem.imported.tensor((rows + move).clip(0, 1)) for move in (-eps, eps))
     with tempfile.NamedTemporaryFile(suffix=".npz") as boxes:
         np.savez(boxes.name, low=low, high=high, prediction=problem.prediction[:PEER_ROWS])
         command = [PEER, "-I", "-Wignore", ROOT / "benchmarks/on_auto_lirpa.py", model, boxes.name]
@@ -58,7 +58,7 @@ def measure(name: str, label: str, data: str, units: dict[str, Any]) -> bool:
     known = np.load(shared(f"truth/crown/{name}_crown_{label}.npz"))
     model, eps = shared(f"models/{name}.onnx"), known["eps"].item()
     problem = load_problem(model, np.load(shared(data))["x"][known["rows"]], bounds=(0, 1), **units)
-    network = read_network(problem.recipe)
+    network = read_network(problem.imported)
     prover = NetworkProver(network, problem.model.spec, problem.preprocessing, "linf")
     batch, decision = problem.batch(slice(None)), problem.prediction
 

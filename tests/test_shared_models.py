@@ -56,7 +56,7 @@ def test_accuracy_is_reproduced_in_batches(name):
     model = shared(f"models/{name}.onnx")
     problem = load_problem(model, shared(f"data/{data}_test.npz"), **options)
     assert 100 * problem.accuracy == pytest.approx(accuracy, abs=0.015)
-    assert (problem.model.spec.fixed_batch, problem.doubts) == (None, ())
+    assert (problem.model.spec.fixed_batch, problem.warnings) == (None, ())
     if name not in ("mnist-12-int8", "gtsrb_bnn_30x30"):  # These have a stand-in, and no copy.
         expected = run_onnx(model, problem.preprocessing.prepare(problem.dataset.x[:9]), True)
         ours = problem.classifier.logits(torch.tensor(problem.rows(slice(9))))

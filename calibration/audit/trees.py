@@ -24,7 +24,7 @@ def settle_trees(work: Work, manifest: Manifest, effort: str, full: bool) -> Mar
     rows = np.arange(len(problem))
     confirmed, proven = verify_at(work, manifest.norm, manifest.eps, rows)
     counted = rows[proven & ~problem.exempt]
-    nearest = counted[logit_margin(problem.standing[counted]).argsort(kind="stable")]
+    nearest = counted[logit_margin(problem.decision_scores[counted]).argsort(kind="stable")]
     attacked = np.union1d(rows[~confirmed & ~proven], nearest[: None if full else _CHECKED_ROWS])
 
     upper = np.where(confirmed, eps, np.float32("inf"))

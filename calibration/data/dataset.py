@@ -59,7 +59,7 @@ class Dataset:
     lopsided: bool = False  # And those have other labels than these.
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
     texts: Texts = ()  # In `x`, each is its place here.
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()  # Of the classes, sorted as text, while nothing says their order.
 
     def __len__(self) -> int:
@@ -104,8 +104,8 @@ def load_dataset(
     labels, classes = class_numbers(source.labels, len(source.x))
     x = source.x.first(limit)
     low, high = _span(x, source.texts, reading.gaps)
-    for doubt in source.doubts:
-        log.warning(doubt)
+    for warning in source.warnings:
+        log.warning(warning)
     return Dataset(
         x=x,
         labels=None if labels is None else labels[:limit],
@@ -120,7 +120,7 @@ def load_dataset(
         lopsided=labels is not None and labels.ndim == 1 and is_lopsided(labels, len(x)),
         left_out=source.left_out,
         texts=source.texts,
-        doubts=source.doubts,
+        warnings=source.warnings,
         folders=_class_folders(data, source),
     )
 

@@ -114,7 +114,7 @@ class Source:
     is_table: bool = False
     left_out: LeftOut = LeftOut()
     texts: Texts = ()  # Those of the reading, and then any others that the rows have.
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 def as_name(text: object) -> str:

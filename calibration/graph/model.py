@@ -11,10 +11,10 @@ from guard.tensors import Array
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that another process needs to build the same classifier."""
+class ImportedModel:
+    """The graph that is served, and all that another process needs to read it the same way."""
 
-    model: onnx.ModelProto
+    proto: onnx.ModelProto
     spec: ModelSpec
     preprocessing: Preprocessing
     sample: Array  # A few rows to check it on, [N, features].

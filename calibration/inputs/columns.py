@@ -87,7 +87,7 @@ class Wishes:
 def with_columns(
     preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile, options: Mapping[str, Any]
 ) -> tuple[Preprocessing, list[str]]:
-    """And the doubts that they raise."""
+    """And the warnings that they raise."""
     asked = any(options.get(name) for name in ("integer", "categorical", "may_be_missing"))
     typed = () if file.input_map.levels else file.input_map.typed
     if len(preprocessing.row_shape) != 1:
@@ -114,14 +114,16 @@ def with_columns(
     found = _survey(preprocessing, dataset, listed)
     low, high = (np.broadcast_to(side, len(inputs)).tolist() for side in preprocessing.limits())
     table = []
-    doubts = []
+    warnings = []
     for place, (each, values) in enumerate(zip(inputs, found, strict=True)):
         name = quote(preprocessing.feature_name(place))
         column = wishes.column(place, each, values)
         _check_kind(name, column, values, each.kind, file.takes_gaps)
         if listed[place]:
             column = _with_categories(name, column, values, each.lookup, is_category[place])
-            doubts += _doubts(name, column, each.lookup, place in wishes.frozen or each.kind == "b")
+            warnings += _warnings(
+                name, column, each.lookup, place in wishes.frozen or each.kind == "b"
+            )
         else:
             whole = column.integer or (wishes.auto_integer and values.whole)
             column = _with_span(column, values, whole, low[place], high[place])
@@ -130,7 +132,7 @@ def with_columns(
     if any(is_category):
         scale = np.where(is_category, 0, preprocessing.scale or 1.0)
         preprocessing = replace(preprocessing, scale=tuple(scale.tolist()))
-    return _checked(replace(preprocessing, table=tuple(table))), doubts
+    return _checked(replace(preprocessing, table=tuple(table))), warnings
 
 
 def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> list[_Input]:
@@ -246,7 +248,7 @@ def _with_span(column: Column, values: _Values, whole: bool, low: float, high: f
     return msgspec.structs.replace(column, integer=whole, span=span)
 
 
-def _doubts(name: str, column: Column, lookup: Lookup, is_settled: bool) -> list[str]:
+def _warnings(name: str, column: Column, lookup: Lookup, is_settled: bool) -> list[str]:
     if column.seen is None and not is_settled:
         return [
             f"The model takes {name} as codes for categories, and they move by whole steps here: "

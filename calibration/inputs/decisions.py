@@ -169,11 +169,11 @@ def with_matched_labels(
     matched = match_labels(labels, dataset.classes, count, given if is_given else own)
     if given and dataset.classes and not is_given and not set(seen) <= set(own or ()):
         matched = None  # Their sorted order would go against the names.
-    doubts = []
+    warnings = []
     if matched is None:
-        doubts.append(
+        warnings.append(
             f"The labels {quote(seen)} cannot be matched to the model's {count:,} classes, so "
             "accuracy is not measured: to have it, list them in --class-names, or name them by "
             "their class numbers."
         )
-    return replace(dataset, labels=matched, classes=names), doubts
+    return replace(dataset, labels=matched, classes=names), warnings

@@ -99,7 +99,7 @@ def open_both(
 def fit_preprocessing(
     file: OnnxFile, dataset: Dataset, inputs: Inputs, precedent: Precedent | None
 ) -> tuple[Preprocessing, list[str]]:
-    """And the doubts that the columns raise."""
+    """And the warnings that the columns raise."""
     if dataset.framing is None and (inputs.get("resize") or inputs.get("crop")):
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
     if precedent is not None:

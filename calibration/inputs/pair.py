@@ -69,9 +69,9 @@ def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
     """A bundle's problem, with the data's labels as its decisions. `names` are its classes'."""
     own = class_labels(problem.model.proto.graph) or names
     spec = problem.model.spec
-    dataset, doubts = with_matched_labels(problem.dataset, spec, own, problem.class_names)
+    dataset, warnings = with_matched_labels(problem.dataset, spec, own, problem.class_names)
     dataset = replace(dataset, classes=list(names) if names else dataset.classes)
-    return replace(problem, dataset=dataset, doubts=(*dataset.doubts, *doubts))
+    return replace(problem, dataset=dataset, warnings=(*dataset.warnings, *warnings))
 
 
 def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:

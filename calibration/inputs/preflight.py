@@ -54,7 +54,7 @@ class Trial:
     search_effort: str | None  # Where it is attacked without gradients.
 
 
-def find_doubts(trial: Trial) -> list[str]:
+def find_warnings(trial: Trial) -> list[str]:
     if (
         not trial.spec.decision.multi_label
         and (spread := np.ptp(trial.logits, axis=1).max()) < _TIE
@@ -66,7 +66,7 @@ def find_doubts(trial: Trial) -> list[str]:
     checks = [_units, _uneven_features, _whole_numbers, _loose_search]
     if not trial.spec.decision.multi_label:
         checks = [_wide_sigmoid, _accuracy, _column_order, _lopsided_limit, *checks]
-    return [doubt for check in checks if (doubt := check(trial)) is not None]
+    return [warning for check in checks if (warning := check(trial)) is not None]
 
 
 def _wide_sigmoid(trial: Trial) -> str | None:

@@ -12,7 +12,7 @@ from calibration.data.reading import Reading
 from calibration.graph.batching import BatchedModel, make_batched
 from calibration.graph.bundled import already_batched, bundled_file
 from calibration.graph.head.own_label import Labelled, OwnLabel, follow_label
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.inputs.decisions import (
     read_class_names,
     read_cutoffs,
@@ -23,7 +23,7 @@ from calibration.inputs.decisions import (
 from calibration.inputs.levels import within_levels
 from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
 from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
-from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_doubts
+from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_warnings
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
@@ -51,10 +51,10 @@ class Problem:
     dataset: Dataset  # Its labels are decisions.
     preprocessing: Preprocessing
     model: BatchedModel
-    recipe: Recipe
+    imported: ImportedModel
     classifier: Classifier  # On the CPU.
     logits: Array  # ONNX Runtime's, [rows, classes].
-    doubts: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None  # As the user gave them.
 
     def __len__(self) -> int:
@@ -67,7 +67,7 @@ class Problem:
 
     def batch(self, index: slice | Array) -> Array:
         """The same rows, as the model takes them."""
-        return self.recipe.tensor(self.rows(index))
+        return self.imported.tensor(self.rows(index))
 
     def anchors(self) -> Array:
         """The first few rows of each class, toward which a search without gradients can move."""
@@ -75,7 +75,7 @@ class Problem:
         firsts = [np.flatnonzero(kinds == kind)[:_ANCHORS_A_CLASS] for kind in np.unique(kinds)]
         ranks = np.concatenate([np.arange(len(some)) for some in firsts])
         in_turns = np.concatenate(firsts)[ranks.argsort(kind="stable")]
-        room = max(2, _MAX_ANCHOR_VALUES // self.recipe.sample.shape[1])
+        room = max(2, _MAX_ANCHOR_VALUES // self.imported.sample.shape[1])
         return self.rows(in_turns[: min(_MAX_ANCHORS, room)])
 
     def class_name(self, number: int) -> str | None:
@@ -83,7 +83,7 @@ class Problem:
 
     @cached_property
     def proof_model(self) -> ProofModel:
-        return read_proof_model(self.recipe)
+        return read_proof_model(self.imported)
 
     @property
     def rule(self) -> DecisionRule:
@@ -94,9 +94,9 @@ class Problem:
         return self.rule.decide(self.logits)
 
     @property
-    def standing(self) -> Array:
+    def decision_scores(self) -> Array:
         """The logits as scorers read them."""
-        return self.rule.standing(self.logits)
+        return self.rule.decision_scores(self.logits)
 
     @property
     def exempt(self) -> Array:
@@ -121,7 +121,7 @@ class Problem:
         return replace(
             self,
             model=replace(self.model, spec=spec),
-            recipe=replace(self.recipe, spec=spec),
+            imported=replace(self.imported, spec=spec),
             classifier=replace(self.classifier, rule=rule),
         )
 
@@ -133,7 +133,7 @@ def load_problem(
     progress: bool = False,
     **inputs: Unpack[Inputs],
 ) -> Problem:
-    """It warns of its doubts before it runs the model on all rows."""
+    """It warns of its warnings before it runs the model on all rows."""
     if unknown := inputs.keys() - Inputs.__annotations__.keys():
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
     precedent = Precedent.find(model, inputs.get("like"))
@@ -142,7 +142,7 @@ def load_problem(
     cutoffs = read_cutoffs(inputs.get("cutoff"))
     class_names = read_class_names(inputs.get("class_names"))
     file, dataset = open_both(model, data, inputs, precedent)
-    preprocessing, doubts = fit_preprocessing(file, dataset, inputs, precedent)
+    preprocessing, warnings = fit_preprocessing(file, dataset, inputs, precedent)
     preprocessing = within_levels(preprocessing, file.input_map, dataset)
     if file.input_map.typed and dataset.texts:  # With those that only the data has.
         file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
@@ -183,18 +183,18 @@ def load_problem(
         jumps=not problem.classifier.is_smooth,
         search_effort=effort if problem.classifier.gradients == "none" else None,
     )
-    doubts += [*unmatched, *find_doubts(trial)]
-    for doubt in doubts:
-        log.warning(doubt)
+    warnings += [*unmatched, *find_warnings(trial)]
+    for warning in warnings:
+        log.warning(warning)
 
     _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), label, decisions, progress)
     if label is not None:
         rule, theirs = follow_label(rule, _labelled(problem, label, decisions), bool(cutoffs))
         problem = problem.with_rule(rule)
-        for doubt in theirs:
-            log.warning(doubt)
-        doubts += theirs
-    return replace(problem, doubts=(*dataset.doubts, *doubts), class_names=class_names)
+        for warning in theirs:
+            log.warning(warning)
+        warnings += theirs
+    return replace(problem, warnings=(*dataset.warnings, *warnings), class_names=class_names)
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> Problem:
@@ -209,7 +209,7 @@ def _labelled(problem: Problem, label: OwnLabel, decisions: Array) -> Labelled:
     def between(first: Array, second: Array, share: Array) -> tuple[Array, Array]:
         start = problem.rows(first)
         rows = start + share[:, None].astype(np.float32) * (problem.rows(second) - start)
-        outputs = problem.model.outputs(problem.recipe.tensor(rows))
+        outputs = problem.model.outputs(problem.imported.tensor(rows))
         return as_logits(outputs[problem.model.spec.logits_tensor]), label.decisions(outputs)
 
     return Labelled(label, problem.model.proto.graph, problem.logits, decisions, between)
@@ -219,9 +219,11 @@ def _without_logits(
     batched: BatchedModel, dataset: Dataset, preprocessing: Preprocessing
 ) -> Problem:
     sample = _sample(dataset, preprocessing)
-    recipe = Recipe(batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1))
+    imported = ImportedModel(
+        batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1)
+    )
     logits = np.empty((len(dataset), batched.spec.classes), np.float32)
-    return Problem(dataset, preprocessing, batched, recipe, build_classifier(recipe), logits)
+    return Problem(dataset, preprocessing, batched, imported, build_classifier(imported), logits)
 
 
 def _fill_logits(

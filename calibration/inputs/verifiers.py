@@ -27,7 +27,7 @@ def find_backward(problem: Problem) -> Backward:
     if problem.classifier.gradients != "exact":
         return Backward(why_not="the model has no true gradients")
     try:
-        return Backward(backward_graph(problem.recipe, problem.classifier))
+        return Backward(backward_graph(problem.imported, problem.classifier))
     except NoRuleError as error:
         return Backward(why_not=f"the model's gradients cannot be written as ONNX ({error})")
 
@@ -40,7 +40,7 @@ def verifier_parts(
     graph, why_no_examples = backward or Backward(why_not="none were asked for")
     if model.has_trees:
         graph, why_no_examples = None, model.why_not
-    elif problem.recipe.level is not None:
+    elif problem.imported.level is not None:
         graph, why_no_examples = None, "gradient steps do not keep to an integer input's levels"
     verification = Verification(
         model.kind, graph is not None, max_nodes, model.why_not, why_no_examples

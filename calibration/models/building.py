@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calibration.graph.analysis import ancestors, branching, operator_name
 from calibration.graph.batching import agree
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.graph.ops import OPERATORS
 from calibration.graph.precision import precision_of
 from calibration.graph.to_backward.graph import Differentiator
@@ -45,43 +45,43 @@ _CLEARLY_BETTER = 1.1
 _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
 
-def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
+def build_classifier(imported: ImportedModel, device: torch.device = CPU) -> Classifier:
     """With true gradients where they are of use, or else a stand-in's, or else none."""
-    spec, graph = recipe.spec, recipe.model.graph
-    if recipe.level is not None:
-        whole = recipe.preprocessing.denormalise(recipe.tensor(recipe.sample))
-        recipe = replace(recipe, sample=whole.reshape(recipe.sample.shape))
-    served = OnnxGraph(recipe.model.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
-    width = served.run(recipe.tensor(recipe.sample[:1]))[spec.logits_tensor].size
-    own_logits = partial(_answered, served, recipe, width)
+    spec, graph = imported.spec, imported.proto.graph
+    if imported.level is not None:
+        whole = imported.preprocessing.denormalise(imported.tensor(imported.sample))
+        imported = replace(imported, sample=whole.reshape(imported.sample.shape))
+    served = OnnxGraph(imported.proto.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
+    width = served.run(imported.tensor(imported.sample[:1]))[spec.logits_tensor].size
+    own_logits = partial(_answered, served, imported, width)
     searched = Classifier(
         ServedEngine(own_logits, None),
         lambda rows: as_logits(own_logits(rows)),
-        Served(served, recipe),
-        recipe.preprocessing,
+        Served(served, imported),
+        imported.preprocessing,
         spec.classes,
         spec.decision,
         single_logit=width == 1,
-        rows_per_pass=_rows_without_gradients(recipe),
+        rows_per_pass=_rows_without_gradients(imported),
         device=CPU,
         gradients="none",
         is_smooth=not any(node.op_type.startswith(_JUMPING) for node in graph.node),
-        is_half=precision_of(recipe.model) == "FP16",
-        level=recipe.level,
+        is_half=precision_of(imported.proto) == "FP16",
+        level=imported.level,
     )
-    is_typed_table = spec.input_map.typed and recipe.level is None
-    if recipe.preprocessing.needs_search or is_typed_table:
+    is_typed_table = spec.input_map.typed and imported.level is None
+    if imported.preprocessing.needs_search or is_typed_table:
         return searched
     if is_classical(graph, spec.logits_tensor):
         return searched
 
-    plain = _on_a_copy(recipe, searched, own_logits, device, has_fragments=False)
+    plain = _on_a_copy(imported, searched, own_logits, device, has_fragments=False)
     if plain is not None and not may_hide_slopes(graph, spec.input.name, spec.logits_tensor):
-        return _with_faster_engine(recipe, plain)
-    standing_in = _on_a_copy(recipe, searched, own_logits, device, has_fragments=True)
-    plain_pull, other_pull = (_pull(recipe, own_logits, each) for each in (plain, standing_in))
+        return _with_faster_engine(imported, plain)
+    standing_in = _on_a_copy(imported, searched, own_logits, device, has_fragments=True)
+    plain_pull, other_pull = (_pull(imported, own_logits, each) for each in (plain, standing_in))
     if plain is not None and plain_pull >= max(_LEAST_PULL, other_pull / _CLEARLY_BETTER):
-        return _with_faster_engine(recipe, plain)
+        return _with_faster_engine(imported, plain)
     if standing_in is not None and other_pull >= _LEAST_PULL:
         return standing_in
     nodes = ancestors(graph, [spec.logits_tensor])
@@ -91,46 +91,46 @@ def build_classifier(recipe: Recipe, device: torch.device = CPU) -> Classifier:
 
 
 def torch_engine(
-    recipe: Recipe, has_fragments: bool, device: torch.device = CPU
+    imported: ImportedModel, has_fragments: bool, device: torch.device = CPU
 ) -> tuple[TorchEngine, StandIn]:
     """The graph in torch: as it is, or with fragments for what we cannot differentiate."""
-    spec = recipe.spec
+    spec = imported.spec
     names = spec.input.name, spec.logits_tensor
-    copy = StandIn(recipe.model, OPERATORS)
+    copy = StandIn(imported.proto, OPERATORS)
     if has_fragments:
         size = spec.fixed_batch or _ROWS_FOR_FRAGMENTS
-        batch = np.resize(recipe.tensor(recipe.sample), (size, *spec.input.row_shape))
+        batch = np.resize(imported.tensor(imported.sample), (size, *spec.input.row_shape))
         fewer = batch if spec.fixed_batch else batch[1:]
-        agrees = partial(agree, datatype=precision_of(recipe.model))
-        copy = write_stand_in(recipe.model, *names, (batch, fewer), agrees)
+        agrees = partial(agree, datatype=precision_of(imported.proto))
+        copy = write_stand_in(imported.proto, *names, (batch, fewer), agrees)
     graph = Interpreter(copy.model, *names, device, copy.operators)
-    return TorchEngine(graph, recipe.preprocessing, spec.fixed_batch, device), copy
+    return TorchEngine(graph, imported.preprocessing, spec.fixed_batch, device), copy
 
 
-def _answered(served: OnnxGraph, recipe: Recipe, width: int, rows: Array) -> Array:
+def _answered(served: OnnxGraph, imported: ImportedModel, width: int, rows: Array) -> Array:
     """The logits, with NaN for a row that the model fails on, as past the end of a table."""
     try:
-        logits = served.run(recipe.tensor(rows))[recipe.spec.logits_tensor]
+        logits = served.run(imported.tensor(rows))[imported.spec.logits_tensor]
         return logits.reshape(len(rows), width).astype(np.float32, copy=False)
     except Exception:  # ONNX Runtime's share no base class.
         if len(rows) <= 1:
             return np.full((len(rows), width), np.nan, np.float32)
-    return np.concatenate([_answered(served, recipe, width, r) for r in np.array_split(rows, 2)])
+    return np.concatenate([_answered(served, imported, width, r) for r in np.array_split(rows, 2)])
 
 
 def _on_a_copy(
-    recipe: Recipe,
+    imported: ImportedModel,
     searched: Classifier,
     own_logits: Callable[[Array], Array],
     device: torch.device,
     has_fragments: bool,
 ) -> Classifier | None:
     """None unless the copy runs, and gives ONNX Runtime's logits on the sample."""
-    spec = recipe.spec
+    spec = imported.spec
     own_batch = spec.fixed_batch or 1
-    sample = torch.tensor(recipe.sample, device=device)
+    sample = torch.tensor(imported.sample, device=device)
     try:
-        engine, copy = torch_engine(recipe, has_fragments, device)
+        engine, copy = torch_engine(imported, has_fragments, device)
         computed = engine.values_computed(own_batch)
         rows = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
         logits = torch.cat([engine.logits(row) for row in sample.split(1)])
@@ -139,8 +139,8 @@ def _on_a_copy(
         log.info("The model has no such copy in torch: %s", one_line(repr(error)))
         return None
 
-    actual, expected = logits.cpu().numpy(), own_logits(recipe.sample)
-    branches = branching(ancestors(recipe.model.graph, [spec.logits_tensor]), [spec.input.name])
+    actual, expected = logits.cpu().numpy(), own_logits(imported.sample)
+    branches = branching(ancestors(imported.proto.graph, [spec.logits_tensor]), [spec.input.name])
     classifier = replace(
         searched,
         rows_per_pass=rows,
@@ -150,31 +150,31 @@ def _on_a_copy(
         is_smooth=searched.is_smooth and not copy.jumps and not branches,
     )
     if classifier.underived or engine.is_stepwise:
-        grain = _grain(recipe, own_logits) if engine.is_stepwise or copy.jumps else 0
+        grain = _grain(imported, own_logits) if engine.is_stepwise or copy.jumps else 0
         stand_in = ServedEngine(own_logits, engine)
         classifier = replace(classifier, engine=stand_in, gradients="stand-in", grain=grain)
         return classifier if _resemble(actual, expected) else None
-    is_true = agree(actual, expected, precision_of(recipe.model))
+    is_true = agree(actual, expected, precision_of(imported.proto))
     return replace(classifier, engine=engine, gradients="exact") if is_true else None
 
 
 def _pull(
-    recipe: Recipe, own_logits: Callable[[Array], Array], classifier: Classifier | None
+    imported: ImportedModel, own_logits: Callable[[Array], Array], classifier: Classifier | None
 ) -> float:
     """How far steps by its gradients' signs move the real logits, over steps by random signs."""
     if classifier is None:
         return 0
-    x = torch.tensor(recipe.sample, device=classifier.device)
+    x = torch.tensor(imported.sample, device=classifier.device)
     rng = np.random.default_rng(0)
-    weights = rng.normal(size=own_logits(recipe.sample).shape).astype(np.float32)
+    weights = rng.normal(size=own_logits(imported.sample).shape).astype(np.float32)
     parts = zip(x.split(1), torch.tensor(weights).to(x.device).split(1), strict=True)
     gradient = torch.cat([classifier.engine.gradient(*part, None)[1] for part in parts])
-    spread = np.ptp(recipe.sample, axis=0)
-    low, high = recipe.preprocessing.limits()
+    spread = np.ptp(imported.sample, axis=0)
+    low, high = imported.preprocessing.limits()
 
     def rise(signs: Array, share: float) -> Array:
         above, below = (
-            own_logits((recipe.sample + side * share * spread * signs).clip(low, high))
+            own_logits((imported.sample + side * share * spread * signs).clip(low, high))
             for side in (1, -1)
         )
         rises: Array = np.nan_to_num(((above - below) * weights).sum(axis=1) / share)
@@ -187,20 +187,20 @@ def _pull(
     return float(ours / chance) if chance else math.inf if ours > 0 else 0
 
 
-def _with_faster_engine(recipe: Recipe, classifier: Classifier) -> Classifier:
+def _with_faster_engine(imported: ImportedModel, classifier: Classifier) -> Classifier:
     if isinstance(classifier.engine, TorchEngine) and classifier.device == CPU:
         return replace(
-            classifier, engine=_onnx_engine(recipe, classifier.engine) or classifier.engine
+            classifier, engine=_onnx_engine(imported, classifier.engine) or classifier.engine
         )
     return classifier
 
 
-def _rows_without_gradients(recipe: Recipe) -> int:
+def _rows_without_gradients(imported: ImportedModel) -> int:
     """The search by columns takes many small steps, and may copy a row for each feature."""
-    if not recipe.preprocessing.needs_search:
+    if not imported.preprocessing.needs_search:
         return _ROWS_WITHOUT_GRADIENTS
     least, most = _ROWS_BY_COLUMNS
-    return max(least, min(most, _VALUES_BY_COLUMNS // recipe.sample.shape[1] ** 2))
+    return max(least, min(most, _VALUES_BY_COLUMNS // imported.sample.shape[1] ** 2))
 
 
 def _resemble(actual: Array, expected: Array) -> bool:
@@ -208,9 +208,9 @@ def _resemble(actual: Array, expected: Array) -> bool:
     return bool(error <= _STAND_IN_TOLERANCE * size)
 
 
-def _grain(recipe: Recipe, logits: Callable[[Array], Array]) -> float:
+def _grain(imported: ImportedModel, logits: Callable[[Array], Array]) -> float:
     """The least difference between two logits, on noisy copies of the sample."""
-    rows = np.tile(recipe.sample, (4, 1))
+    rows = np.tile(imported.sample, (4, 1))
     noise = np.random.default_rng(0).normal(1, 0.1, rows.shape).astype(np.float32)
     found = np.nan_to_num(logits(rows * noise))
     gaps = np.diff(np.unique(found))
@@ -220,18 +220,18 @@ def _grain(recipe: Recipe, logits: Callable[[Array], Array]) -> float:
     return float(gaps.min()) if on_a_grid else 0.0
 
 
-def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
+def _onnx_engine(imported: ImportedModel, reference: TorchEngine) -> OnnxEngine | None:
     """The faster engine, if it can be built and gives autograd's gradients."""
-    spec = recipe.spec
+    spec = imported.spec
     plain = spec.fixed_batch is None and spec.input.datatype == "FP32"
-    if not plain or recipe.model.ByteSize() > _MAX_BYTES_FOR_ONNX_ENGINE:
+    if not plain or imported.proto.ByteSize() > _MAX_BYTES_FOR_ONNX_ENGINE:
         return None
     try:
         writer = Differentiator(
-            recipe.model, spec.input.name, spec.logits_tensor, recipe.preprocessing
+            imported.proto, spec.input.name, spec.logits_tensor, imported.preprocessing
         )
         engine = OnnxEngine(writer, spec.logits_tensor, reference.relus)
-        x, weights = _trial(recipe, reference)
+        x, weights = _trial(imported, reference)
         for sharpness in (None, torch.ones(len(x), len(reference.relus))):
             _check_same(*(e.gradient(x, weights, sharpness)[1] for e in (engine, reference)))
     except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
@@ -240,17 +240,17 @@ def _onnx_engine(recipe: Recipe, reference: TorchEngine) -> OnnxEngine | None:
     return engine
 
 
-def backward_graph(recipe: Recipe, classifier: Classifier) -> bytes:
+def backward_graph(imported: ImportedModel, classifier: Classifier) -> bytes:
     """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
-    spec = recipe.spec
-    x, weights = _trial(recipe, classifier.engine)
+    spec = imported.spec
+    x, weights = _trial(imported, classifier.engine)
     trim_heap()
     try:
         graph = Differentiator(
-            recipe.model,
+            imported.proto,
             spec.input.name,
             spec.logits_tensor,
-            recipe.preprocessing,
+            imported.preprocessing,
             spec.fixed_batch,
         ).gradient()
         trim_heap()
@@ -272,12 +272,12 @@ def _check_graph(backward: OnnxGraph, classifier: Classifier, x: Tensor, weights
     _check_same(torch.cat(ours), torch.cat(theirs))
 
 
-def _trial(recipe: Recipe, engine: Engine) -> tuple[Tensor, Tensor]:
+def _trial(imported: ImportedModel, engine: Engine) -> tuple[Tensor, Tensor]:
     """Rows and weights on which to compare gradients."""
     # Noise moves the sample off ties, such as a flat background, where two gradients are right.
     rng = np.random.default_rng(0)
-    noise = rng.normal(0, 0.01 * (float(np.ptp(recipe.sample)) or 1), recipe.sample.shape)
-    x = torch.tensor(recipe.sample + noise, dtype=torch.float32)
+    noise = rng.normal(0, 0.01 * (float(np.ptp(imported.sample)) or 1), imported.sample.shape)
+    x = torch.tensor(imported.sample + noise, dtype=torch.float32)
     return x, torch.tensor(
         rng.normal(size=(len(x), engine.logits(x[:1]).shape[1])), dtype=torch.float32
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.models.engines import Engine
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
@@ -24,10 +24,10 @@ class Served:
     """The graph that is served, on its own tensor and on one thread."""
 
     graph: OnnxGraph
-    recipe: Recipe
+    imported: ImportedModel
 
     def __call__(self, batch: Array) -> Array:
-        return as_logits(self.graph.run(batch)[self.recipe.spec.logits_tensor])
+        return as_logits(self.graph.run(batch)[self.imported.spec.logits_tensor])
 
 
 @dataclass

@@ -70,8 +70,8 @@ class Attacker:
                     helper.make_node("Concat", [FEATURES_TENSOR, f"{_BOTH}/1"], [_BOTH], axis=1),
                 ]
             )
-        recipe = replace(problem.recipe, model=proto, spec=replace(spec, logits_tensor=output))
-        self._engine, _ = torch_engine(recipe, problem.classifier.has_fragments)
+        imported = replace(problem.imported, proto=proto, spec=replace(spec, logits_tensor=output))
+        self._engine, _ = torch_engine(imported, problem.classifier.has_fragments)
 
     def attack(self, index: Array, progress: bool = False) -> Evasion:
         """On the rows at `index`."""
@@ -85,7 +85,7 @@ class Attacker:
             goal = Goal.of(rule, scores)
             for target in goal.rivals(scores, _TARGETS).T:
                 for point in self._climb(x, goal, target):
-                    verdicts = self._guard.predict(self._problem.recipe.tensor(point.numpy()))
+                    verdicts = self._guard.predict(self._problem.imported.tensor(point.numpy()))
                     wrong = rule.flipped(rule.decide(logits), verdicts.prediction)
                     flipped[part] |= wrong
                     evaded[part] |= wrong & ~verdicts.brittle
@@ -124,5 +124,5 @@ class Attacker:
         ahead = oriented.gather(1, chosen)[:, 0] - oriented.scatter(1, chosen, -torch.inf).amax(1)
         if self._head is None:
             return ahead
-        standing = scores if goal.signs is None else -scores.abs()
-        return torch.where(ahead > 0, self._head.score(standing, features), ahead)
+        ranked = scores if goal.signs is None else -scores.abs()
+        return torch.where(ahead > 0, self._head.score(ranked, features), ahead)

@@ -205,7 +205,7 @@ def make_report(
         scorers=scorers,
         clever=_clever(found),
         warnings=[
-            *found.problem.doubts,
+            *found.problem.warnings,
             *([misled] if misled else []),
             *weaknesses(manifest.scorer, scorers, false_positive_rate),
         ],

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
 from calibration.models.devices import find_device
@@ -29,13 +29,13 @@ _built: dict[str, Classifier] = {}  # In a worker: the classifier of the run tha
 class RayRunner:
     workers = None
 
-    def __init__(self, recipe: Recipe, device: str) -> None:
+    def __init__(self, imported: ImportedModel, device: str) -> None:
         self._ray = ray = import_ray()
         self._resource = "GPU" if device == "cuda" else "CPU"
         if device == "cuda" and not self._slots():
             self._wait_for_a_gpu()
         # Ray would fetch a bare reference for every chunk. In a list, it stays a reference.
-        self._setup = (secrets.token_hex(8), [ray.put(recipe)], device, __version__)
+        self._setup = (secrets.token_hex(8), [ray.put(imported)], device, __version__)
         self._remote = ray.remote(
             num_cpus=1, num_gpus=int(device == "cuda"), max_retries=_RETRIES, max_calls=0
         )(_run_chunk)
@@ -79,12 +79,12 @@ class RayRunner:
 
 
 def _run_chunk(
-    run: str, recipe: list[Any], device: str, version: str, task: Task, x: Array
+    run: str, imported: list[Any], device: str, version: str, task: Task, x: Array
 ) -> Result:
     if version != __version__:
         raise GuardError(f"margin-guard is {__version__}; install {version} on every node")
     if run not in _built:
         torch.set_num_threads(1)
         _built.clear()
-        _built[run] = build_classifier(import_ray().get(recipe[0]), find_device(device))
+        _built[run] = build_classifier(import_ray().get(imported[0]), find_device(device))
     return task(_built[run], x)

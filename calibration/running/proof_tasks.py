@@ -32,7 +32,7 @@ class Verify:
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
         served = classifier.served
-        batch = served.recipe.tensor(x)
+        batch = served.imported.tensor(x)
         decision = classifier.rule.decide(served(batch))
         verifier = self.parts.open(served, threads=1)
         outcome = verifier.settle(batch, decision, self.eps, np.ones(len(x), bool), True)
@@ -62,7 +62,7 @@ class Exact:
     def solve(self, classifier: Classifier, x: Array) -> tuple[Array, Array, Array]:
         """Both bounds, and examples that are NaN where there is none, or none is wanted."""
         served = classifier.served
-        batch = served.recipe.tensor(x)
+        batch = served.imported.tensor(x)
         decision = classifier.rule.decide(served(batch))
         max_nodes = self.parts.verification.max_nodes
         lower, upper, changed = exact_margins(self.parts.trees(served), batch, decision, max_nodes)
@@ -77,7 +77,7 @@ def _examples(
     examples = np.full_like(x, np.nan)
     if found.any():
         served = classifier.served
-        batch, changed = served.recipe.tensor(x[found]), changed[found]
+        batch, changed = served.imported.tensor(x[found]), changed[found]
         decision = classifier.rule.decide(served(batch))
         if parts.verification.proofs == "trees":
             changed = with_needed_changes(classifier, batch, changed, decision)

@@ -26,7 +26,7 @@ def exact_task(problem: Problem, threat: ThreatModel, effort: str, examples: boo
 
 
 def has_tree_proofs(problem: Problem) -> bool:
-    return has_trees(problem.recipe) and problem.proof_model.kind == "trees"
+    return has_trees(problem.imported) and problem.proof_model.kind == "trees"
 
 
 def proof_figures(

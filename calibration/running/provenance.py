@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import onnx
 
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.running.tasks import Task
 from guard.version import __version__
 
@@ -17,21 +17,21 @@ DIGEST_BYTES = 16
 
 @dataclass(frozen=True)
 class Provenance:
-    """A worker is given a recipe, a task and rows, and nothing else.
+    """A worker is given a model, a task and rows, and nothing else.
 
     So a setting that can change a result has to be in one of the first two. The key is made from
     all their fields, whichever those are.
     """
 
-    recipe: Recipe
+    imported: ImportedModel
 
     def key(self, task: Task) -> bytes:
-        return _fingerprint([__version__, self._recipe_key, type(task).__name__, task])
+        return _fingerprint([__version__, self._model_key, type(task).__name__, task])
 
     @cached_property
-    def _recipe_key(self) -> bytes:
+    def _model_key(self) -> bytes:
         # The sample is rows to check the classifier on, and changes as data is added.
-        return _fingerprint(replace(self.recipe, sample=self.recipe.sample[:0]))
+        return _fingerprint(replace(self.imported, sample=self.imported.sample[:0]))
 
 
 def digest(content: bytes) -> bytes:

@@ -52,7 +52,7 @@ def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Sett
     pilot = work.subsample(
         np.flatnonzero(~problem.exempt), _PILOT_ROWS[problem.classifier.is_large]
     )
-    ranking = np.argsort(-problem.standing[pilot], axis=1, kind="stable")[:, 1 : rivals + 1]
+    ranking = np.argsort(-problem.decision_scores[pilot], axis=1, kind="stable")[:, 1 : rivals + 1]
     slopes = np.take_along_axis(work.run(Slopes(threat, rivals), pilot), ranking, axis=1)
     width = _FIRST_WIDTHS[threat.norm_name] * (2 if effort == "thorough" else 1)
     return Settle(threat, eps, 1 + width, steepening(slopes))

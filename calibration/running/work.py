@@ -113,9 +113,9 @@ def working(
         runner: Runner
         if place.ray is not None:
             stack.enter_context(connected(place.ray))
-            runner = RayRunner(problem.recipe, place.device)
+            runner = RayRunner(problem.imported, place.device)
         elif place.device == "cpu":
             runner = LocalRunner(problem.classifier)
         else:
-            runner = LocalRunner(build_classifier(problem.recipe, find_device(place.device)))
-        yield Work(problem, digests, Provenance(problem.recipe), runner, journal, rows, progress)
+            runner = LocalRunner(build_classifier(problem.imported, find_device(place.device)))
+        yield Work(problem, digests, Provenance(problem.imported), runner, journal, rows, progress)

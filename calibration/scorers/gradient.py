@@ -127,7 +127,7 @@ class _Writer:
         return self._graph.finish(op("Squeeze", distance, _ALONG_ROWS))
 
     def _on_logits(self, weights: str) -> str:
-        """Weights on the decision rule's standing, as weights on the model's own logits."""
+        """Weights on the decision rule's decision scores, as weights on the model's own logits."""
         op, spec = self._op, self._setting.spec
         if not spec.decision.cutoffs:
             return weights
@@ -136,7 +136,7 @@ class _Writer:
         return self._oriented(weights) if spec.decision.multi_label else weights
 
     def _on_standing(self, change: str) -> str:
-        """A change of the model's own logits, as a change of the decision rule's standing."""
+        """A change of the model's own logits, as a change of the decision rule's decision scores."""
         spec, single_logit = self._setting.spec, self._setting.single_logit
         if not spec.decision.cutoffs and not single_logit:
             return change

@@ -36,7 +36,7 @@ def gather_materials(problem: Problem, settings: Settings) -> Materials:
         gaps = any(column.gaps for column in preprocessing.table or ())
         features = input_as_features(problem.model, problem.batch(some), gaps)
     else:
-        sample = problem.recipe.tensor(problem.recipe.sample)
+        sample = problem.imported.tensor(problem.imported.sample)
         features = find_features(problem.model, settings.features, sample)
     model = problem.model if features is None else features.model
 

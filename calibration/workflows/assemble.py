@@ -194,7 +194,7 @@ def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
             noise[:, place] = np.nan
         elif column.integer:
             noise[:, place] = noise[:, place].round()
-    inputs = problem.recipe.tensor(noise)
+    inputs = problem.imported.tensor(noise)
     arrays = {"input": inputs, "logits": problem.model.logits(inputs)}
     if problem.classifier.is_half and inputs.dtype != np.float16:
         arrays[HALF_INSIDE] = np.array(True)

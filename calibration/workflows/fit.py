@@ -25,7 +25,7 @@ def fit_candidates(
     rng: np.random.Generator,
 ) -> Candidates:
     """From the rows at `fit`. `margin` covers all rows."""
-    logits = work.problem.standing
+    logits = work.problem.decision_scores
     if not len(fit):
         return unlearned_candidates(logits, margin, materials, settings)
     observer = Observer(work.problem, materials.model, work.progress)

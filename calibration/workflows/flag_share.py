@@ -45,7 +45,7 @@ def choose_eps(
         return replace(settings, eps=unit.rounded(eps))
 
     learns = settings.scorer != "logit" and len(np.unique(first_copy)) >= MIN_ROWS_TO_LEARN
-    settings = with_eps(logit_margin(problem.standing[split.fit]))
+    settings = with_eps(logit_margin(problem.decision_scores[split.fit]))
     # A gradient scorer moves eps far, and is tuned to it.
     for _ in range(2 if settings.scorer in ("gradient", "cascade") else 1):
         if materials.gradients is not None:

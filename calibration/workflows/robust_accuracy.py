@@ -96,7 +96,7 @@ def robust_accuracy(
             margins.append(found.bounds.margin)
             return margins[-1]
 
-        score = np.where(problem.exempt, EXEMPT, logit_margin(problem.standing))[right]
+        score = np.where(problem.exempt, EXEMPT, logit_margin(problem.decision_scores))[right]
         rng = np.random.default_rng(seed)
         count = count_robust(score, attack, settings.eps, attack_rows, confidence, rng)
     check_found(margin := np.concatenate(margins))

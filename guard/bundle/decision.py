@@ -65,7 +65,7 @@ class DecisionRule:
         offset = self.scores(np.zeros((1, classes), np.float32))
         return (self.scores(np.eye(classes, dtype=np.float32)) - offset).round(), offset
 
-    def standing(self, logits: Array) -> Array:
+    def decision_scores(self, logits: Array) -> Array:
         """What scorers read: the top one is the decision, and the next is a change that counts."""
         scores = self.scores(logits)
         if self.multi_label:

@@ -16,7 +16,7 @@ from guard.detection.verdicts import PREFIX, as_logits
 from guard.tensors import Array, all_finite
 
 INPUT = "input"  # The model's own input.
-LOGITS = "logits"  # Float32 [N, scores]: the decision rule's `standing`.
+LOGITS = "logits"  # Float32 [N, scores]: the decision rule's `decision_scores`.
 MODEL_LOGITS = "model_logits"  # Float32 [N, classes], before that rule.
 FEATURES = "features"  # Float32 [N, features], from inside the model.
 MARGIN = "margin"  # The result: float32 [N], in data units.
@@ -26,7 +26,7 @@ Evidence: TypeAlias = Mapping[str, Array]
 
 
 def logit_evidence(logits: Array, decision: DecisionRule) -> dict[str, Array]:
-    return {MODEL_LOGITS: logits, LOGITS: decision.standing(logits)}
+    return {MODEL_LOGITS: logits, LOGITS: decision.decision_scores(logits)}
 
 
 def gather_evidence(batch: Array, tensors: Mapping[str, Array], model: ModelSpec) -> Evidence:

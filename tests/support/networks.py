@@ -22,7 +22,7 @@ class Verifier:
         self.problem = load_problem(model, data, **options)
         self.batch = self.problem.batch(slice(None))
         self._setting = (self.problem.model.spec, self.problem.preprocessing, norm)
-        network = Network.from_arrays(read_network(self.problem.recipe).arrays())
+        network = Network.from_arrays(read_network(self.problem.imported).arrays())
         self.prover = NetworkProver(network, *self._setting)
 
     def proves(self, eps):
@@ -32,7 +32,7 @@ class Verifier:
         return np.array([self.prover.proves(x[None], d[None], e)[0] for x, d, e in rows])
 
     def steps(self, logits=None):
-        backward = backward_graph(self.problem.recipe, self.problem.classifier)
+        backward = backward_graph(self.problem.imported, self.problem.classifier)
         return GradientSteps(backward, logits or self.problem.model.logits, *self._setting)
 
 

@@ -85,7 +85,7 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
     identity = _id_column(table, others, dropped) if given_id is None else given_id
     ids = table.index if identity is None else table.columns[identity].to_numpy()
 
-    x, texts, doubts = _values(table, features, reading, limit)
+    x, texts, warnings = _values(table, features, reading, limit)
     names = tuple(as_name(table.name(number)) for number in features)
     is_named = names == reading.columns or (
         table.names is not None and names != tuple(map(str, range(len(names))))
@@ -97,7 +97,7 @@ def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
         names if is_named else None,
         is_table=True,
         texts=texts,
-        doubts=doubts,
+        warnings=warnings,
     )
 
 
@@ -140,24 +140,24 @@ def _id_column(table: Table, others: list[int], dropped: list[int]) -> int | Non
 def _values(
     table: Table, features: list[int], reading: Reading, limit: int | None
 ) -> tuple[Array, Texts, tuple[str, ...]]:
-    """The rows, the texts that their codes stand for, and any doubts."""
+    """The rows, the texts that their codes stand for, and any warnings."""
     rows = len(table.columns[0].iloc[:limit])
     for number in features:
         if table.short.get(number, rows) < rows:
             raise table.refuse(number, table.short[number], "")
     texts = list(reading.texts)
     if all(known is None for known in texts):
-        x, doubts = _numbers(table, features, reading, limit)
-        return x, reading.texts, doubts
+        x, warnings = _numbers(table, features, reading, limit)
+        return x, reading.texts, warnings
     numeric = [place for place, known in enumerate(texts) if known is None]
     x = np.empty((rows, len(features)), np.float32)
-    doubts = ()
+    warnings = ()
     if numeric:
-        x[:, numeric], doubts = _numbers(table, [features[n] for n in numeric], reading, limit)
+        x[:, numeric], warnings = _numbers(table, [features[n] for n in numeric], reading, limit)
     for place, known in enumerate(reading.texts):
         if known is not None:
             x[:, place], texts[place] = coded(_texts(table, features[place], known, limit), known)
-    return x, tuple(texts), doubts
+    return x, tuple(texts), warnings
 
 
 def _texts(table: Table, column: int, known: tuple[str, ...], limit: int | None) -> list[str]:

@@ -77,7 +77,7 @@ class Labelled:
     def differing(self, rule: DecisionRule) -> int:
         decided = rule.decide(self.logits)
         differs = (decided != self.decisions).reshape(len(decided), -1).any(axis=1)
-        gap = logit_margin(replace(rule, flips=()).standing(self.logits))
+        gap = logit_margin(replace(rule, flips=()).decision_scores(self.logits))
         is_clear = gap > _TIE * np.abs(self.logits).max(axis=1)
         # Votes do tie with a cut-off, and then the graph's side of it must be ours.
         return int(np.sum(differs & (is_clear | (rule.link == "votes" and bool(rule.cutoffs)))))
@@ -86,7 +86,7 @@ class Labelled:
 def follow_label(
     rule: DecisionRule, found: Labelled, is_given: bool
 ) -> tuple[DecisionRule, list[str]]:
-    """The rule to guard, and any doubts. `is_given` says that the user named the cut-offs."""
+    """The rule to guard, and any warnings. `is_given` says that the user named the cut-offs."""
     if found.decisions.min() < 0 or not (count := found.differing(rule)):
         return rule, []
     name = quote(found.label.name)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from calibration.graph.analysis import ancestors
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.graph.to_forest import back, front
 from calibration.graph.to_forest.ensemble import LEAF, Ensemble
 from calibration.graph.to_forest.nodes import Nodes, build_forest
@@ -35,15 +35,15 @@ _CHECKED_ROWS = 128
 _LOST_DIGITS = 1e-6  # In the log of a probability that was rounded near 1, over that of 1 - p.
 
 
-def has_trees(recipe: Recipe) -> bool:
-    nodes = ancestors(recipe.model.graph, [recipe.spec.logits_tensor])
+def has_trees(imported: ImportedModel) -> bool:
+    nodes = ancestors(imported.proto.graph, [imported.spec.logits_tensor])
     return any(node.op_type.startswith("TreeEnsemble") for node in nodes)
 
 
-def read_trees(recipe: Recipe) -> Forest:
+def read_trees(imported: ImportedModel) -> Forest:
     """Raises `UnsupportedError`."""
-    graph = recipe.model.graph
-    path = ancestors(graph, [recipe.spec.logits_tensor])
+    graph = imported.proto.graph
+    path = ancestors(graph, [imported.spec.logits_tensor])
     operators = [node for node in path if node.op_type in _ENSEMBLES]
     if not operators:
         raise UnsupportedError(
@@ -52,13 +52,13 @@ def read_trees(recipe: Recipe) -> Forest:
     before = ancestors(graph, [node.input[0] for node in operators])
     if any(node.op_type in _ENSEMBLES for node in before):
         raise UnsupportedError("some trees read what others give")
-    real = real_values(recipe, path)
+    real = real_values(imported, path)
     ensembles = [Ensemble.of(node, real[node.input[0]].dtype) for node in operators]
 
-    inputs = _TreeInputs.of(recipe, before, [node.input[0] for node in operators], real)
+    inputs = _TreeInputs.of(imported, before, [node.input[0] for node in operators], real)
     widths = [real[node.input[0]].shape[-1] for node in operators]
     nodes = Nodes.joined(ensembles, widths)
-    matrix = _logits(recipe, path, operators, ensembles, real, inputs.varying)
+    matrix = _logits(imported, path, operators, ensembles, real, inputs.varying)
 
     splits = np.flatnonzero(nodes.mode != LEAF)
     feature = inputs.feature[nodes.column[splits]]
@@ -70,28 +70,28 @@ def read_trees(recipe: Recipe) -> Forest:
         column, mode, threshold, gap_is_true = distinct
         tests = Tests(column.astype(int), mode.astype(int), threshold, gap_is_true > 0)
         partitions[place] = (inputs.partition(place, tests), own, test.ravel())
-    table = recipe.preprocessing.table or ()
+    table = imported.preprocessing.table or ()
     has_gaps = any(column.gaps or column.missing_cost is not None for column in table)
-    forest = build_forest(nodes, partitions, matrix, has_gaps, recipe.spec.decision)
-    _check(forest, recipe, exposing(recipe, path, [recipe.spec.logits_tensor]))
+    forest = build_forest(nodes, partitions, matrix, has_gaps, imported.spec.decision)
+    _check(forest, imported, exposing(imported, path, [imported.spec.logits_tensor]))
     return forest
 
 
-def _check(forest: Forest, recipe: Recipe, model: OnnxGraph) -> None:
+def _check(forest: Forest, imported: ImportedModel, model: OnnxGraph) -> None:
     """Hold it to ONNX Runtime's logits, on rows that lie at the edges of random cells."""
     rng = np.random.default_rng(0)
-    cells = Cells(forest, recipe.preprocessing)
+    cells = Cells(forest, imported.preprocessing)
     first, past = forest.first_cell[:-1, None], forest.first_cell[1:, None]
     cell = rng.integers(first, past, (len(first), _CHECKED_ROWS))
-    batch = recipe.tensor(np.resize(recipe.sample, (_CHECKED_ROWS, recipe.sample.shape[1])))
+    batch = imported.tensor(np.resize(imported.sample, (_CHECKED_ROWS, imported.sample.shape[1])))
     # The outermost edges are the largest floats, and the sample brings its gaps.
     x = np.where(rng.random(cell.shape) < 0.5, forest.start[cell], forest.end[cell])
     x = np.where((rng.random(cell.shape) < 0.5) & (np.abs(x) < 1e9), x, cells.of(batch))
     batch = cells.into(batch, x)[cells.known(x)]
     _, leaf = Leaves(forest).reachable(cells.reach(cells.of(batch), np.zeros(len(batch))))
     ours = np.add.reduceat(forest.logits[leaf], np.flatnonzero(leaf == 0))
-    theirs = as_logits(model.run(batch)[recipe.spec.logits_tensor])
-    if not recipe.spec.decision.multi_label:
+    theirs = as_logits(model.run(batch)[imported.spec.logits_tensor])
+    if not imported.spec.decision.multi_label:
         ours, theirs = (each - each.max(axis=1, keepdims=True) for each in (ours, theirs))
     tolerance = 2 * forest.rounding.max() + _LOST_DIGITS * np.exp(np.abs(ours).clip(max=50))
     if not (np.abs(ours - theirs) <= tolerance).all():
@@ -99,7 +99,7 @@ def _check(forest: Forest, recipe: Recipe, model: OnnxGraph) -> None:
 
 
 def _logits(
-    recipe: Recipe,
+    imported: ImportedModel,
     path: list[onnx.NodeProto],
     operators: list[onnx.NodeProto],
     ensembles: list[Ensemble],
@@ -113,13 +113,13 @@ def _logits(
         node.output[-1]: np.broadcast_to(np.array(each.scores(own)), real[node.output[-1]].shape)
         for node, each, own in zip(operators, ensembles, sums, strict=True)
     }
-    before = {name for node in ancestors(recipe.model.graph, varying) for name in node.output}
+    before = {name for node in ancestors(imported.proto.graph, varying) for name in node.output}
     after = [node for node in path if node not in operators and before.isdisjoint(node.output)]
     labels = {name for node in operators for name in node.output[:-1]}
     for node in after:
         if node.op_type != "Shape" and not (varying | labels).isdisjoint(node.input):
             raise UnsupportedError(f"the operator {node.op_type} works beside the trees")
-    terms = trace(recipe.model, after, real, scores, back.through)[recipe.spec.logits_tensor]
+    terms = trace(imported.proto, after, real, scores, back.through)[imported.spec.logits_tensor]
     return back.affine_logits(terms.reshape(len(terms), -1)[0].tolist())
 
 
@@ -127,7 +127,7 @@ def _logits(
 class _TreeInputs:
     """Those of all ensembles, side by side."""
 
-    recipe: Recipe
+    imported: ImportedModel
     run: Callable[[Array], Array]
     feature: Array  # Any will do for an input that is constant.
     form: Array
@@ -136,22 +136,22 @@ class _TreeInputs:
     @classmethod
     def of(
         cls,
-        recipe: Recipe,
+        imported: ImportedModel,
         before: list[onnx.NodeProto],
         names: list[str],
         real: Mapping[str, Array],
     ) -> "_TreeInputs":
-        own = recipe.spec.input.name
+        own = imported.spec.input.name
         row = [
             front.Source(place, front.Form.MONOTONE, column.integer)
-            for place, column in enumerate(_table(recipe))
+            for place, column in enumerate(_table(imported))
         ]
         symbols = np.broadcast_to(
-            np.array(row).reshape(recipe.spec.input.row_shape), real[own].shape
+            np.array(row).reshape(imported.spec.input.row_shape), real[own].shape
         )
-        traced = trace(recipe.model, before, real, {own: symbols}, front.through)
+        traced = trace(imported.proto, before, real, {own: symbols}, front.through)
         sources = np.hstack([traced.get(name, real[name]) for name in names])[0]
-        graph = exposing(recipe, before, names) if before else None
+        graph = exposing(imported, before, names) if before else None
 
         def run(batch: Array) -> Array:
             tensors = {own: batch} if graph is None else graph.run(batch)
@@ -159,27 +159,27 @@ class _TreeInputs:
 
         feature = np.array([getattr(each, "feature", 0) for each in sources])
         form = np.array([getattr(each, "form", front.Form.CONSTANT) for each in sources])
-        return cls(recipe, run, feature, form, set(traced))
+        return cls(imported, run, feature, form, set(traced))
 
     def partition(self, place: int, tests: Tests) -> Partition:
-        recipe = self.recipe
-        column = _table(recipe)[place]
-        name = quote(recipe.preprocessing.feature_name(place))
+        imported = self.imported
+        column = _table(imported)[place]
+        name = quote(imported.preprocessing.feature_name(place))
         read = partial(self._read, place)
         if column.categories is not None:
-            rows = np.tile(recipe.sample[:1], (len(column.categories), 1))
+            rows = np.tile(imported.sample[:1], (len(column.categories), 1))
             rows[:, place] = column.categories
-            return partition_categories(tests, read, recipe.tensor(rows)[:, place])
+            return partition_categories(tests, read, imported.tensor(rows)[:, place])
         if (self.form[tests.column] == front.Form.ANY).any():
             raise UnsupportedError(
                 f"the feature {name} reaches the trees neither in order nor as categories"
             )
-        if column.integer and recipe.preprocessing.normalises:
+        if column.integer and imported.preprocessing.normalises:
             raise UnsupportedError(f"--mean and --std apply to the whole numbers in {name}")
-        return partition_line(tests, read, recipe.spec.input.dtype, column.integer)
+        return partition_line(tests, read, imported.spec.input.dtype, column.integer)
 
     def _read(self, place: int, values: Array, columns: Array) -> Array:
-        row = self.recipe.tensor(self.recipe.sample[:1])
+        row = self.imported.tensor(self.imported.sample[:1])
         parts = []
         for start in range(0, len(values), _ROWS_PER_RUN):
             some = slice(start, start + _ROWS_PER_RUN)
@@ -189,6 +189,6 @@ class _TreeInputs:
         return np.concatenate(parts).astype(np.float64)
 
 
-def _table(recipe: Recipe) -> tuple[Column, ...]:
-    preprocessing = recipe.preprocessing
+def _table(imported: ImportedModel) -> tuple[Column, ...]:
+    preprocessing = imported.preprocessing
     return preprocessing.table or (Column(),) * math.prod(preprocessing.row_shape)

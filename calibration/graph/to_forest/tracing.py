@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.tensors import Array
 
@@ -22,26 +22,30 @@ _MOVING: dict[str, int | None] = {
 Rule = Callable[[onnx.NodeProto, list[Array], Array], Array]
 
 
-def exposing(recipe: Recipe, nodes: Iterable[onnx.NodeProto], names: Iterable[str]) -> OnnxGraph:
+def exposing(
+    imported: ImportedModel, nodes: Iterable[onnx.NodeProto], names: Iterable[str]
+) -> OnnxGraph:
     """The graph of just these nodes, with these tensors as its outputs."""
-    graph = recipe.model.graph
+    graph = imported.proto.graph
     wanted = dict.fromkeys(filter(None, names))
     outputs = [onnx.ValueInfoProto(name=name) for name in wanted]
     part = onnx.helper.make_graph(list(nodes), graph.name, graph.input, outputs, graph.initializer)
     model = onnx.helper.make_model(
-        part, opset_imports=recipe.model.opset_import, ir_version=recipe.model.ir_version
+        part, opset_imports=imported.proto.opset_import, ir_version=imported.proto.ir_version
     )
-    return OnnxGraph(model.SerializeToString(), fixed_batch=recipe.spec.fixed_batch, threads=1)
+    return OnnxGraph(model.SerializeToString(), fixed_batch=imported.spec.fixed_batch, threads=1)
 
 
-def real_values(recipe: Recipe, nodes: list[onnx.NodeProto]) -> dict[str, Array]:
+def real_values(imported: ImportedModel, nodes: list[onnx.NodeProto]) -> dict[str, Array]:
     """Every tensor that the nodes read or write, on one batch of copies of a row."""
     stored = {
-        each.name: onnx.numpy_helper.to_array(each) for each in recipe.model.graph.initializer
+        each.name: onnx.numpy_helper.to_array(each) for each in imported.proto.graph.initializer
     }
-    batch = recipe.tensor(recipe.sample[:1].repeat(recipe.spec.fixed_batch or 1, axis=0))
-    computed = exposing(recipe, nodes, (name for node in nodes for name in node.output)).run(batch)
-    return {**stored, **computed, recipe.spec.input.name: batch}
+    batch = imported.tensor(imported.sample[:1].repeat(imported.spec.fixed_batch or 1, axis=0))
+    computed = exposing(imported, nodes, (name for node in nodes for name in node.output)).run(
+        batch
+    )
+    return {**stored, **computed, imported.spec.input.name: batch}
 
 
 def trace(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.graph.ops.registry import Node
 from calibration.graph.to_layers.rules import UnboundedError
 from guard.bundle.columns import Column
@@ -33,14 +33,14 @@ class Cells:
 
 
 class Levels:
-    def __init__(self, recipe: Recipe) -> None:
-        preprocessing = recipe.preprocessing
-        features = recipe.sample.shape[1]
+    def __init__(self, imported: ImportedModel) -> None:
+        preprocessing = imported.preprocessing
+        features = imported.sample.shape[1]
         table = preprocessing.table or ()
         each = [_levels(column) for column in table]
         column = np.repeat(np.arange(len(table)), [len(values) for values in each])
         data = np.array([value for values in each for value in values])
-        value = as_taken(preprocessing, column, data, recipe.spec.input.dtype) if table else data
+        value = as_taken(preprocessing, column, data, imported.spec.input.dtype) if table else data
         listed = np.zeros(features, bool)
         listed[: len(table)] = [column.categories is not None for column in table]
         self.encoding = Encoding(listed, column, value, np.ones(len(column), bool))

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 
 from calibration.graph.analysis import ancestors, operator_name, standard_opset
 from calibration.graph.batching import agree
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.graph.to_layers.cells import LOOKUPS, Levels
 from calibration.graph.to_layers.rules import RULES, UnboundedError
 from calibration.graph.to_layers.sigmoids import around_sigmoids
@@ -27,35 +27,35 @@ _MAX_PROBED_VALUES = 1 << 24
 _OF_SHAPES = ("Shape", "Size")
 
 
-def read_network(recipe: Recipe) -> Network:
+def read_network(imported: ImportedModel) -> Network:
     """The model up to its logits, which are checked on the sample. Raises `UnsupportedError`."""
-    spec = recipe.spec
-    nodes = list(recipe.model.graph.node)
+    spec = imported.spec
+    nodes = list(imported.proto.graph.node)
     if spec.decision.link == "sigmoid":
         nodes = around_sigmoids(nodes, spec.logits_tensor)
     nodes = ancestors(onnx.GraphProto(node=nodes), [spec.logits_tensor])
     dependent = _dependent(nodes, spec.input.name)
-    _check_operators(dependent, recipe.preprocessing.table is not None)
+    _check_operators(dependent, imported.preprocessing.table is not None)
     if spec.input.datatype == "FP16":
         raise UnsupportedError("the model computes in float16")
     if (spec.fixed_batch or 1) > 1:
         raise UnsupportedError(f"the model takes only batches of {spec.fixed_batch} rows")
     _check_size("classes", spec.classes, MAX_CLASSES)
     read = {name for node in nodes for name in node.input}
-    stored = [tensor for tensor in recipe.model.graph.initializer if tensor.name in read]
+    stored = [tensor for tensor in imported.proto.graph.initializer if tensor.name in read]
     inline = [each.t for node in nodes for each in node.attribute if each.HasField("t")]
     _check_size("weights", sum(math.prod(each.dims) for each in (*stored, *inline)), MAX_WEIGHTS)
-    _check_size("values a row", recipe.sample.shape[1], MAX_VALUES)
+    _check_size("values a row", imported.sample.shape[1], MAX_VALUES)
 
-    trace = _tracer(recipe, nodes, stored)
-    batch = recipe.tensor(recipe.sample)
+    trace = _tracer(imported, nodes, stored)
+    batch = imported.tensor(imported.sample)
     values = trace(batch[0])
     count = sum(values[name].size for node in dependent for name in node.output if name)
     _check_size("values a row", count, MAX_VALUES)
     values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in stored}
-    levels = Levels(recipe)
+    levels = Levels(imported)
     probed = []
-    if recipe.preprocessing.table is not None:
+    if imported.preprocessing.table is not None:
         _check_size("weights in its encoders", levels.encoding.size**2, MAX_WEIGHTS)
         probes = levels.probes(batch[0])
         _check_size("values over its categories", count * len(probes), _MAX_PROBED_VALUES)
@@ -64,7 +64,7 @@ def read_network(recipe: Recipe) -> Network:
     walk = Walk(levels, values, probed, spec.input.name)
     for node in dependent:
         try:
-            walk.visit(node, standard_opset(recipe.model))
+            walk.visit(node, standard_opset(imported.proto))
         except (UnboundedError, NotImplementedError) as error:
             raise UnsupportedError(f"the model has a {one_line(node.op_type)} {error}") from error
     network = walk.finish(spec.logits_tensor)
@@ -98,10 +98,10 @@ def _check_size(what: str, count: int, limit: int) -> None:
 
 
 def _tracer(
-    recipe: Recipe, nodes: Sequence[onnx.NodeProto], stored: Sequence[onnx.TensorProto]
+    imported: ImportedModel, nodes: Sequence[onnx.NodeProto], stored: Sequence[onnx.TensorProto]
 ) -> Callable[[Array], dict[str, Array]]:
     """From one row of the model's input, to every tensor on the way to the logits."""
-    spec, model = recipe.spec, recipe.model
+    spec, model = imported.spec, imported.proto
     names = [name for node in nodes for name in node.output if name]
     graph = helper.make_graph(
         nodes,

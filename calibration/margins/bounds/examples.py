@@ -11,18 +11,18 @@ _PRUNING_ROUNDS = 2
 
 def in_data_units(classifier: Classifier, x: Array, changed: Array, decision: Array) -> Array:
     """Like `x`: [rows, features]. NaN for a row that, converted, no longer flips the model."""
-    recipe = classifier.served.recipe
-    before, after = (each.reshape(x.shape) for each in (recipe.tensor(x), changed))
+    imported = classifier.served.imported
+    before, after = (each.reshape(x.shape) for each in (imported.tensor(x), changed))
     is_same = (before == after) | (np.isnan(before) & np.isnan(after))
-    rows = recipe.preprocessing.denormalise(changed).reshape(x.shape)
-    rows = np.where(is_same, x, rows.clip(*recipe.preprocessing.limits()))
+    rows = imported.preprocessing.denormalise(changed).reshape(x.shape)
+    rows = np.where(is_same, x, rows.clip(*imported.preprocessing.limits()))
     way = np.sign(after - before)
     for _ in range(_NUDGES):  # An example for trees lies on a threshold, so rounding matters.
-        is_short = (recipe.tensor(rows).reshape(x.shape) - after) * way < 0
+        is_short = (imported.tensor(rows).reshape(x.shape) - after) * way < 0
         if not is_short.any():
             break
         rows[is_short] = np.nextafter(rows, np.copysign(np.inf, way).astype(np.float32))[is_short]
-    rows[~_flips(classifier, recipe.tensor(rows), decision)] = np.nan
+    rows[~_flips(classifier, imported.tensor(rows), decision)] = np.nan
     return rows
 
 

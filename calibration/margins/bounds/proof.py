@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from calibration.data.tables import to_npz
-from calibration.graph.model import Recipe
+from calibration.graph.model import ImportedModel
 from calibration.graph.to_forest.reading import has_trees, read_trees
 from calibration.graph.to_layers.reading import read_network
 from guard.verification.outcome import UnsupportedError
@@ -21,10 +21,10 @@ class ProofModel:
     why_not: str | None = None
 
 
-def read_proof_model(recipe: Recipe) -> ProofModel:
-    trees = has_trees(recipe)
+def read_proof_model(imported: ImportedModel) -> ProofModel:
+    trees = has_trees(imported)
     try:
-        arrays = (read_trees if trees else read_network)(recipe).arrays()
+        arrays = (read_trees if trees else read_network)(imported).arrays()
     except UnsupportedError as error:
         return ProofModel(trees, None, why_not=str(error))
     return ProofModel(trees, "trees" if trees else "network", to_npz(arrays))

@@ -16,7 +16,7 @@ _ATTACKS = {
 
 def find_warnings(found: Outcomes, eps: float) -> list[str]:
     warnings = [
-        *found.new.problem.doubts,
+        *found.new.problem.warnings,
         *_of_one("old", found.old, eps),
         *_of_one("new", found.new, eps),
         *_of_contracts(found.old.bundle.manifest, found.new.bundle.manifest),

@@ -145,12 +145,12 @@ def test_texts_keep_the_models_codes_and_only_an_empty_one_is_a_gap(tmp_path):
 
 def test_points_that_may_group_thousands_draw_a_warning_unless_commas_split_the_file(tmp_path):
     content = "a;b;c\n2.706;12;1.050\n950;3;2.100\n"
-    assert "--decimal" in read(tmp_path, content, Reading()).doubts[0]
-    assert not read(tmp_path, content.replace(";", ","), Reading()).doubts
-    assert not read(tmp_path, content.replace("12", "1.2"), Reading()).doubts
+    assert "--decimal" in read(tmp_path, content, Reading()).warnings[0]
+    assert not read(tmp_path, content.replace(";", ","), Reading()).warnings
+    assert not read(tmp_path, content.replace("12", "1.2"), Reading()).warnings
     for mark, first in ((",", 2706), (".", np.float32(2.706))):
         dataset = read(tmp_path, content, Reading(decimal=mark))
-        assert (dataset.x[:][0, 0], dataset.doubts) == (first, ())
+        assert (dataset.x[:][0, 0], dataset.warnings) == (first, ())
     with pytest.raises(GuardError, match=r"line 2.*'1\.2' does not have.*--decimal"):
         read(tmp_path, content.replace("12", "1.2"), Reading(decimal=","))
 

@@ -177,8 +177,8 @@ def test_the_graphs_own_cutoff_is_guarded_unless_another_is_given(tmp_path):
     assert load_problem(model, X).rule.cutoffs == (0.2,)
     problem = load_problem(model, X, cutoff=0.7)
     assert problem.rule.cutoffs == (0.7,)
-    assert "has a rule of its own" in problem.doubts[0]
-    assert not load_problem(save(with_label("Greater", 0.5), tmp_path), X, cutoff=0.7).doubts
+    assert "has a rule of its own" in problem.warnings[0]
+    assert not load_problem(save(with_label("Greater", 0.5), tmp_path), X, cutoff=0.7).warnings
 
 
 def test_a_label_that_no_cutoff_gives_is_refused(tmp_path):
@@ -247,8 +247,8 @@ def test_a_graph_that_gives_several_labels_needs_no_flag(tmp_path, estimator):
 
 def test_a_wide_sigmoid_draws_a_warning_that_names_the_flag(tmp_path):
     model = save(linear_model(WEIGHT, BIAS, "Sigmoid"), tmp_path)
-    assert "--multi-label" in load_problem(model, X).doubts[0]
-    assert not load_problem(model, X, multi_label=True).doubts
+    assert "--multi-label" in load_problem(model, X).warnings[0]
+    assert not load_problem(model, X, multi_label=True).warnings
 
 
 def test_class_names_match_labels_in_their_own_order(tmp_path):
@@ -299,6 +299,8 @@ def test_a_rules_scores_are_affine_and_rank_its_decision_first(seed, link, count
     logits = np.float32(rng.uniform(-1, 2, (20, 2)))
     shares = {"softmax": expit(logits[:, 1] - logits[:, 0]), "sigmoid": expit(logits[:, 1])}
     decision = (shares.get(link, logits[:, 1])[:, None] > cutoffs).sum(1).tolist()
-    assert rule.decide(logits).tolist() == rule.standing(logits).argmax(1).tolist() == decision
+    assert (
+        rule.decide(logits).tolist() == rule.decision_scores(logits).argmax(1).tolist() == decision
+    )
     matrix, offset = rule.affine(2)
     np.testing.assert_allclose(logits @ matrix + offset, rule.scores(logits), atol=1e-5)

@@ -32,39 +32,39 @@ def model(tmp_path):
 )
 def test_a_wrong_normalisation_is_told_with_a_better_one(name, data, options, advice):
     files = shared(f"models/{name}.onnx"), shared(f"data/{data}_test.npz")
-    doubts = load_problem(*files, limit=300, **options).doubts
-    assert [advice in doubt for doubt in doubts] == ([True] if advice else [])
+    warnings = load_problem(*files, limit=300, **options).warnings
+    assert [advice in doubt for warning in warnings] == ([True] if advice else [])
 
 
 def test_one_class_is_doubted_unless_the_labels_agree(model):
     x = np.float32(random_rows(200) + 5 * WEIGHT[:, 2])
-    assert "same class: check --mean" in load_problem(model, x).doubts[0]
-    assert load_problem(model, (x, np.full(200, 2))).doubts == ()
+    assert "same class: check --mean" in load_problem(model, x).warnings[0]
+    assert load_problem(model, (x, np.full(200, 2))).warnings == ()
 
 
 def test_scores_that_tie_point_to_the_weights_and_small_ones_do_not(tmp_path):
     """Untrained, Keras's MobileNetV3 gives logits of 1e-11."""
     data = random_rows(200), np.arange(200) % 3
-    (doubt,) = load_problem(save(linear_model(WEIGHT * 1e-11, BIAS * 0), tmp_path), data).doubts
+    (doubt,) = load_problem(save(linear_model(WEIGHT * 1e-11, BIAS * 0), tmp_path), data).warnings
     assert "weights were loaded" in doubt
     small = save(linear_model(WEIGHT * 1e-5, BIAS * 1e-5), tmp_path)
-    assert load_problem(small, data[0]).doubts == ()
+    assert load_problem(small, data[0]).warnings == ()
 
 
 def test_columns_out_of_order_are_told_of_and_can_be_put_right(model):
     frame = pd.DataFrame(random_rows(300)).add_prefix("f")
     labels, backward = (frame.to_numpy() @ WEIGHT + BIAS).argmax(1), frame.iloc[:, ::-1]
-    assert load_problem(model, (frame, labels)).doubts == ()
-    assert "change places" in load_problem(model, (backward, labels)).doubts[-1]
-    assert "in the file's order" in load_problem(model, backward).doubts[0]
+    assert load_problem(model, (frame, labels)).warnings == ()
+    assert "change places" in load_problem(model, (backward, labels)).warnings[-1]
+    assert "in the file's order" in load_problem(model, backward).warnings[0]
     mended = load_problem(model, (backward, labels), columns=frame.columns)
-    assert (mended.accuracy, mended.doubts) == (1, ())
+    assert (mended.accuracy, mended.warnings) == (1, ())
 
 
 def test_uneven_features_are_told_of(model):
     x = np.float32(random_rows(40) * np.geomspace(1, 1e3, 12))
-    assert "--scale std" in load_problem(model, x).doubts[0]
-    assert load_problem(model, x, scale="std").doubts == ()
+    assert "--scale std" in load_problem(model, x).warnings[0]
+    assert load_problem(model, x, scale="std").warnings == ()
 
 
 @pytest.mark.parametrize(("eps", "remedy"), [(2 * 255, "smaller --eps"), (1e-6, "larger --eps")])
@@ -83,8 +83,8 @@ def test_a_limit_that_cuts_sorted_data_draws_a_warning(model, labelled, is_sorte
     x = random_rows(1000)
     y = (x @ WEIGHT + BIAS).argmax(1)
     order = np.argsort(y) if is_sorted else slice(None)
-    doubts = load_problem(model, (x[order], y[order] if labelled else None), limit=limit).doubts
-    assert ["lopsidedly" in doubt for doubt in doubts] == [True] * (is_sorted and bool(limit))
+    warnings = load_problem(model, (x[order], y[order] if labelled else None), limit=limit).warnings
+    assert ["lopsidedly" in doubt for warning in warnings] == [True] * (is_sorted and bool(limit))
 
 
 def test_copies_add_no_distinct_input_and_sorting_biases_no_split(model, tmp_path):

@@ -41,7 +41,7 @@ def problem(tmp_path):
 def test_a_device_gives_the_cpus_margins(problem, task, device):
     x = problem.rows(slice(None))
     with PretendedDevice() if device == DEVICE else nullcontext():
-        there = task(build_classifier(problem.recipe, device), x).figures[:, 0]
+        there = task(build_classifier(problem.imported, device), x).figures[:, 0]
     np.testing.assert_allclose(there, task(problem.classifier, x).figures[:, 0], rtol=0.02)
 
 
@@ -52,7 +52,7 @@ def test_a_row_without_a_gradient_is_searched_on_a_device(tmp_path, device):
     flat = load_problem(save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path), x)
     task = Search(Attack(ThreatModel("linf"), "fast", 0, examples=False), x)
     with PretendedDevice() if device == DEVICE else nullcontext():
-        figures = task(build_classifier(flat.recipe, device), x[:1]).figures
+        figures = task(build_classifier(flat.imported, device), x[:1]).figures
     np.testing.assert_allclose(figures, [[2, 1]], rtol=0.01)
 
 
@@ -62,7 +62,7 @@ def test_graphs_that_make_tensors_of_their_own_run_on_a_device(name, device):
     problem = load_problem(shared(f"models/{name}.onnx"), images("cifar10", slice(3)))
     x, weights = torch.tensor(problem.rows(slice(None))), torch.eye(3, 10)
     with PretendedDevice() if device == DEVICE else nullcontext():
-        classifier = build_classifier(problem.recipe, device)
+        classifier = build_classifier(problem.imported, device)
         there = classifier.gradient(x.to(device), weights.to(device))[1].cpu()
     here = problem.classifier.gradient(x, weights)[1]
     assert (there - here).norm() < 0.01 * here.norm()

@@ -184,8 +184,10 @@ def test_splits_on_whole_numbers_draw_a_warning_or_take_whole_steps():
     model = shared("tables/credit_lgbm.onnx")
     frame = pd.read_csv(shared("tables/credit_coded.csv")).dropna()[:60]
     options = {"label_column": "bad", "scale": "std"}
-    assert "--integer" in "".join(load_problem(model, frame, **options).doubts)
-    assert "--integer" not in "".join(load_problem(model, frame, integer="auto", **options).doubts)
+    assert "--integer" in "".join(load_problem(model, frame, **options).warnings)
+    assert "--integer" not in "".join(
+        load_problem(model, frame, integer="auto", **options).warnings
+    )
     found = attack(model, frame, effort="fast", integer="auto", **options)
     assert (found["example"][~np.isnan(found["example"])] % 1 == 0).all()
     assert found["margin"].min() > 1e-5
@@ -196,16 +198,16 @@ def test_a_balanced_model_is_not_told_that_its_columns_are_out_of_order(tmp_path
     x = frame.drop(columns="bad").to_numpy(np.float32)
     pipeline = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
     model = save(to_onnx(pipeline.fit(x, frame["bad"]), x[:1]), tmp_path)
-    assert load_problem(model, frame, label_column="bad", scale="std").doubts == ()
+    assert load_problem(model, frame, label_column="bad", scale="std").warnings == ()
 
 
 def test_no_advice_is_given_that_cannot_help(tmp_path):
     x = np.c_[random_rows(40, 1), np.resize(np.float32([1, 1.0000001]), 40)]
-    assert load_problem(save(linear_model(np.eye(2), [1.0, 0.0]), tmp_path), x).doubts == ()
+    assert load_problem(save(linear_model(np.eye(2), [1.0, 0.0]), tmp_path), x).warnings == ()
     x = random_rows(40, 300)
     tree = save(to_onnx(DecisionTreeClassifier().fit(x, x[:, 0] > 0), x[:1]), tmp_path)
-    assert "thorough" in "".join(load_problem(tree, x).doubts)
-    assert "thorough" not in "".join(load_problem(tree, x, "thorough").doubts)
+    assert "thorough" in "".join(load_problem(tree, x).warnings)
+    assert "thorough" not in "".join(load_problem(tree, x, "thorough").warnings)
 
 
 def test_a_doubt_about_the_decimal_mark_reaches_the_report(tmp_path):

@@ -22,7 +22,7 @@ from support.measuring import attack
 def search(path, x, eps, norm="linf", served=None, **options):
     """The problem, which rows have an example, and the examples."""
     problem = load_problem(path, x, **options)
-    backward = backward_graph(problem.recipe, problem.classifier)
+    backward = backward_graph(problem.imported, problem.classifier)
     logits = served or problem.model.logits
     steps = GradientSteps(backward, logits, problem.model.spec, problem.preprocessing, norm)
     return problem, *steps.examples(problem.batch(slice(None)), problem.logits, eps)

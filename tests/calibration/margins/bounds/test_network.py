@@ -101,7 +101,7 @@ def around(nodes, constants, batch="N"):
 
 def check_bounds(model, problem):
     """CROWN's bounds hold near a row, and close in on its logits as eps shrinks."""
-    network = read_network(problem.recipe)
+    network = read_network(problem.imported)
     regions = Regions(network.encoding, problem.preprocessing, "linf", np.dtype(np.float32))
     row = problem.batch(slice(1))
     signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (2, *IMAGE))
@@ -127,7 +127,7 @@ def test_a_batch_that_stays_fixed_is_refused(tmp_path):
     model = around(nodes, {"same": np.stack([normal(*IMAGE)] * 2)}, batch=2)
     problem = load_problem(save(model, tmp_path), np.float32(normal(4, *IMAGE)))
     with pytest.raises(UnsupportedError, match="only batches of 2 rows"):
-        read_network(problem.recipe)
+        read_network(problem.imported)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_batch_that_stays_fixed_is_refused(tmp_path):
 def test_what_cannot_be_bounded_is_named(tmp_path, case, reason):
     problem = load_problem(save(around(*case), tmp_path), np.float32(normal(3, *IMAGE)))
     with pytest.raises(UnsupportedError, match=reason):
-        read_network(problem.recipe)
+        read_network(problem.imported)
 
 
 def test_a_detour_through_float16_is_refused(tmp_path):
@@ -150,7 +150,7 @@ def test_a_detour_through_float16_is_refused(tmp_path):
     model = make_model(nodes, ["N", 12], ["N", 12])
     problem = load_problem(save(model, tmp_path), random_rows(3) / 100)
     with pytest.raises(UnsupportedError, match="a Cast that gives float16"):
-        read_network(problem.recipe)
+        read_network(problem.imported)
 
 
 @pytest.mark.slow
@@ -158,11 +158,11 @@ def test_a_large_model_is_refused(tmp_path):
     model = linear_model(np.eye(4096, MAX_WEIGHTS // 4096), np.zeros(MAX_WEIGHTS // 4096))
     problem = load_problem(save(model, tmp_path), random_rows(2, 4096))
     with pytest.raises(UnsupportedError, match="weights, over the limit of 8,388,608"):
-        read_network(problem.recipe)
+        read_network(problem.imported)
 
 
 def test_the_stored_form_needs_no_pickle_and_is_checked(tmp_path):
-    network = read_network(load_problem(save(relu_model(), tmp_path), random_rows(5)).recipe)
+    network = read_network(load_problem(save(relu_model(), tmp_path), random_rows(5)).imported)
     file = io.BytesIO()
     np.savez(file, **network.arrays())
     file.seek(0)
