@@ -136,7 +136,7 @@ class _Writer:
         return self._oriented(weights) if spec.decision.multi_label else weights
 
     def _on_standing(self, change: str) -> str:
-        """A change of the model's own logits, as a change of the decision rule's decision scores."""
+        """A change of the model's own logits, as a change of the decision scores."""
         spec, single_logit = self._setting.spec, self._setting.single_logit
         if not spec.decision.cutoffs and not single_logit:
             return change

@@ -139,6 +139,6 @@ def test_numbered_folders_in_a_doubtful_order_name_the_flag_that_settles_it(tmp_
         write(tmp_path / "x", [f"{name}/{number}.png" for number in range(5)], rows)
     model = save(linear_model(patterns.T / 1, -patterns.sum(1) / 2), tmp_path)
     problem = load_problem(model, tmp_path / "x")
-    told = any(f"--class-names {','.join(trained_on)}" in doubt for warning in problem.warnings)
+    told = any(f"--class-names {','.join(trained_on)}" in warning for warning in problem.warnings)
     assert told == (problem.accuracy < 1) == (trained_on[2] == "10")
     assert load_problem(model, tmp_path / "x", class_names=trained_on).accuracy == 1

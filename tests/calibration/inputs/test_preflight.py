@@ -33,7 +33,7 @@ def model(tmp_path):
 def test_a_wrong_normalisation_is_told_with_a_better_one(name, data, options, advice):
     files = shared(f"models/{name}.onnx"), shared(f"data/{data}_test.npz")
     warnings = load_problem(*files, limit=300, **options).warnings
-    assert [advice in doubt for warning in warnings] == ([True] if advice else [])
+    assert [advice in warning for warning in warnings] == ([True] if advice else [])
 
 
 def test_one_class_is_doubted_unless_the_labels_agree(model):
@@ -84,7 +84,7 @@ def test_a_limit_that_cuts_sorted_data_draws_a_warning(model, labelled, is_sorte
     y = (x @ WEIGHT + BIAS).argmax(1)
     order = np.argsort(y) if is_sorted else slice(None)
     warnings = load_problem(model, (x[order], y[order] if labelled else None), limit=limit).warnings
-    assert ["lopsidedly" in doubt for warning in warnings] == [True] * (is_sorted and bool(limit))
+    assert ["lopsidedly" in warning for warning in warnings] == [True] * (is_sorted and bool(limit))
 
 
 def test_copies_add_no_distinct_input_and_sorting_biases_no_split(model, tmp_path):
