@@ -8,10 +8,10 @@ import numpy as np
 
 from calibration.audit.tally import Tally, Verdict, decide, tally
 from calibration.audit.trees import settle_trees
+from calibration.config import AuditSettings
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
 from calibration.data.numpy_files import DAMAGED
-from calibration.data.reading import Reading
 from calibration.inputs.problem import bundle_problem
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
@@ -50,35 +50,22 @@ class Audit:
     proofs: ProofFigures | None  # Of distinct inputs: all for trees, and --prove N for a network.
 
 
-def audit(
-    path: Path,
-    data: Path,
-    place: Place,
-    reading: Reading,
-    *,
-    name: str | None = None,
-    sidecar: bool | None = None,
-    effort: str | None = None,
-    limit: int | None = None,
-    full: bool = False,
-    prove: int = 0,
-) -> Audit:
-    """A capture tells `name` and `sidecar`, and the bundle `effort`, where they are not given.
-
-    Each row is only settled at eps, unless `full`.
-    """
+def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
+    """Measure the recall of the bundle at `path` on `data`, which is usually a capture."""
+    place = Place(settings.device, settings.ray)
     bundle = read_bundle(path)
+    reading = settings.reading.for_bundle(bundle.manifest.preprocessing)
     dataset = None
     try:
-        dataset = load_dataset(data, limit, reading.for_bundle(bundle.manifest.preprocessing))
+        dataset = load_dataset(data, settings.limit, reading)
         capture, left_out = dataset.capture, dataset.left_out
     except EmptyCaptureError as error:
         capture, left_out = error.header, error.left_out
-    if sidecar is None:
+    if (sidecar := settings.sidecar) is None:
         sidecar = capture is not None and capture.sidecar
     served = bundle.for_sidecar() if sidecar else bundle
     manifest = served.manifest
-    effort = effort or manifest.effort
+    effort = settings.effort or manifest.effort
 
     flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
     digests: list[bytes] = []
@@ -91,16 +78,16 @@ def audit(
         flagged = flagged[~uncovered]
     if dataset is not None and len(dataset):
         with working(bundle_problem(bundle, dataset, progress=True), place, progress=True) as work:
-            check_provable(work.problem, prove)
+            check_provable(work.problem, settings.prove)
             if has_tree_proofs(work.problem):
                 method = "branch and bound"
-                bounds = settle_trees(work, manifest, effort, full)
+                bounds = settle_trees(work, manifest, effort, settings.full)
             else:
-                margins = _attack(work, manifest, effort, full)
+                margins = _attack(work, manifest, effort, settings.full)
                 bounds, triage = margins.bounds, margins.triage
             distinct = work.first_copies() == np.arange(len(dataset))
             index = np.flatnonzero(distinct)
-            proofs = proof_figures(work, manifest, bounds, index, flagged[index], prove)
+            proofs = proof_figures(work, manifest, bounds, index, flagged[index], settings.prove)
         brittle = bounds.brittle(manifest.eps)
         in_doubt = bounds.in_doubt
         digests = work.digests
@@ -108,7 +95,7 @@ def audit(
     by_input = tally(flagged[distinct], brittle[distinct])
     by_request = tally(flagged, brittle)
     return Audit(
-        model=name or (served_name(path) if capture is None else capture.model),
+        model=settings.name or (served_name(path) if capture is None else capture.model),
         calibration_id=bundle.manifest.calibration_id,
         scorer=manifest.scorer,
         norm=manifest.norm,
@@ -137,7 +124,7 @@ def _attack(work: Work, manifest: Manifest, effort: str, full: bool) -> Margins:
 
 
 def served_flags(bundle: Bundle, dataset: Dataset, progress: bool = False) -> tuple[Array, Array]:
-    """Which rows are flagged, and which are uncovered."""
+    """Two masks [rows]: the rows that the server would flag, and those that are uncovered."""
     guard = Guard(Predictor(bundle))
     chunks = counted("Flagging", dataset.chunks(), len(dataset), shown=progress)
     parts = (guard.predict(guard.prepare(chunk)) for chunk in chunks)

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from calibration.cli.gates import exit_if_failed, gate_options, take_limits
-from calibration.cli.options import EPS_HELP, measuring_options, out_option, typed
-from calibration.cli.values import number
+from calibration.cli.options import PATH, json_option, out_option, setting_options
+from calibration.config import CalibrateSettings
 
 _GATES = {
     "max_false_positive_rate": "more of the rows that are not brittle are flagged",
@@ -20,72 +20,12 @@ _GATES = {
 
 
 @click.command()
-@click.option("--eps", type=number, help=EPS_HELP)
-@click.option(
-    "--flag-share",
-    type=number,
-    help="In place of --eps: take the largest that flags about this share of traffic.",
-)
+@click.argument("model", type=PATH)
+@click.argument("data", type=PATH)
 @out_option("BUNDLE", "The folder to write.")
-@click.option("--recall", type=number, default="0.95", help="The share of brittle inputs to flag.")
-@click.option("--confidence", type=number, default="0.95", help="How sure that promise is.")
-@click.option(
-    "--scorer",
-    type=click.Choice(["auto", "logit", "pseudo", "gradient", "cascade", "verified"]),
-    default="auto",
-    help="auto takes verified for trees in Linf, and otherwise the better of logit and pseudo, "
-    "which are free. gradient and cascade cost gradients.",
-)
-@click.option(
-    "--features",
-    default="auto",
-    metavar="auto|none|TENSOR",
-    help="What the pseudo-margin reads beside the logits. auto tries the penultimate layer.",
-)
-@click.option(
-    "--budget",
-    type=number,
-    default="3",
-    help="The cascade's mean compute, as a multiple of the plain model's.",
-)
-@click.option(
-    "--report-examples",
-    type=int,
-    default=6,
-    metavar="N",
-    help="Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
-)
-@click.option(
-    "--max-nodes",
-    type=int,
-    default=1000,
-    metavar="N",
-    help="A served row's budget for a tree proof.",
-)
-@click.option(
-    "--prove",
-    type=int,
-    default=0,
-    metavar="N",
-    help="Try proofs on N random rows of a network, for the report. Trees always get them.",
-)
-@click.option(
-    "--only-eps",
-    is_flag=True,
-    help="Only settle each row at eps, for a fraction of the time. The bundle serves no other eps.",
-)
-@click.option(
-    "--adaptive-attack/--no-adaptive-attack",
-    default=None,
-    help="The report's attack on the flag.  [default: on, unless --only-eps]",
-)
-@click.option(
-    "--clever/--no-clever",
-    default=None,
-    help="The report's cross-check by CLEVER.  [default: on, unless --only-eps]",
-)
+@setting_options(CalibrateSettings)
 @gate_options(_GATES)
-@measuring_options
+@json_option
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
 
@@ -99,7 +39,7 @@ def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any
         from calibration.workflows.calibrate import calibrate
 
     gates = take_limits(_GATES, settings)
-    result = calibrate(model, data, out=out, gates=gates, progress=True, **typed(settings))
+    result = calibrate(model, data, out=out, gates=gates, progress=True, **settings)
     click.echo(
         result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
     )

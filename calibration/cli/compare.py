@@ -6,16 +6,8 @@ from typing import Any
 import click
 
 from calibration.cli.gates import exit_if_failed, gate_options, take_limits
-from calibration.cli.options import (
-    EFFORTS,
-    PATH,
-    json_option,
-    limit_option,
-    out_option,
-    place_options,
-    reading_options,
-)
-from calibration.cli.values import number
+from calibration.cli.options import PATH, json_option, out_option, setting_options
+from calibration.config import CompareSettings
 
 _GATES = {
     "max_changed_ratio": "more of the rows change their prediction",
@@ -33,20 +25,8 @@ _GATES = {
 @click.argument("data", type=PATH)
 @out_option("OUT", "Write each row's outcome to this .npz or .csv file.", required=False)
 @click.option("--report", type=PATH, metavar="FILE.html", help="Write a page, with pictures.")
-@click.option(
-    "--report-examples",
-    type=int,
-    default=6,
-    metavar="N",
-    help="Rows of your data that the page shows of each kind. 0 keeps all data out of it.",
-)
-@click.option("--eps", type=number, help="Judge both at this eps.  [default: the bundles']")
-@click.option("--effort", type=EFFORTS, help="The attack's.  [default: the higher of the bundles']")
-@click.option("--only-eps", is_flag=True, help="Only settle each row at eps, which costs far less.")
+@setting_options(CompareSettings)
 @gate_options(_GATES)
-@reading_options
-@limit_option
-@place_options
 @json_option
 def compare(old: Path, new: Path, data: Path, as_json: bool, **settings: Any) -> None:
     """Attack the bundles OLD and NEW on the same DATA, and say what changed.

@@ -18,7 +18,7 @@ _Command = Callable[..., None]
 
 
 def gate_options(failures: Mapping[str, str]) -> Callable[[_Command], _Command]:
-    """From each gate's name, and the words for when it fails."""
+    """A flag for each gate. `failures` has its name, and the words for when it fails."""
 
     def decorate(command: _Command) -> _Command:
         for name, failure in reversed(list(failures.items())):
@@ -30,7 +30,7 @@ def gate_options(failures: Mapping[str, str]) -> Callable[[_Command], _Command]:
 
 
 def take_limits(names: Iterable[str], options: dict[str, Any]) -> dict[str, float]:
-    """Those that were given. All leave `options`."""
+    """Take every gate out of `options`, and return the limits that were given."""
     return {name: limit for name in names if (limit := options.pop(name)) is not None}
 
 

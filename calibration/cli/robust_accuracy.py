@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
-from calibration.cli.options import eps_option, measuring_options
-from calibration.cli.values import number
+from calibration.cli.options import PATH, json_option, setting_options
+from calibration.config import RobustAccuracySettings
 
 
 @click.command()
-@eps_option
-@click.option("--attack-rows", type=int, default=500, metavar="N", help="How many rows to attack.")
-@click.option("--confidence", type=number, default="0.95", help="Of the interval.")
-@measuring_options
+@click.argument("model", type=PATH)
+@click.argument("data", type=PATH)
+@setting_options(RobustAccuracySettings)
+@json_option
 def robust_accuracy(as_json: bool, **settings: Any) -> None:
     """Estimate MODEL's robust accuracy on labelled DATA, attacking only a part of it."""
     from calibration.extra import needs_calibrate_extra

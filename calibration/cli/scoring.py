@@ -1,16 +1,14 @@
 """`guard score` and `guard predict`: flags for a file of data, in this process or from a server."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import click
 import numpy as np
 
-from calibration.cli.options import PATH, json_option, limit_option, out_option, reading_options
-from calibration.cli.values import number
+from calibration.cli.options import PATH, json_option, out_option, setting_options
+from calibration.config import ScoreSettings
 from guard.backends.devices import DEVICES
 from guard.bundle.decision import EXEMPT
 from guard.client import Client
@@ -20,23 +18,18 @@ from guard.tls import Tls
 
 _COLUMNS = ("prediction", "logit_margin", "margin", "risk", "brittle")
 _OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
-_eps_option = click.option(
-    "--eps", type=number, help="Flag at this eps.  [default: the calibrated one]"
-)
 
 
 @click.command()
 @click.argument("bundle", type=PATH)
 @click.argument("data", type=PATH)
 @out_option("OUT", _OUT_HELP, required=False)
-@_eps_option
 @click.option("--device", type=click.Choice(DEVICES), default="cpu")
-@reading_options
-@limit_option
+@setting_options(ScoreSettings)
 @json_option
 def score(bundle: Path, device: str, **job: Any) -> None:
     """Flag each row of DATA with BUNDLE, without a server."""
-    _Job.of(**job).run(Guard.load(bundle, device=device))
+    _run(Guard.load(bundle, device=device), **job)
 
 
 @click.command()
@@ -48,72 +41,49 @@ def score(bundle: Path, device: str, **job: Any) -> None:
 @click.option("--tls-cert", type=PATH, help="Our own certificate, for mutual TLS.")
 @click.option("--tls-key", type=PATH, help="Its key.")
 @out_option("OUT", _OUT_HELP, required=False)
-@_eps_option
-@reading_options
-@limit_option
+@setting_options(ScoreSettings)
 @json_option
 def predict(address: str, name: str | None, tls: bool, **job: Any) -> None:
     """Send DATA to a running `guard serve`, normalised as it was in calibration."""
     files = [job.pop(f"tls_{part}") for part in ("ca", "cert", "key")]
     with Client(address, name, tls=Tls(*files) if tls or any(files) else None) as client:
-        _Job.of(**job).run(client)
+        _run(client, **job)
 
 
-@dataclass(frozen=True)
-class _Job:
-    data: Path
-    limit: int | None
-    eps: float | None
-    out: Path | None
-    as_json: bool
-    reading: Mapping[str, Any]
+def _run(
+    model: Guard | Client, data: Path, out: Path | None, as_json: bool, **keywords: Any
+) -> None:
+    from calibration.data.tables import check_table_path, header, to_csv, write_table
 
-    @classmethod
-    def of(
-        cls,
-        data: Path,
-        limit: int | None,
-        eps: float | None,
-        out: Path | None,
-        as_json: bool,
-        **reading: Any,
-    ) -> Self:
-        return cls(data, limit, eps, out, as_json, reading)
+    if out is not None:
+        check_table_path(out, data)
+    columns = _columns(model, data, ScoreSettings.of(keywords))
+    rows, flagged = len(columns["brittle"]), int(columns["brittle"].sum())
+    counts = {"rows": rows, "flagged_rows": flagged}
+    sentence = f"Flagged {flagged:,} of {rows:,} rows ({flagged / rows:.1%})."
+    # JSON has no infinity, so there an exempt row keeps the margin that was served.
+    filed = columns | {"margin": np.where(columns["margin"] >= EXEMPT, np.inf, columns["margin"])}
+    if out is not None:
+        write_table(out, filed, header("scores"))
+        click.echo(json.dumps(counts) if as_json else f"{sentence} Wrote {out}.")
+    elif as_json:
+        click.echo(json.dumps(counts | {name: c.tolist() for name, c in columns.items()}))
+    else:
+        click.echo(to_csv(filed), nl=False)
+        click.echo(sentence, err=True)
 
-    def run(self, model: Guard | Client) -> None:
-        from calibration.data.tables import check_table_path, header, to_csv, write_table
 
-        if self.out is not None:
-            check_table_path(self.out, self.data)
-        columns = self._columns(model)
-        rows, flagged = len(columns["brittle"]), int(columns["brittle"].sum())
-        counts = {"rows": rows, "flagged_rows": flagged}
-        sentence = f"Flagged {flagged:,} of {rows:,} rows ({flagged / rows:.1%})."
-        # JSON has no infinity, so there an exempt row keeps the margin that was served.
-        filed = columns | {
-            "margin": np.where(columns["margin"] >= EXEMPT, np.inf, columns["margin"])
-        }
-        if self.out is not None:
-            write_table(self.out, filed, header("scores"))
-            click.echo(json.dumps(counts) if self.as_json else f"{sentence} Wrote {self.out}.")
-        elif self.as_json:
-            click.echo(json.dumps(counts | {name: c.tolist() for name, c in columns.items()}))
-        else:
-            click.echo(to_csv(filed), nl=False)
-            click.echo(sentence, err=True)
+def _columns(model: Guard | Client, data: Path, settings: ScoreSettings) -> dict[str, Array]:
+    from calibration.data.dataset import load_dataset
+    from calibration.data.tables import class_column
 
-    def _columns(self, model: Guard | Client) -> dict[str, Array]:
-        from calibration.data.dataset import load_dataset
-        from calibration.data.reading import Reading
-        from calibration.data.tables import class_column
-
-        reading = Reading.of(self.reading).for_bundle(model._preprocessing)
-        dataset = load_dataset(self.data, self.limit, reading)
-        parts: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
-        for chunk in dataset.chunks():
-            verdicts = model.predict(model.prepare(chunk), eps=self.eps)
-            for name, column in parts.items():
-                column.append(getattr(verdicts, name))
-        ids = {} if dataset.ids is None else {"id": dataset.ids}
-        columns = {name: np.concatenate(column) for name, column in parts.items()}
-        return columns | class_column(columns["prediction"], model._class_names) | ids
+    reading = settings.reading.for_bundle(model._preprocessing)
+    dataset = load_dataset(data, settings.limit, reading)
+    parts: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
+    for chunk in dataset.chunks():
+        verdicts = model.predict(model.prepare(chunk), eps=settings.eps)
+        for name, column in parts.items():
+            column.append(getattr(verdicts, name))
+    ids = {} if dataset.ids is None else {"id": dataset.ids}
+    columns = {name: np.concatenate(column) for name, column in parts.items()}
+    return columns | class_column(columns["prediction"], model._class_names) | ids

@@ -49,9 +49,13 @@ def named_numbers(text: str) -> dict[str, float]:
     return given
 
 
+def names(texts: Iterable[str]) -> list[str]:
+    return [name for text in texts for name in split_names(text)]
+
+
 def costs(texts: Iterable[str]) -> dict[str, float]:
-    """From NAME[=COST],... A cost is 1 by default."""
-    parts = [part.rpartition("=") for text in texts for part in split_names(text)]
+    """Each feature's cost, from NAME[=COST],... It is 1 by default."""
+    parts = [part.rpartition("=") for part in names(texts)]
     return {
         (name if equals else given).strip(): number(given) if equals else 1.0
         for name, equals, given in parts

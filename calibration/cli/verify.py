@@ -6,18 +6,18 @@ from typing import Any
 
 import click
 
-from calibration.cli.options import eps_option, measuring_options, out_option
+from calibration.cli.options import PATH, json_option, out_option, setting_options
+from calibration.config import VerifySettings
 
 
 @click.command()
-@eps_option
+@click.argument("model", type=PATH)
+@click.argument("data", type=PATH)
 @out_option("OUT", "An .npz or .csv file. Only an .npz holds the examples.")
-@click.option(
-    "--max-nodes", type=int, default=1_000_000, metavar="N", help="Each row's budget, for trees."
-)
 # As `guard margins` has it. An .npz always gets the examples.
 @click.option("--save-examples", is_flag=True, hidden=True, expose_value=False)
-@measuring_options
+@setting_options(VerifySettings)
+@json_option
 def verify(out: Path, as_json: bool, **settings: Any) -> None:
     """Prove each row of DATA robust for MODEL, or find an adversarial example within eps."""
     from calibration.extra import needs_calibrate_extra

@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from typing import Any, Self, TypeAlias, TypedDict
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from calibration.data.since import Since, first_day
+from calibration.data.since import first_day
 from calibration.data.stored import StoredRows
 from guard.bundle.columns import encode_texts
 from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import Preprocessing
 from guard.capture.layout import Header
-from guard.errors import GuardError, quote
+from guard.errors import GuardError
 from guard.tensors import Array
 
 Size: TypeAlias = int | Sequence[int] | None
@@ -26,19 +26,6 @@ Texts: TypeAlias = tuple[tuple[str, ...] | None, ...]  # For each feature: None 
 _MAX_SIDE = 8192
 # Control characters, line breaks, overrides of the writing direction, and bytes that were no text.
 _NO_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-class ReadingKeywords(TypedDict, total=False):
-    """How to take the data. docs/commands.md explains each, as a flag."""
-
-    label_column: str | None
-    id_column: str | None
-    columns: Iterable[str]
-    drop_columns: Iterable[str]
-    decimal: str | None
-    resize: Size
-    crop: Size
-    since: Since | None
 
 
 @dataclass(frozen=True)
@@ -58,13 +45,9 @@ class Reading:
     usual_label_column: str | None = None
     usual_id_column: str | None = None
 
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise GuardError(f"--decimal is {quote(self.decimal)}; give . or ,")
-
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """From those flags or keywords that say how to read."""
+        """A reading from the settings of `calibration.config.DataSettings`, by name."""
         label, identity = options.get("label_column"), options.get("id_column")
         since = options.get("since")
         return cls(
@@ -78,7 +61,7 @@ class Reading:
         )
 
     def for_bundle(self, calibrated: Preprocessing) -> Self:
-        """As in calibration, wherever nothing else is asked for."""
+        """The reading of a bundle's calibration, wherever the user asked for nothing else."""
         return replace(
             self,
             framing=self.framing or calibrated.framing,
@@ -123,7 +106,7 @@ def as_name(text: object) -> str:
 
 
 def split_names(text: str) -> list[str]:
-    """A name that holds a comma goes in double quotes."""
+    """The names between commas. One that holds a comma goes in double quotes."""
     cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
     return [name.strip() for name in cells]
 

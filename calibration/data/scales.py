@@ -25,7 +25,7 @@ def with_features(
     bounds: FeatureBounds,
     freeze: Iterable[str],
 ) -> Preprocessing:
-    """A feature is named by its column, or by its number from 0."""
+    """Add each feature's scale and range. One is named by its column, or its number from 0."""
     freeze = list(freeze)
     if scale is None and bounds is None and not freeze:
         return preprocessing

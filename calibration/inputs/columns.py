@@ -1,13 +1,14 @@
 """From the model, the data, --integer, --categorical and --may-be-missing to each column's kind."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Self
 
 import msgspec
 import numpy as np
 
+from calibration.config import Costs, ProblemSettings
 from calibration.data.dataset import Dataset
 from calibration.data.reading import names_in
 from calibration.data.scales import feature_place
@@ -17,8 +18,6 @@ from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
 from guard.tensors import Array
-
-Costs: TypeAlias = Mapping[Any, float] | Iterable[str | int]
 
 _BOOLEAN = Lookup({0, 1}, encoded=True, closed=True)
 _MAX_CATEGORIES = 2000
@@ -45,13 +44,13 @@ class _Values:
 
     low: float
     high: float
-    gaps: bool
+    has_missing: bool
     whole: bool
     distinct: tuple[float, ...]  # Only where it may have categories.
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ColumnOptions:
     """What the flags say, by each feature's number."""
 
     integer: set[int]
@@ -61,15 +60,14 @@ class Wishes:
     frozen: set[int]
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], preprocessing: Preprocessing) -> "Wishes":
-        integer = names_in(options.get("integer"))
-        frozen = names_in(options.get("freeze"))
+    def of(cls, settings: ProblemSettings, preprocessing: Preprocessing) -> Self:
+        integer = settings.integer
         return cls(
             {feature_place("--integer", preprocessing, name) for name in integer if name != "auto"},
             "auto" in integer,
-            _costs("--categorical", options.get("categorical"), preprocessing),
-            _costs("--may-be-missing", options.get("may_be_missing"), preprocessing),
-            {feature_place("--freeze", preprocessing, name) for name in frozen},
+            _costs("--categorical", settings.categorical, preprocessing),
+            _costs("--may-be-missing", settings.may_be_missing, preprocessing),
+            {feature_place("--freeze", preprocessing, name) for name in settings.freeze},
         )
 
     def column(self, place: int, given: _Input, values: _Values) -> Column:
@@ -77,7 +75,7 @@ class Wishes:
         is_free = place not in self.frozen
         return Column(
             integer=given.kind in "iub" or place in self.integer or served.integer,
-            gaps=values.gaps,
+            gaps=values.has_missing,
             texts=given.texts,
             category_cost=self.category_costs.get(place, served.category_cost) if is_free else None,
             missing_cost=self.missing_costs.get(place, served.missing_cost) if is_free else None,
@@ -85,10 +83,10 @@ class Wishes:
 
 
 def with_columns(
-    preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile, options: Mapping[str, Any]
+    preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile, settings: ProblemSettings
 ) -> tuple[Preprocessing, list[str]]:
-    """And the warnings that they raise."""
-    asked = any(options.get(name) for name in ("integer", "categorical", "may_be_missing"))
+    """The preprocessing with each column's kind and costs, and any warnings about the columns."""
+    asked = settings.integer or settings.categorical or settings.may_be_missing
     typed = () if file.input_map.levels else file.input_map.typed
     if len(preprocessing.row_shape) != 1:
         if asked:
@@ -105,9 +103,9 @@ def with_columns(
     if not (asked or file.takes_gaps or any(each.is_special for each in inputs)):
         return _checked(preprocessing), []
 
-    wishes = Wishes.of(options, preprocessing)
+    options = ColumnOptions.of(settings, preprocessing)
     is_category = [
-        each.texts is not None or place in wishes.category_costs or each.served.seen is not None
+        each.texts is not None or place in options.category_costs or each.served.seen is not None
         for place, each in enumerate(inputs)
     ]
     listed = [is_it or each.lookup.encoded for is_it, each in zip(is_category, inputs, strict=True)]
@@ -117,15 +115,15 @@ def with_columns(
     warnings = []
     for place, (each, values) in enumerate(zip(inputs, found, strict=True)):
         name = quote(preprocessing.feature_name(place))
-        column = wishes.column(place, each, values)
+        column = options.column(place, each, values)
         _check_kind(name, column, values, each.kind, file.takes_gaps)
         if listed[place]:
             column = _with_categories(name, column, values, each.lookup, is_category[place])
             warnings += _warnings(
-                name, column, each.lookup, place in wishes.frozen or each.kind == "b"
+                name, column, each.lookup, place in options.frozen or each.kind == "b"
             )
         else:
-            whole = column.integer or (wishes.auto_integer and values.whole)
+            whole = column.integer or (options.auto_integer and values.whole)
             column = _with_span(column, values, whole, low[place], high[place])
         table.append(column)
 
@@ -188,7 +186,7 @@ def _check_kind(name: str, column: Column, values: _Values, kind: str, takes_gap
     if column.integer and not values.whole:
         remedy = "leave it out of --integer" if kind == "f" else "repair those cells"
         raise GuardError(f"the column {name} must be whole numbers, but has fractions; {remedy}")
-    if kind in "iub" and values.gaps:
+    if kind in "iub" and values.has_missing:
         raise GuardError(
             f"the column {name} has gaps, which the model's integer input cannot hold; fill them "
             "in as your clients do, or remove those rows"
@@ -211,9 +209,9 @@ def _with_categories(
             f"the column {name} holds {quote(shown)}, for which the model has no answer; remove "
             "those rows, or export it to ignore unknown categories"
         )
-    is_gap_possible = values.gaps or column.missing_cost is not None
+    may_be_missing = values.has_missing or column.missing_cost is not None
     closed = lookup.closed and "" not in lookup.values
-    if closed and column.texts is not None and is_gap_possible:
+    if closed and column.texts is not None and may_be_missing:
         raise GuardError(
             f"the model has no answer for a gap in the column {name}; fill in its empty cells, "
             "and leave it out of --may-be-missing"
@@ -248,8 +246,8 @@ def _with_span(column: Column, values: _Values, whole: bool, low: float, high: f
     return msgspec.structs.replace(column, integer=whole, span=span)
 
 
-def _warnings(name: str, column: Column, lookup: Lookup, is_settled: bool) -> list[str]:
-    if column.seen is None and not is_settled:
+def _warnings(name: str, column: Column, lookup: Lookup, is_intended: bool) -> list[str]:
+    if column.seen is None and not is_intended:
         return [
             f"The model takes {name} as codes for categories, and they move by whole steps here: "
             "give --categorical if any may become any other, or --freeze if they cannot change."

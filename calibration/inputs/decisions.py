@@ -1,25 +1,41 @@
-"""From --cutoff, --multi-label, --flips and --class-names to the decision rule."""
+"""The decision rule and the classes' names, from the settings that state them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 
+from calibration.config import ClassNames, Flips, ProblemSettings
 from calibration.data.dataset import Dataset
 from calibration.data.labels import match_labels
 from calibration.data.reading import as_name, split_names
 from calibration.data.tabular.files import read_characters
 from calibration.data.units import Numbers
+from calibration.graph.batching import BatchedModel, make_batched
 from calibration.graph.head.outputs import ClassLabels
+from calibration.graph.importing import OnnxFile
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, quote
+from guard.tensors import Array
 
-ClassNames: TypeAlias = Sequence[str] | os.PathLike[str] | str
-Flips: TypeAlias = str | Mapping[str | int, str | int] | Iterable[str | tuple[str | int, str | int]]
+
+def rule_settings(rule: DecisionRule) -> dict[str, Any]:
+    """The settings that would state `rule`, but for its flips."""
+    return {"cutoff": rule.cutoffs or None, "multi_label": rule.multi_label}
+
+
+def rule_differences(old: DecisionRule, new: DecisionRule) -> Iterator[tuple[str, object, object]]:
+    """The flags that two rules must share for their decisions to be compared, with both values."""
+    yield "--multi-label", old.multi_label, new.multi_label
+
+
+def batch_model(file: OnnxFile, sample: Array, settings: ProblemSettings) -> BatchedModel:
+    """The model with a free batch axis, and its scores read as classes or as labels."""
+    return make_batched(file, sample, settings.multi_label)
 
 
 def read_cutoffs(given: Numbers | None) -> tuple[float, ...]:
@@ -33,7 +49,7 @@ def read_cutoffs(given: Numbers | None) -> tuple[float, ...]:
 
 
 def read_class_names(given: ClassNames | None) -> tuple[str, ...] | None:
-    """A file has one name a line, or all on one line between commas."""
+    """The classes' names. A file has one a line, or all on one line between commas."""
     if given is None:
         return None
     if isinstance(given, os.PathLike) or (isinstance(given, str) and "," not in given):
@@ -82,7 +98,7 @@ def with_cutoffs(spec: ModelSpec, cutoffs: tuple[float, ...]) -> DecisionRule:
 def with_flips(
     rule: DecisionRule, given: Flips | None, decisions: int, namings: Sequence[Sequence[str] | None]
 ) -> DecisionRule:
-    """A class is named as in one of the `namings`, or by its number."""
+    """Add --flips to `rule`. A class is named as in one of the `namings`, or by its number."""
     if not given:
         return rule
     if rule.multi_label:
@@ -109,7 +125,7 @@ def with_flips(
 def class_places(
     flag: str, names: Sequence[str], decisions: int, namings: Sequence[Sequence[str] | None]
 ) -> list[int]:
-    """All go by one naming, so that 1:2 cannot be a label and a number at once."""
+    """Each name's class number. All go by one naming, so 1:2 is not a label and a number."""
     names = [name.strip() for name in names]
     known = [list(each) for each in (*namings, list(map(str, range(decisions)))) if each]
     known = [each for each in known if len(each) == decisions]
@@ -127,7 +143,10 @@ def class_places(
 def with_matched_labels(
     dataset: Dataset, spec: ModelSpec, own: ClassLabels | None, given: tuple[str, ...] | None
 ) -> tuple[Dataset, list[str]]:
-    """Its labels as decisions, and one name for each decision or none. `own` is the model's."""
+    """The dataset with its labels as decisions and a name for each decision, and any warnings.
+
+    `own` are the model's class labels, and `given` the user's.
+    """
     rule, count = spec.decision, spec.decisions
     if given is not None and len(given) != count:
         kind = "labels" if rule.multi_label else "classes"

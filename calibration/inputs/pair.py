@@ -10,8 +10,8 @@ from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.reading import Reading, coded
 from calibration.data.stored import StoredRows
 from calibration.graph.head.outputs import class_labels
-from calibration.inputs.decisions import with_matched_labels
-from calibration.inputs.precedent import Precedent
+from calibration.inputs.base_config import BaseConfig
+from calibration.inputs.decisions import rule_differences, with_matched_labels
 from calibration.inputs.problem import Problem
 from guard.bundle.columns import Column
 from guard.bundle.manifest import Manifest
@@ -23,8 +23,8 @@ _ROUNDING = 1e-6
 _Difference = tuple[str, object, object]  # What differs, then the old value and the new one.
 
 
-def check_comparable(old: Precedent, new: Precedent, has_eps: bool) -> None:
-    """Brittle must mean the same in both. Normalisation and cut-offs belong to each model."""
+def check_comparable(old: BaseConfig, new: BaseConfig, has_eps: bool) -> None:
+    """Refuse bundles that mean different things by brittle. Each keeps its own cut-offs."""
     again = f"calibrate the new model with --like {old.path}"
     kinds = (
         ("inputs", _inputs(old.manifest, new.manifest), "give bundles that read the same data"),
@@ -50,9 +50,9 @@ def check_comparable(old: Precedent, new: Precedent, has_eps: bool) -> None:
 
 
 def load_for_both(
-    data: DataSource, limit: int | None, reading: Reading, old: Precedent, new: Precedent
+    data: DataSource, limit: int | None, reading: Reading, old: BaseConfig, new: BaseConfig
 ) -> tuple[Dataset, Dataset]:
-    """It is read once, since a capture goes on changing. Each bundle codes texts in its own way."""
+    """The data in each bundle's vocabulary. It is read once, since a capture goes on changing."""
     ours = old.manifest.preprocessing
     theirs = new.manifest.preprocessing
     given = new.reading(reading)
@@ -89,10 +89,10 @@ def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:
         yield "--crop", ours.framing.crop, theirs.framing.crop
 
 
-def _classes(old: Precedent, new: Precedent) -> Iterator[_Difference]:
+def _classes(old: BaseConfig, new: BaseConfig) -> Iterator[_Difference]:
     ours = old.manifest.model
     theirs = new.manifest.model
-    yield "--multi-label", ours.decision.multi_label, theirs.decision.multi_label
+    yield from rule_differences(ours.decision, theirs.decision)
     yield "their number", ours.classes, theirs.classes
     yield "the number of bands between cut-offs", ours.decisions, theirs.decisions
     if old.class_names and new.class_names:
@@ -101,7 +101,7 @@ def _classes(old: Precedent, new: Precedent) -> Iterator[_Difference]:
 
 
 def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
-    """But for eps, and for what each calibration learned from its data, such as categories."""
+    """The two threat models, but for eps and what was learned from data, such as categories."""
     ours = old.preprocessing
     theirs = new.preprocessing
     yield "--norm", old.norm, new.norm
@@ -119,7 +119,7 @@ def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
 
 
 def _features(old: Preprocessing, new: Preprocessing) -> Iterator[tuple[str, Column, Column]]:
-    """None, where neither bundle says anything of single features."""
+    """Each feature's name and two columns, unless neither bundle describes single features."""
     if any(each.table or each.scale or each.feature_bounds for each in (old, new)):
         plain = (Column(),) * math.prod(old.row_shape)
         for place, columns in enumerate(zip(old.table or plain, new.table or plain, strict=True)):

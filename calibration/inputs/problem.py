@@ -3,17 +3,19 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
+from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource
-from calibration.data.reading import Reading
-from calibration.graph.batching import BatchedModel, make_batched
+from calibration.graph.batching import BatchedModel
 from calibration.graph.bundled import already_batched, bundled_file
 from calibration.graph.head.own_label import Labelled, OwnLabel, follow_label
 from calibration.graph.model import ImportedModel
+from calibration.inputs.base_config import BaseConfig, resolve
 from calibration.inputs.decisions import (
+    batch_model,
     read_class_names,
     read_cutoffs,
     with_cutoffs,
@@ -21,8 +23,7 @@ from calibration.inputs.decisions import (
     with_matched_labels,
 )
 from calibration.inputs.levels import within_levels
-from calibration.inputs.opening import Inputs, fit_preprocessing, open_both
-from calibration.inputs.precedent import Precedent, bundle_folder, unless_given
+from calibration.inputs.opening import fit_preprocessing, open_both
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_warnings
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.building import build_classifier
@@ -30,7 +31,7 @@ from calibration.models.classifier import Classifier
 from calibration.progress import counted
 from calibration.sources.opening import ModelSource
 from guard.bundle.decision import DecisionRule
-from guard.bundle.folder import Bundle, read_manifest
+from guard.bundle.folder import Bundle
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
@@ -66,7 +67,7 @@ class Problem:
         return rows.reshape(len(rows), -1)
 
     def batch(self, index: slice | Array) -> Array:
-        """The same rows, as the model takes them."""
+        """The rows at `index`, as the model takes them."""
         return self.imported.tensor(self.rows(index))
 
     def anchors(self) -> Array:
@@ -129,46 +130,53 @@ class Problem:
 def load_problem(
     model: ModelSource,
     data: DataSource,
-    effort: str = "standard",
+    effort: str | None = None,
     progress: bool = False,
-    **inputs: Unpack[Inputs],
+    **keywords: Any,
 ) -> Problem:
-    """It warns of its warnings before it runs the model on all rows."""
-    if unknown := inputs.keys() - Inputs.__annotations__.keys():
-        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-    precedent = Precedent.find(model, inputs.get("like"))
-    if precedent is not None:
-        inputs = unless_given(inputs, precedent.decision)
-    cutoffs = read_cutoffs(inputs.get("cutoff"))
-    class_names = read_class_names(inputs.get("class_names"))
-    file, dataset = open_both(model, data, inputs, precedent)
-    preprocessing, warnings = fit_preprocessing(file, dataset, inputs, precedent)
+    """`open_problem`, from the keywords of `ProblemSettings`."""
+    settings, base = resolve(ProblemSettings, model, {"effort": effort, **keywords})
+    return open_problem(model, data, settings, base, progress)
+
+
+def open_problem(
+    model: ModelSource,
+    data: DataSource,
+    settings: ProblemSettings,
+    base: BaseConfig | None,
+    progress: bool = False,
+) -> Problem:
+    """Read a model and its data, and classify the rows. Warnings are logged before all are run."""
+    cutoffs = read_cutoffs(settings.cutoff)
+    class_names = read_class_names(settings.class_names)
+    file, dataset = open_both(model, data, settings, base)
+    preprocessing, warnings = fit_preprocessing(file, dataset, settings, base)
     preprocessing = within_levels(preprocessing, file.input_map, dataset)
     if file.input_map.typed and dataset.texts:  # With those that only the data has.
         file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
 
     sample = preprocessing.normalise(_sample(dataset, preprocessing))
-    if (folder := bundle_folder(model)) is None:
-        batched = make_batched(file, sample, bool(inputs.get("multi_label")))
+    if base is None or base.model_bundle is None:
+        batched = batch_model(file, sample, settings)
     else:
-        batched = already_batched(file, read_manifest(folder).model)
+        batched = already_batched(file, base.model_bundle.manifest.model)
     own_labels = file.class_labels
     del file  # It may hold a second copy of the weights.
     spec = replace(batched.spec, decision=with_cutoffs(batched.spec, cutoffs))
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
     namings = [dataset.classes, list(map(str, own_labels or ()))]
-    rule = with_flips(spec.decision, inputs.get("flips"), spec.decisions, namings)
-    if precedent is not None and not inputs.get("flips"):
-        rule = replace(rule, flips=precedent.flips(spec))
+    rule = with_flips(spec.decision, settings.flips, spec.decisions, namings)
+    if base is not None and not settings.flips:
+        rule = replace(rule, flips=base.flips(spec))
     problem = _without_logits(batched, dataset, preprocessing).with_rule(rule)
 
     label = OwnLabel.find(batched.proto.graph, spec, own_labels)
-    decisions = np.empty((len(dataset), spec.classes) if rule.multi_label else len(dataset), int)
+    decisions = rule.decide(np.zeros_like(problem.logits))  # For its shape: the label fills it.
     cheap = problem.classifier.rows_per_pass >= _CHEAP_ROWS_PER_PASS
     count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
     tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
     _fill_logits(problem, tried, label, decisions)
-    is_settled = dataset.capture is not None or precedent is not None
+    is_settled = dataset.capture is not None or base is not None
     trial = Trial(
         dataset,
         preprocessing,
@@ -176,12 +184,12 @@ def load_problem(
         problem.logits[tried],
         batched.logits,
         cheap,
-        ordered=bool(spec.input_map.columns or is_settled or Reading.of(inputs).columns),
-        scaled=inputs.get("scale") is not None or is_settled,
+        ordered=bool(spec.input_map.columns or is_settled or settings.columns),
+        scaled=settings.scale is not None or is_settled,
         spec=spec,
         has_label=label is not None,
         jumps=not problem.classifier.is_smooth,
-        search_effort=effort if problem.classifier.gradients == "none" else None,
+        search_effort=settings.effort if problem.classifier.gradients == "none" else None,
     )
     warnings += [*unmatched, *find_warnings(trial)]
     for warning in warnings:
@@ -233,7 +241,7 @@ def _fill_logits(
     decisions: Array | None = None,
     progress: bool = False,
 ) -> None:
-    """And the `decisions` of the graph's own `label`, if it has one."""
+    """Fill in the logits at `index`, and the `decisions` of the graph's own `label`, if any."""
     start = 0
     chunks = problem.dataset.x.take(index).chunks()
     for chunk in counted("Classifying", chunks, len(index), shown=progress):

@@ -16,7 +16,7 @@ class Backward(NamedTuple):
 
 
 def check_provable(problem: Problem, rows: int) -> None:
-    """For --prove, before the long work."""
+    """Refuse --prove, before the long work, for a model that has no proofs."""
     if rows and (why_not := problem.proof_model.why_not) is not None:
         raise GuardError(f"--prove can prove nothing, since {why_not}; leave it out")
 
@@ -35,7 +35,7 @@ def find_backward(problem: Problem) -> Backward:
 def verifier_parts(
     problem: Problem, norm: str, max_nodes: int, backward: Backward | None = None
 ) -> VerifierParts:
-    """Without `backward`, a network gets proofs alone."""
+    """What a bundle needs to verify rows. Without `backward`, a network gets proofs alone."""
     model = problem.proof_model
     graph, why_no_examples = backward or Backward(why_not="none were asked for")
     if model.has_trees:

@@ -2,42 +2,42 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from calibration.config import CalibrateSettings
 from calibration.data.reading import as_name
-from calibration.inputs.precedent import RECORDED_INPUTS, Identity, Precedent, bundle_folder
-from calibration.inputs.settings import Settings
+from calibration.inputs.base_config import OPTIONAL_COLUMNS, BaseConfig, Identity
 from guard.bundle.folder import served_name
 
 
 @dataclass(frozen=True)
 class Origin:
-    """None of it enters the manifest, so one seed gives one calibration id on any day."""
+    """A report's sources. None enters the manifest, so one seed gives one id on any day."""
 
     model: Identity
     data: Identity
-    inputs: dict[str, Any]
+    inherited_columns: dict[str, Any]
 
     @classmethod
-    def of(cls, model: object, data: object, inputs: Mapping[str, Any]) -> Self:
-        """Made before the long work, while the files are those that were read."""
-        precedent = Precedent.find(model, inputs.get("like"))
-        earlier = {} if precedent is None else precedent.record.settings | precedent.decision
-        asked = {
-            name: earlier.get(name) if inputs.get(name) is None else inputs[name]
-            for name in RECORDED_INPUTS
-        }
-        plain = {name: np.asarray(value).tolist() for name, value in asked.items()}
-        return cls(_model(model), describe(data), plain)
+    def of(cls, model: object, data: object, base: BaseConfig | None) -> Self:
+        """Hash the files before the long work, while they are still those that were read."""
+        earlier = {} if base is None else base.record.settings
+        columns = {name: earlier.get(name) for name in OPTIONAL_COLUMNS}
+        return cls(_model(model, base), describe(data), columns)
 
-    def settings(self, settings: Settings) -> dict[str, Any]:
-        return asdict(settings) | self.inputs
+    def settings(self, settings: CalibrateSettings) -> dict[str, Any]:
+        """The settings that report.json records, which is where --like reads them."""
+        recorded = {
+            name: np.asarray(getattr(settings, name)).tolist()
+            for name, each in settings.declared().items()
+            if each.inherit == "report" or name == "flag_share"
+        }
+        return recorded | {n: c for n, c in self.inherited_columns.items() if recorded[n] is None}
 
 
 def describe(source: object) -> Identity:
@@ -55,10 +55,9 @@ def now() -> str:
     return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _model(model: object) -> Identity:
-    if (folder := bundle_folder(model)) is not None:
-        first = Precedent.read(folder).record.model
-        return first if first.name else describe(folder)
+def _model(model: object, base: BaseConfig | None) -> Identity:
+    if base is not None and (own := base.model_bundle) is not None:
+        return own.record.model if own.record.model.name else describe(own.path)
     return (
         describe(model) if isinstance(model, str | os.PathLike) else Identity(type(model).__name__)
     )

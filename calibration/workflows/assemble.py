@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from calibration.config import CalibrateSettings
 from calibration.data.tables import to_npz
 from calibration.inputs.problem import Problem
-from calibration.inputs.settings import Settings
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.progress import in_batches
 from calibration.running.work import Work
@@ -58,13 +58,13 @@ class Assembly:
 
 def assemble(
     work: Work,
-    settings: Settings,
+    settings: CalibrateSettings,
     materials: Materials,
     candidates: Candidates,
     split: Split,
     bounds: MarginBounds,
 ) -> Assembly:
-    """`bounds` cover all rows."""
+    """Build the bundle, and set its thresholds on the held-out rows. `bounds` cover all rows."""
     margin = bounds.margin[split.held_out]
     draft = draft_bundle(work.problem, settings, materials, candidates, margin)
     draft = _with(draft, only_eps=bounds.estimate is not None)
@@ -105,7 +105,7 @@ def assemble(
 
 def draft_bundle(
     problem: Problem,
-    settings: Settings,
+    settings: CalibrateSettings,
     materials: Materials,
     candidates: Candidates,
     margin: Array,
@@ -155,15 +155,17 @@ def _with(bundle: Bundle, **fields: Any) -> Bundle:
     return replace(bundle, manifest=replace(bundle.manifest, **fields))
 
 
-def _variant(name: str, served: HeldOut, ranked: HeldOut, settings: Settings) -> Variant:
+def _variant(name: str, served: HeldOut, ranked: HeldOut, settings: CalibrateSettings) -> Variant:
     """The rule at the calibrated eps. The scores of `ranked` set its threshold."""
     threshold = threshold_at(ranked, settings.eps, settings.recall, settings.confidence)
     risk = fit_risk(served.score, served.margin <= settings.eps, settings.eps)
     return Variant(name, threshold, risk, float(np.mean(served.score <= threshold)))
 
 
-def _rules(manifest: Manifest, served: HeldOut, ranked: HeldOut, settings: Settings) -> bytes:
-    """The same as a table for every other eps."""
+def _rules(
+    manifest: Manifest, served: HeldOut, ranked: HeldOut, settings: CalibrateSettings
+) -> bytes:
+    """The table of thresholds for every other eps, as an .npz file."""
     if manifest.only_eps:
         return _NO_RULES
     promise = (settings.eps, settings.recall, settings.confidence)

@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
+from calibration.config import CalibrateSettings
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
-from calibration.inputs.opening import Inputs
-from calibration.inputs.precedent import Precedent
-from calibration.inputs.problem import load_problem
-from calibration.inputs.settings import Settings, first_eps
-from calibration.margins.bounds.proof import SERVED_NODES
+from calibration.inputs.base_config import resolve
+from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.figures import Report, make_report
 from calibration.report.gates import check_limits
@@ -35,7 +33,6 @@ from calibration.workflows.examine import examine
 from calibration.workflows.fit import fit_candidates
 from calibration.workflows.flag_share import choose_eps
 from calibration.workflows.forecast import suggest_only_eps
-from calibration.workflows.inheriting import inheriting
 from calibration.workflows.records import with_records
 from calibration.workflows.verified import assemble_verified, takes_verified
 from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
@@ -59,72 +56,38 @@ class Calibration:
         return summary(self.report)
 
 
-@inheriting(lambda precedent: precedent.calibration)
+@CalibrateSettings.as_keywords
 def calibrate(
     model: ModelSource,
     data: DataSource,
     *,
-    eps: float | None = None,
-    flag_share: float | None = None,
     out: str | os.PathLike[str] | None = None,
-    norm: str = "linf",
-    recall: float = 0.95,
-    confidence: float = 0.95,
-    scorer: str = "auto",
-    features: str = "auto",
-    budget: float = 3.0,
     gates: Mapping[str, float] | None = None,
-    report_examples: int = 6,
-    max_nodes: int = SERVED_NODES,
-    prove: int = 0,
-    only_eps: bool = False,
-    adaptive_attack: bool | None = None,
-    clever: bool | None = None,
-    effort: str = "standard",
-    seed: int = 0,
-    device: str = "cpu",
-    ray: str | None = None,
     progress: bool = False,
-    **inputs: Unpack[Inputs],
+    **keywords: Any,
 ) -> Calibration:
     """Calibrate a flag for `model`, an ONNX file or a torch module, as `guard calibrate` does.
 
-    `data` is a path, an array, a tensor, a DataFrame, a pair `(x, y)` or a DataLoader. `inputs` say
-    how to take the two: `eps` and `bounds` are in data units, and the model receives
-    `(data - mean) / std`. With `out`, the bundle is written there, and margins are kept and reused
-    between runs, even killed ones. `gates` is such as `{"max_false_positive_rate": 0.05}`, and sets
-    `report.passed`. `flag_share` chooses `eps`. A bundle as `like`, or as `model`, gives its
-    settings wherever no keyword does. Bad input raises `guard.GuardError`.
+    `data` is a path, an array, a tensor, a DataFrame, a pair `(x, y)` or a DataLoader. `eps` and
+    `bounds` are in data units, and the model receives `(data - mean) / std`.
+
+    With `out`, the bundle is written there, and margins are kept and reused between runs, even
+    killed ones. `gates` is such as `{"max_false_positive_rate": 0.05}`, and sets `report.passed`.
+    A bundle as `like`, or as `model`, gives its settings wherever no keyword does. Bad input raises
+    `guard.GuardError`.
     """
-    settings = Settings(
-        first_eps(eps, flag_share),
-        norm,
-        effort,
-        float(recall),
-        float(confidence),
-        scorer,
-        int(seed),
-        features,
-        float(budget),
-        int(report_examples),
-        None if flag_share is None else float(flag_share),
-        max_nodes=int(max_nodes),
-        prove=int(prove),
-        only_eps=bool(only_eps),
-        adaptive_attack=adaptive_attack,
-        clever=clever,
-    )
-    precedent = Precedent.find(model, inputs.get("like"))
-    gates = ({} if precedent is None else precedent.gates) | dict(gates or {})
-    place = Place(device, ray)
+    settings, base = resolve(CalibrateSettings, model, keywords)
+    scorer, flag_share = settings.scorer, settings.flag_share
+    gates = ({} if base is None else base.gates) | dict(gates or {})
+    place = Place(settings.device, settings.ray)
     folder = None
     if out is not None:
         check_destination(Path(out))
         folder = Path(out).resolve()
 
     # Whatever can be refused is refused before the long work.
-    problem = load_problem(model, data, effort, progress, **inputs)
-    threat = ThreatModel.of(norm, problem.preprocessing)
+    problem = open_problem(model, data, settings, base, progress)
+    threat = ThreatModel.of(settings.norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)
     least = 0 if verified else needed  # Of brittle rows. A proof takes none.
@@ -134,16 +97,18 @@ def calibrate(
     check_row_count(len(problem), scorer, least)
     check_limits(gates, has_labels=problem.dataset.labels is not None)
     materials = gather_materials(problem, settings)
-    origin = Origin.of(model, data, inputs)
+    origin = Origin.of(model, data, base)
 
     with working(problem, place, out=folder, progress=progress) as work:
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, scorer, least, "distinct rows")
         reuse = [] if folder is None else [_kept(folder), folder / MARGINS, folder / CLEVER]
-        if precedent is not None:
-            reuse += [precedent.path / MARGINS, precedent.path / CLEVER]
-        pilot = None if eps is None else _pilot_check(work.journal, eps, distinct_rows, least)
+        if base is not None:
+            reuse += [base.path / MARGINS, base.path / CLEVER]
+        pilot = None
+        if flag_share is None:
+            pilot = _pilot_check(work.journal, settings.eps, distinct_rows, least)
         margins = _measure(work, threat, settings, reuse, pilot)
         margin = margins.bounds.margin
 
@@ -175,7 +140,7 @@ def calibrate(
 def _measure(
     work: Work,
     threat: ThreatModel,
-    settings: Settings,
+    settings: CalibrateSettings,
     reuse: Sequence[Path],
     pilot: Callable[[Array], None] | None,
 ) -> Margins:
@@ -200,7 +165,7 @@ def _pilot_check(journal: Journal, eps: float, rows: int, needed: int) -> Callab
 
 @contextmanager
 def _keeping(margins: Margins, folder: Path | None, journal: Journal) -> Iterator[None]:
-    """The margins are the long work, so they are a file for as long as anything else can fail."""
+    """Keep the margins, which are the long work, in a file while anything else can fail."""
     if folder is None:
         yield
         return

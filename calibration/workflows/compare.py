@@ -4,19 +4,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
 from calibration.audit.run import served_flags
+from calibration.config import EFFORTS, CalibrateSettings, CompareSettings, FilePath
 from calibration.data.dataset import DataSource
-from calibration.data.reading import Reading, ReadingKeywords
 from calibration.data.tables import check_table_path, header, write_table
+from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.pair import check_comparable, load_for_both, with_labels
-from calibration.inputs.precedent import Precedent
 from calibration.inputs.problem import bundle_problem
-from calibration.inputs.settings import Settings
-from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.comparison.figures import Comparison, make_comparison
 from calibration.report.comparison.outcomes import Outcome, Outcomes
@@ -31,43 +29,34 @@ from guard.atomic import check_writable, replacing_file
 from guard.bundle.folder import MARGINS, read_bundle
 from guard.errors import GuardError
 
-_Path = str | os.PathLike[str]
 
-
+@CompareSettings.as_keywords
 def compare(
-    old: _Path,
-    new: _Path,
+    old: FilePath,
+    new: FilePath,
     data: DataSource,
     *,
-    eps: float | None = None,
-    effort: str | None = None,
-    only_eps: bool = False,
     gates: Mapping[str, float] | None = None,
-    out: _Path | None = None,
-    report: _Path | None = None,
-    report_examples: int = 6,
-    limit: int | None = None,
-    device: str = "cpu",
-    ray: str | None = None,
+    out: FilePath | None = None,
+    report: FilePath | None = None,
     progress: bool = False,
-    **reading: Unpack[ReadingKeywords],
+    **keywords: Any,
 ) -> Comparison:
     """Attack the models of the bundles `old` and `new` on `data`, as `guard compare` does.
 
     `out` gets the rows and `report` the page. `gates` is such as `{"max_brittle_increase": 0.01}`,
     and sets `passed`. Bundles that cannot be compared raise `guard.GuardError`.
     """
-    if unknown := reading.keys() - ReadingKeywords.__annotations__.keys():
-        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    asked = CompareSettings.of(keywords)
     gates = gates or {}
-    place = Place(device, ray)
+    place = Place(asked.device, asked.ray)
     rows_file = None if out is None else Path(out)
     page_file = None if report is None else Path(report)
     _check_destinations(rows_file, page_file, data)
-    pair = Precedent.read(Path(old)), Precedent.read(Path(new))
-    check_comparable(*pair, has_eps=eps is not None)
-    settings = _settings(*pair, eps, effort, report_examples)
-    datasets = load_for_both(data, limit, Reading.of(reading), *pair)
+    pair = BaseConfig.read(Path(old)), BaseConfig.read(Path(new))
+    check_comparable(*pair, has_eps=asked.eps is not None)
+    settings = _settings(*pair, asked)
+    datasets = load_for_both(data, asked.limit, asked.reading, *pair)
     identity = describe(data)
 
     bundles = [read_bundle(each.path) for each in pair]
@@ -89,7 +78,7 @@ def compare(
     with open_journal(rows_file or page_file) as journal:  # One, so that a kill loses neither.
         for bundle, problem, flagged in zip(pair, problems, flags, strict=True):
             with working(problem, place, progress=progress) as work:
-                margins = _measure(replace(work, journal=journal), bundle, settings, only_eps)
+                margins = _measure(replace(work, journal=journal), bundle, settings)
             brittle = margins.bounds.brittle(settings.eps)
             outcomes.append(Outcome(bundle, problem, margins, brittle, flagged[covered]))
         found = Outcomes(outcomes[0], outcomes[1], covered, work.first_copies())
@@ -114,28 +103,26 @@ def _check_destinations(rows_file: Path | None, page_file: Path | None, data: Da
         check_writable(page_file)
 
 
-def _settings(
-    old: Precedent, new: Precedent, eps: float | None, effort: str | None, report_examples: int
-) -> Settings:
-    """One attack for both, since a weaker one would flatter its model."""
+def _settings(old: BaseConfig, new: BaseConfig, asked: CompareSettings) -> CalibrateSettings:
+    """The attack that both models get, since a weaker one would flatter its model."""
     manifest = new.manifest
-    stronger = max(old.manifest.effort, manifest.effort, key=list(EFFORTS).index)
-    settings = Settings(
-        manifest.eps if eps is None else float(eps),
-        manifest.norm,
-        effort or stronger,
+    settings = CalibrateSettings(
+        eps=asked.eps or manifest.eps,
+        norm=manifest.norm,
+        effort=asked.effort or max(old.manifest.effort, manifest.effort, key=EFFORTS.index),
         seed=manifest.seed,
-        report_examples=int(report_examples),
+        only_eps=asked.only_eps,
+        report_examples=asked.report_examples,
     )
     settings.check_eps_within(manifest.preprocessing)
     return settings
 
 
-def _measure(work: Work, bundle: Precedent, settings: Settings, only_eps: bool) -> Margins:
+def _measure(work: Work, bundle: BaseConfig, settings: CalibrateSettings) -> Margins:
     threat = ThreatModel.of(settings.norm, work.problem.preprocessing)
     attack = (settings.effort, settings.seed)
     reuse = [bundle.path / MARGINS]
-    if only_eps:
+    if settings.only_eps:
         return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse)
     return measure_margins(work, threat, *attack, reuse=reuse)
 

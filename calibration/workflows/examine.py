@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.evasion import Attacker
@@ -47,7 +47,7 @@ def examine(
     split: Split,
     candidates: Candidates,
     assembly: Assembly,
-    settings: Settings,
+    settings: CalibrateSettings,
     reuse: Sequence[Path],
 ) -> Findings:
     problem = work.problem
@@ -129,7 +129,11 @@ def examine(
 
 
 def _as_if_served(
-    candidate: Candidate, observer: Observer, held_out: Array, rows: HeldOut, settings: Settings
+    candidate: Candidate,
+    observer: Observer,
+    held_out: Array,
+    rows: HeldOut,
+    settings: CalibrateSettings,
 ) -> tuple[ScorerGraphs, Array]:
     """Another scorer's graphs, and its scores on the held-out rows."""
     graphs = candidate.graphs
@@ -143,7 +147,7 @@ def _as_if_served(
 
 
 def _flipping_features(
-    work: Work, margins: Margins, threat: ThreatModel, settings: Settings
+    work: Work, margins: Margins, threat: ThreatModel, settings: CalibrateSettings
 ) -> list[FeatureFigures]:
     if not work.problem.preprocessing.is_table:
         return []

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.margins.slopes import RIVALS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.local import one_torch_thread
@@ -21,10 +21,10 @@ def fit_candidates(
     threat: ThreatModel,
     margin: Array,
     fit: Array,
-    settings: Settings,
+    settings: CalibrateSettings,
     rng: np.random.Generator,
 ) -> Candidates:
-    """From the rows at `fit`. `margin` covers all rows."""
+    """Fit the candidate scorers on the rows at `fit`. `margin` covers all rows."""
     logits = work.problem.decision_scores
     if not len(fit):
         return unlearned_candidates(logits, margin, materials, settings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.units import Unit
 from calibration.running.work import Work
@@ -26,18 +26,18 @@ def choose_eps(
     materials: Materials,
     threat: ThreatModel,
     margin: Array,
-    settings: Settings,
+    settings: CalibrateSettings,
     share: float,
     rng: np.random.Generator,
-) -> tuple[Settings, Split, Candidates]:
-    """Scorers are made for an eps, so the logit margin gives a first one, and they the last."""
+) -> tuple[CalibrateSettings, Split, Candidates]:
+    """Choose eps for a flagged share: first by the logit margin, then by the fitted scorers."""
     problem = work.problem
     first_copy = work.first_copies()
     split = split_at_random(first_copy, problem.exempt, rng)
     requests = first_copy[np.setdiff1d(np.arange(len(problem)), split.held_out)]
     unit = Unit.for_data(problem.dataset, settings.norm)
 
-    def with_eps(fit_scores: Array) -> Settings:
+    def with_eps(fit_scores: Array) -> CalibrateSettings:
         score = np.full(len(problem), EXEMPT)
         score[split.fit] = fit_scores
         promise = (int(split.unseen.sum()), settings.recall, settings.confidence)
@@ -60,7 +60,7 @@ def choose_eps(
 
 
 def _as_if_unseen(scorer: Candidate, observer: Observer, fit: Array) -> Array:
-    """Its scores on the fitting rows. A head flatters those, so its part is cross-validated."""
+    """The served scorer's scores on the fitting rows, with its head's part cross-validated."""
     if scorer.cross_validated is None:
         return observer.scores(scorer.graphs, fit)
     if scorer.sliding is None:

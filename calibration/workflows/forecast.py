@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import attack_tasks, pilot_rows
 from calibration.running.tasks import Task
@@ -40,7 +40,7 @@ class Forecast:
 
 
 def suggest_only_eps(
-    work: Work, threat: ThreatModel, settings: Settings, reuse: Sequence[Path]
+    work: Work, threat: ThreatModel, settings: CalibrateSettings, reuse: Sequence[Path]
 ) -> None:
     found = forecast(work, threat, settings, reuse)
     if found is not None and found.full >= _LEAST_SAVING * found.only_eps:
@@ -50,13 +50,13 @@ def suggest_only_eps(
 def forecast(
     work: Work,
     threat: ThreatModel,
-    settings: Settings,
+    settings: CalibrateSettings,
     reuse: Sequence[Path] = (),
     least_seconds: float = LONG_SECONDS,
 ) -> Forecast | None:
-    """None for a shorter run, and where no row can be settled or timed.
+    """The run's time with and without --only-eps, from the pilot's rows, which it needs anyway.
 
-    The rows that it attacks are the pilot's, which the run needs anyway.
+    It is None for a run under `least_seconds`, and where no row can be attacked at eps or timed.
     """
     classifier = work.problem.classifier
     counted = np.flatnonzero(~work.problem.exempt)
@@ -86,7 +86,7 @@ def duration(seconds: float) -> str:
 
 
 def _seconds_a_row(work: Work, task: Task, index: Array) -> float:
-    """Of CPU time, since so few rows may not keep every core busy."""
+    """A row's CPU time. Wall time would mislead, since so few rows may leave cores idle."""
     if not len(index):
         return 0
     start = time.process_time()

@@ -1,21 +1,20 @@
 """Robust accuracy of a labelled set, from attacks on a part of it."""
 
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
+from calibration.config import RobustAccuracySettings
 from calibration.data.dataset import DataSource
-from calibration.inputs.opening import Inputs
-from calibration.inputs.problem import load_problem
-from calibration.inputs.settings import Settings
+from calibration.inputs.base_config import resolve
+from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_margins
 from calibration.running.work import Place, working
 from calibration.sources.opening import ModelSource
 from calibration.stats.split import check_found
-from calibration.stats.survey import MIN_ATTACKED_ROWS, count_robust
-from calibration.workflows.inheriting import inheriting
+from calibration.stats.survey import count_robust
 from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError
@@ -55,30 +54,18 @@ class RobustAccuracy:
         )
 
 
-@inheriting(lambda precedent: precedent.attack)
+@RobustAccuracySettings.as_keywords
 def robust_accuracy(
     model: ModelSource,
     data: DataSource,
     *,
-    eps: float | None = None,
-    attack_rows: int = 500,
-    confidence: float = 0.95,
-    norm: str = "linf",
-    effort: str = "standard",
-    seed: int = 0,
-    device: str = "cpu",
-    ray: str | None = None,
     progress: bool = False,
-    **inputs: Unpack[Inputs],
+    **keywords: Any,
 ) -> RobustAccuracy:
-    """Estimate it as `guard robust-accuracy` does. The other arguments are `calibrate`'s."""
-    if eps is None:
-        raise GuardError("--eps is missing; give one, such as 2/255, or a bundle as the model")
-    settings = Settings(float(eps), norm, effort, confidence=float(confidence), seed=int(seed))
-    if attack_rows < MIN_ATTACKED_ROWS:
-        raise GuardError(f"--attack-rows is {attack_rows}; give {MIN_ATTACKED_ROWS} or more")
-    place = Place(device, ray)
-    problem = load_problem(model, data, effort, progress, **inputs)
+    """Estimate robust accuracy, as `guard robust-accuracy` does. `data` needs labels."""
+    settings, base = resolve(RobustAccuracySettings, model, keywords)
+    place = Place(settings.device, settings.ray)
+    problem = open_problem(model, data, settings, base, progress)
     settings.check_eps_within(problem.preprocessing)
     if problem.right is None:
         raise GuardError(
@@ -87,18 +74,20 @@ def robust_accuracy(
         )
 
     right = np.flatnonzero(problem.right)
-    threat = ThreatModel.of(norm, problem.preprocessing)
+    threat = ThreatModel.of(settings.norm, problem.preprocessing)
     margins = [np.empty(0)]
     with working(problem, place, progress=progress) as work:
 
         def attack(some: Array) -> Array:
-            found = measure_margins(work, threat, effort, seed, index=right[some])
+            found = measure_margins(work, threat, settings.effort, settings.seed, index=right[some])
             margins.append(found.bounds.margin)
             return margins[-1]
 
         score = np.where(problem.exempt, EXEMPT, logit_margin(problem.decision_scores))[right]
-        rng = np.random.default_rng(seed)
-        count = count_robust(score, attack, settings.eps, attack_rows, confidence, rng)
+        rng = np.random.default_rng(settings.seed)
+        count = count_robust(
+            score, attack, settings.eps, settings.attack_rows, settings.confidence, rng
+        )
     check_found(margin := np.concatenate(margins))
     rows = len(problem)
     return RobustAccuracy(
@@ -109,6 +98,6 @@ def robust_accuracy(
         rows=rows,
         attacked_rows=count.attacked,
         not_found_rows=int(np.sum(margin == 0)),
-        norm=norm,
+        norm=settings.norm,
         eps=settings.eps,
     )

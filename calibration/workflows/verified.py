@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from calibration.config import CalibrateSettings
 from calibration.inputs.problem import Problem
-from calibration.inputs.settings import Settings
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.running.work import Work
@@ -29,8 +29,8 @@ _TIMED_BATCHES = (16, 32)
 _TIMED_SECONDS = 2.0
 
 
-def takes_verified(problem: Problem, settings: Settings) -> bool:
-    """Refuses the flags that ask for proofs where the model has none."""
+def takes_verified(problem: Problem, settings: CalibrateSettings) -> bool:
+    """Whether the verified scorer is served. Flags that ask for proofs in vain are refused."""
     model = problem.proof_model
     if model.kind is None and settings.scorer == VERIFIED:
         raise GuardError(f"--scorer is {VERIFIED}, but {model.why_not}; give --scorer auto")
@@ -41,13 +41,13 @@ def takes_verified(problem: Problem, settings: Settings) -> bool:
 
 def assemble_verified(
     work: Work,
-    settings: Settings,
+    settings: CalibrateSettings,
     materials: Materials,
     candidates: Candidates,
     split: Split,
     bounds: MarginBounds,
 ) -> Assembly:
-    """`bounds` cover all rows."""
+    """Build the bundle of the verified scorer. `bounds` cover all rows."""
     margin = bounds.margin[split.held_out]
     candidates = replace(candidates, served=candidates.logits_only)
     brittle = margin <= settings.eps

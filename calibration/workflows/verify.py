@@ -4,27 +4,24 @@ import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from calibration.config import VerifySettings
 from calibration.data.dataset import DataSource
 from calibration.data.stored import StoredRows
 from calibration.data.tables import check_table_path, class_column, header, write_table
-from calibration.inputs.opening import Inputs
-from calibration.inputs.problem import Problem, load_problem
-from calibration.inputs.settings import Settings
+from calibration.inputs.base_config import resolve
+from calibration.inputs.problem import Problem, open_problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
-from calibration.margins.bounds.proof import OFFLINE_NODES
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
 from calibration.running.proof_tasks import Verify
 from calibration.running.work import Place, Work, working
 from calibration.sources.opening import ModelSource
-from calibration.workflows.inheriting import inheriting
-from guard.errors import GuardError
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -32,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Verification:
-    """One value a row in each array. A row that is neither confirmed nor proven is undecided."""
+    """The verdicts, one a row. A row that is neither confirmed nor proven is undecided."""
 
     prediction: NDArray[np.int64]
     confirmed: NDArray[np.bool_]
@@ -63,51 +60,47 @@ class Verification:
         )
 
 
-@inheriting(lambda precedent: precedent.attack)
+@VerifySettings.as_keywords
 def verify(
     model: ModelSource,
     data: DataSource,
     *,
-    eps: float | None = None,
     out: str | os.PathLike[str] | None = None,
-    max_nodes: int = OFFLINE_NODES,
-    norm: str = "linf",
-    effort: str = "standard",
-    seed: int = 0,
-    device: str = "cpu",
-    ray: str | None = None,
     progress: bool = False,
-    **inputs: Unpack[Inputs],
+    **keywords: Any,
 ) -> Verification:
     """Prove each row robust or find an adversarial example, as `guard verify` does.
 
-    `max_nodes` is each row's budget for trees. With `out`, an .npz or .csv file is written, and a
-    run that was killed resumes. The other arguments are `calibrate`'s.
+    With `out`, an .npz or .csv file is written, and a run that was killed resumes.
     """
-    if eps is None:
-        raise GuardError("--eps is missing; give one, such as 2/255, or a bundle as the model")
-    settings = Settings(float(eps), norm, effort, seed=int(seed), max_nodes=int(max_nodes))
+    settings, base = resolve(VerifySettings, model, keywords)
     path = None if out is None else Path(out)
     if path is not None:
         check_table_path(path, Path(data) if isinstance(data, str | os.PathLike) else Path())
-    place = Place(device, ray)
-    problem = load_problem(model, data, effort, progress, **inputs)
+    place = Place(settings.device, settings.ray)
+    problem = open_problem(model, data, settings, base, progress)
     settings.check_eps_within(problem.preprocessing)
-    parts = verifier_parts(problem, norm, settings.max_nodes, find_backward(problem))
+    parts = verifier_parts(problem, settings.norm, settings.max_nodes, find_backward(problem))
     if (why_not := parts.verification.why_no_proofs) is not None:
         log.warning("No row can be proven, since %s.", why_not)
 
     with working(problem, place, out=path, progress=progress) as work:
-        confirmed, proven, examples = _settle(work, Verify(parts, settings.eps, True), settings)
+        confirmed, proven, examples = _verify_rows(
+            work, Verify(parts, settings.eps, True), settings
+        )
         if path is not None:
             columns = _columns(problem, confirmed, proven) | {"example": examples}
             write_table(path, columns, _header(problem, settings))
         kept = examples[:] if path is None else None
-    return Verification(problem.prediction, confirmed, proven, kept, norm, settings.eps, why_not)
+    return Verification(
+        problem.prediction, confirmed, proven, kept, settings.norm, settings.eps, why_not
+    )
 
 
-def _settle(work: Work, task: Verify, settings: Settings) -> tuple[Array, Array, StoredRows]:
-    """The verifier, then the full attack on what it leaves. Examples need the work to be open."""
+def _verify_rows(
+    work: Work, task: Verify, settings: VerifySettings
+) -> tuple[Array, Array, StoredRows]:
+    """Run the verifier, then the full attack on what it leaves. Examples need `work` open."""
     problem = work.problem
     rows = np.arange(len(problem))
     confirmed, proven = work.run(task, rows).T.astype(bool)
@@ -143,7 +136,7 @@ def _columns(problem: Problem, confirmed: Array, proven: Array) -> dict[str, Arr
     }
 
 
-def _header(problem: Problem, settings: Settings) -> str:
+def _header(problem: Problem, settings: VerifySettings) -> str:
     return header(
         "verification",
         weights_sha256=problem.model.spec.weights_sha256,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import calibration
+from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
-from calibration.inputs.settings import Settings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.work import working
 from calibration.workflows.forecast import forecast
@@ -62,7 +62,7 @@ def test_only_a_long_run_gets_both_estimates(tmp_path):
     problem = load_problem(save(relu_model(), tmp_path), random_rows(500))
     threat, settings = (
         ThreatModel.of("linf", problem.preprocessing),
-        Settings(0.05, "linf", "standard"),
+        CalibrateSettings(0.05, "linf", "standard"),
     )
     with working(problem) as work:
         found = forecast(work, threat, settings, least_seconds=0)

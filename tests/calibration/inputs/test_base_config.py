@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import calibration
+from calibration.config import CalibrateSettings, VerifySettings
+from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import load_problem
 from guard import GuardError
 from guard.bundle.folder import read_manifest
@@ -103,11 +105,30 @@ def test_a_bundle_without_its_report_gives_what_its_manifest_holds(first, tmp_pa
     assert report.calibration_id == read_manifest(first).calibration_id
 
 
+def test_like_inherits_what_the_user_said_of_the_outputs_and_no_more(first, tmp_path):
+    bundle = shutil.copytree(first, tmp_path / "b")
+    report = json.loads((bundle / "report.json").read_text())
+    assert (report["settings"]["drop_output"], report["settings"]["score_type"]) == ([], None)
+    report["settings"] |= {"drop_output": ["aux"], "score_type": "logit", "max_nodes": 7}
+    (bundle / "report.json").write_text(json.dumps(report))
+    settings, _ = resolve(VerifySettings, "new.onnx", {"like": bundle, "seed": 0})
+    assert (settings.drop_output, settings.score_type, settings.top_k) == (("aux",), "logit", None)
+    assert (settings.eps, settings.seed, settings.max_nodes) == (0.3, 0, 1_000_000)
+    assert resolve(VerifySettings, bundle, {})[0].drop_output == ("aux",)
+
+
+def test_a_flagged_share_replaces_the_inherited_eps(first):
+    settings, _ = resolve(CalibrateSettings, first, {"flag_share": 0.1})
+    assert (settings.flag_share, settings.recall) == (0.1, 0.9)
+
+
 def test_refusals(first, tmp_path):
     narrow = save(linear_model(*random_linear(classes=5, features=3)), tmp_path)
     with pytest.raises(GuardError, match=r"has settings for the features.*leave --like out"):
         load_problem(narrow, random_rows(9, features=3), like=first)
     with pytest.raises(GuardError, match="--output cannot change the model in a bundle"):
         load_problem(first, random_rows(9), output="y")
+    with pytest.raises(GuardError, match="--drop-output cannot change the model in a bundle"):
+        load_problem(first, random_rows(9), drop_output="y")
     with pytest.raises(GuardError, match=r"cannot load the bundle .* it is a file"):
         load_problem(narrow, random_rows(9), like=narrow)

@@ -1,0 +1,498 @@
+"""Every setting of the calibration commands, declared once.
+
+A field of a class below is a flag of the commands that take that class, a keyword of their Python
+functions and, if it says so, something that `--like` inherits. Its annotation gives its type and
+range, and tells `calibration.cli.options` how to parse it. The command line imports this module,
+so it must load without torch or onnx.
+"""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, Union, get_args, get_origin
+
+import msgspec
+
+from calibration.data.reading import Reading, Size, names_in
+from calibration.data.scales import FeatureBounds, ScaleChoice
+from calibration.data.since import Since
+from calibration.data.units import BoundsChoice, Numbers
+from guard.backends.devices import DEVICES
+from guard.bundle.manifest import VERIFIED
+from guard.bundle.preprocessing import Preprocessing
+from guard.errors import GuardError, quote
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+Names: TypeAlias = tuple[str, ...]  # A keyword may be one name, or any iterable of them.
+Costs: TypeAlias = Mapping[Any, float] | Iterable[str | int]
+Flips: TypeAlias = str | Mapping[str | int, str | int] | Iterable[str | tuple[str | int, str | int]]
+ClassNames: TypeAlias = Sequence[str] | os.PathLike[str] | str
+FilePath: TypeAlias = os.PathLike[str] | str
+
+NORM_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
+EFFORTS = ("fast", "standard", "thorough")
+_EPS_UNTIL_CHOSEN = 1e-6
+
+
+def _within(remedy: str, **limits: Any) -> msgspec.Meta:
+    """A number's range. The error for one outside it ends in "give" and the `remedy`."""
+    return msgspec.Meta(description=remedy, **limits)
+
+
+_Count: TypeAlias = Annotated[int, _within("a whole number, 0 or more", ge=0)]
+_Positive: TypeAlias = Annotated[int, _within("a whole number, 1 or more", ge=1)]
+_Distance: TypeAlias = Annotated[float, _within("a positive distance, such as 2/255", gt=0)]
+_Share: TypeAlias = Annotated[float, _within("a share between 0 and 1, such as 0.95", gt=0, lt=1)]
+_Nodes: TypeAlias = Annotated[int, _within("1 to 1,000,000,000", ge=1, le=10**9)]
+_Examples: TypeAlias = Annotated[int, _within("0 to 100", ge=0, le=100)]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One declaration. `Settings.declared` fills in the name and the annotation."""
+
+    default: Any
+    help: str
+    metavar: str | None = None
+    _: KW_ONLY
+    choices: Collection[str] = ()
+    # Where --like finds it: under its name among the settings that report.json records, or in the
+    # manifest, from which `BaseConfig` works it out. None belongs to one run.
+    inherit: Literal["report", "manifest"] | None = None
+    name: str = ""
+    annotation: Any = None
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def types(self) -> frozenset[Any]:
+        return types_in(self.annotation)
+
+    def is_given(self, value: Any) -> bool:
+        """Whether `value` is the user's choice, and so overrides an inherited one."""
+        if self.annotation == BoundsChoice:  # None is a choice here, since the default is "auto".
+            return not isinstance(value, str) or value != self.default
+        if value is False:  # No keyword switches off what the manifest holds.
+            return self.inherit != "manifest"
+        return value is not None and not (isinstance(value, list | tuple | dict) and not value)
+
+    def checked(self, value: Any) -> Any:
+        """`value` as the declared type, if that is simple. Others are checked against the data."""
+        if self.annotation == Names:
+            return names_in(value)
+        if value is None:
+            return None
+        if self.choices and value not in tuple(self.choices):
+            choices = ", ".join(map(quote, self.choices))
+            raise GuardError(f"{self.flag} is {quote(value)}; give one of {choices}")
+        if self.types == {bool}:
+            return bool(value)
+        if self.types not in ({int}, {float}):
+            return value
+        try:
+            number = int(value) if self.types == {int} else float(value)
+            if math.isfinite(number) and float(number) == float(value):
+                return msgspec.convert(number, self.annotation)
+        except (TypeError, ValueError, OverflowError, msgspec.ValidationError):
+            pass
+        shown = f"{value:g}" if isinstance(value, float) else quote(value)
+        raise GuardError(f"{self.flag} is {shown}; give {_remedy(self.annotation) or 'a number'}")
+
+
+def setting(*arguments: Any, **options: Any) -> Any:
+    """A dataclass field, from the arguments of `Setting`."""
+    declared = Setting(*arguments, **options)
+    return field(default=declared.default, metadata={"setting": declared})
+
+
+def types_in(annotation: Any) -> frozenset[Any]:
+    """The members of a union, without None and without their ranges."""
+    if get_origin(annotation) is Annotated:
+        return types_in(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return frozenset().union(*map(types_in, get_args(annotation)))
+    return frozenset({annotation} - {NoneType})
+
+
+def _remedy(annotation: Any) -> str | None:
+    if isinstance(annotation, msgspec.Meta):
+        return annotation.description
+    return next(filter(None, map(_remedy, get_args(annotation))), None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every group of settings can do. A bad value raises `GuardError` as it is made."""
+
+    def __post_init__(self) -> None:
+        for name, each in self.declared().items():
+            object.__setattr__(self, name, each.checked(getattr(self, name)))
+
+    @classmethod
+    def declared(cls) -> dict[str, Setting]:
+        return {
+            each.name: replace(each.metadata["setting"], name=each.name, annotation=each.type)
+            for each in fields(cls)
+        }
+
+    @classmethod
+    def given(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords that make a choice. One that is None or empty counts as left out."""
+        declared = cls.declared()
+        if unknown := keywords.keys() - declared.keys():
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        return {name: value for name, value in keywords.items() if declared[name].is_given(value)}
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Self:
+        """Each setting from the user's `keywords`, or else `inherited`, or else its default."""
+        names = {name for name, each in cls.declared().items() if each.inherit}
+        taken = {name: value for name, value in (inherited or {}).items() if name in names}
+        return cls(**cls.given(taken) | cls.given(keywords))
+
+    @classmethod
+    def as_keywords(cls, function: _Function) -> _Function:
+        """Decorate a function that takes these as `**keywords`, so that `help` lists them."""
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        lines = [inspect.cleandoc(function.__doc__ or ""), "", "Settings:"]
+        for name, each in cls.declared().items():
+            own.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=each.default)
+            )
+            lines.append(f"    {name}: {each.help}")
+        vars(function)["__signature__"] = signature.replace(parameters=own)
+        function.__doc__ = "\n".join(lines)
+        return function
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """How to read DATA, for every command that takes it."""
+
+    label_column: str | None = setting(None, "A table's labels.", "NAME", inherit="report")
+    id_column: str | None = setting(
+        None, "A table's ids, for the output.", "NAME", inherit="report"
+    )
+    columns: Names = setting(
+        (), "A table's features, in the model's order.  [default: all]", inherit="manifest"
+    )
+    drop_columns: Names = setting((), "A table's columns that are no features.")
+    decimal: str | None = setting(
+        None,
+        "A table's decimal mark.  [default: the one that its cells show]",
+        choices=(".", ","),
+        inherit="report",
+    )
+    resize: Size = setting(
+        None, "Resize image files. One number is the shorter side.", inherit="manifest"
+    )
+    crop: Size = setting(None, "Then keep their centre.", inherit="manifest")
+    since: Since | None = setting(None, "Read a capture from that UTC day on.", "7d|DATE")
+    limit: _Positive | None = setting(None, "Use the first N rows.")
+
+    @property
+    def reading(self) -> Reading:
+        return Reading.of(vars(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(DataSettings):
+    """Where the work is done, for every command that attacks."""
+
+    device: str = setting("cpu", "Where gradients are computed.", choices=DEVICES)
+    ray: str | None = setting(
+        None, "Start Ray on this machine, or join a cluster.", "local|ADDRESS"
+    )
+
+
+@dataclass(frozen=True)
+class ProblemSettings(RunSettings):
+    """The model, its decision and the threat model, for every command that takes MODEL."""
+
+    norm: str = setting("linf", "How a change is measured.", choices=NORM_ORDERS, inherit="report")
+    effort: str = setting(
+        "standard", "How hard the attack searches.", choices=EFFORTS, inherit="report"
+    )
+    _: KW_ONLY
+    seed: _Count = setting(0, "For everything that is random.", inherit="report")
+    like: FilePath | None = setting(
+        None, "Take this bundle's settings, unless a flag says otherwise.", "BUNDLE"
+    )
+    mean: Numbers | None = setting(
+        None,
+        "The model receives (data - mean) / std. One value, or one for each channel.  [default: 0]",
+        "M[,M...]",
+        inherit="manifest",
+    )
+    std: Numbers | None = setting(None, "See --mean.  [default: 1]", "S[,S...]", inherit="manifest")
+    bounds: BoundsChoice = setting(
+        "auto",
+        "The range of valid data. auto is 0,1 for uint8 images, and otherwise none.",
+        inherit="manifest",
+    )
+    scale: ScaleChoice = setting(
+        None, "Each feature's unit for eps and margins.  [default: 1]", inherit="manifest"
+    )
+    feature_bounds: FeatureBounds = setting(
+        None, "Each feature's valid range. A side may be left open.", inherit="manifest"
+    )
+    freeze: Names = setting((), "Features that cannot change.", inherit="manifest")
+    integer: Names = setting(
+        (), "Features that move by whole numbers, or auto to find them.", inherit="manifest"
+    )
+    categorical: Costs | None = setting(
+        None,
+        "Features that may become any of their categories. COST is that change's size, 1 by "
+        "default.",
+        inherit="manifest",
+    )
+    may_be_missing: Costs | None = setting(
+        None,
+        "Features whose value may vanish, or appear. COST is that change's size, 1 by default.",
+        inherit="manifest",
+    )
+    cutoff: Numbers | None = setting(
+        None,
+        "Guard these cut-offs on the probability of class 1.  [default: the top class]",
+        "P[,P...]",
+        inherit="report",
+    )
+    multi_label: bool = setting(
+        False, "Each output is a label, cut at 0.5 or --cutoff.", inherit="manifest"
+    )
+    top_k: _Positive | None = setting(
+        None, "The decision is the set of the K highest classes.", "K", inherit="report"
+    )
+    min_confidence: (
+        Annotated[float, _within("a probability between 0 and 1, such as 0.8", gt=0, lt=1)] | None
+    ) = setting(
+        None,
+        "The decision is the highest class if its probability exceeds P, and otherwise -1.",
+        "P",
+        inherit="report",
+    )
+    flips: Flips | None = setting(
+        None, "Only these changes of the decision count.", inherit="manifest"
+    )
+    class_names: ClassNames | None = setting(
+        None, "A name for each class, in their order.", "NAME,...|FILE", inherit="manifest"
+    )
+    input: str | None = setting(
+        None, "The input to measure, among several.", "NAME", inherit="manifest"
+    )
+    hold: Mapping[str, float] | None = setting(
+        None, "The values of the other inputs.  [default: 0]", inherit="manifest"
+    )
+    output: str | None = setting(
+        None, "The class scores, among several outputs.", "NAME", inherit="manifest"
+    )
+    drop_output: Names = setting(
+        (),
+        "Outputs that nobody acts on. They are left out of the bundle, and the decision rule need "
+        "not explain them.",
+        inherit="report",
+    )
+    score_type: str | None = setting(
+        None,
+        "What a model's one bare score is, where its values do not tell.",
+        choices=("logit", "probability"),
+        inherit="report",
+    )
+    trust_model: bool = setting(False, "Load a .pt2 file, which can run any code.")
+
+
+@dataclass(frozen=True)
+class _Eps(Settings):
+    eps: _Distance = setting(
+        None,
+        "A row is brittle if a change this large, in data units, flips it. Such as 2/255.",
+        inherit="report",
+    )
+
+
+@dataclass(frozen=True)
+class EpsSettings(ProblemSettings, _Eps):
+    """A problem at one eps. `eps`, `norm` and `effort` may be given by position."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eps is None:
+            raise GuardError("--eps is missing; give one, such as 2/255, or a bundle as the model")
+
+    def check_eps_within(self, preprocessing: Preprocessing) -> None:
+        """Refuse an eps that spans the whole input space, since it is in the wrong units."""
+        if preprocessing.bounds is None or preprocessing.scale is not None:
+            return
+        low, high = preprocessing.bounds
+        diameter = (high - low) * math.prod(preprocessing.row_shape) ** (1 / NORM_ORDERS[self.norm])
+        if self.eps >= diameter:
+            raise GuardError(
+                f"--eps {self.eps:g} spans all of the bounds [{low:g}, {high:g}]; give it in data "
+                f"units, such as {self.eps:g}/255 for that many pixel levels"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateSettings(EpsSettings):
+    """`guard calibrate`. With `flag_share`, `eps` is a placeholder until the margins are known."""
+
+    flag_share: (
+        Annotated[float, _within("a share between 0 and 1, such as 0.1", gt=0, lt=1)] | None
+    ) = setting(None, "In place of --eps: take the largest that flags about this share of traffic.")
+    recall: _Share = setting(0.95, "The share of brittle inputs to flag.", inherit="report")
+    confidence: _Share = setting(0.95, "How sure that promise is.", inherit="report")
+    scorer: str = setting(
+        "auto",
+        "auto takes verified for trees in Linf, and otherwise the better of logit and pseudo, "
+        "which are free. gradient and cascade cost gradients.",
+        choices=("auto", "logit", "pseudo", "gradient", "cascade", VERIFIED),
+        inherit="report",
+    )
+    features: str = setting(
+        "auto",
+        "What the pseudo-margin reads beside the logits. auto tries the penultimate layer.",
+        "auto|none|TENSOR",
+        inherit="report",
+    )
+    budget: Annotated[
+        float, _within("a multiple of the plain model's compute, 1.25 or more", ge=1.25)
+    ] = setting(
+        3.0, "The cascade's mean compute, as a multiple of the plain model's.", inherit="report"
+    )
+    report_examples: _Examples = setting(
+        6,
+        "Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
+        inherit="report",
+    )
+    max_nodes: _Nodes = setting(1000, "A served row's budget for a tree proof.", inherit="report")
+    prove: _Count = setting(
+        0,
+        "Try proofs on N random rows of a network, for the report. Trees always get them.",
+        inherit="report",
+    )
+    only_eps: bool = setting(
+        False,
+        "Only decide each row at eps, for a fraction of the time. The bundle serves no other eps.",
+        inherit="report",
+    )
+    adaptive_attack: bool | None = setting(
+        None, "The report's attack on the flag.  [default: on, unless --only-eps]", inherit="report"
+    )
+    clever: bool | None = setting(
+        None,
+        "The report's cross-check by CLEVER.  [default: on, unless --only-eps]",
+        inherit="report",
+    )
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Self:
+        given = cls.given(keywords)
+        if "flag_share" not in given:
+            if "eps" not in given and not inherited:
+                raise GuardError(
+                    "--eps is missing; give the size of the changes that matter, such as --eps "
+                    "2/255, or the share of traffic that you can review, such as --flag-share 0.1"
+                )
+            return super().of(given, inherited)
+        if "eps" in given:
+            raise GuardError("--flag-share chooses eps, so it cannot go with --eps; give only one")
+        if given.get("only_eps"):
+            raise GuardError(
+                "--flag-share chooses eps from whole margins, which --only-eps does not measure; "
+                "give --eps, or leave --only-eps out"
+            )
+        return super().of(given | {"eps": _EPS_UNTIL_CHOSEN, "only_eps": False}, inherited)
+
+    def wants(self, check: bool | None) -> bool:
+        """Whether to run one of the report's two costly checks."""
+        return not self.only_eps if check is None else check
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings(EpsSettings):
+    """`guard verify`"""
+
+    max_nodes: _Nodes = setting(1_000_000, "Each row's budget, for trees.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobustAccuracySettings(EpsSettings):
+    """`guard robust-accuracy`"""
+
+    attack_rows: Annotated[int, _within("20 or more", ge=20)] = setting(
+        500, "How many rows to attack."
+    )
+    confidence: _Share = setting(0.95, "The confidence of the interval.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarginsSettings(ProblemSettings):
+    """`guard margins`"""
+
+    method: str = setting("attack", "How margins are found.", choices=("attack", "clever"))
+    save_examples: bool = setting(
+        False, "Keep the attack's examples too, and for a table what they change."
+    )
+    radius: _Distance | None = setting(
+        None, "CLEVER's ball, in data units.  [default: twice each row's first-order distance]"
+    )
+    target: str | None = setting(None, "CLEVER's distance to this class alone.", "CLASS")
+    batches: Annotated[int, _within("5 to 10,000", ge=5, le=10_000)] = setting(
+        50, "CLEVER's batches."
+    )
+    batch_samples: Annotated[int, _within("1 to 4,096", ge=1, le=4096)] = setting(
+        64, "Points in each of CLEVER's batches."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.save_examples and self.method != "attack":
+            raise GuardError("--save-examples needs --method attack")
+        for flag, value in (("--radius", self.radius), ("--target", self.target)):
+            if value is not None and self.method != "clever":
+                raise GuardError(f"{flag} needs --method clever")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings(RunSettings):
+    """`guard audit`"""
+
+    name: str | None = setting(
+        None, "The model's name.  [default: the capture's, or the bundle folder's]"
+    )
+    sidecar: bool | None = setting(
+        None, "Audit the scorer that a sidecar serves.  [default: as the capture was served]"
+    )
+    effort: str | None = setting(None, "The attack's.  [default: the bundle's]", choices=EFFORTS)
+    full: bool = setting(
+        False, "Give every row the full attack. By default each is only decided at eps."
+    )
+    prove: _Count = setting(0, "Try proofs on N random rows of a network. Trees always get them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(RunSettings):
+    """`guard compare`"""
+
+    eps: _Distance | None = setting(None, "Judge both at this eps.  [default: the bundles']")
+    effort: str | None = setting(
+        None, "The attack's.  [default: the higher of the bundles']", choices=EFFORTS
+    )
+    only_eps: bool = setting(False, "Only decide each row at eps, which costs far less.")
+    report_examples: _Examples = setting(
+        6, "Rows of your data that the page shows of each kind. 0 keeps all data out of it."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(DataSettings):
+    """`guard score` and `guard predict`"""
+
+    eps: float | None = setting(None, "Flag at this eps.  [default: the calibrated one]")

@@ -1,0 +1,236 @@
+"""The base config: the settings that --like, or a bundle as MODEL, gives where no flag does.
+
+The threat model comes from the manifest, as numbers: `--scale std` is not measured again, so that
+the two bundles mean the same by eps. What the manifest does not hold comes from the report.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from calibration.config import ProblemSettings
+from calibration.data.dataset import Dataset
+from calibration.data.reading import Reading, names_in
+from calibration.data.scales import feature_place
+from calibration.inputs.decisions import rule_settings
+from guard.bundle.folder import MANIFEST, read_manifest
+from guard.bundle.gates import REPORT
+from guard.bundle.manifest import Manifest, ModelSpec
+from guard.bundle.preprocessing import Preprocessing, find_columns
+from guard.errors import GuardError, quote
+
+_Settings = TypeVar("_Settings", bound=ProblemSettings)
+
+# An inherited column counts only where the table has it, so these two go by `BaseConfig.reading`.
+OPTIONAL_COLUMNS = ("label_column", "id_column")
+_FIXED_IN_A_BUNDLE = ("input", "hold", "output", "drop_output")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A model or data, as a report names it."""
+
+    name: str | None = None  # Its file's or folder's.
+    sha256: str | None = None  # Of the file.
+
+
+@dataclass(frozen=True)
+class _Limit:
+    name: str
+    limit: float
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is read of report.json. Older ones lack some of it."""
+
+    calibration_id: str = ""
+    model: Identity = Identity()
+    settings: dict[str, Any] = field(default_factory=dict)
+    budget: float = 3.0
+    gates: tuple[_Limit, ...] = ()
+    class_names: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class BaseConfig:
+    """A bundle's manifest and report, as the settings of another run."""
+
+    path: Path
+    manifest: Manifest
+    record: Record
+    model_bundle: "BaseConfig | None" = None  # MODEL, if that is a bundle: this one or another.
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read a bundle, whose report may have been left behind since serving needs none."""
+        manifest = read_manifest(path)
+        try:
+            record = msgspec.json.decode((path / REPORT).read_text("utf-8-sig"), type=Record)
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+            record = Record()
+        is_its_own = record.calibration_id == manifest.calibration_id
+        return cls(path, manifest, record if is_its_own else Record())
+
+    @classmethod
+    def find(cls, model: object, like: str | os.PathLike[str] | None) -> Self | None:
+        """The bundle `like`, or else `model` if that is a bundle."""
+        base = None if like is None else cls.read(Path(like))
+        if not isinstance(model, str | os.PathLike) or not Path(model, MANIFEST).is_file():
+            return base
+        own = cls.read(Path(model))
+        base = own if base is None else base._normalising_as(own.manifest)
+        return replace(base, model_bundle=own)
+
+    def _normalising_as(self, model: Manifest) -> Self:
+        """Take the mean and std of MODEL's bundle, since they go with its weights."""
+        ours = self.manifest.preprocessing
+        theirs = model.preprocessing
+        names = {ours.columns, theirs.columns} - {None}
+        if ours.row_shape != theirs.row_shape or len(names) > 1:
+            raise GuardError(
+                f"the bundle {self.path} takes other rows than the bundle that is MODEL; leave "
+                "--like out, and give the settings as flags"
+            )
+        ours = replace(ours, mean=theirs.mean, std=theirs.std, axis=theirs.axis)
+        return replace(self, manifest=replace(self.manifest, preprocessing=ours))
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The names that the user gave, or else those that calibration found."""
+        return self.manifest.class_names or self.record.class_names
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The inherited settings that depend on neither the new data nor the new model.
+
+        The report says what the user gave, so a cut-off that was read off the old model's graph is
+        not forced on another. An eps that --flag-share chose is now an eps.
+        """
+        manifest, spec = self.manifest, self.manifest.model
+        held = spec.input_map.held
+        is_joined = spec.input_map.columns or spec.input_map.typed
+        has_heads = sum(output.dtype.kind == "f" for output in spec.outputs) > 1
+        return {
+            "scorer": manifest.scorer,
+            "budget": self.record.budget,
+            **rule_settings(spec.decision),
+            **self.record.settings,
+            **dict.fromkeys(OPTIONAL_COLUMNS),
+            **{name: getattr(manifest, name) for name in ("eps", "norm", "effort", "seed")},
+            "recall": manifest.guarantee.recall,
+            "confidence": manifest.guarantee.confidence,
+            "class_names": manifest.class_names,
+            "input": spec.input.name if held and not is_joined else None,
+            "hold": {each.name: each.value for each in held if each.value is not None},
+            "output": spec.scores_output if has_heads else None,
+        }
+
+    @property
+    def gates(self) -> dict[str, float]:
+        return {gate.name: gate.limit for gate in self.record.gates}
+
+    def reading(self, given: Reading) -> Reading:
+        asked = self.record.settings
+        return replace(
+            given,
+            framing=given.framing or self.manifest.preprocessing.framing,
+            decimal=given.decimal or asked.get("decimal"),
+            usual_label_column=asked.get("label_column"),
+            usual_id_column=asked.get("id_column"),
+        )
+
+    def columns(self, row_shape: tuple[int | None, ...]) -> tuple[str, ...] | None:
+        """A table's features, for a model that takes as many."""
+        old = self.manifest.preprocessing
+        return old.columns if row_shape == old.row_shape else None
+
+    def flips(self, spec: ModelSpec) -> tuple[tuple[int, int], ...]:
+        old = self.manifest.model
+        if old.decision.flips and old.decisions != spec.decisions:
+            raise GuardError(
+                f"the bundle {self.path} counts flips among {old.decisions} classes, and this "
+                f"model has {spec.decisions}; give --flips"
+            )
+        return old.decision.flips
+
+    def units(self, dataset: Dataset, given: ProblemSettings) -> dict[str, Any]:
+        """The settings of the preprocessing, with each feature at its place in this data."""
+        old = self.manifest.preprocessing
+        units = {"mean": old.mean, "std": old.std, "bounds": old.bounds}
+        lists = {"scale": old.scale, "feature_bounds": old.feature_bounds}
+        if len(old.row_shape) == 1:
+            lists |= {name: each for name in ("mean", "std") if len(each := units[name] or ()) > 1}
+        kinds = _kinds(old, given)
+        if not any(lists.values()) and not any(kinds.values()):
+            return units
+        order = self._order(dataset)
+        places = {old_place: place for place, old_place in enumerate(order)}
+        return {
+            **units,
+            **{name: [each[n] for n in order] for name, each in lists.items() if each},
+            **{name: {places[n]: v for n, v in each.items()} for name, each in kinds.items()},
+        }
+
+    def _order(self, dataset: Dataset) -> list[int]:
+        """For each of the data's features, its place in the bundle."""
+        old = self.manifest.preprocessing
+        (count,) = old.row_shape
+        if dataset.x[:1].size == count:
+            if old.columns is None or dataset.columns is None:
+                return list(range(count))
+            try:
+                return find_columns(dataset.columns, old.columns)
+            except GuardError:
+                pass
+        raise GuardError(
+            f"the bundle {self.path} has settings for the features {quote(old.columns or count)}, "
+            f"and here they are {quote(dataset.columns or dataset.x[:1].size)}; leave --like "
+            "out, and give the settings as flags"
+        )
+
+
+def resolve(
+    kind: type[_Settings], model: object, keywords: Mapping[str, Any]
+) -> tuple[_Settings, BaseConfig | None]:
+    """A command's settings from the user's keywords over the base config, and that base config."""
+    given = kind.given(keywords)
+    base = BaseConfig.find(model, given.get("like"))
+    if base is None:
+        return kind.of(given), None
+    settings = kind.of(given, base.settings)
+    if (own := base.model_bundle) is not None:
+        fixed = [name for name in _FIXED_IN_A_BUNDLE if name in given]
+        if settings.multi_label and not own.manifest.model.decision.multi_label:
+            fixed.append("multi_label")
+        if fixed:
+            raise GuardError(
+                f"{kind.declared()[fixed[0]].flag} cannot change the model in a bundle; give the "
+                f"model's own file as MODEL, with --like {own.path}"
+            )
+    return settings, base
+
+
+def _kinds(old: Preprocessing, given: ProblemSettings) -> dict[str, dict[int, float]]:
+    """The features that each flag named, with their costs."""
+    table = dict(enumerate(old.table or ()))
+    categories = {n: c.category_cost for n, c in table.items() if c.category_cost is not None}
+    missing = {n: c.missing_cost for n, c in table.items() if c.missing_cost is not None}
+    freed = {
+        feature_place(flag, old, name)
+        for flag, key in (("--categorical", "categorical"), ("--may-be-missing", "may_be_missing"))
+        for name in names_in(getattr(given, key))
+    }
+    still = {n for n, scale in enumerate(old.scale or ()) if not scale}
+    frozen = sorted(still.difference(categories, missing, freed))
+    listed = [n for n in frozen if n in table and table[n].seen is not None]
+    return {
+        "freeze": dict.fromkeys(frozen, 1.0),
+        "integer": {n: 1.0 for n, column in table.items() if column.integer},
+        "categorical": categories | {n: 1.0 for n in listed if table[n].texts is None},
+        "may_be_missing": missing,
+    }
