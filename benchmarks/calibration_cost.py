@@ -1,15 +1,17 @@
-"""Time and peak memory of the README's calibration, beside release 0.3 and plain inference.
+"""Time and peak memory of the README's calibration, beside plain inference and a git revision.
 
-Usage: python benchmarks/calibration_cost.py [SHARED]
-Exits 1 if it takes over 1.1 times the release's time or memory. It runs on two cores at most.
+Usage: [AGAINST=REVISION] python benchmarks/calibration_cost.py [SHARED]
+With AGAINST, that revision and this tree take turns, and it exits 1 if this tree takes over 1.1
+times the revision's time or memory. It runs on two cores at most.
 """
 
+import os
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from rig import RESNET_FLAGS, ROOT, Cost, python, released, shared, use_cores
+from rig import RESNET_FLAGS, ROOT, Cost, checkout, python, shared, use_cores
 
 ROWS = 4000
 ROUNDS = 3
@@ -30,17 +32,19 @@ for row in numpy.load(sys.argv[2])["x"][: int(sys.argv[3])]:
 
 def main() -> int:
     cores = use_cores(2)
+    revision = os.environ.get("AGAINST")
     model, data = shared("models/resnet_2b.onnx"), shared("data/cifar10_test.npz")
     plain = python("-c", PLAIN_INFERENCE, model, data, ROWS)
     flags = [*RESNET_FLAGS, "--eps=2/255", "--limit", ROWS]
     with tempfile.TemporaryDirectory() as folder:
-        trees = {"release 0.3": released(Path(folder)), "this tree": ROOT}
+        trees = {revision: checkout(revision, Path(folder, "revision"))} if revision else {}
+        trees["this tree"] = ROOT
         runs: dict[str, list[Cost]] = {name: [] for name in trees}
         for tree in trees.values():
             python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
         for number in range(ROUNDS):
             for name, tree in trees.items():
-                out = ["-o", Path(folder, f"{name} {number}")]
+                out = ["-o", Path(folder, f"{tree.name} {number}")]
                 runs[name].append(
                     python("-m", "guard", "calibrate", model, data, *flags, *out, cwd=tree)
                 )
@@ -53,8 +57,10 @@ def main() -> int:
             f"{name:16} {cost.wall_seconds:6.1f} s  {cost.cpu_seconds:6.1f} s of CPU  "
             f"{cost.peak_bytes / 1e6:5.0f} MB"
         )
+    if not revision:
+        return 0
     ratios = [ours / then for then, ours in zip(*costs.values(), strict=True)]
-    print("over release 0.3 {:6.2f}    {:6.2f}           {:5.2f}".format(*ratios))
+    print("ratio            {:6.2f}    {:6.2f}           {:5.2f}".format(*ratios))
     return int(max(ratios) > MAX_RATIO)
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 _T = TypeVar("_T")
 
 ROOT = Path(__file__).resolve().parents[1]
-_RELEASE = "a8d7629"  # 0.3.0
 RESNET: dict[str, Any] = {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2471, 0.2435, 0.2616)}
 RESNET_FLAGS = [f"--{name}={','.join(map(str, values))}" for name, values in RESNET.items()]
 
@@ -32,12 +31,15 @@ def shared(name: str) -> Path:
     return folder / name
 
 
-def released(folder: Path) -> Path:
-    """Release 0.3 from git's history, unpacked there. Run `python -m guard` in it."""
-    command = ["git", "-C", str(ROOT), "archive", _RELEASE, "guard", "calibration"]
-    with tarfile.open(fileobj=io.BytesIO(subprocess.check_output(command))) as archive:
-        archive.extractall(folder / _RELEASE, filter="data")
-    return folder / _RELEASE
+def checkout(revision: str, folder: Path) -> Path:
+    """The packages at a git revision, unpacked in `folder`. `python -m guard` there runs them."""
+    command = ["git", "-C", str(ROOT), "archive", revision, "guard", "calibration"]
+    found = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if found.returncode:
+        sys.exit(f"cannot check out {revision}; give a commit, a branch or a tag")
+    with tarfile.open(fileobj=io.BytesIO(found.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def use_cores(count: int) -> int:
@@ -48,7 +50,7 @@ def use_cores(count: int) -> int:
 
 
 def timed(function: Callable[..., _T], *arguments: Any) -> tuple[_T, float]:
-    """Its result, and the CPU seconds that it took."""
+    """A call's result, and the CPU seconds that it took."""
     start = time.process_time()
     return function(*arguments), time.process_time() - start
 

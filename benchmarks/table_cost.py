@@ -1,29 +1,25 @@
-"""Time and memory to calibrate the lending model: beside release 0.3, and on ten times the rows.
+"""Time and memory to calibrate the lending model, on ten times the rows and beside a git revision.
 
-Usage: python benchmarks/table_cost.py [SHARED]
-Release 0.3 can only freeze the codes. Here they are categories, and counts move by whole numbers.
-The release also knows only the cut at 0.5, where too few rows flip for it to finish. So it gets the
-same trees with their sum shifted, which puts our cut-off there.
-Exits 1 over 1.5 times the release's time, or if ten times the rows take over 11 times the time or
-twice the memory. It runs on two cores at most.
+Usage: [AGAINST=REVISION] python benchmarks/table_cost.py [SHARED]
+Exits 1 if ten times the rows take over 11 times the time or twice the memory, or with AGAINST, over
+1.5 times that revision's time. It runs on two cores at most.
 """
 
-import math
+import os
 import sys
 import tempfile
 from pathlib import Path
 
-import onnx
 import pandas as pd
 
-from rig import ROOT, Cost, python, released, shared, use_cores
+from rig import ROOT, Cost, checkout, python, shared, use_cores
 
 CODES = "term,sub_grade,addr_state,verification_status,emp_length"
 CUTOFF = 0.1
 FLAGS = ["--label-column", "bad", "--scale", "std", "--eps", "0.1"]
 REAL_COLUMNS = ["--categorical", CODES, "--integer", "auto", "--cutoff", str(CUTOFF)]
 COPIES = 10
-MAX_OVER_RELEASE, MAX_TIME_GROWTH, MAX_MEMORY_GROWTH = 1.5, 11, 2
+MAX_OVER_REVISION, MAX_TIME_GROWTH, MAX_MEMORY_GROWTH = 1.5, 11, 2
 
 
 def calibrate(title: str, tree: Path, folder: Path, *arguments: object) -> Cost:
@@ -37,16 +33,13 @@ def calibrate(title: str, tree: Path, folder: Path, *arguments: object) -> Cost:
     return cost
 
 
-def against_the_release(model: Path, data: Path, folder: Path) -> bool:
-    shifted = onnx.load(model)
-    (base,) = (each for each in shifted.graph.node[0].attribute if each.name == "base_values")
-    base.floats[0] -= math.log(CUTOFF / (1 - CUTOFF))
-    onnx.save(shifted, theirs := folder / "shifted.onnx")
-    then = calibrate("release 0.3", released(folder), folder, theirs, data, "--freeze", CODES)
+def against(revision: str, model: Path, data: Path, folder: Path) -> bool:
+    tree = checkout(revision, folder / "checkout")
+    then = calibrate("the revision", tree, folder, model, data, *REAL_COLUMNS)
     now = calibrate("this tree", ROOT, folder, model, data, *REAL_COLUMNS)
     ratio = now.wall_seconds / then.wall_seconds
-    print(f"over release 0.3: {ratio:.2f} in time")
-    return ratio <= MAX_OVER_RELEASE
+    print(f"over {revision}: {ratio:.2f} in time")
+    return ratio <= MAX_OVER_REVISION
 
 
 def with_more_rows(model: Path, data: Path, folder: Path) -> bool:
@@ -66,8 +59,10 @@ def main() -> int:
     print(f"lending_xgb on {use_cores(2)} cores")
     files = shared("tables/lending_xgb.onnx"), shared("tables/lending.csv")
     with tempfile.TemporaryDirectory() as folder:
-        met = [part(*files, Path(folder)) for part in (against_the_release, with_more_rows)]
-    return int(not all(met))
+        met = with_more_rows(*files, Path(folder))
+        if revision := os.environ.get("AGAINST"):
+            met &= against(revision, *files, Path(folder))
+    return int(not met)
 
 
 if __name__ == "__main__":
