@@ -1,9 +1,9 @@
 """Every setting of the calibration commands, declared once.
 
 A field of a class below is a flag of the commands that take that class, a keyword of their Python
-functions and, if it says so, something that `--like` inherits. Its annotation gives its type and
-range, and tells `calibration.cli.options` how to parse it. The command line imports this module,
-so it must load without torch or onnx.
+functions and, if it is `recorded` or `derived`, something that `--like` inherits. Its annotation
+gives its type and range, and tells `calibration.cli.options` how to parse it. The command line
+imports this module, so it must load without torch or onnx.
 """
 
 import inspect
@@ -11,6 +11,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, Union, get_args, get_origin
 
@@ -43,25 +44,26 @@ def _within(remedy: str, **limits: Any) -> msgspec.Meta:
     return msgspec.Meta(description=remedy, **limits)
 
 
-_Count: TypeAlias = Annotated[int, _within("a whole number, 0 or more", ge=0)]
-_Positive: TypeAlias = Annotated[int, _within("a whole number, 1 or more", ge=1)]
-_Distance: TypeAlias = Annotated[float, _within("a positive distance, such as 2/255", gt=0)]
-_Share: TypeAlias = Annotated[float, _within("a share between 0 and 1, such as 0.95", gt=0, lt=1)]
-_Nodes: TypeAlias = Annotated[int, _within("1 to 1,000,000,000", ge=1, le=10**9)]
-_Examples: TypeAlias = Annotated[int, _within("0 to 100", ge=0, le=100)]
+_Count = Annotated[int, _within("a whole number, 0 or more", ge=0)]
+_Positive = Annotated[int, _within("a whole number, 1 or more", ge=1)]
+_Distance = Annotated[float, _within("a positive distance, such as 2/255", gt=0)]
+_Share = Annotated[float, _within("a share between 0 and 1, such as 0.95", gt=0, lt=1)]
+_FlagShare = Annotated[float, _within("a share between 0 and 1, such as 0.1", gt=0, lt=1)]
+_Probability = Annotated[float, _within("a probability between 0 and 1", gt=0, lt=1)]
+_Budget = Annotated[float, _within("a multiple of plain compute, 1.25 or more", ge=1.25)]
+_Nodes = Annotated[int, _within("1 to 1,000,000,000", ge=1, le=10**9)]
+_Examples = Annotated[int, _within("0 to 100", ge=0, le=100)]
 
 
 @dataclass(frozen=True)
 class Setting:
     """One declaration. `Settings.declared` fills in the name and the annotation."""
 
-    default: Any
     help: str
     metavar: str | None = None
     _: KW_ONLY
+    default: Any = None
     choices: Collection[str] = ()
-    # Where --like finds it: under its name among the settings that report.json records, or in the
-    # manifest, from which `BaseConfig` works it out. None belongs to one run.
     inherit: Literal["report", "manifest"] | None = None
     name: str = ""
     annotation: Any = None
@@ -93,7 +95,7 @@ class Setting:
             raise GuardError(f"{self.flag} is {quote(value)}; give one of {choices}")
         if self.types == {bool}:
             return bool(value)
-        if self.types not in ({int}, {float}):
+        if not self.types <= {int, float}:
             return value
         try:
             number = int(value) if self.types == {int} else float(value)
@@ -106,9 +108,15 @@ class Setting:
 
 
 def setting(*arguments: Any, **options: Any) -> Any:
-    """A dataclass field, from the arguments of `Setting`."""
+    """A field for a setting that belongs to one run, from the arguments of `Setting`."""
     declared = Setting(*arguments, **options)
     return field(default=declared.default, metadata={"setting": declared})
+
+
+# A setting that report.json records under its name, where --like finds it.
+recorded = partial(setting, inherit="report")
+# A setting that --like inherits too, and that `BaseConfig` works out from the manifest.
+derived = partial(setting, inherit="manifest")
 
 
 def types_in(annotation: Any) -> frozenset[Any]:
@@ -176,26 +184,19 @@ class Settings:
 class DataSettings(Settings):
     """How to read DATA, for every command that takes it."""
 
-    label_column: str | None = setting(None, "A table's labels.", "NAME", inherit="report")
-    id_column: str | None = setting(
-        None, "A table's ids, for the output.", "NAME", inherit="report"
+    label_column: str | None = recorded("A table's labels.", "NAME")
+    id_column: str | None = recorded("A table's ids, for the output.", "NAME")
+    columns: Names = derived(
+        "A table's features, in the model's order.  [default: all]", default=()
     )
-    columns: Names = setting(
-        (), "A table's features, in the model's order.  [default: all]", inherit="manifest"
+    drop_columns: Names = setting("A table's columns that are no features.", default=())
+    decimal: str | None = recorded(
+        "A table's decimal mark.  [default: the one that its cells show]", choices=(".", ",")
     )
-    drop_columns: Names = setting((), "A table's columns that are no features.")
-    decimal: str | None = setting(
-        None,
-        "A table's decimal mark.  [default: the one that its cells show]",
-        choices=(".", ","),
-        inherit="report",
-    )
-    resize: Size = setting(
-        None, "Resize image files. One number is the shorter side.", inherit="manifest"
-    )
-    crop: Size = setting(None, "Then keep their centre.", inherit="manifest")
-    since: Since | None = setting(None, "Read a capture from that UTC day on.", "7d|DATE")
-    limit: _Positive | None = setting(None, "Use the first N rows.")
+    resize: Size = derived("Resize image files. One number is the shorter side.")
+    crop: Size = derived("Then keep their centre.")
+    since: Since | None = setting("Read a capture from that UTC day on.", "7d|DATE")
+    limit: _Positive | None = setting("Use the first N rows.")
 
     @property
     def reading(self) -> Reading:
@@ -206,114 +207,73 @@ class DataSettings(Settings):
 class RunSettings(DataSettings):
     """Where the work is done, for every command that attacks."""
 
-    device: str = setting("cpu", "Where gradients are computed.", choices=DEVICES)
-    ray: str | None = setting(
-        None, "Start Ray on this machine, or join a cluster.", "local|ADDRESS"
-    )
+    device: str = setting("Where gradients are computed.", default="cpu", choices=DEVICES)
+    ray: str | None = setting("Start Ray on this machine, or join a cluster.", "local|ADDRESS")
 
 
 @dataclass(frozen=True)
 class ProblemSettings(RunSettings):
     """The model, its decision and the threat model, for every command that takes MODEL."""
 
-    norm: str = setting("linf", "How a change is measured.", choices=NORM_ORDERS, inherit="report")
-    effort: str = setting(
-        "standard", "How hard the attack searches.", choices=EFFORTS, inherit="report"
-    )
+    norm: str = recorded("How a change is measured.", default="linf", choices=NORM_ORDERS)
+    effort: str = recorded("How hard the attack searches.", default="standard", choices=EFFORTS)
     _: KW_ONLY
-    seed: _Count = setting(0, "For everything that is random.", inherit="report")
+    seed: _Count = recorded("For everything that is random.", default=0)
     like: FilePath | None = setting(
-        None, "Take this bundle's settings, unless a flag says otherwise.", "BUNDLE"
+        "Take this bundle's settings, unless a flag says otherwise.", "BUNDLE"
     )
-    mean: Numbers | None = setting(
-        None,
+    mean: Numbers | None = derived(
         "The model receives (data - mean) / std. One value, or one for each channel.  [default: 0]",
         "M[,M...]",
-        inherit="manifest",
     )
-    std: Numbers | None = setting(None, "See --mean.  [default: 1]", "S[,S...]", inherit="manifest")
-    bounds: BoundsChoice = setting(
-        "auto",
-        "The range of valid data. auto is 0,1 for uint8 images, and otherwise none.",
-        inherit="manifest",
+    std: Numbers | None = derived("See --mean.  [default: 1]", "S[,S...]")
+    bounds: BoundsChoice = derived(
+        "The range of valid data. auto is 0,1 for uint8 images, and otherwise none.", default="auto"
     )
-    scale: ScaleChoice = setting(
-        None, "Each feature's unit for eps and margins.  [default: 1]", inherit="manifest"
+    scale: ScaleChoice = derived("Each feature's unit for eps and margins.  [default: 1]")
+    feature_bounds: FeatureBounds = derived("Each feature's valid range. A side may be left open.")
+    freeze: Names = derived("Features that cannot change.", default=())
+    integer: Names = derived(
+        "Features that move by whole numbers, or auto to find them.", default=()
     )
-    feature_bounds: FeatureBounds = setting(
-        None, "Each feature's valid range. A side may be left open.", inherit="manifest"
-    )
-    freeze: Names = setting((), "Features that cannot change.", inherit="manifest")
-    integer: Names = setting(
-        (), "Features that move by whole numbers, or auto to find them.", inherit="manifest"
-    )
-    categorical: Costs | None = setting(
-        None,
+    categorical: Costs | None = derived(
         "Features that may become any of their categories. COST is that change's size, 1 by "
-        "default.",
-        inherit="manifest",
+        "default."
     )
-    may_be_missing: Costs | None = setting(
-        None,
-        "Features whose value may vanish, or appear. COST is that change's size, 1 by default.",
-        inherit="manifest",
+    may_be_missing: Costs | None = derived(
+        "Features whose value may vanish, or appear. COST is that change's size, 1 by default."
     )
-    cutoff: Numbers | None = setting(
-        None,
-        "Guard these cut-offs on the probability of class 1.  [default: the top class]",
-        "P[,P...]",
-        inherit="report",
+    cutoff: Numbers | None = recorded(
+        "Guard these cut-offs on the probability of class 1.  [default: the top class]", "P[,P...]"
     )
-    multi_label: bool = setting(
-        False, "Each output is a label, cut at 0.5 or --cutoff.", inherit="manifest"
+    multi_label: bool = derived("Each output is a label, cut at 0.5 or --cutoff.", default=False)
+    top_k: _Positive | None = recorded("The decision is the set of the K highest classes.", "K")
+    min_confidence: _Probability | None = recorded(
+        "The decision is the highest class if its probability exceeds P, and otherwise -1.", "P"
     )
-    top_k: _Positive | None = setting(
-        None, "The decision is the set of the K highest classes.", "K", inherit="report"
+    flips: Flips | None = derived("Only these changes of the decision count.")
+    class_names: ClassNames | None = derived(
+        "A name for each class, in their order.", "NAME,...|FILE"
     )
-    min_confidence: (
-        Annotated[float, _within("a probability between 0 and 1, such as 0.8", gt=0, lt=1)] | None
-    ) = setting(
-        None,
-        "The decision is the highest class if its probability exceeds P, and otherwise -1.",
-        "P",
-        inherit="report",
-    )
-    flips: Flips | None = setting(
-        None, "Only these changes of the decision count.", inherit="manifest"
-    )
-    class_names: ClassNames | None = setting(
-        None, "A name for each class, in their order.", "NAME,...|FILE", inherit="manifest"
-    )
-    input: str | None = setting(
-        None, "The input to measure, among several.", "NAME", inherit="manifest"
-    )
-    hold: Mapping[str, float] | None = setting(
-        None, "The values of the other inputs.  [default: 0]", inherit="manifest"
-    )
-    output: str | None = setting(
-        None, "The class scores, among several outputs.", "NAME", inherit="manifest"
-    )
-    drop_output: Names = setting(
-        (),
+    input: str | None = derived("The input to measure, among several.", "NAME")
+    hold: Mapping[str, float] | None = derived("The values of the other inputs.  [default: 0]")
+    output: str | None = derived("The class scores, among several outputs.", "NAME")
+    drop_output: Names = recorded(
         "Outputs that nobody acts on. They are left out of the bundle, and the decision rule need "
         "not explain them.",
-        inherit="report",
+        default=(),
     )
-    score_type: str | None = setting(
-        None,
+    score_type: str | None = recorded(
         "What a model's one bare score is, where its values do not tell.",
         choices=("logit", "probability"),
-        inherit="report",
     )
-    trust_model: bool = setting(False, "Load a .pt2 file, which can run any code.")
+    trust_model: bool = setting("Load a .pt2 file, which can run any code.", default=False)
 
 
 @dataclass(frozen=True)
 class _Eps(Settings):
-    eps: _Distance = setting(
-        None,
-        "A row is brittle if a change this large, in data units, flips it. Such as 2/255.",
-        inherit="report",
+    eps: _Distance = recorded(
+        "A row is brittle if a change this large, in data units, flips it. Such as 2/255."
     )
 
 
@@ -343,52 +303,42 @@ class EpsSettings(ProblemSettings, _Eps):
 class CalibrateSettings(EpsSettings):
     """`guard calibrate`. With `flag_share`, `eps` is a placeholder until the margins are known."""
 
-    flag_share: (
-        Annotated[float, _within("a share between 0 and 1, such as 0.1", gt=0, lt=1)] | None
-    ) = setting(None, "In place of --eps: take the largest that flags about this share of traffic.")
-    recall: _Share = setting(0.95, "The share of brittle inputs to flag.", inherit="report")
-    confidence: _Share = setting(0.95, "How sure that promise is.", inherit="report")
-    scorer: str = setting(
-        "auto",
+    flag_share: _FlagShare | None = setting(
+        "In place of --eps: take the largest that flags about this share of traffic."
+    )
+    recall: _Share = recorded("The share of brittle inputs to flag.", default=0.95)
+    confidence: _Share = recorded("How sure that promise is.", default=0.95)
+    scorer: str = recorded(
         "auto takes verified for trees in Linf, and otherwise the better of logit and pseudo, "
         "which are free. gradient and cascade cost gradients.",
+        default="auto",
         choices=("auto", "logit", "pseudo", "gradient", "cascade", VERIFIED),
-        inherit="report",
     )
-    features: str = setting(
-        "auto",
+    features: str = recorded(
         "What the pseudo-margin reads beside the logits. auto tries the penultimate layer.",
         "auto|none|TENSOR",
-        inherit="report",
+        default="auto",
     )
-    budget: Annotated[
-        float, _within("a multiple of the plain model's compute, 1.25 or more", ge=1.25)
-    ] = setting(
-        3.0, "The cascade's mean compute, as a multiple of the plain model's.", inherit="report"
+    budget: _Budget = recorded(
+        "The cascade's mean compute, as a multiple of the plain model's.", default=3.0
     )
-    report_examples: _Examples = setting(
-        6,
-        "Rows of your data that report.html shows. 0 keeps all data out of the bundle.",
-        inherit="report",
+    report_examples: _Examples = recorded(
+        "Rows of your data that report.html shows. 0 keeps all data out of the bundle.", default=6
     )
-    max_nodes: _Nodes = setting(1000, "A served row's budget for a tree proof.", inherit="report")
-    prove: _Count = setting(
-        0,
+    max_nodes: _Nodes = recorded("A served row's budget for a tree proof.", default=1000)
+    prove: _Count = recorded(
         "Try proofs on N random rows of a network, for the report. Trees always get them.",
-        inherit="report",
+        default=0,
     )
-    only_eps: bool = setting(
-        False,
+    only_eps: bool = recorded(
         "Only decide each row at eps, for a fraction of the time. The bundle serves no other eps.",
-        inherit="report",
+        default=False,
     )
-    adaptive_attack: bool | None = setting(
-        None, "The report's attack on the flag.  [default: on, unless --only-eps]", inherit="report"
+    adaptive_attack: bool | None = recorded(
+        "The report's attack on the flag.  [default: on, unless --only-eps]"
     )
-    clever: bool | None = setting(
-        None,
-        "The report's cross-check by CLEVER.  [default: on, unless --only-eps]",
-        inherit="report",
+    clever: bool | None = recorded(
+        "The report's cross-check by CLEVER.  [default: on, unless --only-eps]"
     )
 
     @classmethod
@@ -419,7 +369,7 @@ class CalibrateSettings(EpsSettings):
 class VerifySettings(EpsSettings):
     """`guard verify`"""
 
-    max_nodes: _Nodes = setting(1_000_000, "Each row's budget, for trees.")
+    max_nodes: _Nodes = setting("Each row's budget, for trees.", default=1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -427,28 +377,28 @@ class RobustAccuracySettings(EpsSettings):
     """`guard robust-accuracy`"""
 
     attack_rows: Annotated[int, _within("20 or more", ge=20)] = setting(
-        500, "How many rows to attack."
+        "How many rows to attack.", default=500
     )
-    confidence: _Share = setting(0.95, "The confidence of the interval.")
+    confidence: _Share = setting("The confidence of the interval.", default=0.95)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MarginsSettings(ProblemSettings):
     """`guard margins`"""
 
-    method: str = setting("attack", "How margins are found.", choices=("attack", "clever"))
+    method: str = setting("How margins are found.", default="attack", choices=("attack", "clever"))
     save_examples: bool = setting(
-        False, "Keep the attack's examples too, and for a table what they change."
+        "Keep the attack's examples too, and for a table what they change.", default=False
     )
     radius: _Distance | None = setting(
-        None, "CLEVER's ball, in data units.  [default: twice each row's first-order distance]"
+        "CLEVER's ball, in data units.  [default: twice each row's first-order distance]"
     )
-    target: str | None = setting(None, "CLEVER's distance to this class alone.", "CLASS")
+    target: str | None = setting("CLEVER's distance to this class alone.", "CLASS")
     batches: Annotated[int, _within("5 to 10,000", ge=5, le=10_000)] = setting(
-        50, "CLEVER's batches."
+        "CLEVER's batches.", default=50
     )
     batch_samples: Annotated[int, _within("1 to 4,096", ge=1, le=4096)] = setting(
-        64, "Points in each of CLEVER's batches."
+        "Points in each of CLEVER's batches.", default=64
     )
 
     def __post_init__(self) -> None:
@@ -465,29 +415,31 @@ class AuditSettings(RunSettings):
     """`guard audit`"""
 
     name: str | None = setting(
-        None, "The model's name.  [default: the capture's, or the bundle folder's]"
+        "The model's name.  [default: the capture's, or the bundle folder's]"
     )
     sidecar: bool | None = setting(
-        None, "Audit the scorer that a sidecar serves.  [default: as the capture was served]"
+        "Audit the scorer that a sidecar serves.  [default: as the capture was served]"
     )
-    effort: str | None = setting(None, "The attack's.  [default: the bundle's]", choices=EFFORTS)
+    effort: str | None = setting("The attack's.  [default: the bundle's]", choices=EFFORTS)
     full: bool = setting(
-        False, "Give every row the full attack. By default each is only decided at eps."
+        "Give every row the full attack. By default each is only decided at eps.", default=False
     )
-    prove: _Count = setting(0, "Try proofs on N random rows of a network. Trees always get them.")
+    prove: _Count = setting(
+        "Try proofs on N random rows of a network. Trees always get them.", default=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(RunSettings):
     """`guard compare`"""
 
-    eps: _Distance | None = setting(None, "Judge both at this eps.  [default: the bundles']")
+    eps: _Distance | None = setting("Judge both at this eps.  [default: the bundles']")
     effort: str | None = setting(
-        None, "The attack's.  [default: the higher of the bundles']", choices=EFFORTS
+        "The attack's.  [default: the higher of the bundles']", choices=EFFORTS
     )
-    only_eps: bool = setting(False, "Only decide each row at eps, which costs far less.")
+    only_eps: bool = setting("Only decide each row at eps, which costs far less.", default=False)
     report_examples: _Examples = setting(
-        6, "Rows of your data that the page shows of each kind. 0 keeps all data out of it."
+        "Rows of your data that the page shows of each kind. 0 keeps all data out of it.", default=6
     )
 
 
@@ -495,4 +447,4 @@ class CompareSettings(RunSettings):
 class ScoreSettings(DataSettings):
     """`guard score` and `guard predict`"""
 
-    eps: float | None = setting(None, "Flag at this eps.  [default: the calibrated one]")
+    eps: float | None = setting("Flag at this eps.  [default: the calibrated one]")

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import calibration
 from calibration.cli.gates import exit_if_failed, gate_options, take_limits
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import CalibrateSettings
@@ -33,13 +34,8 @@ def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any
     .npz with x and optional labels y, a folder of images, a CSV, TSV or Parquet file, or a
     capture.
     """
-    from calibration.extra import needs_calibrate_extra
-
-    with needs_calibrate_extra():
-        from calibration.workflows.calibrate import calibrate
-
     gates = take_limits(_GATES, settings)
-    result = calibrate(model, data, out=out, gates=gates, progress=True, **settings)
+    result = calibration.calibrate(model, data, out=out, gates=gates, progress=True, **settings)
     click.echo(
         result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
     )

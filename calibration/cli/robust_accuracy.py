@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import calibration
 from calibration.cli.options import PATH, json_option, setting_options
 from calibration.config import RobustAccuracySettings
 
@@ -17,10 +18,5 @@ from calibration.config import RobustAccuracySettings
 @json_option
 def robust_accuracy(as_json: bool, **settings: Any) -> None:
     """Estimate MODEL's robust accuracy on labelled DATA, attacking only a part of it."""
-    from calibration.extra import needs_calibrate_extra
-
-    with needs_calibrate_extra():
-        from calibration.workflows.robust_accuracy import robust_accuracy
-
-    result = robust_accuracy(progress=True, **settings)
+    result = calibration.robust_accuracy(progress=True, **settings)
     click.echo(json.dumps(asdict(result)) if as_json else result)

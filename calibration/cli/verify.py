@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+import calibration
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import VerifySettings
 
@@ -20,11 +21,6 @@ from calibration.config import VerifySettings
 @json_option
 def verify(out: Path, as_json: bool, **settings: Any) -> None:
     """Prove each row of DATA robust for MODEL, or find an adversarial example within eps."""
-    from calibration.extra import needs_calibrate_extra
-
-    with needs_calibrate_extra():
-        from calibration.workflows.verify import verify
-
-    result = verify(out=out, progress=True, **settings)
+    result = calibration.verify(out=out, progress=True, **settings)
     reason = {"why_no_proofs": result.why_no_proofs}
     click.echo(json.dumps(result.counts | reason) if as_json else f"{result} Wrote {out}.")
