@@ -15,7 +15,7 @@ import numpy as np
 
 from guard.atomic import check_writable, replacing_folder
 from guard.bundle.gates import REPORT, failed_gates
-from guard.bundle.manifest import FORMAT, VERIFIED, Manifest, decode, encode
+from guard.bundle.manifest import FORMAT, VERIFIED, Manifest, decode
 from guard.errors import GuardError, printable
 from guard.tensors import Array
 
@@ -119,7 +119,7 @@ def check_destination(path: Path) -> None:
 def write_bundle(bundle: Bundle, path: Path) -> None:
     """Write or replace a bundle in one step. Other files in the old folder are carried over."""
     check_destination(path)
-    files = {**bundle.files, MANIFEST: encode(bundle.manifest)}
+    files = {**bundle.files, MANIFEST: bundle.manifest.text}
     with replacing_folder(path) as staged:
         if path.exists():
             replaced = {*files, *_old_files(path), CLEVER}

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -13,14 +14,9 @@ from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array, TensorSpec, as_float32
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 VERIFIED = "verified"  # The scorer that flags a row unless it is proven.
 _INPUT_MAP_KEY = "wiring"
-_SINCE_VERSION_2 = ("features_tensor", "band", "logits_only")
-_SINCE_VERSION_3 = {
-    "model": (_INPUT_MAP_KEY,),
-    "preprocessing": ("scale", "feature_bounds", "columns", "framing"),
-}
 
 # A pair is the two columns 1 - p and p, for one label or for each. A `probability` or a `pair` is
 # a forest's votes, which serve as logits. `one_vs_one` is a score for each two classes.
@@ -161,48 +157,39 @@ class Manifest:
         """For the model. Several would sum trees in an order that changes with the batch's size."""
         return 1 if self.verification is not None and self.verification.proofs == "trees" else None
 
+    @cached_property
+    def text(self) -> bytes:
+        """The content of manifest.json. One that was read keeps its own, until it is replaced."""
+        fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(self)}
+        fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
+        return _laid_out(msgspec.json.encode(fields))
+
     @property
     def calibration_id(self) -> str:
-        """Changes whenever a verdict could."""
-        return hashlib.sha256(encode(self)).hexdigest()[:12]
-
-
-def encode(manifest: Manifest) -> bytes:
-    fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(manifest)}
-    fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
-    # An older one is written as it was, so that it keeps its calibration id.
-    if manifest.verification is None:
-        fields.pop("verification", None)
-        fields["guarantee"].pop("proven", None)
-    if not manifest.only_eps:
-        fields.pop("only_eps", None)
-    if manifest.format_version < 4:
-        fields.pop("class_names", None)
-        fields["model"].pop("decision", None)
-        fields["preprocessing"].pop("table", None)
-        for name in ("typed", "texts"):
-            fields["model"][_INPUT_MAP_KEY].pop(name, None)
-    if manifest.format_version < 3:
-        for part, names in _SINCE_VERSION_3.items():
-            fields[part] = {name: v for name, v in fields[part].items() if name not in names}
-    if manifest.format_version == 1:
-        fields = {name: value for name, value in fields.items() if name not in _SINCE_VERSION_2}
-        fields["risk"].pop("linear", None)
-    return msgspec.json.format(msgspec.json.encode(fields)) + b"\n"
+        """A hash of the manifest, which changes whenever a verdict could."""
+        return hashlib.sha256(self.text).hexdigest()[:12]
 
 
 def decode(text: bytes) -> Manifest:
+    text = text.removeprefix(b"\xef\xbb\xbf")
     try:
-        fields = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"))
+        fields = msgspec.json.decode(text)
         _check_format(fields)
         model = fields.get("model")
         if isinstance(model, dict):
             model["input_map"] = model.pop(_INPUT_MAP_KEY, {})
-        return msgspec.convert(fields, Manifest)
+        manifest = msgspec.convert(fields, Manifest)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise GuardError(
             f"manifest.json is damaged ({one_line(error)}); restore it or calibrate again"
         ) from error
+    vars(manifest)["text"] = _laid_out(text)  # The cache of that property.
+    return manifest
+
+
+def _laid_out(text: bytes) -> bytes:
+    """JSON with our white space, so that an editor's line ends or indents change no id."""
+    return msgspec.json.format(text) + b"\n"
 
 
 def _check_format(fields: object) -> None:

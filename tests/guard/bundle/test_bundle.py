@@ -62,6 +62,21 @@ def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
     assert np.mean(~(margins["margin"] > report["eps"])) == report["brittle_ratio"]
 
 
+@pytest.mark.parametrize("name", ["bundle-v1", "bundle-v4"])
+def test_the_id_outlasts_an_editor_and_a_copy_but_not_a_change(tmp_path, name):
+    path = shutil.copytree(FIXTURES / name, tmp_path / "edited")
+    stored = read_bundle(path).manifest.calibration_id
+    text = (path / "manifest.json").read_bytes().replace(b"\n ", b"\r\n\t ").rstrip()
+    (path / "manifest.json").write_bytes(b"\xef\xbb\xbf" + text)
+    write_bundle(read_bundle(path), tmp_path / "copy")
+    for each in (path, tmp_path / "copy"):
+        assert read_bundle(each).manifest.calibration_id == stored
+
+    changed = with_another_seed(path)
+    write_bundle(changed, path)
+    assert read_bundle(path).manifest.calibration_id == changed.manifest.calibration_id != stored
+
+
 @pytest.mark.parametrize(
     ("version", "table"),
     [(3, "rows.csv"), (4, "applicants.csv"), ("4-verified", "forest-rows.npy")],
@@ -117,7 +132,7 @@ def test_the_probes_are_the_models_logits(linear):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 5}, "format_version is 5.*upgrade"),
+        ({"format_version": 6}, "format_version is 6.*upgrade"),
         ({"scorer": "cascade"}, "band"),
         ({"format_version": 0}, "format_version is 0"),
         ({"format_version": None}, "format_version is missing"),
