@@ -12,7 +12,7 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
-from guard.protocol.description import read_class_names, read_config, read_optional_outputs
+from guard.protocol.description import read_class_names, read_config
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest, Tensor
 from guard.tensors import Array, TensorSpec
@@ -59,9 +59,8 @@ class Client:
         """
         spec, input_map, _ = self._config
         parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
-        named = optional_outputs(outputs, "outputs") + (UNCOVERED,) * self._tells_uncovered
-        if named:
-            parameters[EXTRA_OUTPUTS_PARAMETER] = ",".join(named)
+        named = (*optional_outputs(outputs, "outputs"), UNCOVERED)
+        parameters[EXTRA_OUTPUTS_PARAMETER] = ",".join(named)
         arrays = input_map.inputs(spec, input_map.coerce(spec, batch))
         inputs = [Tensor.of(*each) for each in arrays.items()]
         request = InferRequest(self._name, inputs, parameters=parameters)
@@ -102,10 +101,6 @@ class Client:
     @cached_property
     def _config(self) -> tuple[TensorSpec, InputMap, Preprocessing]:
         return read_config(self._model_config)
-
-    @cached_property
-    def _tells_uncovered(self) -> bool:
-        return UNCOVERED in read_optional_outputs(self._model_config)
 
     @cached_property
     def _model_config(self) -> Message:

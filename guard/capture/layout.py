@@ -35,12 +35,7 @@ class Header:
     format: str = FORMAT
 
     def encode(self) -> bytes:
-        """In version 1 where that can say it all, so that such a day keeps its folder."""
-        fields = msgspec.to_builtins(self) | {"format_version": FORMAT_VERSION}
-        if self.preprocessing.table is None:
-            fields["preprocessing"].pop("table", None)
-            fields["format_version"] = 1
-        return msgspec.json.encode(fields)
+        return msgspec.json.encode(msgspec.to_builtins(self) | {"format_version": FORMAT_VERSION})
 
     def folder_name(self, day: date) -> str:
         """A reload that changes the rows' form starts a new folder."""

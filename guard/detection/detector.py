@@ -90,4 +90,4 @@ class Detector:
             prediction = np.zeros((rows, self._model.classes), np.int64)
         zeros = np.zeros(rows, np.float32)
         gap = brittle_in_doubt(logit_margin(logits), logits)
-        return Verdicts(prediction, np.ones(rows, bool), zeros, zeros, gap, {})
+        return Verdicts(prediction, np.ones(rows, bool), zeros, zeros, gap, {}, np.ones(rows, bool))

@@ -52,8 +52,8 @@ class Verdicts:
     """The top logit minus the runner-up, or the gap to the nearest cut-off."""
     outputs: Mapping[str, Array]
     """The model's own outputs, by name."""
-    uncovered: NDArray[np.bool_] | None = None
-    """Flagged because the calibration says nothing of the row. None from a server of 0.3."""
+    uncovered: NDArray[np.bool_]
+    """Flagged because the calibration says nothing of the row."""
     reasons: Array | None = field(default=None, repr=False)
     """Internal: each row's `Reason`, where this process judged them and some are uncovered."""
     confirmed: NDArray[np.bool_] | None = None

@@ -84,23 +84,16 @@ class Description:
 def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:
     """What a client needs to build a request from data, from gRPC's message."""
     parameters = {key: value.string_value for key, value in config.parameters.items()}
-    if _PREPROCESSING not in parameters:
-        raise GuardError(f"{config.name!r} is not a guarded model; start it with `guard serve`")
-    preprocessing = msgspec.json.decode(parameters[_PREPROCESSING], type=Preprocessing)
-    input_map = msgspec.json.decode(parameters.get(_INPUT_MAP, "{}"), type=InputMap)
-    if _INPUT in parameters:
-        return msgspec.json.decode(parameters[_INPUT], type=TensorSpec), input_map, preprocessing
-    tensor = config.input[0]  # From a server of release 0.1.
-    datatypes = tensor.DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-    datatype = datatypes[tensor.data_type].name.removeprefix("TYPE_")
-    return TensorSpec(tensor.name, datatype, tuple(tensor.dims)), input_map, preprocessing
-
-
-def read_optional_outputs(config: Any) -> list[str]:
-    """A server of release 0.3 has none."""
-    if _OPTIONAL_OUTPUTS not in config.parameters:
-        return []
-    return msgspec.json.decode(config.parameters[_OPTIONAL_OUTPUTS].string_value, type=list[str])
+    if not parameters.keys() >= {_PREPROCESSING, _INPUT, _INPUT_MAP, _OPTIONAL_OUTPUTS}:
+        raise GuardError(
+            f"{config.name!r} is not a guarded model, or its server is older than this client; "
+            "start it with this release's `guard serve`"
+        )
+    return (
+        msgspec.json.decode(parameters[_INPUT], type=TensorSpec),
+        msgspec.json.decode(parameters[_INPUT_MAP], type=InputMap),
+        msgspec.json.decode(parameters[_PREPROCESSING], type=Preprocessing),
+    )
 
 
 def read_class_names(config: Any) -> tuple[str, ...] | None:

@@ -80,7 +80,9 @@ def test_simulated_windows_raise_few_false_alarms_and_catch_attacks(
         drawn = replace(manifest, expected_brittle_ratio=np.mean(score <= threshold))
         model.describe(Calibrated.of("id", drawn, Baseline(score)), bool)
         live = np.append(rng.choice(clean, WINDOW * 4 // 5), rng.choice(other, WINDOW // 5))
-        verdicts = Verdicts(np.zeros(WINDOW, int), live <= threshold, live, live, live, {})
+        verdicts = Verdicts(
+            np.zeros(WINDOW, int), live <= threshold, live, live, live, {}, live < 0
+        )
         model.count_rows(verdicts, EPS)
 
     share = sum(alarms_in_fifty(fill, tmp_path) for _ in range(windows // 50)) / windows
@@ -138,7 +140,7 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, t
 def test_a_scrape_between_two_rules_moves_no_share(linear, tmp_path):
     """Each scrape finds the held-out rows once more, so the shares are exactly those expected."""
     score = np.linspace(0, 4 * linear.eps, 600)
-    batch = Verdicts(np.zeros(600, int), score <= linear.eps, score, score, score, {})
+    batch = Verdicts(np.zeros(600, int), score <= linear.eps, score, score, score, {}, score < 0)
 
     class Steady(Metrics):
         def collect(self):

@@ -60,7 +60,10 @@ def test_series_start_at_zero_and_count_what_was_sent(linear):
 
 def test_a_scrape_sees_a_batch_whole_or_not_at_all(linear):
     metrics, ones = Metrics(["m"]), np.ones(50_000)
-    model, batch = metrics.models["m"], Verdicts(ones.astype(int), ones > 0, ones, ones, ones, {})
+    model, batch = (
+        metrics.models["m"],
+        Verdicts(ones.astype(int), ones > 0, ones, ones, ones, {}, ones < 0),
+    )
     model.describe(Calibrated.of("id", read_bundle(linear.bundle).manifest, Baseline(None)), bool)
     names = ("predictions_total", "margin_eps_count")
     with ThreadPoolExecutor(1) as pool:
@@ -114,7 +117,9 @@ def test_past_fifty_classes_the_rare_ones_share_a_series(linear):
     many = replace(manifest, model=replace(manifest.model, classes=1000))
     metrics.models["m"].describe(Calibrated.of("id", many, Baseline(None, np.array([777]))), bool)
     classes, ones = np.arange(1000), np.ones(1000)
-    metrics.models["m"].count_rows(Verdicts(classes, classes >= 700, ones, ones, ones, {}), 1)
+    metrics.models["m"].count_rows(
+        Verdicts(classes, classes >= 700, ones, ones, ones, {}, ones < 0), 1
+    )
     flagged = {
         sample.labels["class"]: sample.value
         for family in registry.collect()
