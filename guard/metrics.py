@@ -18,7 +18,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from guard.bundle.decision import EXEMPT
+from guard.bundle.decision import ABSTAIN_NAME, EXEMPT, DecisionRule
+from guard.bundle.decision_kinds import ABSTAIN
 from guard.bundle.held_out import Baseline
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Reason
@@ -80,12 +81,13 @@ class Calibrated:
         if baseline.score is not None:
             margins = _Histogram(_MARGIN_BUCKETS)
             margins.observe_margins(baseline.score.tolist(), manifest.eps)
-        prediction = np.zeros(0, int) if baseline.prediction is None else baseline.prediction
-        seen = Counter((prediction.nonzero()[1] if prediction.ndim > 1 else prediction).tolist())
+        rule = manifest.model.decision
+        seen: Counter[int] = Counter()
+        if baseline.prediction is not None:
+            seen.update(rule.members(baseline.prediction)[1].tolist())
         classes = sorted(range(manifest.model.decisions), key=lambda number: -seen[number])
-        return cls(
-            calibration_id, manifest, margins, sorted(classes[:MAX_CLASS_LABELS]), failed_gates
-        )
+        classes = classes[:MAX_CLASS_LABELS] + [ABSTAIN] * (rule.min_confidence is not None)
+        return cls(calibration_id, manifest, margins, sorted(classes), failed_gates)
 
     @property
     def labels(self) -> list[str]:
@@ -117,10 +119,12 @@ class ModelMetrics:
         self.reloads = {"loaded": 0, "refused": 0}
         self.is_stale: Callable[[], bool] = bool
         self.calibrated: Calibrated | None = None
+        self._rule = DecisionRule()
 
     def describe(self, calibrated: Calibrated, is_stale: Callable[[], bool]) -> None:
         self.classes = {number: self.classes.get(number, [0, 0]) for number in calibrated.classes}
         self.calibrated, self.is_stale = calibrated, is_stale
+        self._rule = calibrated.manifest.model.decision
 
     def count_rows(self, verdicts: Verdicts, eps: float) -> None:
         flags = verdicts.brittle.tolist()
@@ -133,9 +137,12 @@ class ModelMetrics:
                 self.undecided_rows += _undecided(verdicts)
             self.margins.observe_margins(verdicts.margin.tolist(), eps)
             prediction = verdicts.prediction
-            if prediction.ndim > 1:  # A row counts for each of its labels that is on.
-                rows, prediction = (prediction > 0).nonzero()
+            if prediction.ndim > 1:  # A row counts for each class or label in its decision.
+                rows, prediction = self._rule.members(prediction)
                 flags = verdicts.brittle[rows].tolist()
+            elif verdicts.reasons is not None:  # An uncovered row's -1 may be no decision at all.
+                rows = np.flatnonzero((prediction >= 0) | ~verdicts.uncovered)
+                prediction, flags = prediction[rows], verdicts.brittle[rows].tolist()
             for number, flag in zip(prediction.tolist(), flags, strict=True):
                 self.classes.get(number, self.other_classes)[flag] += 1
 
@@ -200,10 +207,15 @@ class Metrics(Collector):
                 by_label = {
                     str(n) if names is None else names[n]: tuple(counts)
                     for n, counts in model.classes.items()
+                    if n != ABSTAIN
                 }
+                others = {}
+                if ABSTAIN in model.classes:
+                    others[str(ABSTAIN) if names is None else ABSTAIN_NAME] = model.classes[ABSTAIN]
                 if calibrated.manifest.model.decisions > MAX_CLASS_LABELS:
-                    own = by_label.get(_OTHER_CLASSES, (0, 0))  # A class may have that name.
-                    by_label[_OTHER_CLASSES] = tuple(map(add, own, model.other_classes))
+                    others[_OTHER_CLASSES] = model.other_classes
+                for label, counts in others.items():  # A class may have that name.
+                    by_label[label] = tuple(map(add, by_label.get(label, (0, 0)), counts))
             for label, (passed, flagged) in by_label.items():
                 class_rows.add_metric([name, label], passed + flagged)
                 class_brittle.add_metric([name, label], flagged)

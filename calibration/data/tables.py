@@ -61,12 +61,19 @@ def header(kind: str, **settings: Any) -> str:
 
 
 def class_column(prediction: Array, names: Sequence[str] | None) -> dict[str, Array]:
-    """Each row's decision by name, if there are names. Of labels, those that are on."""
+    """Each row's decision by name, if there are names: its class, top classes or labels.
+
+    A negative number stands for no class, and has an empty name.
+    """
     if names is None:
         return {}
     if prediction.ndim == 1:
-        return {"class": np.array(names)[prediction]}
-    return {"class": np.array([", ".join(compress(names, row)) for row in prediction.tolist()])}
+        return {"class": np.where(prediction < 0, "", np.array(names)[prediction])}
+    if prediction.shape[1] == len(names):  # Labels, since top classes never are all of them.
+        chosen = [list(compress(names, row)) for row in (prediction > 0).tolist()]
+    else:
+        chosen = [[names[n] for n in row if n >= 0] for row in prediction.tolist()]
+    return {"class": np.array([", ".join(row) for row in chosen])}
 
 
 def to_npz(arrays: Mapping[str, Any]) -> bytes:

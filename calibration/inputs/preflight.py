@@ -11,6 +11,7 @@ from calibration.data.labels import by_their_numbers
 from calibration.data.scales import spreads
 from calibration.data.units import choose_preprocessing
 from guard.bundle.columns import Column
+from guard.bundle.decision_kinds import Labels
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
@@ -55,29 +56,17 @@ class Trial:
 
 
 def find_warnings(trial: Trial) -> list[str]:
-    if (
-        not trial.spec.decision.multi_label
-        and (spread := np.ptp(trial.logits, axis=1).max()) < _TIE
-    ):  # The other signs would mislead.
+    has_classes = not isinstance(trial.spec.decision.kind, Labels)
+    if has_classes and (spread := np.ptp(trial.logits, axis=1).max()) < _TIE:
+        # The other signs would mislead.
         return [
             f"On every row the classes tie, with scores at most {spread:.1g} apart, so there may "
             "be no boundary to find: check that the model's trained weights were loaded."
         ]
     checks = [_units, _uneven_features, _whole_numbers, _loose_search]
-    if not trial.spec.decision.multi_label:
-        checks = [_wide_sigmoid, _accuracy, _column_order, _lopsided_limit, *checks]
+    if has_classes:
+        checks = [_accuracy, _column_order, _lopsided_limit, *checks]
     return [warning for check in checks if (warning := check(trial)) is not None]
-
-
-def _wide_sigmoid(trial: Trial) -> str | None:
-    logits = trial.logits
-    is_binary = logits.shape[1] == 2 and (not logits[:, 0].any() or not logits.sum(axis=1).any())
-    if trial.spec.activation != "sigmoid" or is_binary or trial.has_label:
-        return None
-    return (
-        f"The model ends in a Sigmoid on {logits.shape[1]:,} outputs, and only the highest is "
-        "guarded: if each is a label of its own, give --multi-label."
-    )
 
 
 def _whole_numbers(trial: Trial) -> str | None:
@@ -294,4 +283,4 @@ def _loose_search(trial: Trial) -> str | None:
 
 
 def _commonest_share(classes: Array) -> float:
-    return float(np.unique(classes, return_counts=True)[1].max() / len(classes))
+    return float(np.unique(classes, axis=0, return_counts=True)[1].max() / len(classes))

@@ -1,73 +1,90 @@
-"""What an attack has to achieve under a decision rule, as gaps between the rule's scores."""
+"""What an attack has to achieve: the decision rule's gaps, for tensors on any device."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from calibration.margins.threats.norms import dot
 from guard.bundle.decision import DecisionRule
+from guard.bundle.decision_kinds import nearest_rivals
+from guard.tensors import Array
 
 
 @dataclass(frozen=True)
 class Goal:
-    """A row flips once one of its targets has the highest score. Scores are [N, width].
+    """A row flips once the gap to one of its rivals is negative. Scores are [N, width].
 
-    A rival is a target, and its gap is the highest score of the others minus its own.
+    The rule does the arithmetic, in NumPy. Each result is on the device of the argument.
     """
 
-    targets: Tensor  # [N, width], of booleans.
-    # With several labels: -1 for each that is on, so that to change a label is to raise its score.
-    signs: Tensor | None = None
-    contested: bool = False  # A target has more to beat than the row's own decision.
+    rule: DecisionRule
+    origin: Array  # What the rule keeps of each row's own decision.
+    scores: Array  # Of the unchanged rows.
 
     @classmethod
     def of(cls, rule: DecisionRule, scores: Tensor) -> Self:
-        """For rows that have these scores."""
-        values = scores.cpu().numpy()
-        width = values.shape[1]
-        if rule.multi_label:
-            targets = np.tile(np.arange(width) > 0, (len(values), 1))
-            signs = torch.where(scores > 0, -1.0, 1.0)
-            return cls(torch.from_numpy(targets).to(scores.device), signs)
-        targets = rule.targets(values.argmax(axis=1), width)
-        contested = bool(rule.flips) and width > 2
-        return cls(torch.from_numpy(targets).to(scores.device), None, contested)
+        """The goal of rows that have these scores."""
+        values = _array(scores)
+        return cls(rule, rule.kind.origin(values), values)
 
     def __getitem__(self, index: Tensor) -> Self:
-        signs = None if self.signs is None else self.signs[index]
-        return replace(self, targets=self.targets[index], signs=signs)
+        rows = _array(index)
+        return type(self)(self.rule, self.origin[rows], self.scores[rows])
 
-    def to(self, device: torch.device) -> Self:
-        signs = None if self.signs is None else self.signs.to(device)
-        return replace(self, targets=self.targets.to(device), signs=signs)
+    @property
+    def targets(self) -> Tensor:
+        """[N, rivals] of booleans, on the CPU: the changes that count."""
+        return self.gaps(torch.from_numpy(self.scores)) != torch.inf
 
-    def oriented(self, scores: Tensor) -> Tensor:
-        return scores if self.signs is None else scores * self.signs
+    @property
+    def contested(self) -> bool:
+        """Whether a target has more classes to beat than the row's own."""
+        return bool(self.rule.flips) and self.scores.shape[1] > 2
 
+    @property
+    def is_curved(self) -> bool:
+        """Whether a gap's weights hold only at the scores where they were taken."""
+        return self.rule.kind.is_curved
+
+    @np.errstate(all="ignore")
     def gaps(self, scores: Tensor) -> Tensor:
-        """[N, width], and infinite for all but the rivals."""
-        scores = self.oriented(scores)
-        held = scores.masked_fill(self.targets, -math.inf).amax(1, keepdim=True)
-        return torch.where(self.targets, held - scores, math.inf)
+        """[N, rivals], and infinite for a change that does not count."""
+        return _like(scores, self.rule.kind.gaps(self.origin, _array(scores)))
 
+    @np.errstate(all="ignore")
     def lead(self, scores: Tensor) -> Tensor:
         """[N]: the least gap. Below zero, the row has flipped."""
-        return self.gaps(scores).amin(1)
+        return _like(scores, self.rule.kind.lead(self.origin, _array(scores)))
 
     def rivals(self, scores: Tensor, count: int) -> Tensor:
-        """[N, at most count], from the highest down. A row with fewer repeats its first."""
-        ranked = self.oriented(scores).masked_fill(~self.targets, -math.inf)
-        most = max(1, int(self.targets.sum(1).max()))
-        order = ranked.argsort(dim=1, descending=True, stable=True)[:, : min(count, most)]
-        return torch.where(self.targets.gather(1, order), order, order[:, :1])
+        """[N, at most count], from the least gap up. A row with fewer repeats its first."""
+        gaps = _array(self.gaps(scores))
+        most = max(1, int((gaps != np.inf).sum(axis=1).max()))
+        return _like(scores, nearest_rivals(gaps, min(count, most)))
 
+    @np.errstate(all="ignore")
     def weights(self, rival: Tensor, scores: Tensor | None = None) -> Tensor:
-        """[N, width]: under these the scores sum to the rival's gap. Contested, it takes them."""
-        held = (~self.targets).float()
-        if self.contested and scores is not None:
-            highest = scores.masked_fill(self.targets, -math.inf).argmax(1, keepdim=True)
-            held = torch.zeros_like(held).scatter_(1, highest, 1)
-        return self.oriented(held.scatter_(1, rival[:, None], -1))
+        """[N, width]: the gradient of each rival's gap, at `scores` or else at the rows' own."""
+        values = self.scores if scores is None else _array(scores)
+        return _like(rival, self.rule.kind.weights(self.origin, _array(rival), values))
+
+    def gap(self, rival: Tensor, weights: Tensor, scores: Tensor) -> Tensor:
+        """[N]: what is left at `scores` of the gap that has these weights."""
+        if self.is_curved:
+            return self.gaps(scores).gather(1, rival[:, None])[:, 0]
+        return dot(scores, weights)
+
+    def column(self, rival: Tensor) -> Tensor:
+        """[N]: the decision score that shows each rival's gap, or -1 where none does."""
+        return _like(rival, self.rule.kind.column(self.origin, _array(rival)))
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.detach().cpu().numpy()
+
+
+def _like(tensor: Tensor, values: Array) -> Tensor:
+    return torch.from_numpy(values).to(tensor.device)

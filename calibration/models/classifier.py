@@ -32,7 +32,7 @@ class Served:
 
 @dataclass
 class Classifier:
-    """`x` is [N, features] in data units, for any N, and logits are the decision rule's scores."""
+    """A model under attack. `x` is [N, features] in data units; logits are the rule's scores."""
 
     engine: Engine
     model_logits: Callable[[Array], Array]  # From the graph that is served, before the rule.
@@ -53,16 +53,16 @@ class Classifier:
 
     @property
     def is_large(self) -> bool:
-        """As models for ImageNet are. Checks that are cheap on others would outlast the attack."""
+        """Whether it is of ImageNet's size, where otherwise cheap checks outlast the attack."""
         return self.rows_per_pass == 1
 
     @property
     def moves_in_steps(self) -> bool:
-        """Its logits may, so that a longer step need not do more."""
+        """Whether its logits may move in steps, so that a longer change need not do more."""
         return self.gradients != "exact" or self.is_half or self.level is not None
 
     def served_logits(self, x: Array) -> Array:
-        """The last word."""
+        """The rule's scores by the served graph, which judges every example."""
         return self.rule.scores(self.model_logits(x))
 
     def logits(self, x: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class Classifier:
 
         It is for a step in units of the features' scales.
         """
-        if self.rule.cutoffs:
+        if not self.rule.kind.scores_are_logits:
             weights = weights @ self._affine[0].T
         if self.single_logit:
             weights = weights[:, 1:].contiguous()
@@ -101,11 +101,14 @@ class Classifier:
 
         return self._in_passes(one_pass, len(x))[0]
 
+    def as_logits(self, own: Tensor) -> Tensor:
+        """[N, classes], from the engine's own logits."""
+        return functional.pad(own, (1, 0)) if self.single_logit else own
+
     def scores(self, logits: Tensor) -> Tensor:
-        """From the engine's own logits."""
-        if self.single_logit:
-            logits = functional.pad(logits, (1, 0))
-        if not self.rule.cutoffs:
+        """The rule's scores, from the engine's own logits."""
+        logits = self.as_logits(logits)
+        if self.rule.kind.scores_are_logits:
             return logits
         matrix, offset = self._affine
         return logits @ matrix + offset

@@ -1,11 +1,13 @@
 """Brittleness and recall for each predicted class. The guarantee covers them only together."""
 
+from collections import Counter
 from dataclasses import dataclass
-
-import numpy as np
 
 from calibration.report.findings import Findings
 from calibration.stats.evaluation import share_interval
+from guard.bundle.decision import ABSTAIN_NAME
+from guard.bundle.decision_kinds import ABSTAIN
+from guard.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,16 @@ class ClassFigures:
 
 
 def by_class(found: Findings) -> list[ClassFigures]:
-    """With several labels, a row counts for each that is on."""
+    """The figures of each class that is predicted. A row counts for each in its decision."""
     prediction, classes = found.problem.prediction, found.manifest.model.decisions
-    held_out = prediction[found.held_out]
+    rule, held_out = found.problem.rule, prediction[found.held_out]
+
+    def count(chosen: Array) -> dict[int, int]:
+        numbers = chosen if chosen.ndim == 1 else rule.members(chosen)[1]
+        return Counter(numbers.tolist())
+
     rows, brittle, held_brittle, caught = (
-        (chosen.sum(axis=0) if chosen.ndim > 1 else np.bincount(chosen, minlength=classes)).tolist()
+        count(chosen)
         for chosen in (
             prediction,
             prediction[found.bounds.brittle(found.manifest.eps)],
@@ -37,13 +44,13 @@ def by_class(found: Findings) -> list[ClassFigures]:
     return [
         ClassFigures(
             number=c,
-            name=found.problem.class_name(c),
+            name=ABSTAIN_NAME if c == ABSTAIN else found.problem.class_name(c),
             rows=rows[c],
             brittle_ratio=brittle[c] / rows[c],
             brittle_rows=held_brittle[c],
             recall=caught[c] / held_brittle[c] if held_brittle[c] else None,
             recall_interval=share_interval(caught[c], held_brittle[c]) if held_brittle[c] else None,
         )
-        for c in range(classes)
+        for c in (*range(classes), ABSTAIN)
         if rows[c]
     ]

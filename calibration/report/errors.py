@@ -6,7 +6,7 @@ The baseline is the maximum softmax probability (Hendrycks and Gimpel, arXiv 161
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.special import logsumexp
 
 from calibration.stats.evaluation import share_interval
 from guard.bundle.decision import DecisionRule
@@ -15,7 +15,7 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class Errors:
-    """Of the held-out rows."""
+    """The model's errors among the held-out rows."""
 
     rows: int  # Those whose decision is not their label.
     flagged_rows: int
@@ -38,16 +38,13 @@ def count_errors(rule: DecisionRule, logits: Array, wrong: Array, flagged: Array
 
 
 def _sureness(rule: DecisionRule, logits: Array) -> Array:
-    """It ranks as the highest probability does, or as the distance from the nearest cut-off."""
-    values = logits.astype(np.float64)
-    if not rule.cutoffs:
-        ordered = np.sort(values, axis=1)
-        others = 0 if rule.link == "votes" else logsumexp(ordered[:, :-1], axis=1)
-        return np.asarray(ordered[:, -1] - others)  # Log odds, which do not round to 1.
-    if not rule.multi_label:
-        values = values[:, 1:] - (values[:, :1] if rule.link == "softmax" else 0)
-    shares = values if rule.link == "votes" else expit(values)
-    return np.asarray(np.abs(shares - np.array(rule.cutoffs)).min(axis=1))
+    """Ranks rows as the top classes' probability does, or as the distance from a cut-off."""
+    if rule.cutoffs:
+        return rule.cutoff_distance(logits)
+    others, top = np.hsplit(np.sort(logits.astype(np.float64), axis=1), [-rule.top_k])
+    if rule.link == "votes":
+        return np.asarray(top.sum(axis=1))
+    return np.asarray(logsumexp(top, axis=1) - logsumexp(others, axis=1))  # It never rounds to 1.
 
 
 def _among_lowest(score: Array, wrong: Array, count: int) -> int:

@@ -16,7 +16,7 @@ from calibration.graph.batching import BatchedModel
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.walk import GAITS
 from calibration.margins.gaps import Goal
-from calibration.margins.threats.norms import quotient
+from calibration.margins.threats.norms import dot, quotient
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.building import torch_engine
@@ -28,6 +28,7 @@ from guard.tensors import Array
 
 _TARGETS = 2
 _STEPS = 20
+_FOLLOWED_GAPS = 9
 _JUDGED_STEPS = (9, 14, 19)
 _BOTH = f"{FEATURES_TENSOR}/and_logits"
 
@@ -74,7 +75,7 @@ class Attacker:
         self._engine, _ = torch_engine(imported, problem.classifier.has_fragments)
 
     def attack(self, index: Array, progress: bool = False) -> Evasion:
-        """On the rows at `index`."""
+        """Attack the rows at `index`."""
         flipped, evaded = np.zeros((2, len(index)), bool)
         size = self._problem.classifier.rows_per_pass
         for part in in_batches("Attacking the flag", np.arange(len(index)), size, shown=progress):
@@ -120,9 +121,35 @@ class Attacker:
         both = self._engine.logits(x)
         features, logits = both[:, : self._features], both[:, self._features :]
         scores = self._problem.classifier.scores(logits)
-        oriented, chosen = goal.oriented(scores), target[:, None]
-        ahead = oriented.gather(1, chosen)[:, 0] - oriented.scatter(1, chosen, -torch.inf).amax(1)
+        ranked, ahead = (
+            _by_highest(scores, target)
+            if goal.rule.kind.takes_highest
+            else _by_gaps(scores, self._problem.classifier.as_logits(logits), goal, target)
+        )
         if self._head is None:
             return ahead
-        ranked = scores if goal.signs is None else -scores.abs()
         return torch.where(ahead > 0, self._head.score(ranked, features), ahead)
+
+
+def _by_highest(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The decision scores, and the target's lead over all others."""
+    chosen = target[:, None]
+    return scores, scores.gather(1, chosen)[:, 0] - scores.scatter(1, chosen, -torch.inf).amax(1)
+
+
+def _by_gaps(scores: Tensor, logits: Tensor, goal: Goal, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The decision scores, and how far the target's gap is past closed, under any rule.
+
+    Gradients flow through that gap, and through the least few gaps of the present decision.
+    """
+    change = scores - scores.detach()  # It is zero, and carries the gradient.
+    gap = goal.gaps(scores).gather(1, target[:, None])[:, 0]
+    ahead = -gap - dot(change, goal.weights(target, scores))
+    ranked = torch.from_numpy(goal.rule.decision_scores(logits.detach().numpy()))
+    here = Goal.of(goal.rule, scores)
+    for rival in here.rivals(scores, _FOLLOWED_GAPS).T:
+        shown = torch.arange(ranked.shape[1]) == here.column(rival)[:, None]
+        ranked = torch.where(
+            shown, ranked.detach() - dot(change, here.weights(rival))[:, None], ranked
+        )
+    return ranked, ahead

@@ -25,7 +25,7 @@ class Example:
     row: int
     name: str | None  # Its file's name, or its id in a table.
     margin: float
-    prediction: int | list[int]  # With several labels, 0 or 1 for each.
+    prediction: int | list[int]  # A list holds the top classes, or 0 or 1 for each label.
     adversarial_prediction: int | list[int]
 
 

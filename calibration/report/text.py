@@ -133,30 +133,13 @@ def on_triage(report: Report) -> str:
 
 
 def class_name(report: _Classes, decision: int | list[int]) -> str:
-    names = report.class_names
-    if isinstance(decision, list):
-        return (
-            " + ".join(class_name(report, n) for n, on in enumerate(decision) if on) or "no label"
-        )
-    if names is not None:
-        return names[decision]
-    cutoffs = report.decision.cutoffs
-    kind = "label" if report.decision.multi_label else "band" if cutoffs[1:] else "class"
-    return f"{kind} {decision}"
+    return report.decision.name(decision, report.class_names)
 
 
 def _on_decision(report: Report) -> str:
     rule = report.decision
-    cutoffs = ", ".join(f"{cutoff:.4g}" for cutoff in rule.cutoffs)
-    said = ""
-    if rule.multi_label:
-        said = f" The prediction is the set of labels whose probability exceeds {cutoffs}."
-    elif rule.cutoffs[1:]:
-        said = f" The prediction is how many of the cut-offs {cutoffs} the probability exceeds."
-    elif rule.cutoffs:
-        said = (
-            f" The prediction is {class_name(report, 1)} where its probability exceeds {cutoffs}."
-        )
+    described = rule.describe(report.class_names)
+    said = "" if described is None else f" The prediction is {described}."
     if rule.flips:
         flips = (" to ".join(class_name(report, end) for end in flip) for flip in rule.flips)
         said += (

@@ -6,7 +6,7 @@ does (Goodfellow et al., arXiv 1412.6572), and reads the distance off the gaps t
 """
 
 import math
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -14,12 +14,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from calibration.graph.writer import GraphWriter
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.scorers import INPUT, LOGITS, MODEL_LOGITS
+from guard.detection.scorers import GAP_WEIGHTS, GAPS, INPUT, LOGITS, MARGIN, MOST_GAPS
 from guard.tensors import Array, TensorSpec
 
 _ALONG_ROWS = np.array([1])
@@ -27,7 +28,6 @@ _FIRST = np.array([0])
 _ZERO, _HALF, _ONE = np.array(0.0), np.array(0.5), np.array(1.0)
 _FAR = 1e30
 _TINY = np.array(1e-30)  # On each gap, so that a rival without a slope is never 0 / 0.
-_PROBED_RIVALS = 9
 
 # What follows the gradients at the row. `halfway` averages the slope with the one halfway to the
 # nearest plane. `probe` runs the model a step of eps toward that plane.
@@ -56,12 +56,70 @@ class GradientGraphs:
 
     @property
     def most_rivals(self) -> int:
-        rule = self.spec.decision
-        targets = Counter(source for source, _ in rule.flips).values()
-        return max(targets, default=rule.width(self.spec.classes) - 1)
+        return min(MOST_GAPS, self.spec.decision.most_rivals(self.spec.classes))
 
     def write(self, rivals: int, refinement: Refinement = None, link: Link | None = None) -> bytes:
         return _Writer(self).write(min(rivals, self.most_rivals), refinement, link)
+
+
+class _RuleGaps:
+    """A graph's gaps as the decision rule gives them. Weights are on the model's own logits."""
+
+    def __init__(self, setting: GradientGraphs, source: TensorSpec) -> None:
+        rivals, classes = setting.most_rivals, setting.spec.classes
+        given = (
+            TensorSpec(GAPS, "FP32", (rivals,)),
+            TensorSpec(GAP_WEIGHTS, "FP32", (rivals, classes)),
+        )
+        self.graph = GraphWriter("guard_scorer", [source, *given], TensorSpec(MARGIN, "FP32", ()))
+        self._weights = GAP_WEIGHTS
+        if setting.single_logit:
+            self._weights = self.graph.op("Gather", GAP_WEIGHTS, np.array([1]), axis=2)
+
+    def least(self, count: int) -> Iterator[tuple[str, str]]:
+        """Each gap [N, 1] and its weights, from the least up."""
+        op = self.graph.op
+        for rank in range(count):
+            gap = op("Gather", GAPS, np.array([rank]), axis=1)
+            yield gap, op("Gather", self._weights, np.array(rank), axis=1)
+
+    def closed_by(self, change: str) -> tuple[str, str]:
+        """The gaps [N, rivals], and by how much this change of the logits lowers each."""
+        op = self.graph.op
+        rise = op("MatMul", self._weights, op("Unsqueeze", change, np.array([2])))
+        return GAPS, op("Neg", op("Flatten", rise))
+
+
+class _LogitGaps:
+    """A faster `_RuleGaps` for where the decision scores are the logits, which a graph can rank."""
+
+    def __init__(self, setting: GradientGraphs, source: TensorSpec) -> None:
+        self.graph = scorer_graph(setting.spec.classes, source)
+        self._setting = setting
+
+    def least(self, count: int) -> Iterator[tuple[str, str]]:
+        op = self.graph.op
+        top = self.graph.op_with_indices("TopK", LOGITS, np.array([count + 1]))
+        classes = np.arange(int(self._setting.single_logit), self._setting.spec.classes)
+
+        def ranked(rank: int) -> tuple[str, str]:
+            logit, class_ = (op("Gather", t, np.array([rank]), axis=1) for t in top)
+            return logit, op("Cast", op("Equal", class_, classes), to=TensorProto.FLOAT)
+
+        own = ranked(0)
+        for rank in range(1, count + 1):
+            gap, weights = (op("Sub", *pair) for pair in zip(own, ranked(rank), strict=True))
+            yield gap, weights
+
+    def closed_by(self, change: str) -> tuple[str, str]:
+        op = self.graph.op
+        if self._setting.single_logit:
+            change = op("MatMul", change, np.array([[0.0, 1.0]]))
+        ranks = np.array([self._setting.most_rivals + 1])
+        top, classes = self.graph.op_with_indices("TopK", LOGITS, ranks)
+        change = op("GatherElements", change, classes, axis=1)
+        gaps = op("Sub", op("Gather", top, _FIRST, axis=1), top)
+        return gaps, op("Sub", change, op("Gather", change, _FIRST, axis=1))
 
 
 class _Writer:
@@ -74,10 +132,11 @@ class _Writer:
         self._order = threat.norm.order
         features = math.prod(preprocessing.row_shape)
         source = TensorSpec(INPUT, spec.input.datatype, spec.input.row_shape)
-        raw = (
-            [TensorSpec(MODEL_LOGITS, "FP32", (spec.classes,))] if spec.decision.multi_label else []
+        kind = spec.decision.kind
+        self._gaps = (_LogitGaps if kind.takes_highest and kind.scores_are_logits else _RuleGaps)(
+            setting, source
         )
-        self._graph = scorer_graph(spec.decision.width(spec.classes), source, *raw)
+        self._graph = self._gaps.graph
         self._op = op = self._graph.op
 
         batch = op("Cast", INPUT, to=TensorProto.FLOAT)
@@ -99,21 +158,8 @@ class _Writer:
 
     def write(self, rivals: int, refinement: Refinement, link: Link | None) -> bytes:
         op = self._op
-        top = self._graph.op_with_indices("TopK", LOGITS, np.array([rivals + 1]))
-
-        spec = self._setting.spec
-        first = int(self._setting.single_logit and not spec.decision.cutoffs)
-        classes = np.arange(first, spec.decision.width(spec.classes))
-
-        def ranked(rank: int) -> tuple[str, str]:
-            logit, class_ = (op("Gather", t, np.array([rank]), axis=1) for t in top)
-            chosen = op("Equal", class_, classes)
-            return logit, op("Cast", chosen, to=TensorProto.FLOAT)
-
-        own, planes = ranked(0), []
-        for rank in range(1, rivals + 1):
-            gap, weights = (op("Sub", *pair) for pair in zip(own, ranked(rank), strict=True))
-            weights = self._on_logits(weights)
+        planes = []
+        for gap, weights in self._gaps.least(rivals):
             gap, gradient = op("Add", gap, _TINY), self._gradient(self._rows, weights)
             planes.append(_Plane(op("Div", gap, self._slope(gradient)), gap, weights, gradient))
         if refinement is None:
@@ -125,33 +171,6 @@ class _Writer:
         if link is not None:
             return self._graph.finish(link.write(self._graph, distance))
         return self._graph.finish(op("Squeeze", distance, _ALONG_ROWS))
-
-    def _on_logits(self, weights: str) -> str:
-        """Weights on the decision rule's decision scores, as weights on the model's own logits."""
-        op, spec = self._op, self._setting.spec
-        if not spec.decision.cutoffs:
-            return weights
-        matrix, _ = spec.decision.affine(spec.classes)
-        weights = op("MatMul", weights, matrix[int(self._setting.single_logit) :].T)
-        return self._oriented(weights) if spec.decision.multi_label else weights
-
-    def _on_standing(self, change: str) -> str:
-        """A change of the model's own logits, as a change of the decision scores."""
-        spec, single_logit = self._setting.spec, self._setting.single_logit
-        if not spec.decision.cutoffs and not single_logit:
-            return change
-        change = self._oriented(change) if spec.decision.multi_label else change
-        return self._op(
-            "MatMul", change, spec.decision.affine(spec.classes)[0][int(single_logit) :]
-        )
-
-    def _oriented(self, tensor: str) -> str:
-        """Negated for each label that is on."""
-        spec = self._setting.spec
-        offset = spec.decision.affine(spec.classes)[1]
-        return self._op(
-            "Mul", tensor, self._op("Sign", self._op("Sub", -offset[:, 1:], MODEL_LOGITS))
-        )
 
     def _nearest(self, planes: list[_Plane]) -> _Plane:
         op, nearest = self._op, planes[0]
@@ -185,12 +204,10 @@ class _Writer:
             op("Flatten", self._graph.call(setting.backward, rows, nearest.weights)[0])
             for rows in (self._rows, self._toward(nearest, eps))
         )
-        ranks = np.array([min(_PROBED_RIVALS, setting.most_rivals) + 1])
-        top, classes = self._graph.op_with_indices("TopK", LOGITS, ranks)
-        change = op("GatherElements", self._on_standing(op("Sub", after, before)), classes, axis=1)
-        gaps = op("Add", op("Sub", op("Gather", top, _FIRST, axis=1), top), _TINY)
-        closed = op("Sub", change, op("Gather", change, _FIRST, axis=1))
-        most = self._graph.op_with_indices("TopK", op("Div", closed, gaps), np.array([1]))[0]
+        gaps, closed = self._gaps.closed_by(op("Sub", after, before))
+        most = self._graph.op_with_indices(
+            "TopK", op("Div", closed, op("Add", gaps, _TINY)), np.array([1])
+        )[0]
         return op("Where", op("Greater", most, _ZERO), op("Div", eps, most), nearest.distance)
 
     def _gradient(self, rows: str, weights: str) -> str:

@@ -14,6 +14,8 @@ from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import (
     FEATURES,
+    GAP_WEIGHTS,
+    GAPS,
     LOGITS,
     MARGIN,
     Evidence,
@@ -31,7 +33,7 @@ _TIMED_SECONDS = 2.0
 
 
 class Observer:
-    """`model` is the problem's, perhaps with its features exposed."""
+    """Runs scorers on a problem's rows. `model` is its own, perhaps with features exposed."""
 
     def __init__(self, problem: Problem, model: BatchedModel, progress: bool = False) -> None:
         self._problem = problem
@@ -49,7 +51,7 @@ class Observer:
         return np.concatenate([brittle_in_doubt(scorer(each), each[LOGITS]) for each in evidence])
 
     def scores_from_logits(self, graphs: ScorerGraphs, index: Array) -> Array:
-        """The same for a scorer that reads nothing else, without running the model again."""
+        """The scores of a scorer that reads only logits, without running the model again."""
         evidence = logit_evidence(self._problem.logits[index], self._problem.rule)
         return brittle_in_doubt(graphs.open()(evidence), evidence[LOGITS])
 
@@ -67,7 +69,8 @@ class Observer:
         plain = count_work(
             model, spec.logits_tensor, {spec.input.name: batch}, len(batch) / _BATCH_ROWS
         )
-        return count_work(graph, MARGIN, evidence, len(batch) / _BAND_ROWS) / max(1, plain)
+        feed = {name: evidence[name] for name in (*evidence, GAPS, GAP_WEIGHTS)}
+        return count_work(graph, MARGIN, feed, len(batch) / _BAND_ROWS) / max(1, plain)
 
     def cost(self, graphs: ScorerGraphs, index: Array) -> float:
         """The scorer's CPU time over the model's, in turns on one thread."""

@@ -51,12 +51,7 @@ class ModelSpec:
     decision: DecisionRule = DecisionRule()  # noqa: RUF009
 
     def __post_init__(self) -> None:
-        rule = self.decision
-        cutoffs_fit = (
-            len(rule.cutoffs) in (1, self.classes) if rule.multi_label else self.classes == 2
-        )
-        flips_fit = all(0 <= number < self.decisions for flip in rule.flips for number in flip)
-        if (rule.cutoffs and not cutoffs_fit) or not flips_fit:
+        if not self.decision.fits(self.classes):
             raise ValueError("the decision rule does not fit the classes")
 
     @property
@@ -148,6 +143,9 @@ class Manifest:
             raise ValueError("a band goes with the cascade scorer, and with no other")
         if self.class_names is not None and len(self.class_names) != self.model.decisions:
             raise ValueError("the class names do not fit the classes")
+        rule = self.model.decision
+        if self.format_version < 5 and (rule.top_k > 1 or rule.min_confidence is not None):
+            raise ValueError("top_k and min_confidence need format_version 5")
         has_proofs = self.verification is not None and self.verification.proofs is not None
         if self.scorer == VERIFIED and not (has_proofs and self.threshold == as_float32(self.eps)):
             raise ValueError("the verified scorer goes with proofs, and eps as its threshold")

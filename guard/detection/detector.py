@@ -20,7 +20,7 @@ from guard.detection.scorers import (
     gather_evidence,
     logit_evidence,
 )
-from guard.detection.verdicts import Verdicts, logit_margin, with_uncovered
+from guard.detection.verdicts import NO_PREDICTION, Verdicts, logit_margin, with_uncovered
 from guard.tensors import Array, all_finite
 
 
@@ -83,11 +83,12 @@ class Detector:
         return verdicts
 
     def _blank(self, logits: Array) -> Verdicts:
-        """For logits of another model, to which neither the decision rule nor the scorer fits."""
+        """Verdicts on another model's logits, which fit neither the rule nor the scorer."""
         rows = len(logits)
+        rule = self._model.decision
         prediction = logits.argmax(axis=1)
-        if self._model.decision.multi_label:
-            prediction = np.zeros((rows, self._model.classes), np.int64)
+        if (shape := rule.shape(self._model.classes)) or rule.min_confidence is not None:
+            prediction = np.full((rows, *shape), NO_PREDICTION)
         zeros = np.zeros(rows, np.float32)
         gap = brittle_in_doubt(logit_margin(logits), logits)
         return Verdicts(prediction, np.ones(rows, bool), zeros, zeros, gap, {}, np.ones(rows, bool))

@@ -5,7 +5,7 @@ Each is made of ONNX graphs whose inputs say, by their names, which evidence the
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -18,19 +18,40 @@ from guard.tensors import Array, all_finite
 INPUT = "input"  # The model's own input.
 LOGITS = "logits"  # Float32 [N, scores]: the decision rule's `decision_scores`.
 MODEL_LOGITS = "model_logits"  # Float32 [N, classes], before that rule.
+# Float32 [N, rivals]: the rule's least gaps. And [N, rivals, classes]: their gradients.
+GAPS, GAP_WEIGHTS = "gaps", "gap_weights"
+MOST_GAPS = 9
 FEATURES = "features"  # Float32 [N, features], from inside the model.
 MARGIN = "margin"  # The result: float32 [N], in data units.
 FEATURES_TENSOR = f"{PREFIX}features"  # The output of model.onnx that holds the features, if any.
 
-Evidence: TypeAlias = Mapping[str, Array]
+
+class Evidence(dict[str, Array]):
+    """A batch's tensors by name. The gaps are worked out only for a graph that reads them."""
+
+    def __init__(self, rule: DecisionRule, tensors: Mapping[str, Array]) -> None:
+        super().__init__(tensors)
+        self._rule = rule
+
+    def __missing__(self, name: str) -> Array:
+        if name not in (GAPS, GAP_WEIGHTS):
+            raise KeyError(name)
+        logits = self[MODEL_LOGITS]
+        count = min(MOST_GAPS, self._rule.most_rivals(logits.shape[1]))
+        with np.errstate(all="ignore"):  # What is not finite gives no estimate.
+            self[GAPS], self[GAP_WEIGHTS] = self._rule.nearest_gaps(logits, count)
+        return self[name]
+
+    def of_rows(self, rows: Array) -> Self:
+        return type(self)(self._rule, {name: tensor[rows] for name, tensor in self.items()})
 
 
-def logit_evidence(logits: Array, decision: DecisionRule) -> dict[str, Array]:
-    return {MODEL_LOGITS: logits, LOGITS: decision.decision_scores(logits)}
+def logit_evidence(logits: Array, decision: DecisionRule) -> Evidence:
+    return Evidence(decision, {MODEL_LOGITS: logits, LOGITS: decision.decision_scores(logits)})
 
 
 def gather_evidence(batch: Array, tensors: Mapping[str, Array], model: ModelSpec) -> Evidence:
-    """From a batch, and the model's outputs on it."""
+    """The evidence in a batch and the model's outputs on it."""
     evidence = logit_evidence(as_logits(tensors[model.logits_tensor]), model.decision)
     evidence[INPUT] = batch
     if FEATURES_TENSOR in tensors:
@@ -60,7 +81,7 @@ class Cascade:
     def __call__(self, evidence: Evidence) -> Array:
         score = self._free(evidence)
         if (unsure := self._band.holds(score)).any():
-            score[unsure] = self._costly({name: rows[unsure] for name, rows in evidence.items()})
+            score[unsure] = self._costly(evidence.of_rows(unsure))
         return score
 
 

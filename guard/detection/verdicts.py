@@ -13,6 +13,7 @@ from guard.errors import GuardError, quote
 from guard.tensors import Array, TensorSpec
 
 PREFIX = "guard_"
+NO_PREDICTION = -1  # Where a sidecar cannot tell the decision. Such a row is always uncovered.
 GUARD_OUTPUTS = (
     TensorSpec("guard_brittle", "BOOL", ()),
     TensorSpec("guard_margin", "FP32", ()),
@@ -30,10 +31,9 @@ _FIELDS = {spec.name: spec.name.removeprefix(PREFIX) for spec in GUARD_OUTPUTS}
 
 
 def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
-    """Those of each reply. With several labels, the prediction has a value for each."""
+    """The guard's outputs in each reply. The decision rule sets the prediction's shape."""
     *others, prediction = GUARD_OUTPUTS
-    labels = (model.classes,) if model.decision.multi_label else ()
-    return *others, replace(prediction, row_shape=labels)
+    return *others, replace(prediction, row_shape=model.decision.shape(model.classes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,8 @@ class Verdicts:
     """One value a row in each array."""
 
     prediction: NDArray[np.int64]
-    """The decision: a class, the number of cut-offs exceeded, or [rows, labels] of 0 and 1."""
+    """The decision: a class, -1 below `min_confidence`, the number of cut-offs exceeded,
+    [rows, top_k] of classes in ascending order, or [rows, labels] of 0 and 1."""
     brittle: NDArray[np.bool_]
     """The flag."""
     margin: NDArray[np.float32]
@@ -49,7 +50,7 @@ class Verdicts:
     risk: NDArray[np.float32]
     """The calibrated probability that the row is brittle."""
     logit_margin: NDArray[np.float32]
-    """The top logit minus the runner-up, or the gap to the nearest cut-off."""
+    """The least gap to another decision: by default, the top logit minus the runner-up."""
     outputs: Mapping[str, Array]
     """The model's own outputs, by name."""
     uncovered: NDArray[np.bool_]

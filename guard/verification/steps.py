@@ -37,6 +37,7 @@ class _Search:
     up: Array
     error: Array
     decision: Array
+    origin: Array  # What the rule's gaps keep of that decision.
     eps: float
     found: Array
     example: Array
@@ -47,7 +48,7 @@ class _Search:
 
 
 class GradientSteps:
-    """A row takes a gradient for each rival and step, and as many passes of the served model."""
+    """The served attack. A row costs one gradient and one pass for each rival and step."""
 
     def __init__(
         self,
@@ -75,7 +76,10 @@ class GradientSteps:
             where=self._features.scale > 0,
             out=np.zeros_like(self._features.scale),
         )
-        self._to_logits = self._rule.affine(spec.classes)[0].T if self._rule.cutoffs else None
+        self._kind = spec.decision.kind
+        self._to_logits = (
+            None if self._kind.scores_are_logits else self._rule.affine(spec.classes)[0].T
+        )
         self._first_own_logit = spec.classes - self._own_logits()
 
     def examples(self, batch: Array, logits: Array, eps: float) -> tuple[Array, Array]:
@@ -104,26 +108,27 @@ class GradientSteps:
             error += np.finfo(np.float16).eps * (
                 np.abs(data - features.mean) + eps * features.scale
             )
-        decision = self._rule.decide(logits)
+        scores = self._rule.scores(logits).copy()
         return _Search(
             batch,
             data,
             down,
             up,
             error,
-            decision,
+            self._rule.decide(logits),
+            self._kind.origin(scores),
             eps,
             found=np.zeros(len(batch), bool),
             example=batch.copy(),
             step=np.zeros_like(data),
-            scores=self._rule.scores(logits).copy(),
+            scores=scores,
             lead=np.full(len(batch), np.inf, np.float32),
         )
 
     def _try_rivals(self, search: _Search) -> Array:
-        """Returns the most by which a step has closed each row's gaps."""
+        """Step toward each near rival. Returns the most that a step closed of each row's gaps."""
         scores = search.scores.copy()
-        gaps = self._gaps(scores, search.decision)
+        gaps = self._kind.gaps(search.origin, scores)
         untried = gaps.copy()  # The least that has been seen of each.
         closed = np.zeros(len(gaps), np.float32)
         for turn in range(LINEAR_RIVALS if self._is_linear else RIVALS):
@@ -135,9 +140,9 @@ class GradientSteps:
             rows = np.flatnonzero(hopeful & ~search.found)
             if not len(rows):
                 break
-            weights = self._weights(scores[rows], search.decision[rows], rival[rows])
+            weights = self._weights(search.origin[rows], rival[rows], scores[rows])
             step = self._steepest(search, rows, self._gradient(search.data[rows], weights))
-            after = self._gaps(self._visit(search, rows, step), search.decision[rows])
+            after = self._kind.gaps(search.origin[rows], self._visit(search, rows, step))
             closed[rows] = np.fmax(closed[rows], np.fmax.reduce(gaps[rows] - after, axis=1))
             untried[rows] = np.where(np.isinf(untried[rows]), np.inf, np.fmin(untried[rows], after))
             untried[rows, rival[rows]] = np.inf
@@ -150,8 +155,8 @@ class GradientSteps:
         for number in range(STEPS):
             if not len(rows):
                 break
-            decision = search.decision[rows]
-            weights = self._weights(scores, decision, self._gaps(scores, decision).argmin(axis=1))
+            origin = search.origin[rows]
+            weights = self._weights(origin, self._kind.gaps(origin, scores).argmin(axis=1), scores)
             point = search.data[rows] + step * self._features.scale
             direction = _MOMENTUM * direction + self._gradient(point, weights)
             step += (self._steepest(search, rows, direction) - step) * (2 / (number + 3))
@@ -185,32 +190,16 @@ class GradientSteps:
         search.example[rows[flipped]] = moved[flipped]
 
         scores = self._rule.scores(logits)
-        lead = self._gaps(scores, search.decision[rows]).min(axis=1)
+        lead = self._kind.lead(search.origin[rows], scores)
         nearer = (lead < search.lead[rows]) & ~flipped
         search.lead[rows[nearer]] = lead[nearer]
         search.step[rows[nearer]] = step[nearer]
         search.scores[rows[nearer]] = scores[nearer]
         return scores
 
-    def _gaps(self, scores: Array, decision: Array) -> Array:
-        """[rows, width]: what each rival's score lacks to win. Infinite for the others."""
-        if self._rule.multi_label:
-            gaps = np.where(decision, scores[:, 1:], -scores[:, 1:])
-            return np.hstack([np.full_like(scores[:, :1], np.inf), gaps])
-        targets = self._rule.targets(decision, scores.shape[1])
-        held = np.where(targets, -np.inf, scores).max(axis=1, keepdims=True)
-        return np.where(targets, held - scores, np.inf)
-
-    def _weights(self, scores: Array, decision: Array, rival: Array) -> Array:
-        """Under these the model's own logits sum to the rival's gap, up to a constant."""
-        rows = np.arange(len(rival))
-        weights = np.zeros_like(scores)
-        if self._rule.multi_label:
-            weights[rows, rival] = 2 * decision[rows, rival - 1] - 1
-        else:
-            targets = self._rule.targets(decision, scores.shape[1])
-            weights[rows, np.where(targets, -np.inf, scores).argmax(axis=1)] = 1
-            weights[rows, rival] = -1
+    def _weights(self, origin: Array, rival: Array, scores: Array) -> Array:
+        """The gradient of each rival's gap by the model's own logits."""
+        weights = self._kind.weights(origin, rival, scores)
         if self._to_logits is not None:
             weights = weights @ self._to_logits
         return np.ascontiguousarray(weights[:, self._first_own_logit :])

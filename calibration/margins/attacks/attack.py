@@ -8,7 +8,7 @@ from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
 from calibration.margins.attacks.corners import approach_corners
-from calibration.margins.attacks.efforts import REFINING, Effort, Round
+from calibration.margins.attacks.efforts import ON_A_CURVE, REFINING, Effort, Round
 from calibration.margins.attacks.rivals import Rivals, rank_rivals
 from calibration.margins.attacks.walk import Walks, walk
 from calibration.margins.threats.balls import row_generator, sample_ball
@@ -39,7 +39,7 @@ def attack(
     everyone = torch.arange(len(rows), device=step.device)
     best.offer(everyone, step, norm.length(step), classifier.logits(rows.moved(step)))
 
-    for number, round_ in enumerate(effort.rounds):
+    for number, round_ in enumerate(effort.rounds + ON_A_CURVE * rows.goal.is_curved):
         wanted = (best.length if round_.start == "best" else first_order).isfinite()
         if round_.rough_only:
             wanted &= dormant | (

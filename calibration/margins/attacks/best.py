@@ -36,8 +36,8 @@ class Rows:
 
     def to(self, device: torch.device) -> "Rows":
         box = Box(self.box.low.to(device), self.box.high.to(device))
-        goal, space = self.goal.to(device), self.space.to(device)
-        return Rows(self.x.to(device), box, goal, self.clearance.to(device), space)
+        space = self.space.to(device)
+        return Rows(self.x.to(device), box, self.goal, self.clearance.to(device), space)
 
 
 class Best:

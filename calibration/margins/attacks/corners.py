@@ -47,8 +47,9 @@ def _nearest(classifier: Classifier, rows: Rows, rival: Tensor, step: Tensor, no
     """By the planes at `step`. A row for which they leave no point keeps its step."""
     point = rows.moved(step)
     logits = classifier.logits(point)
-    count = min(_PLANES, int((~rows.goal.targets).sum(1).max()))
-    held, others = logits.masked_fill(rows.goal.targets, -math.inf).topk(count)
+    targets = rows.goal.targets.to(logits.device)
+    count = min(_PLANES, int((~targets).sum(1).max()))
+    held, others = logits.masked_fill(targets, -math.inf).topk(count)
     others = others.where(held.isfinite(), others[:, :1])
     planes = []
     for other in others.T:

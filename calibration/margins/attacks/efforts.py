@@ -53,6 +53,8 @@ REFINING = (
     Round(30, softness=2, start="best"),
     Round(20, softness=1, boldness=0.3, start="best"),
 )
+# A walk toward one class ends past a curved boundary, so each effort then follows that boundary.
+ON_A_CURVE: tuple[Round, ...] = (Round(10, softness=1, boldness=0.3, start="best"),)
 EFFORTS = {
     "fast": Effort(9, _FAST, 4, 300),
     "standard": Effort(9, _STANDARD, 15, 2000),

@@ -22,11 +22,12 @@ class Examples:
         self._classifier = classifier
         self._rows = rows
         self._columns = columns
+        self._rivals = rows.goal.targets.shape[1]
         self.nearest = rows.x.clone()
         self.length = torch.full((len(rows),), math.inf)
 
     def gaps(self, index: Tensor, points: Tensor) -> Tensor:
-        """[points, width], with the clearance. Each point belongs to the row at its `index`."""
+        """[points, rivals], with the clearance. Each point belongs to the row at its `index`."""
         scores = torch.from_numpy(self._classifier.served_logits(points.numpy()))
         gaps = self._rows.goal[index].gaps(scores).nan_to_num_(math.inf, math.inf)
         return gaps + self._rows.clearance[index, None]
@@ -35,7 +36,7 @@ class Examples:
         self, index: Tensor, base: Tensor, row: Tensor, feature: Tensor, value: Tensor
     ) -> Tensor:
         """The same, for each of the `base` points at `row`, with that one feature set."""
-        gaps = [torch.empty(0, self._rows.goal.targets.shape[1])]
+        gaps = [torch.empty(0, self._rivals)]
         size = max(1, _VALUES_PER_CALL // base.shape[1])
         for start in range(0, len(row), size):
             part = slice(start, start + size)

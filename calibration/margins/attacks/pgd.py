@@ -17,7 +17,7 @@ from calibration.margins.attacks.best import Rows
 from calibration.margins.attacks.confirm import rows_to_attack
 from calibration.margins.attacks.walk import GAITS
 from calibration.margins.gaps import Goal
-from calibration.margins.threats.norms import Norm, dot, quotient
+from calibration.margins.threats.norms import Norm, quotient
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
@@ -71,7 +71,7 @@ def settle(
             weights = goal[index].weights(rivals[index, rank], served[index])
             gradient = _gradient(classifier, rows.x[index], weights)[1]
         steepest[index] = torch.maximum(steepest[index], threat.norm.dual_length(gradient))
-        state.pursue(index, weights, gaps[index, rank], gradient)
+        state.pursue(index, rivals[index, rank], weights, gaps[index, rank], gradient)
     state.given_up_at[steepest == 0] = 0  # Without a gradient, nothing was learned.
     return Settled(state.distance, state.estimate, state.given_up_at)
 
@@ -98,24 +98,28 @@ class _Descent:
         self.given_up_at.scatter_reduce_(0, index[beyond], needed[beyond], "amin")
         return ~beyond
 
-    def pursue(self, index: Tensor, weights: Tensor, gap: Tensor, gradient: Tensor) -> None:
+    def pursue(
+        self, index: Tensor, rival: Tensor, weights: Tensor, gap: Tensor, gradient: Tensor
+    ) -> None:
         """Try to close the gap to one rival, given its gradient at the row."""
         estimate = gap / self._norm.dual_length(gradient)
         near = self.within(index, estimate, 1)
         self._note(index[~near], estimate[~near])
         if not near.any():
             return
-        index, weights, gap, gradient = (each[near] for each in (index, weights, gap, gradient))
+        parts = (each[near] for each in (index, rival, weights, gap, gradient))
+        index, rival, weights, gap, gradient = parts
         rows = self._rows[index]
         step = self._norm.step_to_plane(gradient, gap, rows.box)
         first_order = self._norm.length(step)
         step = self._fit(rows, step * quotient(self._radius(rows), first_order)[:, None])
-        left = self._try(index, rows, step, weights)
-        self._descend(index, weights, gap, step, self._secant(gap, left), gradient)
+        left, weights = self._try(index, rows, step, rival, weights)
+        self._descend(index, rival, weights, gap, step, self._secant(gap, left), gradient)
 
     def _descend(
         self,
         index: Tensor,
+        rival: Tensor,
         weights: Tensor,
         gap: Tensor,
         step: Tensor,
@@ -128,8 +132,8 @@ class _Descent:
             going = self.distance[index].isinf()
             going[going.clone()] = self.within(index[going], estimate[going], share)
             self._note(index[~going], estimate[~going])
-            parts = (each[going] for each in (index, weights, gap, step, estimate, heading))
-            index, weights, gap, step, estimate, heading = parts
+            parts = (each[going] for each in (index, rival, weights, gap, step, estimate, heading))
+            index, rival, weights, gap, step, estimate, heading = parts
             if not len(index) or count == len(strides):
                 break
             rows = self._rows[index]
@@ -138,19 +142,23 @@ class _Descent:
             direction, unit = gait.heading(heading, step, self._radius(rows))
             stride = (gait.strides[0] * strides[count] * unit).nan_to_num_(0, 0)
             step = self._fit(rows, step - direction * stride[:, None])
-            left = self._try(index, rows, step, weights)
+            left, weights = self._try(index, rows, step, rival, weights)
             estimate = torch.minimum(estimate, self._secant(gap, left))
         self._note(index, estimate)
         self.given_up_at[index] = 0
 
-    def _try(self, index: Tensor, rows: Rows, step: Tensor, weights: Tensor) -> Tensor:
-        """Keep each step that makes an example, and return the gaps that are left."""
+    def _try(
+        self, index: Tensor, rows: Rows, step: Tensor, rival: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Keep each step that makes an example. Returns the gaps left, and their weights there."""
         points = rows.space.clip(rows.moved(step))
         logits = torch.from_numpy(self._classifier.served_logits(points.numpy()))
         length = self._norm.length(rows.space.step_of(points - rows.x))
         found = (rows.goal.lead(logits) < -rows.clearance / 2) & (length <= self._eps)
         self.distance[index[found]] = length[found]
-        return dot(logits, weights) + 2 * rows.clearance
+        if rows.goal.is_curved:
+            weights = rows.goal.weights(rival, logits)
+        return rows.goal.gap(rival, weights, logits) + 2 * rows.clearance, weights
 
     def _secant(self, gap: Tensor, left: Tensor) -> Tensor:
         """Where the gap would close, if it fell evenly along the step. 0 if `left` is NaN."""

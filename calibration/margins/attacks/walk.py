@@ -79,10 +79,11 @@ class Walks:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """At each step: the gap that is left, its gradient, and whether the class has changed."""
         point, goal = self.rows.moved(self.step), self.rows.goal
-        weights = goal.weights(self.rival, classifier.logits(point) if goal.contested else None)
+        varies = goal.contested or goal.is_curved
+        weights = goal.weights(self.rival, classifier.logits(point) if varies else None)
         logits, gradient = classifier.gradient(point, weights, sharpness)
         changed = best.offer(self.index, self.step, length, logits)
-        return dot(logits, weights) + 2 * self.rows.clearance, gradient, changed
+        return goal.gap(self.rival, weights, logits) + 2 * self.rows.clearance, gradient, changed
 
 
 def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best) -> None:

@@ -99,7 +99,7 @@ def _gaps(classifier: Classifier, x: Array, target: int | None) -> tuple[Tensor,
     goal = Goal.of(classifier.rule, logits)
     rivals = goal.rivals(logits, _RANKED)[0]
     if target is not None:
-        rivals = torch.tensor([target + classifier.rule.multi_label])
+        rivals = torch.from_numpy(classifier.rule.kind.rivals_of(goal.origin[0], target))
     rivals = rivals[goal.targets[0, rivals]]
     each = torch.zeros_like(rivals)
     weights = goal[each].weights(rivals, logits[each])

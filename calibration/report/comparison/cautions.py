@@ -45,6 +45,10 @@ def _of_contracts(old: Manifest, new: Manifest) -> Iterator[str]:
     if ours != theirs:
         before, after = (", ".join(f"{c:.4g}" for c in each) or "none" for each in (ours, theirs))
         yield f"The cut-off was {before}, and is now {after}. That alone changes predictions."
+    levels = [each.model.decision.min_confidence for each in (old, new)]
+    if levels[0] != levels[1]:
+        before, after = ("none" if level is None else f"{level:.4g}" for level in levels)
+        yield f"--min-confidence was {before}, and is now {after}. That alone changes predictions."
     if _normalisation(old) != _normalisation(new):
         yield "The bundles differ in --mean or --std, so clients that normalise must change too."
     if _tensors(old) != _tensors(new):

@@ -18,6 +18,7 @@ from calibration.report.threats import threat_in_words
 from calibration.stats.paired import PairedChange
 from calibration.stats.triage import Triage
 from guard.bundle.decision import DecisionRule
+from guard.bundle.decision_kinds import ABSTAIN
 from guard.bundle.folder import served_name
 from guard.tensors import Array
 from guard.version import __version__
@@ -172,19 +173,23 @@ def _drop(share: PairedChange | None) -> float | None:
 
 
 def _by_class(found: Outcomes, by_label: bool) -> Iterator[ClassChange]:
-    """With several labels, a row counts for each that is on."""
+    """The change in each class. A row counts for each class or label that it has."""
     problem = found.old.problem
     labels = problem.dataset.labels
     classes = labels if by_label and labels is not None else problem.prediction
     changed = found.changed
-    for number in range(problem.model.spec.decisions):
-        rows = classes[:, number] > 0 if classes.ndim > 1 else classes == number
-        if rows.any():
+    row, member = (np.arange(len(classes)), classes)
+    if classes.ndim > 1:
+        row, member = problem.rule.members(classes)
+    abstaining = [ABSTAIN] * (classes is not labels and problem.rule.min_confidence is not None)
+    for number in (*range(problem.model.spec.decisions), *abstaining):
+        rows = row[member == number]
+        if len(rows):
             flags = (found.old.brittle[rows], found.new.brittle[rows])
             yield ClassChange(
                 number=number,
-                name=found.class_names[number] if found.class_names else None,
-                rows=int(rows.sum()),
+                name=problem.rule.name(number, found.class_names) if found.class_names else None,
+                rows=len(rows),
                 changed_rows=int(changed[rows].sum()),
                 brittle=PairedChange.of(*flags, found.first_copy[rows]),
             )

@@ -11,7 +11,7 @@ from guard.bundle.folder import Bundle
 from guard.detection.coverage import Reason
 from guard.detection.detector import Detector
 from guard.detection.probes import Probes, recover_logits
-from guard.detection.verdicts import Verdicts, as_logits, with_uncovered
+from guard.detection.verdicts import NO_PREDICTION, Verdicts, as_logits, with_uncovered
 from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import (
     Headers,
@@ -31,8 +31,6 @@ from guard.server.core.scores import name_scores, read_scores, scores_width
 from guard.server.core.top_classes import first_classes
 from guard.server.core.upstream import Upstream
 from guard.tensors import TEXT, Array
-
-NO_PREDICTION = -1
 
 
 class SidecarRunner:

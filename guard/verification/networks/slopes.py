@@ -22,7 +22,7 @@ def reaches(bounds: Bounds, weights: Array, level: float) -> bool:
         trail: dict[int, Forms] = {}
         if bounds.by_crown(weights[:, None], slopes, trail)[0] > level:
             return True
-        if 0 not in trail:
+        if 0 not in trail or not slopes:
             break
         for number, rise in _gradients(bounds, slopes, trail).items():
             moved = slopes[number] + _FIRST_STEP * _DECAY**step * np.sign(rise)

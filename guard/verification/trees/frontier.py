@@ -27,7 +27,8 @@ class Split:
 class Frontier:
     """A node is a box around one row, with the leaves that meet it, in search of one decision.
 
-    That decision needs the sum of one leaf from each tree to be 0 or more in every line of `value`.
+    Each line of `value`, summed over one leaf from each tree, is by how much a score that the
+    change needs leads one that it must pass. The first line guides the splits.
     The leaves are sorted by node, then by tree. Tree 0 has one leaf, which stands for all that is
     settled, so no node is without one.
     """
@@ -37,7 +38,7 @@ class Frontier:
     boxes: Boxes
     node: Array  # [pairs]
     leaf: Array
-    value: Array  # [conditions, pairs]
+    value: Array  # [lines, pairs]
 
     def __len__(self) -> int:
         return len(self.row)
@@ -55,14 +56,18 @@ class Frontier:
         """The first of those for each node."""
         return np.flatnonzero(self.leaf[self._tree_starts] == 0)
 
-    def bound(self, ranked: bool) -> Array:
-        """[nodes]: each tree's best leaf, summed, in the line where that is least."""
+    def bounds(self, ranked: bool) -> Array:
+        """[lines, nodes]: each tree's best leaf, summed."""
         if ranked and len(self.value) == 1:
             best = self.value.take(self._tree_starts, axis=1)
         else:
             best = np.maximum.reduceat(self.value, self._tree_starts, axis=1)
-        bound: Array = np.add.reduceat(best, self._node_starts, axis=1).min(axis=0)
-        return bound
+        return np.add.reduceat(best, self._node_starts, axis=1)
+
+    def guided(self, mix: Array) -> Self:
+        """A copy with a new first line: the others, weighted by `mix` [lines, nodes]."""
+        guide = (mix.take(self.node, axis=1) * self.value).sum(axis=0)
+        return replace(self, value=np.vstack([guide, self.value]))
 
     def only(self, kept: Array) -> Self:
         """These nodes, with each tree that has one leaf left folded into tree 0."""

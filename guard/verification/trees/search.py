@@ -43,7 +43,7 @@ class _Rows:
 
 
 class TreeVerifier:
-    """`logits` runs the model itself, which has the last word on every example and every tie."""
+    """Verifies rows of a forest. `logits` runs the model, which judges each example and tie."""
 
     def __init__(
         self,
@@ -57,11 +57,14 @@ class TreeVerifier:
         self._leaves = Leaves(forest)
         self._logits = logits
         self._rule = spec.decision
+        self._kind = spec.decision.kind
         self._order = _ORDERS[norm]
         matrix, offset = spec.decision.affine(spec.classes)
         self._scores = np.ascontiguousarray((forest.logits @ matrix).T)  # [width, leaves]
         self._scores[:, 0] += offset[0]
         self._rounding = forest.rounding @ np.abs(matrix)
+        # How many terms a row has for each of the rule's scores.
+        self._terms = spec.classes if self._kind.is_curved else spec.decision.top_k
         # Boosting gives each class its own trees, and the others cannot change a comparison.
         starts = np.flatnonzero(np.diff(self._leaves.tree, prepend=-1))
         counts = np.logical_or.reduceat(self._scores != 0, starts, axis=1)
@@ -69,7 +72,7 @@ class TreeVerifier:
         self._counts = counts[:, self._leaves.tree] if len(counts) > 2 else None
 
     def settle(self, batch: Array, decision: Array, radius: Array, max_nodes: int) -> Outcome:
-        """Within each row's own `radius`. `decision` is the model's on `batch`."""
+        """Verify each row within its own `radius`. `decision` is the model's on `batch`."""
         proven, confirmed = np.zeros((2, len(batch)), bool)
         outcome = Outcome(proven, confirmed, np.empty_like(batch))
         size = max(1, _VALUES_IN_A_SLICE // max(1, batch[:1].size))
@@ -85,7 +88,7 @@ class TreeVerifier:
         budget = np.where(self.cells.known(x), max_nodes, -1)
         rows = _Rows(batch, x, decision, radius, budget, np.zeros(len(batch), bool), batch.copy())
         counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(decision))
-        size = max(1, _PAIRS_AT_THE_ROOT // self._scores.size)
+        size = max(1, _PAIRS_AT_THE_ROOT // (self._scores.size * self._terms))
         for start in range(0, len(counted), size):
             self._search(rows, self._roots(rows, counted[start : start + size]))
         return rows
@@ -101,40 +104,34 @@ class TreeVerifier:
         """A node for each decision that each of these rows could be changed to."""
         boxes = self.cells.reach(rows.x[:, index], rows.radius[index])
         node, leaf = self._leaves.reachable(boxes)
-        box, winner, losers = self._goals(rows.decision[index])
+        box, higher, lower = self._kind.specification(rows.decision[index], len(self._scores))
         if len(box) > len(index):
             edges = node.searchsorted(np.arange(len(index) + 1))
             node, pairs = runs(edges[box], edges[box + 1])
             leaf = leaf[pairs]
-        winning = (winner * len(self._leaves))[node] + leaf
-        losing = (losers * len(self._leaves)).take(node, axis=1) + leaf
-        value = self._scores.take(winning) - self._scores.take(losing)
-        value[:, leaf == 0] += self._rounding[winner] + self._rounding[losers]
+        falling, rising = (
+            (scores * len(self._leaves)).take(node, axis=1) + leaf for scores in (higher, lower)
+        )
+        value = self._scores.take(rising) - self._scores.take(falling)
+        value[:, leaf == 0] += self._rounding[lower] + self._rounding[higher]
         if self._counts is not None:
-            kept = self._counts.take(winning) | self._counts.take(losing).any(axis=0)
+            kept = (self._counts.take(rising) | self._counts.take(falling)).any(axis=0)
             node, leaf, value = node[kept], leaf[kept], value[:, kept]
-        return Frontier(self._leaves, index[box], boxes.take(box), node, leaf, value)
+        roots = Frontier(self._leaves, index[box], boxes.take(box), node, leaf, value)
+        if not self._kind.is_curved:
+            return roots
+        # All terms count together, so the splits follow their mix.
+        return roots.guided(self._kind.emphasis(-roots.bounds(False), rows.decision[roots.row]))
 
-    def _goals(self, decision: Array) -> tuple[Array, Array, Array]:
-        """For each goal: its row, a score, and [conditions, goals] those that it must reach."""
-        width = len(self._scores)
-        if self._rule.multi_label:
-            row, label = np.indices(decision.shape).reshape(2, -1)
-            is_on = decision.ravel()
-            return row, (label + 1) * (1 - is_on), ((label + 1) * is_on)[None]
-        row, target = np.nonzero(self._rule.targets(decision, width))
-        own = decision[row]
-        if not self._rule.flips:
-            return row, target, own[None]
-        # A flip counts only if its target leads all others. The row's own class comes first.
-        others = (own + np.arange(width)[:, None]) % width
-        return row, target, others.T[(others != target).T].reshape(len(row), -1).T
+    def _ruled_out(self, rows: _Rows, frontier: Frontier, ranked: bool) -> Array:
+        least = -frontier.bounds(ranked)[int(self._kind.is_curved) :]  # A guide is no term.
+        return self._kind.slack(least, rows.decision[frontier.row]) > 0
 
     def _search(self, rows: _Rows, roots: Frontier) -> None:
         waiting = [(roots, False)]
         while waiting:
             frontier, ranked = waiting.pop()
-            kept = rows.is_open[frontier.row] & (frontier.bound(ranked) >= 0)
+            kept = rows.is_open[frontier.row] & ~self._ruled_out(rows, frontier, ranked)
             if self._order != np.inf:  # A box may lie outside the ball.
                 x = rows.x[:, frontier.row]
                 least = self._lengths(x, self.cells.nearest(x, frontier.boxes))
@@ -175,7 +172,7 @@ class TreeVerifier:
 
 
 def _first_half(row: Array) -> Array:
-    """Of the nodes. One row's are parted only once it is alone, or its batch could matter."""
+    """Half of the nodes. A row's are parted only once it is alone, or its batch could matter."""
     if row[0] == row[-1]:
         return np.arange(len(row)) < len(row) // 2
     return np.asarray(row < max(row[len(row) // 2], row[0] + 1))

@@ -245,12 +245,6 @@ def test_a_graph_that_gives_several_labels_needs_no_flag(tmp_path, estimator):
     check_sidecar_recovers_the_logits(problem)
 
 
-def test_a_wide_sigmoid_draws_a_warning_that_names_the_flag(tmp_path):
-    model = save(linear_model(WEIGHT, BIAS, "Sigmoid"), tmp_path)
-    assert "--multi-label" in load_problem(model, X).warnings[0]
-    assert not load_problem(model, X, multi_label=True).warnings
-
-
 def test_class_names_match_labels_in_their_own_order(tmp_path):
     (tmp_path / "names.txt").write_text("zu\u00a0gut\r\nbad\r\n", "utf-8-sig")
     labels = np.where(Z > 0, "bad", "zu\u00a0gut")

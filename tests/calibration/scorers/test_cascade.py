@@ -9,10 +9,11 @@ import calibration
 from calibration.graph.counting import count_work
 from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
 from guard import Client, Guard
+from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
 from guard.detection.detector import Detector
-from guard.detection.scorers import Cascade
+from guard.detection.scorers import Cascade, Evidence
 from support.graphs import linear_model, random_rows, relu_model, run_onnx, save
 from support.measuring import attack
 from support.running import serving
@@ -33,7 +34,12 @@ def test_only_rows_in_the_band_reach_the_costly_scorer():
         return -evidence["logits"]
 
     asked, scorer = [], Cascade(lambda evidence: evidence["logits"].copy(), costly, Band(2, 4))
-    assert scorer({"logits": np.array([1.0, 3, 4, 2])}).tolist() == [1, -3, 4, -2]
+    assert scorer(Evidence(DecisionRule(), {"logits": np.array([1.0, 3, 4, 2])})).tolist() == [
+        1,
+        -3,
+        4,
+        -2,
+    ]
     assert scorer({"logits": np.array([9.0])}).tolist() == [9]
     assert asked == [[3, 2]]
 
