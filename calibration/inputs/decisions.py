@@ -25,12 +25,18 @@ from guard.tensors import Array
 
 def rule_settings(rule: DecisionRule) -> dict[str, Any]:
     """The settings that would state `rule`, but for its flips."""
-    return {"cutoff": rule.cutoffs or None, "multi_label": rule.multi_label}
+    return {
+        "cutoff": rule.cutoffs or None,
+        "multi_label": rule.multi_label,
+        "top_k": rule.top_k if rule.top_k > 1 else None,
+        "min_confidence": rule.min_confidence,
+    }
 
 
 def rule_differences(old: DecisionRule, new: DecisionRule) -> Iterator[tuple[str, object, object]]:
     """The flags that two rules must share for their decisions to be compared, with both values."""
     yield "--multi-label", old.multi_label, new.multi_label
+    yield "--top-k", old.top_k, new.top_k
 
 
 def batch_model(file: OnnxFile, sample: Array, settings: ProblemSettings) -> BatchedModel:
@@ -72,7 +78,8 @@ def read_class_names(given: ClassNames | None) -> tuple[str, ...] | None:
 
 
 def with_cutoffs(spec: ModelSpec, cutoffs: tuple[float, ...]) -> DecisionRule:
-    rule = spec.decision
+    """The model's rule with --cutoff, and as yet without what `with_selection` adds."""
+    rule = replace(spec.decision, top_k=1, min_confidence=None)
     if not cutoffs:
         return rule
     if rule.multi_label:
@@ -93,6 +100,42 @@ def with_cutoffs(spec: ModelSpec, cutoffs: tuple[float, ...]) -> DecisionRule:
             "none; export the model with its probabilities"
         )
     return replace(rule, cutoffs=tuple(sorted(set(cutoffs))))
+
+
+def with_selection(rule: DecisionRule, spec: ModelSpec, settings: ProblemSettings) -> DecisionRule:
+    """Add --top-k or --min-confidence to `rule`. `spec` has either if the model is a bundle's."""
+    own = rule_settings(spec.decision)
+    top_k = settings.top_k or own["top_k"]
+    min_confidence = settings.min_confidence or own["min_confidence"]
+    if top_k is None and min_confidence is None:
+        return rule
+    flag = "--min-confidence" if top_k is None else "--top-k"
+    others = {
+        "--min-confidence": top_k and min_confidence,
+        "--multi-label": settings.multi_label,
+        "--cutoff": settings.cutoff is not None,
+        "--flips": rule.flips and top_k != 1,
+    }
+    for other in filter(others.get, others):
+        raise GuardError(
+            f"{flag} cannot go with {other}; give only one, and if the other is inherited from a "
+            "bundle, give the model's own file without --like"
+        )
+    if rule.cutoffs:
+        raise GuardError(
+            f"{flag} ranks classes, but this model decides by cut-offs of its own; leave it out"
+        )
+    if top_k is not None and top_k >= spec.classes:
+        raise GuardError(
+            f"--top-k is {top_k}, but the model has {spec.classes:,} classes, so that decision "
+            f"could never change; give {spec.classes - 1:,} or less"
+        )
+    if min_confidence is not None and rule.link == "none":
+        raise GuardError(
+            "--min-confidence is for a probability, and the model's output "
+            f"{quote(spec.scores_output)} is none; export the model with its probabilities"
+        )
+    return replace(rule, top_k=top_k or 1, min_confidence=min_confidence)
 
 
 def with_flips(

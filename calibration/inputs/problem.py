@@ -21,6 +21,7 @@ from calibration.inputs.decisions import (
     with_cutoffs,
     with_flips,
     with_matched_labels,
+    with_selection,
 )
 from calibration.inputs.levels import within_levels
 from calibration.inputs.opening import fit_preprocessing, open_both
@@ -106,12 +107,9 @@ class Problem:
 
     @property
     def right(self) -> Array | None:
-        """The rows whose decision is their label, where there are labels."""
+        """The rows whose decision is their label, or holds it, where there are labels."""
         labels = self.dataset.labels
-        if labels is None:
-            return None
-        right: Array = (self.prediction == labels).reshape(len(labels), -1).all(axis=1)
-        return right
+        return None if labels is None else self.rule.right(self.prediction, labels)
 
     @property
     def accuracy(self) -> float | None:
@@ -168,6 +166,8 @@ def open_problem(
     rule = with_flips(spec.decision, settings.flips, spec.decisions, namings)
     if base is not None and not settings.flips:
         rule = replace(rule, flips=base.flips(spec))
+    # The graph's own label is one class, so the selection is only checked here, and added last.
+    with_selection(rule, batched.spec, settings)
     problem = _without_logits(batched, dataset, preprocessing).with_rule(rule)
 
     label = OwnLabel.find(batched.proto.graph, spec, own_labels)
@@ -198,10 +198,10 @@ def open_problem(
     _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), label, decisions, progress)
     if label is not None:
         rule, theirs = follow_label(rule, _labelled(problem, label, decisions), bool(cutoffs))
-        problem = problem.with_rule(rule)
         for warning in theirs:
             log.warning(warning)
         warnings += theirs
+    problem = problem.with_rule(with_selection(rule, batched.spec, settings))
     return replace(problem, warnings=(*dataset.warnings, *warnings), class_names=class_names)
 
 
