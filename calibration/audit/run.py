@@ -128,7 +128,7 @@ def served_flags(bundle: Bundle, dataset: Dataset, progress: bool = False) -> tu
     guard = Guard(Predictor(bundle))
     chunks = counted("Flagging", dataset.chunks(), len(dataset), shown=progress)
     parts = (guard.predict(guard.prepare(chunk)) for chunk in chunks)
-    flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])  # type: ignore[arg-type]
+    flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])
     return flagged, uncovered
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from calibration.config import CalibrateSettings
 from calibration.inputs.problem import Problem
-from calibration.inputs.settings import Settings
 from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
@@ -43,7 +43,7 @@ def most_brittle(
     upper: Array,
     distinct: Array,
     threat: ThreatModel,
-    settings: Settings,
+    settings: CalibrateSettings,
 ) -> list[Exhibit]:
     """Of the rows at `distinct`. They are attacked again, since no examples are kept."""
     index = distinct[np.argsort(upper[distinct], kind="stable")[: settings.report_examples]]

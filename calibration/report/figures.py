@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from calibration.config import CalibrateSettings
 from calibration.inputs.precedent import Identity
-from calibration.inputs.settings import Settings
 from calibration.report.advice import weaknesses
 from calibration.report.classes import ClassFigures, by_class
 from calibration.report.curves import Curves, make_curves
@@ -148,7 +148,7 @@ class Report:
 
 
 def make_report(
-    found: Findings, limits: Mapping[str, float], settings: Settings, origin: Origin
+    found: Findings, limits: Mapping[str, float], settings: CalibrateSettings, origin: Origin
 ) -> Report:
     manifest = found.manifest
     bounds = found.bounds

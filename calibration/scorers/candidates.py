@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.progress import progress_bar
 from calibration.scorers.cascade import SlidingBand, affordable_share, best_part_below
 from calibration.scorers.choose import FOLDS, clearly_better, cross_validate, free_scores
@@ -74,7 +74,7 @@ class _Stage:
 
 
 def unlearned_candidates(
-    logits: Array, margin: Array, materials: Materials, settings: Settings
+    logits: Array, margin: Array, materials: Materials, settings: CalibrateSettings
 ) -> Candidates:
     logit = Candidate("logit", ScorerGraphs(fit_logit(logits, margin)))
     candidates = {"logit": logit}
@@ -92,7 +92,7 @@ class Learner:
         lessons: Lessons,
         index: Array,
         observer: Observer,
-        settings: Settings,
+        settings: CalibrateSettings,
         rng: np.random.Generator,
         progress: bool = False,
     ) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.scorers.choose import false_flags
 from calibration.stats.rules import HeldOut, threshold_at
 from guard.bundle.manifest import Band
@@ -70,7 +70,9 @@ class SlidingBand:
         least: Array = np.minimum(leaves, np.maximum(enters, costly))
         return least
 
-    def place(self, free: Array, costly: Array, rows: HeldOut, settings: Settings) -> Placed:
+    def place(
+        self, free: Array, costly: Array, rows: HeldOut, settings: CalibrateSettings
+    ) -> Placed:
         """From both scores of the held-out rows."""
         least = self.least_threshold(free, costly)
         promise = (settings.eps, settings.recall, settings.confidence)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from calibration.config import CalibrateSettings
 from calibration.graph.batching import BatchedModel
 from calibration.graph.features import Features, find_features, input_as_features
 from calibration.inputs.problem import Problem
-from calibration.inputs.settings import Settings
 from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.scorers.gradient import GradientGraphs
@@ -29,7 +29,7 @@ class Materials:
     why_no_gradients: str | None = None
 
 
-def gather_materials(problem: Problem, settings: Settings) -> Materials:
+def gather_materials(problem: Problem, settings: CalibrateSettings) -> Materials:
     preprocessing, spec = problem.preprocessing, problem.model.spec
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = np.linspace(0, len(problem) - 1, _ROWS_FOR_SPREAD).astype(int)

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from calibration.config import CalibrateSettings
 from calibration.data.reading import as_name
 from calibration.inputs.precedent import Identity
-from calibration.inputs.settings import Settings
 from calibration.report.comparison.cautions import find_warnings
 from calibration.report.comparison.outcomes import Outcome, Outcomes
 from calibration.report.gates import Gate, run_gates
@@ -111,7 +111,7 @@ class Comparison:
 
 def make_comparison(
     found: Outcomes,
-    settings: Settings,
+    settings: CalibrateSettings,
     data: Identity,
     uncovered_rows: int,
     limits: Mapping[str, float],

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibration.inputs.settings import Settings
+from calibration.config import CalibrateSettings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.comparison import text
 from calibration.report.comparison.charts import draw_charts
@@ -29,7 +29,7 @@ class _Changed:
     picture: str | None
 
 
-def page(comparison: Comparison, found: Outcomes, settings: Settings) -> str:
+def page(comparison: Comparison, found: Outcomes, settings: CalibrateSettings) -> str:
     has_margins = comparison.old.triage is None and comparison.new.triage is None
     return TEMPLATES.get_template("comparison/page.html").render(
         comparison=comparison,
@@ -44,7 +44,9 @@ def page(comparison: Comparison, found: Outcomes, settings: Settings) -> str:
     )
 
 
-def _exhibits(found: Outcomes, weak: Outcome, strong: Outcome, settings: Settings) -> list[Exhibit]:
+def _exhibits(
+    found: Outcomes, weak: Outcome, strong: Outcome, settings: CalibrateSettings
+) -> list[Exhibit]:
     """Of the rows that only `weak` lets flip, those whose margins differ most."""
     upper = weak.margins.bounds.upper
     rows = _distinct(found, (upper <= settings.eps) & ~strong.brittle)

@@ -3,8 +3,8 @@ import pytest
 from onnx.helper import make_node
 
 import calibration
+from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
-from calibration.inputs.settings import Settings
 from calibration.running import tasks
 from calibration.scorers.materials import gather_materials
 from calibration.scorers.observer import Observer
@@ -27,7 +27,9 @@ each_refinement = pytest.mark.parametrize("refinement", REFINEMENTS)
 
 def scores(model, x, norm="linf", refinement=None, eps=0.1, **options):
     problem = load_problem(model, x, **options)
-    materials = gather_materials(problem, Settings(eps, norm, "standard", scorer="gradient"))
+    materials = gather_materials(
+        problem, CalibrateSettings(eps, norm, "standard", scorer="gradient")
+    )
     graphs = ScorerGraphs(gradient=materials.gradients.write(3, refinement))
     return Observer(problem, problem.model).scores(graphs, np.arange(len(x)))
 
