@@ -55,7 +55,10 @@ def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Sett
     ranking = np.argsort(-problem.decision_scores[pilot], axis=1, kind="stable")[:, 1 : rivals + 1]
     slopes = np.take_along_axis(work.run(Slopes(threat, rivals), pilot), ranking, axis=1)
     width = _FIRST_WIDTHS[threat.norm_name] * (2 if effort == "thorough" else 1)
-    return Settle(threat, eps, 1 + width, steepening(slopes))
+    factors = steepening(slopes)
+    if problem.rule.top_k > 1:  # The pilot saw only the pairs that have a decision score.
+        factors = (max(factors),) * (EFFORTS[effort].ranked_under(problem.rule) - 1)
+    return Settle(threat, eps, 1 + width, factors)
 
 
 def rows_checked(rows: int, is_large: bool) -> tuple[int, int]:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from calibration.scorers.pseudo import Lessons, fit_pseudo
-from guard.detection.scorers import FEATURES, LOGITS, ScorerGraphs, brittle_in_doubt
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.detection.scorers import FEATURES, LOGITS, GraphScorer, brittle_in_doubt
 from guard.tensors import Array
 
 FOLDS = 4
@@ -17,7 +18,8 @@ _MISSES = np.linspace(0.4, 2, 9)
 
 
 def free_scores(graph: bytes, lessons: Lessons) -> Array:
-    score = ScorerGraphs(graph).open()({LOGITS: lessons.logits, FEATURES: lessons.features})
+    scorer = GraphScorer(OnnxGraph(graph, threads=1))
+    score = scorer({LOGITS: lessons.logits, FEATURES: lessons.features})
     return brittle_in_doubt(score, lessons.logits)
 
 

@@ -285,7 +285,7 @@ class TopK(Kind):
         last, first = np.take_along_axis(logits, order[:, self._k - 1 : self._k + 1], axis=1).T
         scores = np.where(logits > first[:, None], first[:, None] - logits, logits - last[:, None])
         scores[np.arange(len(order)), order[:, self._k - 1]] = 0
-        return scores
+        return np.asarray(scores)
 
     def origin(self, scores: Array) -> Array:
         return np.asarray((-scores).argsort(axis=1, kind="stable"))
@@ -380,7 +380,7 @@ class MinConfidence(Kind):
         to_classes = scores[rows, own, None] - scores - max(self._level, 0)
         gaps = np.hstack([excess[rows, own, None], np.where(own[:, None] < 0, -excess, to_classes)])
         gaps[rows, own + 1] = np.inf
-        return gaps.astype(scores.dtype)
+        return np.asarray(gaps, scores.dtype)
 
     def weights(self, origin: Array, rival: Array, scores: Array) -> Array:
         abstains = origin == ABSTAIN

@@ -68,7 +68,7 @@ class GraphScorer:
     def __init__(self, graph: OnnxGraph) -> None:
         self._graph = graph
 
-    def __call__(self, evidence: Evidence) -> Array:
+    def __call__(self, evidence: Mapping[str, Array]) -> Array:
         return self._graph.run(*[evidence[name] for name in self._graph.inputs])[MARGIN]
 
 

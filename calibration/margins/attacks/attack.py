@@ -28,7 +28,7 @@ def attack(
 ) -> Tensor:
     """The shortest step found that changes each row's class: [N, features], NaN for none."""
     best = Best(rows, norm)
-    rivals = rank_rivals(classifier, rows, logits, norm, effort.ranked)
+    rivals = rank_rivals(classifier, rows, logits, norm, effort.ranked_under(classifier.rule))
     first_order, step = rivals.distance.amin(1), rivals.nearest_step
     shifts = classifier.relu_shifts(rows.x, rows.moved(step))
     relu_rates = quotient(shifts, norm.length(step)[:, None])

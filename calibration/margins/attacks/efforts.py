@@ -4,6 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from guard.bundle.decision import DecisionRule
+
+_MEMBERS_RANKED = 3  # With 9 rivals for each, that is every pair among ten classes.
+
 
 @dataclass(frozen=True)
 class Round:
@@ -26,6 +30,10 @@ class Effort:
     rounds: tuple[Round, ...]
     starts: int  # Of the attack on a model without gradients.
     nodes: int  # Of branch and bound on trees, for each step toward an exact margin.
+
+    def ranked_under(self, rule: DecisionRule) -> int:
+        """Under top-k a rival is a pair, so it takes more of them to cover as many classes."""
+        return self.ranked * min(rule.top_k, _MEMBERS_RANKED)
 
     @property
     def is_random(self) -> bool:

@@ -17,7 +17,7 @@ from calibration.models.classifier import Classifier
 
 @dataclass(frozen=True)
 class Rivals:
-    """Each row's rivals, in the order of their logits."""
+    """Each row's rivals, from the least gap up."""
 
     classes: Tensor  # [N, rivals]
     gap: Tensor  # [N, rivals], with the clearance.
@@ -36,7 +36,7 @@ class Rivals:
 def rank_rivals(
     classifier: Classifier, rows: Rows, logits: Tensor, norm: Norm, count: int
 ) -> Rivals:
-    """The `count` rivals with the highest logits."""
+    """The first-order distances to the `count` rivals with the least gaps."""
     classes = rows.goal.rivals(logits, count)
     gaps = rows.goal.gaps(logits).gather(1, classes)
     gaps += 2 * rows.clearance[:, None]

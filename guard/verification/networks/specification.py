@@ -33,7 +33,7 @@ class OpenChanges:
         self._least = np.full(self._higher.shape, -np.inf)  # Lower bounds on the terms.
 
     def __len__(self) -> int:
-        return self._least.shape[1]
+        return len(self._least.T)
 
     @property
     def terms(self) -> int:
