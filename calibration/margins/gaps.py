@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.margins.threats.norms import dot
 from guard.bundle.decision import DecisionRule
 from guard.bundle.decision_kinds import nearest_rivals
 from guard.tensors import Array
@@ -75,7 +74,7 @@ class Goal:
         """[N]: what is left at `scores` of the gap that has these weights."""
         if self.is_curved:
             return self.gaps(scores).gather(1, rival[:, None])[:, 0]
-        return dot(scores, weights)
+        return (scores * weights).sum(1)
 
     def column(self, rival: Tensor) -> Tensor:
         """[N]: the decision score that shows each rival's gap, or -1 where none does."""

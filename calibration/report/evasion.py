@@ -14,7 +14,7 @@ from torch import Tensor
 
 from calibration.graph.batching import BatchedModel
 from calibration.inputs.problem import Problem
-from calibration.margins.attacks.walk import GAITS
+from calibration.margins.attacks.minimum_norm import STEP_SCHEDULES
 from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import dot, quotient
 from calibration.margins.threats.space import Space
@@ -35,7 +35,7 @@ _BOTH = f"{FEATURES_TENSOR}/and_logits"
 
 @dataclass(frozen=True)
 class Evasion:
-    """Of brittle rows: no others can be given a wrong class within eps."""
+    """Counts over brittle rows, since no others can be given a wrong class within eps."""
 
     rows: int
     flipped_rows: int
@@ -43,7 +43,7 @@ class Evasion:
 
 
 class Attacker:
-    """`head` is the served scorer's, if it has one, and `model` exposes the features for it."""
+    """Attacks the flag. `head` is the served scorer's, if any, and `model` gives its features."""
 
     def __init__(
         self,
@@ -93,23 +93,23 @@ class Attacker:
         return Evasion(len(index), int(flipped.sum()), int(evaded.sum()))
 
     def _climb(self, x: Tensor, goal: Goal, target: Tensor) -> list[Tensor]:
-        """A few points along the way."""
+        """Ascend the score within eps, and return a few points along the way."""
         norm = self._threat.norm
         space = Space.of(self._threat)
-        gait = GAITS[norm.name]
+        schedule = STEP_SCHEDULES[norm.name]
         box = space.box(x)
         radius = torch.full((len(x),), self._guard.manifest.eps)
         step, heading, points = torch.zeros_like(x), torch.zeros_like(x), []
-        for count, stride in enumerate(np.geomspace(*gait.strides, _STEPS).tolist()):
+        for count, stride in enumerate(np.geomspace(*schedule.strides, _STEPS).tolist()):
             with torch.enable_grad():
                 tracked = step.clone().requires_grad_()
                 height = self._height(space.move(x, tracked), goal, target)
                 (gradient,) = torch.autograd.grad(height.sum(), tracked)
             gradient = gradient.nan_to_num_(0, 0, 0)
             gradient *= quotient(radius, norm.length(gradient))[:, None]
-            heading.lerp_(gradient, 1 - gait.momentum)
+            heading.lerp_(gradient, 1 - schedule.momentum)
             # The first step has none before it to take its size from.
-            direction, unit = gait.heading(heading, step if count else gradient, radius)
+            direction, unit = schedule.heading(heading, step if count else gradient, radius)
             step = norm.project(step + direction * (stride * unit)[:, None], radius, box)
             step *= (radius / norm.length(step)).clamp_(max=1)[:, None]
             if count in _JUDGED_STEPS:

@@ -84,8 +84,9 @@ def on_flags(report: Report) -> str:
 def on_brittleness(report: Report) -> str:
     accuracy = ""
     if report.accuracy is not None:
+        top = f"top-{report.decision.top_k} " * (report.decision.top_k > 1)
         accuracy = (
-            f" The model's accuracy is {report.accuracy:.1%}, and its robust accuracy "
+            f" The model's {top}accuracy is {report.accuracy:.1%}, and its robust accuracy "
             f"{report.robust_accuracy:.1%}."
         )
     chosen = ""

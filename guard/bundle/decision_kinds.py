@@ -389,7 +389,7 @@ class MinConfidence(Kind):
         faced = np.where(
             (abstains | (rival == 0))[:, None], others, _one_hot(rival - 1, len(scores.T))
         )
-        return np.where(abstains[:, None], faced - subject, subject - faced)
+        return np.asarray(np.where(abstains[:, None], faced - subject, subject - faced))
 
     def specification(self, decision: Array, width: int) -> Specification:
         """One change for a row with a class, and one for each class where a row abstains."""

@@ -29,7 +29,7 @@ def read_baseline(folder: Path, manifest: Manifest, sidecar: bool) -> Baseline:
             score, prediction = (file.get(name) for name in names)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         return Baseline()
-    # The file has no hash, so it has to bear out the manifest's own figures.
+    # The file has no hash, so it has to match the manifest's own figures.
     served = variant or manifest
     if score is None or score.shape != (manifest.guarantee.rows,):
         return Baseline()

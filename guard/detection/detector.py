@@ -34,14 +34,14 @@ class Detector:
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
 
     def detect(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
-        """`tensors` are the model's outputs on `batch`."""
+        """The verdicts on `batch`, given the model's outputs on it as `tensors`."""
         outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
         with np.errstate(all="ignore"):
             evidence = gather_evidence(batch, tensors, self._model)
             return self._verdicts(evidence, self._coverage.reasons(batch), rule, outputs)
 
     def detect_from_logits(self, batch: Array | Reason, logits: Array) -> Verdicts:
-        """For a bundle that reads nothing else, at its own eps.
+        """The verdicts of a bundle that reads only logits, at its own eps.
 
         `batch` is the model's input, or the reason why no row of that is covered.
         """

@@ -69,7 +69,7 @@ class Proofs:
     ) -> Verdicts:
         """The `verdicts` on `batch`, which are at the rule's eps, with what verification finds.
 
-        `same_model` marks the rows on which an upstream bears out the bundle's copy.
+        `same_model` marks the rows on which an upstream matches the bundle's copy.
         """
         if same_model is not None and self.set_the_flag and not same_model.all():
             verdicts = with_uncovered(verdicts, Reason.STALE_MODEL.on(~same_model))

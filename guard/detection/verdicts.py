@@ -38,7 +38,7 @@ def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Verdicts:
-    """One value a row in each array."""
+    """The guard's answers for a batch, with one entry for each row in each array."""
 
     prediction: NDArray[np.int64]
     """The decision: a class, -1 below `min_confidence`, the number of cut-offs exceeded,

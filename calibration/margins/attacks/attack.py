@@ -9,8 +9,8 @@ from torch import Tensor
 from calibration.margins.attacks.best import Best, Rows
 from calibration.margins.attacks.corners import approach_corners
 from calibration.margins.attacks.efforts import ON_A_CURVE, REFINING, Effort, Round
+from calibration.margins.attacks.minimum_norm import Walks, minimum_norm_attack
 from calibration.margins.attacks.rivals import Rivals, rank_rivals
-from calibration.margins.attacks.walk import Walks, walk
 from calibration.margins.threats.balls import row_generator, sample_ball
 from calibration.margins.threats.norms import NORMS, Norm, quotient
 from calibration.models.classifier import Classifier
@@ -54,7 +54,7 @@ def attack(
         if round_.start == "random":
             step = _scatter(rows[index], rival, step, norm, seed, number)
         walks = Walks(index, rows[index], rival, step, relu_rates[index])
-        walk(classifier, walks, norm, round_, best)
+        minimum_norm_attack(classifier, walks, norm, round_, best)
     if rows.goal.contested:
         approach_corners(classifier, rows, rivals.classes, norm, best)
     best.shorten(classifier)
@@ -74,7 +74,7 @@ def refine(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> Tens
     for round_ in REFINING:
         index, rival, start = _from_best(classifier, rows, found, best)
         walks = Walks(index, rows[index], rival, start, relu_rates[index])
-        walk(classifier, walks, norm, round_, best)
+        minimum_norm_attack(classifier, walks, norm, round_, best)
     best.shorten(classifier)
     return torch.where(found[:, None], best.step, step)
 

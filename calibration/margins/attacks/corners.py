@@ -44,7 +44,7 @@ def approach_corners(
 
 
 def _nearest(classifier: Classifier, rows: Rows, rival: Tensor, step: Tensor, norm: Norm) -> Tensor:
-    """By the planes at `step`. A row for which they leave no point keeps its step."""
+    """The shortest step past the planes at `step`. A row with no such point keeps its step."""
     point = rows.moved(step)
     logits = classifier.logits(point)
     targets = rows.goal.targets.to(logits.device)

@@ -16,7 +16,7 @@ _SECTIONS = 4  # A search for a boundary cuts its interval into this many at a t
 
 
 class Examples:
-    """The nearest so far for each row. Methods take the rows at `index`, and changed copies."""
+    """Each row's nearest example so far. Methods take the rows at `index`, and changed copies."""
 
     def __init__(self, classifier: Classifier, rows: Rows, columns: Columns) -> None:
         self._classifier = classifier
@@ -35,7 +35,7 @@ class Examples:
     def gaps_after(
         self, index: Tensor, base: Tensor, row: Tensor, feature: Tensor, value: Tensor
     ) -> Tensor:
-        """The same, for each of the `base` points at `row`, with that one feature set."""
+        """The gaps of each of the `base` points at `row`, with that one feature set."""
         gaps = [torch.empty(0, self._rivals)]
         size = max(1, _VALUES_PER_CALL // base.shape[1])
         for start in range(0, len(row), size):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from calibration.margins.attacks.best import Rows
 from calibration.margins.attacks.confirm import rows_to_attack
-from calibration.margins.attacks.walk import GAITS
+from calibration.margins.attacks.minimum_norm import STEP_SCHEDULES
 from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import Norm, quotient
 from calibration.margins.threats.threat_model import ThreatModel
@@ -25,7 +25,7 @@ from guard.tensors import Array
 # The share of the cut's width over eps that holds after each step. Before the first, all does.
 _AFTER_STEPS = (0.5, 0.3, 0.2, 0.12, 0.08, 0.05, 0.02)
 _INSIDE = 0.999  # Of eps. Rounding to float32 must not carry an example past it.
-_STRIDES = (0.5, 0.15)  # The first and the last, over the first of the norm's gait.
+_STRIDES = (0.5, 0.15)  # The first and the last, over the first of the norm's step schedule.
 
 
 class Settled(NamedTuple):
@@ -126,7 +126,7 @@ class _Descent:
         estimate: Tensor,
         heading: Tensor,
     ) -> None:
-        gait = GAITS[self._norm.name]
+        schedule = STEP_SCHEDULES[self._norm.name]
         strides = np.geomspace(*_STRIDES, len(_AFTER_STEPS) - 1).tolist()
         for count, share in enumerate(_AFTER_STEPS):
             going = self.distance[index].isinf()
@@ -138,9 +138,9 @@ class _Descent:
                 break
             rows = self._rows[index]
             gradient = _gradient(self._classifier, rows.moved(step), weights)[1]
-            heading = heading.lerp(gradient, 1 - gait.momentum)
-            direction, unit = gait.heading(heading, step, self._radius(rows))
-            stride = (gait.strides[0] * strides[count] * unit).nan_to_num_(0, 0)
+            heading = heading.lerp(gradient, 1 - schedule.momentum)
+            direction, unit = schedule.heading(heading, step, self._radius(rows))
+            stride = (schedule.strides[0] * strides[count] * unit).nan_to_num_(0, 0)
             step = self._fit(rows, step - direction * stride[:, None])
             left, weights = self._try(index, rows, step, rival, weights)
             estimate = torch.minimum(estimate, self._secant(gap, left))

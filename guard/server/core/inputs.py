@@ -99,6 +99,6 @@ def _converted(tensor: Tensor, spec: TensorSpec) -> Array:
 
 
 def guess_rows(request: InferRequest) -> int:
-    """A shape that nothing bears out must not size our outputs without a limit."""
+    """A shape that nothing confirms must not size our outputs without a limit."""
     shape = request.inputs[0].shape if request.inputs else ()
     return shape[0] if len(shape) > 1 and 0 < shape[0] <= MAX_REQUEST_ROWS else 1

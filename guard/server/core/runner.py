@@ -77,7 +77,7 @@ class ModelRunner(Protocol):
         """The model's outputs alone, as another model's fallback. Nothing is scored or counted."""
 
     def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> Array | None:
-        """The rows on which an upstream bears out the bundle's copy. It may block."""
+        """The rows on which an upstream matches the bundle's copy. It may block."""
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         """An output of `answer`, as a caller gets it who asked for that many classes."""

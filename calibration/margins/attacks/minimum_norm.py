@@ -1,4 +1,4 @@
-"""Following the boundary with one rival toward its point nearest to the row.
+"""The minimum-norm attack: a walk along one rival's boundary, toward its point nearest the row.
 
 Each step rescales the change onto the boundary, strides against the gap's gradient, and projects
 back to that length. The stride and the Relus' softness both start wide, to travel, and end narrow,
@@ -30,8 +30,8 @@ _LANDINGS = 8
 
 
 @dataclass(frozen=True)
-class Gait:
-    """How to walk in one norm."""
+class StepSchedule:
+    """The direction and the sizes of the steps in one norm."""
 
     # The direction to move against, and its factor, from the gradient, the step and its length.
     heading: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -54,16 +54,16 @@ def _l1_heading(gradient: Tensor, step: Tensor, _: Tensor) -> tuple[Tensor, Tens
     return gradient, quotient(dot(step, step), dot(gradient, step).abs())
 
 
-GAITS = {
-    "linf": Gait(_linf_heading, (2, 0.15), momentum=0.3),
-    "l2": Gait(_l2_heading, (3, 0.15), momentum=0.2),
-    "l1": Gait(_l1_heading, (6, 0.3), momentum=0.55, steps=2.5, backoff=0.6),
+STEP_SCHEDULES = {
+    "linf": StepSchedule(_linf_heading, (2, 0.15), momentum=0.3),
+    "l2": StepSchedule(_l2_heading, (3, 0.15), momentum=0.2),
+    "l1": StepSchedule(_l1_heading, (6, 0.3), momentum=0.55, steps=2.5, backoff=0.6),
 }
 
 
 @dataclass
 class Walks:
-    """One entry for each pair of a row and a rival."""
+    """The attack's state, with one entry for each pair of a row and a rival."""
 
     index: Tensor  # The row's number.
     rows: Rows
@@ -86,12 +86,14 @@ class Walks:
         return goal.gap(self.rival, weights, logits) + 2 * self.rows.clearance, gradient, changed
 
 
-def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best) -> None:
+def minimum_norm_attack(
+    classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best
+) -> None:
     """Offer `best` every example that the walks meet."""
-    gait = GAITS[norm.name]
-    steps = round(round_.steps * gait.steps)
+    schedule = STEP_SCHEDULES[norm.name]
+    steps = round(round_.steps * schedule.steps)
     cuts = [round(position * steps) for position in _CUTS]
-    strides = (gait.strides[0] * round_.boldness, gait.strides[1])
+    strides = (schedule.strides[0] * round_.boldness, schedule.strides[1])
     caution = torch.ones_like(walks.rows.clearance)
     reached = torch.full_like(caution, math.inf)
     for count in range(steps):
@@ -101,18 +103,18 @@ def walk(classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: 
         gap, gradient, _ = walks.probe(classifier, best, length, 1 / widths)
         if count == 0:
             mean_gradient = gradient
-        mean_gradient.lerp_(gradient, 1 - gait.momentum)
+        mean_gradient.lerp_(gradient, 1 - schedule.momentum)
 
         scale = _scale_to_plane(gap, gradient, walks.step)
         setback, reached = length * scale > _SETBACK * reached, length * scale
-        caution = (caution * torch.where(setback, gait.backoff, _RECOVERY)).clamp_(0.02, 1)
+        caution = (caution * torch.where(setback, schedule.backoff, _RECOVERY)).clamp_(0.02, 1)
         limit = _between(_RESCALE_LIMITS, position)
         radius = length * scale.clamp(1 / limit, limit)
         outlook = torch.maximum(reached, radius)
         radius = torch.minimum(radius, best.length[walks.index] * _between(_OVER_BEST, position))
 
         walks.step *= quotient(radius, length)[:, None]
-        direction, unit = gait.heading(mean_gradient, walks.step, radius)
+        direction, unit = schedule.heading(mean_gradient, walks.step, radius)
         stride = (_between(strides, position) * caution * unit).nan_to_num_(0, 0)
         walks.step.addcmul_(direction, stride[:, None], value=-1)
         walks.step = norm.project(walks.step, radius, walks.rows.box)
