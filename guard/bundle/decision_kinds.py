@@ -402,7 +402,8 @@ class MinConfidence(Kind):
     def slack(self, least: Array, decision: Array) -> Array:
         stays_out = np.logaddexp.reduce(least, axis=0) + self._level - self._error
         stays_sure = -np.logaddexp.reduce(-least, axis=0) - self._level - self._error
-        return np.where(decision == ABSTAIN, stays_out, np.minimum(stays_sure, least.min(axis=0)))
+        stays = np.minimum(stays_sure, least.min(axis=0))
+        return np.asarray(np.where(decision == ABSTAIN, stays_out, stays))
 
     def emphasis(self, least: Array, decision: Array) -> Array:
         return _softmax(np.where(decision == ABSTAIN, least, -least), axis=0)

@@ -159,10 +159,10 @@ def test_the_pseudo_margins_slopes_and_the_gradient_scorer_give_the_distance(fla
         by_slopes = np.where(slopes > 0, -problem.decision_scores / slopes, np.inf).min(axis=1)
     backward = onnx.load_model_from_string(find_backward(problem).graph)
     graphs = GradientGraphs(backward, problem.model.spec, False, problem.preprocessing, threat, 0.2)
-    scorer = ScorerGraphs(gradient=graphs.write(3, "probe"))
+    scorer = ScorerGraphs(gradient=graphs.write(9, "probe"))
     by_graph = Observer(problem, problem.model).scores(scorer, np.arange(len(swept)))
     for estimate in (by_slopes, by_graph):
-        assert np.mean(np.abs(estimate / swept - 1)[near] < 0.25) >= 0.9
+        assert np.mean(np.abs(estimate / swept - 1)[near] < 0.1) >= 0.9
 
 
 def test_clever_for_a_target_is_the_distance_to_that_class_coming_or_going(wide):
