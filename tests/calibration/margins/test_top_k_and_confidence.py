@@ -1,13 +1,14 @@
 """Attacks, scorers and proofs under top-k and min-confidence, against closed forms and sweeps."""
 
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import onnx
 import pytest
 from onnx.numpy_helper import from_array, to_array
 from skl2onnx import to_onnx
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 
 from calibration.inputs.problem import load_problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
@@ -38,6 +39,7 @@ TOP, SURE, UNSURE = (
 RULES = {"top 3": TOP, "above 0.8": SURE, "above 0.4": UNSURE}
 each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 each_norm = pytest.mark.parametrize("norm", ORDERS)
+FIRST_OUTPUT = itemgetter(0)
 WIDE = random_linear(8)
 PLANE = random_rows(40, 2)
 
@@ -45,9 +47,9 @@ PLANE = random_rows(40, 2)
 class Case:
     """A model, its rows, and plain ONNX Runtime to judge them."""
 
-    def __init__(self, model, x, folder, output=0, **options):
+    def __init__(self, model, x, folder, logits=FIRST_OUTPUT, **options):
         path = save(model, folder)
-        self.x, self._problem, self._output = x, load_problem(path, x, **options), output
+        self.x, self._problem, self._logits = x, load_problem(path, x, **options), logits
         self._session = import_onnxruntime().InferenceSession(str(path))
 
     def under(self, rule):
@@ -55,7 +57,7 @@ class Case:
 
     def decider(self, rule):
         name = self._session.get_inputs()[0].name
-        return lambda x: by_definition(rule, self._session.run(None, {name: x})[self._output])
+        return lambda x: by_definition(rule, self._logits(self._session.run(None, {name: x})))
 
     def attack(self, rule, norm, effort="standard", **altered):
         problem = self.under(rule)
@@ -220,18 +222,33 @@ def test_every_verdict_on_trees_is_that_of_enumeration(tmp_path, rule, norm):
         np.testing.assert_allclose([lower, upper], [truth, truth], rtol=1e-6)
 
 
+def assert_settled_as_every_cell_says(case, rule):
+    """The rows are whole and the thresholds halves, so these steps meet every cell within 0.6."""
+    steps = np.float32(np.indices((5, 5)).reshape(2, -1).T - 2) * np.float32(0.29)
+    decide = case.decider(rule)
+    brittle = [differ(decide(row[None]), decide(row + steps)).any() for row in case.x]
+    confirmed, proven = case.verify(rule, "linf", 0.6)
+    assert confirmed.tolist() == brittle == (~proven).tolist()
+    assert 0 < proven.sum() < len(proven)
+
+
+def test_boosted_trees_whose_scores_move_in_small_steps_are_settled(tmp_path):
+    grid = np.float32(np.indices((14, 14)).reshape(2, -1).T)
+    weight, bias = random_linear(5, 2, seed=3)
+    noise = np.random.default_rng(0).gumbel(size=(len(grid), 5))
+    labels = ((grid / 4 - 1.6) @ weight + bias + noise).argmax(1)
+    boosted = GradientBoostingClassifier(n_estimators=15, max_depth=2, random_state=0)
+    model = to_onnx(boosted.fit(grid, labels), grid, options={"zipmap": False})
+    case = Case(model, grid, tmp_path, lambda outputs: np.log(outputs[1]))
+    for rule in (TOP, DecisionRule(min_confidence=0.6), UNSURE):
+        assert_settled_as_every_cell_says(case, rule)
+
+
 def test_a_forests_votes_that_tie_with_the_level_are_settled(tmp_path):
     rng = np.random.default_rng(0)
     grid = np.float32(np.indices((8, 8)).reshape(2, -1).T)
     labels = (grid.sum(1) // 5 + (rng.random(64) < 0.2)).astype(int) % 3
     forest = RandomForestClassifier(4, random_state=0).fit(grid, labels)
-    case = Case(to_onnx(forest, grid, options={"zipmap": False}), grid, tmp_path, output=1)
-    rule = DecisionRule(min_confidence=0.75, link="votes")
     assert (forest.predict_proba(grid).max(1) == 0.75).any()
-    # Thresholds are multiples of a half, so these steps meet every cell within 0.6.
-    steps = np.float32(np.indices((5, 5)).reshape(2, -1).T - 2) * np.float32(0.29)
-    decide = case.decider(rule)
-    brittle = [differ(decide(row[None]), decide(row + steps)).any() for row in grid]
-    confirmed, proven = case.verify(rule, "linf", 0.6)
-    assert confirmed.tolist() == brittle == (~proven).tolist()
-    assert proven.any()
+    case = Case(to_onnx(forest, grid, options={"zipmap": False}), grid, tmp_path, itemgetter(1))
+    assert_settled_as_every_cell_says(case, DecisionRule(min_confidence=0.75, link="votes"))
