@@ -1,7 +1,8 @@
 """Models that take several inputs. The guard measures and runs them on one batch all the same."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from guard.errors import GuardError
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 
 ROWS = -1  # In a shape: the number of rows.
+
+_Texts = Sequence[tuple[str, ...] | None]
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,15 @@ class InputMap:
 
     columns: tuple[str, ...] = ()  # Inputs of shape [rows, 1], which side by side are the batch.
     held: tuple[HeldInput, ...] = ()
-    # Those inputs again, where they are not all of the batch's type. Or one of whole numbers.
+    # Those inputs again, where they are not all of the batch's type. Or blocks of several columns
+    # each, or one input of whole numbers.
     typed: tuple[TensorSpec, ...] = ()
-    texts: tuple[
-        tuple[str, ...] | None, ...
-    ] = ()  # For each of those that is text, as in `Column`.
+    texts: tuple[tuple[str, ...] | None, ...] = ()  # For each of their columns, as in `Column`.
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether the batch is several inputs side by side."""
+        return bool(self.columns or self.typed[1:])
 
     @property
     def levels(self) -> tuple[int, int] | None:
@@ -78,25 +85,22 @@ class InputMap:
         """The batch, from an array for each of the `parts`."""
         if not self.typed:
             return arrays[0] if len(arrays) == 1 else np.hstack(arrays)
-        numbers = [
-            array if texts is None else encode_texts(array.ravel().tolist(), texts)[:, None]
-            for array, texts in zip(arrays, self.texts, strict=True)
-        ]
-        return np.hstack(numbers, dtype=tensor.dtype)
+        numbers = map(_as_numbers, arrays, self._texts_by_part())
+        return np.hstack(list(numbers), dtype=tensor.dtype)
 
     def inputs(self, tensor: TensorSpec, batch: Array) -> dict[str, Array]:
         """All that the user's own model takes for this batch, by name."""
         parts = self.parts(tensor)
-        arrays = np.hsplit(batch, len(parts)) if self.columns else [batch]
+        arrays = _split(batch, parts)
         if self.typed:
             self.check_whole(batch)
-            arrays = list(map(_as_sent, arrays, parts, self.texts))
+            arrays = list(map(_as_sent, arrays, parts, self._texts_by_part()))
         carried = {part.name: array for part, array in zip(parts, arrays, strict=True)}
         return carried | {each.name: each.filled(len(batch)) for each in self.held}
 
     def as_one(self, tensor: TensorSpec, batch: Array) -> Array:
         """As one tensor for a client. Several inputs lie side by side: all as text, if one is."""
-        if self.columns and not any(texts is not None for texts in self.texts):
+        if self.is_joined and not any(texts is not None for texts in self.texts):
             return batch
         inputs = self.inputs(tensor, batch)
         arrays = [inputs[part.name] for part in self.parts(tensor)]
@@ -108,12 +112,12 @@ class InputMap:
         """The inverse of `as_one`."""
         if not sent.dtype.hasobject:
             return sent
-        columns = zip(np.hsplit(sent, len(self.texts)), self.texts, strict=True)
-        return self.join(tensor, [c.astype(float) if texts is None else c for c, texts in columns])
+        parts = zip(_split(sent, self.typed), self.typed, strict=True)
+        return self.join(tensor, [v if p.datatype == TEXT else v.astype(float) for v, p in parts])
 
     def check_whole(self, batch: Array) -> None:
         """Refuse a batch that an integer input could not hold."""
-        for part, values in zip(self.typed, np.hsplit(batch, len(self.typed) or 1), strict=False):
+        for part, values in zip(self.typed, _split(batch, self.typed), strict=False):
             if part.dtype.kind in "iub":
                 wrong = ~np.isfinite(values) | (values != self.rounded(np.trunc(values)))
                 if wrong.any():
@@ -122,9 +126,25 @@ class InputMap:
                         f"one past {part.datatype} in row {np.argwhere(wrong)[0, 0]}"
                     )
 
+    def _texts_by_part(self) -> Iterator[_Texts]:
+        texts = iter(self.texts)
+        return (tuple(islice(texts, part.row_shape[0])) for part in self.typed)
 
-def _as_sent(values: Array, part: TensorSpec, texts: tuple[str, ...] | None) -> Array:
+
+def _split(batch: Array, parts: Sequence[TensorSpec]) -> list[Array]:
+    ends = list(accumulate(part.row_shape[0] for part in parts[:-1]))
+    return np.hsplit(batch, ends) if ends else [batch]
+
+
+def _as_numbers(sent: Array, texts: _Texts) -> Array:
+    if not texts or texts[0] is None:
+        return sent
+    columns = zip(sent.T.tolist(), texts, strict=True)
+    return np.column_stack([encode_texts(cells, known or ()) for cells, known in columns])
+
+
+def _as_sent(values: Array, part: TensorSpec, texts: _Texts) -> Array:
     if part.datatype != TEXT:
         return values.astype(part.dtype)
-    column = Column(texts=texts)
-    return np.array([[column.text(value)] for value in values.ravel().tolist()], object)
+    columns = [Column(texts=each) for each in texts]
+    return np.array([list(map(Column.text, columns, row)) for row in values.tolist()], object)

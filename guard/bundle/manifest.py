@@ -19,7 +19,8 @@ VERIFIED = "verified"  # The scorer that flags a row unless it is proven.
 _INPUT_MAP_KEY = "wiring"
 
 # A pair is the two columns 1 - p and p, for one label or for each. A `probability` or a `pair` is
-# a forest's votes, which serve as logits. `one_vs_one` is a score for each two classes.
+# a forest's votes, which serve as logits. `one_vs_one` is a score for each two classes,
+# and `one_vs_rest` is each class's wins in those. `other` is any map that a reply cannot undo.
 Activation: TypeAlias = Literal[
     "none",
     "softmax",
@@ -30,6 +31,8 @@ Activation: TypeAlias = Literal[
     "probability",
     "pair",
     "one_vs_one",
+    "one_vs_rest",
+    "other",
 ]
 _Share: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]

@@ -12,6 +12,7 @@ from guard.tensors import Array
 
 DEFAULT_TOLERANCE = 0.002
 HALF_INSIDE = "half_inside"  # Among the probes' arrays, where the model casts to float16 itself.
+SCORES = "scores"  # Among them too, where a reply's scores do not give the logits back.
 _HALF_PRECISION_FACTOR = 10
 _LOWER_PRECISION = 0.05  # Up to here, a difference may be the rounding of bfloat16 or int8.
 # Past these, a probability is too near 0 or 1 to give its logit back.
@@ -31,12 +32,13 @@ class Probes:
         arrays = bundle.arrays(PROBES)
         self.inputs = arrays["input"]
         self.logits = arrays["logits"]
+        self.shown = arrays.get(SCORES, self.logits)  # As `recover_logits` gives them from a reply.
         self._half = bundle.manifest.model.input.datatype == "FP16" or HALF_INSIDE in arrays
         self._tolerance = tolerance
 
     def mismatch(self, scores: Array, activation: Activation) -> str | None:
         """Why these outputs on the probes are not the calibrated model's, if they are not."""
-        difference = probe_difference(scores, self.logits, activation, self._half)
+        difference = probe_difference(scores, self.shown, activation, self._half)
         if difference <= self._tolerance:
             return None
         cause = f"its logits differ by {difference:.2g}, over --probe-tolerance {self._tolerance:g}"
@@ -49,9 +51,9 @@ class Probes:
             "model that small goes unseen. Otherwise calibrate this model"
         )
 
-    def bear_out(self, replied: Array, own: Array, activation: Activation) -> Array:
+    def matches(self, replied: Array, own: Array, activation: Activation) -> Array:
         """The rows whose `replied` logits, from `recover_logits`, are the bundle's `own`."""
-        scale = _scale(self.logits[np.isfinite(self.logits)], self._half)
+        scale = _scale(self.shown[np.isfinite(self.shown)], self._half)
         tolerance = np.full(own.shape, self._tolerance * scale)
         if activation in ("softmax", "log_softmax"):
             replied, own = (each - each.max(axis=1, keepdims=True) for each in (replied, own))
@@ -70,6 +72,9 @@ def recover_logits(scores: Array, activation: Activation) -> Array:
         return -scores.astype(np.float32)
     if activation == "one_vs_one":
         return _from_duels(scores.astype(np.float32))
+    if activation == "one_vs_rest":  # Each score is about its class's wins. The first of most wins.
+        winner = np.floor(scores + 0.5).argmax(axis=1)[:, None]
+        return np.asarray(scores + (np.arange(scores.shape[1]) == winner), np.float32)
     if activation == "probability" and scores.shape[1] == 1:
         return np.hstack([1 - scores, scores]).astype(np.float32)
     if activation in ("pair", "sigmoid_pair"):  # A first column has lost the digits of 1 - p.

@@ -113,13 +113,16 @@ class _Logits:
             self._read_copy = bundle.deferred(MODEL)
 
     def __call__(self, batch: Array) -> Array:
+        return as_logits(self.outputs(batch)[self._manifest.model.logits_tensor])
+
+    def outputs(self, batch: Array) -> dict[str, Array]:
         spec = self._manifest.model
         if self._model is None:
             threads = self._manifest.threads
             self._model = OnnxGraph(
                 self._read_copy(), fixed_batch=spec.fixed_batch, threads=threads
             )
-        return as_logits(self._model.run(batch)[spec.logits_tensor])
+        return self._model.run(batch)
 
 
 def _flag_unless_proven(

@@ -66,8 +66,8 @@ class SidecarRunner:
     def warm_up(self) -> None:
         probes = self._probes
         self._detector.detect_from_logits(probes.inputs, probes.logits)
-        if self.proofs.set_the_flag:
-            self._copy.verdicts(side_by_side(probes.inputs, probes.logits))
+        if self._copy.judges_every_row:
+            self._copy.verdicts(side_by_side(probes.inputs, probes.shown))
 
     @property
     def ready(self) -> bool:
@@ -118,7 +118,7 @@ class SidecarRunner:
 
     async def _detect(self, batch: Array | Reason, logits: Array) -> Verdicts:
         fits = logits.shape[1] == self._model.classes
-        if isinstance(batch, Reason) or not (self.proofs.set_the_flag and fits):
+        if isinstance(batch, Reason) or not (self._copy.judges_every_row and fits):
             return self._detector.detect_from_logits(batch, logits)
         rows = side_by_side(batch, logits)
         parts = []

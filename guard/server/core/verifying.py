@@ -108,7 +108,7 @@ class Verifying:
         """An upstream may take a wider type than the bundle's copy, or a row without its axis."""
         spec, input_map = self._model.input, self._model.input_map
         example = input_map.as_one(spec, example)
-        if input_map.columns:
+        if input_map.is_joined:
             return example
         (sent,) = (each for each in request.inputs if each.name == input_map.parts(spec)[0].name)
         own = sent.array()
