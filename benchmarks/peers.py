@@ -12,7 +12,7 @@ from calibration.models.engines import TorchEngine
 
 def torch_engine(problem: Problem) -> TorchEngine:
     spec = problem.model.spec
-    graph = Interpreter(problem.model.proto, spec.input.name, spec.logits_tensor)
+    graph = Interpreter(problem.imported.core)
     return TorchEngine(graph, problem.preprocessing, spec.fixed_batch, CPU)
 
 

@@ -256,7 +256,7 @@ class ProblemSettings(RunSettings):
         "A name for each class, in their order.", "NAME,...|FILE"
     )
     input: str | None = derived("The input to measure, among several.", "NAME")
-    hold: Mapping[str, float] | None = derived("The values of the other inputs.  [default: 0]")
+    hold: Mapping[str, float] | None = derived("The value of each other input.")
     output: str | None = derived("The class scores, among several outputs.", "NAME")
     drop_output: Names = recorded(
         "Outputs that nobody acts on. They are left out of the bundle, and the decision rule need "

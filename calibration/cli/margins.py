@@ -58,7 +58,7 @@ def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) 
                 settings.radius, settings.batches, settings.batch_samples, seed, rival
             )
             found = measure_by_clever(work, np.arange(len(problem)), threat, sampling)
-        table = found.table
+        table = found.table(problem)
         features: list[explanations.FeatureFigures] = []
         if explains and found.examples is not None:
             told, features = explanations.explanation_columns(

@@ -188,7 +188,7 @@ def _read_day(day: Path, header: Header) -> dict[int, _Row | str]:
         reasons = coverage.reasons(tensor[None])
         if reasons is None:
             values = _snapped(preprocessing.denormalise(tensor).clip(*limits), preprocessing)
-            rows[key] = _Row(values, preprocessing.table or ())
+            rows[key] = _Row(preprocessing.as_stored(values), preprocessing.table or ())
         else:
             rows[key] = _UNCOVERED[Reason(reasons[0])]
     return rows

@@ -39,6 +39,7 @@ class Reading:
     columns: tuple[str, ...] | None = None
     texts: Texts = ()  # Those that have their codes already.
     gaps: bool = False  # A number may be missing.
+    in_float64: bool = False  # A table's numbers keep all their digits.
     decimal: str | None = None
     since: date | None = None  # A capture's first day.
     # An earlier calibration's, which count only where the table has them.
@@ -69,6 +70,7 @@ class Reading:
             columns=self.columns or calibrated.columns,
             texts=tuple(column.texts for column in calibrated.table or ()),
             gaps=calibrated.table is not None,
+            in_float64=calibrated.origin is not None,
         )
 
     @property

@@ -1,7 +1,7 @@
 """From --scale, --feature-bounds and --freeze to one setting for each feature."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -16,6 +16,30 @@ _T = TypeVar("_T")
 _Side: TypeAlias = float | None
 ScaleChoice: TypeAlias = Literal["std", "range"] | Sequence[float] | Mapping[Any, float] | None
 FeatureBounds: TypeAlias = Sequence[tuple[_Side, _Side]] | Mapping[Any, tuple[_Side, _Side]] | None
+
+_EXACT = 2**24  # Float32 holds each whole number up to here.
+_COARSE = 1e-3  # Of a feature's range.
+
+
+def with_origin(
+    preprocessing: Preprocessing, dataset: Dataset, categories: Collection[int]
+) -> Preprocessing:
+    """Count from its middle each feature that float32 would round, such as a date like 20240115."""
+    if len(preprocessing.row_shape) != 1 or dataset.x.dtype.itemsize < 4:
+        return preprocessing
+    low, high = np.full((2, *preprocessing.row_shape), np.nan)
+    error, has_fractions = np.zeros(len(low)), np.zeros(len(low), bool)
+    for chunk in dataset.x.chunks():
+        rows = chunk.reshape(len(chunk), -1).astype(np.float64)
+        low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+        error = np.fmax(error, np.fmax.reduce(np.abs(rows.astype(np.float32) - rows)))
+        has_fractions |= (rows > np.floor(rows)).any(axis=0)
+    spread, size = high - low, np.fmax(-low, high)
+    is_coarse = (error > _COARSE * spread) & (size > 1 / _COARSE)
+    is_lost = np.where(has_fractions, is_coarse, (size > _EXACT) & (spread < _EXACT))
+    is_lost[list(categories)] = False
+    origin = tuple(np.where(is_lost, np.rint((low + high) / 2), 0).tolist())
+    return replace(preprocessing, origin=origin) if is_lost.any() else preprocessing
 
 
 def with_features(

@@ -1,94 +1,244 @@
-"""What depends on what in an ONNX graph."""
+"""An ONNX graph on onnx_ir: what depends on what, its constants, and its inner tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
-STANDARD_DOMAINS = ("", "ai.onnx")
+from guard.backends.onnx_runtime import import_onnxruntime, open_session
+from guard.tensors import Array
+
+ML = "ai.onnx.ml"
+FLOATS = {ir.DataType.FLOAT16: "FP16", ir.DataType.FLOAT: "FP32", ir.DataType.DOUBLE: "FP64"}
+INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+# A view keeps its first input's values in their order. Any other move only picks and places them.
+VIEWS = frozenset({"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+MOVES = VIEWS | {
+    *("Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "ArrayFeatureExtractor"),
+    *("Concat", "DepthToSpace", "SpaceToDepth"),
+}
+COMPARISONS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _READS_ONLY_SHAPES = ("Shape", "Size", "EyeLike")
+_LEAST_IR_VERSION = 4  # Before it, weights had to be inputs too.
+
+Tensors: TypeAlias = Mapping[str, Array]
 
 
-def standard_opset(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=1)
+class Graph:
+    """Tensors go by their names. The nodes are in an order in which they can run."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+
+    @classmethod
+    def of(cls, proto: onnx.ModelProto) -> Self:
+        """The weights stay in `proto`. Inner shapes are dropped, since they may fix the batch."""
+        for declared in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+            kinds = declared.type, declared.type.sequence_type.elem_type
+            if any(kind.HasField("map_type") for kind in kinds):  # onnx_ir has no such type.
+                declared.ClearField("type")
+        model = ir.from_proto(proto)
+        RemoveInitializersFromInputsPass()(model)
+        for value in (value for node in model.graph for value in node.outputs):
+            if not value.is_graph_output():
+                value.shape = value.type = None
+        return cls(model)
+
+    def copy(self) -> Self:
+        """A graph to edit, which shares the weights."""
+        return type(self)(self.model.clone())
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 1)
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        return list(self.model.graph)
+
+    @property
+    def inputs(self) -> list[str]:
+        return names(self.model.graph.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        return names(self.model.graph.outputs)
+
+    def producer(self, name: str) -> ir.Node | None:
+        return self.values[name].producer() if name else None
+
+    def constant(self, name: str) -> Array | None:
+        """The value of a weight or of a Constant node, and None for any other tensor."""
+        tensor = ir.convenience.get_const_tensor(self.values[name]) if name else None
+        return None if tensor is None else _array(tensor)
+
+    def ancestors(self, outputs: Iterable[str], given: Collection[str] = ()) -> list[ir.Node]:
+        """The nodes that compute `outputs`, from the graph's inputs and the `given` tensors."""
+        needed = set(outputs).difference(given, [""])
+        found = []
+        for node in reversed(self.model.graph):
+            if not needed.isdisjoint(names(node.outputs)):
+                needed.update(name for name in reads(node) if name not in given)
+                found.append(node)
+        return found[::-1]
+
+    def varying(self, sources: Iterable[str] | None = None) -> set[str]:
+        """The tensors that depend on the values of `sources`, or else of the graph's inputs."""
+        return _varying(self.model.graph, self.inputs if sources is None else sources)
+
+    def computing(self, outputs: Iterable[str] | None = None) -> list[ir.Node]:
+        """The nodes toward `outputs`, or else toward all, that depend on the inputs' values."""
+        varying = self.varying()
+        nodes = self.ancestors(self.outputs if outputs is None else outputs)
+        return [node for node in nodes if not varying.isdisjoint(names(node.outputs))]
+
+    def branching(self) -> set[str]:
+        """The operators whose course depends on the inputs' values. A batch takes one course."""
+        return _branching(self.ancestors(self.outputs), self.inputs)
+
+    def proto(
+        self, outputs: Iterable[str] | None = None, given: Tensors | None = None
+    ) -> onnx.ModelProto:
+        """The part that computes `outputs`. Each `given` tensor that it reads becomes an input."""
+        outputs = list(dict.fromkeys(self.outputs if outputs is None else outputs))
+        nodes = self.ancestors(outputs, given or ())
+        read = dict.fromkeys([*(name for node in nodes for name in reads(node)), *outputs])
+        inputs = self.inputs if given is None else [name for name in given if name in read]
+        view = ir.GraphView(
+            [self.values[name] for name in inputs],
+            [self.values[name] for name in outputs],
+            nodes=nodes,
+            initializers=[v for name in read if (v := self.values[name]).is_initializer()],
+            name=self.model.graph.name or "graph",
+        )
+        proto = onnx.ModelProto(ir_version=max(_LEAST_IR_VERSION, self.model.ir_version))
+        for domain, version in self.model.opset_imports.items():
+            proto.opset_import.add(domain=domain, version=version)
+        ir.serde.serialize_graph_into(proto.graph, view)  # type: ignore[arg-type]
+        del proto.graph.value_info[:]
+        for declared in proto.graph.input if given else ():
+            kind = onnx.helper.np_dtype_to_tensor_dtype((given or {})[declared.name].dtype)
+            declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, None))
+        return proto
+
+    def content(self, outputs: Iterable[str] | None = None) -> bytes:
+        content: bytes = self.proto(outputs).SerializeToString()
+        return content
+
+    def function(self, given: Tensors, outputs: Iterable[str]) -> Callable[[Tensors], Tensors]:
+        """From tensors like the `given` ones to `outputs`, in ONNX Runtime on one thread."""
+        computed = [name for name in dict.fromkeys(outputs) if name and name not in given]
+        if not computed:
+            return dict
+        session = open_session(self.proto(computed, given).SerializeToString(), threads=1)
+        read = [each.name for each in session.get_inputs()]
+
+        def run(feed: Tensors) -> Tensors:
+            results = session.run(computed, {name: feed[name] for name in read})
+            return {**feed, **dict(zip(computed, results, strict=True))}
+
+        return run
+
+    def tracer(self, given: Tensors, nodes: Iterable[ir.Node]) -> Callable[[Tensors], Tensors]:
+        """A `function` that gives every tensor which these nodes read or write."""
+        touched = [name for node in nodes for name in (*reads(node), *names(node.outputs)) if name]
+        stored = {name: self.constant(name) for name in touched}
+        constants = {name: value for name, value in stored.items() if value is not None}
+        run = self.function(given, (name for name in touched if name not in constants))
+        return lambda feed: {**constants, **run(feed)}
 
 
-def operator_name(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+def runtime_errors() -> tuple[type[Exception], ...]:
+    """What ONNX Runtime raises where a graph fails on its input. They share no base class."""
+    own = vars(import_onnxruntime().capi.onnxruntime_pybind11_state).values()
+    errors = (each for each in own if isinstance(each, type) and issubclass(each, Exception))
+    return (RuntimeError, *errors)
 
 
-def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
-    return {each.name: each.g for each in node.attribute if each.HasField("g")}
+def names(values: Iterable[ir.Value | None]) -> list[str]:
+    """An optional tensor that is left out has the empty name."""
+    return [(value and value.name) or "" for value in values]
 
 
-def with_nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """These nodes, and those in their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node).values():
-            yield from with_nested(graph.node)
+def operator_name(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
-def reads(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and the tensors that its subgraphs take from around them."""
-    names = list(node.input)
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """As numbers, texts, lists, arrays and subgraphs."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return list(value)
+        return _array(value) if hasattr(value, "numpy") else value
+
+    return {name: plain(attribute.value) for name, attribute in node.attributes.items()}
+
+
+def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
+    nested = (each for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH)
+    return {each.name: each.value for each in nested}
+
+
+def reads(node: ir.Node) -> list[str]:
+    """A node's inputs, and the tensors that its subgraphs take from around them."""
+    found = names(node.inputs)
     for graph in subgraphs(node).values():
-        own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in reads(inner)]
-        used += [output.name for output in graph.output]
-        names += [name for name in used if name not in own]
-    return [name for name in dict.fromkeys(names) if name]
+        own = {*names(graph.inputs), *graph.initializers}
+        own.update(name for inner in graph for name in names(inner.outputs))
+        used = [*(name for inner in graph for name in reads(inner)), *names(graph.outputs)]
+        found += [name for name in used if name not in own]
+    return [name for name in dict.fromkeys(found) if name]
 
 
-def reads_values(node: onnx.NodeProto) -> list[str]:
-    """Of those, the ones that matter by more than their shape or type."""
+def reads_values(node: ir.Node) -> list[str]:
+    """The tensors that a node reads for more than their shape or type."""
     if node.op_type in _READS_ONLY_SHAPES:
         return []
-    return list(node.input[:1]) if node.op_type == "CastLike" else reads(node)
+    return names(node.inputs[:1]) if node.op_type == "CastLike" else reads(node)
 
 
-def ancestors(graph: onnx.GraphProto, outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` depend on, in the graph's order, which ONNX keeps topological."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(reads(node))
-            nodes.append(node)
-    return nodes[::-1]
+def carried(node: ir.Node) -> list[str]:
+    """The inputs whose values a node only moves. Its other inputs say where to."""
+    count = len(node.inputs) if node.op_type == "Concat" else int(node.op_type in MOVES)
+    return names(node.inputs[:count])
 
 
-def varying(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[str]:
-    """The tensors that depend on the values of `sources`."""
-    names = set(sources)
+def _array(tensor: ir.TensorProtocol) -> Array:
+    if isinstance(tensor, ir.StringTensor):
+        texts = [each.decode(errors="replace") for each in tensor.string_data()]
+        return np.array(texts, object).reshape(tensor.shape.numpy())
+    return tensor.numpy()
+
+
+def _varying(nodes: Iterable[ir.Node], sources: Iterable[str]) -> set[str]:
+    found = set(sources)
     for node in nodes:
-        if not names.isdisjoint(reads_values(node)):
-            names.update(node.output)
-    return names
-
-
-def branching(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[str]:
-    """The operators whose course depends on the values of `sources`. A batch takes one course."""
-    nodes = list(nodes)
-    names = varying(nodes, sources)
-    found = set()
-    for node in nodes:
-        deciding = list(node.input[:2]) if node.op_type in ("If", "Loop") else []
-        inner_names = set(names)
-        for graph in subgraphs(node).values():
-            # A Loop's first two are its count and its condition, and any state may come to vary.
-            carried = graph.input[2 if node.op_type == "Loop" else 0 :]
-            if not names.isdisjoint(node.output):
-                inner_names.update(_floats(carried))
-            found |= branching(graph.node, inner_names)
-            if node.op_type == "Loop":
-                inner_names = varying(graph.node, inner_names)
-                deciding += [output.name for output in graph.output[:1]]
-        if not inner_names.isdisjoint(deciding):
-            found.add(node.op_type)
+        if not found.isdisjoint(reads_values(node)):
+            found.update(filter(None, names(node.outputs)))
     return found
 
 
-def _floats(tensors: Iterable[onnx.ValueInfoProto]) -> list[str]:
-    """Counters and flags are left out."""
-    counters = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
-    return [each.name for each in tensors if each.type.tensor_type.elem_type not in counters]
+def _branching(nodes: Collection[ir.Node], sources: Iterable[str]) -> set[str]:
+    varying = _varying(nodes, sources)
+    found = set()
+    for node in nodes:
+        deciding = names(node.inputs[:2]) if node.op_type in ("If", "Loop") else []
+        inner = set(varying)
+        for graph in subgraphs(node).values():
+            # A Loop's first two are its count and its condition, and any state may come to vary.
+            states = graph.inputs[2 if node.op_type == "Loop" else 0 :]
+            if not varying.isdisjoint(names(node.outputs)):
+                counters = (*INTEGERS, ir.DataType.BOOL)
+                inner.update(names(each for each in states if each.dtype not in counters))
+            found |= _branching(graph, inner)
+            if node.op_type == "Loop":
+                inner = _varying(graph, inner)
+                deciding += names(graph.outputs[:1])
+        if not inner.isdisjoint(deciding):
+            found.add(node.op_type)
+    return found

@@ -1,34 +1,41 @@
-"""Reading an ONNX file, and finding its input and its logits."""
+"""The one import: an ONNX model, split into an encoder, a core and a head.
+
+The encoder takes the model's inputs to one tensor of rows, and is read before the data, which must
+fit it. The head takes the logits to every output. The core lies between: see `ImportedModel`.
+"""
 
 import hashlib
+import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
+import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
-from calibration.graph.analysis import STANDARD_DOMAINS
-from calibration.graph.encoder.inputs import FLOATS, choose_input, sizes
-from calibration.graph.encoder.joining import TEXT_OPSET
-from calibration.graph.encoder.lookups import Lookup
-from calibration.graph.head.deciding import expose_scores
-from calibration.graph.head.outputs import (
-    ClassLabels,
-    check_output_names,
-    choose_output,
-    class_labels,
-    expose_logits,
-    stack_sequences,
-    unzip_maps,
-)
+from calibration.graph.analysis import Graph, Tensors
+from calibration.graph.batch_axis import put_rows_first
+from calibration.graph.batching import BatchedModel, freed, gives, run
+from calibration.graph.encoder.inputs import Encoder, read_encoder
+from calibration.graph.head.outputs import ClassLabels, as_tensors, declared_labels
+from calibration.graph.head.probing import Runs
+from calibration.graph.head.reading import Head, read_head
+from calibration.graph.head.stated import Stated
+from calibration.graph.original import Original, onnx_original
+from calibration.graph.unfusing import unfused
 from calibration.graph.versions import for_the_runtime
 from calibration.graph.weights import MAX_BYTES, inline_weights, too_large
-from guard.backends.onnx_runtime import takes_missing_values
-from guard.bundle.input_map import InputMap
-from guard.bundle.manifest import Activation
-from guard.errors import GuardError
+from calibration.graph.writer import NodeWriter
+from guard.backends.onnx_runtime import OnnxGraph, open_session, takes_missing_values
+from guard.bundle.manifest import ModelSpec
+from guard.detection.verdicts import PREFIX
+from guard.errors import GuardError, one_line, quote
+from guard.tensors import DATATYPES, Array, TensorSpec
+
+log = logging.getLogger(__name__)
 
 _ANY_OPSET = 13
 _FACTORY = "give package.module:factory, a function of yours that returns the torch module"
@@ -41,35 +48,19 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
-class Choice:
-    """Which tensors count, where a model has several."""
-
-    input: str | None = None
-    output: str | None = None
-    hold: Mapping[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class OnnxFile:
-    """The user's model with its weights inlined, one input, and its logits among its outputs."""
+    """The user's model with its weights inlined and one input, before its head is read."""
 
-    proto: onnx.ModelProto
+    graph: Graph
+    encoder: Encoder
+    original: Original
     weights_sha256: str
-    input_name: str
-    input_datatype: str
-    declared_batch: int | None
-    declared_row_shape: tuple[int | None, ...]
-    input_map: InputMap
-    output_names: tuple[str, ...]
-    scores_output: str
-    activation: Activation
-    logits_tensor: str
     class_labels: ClassLabels | None
-    lookups: tuple[Lookup, ...]  # One for each feature, where the rows are flat.
     takes_gaps: bool
 
 
-def read_onnx(path: Path, choice: Choice) -> OnnxFile:
+def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
+    """`measured` and `hold` choose among several inputs."""
     advice = next((text for ends, text in _ADVICE.items() if path.suffix.lower() in ends), None)
     not_onnx = GuardError(
         f"{path} is damaged, or is not an ONNX model; {advice or 'export it to ONNX again'}"
@@ -86,52 +77,135 @@ def read_onnx(path: Path, choice: Choice) -> OnnxFile:
         raise not_onnx
     inline_weights(proto, path)
     try:
-        return describe(proto, choice)
+        return describe(proto, measured, hold)
     except EncodeError as error:
         raise too_large(path) from error
+    except ir.serde.SerdeError as error:
+        raise not_onnx from error
 
 
-def describe(proto: onnx.ModelProto, choice: Choice) -> OnnxFile:
-    """`proto` is edited in place."""
+def describe(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
+    """`read_onnx`, for a model in memory."""
     content = proto.SerializeToString(deterministic=True)
     weights_sha256 = hashlib.sha256(content).hexdigest()
     takes_gaps = takes_missing_values(content)
     del content
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
-    if not any(opset.domain in STANDARD_DOMAINS for opset in proto.opset_import):
-        proto.opset_import.add(domain="", version=_ANY_OPSET)  # For the nodes that we add.
     proto = for_the_runtime(proto)
+    if all(opset.domain for opset in proto.opset_import):
+        proto.opset_import.add(domain="", version=_ANY_OPSET)  # For the nodes that we add.
+    graph = _sound_graph(proto)
+    for name in (name for name in graph.outputs if name.startswith(PREFIX)):
+        raise GuardError(
+            f"the model has an output {quote(name)}, but names that start with {PREFIX} are the "
+            "guard's; rename it"
+        )
+    labels = declared_labels(graph)
+    as_tensors(graph)
+    encoder = read_encoder(graph, measured, hold)
+    original = onnx_original(proto, encoder.batch or 1, encoder.takes_batches)
+    is_flat = len(encoder.row_shape) == 1
+    return OnnxFile(graph, encoder, original, weights_sha256, labels, takes_gaps and is_flat)
 
-    graph = proto.graph
-    check_output_names(graph)
-    labels, output_names = class_labels(graph), tuple(output.name for output in graph.output)
-    unzip_maps(graph)
-    stack_sequences(graph)
-    tensor, input_map, lookups = choose_input(graph, choice.input, choice.hold)
-    for opset in proto.opset_import if any(t is not None for t in input_map.texts) else ():
-        if opset.domain in STANDARD_DOMAINS:
-            opset.version = max(opset.version, TEXT_OPSET)
-    hidden = expose_scores(graph, choice.output)
-    scores = hidden or choose_output(graph, choice.output)
-    activation, logits_tensor = expose_logits(graph, scores)
-    batch, *row_shape = sizes(tensor)
-    return OnnxFile(
-        proto=proto,
-        weights_sha256=weights_sha256,
-        input_name=tensor.name,
-        input_datatype=FLOATS[tensor.type.tensor_type.elem_type],
-        declared_batch=batch,
-        declared_row_shape=tuple(row_shape),
-        input_map=input_map,
-        output_names=output_names,
-        scores_output=scores,
-        activation=activation,
-        logits_tensor=logits_tensor,
-        class_labels=labels,
-        lookups=tuple(lookups),
-        takes_gaps=takes_gaps and len(row_shape) == 1,
+
+def import_model(
+    file: OnnxFile, sample: Array, rows: Array, stated: Stated
+) -> tuple[BatchedModel, Head]:
+    """The graph to serve, with its logits and its decision rule. Rows are normalised.
+
+    Each rewrite must give the model's outputs on `sample`, a few rows that differ. The head is
+    read on `rows`. Where no rewrite frees the batch size, the graph runs at its own.
+    """
+    tensor = TensorSpec(file.encoder.name, file.encoder.datatype, sample.shape[1:])
+    sample, rows = sample.astype(tensor.dtype), rows.astype(tensor.dtype)
+    graph, own_batch = file.graph.copy(), file.encoder.batch or 1
+    for name in stated.drop_output:
+        if name not in graph.outputs:
+            raise GuardError(
+                f"--drop-output names {quote(name)}; give one of {quote(graph.outputs)}"
+            )
+        NodeWriter(graph, PREFIX).remove_output(name)
+    shown, unfit = _first_run(graph, own_batch, sample)
+    expected = {name: value for name, value in shown.items() if name not in unfit}
+    graph = next((g for g in unfused(graph) if gives(g, own_batch, sample, expected)), graph)
+    if own_batch > 1 and not unfit and not gives(graph, own_batch, sample, expected):
+        raise GuardError(
+            "the model's answer for a row depends on the others in its batch; "
+            "export it in eval mode"
+        )
+
+    head = read_head(Runs(graph, rows, own_batch), shown, stated)
+    graph = head.logits.graph
+    if unfit:
+        log.warning(
+            "The outputs %s are no tensors [rows, ...], and will not be served.", quote(unfit)
+        )
+    for name in unfit:
+        NodeWriter(graph, PREFIX).remove_output(name)
+    if graph.outputs != list(expected):
+        expected = run(OnnxGraph(graph.content(), fixed_batch=own_batch), sample)
+    free = freed(graph, own_batch, sample, expected)
+    spec = ModelSpec(
+        weights_sha256=file.weights_sha256,
+        input=tensor,
+        outputs=tuple(
+            TensorSpec(name, DATATYPES[value.dtype], value.shape[1:])
+            for name, value in expected.items()
+            if not name.startswith(PREFIX)
+        ),
+        scores_output=head.scores,
+        activation=head.logits.activation,
+        logits_tensor=head.logits.tensor,
+        classes=head.classes,
+        fixed_batch=own_batch if free is None else None,
+        input_map=file.encoder.input_map_for(tensor.row_shape),
+        decision=head.rule,
     )
+    own = head.class_labels or file.class_labels
+    return BatchedModel.of(free or graph, spec), replace(head, class_labels=own)
+
+
+def _first_run(graph: Graph, own_batch: int, sample: Array) -> tuple[Tensors, list[str]]:
+    """The outputs, and those that are no tensor [rows, ...], which callers could not share."""
+    runtime = OnnxGraph(graph.content(), fixed_batch=own_batch)
+    batches = np.resize(sample, (-(-len(sample) // own_batch), own_batch, *sample.shape[1:]))
+    runs = [run(runtime, batch) for batch in batches]
+    if put_rows_first(graph, runs[0], own_batch):
+        return _first_run(graph, own_batch, sample)
+    shown, unfit = dict(runs[0]), []
+    for name, again in run(runtime, batches[0]).items():
+        is_tensor = isinstance(again, np.ndarray) and again.dtype in DATATYPES and again.size
+        if not is_tensor or {each[name].shape for each in runs} != {(own_batch, *again.shape[1:])}:
+            unfit.append(name)
+            continue
+        if not np.array_equal(shown[name], again, equal_nan=again.dtype.kind == "f"):
+            raise GuardError("the model answers differently each time; export it in eval mode")
+        shown[name] = np.concatenate([each[name] for each in runs])[: len(sample)]
+        if again.dtype.kind == "f" and not np.isfinite(shown[name]).all():
+            raise GuardError(
+                "the model returns NaN or infinity on this data; check --mean and --std, and its "
+                "missing values"
+            )
+    return shown, unfit
+
+
+def _sound_graph(proto: onnx.ModelProto) -> Graph:
+    """The graph, with its nodes in order and each tensor from somewhere."""
+    graph = Graph.of(proto)
+    try:
+        graph.model.graph.sort()
+        stray = [
+            name
+            for name, value in graph.values.items()
+            if not (value.producer() or value.is_initializer() or value.is_graph_input())
+        ]
+    except ValueError as error:
+        stray = [one_line(error)]
+    if stray or not graph.values.keys() >= set(graph.outputs):
+        open_session(proto.SerializeToString())  # Its message says best what is wrong.
+        raise GuardError(f"the model computes {quote(stray)} from nothing; export it again")
+    return graph
 
 
 def _is_whole(proto: onnx.ModelProto) -> bool:

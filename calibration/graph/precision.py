@@ -1,39 +1,55 @@
-"""A float16 or float64 model in float32, which is all that the derivative rules write."""
+"""The floating-point types that a graph computes in, and what their rounding may change."""
 
-import copy
 from collections.abc import Iterator
 
 import numpy as np
-import onnx
-from onnx import TensorProto, numpy_helper
+import onnx_ir as ir
 
-_OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
+from calibration.graph.analysis import Graph
+from guard.tensors import Array
 
-
-def in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Its weights, constants and casts. The declared types of inputs and outputs are left."""
-    if not any(_other_floats(model)):
-        return model
-    model = copy.deepcopy(model)
-    for part in list(_other_floats(model)):
-        if isinstance(part, TensorProto):
-            with np.errstate(over="ignore"):
-                values = numpy_helper.to_array(part).astype(np.float32)
-            part.CopyFrom(numpy_helper.from_array(values, part.name))
-        else:
-            part.i = TensorProto.FLOAT
-    return model
+_OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
-def precision_of(model: onnx.ModelProto) -> str:
-    """FP16 if it computes in that anywhere, and otherwise FP32."""
-    kinds = {p.data_type if isinstance(p, TensorProto) else p.i for p in _other_floats(model)}
-    kinds.update(tensor.type.tensor_type.elem_type for tensor in model.graph.input)
-    return "FP16" if TensorProto.FLOAT16 in kinds else "FP32"
+def agree(actual: Array, expected: Array, datatype: str) -> bool:
+    """Whether two tensors are equal but for rounding, in a model that computes in `datatype`."""
+    if actual.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return np.array_equal(actual, expected)
+    tolerance = 2e-2 if datatype == "FP16" else 1e-4
+    scale = max(1.0, float(np.abs(expected).max(initial=0)))
+    return np.allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def _other_floats(model: onnx.ModelProto) -> Iterator[TensorProto | onnx.AttributeProto]:
-    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
-    tensors = [*model.graph.initializer, *(a.t for a in attributes if a.HasField("t"))]
-    yield from (tensor for tensor in tensors if tensor.data_type in _OTHER_FLOATS)
-    yield from (a for a in attributes if a.name == "to" and a.i in _OTHER_FLOATS)
+def precision_of(graph: Graph) -> str:
+    """FP16 if the graph computes in that anywhere, and otherwise FP32."""
+    kinds: set[int | None] = {value.dtype for value in graph.values.values()}
+    kinds.update(kind for _, _, kind in _typed_attributes(graph))
+    return "FP16" if ir.DataType.FLOAT16 in kinds else "FP32"
+
+
+def to_float32(graph: Graph) -> None:
+    """Convert the graph's weights, constants and casts. Its declared inputs and outputs stay."""
+    for value in graph.model.graph.initializers.values():
+        if value.const_value is not None and value.const_value.dtype in _OTHER_FLOATS:
+            value.const_value = _in_float32(value.const_value)
+    for node, attribute, kind in list(_typed_attributes(graph)):
+        if kind in _OTHER_FLOATS:
+            name = attribute.name
+            changed = ir.DataType.FLOAT if name == "to" else _in_float32(attribute.value)
+            node.attributes[name] = ir.convenience.convert_attribute(name, changed)
+
+
+def _typed_attributes(graph: Graph) -> Iterator[tuple[ir.Node, ir.Attr, int]]:
+    for node in graph.nodes:
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.TENSOR:
+                yield node, attribute, attribute.value.dtype
+            elif attribute.name == "to":
+                yield node, attribute, attribute.value
+
+
+def _in_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    with np.errstate(over="ignore"):
+        return ir.tensor(tensor.numpy().astype(np.float32))

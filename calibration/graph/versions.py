@@ -6,21 +6,21 @@ from functools import cache
 import onnx
 from onnx import TensorProto, helper, version_converter
 
-from calibration.graph.analysis import STANDARD_DOMAINS, standard_opset
 from guard.backends.onnx_runtime import open_session
 from guard.errors import GuardError
 
+_STANDARD_DOMAINS = ("", "ai.onnx")
 _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10  # Every ONNX Runtime that pyproject.toml allows has these.
 
 
 def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same model in versions that load, if onnx can write it so. Otherwise as it was."""
     _list_each_opset_once(model)
-    opset = standard_opset(model)
+    opset = own = max((o.version for o in model.opset_import if not o.domain), default=1)
     if _SAFE_OPSET < opset <= onnx.defs.onnx_opset_version():
         while opset > _SAFE_OPSET and not _loads(opset, _SAFE_IR_VERSION):
             opset -= 1
-        if opset != standard_opset(model):
+        if opset != own:
             with contextlib.suppress(RuntimeError, version_converter.ConvertError):
                 model = version_converter.convert_version(model, opset)
     while _SAFE_IR_VERSION < model.ir_version <= onnx.IR_VERSION and not _loads(
@@ -33,12 +33,11 @@ def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
 def _list_each_opset_once(model: onnx.ModelProto) -> None:
     """ONNX Runtime goes by the last entry for a domain. The onnx package's tools fail on two."""
     versions = {
-        "" if each.domain in STANDARD_DOMAINS else each.domain: each.version
+        "" if each.domain in _STANDARD_DOMAINS else each.domain: each.version
         for each in model.opset_import
     }
-    if len(versions) < len(model.opset_import):
-        del model.opset_import[:]
-        model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
 
 
 @cache

@@ -1,92 +1,166 @@
 """Writing an ONNX graph one operator at a time."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
-from calibration.graph.analysis import ancestors
+from calibration.graph.analysis import Graph, names
 from guard.tensors import Array, TensorSpec
 
 # Old enough for every ONNX Runtime that pyproject.toml allows.
 _OPSET = 17
 _IR_VERSION = 8
 
+# A tensor's name, or a constant. An array becomes float32, int64 or text.
+Operand: TypeAlias = str | Array | ir.TensorProtocol
+
 
 class NodeWriter:
-    """Tensors are passed around by name; an array in their place becomes a constant."""
+    """Adds nodes to the end of a graph, under names that start with `prefix`."""
 
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, graph: Graph, prefix: str) -> None:
+        self.graph = graph
         self._prefix = prefix
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
+        self._count = 0
 
-    def op(self, op_type: str, *inputs: str | Array, **attributes: Any) -> str:
-        output = f"{self._prefix}{op_type}_{len(self.nodes)}"
-        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        self.nodes.append(helper.make_node(op_type, names, [output], **attributes))
-        return output
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
+        return self.node(op_type, inputs, attributes)[0]
 
-    def op_with_indices(self, op_type: str, *inputs: str | Array, **attributes: Any) -> list[str]:
+    def op_with_indices(self, op_type: str, *inputs: Operand, **attributes: Any) -> list[str]:
         """Both outputs of TopK or MaxPool."""
-        values = self.op(op_type, *inputs, **attributes)
-        self.nodes[-1].output.append(f"{values}_indices")
-        return list(self.nodes[-1].output)
+        return self.node(op_type, inputs, attributes, 2)
 
-    def _constant(self, value: Array) -> str:
-        name = f"{self._prefix}constant_{len(self.constants)}"
-        array = value.astype({"f": np.float32, "O": object}.get(value.dtype.kind, np.int64))
-        self.constants.append(numpy_helper.from_array(array, name))
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[Operand],
+        attributes: dict[str, Any],
+        outputs: int = 1,
+        domain: str = "",
+    ) -> list[str]:
+        results = [self._named(op_type) for _ in range(outputs)]
+        values = list(map(self._value, inputs))
+        node = ir.node(op_type, values, attributes, domain=domain, outputs=results)
+        self.graph.model.graph.append(node)
+        node.name = None  # ONNX Runtime refuses two nodes of one name.
+        return names(results)
+
+    def like(self, node: ir.Node, inputs: Sequence[Operand], **changed: Any) -> list[str]:
+        """The outputs of a copy of `node`, on other inputs and with some attributes changed."""
+        attributes = {**node.attributes, **changed}
+        return self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
+
+    def input(self, name: str, dtype: ir.DataType, shape: Sequence[Any] | None = None) -> str:
+        self.graph.values[name] = ir.val(name, dtype, shape)
+        self.graph.model.graph.inputs.append(self.graph.values[name])
         return name
+
+    def output(self, source: str, name: str, dtype: ir.DataType = ir.DataType.FLOAT) -> str:
+        """Make `source` an output of the graph, under that name and in that type."""
+        value = self._rename(self.op("Cast", source, to=dtype), name)
+        value.dtype = dtype
+        self.graph.model.graph.outputs.append(value)
+        return name
+
+    def reshow(self, name: str, source: str) -> None:
+        """The output `name` is now `source`, which may be computed from what it was."""
+        outputs, old = self.graph.model.graph.outputs, self.graph.values[name]
+        self._rename(name, self._free_name("inner"))
+        outputs[outputs.index(old)] = new = self._rename(source, name)
+        new.type, old.shape = old.type, None
+
+    def remove_output(self, name: str) -> None:
+        self.graph.model.graph.outputs.remove(self.graph.values[name])
+
+    def interpose(self, name: str, write: Callable[[], str]) -> None:
+        """The nodes that read the tensor `name` now read the one that `write` makes of it."""
+        readers = list(self.graph.values[name].uses())
+        result = write()
+        for node, place in readers:
+            self.rewire(node, place, result)
+        self.sort()
+
+    def replace(self, name: str, source: str) -> None:
+        """From now on the tensor `name` is `source`. Follow the last such call with `sort`."""
+        old = self.graph.values[name]
+        if old.is_graph_input():
+            self.graph.model.graph.inputs.remove(old)
+        self._rename(name, self._free_name("replaced"))
+        new = self._rename(self.op("Identity", source), name)
+        if old.is_graph_output():
+            new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def rewire(self, node: ir.Node, place: int, source: Operand) -> None:
+        node.replace_input_with(place, self._value(source))
+
+    def sort(self) -> None:
+        self.graph.model.graph.sort()
+
+    def _value(self, operand: Operand) -> ir.Value | None:
+        if isinstance(operand, str):
+            return self.graph.values[operand] if operand else None
+        if isinstance(operand, np.ndarray | np.generic):
+            dtype = {"f": np.float32, "O": object}.get(operand.dtype.kind, np.int64)
+            operand = ir.from_proto(onnx.numpy_helper.from_array(np.asarray(operand, dtype)))
+        value = self._named("constant")
+        value.const_value = operand
+        self.graph.model.graph.register_initializer(value)
+        return value
+
+    def _named(self, kind: str) -> ir.Value:
+        name = self._free_name(kind)
+        self.graph.values[name] = ir.Value(name=name)
+        return self.graph.values[name]
+
+    def _free_name(self, kind: str) -> str:
+        while (name := f"{self._prefix}{kind}_{self._count}") in self.graph.values:
+            self._count += 1
+        return name
+
+    def _rename(self, name: str, new_name: str) -> ir.Value:
+        value = self.graph.values[new_name] = self.graph.values.pop(name)
+        value.name = new_name
+        return value
 
 
 class GraphWriter(NodeWriter):
-    """A whole graph, from some tensors to one."""
+    """Writes a whole graph, from some tensors to one."""
 
     def __init__(self, name: str, sources: Sequence[TensorSpec], result: TensorSpec) -> None:
-        super().__init__(f"{name}/")
-        self._name, self._sources, self._result = name, sources, result
-        self._opsets, self._ir_version = [helper.make_opsetid("", _OPSET)], _IR_VERSION
+        empty = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name=name)
+        super().__init__(Graph(ir.Model(empty, ir_version=_IR_VERSION)), f"{name}/")
+        for source in sources:
+            self.input(source.name, ir.DataType.from_numpy(source.dtype), ["N", *source.row_shape])
+        self._result = result
+        self._callee: Graph | None = None
+        self._weights: dict[str, str] = {}
         self._called: dict[tuple[object, ...], list[str]] = {}
 
-    def call(self, model: onnx.ModelProto, *arguments: str) -> list[str]:
+    def call(self, model: bytes, *arguments: str) -> list[str]:
         """Inline `model`, whose opset the graph takes on. It must be the same one each time.
 
         Calls share the weights, and whatever they would compute from the same tensors.
         """
-        if not self._called:
-            self.constants += model.graph.initializer
-            self._opsets, self._ir_version = list(model.opset_import), model.ir_version
-        names = {t.name: given for t, given in zip(model.graph.input, arguments, strict=True)}
-        for number, source in enumerate(model.graph.node):
-            inputs = [names.get(name, name) for name in source.input]
-            if (key := (number, *inputs)) not in self._called:
-                suffix = f"/{len(self.nodes)}"
-                self._called[key] = [name and name + suffix for name in source.output]
-                node = helper.make_node(source.op_type, inputs, self._called[key])
-                node.attribute.extend(source.attribute)
-                self.nodes.append(node)
-            names.update(zip(source.output, self._called[key], strict=True))
-        return [names[output.name] for output in model.graph.output]
+        if self._callee is None:
+            self._callee = Graph.of(onnx.load_model_from_string(model))
+            self.graph.model.opset_imports.update(self._callee.model.opset_imports)
+            self.graph.model.ir_version = self._callee.model.ir_version
+            for name, stored in self._callee.model.graph.initializers.items():
+                (self._weights[name],) = names([self._value(stored.const_value or "")])
+        ours = {"": "", **self._weights, **dict(zip(self._callee.inputs, arguments, strict=True))}
+        for node in self._callee.nodes:
+            inputs = [ours[name] for name in names(node.inputs)]
+            if (key := (node, *inputs)) not in self._called:
+                self._called[key] = self.like(node, inputs)
+            ours.update(zip(names(node.outputs), self._called[key], strict=True))
+            ours[""] = ""
+        return [ours[name] for name in self._callee.outputs]
 
     def finish(self, result: str) -> bytes:
-        graph = helper.make_graph(
-            [*self.nodes, helper.make_node("Identity", [result], [self._result.name])],
-            self._name,
-            list(map(_declare, self._sources)),
-            [_declare(self._result)],
-            self.constants,
-        )
-        needed = ancestors(graph, [self._result.name])  # ONNX Runtime would run the others too.
-        del graph.node[:]
-        graph.node.extend(needed)
-        model = helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
-        content: bytes = model.SerializeToString()
-        return content
-
-
-def _declare(spec: TensorSpec) -> onnx.ValueInfoProto:
-    kind = helper.np_dtype_to_tensor_dtype(spec.dtype)
-    return helper.make_tensor_value_info(spec.name, kind, ["N", *spec.row_shape])
+        name = self.output(result, self._result.name, ir.DataType.from_numpy(self._result.dtype))
+        self.graph.values[name].shape = ir.Shape(["N", *self._result.row_shape])
+        return self.graph.content()

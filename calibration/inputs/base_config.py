@@ -115,6 +115,7 @@ class BaseConfig:
         held = spec.input_map.held
         is_joined = spec.input_map.columns or spec.input_map.typed
         has_heads = sum(output.dtype.kind == "f" for output in spec.outputs) > 1
+        has_heads &= any(output.name == spec.scores_output for output in spec.outputs)
         return {
             "scorer": manifest.scorer,
             "budget": self.record.budget,

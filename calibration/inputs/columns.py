@@ -87,7 +87,7 @@ def with_columns(
 ) -> tuple[Preprocessing, list[str]]:
     """The preprocessing with each column's kind and costs, and any warnings about the columns."""
     asked = settings.integer or settings.categorical or settings.may_be_missing
-    typed = () if file.input_map.levels else file.input_map.typed
+    typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
     if len(preprocessing.row_shape) != 1:
         if asked:
             raise GuardError(
@@ -135,14 +135,14 @@ def with_columns(
 
 def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> list[_Input]:
     (count,) = preprocessing.row_shape
-    typed = () if file.input_map.levels else file.input_map.typed
+    typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
     kinds = [part.dtype.kind for part in typed for _ in range(part.row_shape[0])] or ["f"] * count
     texts = dataset.texts or (None,) * count
     if [each is not None for each in texts] != [kind == "O" for kind in kinds]:
         raise GuardError("the model's text inputs are not the data's; give a table that has them")
     # What the graph looks up is the normalised value, which says nothing of the data's own.
-    is_traced = len(file.lookups) == count and not preprocessing.normalises
-    lookups = file.lookups if is_traced else (Lookup(),) * count
+    is_traced = len(file.encoder.lookups) == count and not preprocessing.normalises
+    lookups = file.encoder.lookups if is_traced else (Lookup(),) * count
     served = None if dataset.capture is None else dataset.capture.preprocessing.table
     return [
         _Input(kind, own, _BOOLEAN if kind == "b" else lookup, column)

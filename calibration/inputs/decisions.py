@@ -14,13 +14,11 @@ from calibration.data.labels import match_labels
 from calibration.data.reading import as_name, split_names
 from calibration.data.tabular.files import read_characters
 from calibration.data.units import Numbers
-from calibration.graph.batching import BatchedModel, make_batched
 from calibration.graph.head.outputs import ClassLabels
-from calibration.graph.importing import OnnxFile
+from calibration.graph.head.stated import Stated
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, quote
-from guard.tensors import Array
 
 
 def rule_settings(rule: DecisionRule) -> dict[str, Any]:
@@ -39,9 +37,27 @@ def rule_differences(old: DecisionRule, new: DecisionRule) -> Iterator[tuple[str
     yield "--top-k", old.top_k, new.top_k
 
 
-def batch_model(file: OnnxFile, sample: Array, settings: ProblemSettings) -> BatchedModel:
-    """The model with a free batch axis, and its scores read as classes or as labels."""
-    return make_batched(file, sample, settings.multi_label)
+def stated_rule(settings: ProblemSettings, bundled: ModelSpec | None) -> Stated:
+    """What the settings state of the decision. A bundle as MODEL has said which its scores are."""
+    stated = Stated(
+        settings.output,
+        read_cutoffs(settings.cutoff),
+        settings.multi_label,
+        settings.top_k,
+        settings.min_confidence,
+        settings.score_type,
+        tuple(settings.drop_output),
+    )
+    if bundled is None:
+        return stated
+    is_probability = bundled.activation in ("probability", "sigmoid")
+    return replace(
+        stated,
+        output=bundled.scores_output,
+        multi_label=bundled.decision.multi_label,
+        score_type=stated.score_type or ("probability" if is_probability else "logit"),
+        drop_output=(),
+    )
 
 
 def read_cutoffs(given: Numbers | None) -> tuple[float, ...]:
@@ -77,76 +93,16 @@ def read_class_names(given: ClassNames | None) -> tuple[str, ...] | None:
     return names
 
 
-def with_cutoffs(spec: ModelSpec, cutoffs: tuple[float, ...]) -> DecisionRule:
-    """The model's rule with --cutoff, and as yet without what `with_selection` adds."""
-    rule = replace(spec.decision, top_k=1, min_confidence=None)
-    if not cutoffs:
-        return rule
-    if rule.multi_label:
-        if len(cutoffs) not in (1, spec.classes):
-            raise GuardError(
-                f"--cutoff has {len(cutoffs)} values for {spec.classes} labels; give one for all, "
-                "or one for each"
-            )
-        return replace(rule, cutoffs=cutoffs)
-    if spec.classes > 2:
-        raise GuardError(
-            f"--cutoff is for the probability of class 1, but the model ranks {spec.classes:,} "
-            "classes; leave it out, or give --multi-label if each is a label of its own"
-        )
-    if rule.link == "none":
-        raise GuardError(
-            f"--cutoff is for a probability, and the model's output {quote(spec.scores_output)} is "
-            "none; export the model with its probabilities"
-        )
-    return replace(rule, cutoffs=tuple(sorted(set(cutoffs))))
-
-
-def with_selection(rule: DecisionRule, spec: ModelSpec, settings: ProblemSettings) -> DecisionRule:
-    """Add --top-k or --min-confidence to `rule`. `spec` has either if the model is a bundle's."""
-    own = rule_settings(spec.decision)
-    top_k = settings.top_k or own["top_k"]
-    min_confidence = settings.min_confidence or own["min_confidence"]
-    if top_k is None and min_confidence is None:
-        return rule
-    flag = "--min-confidence" if top_k is None else "--top-k"
-    others = {
-        "--min-confidence": top_k and min_confidence,
-        "--multi-label": settings.multi_label,
-        "--cutoff": settings.cutoff is not None,
-        "--flips": rule.flips and top_k != 1,
-    }
-    for other in filter(others.get, others):
-        raise GuardError(
-            f"{flag} cannot go with {other}; give only one, and if the other is inherited from a "
-            "bundle, give the model's own file without --like"
-        )
-    if rule.cutoffs:
-        raise GuardError(
-            f"{flag} ranks classes, but this model decides by cut-offs of its own; leave it out"
-        )
-    if top_k is not None and top_k >= spec.classes:
-        raise GuardError(
-            f"--top-k is {top_k}, but the model has {spec.classes:,} classes, so that decision "
-            f"could never change; give {spec.classes - 1:,} or less"
-        )
-    if min_confidence is not None and rule.link == "none":
-        raise GuardError(
-            "--min-confidence is for a probability, and the model's output "
-            f"{quote(spec.scores_output)} is none; export the model with its probabilities"
-        )
-    return replace(rule, top_k=top_k or 1, min_confidence=min_confidence)
-
-
 def with_flips(
     rule: DecisionRule, given: Flips | None, decisions: int, namings: Sequence[Sequence[str] | None]
 ) -> DecisionRule:
     """Add --flips to `rule`. A class is named as in one of the `namings`, or by its number."""
     if not given:
         return rule
-    if rule.multi_label:
+    if rule.multi_label or rule.top_k > 1 or rule.min_confidence is not None:
         raise GuardError(
-            "--flips is for one decision a row; leave it out, or leave --multi-label out"
+            "--flips is for one class a row, so it cannot go with --multi-label, --top-k or "
+            "--min-confidence; leave it out"
         )
     listed = (
         given.split(",")

@@ -9,7 +9,7 @@ import numpy as np
 from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.reading import Reading, coded
 from calibration.data.stored import StoredRows
-from calibration.graph.head.outputs import class_labels
+from calibration.graph.head.outputs import declared_labels
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.decisions import rule_differences, with_matched_labels
 from calibration.inputs.problem import Problem
@@ -67,7 +67,7 @@ def load_for_both(
 
 def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
     """A bundle's problem, with the data's labels as its decisions. `names` are its classes'."""
-    own = class_labels(problem.model.proto.graph) or names
+    own = declared_labels(problem.imported.graph) or names
     spec = problem.model.spec
     dataset, warnings = with_matched_labels(problem.dataset, spec, own, problem.class_names)
     dataset = replace(dataset, classes=list(names) if names else dataset.classes)

@@ -50,7 +50,6 @@ class Trial:
     ordered: bool  # The model or the user has said in which order it takes a table's columns.
     scaled: bool  # The user has chosen the features' scales.
     spec: ModelSpec
-    has_label: bool  # The graph gives a decision of its own.
     jumps: bool  # Its logits do, as those of trees.
     search_effort: str | None  # Where it is attacked without gradients.
 

@@ -1,5 +1,6 @@
 """A model and data that fit each other. Bad input is refused here, before any long work."""
 
+import gc
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,19 +10,19 @@ import numpy as np
 
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource
+from calibration.data.stored import StoredRows
 from calibration.graph.batching import BatchedModel
-from calibration.graph.bundled import already_batched, bundled_file
-from calibration.graph.head.own_label import Labelled, OwnLabel, follow_label
+from calibration.graph.bundled import bundled_model, served_original
+from calibration.graph.importing import import_model
 from calibration.graph.model import ImportedModel
+from calibration.graph.original import Original
+from calibration.graph.parity import Parity
 from calibration.inputs.base_config import BaseConfig, resolve
 from calibration.inputs.decisions import (
-    batch_model,
     read_class_names,
-    read_cutoffs,
-    with_cutoffs,
+    stated_rule,
     with_flips,
     with_matched_labels,
-    with_selection,
 )
 from calibration.inputs.levels import within_levels
 from calibration.inputs.opening import fit_preprocessing, open_both
@@ -34,7 +35,6 @@ from calibration.sources.opening import ModelSource
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import Bundle
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
 from guard.tensors import Array, first_non_finite_row
 
@@ -42,6 +42,11 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_ROWS = 7
 _TRIAL_ROWS = 500
+_HEAD_ROWS = 256
+_HEAD_VALUES = 1 << 16
+_PARITY_ROWS = 4096
+_PARITY_PASSES = 16
+_PARITY_PAIRS = 16
 _ANCHORS_A_CLASS = 8
 _MAX_ANCHORS = 64
 _MAX_ANCHOR_VALUES = 1 << 21
@@ -56,6 +61,8 @@ class Problem:
     imported: ImportedModel
     classifier: Classifier  # On the CPU.
     logits: Array  # ONNX Runtime's, [rows, classes].
+    original: Original
+    label_outputs: tuple[str, ...]  # Those of the original that follow from the decision.
     warnings: tuple[str, ...] = ()
     class_names: tuple[str, ...] | None = None  # As the user gave them.
 
@@ -71,6 +78,13 @@ class Problem:
         """The rows at `index`, as the model takes them."""
         return self.imported.tensor(self.rows(index))
 
+    def as_stored(self, rows: StoredRows) -> StoredRows:
+        """Rows in data units, such as examples, with their values as the user knows them."""
+        if self.preprocessing.origin is None:
+            return rows
+        convert = self.preprocessing.as_stored
+        return StoredRows(rows.shape, np.dtype(np.float64), lambda some: convert(rows[some]))
+
     def anchors(self) -> Array:
         """The first few rows of each class, toward which a search without gradients can move."""
         _, kinds = np.unique(self.prediction, axis=0, return_inverse=True)
@@ -83,9 +97,13 @@ class Problem:
     def class_name(self, number: int) -> str | None:
         return None if self.dataset.classes is None else self.dataset.classes[number]
 
+    @property
+    def parity(self) -> Parity:
+        return Parity(self.model, self.imported, self.original, self.label_outputs, self.anchors())
+
     @cached_property
     def proof_model(self) -> ProofModel:
-        return read_proof_model(self.imported)
+        return read_proof_model(self.parity)
 
     @property
     def rule(self) -> DecisionRule:
@@ -145,37 +163,41 @@ def open_problem(
     progress: bool = False,
 ) -> Problem:
     """Read a model and its data, and classify the rows. Warnings are logged before all are run."""
-    cutoffs = read_cutoffs(settings.cutoff)
+    bundled = (
+        None if base is None or base.model_bundle is None else base.model_bundle.manifest.model
+    )
+    stated = stated_rule(settings, bundled)
     class_names = read_class_names(settings.class_names)
     file, dataset = open_both(model, data, settings, base)
     preprocessing, warnings = fit_preprocessing(file, dataset, settings, base)
-    preprocessing = within_levels(preprocessing, file.input_map, dataset)
-    if file.input_map.typed and dataset.texts:  # With those that only the data has.
-        file = replace(file, input_map=replace(file.input_map, texts=dataset.texts))
+    encoder = file.encoder
+    preprocessing = within_levels(preprocessing, encoder.input_map, dataset)
+    if encoder.input_map.typed and dataset.texts:  # With those that only the data has.
+        encoder = replace(encoder, input_map=replace(encoder.input_map, texts=dataset.texts))
+    if file.original.is_module:  # Its export has only the output that was chosen.
+        stated = replace(stated, output=None, drop_output=())
 
     sample = preprocessing.normalise(_sample(dataset, preprocessing))
-    if base is None or base.model_bundle is None:
-        batched = batch_model(file, sample, settings)
-    else:
-        batched = already_batched(file, base.model_bundle.manifest.model)
-    own_labels = file.class_labels
-    del file  # It may hold a second copy of the weights.
-    spec = replace(batched.spec, decision=with_cutoffs(batched.spec, cutoffs))
+    count = min(_HEAD_ROWS, _HEAD_VALUES // (sample[0].size * (encoder.batch or 1)), len(dataset))
+    more = preprocessing.normalise(
+        preprocessing.arrange(dataset.x[_spread(dataset, max(1, count))])
+    )
+    rows = np.concatenate([sample, more])
+    batched, head = import_model(replace(file, encoder=encoder), sample, rows, stated)
+    spec, original, labels, own_labels = batched.spec, file.original, head.labels, head.class_labels
+    warnings += [head.note] if head.note else []
+    del file, head
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
     namings = [dataset.classes, list(map(str, own_labels or ()))]
     rule = with_flips(spec.decision, settings.flips, spec.decisions, namings)
     if base is not None and not settings.flips:
         rule = replace(rule, flips=base.flips(spec))
-    # The graph's own label is one class, so the selection is only checked here, and added last.
-    with_selection(rule, batched.spec, settings)
-    problem = _without_logits(batched, dataset, preprocessing).with_rule(rule)
+    problem = _without_logits(batched, dataset, preprocessing, original, labels).with_rule(rule)
 
-    label = OwnLabel.find(batched.proto.graph, spec, own_labels)
-    decisions = rule.decide(np.zeros_like(problem.logits))  # For its shape: the label fills it.
     cheap = problem.classifier.rows_per_pass >= _CHEAP_ROWS_PER_PASS
     count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
     tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
-    _fill_logits(problem, tried, label, decisions)
+    _fill_logits(problem, tried)
     is_settled = dataset.capture is not None or base is not None
     trial = Trial(
         dataset,
@@ -187,7 +209,6 @@ def open_problem(
         ordered=bool(spec.input_map.columns or is_settled or settings.columns),
         scaled=settings.scale is not None or is_settled,
         spec=spec,
-        has_label=label is not None,
         jumps=not problem.classifier.is_smooth,
         search_effort=settings.effort if problem.classifier.gradients == "none" else None,
     )
@@ -195,62 +216,58 @@ def open_problem(
     for warning in warnings:
         log.warning(warning)
 
-    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), label, decisions, progress)
-    if label is not None:
-        rule, theirs = follow_label(rule, _labelled(problem, label, decisions), bool(cutoffs))
-        for warning in theirs:
-            log.warning(warning)
-        warnings += theirs
-    problem = problem.with_rule(with_selection(rule, batched.spec, settings))
+    _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), progress)
+    _check_parity(problem)
+    if problem.imported.is_too_large_for_proofs:  # So the original is needed no longer.
+        problem = replace(problem, original=served_original(batched))
+        gc.collect()  # Its weights are held by graphs, which have cycles.
     return replace(problem, warnings=(*dataset.warnings, *warnings), class_names=class_names)
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> Problem:
     """The model that a bundle serves, on other data."""
-    batched = already_batched(bundled_file(bundle, None), bundle.manifest.model)
-    problem = _without_logits(batched, dataset, bundle.manifest.preprocessing)
-    _fill_logits(problem, np.arange(len(dataset)), progress=progress)
+    batched = bundled_model(bundle)
+    original = served_original(batched)
+    problem = _without_logits(batched, dataset, bundle.manifest.preprocessing, original, ())
+    _fill_logits(problem, np.arange(len(dataset)), progress)
     return replace(problem, class_names=bundle.manifest.class_names)
 
 
-def _labelled(problem: Problem, label: OwnLabel, decisions: Array) -> Labelled:
-    def between(first: Array, second: Array, share: Array) -> tuple[Array, Array]:
-        start = problem.rows(first)
-        rows = start + share[:, None].astype(np.float32) * (problem.rows(second) - start)
-        outputs = problem.model.outputs(problem.imported.tensor(rows))
-        return as_logits(outputs[problem.model.spec.logits_tensor]), label.decisions(outputs)
-
-    return Labelled(label, problem.model.proto.graph, problem.logits, decisions, between)
+def _check_parity(problem: Problem) -> None:
+    """Hold the guarded decision to the model's own, on as many rows as take a few passes."""
+    rows = problem.classifier.rows_per_pass * (4 if problem.classifier.gradients == "none" else 1)
+    index = _spread(problem.dataset, min(len(problem), _PARITY_ROWS, _PARITY_PASSES * rows))
+    pairs = min(_PARITY_PAIRS, 2 * rows)
+    batch, preprocessing = problem.batch(index), problem.preprocessing
+    if batch.dtype == np.float64 and batch.ndim == 2 and problem.dataset.x.dtype.itemsize == 8:
+        stored = problem.dataset.x[index].reshape(batch.shape)  # With all their digits.
+        batch = (stored - np.array(preprocessing.mean)) / np.array(preprocessing.std)
+    problem.parity.check_decisions(batch, problem.logits[index], pairs)
 
 
 def _without_logits(
-    batched: BatchedModel, dataset: Dataset, preprocessing: Preprocessing
+    batched: BatchedModel,
+    dataset: Dataset,
+    preprocessing: Preprocessing,
+    original: Original,
+    labels: tuple[str, ...],
 ) -> Problem:
     sample = _sample(dataset, preprocessing)
     imported = ImportedModel(
         batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1)
     )
     logits = np.empty((len(dataset), batched.spec.classes), np.float32)
-    return Problem(dataset, preprocessing, batched, imported, build_classifier(imported), logits)
+    classifier = build_classifier(imported)
+    return Problem(dataset, preprocessing, batched, imported, classifier, logits, original, labels)
 
 
-def _fill_logits(
-    problem: Problem,
-    index: Array,
-    label: OwnLabel | None = None,
-    decisions: Array | None = None,
-    progress: bool = False,
-) -> None:
-    """Fill in the logits at `index`, and the `decisions` of the graph's own `label`, if any."""
+def _fill_logits(problem: Problem, index: Array, progress: bool = False) -> None:
     start = 0
     chunks = problem.dataset.x.take(index).chunks()
     for chunk in counted("Classifying", chunks, len(index), shown=progress):
         some = index[start : start + len(chunk)]
         start += len(chunk)
-        outputs = problem.model.outputs(problem.preprocessing.prepare(chunk))
-        problem.logits[some] = logits = as_logits(outputs[problem.model.spec.logits_tensor])
-        if label is not None and decisions is not None:
-            decisions[some] = label.decisions(outputs)
+        problem.logits[some] = logits = problem.model.logits(problem.preprocessing.prepare(chunk))
         if (row := first_non_finite_row(logits)) is not None:
             raise GuardError(
                 f"the model returns NaN or infinity on row {some[row]}; "
@@ -258,10 +275,14 @@ def _fill_logits(
             )
 
 
+def _spread(dataset: Dataset, count: int) -> Array:
+    """The numbers of that many rows from all over the data."""
+    return np.linspace(0, len(dataset) - 1, count).astype(int)
+
+
 def _sample(dataset: Dataset, preprocessing: Preprocessing) -> Array:
     """Rows from all over the data. They must differ, or a graph that mixes them would pass."""
-    index = np.linspace(0, len(dataset) - 1, _SAMPLE_ROWS).astype(int)
-    rows = preprocessing.arrange(dataset.x[index])
+    rows = preprocessing.arrange(dataset.x[_spread(dataset, _SAMPLE_ROWS)])
     shades = np.linspace(1, 0.9, _SAMPLE_ROWS, dtype=np.float32)
     shaded: Array = (rows.T * shades).T
     for place, column in enumerate(preprocessing.table or ()):

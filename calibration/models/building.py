@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.graph.analysis import ancestors, branching, operator_name
-from calibration.graph.batching import agree
+from calibration.graph.lower import is_classical, unknown_operators
 from calibration.graph.model import ImportedModel
-from calibration.graph.ops import OPERATORS
-from calibration.graph.precision import precision_of
+from calibration.graph.precision import agree, precision_of
 from calibration.graph.to_backward.graph import Differentiator
 from calibration.graph.to_backward.tape import NoRuleError
-from calibration.graph.to_torch.interpreter import CPU, Interpreter, is_classical
-from calibration.graph.to_torch.surrogate import StandIn, may_hide_slopes, write_stand_in
+from calibration.graph.to_torch.interpreter import CPU, Interpreter
+from calibration.graph.to_torch.surrogate import Surrogate, find_surrogate, may_hide_slopes
 from calibration.models.classifier import Classifier, Served
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
@@ -30,24 +28,23 @@ from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
-_JUMPING = ("TreeEnsemble", "TopK", "Sign", "Round", "Binarizer")
 _MAX_ROWS_PER_PASS = 1024
 _ROWS_WITHOUT_GRADIENTS = 64  # Each is tried in many places at once.
 _ROWS_BY_COLUMNS = (4, 256)
 _VALUES_BY_COLUMNS = 1 << 23
 # Of the logits' size. It is wide, since some processors saturate sums of 8-bit products.
-_STAND_IN_TOLERANCE = 0.5
-_ROWS_FOR_FRAGMENTS = 4
-_PULL_SHARES = (0.01, 0.03, 0.1)  # Of each feature's range in the sample.
-_LEAST_PULL = 0.6  # Where one feature decides all, the best gradient has a pull of 1.
+_SURROGATE_TOLERANCE = 0.5
+_ROWS_FOR_BLACK_BOXES = 4
+_ALIGNMENT_SHARES = (0.01, 0.03, 0.1)  # Of each feature's range in the sample.
+_LEAST_ALIGNMENT = 0.6  # Where one feature decides all, the best gradient has an alignment of 1.
 _CLEARLY_BETTER = 1.1
 # The backward graphs hold the weights several times, and large layers run as fast in torch.
 _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
 
 def build_classifier(imported: ImportedModel, device: torch.device = CPU) -> Classifier:
-    """With true gradients where they are of use, or else a stand-in's, or else none."""
-    spec, graph = imported.spec, imported.proto.graph
+    """With true gradients where they are of use, or else a surrogate's, or else none."""
+    spec = imported.spec
     if imported.level is not None:
         whole = imported.preprocessing.denormalise(imported.tensor(imported.sample))
         imported = replace(imported, sample=whole.reshape(imported.sample.shape))
@@ -65,45 +62,46 @@ def build_classifier(imported: ImportedModel, device: torch.device = CPU) -> Cla
         rows_per_pass=_rows_without_gradients(imported),
         device=CPU,
         gradients="none",
-        is_smooth=not any(node.op_type.startswith(_JUMPING) for node in graph.node),
-        is_half=precision_of(imported.proto) == "FP16",
+        is_smooth=imported.is_smooth,
+        is_coarse=precision_of(imported.graph) == "FP16" or imported.is_coarse,
         level=imported.level,
     )
     is_typed_table = spec.input_map.typed and imported.level is None
-    if imported.preprocessing.needs_search or is_typed_table:
+    if imported.preprocessing.needs_search or is_typed_table or imported.preprocessing.origin:
         return searched
-    if is_classical(graph, spec.logits_tensor):
+    if is_classical(imported.graph, spec.logits_tensor):
         return searched
 
-    plain = _on_a_copy(imported, searched, own_logits, device, has_fragments=False)
-    if plain is not None and not may_hide_slopes(graph, spec.input.name, spec.logits_tensor):
+    plain = _on_a_copy(imported, searched, own_logits, device, has_black_boxes=False)
+    if plain is not None and not may_hide_slopes(imported.core):
         return _with_faster_engine(imported, plain)
-    standing_in = _on_a_copy(imported, searched, own_logits, device, has_fragments=True)
-    plain_pull, other_pull = (_pull(imported, own_logits, each) for each in (plain, standing_in))
-    if plain is not None and plain_pull >= max(_LEAST_PULL, other_pull / _CLEARLY_BETTER):
+    surrogate = _on_a_copy(imported, searched, own_logits, device, has_black_boxes=True)
+    plain_alignment, other_alignment = (
+        _alignment(imported, own_logits, each) for each in (plain, surrogate)
+    )
+    if plain is not None and plain_alignment >= max(
+        _LEAST_ALIGNMENT, other_alignment / _CLEARLY_BETTER
+    ):
         return _with_faster_engine(imported, plain)
-    if standing_in is not None and other_pull >= _LEAST_PULL:
-        return standing_in
-    nodes = ancestors(graph, [spec.logits_tensor])
-    unknown = set(map(operator_name, nodes)) - OPERATORS.keys()
-    underived = standing_in.underived if standing_in else tuple(sorted(unknown))
+    if surrogate is not None and other_alignment >= _LEAST_ALIGNMENT:
+        return surrogate
+    underived = (
+        surrogate.underived if surrogate else tuple(sorted(unknown_operators(imported.core)))
+    )
     return replace(searched, underived=underived)
 
 
 def torch_engine(
-    imported: ImportedModel, has_fragments: bool, device: torch.device = CPU
-) -> tuple[TorchEngine, StandIn]:
-    """The graph in torch: as it is, or with fragments for what we cannot differentiate."""
+    imported: ImportedModel, has_black_boxes: bool, device: torch.device = CPU
+) -> tuple[TorchEngine, Surrogate]:
+    """The graph in torch: as it is, or with black boxes for what we cannot differentiate."""
     spec = imported.spec
-    names = spec.input.name, spec.logits_tensor
-    copy = StandIn(imported.proto, OPERATORS)
-    if has_fragments:
-        size = spec.fixed_batch or _ROWS_FOR_FRAGMENTS
+    copy = Surrogate()
+    if has_black_boxes:
+        size = spec.fixed_batch or _ROWS_FOR_BLACK_BOXES
         batch = np.resize(imported.tensor(imported.sample), (size, *spec.input.row_shape))
-        fewer = batch if spec.fixed_batch else batch[1:]
-        agrees = partial(agree, datatype=precision_of(imported.proto))
-        copy = write_stand_in(imported.proto, *names, (batch, fewer), agrees)
-    graph = Interpreter(copy.model, *names, device, copy.operators)
+        copy = find_surrogate(imported.core, (batch, batch if spec.fixed_batch else batch[1:]))
+    graph = Interpreter(imported.core, device, copy.steps)
     return TorchEngine(graph, imported.preprocessing, spec.fixed_batch, device), copy
 
 
@@ -123,14 +121,14 @@ def _on_a_copy(
     searched: Classifier,
     own_logits: Callable[[Array], Array],
     device: torch.device,
-    has_fragments: bool,
+    has_black_boxes: bool,
 ) -> Classifier | None:
     """None unless the copy runs, and gives ONNX Runtime's logits on the sample."""
     spec = imported.spec
     own_batch = spec.fixed_batch or 1
     sample = torch.tensor(imported.sample, device=device)
     try:
-        engine, copy = torch_engine(imported, has_fragments, device)
+        engine, copy = torch_engine(imported, has_black_boxes, device)
         computed = engine.values_computed(own_batch)
         rows = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
         logits = torch.cat([engine.logits(row) for row in sample.split(1)])
@@ -140,25 +138,25 @@ def _on_a_copy(
         return None
 
     actual, expected = logits.cpu().numpy(), own_logits(imported.sample)
-    branches = branching(ancestors(imported.proto.graph, [spec.logits_tensor]), [spec.input.name])
+    branches = imported.core.branching()
     classifier = replace(
         searched,
         rows_per_pass=rows,
         device=device,
-        has_fragments=has_fragments,
+        has_black_boxes=has_black_boxes,
         underived=tuple(sorted(copy.estimated | branches)),
         is_smooth=searched.is_smooth and not copy.jumps and not branches,
     )
     if classifier.underived or engine.is_stepwise:
-        grain = _grain(imported, own_logits) if engine.is_stepwise or copy.jumps else 0
-        stand_in = ServedEngine(own_logits, engine)
-        classifier = replace(classifier, engine=stand_in, gradients="stand-in", grain=grain)
+        grain = _quantisation_step(imported, own_logits) if engine.is_stepwise or copy.jumps else 0
+        served = ServedEngine(own_logits, engine)
+        classifier = replace(classifier, engine=served, gradients="stand-in", grain=grain)
         return classifier if _resemble(actual, expected) else None
-    is_true = agree(actual, expected, precision_of(imported.proto))
+    is_true = agree(actual, expected, precision_of(imported.graph))
     return replace(classifier, engine=engine, gradients="exact") if is_true else None
 
 
-def _pull(
+def _alignment(
     imported: ImportedModel, own_logits: Callable[[Array], Array], classifier: Classifier | None
 ) -> float:
     """How far steps by its gradients' signs move the real logits, over steps by random signs."""
@@ -181,9 +179,9 @@ def _pull(
         return rises
 
     signs = gradient.nan_to_num().sign().cpu().numpy()
-    noise = rng.choice(np.array([-1, 1], np.float32), (len(_PULL_SHARES), *signs.shape))
-    ours = sum(rise(signs, share).sum() for share in _PULL_SHARES)
-    chance = sum(np.abs(rise(*pair)).sum() for pair in zip(noise, _PULL_SHARES, strict=True))
+    noise = rng.choice(np.array([-1, 1], np.float32), (len(_ALIGNMENT_SHARES), *signs.shape))
+    ours = sum(rise(signs, share).sum() for share in _ALIGNMENT_SHARES)
+    chance = sum(np.abs(rise(*pair)).sum() for pair in zip(noise, _ALIGNMENT_SHARES, strict=True))
     return float(ours / chance) if chance else math.inf if ours > 0 else 0
 
 
@@ -205,10 +203,10 @@ def _rows_without_gradients(imported: ImportedModel) -> int:
 
 def _resemble(actual: Array, expected: Array) -> bool:
     error, size = np.linalg.norm(actual - expected), np.linalg.norm(expected)
-    return bool(error <= _STAND_IN_TOLERANCE * size)
+    return bool(error <= _SURROGATE_TOLERANCE * size)
 
 
-def _grain(imported: ImportedModel, logits: Callable[[Array], Array]) -> float:
+def _quantisation_step(imported: ImportedModel, logits: Callable[[Array], Array]) -> float:
     """The least difference between two logits, on noisy copies of the sample."""
     rows = np.tile(imported.sample, (4, 1))
     noise = np.random.default_rng(0).normal(1, 0.1, rows.shape).astype(np.float32)
@@ -227,9 +225,7 @@ def _onnx_engine(imported: ImportedModel, reference: TorchEngine) -> OnnxEngine 
     if not plain or imported.proto.ByteSize() > _MAX_BYTES_FOR_ONNX_ENGINE:
         return None
     try:
-        writer = Differentiator(
-            imported.proto, spec.input.name, spec.logits_tensor, imported.preprocessing
-        )
+        writer = Differentiator(imported.core, imported.preprocessing)
         engine = OnnxEngine(writer, spec.logits_tensor, reference.relus)
         x, weights = _trial(imported, reference)
         for sharpness in (None, torch.ones(len(x), len(reference.relus))):
@@ -246,13 +242,7 @@ def backward_graph(imported: ImportedModel, classifier: Classifier) -> bytes:
     x, weights = _trial(imported, classifier.engine)
     trim_heap()
     try:
-        graph = Differentiator(
-            imported.proto,
-            spec.input.name,
-            spec.logits_tensor,
-            imported.preprocessing,
-            spec.fixed_batch,
-        ).gradient()
+        graph = Differentiator(imported.core, imported.preprocessing, spec.fixed_batch).gradient()
         trim_heap()
         _check_graph(OnnxGraph(graph, fixed_batch=spec.fixed_batch), classifier, x, weights)
     except (NoRuleError, NotImplementedError) as error:

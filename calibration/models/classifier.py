@@ -46,9 +46,9 @@ class Classifier:
     gradients: Literal["exact", "stand-in", "none"]
     grain: float = 0  # The step in which a quantised model's logits move.
     is_smooth: bool = True  # Its logits do not jump, as those of trees do.
-    is_half: bool = False  # It computes in float16, somewhere.
+    is_coarse: bool = False  # It computes in float16 somewhere, or rounds its scores to ties.
     level: Array | None = None  # Where it takes whole numbers: one of them in data units.
-    has_fragments: bool = False  # Parts of its copy in torch run in ONNX Runtime.
+    has_black_boxes: bool = False  # Parts of its copy in torch run in ONNX Runtime.
     underived: tuple[str, ...] = ()  # The operators of which we have no useful derivative.
 
     @property
@@ -59,7 +59,7 @@ class Classifier:
     @property
     def moves_in_steps(self) -> bool:
         """Whether its logits may move in steps, so that a longer change need not do more."""
-        return self.gradients != "exact" or self.is_half or self.level is not None
+        return self.gradients != "exact" or self.is_coarse or self.level is not None
 
     def served_logits(self, x: Array) -> Array:
         """The rule's scores by the served graph, which judges every example."""

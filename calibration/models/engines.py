@@ -6,14 +6,11 @@ In torch, Signs are softened along with them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from calibration.graph.ops import STEPWISE
-from calibration.graph.ops.stepwise import soft_sign
 from calibration.graph.to_backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
 from calibration.graph.to_torch.interpreter import Interpreter
 from calibration.models.devices import exact_on
@@ -55,18 +52,12 @@ class TorchEngine:
         self._maps = fixed_batch is not None and _can_be_mapped(
             graph, torch.zeros(1, fixed_batch, *self._shape, device=device)
         )
-        self._kinds = {name: step.op_type for step in graph.steps for name in step.outputs}
+        self.is_stepwise = graph.is_stepwise
         # From output to input, for each Relu or Sign that has the rows as its first axis.
-        self.relus: dict[str, str] = {}
-        if fixed_batch is None:
-            self.relus = {s.outputs[0]: s.inputs[0] for s in graph.steps if s.op_type in _SOFTENED}
-            for rows in (2, 3):
-                values = graph.run(torch.zeros(rows, *self._shape, device=device))
-                self.relus = {y: x for y, x in self.relus.items() if values[y].shape[:1] == (rows,)}
-
-    @property
-    def is_stepwise(self) -> bool:
-        return not STEPWISE.isdisjoint(self._kinds.values())
+        self.relus = graph.kinks if fixed_batch is None else {}
+        for rows in (2, 3) if fixed_batch is None else ():
+            values = graph.run(torch.zeros(rows, *self._shape, device=device))
+            self.relus = {y: x for y, x in self.relus.items() if values[y].shape[:1] == (rows,)}
 
     def values_computed(self, rows: int) -> int:
         graph = self._graph
@@ -80,10 +71,7 @@ class TorchEngine:
     def gradient(
         self, x: Tensor, weights: Tensor, sharpness: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        softened: dict[str, Callable[[Tensor], Tensor]] = {}
-        if sharpness is not None:
-            pairs = zip(self.relus, sharpness.T, strict=True)
-            softened = {name: partial(_SOFTENED[self._kinds[name]], each) for name, each in pairs}
+        softened = {} if sharpness is None else dict(zip(self.relus, sharpness.T, strict=True))
         with torch.enable_grad(), exact_on(self._device):
             point = x.detach().requires_grad_()
             logits = self._forward(point, softened)
@@ -99,7 +87,7 @@ class TorchEngine:
     def _normalise(self, x: Tensor) -> Tensor:
         return (x.reshape(-1, *self._shape) - self._mean) / self._std
 
-    def _forward(self, x: Tensor, softened: Mapping[str, Callable[[Tensor], Tensor]]) -> Tensor:
+    def _forward(self, x: Tensor, softened: Mapping[str, Tensor]) -> Tensor:
         batch, size = self._normalise(x), self._fixed_batch
         if size is None:
             return self._graph.run(batch, softened)[self._graph.output].reshape(len(x), -1)
@@ -124,23 +112,14 @@ def _can_be_mapped(graph: Interpreter, groups: Tensor) -> bool:
     return True
 
 
-def _soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:
-    fixed = x.detach()
-    slope = (fixed * sharpness.reshape(-1, *[1] * (x.ndim - 1)) + 0.5).clamp_(0, 1)
-    return fixed.relu() + (x - fixed) * slope
-
-
-_SOFTENED = {"Relu": _soft_relu, "Sign": soft_sign}
-
-
 class ServedEngine:
-    """The served graph's own logits, with a stand-in's gradients, or with none.
+    """The served graph's own logits, with a surrogate's gradients, or with none.
 
     One rounding the other way changes all that follows it, so no copy gives such a model's logits.
     """
 
-    def __init__(self, served: Callable[[Array], Array], stand_in: Engine | None) -> None:
-        self._served, self._stand_in = served, stand_in
+    def __init__(self, served: Callable[[Array], Array], surrogate: Engine | None) -> None:
+        self._served, self._surrogate = served, surrogate
 
     def logits(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self._served(x.cpu().numpy())).to(x.device)
@@ -148,12 +127,12 @@ class ServedEngine:
     def gradient(
         self, x: Tensor, weights: Tensor, sharpness: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        if self._stand_in is None:
+        if self._surrogate is None:
             return self.logits(x), torch.zeros_like(x)
-        return self.logits(x), self._stand_in.gradient(x, weights, sharpness)[1]
+        return self.logits(x), self._surrogate.gradient(x, weights, sharpness)[1]
 
     def relu_inputs(self, x: Tensor) -> list[Tensor]:
-        return [] if self._stand_in is None else self._stand_in.relu_inputs(x)
+        return [] if self._surrogate is None else self._surrogate.relu_inputs(x)
 
 
 class OnnxEngine:

@@ -4,15 +4,14 @@ It climbs the free score by projected gradient ascent, through the model and the
 the served guard judges what it finds. A stronger attacker can only get more through.
 """
 
-import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from onnx import TensorProto, helper
 from torch import Tensor
 
 from calibration.graph.batching import BatchedModel
+from calibration.graph.features import features_beside_logits
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.minimum_norm import STEP_SCHEDULES
 from calibration.margins.gaps import Goal
@@ -22,7 +21,6 @@ from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.building import torch_engine
 from calibration.progress import in_batches
 from calibration.scorers.head import Head
-from guard.detection.scorers import FEATURES_TENSOR
 from guard.predictor import Predictor
 from guard.tensors import Array
 
@@ -30,7 +28,6 @@ _TARGETS = 2
 _STEPS = 20
 _FOLLOWED_GAPS = 9
 _JUDGED_STEPS = (9, 14, 19)
-_BOTH = f"{FEATURES_TENSOR}/and_logits"
 
 
 @dataclass(frozen=True)
@@ -58,21 +55,9 @@ class Attacker:
         self._guard = guard
         self._threat = threat
         self._features = head.features if head else 0
-        spec = model.spec
-        proto, output = model.proto, spec.logits_tensor
-        if self._features:
-            proto, output = copy.deepcopy(proto), _BOTH
-            proto.graph.node.extend(
-                [
-                    helper.make_node(
-                        "Cast", [spec.logits_tensor], [f"{_BOTH}/0"], to=TensorProto.FLOAT
-                    ),
-                    helper.make_node("Flatten", [f"{_BOTH}/0"], [f"{_BOTH}/1"]),
-                    helper.make_node("Concat", [FEATURES_TENSOR, f"{_BOTH}/1"], [_BOTH], axis=1),
-                ]
-            )
-        imported = replace(problem.imported, proto=proto, spec=replace(spec, logits_tensor=output))
-        self._engine, _ = torch_engine(imported, problem.classifier.has_fragments)
+        model = features_beside_logits(model) if self._features else model
+        imported = replace(problem.imported, proto=model.proto, spec=model.spec)
+        self._engine, _ = torch_engine(imported, problem.classifier.has_black_boxes)
 
     def attack(self, index: Array, progress: bool = False) -> Evasion:
         """Attack the rows at `index`."""

@@ -72,7 +72,8 @@ def explanation_columns(
     columns = {"explanation": told.astype(str)}
     if problem.preprocessing.is_text.any():
         table = problem.preprocessing.table or ()
-        cells = [[_cell(c, value) for c, value in zip(table, row, strict=True)] for row in moved]
+        stored = problem.preprocessing.as_stored(moved)
+        cells = [[_cell(c, value) for c, value in zip(table, row, strict=True)] for row in stored]
         columns["example_text"] = np.array(cells)
     return columns, count_features(explained)
 
@@ -90,7 +91,10 @@ def _changes(problem: Problem, x: Array, moved: Array, logits: Array) -> list[Ch
     return [
         Change(
             preprocessing.feature_name(n),
-            *(_cell(table[n], row[n]) or "missing" for row in (x, moved)),
+            *(
+                _cell(table[n], row[n]) or "missing"
+                for row in map(preprocessing.as_stored, (x, moved))
+            ),
         )
         for n in changed[np.argsort(-effect, kind="stable")].tolist()
     ]
@@ -100,4 +104,4 @@ def _cell(column: Column, value: float) -> str:
     """A number is written in full, since a rounded one might not flip the row."""
     if column.texts is not None:
         return column.text(value)
-    return "" if math.isnan(value) else np.format_float_positional(np.float32(value), trim="-")
+    return "" if math.isnan(value) else np.format_float_positional(value, trim="-")

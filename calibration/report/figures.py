@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from calibration.config import CalibrateSettings
-from calibration.inputs.precedent import Identity
+from calibration.inputs.base_config import Identity
 from calibration.report.advice import weaknesses
 from calibration.report.classes import ClassFigures, by_class
 from calibration.report.curves import Curves, make_curves

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from calibration.data.stored import StoredRows
+from calibration.inputs.problem import Problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.margin_file import margin_columns, margin_header, remember
-from calibration.running.proofs import exact_task
+from calibration.running.proofs import attack_proven_rows, exact_task
 from calibration.running.tasks import Attack, Clever, Search, Task
 from calibration.running.work import Work
 from calibration.stats.evaluation import GradientCheck, check_gradients
@@ -52,9 +53,9 @@ class Margins:
         """The columns for a bundle, which is handed around, and so gets no row's id."""
         return {name: column for name, column in self.columns.items() if name != "id"}
 
-    @property
-    def table(self) -> dict[str, Array | StoredRows]:
-        return {**self.columns} | ({} if self.examples is None else {"example": self.examples})
+    def table(self, problem: Problem) -> dict[str, Array | StoredRows]:
+        examples = {} if self.examples is None else {"example": problem.as_stored(self.examples)}
+        return {**self.columns, **examples}
 
 
 def measure_margins(
@@ -78,6 +79,7 @@ def measure_margins(
     rows = np.arange(len(work.problem)) if index is None else index
     remember(work, exact, reuse, _EXACT_COLUMNS)
     lower, upper = work.run(exact, rows).T
+    attack_proven_rows(work, threat, rows, lower)
     unsettled = lower < upper
     attacked = attack(index=rows[unsettled])
 

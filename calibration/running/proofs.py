@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from calibration.graph.to_forest.reading import has_trees
 from calibration.inputs.problem import Problem
 from calibration.inputs.verifiers import verifier_parts
 from calibration.margins.attacks.efforts import EFFORTS
@@ -10,12 +9,18 @@ from calibration.margins.bounds.proof import OFFLINE_NODES
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.proof_tasks import Exact, Verify
+from calibration.running.tasks import Attack
 from calibration.running.work import Work
 from calibration.stats.proofs import ProofFigures
 from guard.bundle.manifest import Manifest
+from guard.detection.verdicts import logit_margin
+from guard.errors import GuardError
 from guard.tensors import Array
 
 _REPORT_NODES = OFFLINE_NODES // 50  # A report may leave a row undecided, sooner than stall.
+_ATTACKED_ROWS = 8
+_BRITTLE_ROWS = 2
+_CLEARLY_WITHIN = 1 - 1e-5
 
 
 def exact_task(problem: Problem, threat: ThreatModel, effort: str, examples: bool) -> Exact | None:
@@ -26,7 +31,7 @@ def exact_task(problem: Problem, threat: ThreatModel, effort: str, examples: boo
 
 
 def has_tree_proofs(problem: Problem) -> bool:
-    return has_trees(problem.imported) and problem.proof_model.kind == "trees"
+    return problem.imported.has_trees and problem.proof_model.kind == "trees"
 
 
 def proof_figures(
@@ -41,6 +46,8 @@ def proof_figures(
 
     Of a network's, only `network_rows` random ones are taken.
     """
+    if work.problem.proof_model.kind == "network":
+        _prove_brittle_rows(work, manifest, bounds)
     if not has_tree_proofs(work.problem):
         some = np.random.default_rng(0).permutation(len(index))[:network_rows]
         index, flagged = index[some], flagged[some]
@@ -51,7 +58,25 @@ def proof_figures(
     proven = (bounds.lower[index] > eps) | work.problem.exempt[index]
     if (is_open := ~confirmed & ~proven).any():
         confirmed[is_open], proven[is_open] = verify_at(work, manifest.norm, eps, index[is_open])
+        threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
+        attack_proven_rows(work, threat, index[proven & is_open], eps)
     return ProofFigures.of(confirmed, proven, flagged)
+
+
+def attack_proven_rows(
+    work: Work, threat: ThreatModel, index: Array, radius: Array | float
+) -> None:
+    """Stop if an attack, which owes nothing to proofs, breaks a row that is proven up to `radius`.
+
+    It takes the rows at `index` that have the least logit margin.
+    """
+    problem, radius = work.problem, np.broadcast_to(radius, len(index))
+    counted = np.flatnonzero(~problem.exempt[index] & (radius > 0))
+    if len(counted):
+        gaps = logit_margin(problem.decision_scores[index[counted]])
+        some = counted[gaps.argsort(kind="stable")[:_ATTACKED_ROWS]]
+        margin = work.run(Attack(threat, "fast", 0, examples=False), index[some])[:, 0]
+        _check_none(index[some][margin < radius[some] * _CLEARLY_WITHIN])
 
 
 def verify_at(work: Work, norm: str, eps: float, index: Array) -> tuple[Array, Array]:
@@ -59,3 +84,18 @@ def verify_at(work: Work, norm: str, eps: float, index: Array) -> tuple[Array, A
     task = Verify(verifier_parts(work.problem, norm, _REPORT_NODES), eps, examples=False)
     confirmed, proven = work.run(task, index).T.astype(bool)
     return confirmed, proven
+
+
+def _prove_brittle_rows(work: Work, manifest: Manifest, bounds: MarginBounds) -> None:
+    """Stop if the proofs that a network's bundle will serve pass a row that is barely brittle."""
+    brittle = np.flatnonzero(bounds.upper < manifest.eps * _CLEARLY_WITHIN)
+    if len(some := brittle[bounds.upper[brittle].argsort(kind="stable")[-_BRITTLE_ROWS:]]):
+        _check_none(some[verify_at(work, manifest.norm, manifest.eps, some)[1]])
+
+
+def _check_none(broken: Array) -> None:
+    for row in broken[:1]:
+        raise GuardError(
+            f"an attack changes the decision of row {row}, which was proven robust, so our reading "
+            "of the model is wrong; export the model in another form, and please report this"
+        )

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import TensorProto
+import onnx_ir as ir
 
 from calibration.graph.writer import GraphWriter
 from calibration.margins.threats.threat_model import ThreatModel
@@ -47,7 +46,7 @@ class _Plane(NamedTuple):
 class GradientGraphs:
     """What a model's gradient scorers are written from."""
 
-    backward: onnx.ModelProto  # From `backward_graph`.
+    backward: bytes  # From `backward_graph`.
     spec: ModelSpec
     single_logit: bool
     preprocessing: Preprocessing
@@ -104,7 +103,7 @@ class _LogitGaps:
 
         def ranked(rank: int) -> tuple[str, str]:
             logit, class_ = (op("Gather", t, np.array([rank]), axis=1) for t in top)
-            return logit, op("Cast", op("Equal", class_, classes), to=TensorProto.FLOAT)
+            return logit, op("Cast", op("Equal", class_, classes), to=ir.DataType.FLOAT)
 
         own = ranked(0)
         for rank in range(1, count + 1):
@@ -139,7 +138,7 @@ class _Writer:
         self._graph = self._gaps.graph
         self._op = op = self._graph.op
 
-        batch = op("Cast", INPUT, to=TensorProto.FLOAT)
+        batch = op("Cast", INPUT, to=ir.DataType.FLOAT)
         batch = op("Mul", batch, preprocessing.broadcast(preprocessing.std))
         self._rows = op("Flatten", op("Add", batch, preprocessing.broadcast(preprocessing.mean)))
         self._l1_features = 1  # How many an L1 change of eps fills, at half the range each.
@@ -241,6 +240,6 @@ class _Writer:
         size = self._usable(gradient)
         if self._order == 1:
             least = op("ReduceMin", self._steepest(size), _ALONG_ROWS)
-            size = op("Cast", op("GreaterOrEqual", size, least), to=TensorProto.FLOAT)
+            size = op("Cast", op("GreaterOrEqual", size, least), to=ir.DataType.FLOAT)
         length = op("ReduceL2" if self._order == 2 else "ReduceSum", size, _ALONG_ROWS)
         return op("Mul", signs, op("Div", size, length))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from calibration.config import CalibrateSettings
 from calibration.graph.batching import BatchedModel
@@ -56,6 +55,6 @@ def gather_materials(problem: Problem, settings: CalibrateSettings) -> Materials
         return Materials(model, features, verifier, None, backward.why_not)
     single_logit = problem.classifier.single_logit
     threat = ThreatModel.of(settings.norm, preprocessing)
-    graph = onnx.load_model_from_string(backward.graph)
+    graph = backward.graph
     gradients = GradientGraphs(graph, spec, single_logit, preprocessing, threat, settings.eps)
     return Materials(model, features, verifier, gradients)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from calibration.graph.batching import agree
+from calibration.graph.analysis import Tensors
+from calibration.graph.original import Original
+from calibration.graph.precision import agree
 from calibration.sources.opening import quietly
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.preprocessing import Preprocessing, match_layout
@@ -50,28 +52,45 @@ class _Scores(nn.Module):
         return tensors[name]
 
 
-def export_module(module: nn.Module, sample: Array, output: str | None) -> onnx.ModelProto:
-    """The module in eval mode, from `input` to `output`. `sample` is a few rows in data units."""
-    with _in_eval_mode(module), torch.no_grad():
-        scores = _Scores(module, output)
-        batch = _fit_layout(scores, torch.tensor(sample))
+def export(
+    model: nn.Module | ExportedProgram, sample: Array, output: str | None
+) -> tuple[onnx.ModelProto, Original]:
+    """The ONNX model from `input` to `output`, and torch's own beside it to hold it to.
+
+    `sample` is a few rows in data units. A module is taken in eval mode. A program keeps the batch
+    size and the mode that it was exported in.
+    """
+    size = None
+    in_mode: Callable[[], AbstractContextManager[None]]
+    exporters: list[Callable[[nn.Module, Tensor], bytes]]
+    if isinstance(model, nn.Module):
+        scores, in_mode = _Scores(model, output), partial(_in_eval_mode, model)
+        with in_mode(), torch.no_grad():
+            batch = _fit_layout(scores, torch.tensor(sample))
         # The tracing exporter is deprecated, but takes seconds less, so it goes first.
-        return _export(scores, batch, [_by_tracing, _by_dynamo], None)
+        exporters = [_by_tracing, _by_dynamo]
+    else:
+        scores, example, in_mode = _Scores(model.module(), output), _example(model), nullcontext
+        size = example.shape[0] if isinstance(example.shape[0], int) else None
+        shape = match_layout(sample.shape[1:], row_shape(model))[0]
+        rows = Preprocessing(shape, (0,), (1,), 0, None).arrange(sample)
+        batch = torch.tensor(np.resize(rows, (size or len(sample), *shape)))
+        batch = batch.to(example.device, example.dtype)
+        exporters = [partial(_by_dynamo, free_batch=size is None)]
+    if batch.dtype == torch.bfloat16:
+        raise GuardError(
+            "the module is in bfloat16, which ONNX Runtime cannot run on a CPU; give it in "
+            "float32, as .float() does, and serve that"
+        )
 
+    def run(feed: Tensors) -> Tensors:
+        with in_mode(), torch.no_grad():
+            return {"output": scores(torch.tensor(feed["input"]).to(batch))[:1].cpu().numpy()}
 
-def export_program(program: ExportedProgram, sample: Array, output: str | None) -> onnx.ModelProto:
-    """It keeps the batch size and the mode that it was exported in."""
-    example = _example(program)
-    size, shape = (
-        (example.shape[0] if isinstance(example.shape[0], int) else None),
-        row_shape(program),
-    )
-    layout = Preprocessing(match_layout(sample.shape[1:], shape)[0], (0,), (1,), 0, None)
-    rows = np.resize(layout.arrange(sample), (size or len(sample), *layout.row_shape))
-    batch = torch.tensor(rows).to(example.device, example.dtype)
-    with torch.no_grad():
-        scores = _Scores(program.module(), output)
-        return _export(scores, batch, [partial(_by_dynamo, free_batch=size is None)], size)
+    with in_mode(), torch.no_grad():
+        return _export(scores, batch, exporters, size), Original(
+            lambda: run, size or 1, is_module=True
+        )
 
 
 def row_shape(program: ExportedProgram) -> tuple[int | None, ...]:

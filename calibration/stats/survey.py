@@ -18,7 +18,6 @@ from scipy.special import logsumexp
 
 from guard.tensors import Array
 
-MIN_ATTACKED_ROWS = 20
 _PILOT_SHARE = 0.1
 _EVEN_SHARE = 0.45  # Of the draws. They limit the harm that a row can do by defying its score.
 # The capital is split between bettors. A good score favours the bold one, who so gets the most.

@@ -11,6 +11,7 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.data.tables import to_npz
+from calibration.graph.precision import precision_of
 from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.progress import in_batches
@@ -36,8 +37,9 @@ from guard.bundle.folder import (
     write_bundle,
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
-from guard.detection.probes import HALF_INSIDE
+from guard.detection.probes import HALF_INSIDE, SCORES
 from guard.detection.rules import RULE_COLUMNS
+from guard.detection.verdicts import as_logits
 from guard.predictor import Predictor
 from guard.tensors import Array
 from guard.version import __version__
@@ -198,6 +200,8 @@ def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
             noise[:, place] = noise[:, place].round()
     inputs = problem.imported.tensor(noise)
     arrays = {"input": inputs, "logits": problem.model.logits(inputs)}
-    if problem.classifier.is_half and inputs.dtype != np.float16:
+    if (spec := problem.model.spec).activation == "other":
+        arrays[SCORES] = as_logits(problem.model.outputs(inputs)[spec.scores_output])
+    if precision_of(problem.imported.graph) == "FP16" and inputs.dtype != np.float16:
         arrays[HALF_INSIDE] = np.array(True)
     return to_npz(arrays)

@@ -77,7 +77,7 @@ def nearest_examples(model: Path, x: Array) -> tuple[Array, Array]:
     """Each row's Linf margin, and the adversarial example at that distance."""
     with working(load_problem(model, x, bounds=BOUNDS)) as work:
         found = measure_by_attack(work, ThreatModel("linf", BOUNDS), "standard", keep_examples=True)
-        return found.bounds.margin, found.table["example"][:]
+        return found.bounds.margin, found.table(work.problem)["example"][:]
 
 
 def _to_onnx(weights: list[Tensor], biases: list[Tensor]) -> bytes:

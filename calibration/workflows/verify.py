@@ -20,6 +20,7 @@ from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack
 from calibration.running.proof_tasks import Verify
+from calibration.running.proofs import attack_proven_rows
 from calibration.running.work import Place, Work, working
 from calibration.sources.opening import ModelSource
 from guard.tensors import Array
@@ -36,7 +37,7 @@ class Verification:
     """An example within eps changes the decision, in ONNX Runtime."""
     proven: NDArray[np.bool_]
     """No change within eps alters the decision."""
-    example: NDArray[np.float32] | None = field(repr=False)
+    example: NDArray[np.floating] | None = field(repr=False)
     """In data units and the model's layout, and NaN unless confirmed. None if `out` holds them."""
     norm: str
     eps: float
@@ -107,8 +108,9 @@ def _verify_rows(
     left = rows[~confirmed & ~proven]
     attacked = np.zeros(len(rows), bool)
     found = None
+    threat = ThreatModel.of(settings.norm, problem.preprocessing)
+    attack_proven_rows(work, threat, rows[proven], settings.eps)
     if len(left):
-        threat = ThreatModel.of(settings.norm, problem.preprocessing)
         found = measure_by_attack(
             work, threat, settings.effort, settings.seed, index=left, keep_examples=True
         )
@@ -122,7 +124,7 @@ def _verify_rows(
 
     shape = problem.preprocessing.row_shape
     stored = StoredRows((len(rows), *shape), np.dtype(np.float32), examples)
-    return confirmed | attacked, proven, stored
+    return confirmed | attacked, proven, problem.as_stored(stored)
 
 
 def _columns(problem: Problem, confirmed: Array, proven: Array) -> dict[str, Array | StoredRows]:

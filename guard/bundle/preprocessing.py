@@ -43,18 +43,22 @@ class Preprocessing:
     framing: Framing | None = None
     # One for each feature, where the model takes gaps or some features are not continuous.
     table: tuple[Column, ...] | None = None
+    # For a float64 model with values that float32 would round, such as dates like 20240115: the
+    # number from which each feature's data units count. Bounds are on the values as stored.
+    origin: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.axis < len(self.row_shape):
             raise ValueError(f"axis {self.axis} is outside a row")
         if not {len(self.mean), len(self.std)} <= {1, self.row_shape[self.axis]}:
             raise ValueError("mean and std do not fit a row")
-        for each in (self.scale, self.feature_bounds, self.columns, self.table):
+        for each in (self.scale, self.feature_bounds, self.columns, self.table, self.origin):
             if each is not None and len(each) != math.prod(self.row_shape):
                 raise ValueError("the features' settings do not fit a row")
 
     def limits(self) -> tuple[Array, Array]:
-        low, high = value_limits(self.bounds, self.feature_bounds)
+        """The least and the greatest valid values in data units, as [features] or [1]."""
+        low, high = value_limits(self.bounds, self.feature_bounds, self.origin)
         if (text := self.is_text).any():
             return np.where(text, -np.inf, low), np.where(text, np.inf, high)
         return low, high
@@ -84,17 +88,29 @@ class Preprocessing:
         trailing = (1,) * (len(self.row_shape) - self.axis - 1)
         return np.array(values, np.float32).reshape(-1, *trailing)
 
+    @property
+    def centre(self) -> Array:
+        """The value in data units that the model receives as 0. It broadcasts against a batch."""
+        mean = self.broadcast(self.mean)
+        return mean if self.origin is None else mean - np.array(self.origin)
+
+    def as_stored(self, rows: Array) -> Array:
+        """Arranged rows, with their values as the user knows them."""
+        return rows if self.origin is None else rows + np.array(self.origin)
+
     def arrange(self, data: Array) -> Array:
         """Rows as they are stored, to float32 rows in data units and the model's layout."""
         _, order = match_layout(data.shape[1:], self.row_shape)
         if order is not None:
             data = data.transpose(0, *(axis + 1 for axis in order))
+        if self.origin is not None:
+            data = data.reshape(len(data), -1) - np.array(self.origin)
         return to_data_units(data).reshape(len(data), *self.row_shape)
 
     def normalise(self, rows: Array) -> Array:
         """Arranged rows, to what the model receives."""
         with np.errstate(all="ignore"):  # Whoever runs the model refuses what is not finite.
-            centred = rows - self.broadcast(self.mean)
+            centred = rows - self.centre
             # This gives whole pixel levels back, where dividing would miss some by a rounding.
             is_raw = self.std == (1 / 255,)
             normalised: Array = centred * 255 if is_raw else centred / self.broadcast(self.std)
@@ -103,7 +119,7 @@ class Preprocessing:
     def denormalise(self, batch: Array) -> Array:
         """What the model receives, to float32 in data units."""
         with np.errstate(all="ignore"):
-            rows: Array = batch * self.broadcast(self.std) + self.broadcast(self.mean)
+            rows: Array = batch * self.broadcast(self.std) + self.centre
             return rows.astype(np.float32, copy=False)
 
     def prepare(self, data: Any) -> Array:
@@ -122,7 +138,8 @@ class Preprocessing:
         if array.dtype == np.uint16 and self.bounds == (0, 1) and array.max() > 1:
             array = array / np.iinfo(np.uint16).max  # As 16-bit image files are read.
         rows = self.arrange(array)
-        numbers = rows[:, ~self.is_text] if self.is_text.any() else rows
+        stored = self.as_stored(rows)
+        numbers = stored[:, ~self.is_text] if self.is_text.any() else stored
         self.check_range(*finite_range(numbers, gaps=self.table is not None))
         self.check_features(rows)
         return self.normalise(rows)
@@ -166,6 +183,7 @@ class Preprocessing:
             return
         flat, (low, high) = rows.reshape(len(rows), -1), self.limits()
         for row, feature in np.argwhere((flat < low) | (flat > high))[:1]:
+            flat, low, high = map(self.as_stored, (flat, low, high))
             raise GuardError(
                 f"row {first_row + row} has {flat[row, feature]:g} for the feature "
                 f"{quote(self.feature_name(feature))}, outside its bounds [{low[feature]:g}, "
@@ -191,21 +209,26 @@ def _as_text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def value_limits(bounds: Bounds | None, ranges: FeatureRanges | None) -> tuple[Array, Array]:
+def value_limits(
+    bounds: Bounds | None, ranges: FeatureRanges | None, origin: Sequence[float] | None = None
+) -> tuple[Array, Array]:
     """The least and the greatest valid values, as float32 of shape [features] or [1]."""
     low, high = bounds or (-math.inf, math.inf)
-    own = np.array(ranges or [(None, None)], np.float32)  # None becomes NaN.
-    return np.fmax(own[:, 0], np.float32(low)), np.fmin(own[:, 1], np.float32(high))
+    own = np.array(ranges or [(None, None)], np.float64)  # None becomes NaN.
+    sides = np.array([np.fmax(own[:, 0], low), np.fmin(own[:, 1], high)]) - np.array(origin or 0)
+    with np.errstate(over="ignore"):
+        return sides[0].astype(np.float32), sides[1].astype(np.float32)
 
 
 def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     """The place of each among `names`. Case and punctuation count only to tell two apart.
 
-    An exporter turns the column "petal width (cm)" into the input petal_width__cm_.
+    An exporter turns the column "petal width (cm)" into the input petal_width__cm_, and
+    "1st" into _1st.
     """
 
     def plain(name: str) -> str:
-        return re.sub(r"\W", "_", name.strip()).casefold()
+        return re.sub(r"\W", "_", name.strip()).lstrip("_").casefold()
 
     exact, plains = {name: place for place, name in enumerate(names)}, Counter(map(plain, names))
     loose = {plain(name): place for place, name in enumerate(names) if plains[plain(name)] == 1}
@@ -213,7 +236,7 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     if -1 in places:
         raise GuardError(
             f"the data has no column {quote(wanted[places.index(-1)])}, only {quote(list(names))}; "
-            "check its header"
+            "check its header, or list the model's columns in their order with --columns"
         )
     return places
 

@@ -44,7 +44,7 @@ class Coverage:
     def __init__(self, tensor: TensorSpec, preprocessing: Preprocessing) -> None:
         low, high = (side.astype(np.float64) for side in preprocessing.limits())
         self._bounded = bool(np.isfinite(low).any() or np.isfinite(high).any())
-        mean = preprocessing.broadcast(preprocessing.mean)
+        mean = preprocessing.centre
         std = preprocessing.broadcast(preprocessing.std)
         unit = std if preprocessing.scale is None else np.array(preprocessing.scale)
         slack = _ROUNDING * np.where(np.isfinite(high - low), high - low, unit)

@@ -31,8 +31,8 @@ class Features:
         shape = preprocessing.row_shape
         count = math.prod(shape)
         mean, std = (
-            np.broadcast_to(preprocessing.broadcast(values), shape).ravel().astype(dtype)
-            for values in (preprocessing.mean, preprocessing.std)
+            np.broadcast_to(values, shape).ravel().astype(dtype)
+            for values in (preprocessing.centre, preprocessing.broadcast(preprocessing.std))
         )
         low, high = (np.broadcast_to(side, count).astype(dtype) for side in preprocessing.limits())
         scale = np.array(preprocessing.scale or np.ones(count), dtype)

@@ -64,8 +64,8 @@ class _Trees:
         self, batch: Array, decision: Array, eps: float, attacked: Array, proves: bool
     ) -> Outcome:
         # Margins are float32, so a distance that rounds to eps is within it.
-        radius = as_float32(eps) * (1 + 2.0**-24)
-        return self.verifier.settle(batch, decision, np.full(len(batch), radius), self.max_nodes)
+        radius = np.full(len(batch), as_float32(eps) * (1 + 2.0**-24))
+        return self.verifier.settle(batch, decision, radius, self.max_nodes, rounded=True)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.helper import make_node
 
+from calibration.graph.analysis import Graph
+from calibration.graph.lower import lower
 from guard.backends.onnx_runtime import import_onnxruntime
 
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
@@ -28,6 +30,10 @@ def make_model(nodes, input_shape, output_shape, opset=17, dtype=np.float32, **c
         ],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+
+
+def core_of(model, output="y"):
+    return lower(Graph.of(model), output)
 
 
 def linear_model(weight, bias, activation="Identity", batch="N", dtype=np.float32):

@@ -150,7 +150,7 @@ def _values(
         x, warnings = _numbers(table, features, reading, limit)
         return x, reading.texts, warnings
     numeric = [place for place, known in enumerate(texts) if known is None]
-    x = np.empty((rows, len(features)), np.float32)
+    x = np.empty((rows, len(features)), np.float64 if reading.in_float64 else np.float32)
     warnings = ()
     if numeric:
         x[:, numeric], warnings = _numbers(table, [features[n] for n in numeric], reading, limit)
@@ -185,7 +185,7 @@ def _numbers(
     except CellError as error:
         raise table.refuse(features[text[error.column]], error.row, str(error)) from error
     by_place = dict(zip(text, parsed, strict=True))
-    x = np.empty((len(columns[0]), len(columns)), np.float32)
+    x = np.empty((len(columns[0]), len(columns)), np.float64 if reading.in_float64 else np.float32)
     with np.errstate(over="ignore"):
         for place, column in enumerate(columns):
             x[:, place] = (

@@ -1,196 +1,159 @@
 """Leaving a graph with the one input whose small changes are measured."""
 
-import copy
-import logging
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
+from calibration.graph.analysis import FLOATS, INTEGERS, Graph
+from calibration.graph.encoder.axes import add_batch_axis, lacks_batch_axis, sizes, with_channels
 from calibration.graph.encoder.integer_input import holds_levels, take_as_floats
-from calibration.graph.encoder.joining import as_part, known_texts, write_part
+from calibration.graph.encoder.joining import as_part, join
 from calibration.graph.encoder.lookups import Lookup, trace_columns
 from calibration.graph.writer import NodeWriter
 from guard.bundle.input_map import ROWS, HeldInput, InputMap
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.tensors import DATATYPES, DTYPES, TEXT
+from guard.tensors import DATATYPES, DTYPES
 
-log = logging.getLogger(__name__)
-
-FLOATS: dict[int, str] = {
-    TensorProto.FLOAT16: "FP16",
-    TensorProto.FLOAT: "FP32",
-    TensorProto.DOUBLE: "FP64",
-}
-_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
-_COLUMN_KINDS = (*FLOATS, *_INTEGERS, TensorProto.BOOL, TensorProto.STRING)
-_JOINED = f"{PREFIX}columns"
+_COLUMN_KINDS = {*FLOATS, *INTEGERS, ir.DataType.BOOL, ir.DataType.STRING}
 
 
-def choose_input(
-    graph: onnx.GraphProto, name: str | None, hold: Mapping[str, float]
-) -> tuple[onnx.ValueInfoProto, InputMap, list[Lookup]]:
-    """That input, how the model's own map onto it, and what the graph shows of each column.
+@dataclass(frozen=True)
+class Encoder:
+    """A graph's one input, and how the model's own inputs map onto it."""
 
-    The others become part of the graph.
-    """
-    weights = {tensor.name for tensor in graph.initializer}  # Old exporters list them as inputs.
-    inputs = {tensor.name: tensor for tensor in graph.input if tensor.name not in weights}
+    name: str
+    datatype: str
+    batch: int | None
+    row_shape: tuple[int | None, ...]  # None where a size is free.
+    input_map: InputMap
+    lookups: tuple[Lookup, ...] = ()  # One for each feature, where the rows are flat.
+    takes_batches: bool = True  # Otherwise the model's own input is one row.
+
+    def input_map_for(self, row_shape: tuple[int, ...]) -> InputMap:
+        """The input map, with each free size as it is in the data."""
+        found = self.input_map
+        if found.levels is not None:
+            found = replace(found, typed=(replace(found.typed[0], row_shape=row_shape),))
+        shapes = (
+            [n if n >= ROWS else row_shape[ROWS - n - 1] for n in h.shape] for h in found.held
+        )
+        held = (replace(h, shape=tuple(shape)) for h, shape in zip(found.held, shapes, strict=True))
+        return replace(found, held=tuple(held))
+
+
+def read_encoder(graph: Graph, name: str | None, hold: Mapping[str, float]) -> Encoder:
+    """Edit `graph` to take one float input. Held inputs become part of the graph."""
+    inputs = {each: graph.values[each] for each in graph.inputs}
     for flag, given in [("--input", name), *(("--hold", each) for each in hold)]:
         if given is not None and given not in inputs:
             raise GuardError(f"{flag} names {quote(given)}; give one of {quote(list(inputs))}")
-    free = [tensor for tensor in inputs.values() if tensor.name not in hold]
-    chosen = [tensor for tensor in free if name in (None, tensor.name)]
+    chosen = [v for each, v in inputs.items() if each not in hold and name in (None, each)]
     if not chosen:
         raise GuardError("the model has no input left to measure; check --input and --hold")
-    is_table = len(chosen) > 1 and all(sizes(tensor)[1:] == [1] for tensor in chosen)
-    input_map = InputMap()
-    has_levels = len(chosen) == 1 and holds_levels(graph, chosen[0])
-    if has_levels:  # Its row shape may be free, and is filled in from the data.
-        shape = tuple(size or 1 for size in sizes(chosen[0])[1:])
-        input_map = InputMap(
-            typed=(replace(as_part(chosen[0], 1), row_shape=shape),), texts=(None,)
-        )
-        take_as_floats(graph, chosen[0])
-    lookups = _trace(graph, chosen) if is_table or (len(chosen) == 1 and not has_levels) else []
-    is_typed = bool(lookups) and _is_typed(chosen, lookups)
-    if not is_typed and (is_table or not any(map(_is_float, chosen))):
-        for tensor in chosen:
-            _check_measurable(tensor)
-    if len(chosen) > 1 and not is_table:
+    writer = NodeWriter(graph, f"{PREFIX}inputs/")
+    tensor, input_map, lookups = chosen[0], InputMap(), []
+    takes_batches = len(chosen) > 1 or not lacks_batch_axis(graph, tensor)
+    declared = with_channels(graph, tensor)
+    if not takes_batches:
+        add_batch_axis(graph, tensor)
+        declared.insert(0, 1)
+    if len(chosen) == 1 and holds_levels(graph, tensor):
+        input_map = InputMap(typed=(as_part(tensor),), texts=(None,))
+        take_as_floats(graph, tensor)
+    elif _is_table(chosen, lookups := _trace(graph, chosen)):
+        tensor, input_map = join(writer, chosen, lookups)
+        declared = sizes(tensor)
+    elif len(chosen) > 1 and any(each.dtype in FLOATS for each in chosen):
         raise GuardError(
-            f"the model has the inputs {quote([tensor.name for tensor in chosen])}; "
-            "choose the one to measure with --input"
+            f"the model has the inputs {quote([each.name for each in chosen])}; choose the one to "
+            "measure with --input, and give each other one its value with --hold"
         )
-
-    writer = NodeWriter(f"{PREFIX}inputs/")
-    tensor = chosen[0]
-    if is_table or is_typed:
-        tensor, input_map = _join(writer, chosen, lookups, is_typed)
-    _check_measurable(tensor)
-    carrying = [each.name for each in chosen]
-    others = [each for each in inputs.values() if each.name not in carrying]
-    held = tuple(_hold(graph, writer, each, tensor, hold.get(each.name)) for each in others)
-    if is_table or is_typed or held:
-        tensor = copy.deepcopy(tensor)
-        for each in inputs.values():
-            graph.input.remove(each)
-        graph.input.append(tensor)
-        for place, node in enumerate(writer.nodes):
-            graph.node.insert(place, node)
-        graph.initializer.extend(writer.constants)
-    return tensor, replace(input_map, held=held), lookups
+    datatype = _measurable_type(tensor)
+    others = [each for each in inputs.values() if each not in chosen]
+    held = tuple(_hold(writer, each, tensor, hold.get(str(each.name))) for each in others)
+    writer.sort()
+    shape = declared[0], tuple(declared[1:])
+    input_map = replace(input_map, held=held)
+    return Encoder(str(tensor.name), datatype, *shape, input_map, tuple(lookups), takes_batches)
 
 
-def _trace(graph: onnx.GraphProto, chosen: list[onnx.ValueInfoProto]) -> list[Lookup]:
-    """For inputs that are columns, or for one with flat rows."""
-    shape = sizes(chosen[0])
-    if len(shape) != 2 or (width := shape[1]) is None:
-        return []
-    columns = {each.name: range(n * width, (n + 1) * width) for n, each in enumerate(chosen)}
-    texts = [_kind(each) == TensorProto.STRING for each in chosen for _ in range(width)]
+def _trace(graph: Graph, inputs: Sequence[ir.Value]) -> list[Lookup]:
+    """What the graph shows of each column, if all inputs have flat rows of a known width."""
+    columns: dict[str, range] = {}
+    texts: list[bool] = []
+    for tensor in inputs:
+        if len(shape := sizes(tensor)) != 2 or (width := shape[1]) is None:
+            return []
+        columns[str(tensor.name)] = range(len(texts), len(texts) + width)
+        texts += [tensor.dtype == ir.DataType.STRING] * width
     return trace_columns(graph, columns, texts)
 
 
-def _is_typed(chosen: list[onnx.ValueInfoProto], lookups: list[Lookup]) -> bool:
-    """Whether they are a table's columns, and not all of one floating-point type."""
-    kinds = set(map(_kind, chosen))
-    if len(chosen) == 1:  # Where each of its values is looked up, they are tokens.
-        return kinds <= set(_INTEGERS) and not all(lookup.closed for lookup in lookups)
-    return kinds <= set(_COLUMN_KINDS) and (len(kinds) > 1 or not kinds <= FLOATS.keys())
+def _is_table(inputs: Sequence[ir.Value], lookups: Sequence[Lookup]) -> bool:
+    """Whether these are a table's columns, or blocks of them that each have a type of their own."""
+    kinds = {each.dtype for each in inputs}
+    if not lookups or not kinds <= _COLUMN_KINDS:
+        return False
+    if len(inputs) == 1:  # Where each of its values is looked up, they are tokens.
+        return kinds <= set(INTEGERS) and not all(lookup.closed for lookup in lookups)
+    has_numbers = not kinds.isdisjoint(FLOATS)
+    return len(inputs) == len(lookups) or (has_numbers and len(kinds) > 1)
 
 
-def _join(
-    writer: NodeWriter, chosen: list[onnx.ValueInfoProto], lookups: list[Lookup], is_typed: bool
-) -> tuple[onnx.ValueInfoProto, InputMap]:
-    """Write the nodes that cut one batch into the `chosen` inputs."""
-    is_table = len(chosen) > 1
-    kind = _kind(chosen[0])
-    if is_typed:
-        is_wide = any(_kind(each) in (*_INTEGERS, TensorProto.DOUBLE) for each in chosen)
-        kind = TensorProto.DOUBLE if is_wide else TensorProto.FLOAT
-    parts = [as_part(each, len(lookups) // len(chosen)) for each in chosen]
-    texts = [
-        known_texts(part.name, lookup) if part.datatype == TEXT else None
-        for part, lookup in zip(parts, lookups, strict=False)
-    ]
-    for number, part in enumerate(parts):
-        values = writer.op("Gather", _JOINED, np.array([number]), axis=1) if is_table else _JOINED
-        if is_typed:
-            write_part(writer, values, part, texts[number])
-        else:
-            writer.nodes[-1].output[0] = part.name
-    joined = helper.make_tensor_value_info(_JOINED, kind, [sizes(chosen[0])[0], len(lookups)])
-    input_map = InputMap(tuple(part.name for part in parts) if is_table else ())
-    return joined, replace(
-        input_map, typed=tuple(parts), texts=tuple(texts)
-    ) if is_typed else input_map
-
-
-def sizes(tensor: onnx.ValueInfoProto) -> list[int | None]:
-    """None where a size is free."""
-    return [size.dim_value if size.dim_value > 0 else None for size in _dims(tensor)]
-
-
-def _dims(tensor: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimension]:
-    return list(tensor.type.tensor_type.shape.dim)
-
-
-def _kind(tensor: onnx.ValueInfoProto) -> int:
-    return int(tensor.type.tensor_type.elem_type)
-
-
-def _is_float(tensor: onnx.ValueInfoProto) -> bool:
-    return _kind(tensor) in FLOATS
-
-
-def _check_measurable(tensor: onnx.ValueInfoProto) -> None:
-    if not _is_float(tensor):
+def _measurable_type(tensor: ir.Value) -> str:
+    if not isinstance(tensor.type, ir.TensorType) or tensor.dtype not in FLOATS:
         raise GuardError(
             f"the model's input {quote(tensor.name)} is not floating-point, nor pixels or a table. "
             "Integers such as token ids, and free text, have no small changes to measure; export "
             "the model with a float input, such as pixels, features or embeddings"
         )
-    if len(_dims(tensor)) < 2:
+    if len(sizes(tensor)) < 2:
         raise GuardError(
             f"the model's input {quote(tensor.name)} declares no batch axis; "
             "export it with the shape [rows, ...]"
         )
+    return FLOATS[tensor.dtype]
 
 
 def _hold(
-    graph: onnx.GraphProto,
-    writer: NodeWriter,
-    tensor: onnx.ValueInfoProto,
-    measured: onnx.ValueInfoProto,
-    value: float | None,
+    writer: NodeWriter, tensor: ir.Value, measured: ir.Value, value: float | None
 ) -> HeldInput:
-    """Write the nodes that fill `tensor` with `value`, for as many rows as `measured` has."""
-    shape, kind = sizes(tensor), _kind(tensor)
-    datatype = DATATYPES.get(helper.tensor_dtype_to_np_dtype(kind)) if kind else None
-    has_rows = bool(shape) and shape[0] in (None, sizes(measured)[0])
-    used = any(tensor.name in node.input for node in graph.node)
-    if datatype is None or datatype not in DTYPES or (used and None in shape[1:]):
+    """Fill an input with `value`. A free size is the `measured` input's of that name or place."""
+    name, shape = str(tensor.name), sizes(tensor)
+    is_used = bool(tensor.uses()) or tensor.is_graph_output()
+    if is_used and value is None:
         raise GuardError(
-            f"the model's other input {quote(tensor.name)} is not numbers of a fixed shape, so it "
-            "cannot be held at one value; export the model without it"
+            f"the model also takes the input {quote(name)}, and a promise holds for one value of "
+            "it only; give the one that you serve with --hold NAME=VALUE"
         )
-    fixed = [size or 1 for size in shape[has_rows:]]
-    if used and value is None:
-        value = 0.0
-        log.warning(
-            "The input %s is held at 0, and the calibration covers no other value. Give --hold "
-            "NAME=VALUE if it should have one.",
-            quote(tensor.name),
+    has_rows = bool(shape) and shape[0] in (None, sizes(measured)[0])
+    theirs = list(measured.shape or ())
+    axes = {0: 0} if has_rows else {}
+    for axis, size in enumerate(tensor.shape or ()):
+        if axis and shape[axis] is None and is_used:
+            is_named = isinstance(size, ir.SymbolicDim) and size.value and size in theirs[1:]
+            axes[axis] = (
+                theirs.index(size, 1) if is_named else axis if len(shape) == len(theirs) else 0
+            )
+    is_tensor = isinstance(tensor.type, ir.TensorType) and tensor.dtype
+    datatype = DATATYPES.get(tensor.dtype.numpy()) if is_tensor and tensor.dtype else None
+    if datatype is None or datatype not in DTYPES or any(n and not axes[n] for n in axes):
+        raise GuardError(
+            f"the model's other input {quote(name)} is not numbers of a shape that the rows tell, "
+            "so it cannot be held at one value; export the model without it"
         )
-    if used:
-        wanted: str | np.ndarray = np.array(fixed, np.int64)
-        if has_rows:
-            rows = writer.op("Gather", writer.op("Shape", measured.name), np.array([0]))
-            wanted = writer.op("Concat", rows, wanted, axis=0) if fixed else rows
-        writer.op("Cast", writer.op("Expand", np.array(value, float), wanted), to=kind)
-        writer.nodes[-1].output[0] = tensor.name
-    return HeldInput(tensor.name, datatype, (*[ROWS] * has_rows, *fixed), value if used else None)
+    op, own = writer.op, writer.op("Shape", str(measured.name))
+    wanted = [
+        op("Gather", own, np.array([axes[axis]])) if axis in axes else np.array([size or 1])
+        for axis, size in enumerate(shape)
+    ]
+    whole = op("Concat", *wanted, axis=0) if wanted else np.empty(0, int)
+    writer.replace(
+        name, op("Cast", op("Expand", np.array(value or 0.0, float), whole), to=tensor.dtype)
+    )
+    # Until the data tells, a size below `ROWS` stands for that many axes past the rows'.
+    fixed = (ROWS - axes[axis] if axis in axes else size or 1 for axis, size in enumerate(shape))
+    return HeldInput(name, datatype, tuple(fixed), value if is_used else None)

@@ -1,72 +1,55 @@
 """An input of whole numbers that is no table, such as uint8 pixels or int16 audio."""
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from calibration.graph.analysis import reads_values
+from calibration.graph.analysis import FLOATS, INTEGERS, Graph, carried, names, reads_values
 from calibration.graph.writer import NodeWriter
 from guard.detection.verdicts import PREFIX
 
-_NARROW = (TensorProto.UINT8, TensorProto.INT8, TensorProto.UINT16, TensorProto.INT16)
-_WIDE = (TensorProto.UINT32, TensorProto.INT32, TensorProto.INT64)
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
-_MOVES = (
-    *("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"),
-    *("Gather", "Cast"),
-)
+_BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
+_NARROW = (*_BYTES, ir.DataType.UINT16, ir.DataType.INT16)
+_WIDE = (ir.DataType.UINT32, *INTEGERS)
 
 
-def holds_levels(graph: onnx.GraphProto, tensor: onnx.ValueInfoProto) -> bool:
+def holds_levels(graph: Graph, tensor: ir.Value) -> bool:
     """Wide integers are a table if they are flat, and tokens if they are looked up."""
-    kind = tensor.type.tensor_type.elem_type
-    if kind in _NARROW:
-        return True
-    is_flat = len(tensor.type.tensor_type.shape.dim) <= 2
-    readers = _follow(graph, tensor.name)[1]
-    return kind in _WIDE and not is_flat and all(node.op_type != "Gather" for node in readers)
+    if tensor.dtype not in _WIDE or len(tensor.shape or ()) <= 2:
+        return tensor.dtype in _NARROW
+    return all(node.op_type != "Gather" for node in _follow(graph, str(tensor.name))[1])
 
 
-def take_as_floats(graph: onnx.GraphProto, tensor: onnx.ValueInfoProto) -> None:
+def take_as_floats(graph: Graph, tensor: ir.Value) -> None:
     """Most graphs only move the numbers and then cast them, so that floats do as well.
 
     Any other gets them back as its own type. An attack then passes through that rounding.
     """
-    kind = tensor.type.tensor_type.elem_type
-    tensor.type.tensor_type.elem_type = TensorProto.FLOAT
-    del graph.value_info[:]
-    widenings, readers = _follow(graph, tensor.name)
+    name, kind = str(tensor.name), tensor.dtype or ir.DataType.INT64
+    tensor.type = ir.TensorType(ir.DataType.FLOAT)
+    widenings, readers = _follow(graph, name)
+    writer = NodeWriter(graph, f"{PREFIX}levels/")
     if not readers:
         for cast in widenings:
-            next(each for each in cast.attribute if each.name == "to").i = TensorProto.FLOAT
-        return
-    writer = NodeWriter(f"{PREFIX}levels/")
-    if kind in (TensorProto.UINT8, TensorProto.INT8):
-        zero = np.zeros((), helper.tensor_dtype_to_np_dtype(kind))
-        writer.constants.append(numpy_helper.from_array(zero, f"{PREFIX}levels/zero"))
-        whole = writer.op("QuantizeLinear", tensor.name, np.array(1.0), writer.constants[0].name)
+            cast.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
+    elif kind in _BYTES:
+        zero = ir.tensor(np.zeros((), kind.numpy()))
+        writer.interpose(name, lambda: writer.op("QuantizeLinear", name, np.array(1.0), zero))
     else:
-        whole = writer.op("Cast", writer.op("Round", tensor.name), to=kind)
-    for node in graph.node:
-        node.input[:] = [whole if name == tensor.name else name for name in node.input]
-    for place, node in enumerate(writer.nodes):
-        graph.node.insert(place, node)
-    graph.initializer.extend(writer.constants)
+        writer.interpose(name, lambda: writer.op("Cast", writer.op("Round", name), to=kind))
 
 
-def _follow(graph: onnx.GraphProto, name: str) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+def _follow(graph: Graph, name: str) -> tuple[list[ir.Node], list[ir.Node]]:
     """The casts to wider integers on the way to floats, and the nodes that need whole numbers."""
-    carried = {name}
+    whole = {name}
     widenings = []
     readers = []
-    for node in graph.node:
-        if carried.isdisjoint(reads_values(node)):
+    for node in graph.nodes:
+        read = whole.intersection(reads_values(node))
+        to = node.attributes.get_int("to") if node.op_type == "Cast" else None
+        if not read or to in FLOATS:
             continue
-        to = helper.get_node_attr_value(node, "to") if node.op_type == "Cast" else None
-        if to in _FLOATS:
-            continue
-        if node.op_type in _MOVES and carried.isdisjoint(node.input[1:]) and to in (None, *_WIDE):
-            carried.update(node.output)
+        if to in _WIDE or read == set(carried(node)):
+            whole.update(names(node.outputs))
             widenings += [node] if to else []
         else:
             readers.append(node)

@@ -3,24 +3,59 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
+from calibration.graph.analysis import FLOATS, INTEGERS
+from calibration.graph.encoder.axes import sizes
 from calibration.graph.encoder.lookups import Lookup
 from calibration.graph.writer import NodeWriter
 from guard.bundle.columns import UNKNOWN_TEXT
+from guard.bundle.input_map import InputMap
+from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.tensors import DATATYPES, TensorSpec
+from guard.tensors import DATATYPES, TEXT, TensorSpec
 
-TEXT_OPSET = 9  # The first with Where.
-
-
-def as_part(tensor: onnx.ValueInfoProto, width: int) -> TensorSpec:
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.type.tensor_type.elem_type)
-    return TensorSpec(tensor.name, DATATYPES[dtype], (width,))
+_JOINED = f"{PREFIX}columns"
+_TEXT_OPSET = 9  # The first with Where.
 
 
-def known_texts(name: str, lookup: Lookup) -> tuple[str, ...]:
+def as_part(tensor: ir.Value) -> TensorSpec:
+    """An input as clients send it. A free size is given as 1."""
+    datatype = DATATYPES[(tensor.dtype or ir.DataType.FLOAT).numpy()]
+    return TensorSpec(str(tensor.name), datatype, tuple(size or 1 for size in sizes(tensor)[1:]))
+
+
+def join(
+    writer: NodeWriter, inputs: Sequence[ir.Value], lookups: Sequence[Lookup]
+) -> tuple[ir.Value, InputMap]:
+    """Give the graph one input [rows, columns] in the place of these, which lie side by side."""
+    kinds = {each.dtype for each in inputs}
+    parts = list(map(as_part, inputs))
+    is_typed = len(kinds) > 1 or not kinds <= FLOATS.keys()
+    is_wide = not kinds.isdisjoint((*INTEGERS, ir.DataType.DOUBLE))
+    kind = ir.DataType.DOUBLE if is_wide else ir.DataType.FLOAT if is_typed else kinds.pop()
+    writer.input(_JOINED, kind or ir.DataType.FLOAT, [sizes(inputs[0])[0], len(lookups)])
+    texts: list[tuple[str, ...] | None] = []
+    for part in parts:
+        places = range(len(texts), len(texts) + part.row_shape[0])
+        if part.datatype == TEXT:
+            texts += [_vocabulary(part.name, lookups[place]) for place in places]
+            cells = [_write_text(writer, place, texts[place] or ()) for place in places]
+            writer.replace(part.name, writer.op("Concat", *cells, axis=1))
+        else:
+            texts += [None] * len(places)
+            values = (
+                writer.op("Gather", _JOINED, np.array(places), axis=1) if parts[1:] else _JOINED
+            )
+            own = ir.DataType.from_numpy(part.dtype)
+            writer.replace(part.name, writer.op("Cast", values, to=own) if is_typed else values)
+    are_columns = 1 < len(parts) == len(lookups)
+    columns = tuple(part.name for part in parts) if are_columns else ()
+    input_map = InputMap(columns, (), tuple(parts), tuple(texts)) if is_typed else InputMap(columns)
+    return writer.graph.values[_JOINED], input_map
+
+
+def _vocabulary(name: str, lookup: Lookup) -> tuple[str, ...]:
     """To the model, any other text is like `UNKNOWN_TEXT`, since it only looks them up."""
     if lookup.computed_on is not None:
         raise GuardError(
@@ -31,18 +66,14 @@ def known_texts(name: str, lookup: Lookup) -> tuple[str, ...]:
     return tuple(sorted(lookup.values - {""}))
 
 
-def write_part(
-    writer: NodeWriter, values: str, part: TensorSpec, texts: Sequence[str] | None
-) -> None:
-    """The nodes that make the input `part` from its `values` in the batch."""
-    if texts is None:
-        writer.op("Cast", values, to=helper.np_dtype_to_tensor_dtype(part.dtype))
-    else:
-        code = writer.op("Cast", values, to=TensorProto.FLOAT)
-        unknown = np.array(float(len(texts)))
-        present = writer.op("Greater", code, np.array(-np.inf))
-        code = writer.op("Where", writer.op("Less", code, np.array(0.0)), unknown, code)
-        place = writer.op("Where", present, writer.op("Min", code, unknown), np.array(unknown + 1))
-        listed = np.array([*texts, UNKNOWN_TEXT, ""], object)
-        writer.op("Gather", listed, writer.op("Cast", place, to=TensorProto.INT64))
-    writer.nodes[-1].output[0] = part.name
+def _write_text(writer: NodeWriter, place: int, texts: Sequence[str]) -> str:
+    """One column's texts, from their places in its vocabulary."""
+    op, unknown = writer.op, np.array(float(len(texts)))
+    opsets = writer.graph.model.opset_imports
+    opsets[""] = max(opsets[""], _TEXT_OPSET)
+    code = op("Cast", op("Gather", _JOINED, np.array([place]), axis=1), to=ir.DataType.FLOAT)
+    present = op("Greater", code, np.array(-np.inf))
+    code = op("Where", op("Less", code, np.array(0.0)), unknown, code)
+    code = op("Where", present, op("Min", code, unknown), np.array(unknown + 1))
+    listed = np.array([*texts, UNKNOWN_TEXT, ""], object)
+    return op("Gather", listed, op("Cast", code, to=ir.DataType.INT64))

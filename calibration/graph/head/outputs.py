@@ -1,234 +1,314 @@
-"""Finding a graph's class scores, and the logits behind them: probabilities hide the margin."""
+"""What each output of a graph is: class scores, a decision, or neither."""
 
-import copy
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self, TypeAlias
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from calibration.graph.encoder.inputs import FLOATS
-from calibration.graph.ops.registry import attributes_of
+from calibration.graph.analysis import (
+    COMPARISONS,
+    FLOATS,
+    MOVES,
+    Graph,
+    Tensors,
+    attributes_of,
+    names,
+    reads_values,
+)
+from calibration.graph.head.rising import (
+    QUANTISERS,
+    RISING,
+    SATURATING,
+    SOFTMAXES,
+    behind_views,
+    steps_behind,
+)
 from calibration.graph.writer import NodeWriter
-from guard.bundle.manifest import Activation
-from guard.detection.probes import LEAST_LEAD, LOSERS_SHARE, duels
 from guard.detection.verdicts import PREFIX
-from guard.errors import GuardError, quote
 
 ClassLabels: TypeAlias = tuple[int, ...] | tuple[str, ...]
 
-LOGITS = f"{PREFIX}logits"
-_ACTIVATIONS: dict[str, Activation] = {
-    "Softmax": "softmax",
-    "LogSoftmax": "log_softmax",
-    "Sigmoid": "sigmoid",
-}
-_KEEPS_ORDER = (
-    *("Identity", "Cast", "Reshape", "Flatten", "Squeeze"),
-    *("QuantizeLinear", "DequantizeLinear"),
-)
+SCORES = f"{PREFIX}scores"  # An output of the bundle's graph, where the model shows no scores.
 _LABEL_ATTRIBUTES = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
-_LEAST_PROBABILITY = 1e-37
+_RANKING = ("ArgMax", "ArgMin", "TopK", "Hardmax")
+_THRESHOLDS = COMPARISONS | {"Binarizer", "Sign", "Equal"}
+_STAIRS = ("Round", "Floor", "Ceil", "Cast", "QuantizeLinear")
+# Parts of the names of operators that have weights.
+_LAYERS = (
+    *("MatMul", "Gemm", "Conv", "Einsum", "Attention", "RNN", "GRU", "LSTM", "Scan", "Loop"),
+    *("Classifier", "Regressor", "TreeEnsemble"),
+)
+# What may stand between the scores and a decision. None of it can hide a narrow band from a probe.
+_TAME = (
+    *(MOVES | RISING | SATURATING | SOFTMAXES | QUANTISERS),
+    *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "Neg", "Abs", "Pow", "Reciprocal", "Min", "Max"),
+    *("Clip", "Relu", "LeakyRelu", "HardSigmoid", "Cast", "Where", "TopK", "GatherElements"),
+    *("Normalizer", "LpNormalization", "Scaler", "MatMul", "Gemm", "LinearRegressor"),
+    *("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", "ReduceLogSumExp", "GlobalMaxPool"),
+)
 
 
-def class_labels(graph: onnx.GraphProto) -> ClassLabels | None:
-    """What a model from scikit-learn or the like calls its classes."""
-    for node in sorted(graph.node, key=lambda node: node.op_type != "ZipMap"):
-        for attribute in node.attribute:
-            if attribute.name in _LABEL_ATTRIBUTES:
-                names = tuple(text.decode(errors="replace") for text in attribute.strings)
-                return names or tuple(attribute.ints)
-    return None
+def as_tensors(graph: Graph) -> None:
+    """The protocol has no maps or sequences, so the outputs that hold scores become tensors.
 
-
-def unzip_maps(graph: onnx.GraphProto) -> None:
-    """The protocol has no maps, so a ZipMap's output becomes the tensor [rows, classes] in it."""
-    for node in graph.node:
+    A ZipMap gives [rows, classes], and a sequence of probabilities [rows, labels, classes].
+    """
+    writer = NodeWriter(graph, f"{PREFIX}outputs/")
+    has_floats = any(_holds_floats(graph.values[name]) for name in graph.outputs)
+    for name in graph.outputs:
+        if (node := graph.producer(behind_views(graph, name))) is None:
+            continue
         if node.op_type == "ZipMap":
-            node.op_type, node.domain = "Identity", ""
-            del node.attribute[:]
-            for output in graph.output:
-                if output.name in node.output:
-                    output.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+            writer.replace(name, names(node.inputs)[0])
+        elif node.op_type == "SequenceConstruct" and not has_floats:
+            joined = writer.op("Concat", *names(node.inputs), axis=1)
+            writer.replace(name, writer.op("Reshape", joined, np.array([0, len(node.inputs), -1])))
+        else:
+            continue
+        graph.values[name].type = ir.TensorType(ir.DataType.FLOAT)
+        graph.values[name].shape = None
 
 
-def stack_sequences(graph: onnx.GraphProto) -> None:
-    """Nor has it sequences. Where one holds the scores, it becomes [rows, labels, classes]."""
-    if any(output.type.tensor_type.elem_type in FLOATS for output in graph.output):
-        return
-    outputs = {output.name: output for output in graph.output}
-    for node in [each for each in graph.node if each.op_type == "SequenceConstruct"]:
-        name = node.output[0]
-        if name in outputs:
-            writer = NodeWriter(f"{PREFIX}{name}/")
-            node.op_type = "Concat"
-            node.attribute.append(helper.make_attribute("axis", 1))
-            node.output[0] = f"{PREFIX}{name}/flat"
-            writer.op("Reshape", node.output[0], np.array([0, len(node.input), -1]))
-            writer.nodes[-1].output[0] = name
-            graph.node.extend(writer.nodes)
-            graph.initializer.extend(writer.constants)
-            outputs[name].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
-
-
-def check_output_names(graph: onnx.GraphProto) -> None:
-    for output in graph.output:
-        if output.name.startswith(PREFIX):
-            raise GuardError(
-                f"the model has an output {quote(output.name)}, but names that start with "
-                f"{PREFIX} are the guard's; rename it"
-            )
-
-
-def choose_output(graph: onnx.GraphProto, name: str | None) -> str:
-    """The one that ranks the classes."""
-    floats = [o.name for o in graph.output if o.type.tensor_type.elem_type in FLOATS]
-    if not floats:
-        raise GuardError(
-            "the model has no floating-point output, nor a class that it picks by scores; export "
-            "it with its class scores"
-        )
-    if name is not None and name not in floats:
-        raise GuardError(f"--output is {quote(name)}; give one of {quote(floats)}")
-    if name is None and len(floats) > 1:
-        raise GuardError(
-            f"the model has the floating-point outputs {quote(floats)}; "
-            "choose the one with the class scores with --output"
-        )
-    return name or floats[0]
-
-
-def expose_logits(graph: onnx.GraphProto, scores: str) -> tuple[Activation, str]:
-    """Add an output before a final activation, if there is one."""
-    producers = {name: node for node in graph.node for name in node.output}
-    node, writer = _source(producers, scores), NodeWriter(f"{LOGITS}/")
-    normalised = node is not None and node.op_type == "Normalizer"
-    if node is not None and normalised:
-        node = (
-            _source(producers, node.input[0]) if attributes_of(node).get("norm") == "L1" else None
-        )
-    if node is None or not node.input:
-        return "none", scores
-
-    transform, logits = attributes_of(node).get("post_transform"), node.input[0]
-    activation = _ACTIVATIONS.get(node.op_type)
-    if node.op_type == "LinearClassifier" and _has_one_row(node) and transform != "PROBIT":
-        activation = "sigmoid_pair" if transform == "LOGISTIC" else "pair"
-        logits = writer.op("Gather", _untransformed(writer, node), np.array([1]), axis=1)
-    elif node.op_type == "LinearClassifier" and transform in ("SOFTMAX", "LOGISTIC"):
-        activation = "softmax" if transform == "SOFTMAX" else "sigmoid"
-        if normalised and activation == "sigmoid":
-            return "none", scores  # No client could undo that, so `expose_log` takes over.
-        logits = _untransformed(writer, node)
-    elif normalised and activation != "softmax":
-        return "none", scores
-    elif node.op_type == "QLinearSoftmax":
-        activation, logits = "softmax", writer.op("DequantizeLinear", *node.input[:3])
-    elif node.op_type == "SVMClassifier" and (classes := _duelling_classes(node)) > 2:
-        activation, logits = "one_vs_one", _from_duels(writer, node.output[1], classes)
-    elif node.op_type == "SVMClassifier" and classes == 2:  # Its own label gets the lower score.
-        activation, logits = "negation", writer.op("Neg", node.output[1])
-    elif node.op_type == "Concat" and (sigmoid := _paired_sigmoid(graph, producers, node)):
-        activation, logits = "sigmoid_pair", sigmoid.input[0]
-    if activation is None:
-        return "none", scores
-    _add_output(graph, writer, logits)
-    return activation, LOGITS
-
-
-def expose_log(graph: onnx.GraphProto, scores: str) -> None:
-    """For probabilities that came about in any other way. Their logs are logits."""
-    writer = NodeWriter(f"{LOGITS}/")
-    node = _source({name: node for node in graph.node for name in node.output}, scores)
-    if node is not None and node.op_type == "Exp":
-        _add_output(graph, writer, node.input[0])
-        return
-    shares = writer.op("Cast", scores, to=TensorProto.FLOAT)
-    _add_output(
-        graph, writer, writer.op("Log", writer.op("Max", shares, np.array(_LEAST_PROBABILITY)))
-    )
-
-
-def expose_probabilities(
-    graph: onnx.GraphProto, scores: str, pairs: bool, as_logits: bool
-) -> Activation:
-    """For the probability of class 1 or of each label, perhaps in `pairs` with its complement."""
-    writer = NodeWriter(f"{LOGITS}/")
-    op = writer.op
-    shares = op("Cast", scores, to=TensorProto.FLOAT)
-    shares = op("Gather", shares, np.array(1), axis=2) if pairs else op("Flatten", shares)
-    rest = op("Sub", np.array(1.0), shares)
-    if as_logits:
-        logs = op("Log", op("Max", shares, np.array(_LEAST_PROBABILITY)))
-        rest = op("Log", op("Max", rest, np.array(np.finfo(np.float32).epsneg)))
-        _add_output(graph, writer, op("Sub", logs, rest))
-        return "sigmoid_pair" if pairs else "sigmoid"
-    _add_output(graph, writer, shares if pairs else op("Concat", rest, shares, axis=1))
-    return "pair" if pairs else "probability"
-
-
-def _source(producers: Mapping[str, onnx.NodeProto], name: str) -> onnx.NodeProto | None:
-    """The last node on the way to `name` that computes anything."""
-    for _ in producers:  # A damaged graph may run in a circle.
-        node = producers.get(name)
-        if node is None or node.op_type not in _KEEPS_ORDER or not node.input:
-            return node
-        name = node.input[0]
+def declared_labels(graph: Graph) -> ClassLabels | None:
+    """What a model from scikit-learn or the like calls its classes."""
+    for node in sorted(graph.nodes, key=lambda node: node.op_type != "ZipMap"):
+        for name in filter(node.attributes.__contains__, _LABEL_ATTRIBUTES):
+            return tuple(node.attributes[name].value)
     return None
 
 
-def _duelling_classes(svm: onnx.NodeProto) -> int:
-    """Without probabilities, it gives a score for each pair of that many classes."""
-    attributes = attributes_of(svm)
-    return 0 if attributes.get("prob_a") else len(attributes.get("vectors_per_class", ()))
+def score_outputs(graph: Graph, shown: Tensors) -> list[str]:
+    """The outputs that may be class scores. `shown` has each output on some rows."""
+    decided = _decided(graph.computing(), graph.varying())
+    found = []
+    for name in graph.outputs:
+        source, value = graph.producer(behind_views(graph, name)), shown[name]
+        op = source.op_type if source else ""
+        if not isinstance(value, np.ndarray) or _is_confidence(graph, name, value):
+            continue
+        if value.dtype.kind == "f":
+            # A table of probabilities, as in an isotonic map, is looked up by a decision too.
+            is_table = ((value > 0) & (value < 1)).any() and ((value >= 0) & (value <= 1)).all()
+            is_class = name in decided and not is_table and _deciders(graph, name, direct=True)
+            found += [] if is_class else [name]
+        elif value.dtype in (np.uint8, np.int8) and op.startswith("Q"):
+            found.append(name)
+    computed = [name for name in found if name in graph.varying() - _echoes(graph)]
+    return computed or ([] if any(map(decided.__contains__, graph.outputs)) else found)
 
 
-def _from_duels(writer: NodeWriter, scores: str, classes: int) -> str:
-    """As `guard.detection.probes` recovers them."""
-    op, leads = writer.op, duels(classes)
-    sides = leads.sum(axis=0)
-    won = op("Cast", op("Greater", scores, np.array(0.0)), to=TensorProto.FLOAT)
-    wins = op("Add", op("MatMul", won, sides), (sides < 0).sum(axis=0).astype(float))
-    factor = op("Mul", op("Hardmax", wins), np.array(1 + LOSERS_SHARE))
-    closest = op("Abs", op("Min", *(op("MatMul", scores, lead) for lead in leads)))
-    closest = op("Add", closest, np.array(LEAST_LEAD))
-    return op("Mul", closest, op("Sub", factor, np.array(LOSERS_SHARE)))
+def expose_scores(graph: Graph, label: str) -> bool:
+    """Add the output `SCORES`, with the scores behind `label`, if that is a decision."""
+    found = _deciders(graph, label)
+    node = min(found, key=lambda node: not _ranks(node), default=None)
+    if node is None:
+        return False
+    writer, varying = NodeWriter(graph, f"{SCORES}/"), graph.varying()
+    op, operands = node.op_type, names(node.inputs)
+    scores = next(name for name in operands if name in varying)
+    if node.attributes.get_floats("prob_a"):  # An SVM does not decide by its probabilities.
+        given = {name: each for name, each in node.attributes.items() if name[:5] != "prob_"}
+        scores = writer.node(op, operands, given, 2, node.domain)[1]
+    elif _is_classifier(node):
+        scores = names(node.outputs)[1]
+    elif op in COMPARISONS and varying.issuperset(operands):
+        scores = writer.op("Sub", *operands)
+    lowest_wins = op == "ArgMin" or (op == "TopK" and not attributes_of(node).get("largest", 1))
+    if op in COMPARISONS:
+        lowest_wins = op.startswith("Less") == (operands[0] in varying)
+    if scores:
+        writer.output(writer.op("Neg", scores) if lowest_wins else scores, SCORES)
+    return bool(scores)
 
 
-def _has_one_row(classifier: onnx.NodeProto) -> bool:
-    """For two classes. Its scores are then 1 - z and z, though its label is whether z > 0."""
-    attributes = attributes_of(classifier)
-    labels = [label for name in _LABEL_ATTRIBUTES for label in attributes.get(name, ())]
-    return len(labels) == 2 and len(attributes.get("intercepts", ())) == 1
+def are_related(graph: Graph, scores: str, name: str) -> bool:
+    """Whether an output follows from the scores, or from what they follow from without weights."""
+    return name in graph.varying(_family(graph, scores) - _echoes(graph))
 
 
-def _untransformed(writer: NodeWriter, classifier: onnx.NodeProto) -> str:
-    node = copy.deepcopy(classifier)
-    node.name, node.output[:] = "", [f"{LOGITS}/label", f"{LOGITS}/scores"]
-    for transform in (each for each in node.attribute if each.name == "post_transform"):
-        transform.s = b"NONE"
-    writer.nodes.append(node)
-    return str(node.output[1])
+@dataclass(frozen=True)
+class Dependents:
+    """The outputs that a decision rule has to explain, and the nodes that decide for them."""
+
+    labels: dict[str, str]  # Each tensor that a decision gives, and the output that shows it.
+    numbers: list[str]  # The outputs that follow the scores smoothly.
+    deciding: list[ir.Node]
+    unread: dict[str, str]  # Each output that lies behind an operator which we do not read.
+
+    @classmethod
+    def of(cls, graph: Graph, scores: str, others: Iterable[str], chosen: str | None) -> Self:
+        """`others` are the outputs that may be the scores of other decisions.
+
+        `chosen` is the output that the user named.
+        """
+        varying, core = graph.varying(), set(graph.ancestors([scores]))
+        outputs = [name for name in graph.outputs if name != scores and name in varying]
+        nodes = graph.computing(outputs)
+        taken = set(outputs).union(*(reads_values(node) for node in nodes if node not in core))
+        labelling = {node for node in core if _is_classifier(node) and _result(node) in taken}
+        core -= labelling
+        nodes = [node for node in nodes if node not in core]
+        decided = _decided(nodes, varying)
+        related = [name for name in outputs if name == chosen or are_related(graph, scores, name)]
+        if decided.isdisjoint(related):  # A label that has no scores of its own may be theirs.
+            related += [
+                name
+                for name in outputs
+                if name in decided
+                and any(map(_has_weights, graph.ancestors([name])))
+                and not any(are_related(graph, each, name) for each in others)
+            ]
+        labels: dict[str, str] = {}
+        unread: dict[str, str] = {}
+        deciding: dict[ir.Node, None] = {}
+        for name in related:
+            own = [node for node in graph.computing([name]) if node not in core]
+            deciders = [node for node in own if _decides(node, varying - decided)]
+            deciding |= dict.fromkeys(deciders)
+            labels |= dict.fromkeys(_labels(graph, name, own, deciders, decided), name)
+            for node in graph.ancestors(each for n in deciders for each in reads_values(n)):
+                is_smooth = decided.isdisjoint(names(node.outputs))
+                if node in own and is_smooth and node.op_type not in _TAME:
+                    unread[name] = node.op_type
+            is_tensor = isinstance(graph.values[name].type, ir.TensorType)
+            if is_tensor and name not in decided and not _holds_floats(graph.values[name]):
+                unread[name] = own[-1].op_type if own else "Identity"
+            for node in deciders:
+                if node.op_type == "Equal" and not varying.issuperset(names(node.inputs)):
+                    unread[name] = node.op_type
+        return cls(labels, [n for n in related if n not in decided], list(deciding), unread)
+
+    @property
+    def watched(self) -> list[str]:
+        """The tensors at whose every change an output may change."""
+        return list(dict.fromkeys([*self.labels, *map(_result, self.deciding)]))
+
+    @property
+    def has_thresholds(self) -> bool:
+        return not all(map(_ranks, self.deciding))
+
+    @property
+    def rankings(self) -> list[str]:
+        """The indices that each TopK gives."""
+        return [_result(node) for node in self.deciding if node.op_type == "TopK"]
+
+    @property
+    def duelling(self) -> bool:
+        """Whether an SVM's label counts the wins of each class in its duels with the others."""
+        return any(map(duelling_classes, self.deciding))
 
 
-def _paired_sigmoid(
-    graph: onnx.GraphProto, producers: Mapping[str, onnx.NodeProto], concat: onnx.NodeProto
-) -> onnx.NodeProto | None:
-    """The Sigmoid behind the two columns 1 - p and p."""
-    if len(concat.input) != 2:
-        return None
-    rest, sigmoid = (_source(producers, name) for name in concat.input)
-    if rest is None or sigmoid is None or (rest.op_type, sigmoid.op_type) != ("Sub", "Sigmoid"):
-        return None
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    one = stored.get(rest.input[0])
-    is_one = one is not None and (numpy_helper.to_array(one) == 1).all()
-    return sigmoid if is_one and _source(producers, rest.input[1]) == sigmoid else None
+def duelling_classes(node: ir.Node) -> int:
+    """The classes of an SVM without probabilities, which scores each pair of them. Otherwise 0."""
+    is_svm = node.op_type == "SVMClassifier" and not node.attributes.get_floats("prob_a")
+    return len(node.attributes.get_ints("vectors_per_class", ())) if is_svm else 0
 
 
-def _add_output(graph: onnx.GraphProto, writer: NodeWriter, logits: str) -> None:
-    graph.node.extend(writer.nodes)
-    graph.initializer.extend(writer.constants)
-    graph.node.append(helper.make_node("Cast", [logits], [LOGITS], to=TensorProto.FLOAT))
-    graph.output.append(helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, None))
+def _labels(
+    graph: Graph, output: str, nodes: list[ir.Node], deciders: list[ir.Node], decided: set[str]
+) -> Iterator[str]:
+    """The tensors on the way to an output that must follow from the decision."""
+    yield from (_result(node) for node in deciders if node.op_type in _STAIRS)
+    if output in decided:
+        yield output
+        return
+    for node in nodes:  # Such as the class whose probability is picked.
+        if decided.isdisjoint(names(node.outputs)):
+            yield from decided.intersection(reads_values(node))
+    last = graph.producer(behind_views(graph, output))
+    if last in deciders:  # Sorted scores.
+        yield _result(last)
+
+
+def _decided(nodes: Iterable[ir.Node], varying: set[str]) -> set[str]:
+    """The tensors that these nodes compute from decisions alone."""
+    decided: set[str] = set()
+    for node in nodes:
+        if varying.intersection(reads_values(node)) <= decided and not _has_weights(node):
+            decided.update(names(node.outputs))
+        elif _decides(node, varying):
+            decided.add(_result(node))
+    return decided - {""}
+
+
+def _decides(node: ir.Node, smooth: set[str]) -> bool:
+    """Whether a node makes one of a few values out of `smooth` tensors."""
+    if node.op_type == "Cast" and node.attributes.get_int("to") in FLOATS:
+        return False
+    is_kind = _ranks(node) or node.op_type in _THRESHOLDS or node.op_type in _STAIRS
+    return is_kind and not smooth.isdisjoint(reads_values(node))
+
+
+def _deciders(graph: Graph, name: str, direct: bool = False) -> list[ir.Node]:
+    """The last nodes before a tensor that decide. If `direct`, it must only rename one decision."""
+    varying, echoes = graph.varying(), _echoes(graph)
+    decided = _decided(graph.computing(), varying)
+    found, waiting, seen = [], [name], set()
+    while waiting:
+        name = waiting.pop()
+        if name in seen or name in echoes or (node := graph.producer(name)) is None:
+            continue
+        seen.add(name)
+        moving = [each for each in reads_values(node) if each in varying]
+        decides = _ranks(node) or _decides(node, varying - decided)
+        if node.op_type == "TopK" or (name == _result(node) and decides):
+            rounds = node.op_type == "Round" and steps_behind(graph, moving[0])
+            is_level = node.op_type in (*_STAIRS, "Sign") and not rounds
+            found += [] if direct and is_level else [node]
+        elif not _has_weights(node) and not (direct and len(moving) > 1):
+            waiting += moving
+    return found
+
+
+def _is_confidence(graph: Graph, name: str, value: np.ndarray) -> bool:
+    """Whether an output holds the highest probability or the highest scores, of whichever class."""
+    steps = steps_behind(graph, name)
+    node = graph.producer(steps[-1].source if steps else name)
+    if node is None or node.op_type != "ReduceMax":
+        return node is not None and node.op_type == "TopK"
+    behind = steps_behind(graph, names(node.inputs)[0])
+    return value.size == len(value) and any(step.node.op_type in SOFTMAXES for step in behind)
+
+
+def _family(graph: Graph, name: str) -> set[str]:
+    """A tensor, and those from which it follows without weights."""
+    family = {name}
+    for node in reversed(graph.computing([name])):
+        if not family.isdisjoint(names(node.outputs)):
+            family.update(names(node.outputs) if _has_weights(node) else reads_values(node))
+    return family & graph.varying()
+
+
+def _echoes(graph: Graph) -> set[str]:
+    """The tensors that only repeat an input, or a part of it."""
+    echoes = set(graph.inputs)
+    varying = graph.varying()
+    for node in graph.computing():
+        is_ours = all(name.startswith(f"{PREFIX}inputs/") for name in names(node.outputs))
+        repeats = is_ours or node.op_type in MOVES | {"Cast"}
+        if repeats and varying.intersection(reads_values(node)) <= echoes:
+            echoes.update(names(node.outputs))
+    return echoes
+
+
+def _result(node: ir.Node) -> str:
+    """The output of a node that holds its decision."""
+    return names(node.outputs)[node.op_type == "TopK"]
+
+
+def _ranks(node: ir.Node) -> bool:
+    return node.op_type in _RANKING or _is_classifier(node)
+
+
+def _is_classifier(node: ir.Node) -> bool:
+    return node.op_type.endswith("Classifier")
+
+
+def _has_weights(node: ir.Node) -> bool:
+    return any(part in node.op_type for part in _LAYERS)
+
+
+def _holds_floats(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype in FLOATS

@@ -100,9 +100,9 @@ def _lstm_cell(part: _Direction) -> tuple[_Cell, Tensor]:
 
 
 _KINDS = {
-    "RNN": (_rnn_cell, [b"tanh"]),
-    "GRU": (_gru_cell, [b"sigmoid", b"tanh"]),
-    "LSTM": (_lstm_cell, [b"sigmoid", b"tanh", b"tanh"]),
+    "RNN": (_rnn_cell, ["tanh"]),
+    "GRU": (_gru_cell, ["sigmoid", "tanh"]),
+    "LSTM": (_lstm_cell, ["sigmoid", "tanh", "tanh"]),
 }
 
 
@@ -157,7 +157,7 @@ def recurrent(
     return [sequence, *map(torch.stack, last)]
 
 
-def _is_plain_lstm(kind: str, node: Node, usual: list[bytes]) -> bool:
+def _is_plain_lstm(kind: str, node: Node, usual: list[str]) -> bool:
     activations = [name.lower() for name in node.get("activations") or usual]
     has_extras = node.get("clip") is not None or node.get("input_forget")
     return kind == "LSTM" and activations == usual and not has_extras
@@ -193,11 +193,11 @@ def _unroll(
     return [torch.stack(outputs[::order]), *states]
 
 
-def _activations(node: Node, usual: list[bytes]) -> Iterator[_Activation]:
+def _activations(node: Node, usual: list[str]) -> Iterator[_Activation]:
     """The alphas and betas go, in turn, to those that take one."""
     given = [iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
     for name in node.get("activations") or usual:
-        function, defaults = _ACTIVATIONS[name.decode().lower()]
+        function, defaults = _ACTIVATIONS[name.lower()]
         values = [next(source, default) for source, default in zip(given, defaults, strict=False)]
         yield partial(_call, function, values)
 

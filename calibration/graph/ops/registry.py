@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from calibration.graph.analysis import attributes_of
 from guard.tensors import Array
 
 Operator: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
@@ -31,8 +32,8 @@ class Node:
     output_count: int
 
     @classmethod
-    def from_proto(cls, proto: onnx.NodeProto, opset: int) -> Self:
-        return cls(attributes_of(proto), opset, len(proto.output))
+    def of(cls, node: ir.Node, opset: int) -> Self:
+        return cls(attributes_of(node), opset, len(node.outputs))
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
@@ -40,15 +41,6 @@ class Node:
     def argument(self, name: str, given: Tensor | None, default: Any = None) -> Any:
         """Plain numbers that are an attribute in old opsets and an input in new ones."""
         return self.get(name, default) if given is None else given.tolist()
-
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
-
-
-def to_tensor(proto: onnx.TensorProto) -> Tensor:
-    return from_array(onnx.numpy_helper.to_array(proto))
 
 
 def from_array(array: Array) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from calibration.graph.ops.registry import Node, Registry, to_tensor
+from calibration.graph.ops.registry import Node, Registry, from_array
 
 operators = Registry()
 
@@ -13,12 +13,12 @@ operators = Registry()
 @operators.add("Constant")
 def constant(node: Node) -> Tensor:
     ((name, value),) = node.attributes.items()
-    return to_tensor(value) if name == "value" else torch.tensor(value)
+    return from_array(value) if name == "value" else torch.tensor(value)
 
 
 @operators.add("ConstantOfShape")
 def constant_of_shape(node: Node, sizes: Tensor) -> Tensor:
-    value = torch.zeros(1) if node.get("value") is None else to_tensor(node.get("value"))
+    value = torch.zeros(1) if node.get("value") is None else from_array(node.get("value"))
     return torch.full(sizes.tolist(), value.item(), dtype=value.dtype)
 
 

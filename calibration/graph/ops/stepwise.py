@@ -38,6 +38,13 @@ def sign(_: Node, x: Tensor) -> Tensor:
     return soft_sign(None, x) if x.is_floating_point() and x.ndim else x.sign()
 
 
+def soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:
+    """A Relu whose slope is `clip(0.5 + sharpness * x, 0, 1)`."""
+    fixed = x.detach()
+    slope = (fixed * sharpness.reshape(-1, *[1] * (x.ndim - 1)) + 0.5).clamp_(0, 1)
+    return fixed.relu() + (x - fixed) * slope
+
+
 def soft_sign(sharpness: Tensor | None, x: Tensor) -> Tensor:
     """Steepest for the inputs nearest 0, and on average as steep as it is for normal ones."""
     fixed, row = x.detach(), list(range(min(1, x.ndim - 1), x.ndim))

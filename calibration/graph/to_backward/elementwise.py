@@ -108,7 +108,7 @@ _SLOPES: dict[str, Callable[[Tape, Step], str]] = {
     "Neg": lambda tape, _: tape.op("Neg", _ONE),
     "PRelu": _leaky_relu,
     "Pow": _pow,
-    "Reciprocal": lambda tape, step: tape.op("Neg", tape.op("Mul", *step.outputs * 2)),
+    "Reciprocal": lambda tape, step: tape.op("Neg", tape.op("Mul", *step.outputs, *step.outputs)),
     "Relu": _relu,
     "Selu": partial(_elu, 1.6732632423543772, 1.0507009873554805),
     "Sigmoid": _sigmoid,

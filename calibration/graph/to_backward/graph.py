@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import TensorProto, helper, version_converter
+from onnx import version_converter
 from torch import Tensor
 
-from calibration.graph.analysis import ancestors, standard_opset
-from calibration.graph.precision import in_float32
+from calibration.graph.analysis import Graph
+from calibration.graph.precision import to_float32
 from calibration.graph.to_backward import elementwise, layers, reductions, shapes
 from calibration.graph.to_backward.tape import FREE, NoRuleError, Tape
 from calibration.graph.to_torch.interpreter import Interpreter
@@ -35,17 +35,13 @@ class Differentiator:
     """
 
     def __init__(
-        self,
-        model: onnx.ModelProto,
-        input_name: str,
-        logits: str,
-        preprocessing: Preprocessing,
-        fixed_batch: int | None = None,
+        self, core: Graph, preprocessing: Preprocessing, fixed_batch: int | None = None
     ) -> None:
-        if standard_opset(model) < _OPSET:
-            model = version_converter.convert_version(model, _OPSET)
-        self._model, self._preprocessing = in_float32(model), preprocessing
-        self._forward = Interpreter(model, input_name, logits)
+        if core.opset < _OPSET:
+            core = Graph.of(version_converter.convert_version(core.proto(), _OPSET))
+        self._core, self._preprocessing = core.copy(), preprocessing
+        to_float32(self._core)
+        self._forward = Interpreter(self._core)
         self._runs = [
             self._outline(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
             for rows in (fixed_batch or 2, fixed_batch or 3)
@@ -53,7 +49,7 @@ class Differentiator:
 
     def tensors(self, names: Sequence[str]) -> bytes:
         """The graph from `ROWS` to these tensors of the model."""
-        return self._finish(Tape(*self._runs), [], list(names))
+        return _finish(self._tape(), names)
 
     def gradient(self, softened: Sequence[str] = ()) -> bytes:
         """From `ROWS` and `WEIGHTS` [N, logits], to the logits and their weighted sum's gradient.
@@ -61,7 +57,8 @@ class Differentiator:
         The Relus whose outputs are `softened` get the slope `clip(0.5 + sharpness * input, 0, 1)`,
         each with a `sharpness_input` [N] of its own.
         """
-        tape, forward = Tape(*self._runs), self._forward
+        tape = self._tape(WEIGHTS, *map(sharpness_input, range(len(softened))))
+        forward = self._forward
         gradients = {forward.output: tape.reshape_like(WEIGHTS, forward.output)}
         for step in reversed(forward.steps):
             if gradients.keys().isdisjoint(step.outputs):
@@ -85,8 +82,7 @@ class Differentiator:
                 )
         std = self._preprocessing.broadcast(self._preprocessing.std)
         result = tape.op("Flatten", tape.op("Mul", gradients[forward.input], np.asarray(1 / std)))
-        inputs = [WEIGHTS, *map(sharpness_input, range(len(softened)))]
-        return self._finish(tape, inputs, [forward.output, result])
+        return _finish(tape, [forward.output, result])
 
     def _outline(self, batch: Tensor) -> dict[str, Tensor]:
         """Every tensor by name. Those that have a gradient keep only their shapes."""
@@ -97,31 +93,31 @@ class Differentiator:
             for name, value in self._forward.run(batch).items()
         }
 
-    def _finish(self, tape: Tape, inputs: list[str], outputs: list[str]) -> bytes:
-        preprocessing, source = self._preprocessing, self._model.graph
+    def _tape(self, *inputs: str) -> Tape:
+        """A copy of the core to write on, which takes `ROWS` and these inputs."""
+        tape, preprocessing = Tape(self._core.copy(), *self._runs), self._preprocessing
+        for name in (ROWS, *inputs):
+            tape.input(name, ir.DataType.FLOAT)
         batch = tape.op("Reshape", ROWS, np.array([FREE, *preprocessing.row_shape]))
         batch = tape.op("Sub", batch, preprocessing.broadcast(preprocessing.mean))
-        tape.op("Div", batch, preprocessing.broadcast(preprocessing.std))
-        tape.nodes[-1].output[0] = self._forward.input
-        graph = helper.make_graph(
-            [*tape.nodes[-3:], *source.node, *tape.nodes[:-3]],
-            "backward",
-            [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in (ROWS, *inputs)],
-            [helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in outputs],
-        )
-        needed = ancestors(graph, outputs)
-        del graph.node[:]
-        graph.node.extend(needed)
-        model = helper.make_model(
-            graph,
-            opset_imports=self._model.opset_import,
-            ir_version=max(_IR_VERSION, self._model.ir_version),
-        )
-        model.graph.initializer.extend([*source.initializer, *tape.constants])  # Copied only once.
-        tape.constants.clear()
-        trim_heap()  # Serialising takes several times the weights' size.
-        content: bytes = model.SerializeToString()
-        return content
+        batch = tape.op("Div", batch, preprocessing.broadcast(preprocessing.std))
+        tape.replace(self._forward.input, batch)
+        tape.sort()
+        return tape
+
+
+def _finish(tape: Tape, outputs: Sequence[str]) -> bytes:
+    graph = tape.graph
+    graph.model.ir_version = max(_IR_VERSION, graph.model.ir_version)
+    for name in outputs:
+        graph.values[name].type, graph.values[name].shape = ir.TensorType(ir.DataType.FLOAT), None
+    proto = graph.proto(outputs)
+    graph.model.graph.initializers.clear()
+    for value in graph.values.values():
+        value.const_value = None
+    trim_heap()  # Serialising takes several times the weights' size.
+    content: bytes = proto.SerializeToString()
+    return content
 
 
 def _soft_slope(tape: Tape, name: str, number: int) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
-from onnx import TensorProto
+import onnx_ir as ir
 from torch import Tensor
 
+from calibration.graph.analysis import Graph
 from calibration.graph.to_torch.interpreter import Step
 from calibration.graph.writer import NodeWriter
 from guard.detection.verdicts import PREFIX
@@ -23,8 +24,10 @@ class NoRuleError(Exception):
 class Tape(NodeWriter):
     """Writes the backward nodes. It knows the forward tensors from runs at two batch sizes."""
 
-    def __init__(self, first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> None:
-        super().__init__(f"{PREFIX}backward/")
+    def __init__(
+        self, graph: Graph, first: Mapping[str, Tensor], second: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(graph, f"{PREFIX}backward/")
         self._first, self._second = first, second
 
     def shape(self, name: str) -> list[int]:
@@ -39,7 +42,7 @@ class Tape(NodeWriter):
 
     def equal(self, first: str, second: str) -> str:
         """1 where they are equal, and 0 elsewhere."""
-        return self.op("Cast", self.op("Equal", first, second), to=TensorProto.FLOAT)
+        return self.op("Cast", self.op("Equal", first, second), to=ir.DataType.FLOAT)
 
     def reshape_like(self, gradient: str, name: str) -> str:
         return self.op("Reshape", gradient, np.array(self.shape(name), np.int64))

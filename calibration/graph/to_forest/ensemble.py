@@ -1,18 +1,24 @@
-"""One TreeEnsembleClassifier or TreeEnsembleRegressor, as ONNX Runtime computes it."""
+"""One operator of trees, in any of its three forms, as ONNX Runtime computes it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
-from calibration.graph.to_forest.back import Term
+from calibration.graph.analysis import attributes_of
+from calibration.graph.lower import write_label
+from calibration.graph.writer import NodeWriter
 from guard.tensors import Array
 from guard.verification.outcome import UnsupportedError
 
 MODES = ("LEAF", "BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ")
 _TESTS = (np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal)
-LEAF, LEQ, LT, GTE, GT, EQ, NEQ = range(len(MODES))
+LEAF, LEQ, LT, GTE, GT, EQ, NEQ, _MEMBER = range(len(MODES) + 1)
+# By the numbers that TreeEnsemble has for them.
+_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
+_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
 @dataclass(frozen=True)
@@ -22,84 +28,141 @@ class Ensemble:
     mode: Array
     column: Array  # Of the operator's input.
     threshold: Array
-    gap_is_true: Array
+    missing_is_true: Array
     children: Array  # [nodes, 2]: for true, then for false.
     weights: Array  # [nodes, sums]
     roots: Array  # [trees]
     base: Array  # [sums]
     transform: str
-    is_binary: bool  # One sum stands for two classes.
+    is_binary: bool = False  # One sum stands for two classes.
+    labels: tuple[Any, ...] = ()
 
-    @classmethod
-    def of(cls, node: onnx.NodeProto, dtype: np.dtype[Any]) -> Self:
-        """`dtype` is that of its input."""
-        given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-        precision = np.float64 if dtype == np.float64 else np.float32
 
-        def numbers(name: str) -> Array:
-            tensor = given.get(f"{name}_as_tensor")
-            values = given.get(name, ()) if tensor is None else onnx.numpy_helper.to_array(tensor)
-            return np.array(values, precision).astype(np.float64)
+def read_ensemble(node: ir.Node, dtype: np.dtype[Any]) -> Ensemble:
+    """`dtype` is that of the operator's input. Raises `UnsupportedError`."""
+    given = attributes_of(node)
+    aggregate = given.get("aggregate_function", "SUM")
+    aggregate = aggregate if isinstance(aggregate, str) else _AGGREGATES[aggregate]
+    if aggregate not in ("SUM", "AVERAGE"):
+        raise UnsupportedError(f"the trees use {aggregate}")
+    if node.op_type == "TreeEnsemble":
+        found = _from_opset_5(given)
+    else:
+        found = _from_lists(given, np.float64 if dtype == np.float64 else np.float32)
+    if found.transform not in _TRANSFORMS[:3]:
+        raise UnsupportedError(f"the trees end in {found.transform}")
+    if aggregate == "AVERAGE":
+        found.weights[:] /= len(found.roots)
+    return found
 
-        def keys(prefix: str, ids: str) -> Array:
-            trees = np.array(given[f"{prefix}_treeids"], np.int64)
-            return np.asarray((trees << 32) + np.array(given[f"{prefix}_{ids}"], np.int64))
 
-        own = keys("nodes", "nodeids")
-        order = own.argsort()
-
-        def places(prefix: str, ids: str) -> Array:
-            return order.take(own.searchsorted(keys(prefix, ids), sorter=order), mode="clip")
-
-        names, mode = np.unique(np.array(given["nodes_modes"], str), return_inverse=True)
-        aggregate = given.get("aggregate_function", b"SUM").decode()
-        if unknown := {*names.tolist(), aggregate} - {*MODES, "SUM", "AVERAGE"}:
-            raise UnsupportedError(f"the trees use {min(unknown)}")
-        is_classifier = node.op_type == "TreeEnsembleClassifier"
-        prefix = "class" if is_classifier else "target"
-        ids = np.array(given[f"{prefix}_ids"])
-        labels = given.get("classlabels_int64s") or given.get("classlabels_strings", ())
-        is_binary = len(labels) == 2 and len(np.unique(ids)) == 1
-        sums = 1 if is_binary else len(labels) or given["n_targets"]
-        weights = np.zeros((len(own), sums))
-        votes = places(prefix, "nodeids"), 0 * ids if is_binary else ids
-        np.add.at(weights, votes, numbers(f"{prefix}_weights"))
-        roots = np.sort(np.unique(given["nodes_treeids"], return_index=True)[1])
-        base = np.resize(numbers("base_values")[-sums:], sums)
-        transform = given.get("post_transform", b"NONE").decode()
-        if (transform, sums) == ("LOGISTIC", 2) and not (weights.sum(axis=1).any() or base.sum()):
-            is_binary = True  # CatBoost writes each weight for both classes, with opposite signs.
-            weights = weights[:, 1:]
-            base = base[1:]
-        return cls(
-            mode=np.array([MODES.index(name) for name in names])[mode],
-            column=np.array(given["nodes_featureids"]),
-            threshold=numbers("nodes_values"),
-            gap_is_true=np.resize(given.get("nodes_missing_value_tracks_true", 0), len(own)) > 0,
-            children=np.stack([places("nodes", f"{s}nodeids") for s in ("true", "false")], axis=1),
-            weights=weights / len(roots) if aggregate == "AVERAGE" else weights,
-            roots=roots,
-            base=base,
-            transform=transform,
-            is_binary=is_binary,
-        )
-
-    def scores(self, sums: Array) -> list[Term]:
-        """Its output, from the weights [sums, 1 + all sums] that stand for its own."""
-        one = np.eye(1, sums.shape[1])[0]
-        terms = [Term(each + base * one) for each, base in zip(sums, self.base, strict=True)]
-        if self.is_binary:
-            is_share = self.transform == "NONE" and (self.weights >= 0).all()
-            terms.insert(0, Term(is_share * one - terms[0].weights))
-        if self.transform == "NONE":
-            return terms
-        if self.transform not in ("LOGISTIC", "SOFTMAX"):
-            raise UnsupportedError(f"the trees end in {self.transform}")
-        return [
-            term.linked("softmax" if self.transform == "SOFTMAX" else "sigmoid") for term in terms
-        ]
+def write_outputs(writer: NodeWriter, trees: Ensemble, sums: str) -> list[str]:
+    """The operator's label, if it has one, and its scores, from its sums [rows, sums]."""
+    op, scores = writer.op, sums
+    are_votes = bool((trees.weights >= 0).all())
+    if trees.is_binary:
+        is_probability = are_votes and trees.transform == "NONE"
+        scores = op("Concat", op("Sub", np.array(float(is_probability)), sums), sums, axis=1)
+    ranked = scores
+    if trees.is_binary and are_votes:
+        ranked = op("Concat", op("Sub", np.array(1.0), sums), sums, axis=1)
+    if trees.transform != "NONE":
+        scores = op("Sigmoid", scores) if trees.transform == "LOGISTIC" else op("Softmax", scores)
+    return [write_label(writer, trees.labels, ranked), scores] if trees.labels else [scores]
 
 
 def holds(mode: Array, values: Array, threshold: Array) -> Array:
     """The tests of split nodes, without their way for a missing value."""
     return np.asarray(np.choose(mode - 1, [test(values, threshold) for test in _TESTS]))
+
+
+def equality_tests(node: ir.Node) -> Iterator[tuple[int, float]]:
+    """The column and the value of each split on a category, as LightGBM makes them."""
+    given = attributes_of(node)
+    if node.op_type == "TreeEnsemble":
+        trees = _from_opset_5(given)
+        splits = trees.mode >= EQ, trees.column.tolist(), trees.threshold.tolist()
+    else:
+        is_equality = np.isin(given.get("nodes_modes", ()), MODES[EQ:])
+        splits = is_equality, given.get("nodes_featureids", ()), given.get("nodes_values", ())
+    return ((place, value) for tested, place, value in zip(*splits, strict=False) if tested)
+
+
+def _from_lists(given: dict[str, Any], precision: type[np.floating]) -> Ensemble:
+    """TreeEnsembleClassifier and TreeEnsembleRegressor."""
+
+    def numbers(name: str) -> Array:
+        values = given.get(f"{name}_as_tensor", given.get(name, ()))
+        return np.array(values, precision).astype(np.float64)
+
+    def keys(prefix: str, ids: str) -> Array:
+        trees = np.array(given[f"{prefix}_treeids"], np.int64)
+        return np.asarray((trees << 32) + np.array(given[f"{prefix}_{ids}"], np.int64))
+
+    own = keys("nodes", "nodeids")
+    order = own.argsort()
+
+    def places(prefix: str, ids: str) -> Array:
+        return order.take(own.searchsorted(keys(prefix, ids), sorter=order), mode="clip")
+
+    names, mode = np.unique(np.array(given["nodes_modes"], str), return_inverse=True)
+    if unknown := set(names.tolist()).difference(MODES):
+        raise UnsupportedError(f"the trees use {min(unknown)}")
+    prefix = "class" if "class_ids" in given else "target"
+    ids = np.array(given[f"{prefix}_ids"])
+    labels = given.get("classlabels_int64s") or given.get("classlabels_strings", ())
+    is_binary = len(labels) == 2 and len(np.unique(ids)) == 1
+    sums = 1 if is_binary else len(labels) or given["n_targets"]
+    weights = np.zeros((len(own), sums))
+    votes = places(prefix, "nodeids"), 0 * ids if is_binary else ids
+    np.add.at(weights, votes, numbers(f"{prefix}_weights"))
+    base = np.resize(numbers("base_values")[-sums:], sums)
+    transform = given.get("post_transform", "NONE")
+    if (transform, sums) == ("LOGISTIC", 2) and not (weights.sum(axis=1).any() or base.sum()):
+        is_binary = True  # CatBoost writes each weight for both classes, with opposite signs.
+        weights, base = weights[:, 1:], base[1:]
+    return Ensemble(
+        mode=np.array([MODES.index(name) for name in names])[mode],
+        column=np.array(given["nodes_featureids"]),
+        threshold=numbers("nodes_values"),
+        missing_is_true=np.resize(given.get("nodes_missing_value_tracks_true", 0), len(own)) > 0,
+        children=np.stack([places("nodes", f"{s}nodeids") for s in ("true", "false")], axis=1),
+        weights=weights,
+        roots=np.sort(np.unique(given["nodes_treeids"], return_index=True)[1]),
+        base=base,
+        transform=transform,
+        is_binary=is_binary,
+        labels=tuple(labels),
+    )
+
+
+def _from_opset_5(given: dict[str, Any]) -> Ensemble:
+    """TreeEnsemble. Its leaves follow its splits, and a test for a set becomes a chain of tests."""
+    splits, leaves = len(given["nodes_splits"]), len(given["leaf_weights"])
+    sides = [
+        np.add(given[f"nodes_{side}nodeids"], np.multiply(given[f"nodes_{side}leafs"], splits))
+        for side in ("true", "false")
+    ]
+    missing = np.resize(given.get("nodes_missing_value_tracks_true", 0), splits)
+    parts = given["nodes_modes"] + 1, given["nodes_featureids"], given["nodes_splits"], missing
+    nodes = np.column_stack([*parts, *sides]).astype(np.float64).tolist() + [[LEAF] * 6] * leaves
+    members = iter(np.ravel(given.get("membership_values", ())).tolist())
+    for node in [each for each in nodes if each[0] == _MEMBER]:
+        node[0], node[2] = EQ, next(members)
+        while not np.isnan(value := next(members, np.nan)):
+            nodes.append([EQ, node[1], value, 0, *node[4:]])
+            node[5], node = len(nodes) - 1, nodes[-1]
+    table = np.array(nodes)
+    weights = np.zeros((len(table), given["n_targets"]))
+    weights[splits + np.arange(leaves), given["leaf_targetids"]] = given["leaf_weights"]
+    return Ensemble(
+        mode=table[:, 0].astype(int),
+        column=table[:, 1].astype(int),
+        threshold=table[:, 2],
+        missing_is_true=table[:, 3] > 0,
+        children=table[:, 4:].astype(int),
+        weights=weights,
+        roots=np.array(given["tree_roots"]),
+        base=np.zeros(given["n_targets"]),
+        transform=_TRANSFORMS[given.get("post_transform", 0)],
+    )

@@ -9,15 +9,18 @@ import numpy as np
 
 from calibration.graph.to_forest.ensemble import LEAF, Ensemble
 from calibration.graph.to_forest.splits import Partition
+from calibration.graph.to_forest.tail import TailReading
 from guard.bundle.decision import DecisionRule
 from guard.tensors import Array
 from guard.verification.outcome import UnsupportedError
 from guard.verification.trees.boxes import WORD_BITS, pack
 from guard.verification.trees.forest import Forest, leaves_by_tree
+from guard.verification.trees.tail import Tail
 
 MAX_BYTES = 512 << 20  # Of the leaves' boxes, which a server holds.
 _ROUNDOFF = 2.0**-24
 _ROUNDINGS_AFTER_THE_TREES = 16
+_ROUNDING_OF_LINKS = 2.0**-18  # Of a sum, where a sigmoid stands between it and a vote.
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Nodes:
     mode: Array
     column: Array
     threshold: Array
-    gap_is_true: Array
+    missing_is_true: Array
     children: Array
     roots: Array
     ensembles: Sequence[Ensemble]
@@ -41,7 +44,7 @@ class Nodes:
             np.concatenate([*(each.mode for each in ensembles), [LEAF]]),
             np.concatenate([each.column + column for each, _, column in numbered]),
             np.concatenate([each.threshold for each in ensembles]),
-            np.concatenate([each.gap_is_true for each in ensembles]),
+            np.concatenate([each.missing_is_true for each in ensembles]),
             np.concatenate([*(each.children + first for each, first, _ in numbered), [[0, 0]]]),
             np.concatenate([firsts[-1:], *(each.roots + first for each, first, _ in numbered)]),
             ensembles,
@@ -57,7 +60,7 @@ class Nodes:
 def build_forest(
     nodes: Nodes,
     partitions: Mapping[int, tuple[Partition, Array, Array]],
-    matrix: Array,
+    tail: TailReading,
     has_gaps: bool,
     rule: DecisionRule,
 ) -> Forest:
@@ -87,7 +90,16 @@ def build_forest(
 
     source, tree, left = _unfold(nodes.roots, children, is_split, max_leaves)
     leaves = leaves_by_tree(left, tree)
-    logits = nodes.logits(matrix)[source[leaves]]
+    logits = nodes.logits(tail.matrix)[source[leaves]]
+    of_sums, monotone = _rounding_of_sums(logits, tree[leaves]), None
+    if tail.graph is not None and tail.directions is not None:
+        graph = np.frombuffer(tail.graph, np.uint8)
+        monotone = Tail(logits, of_sums + _ROUNDING_OF_LINKS, tail.directions, graph)
+        spread = np.abs(logits[1:]).sum(axis=0).clip(1e-30)
+        logits, of_sums = (logits / spread) @ tail.directions.T, np.zeros(len(tail.directions))
+    # A probability is rounded before its log is taken, which counts for more near 0 and 1.
+    levels = rule.cutoffs or [rule.min_confidence or 0.5]
+    steepest = max(1 / (level * (1 - level)) for level in levels)
     return Forest(
         columns=np.array(list(partitions)),
         ordered=ordered,
@@ -100,7 +112,8 @@ def build_forest(
         left_bits=left_bits[source],
         left=left.astype(np.int32),
         logits=logits,
-        rounding=_rounding(logits, tree[leaves], rule),
+        rounding=of_sums + _ROUNDINGS_AFTER_THE_TREES * _ROUNDOFF * steepest,
+        tail=monotone,
     )
 
 
@@ -138,11 +151,8 @@ def _unfold(
     return sources, trees, lefts
 
 
-def _rounding(logits: Array, tree: Array, rule: DecisionRule) -> Array:
-    """The worst case of a float32 sum in any order (Higham, 2002, section 4.2), and of the link."""
+def _rounding_of_sums(logits: Array, tree: Array) -> Array:
+    """The worst case of a float32 sum in any order (Higham, 2002, section 4.2)."""
     largest = np.maximum.reduceat(np.abs(logits), np.flatnonzero(np.diff(tree, prepend=-1)))
     steps = (largest > 0).sum(axis=0) + _ROUNDINGS_AFTER_THE_TREES
-    of_sums = steps * _ROUNDOFF / (1 - steps * _ROUNDOFF) * largest.sum(axis=0)
-    # A probability is rounded before its log is taken, which counts for more near 0 and 1.
-    steepest = max((1 / (cutoff * (1 - cutoff)) for cutoff in rule.cutoffs), default=4)
-    return np.asarray(of_sums + _ROUNDINGS_AFTER_THE_TREES * _ROUNDOFF * steepest)
+    return np.asarray(steps * _ROUNDOFF / (1 - steps * _ROUNDOFF) * largest.sum(axis=0))

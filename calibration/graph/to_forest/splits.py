@@ -12,8 +12,6 @@ import numpy as np
 from calibration.graph.to_forest.ensemble import EQ, GT, GTE, LEQ, LT, holds
 from guard.tensors import Array
 
-_WHOLE_LIMIT = 2.0**30  # No integer type overflows within it.
-
 
 @dataclass(frozen=True)
 class Tests:
@@ -22,11 +20,13 @@ class Tests:
     column: Array  # Among all the trees' inputs.
     mode: Array
     threshold: Array
-    gap_is_true: Array
+    missing_is_true: Array
 
     def passed(self, values: Array) -> Array:
         """From what each test reads, [..., tests]."""
-        passed = holds(self.mode, values, self.threshold) | (np.isnan(values) & self.gap_is_true)
+        passed = holds(self.mode, values, self.threshold) | (
+            np.isnan(values) & self.missing_is_true
+        )
         return np.asarray(passed)
 
 
@@ -50,11 +50,10 @@ def partition_categories(tests: Tests, front: Front, categories: Array) -> Parti
 
 
 def partition_line(
-    tests: Tests, front: Front, dtype: np.dtype[np.floating], whole: bool
+    tests: Tests, front: Front, dtype: np.dtype[np.floating], whole: bool, limit: float
 ) -> Partition:
-    """For a feature on which every input of the trees is monotone."""
-    limit = float(np.finfo(dtype).max)
-    limit = min(limit, _WHOLE_LIMIT) if whole else limit
+    """For a feature on which every input of the trees is monotone, up to the size `limit`."""
+    limit = min(limit, float(np.finfo(dtype).max))
     # A test for equality turns twice, where those for less and for at most do.
     is_equality = tests.mode >= EQ
     mode = np.where(np.isin(tests.mode, (LT, GTE)), LT, LEQ)

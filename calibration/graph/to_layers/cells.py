@@ -1,30 +1,19 @@
-"""The front of a table's model, in which each value depends on one column alone.
+"""The front of a table's model as a dense layer on the network's input.
 
-Imputers and encoders are not interpreted. ONNX Runtime is asked what they give at each level of the
-column, and that becomes a dense layer on the network's input.
+ONNX Runtime is asked what each imputer and encoder gives at each level of its column.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
 
+from calibration.graph.encoder.columns import Form, Source
 from calibration.graph.model import ImportedModel
-from calibration.graph.ops.registry import Node
-from calibration.graph.to_layers.rules import UnboundedError
 from guard.bundle.columns import Column
 from guard.tensors import Array
 from guard.verification.networks.encoding import Encoding
 from guard.verification.networks.jumps import as_taken
-
-_ML = "ai.onnx.ml."
-LOOKUPS = (
-    *("Cast", "Where", "Equal", "Less", "Greater", "Min", "Not", "And", "Or", "IsNaN"),
-    *(_ML + name for name in ("Imputer", "OneHotEncoder", "LabelEncoder", "CategoryMapper")),
-)
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
-_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 
 
 @dataclass(frozen=True)
@@ -45,9 +34,6 @@ class Levels:
         listed[: len(table)] = [column.categories is not None for column in table]
         self.encoding = Encoding(listed, column, value, np.ones(len(column), bool))
         self._rank = np.arange(len(column)) - column.searchsorted(column)
-        self._whole = np.array(
-            [column.integer and not preprocessing.normalises for column in table]
-        )
 
     def probes(self, row: Array) -> Array:
         """Copies of the model's flat `row`, where number n has each column at its level n."""
@@ -55,25 +41,15 @@ class Levels:
         rows[self._rank, self.encoding.column] = self.encoding.value
         return rows
 
-    def look_up(
-        self, operator: str, node: Node, inputs: Sequence[Cells], shape: tuple[int, ...]
-    ) -> Cells:
-        """A column that is not listed must keep its number."""
-        columns = inputs[0].columns
-        if operator in (_ML + "OneHotEncoder", "Gather"):
-            columns = columns.reshape(*columns.shape, *[1] * (len(shape) - columns.ndim))
-        columns = np.broadcast_to(columns, shape)
-        if any((each.columns != columns).any() for each in inputs[1:]):
-            raise UnboundedError("on several columns at once")
-        keeps = self.encoding.listed[columns]
-        if operator == "Cast":
-            keeps |= node.get("to") in _FLOATS
-            keeps |= self._whole[columns] & (node.get("to") in _INTEGERS)
-        elif operator == _ML + "Imputer":
-            keeps |= np.isnan(node.get("replaced_value_float", 0.0))
-        if not keeps.all():
-            raise UnboundedError("on a column that has no categories")
-        return Cells(columns)
+    def cells(self, sources: Array) -> Cells | None:
+        """For a tensor of which each value has levels, or else is its column's own number."""
+        listed = self.encoding.listed
+        if not all(
+            isinstance(each, Source) and (listed[each.column] or each.form == Form.SAME)
+            for each in sources.flat
+        ):
+            return None
+        return Cells(np.reshape([each.column for each in sources.flat], sources.shape))
 
     def weight(self, cells: Cells, name: str, probed: Sequence[Mapping[str, Array]]) -> Array:
         """[values, inputs] for the tensor `name`. A level at which it has a gap is unanswered."""

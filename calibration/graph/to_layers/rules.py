@@ -11,9 +11,10 @@ import torch
 from calibration.graph.ops import OPERATORS
 from calibration.graph.ops.registry import Node
 from calibration.graph.ops.windows import Window, window_of
-from calibration.graph.to_layers.stack import ZERO, Computed, Operand, Stack
+from calibration.graph.to_layers.stack import Computed, Operand, Stack
 from guard.tensors import Array
 
+_OUTSIDE = -1  # The id of a pool's own padding, which unlike a padded 0 is no value.
 _OPEN = 2.0**126  # No proof holds for larger values, so such a bound is none.
 
 
@@ -63,9 +64,9 @@ def _unchanged(_: Site, x: Computed) -> Computed:
     return x
 
 
-@_rule("ai.onnx.ml.Imputer")
+@_rule("Imputer")
 def _imputer(site: Site, x: Computed) -> Computed:
-    """No gap gets this far in a row that is proven."""
+    """No missing value gets this far in a row that is proven."""
     if not np.isnan(site.node.get("replaced_value_float", 0.0)):
         raise UnboundedError("that replaces a number")
     return x
@@ -96,12 +97,6 @@ def _multiply(site: Site, *factors: Operand) -> Computed:
 @_rule("Div")
 def _divide(site: Site, x: Computed, divisor: Operand) -> Computed:
     return site.stack.times(x, 1 / _constant(divisor).astype(np.float64))
-
-
-@_rule("ai.onnx.ml.Scaler")
-def _scaler(site: Site, x: Computed) -> Computed:
-    centred = site.stack.add(x, -np.array(site.node.get("offset", 0.0)))
-    return site.stack.times(centred, np.array(site.node.get("scale", 1.0)))
 
 
 @_rule("BatchNormalization")
@@ -137,17 +132,6 @@ def _gemm(site: Site, first: Operand, second: Operand, bias: Operand | None = No
     if bias is None:
         return product
     return site.stack.add(product, _constant(bias).astype(np.float64) * site.node.get("beta", 1.0))
-
-
-@_rule("ai.onnx.ml.LinearClassifier")
-def _linear_classifier(site: Site, x: Computed) -> Computed:
-    weight = np.array(site.node.get("coefficients"), np.float32).reshape(-1, x.ids.shape[-1])
-    if (transform := site.node.get("post_transform", "NONE")) != "NONE":
-        raise UnboundedError(f"with {transform} before its logits")
-    scores = site.stack.add(site.stack.dense(x, weight), np.array(site.node.get("intercepts", 0.0)))
-    if len(weight) == site.shape[-1]:
-        return scores
-    raise UnboundedError("that stores one class of two")
 
 
 @_rule("Relu")
@@ -198,7 +182,7 @@ def _average_pool(site: Site, x: Computed) -> Computed:
     kernel = site.node.get("kernel_shape")
     sums = _convolved(site, x, np.ones((site.shape[1], 1, *kernel), np.float32))
     # Windows at an edge differ in how many values they hold, and in how many they count.
-    held = sum(ids != ZERO for ids in _taps(site, x))
+    held = sum(ids != _OUTSIDE for ids in _taps(site, x))
     share = np.asarray(OPERATORS["AveragePool"](site.node, torch.ones(x.ids.shape)))
     return site.stack.times(sums, 1 / np.round(held / share))
 
@@ -206,7 +190,7 @@ def _average_pool(site: Site, x: Computed) -> Computed:
 @_rule("MaxPool")
 def _max_pool(site: Site, x: Computed) -> Computed:
     taps = np.stack(_taps(site, x))
-    rivals = [Computed(ids) for ids in np.where(taps == ZERO, taps.max(axis=0), taps)]
+    rivals = [Computed(ids) for ids in np.where(taps == _OUTSIDE, taps.max(axis=0), taps)]
     while len(rivals) > 1:
         rivals.append(site.stack.maximum(rivals.pop(0), rivals.pop(0)))
     return rivals[0]
@@ -255,10 +239,10 @@ def _convolved(site: Site, x: Computed, weight: Array) -> Computed:
 
 
 def _taps(site: Site, x: Computed) -> list[Array]:
-    """For each place in a pool's window, the ids there in the result's shape. Padding is `ZERO`."""
+    """For each place in a pool's window, the ids there in the result's shape."""
     window = _window(site, x, site.node.get("kernel_shape"))
     sides = zip(window.before, np.add(window.after, window.overhang), strict=True)
-    padded = np.pad(x.ids, [(0, 0), (0, 0), *sides], constant_values=ZERO)
+    padded = np.pad(x.ids, [(0, 0), (0, 0), *sides], constant_values=_OUTSIDE)
     taps = []
     for tap in np.ndindex(*window.kernel):
         axes = zip(tap, window.dilations, site.shape[2:], window.strides, strict=True)

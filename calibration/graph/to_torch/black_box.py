@@ -1,23 +1,18 @@
 """A few nodes of a graph as one operator, which ONNX Runtime runs and autograd can cross."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import onnx
 import torch
-from onnx import helper
 from torch import Tensor
 
-from calibration.graph.analysis import reads
+from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.ops.registry import Node, from_array
 from calibration.graph.to_torch.differences import Differences
-from guard.backends.onnx_runtime import open_session
 from guard.tensors import Array
-
-Tensors = Mapping[str, Any]  # All of a graph's, by name, as ONNX Runtime computes them.
 
 
 @dataclass(frozen=True)
@@ -48,34 +43,21 @@ class _Layout:
         return np.moveaxis(rows.reshape(-1, *rows.shape[2:]), 0, self.axis)
 
 
-class Fragment:
-    """It has one output. Its slopes are taken by the inputs that `moving` names."""
+class BlackBox:
+    """From `inputs` to one tensor. Its slopes are taken by the inputs that `moving` names."""
 
     def __init__(
         self,
-        model: onnx.ModelProto,
-        nodes: Sequence[onnx.NodeProto],
+        graph: Graph,
+        inputs: list[str],
         output: str,
         moving: set[str],
         runs: tuple[Tensors, Tensors],
     ) -> None:
         more, fewer = runs
-        made = {name for node in nodes for name in node.output}
-        read = dict.fromkeys(name for node in nodes for name in reads(node) if name not in made)
-        stored = [tensor for tensor in model.graph.initializer if tensor.name in read]
-        self.inputs = [name for name in read if name not in {tensor.name for tensor in stored}]
-        self._seen = [more[name] for name in self.inputs]
-        declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(seen.dtype), None)
-            for name, seen in zip(self.inputs, self._seen, strict=True)
-        ]
-        result = helper.make_empty_tensor_value_info(output)
-        part = helper.make_model(
-            helper.make_graph(nodes, "fragment", declared, [result], stored),
-            opset_imports=model.opset_import,
-            ir_version=max(4, model.ir_version),  # Before that, weights had to be inputs.
-        )
-        self._session = open_session(part.SerializeToString(), threads=1)
+        self.inputs, self._output = inputs, output
+        self._seen = [more[name] for name in inputs]
+        self._function = graph.function({name: more[name] for name in inputs}, [output])
 
         places = [place for place, name in enumerate(self.inputs) if name in moving]
         self._layouts = {n: _Layout.of(self._seen[n], fewer[self.inputs[n]]) for n in places}
@@ -134,21 +116,20 @@ class Fragment:
         for name, x, seen in zip(self.inputs, inputs, self._seen, strict=True):
             is_quantised = x.dtype.kind == "f" and seen.dtype.kind in "iu"
             feed[name] = np.asarray(np.rint(x) if is_quantised else x, seen.dtype, order="C")
-        result: Array = self._session.run(None, feed)[0]
-        return result
+        return self._function(feed)[self._output]
 
 
 class _Across(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, fragment: Fragment, *inputs: Tensor) -> Tensor:
-        context.fragment = fragment
+    def forward(context: Any, box: BlackBox, *inputs: Tensor) -> Tensor:
+        context.box = box
         context.inputs = list(map(_to_array, inputs))
-        return from_array(fragment.run(context.inputs)).float().to(inputs[0].device)
+        return from_array(box.run(context.inputs)).float().to(inputs[0].device)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradient,) = gradients
-        found = context.fragment.pull_back(context.inputs, _to_array(gradient))
+        found = context.box.pull_back(context.inputs, _to_array(gradient))
         return None, *(None if x is None else from_array(x).to(gradient.device) for x in found)
 
 

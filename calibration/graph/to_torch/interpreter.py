@@ -1,42 +1,43 @@
 """Running an ONNX graph on torch tensors, so that autograd can differentiate it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
-import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from calibration.graph.analysis import ancestors, operator_name, reads, standard_opset, subgraphs
-from calibration.graph.ops import OPERATORS
-from calibration.graph.ops.registry import Node, Operator, to_tensor
+from calibration.graph.analysis import Graph, names, operator_name, reads, subgraphs
+from calibration.graph.ops import OPERATORS, STEPWISE
+from calibration.graph.ops.registry import Node, Operator, from_array
+from calibration.graph.ops.stepwise import soft_relu, soft_sign
 
-_CLASSICAL_DOMAIN = "ai.onnx.ml"
 CPU = torch.device("cpu")
+_SOFTENED = {"Relu": soft_relu, "Sign": soft_sign}
 
 
 @dataclass(frozen=True)
 class Step:
+    """One node, ready to run."""
+
     op_type: str
     node: Node
-    inputs: tuple[str, ...]  # An empty name is an optional input that was left out.
-    outputs: tuple[str, ...]
+    inputs: Sequence[str]  # An empty name is an optional input that was left out.
+    outputs: Sequence[str]
     operator: Operator
-    bodies: Mapping[str, "_Body"]  # Its subgraphs, by the attributes that hold them.
+    reads: Sequence[str]  # With what its subgraphs take from around them.
+    bodies: Mapping[str, "_Body"] = field(default_factory=dict)  # By the attributes' names.
 
     @classmethod
-    def of(
-        cls, proto: onnx.NodeProto, opset: int, operators: Mapping[str, Operator] = OPERATORS
-    ) -> Self:
-        name = operator_name(proto)
-        if name not in operators:
+    def of(cls, node: ir.Node, opset: int) -> Self:
+        if (name := operator_name(node)) not in OPERATORS:
             raise NotImplementedError(name)
-        bodies = {key: _Body(graph, opset) for key, graph in subgraphs(proto).items()}
-        node = Node.from_proto(proto, opset)
-        return cls(name, node, tuple(proto.input), tuple(proto.output), operators[name], bodies)
+        bodies = {key: _Body(graph, opset) for key, graph in subgraphs(node).items()}
+        ends = names(node.inputs), names(node.outputs)
+        return cls(name, Node.of(node, opset), *ends, OPERATORS[name], reads(node), bodies)
 
     def run(self, values: dict[str, Tensor]) -> None:
         node = self.node
@@ -49,35 +50,38 @@ class Step:
 
 
 class Interpreter:
-    """One tensor of a graph, as a function of its input. Every float is float32."""
+    """A graph's first output, as a function of its input. Every float is float32.
+
+    `foreign` has other steps to take for some tensors, by their names.
+    """
 
     def __init__(
-        self,
-        model: onnx.ModelProto,
-        input_name: str,
-        output_name: str,
-        device: torch.device = CPU,
-        operators: Mapping[str, Operator] = OPERATORS,
+        self, graph: Graph, device: torch.device = CPU, foreign: Mapping[str, Step] | None = None
     ) -> None:
-        self.input, self.output = input_name, output_name
-        opset = standard_opset(model)
+        self.input, self.output = graph.inputs[0], graph.outputs[0]
         # The steps are those that depend on the input.
-        self.steps, constants = _fold(model.graph, [output_name], opset, operators)
+        self.steps, constants = _fold(graph.model.graph, [self.output], graph.opset, foreign or {})
         self.constants = {name: value.to(device) for name, value in constants.items()}
+        # From output to input, for each Relu and Sign.
+        self.kinks = {s.outputs[0]: s.inputs[0] for s in self.steps if s.op_type in _SOFTENED}
+
+    @property
+    def is_stepwise(self) -> bool:
+        return any(step.op_type in STEPWISE for step in self.steps)
 
     def __call__(self, batch: Tensor) -> Tensor:
         return self.run(batch)[self.output]
 
     def run(
-        self, batch: Tensor, replaced: Mapping[str, Callable[[Tensor], Tensor]] | None = None
+        self, batch: Tensor, sharpness: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """Every tensor by name. `replaced` stands in for unary steps, by their outputs."""
+        """Every tensor by name. The `kinks` that have a `sharpness` [rows] get a softer slope."""
         values = {**self.constants, self.input: batch}
         # Operators make tensors of their own, such as shapes. This puts them beside the batch.
         with nullcontext() if batch.is_cpu else batch.device:
             for step in self.steps:
-                if replaced and step.outputs[0] in replaced:
-                    values[step.outputs[0]] = replaced[step.outputs[0]](values[step.inputs[0]])
+                if sharpness and (name := step.outputs[0]) in sharpness:
+                    values[name] = _SOFTENED[step.op_type](sharpness[name], values[step.inputs[0]])
                 else:
                     step.run(values)
         return values
@@ -86,10 +90,9 @@ class Interpreter:
 class _Body:
     """A subgraph. It reads the tensors around it too."""
 
-    def __init__(self, graph: onnx.GraphProto, opset: int) -> None:
-        self._inputs = [tensor.name for tensor in graph.input]
-        self._outputs = [tensor.name for tensor in graph.output]
-        self._steps, self._constants = _fold(graph, self._outputs, opset, OPERATORS)
+    def __init__(self, graph: ir.Graph, opset: int) -> None:
+        self._inputs, self._outputs = names(graph.inputs), names(graph.outputs)
+        self._steps, self._constants = _fold(graph, self._outputs, opset, {})
 
     def __call__(self, around: Mapping[str, Tensor], *inputs: Tensor) -> list[Tensor]:
         device = torch.get_default_device()
@@ -101,26 +104,25 @@ class _Body:
 
 
 def _fold(
-    graph: onnx.GraphProto, outputs: Iterable[str], opset: int, operators: Mapping[str, Operator]
+    graph: ir.Graph, outputs: Iterable[str], opset: int, foreign: Mapping[str, Step]
 ) -> tuple[list[Step], dict[str, Tensor]]:
     """The steps toward `outputs` that cannot be run in advance, and the constants they read."""
-    nodes = ancestors(graph, outputs)
-    read = {*outputs, *(name for node in nodes for name in reads(node))}  # Others may be text.
-    constants = {t.name: to_tensor(t) for t in graph.initializer if t.name in read}
+    read = set(outputs)
+    every = []
+    for node in reversed(graph):
+        own = ["" if name in foreign else name for name in names(node.outputs)]
+        some = [foreign[name] for name in names(node.outputs) if name in foreign and name in read]
+        some += [] if read.isdisjoint(own) else [replace(Step.of(node, opset), outputs=own)]
+        read.update(name for step in some for name in step.reads)
+        every += some
+    stored = {name: each.const_value for name, each in graph.initializers.items() if name in read}
+    constants = {name: from_array(v.numpy()) for name, v in stored.items() if v is not None}
     steps = []
     needed = set(outputs)
-    for proto in nodes:
-        step = Step.of(proto, opset, operators)
-        if all(name in constants for name in reads(proto)):
+    for step in reversed(every):
+        if all(name in constants for name in step.reads):
             step.run(constants)
         else:
             steps.append(step)
-            needed.update(reads(proto))
+            needed.update(step.reads)
     return steps, {name: value for name, value in constants.items() if name in needed}
-
-
-def is_classical(graph: onnx.GraphProto, output: str) -> bool:
-    """As trees, SVMs and nearest neighbours are. They have few features, and no use for slopes."""
-    nodes = ancestors(graph, [output])
-    is_known = all(operator_name(node) in OPERATORS for node in nodes)
-    return not is_known and any(node.domain == _CLASSICAL_DOMAIN for node in nodes)

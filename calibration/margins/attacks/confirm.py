@@ -168,7 +168,7 @@ def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tu
         short[index] = 1 + nudge
 
     index = examples.isfinite().all(1).nonzero()[:, 0]
-    is_coarse = classifier.level is not None or classifier.is_half
+    is_coarse = classifier.level is not None or classifier.is_coarse
     for _ in range(_BISECTIONS if is_coarse and len(index) else 0):
         middle = (short + enough) / 2
         candidates, confirmed = _try(classifier, rows[index], step[index] * middle[index, None])
@@ -194,7 +194,7 @@ def _try(classifier: Classifier, rows: Rows, step: Tensor) -> tuple[Tensor, Tens
         points = rows.space.clip(rows.x + change)
     confirmed = _changes_class(classifier, rows, points)
     rng = np.random.default_rng(0)
-    has_edges = classifier.gradients == "stand-in" or classifier.is_half
+    has_edges = classifier.gradients == "stand-in" or classifier.is_coarse
     for _ in range(_JITTERED_COPIES if has_edges else 0):
         jitter = torch.tensor(rng.uniform(-_JITTER, _JITTER, step.shape[1]), dtype=torch.float32)
         confirmed &= _changes_class(classifier, rows, points.addcmul(points, jitter))

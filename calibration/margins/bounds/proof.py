@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from calibration.data.tables import to_npz
-from calibration.graph.model import ImportedModel
-from calibration.graph.to_forest.reading import has_trees, read_trees
+from calibration.graph.parity import Parity
+from calibration.graph.to_forest.reading import read_trees
 from calibration.graph.to_layers.reading import read_network
 from guard.verification.outcome import UnsupportedError
 
-SERVED_NODES = 1000  # The default budget of a row. It bounds what one request can cost.
 OFFLINE_NODES = 1_000_000
 
 
@@ -21,10 +20,16 @@ class ProofModel:
     why_not: str | None = None
 
 
-def read_proof_model(imported: ImportedModel) -> ProofModel:
-    trees = has_trees(imported)
+def read_proof_model(parity: Parity) -> ProofModel:
+    """The reading for proofs, once it has passed the parity check."""
+    imported = parity.imported
     try:
-        arrays = (read_trees if trees else read_network)(imported).arrays()
+        if imported.is_coarse:
+            raise UnsupportedError("the model's scores are rounded so far that classes tie")
+        if imported.has_trees:
+            parity.check_forest(forest := read_trees(imported))
+            return ProofModel(True, "trees", to_npz(forest.arrays()))
+        parity.check_network(network := read_network(imported))
+        return ProofModel(False, "network", to_npz(network.arrays()))
     except UnsupportedError as error:
-        return ProofModel(trees, None, why_not=str(error))
-    return ProofModel(trees, "trees" if trees else "network", to_npz(arrays))
+        return ProofModel(imported.has_trees, None, why_not=str(error))

@@ -18,6 +18,7 @@ class ThreatModel:
     feature_bounds: FeatureRanges | None = None
     scale: tuple[float, ...] | None = None  # Each feature's unit in the norm. 0 freezes it.
     table: tuple[Column, ...] | None = None  # Set unless all features are continuous and present.
+    origin: tuple[float, ...] | None = None
 
     @classmethod
     def of(cls, norm_name: str, preprocessing: Preprocessing) -> Self:
@@ -32,6 +33,7 @@ class ThreatModel:
             preprocessing.feature_bounds,
             preprocessing.scale,
             table,
+            preprocessing.origin,
         )
 
     @property
@@ -43,4 +45,4 @@ class ThreatModel:
         return bool(self.bounds or self.feature_bounds)
 
     def limits(self) -> tuple[Array, Array]:
-        return value_limits(self.bounds, self.feature_bounds)
+        return value_limits(self.bounds, self.feature_bounds, self.origin)

@@ -9,7 +9,7 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.data.reading import as_name
-from calibration.inputs.precedent import Identity
+from calibration.inputs.base_config import Identity
 from calibration.report.comparison.cautions import find_warnings
 from calibration.report.comparison.outcomes import Outcome, Outcomes
 from calibration.report.gates import Gate, run_gates

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibration.data.tables import class_column
-from calibration.inputs.precedent import Precedent
+from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.problem import Problem
 from calibration.running.measure import Margins
 from guard.tensors import Array
@@ -15,7 +15,7 @@ from guard.tensors import Array
 class Outcome:
     """One bundle's. A row is brittle if its own prediction flips, whatever the other's is."""
 
-    bundle: Precedent
+    bundle: BaseConfig
     problem: Problem
     margins: Margins
     brittle: Array

@@ -103,8 +103,8 @@ def as_taken(preprocessing: Preprocessing, columns: Array, data: Array, dtype: n
     """Values of these columns of a table, from data units to the model's."""
     count = preprocessing.row_shape[0]
     mean, std = (
-        np.broadcast_to(preprocessing.broadcast(values), count)[columns]
-        for values in (preprocessing.mean, preprocessing.std)
+        np.broadcast_to(values, count)[columns]
+        for values in (preprocessing.centre, preprocessing.broadcast(preprocessing.std))
     )
     taken: Array = ((data.astype(np.float32) - mean) / std).astype(dtype)
     return taken

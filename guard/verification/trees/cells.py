@@ -7,15 +7,24 @@ import numpy as np
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
+from guard.verification.reach import CONVERSION_ERROR
 from guard.verification.trees.boxes import GAP_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
 from guard.verification.trees.forest import Forest
 
+_TINY = 1e-30  # The least size of a change.
+
 
 class Cells:
-    """Rows `x` and `y` are float64 [features, rows], as the model takes them. NaN is a gap."""
+    """Rows `x` and `y` are float64 [features, rows], as the model takes them. NaN is a gap.
 
-    def __init__(self, forest: Forest, preprocessing: Preprocessing) -> None:
+    A change of exactly the radius, in the decimals that the user typed, is within it.
+    """
+
+    def __init__(
+        self, forest: Forest, preprocessing: Preprocessing, dtype: np.dtype[np.floating]
+    ) -> None:
         self._forest = forest
+        self._dtype = dtype  # Of the model's input.
         shape = preprocessing.row_shape
         table = preprocessing.table or (Column(),) * math.prod(shape)
 
@@ -32,6 +41,9 @@ class Cells:
 
         std = np.broadcast_to(preprocessing.broadcast(preprocessing.std), shape)
         self._unit = each(preprocessing.scale or 1) / each(std)
+        # Normalising rounds. Otherwise a fraction is the float nearest to the user's decimals.
+        self._mean = np.abs(as_taken(np.zeros(1))) if preprocessing.normalises else None
+        self._is_whole = each([column.integer for column in table]) > 0
         self._low, self._high = map(as_taken, preprocessing.limits())
         self._category_cost = costs([column.category_cost for column in table])
         self._missing_cost = costs([column.missing_cost for column in table])
@@ -42,8 +54,10 @@ class Cells:
 
         # Complex numbers sort by their real part first, so one search serves all features.
         self._feature = np.arange(len(forest.columns)).repeat(np.diff(forest.first_cell))
-        self._starts = _keys(self._feature, forest.start)
-        self._ends = _keys(self._feature, forest.end)
+        self._cell_starts = _keys(self._feature, forest.start)
+        self._cell_ends = _keys(self._feature, forest.end)
+        is_limited = forest.end[forest.first_cell[1:] - 1] < np.finfo(dtype).max
+        self._limited = np.flatnonzero(is_limited & ~self._is_listed[:, 0])
         self._unordered = np.flatnonzero(~forest.ordered)
         bit = np.arange(forest.words * WORD_BITS)
         self._before = pack((bit > 0) & (bit <= bit[:, None]), forest.words)  # By cell.
@@ -65,11 +79,23 @@ class Cells:
         low, high = self._range(x, x)
         return np.asarray(np.where(np.isnan(x), self._forest.words > 0, low == high).all(axis=0))
 
-    def reach(self, x: Array, radius: Array) -> Boxes:
-        """The cells within each row's finite `radius` in Linf."""
-        step = np.where(self._category_cost <= radius, math.inf, self._unit * radius)
-        least = np.maximum(x - step, np.minimum(self._low, x))
-        most = np.minimum(x + step, np.maximum(self._high, x))
+    def stays_known(self, x: Array, radius: Array) -> Array:
+        """The rows that cannot move past the last cell, as where a cast to an integer overflows."""
+        forest, some = self._forest, self._limited
+        if not len(some):
+            return np.ones(len(radius), bool)
+        least, most = (side[some] for side in self._ends(x, radius))
+        first, last = forest.first_cell[some, None], forest.first_cell[some + 1, None] - 1
+        return np.asarray(~((least < forest.start[first]) | (most > forest.end[last])).any(axis=0))
+
+    def reach(self, x: Array, radius: Array, rounded: bool = False) -> Boxes:
+        """The cells within each row's finite `radius` in Linf.
+
+        If `rounded`, also those that a value just within it is rounded into.
+        """
+        least, most = self._ends(
+            x, np.where(self._category_cost <= radius, math.inf, radius), rounded
+        )
         bits = np.zeros((*x.shape, self._forest.words), np.uint64)
         if not self._forest.words:
             return Boxes(*self._range(least, most), bits)
@@ -113,7 +139,7 @@ class Cells:
     def costs(self, x: Array, y: Array, features: Array | slice = slice(None)) -> Array:
         """Of each feature's change, in the norm's units. `features` says which each line is."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            moved = np.abs(y - x) / self._unit[features]
+            moved = self._moves(x, y, features) / self._unit[features]
         category_cost = self._category_cost[features]
         costs = np.where(np.isfinite(category_cost), category_cost, moved)
         is_gap, becomes_gap = np.isnan(x), np.isnan(y)
@@ -127,11 +153,51 @@ class Cells:
         costs = np.concatenate([[[0]], self.costs(x, y, self._feature), self._missing_cost])
         return np.unique(costs[np.isfinite(costs)])
 
+    def _ends(self, x: Array, radius: Array, rounded: bool = False) -> tuple[Array, Array]:
+        """The least and the greatest value within `radius` of each, and within the bounds."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            step = np.where(np.isinf(radius), math.inf, self._unit * radius)
+            way = np.array([-1, 1]).reshape(2, 1, 1)
+            if self._mean is not None:
+                ends = x + way * (step + CONVERSION_ERROR * (np.abs(x) + self._mean) * (step > 0))
+            else:
+                typed = np.where(self._is_whole | (step == 0), math.nan, _as_typed(x))
+                if rounded:  # Of a value with more digits, we know only where it was rounded to.
+                    typed = np.where(np.isnan(typed), x + way * self._half_step(x, step), typed)
+                moved = (typed + way * step).astype(self._dtype).astype(np.float64)
+                if not rounded:
+                    moved[~(np.abs(_as_typed(moved) - typed) <= step)] = math.nan
+                ends = way * np.fmax(way * x + step, way * moved)
+        least, most = np.minimum(self._low, x), np.maximum(self._high, x)
+        return np.maximum(ends[0], least), np.minimum(ends[1], most)
+
+    def _half_step(self, x: Array, step: Array) -> Array:
+        moves = ~self._is_whole & (step > 0)
+        return np.where(moves, np.abs(np.spacing(x.astype(self._dtype))) / 2, math.nan)
+
+    def _moves(self, x: Array, y: Array, features: Array | slice) -> Array:
+        """The least step at which `_ends` reaches y from x."""
+        plain = np.abs(y - x)
+        if self._mean is not None:
+            slack = CONVERSION_ERROR * (np.abs(x) + self._mean[features])
+            return np.asarray((plain - slack).clip(_TINY))
+        typed = np.abs(_as_typed(y) - _as_typed(x))
+        return np.asarray(np.where(self._is_whole[features], plain, np.fmin(plain, typed)))
+
     def _range(self, least: Array, most: Array) -> tuple[Array, Array]:
         feature = np.arange(len(least))[:, None]
-        low = self._ends.searchsorted(_keys(feature, least))
-        high = self._starts.searchsorted(_keys(feature, most), side="right") - 1
+        low = self._cell_ends.searchsorted(_keys(feature, least))
+        high = self._cell_starts.searchsorted(_keys(feature, most), side="right") - 1
         return low.astype(np.int32), high.astype(np.int32)
+
+
+def _as_typed(x: Array) -> Array:
+    """The number of up to 7 digits that float32 stores as each value, or NaN where none is."""
+    with np.errstate(all="ignore"):
+        unit = 10.0 ** (5 - np.floor(np.log10(np.where(x == 0, 1, np.abs(x)))))
+        short, long = np.rint(x * unit) / unit, np.rint(x * unit * 10) / (unit * 10)
+        typed = np.where(long.astype(np.float32) == x, long, math.nan)
+        return np.where(short.astype(np.float32) == x, short, typed)
 
 
 def _keys(feature: Array, values: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from guard.tensors import Array
 from guard.verification.trees.boxes import NO_CELL, Boxes, with_bits
+from guard.verification.trees.tail import Tail
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,18 @@ class Forest:
     left: Array  # A leaf is its own left child. Tree 0 is one, and holds the intercept.
     logits: Array  # Float64 [leaves, classes], where leaves are in the order of `leaves`.
     rounding: Array  # [classes]: how far the model's own arithmetic may stray from that sum.
+    tail: Tail | None = None  # With one, the logits are its own, and `logits` only guide a search.
 
     def arrays(self) -> dict[str, Array]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "tail"}
+        parts = Tail.__dataclass_fields__ if self.tail else ()
+        return own | {f"tail.{name}": getattr(self.tail, name) for name in parts}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        return cls(**{name: arrays[name] for name in cls.__dataclass_fields__})
+        own = {name: arrays[name] for name in cls.__dataclass_fields__ if name != "tail"}
+        tail = {name[5:]: part for name, part in arrays.items() if name.startswith("tail.")}
+        return cls(**own, tail=Tail(**tail) if tail else None)
 
     @property
     def words(self) -> int:

@@ -35,6 +35,7 @@ class Frontier:
 
     leaves: Leaves
     row: Array  # [nodes], sorted.
+    change: Array  # [nodes]: the place in the specification of what each searches for.
     boxes: Boxes
     node: Array  # [pairs]
     leaf: Array
@@ -84,7 +85,9 @@ class Frontier:
         node = (kept.cumsum() - 1)[self.node[pairs]]
         value = value.take(pairs, axis=1)
         boxes = self.boxes.take(nodes)
-        return type(self)(self.leaves, self.row[nodes], boxes, node, self.leaf[pairs], value)
+        return type(self)(
+            self.leaves, self.row[nodes], self.change[nodes], boxes, node, self.leaf[pairs], value
+        )
 
     def ranked(self) -> Self:
         """With each tree's best leaf first, and without those that lie outside their node."""
@@ -163,7 +166,9 @@ class Frontier:
             with_bits(meets, bits & halves.bits[0].take(node, axis=0))
         live = np.flatnonzero(meets)
         value = self.value.take(pairs[live], axis=1)
-        return type(self)(self.leaves, self.row[parent], boxes, node[live], leaf[live], value)
+        return type(self)(
+            self.leaves, self.row[parent], self.change[parent], boxes, node[live], leaf[live], value
+        )
 
     def _with_pairs(self, pairs: Array) -> Self:
         value = self.value.take(pairs, axis=1)

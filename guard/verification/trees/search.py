@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from guard.bundle.decision_kinds import Specification
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.outcome import Outcome
+from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.cells import Cells
 from guard.verification.trees.forest import Forest, Leaves
 from guard.verification.trees.frontier import Frontier, Split, runs
@@ -53,7 +55,7 @@ class TreeVerifier:
         preprocessing: Preprocessing,
         norm: str,
     ) -> None:
-        self.cells = Cells(forest, preprocessing)
+        self.cells = Cells(forest, preprocessing, spec.input.dtype)
         self._leaves = Leaves(forest)
         self._logits = logits
         self._rule = spec.decision
@@ -62,35 +64,48 @@ class TreeVerifier:
         matrix, offset = spec.decision.affine(spec.classes)
         self._scores = np.ascontiguousarray((forest.logits @ matrix).T)  # [width, leaves]
         self._scores[:, 0] += offset[0]
+        self._tail, self._matrix, self._offset = forest.tail, matrix, offset[0]
         self._rounding = forest.rounding @ np.abs(matrix)
         # How many terms a row has for each of the rule's scores.
         self._terms = spec.classes if self._kind.is_curved else spec.decision.top_k
+        self._terms *= 1 if forest.tail is None else len(forest.tail.rounding)
         # Boosting gives each class its own trees, and the others cannot change a comparison.
         starts = np.flatnonzero(np.diff(self._leaves.tree, prepend=-1))
         counts = np.logical_or.reduceat(self._scores != 0, starts, axis=1)
         counts[:, 0] = True
-        self._counts = counts[:, self._leaves.tree] if len(counts) > 2 else None
+        self._counts = counts[:, self._leaves.tree] if len(counts) > 2 and not forest.tail else None
 
-    def settle(self, batch: Array, decision: Array, radius: Array, max_nodes: int) -> Outcome:
-        """Verify each row within its own `radius`. `decision` is the model's on `batch`."""
+    def settle(
+        self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool = False
+    ) -> Outcome:
+        """Verify each row within its own `radius`. `decision` is the model's on `batch`.
+
+        If `rounded`, a changed value is also taken as the model's type would round it.
+        """
         proven, confirmed = np.zeros((2, len(batch)), bool)
         outcome = Outcome(proven, confirmed, np.empty_like(batch))
         size = max(1, _VALUES_IN_A_SLICE // max(1, batch[:1].size))
         for start in range(0, len(batch), size):
             some = slice(start, start + size)
-            rows = self._settled(batch[some], decision[some], radius[some], max_nodes)
+            rows = self._settled(batch[some], decision[some], radius[some], max_nodes, rounded)
             outcome.proven[some], outcome.confirmed[some] = rows.is_open, rows.confirmed
             outcome.example[some] = rows.example
         return outcome
 
-    def _settled(self, batch: Array, decision: Array, radius: Array, max_nodes: int) -> _Rows:
+    def _settled(
+        self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool
+    ) -> _Rows:
         x = self.cells.of(batch)
         budget = np.where(self.cells.known(x), max_nodes, -1)
         rows = _Rows(batch, x, decision, radius, budget, np.zeros(len(batch), bool), batch.copy())
         counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(decision))
         size = max(1, _PAIRS_AT_THE_ROOT // (self._scores.size * self._terms))
         for start in range(0, len(counted), size):
-            self._search(rows, self._roots(rows, counted[start : start + size]))
+            index = counted[start : start + size]
+            changes = self._kind.specification(decision[index], len(self._scores))
+            boxes = self.cells.reach(x[:, index], radius[index], rounded)
+            self._search(rows, self._roots(rows, index, boxes, changes), changes)
+        budget[counted[~self.cells.stays_known(x[:, counted], radius[counted])]] = -1
         return rows
 
     def lengths(self, batch: Array, changed: Array) -> Array:
@@ -100,11 +115,10 @@ class TreeVerifier:
     def _lengths(self, x: Array, y: Array) -> Array:
         return np.asarray(np.linalg.norm(self.cells.costs(x, y), self._order, axis=0))
 
-    def _roots(self, rows: _Rows, index: Array) -> Frontier:
+    def _roots(self, rows: _Rows, index: Array, boxes: Boxes, changes: Specification) -> Frontier:
         """A node for each decision that each of these rows could be changed to."""
-        boxes = self.cells.reach(rows.x[:, index], rows.radius[index])
         node, leaf = self._leaves.reachable(boxes)
-        box, higher, lower = self._kind.specification(rows.decision[index], len(self._scores))
+        box, higher, lower = changes
         if len(box) > len(index):
             edges = node.searchsorted(np.arange(len(index) + 1))
             node, pairs = runs(edges[box], edges[box + 1])
@@ -117,21 +131,37 @@ class TreeVerifier:
         if self._counts is not None:
             kept = (self._counts.take(rising) | self._counts.take(falling)).any(axis=0)
             node, leaf, value = node[kept], leaf[kept], value[:, kept]
-        roots = Frontier(self._leaves, index[box], boxes.take(box), node, leaf, value)
-        if not self._kind.is_curved:
+        if self._tail is not None:  # The first line guides, and the others bound each sum.
+            sums = self._tail.sums[leaf].T
+            value = np.vstack([value.mean(axis=0), -sums, sums])
+        numbers = np.arange(len(box))
+        roots = Frontier(self._leaves, index[box], numbers, boxes.take(box), node, leaf, value)
+        if self._tail is not None or not self._kind.is_curved:
             return roots
         # All terms count together, so the splits follow their mix.
         return roots.guided(self._kind.emphasis(-roots.bounds(False), rows.decision[roots.row]))
 
-    def _ruled_out(self, rows: _Rows, frontier: Frontier, ranked: bool) -> Array:
-        least = -frontier.bounds(ranked)[int(self._kind.is_curved) :]  # A guide is no term.
-        return self._kind.slack(least, rows.decision[frontier.row]) > 0
+    def _least_terms(self, frontier: Frontier, changes: Specification, ranked: bool) -> Array:
+        """[terms, nodes]: a lower bound on each term of each node's change."""
+        bounds = frontier.bounds(ranked)
+        if self._tail is None:
+            return -bounds[int(self._kind.is_curved) :]  # A guide is no term.
+        below, above = np.split(bounds[1:].T, 2, axis=1)
+        least, most = self._tail.bounds(-below, above)
+        higher, lower = changes.higher[:, frontier.change], changes.lower[:, frontier.change]
+        weights = self._matrix.T[higher] - self._matrix.T[lower]
+        with np.errstate(invalid="ignore"):  # What is not finite rules nothing out.
+            terms = (weights * np.where(weights > 0, least, most)).sum(axis=2, where=weights != 0)
+        offset = self._offset[higher] - self._offset[lower]
+        return np.asarray(terms + offset - self._rounding[higher] - self._rounding[lower])
 
-    def _search(self, rows: _Rows, roots: Frontier) -> None:
+    def _search(self, rows: _Rows, roots: Frontier, changes: Specification) -> None:
         waiting = [(roots, False)]
         while waiting:
             frontier, ranked = waiting.pop()
-            kept = rows.is_open[frontier.row] & ~self._ruled_out(rows, frontier, ranked)
+            terms = self._least_terms(frontier, changes, ranked)
+            ruled_out = self._kind.slack(terms, rows.decision[frontier.row]) > 0
+            kept = rows.is_open[frontier.row] & ~ruled_out
             if self._order != np.inf:  # A box may lie outside the ball.
                 x = rows.x[:, frontier.row]
                 least = self._lengths(x, self.cells.nearest(x, frontier.boxes))

@@ -62,7 +62,7 @@ def folder(tmp_path_factory, linear):
     )
     tokens.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
     save(tokens, folder, "tokens.onnx")
-    two = linear_model(linear.weight, linear.bias)
+    two = linear_model(linear.weight, linear.bias, "Abs")
     two.graph.output.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, None))
     save(two, folder, "two.onnx")
     future = linear_model(linear.weight, linear.bias)

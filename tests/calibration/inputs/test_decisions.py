@@ -172,12 +172,16 @@ def with_label(comparison, cutoff):
     return model
 
 
-def test_the_graphs_own_cutoff_is_guarded_unless_another_is_given(tmp_path):
+def test_the_graphs_own_cutoff_is_guarded_and_only_the_usual_one_gives_way(tmp_path):
     model = save(with_label("Greater", 0.2), tmp_path)
     assert load_problem(model, X).rule.cutoffs == (0.2,)
-    problem = load_problem(model, X, cutoff=0.7)
-    assert problem.rule.cutoffs == (0.7,)
-    assert "has a rule of its own" in problem.warnings[0]
+    with pytest.raises(GuardError, match=r"'label' differs.*--drop-output"):
+        load_problem(model, X, cutoff=0.7)
+    problem = load_problem(model, X, cutoff=0.7, drop_output="label")
+    assert (problem.rule.cutoffs, [each.name for each in problem.model.spec.outputs]) == (
+        (0.7,),
+        ["y"],
+    )
     assert not load_problem(save(with_label("Greater", 0.5), tmp_path), X, cutoff=0.7).warnings
 
 

@@ -49,8 +49,8 @@ def test_min_confidence_abstains(model):
         (5, {"top_k": 5}, "has 5 classes.*give 4 or less"),
         (5, {"top_k": 2, "min_confidence": 0.5}, "--top-k cannot go with --min-confidence"),
         (5, {"top_k": 2, "multi_label": True}, "--top-k cannot go with --multi-label"),
-        (5, {"top_k": 2, "flips": "1:0"}, "--top-k cannot go with --flips"),
-        (5, {"min_confidence": 0.5, "flips": "1:0"}, "confidence cannot go with --flips"),
+        (5, {"top_k": 2, "flips": "1:0"}, "--flips .* cannot go with .*--top-k"),
+        (5, {"min_confidence": 0.5, "flips": "1:0"}, "--flips .* cannot go with .*confidence"),
         (2, {"min_confidence": 0.6, "cutoff": 0.2}, "confidence cannot go with --cutoff"),
     ],
 )

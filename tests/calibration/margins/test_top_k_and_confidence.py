@@ -4,7 +4,6 @@ from dataclasses import replace
 from operator import itemgetter
 
 import numpy as np
-import onnx
 import pytest
 from onnx.numpy_helper import from_array, to_array
 from skl2onnx import to_onnx
@@ -53,7 +52,7 @@ class Case:
         self._session = import_onnxruntime().InferenceSession(str(path))
 
     def under(self, rule):
-        return self._problem.with_rule(rule)
+        return replace(self._problem.with_rule(rule), label_outputs=())  # A label gives way.
 
     def decider(self, rule):
         name = self._session.get_inputs()[0].name
@@ -159,7 +158,7 @@ def test_the_pseudo_margins_slopes_and_the_gradient_scorer_give_the_distance(fla
     slopes = rival_slopes(problem.classifier, flat.x, threat.norm)
     with np.errstate(divide="ignore", invalid="ignore"):
         by_slopes = np.where(slopes > 0, -problem.decision_scores / slopes, np.inf).min(axis=1)
-    backward = onnx.load_model_from_string(find_backward(problem).graph)
+    backward = find_backward(problem).graph
     graphs = GradientGraphs(backward, problem.model.spec, False, problem.preprocessing, threat, 0.2)
     scorer = ScorerGraphs(gradient=graphs.write(9, "probe"))
     by_graph = Observer(problem, problem.model).scores(scorer, np.arange(len(swept)))

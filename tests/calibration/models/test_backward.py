@@ -12,7 +12,7 @@ from calibration.graph.to_torch.interpreter import CPU, Interpreter
 from calibration.inputs.problem import load_problem
 from calibration.models.engines import OnnxEngine, TorchEngine
 from guard.bundle.preprocessing import Preprocessing
-from support.graphs import make_model, random_rows, relu_model, run_onnx, save
+from support.graphs import core_of, make_model, random_rows, relu_model, run_onnx, save
 from support.measuring import images
 from support.outside import shared
 
@@ -136,8 +136,8 @@ def test_every_rule_has_a_case():
 def test_each_rule_gives_autograds_gradient(nodes):
     model = make_model(nodes, ["N", *SHAPE], None, opset=20, **CONSTANTS)
     preprocessing = Preprocessing(SHAPE, (0.1,), (1.0, 2.0, 0.5, 4.0), 0, None)
-    reference = TorchEngine(Interpreter(model, "x", "y"), preprocessing, None, CPU)
-    engine = OnnxEngine(Differentiator(model, "x", "y", preprocessing), "y", {})
+    reference = TorchEngine(Interpreter(core_of(model)), preprocessing, None, CPU)
+    engine = OnnxEngine(Differentiator(core_of(model), preprocessing), "y", {})
     x = torch.tensor(random_rows(5, 168))
     weights = torch.tensor(random_rows(*reference.logits(x).shape, seed=2))
     ours, theirs = (e.gradient(x, weights, None) for e in (engine, reference))

@@ -10,10 +10,10 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import make_node
 
-from calibration.graph.analysis import operator_name
+from calibration.graph.analysis import Graph, operator_name
 from calibration.graph.ops import OPERATORS, STEPWISE
 from calibration.graph.to_torch.interpreter import Interpreter
-from support.graphs import make_model, run_onnx
+from support.graphs import core_of, make_model, run_onnx
 
 TYPES = (np.float32, np.float64, np.int64, np.int32, np.int8, np.uint8, np.bool_)
 UNSUPPORTED = (
@@ -23,9 +23,7 @@ UNSUPPORTED = (
 )
 # The package's cases for the two casts all involve types that we compute as float32. It has none
 # for the others, which the tests of trees, steps and fusions hold against ONNX Runtime.
-WITHOUT_CASES = (
-    r"Cast|Simplified|com\.microsoft|ai\.onnx\.ml\.(Scaler|Imputer|Normalizer|LinearClassifier)"
-)
+WITHOUT_CASES = r"Cast|Simplified|com\.microsoft|ai\.onnx\.ml\.(Imputer|Normalizer)"
 
 
 def is_plain(value):
@@ -48,7 +46,9 @@ def cases():
         if len(nodes) == 1 and not out_of_scope(case):
             inputs, outputs = case.data_sets[0]
             if all(map(is_plain, [*inputs, *outputs])):
-                by_operator.setdefault(operator_name(nodes[0]), []).append(case)
+                by_operator.setdefault(operator_name(Graph.of(case.model).nodes[0]), []).append(
+                    case
+                )
     return by_operator
 
 
@@ -62,9 +62,10 @@ def test_node_cases(name, cases):
             model.graph.initializer.append(
                 onnx.numpy_helper.from_array(np.asarray(value), tensor.name)
             )
+        model.graph.input.add(name="unused")
         checked = len(outputs) if name in ("Split", "TopK", "DynamicQuantizeLinear") else 1
         for tensor, expected in zip(model.graph.output[:checked], outputs, strict=False):
-            actual = Interpreter(model, "unused", tensor.name)(torch.zeros(1)).numpy()
+            actual = Interpreter(core_of(model, tensor.name))(torch.zeros(1)).numpy()
             if expected.dtype == np.float64 or name in STEPWISE - {"Sign"}:
                 expected = expected.astype(np.float32)
             np.testing.assert_allclose(
@@ -91,7 +92,7 @@ def test_node_cases(name, cases):
 def test_older_opsets_and_casts(opset, nodes):
     x = np.random.default_rng(0).normal(size=(2, 3, 4, 5)).astype(np.float32)
     model = make_model(nodes, x.shape, None, opset=opset)
-    actual = Interpreter(model, "x", "y")(torch.tensor(x)).numpy()
+    actual = Interpreter(core_of(model))(torch.tensor(x)).numpy()
     np.testing.assert_allclose(actual, run_onnx(model, x), atol=1e-5, strict=True)
 
 
@@ -102,7 +103,7 @@ def test_resizing_by_a_scale_that_gives_no_whole_size(width, scale, mode):
     x = np.random.default_rng(0).normal(size=(2, 3, 4, width)).astype(np.float32)
     nodes = [make_node("Resize", ["x", "", "scales"], ["y"], mode=mode)]
     model = make_model(nodes, x.shape, None, scales=[1, 1, 1, scale])
-    actual = Interpreter(model, "x", "y")(torch.tensor(x)).numpy()
+    actual = Interpreter(core_of(model))(torch.tensor(x)).numpy()
     np.testing.assert_allclose(actual, run_onnx(model, x), atol=1e-5, strict=True)
 
 
@@ -122,5 +123,5 @@ def test_a_linear_classifier(rows, classes, transform):
     ]
     model = make_model(nodes, x.shape, None)
     model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
-    actual = Interpreter(model, "x", "y")(torch.tensor(x)).numpy()
+    actual = Interpreter(core_of(model))(torch.tensor(x)).numpy()
     np.testing.assert_allclose(actual, run_onnx(model, x), atol=1e-5, strict=True)

@@ -9,7 +9,7 @@ from torch import nn
 from calibration.graph.to_torch.interpreter import Interpreter
 from calibration.inputs.problem import load_problem
 from guard.backends.onnx_runtime import import_onnxruntime
-from support.graphs import make_model, run_onnx
+from support.graphs import core_of, make_model, run_onnx
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -110,5 +110,5 @@ def test_every_form_gives_onnx_runtimes_values(operator, gates, attributes, dire
     node = make_node(operator, inputs, ["y"], hidden_size=5, direction=direction, **given)
     x = np.float32(rng.normal(size=(6, 2, 3)))
     model = make_model([node], x.shape, None, lengths=np.int32([6, 4]), **weights)
-    ours = Interpreter(model, "x", "y")(torch.tensor(x))
+    ours = Interpreter(core_of(model))(torch.tensor(x))
     np.testing.assert_allclose(ours, run_onnx(model, x), atol=1e-5)

@@ -85,7 +85,11 @@ def test_a_row_without_a_gradient_is_never_robust(tmp_path, refinement):
 
 
 def test_the_halfway_slope_and_the_probe_follow_a_curve_better(tmp_path):
-    nodes = [make_node("Exp", ["x"], ["z"]), make_node("Sub", ["z", "one"], ["y"])]
+    nodes = [
+        make_node("Exp", ["x"], ["z"]),
+        make_node("Relu", ["z"], ["h"]),  # The head would look behind a bare Exp.
+        make_node("Sub", ["h", "one"], ["y"]),
+    ]
     model = save(make_model(nodes, ["N", 1], ["N", 1], one=1.0), tmp_path)
     distance = 1 - np.exp(-1)  # To first order, from x = 1. The true one is 1.
     expected = [

@@ -209,7 +209,12 @@ def either_input():
     nodes += [make_node("Sub", ["s", "one"], ["d"]), make_node("MatMul", ["d", "w"], ["y"])]
     model = make_model(nodes, ["N", 2], ["N", 1], w=[[1.0], [0]], one=1.0)
     model.graph.input.append(make_tensor_value_info("t", 1, ["N", 2]))
-    return model, {"input": "x"}, {"input": "t"}, lambda x: np.abs(x[:, 0] - 0.5)
+    return (
+        model,
+        {"input": "x", "hold": {"t": 0}},
+        {"input": "t", "hold": {"x": 0}},
+        lambda x: np.abs(x[:, 0] - 0.5),
+    )
 
 
 @pytest.mark.parametrize("case", [two_heads, held_offset, either_input])

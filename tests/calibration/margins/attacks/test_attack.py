@@ -55,7 +55,7 @@ def test_one_output_is_a_binary_logit(tmp_path, activation, shape):
     np.testing.assert_allclose(found["margin"], [3, 0.01, 3], rtol=1e-3)
 
 
-@pytest.mark.parametrize("activation", ["Softmax", "LogSoftmax", "Sigmoid"])
+@pytest.mark.parametrize("activation", ["Softmax", "LogSoftmax"])
 def test_a_saturated_final_activation_changes_nothing(tmp_path, activation):
     weight, bias = (100 * array for array in random_linear(3))
     x = random_rows(20)

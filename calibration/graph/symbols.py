@@ -1,0 +1,86 @@
+"""Following each value of a row through a graph, as a symbol in an array of objects."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from calibration.graph.analysis import (
+    Tensors,
+    attributes_of,
+    carried,
+    names,
+    operator_name,
+    reads_values,
+)
+from calibration.graph.ops import OPERATORS
+from calibration.graph.ops.registry import Node
+from guard.tensors import Array
+
+# From a node, its inputs and the real value of its first output, to that output's symbols.
+Rule = Callable[[ir.Node, list[Array], Array], Array]
+
+
+def trace(
+    nodes: Iterable[ir.Node], opset: int, real: Tensors, symbols: Tensors, rule: Rule
+) -> dict[str, Array]:
+    """The symbols of all that follows from `symbols`. Other tensors keep their `real` values."""
+    found = dict(symbols)
+    for node in nodes:
+        if found.keys().isdisjoint(reads_values(node)):
+            continue
+        given, outputs, count = names(node.inputs), names(node.outputs), len(carried(node))
+        if count and found.keys().isdisjoint(given[count:]):
+            moved = [found.get(name, real[name]) for name in given[:count]]
+            pool = np.concatenate([each.astype(object).ravel() for each in moved])
+            places = np.split(np.arange(len(pool)), np.cumsum([each.size for each in moved])[:-1])
+            numbered = [p.reshape(each.shape) for p, each in zip(places, moved, strict=True)]
+            results = move(node, opset, numbered, real)
+            found.update(zip(outputs, (np.asarray(pool[each]) for each in results), strict=False))
+        else:
+            inputs = [found.get(name, real[name]) for name in given if name]
+            symbol = rule(node, inputs, real[outputs[0]])
+            found.update(dict.fromkeys(outputs[1:], np.array(None)) | {outputs[0]: symbol})
+    return found
+
+
+def move(node: ir.Node, opset: int, numbers: Sequence[Array], real: Tensors) -> list[Array]:
+    """Run an operator that only moves values on `numbers`, which stand for its first inputs."""
+    settings = names(node.inputs)[len(numbers) :]
+    inputs = [*numbers, *(real[name] if name else None for name in settings)]
+    tensors = [None if each is None else torch.from_numpy(each.copy()) for each in inputs]
+    results = OPERATORS[operator_name(node)](Node.of(node, opset), *tensors)
+    return [each.numpy() for each in ([results] if isinstance(results, torch.Tensor) else results)]
+
+
+def linear(node: ir.Node, inputs: list[Array], real: Array) -> Array | None:
+    """A linear operator's output, on symbols that can be added and scaled. None for any other."""
+    op, (first, *others) = node.op_type, inputs
+    is_constant = [each.dtype != object for each in inputs]
+    if op in ("Add", "Sum", "Mean"):
+        result = reduce(np.add, inputs) * (1 / len(inputs) if op == "Mean" else 1)
+    elif op in ("Sub", "Neg"):
+        result = first + others[0] * -1 if others else first * -1
+    elif op in ("Mul", "MatMul") and any(is_constant):
+        result = first * others[0] if op == "Mul" else first @ others[0]
+    elif op == "Div" and is_constant[1] and real.dtype.kind == "f":
+        result = first * (1 / others[0].astype(np.float64))
+    elif op == "Gemm" and all(is_constant[1:]) and not node.attributes.get_int("transA"):
+        given = attributes_of(node)
+        result = first @ (others[0].T if given.get("transB") else others[0]) * given.get("alpha", 1)
+        result = result + others[1] * given.get("beta", 1) if others[1:] else result
+    elif op in ("ReduceSum", "ReduceMean"):
+        axes = np.ravel(others[0] if others else attributes_of(node).get("axes", []))
+        if not len(axes):
+            return None
+        result = reduce(partial(np.sum, keepdims=True), axes.tolist(), first)
+        result = result * (result.size / first.size if op == "ReduceMean" else 1)
+    else:
+        return None
+    return np.asarray(result, object).reshape(real.shape)
+
+
+def elementwise(function: Callable[..., object], *inputs: Array) -> Array:
+    return np.asarray(np.frompyfunc(function, len(inputs), 1)(*inputs), object)
