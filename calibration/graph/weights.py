@@ -1,10 +1,12 @@
-"""Reading the weights that an ONNX file keeps in other files."""
+"""Reading the weights that an ONNX file keeps in other files, or sparsely."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from guard.errors import GuardError, one_line, quote
 
@@ -24,19 +26,33 @@ def inline_weights(model: onnx.ModelProto, path: Path) -> None:
     tensors = [*model.graph.initializer, *_tensors(nodes)]
     try:
         spans = [(t, *_span(t, path)) for t in tensors if t.data_location == TensorProto.EXTERNAL]
-        if sum(length for *_, length in spans) > MAX_BYTES:
+        written_out = sum(4 * math.prod(each.dims) for each in model.graph.sparse_initializer)
+        if written_out + sum(length for *_, length in spans) > MAX_BYTES:
             raise too_large(path)
+        _densify(model.graph)
         for tensor, source, offset, length in spans:
             with source.open("rb") as file:
                 file.seek(offset)
                 tensor.raw_data = file.read(length)
             tensor.data_location = TensorProto.DEFAULT
             del tensor.external_data[:]
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, IndexError) as error:
         raise GuardError(
             f"cannot read the external weights of {path} ({one_line(error)}); "
             "keep them, whole, beside the model"
         ) from error
+
+
+def _densify(graph: onnx.GraphProto) -> None:
+    """Write out the weights that are stored sparsely, which onnx_ir does not read."""
+    for sparse in graph.sparse_initializer:
+        values, places = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense.flat[np.ravel_multi_index(places.T, dense.shape) if places.ndim > 1 else places] = (
+            values
+        )
+        graph.initializer.append(numpy_helper.from_array(dense, sparse.values.name))
+    del graph.sparse_initializer[:]
 
 
 def _span(tensor: TensorProto, model: Path) -> tuple[Path, int, int]:

@@ -14,6 +14,7 @@ from guard.tensors import Array, TensorSpec
 _OPSET = 17
 _IR_VERSION = 8
 
+DataType = ir.DataType  # For a Cast.
 # A tensor's name, or a constant. An array becomes float32, int64 or text.
 Operand: TypeAlias = str | Array | ir.TensorProtocol
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import msgspec
 import numpy as np
-import onnx
+from google.protobuf.message import Message
 
 from calibration.graph.model import ImportedModel
 from calibration.running.tasks import Task
@@ -43,7 +43,7 @@ def _fingerprint(value: object) -> bytes:
 
 
 def _summarise(value: object) -> object:
-    if isinstance(value, onnx.ModelProto):
+    if isinstance(value, Message):
         return digest(value.SerializeToString(deterministic=True))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.str, value.shape, digest(value.tobytes())

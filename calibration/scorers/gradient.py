@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 
-from calibration.graph.writer import GraphWriter
+from calibration.graph.writer import DataType, GraphWriter
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.scorers.graph import scorer_graph
 from calibration.scorers.link import Link
@@ -103,7 +102,7 @@ class _LogitGaps:
 
         def ranked(rank: int) -> tuple[str, str]:
             logit, class_ = (op("Gather", t, np.array([rank]), axis=1) for t in top)
-            return logit, op("Cast", op("Equal", class_, classes), to=ir.DataType.FLOAT)
+            return logit, op("Cast", op("Equal", class_, classes), to=DataType.FLOAT)
 
         own = ranked(0)
         for rank in range(1, count + 1):
@@ -138,7 +137,7 @@ class _Writer:
         self._graph = self._gaps.graph
         self._op = op = self._graph.op
 
-        batch = op("Cast", INPUT, to=ir.DataType.FLOAT)
+        batch = op("Cast", INPUT, to=DataType.FLOAT)
         batch = op("Mul", batch, preprocessing.broadcast(preprocessing.std))
         self._rows = op("Flatten", op("Add", batch, preprocessing.broadcast(preprocessing.mean)))
         self._l1_features = 1  # How many an L1 change of eps fills, at half the range each.
@@ -240,6 +239,6 @@ class _Writer:
         size = self._usable(gradient)
         if self._order == 1:
             least = op("ReduceMin", self._steepest(size), _ALONG_ROWS)
-            size = op("Cast", op("GreaterOrEqual", size, least), to=ir.DataType.FLOAT)
+            size = op("Cast", op("GreaterOrEqual", size, least), to=DataType.FLOAT)
         length = op("ReduceL2" if self._order == 2 else "ReduceSum", size, _ALONG_ROWS)
         return op("Mul", signs, op("Div", size, length))

@@ -38,7 +38,8 @@ class Probes:
 
     def mismatch(self, scores: Array, activation: Activation) -> str | None:
         """Why these outputs on the probes are not the calibrated model's, if they are not."""
-        difference = probe_difference(scores, self.shown, activation, self._half)
+        expected = self.shown if activation == "other" else self.logits
+        difference = probe_difference(scores, expected, activation, self._half)
         if difference <= self._tolerance:
             return None
         cause = f"its logits differ by {difference:.2g}, over --probe-tolerance {self._tolerance:g}"

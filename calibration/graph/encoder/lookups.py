@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph.analysis import VIEWS, Graph, attributes_of, names, reads_values
-from calibration.graph.to_forest.ensemble import equality_tests
+from calibration.graph.ensemble import equality_tests
 
 _KEEPS_COLUMNS = VIEWS | {"Cast", "Imputer"}
 _ENCODERS = ("OneHotEncoder", "LabelEncoder", "CategoryMapper")

@@ -15,6 +15,8 @@ from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 
 _MAX_BANDS = 16
+_ROUNDOFF = 2.0**-23  # Of a probability.
+_STEEPEST = 0.01
 _MANY_VALUES = 20  # An output with more, which follows a score, is that score in other units.
 _MAX_COLUMNS = 64
 _PINNED = 10  # Times the tolerance. A cut-off is known once it lies between logits this close.
@@ -73,10 +75,10 @@ class Evidence:
             return False
         usable = np.isfinite(values).all(axis=1)
         values, logits = values[usable], self._logits[usable].astype(np.float64)
-        if values.shape == logits.shape:
-            at_the_top = values[np.arange(len(values)), logits.argmax(axis=1)]
-            if (at_the_top >= values.max(axis=1))[self.clear(DecisionRule())[usable]].all():
-                return True
+        if values.shape == logits.shape:  # The highest class has the highest, or else the lowest.
+            clear = self.clear(DecisionRule())[usable]
+            at_the_top = values[np.arange(len(values)), logits.argmax(axis=1)][clear]
+            return any((at_the_top == end(values[clear], 1)).all() for end in (np.max, np.min))
         scales = (logits, softmax(logits, axis=1))
         some = [part[:, :_MAX_COLUMNS] for each in scales for part in (each, -np.sort(-each))]
         return values.shape[1] <= _MAX_COLUMNS and all(
@@ -115,7 +117,7 @@ class Evidence:
                 for label in (
                     np.flatnonzero(before != after) if before.size == len(scores.T) else ()
                 ):
-                    found[int(label)] = self._cutoff(scores[edge, label], edge, usual)
+                    found[int(label)] = _cutoff(scores[edge, label], usual)
             cutoffs = tuple(found.get(label, 0.5) for label in range(scores.shape[1]))
             if all(0 < each < 1 for each in cutoffs):
                 yield replace(usual, cutoffs=cutoffs[:1] if len(set(cutoffs)) == 1 else cutoffs)
@@ -140,26 +142,28 @@ class Evidence:
         """The distinct probabilities at these edges, rising."""
         found: list[float] = []
         last = -np.inf
+        edges = [edge for edge in edges if np.isfinite(levels[edge]).all()]
         for edge in sorted(edges, key=lambda edge: levels[edge].min()):
             if levels[edge].min() - last > self._tolerance[edge[0]]:
-                found.append(self._cutoff(levels[edge], edge, rule))
+                found.append(_cutoff(levels[edge], rule))
             last = levels[edge].min()
         return tuple(each for each in found if 0 < each < 1)
-
-    def _cutoff(self, levels: Array, edge: list[int], rule: DecisionRule) -> float:
-        """The probability between two levels that has the fewest digits."""
-        if rule.link == "votes":  # The last vote that does not exceed it.
-            return float(str(np.float32(levels.min())))
-        slack = self._tolerance[edge[0]] / 4
-        middle = float(expit(levels.mean()))
-        rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 17))
-        low, high = levels.min() - slack, levels.max() + slack
-        return next((each for each in rounded if low <= logit(each) <= high), middle)
 
     def _codes(self, name: str) -> Array:
         known: dict[str, int] = {}
         values = self._probes.values[name]
         return np.array([known.setdefault(str(each.tolist()), len(known)) for each in values])
+
+
+def _cutoff(levels: Array, rule: DecisionRule) -> float:
+    """The probability between two levels that has the fewest digits."""
+    if rule.link == "votes":  # The last vote that does not exceed it.
+        return float(str(np.float32(levels.min())))
+    middle = float(expit(levels.mean()))
+    slack = _ROUNDOFF / max(middle * (1 - middle), _STEEPEST)
+    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 17))
+    low, high = levels.min() - slack, levels.max() + slack
+    return next((each for each in rounded if low <= logit(each) <= high), middle)
 
 
 def _codes(values: Array) -> Array:

@@ -15,6 +15,7 @@ from calibration.graph.head.outputs import (
     score_outputs,
 )
 from calibration.graph.head.probing import Runs, probe, tolerance_of
+from calibration.graph.head.rising import behind_views
 from calibration.graph.head.stated import Stated
 from guard.bundle.decision import DecisionRule
 from guard.errors import GuardError, quote
@@ -83,7 +84,7 @@ def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
     if stated.output is not None:  # A number decides nothing, and the user has named the scores.
         dependents = replace(dependents, numbers=[])
     for other in others if stated.output is None else ():
-        feeds_them = name == SCORES and name in graph.varying([other])
+        feeds_them = name == SCORES and name in graph.varying([behind_views(graph, other)])
         if not feeds_them and not are_related(graph, name, other):
             raise GuardError(f"the model's output {quote(other)} may be scores; give --output")
     for output, operator in dependents.unread.items():

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from calibration.graph.to_forest.ensemble import LEAF, Ensemble
+from calibration.graph.ensemble import LEAF, Ensemble
 from calibration.graph.to_forest.splits import Partition
 from calibration.graph.to_forest.tail import TailReading
 from guard.bundle.decision import DecisionRule

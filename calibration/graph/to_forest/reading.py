@@ -8,8 +8,8 @@ import numpy as np
 
 from calibration.graph.analysis import Tensors, names
 from calibration.graph.encoder.columns import Form, Mixed, Source, columns_of, trace_sources
+from calibration.graph.ensemble import LEAF, read_ensemble
 from calibration.graph.model import ImportedModel
-from calibration.graph.to_forest.ensemble import LEAF, read_ensemble
 from calibration.graph.to_forest.nodes import Nodes, build_forest
 from calibration.graph.to_forest.splits import (
     Partition,

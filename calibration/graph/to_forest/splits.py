@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibration.graph.to_forest.ensemble import EQ, GT, GTE, LEQ, LT, holds
+from calibration.graph.ensemble import EQ, GT, GTE, LEQ, LT, holds
 from guard.tensors import Array
 
 

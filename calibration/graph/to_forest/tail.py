@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph.analysis import Graph, Tensors, names, reads_values
+from calibration.graph.ensemble import LEAF, Ensemble, write_outputs
 from calibration.graph.head.rising import is_positive
 from calibration.graph.model import ImportedModel
 from calibration.graph.symbols import trace
 from calibration.graph.to_forest import affine, monotone
-from calibration.graph.to_forest.ensemble import LEAF, Ensemble, write_outputs
 from calibration.graph.writer import NodeWriter
 from guard.detection.verdicts import PREFIX
 from guard.tensors import Array

@@ -119,7 +119,8 @@ def rows_to_attack(
 ) -> Rows:
     """On the CPU. `served` and `logits` are the scores by ONNX Runtime and by our copy."""
     point = torch.tensor(x)
-    size = served.abs().amax(1).clamp(min=1e-3)
+    # A probability is rounded too, before it meets a cut-off.
+    size = served.abs().amax(1).clamp(min=2 if classifier.rule.cutoffs else 1e-3)
     # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
     disagreement = (logits.cpu() - served).abs().amax(1)
     clearance = torch.maximum(_CLEARANCE * size, 2 * disagreement)
