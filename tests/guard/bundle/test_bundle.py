@@ -48,9 +48,7 @@ def test_a_stored_bundle_gives_the_verdicts_it_gave(bundle, scores, eps):
         np.testing.assert_allclose(getattr(now, column), then[column], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", ["bundle-v1", "bundle-v2", "bundle-v3", "bundle-v4", "bundle-v4-verified"]
-)
+@pytest.mark.parametrize("name", sorted(path.name for path in FIXTURES.glob("bundle-*")))
 def test_a_stored_bundle_keeps_its_id_and_its_margin_file(name):
     folder = FIXTURES / name
     report, margins = (
@@ -79,7 +77,13 @@ def test_the_id_outlasts_an_editor_and_a_copy_but_not_a_change(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("version", "table"),
-    [(3, "rows.csv"), (4, "applicants.csv"), ("4-verified", "forest-rows.npy")],
+    [
+        (3, "rows.csv"),
+        (4, "applicants.csv"),
+        ("4-verified", "forest-rows.npy"),
+        ("5-verified", "points.npy"),
+        ("5-top-k", "points.npy"),
+    ],
 )
 def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, table):
     files = FIXTURES / f"bundle-v{version}", FIXTURES / table
