@@ -16,7 +16,7 @@ Run = Callable[[Tensors], Tensors]  # From a model's own inputs to its own outpu
 
 @dataclass(frozen=True)
 class Original:
-    """It is opened for each use, so that its weights take no memory in between."""
+    """The user's model as a black box, opened for each use so that it holds no memory between."""
 
     open: Callable[[], Run]
     batch: int = 1  # The rows that it takes at a time.

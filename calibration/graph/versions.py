@@ -14,7 +14,7 @@ _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10  # Every ONNX Runtime that pyproject.toml
 
 
 def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same model in versions that load, if onnx can write it so. Otherwise as it was."""
+    """The model in versions that ONNX Runtime loads, if onnx can convert it. Else as it was."""
     _list_each_opset_once(model)
     opset = own = max((o.version for o in model.opset_import if not o.domain), default=1)
     if _SAFE_OPSET < opset <= onnx.defs.onnx_opset_version():

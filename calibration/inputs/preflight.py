@@ -206,7 +206,7 @@ def _clearly_more_accurate(ours: Array, theirs: Array) -> bool:
 
 
 def _clearly_fairer(ours: Array, theirs: Array, labels: Array) -> bool:
-    """The same for balanced accuracy. Each class is allowed a loss that was not sampled."""
+    """Whether `ours` clearly leads in balanced accuracy, allowing each class an unsampled loss."""
     _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
     gains = (ours.astype(float) - theirs) / counts[which]
     return bool(gains.sum() > 3 * math.sqrt(np.square(gains).sum() + np.square(1 / counts).sum()))

@@ -123,7 +123,7 @@ def _on_a_copy(
     device: torch.device,
     has_black_boxes: bool,
 ) -> Classifier | None:
-    """None unless the copy runs, and gives ONNX Runtime's logits on the sample."""
+    """A classifier on a torch copy, or None unless that gives ONNX Runtime's sample logits."""
     spec = imported.spec
     own_batch = spec.fixed_batch or 1
     sample = torch.tensor(imported.sample, device=device)
@@ -148,9 +148,13 @@ def _on_a_copy(
         is_smooth=searched.is_smooth and not copy.jumps and not branches,
     )
     if classifier.underived or engine.is_stepwise:
-        grain = _quantisation_step(imported, own_logits) if engine.is_stepwise or copy.jumps else 0
+        quantisation_step = (
+            _quantisation_step(imported, own_logits) if engine.is_stepwise or copy.jumps else 0
+        )
         served = ServedEngine(own_logits, engine)
-        classifier = replace(classifier, engine=served, gradients="stand-in", grain=grain)
+        classifier = replace(
+            classifier, engine=served, gradients="stand-in", quantisation_step=quantisation_step
+        )
         return classifier if _resemble(actual, expected) else None
     is_true = agree(actual, expected, precision_of(imported.graph))
     return replace(classifier, engine=engine, gradients="exact") if is_true else None

@@ -44,7 +44,7 @@ class Classifier:
     rows_per_pass: int
     device: torch.device
     gradients: Literal["exact", "stand-in", "none"]
-    grain: float = 0  # The step in which a quantised model's logits move.
+    quantisation_step: float = 0  # The step in which a quantised model's logits move.
     is_smooth: bool = True  # Its logits do not jump, as those of trees do.
     is_coarse: bool = False  # It computes in float16 somewhere, or rounds its scores to ties.
     level: Array | None = None  # Where it takes whole numbers: one of them in data units.

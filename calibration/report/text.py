@@ -12,7 +12,7 @@ from guard.bundle.decision import DecisionRule
 from guard.errors import printable
 
 _NO_GRADIENTS = {
-    "stand-in": "The model was attacked through a smooth stand-in. Each example was confirmed on "
+    "stand-in": "The model was attacked through a smooth surrogate. Each example was confirmed on "
     "the model itself, but nearer ones may exist: on small networks, such margins were typically "
     "within 15% of those by true gradients.",
     "none": "The model was attacked by a search, without gradients. Each example was confirmed "

@@ -230,7 +230,7 @@ def measure_by_clever(
 def _rows_to_search(
     work: Work, search: Search, rows: Array, attacked: Array
 ) -> tuple[Array, GradientCheck | None]:
-    """Those without an example, and a sample that checks for gradient masking. If it fails, all."""
+    """The rows without an example, and a sample to check for gradient masking; all if it fails."""
     classifier = work.problem.classifier
     missed = np.isnan(attacked)
     if classifier.gradients == "none":

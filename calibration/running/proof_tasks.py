@@ -19,7 +19,7 @@ _NETWORK_ROWS = 16
 
 @dataclass(frozen=True)
 class Verify:
-    """Its figures are 1 for a confirmed row, and 1 for a proven one."""
+    """Verify rows at eps. The two figures are 1 for a confirmed row, and 1 for a proven one."""
 
     parts: VerifierParts
     eps: float

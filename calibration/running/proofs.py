@@ -24,7 +24,7 @@ _CLEARLY_WITHIN = 1 - 1e-5
 
 
 def exact_task(problem: Problem, threat: ThreatModel, effort: str, examples: bool) -> Exact | None:
-    """None unless the model is trees, and the norm Linf."""
+    """The task of exact margins, or None unless the model is trees and the norm Linf."""
     if threat.norm_name != "linf" or not has_tree_proofs(problem):
         return None
     return Exact(verifier_parts(problem, "linf", EFFORTS[effort].nodes), examples)

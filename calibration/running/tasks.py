@@ -41,7 +41,7 @@ class Attack:
     label: ClassVar[str] = "Attacking"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
-        # With many walks for each row, few rows fill a pass, and more cores get a share.
+        # With many runs for each row, few rows fill a pass, and more cores get a share.
         return max(1, rows_per_pass // (3 if self.effort == "thorough" else 1))
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
@@ -74,19 +74,19 @@ class Search:
 
 @dataclass(frozen=True)
 class Settle:
-    """Its figures are the fields of a `Settled`."""
+    """Attack rows at one eps. The figures are the fields of a `Settled`."""
 
     threat: ThreatModel
     eps: float
     cut: float
-    steepening: tuple[float, ...]
+    slope_ratios: tuple[float, ...]
     label: ClassVar[str] = "Settling at eps"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return _PASSES_SETTLED_TOGETHER * rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        settled = settle(classifier, x, self.threat, self.eps, self.cut, self.steepening)
+        settled = settle(classifier, x, self.threat, self.eps, self.cut, self.slope_ratios)
         return Result(np.stack(settled, axis=1), None)
 
 

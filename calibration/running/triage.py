@@ -25,7 +25,7 @@ from calibration.running.measure import (
 )
 from calibration.running.tasks import Settle, Slopes
 from calibration.running.work import Work
-from calibration.stats.triage import CutCheck, Triage, steepening
+from calibration.stats.triage import CutCheck, Triage, slope_ratios
 from guard.tensors import Array
 
 # Of the cut over eps, as a share of it. First order errs more in L1, where few features move far.
@@ -55,7 +55,7 @@ def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Sett
     ranking = np.argsort(-problem.decision_scores[pilot], axis=1, kind="stable")[:, 1 : rivals + 1]
     slopes = np.take_along_axis(work.run(Slopes(threat, rivals), pilot), ranking, axis=1)
     width = _FIRST_WIDTHS[threat.norm_name] * (2 if effort == "thorough" else 1)
-    factors = steepening(slopes)
+    factors = slope_ratios(slopes)
     if problem.rule.top_k > 1:  # The pilot saw only the pairs that have a decision score.
         factors = (max(factors),) * (EFFORTS[effort].ranked_under(problem.rule) - 1)
     return Settle(threat, eps, 1 + width, factors)

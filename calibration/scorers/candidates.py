@@ -14,9 +14,9 @@ from calibration.scorers.cascade import SlidingBand, affordable_share, best_part
 from calibration.scorers.choose import FOLDS, clearly_better, cross_validate, free_scores
 from calibration.scorers.gradient import GradientGraphs, Refinement
 from calibration.scorers.head import Head
+from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.link import Link
 from calibration.scorers.logit import fit_logit
-from calibration.scorers.materials import Materials
 from calibration.scorers.observer import Observer
 from calibration.scorers.pseudo import Lessons, fit_pseudo
 from calibration.stats.evaluation import kendall_tau
@@ -74,12 +74,12 @@ class _Stage:
 
 
 def unlearned_candidates(
-    logits: Array, margin: Array, materials: Materials, settings: CalibrateSettings
+    logits: Array, margin: Array, scorer_inputs: ScorerInputs, settings: CalibrateSettings
 ) -> Candidates:
     logit = Candidate("logit", ScorerGraphs(fit_logit(logits, margin)))
     candidates = {"logit": logit}
-    if materials.gradients is not None:
-        graphs = ScorerGraphs(gradient=materials.gradients.write(_RIVALS))
+    if scorer_inputs.gradients is not None:
+        graphs = ScorerGraphs(gradient=scorer_inputs.gradients.write(_RIVALS))
         candidates["gradient"] = Candidate("gradient", graphs)
     return Candidates(candidates, candidates.get(settings.scorer, logit), logit)
 

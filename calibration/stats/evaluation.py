@@ -15,7 +15,7 @@ from guard.tensors import Array
 # Gradients mislead if the search cuts the margin to under the first share, on the second of rows.
 _CLEAR_WIN = 0.9
 _MISLEADING = 0.25
-_MISLEADING_STAND_IN = 0.5  # Its gradients are known to be rough, so the mean must fall to this.
+_MISLEADING_SURROGATE = 0.5  # Its gradients are known to be rough, so the mean must fall to this.
 _TAU_SAMPLE = 1500
 _RISK_BINS = 10
 
@@ -133,13 +133,13 @@ def check_clever(clever: Array, capped: Array, p_value: Array, margin: Array) ->
     )
 
 
-def check_gradients(searched: Array, attacked: Array, stand_in: bool = False) -> GradientCheck:
+def check_gradients(searched: Array, attacked: Array, is_surrogate: bool = False) -> GradientCheck:
     """From the margins of the same rows by each; NaN where one has none."""
     attacked = np.where(np.isnan(attacked), np.inf, attacked)
-    if stand_in:
+    if is_surrogate:
         nearest = np.fmin(searched, attacked)
         broken = np.isfinite(nearest)
-        misleading = nearest[broken].sum() < _MISLEADING_STAND_IN * attacked[broken].sum()
+        misleading = nearest[broken].sum() < _MISLEADING_SURROGATE * attacked[broken].sum()
     else:
         misleading = np.mean(searched < _CLEAR_WIN * attacked) >= _MISLEADING
     return GradientCheck(len(searched), int(np.sum(searched < attacked)), bool(misleading))

@@ -12,7 +12,7 @@ from calibration.stats.split import MIN_OTHER_ROWS
 from calibration.stats.threshold import (
     guaranteed_threshold,
     running_thresholds,
-    spotless_thresholds,
+    zero_fpr_thresholds,
 )
 from guard.detection.rules import RULE_COLUMNS
 from guard.tensors import Array
@@ -35,8 +35,8 @@ def threshold_at(rows: HeldOut, eps: float, recall: float, confidence: float) ->
     by_request = guaranteed_threshold(rows.score[brittle], recall, confidence)
     by_input = guaranteed_threshold(rows.score[brittle & rows.unseen], recall, confidence)
     brittle_first = np.append(rows.score[brittle], rows.score[~brittle])
-    spotless = float(spotless_thresholds(brittle_first)[brittle.sum() - 1])
-    return max(by_request, by_input, spotless)
+    zero_fpr = float(zero_fpr_thresholds(brittle_first)[brittle.sum() - 1])
+    return max(by_request, by_input, zero_fpr)
 
 
 def rule_table(
@@ -61,8 +61,8 @@ def rule_table(
 
     by_request = at_steps(running_thresholds(score, recall, confidence), margin)
     by_input = at_steps(running_thresholds(score[unseen], recall, confidence), margin[unseen])
-    spotless = at_steps(spotless_thresholds(score), margin)
-    thresholds = np.max([by_request, by_input, spotless], axis=0)
+    zero_fpr = at_steps(zero_fpr_thresholds(score), margin)
+    thresholds = np.max([by_request, by_input, zero_fpr], axis=0)
     usable = (steps < margin[-1]) & ~np.isnan(thresholds)
     steps = steps[usable]
 

@@ -15,7 +15,7 @@ from calibration.stats.split import (
     rows_for,
     split_off,
 )
-from calibration.stats.threshold import brittle_rows_needed, spotless_thresholds, threshold_ranks
+from calibration.stats.threshold import brittle_rows_needed, threshold_ranks, zero_fpr_thresholds
 from guard.bundle.decision import EXEMPT
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -51,14 +51,14 @@ def expected_shares(
         return ordered.searchsorted(threshold, side="right") / len(score)
 
     own_share = flagged(score[by_margin])
-    spotless_share = flagged(spotless_thresholds(score[by_margin]))
+    zero_fpr_share = flagged(zero_fpr_thresholds(score[by_margin]))
     needed = brittle_rows_needed(recall, confidence)
     shares = []
     for count in margin[by_margin].searchsorted(eps, side="right").tolist():
         held_out = max(needed, round(count * held_out_rows / len(score)))
         rank = int(threshold_ranks(np.array(held_out), recall, confidence))
         weights = np.diff(beta.cdf(np.linspace(0, 1, count + 1), rank, held_out - rank + 1))
-        shares.append(max(weights @ np.sort(own_share[:count]), spotless_share[count - 1]))
+        shares.append(max(weights @ np.sort(own_share[:count]), zero_fpr_share[count - 1]))
     return np.array(shares)
 
 

@@ -18,7 +18,7 @@ from guard.tensors import Array
 # A score's last bits vary with batch size and processor. Without this slack, a row that ties with
 # the threshold could slip past it. Raising the threshold only flags more.
 _SLACK = 1e-4
-_ROWS_TO_BE_SPOTLESS = 200  # Flagging none of this many means about 0.5% of false flags.
+_ROWS_FOR_ZERO_FPR = 200  # Flagging none of this many means about 0.5% of false flags.
 
 
 def brittle_rows_needed(recall: float, confidence: float) -> int:
@@ -53,7 +53,7 @@ def running_thresholds(scores: Array, recall: float, confidence: float) -> Array
     return np.where(counts >= brittle_rows_needed(recall, confidence), thresholds, np.nan)
 
 
-def spotless_thresholds(scores: Array) -> Array:
+def zero_fpr_thresholds(scores: Array) -> Array:
     """If the first n rows are the brittle ones, the highest score below all the others'. Or 0.
 
     A sharp scorer meets its promise with room to spare, and would leave rows unflagged that are
@@ -63,7 +63,7 @@ def spotless_thresholds(scores: Array) -> Array:
     ordered = np.append(0, np.sort(scores))
     below = ordered[np.maximum(0, ordered.searchsorted(lowest_other) - 1)]
     others = np.sum(scores < EXEMPT) - np.arange(1, len(scores) + 1)
-    return np.where(others >= _ROWS_TO_BE_SPOTLESS, below, 0.0)
+    return np.where(others >= _ROWS_FOR_ZERO_FPR, below, 0.0)
 
 
 def threshold_ranks(counts: Array, recall: float, confidence: float) -> Array:

@@ -11,11 +11,11 @@ from guard.tensors import Array
 
 _WIDENING = 2  # Of the cut's width over eps.
 _USUAL = 0.75  # The cut must cover the estimates' error on this share of the rows.
-_LEAST_STEEPENING = (2.5, 1.5, 1.25)  # For the second rival and on, however few rows show it.
-_STEEPENING_GRAIN = 0.25  # So that a few more rows seldom change it, and their results are reused.
+_LEAST_SLOPE_RATIOS = (2.5, 1.5, 1.25)  # For the second rival and on, however few rows show it.
+_RATIO_STEP = 0.25  # So that a few more rows seldom change it, and their results are reused.
 
 
-def steepening(slopes: Array) -> tuple[float, ...]:
+def slope_ratios(slopes: Array) -> tuple[float, ...]:
     """For each rival but the first: how much steeper it, or any after it, is than all before it.
 
     `slopes` is [rows, rivals], from the highest rival down. The factor is the most on any row.
@@ -23,8 +23,8 @@ def steepening(slopes: Array) -> tuple[float, ...]:
     before = np.maximum.accumulate(slopes, axis=1)[:, :-1]
     after = np.maximum.accumulate(slopes[:, ::-1], axis=1)[:, ::-1][:, 1:]
     factors = np.divide(after, before, out=np.ones_like(after), where=before > 0).max(axis=0)
-    least = np.append(_LEAST_STEEPENING, np.ones(len(factors)))[: len(factors)]
-    rounded = np.ceil(np.maximum(factors, least) / _STEEPENING_GRAIN) * _STEEPENING_GRAIN
+    least = np.append(_LEAST_SLOPE_RATIOS, np.ones(len(factors)))[: len(factors)]
+    rounded = np.ceil(np.maximum(factors, least) / _RATIO_STEP) * _RATIO_STEP
     return tuple(rounded.tolist())
 
 

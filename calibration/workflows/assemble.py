@@ -18,7 +18,7 @@ from calibration.progress import in_batches
 from calibration.running.work import Work
 from calibration.scorers.candidates import Candidates
 from calibration.scorers.cascade import ALL_ROWS, NO_ROWS
-from calibration.scorers.materials import Materials
+from calibration.scorers.inputs import ScorerInputs
 from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
 from calibration.stats.split import Split
@@ -61,14 +61,14 @@ class Assembly:
 def assemble(
     work: Work,
     settings: CalibrateSettings,
-    materials: Materials,
+    scorer_inputs: ScorerInputs,
     candidates: Candidates,
     split: Split,
     bounds: MarginBounds,
 ) -> Assembly:
     """Build the bundle, and set its thresholds on the held-out rows. `bounds` cover all rows."""
     margin = bounds.margin[split.held_out]
-    draft = draft_bundle(work.problem, settings, materials, candidates, margin)
+    draft = draft_bundle(work.problem, settings, scorer_inputs, candidates, margin)
     draft = _with(draft, only_eps=bounds.estimate is not None)
     # The guarantee is about what is served, so the scores come from a saved bundle, through the
     # runtime's own code. They do not depend on the rules, which the draft leaves blank.
@@ -108,12 +108,12 @@ def assemble(
 def draft_bundle(
     problem: Problem,
     settings: CalibrateSettings,
-    materials: Materials,
+    scorer_inputs: ScorerInputs,
     candidates: Candidates,
     margin: Array,
 ) -> Bundle:
     served = candidates.served
-    features = materials.features if served.reads_features else None
+    features = scorer_inputs.features if served.reads_features else None
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
     parts = {
         MODEL: (features or problem).model.proto.SerializeToString(deterministic=True),
@@ -121,8 +121,8 @@ def draft_bundle(
         SCORER: served.graphs.free,
         GRADIENT: served.graphs.gradient,
         RULES: _NO_RULES,
-        PROOF: materials.verifier.proof,
-        BACKWARD: materials.verifier.backward,
+        PROOF: scorer_inputs.verifier.proof,
+        BACKWARD: scorer_inputs.verifier.backward,
     }
     if not served.reads_only_logits:
         parts |= {
@@ -143,7 +143,7 @@ def draft_bundle(
         sha256=hashes(files),
         written_by=__version__,
         class_names=problem.class_names,
-        verification=materials.verifier.verification,
+        verification=scorer_inputs.verifier.verification,
         features_tensor=None if features is None else features.tensor,
         band=served.graphs.band,
         logits_only=(

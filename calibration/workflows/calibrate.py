@@ -23,7 +23,7 @@ from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_margins
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
-from calibration.scorers.materials import gather_materials
+from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.sources.opening import ModelSource
 from calibration.stats.share import check_rows_for_share, eps_of_quantile
 from calibration.stats.split import check_pilot, check_row_count, split_rows
@@ -96,7 +96,7 @@ def calibrate(
         check_rows_for_share(len(problem), flag_share, least)
     check_row_count(len(problem), scorer, least)
     check_limits(gates, has_labels=problem.dataset.labels is not None)
-    materials = gather_materials(problem, settings)
+    scorer_inputs = gather_scorer_inputs(problem, settings)
     origin = Origin.of(model, data, base)
 
     with working(problem, place, out=folder, progress=progress) as work:
@@ -121,15 +121,19 @@ def calibrate(
                     margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt, least
                 )
                 candidates = fit_candidates(
-                    work, materials, threat, margin, split.fit, settings, rng
+                    work, scorer_inputs, threat, margin, split.fit, settings, rng
                 )
             else:
                 settings, split, candidates = choose_eps(
-                    work, materials, threat, margin, settings, flag_share, rng
+                    work, scorer_inputs, threat, margin, settings, flag_share, rng
                 )
             put_together = assemble_verified if verified else assemble
-            assembly = put_together(work, settings, materials, candidates, split, margins.bounds)
-            found = examine(work, materials, margins, split, candidates, assembly, settings, reuse)
+            assembly = put_together(
+                work, settings, scorer_inputs, candidates, split, margins.bounds
+            )
+            found = examine(
+                work, scorer_inputs, margins, split, candidates, assembly, settings, reuse
+            )
             report = make_report(found, gates, settings, origin)
             calibration = Calibration(with_records(assembly.bundle, margins, found, report), report)
             if out is not None:

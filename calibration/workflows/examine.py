@@ -19,7 +19,7 @@ from calibration.running.proofs import exact_task, proof_figures
 from calibration.running.tasks import Attack
 from calibration.running.work import Work
 from calibration.scorers.candidates import Candidate, Candidates
-from calibration.scorers.materials import Materials
+from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.observer import Observer
 from calibration.stats.rules import HeldOut
 from calibration.stats.split import Split
@@ -42,7 +42,7 @@ _EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
 
 def examine(
     work: Work,
-    materials: Materials,
+    scorer_inputs: ScorerInputs,
     margins: Margins,
     split: Split,
     candidates: Candidates,
@@ -66,7 +66,7 @@ def examine(
         sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
         clever = measure_by_clever(work, clever_rows, threat, sampling, reuse=reuse)
 
-    observer = Observer(problem, materials.model, work.progress)
+    observer = Observer(problem, scorer_inputs.model, work.progress)
     rows = HeldOut(assembly.score, margins.bounds.margin[held_out], split.unseen)
     scores = {}
     costs = {}
@@ -95,7 +95,7 @@ def examine(
             and settings.wants(settings.adaptive_attack)
         ):
             guard = Predictor(assembly.bundle)
-            attacker = Attacker(problem, materials.model, candidates.served.head, guard, threat)
+            attacker = Attacker(problem, scorer_inputs.model, candidates.served.head, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
             tried = work.subsample(brittle, _EVASION_ROWS[classifier.is_large])
             evasion = attacker.attack(tried, work.progress)
@@ -118,7 +118,7 @@ def examine(
         costs=costs,
         gradient_ratio=gradient_ratio,
         cascade_probes=candidates.served.probes,
-        why_no_gradients=materials.why_no_gradients,
+        why_no_gradients=scorer_inputs.why_no_gradients,
         clever_rows=clever_rows,
         clever=clever,
         evasion=evasion,

@@ -9,7 +9,7 @@ from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.units import Unit
 from calibration.running.work import Work
 from calibration.scorers.candidates import Candidate, Candidates
-from calibration.scorers.materials import Materials
+from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.observer import Observer
 from calibration.stats.share import check_held_out, eps_for_share, split_at_random
 from calibration.stats.split import MIN_ROWS_TO_LEARN, Split
@@ -23,7 +23,7 @@ from guard.tensors import Array
 
 def choose_eps(
     work: Work,
-    materials: Materials,
+    scorer_inputs: ScorerInputs,
     threat: ThreatModel,
     margin: Array,
     settings: CalibrateSettings,
@@ -48,11 +48,13 @@ def choose_eps(
     settings = with_eps(logit_margin(problem.decision_scores[split.fit]))
     # A gradient scorer moves eps far, and is tuned to it.
     for _ in range(2 if settings.scorer in ("gradient", "cascade") else 1):
-        if materials.gradients is not None:
-            materials = replace(materials, gradients=replace(materials.gradients, eps=settings.eps))
+        if scorer_inputs.gradients is not None:
+            scorer_inputs = replace(
+                scorer_inputs, gradients=replace(scorer_inputs.gradients, eps=settings.eps)
+            )
         lessons = split.fit if learns else split.fit[:0]
-        candidates = fit_candidates(work, materials, threat, margin, lessons, settings, rng)
-        observer = Observer(problem, materials.model, work.progress)
+        candidates = fit_candidates(work, scorer_inputs, threat, margin, lessons, settings, rng)
+        observer = Observer(problem, scorer_inputs.model, work.progress)
         settings = with_eps(_as_if_unseen(candidates.served, observer, split.fit))
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     check_held_out(margin, split, settings.eps, share, needed)

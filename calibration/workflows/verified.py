@@ -14,7 +14,7 @@ from calibration.inputs.verifiers import check_provable
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.running.work import Work
 from calibration.scorers.candidates import Candidates
-from calibration.scorers.materials import Materials
+from calibration.scorers.inputs import ScorerInputs
 from calibration.stats.risk import fit_risk
 from calibration.stats.split import MIN_OTHER_ROWS, Split
 from calibration.stats.threshold import brittle_rows_needed
@@ -42,7 +42,7 @@ def takes_verified(problem: Problem, settings: CalibrateSettings) -> bool:
 def assemble_verified(
     work: Work,
     settings: CalibrateSettings,
-    materials: Materials,
+    scorer_inputs: ScorerInputs,
     candidates: Candidates,
     split: Split,
     bounds: MarginBounds,
@@ -54,12 +54,12 @@ def assemble_verified(
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     variant = None
     if brittle[split.unseen].sum() >= needed and (~brittle).sum() >= MIN_OTHER_ROWS:
-        plain = assemble(work, settings, materials, candidates, split, bounds)
+        plain = assemble(work, settings, scorer_inputs, candidates, split, bounds)
         bundle, estimate = plain.bundle, plain.score
         old = bundle.manifest
         variant = Variant(old.scorer, old.threshold, old.risk, old.expected_brittle_ratio)
     else:
-        bundle = draft_bundle(work.problem, settings, materials, candidates, margin)
+        bundle = draft_bundle(work.problem, settings, scorer_inputs, candidates, margin)
         estimate = served_scores(bundle, work, split.held_out)
 
     files = {name: content for name, content in bundle.files.items() if name != RULES}

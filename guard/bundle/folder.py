@@ -56,7 +56,7 @@ class Bundle:
         return partial(_read_again, self.folder, name, self.manifest)
 
     def logits_only(self) -> "Bundle":
-        """The same guarantee from a scorer that needs no more than a model's reply."""
+        """The bundle with its scorer that needs only a model's reply, and has its guarantee."""
         variant = self.manifest.logits_only
         if variant is None:
             return self
@@ -156,7 +156,7 @@ def _served_files(manifest: Manifest) -> list[str]:
 
 
 def _old_files(folder: Path) -> list[str]:
-    """Those of the bundle that is being replaced, which the new one may not have."""
+    """The files of the bundle that is being replaced, which the new one may not have."""
     try:
         return _served_files(decode(_read(folder, MANIFEST)))
     except GuardError:

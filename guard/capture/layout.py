@@ -63,7 +63,7 @@ def model_folder(root: Path, model: str) -> Path:
 
 
 def day_folders(folder: Path) -> list[Path]:
-    """Those of one model, from the oldest day on."""
+    """One model's folders of days, from the oldest day on."""
     return sorted(path for path in folder.iterdir() if _DAY.fullmatch(path.name) and path.is_dir())
 
 

@@ -34,7 +34,7 @@ class Reason(IntEnum):
         return self.name.lower()
 
     def on(self, rows: ArrayLike) -> Array:
-        """This reason for each row that is true."""
+        """The reason's code for each row that is true, and 0 for the others."""
         return np.where(rows, np.uint8(self), np.uint8(0))
 
 

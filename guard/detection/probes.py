@@ -72,7 +72,7 @@ def recover_logits(scores: Array, activation: Activation) -> Array:
     if activation == "negation":
         return -scores.astype(np.float32)
     if activation == "one_vs_one":
-        return _from_duels(scores.astype(np.float32))
+        return _from_one_vs_one(scores.astype(np.float32))
     if activation == "one_vs_rest":  # Each score is about its class's wins. The first of most wins.
         winner = np.floor(scores + 0.5).argmax(axis=1)[:, None]
         return np.asarray(scores + (np.arange(scores.shape[1]) == winner), np.float32)
@@ -91,7 +91,7 @@ def recover_logits(scores: Array, activation: Activation) -> Array:
     return logits.astype(np.float32)
 
 
-def duels(classes: int) -> Array:
+def one_vs_one_leads(classes: int) -> Array:
     """[classes - 1, pairs, classes]: from the pairs' scores to each class's lead over a rival."""
     leads = np.zeros((classes - 1, classes * (classes - 1) // 2, classes), np.float32)
     for pair, (first, second) in enumerate(combinations(range(classes), 2)):
@@ -100,10 +100,10 @@ def duels(classes: int) -> Array:
     return leads
 
 
-def _from_duels(scores: Array) -> Array:
-    """The class with the most wins, or the first of those, leads by its closest duel."""
+def _from_one_vs_one(scores: Array) -> Array:
+    """The class with the most wins, or the first of those, leads by its closest pair."""
     classes = (1 + math.isqrt(1 + 8 * scores.shape[1])) // 2
-    leads = duels(classes)
+    leads = one_vs_one_leads(classes)
     if leads.shape[1] != scores.shape[1]:
         return scores
     sides = leads.sum(axis=0)

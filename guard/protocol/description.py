@@ -66,7 +66,7 @@ class Description:
         return [_in_metadata(spec) for spec in self._ours if spec.name not in present]
 
     def config_outputs(self, present: Collection[str], batches: bool) -> list[Fields]:
-        """Likewise. Where it has no `max_batch_size`, dims count the rows."""
+        """Our outputs that a config lacks. Without `max_batch_size`, its dims count the rows."""
         return [_in_config(spec, batches) for spec in self._ours if spec.name not in present]
 
     def parameters(self) -> Fields:

@@ -49,7 +49,7 @@ def add_batch_axis(graph: Graph, tensor: ir.Value) -> None:
 
 
 def _first_convolutions(graph: Graph, tensor: ir.Value) -> Iterator[tuple[ir.Node, Axes]]:
-    """Those that the input reaches with its axes intact, and what those axes have become."""
+    """The convolutions that the input reaches with its axes intact, and their new order."""
     reached: dict[str, Axes] = {str(tensor.name): list(range(len(sizes(tensor))))}
     for node in graph.nodes:
         axes = next((reached[name] for name in reads_values(node) if name in reached), None)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from scipy.special import expit, log_softmax, softmax
 
 from calibration.graph.analysis import Graph, attributes_of, names, runtime_errors
-from calibration.graph.head.outputs import Dependents, duelling_classes
+from calibration.graph.head.outputs import Dependents, one_vs_one_classes
 from calibration.graph.head.probing import Runs, tolerance_of
 from calibration.graph.head.rising import QUANTISERS, SOFTMAXES, steps_behind
 from calibration.graph.head.stated import Stated
@@ -18,7 +18,7 @@ from calibration.graph.lower import BEFORE_ROUNDING, LOGITS, is_classical
 from calibration.graph.writer import NodeWriter
 from guard.bundle.decision import Link
 from guard.bundle.manifest import Activation
-from guard.detection.probes import LEAST_LEAD, LOSERS_SHARE, duels
+from guard.detection.probes import LEAST_LEAD, LOSERS_SHARE, one_vs_one_leads
 from guard.errors import GuardError, quote
 from guard.tensors import Array
 
@@ -134,12 +134,12 @@ class Scores:
     def _inside(self, node: ir.Node) -> Logits | None:
         """For the classifiers of scikit-learn that do not show what they decide by."""
         writer, is_last = self._writer(), not any(step.saturates for step in self._steps)
-        if (classes := duelling_classes(node)) and is_last:
+        if (classes := one_vs_one_classes(node)) and is_last:
             if classes == 2:  # Its own label gets the lower score.
                 return self._exposed(writer, writer.op("Neg", self._name), "negation", "none")
-            logits = _from_duels(writer, self._name, classes)
+            logits = _from_one_vs_one(writer, self._name, classes)
             return self._exposed(writer, logits, "one_vs_one", "none")
-        if self._dependents.duelling and not self._is_single:  # Each score is about its wins.
+        if self._dependents.is_one_vs_one and not self._is_single:  # Each score is about its wins.
             wins = writer.op("Floor", writer.op("Add", self._name, np.array(0.5)))
             logits = writer.op("Add", self._name, writer.op("Hardmax", wins))
             return self._exposed(writer, logits, "one_vs_rest", "none")
@@ -330,9 +330,9 @@ def _with_ties(writer: NodeWriter, logits: str, scores: str) -> str:
     return op("Add", op("Mul", wins, top), op("Mul", op("Sub", np.array(1.0), wins), logits))
 
 
-def _from_duels(writer: NodeWriter, scores: str, classes: int) -> str:
+def _from_one_vs_one(writer: NodeWriter, scores: str, classes: int) -> str:
     """An SVM's logits, as `guard.detection.probes` recovers them."""
-    op, leads = writer.op, duels(classes)
+    op, leads = writer.op, one_vs_one_leads(classes)
     sides = leads.sum(axis=0)
     won = _as_float(writer, op("Greater", scores, np.array(0.0)))
     wins = op("Add", op("MatMul", won, sides), (sides < 0).sum(axis=0).astype(float))

@@ -195,12 +195,12 @@ class Dependents:
         return [_result(node) for node in self.deciding if node.op_type == "TopK"]
 
     @property
-    def duelling(self) -> bool:
-        """Whether an SVM's label counts the wins of each class in its duels with the others."""
-        return any(map(duelling_classes, self.deciding))
+    def is_one_vs_one(self) -> bool:
+        """Whether an SVM's label counts the wins of each class over each other one."""
+        return any(map(one_vs_one_classes, self.deciding))
 
 
-def duelling_classes(node: ir.Node) -> int:
+def one_vs_one_classes(node: ir.Node) -> int:
     """The classes of an SVM without probabilities, which scores each pair of them. Otherwise 0."""
     is_svm = node.op_type == "SVMClassifier" and not node.attributes.get_floats("prob_a")
     return len(node.attributes.get_ints("vectors_per_class", ())) if is_svm else 0

@@ -156,7 +156,7 @@ class _Head:
         }
 
     def visit(self, point: Tensors, stop: float = 0) -> _Visit | None:
-        """None where the model has no answer."""
+        """The logits and outputs at a point, or None where the model has no answer."""
         try:
             found = self._run(point)
         except runtime_errors():

@@ -50,7 +50,7 @@ def skip_layer_norm(
     shift: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> list[Tensor]:
-    """Its second and third outputs are for training."""
+    """A residual sum and its layer norm. The operator's other two outputs are for training."""
     total = _plus(x + skip, bias)
     epsilon = node.get("epsilon", 1e-12)
     normalised = functional.layer_norm(total, total.shape[-1:], scale, shift, epsilon)

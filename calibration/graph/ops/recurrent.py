@@ -166,7 +166,7 @@ def _is_plain_lstm(kind: str, node: Node, usual: list[str]) -> bool:
 def _torchs_lstm(
     x: Tensor, weights: Sequence[Tensor], states: _States, backward: bool
 ) -> list[Tensor]:
-    """Its kernel is about twice as fast as `_unroll`, and has the gates in another order."""
+    """An LSTM by torch's kernel, which is twice as fast as `_unroll` and reorders the gates."""
     ordered = [each.unflatten(0, (4, -1))[[0, 2, 3, 1]].flatten(0, 1) for each in weights]
     first = [each[None].contiguous() for each in states]
     x = x.flip(0) if backward else x

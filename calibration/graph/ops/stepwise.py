@@ -1,4 +1,4 @@
-"""Quantisation and Sign. Their values are the real ones, and their slopes a smooth stand-in's.
+"""Quantisation and Sign. Their values are the real ones, and their slopes a smooth surrogate's.
 
 Rounding passes the gradient straight through (Bengio et al., arXiv 1308.3432; Athalye et al., arXiv
 1802.00420). A quantised tensor is held as floats, so that autograd can follow it.

@@ -18,7 +18,7 @@ FREE = -1  # The size of an axis that grows with the number of rows.
 
 
 class NoRuleError(Exception):
-    """This graph has no backward graph. The message names what stands in the way."""
+    """A graph has no backward graph. The message names what stands in the way."""
 
 
 class Tape(NodeWriter):

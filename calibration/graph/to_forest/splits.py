@@ -91,7 +91,7 @@ def _turning_points(
     integers = np.dtype(f"i{ends.itemsize}")
 
     def ordinals(bits: Array) -> Array:
-        """Its own inverse. The bits of negative floats run the wrong way."""
+        """A float's bits as its rank, and back again. Negative floats' bits run backward."""
         return np.where(bits < 0, np.iinfo(integers).min - bits, bits)
 
     low, high = (np.full(count, side) for side in ordinals(ends.view(integers)))

@@ -12,8 +12,8 @@ from calibration.graph.encoder.columns import Form, Source
 from calibration.graph.model import ImportedModel
 from guard.bundle.columns import Column
 from guard.tensors import Array
+from guard.verification.networks.discrete import as_taken
 from guard.verification.networks.encoding import Encoding
-from guard.verification.networks.jumps import as_taken
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A batched minimum-norm attack: rank the rival classes, then walk toward the nearest few."""
+"""A batched minimum-norm attack: rank the rival classes, then attack the nearest few."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from calibration.margins.attacks.best import Best, Rows
 from calibration.margins.attacks.corners import approach_corners
 from calibration.margins.attacks.efforts import ON_A_CURVE, REFINING, Effort, Round
-from calibration.margins.attacks.minimum_norm import Walks, minimum_norm_attack
+from calibration.margins.attacks.minimum_norm import Runs, minimum_norm_attack
 from calibration.margins.attacks.rivals import Rivals, rank_rivals
 from calibration.margins.threats.balls import row_generator, sample_ball
 from calibration.margins.threats.norms import NORMS, Norm, quotient
@@ -53,8 +53,8 @@ def attack(
             index, rival, step = _from_planes(rows, wanted, rivals, norm, round_, best)
         if round_.start == "random":
             step = _scatter(rows[index], rival, step, norm, seed, number)
-        walks = Walks(index, rows[index], rival, step, relu_rates[index])
-        minimum_norm_attack(classifier, walks, norm, round_, best)
+        runs = Runs(index, rows[index], rival, step, relu_rates[index])
+        minimum_norm_attack(classifier, runs, norm, round_, best)
     if rows.goal.contested:
         approach_corners(classifier, rows, rivals.classes, norm, best)
     best.shorten(classifier)
@@ -73,8 +73,8 @@ def refine(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> Tens
     relu_rates = quotient(classifier.relu_shifts(rows.x, rows.moved(step)), length[:, None])
     for round_ in REFINING:
         index, rival, start = _from_best(classifier, rows, found, best)
-        walks = Walks(index, rows[index], rival, start, relu_rates[index])
-        minimum_norm_attack(classifier, walks, norm, round_, best)
+        runs = Runs(index, rows[index], rival, start, relu_rates[index])
+        minimum_norm_attack(classifier, runs, norm, round_, best)
     best.shorten(classifier)
     return torch.where(found[:, None], best.step, step)
 
@@ -91,10 +91,10 @@ def _has_dormant_units(
 def _from_planes(
     rows: Rows, wanted: Tensor, rivals: Rivals, norm: Norm, round_: Round, best: Best
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each walk's row, rival and first step."""
+    """Each run's row, rival and first step."""
     index, column = rivals.nearest(wanted, round_.targets, round_.reach)
     gradient, gap = rivals.gradient[index, column], rivals.gap[index, column]
-    # The shortest L1 step stakes all on a few features. From a dense one, the walk chooses better.
+    # The shortest L1 step stakes all on a few features. From a dense one, the run chooses better.
     step = (NORMS["l2"] if norm.order == 1 else norm).step_to_plane(gradient, gap, rows.box[index])
     step *= (best.length[index] / norm.length(step)).clamp_(max=1)[:, None]
     return index, rivals.classes[index, column], step

@@ -54,7 +54,7 @@ def confirmed_margins(
 def searched_margins(
     classifier: Classifier, x: Array, threat: ThreatModel, effort: Effort, seed: int, anchors: Array
 ) -> tuple[Array, Array, Array]:
-    """The same from the gradient-free search, and which rows have no gradient.
+    """Margins and examples from the gradient-free search, and which rows have no gradient.
 
     The search starts from the attack's example, or else from `anchors`: rows of each class. Its
     margin is NaN where it does not beat the attack, and infinite where both could search and
@@ -104,7 +104,7 @@ def _is_by_columns(classifier: Classifier, threat: ThreatModel) -> bool:
 def _by_columns(
     classifier: Classifier, rows: Rows, threat: ThreatModel, effort: Effort, anchors: Tensor | None
 ) -> tuple[Array, Array]:
-    """That attack asks only the served graph, so its examples need no pushing."""
+    """Margins and examples by the column-wise attack, which asks only the served graph."""
     columns = Columns.of(threat, rows.x.shape[1])
     examples, found = columnwise_attack(classifier, rows, columns, effort.starts, anchors)
     found &= _changes_class(classifier, rows, examples)
@@ -125,7 +125,7 @@ def rows_to_attack(
     disagreement = (logits.cpu() - served).abs().amax(1)
     clearance = torch.maximum(_CLEARANCE * size, 2 * disagreement)
     # Where logits move in steps, a search that aimed at less would stop at a tie.
-    clearance.clamp_(min=classifier.grain / 2)
+    clearance.clamp_(min=classifier.quantisation_step / 2)
     space = Space.of(threat)
     goal = Goal.of(classifier.rule, served)
     return Rows(point, space.box(point), goal, clearance, space)
@@ -147,7 +147,7 @@ def _attack(
     seed: int,
     anchors: Tensor | None,
 ) -> Tensor:
-    """Its steps, on the CPU."""
+    """The change that the attack finds for each row, on the CPU."""
     if classifier.gradients == "none":
         return cube_attack(classifier, rows, threat.norm, effort.starts, anchors)
     step = attack(classifier, rows.to(classifier.device), logits, threat.norm, effort, seed)

@@ -1,7 +1,7 @@
 """Reaching a target that has several classes to beat, as under `--flips`.
 
 Its region is bounded by a plane for each of them, and the nearest point is often a corner, which a
-walk along one plane only circles. So the planes are solved together, and the step is repeated.
+run along one plane only circles. So the planes are solved together, and the step is repeated.
 """
 
 import math
@@ -20,7 +20,7 @@ from guard.tensors import Array
 _PLANES = 9
 _TARGETS = 3
 _STEPS = 3
-_MAX_FEATURES = 1024  # Past this, a program for each row would take longer than all the walks.
+_MAX_FEATURES = 1024  # Past this, a program for each row would take longer than all the runs.
 _OVERSHOOTS = (1 + 1e-4, 1.01, 1.1)
 _OPEN = 1e20
 

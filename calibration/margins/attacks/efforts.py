@@ -11,14 +11,14 @@ _MEMBERS_RANKED = 3  # With 9 rivals for each, that is every pair among ten clas
 
 @dataclass(frozen=True)
 class Round:
-    """Walks toward the nearest few rivals of each row, of which the laggards are dropped."""
+    """Runs toward the nearest few rivals of each row, of which the laggards are dropped."""
 
     steps: int
     softness: float  # The Relus' first width, in units of how far the step moves their inputs.
     boldness: float = 1  # Scales the first stride.
     targets: int = 1
     reach: float = math.inf  # A rival is left out if first order puts it this many times farther.
-    slack: float = 0.5  # By how much a walk may trail its row's best, at the first cut.
+    slack: float = 0.5  # By how much a run may trail its row's best, at the first cut.
     # From the first-order plane, a random point, or the best example, toward the class it has.
     start: Literal["plane", "random", "best"] = "plane"
     rough_only: bool = False  # Only rows that first order misjudged.
@@ -61,7 +61,7 @@ REFINING = (
     Round(30, softness=2, start="best"),
     Round(20, softness=1, boldness=0.3, start="best"),
 )
-# A walk toward one class ends past a curved boundary, so each effort then follows that boundary.
+# A run toward one class ends past a curved boundary, so each effort then follows that boundary.
 ON_A_CURVE: tuple[Round, ...] = (Round(10, softness=1, boldness=0.3, start="best"),)
 EFFORTS = {
     "fast": Effort(9, _FAST, 4, 300),

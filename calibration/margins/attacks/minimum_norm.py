@@ -1,4 +1,4 @@
-"""The minimum-norm attack: a walk along one rival's boundary, toward its point nearest the row.
+"""The minimum-norm attack: a run along one rival's boundary, toward its point nearest the row.
 
 Each step rescales the change onto the boundary, strides against the gap's gradient, and projects
 back to that length. The stride and the Relus' softness both start wide, to travel, and end narrow,
@@ -19,12 +19,12 @@ from calibration.margins.threats.norms import Box, Norm, dot, quotient
 from calibration.models.classifier import Classifier
 
 _LAST_SOFTNESS = 0.08
-# Each pair runs from a walk's first step to its last.
+# Each pair goes from a run's first step to its last.
 _RESCALE_LIMITS = (2.5, 1.1)  # One plane is trusted this many times along the step.
 _OVER_BEST = (1.2, 1.01)  # A step is at most this many times as long as the best example's.
-# How far through the walk laggards are dropped. The slack falls to a third each time.
+# How far through the run laggards are dropped. The slack falls to a third each time.
 _CUTS = (0.15, 0.35, 0.6)
-_HEAD_START = 1.1  # A walk may trail a finished example by this much more than another walk.
+_HEAD_START = 1.1  # A run may trail a finished example by this much more than another run.
 _SETBACK, _RECOVERY = 1.02, 1.2  # What counts as lost ground, and how the stride grows back.
 _LANDINGS = 8
 
@@ -62,7 +62,7 @@ STEP_SCHEDULES = {
 
 
 @dataclass
-class Walks:
+class Runs:
     """The attack's state, with one entry for each pair of a row and a rival."""
 
     index: Tensor  # The row's number.
@@ -87,46 +87,46 @@ class Walks:
 
 
 def minimum_norm_attack(
-    classifier: Classifier, walks: Walks, norm: Norm, round_: Round, best: Best
+    classifier: Classifier, runs: Runs, norm: Norm, round_: Round, best: Best
 ) -> None:
-    """Offer `best` every example that the walks meet."""
+    """Offer `best` every example that the runs meet."""
     schedule = STEP_SCHEDULES[norm.name]
     steps = round(round_.steps * schedule.steps)
     cuts = [round(position * steps) for position in _CUTS]
     strides = (schedule.strides[0] * round_.boldness, schedule.strides[1])
-    caution = torch.ones_like(walks.rows.clearance)
+    caution = torch.ones_like(runs.rows.clearance)
     reached = torch.full_like(caution, math.inf)
     for count in range(steps):
-        position, length = count / (steps - 1), norm.length(walks.step)
+        position, length = count / (steps - 1), norm.length(runs.step)
         softness = _between((round_.softness, _LAST_SOFTNESS), position)
-        widths = (walks.relu_rates * (softness * length)[:, None]).clamp_(min=1e-20)
-        gap, gradient, _ = walks.probe(classifier, best, length, 1 / widths)
+        widths = (runs.relu_rates * (softness * length)[:, None]).clamp_(min=1e-20)
+        gap, gradient, _ = runs.probe(classifier, best, length, 1 / widths)
         if count == 0:
             mean_gradient = gradient
         mean_gradient.lerp_(gradient, 1 - schedule.momentum)
 
-        scale = _scale_to_plane(gap, gradient, walks.step)
+        scale = _scale_to_plane(gap, gradient, runs.step)
         setback, reached = length * scale > _SETBACK * reached, length * scale
         caution = (caution * torch.where(setback, schedule.backoff, _RECOVERY)).clamp_(0.02, 1)
         limit = _between(_RESCALE_LIMITS, position)
         radius = length * scale.clamp(1 / limit, limit)
         outlook = torch.maximum(reached, radius)
-        radius = torch.minimum(radius, best.length[walks.index] * _between(_OVER_BEST, position))
+        radius = torch.minimum(radius, best.length[runs.index] * _between(_OVER_BEST, position))
 
-        walks.step *= quotient(radius, length)[:, None]
-        direction, unit = schedule.heading(mean_gradient, walks.step, radius)
+        runs.step *= quotient(radius, length)[:, None]
+        direction, unit = schedule.heading(mean_gradient, runs.step, radius)
         stride = (_between(strides, position) * caution * unit).nan_to_num_(0, 0)
-        walks.step.addcmul_(direction, stride[:, None], value=-1)
-        walks.step = norm.project(walks.step, radius, walks.rows.box)
+        runs.step.addcmul_(direction, stride[:, None], value=-1)
+        runs.step = norm.project(runs.step, radius, runs.rows.box)
 
         if count in cuts:
-            ahead = _ahead(walks.index, outlook, best, round_.slack, cuts.index(count))
+            ahead = _ahead(runs.index, outlook, best, round_.slack, cuts.index(count))
             if not ahead.any():
                 return
             if not ahead.all():
-                walks, mean_gradient = walks.keep(ahead), mean_gradient[ahead]
+                runs, mean_gradient = runs.keep(ahead), mean_gradient[ahead]
                 caution, reached = caution[ahead], reached[ahead]
-    _land(classifier, walks, norm, best)
+    _land(classifier, runs, norm, best)
 
 
 def _scale_to_plane(gap: Tensor, gradient: Tensor, step: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ def _scale_to_plane(gap: Tensor, gradient: Tensor, step: Tensor) -> Tensor:
 
 
 def _ahead(index: Tensor, outlook: Tensor, best: Best, slack: float, cut: int) -> Tensor:
-    """The walks that are not far behind the best of their row."""
+    """The runs that are not far behind the best of their row."""
     leader = best.length * (_HEAD_START if cut else math.inf)
     leader = leader.scatter_reduce_(0, index, outlook, "amin")
     behind: Tensor = outlook > leader[index] * (1 + slack / 3**cut)
@@ -148,15 +148,15 @@ def _between(ends: tuple[float, float], position: float) -> float:
     return math.exp(math.log(ends[0]) * (1 - position) + math.log(ends[1]) * position)
 
 
-def _land(classifier: Classifier, walks: Walks, norm: Norm, best: Best) -> None:
-    """Push each walk that ended short of the boundary across it, ever harder, by true gradients."""
+def _land(classifier: Classifier, runs: Runs, norm: Norm, best: Best) -> None:
+    """Push each run that ended short of the boundary across it, ever harder, by true gradients."""
     for count in range(_LANDINGS):
-        length = norm.length(walks.step)
-        gap, gradient, changed = walks.probe(classifier, best, length)
-        short = (~changed & (length < best.length[walks.index])).nonzero()[:, 0]
+        length = norm.length(runs.step)
+        gap, gradient, changed = runs.probe(classifier, best, length)
+        short = (~changed & (length < best.length[runs.index])).nonzero()[:, 0]
         if not len(short):
             return
-        walks = walks.keep(short)
-        box = Box(walks.rows.box.low - walks.step, walks.rows.box.high - walks.step)
+        runs = runs.keep(short)
+        box = Box(runs.rows.box.low - runs.step, runs.rows.box.high - runs.step)
         push = norm.step_to_plane(gradient[short], gap[short] * (1 + 0.15 * 2**count), box)
-        walks.step = walks.rows.box.clip_(walks.step + push.nan_to_num_(0))
+        runs.step = runs.rows.box.clip_(runs.step + push.nan_to_num_(0))

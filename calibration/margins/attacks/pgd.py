@@ -43,16 +43,16 @@ def settle(
     threat: ThreatModel,
     eps: float,
     cut: float,
-    steepening: Sequence[float],
+    slope_ratios: Sequence[float],
 ) -> Settled:
     """`cut` is in multiples of eps. Rivals are tried from the highest down.
 
-    `steepening` has a factor for each rival after the first: it gets no gradient if it would be
+    `slope_ratios` has a factor for each rival after the first: it gets no gradient if it would be
     past the cut even with that many times the steepest slope so far.
     """
     served = torch.from_numpy(classifier.served_logits(x))
     goal = Goal.of(classifier.rule, served)
-    rivals = goal.rivals(served, 1 + len(steepening))
+    rivals = goal.rivals(served, 1 + len(slope_ratios))
     weights = goal.weights(rivals[:, 0], served)
     logits, gradient = _gradient(classifier, torch.tensor(x), weights)
     rows = rows_to_attack(classifier, x, threat, served, logits)
@@ -64,7 +64,7 @@ def settle(
     for rank in range(rivals.shape[1]):
         if rank:
             index = index[state.distance[index].isinf()]
-            guess = gaps[index, rank] / (steepest[index] * steepening[rank - 1])
+            guess = gaps[index, rank] / (steepest[index] * slope_ratios[rank - 1])
             index = index[state.within(index, guess, 1)]
             if not len(index):
                 break

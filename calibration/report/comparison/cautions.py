@@ -9,7 +9,7 @@ from guard.bundle.manifest import Manifest
 
 _ATTACKS = {
     "exact": "with its gradients",
-    "stand-in": "through a smooth stand-in",
+    "stand-in": "through a smooth surrogate",
     "none": "without gradients",
 }
 

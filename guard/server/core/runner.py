@@ -32,7 +32,7 @@ class Answer:
     replied: Array | None = None  # An upstream's logits on it.
 
     def verdicts(self) -> Verdicts:
-        """This request's own, without the model's outputs."""
+        """One request's verdicts, without the model's outputs."""
         return take(replace(self.shared, outputs={}), self.rows)
 
 

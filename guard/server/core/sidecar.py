@@ -113,7 +113,7 @@ class SidecarRunner:
         self._versions.forget()
 
     async def close(self) -> None:
-        """Its requests need only the upstream, which outlives it."""
+        """Stop probing. Requests in flight need only the upstream, which stays open."""
         self._versions.stop()
 
     async def _detect(self, batch: Array | Reason, logits: Array) -> Verdicts:

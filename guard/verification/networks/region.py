@@ -7,9 +7,9 @@ import numpy as np
 
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
+from guard.verification.networks.discrete import DiscreteChanges, DiscreteTable
 from guard.verification.networks.encoding import Encoding
 from guard.verification.networks.forms import Forms
-from guard.verification.networks.jumps import Jumps, JumpTable
 from guard.verification.reach import CONVERSION_ERROR, ORDERS, Features, steepest_move
 
 _BISECTIONS = 40
@@ -24,19 +24,19 @@ class Region:
     down: Array  # The longest moves.
     up: Array
     error: Array  # What rounding may add on top.
-    jumps: Jumps | None
+    discrete: DiscreteChanges | None
     eps: float
     order: float
 
     @property
     def is_box(self) -> bool:
-        return self.order == math.inf and self.jumps is None
+        return self.order == math.inf and self.discrete is None
 
     def box(self) -> tuple[Array, Array]:
         ends = (self.centre - self.down * self.unit, self.centre + self.up * self.unit)
         low, high = np.minimum(*ends), np.maximum(*ends)
-        if self.jumps is not None:
-            self.jumps.widen(low, high)
+        if self.discrete is not None:
+            self.discrete.widen(low, high)
         return low - self.error, high + self.error
 
     def lowest(self, forms: Forms, tight: bool = False) -> Array:
@@ -81,12 +81,12 @@ class _Choices:
 
     def __init__(self, region: Region, forms: Forms) -> None:
         places, weights = forms
-        self._jumps = region.jumps
+        self._discrete = region.discrete
         self._power = 1.0 if region.order == math.inf else region.order
-        if self._jumps is not None:
+        if self._discrete is not None:
             places, weights = np.arange(len(region.centre)), forms.spread(len(region.centre))
-            self._jump_gain = self._jumps.gains(weights)
-            self._jump_share = (self._jumps.cost[:, None] / region.eps) ** self._power
+            self._change_gain = self._discrete.gains(weights)
+            self._change_share = (self._discrete.cost[:, None] / region.eps) ** self._power
         slope = weights * region.unit[places, None]
         self._room = np.where(slope > 0, region.down[places, None], region.up[places, None])
         self._room /= region.eps
@@ -98,9 +98,9 @@ class _Choices:
             price: Array = self._rate.max(axis=0, initial=0)
         else:
             price = np.linalg.norm(self._rate, axis=0) / 2
-        if self._jumps is None:
+        if self._discrete is None:
             return price
-        ample: Array = np.maximum(price, (self._jump_gain / self._jump_share).max(axis=0))
+        ample: Array = np.maximum(price, (self._change_gain / self._change_share).max(axis=0))
         return ample
 
     def at(self, price: Array) -> tuple[Array, Array]:
@@ -111,12 +111,12 @@ class _Choices:
             move = np.minimum(self._room, self._rate / np.maximum(2 * price, 1e-200))
         share = move**self._power
         profit = self._rate * move - price * share
-        if self._jumps is not None:
-            column = self._jumps.column
-            theirs = self._jump_gain - price * self._jump_share
+        if self._discrete is not None:
+            column = self._discrete.column
+            theirs = self._change_gain - price * self._change_share
             np.maximum.at(profit, column, theirs)
-            jump, form = np.nonzero(theirs == profit[column])
-            share[column[jump], form] = self._jump_share[jump, 0]
+            change, form = np.nonzero(theirs == profit[column])
+            share[column[change], form] = self._change_share[change, 0]
         return profit.sum(axis=0), share.sum(axis=0)
 
 
@@ -128,7 +128,7 @@ class Regions:
     ) -> None:
         self._encoding = encoding
         self._features = Features.of(preprocessing, np.float64)
-        self._jumps = JumpTable(encoding, preprocessing, dtype)
+        self._discrete = DiscreteTable(encoding, preprocessing, dtype)
         self._order = ORDERS[norm]
         # The model may cast these to integers, which the network takes to change nothing.
         self._truncated = self._features.whole & (not preprocessing.normalises)
@@ -142,13 +142,13 @@ class Regions:
         eps = max(eps, 1e-30) * (1 + CONVERSION_ERROR)  # Others measure lengths in float32.
         data = features.in_data_units(row.astype(np.float64))
         error = np.nan_to_num(features.error(data, eps))
-        jumps = self._jumps.within(centre, data, error, eps)
+        discrete = self._discrete.within(centre, data, error, eps)
         down, up = (
             np.where(features.whole, np.floor(room + error), room)
             for room in features.room(data, eps)
         )
         moves = features.scale > 0
-        if (jumps is not None and not jumps.known) or (moves & self._encoding.listed).any():
+        if (discrete is not None and not discrete.known) or (moves & self._encoding.listed).any():
             return None
 
         def padded(values: Array) -> Array:
@@ -161,7 +161,7 @@ class Regions:
             padded(down * per_scale),
             padded(up * per_scale),
             padded(error * moves / np.abs(features.std)),
-            jumps,
+            discrete,
             eps,
             self._order,
         )

@@ -14,7 +14,7 @@ from guard.verification.trees.tail import Tail
 
 @dataclass(frozen=True)
 class Forest:
-    """Its logits are the sum of one leaf from each tree, but for a shift that all classes share.
+    """Trees whose logits are the sum of one leaf from each, up to a shift that classes share.
 
     A cell is a range of one feature's values that no split tells apart, or one category.
     """
@@ -51,7 +51,7 @@ class Forest:
 
     @cached_property
     def leaves(self) -> Array:
-        """Their nodes, tree by tree."""
+        """The leaves' nodes, tree by tree."""
         return leaves_by_tree(self.left, self.tree)
 
 

@@ -71,7 +71,7 @@ class Frontier:
         return replace(self, value=np.vstack([guide, self.value]))
 
     def only(self, kept: Array) -> Self:
-        """These nodes, with each tree that has one leaf left folded into tree 0."""
+        """The `kept` nodes, with each tree that has one leaf left folded into tree 0."""
         starts, firsts = self._tree_starts, self._tree_starts[self._node_starts]
         is_alone = np.zeros(len(self.leaf) + 1, bool)
         is_alone[starts] = True

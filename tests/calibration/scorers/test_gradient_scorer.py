@@ -6,7 +6,7 @@ import calibration
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.running import tasks
-from calibration.scorers.materials import gather_materials
+from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.scorers.observer import Observer
 from guard import Guard, GuardError
 from guard.detection.scorers import ScorerGraphs
@@ -27,10 +27,10 @@ each_refinement = pytest.mark.parametrize("refinement", REFINEMENTS)
 
 def scores(model, x, norm="linf", refinement=None, eps=0.1, **options):
     problem = load_problem(model, x, **options)
-    materials = gather_materials(
+    scorer_inputs = gather_scorer_inputs(
         problem, CalibrateSettings(eps, norm, "standard", scorer="gradient")
     )
-    graphs = ScorerGraphs(gradient=materials.gradients.write(3, refinement))
+    graphs = ScorerGraphs(gradient=scorer_inputs.gradients.write(3, refinement))
     return Observer(problem, problem.model).scores(graphs, np.arange(len(x)))
 
 

@@ -7,7 +7,7 @@ import calibration
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.report.quality import quality
-from calibration.scorers.materials import gather_materials
+from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.scorers.observer import Observer
 from calibration.stats.evaluation import calibration_error, reliability
 from guard import Guard
@@ -57,7 +57,7 @@ def test_the_gradient_scorer(name, eps, options):
     problem = load_problem(
         shared(f"models/{name}.onnx"), images("cifar10", truth["rows"]), **options
     )
-    gradients = gather_materials(problem, CalibrateSettings(eps, "linf", "standard")).gradients
+    gradients = gather_scorer_inputs(problem, CalibrateSettings(eps, "linf", "standard")).gradients
     graphs = ScorerGraphs(gradient=gradients.write(3, "halfway"))
     score = Observer(problem, problem.model).scores(graphs, np.arange(len(problem)))
     found = quality(score, truth["margin"], eps)

@@ -15,8 +15,8 @@ _NO_LEVEL = -1
 
 
 @dataclass(frozen=True)
-class Jumps:
-    """Those that one row can afford. At most one happens in each column."""
+class DiscreteChanges:
+    """The discrete changes that one row can afford. At most one happens in each column."""
 
     column: Array
     cost: Array
@@ -27,7 +27,7 @@ class Jumps:
     known: bool  # Whether the network is, after each.
 
     def gains(self, weights: Array) -> Array:
-        """[jumps, forms]: by how much each lowers forms with these weights on all inputs."""
+        """[changes, forms]: by how much each lowers forms with these weights on all inputs."""
         levels = np.vstack([weights, np.zeros_like(weights[:1])])  # The last is for no level.
         number = weights[self.column] * (self.before - self.after)[:, None]
         gains: Array = number + levels[self.leaves] - levels[self.enters]
@@ -40,8 +40,8 @@ class Jumps:
         high[self.enters[self.enters != _NO_LEVEL]] = 1
 
 
-class JumpTable:
-    """Every value that a column can jump to."""
+class DiscreteTable:
+    """Every value that a column can change to."""
 
     def __init__(self, encoding: Encoding, preprocessing: Preprocessing, dtype: np.dtype) -> None:
         table = preprocessing.table or ()
@@ -71,12 +71,14 @@ class JumpTable:
         self._number = np.where(is_number, values, 0)
         self._known = is_number | (self._level != _NO_LEVEL)
 
-    def within(self, centre: Array, data: Array, error: Array, eps: float) -> Jumps | None:
+    def within(
+        self, centre: Array, data: Array, error: Array, eps: float
+    ) -> DiscreteChanges | None:
         """For a row as the network takes it, and in data units with their rounding error."""
         if not len(self._column):
             return None
         now = data[self._column]
-        with np.errstate(divide="ignore", invalid="ignore"):  # A cost of NaN forbids the jump.
+        with np.errstate(divide="ignore", invalid="ignore"):  # A cost of NaN forbids the change.
             distance = (np.abs(self._data - now) - error[self._column]) / self._scale
         cost = np.where(np.isnan(self._category_cost), distance, self._category_cost)
         cost = np.where(np.isnan(now) | np.isnan(self._data), self._missing_cost, cost)
@@ -88,7 +90,7 @@ class JumpTable:
         if not chosen.any():
             return None
         column = self._column[chosen]
-        return Jumps(
+        return DiscreteChanges(
             column,
             cost[chosen].clip(1e-9 * eps),
             centre[column],

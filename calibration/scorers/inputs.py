@@ -20,7 +20,7 @@ _ROWS_FOR_SPREAD = 256
 
 
 @dataclass(frozen=True)
-class Materials:
+class ScorerInputs:
     model: BatchedModel  # With its features exposed, if it has any.
     features: Features | None
     verifier: VerifierParts
@@ -28,7 +28,7 @@ class Materials:
     why_no_gradients: str | None = None
 
 
-def gather_materials(problem: Problem, settings: CalibrateSettings) -> Materials:
+def gather_scorer_inputs(problem: Problem, settings: CalibrateSettings) -> ScorerInputs:
     preprocessing, spec = problem.preprocessing, problem.model.spec
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = np.linspace(0, len(problem) - 1, _ROWS_FOR_SPREAD).astype(int)
@@ -44,7 +44,7 @@ def gather_materials(problem: Problem, settings: CalibrateSettings) -> Materials
 
     asked = settings.scorer in ("gradient", "cascade")
     if not asked and model.proto.ByteSize() > _MAX_BYTES_TO_COMPARE:
-        return Materials(
+        return ScorerInputs(
             model, features, verifier, None, "the model is large, and neither was asked for"
         )
     if backward.graph is None:
@@ -52,9 +52,9 @@ def gather_materials(problem: Problem, settings: CalibrateSettings) -> Materials
             raise GuardError(
                 f"--scorer is {settings.scorer}, but {backward.why_not}; give --scorer auto"
             )
-        return Materials(model, features, verifier, None, backward.why_not)
+        return ScorerInputs(model, features, verifier, None, backward.why_not)
     single_logit = problem.classifier.single_logit
     threat = ThreatModel.of(settings.norm, preprocessing)
     graph = backward.graph
     gradients = GradientGraphs(graph, spec, single_logit, preprocessing, threat, settings.eps)
-    return Materials(model, features, verifier, gradients)
+    return ScorerInputs(model, features, verifier, gradients)
