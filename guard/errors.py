@@ -73,13 +73,13 @@ def quote(value: object) -> str:
 
 
 @contextmanager
-def needs_extra(extra: str, *modules: str) -> Iterator[None]:
-    """Turn a failed import of one of `modules` into the command that installs it."""
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports: turn a library that is missing into the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:
         missing = (error.name or "").partition(".")[0]
-        if missing not in modules:
+        if missing in ("", "guard", "calibration"):
             raise
         raise GuardError(
             f"{missing} is not installed; run: pip install 'margin-guard[{extra}]'"

@@ -9,7 +9,7 @@ import click
 from calibration.cli.options import PATH, json_option, setting_options
 from calibration.config import AuditSettings
 from guard.atomic import check_writable, replacing_file
-from guard.errors import GuardError
+from guard.errors import GuardError, needs_extra
 
 _FAILED = 1
 
@@ -33,13 +33,12 @@ def audit(
     DATA is a capture, or anything that calibration takes. Exits with 1 if recall is significantly
     below the promise, or if much of a capture is uncovered.
     """
-    from calibration.extra import needs_calibrate_extra
 
     if metrics_file is not None:
         if metrics_file.suffix != ".prom" or metrics_file.is_dir():
             raise GuardError(f"cannot write {metrics_file}; give a file name that ends in .prom")
         check_writable(metrics_file)
-    with needs_calibrate_extra():
+    with needs_extra("calibrate"):
         from calibration.audit import output, run
 
     result = run.audit(bundle, data, AuditSettings.of(keywords))

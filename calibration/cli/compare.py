@@ -8,6 +8,7 @@ import click
 from calibration.cli.gates import exit_if_failed, gate_options, take_limits
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import CompareSettings
+from guard.errors import needs_extra
 
 _GATES = {
     "max_changed_ratio": "more of the rows change their prediction",
@@ -34,9 +35,8 @@ def compare(old: Path, new: Path, data: Path, as_json: bool, **settings: Any) ->
     It counts the rows that changed their prediction, became brittle or became robust. DATA is a
     capture, or anything that calibration takes.
     """
-    from calibration.extra import needs_calibrate_extra
 
-    with needs_calibrate_extra():
+    with needs_extra("calibrate"):
         from calibration.report.comparison.text import summary
         from calibration.workflows.compare import compare
 

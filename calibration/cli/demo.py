@@ -16,7 +16,7 @@ import numpy as np
 from guard.backends.onnx_runtime import import_onnxruntime
 from guard.client import Client
 from guard.detection.verdicts import Verdicts
-from guard.errors import GuardError
+from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
 
 _EPS = 0.1
@@ -32,10 +32,9 @@ _SHOWN_METRICS = (
 @click.command()
 def demo() -> None:
     """Train, calibrate, serve and attack a small model."""
-    from calibration.extra import needs_calibrate_extra
 
     import_onnxruntime()
-    with needs_calibrate_extra():
+    with needs_extra("calibrate"):
         from calibration.workflows.calibrate import calibrate
         from calibration.workflows.digits import BOUNDS, nearest_examples, split_digits, train
 

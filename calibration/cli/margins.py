@@ -10,7 +10,7 @@ import numpy as np
 
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import MarginsSettings
-from guard.errors import GuardError
+from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
 
 
@@ -23,10 +23,9 @@ from guard.tensors import Array
 def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) -> None:
     """Measure how far each row of DATA lies from MODEL's decision boundary."""
     from calibration.data.tables import check_table_path, is_csv, write_table
-    from calibration.extra import needs_calibrate_extra
 
     check_table_path(out, data)
-    with needs_calibrate_extra():
+    with needs_extra("calibrate"):
         from calibration.inputs.base_config import resolve
         from calibration.inputs.decisions import class_places
         from calibration.inputs.problem import open_problem

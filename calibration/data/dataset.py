@@ -162,7 +162,7 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     if magic.startswith(b"PK\x03\x04") and (advice is None or holds_arrays(path)):
         return Source(*read_arrays(path, mapped=False))
     if magic.startswith(b"PAR1") or suffix in (*_TEXT_SUFFIXES, ".parquet"):
-        with needs_extra("data", "charset_normalizer", "pandas", "pyarrow"):
+        with needs_extra("data"):
             from calibration.data.tabular import columns, files
 
             is_text = suffix in _TEXT_SUFFIXES and not magic.startswith(b"PAR1")

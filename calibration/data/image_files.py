@@ -56,7 +56,7 @@ def decode(path: Path, row: int, grey: bool) -> Array:
         with _opened(path, row) as image:
             orientation = image.getexif().get(_ORIENTATION, 1)
             if _is_deep_png(start):
-                with needs_extra("data", "imagecodecs"):
+                with needs_extra("data"):
                     import imagecodecs
                 pixels = imagecodecs.png_decode(path.read_bytes())
             elif image.mode in ("I", "F"):  # PGM and PFM.
@@ -140,7 +140,7 @@ def _deep_tiff(path: Path, row: int, start: bytes) -> Iterator[Any]:
     if not start.startswith(_TIFF_MAGIC):
         yield None
         return
-    with needs_extra("data", "tifffile"):
+    with needs_extra("data"):
         import tifffile
 
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # It logs what it then raises.
@@ -161,7 +161,7 @@ def _deep_tiff(path: Path, row: int, start: bytes) -> Iterator[Any]:
 
 @contextmanager
 def _opened(path: Path, row: int) -> Iterator["Image"]:
-    with needs_extra("data", "PIL"):
+    with needs_extra("data"):
         from PIL import Image
 
     try:

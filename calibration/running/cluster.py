@@ -23,7 +23,7 @@ def import_ray(address: str | None = None) -> ModuleType:
     if address == "local" and "ray" not in sys.modules:
         # Read at import. With clusters on, Ray listens on the machine's address, not on loopback.
         os.environ[_CLUSTERS] = "0"
-    with needs_extra("ray", "ray"):
+    with needs_extra("ray"):
         import ray
 
     return ray

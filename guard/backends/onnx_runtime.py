@@ -27,7 +27,7 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 def import_onnxruntime() -> ModuleType:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read once, at import.
-    with needs_extra("cpu", "onnxruntime"):
+    with needs_extra("cpu"):
         import onnxruntime
 
     module: ModuleType = onnxruntime

@@ -56,7 +56,7 @@ class Framing:
 
 def _resize(pixels: Array, height: int, width: int) -> Array:
     """Whole levels stay whole."""
-    with needs_extra("data", "PIL"):
+    with needs_extra("data"):
         from PIL import Image
 
     def resized(plane: Array) -> Array:
