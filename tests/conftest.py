@@ -1,5 +1,11 @@
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
+
+# Each worker has one core. A pool of torch or BLAS would spin on the other worker's, which makes
+# both several times slower. They read this at import, and the commands that tests start inherit it.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 import pytest
@@ -11,16 +17,42 @@ from guard.cli import main
 from support.docs import commands
 from support.graphs import linear_model, random_linear, random_rows, relu_model, save
 from support.outside import shared
-from support.running import GUARD, serving, succeed
+from support.running import GUARD, on_every_core, serving, succeed
 from support.tables import THREAT, applicants, scorecard
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "release: downloads much; only `make release-check` runs it")
+
+
 def pytest_collection_modifyitems(items):
-    """The installs take minutes. If they came last, the other core would stand idle."""
-    items.sort(key=lambda item: item.get_closest_marker("install") is None)
+    """Files with long tests go first. If one came last, the other core would stand idle."""
+    installs, slow = (
+        {item.path for item in items if item.get_closest_marker(name)}
+        for name in ("install", "slow")
+    )
+    items.sort(key=lambda item: (item.path not in installs, item.path not in slow))
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """`made_once(name, fill)` is a folder for all workers. The first to ask calls `fill` on it."""
+    base = tmp_path_factory.getbasetemp()
+
+    def make(name, fill):
+        folder = (base if worker_id == "master" else base.parent) / name
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.with_suffix(".done").exists():
+                shutil.rmtree(folder, ignore_errors=True)  # What a failed attempt left.
+                folder.mkdir()
+                fill(folder)
+                folder.with_suffix(".done").touch()
+        return folder
+
+    return make
 
 
 @dataclass(frozen=True)
@@ -39,50 +71,54 @@ class Linear:
 
 
 @pytest.fixture(scope="session")
-def linear(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("linear")
-    weight, bias = random_linear(classes=5)
-    model = save(linear_model(weight, bias, batch=1), folder)
-    x = random_rows(1500)
-    np.savez(folder / "data.npz", x=x, y=(x @ weight + bias).argmax(1))
-    calibration.calibrate(model, folder / "data.npz", eps=0.06, out=folder / "linear")
-    return Linear(weight, bias, 0.06, model, folder / "data.npz", folder / "linear")
+def linear(made_once):
+    (weight, bias), eps = random_linear(classes=5), 0.06
+
+    def fill(folder):
+        model, x = save(linear_model(weight, bias, batch=1), folder), random_rows(1500)
+        np.savez(folder / "data.npz", x=x, y=(x @ weight + bias).argmax(1))
+        calibration.calibrate(model, folder / "data.npz", eps=eps, out=folder / "linear")
+
+    folder = made_once("linear", fill)
+    return Linear(weight, bias, eps, folder / "model.onnx", folder / "data.npz", folder / "linear")
 
 
 @pytest.fixture(scope="session")
-def cascade(tmp_path_factory):
+def cascade(made_once):
     """The bundle of a Relu network with all that one can hold: features, gradients and a band."""
-    folder = tmp_path_factory.mktemp("cascade")
-    model, out = save(relu_model(), folder), folder / "cascade"
-    options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
-    options["budget"] = 12  # So small a model's gradients cost tens of passes, mostly to start.
-    calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
-    return out
+
+    def fill(folder):
+        model, out = save(relu_model(), folder), folder / "cascade"
+        options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
+        options["budget"] = 12  # So small a model's gradients cost tens of passes, mostly to start.
+        calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
+
+    return made_once("cascade", fill) / "cascade"
 
 
 @pytest.fixture(scope="session")
-def scorecard_bundle(tmp_path_factory):
+def scorecard_bundle(made_once):
     """Of `support.tables`, cut at 0.2, where only a flip from deny to grant counts."""
-    folder = tmp_path_factory.mktemp("scorecard")
-    decision = {"cutoff": 0.2, "flips": [(1, 0)], "class_names": ["grant", "<b>deny"]}
-    model, out = save(scorecard(), folder), folder / "scorecard"
-    calibration.calibrate(model, applicants(800), eps=0.4, out=out, **decision, **THREAT)
-    return out
+
+    def fill(folder):
+        decision = {"cutoff": 0.2, "flips": [(1, 0)], "class_names": ["grant", "<b>deny"]}
+        model, out = save(scorecard(), folder), folder / "scorecard"
+        calibration.calibrate(model, applicants(800), eps=0.4, out=out, **decision, **THREAT)
+
+    return made_once("scorecard", fill) / "scorecard"
 
 
 @pytest.fixture(scope="session")
-def resnet_folder(tmp_path_factory, worker_id):
+def resnet_folder(made_once):
     """The folder in which the README's `guard calibrate` wrote the bundle resnet."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base if worker_id == "master" else base.parent) / "readme"  # One for all workers.
-    model, data = shared("models/resnet_2b.onnx"), shared("data/cifar10_test.npz")
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            folder.mkdir()
-            (folder / "resnet.onnx").symlink_to(model)
-            (folder / "cifar10.npz").symlink_to(data)
-            succeed(*GUARD, *commands("README.md", "guard calibrate")[0][1:], cwd=folder)
-    return folder
+
+    def fill(folder):
+        (folder / "resnet.onnx").symlink_to(shared("models/resnet_2b.onnx"))
+        (folder / "cifar10.npz").symlink_to(shared("data/cifar10_test.npz"))
+        _, *arguments = commands("README.md", "guard calibrate")[0]
+        succeed(*GUARD, *arguments, cwd=folder, env=on_every_core())
+
+    return made_once("readme", fill)
 
 
 @pytest.fixture(scope="session")

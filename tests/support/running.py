@@ -1,6 +1,7 @@
 """Running the command and the server as a user does, on loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -16,6 +17,11 @@ from tritonclient.utils import np_to_triton_dtype
 
 GUARD = [sys.executable, "-m", "guard"]
 FREE_PORTS = ["--port", "0", "--metrics-port", "0"]
+
+
+def on_every_core():
+    """The environment of a user's command, without the tests' limit of one thread."""
+    return {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
 
 
 def run(*command, **options):
