@@ -6,7 +6,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint co
 # A module is compiled once, when it is first imported. Most of those installed never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test lint bench peers lirpa proto clean
+.PHONY: demo check test release-check lint bench peers lirpa proto clean
 
 demo: .venv/.product
 	$(BIN)/guard demo
@@ -16,7 +16,11 @@ check: lint
 
 test: lint .tools/.programs peers
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		--no-loadscope-reorder $(ARGS)
+		--no-loadscope-reorder -m "not release" $(ARGS)
+
+# What CI has no time for: the lowest version of each dependency, and ResNet-50.
+release-check: .venv/.dev
+	CI=true $(BIN)/pytest -m release $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -62,6 +62,7 @@ def test_the_credit_model_from_a_csv_file_to_a_flag_over_rest(guard, tmp_path, m
 
 
 @pytest.mark.install
+@pytest.mark.release
 def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     """Its margins, on one image. The calibration would take an hour, so it is only parsed."""
     monkeypatch.chdir(tmp_path)
@@ -72,7 +73,7 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
         absent("needs microsoft/resnet-50 from Hugging Face")
     (tmp_path / "photos").mkdir()
     Image.fromarray(load_sample_image("flower.jpg")).save("photos/Flower.JPG")
-    monkeypatch.setattr("calibration.margins.attacks.square._MAX_ROUNDS", 0)  # For time.
+    monkeypatch.setattr("calibration.margins.attacks.square.MAX_ROUNDS", 0)  # For time.
     ((_, *margins),) = commands(PAGE, "guard margins")
     assert guard(*margins)[0] == 0
     ((prediction, margin, name),) = pd.read_csv("margins.csv").itertuples(index=False)

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tomllib
+from importlib.metadata import distribution
 from itertools import chain
 
 import pytest
@@ -12,10 +13,15 @@ import pytest
 from guard import Client
 from support.graphs import random_rows
 from support.outside import ROOT, absent, program
-from support.running import run, serving, succeed
+from support.running import on_every_core, run, serving, succeed
 
 pytestmark = pytest.mark.install
 PINNED = ["--constraint", ROOT / "constraints.txt"]
+# Unpacking these again and compiling their modules would take a minute.
+LARGE = [
+    *("fonttools", "grpcio", "imagecodecs", "matplotlib", "networkx", "numpy", "onnx"),
+    *("onnxruntime", "onnxscript", "pandas", "pyarrow", "scikit-learn", "scipy", "sympy", "torch"),
+]
 THE_USERS_FILES = """
 import pathlib, numpy, pandas, torch
 from PIL import Image
@@ -49,18 +55,41 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture
-def install(tmp_path):
-    def into_fresh_environment(*arguments):
-        succeed(sys.executable, "-m", "venv", tmp_path / "venv")
-        succeed(tmp_path / "venv/bin/pip", "install", "--no-compile", *arguments)
-        return tmp_path / "venv/bin"
-
-    yield into_fresh_environment
+def programs(tmp_path, monkeypatch):
+    """The bin folder of an empty environment."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # The checkout would stand in for the install.
+    succeed(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    yield tmp_path / "venv/bin"
     shutil.rmtree(tmp_path / "venv")
 
 
+def pip(programs, *arguments):
+    return succeed(sys.executable, "-m", "pip", "--python", programs / "python", *arguments)
+
+
+def site_packages(programs):
+    (folder,) = programs.parent.glob("lib/*/site-packages")
+    return folder
+
+
+def lend(names, programs, folder):
+    """Show these packages of ours to another environment, whose pip can then not change them."""
+    for package in map(distribution, names):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            (folder / top).symlink_to(package.locate_file(top))
+    (site_packages(programs) / "lent.pth").write_text(str(folder))
+
+
+def installed_files(programs):
+    """The content of each file of the product."""
+    site = site_packages(programs)
+    files = [*site.glob("guard/**/*"), *site.glob("calibration/**/*")]
+    files += [programs / "guard", *site.glob("margin_guard-*/METADATA")]
+    return {path: path.read_bytes() for path in files if path.is_file() and path.suffix != ".pyc"}
+
+
 def assert_the_demo_runs(programs, folder):
-    out = succeed(programs / "guard", "demo", cwd=folder)
+    out = succeed(programs / "guard", "demo", cwd=folder, env=on_every_core())
     counts = [tuple(map(int, pair)) for pair in re.findall(r"(\d+) of +(\d+) flagged", out)]
     brittle, others, attacked, _ = (flagged / sent for flagged, sent in counts)
     assert brittle > 0.9
@@ -72,19 +101,28 @@ def assert_the_demo_runs(programs, folder):
     assert [path.name for path in folder.iterdir()] == ["venv"]
 
 
-def test_the_wheel_runs_the_demo_and_so_does_an_install_from_git(wheel, install, tmp_path):
-    assert_the_demo_runs(programs := install(f"{wheel}[cpu,calibrate]", *PINNED), tmp_path)
-    if run(program("git"), "-C", ROOT, "rev-parse", "HEAD").returncode:
-        absent("needs a git checkout")
-    succeed(programs / "pip", "uninstall", "--yes", "margin-guard")
-    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
-    succeed(programs / "pip", "install", f"margin-guard[cpu,calibrate] @ {url}", *PINNED)
+def test_the_wheel_runs_the_demo_and_so_does_an_install_from_git(
+    wheel, programs, tmp_path, tmp_path_factory
+):
+    lend(LARGE, programs, tmp_path_factory.mktemp("lent"))
+    out = pip(programs, "install", "--no-compile", f"{wheel}[cpu,calibrate]", *PINNED)
+    required = re.findall(r"already satisfied: ([\w-]+)", out.lower())
+    assert set(required) >= set(LARGE)  # So the loan hides no dependency that the wheel forgot.
     assert_the_demo_runs(programs, tmp_path)
 
+    if run(program("git"), "-C", ROOT, "rev-parse", "HEAD").returncode:
+        absent("needs a git checkout")
+    from_the_wheel = installed_files(programs)
+    pip(programs, "uninstall", "--yes", "margin-guard")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
+    pip(programs, "install", "--no-compile", f"margin-guard[cpu,calibrate] @ {url}", *PINNED)
+    if installed_files(programs) != from_the_wheel:  # Otherwise these very files have just run it.
+        assert_the_demo_runs(programs, tmp_path)
 
-def test_the_cpu_extra_serves_without_torch(wheel, install, linear, tmp_path):
-    programs = install(f"{wheel}[cpu]", "protobuf>=7")
-    installed = set(re.findall(r"^[\w-]+", succeed(programs / "pip", "freeze"), re.MULTILINE))
+
+def test_the_cpu_extra_serves_without_torch(wheel, programs, linear, tmp_path):
+    pip(programs, "install", "--no-compile", f"{wheel}[cpu]", "protobuf>=7")
+    installed = set(re.findall(r"^[\w-]+", pip(programs, "freeze"), re.MULTILINE))
     assert "onnxruntime" in installed
     assert installed.isdisjoint({"torch", "onnx", "scipy", "scikit-learn"})
 
@@ -100,28 +138,24 @@ def test_the_cpu_extra_serves_without_torch(wheel, install, linear, tmp_path):
     assert refusal.stderr.endswith("pip install 'margin-guard[calibrate]'\n")
 
 
-def test_the_lowest_versions_that_are_allowed_run_the_main_job(wheel, tmp_path):
+@pytest.mark.release
+def test_the_lowest_versions_that_are_allowed_run_the_main_job(wheel, programs, tmp_path):
     """Each bound is installed exactly, so one that no longer installs or works is found out."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [project["optional-dependencies"][name] for name in ("cpu", "data", "calibrate")]
     ranges = [each for each in chain(project["dependencies"], *extras) if ">=" in each]
     lowest = [re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", each) for each in ranges]
-    programs, folder = tmp_path / "venv/bin", tmp_path / "work"
-    folder.mkdir()
-    succeed(sys.executable, "-m", "venv", "--without-pip", programs.parent)
-    try:
-        install = ["pip", "install", "--no-cache", "--python", programs.parent]
-        succeed(sys.executable, "-m", "uv", *install, f"{wheel}[cpu,calibrate]", *lowest)
-        succeed(programs / "python", "-c", THE_USERS_FILES, cwd=folder)
-        for model, data, flags in [
-            ("table.pt2", "rows.csv", ["--trust-model", "--label-column", "y", "--eps", 0.5]),
-            ("table.pt2", "rows.parquet", ["--trust-model", "--label-column", "y", "--eps", 0.5]),
-            ("images.pt2", "images", ["--trust-model", "--eps", 0.03, "--scorer", "gradient"]),
-        ]:
-            succeed(programs / "guard", "calibrate", model, data, *flags, "-o", "b", cwd=folder)
-            audit = succeed(programs / "guard", "audit", "b", data, "--json", cwd=folder)
-            assert json.loads(audit)["recall"] >= 0.95
-        shutil.rmtree(folder)
-        assert_the_demo_runs(programs, tmp_path)
-    finally:
-        shutil.rmtree(programs.parent)
+    (folder := tmp_path / "work").mkdir()
+    install = ["pip", "install", "--no-cache", "--python", programs.parent]
+    succeed(sys.executable, "-m", "uv", *install, f"{wheel}[cpu,calibrate]", *lowest)
+    succeed(programs / "python", "-c", THE_USERS_FILES, cwd=folder)
+    for model, data, flags in [
+        ("table.pt2", "rows.csv", ["--trust-model", "--label-column", "y", "--eps", 0.5]),
+        ("table.pt2", "rows.parquet", ["--trust-model", "--label-column", "y", "--eps", 0.5]),
+        ("images.pt2", "images", ["--trust-model", "--eps", 0.03, "--scorer", "gradient"]),
+    ]:
+        succeed(programs / "guard", "calibrate", model, data, *flags, "-o", "b", cwd=folder)
+        audit = succeed(programs / "guard", "audit", "b", data, "--json", cwd=folder)
+        assert json.loads(audit)["recall"] >= 0.95
+    shutil.rmtree(folder)
+    assert_the_demo_runs(programs, tmp_path)

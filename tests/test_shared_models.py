@@ -65,9 +65,10 @@ def test_accuracy_is_reproduced_in_batches(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_margins_then_a_bundle_then_a_server(name, tmp_path, monkeypatch):
-    # For time. These two cross-checks have tests of their own.
-    monkeypatch.setattr("calibration.workflows.examine._CLEVER_ROWS", 1)
-    monkeypatch.setattr("calibration.margins.attacks.square._MAX_ROUNDS", 1)
+    # For time. These cross-checks have tests of their own.
+    monkeypatch.setattr("calibration.workflows.examine.CLEVER_ROWS", 1)
+    monkeypatch.setattr("calibration.workflows.examine.EVASION_ROWS", {False: 2, True: 2})
+    monkeypatch.setattr("calibration.margins.attacks.square.MAX_ROUNDS", 1)
     (data, options, _), model = MODELS[name], shared(f"models/{name}.onnx")
     x = (
         np.load(shared(f"data/{data}_test.npz"))["x"][:40]

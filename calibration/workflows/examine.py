@@ -33,11 +33,11 @@ from guard.predictor import Predictor
 from guard.tensors import Array
 
 # Only a cross-check, so CLEVER gets few rows and a fifth of its usual samples.
-_CLEVER_ROWS = 48
+CLEVER_ROWS = 48
 _CLEVER_BATCHES = 20
 _CLEVER_BATCH_SAMPLES = 32
 _EXPLAINED_ROWS = 128  # They are attacked again, since no examples are kept.
-_EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
+EVASION_ROWS = {False: 200, True: 25}  # By whether the model is large.
 
 
 def examine(
@@ -57,7 +57,7 @@ def examine(
     held_out = split.held_out
 
     clever = None
-    clever_rows = work.subsample(np.flatnonzero(~problem.exempt), _CLEVER_ROWS)
+    clever_rows = work.subsample(np.flatnonzero(~problem.exempt), CLEVER_ROWS)
     if (
         classifier.gradients == "exact"
         and not classifier.is_large
@@ -97,7 +97,7 @@ def examine(
             guard = Predictor(assembly.bundle)
             attacker = Attacker(problem, scorer_inputs.model, candidates.served.head, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
-            tried = work.subsample(brittle, _EVASION_ROWS[classifier.is_large])
+            tried = work.subsample(brittle, EVASION_ROWS[classifier.is_large])
             evasion = attacker.attack(tried, work.progress)
         exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
 

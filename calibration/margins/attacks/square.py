@@ -24,8 +24,8 @@ _GAIN = 0.85  # A gain is a better example, or a lead cut to this share.
 # It gives up after this many rounds without a gain, plus twice those that it took to get the
 # last one. So it is brief where gradients are honest, and persists where they are not.
 _PATIENCE = 6
-_MAX_ROUNDS = 600
-_MAX_ROUNDS_ON_A_LARGE_MODEL = 20  # That takes about as long as the attack did.
+MAX_ROUNDS = 600
+MAX_ROUNDS_ON_A_LARGE_MODEL = 20  # That takes about as long as the attack did.
 _BLIND_ROUNDS = 8
 _OPEN = 1e20  # A feature with this much room has an open side.
 
@@ -59,7 +59,7 @@ class _Search:
 
     def improve(self) -> None:
         length, last_gain, last_left = math.inf, 0, math.inf
-        rounds = _MAX_ROUNDS_ON_A_LARGE_MODEL if self._classifier.is_large else _MAX_ROUNDS
+        rounds = MAX_ROUNDS_ON_A_LARGE_MODEL if self._classifier.is_large else MAX_ROUNDS
         for count in range(rounds):
             if self.best.length < length:
                 if count:  # It may have leapt far past the boundary.

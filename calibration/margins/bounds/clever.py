@@ -25,7 +25,7 @@ _SAMPLED = 9  # The nearest of those, which for up to ten classes is all.
 # A rival is sampled no more once it could not be the nearest, even if it proved steeper than any
 # sample so far by this share of their range.
 _SURPRISE = 0.5
-_SAMPLES_TO_DROP = 32  # Fewer say too little of that range.
+SAMPLES_TO_DROP = 32  # Fewer say too little of that range.
 _RADIUS_OVER_FIRST_ORDER = 2
 
 
@@ -79,7 +79,7 @@ def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Samp
     for batch in range(sampling.batches):
         slopes = sample_slopes(weights)
         maxima[:, batch], least = slopes.max(1), np.minimum(least, slopes.min(1))
-        if (batch + 1) * sampling.batch_samples >= _SAMPLES_TO_DROP:
+        if (batch + 1) * sampling.batch_samples >= SAMPLES_TO_DROP:
             top = maxima.max(1)
             near = _distances(gaps, top + _SURPRISE * (top - least)) <= _distances(gaps, top).min()
             gaps, maxima, least = gaps[near], maxima[near], least[near]

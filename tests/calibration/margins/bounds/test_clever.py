@@ -108,7 +108,7 @@ def test_dropping_far_rivals_changes_no_score(monkeypatch):
     x = np.load(shared("truth/resnet_2b_peers.npz"))["x"][64:80]
     settings = {"radius": 8 / 255, "batches": 10, "samples": 64, **RESNET}
     dropping = clever(shared("models/resnet_2b.onnx"), x, **settings)["margin"]
-    monkeypatch.setattr(module, "_SAMPLES_TO_DROP", np.inf)
+    monkeypatch.setattr(module, "SAMPLES_TO_DROP", np.inf)
     assert np.array_equal(
         dropping, clever(shared("models/resnet_2b.onnx"), x, **settings)["margin"]
     )
