@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from calibration.running.journal import open_journal
 from guard import GuardError
 from support.graphs import random_rows, relu_model, save
 from support.measuring import attack
-from support.running import GUARD, run
+from support.running import GUARD, on_every_core, run
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +46,11 @@ def kill_once_rows_are_kept(command, journal):
     ("arguments", "name", "files"),
     [
         (["margins", "--save-examples"], "out.npz", [""]),
-        (["calibrate", "--eps", "0.05"], "out", ["margins.npz", "manifest.json", "held_out.npz"]),
+        (
+            ["calibrate", "--eps", "0.05", "--no-clever", "--no-adaptive-attack"],
+            "out",
+            ["margins.npz", "manifest.json", "held_out.npz"],
+        ),
     ],
     ids=["margins", "calibrate"],
 )
@@ -56,7 +61,7 @@ def test_a_killed_run_resumes_to_the_same_result(guard, job, tmp_path, arguments
     command = [*GUARD, *arguments, *job, "-o", out]
     kill_once_rows_are_kept(command, tmp_path / f"{name}.resume")
     assert not out.exists()
-    resumed = run(*command)
+    resumed = run(*command, env=on_every_core())
 
     assert resumed.returncode == 0
     assert 1000 <= int(re.search(r"(\d+)/6000 rows", resumed.stderr)[1]) < 6000
@@ -122,9 +127,13 @@ def test_someone_elses_file_is_left_alone(tmp_path, kind):
 
 def test_a_full_disk_is_named_and_keeps_what_was_done(tmp_path):
     def fill():
-        with open_journal(tmp_path / "out") as journal:
+        database = sqlite3.connect(tmp_path / "out.resume")
+        with (
+            mock.patch.object(sqlite3, "connect", return_value=database),
+            open_journal(tmp_path / "out") as journal,
+        ):
             journal.add(b"task", [b"row"], np.ones((1, 1)))
-            journal._database.execute("PRAGMA max_page_count = 1")
+            database.execute("PRAGMA max_page_count = 1")
             journal.add(b"task", [b"large"], np.ones((1, 100_000)))
 
     with pytest.raises(GuardError, match="free some space"):

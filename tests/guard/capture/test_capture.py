@@ -14,10 +14,9 @@ from scipy.stats import chisquare
 from calibration.data.dataset import load_dataset
 from guard import Client, GuardError
 from guard.bundle.folder import read_bundle
-from guard.capture import store
 from guard.capture.audits import read_audits
 from guard.capture.recorder import Recorder
-from guard.capture.store import Quota
+from guard.capture.store import KEPT_DAYS, Quota, Store
 from support.graphs import random_rows
 from support.outside import ROOT
 from support.running import GUARD, eventually, run, serving
@@ -79,7 +78,7 @@ def test_light_days_add_up_until_they_are_old_or_crowded_out(replica, tmp_path):
     for day in range(6):
         send(day, 30, DAY + timedelta(day))
     assert np.bincount(marks(tmp_path)).tolist() == [0, 0, 30, 30, 30, 30]
-    send(9, 1, DAY + timedelta(5 + store.KEPT_DAYS))
+    send(9, 1, DAY + timedelta(5 + KEPT_DAYS))
     assert set(marks(tmp_path)) == {5, 9}
 
 
@@ -173,8 +172,8 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(linear):
 def test_a_hung_disk_delays_no_row(linear, tmp_path, monkeypatch):
     recorder = Recorder("m", tmp_path, Quota(10, 1 << 30), np.random.default_rng(0))
     offer = recorder.follow(read_bundle(linear.bundle).manifest, False, DAY)
-    hanging, freed, write = threading.Event(), threading.Event(), store._write
-    monkeypatch.setattr(store, "_write", lambda *a: (hanging.set(), freed.wait(30), write(*a)))
+    hanging, freed, add = threading.Event(), threading.Event(), Store.add
+    monkeypatch.setattr(Store, "add", lambda *a: (hanging.set(), freed.wait(30), add(*a))[-1])
     flush = threading.Thread(target=recorder.flush, args=[DAY])
     flush.start()
     assert hanging.wait(30)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tritonclient.grpc import InferResult, service_pb2
+from tritonclient.grpc import InferenceServerClient, InferResult, service_pb2
 
 from guard import GuardError
 from guard.protocol.codec import decode_reply, decode_request, encode_reply, encode_request
@@ -10,6 +10,7 @@ from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.tensors import DTYPES
 from support.running import triton_input
 from support.tensors import tensors
+from support.wire import MockUpstream
 
 
 def decoded(raw=None, **fields):
@@ -31,13 +32,28 @@ def test_tritonclient_reads_what_we_write(array):
     np.testing.assert_array_equal(as_tritonclient_reads(payload), array.T, strict=True)
 
 
+@pytest.fixture(scope="module")
+def as_tritonclient_writes():
+    """A function from an array to the request that tritonclient puts on the wire for it."""
+    payloads = []
+
+    class Recording(MockUpstream):
+        def ModelInfer(self, payload, _):
+            payloads.append(payload)
+            return b""
+
+    with Recording(None).listening() as server, InferenceServerClient(server.address) as client:
+
+        def write(array):
+            client.infer("m", [triton_input("t", array)])
+            return payloads.pop()
+
+        yield write
+
+
 @given(tensors)
-def test_we_read_what_tritonclient_writes(array):
-    theirs = triton_input("t", array)
-    request = service_pb2.ModelInferRequest(
-        inputs=[theirs._get_tensor()], raw_input_contents=[theirs._get_content()]
-    )
-    (ours,) = decode_request(request.SerializeToString()).inputs
+def test_we_read_what_tritonclient_writes(as_tritonclient_writes, array):
+    (ours,) = decode_request(as_tritonclient_writes(array)).inputs
     np.testing.assert_array_equal(ours.array(), array, strict=True)
 
 

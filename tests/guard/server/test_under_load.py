@@ -17,6 +17,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from guard.bundle.folder import read_bundle
+from guard.predictor import Predictor
 from guard.server.lifecycle import running
 from guard.server.settings import Settings
 from support.bundles import save_bundle
@@ -133,16 +134,23 @@ def test_a_draining_server_is_not_ready_but_still_serves(bundle):
             server.process.kill()
 
 
-def test_a_reload_frees_the_old_model_without_a_collection(bundle):
+def test_a_reload_frees_the_old_model_without_a_collection(bundle, monkeypatch):
+    loaded = []
+
+    def watched(*arguments):
+        loaded.append(weakref.ref(predictor := Predictor(*arguments)))
+        return predictor
+
+    monkeypatch.setattr("guard.server.core.models.Predictor", watched)
+
     async def scenario():
         async with running({"linear": bundle}, Settings(port=0, metrics_port=0)) as (_, models):
-            old = weakref.ref(models.find("linear").runner._predictor)
             await models.reload()
             await asyncio.sleep(0.1)
-            return old()
+            return [each() is not None for each in loaded]
 
     gc.disable()
     try:
-        assert asyncio.run(scenario()) is None
+        assert asyncio.run(scenario()) == [False, True]
     finally:
         gc.enable()

@@ -5,7 +5,8 @@ import json
 import threading
 import time
 import weakref
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -13,6 +14,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from guard import Client, Guard, GuardError
+from guard.bundle.folder import read_bundle
+from guard.predictor import Predictor
 from guard.server.core import batching
 from guard.server.core.arrivals import ARRIVALS
 from guard.server.core.batching import Batcher
@@ -121,11 +124,13 @@ def test_a_batch_waits_for_those_on_their_way_in_and_for_no_one_else(monkeypatch
 @asynccontextmanager
 async def gated_server(bundle, function=None, max_in_flight=1):
     settings = Settings(port=0, http_port=0, metrics_port=0, max_in_flight=max_in_flight)
-    async with running({"linear": bundle}, settings) as (addresses, models):
-        predictor = models.find("linear").runner._predictor
-        gate = predictor.predict = Gate(function or predictor.predict)
-        gate.model = models.find("linear").runner
+    async with AsyncExitStack() as patches, running({"linear": bundle}, settings) as (addresses, _):
+        gate = Gate(function or Predictor(read_bundle(bundle)).predict)
         gate.http = addresses.http
+        patches.enter_context(mock.patch.object(Predictor, "predict", gate))
+        gate.submit = patches.enter_context(
+            mock.patch.object(Batcher, "submit", autospec=True, side_effect=Batcher.submit)
+        )
         yield gate, addresses.grpc
 
 
@@ -193,7 +198,7 @@ def test_requests_from_several_streams_share_a_batch(linear):
                 for n in (1, 3, 2)
             ]
             replies = asyncio.gather(*streams)
-            while len(gate.model._batcher._queue) < 3:
+            while gate.submit.call_count < 1 + 3:
                 await asyncio.sleep(0.01)
             gate.opened.set()
             await first
@@ -253,7 +258,7 @@ def test_requests_over_rest_and_grpc_share_a_batch(linear):
             await gate.reached()
             over_rest = asyncio.to_thread(send, gate.http, INFER, v2_body(random_rows(3)))
             others = asyncio.gather(predict(address), over_rest)
-            while len(gate.model._batcher._queue) < 2:
+            while gate.submit.call_count < 1 + 2:
                 await asyncio.sleep(0.01)
             gate.opened.set()
             await asyncio.gather(first, others)
