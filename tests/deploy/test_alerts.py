@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import time
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from guard.bundle.held_out import Baseline
 from guard.metrics import Calibrated, Metrics
 from support.measuring import attack, images
 from support.outside import RESNET, ROOT, program, shared
-from support.running import GUARD, eventually, fetch, serving, succeed
+from support.running import eventually, fetch, serving, succeed
 from support.watching import CONFIG, evaluate_rules, exporting, watching
 
 pytestmark = pytest.mark.slow
@@ -43,11 +44,19 @@ def traffic(resnet_folder):
     }
 
 
-def test_promtool_accepts_the_configuration_and_passes_the_rules_own_tests():
+def test_promtool_accepts_the_configuration_and_passes_the_rules_own_tests(tmp_path):
     promtool = program("promtool")
     succeed(promtool, "check", "rules", "--lint-fatal", CONFIG / "rules.yml")
     succeed(promtool, "check", "config", CONFIG / "prometheus.yml")
-    assert "SUCCESS" in succeed(promtool, "test", "rules", CONFIG / "rules.test.yml")
+
+    # A file has one step for all its cases. Those that span days are far quicker at their own.
+    head, *cases = re.split(r"(?m)^(?=  - name:)", (CONFIG / "rules.test.yml").read_text())
+    shutil.copy(CONFIG / "rules.yml", tmp_path)
+    assert cases
+    for case in cases:
+        step = re.search(r"(?m)^    (interval: \w+)", case)[1]
+        (tmp_path / "case.yml").write_text(re.sub(r"interval: \w+", step, head) + case)
+        assert "SUCCESS" in succeed(promtool, "test", "rules", tmp_path / "case.yml")
 
 
 def test_each_alert_has_a_test_and_a_runbook_entry():
@@ -90,7 +99,7 @@ def test_simulated_windows_raise_few_false_alarms_and_catch_attacks(
     assert least <= share <= most
 
 
-def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, tmp_path):
+def test_an_attack_on_two_replicas_reaches_the_webhook(guard, resnet_folder, traffic, tmp_path):
     bundle, capture = resnet_folder / "resnet", tmp_path / "capture"
     with (
         serving(bundle, "--capture", capture) as first,
@@ -107,7 +116,8 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(resnet_folder, traffic, t
         send(traffic["clean"][1500:4500])
         eventually(lambda: first.metric("guard_capture_rows") > 1000)
         flags = ["--prove", 2, "--metrics-file", capture / "audit.prom"]
-        assert "Passed" in succeed(*GUARD, "audit", bundle, capture, "--limit", 600, *flags)
+        code, out, _ = guard("audit", bundle, capture, "--limit", 600, *flags)
+        assert (code, "Passed" in out) == (0, True)
         eventually(lambda: len(watchers.query("guard_audit_failed == 0")) == 2)
         time.sleep(2)  # Several evaluations, in which an alert would show.
         assert watchers.query("model:guard_brittle:ratio < model:guard_brittle:ratio_upper")

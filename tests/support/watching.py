@@ -1,6 +1,7 @@
 """A real Prometheus and Alertmanager on loopback, with the configuration in deploy/."""
 
 import json
+import os
 import re
 import threading
 from contextlib import ExitStack, contextmanager
@@ -115,6 +116,7 @@ def evaluate_rules(series, expression, minutes, folder):
     }
     path = folder / "test.yml"
     path.write_text(json.dumps({"rule_files": [str(CONFIG / "rules.yml")], "tests": [test]}))
-    result = run(program("promtool"), "test", "rules", path)
+    roomy = os.environ | {"GOGC": "800"}  # It would spend a quarter of its time collecting garbage.
+    result = run(program("promtool"), "test", "rules", path, env=roomy)
     (value,) = re.findall(r"got: \{\} (\S+)", result.stdout + result.stderr)
     return float(value)

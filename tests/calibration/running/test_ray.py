@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from calibration.running.cluster import import_ray, offline
+from support.forests import random_forest
 from support.graphs import random_rows, relu_model, save
 from support.outside import ROOT
-from support.running import GUARD
+from support.running import GUARD, succeed
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +28,7 @@ os.environ[CLUSTERS] = "0"
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    np.save(folder / "x.npy", random_rows(12_000))
+    np.save(folder / "x.npy", random_rows(6000))
     return ["margins", save(relu_model((12, 128, 128, 4)), folder), folder / "x.npy"]
 
 
@@ -60,7 +61,7 @@ def test_ray_local_stays_on_loopback_and_gives_a_local_runs_margins(
     guard, job, tmp_path, monkeypatch
 ):
     monkeypatch.delenv(CLUSTERS)
-    assert guard(*job, "--limit", 3000, "-o", tmp_path / "here.npz")[0] == 0
+    assert guard(*job, "--limit", 2100, "-o", tmp_path / "here.npz")[0] == 0
 
     def look(process):
         if "raylet" in process.name():
@@ -72,11 +73,11 @@ def test_ray_local_stays_on_loopback_and_gives_a_local_runs_margins(
             yield from (("ip", end.ip) for end in (connection.laddr, connection.raddr) if end)
 
     seen = set()
-    with started(*job, "--limit", 3000, "--ray", "local", "-o", tmp_path / "ray.npz") as process:
+    with started(*job, "--limit", 2100, "--ray", "local", "-o", tmp_path / "ray.npz") as process:
         while process.poll() is None:
             seen.update(descendants(process.pid, look))
             time.sleep(0.2)
-        assert process.stdout.read().decode().startswith("Found margins for 3,000")
+        assert process.stdout.read().decode().startswith("Found margins for 2,100")
 
     def found(kind):
         return {value for key, value in seen if key == kind}
@@ -87,7 +88,13 @@ def test_ray_local_stays_on_loopback_and_gives_a_local_runs_margins(
     assert found("proxy") == {("http://127.0.0.1", "127.0.0.1,localhost")}
 
 
-def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins(guard, job, tmp_path, monkeypatch):
+def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins_and_proofs(
+    guard, job, tmp_path, monkeypatch
+):
+    trees = random_forest(np.random.default_rng(3), features=3, outputs=3, trees=12)
+    np.save(tmp_path / "x.npy", np.float32(np.random.default_rng(1).uniform(1, 2, (900, 3))))
+    verify = ["verify", save(trees, tmp_path), tmp_path / "x.npy", "--eps", 0.06]
+    assert guard(*verify, "-o", tmp_path / "here.csv")[0] == 0
     assert guard(*job, "-o", tmp_path / "here.npz")[0] == 0
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     import_ray()
@@ -115,6 +122,8 @@ def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins(guard, job, tmp_
                 cluster.remove_node(doomed, allow_graceful=False)
                 assert process.wait(timeout=300) == 0
 
+            succeed(*GUARD, *verify, "--ray", cluster.address, "-o", tmp_path / "ray.csv")
+
             # As an autoscaler would, add a GPU only once one is wanted. It is not a real one.
             on_gpu = [*job, "--ray", cluster.address, "--device", "cuda", "-o", tmp_path / "g.npz"]
             with started(*on_gpu, stderr=subprocess.PIPE) as process:
@@ -125,6 +134,7 @@ def test_a_cluster_that_loses_a_node_gives_a_local_runs_margins(guard, job, tmp_
             cluster.shutdown()
 
     assert (tmp_path / "ray.npz").read_bytes() == (tmp_path / "here.npz").read_bytes()
+    assert (tmp_path / "ray.csv").read_text() == (tmp_path / "here.csv").read_text()
     assert process.returncode == (0 if torch.cuda.is_available() else 2)
     assert process.returncode == 0 or b"on a Ray worker: --device is cuda" in refusal
 

@@ -1,7 +1,6 @@
 """`guard verify`, and proofs in a calibration's report and in an audit."""
 
 import json
-import os
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,6 @@ from guard import Guard
 from support.forests import random_forest
 from support.graphs import exact_margin, make_model, random_linear, random_rows, run_onnx, save
 from support.outside import shared
-from support.running import GUARD, succeed
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +37,7 @@ def test_a_linear_model_leaves_no_row_undecided(guard, linear, tmp_path):
     assert np.isnan(found["example"][~brittle]).all()
 
 
-def test_a_run_that_was_stopped_resumes_and_ray_gives_the_same(guard, job, tmp_path, monkeypatch):
+def test_a_run_that_was_stopped_resumes_to_the_same_result(guard, job, tmp_path, monkeypatch):
     real, chunks = proof_tasks.Verify.__call__, []
 
     def stopping(task, classifier, x):
@@ -55,17 +53,8 @@ def test_a_run_that_was_stopped_resumes_and_ray_gives_the_same(guard, job, tmp_p
     assert (code, "Verifying" in progress) == (0, True)
     assert sum(chunks[4:]) < 900
 
-    succeed(
-        *GUARD,
-        "verify",
-        *job,
-        "-o",
-        tmp_path / "ray.csv",
-        "--ray",
-        "local",
-        env=os.environ | {"HOME": str(tmp_path)},
-    )
-    assert (tmp_path / "v.csv").read_text() == (tmp_path / "ray.csv").read_text()
+    assert guard("verify", *job, "-o", tmp_path / "whole.csv")[0] == 0
+    assert (tmp_path / "v.csv").read_text() == (tmp_path / "whole.csv").read_text()
     assert list(pd.read_csv(tmp_path / "v.csv")) == ["prediction", "confirmed", "proven"]
 
 
