@@ -12,6 +12,7 @@ from calibration.audit.tally import decide, tally
 from calibration.data.reading import LeftOut
 from guard import Client, Guard
 from guard.bundle.manifest import Guarantee
+from support.bundles import PLAIN
 from support.graphs import exact_margin, random_rows
 from support.measuring import images
 from support.outside import ROOT, program, shared
@@ -56,7 +57,7 @@ def test_an_audit_that_left_many_rows_out_does_not_pass(left_out, outcome, cause
 def loose(linear, tmp_path_factory):
     """A bundle whose flag misses some rows; and brittle rows that it catches, and misses."""
     out, x = tmp_path_factory.mktemp("loose") / "b", random_rows(20_000, seed=9)
-    calibration.calibrate(linear.model, linear.data, eps=linear.eps, scorer="logit", out=out)
+    calibration.calibrate(linear.model, linear.data, eps=linear.eps, out=out, **PLAIN)
     x = x[exact_margin(linear.weight, linear.bias, x) <= 0.99 * linear.eps]
     flagged = Guard.load(out).predict(x).brittle
     return out, x[flagged], x[~flagged]

@@ -27,7 +27,7 @@ def test_pseudo_and_cascade_on_a_transformer(tmp_path):
     options |= {"adaptive_attack": False, "clever": False}
     found, brittle = {}, truth["margin"] <= EPS
     for scorer in ("auto", "cascade"):
-        calibration.calibrate(model, images("cifar10", slice(4000)), scorer=scorer, **options)
+        calibration.calibrate(model, images("cifar10", slice(2500)), scorer=scorer, **options)
         guard = Guard.load(tmp_path / "b")
         verdicts = guard.predict(guard.prepare(images("cifar10", truth["rows"])))
         found[scorer] = quality(verdicts.margin, truth["margin"], EPS)

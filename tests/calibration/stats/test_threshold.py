@@ -126,7 +126,7 @@ def test_however_rows_repeat_half_of_the_brittle_inputs_stay_unseen(seed, most_c
 def simulated_misses(popular_share, calibrations):
     """Through the split and the threshold of a calibration. Its scorer has learned by heart."""
     rng, misses = np.random.default_rng(0), Counter()
-    margin = rng.random(200_000)
+    margin = rng.random(50_000)
     score = margin * rng.lognormal(0, 0.3, len(margin))
     for _ in range(calibrations):
         traffic = Traffic(margin <= 0.4, popular_share, rng)

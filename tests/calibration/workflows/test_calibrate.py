@@ -14,14 +14,13 @@ from calibration.running import tasks
 from calibration.scorers.candidates import Learner
 from calibration.workflows import fit
 from guard import Guard, GuardError
+from support.bundles import NO_CHECKS, PLAIN
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
 from support.measuring import attack
 from support.outside import shared
 from support.traffic import Traffic, too_often
 
 pytestmark = pytest.mark.slow
-
-NO_CHECKS = {"adaptive_attack": False, "clever": False}  # They set no threshold.
 
 
 @pytest.fixture
@@ -48,7 +47,7 @@ def test_whole_calibrations_miss_the_promise_no_more_often_than_allowed(
     x, rng, misses = random_rows(50_000, seed=7), np.random.default_rng(0), Counter()
     brittle = exact_margin(linear.weight, linear.bias, x) <= linear.eps
     model = save(linear_model(linear.weight, linear.bias), tmp_path)
-    quick = {"scorer": "logit", "effort": "fast", "report_examples": 0, **NO_CHECKS}
+    quick = {"effort": "fast", "report_examples": 0, **PLAIN}
     for _ in range(20):
         traffic = Traffic(brittle, popular_share, rng)
         result = calibration.calibrate(model, x[traffic.sample(900)], eps=linear.eps, **quick)
@@ -65,7 +64,7 @@ def test_a_popular_brittle_input_that_scores_high_is_flagged(linear, tmp_path, s
     popular = brittle[[np.diff(np.sort(linear.logits(brittle)))[:, -1].argmax()]]
     rows = np.concatenate([x, popular.repeat(300, 0)])
     result = calibration.calibrate(
-        linear.model, rows, eps=linear.eps, scorer=scorer, out=tmp_path / "b"
+        linear.model, rows, eps=linear.eps, scorer=scorer, out=tmp_path / "b", **NO_CHECKS
     )
     assert Guard.load(tmp_path / "b").predict(popular).brittle.all()
     report = result.report
@@ -159,7 +158,7 @@ def test_margins_are_reused_only_where_they_still_hold(
     linear, tmp_path, attacked, change, rows_attacked
 ):
     out = shutil.copytree(linear.bundle, tmp_path / "b")
-    calibration.calibrate(linear.model, linear.data, eps=0.2, limit=300, out=out, **change)
+    calibration.calibrate(linear.model, linear.data, eps=0.2, limit=300, out=out, **PLAIN, **change)
     assert sum(attacked) == rows_attacked
 
 
@@ -176,7 +175,7 @@ def test_another_promise_measures_nothing_again(linear, tmp_path, monkeypatch, c
 def test_margins_of_other_weights_are_not_reused(linear, tmp_path, attacked):
     out = shutil.copytree(linear.bundle, tmp_path / "b")
     model = save(linear_model(linear.weight, linear.bias + 0.01, batch=1), tmp_path)
-    calibration.calibrate(model, linear.data, eps=0.2, limit=300, out=out)
+    calibration.calibrate(model, linear.data, eps=0.2, limit=300, out=out, **PLAIN)
     assert sum(attacked) == 300
 
 
@@ -222,7 +221,7 @@ def test_margins_of_another_part_of_the_same_file_are_not_reused(case, tmp_path)
     model, first, second, exact = case()
     path, x = save(model, tmp_path), random_rows(350, 2)
     for choice in (first, second):
-        calibration.calibrate(path, x, eps=0.6, out=tmp_path / "b", **choice)
+        calibration.calibrate(path, x, eps=0.6, scorer="logit", out=tmp_path / "b", **choice)
     np.testing.assert_allclose(np.load(tmp_path / "b/margins.npz")["margin"], exact(x), atol=1e-3)
     clever = np.load(tmp_path / "b/clever.npz")
     np.testing.assert_allclose(clever["margin"], exact(x[clever["row"]]), atol=1e-3)
@@ -324,6 +323,6 @@ def test_a_certified_model_with_flat_rows_keeps_its_promise_at_8_of_255(tmp_path
 
 def test_accuracy_near_chance_gets_a_warning(linear, caplog):
     data = (random_rows(300), np.arange(300) % 5)
-    result = calibration.calibrate(linear.model, data, eps=0.1)
+    result = calibration.calibrate(linear.model, data, eps=0.1, **PLAIN)
     assert "near chance" in caplog.text
     assert "near chance" in result.report.warnings[0]

@@ -16,6 +16,7 @@ from guard import Client, Guard, GuardError
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.coverage import Coverage, Reason
 from guard.tensors import TensorSpec
+from support.bundles import NO_CHECKS, PLAIN
 from support.graphs import linear_model, random_rows, run_onnx, save
 from support.measuring import images
 from support.outside import RESNET
@@ -51,6 +52,10 @@ def test_rounding_is_forgiven_and_two_more_pixel_levels_are_not(mean, std, tenso
 @pytest.mark.slow
 def test_normalised_images_are_never_uncovered_and_raw_pixels_always_are(resnet_folder):
     guard, pixels = Guard.load(resnet_folder / "resnet"), images("cifar10").transpose(0, 3, 1, 2)
+    # Raw pixels are hardest to tell in a dark image, and rounding matters most at 0 and at 255.
+    by_brightness = pixels.max((1, 2, 3)).argsort(kind="stable")
+    pixels = pixels[np.r_[by_brightness[:500], by_brightness[-500:]]]
+    assert [len(np.unique(pixels[:, channel])) for channel in range(3)] == [256] * 3
     mean, std = (np.reshape(RESNET[name], (3, 1, 1)) for name in ("mean", "std"))
     for kind in (np.float16, np.float32, np.float64):
         batch = (pixels.astype(kind) / kind(255) - mean.astype(kind)) / std.astype(kind)
@@ -66,7 +71,7 @@ def bounded(linear, tmp_path_factory):
     """The linear model within [-3, 3], with a first feature that stays above -2.5."""
     out, x = tmp_path_factory.mktemp("bounded") / "linear", random_rows(350).clip(-2.5, 3)
     threat = {"bounds": (-3, 3), "feature_bounds": {0: (-2.5, None)}}
-    calibration.calibrate(linear.model, x, eps=0.1, out=out, **threat)
+    calibration.calibrate(linear.model, x, eps=0.1, out=out, **threat, **NO_CHECKS)
     return out
 
 
@@ -140,7 +145,7 @@ def test_a_network_has_no_answer_for_a_gap_and_a_forest_has(linear, tmp_path):
 def test_a_float16_model_covers_its_own_bounds(linear, tmp_path):
     model = save(linear_model(linear.weight, linear.bias, dtype=np.float16), tmp_path)
     pixels = np.random.default_rng(0).choice(np.uint8([0, 90, 255]), (350, 12))
-    calibration.calibrate(model, pixels, eps=0.05, mean=0.45, std=0.22, out=tmp_path / "b")
+    calibration.calibrate(model, pixels, eps=0.05, mean=0.45, std=0.22, out=tmp_path / "b", **PLAIN)
     guard = Guard.load(tmp_path / "b")
     assert not guard.predict(guard.prepare(pixels)).uncovered.any()
     assert guard.predict(pixels.astype(np.float16)).uncovered.all()

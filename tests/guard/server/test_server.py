@@ -17,6 +17,7 @@ from onnx.helper import make_node
 import calibration
 from guard import Client, GuardError
 from guard.backends.cpus import available_cpus
+from support.bundles import PLAIN
 from support.graphs import linear_model, make_model, random_rows, save
 from support.outside import program
 from support.running import GUARD, run, serving, succeed
@@ -103,7 +104,7 @@ def test_messages_may_pass_grpcs_default_size_up_to_our_limit(tmp_path):
     model = save(make_model(nodes, ["N", 3, 64, 64], ["N", 3, 1, 1]), tmp_path)
     shades = np.random.default_rng(0).integers(256, size=(200, 1, 1, 3), dtype=np.uint8)
     images = np.tile(shades, (1, 64, 64, 1))
-    calibration.calibrate(model, images, eps=0.1, out=tmp_path / "b")
+    calibration.calibrate(model, images, eps=0.1, out=tmp_path / "b", **PLAIN)
     with serving(tmp_path / "b", "--max-message-mb", 8) as server, Client(server.grpc) as client:
         batch = client.prepare(images)
         with pytest.raises(GuardError, match="RESOURCE_EXHAUSTED"):

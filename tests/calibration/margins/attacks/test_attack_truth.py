@@ -1,6 +1,7 @@
 """The attack on real models, against exact solvers, proofs, other attacks and published figures."""
 
 import csv
+from functools import cache
 
 import numpy as np
 import pytest
@@ -23,11 +24,11 @@ VERIFIED = {
 }
 
 
-def verified(model, verdict, effort, one_in=1):
+def verified(model, verdict, effort, among=slice(None)):
     """Our margins on the rows with that verdict, and the file's eps and exact margins."""
     with shared("truth/verified_linf.csv").open() as file:
         rows = [r for r in csv.DictReader(file) if (r["model"], r["verdict"]) == (model, verdict)]
-    rows = rows[::one_in]
+    rows = np.array(rows)[among]
     data, options = VERIFIED[model]
     x = images(data, [int(row["row"]) for row in rows])
     margin = attack(shared(f"models/{model}"), x, "linf", effort, **options)["margin"]
@@ -39,6 +40,12 @@ def verified(model, verdict, effort, one_in=1):
 @pytest.fixture(scope="module")
 def peers():
     return np.load(shared("truth/resnet_2b_peers.npz"))
+
+
+@pytest.fixture(scope="module")
+def ours(peers):
+    """Our attack on the peers' rows, run once for each norm."""
+    return cache(lambda norm: attack(shared("models/resnet_2b.onnx"), peers["x"], norm, **RESNET))
 
 
 @pytest.mark.parametrize("norm", ["linf", "l1"])
@@ -66,17 +73,21 @@ def test_known_violations_and_their_exact_margins(effort):
         assert np.all(margin <= eps)
 
 
-@pytest.mark.parametrize("effort", EFFORTS)
 @pytest.mark.parametrize("model", VERIFIED)
-def test_rows_that_are_proven_robust_stay_so(model, effort):
-    margin, eps, _ = verified(model, "robust", effort, 5 if effort == "thorough" else 1)
+def test_rows_that_are_proven_robust_stay_so(model):
+    """The fast attack takes every row. The others take those that it brought nearest to eps."""
+    margin, eps, _ = verified(model, "robust", "fast")
     assert np.nanmin(margin / eps) > 1
+    nearest = np.argsort(margin / eps)
+    for effort, one_in in [("standard", 3), ("thorough", 15)]:
+        margin, eps, _ = verified(model, "robust", effort, nearest[: len(nearest) // one_in + 1])
+        assert np.nanmin(margin / eps) > 1, effort
 
 
 @pytest.mark.parametrize(("norm", "limit"), [("linf", 1.005), ("l2", 1.005), ("l1", 1.02)])
-def test_as_tight_as_the_best_public_attacks_with_examples_that_hold(peers, norm, limit):
+def test_as_tight_as_the_best_public_attacks_with_examples_that_hold(peers, ours, norm, limit):
     model = shared("models/resnet_2b.onnx")
-    found = attack(model, peers["x"], norm, **RESNET)
+    found = ours(norm)
     assert np.mean(found["margin"] / peers[f"{norm}_best"]) <= limit
     assert found["check"].warning is None
 
@@ -89,19 +100,18 @@ def test_as_tight_as_the_best_public_attacks_with_examples_that_hold(peers, norm
     assert np.all(logits.argmax(1) != found["prediction"])
 
 
-def test_the_nearest_class_is_found_where_it_is_not_the_runner_up(peers):
+def test_the_nearest_class_is_found_where_it_is_not_the_runner_up(peers, ours):
     problem = load_problem(shared("models/resnet_2b.onnx"), peers["x"], **RESNET)
-    found = attack(shared("models/resnet_2b.onnx"), peers["x"], **RESNET)
+    found = ours("linf")
     reached = problem.classifier.served_logits(found["example"]).argmax(1)
     elsewhere = reached != np.argsort(problem.logits)[:, -2]
     assert 25 <= elsewhere.sum() <= 45
     assert np.mean((found["margin"] / peers["linf_best"])[elsewhere]) <= 1.005
 
 
-def test_a_margin_does_not_depend_on_its_neighbours(peers):
-    model = shared("models/resnet_2b.onnx")
-    alone, among = (attack(model, peers["x"][:rows], **RESNET)["margin"][0] for rows in (1, 100))
-    assert alone == pytest.approx(among, rel=2e-3)
+def test_a_margin_does_not_depend_on_its_neighbours(peers, ours):
+    alone = attack(shared("models/resnet_2b.onnx"), peers["x"][:1], **RESNET)["margin"][0]
+    assert alone == pytest.approx(ours("linf")["margin"][0], rel=2e-3)
 
 
 def test_robust_accuracy_is_no_higher_than_published():

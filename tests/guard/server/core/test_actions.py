@@ -12,6 +12,7 @@ from tritonclient.grpc import InferResult
 
 import calibration
 from guard import Guard
+from support.bundles import PLAIN
 from support.graphs import linear_model, random_rows, save
 from support.rest import INFER, PREDICT, REST, outputs_of, send, v2_body
 from support.running import FREE_PORTS, GUARD, eventually, run, serving
@@ -33,7 +34,7 @@ def second(linear, tmp_path_factory):
     """A bundle with the same tensors, whose logits are 100 higher."""
     folder = tmp_path_factory.mktemp("second")
     model = save(linear_model(linear.weight, linear.bias + 100), folder)
-    calibration.calibrate(model, random_rows(300), eps=0.1, out=folder / "second")
+    calibration.calibrate(model, random_rows(300), eps=0.1, out=folder / "second", **PLAIN)
     return folder / "second"
 
 
