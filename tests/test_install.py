@@ -13,7 +13,7 @@ import pytest
 from guard import Client
 from support.graphs import random_rows
 from support.outside import ROOT, absent, program
-from support.running import on_every_core, run, serving, succeed
+from support.running import run, serving, succeed
 
 pytestmark = pytest.mark.install
 PINNED = ["--constraint", ROOT / "constraints.txt"]
@@ -89,7 +89,7 @@ def installed_files(programs):
 
 
 def assert_the_demo_runs(programs, folder):
-    out = succeed(programs / "guard", "demo", cwd=folder, env=on_every_core())
+    out = succeed(programs / "guard", "demo", cwd=folder)
     counts = [tuple(map(int, pair)) for pair in re.findall(r"(\d+) of +(\d+) flagged", out)]
     brittle, others, attacked, _ = (flagged / sent for flagged, sent in counts)
     assert brittle > 0.9
