@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import DecodeError, EncodeError, Message
 
 from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.batch_axis import put_rows_first
@@ -32,7 +32,7 @@ from calibration.graph.writer import NodeWriter
 from guard.backends.onnx_runtime import OnnxGraph, open_session, takes_missing_values
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
-from guard.errors import GuardError, one_line, quote
+from guard.errors import GuardError, quote
 from guard.tensors import DATATYPES, Array, TensorSpec
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,9 @@ def describe(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, fl
     proto = for_the_runtime(proto)
     if all(opset.domain for opset in proto.opset_import):
         proto.opset_import.add(domain="", version=_ANY_OPSET)  # For the nodes that we add.
-    graph = _sound_graph(proto)
+    open_session(proto.SerializeToString(), threads=1)  # So that only sound graphs are read.
+    graph = Graph.of(proto)
+    graph.model.graph.sort()
     for name in (name for name in graph.outputs if name.startswith(PREFIX)):
         raise GuardError(
             f"the model has an output {quote(name)}, but names that start with {PREFIX} are the "
@@ -190,28 +192,25 @@ def _first_run(graph: Graph, own_batch: int, sample: Array) -> tuple[Tensors, li
     return shown, unfit
 
 
-def _sound_graph(proto: onnx.ModelProto) -> Graph:
-    """The graph, with its nodes in order and each tensor from somewhere."""
-    graph = Graph.of(proto)
-    try:
-        graph.model.graph.sort()
-        stray = [
-            name
-            for name, value in graph.values.items()
-            if not (value.producer() or value.is_initializer() or value.is_graph_input())
-        ]
-    except ValueError as error:
-        stray = [one_line(error)]
-    if stray or not graph.values.keys() >= set(graph.outputs):
-        open_session(proto.SerializeToString())  # Its message says best what is wrong.
-        raise GuardError(f"the model computes {quote(stray)} from nothing; export it again")
-    return graph
-
-
 def _is_whole(proto: onnx.ModelProto) -> bool:
     """Protobuf parses many damaged files, and hands over a name that is not UTF-8 as bytes."""
-    graph = proto.graph
-    names = [tensor.name for tensor in (*graph.input, *graph.output)]
-    names += (name for node in graph.node for name in (*node.input, *node.output))
-    has_parts = graph.node and graph.output and proto.opset_import
-    return bool(has_parts) and all(isinstance(name, str) for name in names)
+    has_parts = proto.graph.node and proto.graph.output and proto.opset_import
+    return bool(has_parts) and all(map(_has_text_names, (proto.graph, *proto.opset_import)))
+
+
+def _has_text_names(message: Message) -> bool:
+    """Whether the strings in a message are all UTF-8. A doc string that is not gets cleared."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        if field.has_presence and not message.HasField(field.name):
+            continue
+        value = getattr(message, field.name)
+        for each in [value] if field.has_presence else value:
+            if isinstance(each, bytes) and field.name == "doc_string":
+                message.ClearField(field.name)
+            elif not (
+                isinstance(each, str) or (isinstance(each, Message) and _has_text_names(each))
+            ):
+                return False
+    return True

@@ -7,6 +7,7 @@ import torch
 from onnx.helper import make_node
 from torch import nn
 
+from calibration.graph.importing import read_onnx
 from calibration.inputs.problem import load_problem
 from calibration.models.classifier import Classifier
 from guard import GuardError
@@ -121,6 +122,26 @@ def test_weights_that_are_cut_short_are_refused(tmp_path):
     model.with_name("weights").write_bytes(b"1234")
     with pytest.raises(GuardError, match="cut short"):
         load_problem(model, X)
+
+
+def test_a_file_with_any_byte_damaged_is_read_or_refused(tmp_path):
+    content, refused = linear_model(WEIGHT, BIAS, "Softmax").SerializeToString(), 0
+    for place in range(len(content)):
+        damaged = bytearray(content)
+        damaged[place] ^= 0x80 if place % 2 else 0x02
+        (tmp_path / "m.onnx").write_bytes(damaged)
+        try:
+            read_onnx(tmp_path / "m.onnx", None, {}).graph.content()
+        except GuardError:
+            refused += 1
+    assert 0 < refused < len(content)
+
+
+def test_a_doc_string_in_another_encoding_does_no_harm(tmp_path):
+    model = linear_model(WEIGHT, BIAS)
+    model.graph.node[0].doc_string = "caf?"
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString().replace(b"caf?", b"caf\xe9"))
+    assert_exact_margins(tmp_path / "m.onnx")
 
 
 def test_a_softmax_that_is_written_out_gives_the_same_margins(tmp_path):
