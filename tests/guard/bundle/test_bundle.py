@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from guard import Guard, GuardError, atomic
+from guard import Guard, GuardError
 from guard.bundle.folder import read_bundle, write_bundle
 from support.outside import ROOT
 from support.running import run
@@ -175,7 +175,7 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name):
 @pytest.mark.parametrize("in_one_step", [True, False])
 def test_replacing_keeps_the_users_files_and_link(bundle, tmp_path, monkeypatch, in_one_step):
     if not in_one_step:
-        monkeypatch.setattr(atomic, "_exchange", lambda *_: False)
+        monkeypatch.setattr("ctypes.CDLL", lambda _: None)  # A libc without renameat2.
     (bundle / "notes").mkdir()
     (bundle / "notes/manifest.json").write_text("mine")
     link = tmp_path / "current"
