@@ -259,7 +259,7 @@ class Scores:
     def _far(self) -> Array:
         """The scores on real rows, and on noise of several times their size."""
         rng, sample = np.random.default_rng(0), self._runs.rows[:_SAMPLE_ROWS]
-        size = np.abs(np.nan_to_num(sample)).max(axis=0) + 1
+        size = np.abs(np.nan_to_num(sample)).max(axis=0).astype(float) + 1
         noise = np.concatenate([f * size * rng.uniform(-1, 1, sample.shape) for f in _FAR * 4])
         run = self._graph.function(self._runs.feed(sample[0]), [self._name])
         found = [self.values]
