@@ -88,6 +88,11 @@ class Scores:
             is_votes = self._is_probability or self._stated.score_type == "probability"
             yield Logits(self._graph, self._name, "none", "votes" if is_votes else "sigmoid")
 
+    def shape_of(self, logits: Logits) -> tuple[int, ...]:
+        """The shape of a batch's logits. Only the head runs, which spares loading the weights."""
+        known = self._real[0]
+        return logits.graph.function(known, [logits.tensor])(known)[logits.tensor].shape
+
     def _behind(self, depth: int, one_class: bool = True) -> Iterator[Logits]:
         """What the step at `depth` takes, if the scores' own decision is the one at its logits."""
         steps = self._steps[: depth + 1]

@@ -94,9 +94,9 @@ def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
     errors = []
     for logits, usual in _readings(scores, stated, bool(dependents.labels)):
         try:
-            return _explain(
-                replace(runs, graph=logits.graph), name, logits, usual, dependents, stated
-            )
+            own_logits = _count_logits(scores.shape_of(logits), name, runs.batch)
+            own_runs = replace(runs, graph=logits.graph)
+            return _explain(own_runs, name, logits, own_logits, usual, dependents, stated)
         except GuardError as error:
             errors.append(error)
     raise (
@@ -124,13 +124,12 @@ def _explain(
     runs: Runs,
     scores: str,
     logits: Logits,
+    own_logits: int,
     usual: DecisionRule,
     dependents: Dependents,
     stated: Stated,
 ) -> Head:
     """The head under one reading of the logits. `usual` is their rule where nobody states one."""
-    (run,) = replace(runs, rows=runs.rows[:1])([logits.tensor])
-    own_logits = _count_logits(run[logits.tensor].shape, scores, runs.batch)
     classes = max(2, own_logits)
     # Sigmoids of their own are not the probabilities of one choice.
     are_apart = stated.min_confidence is not None and logits.link == "sigmoid" and own_logits > 1
