@@ -142,6 +142,10 @@ def _above(b, p, cut):
     return b.Cast(b.Greater(p, cut), to=I64)
 
 
+def _packed(b, z, numbers):
+    return b.Concat(b.Cast(b.ArgMax(z, axis=1), to=F32), numbers, axis=1)
+
+
 def _abstaining(b, z, least=0.7):
     return b.Where(b.Greater(_confidence(b, z), least), _top(b, z), -1)
 
@@ -186,7 +190,18 @@ HEADS = {
     "words": Part(lambda b, z: {"label": b.Gather(WORDS, _top(b, z)), "p": b.Softmax(z)}),
     "prices": Part(lambda b, z: {"label": b.Gather([9.5, 2.5, 4.0, 7.5], _top(b, z))}),
     "class and confidence": Part(lambda b, z: {"label": _top(b, z), "p": _confidence(b, z)}),
+    "class and confidence in one": Part(
+        lambda b, z: {"y": _packed(b, z, b.Unsqueeze(_confidence(b, z), [1]))},
+        decide=lambda outputs: outputs[0][:, 0],
+    ),
+    "class and probabilities in one": Part(
+        lambda b, z: {"y": _packed(b, z, b.Softmax(z))}, decide=lambda outputs: outputs[0][:, 0]
+    ),
     "abstention": Part(lambda b, z: {"label": _abstaining(b, z), "p": b.Softmax(z)}),
+    "abstention in floats": Part(lambda b, z: {"label": b.Cast(_abstaining(b, z), to=F32)}),
+    "abstention in one-hot": Part(
+        lambda b, z: {"y": b.Mul(b.Hardmax(z), b.Cast(b.Greater(b.Softmax(z), 0.7), to=F32))}
+    ),
     "--min-confidence": Part(
         lambda b, z: {"p": b.Softmax(z), "label": _top(b, z)},
         options={"min_confidence": 0.7},
@@ -205,12 +220,21 @@ HEADS = {
         classes=ONE,
         decide=lambda outputs: outputs[0] > 0.3,
     ),
+    "whole percent": Part(
+        lambda b, z: {"p": b.Sigmoid(z), "percent": b.Cast(b.Mul(b.Sigmoid(z), 100.0), to=I64)},
+        classes=ONE,
+        decide=lambda outputs: outputs[0] > 0.5,
+    ),
     "a cut in words": Part(
         lambda b, z: {"label": b.Gather(WORDS, _above(b, b.Sigmoid(z), 0.2)), "z": z}, classes=ONE
     ),
     "a cut on tanh": Part(lambda b, z: {"label": b.Less(b.Tanh(z), 0.4)}, classes=ONE),
     "bands": Part(
         lambda b, z: {"label": b.Add(_above(b, z, -1.0), _above(b, z, 0.5))}, classes=ONE
+    ),
+    "bands in prices": Part(
+        lambda b, z: {"y": b.Where(b.Greater(z, 0.5), 9.5, b.Where(b.Greater(z, -1.0), 2.5, 0.0))},
+        classes=ONE,
     ),
     "several labels": Part(
         lambda b, z: {"label": _above(b, b.Sigmoid(z), [0.3, 0.5, 0.8])}, classes=(3,)
@@ -232,6 +256,10 @@ HEADS = {
     ),
     "several sigmoids": Part(
         lambda b, z: {"p": b.Sigmoid(z)}, supported=False, decide=lambda o: o[0] > 0.5
+    ),
+    "a rounded rating": Part(lambda b, z: {"y": b.Round(z)}, supported=False, classes=ONE),
+    "a rating out of three": Part(
+        lambda b, z: {"y": b.Round(b.Mul(b.Sigmoid(z), 3.0))}, supported=False, classes=ONE
     ),
     "a wave": Part(
         lambda b, z: {"label": _above(b, b.Sin(z), 0.0), "p": b.Sigmoid(z)},

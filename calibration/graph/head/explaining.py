@@ -18,6 +18,8 @@ _MAX_BANDS = 16
 _ROUNDOFF = 2.0**-23  # Of a probability.
 _STEEPEST = 0.01
 _MANY_VALUES = 20  # An output with more, which follows a score, is that score in other units.
+_FINE_STEP = 0.5  # Of a binary logit. Wider steps are bands, however many there are.
+_SATURATED = 8  # Past this logit, the steps of a clipped probability crowd together.
 _MAX_COLUMNS = 64
 _PINNED = 10  # Times the tolerance. A cut-off is known once it lies between logits this close.
 
@@ -71,7 +73,7 @@ class Evidence:
         if given[0].dtype.kind not in "fiu" or len({each.shape for each in given}) > 1:
             return False
         values = np.array(given, np.float64).reshape(len(given), -1)
-        if in_steps and len(np.unique(values)) <= _MANY_VALUES:
+        if in_steps and not self._has_fine_steps(values):
             return False
         usable = np.isfinite(values).all(axis=1)
         values, logits = values[usable], self._logits[usable].astype(np.float64)
@@ -81,8 +83,10 @@ class Evidence:
             return any((at_the_top == end(values[clear], 1)).all() for end in (np.max, np.min))
         scales = (logits, softmax(logits, axis=1))
         some = [part[:, :_MAX_COLUMNS] for each in scales for part in (each, -np.sort(-each))]
+        # A runtime's sigmoid wavers in its last digit, which at an edge is a whole step.
+        step = np.diff(np.unique(values)).min(initial=np.inf) if in_steps else 0
         return values.shape[1] <= _MAX_COLUMNS and all(
-            any(_is_monotone(score, column) for score in np.hstack(some).T) for column in values.T
+            any(_is_monotone(each, own, step) for each in np.hstack(some).T) for own in values.T
         )
 
     def class_labels(self, labels: Collection[str], rule: DecisionRule) -> ClassLabels | None:
@@ -136,6 +140,15 @@ class Evidence:
             ):
                 yield replace(usual, cutoffs=cutoffs)
 
+    def _has_fine_steps(self, values: Array) -> bool:
+        """Whether `values` [points, columns] are a score that is rounded, and no rating."""
+        if self._logits.shape[1] > 2 or len(np.unique(values)) <= _MANY_VALUES:
+            return len(np.unique(values)) > _MANY_VALUES
+        order = (odds := self._logits[:, -1] - self._logits[:, 0]).argsort()
+        order = order[np.abs(odds[order]) < _SATURATED]
+        before = np.flatnonzero(np.diff(values[order], axis=0).any(axis=1))
+        return bool((odds[order[before[1:] + 1]] - odds[order[before[:-1]]] < _FINE_STEP).any())
+
     def _cutoffs(
         self, levels: Array, edges: list[list[int]], rule: DecisionRule
     ) -> tuple[float, ...]:
@@ -175,10 +188,10 @@ def _is_function(given: Array, result: Array) -> bool:
     return len(set(zip(given.tolist(), result.tolist(), strict=True))) == len(set(given.tolist()))
 
 
-def _is_monotone(score: Array, values: Array) -> bool:
-    """Whether `values` only rise with `score`, or only fall, but for rounding."""
+def _is_monotone(score: Array, values: Array, step: float) -> bool:
+    """Whether `values` only rise with `score`, or only fall, but for rounding and a `step`."""
     ordered = values[score.argsort()]
-    slack = 1e-3 * np.abs(ordered) + 1e-5 * min(1, np.abs(values).max())
+    slack = step + 1e-3 * np.abs(ordered) + 1e-5 * min(1, np.abs(values).max())
     return any(
         (np.maximum.accumulate(way * ordered) - way * ordered <= slack).all() for way in (1, -1)
     )

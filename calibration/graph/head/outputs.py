@@ -35,6 +35,8 @@ _LABEL_ATTRIBUTES = ("classlabels_strings", "classlabels_int64s", "classlabels_i
 _RANKING = ("ArgMax", "ArgMin", "TopK", "Hardmax")
 _THRESHOLDS = COMPARISONS | {"Binarizer", "Sign", "Equal"}
 _STAIRS = ("Round", "Floor", "Ceil", "Cast", "QuantizeLinear")
+_LEVELS = (*_STAIRS, "Sign")
+_AVERAGING = ("ReduceMean", "Mean", "Div")
 # Parts of the names of operators that have weights.
 _LAYERS = (
     *("MatMul", "Gemm", "Conv", "Einsum", "Attention", "RNN", "GRU", "LSTM", "Scan", "Loop"),
@@ -88,11 +90,10 @@ def score_outputs(graph: Graph, shown: Tensors) -> list[str]:
         op = source.op_type if source else ""
         if not isinstance(value, np.ndarray) or _is_confidence(graph, name, value):
             continue
+        if _beside_a_class(graph, name, decided):
+            continue
         if value.dtype.kind == "f":
-            # A table of probabilities, as in an isotonic map, is looked up by a decision too.
-            is_table = ((value > 0) & (value < 1)).any() and ((value >= 0) & (value <= 1)).all()
-            is_class = name in decided and not is_table and _deciders(graph, name, direct=True)
-            found += [] if is_class else [name]
+            found += [] if name in decided and _is_label(graph, name, value, decided) else [name]
         elif value.dtype in (np.uint8, np.int8) and op.startswith("Q"):
             found.append(name)
     computed = [name for name in found if name in graph.varying() - _echoes(graph)]
@@ -152,11 +153,12 @@ class Dependents:
         nodes = [node for node in nodes if node not in core]
         decided = _decided(nodes, varying)
         related = [name for name in outputs if name == chosen or are_related(graph, scores, name)]
-        if decided.isdisjoint(related):  # A label that has no scores of its own may be theirs.
+        # A label that has no scores of its own may be theirs, or be the one that is acted on.
+        if decided.isdisjoint(related) or (scores == SCORES and chosen is None):
             related += [
                 name
                 for name in outputs
-                if name in decided
+                if name in decided.difference(related)
                 and any(map(_has_weights, graph.ancestors([name])))
                 and not any(are_related(graph, each, name) for each in others)
             ]
@@ -178,7 +180,9 @@ class Dependents:
             for node in deciders:
                 if node.op_type == "Equal" and not varying.issuperset(names(node.inputs)):
                     unread[name] = node.op_type
-        return cls(labels, [n for n in related if n not in decided], list(deciding), unread)
+        smooth = (name for name in related if name not in decided)
+        numbers = [n for name in smooth for n in _beside_a_class(graph, name, decided) or [name]]
+        return cls(labels, numbers, list(deciding), unread)
 
     @property
     def watched(self) -> list[str]:
@@ -255,7 +259,7 @@ def _deciders(graph: Graph, name: str, direct: bool = False) -> list[ir.Node]:
         decides = _ranks(node) or _decides(node, varying - decided)
         if node.op_type == "TopK" or (name == _result(node) and decides):
             rounds = node.op_type == "Round" and steps_behind(graph, moving[0])
-            is_level = node.op_type in (*_STAIRS, "Sign") and not rounds
+            is_level = node.op_type in _LEVELS and not rounds
             found += [] if direct and is_level else [node]
         elif not _has_weights(node) and not (direct and len(moving) > 1):
             waiting += moving
@@ -270,6 +274,37 @@ def _is_confidence(graph: Graph, name: str, value: np.ndarray) -> bool:
         return node is not None and node.op_type == "TopK"
     behind = steps_behind(graph, names(node.inputs)[0])
     return value.size == len(value) and any(step.node.op_type in SOFTMAXES for step in behind)
+
+
+def _is_label(graph: Graph, name: str, value: np.ndarray, decided: set[str]) -> bool:
+    """Whether floats that follow from decisions alone are a label, and no scores in steps."""
+    if ((value > 0) & (value < 1)).any() and ((value >= 0) & (value <= 1)).all():
+        return False  # A table of probabilities, as in an isotonic map.
+    if _deciders(graph, name, direct=True):
+        return True
+    own = (node for node in graph.computing([name]) if not decided.isdisjoint(names(node.outputs)))
+    if any(node.op_type in _AVERAGING for node in own):
+        return False  # A share of votes.
+    return (value.size == len(value) and not (value % 1).any()) or _is_by_choice(graph, name)
+
+
+def _is_by_choice(graph: Graph, name: str) -> bool:
+    """Whether a tensor follows from rankings and thresholds of the same scores, as votes do not."""
+    found = _deciders(graph, name)
+    if not found or any(node.op_type in _LEVELS for node in found):
+        return False
+    shared = set.intersection(*(_family(graph, _result(node)) for node in found))
+    return any(node and _has_weights(node) for node in map(graph.producer, shared))
+
+
+def _beside_a_class(graph: Graph, name: str, decided: set[str]) -> list[str]:
+    """Where a tensor packs a decision with numbers, as in [class, confidence], those numbers."""
+    node = graph.producer(behind_views(graph, name))
+    if node is None or node.op_type != "Concat":
+        return []
+    parts = [part for part in names(node.inputs) if part in graph.varying()]
+    has_class = any(part in decided and _is_by_choice(graph, part) for part in parts)
+    return [part for part in parts if part not in decided] if has_class else []
 
 
 def _family(graph: Graph, name: str) -> set[str]:

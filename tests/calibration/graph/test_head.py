@@ -69,6 +69,17 @@ def test_each_remedy_guards_what_it_says(tmp_path):
         load_problem(model, X, drop_output="lable")
 
 
+def test_of_two_labels_without_scores_the_user_chooses(tmp_path):
+    def head(b, logits):
+        return {"a": b.ArgMax(logits, axis=1), "b": b.ArgMax(b.Gemm("x", -WEIGHT, -BIAS), axis=1)}
+
+    model = ending_in(head, tmp_path)
+    with pytest.raises(GuardError, match=r"'b'.*--output"):
+        load_problem(model, X)
+    found = calibration.verify(model, X, eps=0.1, output="b")
+    assert found.prediction.tolist() == Z.argmin(1).tolist()
+
+
 def test_sorted_scores_are_not_taken_for_the_classes(tmp_path):
     def sorting(b, z):
         return dict(zip(("top", "which"), b.TopK(b.Softmax(z), [2], outputs=2), strict=True))
