@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx_ir as ir
 
 from calibration.graph.analysis import Graph, reads_values
 from calibration.graph.batching import BatchedModel
@@ -51,7 +50,7 @@ def input_as_features(model: BatchedModel, rows: Array, gaps: bool) -> Features 
     known = np.ma.masked_invalid(rows)
     spread = known.std(axis=0, dtype=np.float64).filled(0)
     writer = NodeWriter(Graph.of(model.proto), f"{FEATURES_TENSOR}/")
-    cast = writer.op("Cast", name, to=ir.DataType.FLOAT)
+    cast = writer.as_float(name)
     if gaps:  # Each stands at its feature's mean. NaN is greater than nothing.
         present = writer.op("Greater", cast, np.array(-np.inf))
         cast = writer.op("Where", present, cast, known.mean(axis=0).filled(0))
@@ -65,7 +64,7 @@ def input_as_features(model: BatchedModel, rows: Array, gaps: bool) -> Features 
 def features_beside_logits(model: BatchedModel) -> BatchedModel:
     """A model whose logits are its features followed by its own logits, to differentiate both."""
     writer = NodeWriter(Graph.of(model.proto), f"{FEATURES_TENSOR}/")
-    logits = writer.op("Cast", model.spec.logits_tensor, to=ir.DataType.FLOAT)
+    logits = writer.as_float(model.spec.logits_tensor)
     both = writer.op("Concat", FEATURES_TENSOR, writer.op("Flatten", logits), axis=1)
     spec = replace(model.spec, logits_tensor=writer.output(both, f"{FEATURES_TENSOR}/both"))
     return replace(model, proto=writer.graph.proto(), spec=spec)
@@ -86,9 +85,7 @@ def _expose(model: BatchedModel, graph: Graph, name: str, sample: Array) -> Feat
     if name not in graph.values or graph.producer(name) is None:
         raise GuardError("the model computes no such tensor")
     writer = NodeWriter(graph, f"{FEATURES_TENSOR}/")
-    writer.output(
-        writer.op("Flatten", writer.op("Cast", name, to=ir.DataType.FLOAT)), FEATURES_TENSOR
-    )
+    writer.output(writer.op("Flatten", writer.as_float(name)), FEATURES_TENSOR)
     exposed = BatchedModel.of(graph, model.spec)
     runtime = exposed.runtime
     together = runtime.run(sample)[FEATURES_TENSOR]

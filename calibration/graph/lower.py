@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from calibration.graph.analysis import ML, Graph, attributes_of, carried, names, operator_name
 from calibration.graph.ops import OPERATORS
@@ -60,22 +59,18 @@ def write_label(writer: NodeWriter, labels: Sequence[int | str], scores: str) ->
     return writer.op("Gather", listed, writer.op("ArgMax", scores, axis=1, keepdims=0))
 
 
-def _as_float(writer: NodeWriter, x: str) -> str:
-    return writer.op("Cast", x, to=ir.DataType.FLOAT)
-
-
 def _scaler(writer: NodeWriter, given: dict[str, Any], x: str) -> list[str]:
-    centred = writer.op("Sub", _as_float(writer, x), np.array(given.get("offset", 0.0)))
+    centred = writer.op("Sub", writer.as_float(x), np.array(given.get("offset", 0.0)))
     return [writer.op("Mul", centred, np.array(given.get("scale", 1.0)))]
 
 
 def _binarizer(writer: NodeWriter, given: dict[str, Any], x: str) -> list[str]:
     threshold = np.array(given.get("threshold", 0.0))
-    return [_as_float(writer, writer.op("Greater", _as_float(writer, x), threshold))]
+    return [writer.as_float(writer.op("Greater", writer.as_float(x), threshold))]
 
 
 def _vectorizer(writer: NodeWriter, _: dict[str, Any], *parts: str) -> list[str]:
-    columns = (writer.op("Flatten", _as_float(writer, part)) for part in parts)
+    columns = (writer.op("Flatten", writer.as_float(part)) for part in parts)
     return [writer.op("Concat", *columns, axis=1)]
 
 
@@ -87,7 +82,7 @@ def _linear(writer: NodeWriter, given: dict[str, Any], x: str) -> list[str]:
     if transform == "PROBIT" or (labels and not given.get("intercepts")):
         return []
     weight = np.reshape(given["coefficients"], (len(bias), -1))
-    scores = op("Gemm", _as_float(writer, x), weight, bias, transB=1)
+    scores = op("Gemm", writer.as_float(x), weight, bias, transB=1)
     is_one_row = (len(bias), len(labels)) == (1, 2)
     ranked = op("Concat", op("Neg", scores), scores, axis=1) if is_one_row else scores
     if transform == "LOGISTIC":
@@ -97,7 +92,7 @@ def _linear(writer: NodeWriter, given: dict[str, Any], x: str) -> list[str]:
     elif transform.startswith("SOFTMAX"):
         if transform == "SOFTMAX_ZERO":
             counts = op("Greater", op("Abs", scores), np.array(_ZERO))
-            scores = op("Add", scores, op("Log", _as_float(writer, counts)))
+            scores = op("Add", scores, op("Log", writer.as_float(counts)))
         scores = op("Softmax", scores, axis=1)
     return [write_label(writer, labels, ranked), scores] if labels else [scores]
 

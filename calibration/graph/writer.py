@@ -30,6 +30,9 @@ class NodeWriter:
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
         return self.node(op_type, inputs, attributes)[0]
 
+    def as_float(self, name: str) -> str:
+        return self.op("Cast", name, to=ir.DataType.FLOAT)
+
     def op_with_indices(self, op_type: str, *inputs: Operand, **attributes: Any) -> list[str]:
         """Both outputs of TopK or MaxPool."""
         return self.node(op_type, inputs, attributes, 2)

@@ -142,8 +142,10 @@ class Evidence:
 
     def _has_fine_steps(self, values: Array) -> bool:
         """Whether `values` [points, columns] are a score that is rounded, and no rating."""
-        if self._logits.shape[1] > 2 or len(np.unique(values)) <= _MANY_VALUES:
-            return len(np.unique(values)) > _MANY_VALUES
+        if len(np.unique(values)) <= _MANY_VALUES:
+            return False
+        if self._logits.shape[1] > 2:
+            return True
         order = (odds := self._logits[:, -1] - self._logits[:, 0]).argsort()
         order = order[np.abs(odds[order]) < _SATURATED]
         before = np.flatnonzero(np.diff(values[order], axis=0).any(axis=1))

@@ -176,7 +176,7 @@ class Scores:
             if not self._is_smooth:
                 return Logits(self._graph, self._name, "none", "votes")
             writer = self._writer()
-            floored = writer.op("Max", _as_float(writer, self._name), np.array(_LEAST_PROBABILITY))
+            floored = writer.op("Max", writer.as_float(self._name), np.array(_LEAST_PROBABILITY))
             return self._exposed(writer, writer.op("Log", floored), "softmax", "softmax")
         # A network's bare scores are logits. Those of an SVM or the like are on no known scale.
         is_bare = not any(step.saturates for step in self._steps) or stated == "logit"
@@ -191,7 +191,7 @@ class Scores:
     def _from_probabilities(self) -> Logits:
         """For the probability of class 1 or of each label, perhaps in pairs with its complement."""
         writer = self._writer()
-        op, shown = writer.op, _as_float(writer, self._name)
+        op, shown = writer.op, writer.as_float(self._name)
         shown = op("Gather", shown, np.array(1), axis=2) if self.are_pairs else op("Flatten", shown)
         rest = op("Sub", np.array(1.0), shown)
         if self._is_smooth and (self.are_pairs or self._is_probability):
@@ -329,7 +329,7 @@ def _follows_closely(scores_at: _ScoresAt, logits: Array, runs: Runs) -> bool:
 def _with_ties(writer: NodeWriter, logits: str, scores: str) -> str:
     """Where the scores are rounded to a tie, the first of those wins, so it is raised to lead."""
     op, logits = writer.op, writer.op("Flatten", logits)
-    wins = op("Hardmax", op("Flatten", _as_float(writer, scores)), axis=1)
+    wins = op("Hardmax", op("Flatten", writer.as_float(scores)), axis=1)
     top = op("Flatten", op("GlobalMaxPool", op("Reshape", logits, np.array([0, 1, -1]))))
     top = op("Add", top, op("Add", op("Mul", op("Abs", top), np.array(1e-6)), np.array(LEAST_LEAD)))
     return op("Add", op("Mul", wins, top), op("Mul", op("Sub", np.array(1.0), wins), logits))
@@ -339,7 +339,7 @@ def _from_one_vs_one(writer: NodeWriter, scores: str, classes: int) -> str:
     """An SVM's logits, as `guard.detection.probes` recovers them."""
     op, leads = writer.op, one_vs_one_leads(classes)
     sides = leads.sum(axis=0)
-    won = _as_float(writer, op("Greater", scores, np.array(0.0)))
+    won = writer.as_float(op("Greater", scores, np.array(0.0)))
     wins = op("Add", op("MatMul", won, sides), (sides < 0).sum(axis=0).astype(float))
     factor = op("Mul", op("Hardmax", wins), np.array(1 + LOSERS_SHARE))
     closest = op("Abs", op("Min", *(op("MatMul", scores, lead) for lead in leads)))
@@ -349,10 +349,6 @@ def _from_one_vs_one(writer: NodeWriter, scores: str, classes: int) -> str:
 
 def _second(writer: NodeWriter, pair: str) -> str:
     return writer.op("Gather", writer.op("Flatten", pair), np.array([1]), axis=1)
-
-
-def _as_float(writer: NodeWriter, name: str) -> str:
-    return writer.op("Cast", name, to=ir.DataType.FLOAT)
 
 
 def _are_probabilities(scores: Array) -> bool:

@@ -83,7 +83,8 @@ def declared_labels(graph: Graph) -> ClassLabels | None:
 
 def score_outputs(graph: Graph, shown: Tensors) -> list[str]:
     """The outputs that may be class scores. `shown` has each output on some rows."""
-    decided = _decided(graph.computing(), graph.varying())
+    varying = graph.varying()
+    decided = _decided(graph.computing(), varying)
     found = []
     for name in graph.outputs:
         source, value = graph.producer(behind_views(graph, name)), shown[name]
@@ -96,7 +97,8 @@ def score_outputs(graph: Graph, shown: Tensors) -> list[str]:
             found += [] if name in decided and _is_label(graph, name, value, decided) else [name]
         elif value.dtype in (np.uint8, np.int8) and op.startswith("Q"):
             found.append(name)
-    computed = [name for name in found if name in graph.varying() - _echoes(graph)]
+    own = varying - _echoes(graph)
+    computed = [name for name in found if name in own]
     return computed or ([] if any(map(decided.__contains__, graph.outputs)) else found)
 
 
@@ -165,9 +167,10 @@ class Dependents:
         labels: dict[str, str] = {}
         unread: dict[str, str] = {}
         deciding: dict[ir.Node, None] = {}
+        undecided = varying - decided
         for name in related:
             own = [node for node in graph.computing([name]) if node not in core]
-            deciders = [node for node in own if _decides(node, varying - decided)]
+            deciders = [node for node in own if _decides(node, undecided)]
             deciding |= dict.fromkeys(deciders)
             labels |= dict.fromkeys(_labels(graph, name, own, deciders, decided), name)
             for node in graph.ancestors(each for n in deciders for each in reads_values(n)):
@@ -248,7 +251,7 @@ def _decides(node: ir.Node, smooth: set[str]) -> bool:
 def _deciders(graph: Graph, name: str, direct: bool = False) -> list[ir.Node]:
     """The last nodes before a tensor that decide. If `direct`, it must only rename one decision."""
     varying, echoes = graph.varying(), _echoes(graph)
-    decided = _decided(graph.computing(), varying)
+    undecided = varying - _decided(graph.computing(), varying)
     found, waiting, seen = [], [name], set()
     while waiting:
         name = waiting.pop()
@@ -256,7 +259,7 @@ def _deciders(graph: Graph, name: str, direct: bool = False) -> list[ir.Node]:
             continue
         seen.add(name)
         moving = [each for each in reads_values(node) if each in varying]
-        decides = _ranks(node) or _decides(node, varying - decided)
+        decides = _ranks(node) or _decides(node, undecided)
         if node.op_type == "TopK" or (name == _result(node) and decides):
             rounds = node.op_type == "Round" and steps_behind(graph, moving[0])
             is_level = node.op_type in _LEVELS and not rounds
@@ -302,7 +305,8 @@ def _beside_a_class(graph: Graph, name: str, decided: set[str]) -> list[str]:
     node = graph.producer(behind_views(graph, name))
     if node is None or node.op_type != "Concat":
         return []
-    parts = [part for part in names(node.inputs) if part in graph.varying()]
+    varying = graph.varying()
+    parts = [part for part in names(node.inputs) if part in varying]
     has_class = any(part in decided and _is_by_choice(graph, part) for part in parts)
     return [part for part in parts if part not in decided] if has_class else []
 

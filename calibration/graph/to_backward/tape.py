@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
-import onnx_ir as ir
 from torch import Tensor
 
 from calibration.graph.analysis import Graph
@@ -42,7 +41,7 @@ class Tape(NodeWriter):
 
     def equal(self, first: str, second: str) -> str:
         """1 where they are equal, and 0 elsewhere."""
-        return self.op("Cast", self.op("Equal", first, second), to=ir.DataType.FLOAT)
+        return self.as_float(self.op("Equal", first, second))
 
     def reshape_like(self, gradient: str, name: str) -> str:
         return self.op("Reshape", gradient, np.array(self.shape(name), np.int64))
