@@ -2,15 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from calibration.cli.values import number
-from guard.bundle.gates import gate_flag
-
-if TYPE_CHECKING:
-    from calibration.report.gates import Gate
+from calibration.report.gates import gate_text
+from guard.bundle.gates import Gate, gate_flag
 
 _GATE_FAILED = 1
 
@@ -34,7 +32,7 @@ def take_limits(names: Iterable[str], options: dict[str, Any]) -> dict[str, floa
     return {name: limit for name in names if (limit := options.pop(name)) is not None}
 
 
-def exit_if_failed(gates: Iterable["Gate"]) -> None:
+def exit_if_failed(gates: Iterable[Gate]) -> None:
     if failed := [gate for gate in gates if not gate.passed]:
-        click.echo("\n".join(f"guard: gate {gate}" for gate in failed), err=True)
+        click.echo("\n".join(f"guard: gate {gate_text(gate)}" for gate in failed), err=True)
         sys.exit(_GATE_FAILED)

@@ -1,7 +1,8 @@
 """The base config: the settings that --like, or a bundle as MODEL, gives where no flag does.
 
 The threat model comes from the manifest, as numbers: `--scale std` is not measured again, so that
-the two bundles mean the same by eps. What the manifest does not hold comes from the report.
+the two bundles mean the same by eps. A bundle from before format version 6 keeps its gates and the
+settings that were asked for in its report.
 """
 
 import os
@@ -17,7 +18,7 @@ from calibration.data.dataset import Dataset
 from calibration.data.reading import Reading, names_in
 from calibration.data.scales import feature_place
 from calibration.inputs.decisions import rule_settings
-from guard.bundle.folder import MANIFEST, read_manifest
+from guard.bundle.folder import MANIFEST, read_gates, read_manifest
 from guard.bundle.gates import REPORT
 from guard.bundle.manifest import Manifest, ModelSpec
 from guard.bundle.preprocessing import Preprocessing, find_columns
@@ -39,20 +40,13 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class _Limit:
-    name: str
-    limit: float
-
-
-@dataclass(frozen=True)
 class Record:
-    """What is read of report.json. Older ones lack some of it."""
+    """What a bundle records of its run, under the keys of report.json. Older ones lack some."""
 
     calibration_id: str = ""
     model: Identity = Identity()
     settings: dict[str, Any] = field(default_factory=dict)
     budget: float = 3.0
-    gates: tuple[_Limit, ...] = ()
     class_names: tuple[str, ...] | None = None
 
 
@@ -63,6 +57,7 @@ class BaseConfig:
     path: Path
     manifest: Manifest
     record: Record
+    gates: dict[str, float]  # Their limits.
     model_bundle: "BaseConfig | None" = None  # MODEL, if that is a bundle: this one or another.
 
     @classmethod
@@ -73,8 +68,12 @@ class BaseConfig:
             record = msgspec.json.decode((path / REPORT).read_text("utf-8-sig"), type=Record)
         except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
             record = Record()
-        is_its_own = record.calibration_id == manifest.calibration_id
-        return cls(path, manifest, record if is_its_own else Record())
+        if record.calibration_id != manifest.calibration_id:
+            record = Record()
+        if not manifest.needs_report:
+            record = replace(record, settings=manifest.settings, class_names=manifest.label_names)
+        gates = {gate.name: gate.limit for gate in read_gates(path, manifest)}
+        return cls(path, manifest, record, gates)
 
     @classmethod
     def find(cls, model: object, like: str | os.PathLike[str] | None) -> Self | None:
@@ -108,7 +107,7 @@ class BaseConfig:
     def settings(self) -> dict[str, Any]:
         """The inherited settings that depend on neither the new data nor the new model.
 
-        The report says what the user gave, so a cut-off that was read off the old model's graph is
+        The record says what the user gave, so a cut-off that was read off the old model's graph is
         not forced on another. An eps that --flag-share chose is now an eps.
         """
         manifest, spec = self.manifest, self.manifest.model
@@ -130,10 +129,6 @@ class BaseConfig:
             "hold": {each.name: each.value for each in held if each.value is not None},
             "output": spec.scores_output if has_heads else None,
         }
-
-    @property
-    def gates(self) -> dict[str, float]:
-        return {gate.name: gate.limit for gate in self.record.gates}
 
     def reading(self, given: Reading) -> Reading:
         asked = self.record.settings

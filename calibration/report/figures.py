@@ -17,7 +17,7 @@ from calibration.report.evasion import Evasion
 from calibration.report.examples import Example
 from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
-from calibration.report.gates import Gate, run_gates
+from calibration.report.gates import run_gates
 from calibration.report.origin import Origin, now
 from calibration.report.quality import Quality, quality
 from calibration.report.threats import threat_in_words
@@ -35,6 +35,7 @@ from calibration.stats.rules import HeldOut, threshold_at
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.stats.triage import Triage
 from guard.bundle.decision import DecisionRule
+from guard.bundle.gates import Gate
 from guard.bundle.manifest import Guarantee, Verification
 from guard.tensors import Array
 

@@ -1,9 +1,8 @@
 """Limits on the figures of a calibration or a comparison, for a release pipeline."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
-from guard.bundle.gates import gate_flag
+from guard.bundle.gates import Gate, gate_flag
 from guard.errors import GuardError, quote
 
 # What each one limits. Its name is its flag, and says which way.
@@ -25,17 +24,11 @@ COMPARISON_GATES = {
 _FIGURES = GATES | COMPARISON_GATES
 
 
-@dataclass(frozen=True)
-class Gate:
-    name: str
-    limit: float
-    value: float | None  # An undefined figure fails.
-    passed: bool
-
-    def __str__(self) -> str:
-        value = "undefined" if self.value is None else f"{self.value:.4g}"
-        outcome = "passed" if self.passed else "failed"
-        return f"{gate_flag(self.name)} {self.limit:g} {outcome}: {_FIGURES[self.name]} is {value}"
+def gate_text(gate: Gate) -> str:
+    value = "undefined" if gate.value is None else f"{gate.value:.4g}"
+    outcome = "passed" if gate.passed else "failed"
+    but = "" if gate.why_unreliable is None else f", but {gate.why_unreliable}"
+    return f"{gate_flag(gate.name)} {gate.limit:g} {outcome}: {_FIGURES[gate.name]} is {value}{but}"
 
 
 def check_limits(

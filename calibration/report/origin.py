@@ -17,7 +17,7 @@ from guard.bundle.folder import served_name
 
 @dataclass(frozen=True)
 class Origin:
-    """A report's sources. None enters the manifest, so one seed gives one id on any day."""
+    """A report's sources. The manifest names no file and no date, so one seed gives one id."""
 
     model: Identity
     data: Identity
@@ -31,7 +31,7 @@ class Origin:
         return cls(_model(model, base), describe(data), columns)
 
     def settings(self, settings: CalibrateSettings) -> dict[str, Any]:
-        """The settings that report.json records, which is where --like reads them."""
+        """The settings as they were asked for, which the manifest keeps for --like."""
         recorded = {
             name: np.asarray(getattr(settings, name)).tolist()
             for name, each in settings.declared().items()

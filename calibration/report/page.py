@@ -8,6 +8,7 @@ from calibration.report import proof_text, text
 from calibration.report.charts import draw_charts
 from calibration.report.examples import Exhibit
 from calibration.report.figures import Report
+from calibration.report.gates import gate_text
 from calibration.report.units import Unit
 
 
@@ -22,7 +23,9 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters.update(percent="{:.1%}".format, count="{:,}".format, date=_date)
+TEMPLATES.filters.update(
+    percent="{:.1%}".format, count="{:,}".format, date=_date, gate_text=gate_text
+)
 
 
 def page(report: Report, exhibits: list[Exhibit]) -> str:

@@ -7,6 +7,7 @@ from calibration.report import proof_text
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
+from calibration.report.gates import gate_text
 from calibration.report.units import Unit, eps_text
 from guard.bundle.decision import DecisionRule
 from guard.errors import printable
@@ -37,7 +38,7 @@ def summary(report: Report) -> str:
         " ".join(on_margins(report)),
         on_features(report.features),
         *(f"Warning: {warning}" for warning in report.warnings),
-        *(f"Gate {gate}." for gate in report.gates),
+        *(f"Gate {gate_text(gate)}." for gate in report.gates),
     ]
     table = aligned(scorer_table(report))
     return "\n\n".join([*paragraphs(verdict(report)), table, *paragraphs(closing)])

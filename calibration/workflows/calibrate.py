@@ -135,7 +135,7 @@ def calibrate(
                 work, scorer_inputs, margins, split, candidates, assembly, settings, reuse
             )
             report = make_report(found, gates, settings, origin)
-            calibration = Calibration(with_records(assembly.bundle, margins, found, report), report)
+            calibration = Calibration(*with_records(assembly.bundle, margins, found, report))
             if out is not None:
                 calibration.save(out)
     return calibration

@@ -12,7 +12,17 @@ from guard.bundle.gates import REPORT
 from guard.bundle.held_out import HELD_OUT
 
 
-def with_records(bundle: Bundle, margins: Margins, found: Findings, report: Report) -> Bundle:
+def with_records(
+    bundle: Bundle, margins: Margins, found: Findings, report: Report
+) -> tuple[Bundle, Report]:
+    """The finished bundle, and its report under the id that the finished manifest gives it."""
+    manifest = replace(
+        bundle.manifest,
+        gates=tuple(report.gates),
+        settings={name: value for name, value in report.settings.items() if name != "flag_share"},
+        label_names=None if report.class_names is None else tuple(report.class_names),
+    )
+    report = replace(report, calibration_id=manifest.calibration_id)
     held_out = {
         "row": found.held_out,
         "prediction": found.problem.prediction[found.held_out],
@@ -29,4 +39,4 @@ def with_records(bundle: Bundle, margins: Margins, found: Findings, report: Repo
     }
     if (clever := found.clever) is not None:
         records[CLEVER] = table_npz({**clever.anonymous, "row": found.clever_rows}, clever.header)
-    return replace(bundle, files={**bundle.files, **records})
+    return Bundle(manifest, {**bundle.files, **records}), report

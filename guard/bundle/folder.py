@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from guard.atomic import check_writable, replacing_folder
-from guard.bundle.gates import REPORT, failed_gates
+from guard.bundle.gates import Gate, gate_flag, reported_gates
 from guard.bundle.manifest import FORMAT, VERIFIED, Manifest, decode
 from guard.errors import GuardError, printable
 from guard.tensors import Array
@@ -89,12 +89,19 @@ def read_manifest(path: Path) -> Manifest:
         return decode(_read(path, MANIFEST))
 
 
+def read_gates(path: Path, manifest: Manifest) -> tuple[Gate, ...]:
+    if manifest.needs_report:
+        return reported_gates(path, manifest.calibration_id)
+    return manifest.gates
+
+
 def read_bundle(path: Path) -> Bundle:
     """The manifest and the files that serving needs, each checked against its hash."""
     manifest = read_manifest(path)
     with _loading(path):
         files = {name: _read_checked(path, name, manifest) for name in _served_files(manifest)}
-    failed = failed_gates(path / REPORT, manifest.calibration_id)
+    gates = read_gates(path, manifest)
+    failed = tuple(printable(gate_flag(gate.name)) for gate in gates if not gate.passed)
     if failed:
         message = (
             "the bundle %s failed the gate %s in calibration; its report.html says by how much"

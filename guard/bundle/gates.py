@@ -1,37 +1,38 @@
-"""The gates that a calibration failed, which every format version records in its report."""
+"""A calibration's gates. The manifest holds them; before format version 6, the report did."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from guard.errors import printable
-
 REPORT = "report.json"
 
 
 @dataclass(frozen=True)
-class _Gate:
+class Gate:
+    """A limit on one figure, and whether the figure kept it."""
+
     name: str
+    limit: float
+    value: float | None  # An undefined figure fails.
     passed: bool
+    why_unreliable: str | None = None  # Set where the figure fails whatever its value.
 
 
 @dataclass(frozen=True)
 class _Report:
     calibration_id: str
-    gates: tuple[_Gate, ...] = ()
+    gates: tuple[Gate, ...] = ()
 
 
 def gate_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def failed_gates(path: Path, calibration_id: str) -> tuple[str, ...]:
-    """Their flags. No verdict depends on the report, so a bundle without its own is served."""
+def reported_gates(folder: Path, calibration_id: str) -> tuple[Gate, ...]:
+    """The gates in a bundle's report. No verdict depends on it, so it may be absent."""
     try:
-        report = msgspec.json.decode(path.read_text("utf-8-sig"), type=_Report)
+        report = msgspec.json.decode((folder / REPORT).read_text("utf-8-sig"), type=_Report)
     except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
         return ()
-    if report.calibration_id != calibration_id:
-        return ()
-    return tuple(printable(gate_flag(gate.name)) for gate in report.gates if not gate.passed)
+    return report.gates if report.calibration_id == calibration_id else ()

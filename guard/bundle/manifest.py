@@ -1,20 +1,21 @@
 """`manifest.json`: everything about a calibration that is not a graph or an array."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
 from guard.bundle.decision import DecisionRule
+from guard.bundle.gates import Gate
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array, TensorSpec, as_float32
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 VERIFIED = "verified"  # The scorer that flags a row unless it is proven.
 _INPUT_MAP_KEY = "wiring"
 
@@ -139,6 +140,10 @@ class Manifest:
     class_names: tuple[str, ...] | None = None  # The user's, one for each decision or label.
     verification: Verification | None = None
     only_eps: bool = False  # Rows were settled at eps, so there is no promise at another.
+    gates: tuple[Gate, ...] = ()
+    accepted: tuple[str, ...] = ()  # The checks on the data that --accept let pass.
+    settings: dict[str, Any] = field(default_factory=dict)  # As asked for. --like inherits them.
+    label_names: tuple[str, ...] | None = None  # The classes, as the labels or the model name them.
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -152,6 +157,11 @@ class Manifest:
         has_proofs = self.verification is not None and self.verification.proofs is not None
         if self.scorer == VERIFIED and not (has_proofs and self.threshold == as_float32(self.eps)):
             raise ValueError("the verified scorer goes with proofs, and eps as its threshold")
+
+    @property
+    def needs_report(self) -> bool:
+        """Whether its gates, settings and label names are in report.json alone."""
+        return self.format_version < 6
 
     @property
     def threads(self) -> int | None:

@@ -12,7 +12,7 @@ from calibration.data.reading import as_name
 from calibration.inputs.base_config import Identity
 from calibration.report.comparison.cautions import find_warnings
 from calibration.report.comparison.outcomes import Outcome, Outcomes
-from calibration.report.gates import Gate, run_gates
+from calibration.report.gates import run_gates
 from calibration.report.origin import now
 from calibration.report.threats import threat_in_words
 from calibration.stats.paired import PairedChange
@@ -20,6 +20,7 @@ from calibration.stats.triage import Triage
 from guard.bundle.decision import DecisionRule
 from guard.bundle.decision_kinds import ABSTAIN
 from guard.bundle.folder import served_name
+from guard.bundle.gates import Gate
 from guard.tensors import Array
 from guard.version import __version__
 

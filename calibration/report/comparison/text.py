@@ -1,6 +1,7 @@
 """A comparison in plain words."""
 
 from calibration.report.comparison.figures import ClassChange, Comparison
+from calibration.report.gates import gate_text
 from calibration.report.text import aligned, class_name, paragraphs
 from calibration.report.units import eps_text
 from calibration.stats.paired import PairedChange
@@ -22,7 +23,7 @@ def summary(comparison: Comparison) -> str:
     closing = [
         on_attack(comparison),
         *(f"Warning: {warning}" for warning in comparison.warnings),
-        *(f"Gate {gate}." for gate in comparison.gates),
+        *(f"Gate {gate_text(gate)}." for gate in comparison.gates),
     ]
     return "\n\n".join(
         [

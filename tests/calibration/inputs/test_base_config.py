@@ -99,18 +99,26 @@ def test_every_released_bundle_serves_as_model():
         assert (problem.preprocessing.mean, problem.preprocessing.scale) == (old.mean, old.scale)
 
 
-def test_a_bundle_without_its_report_gives_what_its_manifest_holds(first, tmp_path):
+def test_a_bundle_without_its_report_passes_on_the_same(first, tmp_path):
     shutil.copytree(first, tmp_path / "b", ignore=shutil.ignore_patterns("report.*"))
-    report = calibration.calibrate(tmp_path / "b", random_rows(300), report_examples=0).report
+    report = calibration.calibrate(tmp_path / "b", random_rows(300)).report
     assert report.calibration_id == read_manifest(first).calibration_id
+    assert (report.gates[0].limit, report.settings["report_examples"]) == (0.9, 0)
 
 
-def test_like_inherits_what_the_user_said_of_the_outputs_and_no_more(first, tmp_path):
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_like_inherits_what_the_user_said_of_the_outputs_and_no_more(first, tmp_path, is_stored):
     bundle = shutil.copytree(first, tmp_path / "b")
-    report = json.loads((bundle / "report.json").read_text())
-    assert (report["settings"]["drop_output"], report["settings"]["score_type"]) == ([], None)
-    report["settings"] |= {"drop_output": ["aux"], "score_type": "logit", "max_nodes": 7}
-    (bundle / "report.json").write_text(json.dumps(report))
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    asked = manifest["settings"]
+    assert (asked["drop_output"], asked["score_type"]) == ([], None)
+    asked |= {"drop_output": ["aux"], "score_type": "logit", "max_nodes": 7}
+    if is_stored:
+        manifest |= {"format_version": 5, "settings": {}}
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    if is_stored:
+        report = {"calibration_id": read_manifest(bundle).calibration_id, "settings": asked}
+        (bundle / "report.json").write_text(json.dumps(report))
     settings, _ = resolve(VerifySettings, "new.onnx", {"like": bundle, "seed": 0})
     assert (settings.drop_output, settings.score_type, settings.top_k) == (("aux",), "logit", None)
     assert (settings.eps, settings.seed, settings.max_nodes) == (0.3, 0, 1_000_000)

@@ -51,6 +51,7 @@ def test_a_failed_gate_exits_with_1_and_still_leaves_the_bundle(calibrate, tmp_p
     assert "--max-false-positive-rate 0 failed" in errors
     assert "--min-tau 0.99 failed" in errors
     assert "failed a gate" in (tmp_path / "b/report.html").read_text()
+    (tmp_path / "b/report.json").unlink()
     assert len(Guard.load(tmp_path / "b").predict(random_rows(2))) == 2
     assert "failed the gate --max-false-positive-rate and --min-tau" in caplog.text
 

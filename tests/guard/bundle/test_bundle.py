@@ -94,6 +94,14 @@ def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, tabl
         np.testing.assert_allclose(now[column], then[column], rtol=1e-4, atol=1e-5)
 
 
+def test_a_stored_bundle_takes_its_gates_from_its_report(tmp_path):
+    path = shutil.copytree(FIXTURES / "bundle-v4", tmp_path / "b")
+    report = json.loads((path / "report.json").read_text())
+    gate = {"name": "min_tau", "limit": 0.99, "value": 0.5, "passed": False}
+    (path / "report.json").write_text(json.dumps(report | {"gates": [gate]}))
+    assert read_bundle(path).failed_gates == ("--min-tau",)
+
+
 def test_version_1_answers_only_at_its_own_eps():
     guard = Guard.load(FIXTURES / "bundle-v1")
     batch = guard.prepare(np.load(FIXTURES / "rows.npy"))
@@ -136,7 +144,7 @@ def test_the_probes_are_the_models_logits(linear):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 6}, "format_version is 6.*upgrade"),
+        ({"format_version": 7}, "format_version is 7.*upgrade"),
         ({"scorer": "cascade"}, "band"),
         ({"format_version": 0}, "format_version is 0"),
         ({"format_version": None}, "format_version is missing"),
