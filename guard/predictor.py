@@ -16,7 +16,7 @@ from guard.bundle.held_out import read_baseline
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Categories, Reason
 from guard.detection.detector import Detector
-from guard.detection.probes import Probes
+from guard.detection.probes import StoredProbes
 from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
 from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
@@ -122,8 +122,7 @@ class Guard:
         path = Path(bundle)
         contents = read_bundle(path)
         predictor = Predictor(contents, device)
-        probes = Probes(contents)
-        cause = probes.mismatch(predictor.logits(probes.inputs), "none")
+        cause = StoredProbes(contents).mismatch(predictor.logits)
         if cause is not None:
             log.error("the calibration is stale, so every row is flagged: %s", cause)
         monitor = None

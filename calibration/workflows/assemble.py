@@ -11,7 +11,6 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.data.tables import to_npz
-from calibration.graph.precision import precision_of
 from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.progress import in_batches
@@ -22,6 +21,7 @@ from calibration.scorers.inputs import ScorerInputs
 from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
 from calibration.stats.split import Split
+from calibration.workflows.probes import stored_probes
 from guard.backends.heap import trim_heap
 from guard.bundle.folder import (
     BACKWARD,
@@ -37,14 +37,11 @@ from guard.bundle.folder import (
     write_bundle,
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
-from guard.detection.probes import HALF_INSIDE, SCORES
 from guard.detection.rules import RULE_COLUMNS
-from guard.detection.verdicts import as_logits
 from guard.predictor import Predictor
 from guard.tensors import Array
 from guard.version import __version__
 
-_PROBE_ROWS = 4
 _BATCH_ROWS = {False: 64, True: 4}  # By whether the model is large.
 _NO_RULES = to_npz(dict.fromkeys(RULE_COLUMNS, np.empty(0)))
 
@@ -117,7 +114,7 @@ def draft_bundle(
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
     parts = {
         MODEL: (features or problem).model.proto.SerializeToString(deterministic=True),
-        PROBES: _probes(problem, np.random.default_rng(settings.seed)),
+        PROBES: stored_probes(problem, settings.seed),
         SCORER: served.graphs.free,
         GRADIENT: served.graphs.gradient,
         RULES: _NO_RULES,
@@ -184,24 +181,3 @@ def served_scores(bundle: Bundle, work: Work, index: Array) -> Array:
 
 def hashes(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: hashlib.sha256(content).hexdigest() for name, content in sorted(files.items())}
-
-
-def _probes(problem: Problem, rng: np.random.Generator) -> bytes:
-    """Noise and its logits, by which to recognise the model. They hold no row of the data."""
-    preprocessing = problem.preprocessing
-    low, high = preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
-    noise = rng.uniform(low, high, (_PROBE_ROWS, *preprocessing.row_shape)).astype(np.float32)
-    for place, column in enumerate(preprocessing.table or ()):
-        if column.categories:
-            noise[:, place] = rng.choice(column.categories, _PROBE_ROWS)
-        elif column.categories is not None:  # Calibration saw only gaps.
-            noise[:, place] = np.nan
-        elif column.integer:
-            noise[:, place] = noise[:, place].round()
-    inputs = problem.imported.tensor(noise)
-    arrays = {"input": inputs, "logits": problem.model.logits(inputs)}
-    if (spec := problem.model.spec).activation == "other":
-        arrays[SCORES] = as_logits(problem.model.outputs(inputs)[spec.scores_output])
-    if precision_of(problem.imported.graph) == "FP16" and inputs.dtype != np.float16:
-        arrays[HALF_INSIDE] = np.array(True)
-    return to_npz(arrays)

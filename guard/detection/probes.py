@@ -1,6 +1,7 @@
 """Telling from a model's output whether it is still the model that was calibrated."""
 
 import math
+from collections.abc import Callable
 from itertools import combinations
 
 import numpy as np
@@ -62,6 +63,15 @@ class Probes:
             replied, own = (each.clip(-_READABLE, _READABLE) for each in (replied, own))
             tolerance += _PROBABILITY_ERROR * np.exp(np.abs(own))
         return np.asarray((np.abs(replied - own) <= tolerance).all(axis=1))
+
+
+class StoredProbes:
+    def __init__(self, bundle: Bundle) -> None:
+        self._probes = Probes(bundle)
+
+    def mismatch(self, logits_of: Callable[[Array], Array]) -> str | None:
+        """Why the bundle's model does not compute here as it did in calibration, if it does not."""
+        return self._probes.mismatch(logits_of(self._probes.inputs), "none")
 
 
 def recover_logits(scores: Array, activation: Activation) -> Array:
