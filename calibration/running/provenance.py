@@ -9,8 +9,8 @@ import numpy as np
 from google.protobuf.message import Message
 
 from calibration.graph.model import ImportedModel
+from calibration.running.code_version import code_version
 from calibration.running.tasks import Task
-from guard.version import __version__
 
 DIGEST_BYTES = 16
 
@@ -20,13 +20,13 @@ class Provenance:
     """A worker is given a model, a task and rows, and nothing else.
 
     So a setting that can change a result has to be in one of the first two. The key is made from
-    all their fields, whichever those are.
+    all their fields, whichever those are, and from the code that does the work.
     """
 
     imported: ImportedModel
 
     def key(self, task: Task) -> bytes:
-        return _fingerprint([__version__, self._model_key, type(task).__name__, task])
+        return _fingerprint([code_version(), self._model_key, type(task).__name__, task])
 
     @cached_property
     def _model_key(self) -> bytes:
