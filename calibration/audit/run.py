@@ -15,6 +15,7 @@ from calibration.data.numpy_files import DAMAGED
 from calibration.inputs.problem import bundle_problem
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.memory import naming_lack_of_memory
 from calibration.progress import counted
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.proofs import has_tree_proofs, proof_figures
@@ -50,6 +51,7 @@ class Audit:
     proofs: ProofFigures | None  # Of distinct inputs: all for trees, and --prove N for a network.
 
 
+@naming_lack_of_memory()
 def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     """Measure the recall of the bundle at `path` on `data`, which is usually a capture."""
     place = Place(settings.device, settings.ray)

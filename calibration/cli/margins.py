@@ -10,6 +10,7 @@ import numpy as np
 
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import MarginsSettings
+from calibration.memory import naming_lack_of_memory
 from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
 
@@ -20,6 +21,7 @@ from guard.tensors import Array
 @out_option("OUT", "An .npz or .csv file.")
 @setting_options(MarginsSettings)
 @json_option
+@naming_lack_of_memory()
 def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) -> None:
     """Measure how far each row of DATA lies from MODEL's decision boundary."""
     from calibration.data.tables import check_table_path, is_csv, write_table

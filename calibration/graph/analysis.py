@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from guard.backends.onnx_runtime import import_onnxruntime, open_session
+from guard.errors import GuardError
 from guard.tensors import Array
 
 ML = "ai.onnx.ml"
@@ -157,6 +158,12 @@ def runtime_errors() -> tuple[type[Exception], ...]:
     own = vars(import_onnxruntime().capi.onnxruntime_pybind11_state).values()
     errors = (each for each in own if isinstance(each, type) and issubclass(each, Exception))
     return (RuntimeError, *errors)
+
+
+def operator_errors() -> tuple[type[Exception], ...]:
+    """What one of our operators raises, itself or through a library, on a form that it lacks."""
+    in_python = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+    return (GuardError, *in_python, *runtime_errors())
 
 
 def names(values: Iterable[ir.Value | None]) -> list[str]:

@@ -8,6 +8,7 @@ import onnx
 from calibration.graph.analysis import Graph, Tensors, runtime_errors
 from calibration.graph.batch_axis import with_a_free_batch
 from calibration.graph.precision import agree, precision_of
+from calibration.memory import stop_if_out_of_memory
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import as_logits
@@ -65,6 +66,7 @@ def gives(graph: Graph, fixed_batch: int | None, sample: Array, expected: Tensor
             actual = run(runtime, np.ascontiguousarray(sample[rows]))
             if not all(agree(actual[name], expected[name][rows], precision) for name in expected):
                 return False
-    except GuardError:  # A size that is baked in somewhere else.
+    except GuardError as error:  # A size that is baked in somewhere else.
+        stop_if_out_of_memory(error)
         return False
     return True

@@ -9,6 +9,7 @@ from calibration.graph.batching import BatchedModel
 from calibration.graph.lower import BEFORE_ROUNDING
 from calibration.graph.precision import agree, precision_of
 from calibration.graph.writer import NodeWriter
+from calibration.memory import stop_if_out_of_memory
 from guard.detection.scorers import FEATURES_TENSOR
 from guard.errors import GuardError, quote
 from guard.tensors import Array
@@ -32,7 +33,8 @@ def find_features(model: BatchedModel, choice: str, sample: Array) -> Features |
     if choice == "auto":
         try:
             return None if penultimate is None else _expose(model, graph, penultimate, sample)
-        except GuardError:
+        except GuardError as error:
+            stop_if_out_of_memory(error)
             return None  # The logits alone will do.
     try:
         return _expose(model, graph, choice, sample)
@@ -57,7 +59,8 @@ def input_as_features(model: BatchedModel, rows: Array, gaps: bool) -> Features 
     even = writer.op("Div", cast, np.where(spread > 0, spread, 1))
     try:
         return replace(_expose(model, writer.graph, even, rows[:8]), tensor=name)
-    except GuardError:
+    except GuardError as error:
+        stop_if_out_of_memory(error)
         return None
 
 

@@ -5,7 +5,6 @@ fit it. The head takes the logits to every output. The core lies between: see `I
 """
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,10 +31,8 @@ from calibration.graph.writer import NodeWriter
 from guard.backends.onnx_runtime import OnnxGraph, open_session, takes_missing_values
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
-from guard.errors import GuardError, quote
+from guard.errors import GuardError, printable, quote
 from guard.tensors import DATATYPES, Array, TensorSpec
-
-log = logging.getLogger(__name__)
 
 _ANY_OPSET = 13
 _FACTORY = "give package.module:factory, a function of yours that returns the torch module"
@@ -140,11 +137,11 @@ def import_model(
     head = read_head(Runs(graph, rows, own_batch), shown, stated)
     graph = head.logits.graph
     if unfit:
-        log.warning(
-            "The outputs %s are no tensors [rows, ...], and will not be served.", quote(unfit)
+        raise GuardError(
+            f"the model's outputs {quote(unfit)} are no tensors with a row for each input, so a "
+            "reply cannot hold them; export them as such, or if nobody acts on them, give "
+            f"--drop-output {printable(','.join(unfit))}"
         )
-    for name in unfit:
-        NodeWriter(graph, PREFIX).remove_output(name)
     if graph.outputs != list(expected):
         expected = run(OnnxGraph(graph.content(), fixed_batch=own_batch), sample)
     free = freed(graph, own_batch, sample, expected)

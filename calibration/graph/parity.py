@@ -16,6 +16,7 @@ from calibration.graph.head.probing import Probes, tolerance_of
 from calibration.graph.model import ImportedModel
 from calibration.graph.original import Original
 from calibration.graph.precision import agree, precision_of
+from calibration.memory import stop_if_out_of_memory
 from guard.detection.probes import recover_logits
 from guard.detection.verdicts import as_logits, logit_margin
 from guard.errors import GuardError, one_line, quote
@@ -132,6 +133,7 @@ class Parity:
             try:
                 outputs = run(feed)
             except runtime_errors() as error:
+                stop_if_out_of_memory(error)
                 if number >= real_rows:
                     continue
                 raise GuardError(

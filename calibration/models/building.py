@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from calibration.graph.analysis import operator_errors, runtime_errors
 from calibration.graph.lower import is_classical, unknown_operators
 from calibration.graph.model import ImportedModel
 from calibration.graph.precision import agree, precision_of
@@ -17,13 +18,14 @@ from calibration.graph.to_backward.graph import Differentiator
 from calibration.graph.to_backward.tape import NoRuleError
 from calibration.graph.to_torch.interpreter import CPU, Interpreter
 from calibration.graph.to_torch.surrogate import Surrogate, find_surrogate, may_hide_slopes
+from calibration.memory import stop_if_out_of_memory
 from calibration.models.classifier import Classifier, Served
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
 from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.verdicts import as_logits
-from guard.errors import one_line
+from guard.errors import GuardError, one_line
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,18 @@ _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
 
 def build_classifier(imported: ImportedModel, device: torch.device = CPU) -> Classifier:
+    """The model for the attacks on that device. A GPU never gets a weaker attack than the CPU."""
+    classifier = _best_classifier(imported, device)
+    is_in_doubt = device != CPU and classifier.gradients != "exact"
+    if is_in_doubt and classifier.gradients != _best_classifier(imported, CPU).gradients:
+        raise GuardError(
+            "the model's gradients fail on the GPU, or are not the CPU's, so the attack would be "
+            "weaker there; give --device cpu"
+        )
+    return classifier
+
+
+def _best_classifier(imported: ImportedModel, device: torch.device) -> Classifier:
     """With true gradients where they are of use, or else a surrogate's, or else none."""
     spec = imported.spec
     if imported.level is not None:
@@ -110,8 +124,9 @@ def _answered(served: OnnxGraph, imported: ImportedModel, width: int, rows: Arra
     try:
         logits = served.run(imported.tensor(rows))[imported.spec.logits_tensor]
         return logits.reshape(len(rows), width).astype(np.float32, copy=False)
-    except Exception:  # ONNX Runtime's share no base class.
+    except runtime_errors() as error:
         if len(rows) <= 1:
+            stop_if_out_of_memory(error)
             return np.full((len(rows), width), np.nan, np.float32)
     return np.concatenate([_answered(served, imported, width, r) for r in np.array_split(rows, 2)])
 
@@ -133,7 +148,8 @@ def _on_a_copy(
         rows = min(_MAX_ROWS_PER_PASS, max(1, values_per_pass(device) * own_batch // computed))
         logits = torch.cat([engine.logits(row) for row in sample.split(1)])
         engine.gradient(sample[: min(2, rows)], torch.ones_like(logits[: min(2, rows)]), None)
-    except Exception as error:  # An operator may fail in any way on a form that it does not know.
+    except operator_errors() as error:
+        stop_if_out_of_memory(error)
         log.info("The model has no such copy in torch: %s", one_line(repr(error)))
         return None
 
@@ -228,13 +244,15 @@ def _onnx_engine(imported: ImportedModel, reference: TorchEngine) -> OnnxEngine 
     plain = spec.fixed_batch is None and spec.input.datatype == "FP32"
     if not plain or imported.proto.ByteSize() > _MAX_BYTES_FOR_ONNX_ENGINE:
         return None
+    not_written: tuple[type[Exception], ...] = (NoRuleError, *operator_errors())
     try:
         writer = Differentiator(imported.core, imported.preprocessing)
         engine = OnnxEngine(writer, spec.logits_tensor, reference.relus)
         x, weights = _trial(imported, reference)
         for sharpness in (None, torch.ones(len(x), len(reference.relus))):
             _check_same(*(e.gradient(x, weights, sharpness)[1] for e in (engine, reference)))
-    except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
+    except not_written as error:
+        stop_if_out_of_memory(error)
         log.info("Gradients come from torch, since there is no backward graph: %s", one_line(error))
         return None
     return engine
@@ -251,7 +269,8 @@ def backward_graph(imported: ImportedModel, classifier: Classifier) -> bytes:
         _check_graph(OnnxGraph(graph, fixed_batch=spec.fixed_batch), classifier, x, weights)
     except (NoRuleError, NotImplementedError) as error:
         raise NoRuleError(f"there is no rule for {error}") from error
-    except Exception as error:  # Those of onnx and ONNX Runtime share no base class.
+    except operator_errors() as error:
+        stop_if_out_of_memory(error)
         raise NoRuleError(one_line(error)) from error
     return graph
 

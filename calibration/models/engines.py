@@ -13,6 +13,7 @@ from torch import Tensor
 
 from calibration.graph.to_backward.graph import ROWS, WEIGHTS, Differentiator, sharpness_input
 from calibration.graph.to_torch.interpreter import Interpreter
+from calibration.memory import stop_if_out_of_memory
 from calibration.models.devices import exact_on
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.preprocessing import Preprocessing
@@ -107,7 +108,8 @@ def _can_be_mapped(graph: Interpreter, groups: Tensor) -> bool:
     """Not if it branches on its input, or leaves torch."""
     try:
         torch.vmap(graph)(groups)
-    except RuntimeError:
+    except RuntimeError as error:
+        stop_if_out_of_memory(error)
         return False
     return True
 

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from calibration.graph.analysis import Tensors
 from calibration.graph.original import Original
 from calibration.graph.precision import agree
+from calibration.memory import stop_if_out_of_memory
 from calibration.sources.opening import quietly
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.preprocessing import Preprocessing, match_layout
@@ -137,6 +138,7 @@ def _export(
             graph = OnnxGraph(content)
             actual = [graph.run(rows.cpu().numpy())["output"] for rows in (batch, other)]
         except Exception as error:  # The module's own code runs here.
+            stop_if_out_of_memory(error)
             causes.append(one_line(error)[:300])
             continue
         if all(agree(a, e.cpu().numpy(), datatype) for a, e in zip(actual, expected, strict=True)):
@@ -204,6 +206,7 @@ def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
         except GuardError:
             raise
         except Exception as error:  # The module's own code.
+            stop_if_out_of_memory(error)
             failures.append(one_line(error))
             continue
         if isinstance(output, Tensor) and output.ndim in (1, 2) and len(output) == len(batch):

@@ -15,6 +15,7 @@ from calibration.data.tables import write_table
 from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.memory import naming_lack_of_memory
 from calibration.report.figures import Report, make_report
 from calibration.report.gates import check_limits
 from calibration.report.origin import Origin
@@ -57,6 +58,7 @@ class Calibration:
 
 
 @CalibrateSettings.as_keywords
+@naming_lack_of_memory()
 def calibrate(
     model: ModelSource,
     data: DataSource,

@@ -16,6 +16,7 @@ from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.pair import check_comparable, load_for_both, with_labels
 from calibration.inputs.problem import bundle_problem
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.memory import naming_lack_of_memory
 from calibration.report.comparison.figures import Comparison, make_comparison
 from calibration.report.comparison.outcomes import Outcome, Outcomes
 from calibration.report.comparison.page import page
@@ -31,6 +32,7 @@ from guard.errors import GuardError
 
 
 @CompareSettings.as_keywords
+@naming_lack_of_memory()
 def compare(
     old: FilePath,
     new: FilePath,

@@ -10,6 +10,7 @@ from calibration.data.dataset import DataSource
 from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.memory import naming_lack_of_memory
 from calibration.running.measure import measure_margins
 from calibration.running.work import Place, working
 from calibration.sources.opening import ModelSource
@@ -55,6 +56,7 @@ class RobustAccuracy:
 
 
 @RobustAccuracySettings.as_keywords
+@naming_lack_of_memory()
 def robust_accuracy(
     model: ModelSource,
     data: DataSource,

@@ -18,6 +18,7 @@ from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import Problem, open_problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.memory import naming_lack_of_memory
 from calibration.running.measure import measure_by_attack
 from calibration.running.proof_tasks import Verify
 from calibration.running.proofs import attack_proven_rows
@@ -62,6 +63,7 @@ class Verification:
 
 
 @VerifySettings.as_keywords
+@naming_lack_of_memory()
 def verify(
     model: ModelSource,
     data: DataSource,

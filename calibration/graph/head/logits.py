@@ -1,6 +1,5 @@
 """The logits behind a model's scores. Probabilities saturate, and so hide the margin."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +15,7 @@ from calibration.graph.head.rising import QUANTISERS, SOFTMAXES, steps_behind
 from calibration.graph.head.stated import Stated
 from calibration.graph.lower import BEFORE_ROUNDING, LOGITS, is_classical
 from calibration.graph.writer import NodeWriter
+from calibration.memory import stop_if_out_of_memory
 from guard.bundle.decision import Link
 from guard.bundle.manifest import Activation
 from guard.detection.probes import LEAST_LEAD, LOSERS_SHARE, one_vs_one_leads
@@ -269,8 +269,11 @@ class Scores:
         run = self._graph.function(self._runs.feed(sample[0]), [self._name])
         found = [self.values]
         for row in (*noise, *-noise):
-            with contextlib.suppress(*runtime_errors()), np.errstate(all="ignore"):
-                found.append(self._runs.rows_of([run(self._runs.feed(row))], self._name))
+            try:
+                with np.errstate(all="ignore"):
+                    found.append(self._runs.rows_of([run(self._runs.feed(row))], self._name))
+            except runtime_errors() as error:  # A model need not answer on noise.
+                stop_if_out_of_memory(error)
         every = np.concatenate(found)
         return np.asarray(every[np.isfinite(every).all(axis=1)])
 

@@ -14,6 +14,7 @@ import numpy as np
 from calibration.graph.analysis import Graph, Tensors, names, reads, reads_values, runtime_errors
 from calibration.graph.head.outputs import Dependents
 from calibration.graph.precision import precision_of
+from calibration.memory import stop_if_out_of_memory
 from guard.detection.verdicts import as_logits
 from guard.tensors import Array
 
@@ -159,7 +160,8 @@ class _Head:
         """The logits and outputs at a point, or None where the model has no answer."""
         try:
             found = self._run(point)
-        except runtime_errors():
+        except runtime_errors() as error:
+            stop_if_out_of_memory(error)
             return None
         logits = as_logits(found[self._logits].reshape(self._runs.batch, -1))[0]
         values = {name: self._first_row(found[name]) for name in self._wanted}

@@ -17,6 +17,7 @@ from calibration.graph.head.outputs import (
 from calibration.graph.head.probing import Runs, probe, tolerance_of
 from calibration.graph.head.rising import behind_views
 from calibration.graph.head.stated import Stated
+from calibration.memory import stop_if_out_of_memory
 from guard.bundle.decision import DecisionRule
 from guard.errors import GuardError, quote
 
@@ -47,6 +48,7 @@ def read_head(runs: Runs, shown: Tensors, stated: Stated) -> Head:
         try:
             return _read(replace(runs, graph=graph), scores, numbers, stated)
         except GuardError as error:
+            stop_if_out_of_memory(error)
             errors.append(error)
     if errors:
         raise errors[0]
@@ -98,6 +100,7 @@ def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
             own_runs = replace(runs, graph=logits.graph)
             return _explain(own_runs, name, logits, own_logits, usual, dependents, stated)
         except GuardError as error:
+            stop_if_out_of_memory(error)
             errors.append(error)
     raise (
         errors[0]

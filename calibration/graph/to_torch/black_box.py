@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.graph.analysis import Graph, Tensors
+from calibration.graph.analysis import Graph, Tensors, runtime_errors
 from calibration.graph.ops.registry import Node, from_array
 from calibration.graph.to_torch.differences import Differences
+from calibration.memory import stop_if_out_of_memory
 from guard.tensors import Array
 
 
@@ -86,7 +87,8 @@ class BlackBox:
     def run(self, inputs: Sequence[Array]) -> Array:
         try:
             return self._run(inputs)
-        except Exception:  # ONNX Runtime's share no base class. A table ends somewhere.
+        except runtime_errors() as error:  # A table ends somewhere.
+            stop_if_out_of_memory(error)
             pairs = enumerate(zip(inputs, self._seen, strict=True))
             return self._run(
                 [

@@ -19,6 +19,7 @@ from calibration.graph.analysis import (
     Graph,
     Tensors,
     names,
+    operator_errors,
     operator_name,
     reads,
     reads_values,
@@ -28,6 +29,7 @@ from calibration.graph.ops.registry import Node, from_array
 from calibration.graph.precision import agree, precision_of
 from calibration.graph.to_torch.black_box import BlackBox
 from calibration.graph.to_torch.interpreter import Step
+from calibration.memory import stop_if_out_of_memory
 from guard.tensors import Array
 
 _FLAT = ("Floor", "Ceil")
@@ -126,7 +128,8 @@ class _Survey:
             values = {name: self._tensor(name) for name in reads(node)}
             with torch.enable_grad():
                 Step.of(node, self._core.opset).run(values)
-        except Exception:  # An unknown operator, or a form of it that ours fails on in any way.
+        except operator_errors() as error:  # It becomes a black box.
+            stop_if_out_of_memory(error)
             return {}
         return values
 

@@ -7,6 +7,7 @@ from calibration.data.tables import to_npz
 from calibration.graph.parity import Parity
 from calibration.graph.to_forest.reading import read_trees
 from calibration.graph.to_layers.reading import read_network
+from calibration.memory import stop_if_out_of_memory
 from guard.verification.outcome import UnsupportedError
 
 OFFLINE_NODES = 1_000_000
@@ -32,4 +33,5 @@ def read_proof_model(parity: Parity) -> ProofModel:
         parity.check_network(network := read_network(imported))
         return ProofModel(False, "network", to_npz(network.arrays()))
     except UnsupportedError as error:
+        stop_if_out_of_memory(error)
         return ProofModel(imported.has_trees, None, why_not=str(error))

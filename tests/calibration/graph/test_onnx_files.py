@@ -155,18 +155,17 @@ def test_a_softmax_that_is_written_out_gives_the_same_margins(tmp_path):
     assert_exact_margins(save(model, tmp_path))
 
 
-def test_one_output_is_chosen_and_one_without_rows_is_left_out(tmp_path, caplog):
+def test_one_output_is_chosen_and_one_without_rows_must_be_dropped(tmp_path):
     model = linear_model(WEIGHT, BIAS, "Abs")
     model.graph.node.append(make_node("ReduceSum", ["z"], ["total"], keepdims=0))
     model.graph.output.extend(
         onnx.helper.make_tensor_value_info(n, 1, None) for n in ("total", "z")
     )
-    assert_exact_margins(path := save(model, tmp_path), output="z")
-    assert [each.name for each in load_problem(path, X, output="z").model.spec.outputs] == [
-        "y",
-        "z",
-    ]
-    assert "['total']" in caplog.text
+    with pytest.raises(GuardError, match=r"\['total'\] are no tensors.*--drop-output total$"):
+        load_problem(path := save(model, tmp_path), X, output="z")
+    flags = {"output": "z", "drop_output": "total"}
+    assert_exact_margins(path, **flags)
+    assert [each.name for each in load_problem(path, X, **flags).model.spec.outputs] == ["y", "z"]
 
 
 def test_the_gradients_that_a_row_takes_do_not_grow_with_the_classes(tmp_path, monkeypatch):
