@@ -37,9 +37,7 @@ def to_text(audit: Audit) -> str:
         "No attack could search around {:,} rows, which count as brittle.": audit.not_found_rows,
         "{:,} rows are uncovered, and were left out.": audit.uncovered_rows,
         "{:,} rows are damaged or of an earlier shape, and were left out.": audit.unreadable_rows,
-        "Warning: calibration saw {:,} of these rows, which flatters the flag. Audit others.": (
-            audit.calibration_rows
-        ),
+        "{:,} rows match those that calibration used, and were left out.": audit.calibration_rows,
     }
     figures += [note.format(count) for note, count in notes.items() if count]
     paragraphs = [*([] if audit.proofs is None else [str(audit.proofs)]), _verdict(audit)]
@@ -139,7 +137,19 @@ def _verdict(audit: Audit) -> str:
         case "too_few_rows":
             return (
                 f"Inconclusive: there are too few rows to tell. Checking {promised} takes "
-                f"{verdict.brittle_rows_needed:,} brittle ones; audit more data."
+                f"{verdict.brittle_rows_needed:,} brittle ones; audit more data that calibration "
+                "did not use."
+            )
+        case "calibration_unknown":
+            return (
+                "Inconclusive: the bundle's record of its calibration rows is missing, so these "
+                "may be the rows that set its threshold. Audit the whole folder that "
+                "`guard calibrate -o` wrote."
+            )
+        case "gradient_masking":
+            return (
+                "Inconclusive: a gradient-free search often beat the attack, so this model's "
+                "gradients mislead, and the brittle rows that the flag misses may have gone unseen."
             )
     if audit.scorer == VERIFIED:
         return "Passed: every unflagged row is proven robust, and no attack contradicts a proof."

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.audit.tally import Tally, Verdict, decide, tally
+from calibration.audit.overlap import CalibrationRows
+from calibration.audit.tally import Cause, Tally, Verdict, decide, tally
 from calibration.audit.trees import settle_trees
 from calibration.config import AuditSettings
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
-from calibration.data.numpy_files import DAMAGED
 from calibration.inputs.problem import bundle_problem
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
@@ -19,11 +19,12 @@ from calibration.memory import naming_lack_of_memory
 from calibration.progress import counted
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.proofs import has_tree_proofs, proof_figures
+from calibration.running.provenance import row_digests
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.triage import Triage
-from guard.bundle.folder import MARGINS, Bundle, read_bundle, served_name
+from guard.bundle.folder import Bundle, read_bundle, served_name
 from guard.bundle.manifest import Manifest
 from guard.predictor import Guard, Predictor
 from guard.tensors import Array
@@ -43,7 +44,7 @@ class Audit:
     by_request: Tally
     not_found_rows: int  # They count as brittle.
     repeated_rows: int
-    calibration_rows: int  # Counted, though they flatter the flag.
+    calibration_rows: int  # Left out, since they set the threshold.
     uncovered_rows: int  # Left out: the server flags them, and they have no margin.
     unreadable_rows: int  # Left out of a capture.
     triage: Triage | None  # None where every row got the full attack, or for trees was verified.
@@ -70,7 +71,9 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     effort = settings.effort or manifest.effort
 
     flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
-    digests: list[bytes] = []
+    seen = CalibrationRows.read(path)
+    calibration_rows = 0
+    masked = False
     triage = proofs = None
     method = "attack"
     if dataset is not None:
@@ -78,6 +81,10 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
         dataset = dataset.take(np.flatnonzero(~uncovered))
         flagged = flagged[~uncovered]
+        if seen is not None and len(dataset):
+            used = seen.among(row_digests(dataset, manifest.preprocessing))
+            calibration_rows = int(used.sum())
+            dataset, flagged = dataset.take(np.flatnonzero(~used)), flagged[~used]
     if dataset is not None and len(dataset):
         with working(bundle_problem(bundle, dataset, progress=True), place, progress=True) as work:
             check_provable(work.problem, settings.prove)
@@ -86,16 +93,18 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
                 bounds = settle_trees(work, manifest, effort, settings.full)
             else:
                 margins = _attack(work, manifest, effort, settings.full)
-                bounds, triage = margins.bounds, margins.triage
+                bounds, triage, masked = margins.bounds, margins.triage, margins.masked
             distinct = work.first_copies() == np.arange(len(dataset))
             index = np.flatnonzero(distinct)
             proofs = proof_figures(work, manifest, bounds, index, flagged[index], settings.prove)
         brittle = bounds.brittle(manifest.eps)
         in_doubt = bounds.in_doubt
-        digests = work.digests
 
     by_input = tally(flagged[distinct], brittle[distinct])
     by_request = tally(flagged, brittle)
+    doubt: Cause | None = None
+    if seen is None or masked:
+        doubt = "calibration_unknown" if seen is None else "gradient_masking"
     return Audit(
         model=settings.name or (served_name(path) if capture is None else capture.model),
         calibration_id=bundle.manifest.calibration_id,
@@ -104,12 +113,12 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
         eps=manifest.eps,
         effort=effort,
         timestamp=time.time(),
-        verdict=decide(by_input, by_request, left_out, manifest.guarantee),
+        verdict=decide(by_input, by_request, left_out, manifest.guarantee, doubt),
         by_input=by_input,
         by_request=by_request,
         not_found_rows=int(in_doubt[distinct].sum()),
         repeated_rows=by_request.rows - by_input.rows,
-        calibration_rows=len(_calibration_digests(path).intersection(digests)),
+        calibration_rows=calibration_rows,
         uncovered_rows=left_out.uncovered,
         unreadable_rows=left_out.unreadable,
         triage=triage,
@@ -132,11 +141,3 @@ def served_flags(bundle: Bundle, dataset: Dataset, progress: bool = False) -> tu
     parts = (guard.predict(guard.prepare(chunk)) for chunk in chunks)
     flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])
     return flagged, uncovered
-
-
-def _calibration_digests(bundle: Path) -> set[bytes]:
-    try:
-        with (bundle / MARGINS).open("rb") as stream, np.load(stream, allow_pickle=False) as file:
-            return set(map(bytes, file["row_digest"]))
-    except (OSError, KeyError, *DAMAGED):
-        return set()  # Serving does not need this file, so it may have been left behind.

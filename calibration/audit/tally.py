@@ -11,7 +11,14 @@ from guard.tensors import Array
 
 Outcome: TypeAlias = Literal["passed", "failed", "inconclusive"]
 Cause: TypeAlias = Literal[
-    "proof", "recall", "recall_by_request", "uncovered", "left_out", "too_few_rows"
+    "proof",
+    "recall",
+    "recall_by_request",
+    "uncovered",
+    "left_out",
+    "too_few_rows",
+    "calibration_unknown",
+    "gradient_masking",
 ]
 
 MAX_LEFT_OUT_RATIO = 0.05
@@ -55,13 +62,19 @@ def tally(flagged: Array, brittle: Array) -> Tally:
     )
 
 
-def decide(by_input: Tally, by_request: Tally, left_out: LeftOut, promise: Guarantee) -> Verdict:
+def decide(
+    by_input: Tally,
+    by_request: Tally,
+    left_out: LeftOut,
+    promise: Guarantee,
+    doubt: Cause | None = None,
+) -> Verdict:
     """It fails if a whole interval is below the promise: a kept one does so in 2.5% of audits.
 
     A proof fails on one missed row.
 
     It passes only on as many brittle inputs as it takes to make the promise, and only where they
-    stand for nearly all of the sample.
+    stand for nearly all of the sample. `doubt` is a reason why the measured recall may be too high.
     """
     needed = brittle_rows_needed(promise.recall, promise.confidence)
     missing = left_out.uncovered + left_out.unreadable
@@ -84,6 +97,8 @@ def decide(by_input: Tally, by_request: Tally, left_out: LeftOut, promise: Guara
         return verdict("passed", None, shown=True)
     if by_input.brittle_rows < needed:
         return verdict("inconclusive", "too_few_rows")
+    if doubt is not None:
+        return verdict("inconclusive", doubt)
     least = min(by_input.recall_interval[0], by_request.recall_interval[0])
     return verdict("passed", None, shown=least >= promise.recall)
 

@@ -10,6 +10,7 @@ import calibration
 from calibration.cli.gates import exit_if_failed, gate_options, take_limits
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import CalibrateSettings
+from guard.bundle.folder import PAGE, beside
 
 _GATES = {
     "max_false_positive_rate": "more of the rows that are not brittle are flagged",
@@ -36,9 +37,11 @@ def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any
     """
     gates = take_limits(_GATES, settings)
     result = calibration.calibrate(model, data, out=out, gates=gates, progress=True, **settings)
-    click.echo(
-        result.report.to_json() if as_json else f"\n{result}\n\nReport: {out / 'report.html'}"
-    )
+    written = result.path or out
+    page = beside(written, PAGE)
+    click.echo(result.report.to_json() if as_json else f"\n{result}\n\nReport: {page}")
+    if written != out:
+        click.echo(f"guard: {out} is unchanged; the bundle that failed is {written}", err=True)
     exit_if_failed(result.report.gates)
     if not as_json:
         click.echo(f"Next: guard serve {shlex.quote(str(out))}")

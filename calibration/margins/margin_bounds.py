@@ -48,6 +48,11 @@ class MarginBounds:
         return np.zeros_like(self.flat) if self.estimate is None else ~np.isnan(self.estimate)
 
     @property
+    def found(self) -> Array:
+        """The margin by an example, or its estimate where there is one. Infinite without either."""
+        return np.where(self.has_example | self.estimated, self.margin, np.inf)
+
+    @property
     def exact(self) -> Array:
         """Proven up to the example's own distance. That is infinite if nothing flips the row."""
         exact: Array = self.searched & (self.lower == self.upper)
@@ -75,5 +80,5 @@ class MarginBounds:
     @property
     def median(self) -> float | None:
         """Of the rows that have an example or an estimate."""
-        found = self.margin[(self.has_example | self.estimated) & np.isfinite(self.margin)]
+        found = self.found[np.isfinite(self.found)]
         return float(np.median(found)) if len(found) else None

@@ -33,7 +33,8 @@ def _scores(axes: Axes, report: Report) -> None:
         axes.plot(margin[rows], score[rows], marker, color=colour, ms=4, alpha=0.7, label=label)
     axes.axvline(eps, color=GREY, lw=0.8, ls="--", label="eps")
     axes.axhline(threshold, color=GREY, lw=0.8, label="threshold")
-    axes.set(xlabel=unit.axis("Margin by attack"), ylabel=unit.axis("Score"))
+    measured = "Margin by attack" if report.triage is None else "Estimated margin"
+    axes.set(xlabel=unit.axis(measured), ylabel=unit.axis("Score"))
     axes.set(xscale="log", yscale="log")
     # The few rows that nearly tie would stretch both axes, and push the rest into a corner.
     axes.set_xlim(left=max(margin.min(initial=eps), eps / 20))

@@ -42,7 +42,7 @@ def make_curves(found: Findings) -> Curves:
     if found.clever is not None:
         clever = _points(found.bounds.upper[found.clever_rows], found.clever.columns["margin"])
     return Curves(
-        score_against_margin=_points(found.bounds.upper[found.held_out[some]], found.score[some]),
+        score_against_margin=_points(found.bounds.found[found.held_out[some]], found.score[some]),
         roc=roc,
         precision_against_recall=precision,
         clever_against_attack=clever,

@@ -23,30 +23,31 @@ _LEAST_SIDE, _LARGEST_SIDE = 4, 224
 @dataclass(frozen=True)
 class Example:
     row: int
-    name: str | None  # Its file's name, or its id in a table.
     margin: float
     prediction: int | list[int]  # A list holds the top classes, or 0 or 1 for each label.
     adversarial_prediction: int | list[int]
+    name: None = None  # report.json has this key, but no id or file name for it.
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """An example with the data itself, which only the page holds."""
+    """An example with the data itself, which only the page beside the bundle holds."""
 
     example: Example
+    name: str | None  # Its file's name, or its id in a table.
     pictures: list[str]  # For images, PNGs in base 64: the row, the example, and the change.
     changes: list[Change]  # For the rest.
 
 
 def most_brittle(
     problem: Problem,
-    upper: Array,
+    margin: Array,
     distinct: Array,
     threat: ThreatModel,
     settings: CalibrateSettings,
 ) -> list[Exhibit]:
     """Of the rows at `distinct`. They are attacked again, since no examples are kept."""
-    index = distinct[np.argsort(upper[distinct], kind="stable")[: settings.report_examples]]
+    index = distinct[np.argsort(margin[distinct], kind="stable")[: settings.report_examples]]
     index = index[~problem.exempt[index]]
     if not len(index):
         return []
@@ -67,11 +68,12 @@ def most_brittle(
         logits = np.vstack([problem.logits[row], problem.classifier.model_logits(moved[None])])
         before, after = problem.rule.decide(logits).tolist()
         name = None if ids is None else str(ids[row])
-        example = Example(row, name, float(distance), before, after)
+        example = Example(row, float(distance), before, after)
         if pixels is None:
-            exhibits.append(Exhibit(example, [], explain(problem, np.array([row]), moved[None])[0]))
+            pictures, changes = [], explain(problem, np.array([row]), moved[None])[0]
         else:
-            exhibits.append(Exhibit(example, _pictures(problem, clean[pixels], moved[pixels]), []))
+            pictures, changes = _pictures(problem, clean[pixels], moved[pixels]), []
+        exhibits.append(Exhibit(example, name, pictures, changes))
     return exhibits
 
 

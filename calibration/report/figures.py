@@ -17,7 +17,7 @@ from calibration.report.evasion import Evasion
 from calibration.report.examples import Example
 from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
-from calibration.report.gates import run_gates
+from calibration.report.gates import MASKED, run_gates
 from calibration.report.origin import Origin, now
 from calibration.report.quality import Quality, quality
 from calibration.report.threats import threat_in_words
@@ -78,7 +78,7 @@ class Report:
     written_by: str
     model: Identity
     weights_sha256: str
-    data: Identity
+    data: Identity  # Without its name, which may tell whose data it is.
     norm: str
     eps: float
     effort: str
@@ -171,6 +171,7 @@ def make_report(
         "min_robust_accuracy": robust_accuracy,
     }
     misled = found.gradient_check and found.gradient_check.warning
+    masked = found.gradient_check is not None and found.gradient_check.misleading
     risk_bins = reliability(found.risk, brittle)
     return Report(
         calibration_id=manifest.calibration_id,
@@ -178,7 +179,7 @@ def make_report(
         written_by=manifest.written_by,
         model=origin.model,
         weights_sha256=manifest.model.weights_sha256,
-        data=origin.data,
+        data=replace(origin.data, name=None),
         norm=manifest.norm,
         eps=eps,
         effort=manifest.effort,
@@ -215,7 +216,7 @@ def make_report(
         proofs=found.proofs,
         verification=manifest.verification,
         exact_margin_rows=int(bounds.exact.sum()),
-        gates=run_gates(limits, gated),
+        gates=run_gates(limits, gated, MASKED if masked else None),
         robust_accuracy=robust_accuracy,
         eps_range=found.eps_range,
         triage=found.triage,

@@ -22,6 +22,14 @@ COMPARISON_GATES = {
     "max_robust_accuracy_drop": "the fall in robust accuracy",
 }
 _FIGURES = GATES | COMPARISON_GATES
+# The others rest on measured margins.
+_WITHOUT_MARGINS = {
+    "max_flagged_ratio",
+    "max_changed_ratio",
+    "max_flagged_increase",
+    "max_accuracy_drop",
+}
+MASKED = "a gradient-free search often beat the attack, so margins may be far too large"
 
 
 def gate_text(gate: Gate) -> str:
@@ -45,10 +53,14 @@ def check_limits(
             raise GuardError(f"{gate_flag(name)} needs labels; give data that has them")
 
 
-def run_gates(limits: Mapping[str, float], figures: Mapping[str, float | None]) -> list[Gate]:
-    """Both go by the gates' names."""
+def run_gates(
+    limits: Mapping[str, float], figures: Mapping[str, float | None], why_unreliable: str | None
+) -> list[Gate]:
+    """Both go by the gates' names. No gate passes on margins that are unreliable."""
 
     def gate(name: str, limit: float, value: float | None) -> Gate:
+        if why_unreliable is not None and name not in _WITHOUT_MARGINS:
+            return Gate(name, limit, value, False, why_unreliable)
         upper = name.startswith("max")
         passed = value is not None and (value <= limit if upper else value >= limit)
         return Gate(name, limit, value, passed)

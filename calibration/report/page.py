@@ -1,9 +1,11 @@
 """A report as one self-contained HTML page. The template escapes everything but the charts."""
 
 from datetime import datetime
+from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from calibration.inputs.base_config import Identity
 from calibration.report import proof_text, text
 from calibration.report.charts import draw_charts
 from calibration.report.examples import Exhibit
@@ -28,13 +30,17 @@ TEMPLATES.filters.update(
 )
 
 
-def page(report: Report, exhibits: list[Exhibit]) -> str:
-    return TEMPLATES.get_template("page.html").render(
+def pages(report: Report, exhibits: list[Exhibit], data: Identity) -> tuple[str, str]:
+    """The bundle's page, which holds nothing from the data, and the one that names and shows it."""
+    render = partial(
+        TEMPLATES.get_template("page.html").render,
         report=report,
         text=text,
         proof_text=proof_text,
         charts=draw_charts(report),
-        exhibits=exhibits,
         unit=Unit.of(report.eps),
         class_name=lambda decision: text.class_name(report, decision),
+    )
+    return render(private=False, data=report.data), render(
+        private=True, data=data, exhibits=exhibits
     )

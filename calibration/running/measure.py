@@ -49,8 +49,13 @@ class Margins:
     triage: Triage | None = None  # Set where rows were only settled at one eps.
 
     @property
+    def masked(self) -> bool:
+        """Whether the model's gradients misled the attack, so that margins may be far too large."""
+        return self.gradient_check is not None and self.gradient_check.misleading
+
+    @property
     def anonymous(self) -> dict[str, Array]:
-        """The columns for a bundle, which is handed around, and so gets no row's id."""
+        """The columns for a calibration's margin file, which gets no row's id."""
         return {name: column for name, column in self.columns.items() if name != "id"}
 
     def table(self, problem: Problem) -> dict[str, Array | StoredRows]:

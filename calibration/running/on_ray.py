@@ -13,6 +13,7 @@ from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
 from calibration.models.devices import find_device
 from calibration.running.cluster import import_ray
+from calibration.running.code_version import code_version
 from calibration.running.tasks import Result, Task
 from guard.errors import GuardError, one_line
 from guard.tensors import Array
@@ -35,7 +36,7 @@ class RayRunner:
         if device == "cuda" and not self._slots():
             self._wait_for_a_gpu()
         # Ray would fetch a bare reference for every chunk. In a list, it stays a reference.
-        self._setup = (secrets.token_hex(8), [ray.put(imported)], device, __version__)
+        self._setup = (secrets.token_hex(8), [ray.put(imported)], device, code_version())
         self._remote = ray.remote(
             num_cpus=1, num_gpus=int(device == "cuda"), max_retries=_RETRIES, max_calls=0
         )(_run_chunk)
@@ -81,8 +82,8 @@ class RayRunner:
 def _run_chunk(
     run: str, imported: list[Any], device: str, version: str, task: Task, x: Array
 ) -> Result:
-    if version != __version__:
-        raise GuardError(f"margin-guard is {__version__}; install {version} on every node")
+    if version != code_version():
+        raise GuardError(f"margin-guard is {code_version()}; install {version} on every node")
     if run not in _built:
         torch.set_num_threads(1)
         _built.clear()

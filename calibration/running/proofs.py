@@ -44,23 +44,30 @@ def proof_figures(
 ) -> ProofFigures | None:
     """On the rows at `index`, which are `flagged` or not. `bounds` are of all rows.
 
-    Of a network's, only `network_rows` random ones are taken.
+    Trees get the budget that is served, so the undecided share is the one that traffic meets. Of a
+    network's rows, only `network_rows` random ones are taken.
     """
     if work.problem.proof_model.kind == "network":
         _prove_brittle_rows(work, manifest, bounds)
-    if not has_tree_proofs(work.problem):
+    is_trees = has_tree_proofs(work.problem)
+    if not is_trees:
         some = np.random.default_rng(0).permutation(len(index))[:network_rows]
         index, flagged = index[some], flagged[some]
     if not len(index):
         return None
     eps = manifest.eps
-    confirmed = bounds.upper[index] <= eps
-    proven = (bounds.lower[index] > eps) | work.problem.exempt[index]
-    if (is_open := ~confirmed & ~proven).any():
-        confirmed[is_open], proven[is_open] = verify_at(work, manifest.norm, eps, index[is_open])
+    broken = bounds.upper[index] <= eps
+    known = (bounds.lower[index] > eps) | work.problem.exempt[index]
+    confirmed, proven = broken.copy(), known.copy()
+    is_open = ~work.problem.exempt[index] if is_trees else ~broken & ~known
+    if is_open.any():
+        nodes = manifest.verification.max_nodes if manifest.verification else _REPORT_NODES
+        confirmed[is_open], proven[is_open] = verify_at(
+            work, manifest.norm, eps, index[is_open], nodes
+        )
         threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
-        attack_proven_rows(work, threat, index[proven & is_open], eps)
-    return ProofFigures.of(confirmed, proven, flagged)
+        attack_proven_rows(work, threat, index[proven & ~known & ~broken], eps)
+    return ProofFigures.of(confirmed | (proven & broken), proven, flagged)
 
 
 def attack_proven_rows(
@@ -79,9 +86,11 @@ def attack_proven_rows(
         _check_none(index[some][margin < radius[some] * _CLEARLY_WITHIN])
 
 
-def verify_at(work: Work, norm: str, eps: float, index: Array) -> tuple[Array, Array]:
+def verify_at(
+    work: Work, norm: str, eps: float, index: Array, nodes: int = _REPORT_NODES
+) -> tuple[Array, Array]:
     """Of the rows at `index`, those that are confirmed, and those that are proven."""
-    task = Verify(verifier_parts(work.problem, norm, _REPORT_NODES), eps, examples=False)
+    task = Verify(verifier_parts(work.problem, norm, nodes), eps, examples=False)
     confirmed, proven = work.run(task, index).T.astype(bool)
     return confirmed, proven
 

@@ -8,9 +8,11 @@ import msgspec
 import numpy as np
 from google.protobuf.message import Message
 
+from calibration.data.dataset import Dataset
 from calibration.graph.model import ImportedModel
 from calibration.running.code_version import code_version
 from calibration.running.tasks import Task
+from guard.bundle.preprocessing import Preprocessing
 
 DIGEST_BYTES = 16
 
@@ -32,6 +34,16 @@ class Provenance:
     def _model_key(self) -> bytes:
         # The sample is rows to check the classifier on, and changes as data is added.
         return _fingerprint(replace(self.imported, sample=self.imported.sample[:0]))
+
+
+def row_digests(dataset: Dataset, preprocessing: Preprocessing) -> list[bytes]:
+    """One for each row as the model gets it, so that its file's format plays no part."""
+    # Adding 0 turns -0 into 0, and a gap has many spellings. Equal rows must have one digest.
+    return [
+        digest(np.where(np.isnan(row), np.float32("nan"), row + 0).tobytes())
+        for chunk in dataset.chunks()
+        for row in preprocessing.arrange(chunk)
+    ]
 
 
 def digest(content: bytes) -> bytes:

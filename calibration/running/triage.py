@@ -104,11 +104,10 @@ def measure_at_eps(
         margin = rows.spread(full.bounds.margin, np.inf) / np.float32(eps)
         estimate = rows.estimate[sample] / eps
         checks.append(CutCheck.of(task.cut, population, estimate, margin[sample], margin[nearest]))
-        masked = full.gradient_check is not None and full.gradient_check.misleading
-        if checks[-1].passed and not masked:
+        if checks[-1].passed and not full.masked:
             break
         task = replace(task, cut=checks[-1].wider_cut)
-        if masked or task.cut > _WIDEST_CUT:
+        if full.masked or task.cut > _WIDEST_CUT:
             rows.in_full[rows.skipped] = True
         else:
             rows.settle(task)

@@ -15,7 +15,7 @@ from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner
 from calibration.running.on_ray import RayRunner
-from calibration.running.provenance import Provenance, digest
+from calibration.running.provenance import Provenance, row_digests
 from calibration.running.tasks import Runner, Task
 from guard.backends.devices import check_device
 from guard.backends.heap import trim_heap
@@ -101,12 +101,7 @@ def working(
 ) -> Iterator[Work]:
     """With `out`, a run that does not reach the end of the block can be resumed."""
     place = place or Place()
-    # Adding 0 turns -0 into 0, and a gap has many spellings. Equal rows must have one digest.
-    digests = [
-        digest(np.where(np.isnan(row), np.float32("nan"), row + 0).tobytes())
-        for chunk in problem.dataset.chunks()
-        for row in problem.preprocessing.arrange(chunk)
-    ]
+    digests = row_digests(problem.dataset, problem.preprocessing)
     rows = problem.classifier.rows_per_pass * (_GPU_CHUNK_FACTOR if place.device == "cuda" else 1)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))

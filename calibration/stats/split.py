@@ -139,7 +139,7 @@ def _check_margins(margin: Array, eps: float, needed: int) -> None:
             f"and the guarantee needs {needed} that are brittle; give more rows, or check "
             "--bounds, --feature-bounds and --freeze"
         )
-    if rows - brittle < MIN_OTHER_ROWS:
+    if rows - brittle < (MIN_OTHER_ROWS if needed else 1):  # A proven flag needs no threshold.
         raise GuardError(
             f"{brittle} of {rows} rows are brittle at eps {eps:.4g}, so a flag would say nothing; "
             f"give a smaller --eps, in data units (the median margin is {np.median(margin):.3g})"

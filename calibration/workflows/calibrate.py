@@ -16,7 +16,7 @@ from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.memory import naming_lack_of_memory
-from calibration.report.figures import Report, make_report
+from calibration.report.figures import make_report
 from calibration.report.gates import check_limits
 from calibration.report.origin import Origin
 from calibration.report.text import summary
@@ -34,9 +34,17 @@ from calibration.workflows.examine import examine
 from calibration.workflows.fit import fit_candidates
 from calibration.workflows.flag_share import choose_eps
 from calibration.workflows.forecast import suggest_only_eps
-from calibration.workflows.records import with_records
+from calibration.workflows.records import Records, make_records
 from calibration.workflows.verified import assemble_verified, takes_verified
-from guard.bundle.folder import CLEVER, MARGINS, Bundle, check_destination, write_bundle
+from guard.atomic import replacing_file
+from guard.bundle.folder import (
+    MARGINS,
+    beside,
+    check_destination,
+    destination_on_failure,
+    margin_files,
+    write_bundle,
+)
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -44,14 +52,25 @@ from guard.tensors import Array
 class Calibration:
     """A finished calibration. `print` it for the summary in plain words."""
 
-    def __init__(self, bundle: Bundle, report: Report) -> None:
-        self._bundle = bundle
-        self.report = report
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self.report = records.report
         """The figures, under the names that report.json gives them."""
+        self.path: Path | None = None
+        """The folder that the bundle was last written to."""
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the bundle, or replace the one at `path` in one step."""
-        write_bundle(self._bundle, Path(path))
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the bundle in one step, with the page of examples beside it. Returns its folder.
+
+        That is `path`, unless a gate failed and `path` holds a bundle: then it is `path.failed`.
+        """
+        folder = Path(path) if self.report.passed else destination_on_failure(Path(path))
+        write_bundle(self._records.bundle, folder)
+        self.path = folder
+        for name, content in self._records.private.items():
+            with replacing_file(beside(folder, name)) as file:
+                file.write(content)
+        return folder
 
     def __str__(self) -> str:
         return summary(self.report)
@@ -75,6 +94,7 @@ def calibrate(
 
     With `out`, the bundle is written there, and margins are kept and reused between runs, even
     killed ones. `gates` is such as `{"max_false_positive_rate": 0.05}`, and sets `report.passed`.
+    If one fails and `out` holds a bundle, that stays, and the new one goes to `out.failed`.
     A bundle as `like`, or as `model`, gives its settings wherever no keyword does. Bad input raises
     `guard.GuardError`.
     """
@@ -83,9 +103,13 @@ def calibrate(
     gates = ({} if base is None else base.gates) | dict(gates or {})
     place = Place(settings.device, settings.ray)
     folder = None
+    reuse = [] if base is None else margin_files(base.path)
     if out is not None:
         check_destination(Path(out))
-        folder = Path(out).resolve()
+        folder, on_failure = Path(out).resolve(), destination_on_failure(Path(out))
+        if gates:
+            check_destination(on_failure)
+        reuse += [_kept(folder), *margin_files(folder), *margin_files(on_failure)]
 
     # Whatever can be refused is refused before the long work.
     problem = open_problem(model, data, settings, base, progress)
@@ -105,9 +129,6 @@ def calibrate(
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, scorer, least, "distinct rows")
-        reuse = [] if folder is None else [_kept(folder), folder / MARGINS, folder / CLEVER]
-        if base is not None:
-            reuse += [base.path / MARGINS, base.path / CLEVER]
         pilot = None
         if flag_share is None:
             pilot = _pilot_check(work.journal, settings.eps, distinct_rows, least)
@@ -137,7 +158,7 @@ def calibrate(
                 work, scorer_inputs, margins, split, candidates, assembly, settings, reuse
             )
             report = make_report(found, gates, settings, origin)
-            calibration = Calibration(*with_records(assembly.bundle, margins, found, report))
+            calibration = Calibration(make_records(assembly.bundle, margins, found, report, origin))
             if out is not None:
                 calibration.save(out)
     return calibration
@@ -186,4 +207,4 @@ def _keeping(margins: Margins, folder: Path | None, journal: Journal) -> Iterato
 
 
 def _kept(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}.kept-{MARGINS}")
+    return beside(folder, f"kept-{MARGINS}")

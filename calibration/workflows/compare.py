@@ -27,7 +27,7 @@ from calibration.running.measure import Margins, measure_margins
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
 from guard.atomic import check_writable, replacing_file
-from guard.bundle.folder import MARGINS, read_bundle
+from guard.bundle.folder import margin_files, read_bundle
 from guard.errors import GuardError
 
 
@@ -123,7 +123,7 @@ def _settings(old: BaseConfig, new: BaseConfig, asked: CompareSettings) -> Calib
 def _measure(work: Work, bundle: BaseConfig, settings: CalibrateSettings) -> Margins:
     threat = ThreatModel.of(settings.norm, work.problem.preprocessing)
     attack = (settings.effort, settings.seed)
-    reuse = [bundle.path / MARGINS]
+    reuse = margin_files(bundle.path)
     if settings.only_eps:
         return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse)
     return measure_margins(work, threat, *attack, reuse=reuse)

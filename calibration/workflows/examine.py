@@ -99,7 +99,7 @@ def examine(
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
             tried = work.subsample(brittle, EVASION_ROWS[classifier.is_large])
             evasion = attacker.attack(tried, work.progress)
-        exhibits = most_brittle(problem, margins.bounds.upper, distinct, threat, settings)
+        exhibits = most_brittle(problem, margins.bounds.found, distinct, threat, settings)
 
     flagged = assembly.score <= manifest.threshold
     has_range = not is_verified and not manifest.only_eps

@@ -30,7 +30,10 @@ PROOF = "proof.npz"
 RULES = "rules.npz"
 PROBES = "probes.npz"
 MARGINS = "margins.npz"
-CLEVER = "clever.npz"  # Not every calibration has it, and an old one must not pass for the new.
+CLEVER = "clever.npz"
+DIGESTS = "digests.npz"
+PAGE = "report.html"
+_OPTIONAL = (MARGINS, CLEVER, DIGESTS)  # An old bundle's must not pass for the new one's.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 _MAX_BYTES_KEPT = 16 << 20
 
@@ -81,6 +84,25 @@ def served_name(path: Path) -> str:
     return Path(os.path.abspath(path)).name  # noqa: PTH100
 
 
+def beside(path: Path, name: str) -> Path:
+    """Where a bundle's file lies that must not travel with it, since it tells of the data."""
+    folder = path.resolve()
+    return folder.with_name(f"{folder.name}.{name}")
+
+
+def margin_files(path: Path) -> list[Path]:
+    """The places where a bundle's measured margins may be."""
+    return [place for name in (MARGINS, CLEVER) for place in (path / name, beside(path, name))]
+
+
+def destination_on_failure(path: Path) -> Path:
+    """Where a calibration that failed a gate goes: never over the bundle at `path`."""
+    if not (path / MANIFEST).exists():
+        return path
+    named = path if path.name == served_name(path) else path.resolve()
+    return named.with_name(f"{named.name}.failed")
+
+
 def read_manifest(path: Path) -> Manifest:
     with _loading(path):
         if not path.is_dir():
@@ -129,7 +151,7 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
     files = {**bundle.files, MANIFEST: bundle.manifest.text}
     with replacing_folder(path) as staged:
         if path.exists():
-            replaced = {*files, *_old_files(path), CLEVER}
+            replaced = {*files, *_old_files(path), *_OPTIONAL}
             shutil.copytree(
                 path,
                 staged,

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from calibration.report.comparison.outcomes import Outcome, Outcomes
+from calibration.report.gates import MASKED
 from calibration.report.units import eps_text
 from guard.bundle.manifest import Manifest
 
@@ -21,13 +24,30 @@ def find_warnings(found: Outcomes, eps: float) -> list[str]:
         *_of_one("new", found.new, eps),
         *_of_contracts(found.old.bundle.manifest, found.new.bundle.manifest),
     ]
-    old, new = (each.problem.classifier.gradients for each in (found.old, found.new))
-    if old != new:
+    if (unequal := _unequal_attacks(found)) is not None:
         warnings.append(
-            f"The old model was attacked {_ATTACKS[old]}, and the new one {_ATTACKS[new]}. A "
-            "weaker attack makes a model look more robust than it is."
+            f"{unequal.capitalize()}. A weaker attack makes a model look more robust than it is."
         )
     return warnings
+
+
+def why_unreliable(found: Outcomes) -> str | None:
+    """Why the two models' margins cannot be held against each other, if they cannot."""
+    if found.old.margins.masked or found.new.margins.masked:
+        return MASKED
+    if count := int(np.sum(found.old.margins.bounds.in_doubt & ~found.new.brittle)):
+        return f"{count:,} rows count against the old model only because no attack could search"
+    return _unequal_attacks(found)
+
+
+def _unequal_attacks(found: Outcomes) -> str | None:
+    old, new = (
+        "exactly"
+        if each.margins.bounds.exact.any()
+        else _ATTACKS[each.problem.classifier.gradients]
+        for each in (found.old, found.new)
+    )
+    return None if old == new else f"the old model was attacked {old}, and the new one {new}"
 
 
 def _of_one(side: str, outcome: Outcome, eps: float) -> Iterator[str]:

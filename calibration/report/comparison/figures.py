@@ -10,7 +10,7 @@ import numpy as np
 from calibration.config import CalibrateSettings
 from calibration.data.reading import as_name
 from calibration.inputs.base_config import Identity
-from calibration.report.comparison.cautions import find_warnings
+from calibration.report.comparison.cautions import find_warnings, why_unreliable
 from calibration.report.comparison.outcomes import Outcome, Outcomes
 from calibration.report.gates import run_gates
 from calibration.report.origin import now
@@ -136,7 +136,7 @@ def make_comparison(
         "max_accuracy_drop": _drop(accuracy),
         "max_robust_accuracy_drop": _drop(robust_accuracy),
     }
-    gates = run_gates(limits, gated)
+    gates = run_gates(limits, gated, why_unreliable(found))
     manifest = new.bundle.manifest
     return Comparison(
         rows=rows,

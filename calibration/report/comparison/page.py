@@ -51,7 +51,7 @@ def _exhibits(
     upper = weak.margins.bounds.upper
     rows = _distinct(found, (upper <= settings.eps) & ~strong.brittle)
     gain = np.zeros(len(upper))
-    gain[rows] = strong.margins.bounds.margin[rows] - upper[rows]
+    gain[rows] = strong.margins.bounds.margin[rows] - weak.margins.bounds.found[rows]
     threat = ThreatModel.of(settings.norm, weak.problem.preprocessing)
     with one_torch_thread():
         exhibits = most_brittle(weak.problem, -gain, rows, threat, settings)

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from support.graphs import exact_margin, random_rows
 from support.measuring import images
 from support.outside import ROOT, program, shared
 from support.running import eventually, serving, succeed
+from support.tables import applicants
 
 pytestmark = pytest.mark.slow
 
@@ -136,10 +138,34 @@ def test_it_names_the_attack_that_skips_rows_and_full_skips_none(guard, linear, 
 
 
 def test_it_says_when_rows_are_too_few_or_were_calibrated_on(guard, linear):
-    code, out, _ = guard("audit", linear.bundle, linear.data, "--limit", 30)
+    code, out, _ = guard("audit", linear.bundle, linear.data)
     assert code == 0
     assert "too few rows to tell" in out
-    assert "calibration saw 30 of these rows" in out
+    assert "1,500 rows match those that calibration used, and were left out" in out
+
+
+def test_calibration_rows_among_others_change_no_figure(guard, linear, tmp_path):
+    fresh, used = random_rows(400, seed=9), np.load(linear.data)["x"][:700]
+    np.save(tmp_path / "fresh.npy", fresh)
+    mixed = np.random.default_rng(0).permutation(np.concatenate([fresh, used, used[:5]]))
+    pd.DataFrame(mixed).add_prefix("x").to_csv(tmp_path / "mixed.csv", index=False)
+    alone, among = (
+        audited(guard, linear.bundle, tmp_path / n)[1] for n in ("fresh.npy", "mixed.csv")
+    )
+    assert (alone["calibration_rows"], among["calibration_rows"]) == (0, 705)
+    assert among["by_request"] == alone["by_request"]
+
+
+def test_a_stored_bundle_leaves_its_calibration_rows_out_too(guard, tmp_path):
+    pd.concat([applicants(30, seed=9), applicants(240)]).to_parquet(tmp_path / "x.parquet")
+    result = audited(guard, ROOT / "tests/fixtures/bundle-v4", tmp_path / "x.parquet")[1]
+    assert (result["calibration_rows"], result["rows"]) == (240, 30)
+
+
+def test_a_bundle_that_lost_the_record_of_its_rows_does_not_pass(guard, linear, tmp_path):
+    shutil.copytree(linear.bundle, tmp_path / "b", ignore=shutil.ignore_patterns("margins.npz"))
+    result = audited(guard, tmp_path / "b", linear.data)[1]
+    assert (result["outcome"], result["cause"]) == ("inconclusive", "calibration_unknown")
 
 
 def test_unseen_images_pass_and_a_set_rich_in_misses_fails(guard, resnet_folder, tmp_path):

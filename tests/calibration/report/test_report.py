@@ -15,11 +15,13 @@ import calibration
 from calibration.report.advice import weaknesses
 from calibration.report.quality import Quality
 from guard import Guard
+from guard.bundle.folder import beside
 from support.graphs import exact_margin, make_model, random_linear, save
 
 pytestmark = pytest.mark.slow
 
 CLASSES = ['<img src=x onerror="alert(1)">', "a & {{ 7 * 7 }} $x$", "naïve <script>"]
+FILE_NUMBER = re.compile(r"<b>(\d+)")
 
 
 class Page(HTMLParser):
@@ -55,13 +57,14 @@ def photos(tmp_path_factory):
         (folder / "x" / CLASSES[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / "x" / CLASSES[label] / f"<b>{number}\udcff.png", "PNG")
     calibration.calibrate(model, folder / "x", eps=0.02, mean=0.5, out=folder / "b")
-    return x, Page(folder / "b/report.html"), json.loads((folder / "b/report.json").read_text())
+    return x, Page(folder / "b.report.html"), json.loads((folder / "b/report.json").read_text())
 
 
 def test_class_and_file_names_stay_text(photos):
     _, page, report = photos
     assert [each["name"] for each in report["classes"]] == CLASSES
-    assert all(name in page.text for name in [*CLASSES, *(e["name"] for e in report["examples"])])
+    assert all(name in page.text for name in CLASSES)
+    assert len(FILE_NUMBER.findall(page.text)) == len(report["examples"])
     assert not any(tag == "script" or "onerror" in attributes for tag, attributes in page.tags)
 
 
@@ -79,10 +82,14 @@ def test_the_pictures_are_the_most_brittle_files_and_their_examples(photos):
     x, page, report = photos
     pictures = page.pictures()
     assert len(pictures) == 3 * len(report["examples"]) == 18
-    for example, clean, moved in zip(
-        report["examples"], pictures[::3], pictures[1::3], strict=True
+    for example, number, clean, moved in zip(
+        report["examples"],
+        FILE_NUMBER.findall(page.text),
+        pictures[::3],
+        pictures[1::3],
+        strict=True,
     ):
-        assert np.array_equal(clean, x[int(re.search(r"<b>(\d+)", example["name"])[1])])
+        assert np.array_equal(clean, x[int(number)])
         assert np.abs(moved.astype(int) - clean).max() <= np.ceil(255 * example["margin"])
         assert example["prediction"] != example["adversarial_prediction"]
 
@@ -105,7 +112,7 @@ def test_the_figures_are_the_closed_forms_and_the_page_says_the_same(linear):
         roc = report["curves"]["roc"][name]
         assert np.trapezoid(roc["y"], roc["x"]) == pytest.approx(scorer["auroc"], abs=0.002)
 
-    text = Page(linear.bundle / "report.html").text
+    text = Page(beside(linear.bundle, "report.html")).text
     assert f"The flag catches {report['recall']:.1%} of brittle inputs" in text
     assert all(f"{scorer['cost']:.2f}x" in text for scorer in report["scorers"].values())
     assert f"changed the class of {report['evasion']['flipped_rows']}." in text
@@ -115,7 +122,7 @@ def test_the_figures_are_the_closed_forms_and_the_page_says_the_same(linear):
 def test_no_examples_keeps_the_data_out(linear, tmp_path):
     options = {"eps": 0.1, "limit": 300, "report_examples": 0, "out": tmp_path / "b"}
     assert calibration.calibrate(linear.model, linear.data, **options).report.examples == []
-    assert "most brittle inputs" not in Page(tmp_path / "b/report.html").text
+    assert "most brittle inputs" not in Page(tmp_path / "b.report.html").text
 
 
 @pytest.mark.parametrize(
@@ -149,10 +156,10 @@ def test_weak_consistency_names_the_better_scorer(rates, advice):
 
 def test_the_page_names_what_was_measured(linear):
     report = json.loads((linear.bundle / "report.json").read_text())
-    text = Page(linear.bundle / "report.html").text
+    text = Page(beside(linear.bundle, "report.html")).text
     for key, path in (("model", linear.model), ("data", linear.data)):
         digest = hashlib.sha256(path.read_bytes()).hexdigest()
-        assert report[key] == {"name": path.name, "sha256": digest}
+        assert report[key] == {"name": path.name if key == "model" else None, "sha256": digest}
         assert path.name in text
         assert digest in text
     assert datetime.now(UTC) - datetime.fromisoformat(report["created"]) < timedelta(hours=6)

@@ -66,7 +66,7 @@ def test_a_killed_run_resumes_to_the_same_result(guard, job, tmp_path, arguments
     assert resumed.returncode == 0
     assert 1000 <= int(re.search(r"(\d+)/6000 rows", resumed.stderr)[1]) < 6000
     assert all((out / file).read_bytes() == (whole / file).read_bytes() for file in files)
-    assert {path.name for path in tmp_path.iterdir()} == {"whole", name}
+    assert {path.name for path in tmp_path.iterdir()} - {"out.report.html"} == {"whole", name}
 
 
 def test_progress_under_other_settings_is_not_taken(guard, job, tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -123,8 +124,8 @@ def test_the_logits_only_variant_keeps_the_promise_from_a_plain_reply(cascade, t
 
 
 def test_one_seed_gives_one_bundle_whose_band_holds_its_threshold(cascade, tmp_path):
-    again = calibration.calibrate(cascade, random_rows(2000), clever=False, adaptive_attack=False)
+    options = {"clever": False, "adaptive_attack": False, "out": tmp_path / "b"}
+    calibration.calibrate(cascade, random_rows(2000), **options)
     manifest = read_bundle(cascade).manifest
-    assert again.report.threshold == manifest.threshold
-    assert again.report.calibration_id == manifest.calibration_id
+    assert replace(read_bundle(tmp_path / "b").manifest, settings=manifest.settings) == manifest
     assert manifest.band.low <= manifest.threshold < manifest.band.high

@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from onnx import numpy_helper
+from onnx.helper import make_node
 
 import calibration
 from guard import Guard, GuardError
 from guard.bundle.folder import read_bundle, read_manifest
-from support.bundles import save_bundle
+from support.bundles import PLAIN, save_bundle
 from support.graphs import exact_margin, linear_model, random_linear, random_rows, save
 from support.tables import applicants, enumerated_margins, logit, scorecard
 
@@ -111,6 +112,19 @@ def test_each_gate_holds_its_own_figure(guard, linear, retrained, tmp_path):
     assert code == 1
     assert "--max-changed-ratio 0.05 failed" in errors
     assert "This release failed a gate" in (tmp_path / "p.html").read_text()
+
+
+def test_no_gate_on_margins_passes_where_the_attacks_are_unequal(linear, tmp_path):
+    rounding = linear_model(linear.weight * 50, linear.bias * 50, "Round")
+    rounding.graph.node[-1].output[0] = "whole"
+    rounding.graph.node.append(make_node("MatMul", ["whole", "eye"], ["y"]))
+    rounding.graph.initializer.append(numpy_helper.from_array(np.eye(5, dtype="f"), "eye"))
+    options = {"eps": linear.eps, "recall": 0.5, "effort": "fast", "out": tmp_path / "b"}
+    calibration.calibrate(save(rounding, tmp_path), random_rows(100), **options, **PLAIN)
+    gates = {"max_changed_ratio": 1, "max_newly_brittle_ratio": 1, "max_brittle_increase": 1}
+    result = calibration.compare(linear.bundle, tmp_path / "b", random_rows(30), gates=gates)
+    assert [gate.passed for gate in result.gates] == [True, False, False]
+    assert "with its gradients, and the new one" in result.gates[1].why_unreliable
 
 
 def test_tables_whose_bundles_code_their_texts_differently(scorecard_bundle, tmp_path):

@@ -34,6 +34,10 @@ def test_it_keeps_the_promise_says_what_it_skipped_and_serves_no_other_eps(guard
     assert (stored["upper_bound"] <= linear.eps).tolist() == (exact <= linear.eps).tolist()
     assert (stored["lower_bound"] <= exact).all()
 
+    assert all(exact[each["row"]] < np.quantile(exact, 0.01) for each in report["examples"])
+    drawn = np.array(report["curves"]["score_against_margin"]["x"])
+    np.testing.assert_allclose(np.quantile(drawn, [0.1, 0.5]), np.quantile(exact, [0.1, 0.5]), 0.3)
+
     unseen = random_rows(20_000, seed=7)
     brittle = exact_margin(linear.weight, linear.bias, unseen) <= linear.eps
     flagged, by_full = (Guard.load(each).predict(unseen).brittle for each in (out, linear.bundle))

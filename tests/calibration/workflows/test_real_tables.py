@@ -21,6 +21,7 @@ from calibration.stats.evaluation import share_interval
 from exact_table import feed, open_model, probability
 from guard import Guard, GuardError
 from guard.detection.coverage import Reason
+from support.bundles import row_by_row
 from support.graphs import linear_model, random_rows, run_onnx, save
 from support.measuring import attack
 from support.outside import shared
@@ -44,7 +45,7 @@ def test_the_promise_holds_against_enumeration(scorecard_bundle):
     assert share_interval(int(verdicts.brittle[brittle].sum()), int(brittle.sum()))[1] >= 0.95
     own = applicants(800)[:200]
     exact = enumerated_margins(own, LEVEL, "linf", applicants(800))
-    found = np.load(scorecard_bundle / "margins.npz")["margin"][:200]
+    found = row_by_row(scorecard_bundle)["margin"][:200]
     assert (found <= 0.4).tolist() == ((exact <= 0.4) & (logit(own) > LEVEL)).tolist()
     assert not verdicts.brittle[logit(frame) <= LEVEL].any()
     assert not verdicts.uncovered.any()
@@ -107,7 +108,7 @@ def test_the_report_names_classes_and_what_flips_them(scorecard_bundle):
     assert "home" not in [each["name"] for each in report["features"]]  # It costs more than eps.
     assert report["exempt_rows"] == report["classes"][0]["rows"]
     assert report["unbroken_rows"] == 0
-    page = (scorecard_bundle / "report.html").read_text()
+    page = scorecard_bundle.with_name("scorecard.report.html").read_text()
     assert "&lt;b&gt;deny</bdi> into <bdi>grant" in page
     assert "<b>deny" not in page
 
@@ -172,9 +173,7 @@ def test_each_form_of_several_labels_keeps_the_promise(tmp_path, form):
     x, exact = np.float32(data["x"]), data["exact_linf"]
     options = {"multi_label": form == "sigmoid", "scorer": "logit", "out": tmp_path / "b"}
     calibration.calibrate(model, x[:400], eps=0.02, **options)
-    np.testing.assert_allclose(
-        np.load(tmp_path / "b/margins.npz")["margin"], exact[:400], 0.02, 1e-5
-    )
+    np.testing.assert_allclose(row_by_row(tmp_path / "b")["margin"], exact[:400], 0.02, 1e-5)
     verdicts = Guard.load(tmp_path / "b").predict(x[400:])
     assert verdicts.prediction.tolist() == (run_onnx(model, x[400:]) > 0.5).tolist()
     assert verdicts.brittle[exact[400:] <= 0.02].mean() >= 0.95

@@ -91,8 +91,24 @@ def test_trees_need_no_brittle_row_and_a_share_gives_their_eps(job, tmp_path):
     assert 0.08 <= Guard.load(tmp_path / "b").predict(unseen).brittle.mean() <= 0.12
 
 
+def test_ten_rows_are_enough_for_a_proven_flag(job):
+    x = np.load(job[1])
+    brittle = calibration.verify(job[0], x, eps=0.06).confirmed
+    few = np.concatenate([x[brittle][:4], x[~brittle][:6]])
+    report = calibration.calibrate(job[0], few, eps=0.06).report
+    assert (report.brittle_ratio, report.recall, report.false_positive_rate) == (0.4, 1, 0)
+
+
+def test_the_undecided_share_of_trees_is_the_served_one(job, tmp_path):
+    x, out = np.load(job[1])[:300], tmp_path / "b"
+    proofs = calibration.calibrate(job[0], x, eps=0.1, max_nodes=1, out=out).report.proofs
+    served = Guard.load(out).predict(x, outputs=["guard_confirmed", "guard_proven"])
+    assert proofs.undecided_ratio == np.mean(~served.confirmed & ~served.proven) > 0
+
+
 def test_an_audit_of_trees_always_gives_the_shares(guard, job, tmp_path):
-    assert guard("calibrate", *job, "--limit", 60, "-o", tmp_path / "b")[0] == 0
+    others = np.float32(np.random.default_rng(9).uniform(1, 2, (60, 3)))
+    calibration.calibrate(job[0], others, eps=0.06, out=tmp_path / "b")
     code, out, _ = guard("audit", tmp_path / "b", job[1], "--json")
     found = calibration.verify(job[0], job[1], eps=0.06)
     proofs = json.loads(out)["proofs"]

@@ -1,5 +1,7 @@
 """The check for misleading gradients."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx.helper import make_node
@@ -61,8 +63,20 @@ def test_honest_gradients_are_checked_on_a_few_rows_and_pass(linear, caplog):
     assert not caplog.text
 
 
-def test_the_report_carries_the_warning(tmp_path):
-    model, x = disguised("staircase", tmp_path), random_rows(30)
-    report = calibration.calibrate(model, x, eps=0.15, recall=0.5, confidence=0.5).report
+def test_no_gate_comparison_or_audit_passes_on_misleading_gradients(guard, tmp_path):
+    model, x, out = disguised("staircase", tmp_path), random_rows(30), tmp_path / "b"
+    options = {"eps": 0.15, "recall": 0.5, "confidence": 0.5, "out": out}
+    gates = {"max_flagged_ratio": 1, "max_brittle_ratio": 1}
+    report = calibration.calibrate(model, x, gates=gates, **options).report
     assert (report.gradient_check.misleading, report.not_found_rows) == (True, 0)
     assert "gradients mislead" in report.warnings[0]
+    assert [gate.passed for gate in report.gates] == [True, False]
+    assert "search often beat the attack" in report.gates[1].why_unreliable
+
+    gates = {"max_changed_ratio": 1, "max_brittle_increase": 1}
+    compared = calibration.compare(out, out, x, gates=gates)
+    assert [gate.passed for gate in compared.gates] == [True, False]
+
+    np.save(tmp_path / "x.npy", random_rows(12, seed=9))
+    audited = json.loads(guard("audit", out, tmp_path / "x.npy", "--json")[1])
+    assert (audited["outcome"], audited["cause"]) == ("inconclusive", "gradient_masking")

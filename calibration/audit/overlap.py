@@ -1,0 +1,117 @@
+"""Which rows of an audit its bundle was calibrated on. They set the threshold, so they pass it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from calibration.data.numpy_files import DAMAGED
+from calibration.data.tables import header, table_npz
+from guard.bundle.folder import DIGESTS, MARGINS, beside
+from guard.tensors import Array
+
+_KEY_BITS = 64
+_SHORT_KEYS_A_ROW = 8  # At least this many values for each distinct row, and under twice as many.
+_RECURRING_SHARE = 0.01  # Where fewer rows repeat others, leaving out every match biases no more.
+_PERMUTATIONS = 999
+_UNREADABLE = (OSError, KeyError, TypeError, *DAMAGED)
+
+
+@dataclass(frozen=True)
+class CalibrationRows:
+    """The first `bits` of each calibration row's digest, sorted."""
+
+    keys: Array
+    bits: int
+    distinct_rows: int
+
+    @classmethod
+    def of(cls, digests: Sequence[bytes], bits: int = _KEY_BITS) -> Self:
+        return cls(np.sort(_keys(digests, bits)), bits, len(set(digests)))
+
+    @classmethod
+    def blurred(cls, digests: Sequence[bytes]) -> Self:
+        """With so few bits that one in 8 to 16 of all other rows matches too."""
+        return cls.of(digests, math.ceil(math.log2(_SHORT_KEYS_A_ROW * len(set(digests)))))
+
+    @classmethod
+    def read(cls, bundle: Path) -> Self | None:
+        """By whole digests where the bundle has them, or its own margin file lies beside it."""
+        if (own := _digests_in(bundle / MARGINS)) is not None:
+            return cls.of(own)
+        try:
+            with (
+                (bundle / DIGESTS).open("rb") as stream,
+                np.load(stream, allow_pickle=False) as file,
+            ):
+                short = cls(file["keys"], int(file["bits"]), int(file["distinct_rows"]))
+        except _UNREADABLE:
+            return None
+        whole = _digests_in(beside(bundle, MARGINS))
+        if whole is not None and np.array_equal(cls.of(whole, short.bits).keys, short.keys):
+            return cls.of(whole)
+        return short
+
+    def to_npz(self) -> bytes:
+        return table_npz(vars(self), header("digests"))
+
+    def among(self, digests: Sequence[bytes]) -> Array:
+        """A mask of the rows to leave out.
+
+        Where inputs recur, new traffic equals calibration rows by chance, and an audit without
+        those would judge the rare inputs alone. So rows then go only while more match than chance
+        explains, and each calibration row takes one copy with it.
+        """
+        keys = _keys(digests, self.bits)
+        if len(self.keys) - self.distinct_rows <= _RECURRING_SHARE * len(self.keys):
+            return np.isin(keys, self.keys)
+        values, kinds = np.unique(np.append(keys, self.keys), return_inverse=True)
+        kind, own_kind = np.split(kinds, [len(keys)])
+        theirs, ours = (np.bincount(each, minlength=len(values)) for each in (kind, own_kind))
+        left = theirs
+        while _overlap_beyond_chance(ours, left):
+            left = np.maximum(left - ours, 0)
+        order = kind.argsort(kind="stable")
+        copy_number = np.empty(len(kind), int)
+        copy_number[order] = np.arange(len(kind)) - kind[order].searchsorted(kind[order])
+        leave_out: Array = copy_number < (theirs - left)[kind]
+        return leave_out
+
+
+def _overlap_beyond_chance(first: Array, second: Array) -> bool:
+    """A permutation test at 0.1%, on two samples' counts of each input.
+
+    Two independent samples of the same traffic are a random split of their union. Samples that
+    share rows have more in common than any of many such splits.
+    """
+    if not np.minimum(first, second).any():
+        return False
+    repeats = first + second > 1
+    pooled = (first + second)[repeats]
+    with_singles = np.append(pooled, (first + second)[~repeats].sum())
+
+    def common(counts: Array) -> float:
+        """Each input counts alike, so that the noise of popular ones does not hide the rare."""
+        return float((np.minimum(counts, pooled - counts) / pooled).sum())
+
+    rng, seen = np.random.default_rng(0), common(second[repeats])
+    splits = (
+        rng.multivariate_hypergeometric(with_singles, second.sum()) for _ in range(_PERMUTATIONS)
+    )
+    return all(common(split[:-1]) < seen for split in splits)
+
+
+def _keys(digests: Sequence[bytes], bits: int) -> Array:
+    first = np.frombuffer(b"".join(each[: _KEY_BITS // 8] for each in digests), ">u8")
+    return first.astype(np.uint64) >> np.uint64(_KEY_BITS - bits)
+
+
+def _digests_in(margin_file: Path) -> list[bytes] | None:
+    try:
+        with margin_file.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+            return list(map(bytes, file["row_digest"]))
+    except _UNREADABLE:
+        return None
