@@ -13,12 +13,23 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Literal,
+    Self,
+    TypeAlias,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+)
 
 import msgspec
 
+from calibration.checks import CHECKS
 from calibration.data.reading import Reading, Size, names_in
-from calibration.data.scales import FeatureBounds, ScaleChoice
 from calibration.data.since import Since
 from calibration.data.units import BoundsChoice, Numbers
 from guard.backends.devices import DEVICES
@@ -29,7 +40,10 @@ from guard.errors import GuardError, quote
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Names: TypeAlias = tuple[str, ...]  # A keyword may be one name, or any iterable of them.
-Costs: TypeAlias = Mapping[Any, float] | Iterable[str | int]
+Costs: TypeAlias = Mapping[Any, float | None] | Iterable[str | int]  # None is the usual cost.
+Range: TypeAlias = tuple[float | None, float | None]
+FeatureBounds: TypeAlias = Sequence[Range] | Mapping[Any, Range] | None
+ScaleChoice: TypeAlias = Literal["std", "range"] | Sequence[float] | Mapping[Any, float] | None
 Flips: TypeAlias = str | Mapping[str | int, str | int] | Iterable[str | tuple[str | int, str | int]]
 ClassNames: TypeAlias = Sequence[str] | os.PathLike[str] | str
 FilePath: TypeAlias = os.PathLike[str] | str
@@ -193,10 +207,25 @@ class DataSettings(Settings):
     decimal: str | None = recorded(
         "A table's decimal mark.  [default: the one that its cells show]", choices=(".", ",")
     )
+    encoding: str | None = setting(
+        "A text file's, such as cp1250.  [default: UTF-8, UTF-16 or Windows-1252]", "NAME"
+    )
     resize: Size = derived("Resize image files. One number is the shorter side.")
     crop: Size = derived("Then keep their centre.")
     since: Since | None = setting("Read a capture from that UTC day on.", "7d|DATE")
     limit: _Positive | None = setting("Use the first N rows.")
+    sample: _Positive | None = setting("Use N rows at random.")
+    seed: _Count = setting("For --sample.", default=0)
+    accept: Names = setting(
+        "Go on past these checks on the data, which can be false alarms.", "CHECK,...", default=()
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.limit is not None and self.sample is not None:
+            raise GuardError("--limit and --sample both choose the rows; give only one")
+        for name in (name for name in self.accept if name not in CHECKS):
+            raise GuardError(f"--accept names {quote(name)}; give one of {', '.join(CHECKS)}")
 
     @property
     def reading(self) -> Reading:
@@ -215,6 +244,8 @@ class RunSettings(DataSettings):
 class ProblemSettings(RunSettings):
     """The model, its decision and the threat model, for every command that takes MODEL."""
 
+    makes_promise: ClassVar[bool] = False  # The command takes its rows as a sample of traffic.
+
     norm: str = recorded("How a change is measured.", default="linf", choices=NORM_ORDERS)
     effort: str = recorded("How hard the attack searches.", default="standard", choices=EFFORTS)
     _: KW_ONLY
@@ -227,6 +258,10 @@ class ProblemSettings(RunSettings):
         "M[,M...]",
     )
     std: Numbers | None = derived("See --mean.  [default: 1]", "S[,S...]")
+    channels: str | None = setting(
+        "The order in which the model takes colours.  [default: as its file declares, else rgb]",
+        choices=("rgb", "bgr"),
+    )
     bounds: BoundsChoice = derived(
         "The range of valid data. auto is 0,1 for uint8 images, and otherwise none.", default="auto"
     )
@@ -303,6 +338,8 @@ class EpsSettings(ProblemSettings, _Eps):
 class CalibrateSettings(EpsSettings):
     """`guard calibrate`. With `flag_share`, `eps` is a placeholder until the margins are known."""
 
+    makes_promise = True
+
     flag_share: _FlagShare | None = setting(
         "In place of --eps: take the largest that flags about this share of traffic."
     )
@@ -375,6 +412,8 @@ class VerifySettings(EpsSettings):
 @dataclass(frozen=True, kw_only=True)
 class RobustAccuracySettings(EpsSettings):
     """`guard robust-accuracy`"""
+
+    makes_promise = True
 
     attack_rows: Annotated[int, _within("20 or more", ge=20)] = setting(
         "How many rows to attack.", default=500

@@ -7,15 +7,14 @@ from typing import Any, Self
 
 import grpc
 
-from guard.bundle.input_map import InputMap
-from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
 from guard.protocol.description import read_class_names, read_config
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest, Tensor
-from guard.tensors import Array, TensorSpec
+from guard.rows.reader import RowReader
+from guard.tensors import Array
 from guard.tls import Tls
 
 
@@ -46,22 +45,22 @@ class Client:
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
-        spec, input_map, preprocessing = self._config
-        return input_map.prepared(spec, preprocessing.prepare(data))
+        return self._reader.prepare(data)
 
     def predict(
         self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
     ) -> Verdicts:
         """Classify and flag `batch`, the tensor that the model itself takes, in one request.
 
+        A frame's columns are matched by name.
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
         """
-        spec, input_map, _ = self._config
+        spec, input_map = self._reader.spec, self._reader.input_map
         parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
         named = (*optional_outputs(outputs, "outputs"), UNCOVERED)
         parameters[EXTRA_OUTPUTS_PARAMETER] = ",".join(named)
-        arrays = input_map.inputs(spec, input_map.coerce(spec, batch))
+        arrays = input_map.inputs(spec, self._reader.tensor(batch))
         inputs = [Tensor.of(*each) for each in arrays.items()]
         request = InferRequest(self._name, inputs, parameters=parameters)
         tensors = {}
@@ -82,10 +81,6 @@ class Client:
         self.close()
 
     @property
-    def _preprocessing(self) -> Preprocessing:
-        return self._config[2]
-
-    @property
     def _class_names(self) -> tuple[str, ...] | None:
         return read_class_names(self._model_config)
 
@@ -99,8 +94,8 @@ class Client:
         return names[0]
 
     @cached_property
-    def _config(self) -> tuple[TensorSpec, InputMap, Preprocessing]:
-        return read_config(self._model_config)
+    def _reader(self) -> RowReader:
+        return RowReader(*read_config(self._model_config))
 
     @cached_property
     def _model_config(self) -> Message:

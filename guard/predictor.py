@@ -22,6 +22,7 @@ from guard.detection.rules import Rules
 from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
 from guard.errors import GuardError, one_line, quote
 from guard.monitoring import Monitor
+from guard.rows.reader import RowReader
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -99,8 +100,11 @@ class Guard:
         self, predictor: Predictor, monitor: Monitor | None = None, stale: bool = False
     ) -> None:
         self._predictor = predictor
-        self._preprocessing = predictor.manifest.preprocessing
-        self._class_names = predictor.manifest.class_names
+        manifest = predictor.manifest
+        self._reader = RowReader(
+            manifest.model.input, manifest.model.input_map, manifest.preprocessing
+        )
+        self._class_names = manifest.class_names
         self._monitor = monitor
         self._stale = stale
 
@@ -135,20 +139,19 @@ class Guard:
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
-        model = self._predictor.manifest.model
-        return model.input_map.prepared(model.input, self._preprocessing.prepare(data))
+        return self._reader.prepare(data)
 
     def predict(
         self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
     ) -> Verdicts:
         """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
 
+        A frame's columns are matched by name.
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
         """
         with nullcontext() if self._monitor is None else self._monitor.request():
-            model = self._predictor.manifest.model
-            batch = model.input_map.coerce(model.input, batch)
+            batch = self._reader.tensor(batch)
             self._predictor.check(batch)
             rule = self._predictor.rules.at(None if eps is None else float(eps))
             proofs = self._predictor.proofs

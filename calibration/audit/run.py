@@ -13,6 +13,7 @@ from calibration.config import AuditSettings
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
 from calibration.inputs.problem import bundle_problem
+from calibration.inputs.sorted_limit import check_limit
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.memory import naming_lack_of_memory
@@ -27,6 +28,7 @@ from calibration.stats.triage import Triage
 from guard.bundle.folder import Bundle, read_bundle, served_name
 from guard.bundle.manifest import Manifest
 from guard.predictor import Guard, Predictor
+from guard.rows.schema import Schema
 from guard.tensors import Array
 
 
@@ -57,7 +59,8 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     """Measure the recall of the bundle at `path` on `data`, which is usually a capture."""
     place = Place(settings.device, settings.ray)
     bundle = read_bundle(path)
-    reading = settings.reading.for_bundle(bundle.manifest.preprocessing)
+    schema = Schema.of_bundle(bundle.manifest.preprocessing, bundle.manifest.model.input_map)
+    reading = settings.reading.for_bundle(schema)
     dataset = None
     try:
         dataset = load_dataset(data, settings.limit, reading)
@@ -77,6 +80,7 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     triage = proofs = None
     method = "attack"
     if dataset is not None:
+        check_limit(served, dataset, settings.accept)
         flagged, uncovered = served_flags(served, dataset, progress=True)
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
         dataset = dataset.take(np.flatnonzero(~uncovered))

@@ -11,7 +11,6 @@ from click.core import ParameterSource
 from calibration import config
 from calibration.cli import values
 from calibration.data.reading import Size
-from calibration.data.scales import FeatureBounds, ScaleChoice
 from calibration.data.units import BoundsChoice, Numbers
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -28,8 +27,8 @@ _SYNTAX: dict[frozenset[Any], tuple[Any, str | None]] = {
         (Numbers, values.numbers, None),
         (Size, values.size, "N|HxW"),
         (BoundsChoice, values.bounds, "LO,HI|none"),
-        (ScaleChoice, values.scale, "std|range|[NAME=]S,..."),
-        (FeatureBounds, values.feature_bounds, "[NAME=]LO:HI,..."),
+        (config.ScaleChoice, values.scale, "std|range|[NAME=]S,..."),
+        (config.FeatureBounds, values.feature_bounds, "[NAME=]LO:HI,..."),
         (Mapping[str, float], values.named_numbers, "NAME=VALUE,..."),
         (config.Names, values.names, "NAME,..."),
         (config.Flips, values.names, "FROM:TO,..."),

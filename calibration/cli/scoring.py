@@ -1,6 +1,7 @@
 """`guard score` and `guard predict`: flags for a file of data, in this process or from a server."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,8 @@ from guard.backends.devices import DEVICES
 from guard.bundle.decision import EXEMPT
 from guard.client import Client
 from guard.predictor import Guard
-from guard.tensors import Array
 from guard.tls import Tls
 
-_COLUMNS = ("prediction", "logit_margin", "margin", "risk", "brittle")
 _OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
 
 
@@ -54,13 +53,18 @@ def _run(
     model: Guard | Client, data: Path, out: Path | None, as_json: bool, **keywords: Any
 ) -> None:
     from calibration.data.tables import check_table_path, header, to_csv, write_table
+    from calibration.workflows.score import score_rows
 
     if out is not None:
         check_table_path(out, data)
-    columns = _columns(model, data, ScoreSettings.of(keywords))
+    columns = score_rows(model, data, ScoreSettings.of(keywords))
     rows, flagged = len(columns["brittle"]), int(columns["brittle"].sum())
-    counts = {"rows": rows, "flagged_rows": flagged}
+    reasons = Counter(columns["reason"][columns["uncovered"]].tolist())
+    counts = {"rows": rows, "flagged_rows": flagged, "uncovered_rows": reasons.total()}
     sentence = f"Flagged {flagged:,} of {rows:,} rows ({flagged / rows:.1%})."
+    if reasons:
+        listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
+        sentence += f" Of those, {reasons.total():,} are uncovered, and were not judged: {listed}."
     # JSON has no infinity, so there an exempt row keeps the margin that was served.
     filed = columns | {"margin": np.where(columns["margin"] >= EXEMPT, np.inf, columns["margin"])}
     if out is not None:
@@ -71,19 +75,3 @@ def _run(
     else:
         click.echo(to_csv(filed), nl=False)
         click.echo(sentence, err=True)
-
-
-def _columns(model: Guard | Client, data: Path, settings: ScoreSettings) -> dict[str, Array]:
-    from calibration.data.dataset import load_dataset
-    from calibration.data.tables import class_column
-
-    reading = settings.reading.for_bundle(model._preprocessing)
-    dataset = load_dataset(data, settings.limit, reading)
-    parts: dict[str, list[Array]] = {name: [] for name in _COLUMNS}
-    for chunk in dataset.chunks():
-        verdicts = model.predict(model.prepare(chunk), eps=settings.eps)
-        for name, column in parts.items():
-            column.append(getattr(verdicts, name))
-    ids = {} if dataset.ids is None else {"id": dataset.ids}
-    columns = {name: np.concatenate(column) for name, column in parts.items()}
-    return columns | class_column(columns["prediction"], model._class_names) | ids

@@ -53,11 +53,11 @@ def names(texts: Iterable[str]) -> list[str]:
     return [name for text in texts for name in split_names(text)]
 
 
-def costs(texts: Iterable[str]) -> dict[str, float]:
-    """Each feature's cost, from NAME[=COST],... It is 1 by default."""
+def costs(texts: Iterable[str]) -> dict[str, float | None]:
+    """Each feature's cost, from NAME[=COST],..."""
     parts = [part.rpartition("=") for part in names(texts)]
     return {
-        (name if equals else given).strip(): number(given) if equals else 1.0
+        (name if equals else given).strip(): number(given) if equals else None
         for name, equals, given in parts
     }
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +13,15 @@ import msgspec
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
-from calibration.data.reading import LeftOut, Reading, Source, Texts, coded
+from calibration.data.reading import LeftOut, Reading, Source
 from calibration.data.stored import StoredRows
-from guard.bundle.columns import Column
+from guard.bundle.columns import Column, encode_texts
 from guard.bundle.preprocessing import Preprocessing
 from guard.capture import layout
 from guard.capture.layout import Header
 from guard.detection.coverage import Coverage, Reason
 from guard.errors import GuardError, one_line, quote
+from guard.rows.schema import Texts
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -75,7 +77,7 @@ def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
             if _form(header) != _form(latest):
                 found |= dict.fromkeys(layout.list_day(day).rows, _EARLIER_SHAPE)
                 continue
-            of_the_day = _read_day(day, header)
+            of_the_day = _read_day(day, header, reading.texts)
             cut = min(cut, layout.list_day(day).cut)  # Last: it covers what went meanwhile.
             found |= of_the_day
 
@@ -92,14 +94,12 @@ def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
     left_out = LeftOut(causes.total() - unreadable, unreadable)
     if not rows:
         raise EmptyCaptureError(folder, latest, left_out)
-    x, texts = _stacked(rows, reading.texts)
-    return Source(
-        StoredRows.of(x),
+    return replace(
+        Source.of(StoredRows.of(_stacked(rows, reading.texts))),
         columns=latest.preprocessing.columns,
         framing=latest.preprocessing.framing,
         capture=latest,
         left_out=left_out,
-        texts=texts,
     )
 
 
@@ -122,16 +122,16 @@ def _form(header: Header) -> tuple[object, ...]:
     return header.input.row_shape, np.flatnonzero(header.preprocessing.is_text).tolist()
 
 
-def _stacked(rows: Sequence[_Row], known: Texts) -> tuple[Array, Texts]:
+def _stacked(rows: Sequence[_Row], known: Texts) -> Array:
     """Each day's codes are those of the bundle that served it, so texts are coded anew."""
     x = np.stack([row.values for row in rows])
-    texts: list[tuple[str, ...] | None] = [None] * len(rows[0].table)
-    for place, column in enumerate(rows[0].table):
-        if column.texts is not None:
-            cells = [row.table[place].text(row.values[place]) for row in rows]
-            ours = known[place] if place < len(known) else None
-            x[:, place], texts[place] = coded(cells, ours or ())
-    return x, tuple(texts)
+    texts = [place for place, column in enumerate(rows[0].table) if column.texts is not None]
+    if texts != [place for place, each in enumerate(known) if each is not None]:
+        raise GuardError("the model's text inputs are not the capture's; give its own capture")
+    for place in texts:
+        cells = [row.table[place].text(row.values[place]) for row in rows]
+        x[:, place] = encode_texts(cells, known[place] or ())
+    return x
 
 
 def _model_folders(path: Path) -> list[Path]:
@@ -168,10 +168,16 @@ def _header(day: Path) -> Header | None:
         raise GuardError(f"{path} is damaged ({one_line(error)}); remove {day}") from error
 
 
-def _read_day(day: Path, header: Header) -> dict[int, _Row | str]:
+def _read_day(day: Path, header: Header, known: Texts) -> dict[int, _Row | str]:
     preprocessing = header.preprocessing
     coverage = Coverage(header.input, preprocessing)
     limits = preprocessing.limits()
+    # A capture has one code for all texts that the served model lacked. This one may know them.
+    unnamed = {
+        place: len(column.texts)
+        for place, (column, ours) in enumerate(zip(preprocessing.table or (), known, strict=False))
+        if column.texts is not None and not set(ours or ()) <= set(column.texts)
+    }
     rows: dict[int, _Row | str] = {}
     for key, path in layout.list_day(day).rows.items():
         if path.suffix != f".{layout.ROW}":
@@ -186,7 +192,9 @@ def _read_day(day: Path, header: Header) -> dict[int, _Row | str]:
             rows[key] = _DAMAGED
             continue
         reasons = coverage.reasons(tensor[None])
-        if reasons is None:
+        if reasons is None and any(tensor[place] == code for place, code in unnamed.items()):
+            rows[key] = _UNCOVERED[Reason.UNKNOWN_CATEGORY]
+        elif reasons is None:
             values = _snapped(preprocessing.denormalise(tensor).clip(*limits), preprocessing)
             rows[key] = _Row(preprocessing.as_stored(values), preprocessing.table or ())
         else:

@@ -1,34 +1,36 @@
 """Checked rows of data, from a file, a folder or Python's own objects."""
 
-import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from calibration.checks import enforce
 from calibration.data.captures import is_capture, read_capture
-from calibration.data.image_files import WHITE
-from calibration.data.images import read_folder
+from calibration.data.folders import visible_files
+from calibration.data.images import is_image, read_images
 from calibration.data.in_memory import read_object
 from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
-from calibration.data.reading import LeftOut, Reading, Source, Texts, as_name
+from calibration.data.reading import LeftOut, Reading, Source, as_name
 from calibration.data.stored import StoredRows
+from calibration.data.tabular.columns import read_table
 from guard.bundle.framing import Framing
-from guard.bundle.preprocessing import finite_range, to_data_units
+from guard.bundle.preprocessing import WHITE, finite_range, to_data_units
 from guard.capture.layout import Header
-from guard.errors import GuardError, needs_extra
+from guard.errors import GuardError, needs_extra, quote
+from guard.rows.schema import Texts
 from guard.tensors import Array
-
-log = logging.getLogger(__name__)
 
 DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Any, Any] | Iterable[Any]
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _ADVICE = {
     (".xlsx", ".xls", ".ods"): "save its sheet as CSV",
     (
@@ -43,27 +45,43 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
+class Cut:
+    """What is known of the rows that --limit left out."""
+
+    lopsided: bool | None  # Whether their labels differ from the others'. None without labels.
+    sample: Callable[[int], StoredRows] | None  # That many of them at random, unless a stream's.
+
+
+@dataclass(frozen=True)
 class Dataset:
     """`x` is as it was stored. `low` and `high` are in data units."""
 
     x: StoredRows
+    numbers: Array  # Each row's number in DATA, from 0.
     labels: Array | None
     low: float
     high: float
     classes: list[str] | None = None  # Where the labels were text: the one for each number.
-    ids: Array | None = None
+    # What tells each row in an output: its `id`, or its `line` or `row` where some are left out.
+    identifiers: Mapping[str, Array] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
     capture: Header | None = None
-    cut: bool = False  # The limit left rows out.
-    lopsided: bool = False  # And those have other labels than these.
+    cut: Cut | None = None
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
-    texts: Texts = ()  # In `x`, each is its place here.
-    warnings: tuple[str, ...] = ()
+    texts: Texts = ()  # The model's, as in `Schema`.
+    unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
+    accepted: tuple[str, ...] = ()  # The checks that reading it failed, and --accept let pass.
+    is_image_files: bool = False
     folders: tuple[str, ...] = ()  # Of the classes, sorted as text, while nothing says their order.
 
     def __len__(self) -> int:
         return len(self.x)
+
+    @property
+    def ids(self) -> Array | None:
+        """Text: each row's file name, or its id in a table."""
+        return self.identifiers.get("id")
 
     def labels_by_folder(self, order: Sequence[str]) -> Array:
         """The place in `order` of each image's folder."""
@@ -80,65 +98,104 @@ class Dataset:
         return self.x.chunks()
 
     def take(self, index: Array) -> Self:
-        labels, ids = (None if each is None else each[index] for each in (self.labels, self.ids))
-        return replace(self, x=self.x.take(index), labels=labels, ids=ids)
+        return replace(
+            self,
+            x=self.x.take(index),
+            numbers=self.numbers[index],
+            labels=None if self.labels is None else self.labels[index],
+            identifiers={name: each[index] for name, each in self.identifiers.items()},
+        )
 
 
 def load_dataset(
     data: DataSource, limit: int | None = None, reading: Reading | None = None
 ) -> Dataset:
-    """The first `limit` rows, all finite but for the gaps that the model takes."""
+    """The first `limit` rows or the reading's sample, all finite but for the model's gaps."""
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
     reading = reading or Reading()
     if isinstance(data, str | os.PathLike):
-        source = _read_path(Path(data), reading, limit)
+        source = _read_path(Path(data), reading, limit or reading.sample)
     else:
         source = read_object(data, reading, limit)
+    _check_flags(source, reading)
+    accepted = enforce(source.alarms, reading.accept)
+    labels, classes = class_numbers(source.labels, source.rows)
+
+    rng = np.random.default_rng(reading.seed)
+    count = min(limit or reading.sample or source.rows, source.rows)
+    # A capture's order is random already.
+    is_first = count == source.rows or reading.sample is None or source.capture is not None
+    index = np.arange(count) if is_first else np.sort(rng.choice(source.rows, count, replace=False))
+    part = source.take(index)
+    x = part.x.in_units(reading.white)
+    low, high = _span(x, index, reading)
+
+    identifiers = {} if is_first else {"row": index}
+    if part.lines is not None and (source.skips_lines or not is_first):
+        identifiers = {"line": part.lines}
+    is_cut = is_first and count < source.rows and source.capture is None
+    return Dataset(
+        x=x,
+        numbers=index,
+        labels=None if labels is None else labels[index],
+        low=low,
+        high=high,
+        classes=classes,
+        identifiers=identifiers if part.ids is None else {"id": part.ids},
+        columns=source.columns,
+        framing=source.framing,
+        capture=source.capture,
+        cut=_cut(source, labels, count, reading) if is_cut else None,
+        left_out=source.left_out,
+        texts=reading.texts if source.is_table or source.capture is not None else (),
+        unknown_texts=part.unknown_texts,
+        accepted=accepted,
+        is_image_files=source.is_image_files,
+        folders=_class_folders(source),
+    )
+
+
+def _check_flags(source: Source, reading: Reading) -> None:
     if not source.is_table and (reading.label_column or reading.id_column or reading.drop_columns):
         raise GuardError(
             "--label-column, --id-column and --drop-columns are for a table; leave them out"
         )
     if reading.since is not None and source.capture is None:
         raise GuardError("--since is for a capture, and other data has no days; leave it out")
-    labels, classes = class_numbers(source.labels, len(source.x))
-    x = source.x.first(limit)
-    low, high = _span(x, source.texts, reading.gaps)
-    for warning in source.warnings:
-        log.warning(warning)
-    return Dataset(
-        x=x,
-        labels=None if labels is None else labels[:limit],
-        low=low,
-        high=high,
-        classes=classes,
-        ids=None if source.ids is None else source.ids[:limit],
-        columns=source.columns,
-        framing=source.framing,
-        capture=source.capture,
-        cut=len(x) < len(source.x),
-        lopsided=labels is not None and labels.ndim == 1 and is_lopsided(labels, len(x)),
-        left_out=source.left_out,
-        texts=source.texts,
-        warnings=source.warnings,
-        folders=_class_folders(data, source),
-    )
 
 
-def _class_folders(data: DataSource, source: Source) -> tuple[str, ...]:
-    if source.labels is None or not isinstance(data, str | os.PathLike) or not Path(data).is_dir():
+def _cut(source: Source, labels: Array | None, kept: int, reading: Reading) -> Cut:
+    if source.is_stream:
+        return Cut(None, None)
+
+    def sample(count: int) -> StoredRows:
+        rest = source.rows - kept
+        index = np.random.default_rng(0).choice(rest, min(count, rest), replace=False)
+        return source.take(kept + np.sort(index)).x.in_units(reading.white)
+
+    if labels is not None and labels.ndim == 1:
+        return Cut(is_lopsided(labels, kept), None)
+    return Cut(None, sample)
+
+
+def _class_folders(source: Source) -> tuple[str, ...]:
+    if source.labels is None or not source.is_image_files:
         return ()
     return tuple(map(as_name, np.unique(source.labels)))
 
 
-def _span(x: StoredRows, texts: Texts, gaps: bool) -> tuple[float, float]:
-    """Of the numbers, in data units."""
-    numeric = [place for place, each in enumerate(texts) if each is None]
+def _span(x: StoredRows, numbers: Array, reading: Reading) -> tuple[float, float]:
+    """The least and the greatest of the numbers, in data units."""
+    numeric = [place for place, each in enumerate(reading.texts) if each is None]
     low, high, start = math.inf, -math.inf, 0
     for chunk in x.chunks():
-        numbers = chunk[:, numeric] if len(numeric) < len(texts) else chunk
-        if numbers.size:
-            least, greatest = finite_range(to_data_units(numbers), start, gaps)
+        has_texts = len(numeric) < len(reading.texts) and chunk.shape[1:] == (len(reading.texts),)
+        values = to_data_units(chunk[:, numeric] if has_texts else chunk)
+        if reading.any_values:
+            values = np.where(np.isfinite(values), values, np.nan)
+        if values.size:
+            least, greatest = finite_range(values, numbers[start:], reading.gaps)
             low, high = min(low, least), max(high, greatest)
         start += len(chunk)
     return (low, high) if low <= high else (0, 0)
@@ -149,7 +206,7 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     if is_capture(path):
         return read_capture(path, reading, limit)
     if path.is_dir():
-        return read_folder(path, reading, limit)
+        return _read_folder(path, reading)
     try:
         with path.open("rb") as file:
             magic = file.read(6)
@@ -158,17 +215,39 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     suffix = path.suffix.lower()
     advice = next((text for ends, text in _ADVICE.items() if suffix in ends), None)
     if magic == b"\x93NUMPY":
-        return Source(*read_arrays(path, mapped=True))
+        return read_arrays(path, reading, mapped=True)
     if magic.startswith(b"PK\x03\x04") and (advice is None or holds_arrays(path)):
-        return Source(*read_arrays(path, mapped=False))
-    if magic.startswith(b"PAR1") or suffix in (*_TEXT_SUFFIXES, ".parquet"):
+        return read_arrays(path, reading, mapped=False)
+    if magic.startswith(b"PAR1") or suffix in _PARQUET_SUFFIXES:
+        return _read_parquet(path, [path], reading)
+    if suffix in _TEXT_SUFFIXES:
         with needs_extra("data"):
-            from calibration.data.tabular import columns, files
+            from calibration.data.tabular.text import read_text
 
-            is_text = suffix in _TEXT_SUFFIXES and not magic.startswith(b"PAR1")
-            table = files.read_text(path, reading) if is_text else files.read_parquet(path)
-        return columns.read_table(table, reading, limit)
+        table, alarms = read_text(path, reading)
+        return replace(read_table(table, reading), alarms=alarms)
     raise GuardError(
         f"{path} is not an .npy or .npz file, nor CSV, TSV or Parquet; "
         + (advice or "give one of those, or a folder of images")
     )
+
+
+def _read_folder(folder: Path, reading: Reading) -> Source:
+    files = visible_files(folder)
+    if any(map(is_image, files)):
+        return read_images(folder, files, reading)
+    if parts := [each for each in files if each[-1].lower().endswith(_PARQUET_SUFFIXES)]:
+        return _read_parquet(folder, [folder.joinpath(*each) for each in parts], reading)
+    held = f", only files such as {quote('/'.join(files[0]))}" if files else ""
+    raise GuardError(
+        f"{folder} holds no images and no Parquet parts{held}; give a folder of PNG or JPEG "
+        "files, or one file of rows"
+    )
+
+
+def _read_parquet(path: Path, parts: list[Path], reading: Reading) -> Source:
+    with needs_extra("data"):
+        from calibration.data.tabular.parquet import read_parquet
+
+        table, index = read_parquet(path, parts)
+    return read_table(table, reading, index)

@@ -2,29 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from guard.bundle.framing import MAX_PIXELS
+from guard.bundle.preprocessing import DEEP_WHITE, WHITE
 from guard.errors import GuardError, needs_extra, one_line
 from guard.tensors import Array
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
+    from PIL.ImageFile import ImageFile
 
-WHITE, DEEP_WHITE = 255, 65535
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_MAGIC = b"\x89PNG"
 _PNG_DEPTH, _PNG_COLOUR = 24, 25  # Their places in the file.
 _GREY_MODES = ("1", "L", "LA", "I", "F")
-_MAX_CHANNELS = 4
 _ORIENTATION = 0x0112
-_WHITE_IS_ZERO = 0
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # TIFF's photometric interpretations.
+_CHANNELS = {_WHITE_IS_ZERO: (1, 2), _BLACK_IS_ZERO: (1, 2, 3, 4), _RGB: (3, 4), _CMYK: (4,)}
 _LUMA = np.array([0.299, 0.587, 0.114])  # As Pillow weighs them.
 
 
@@ -33,61 +34,97 @@ class Kind(NamedTuple):
     white: int | None  # None for floats and signed numbers, which have no scale of their own.
 
 
+def is_readable(path: Path) -> bool:
+    """Whether a file holds an image, whatever its name."""
+    try:
+        inspect(path, 0)
+    except GuardError:
+        return False
+    return True
+
+
 def inspect(path: Path, row: int) -> Kind:
-    """From its header alone."""
-    with _reading(path, row) as start:
-        with _deep_tiff(path, row, start) as page:
-            if page is not None:
-                white = DEEP_WHITE if page.dtype == np.uint16 else None
-                return Kind(page.samplesperpixel < 3, white)
-        with _opened(path, row) as image:
-            if _is_deep_png(start):
-                return Kind(not start[_PNG_COLOUR] & 2, DEEP_WHITE)
-            white = {"I": DEEP_WHITE, "F": None}.get(image.mode, WHITE)
-            return Kind(image.mode in _GREY_MODES, white)
+    """An image's kind, from its header alone."""
+    with _open(path, row) as image:
+        return image.kind
 
 
 def decode(path: Path, row: int, grey: bool) -> Array:
     """[height, width, 1 or 3] of uint8, uint16 or float32, turned as its tag says."""
+    with _open(path, row) as image:
+        return image.pixels(grey)
+
+
+class _Opened(NamedTuple):
+    kind: Kind
+    pixels: Callable[[bool], Array]  # In grey, or else in RGB.
+
+
+@contextmanager
+def _open(path: Path, row: int) -> Iterator[_Opened]:
     with _reading(path, row) as start:
         with _deep_tiff(path, row, start) as page:
             if page is not None:
-                return _with_channels(_tiff_pixels(page), grey)
+                white = (1 << page.bitspersample) - 1 if page.dtype == np.uint16 else None
+                kind = Kind(page.samplesperpixel < 3, white)
+                yield _Opened(kind, lambda grey: _with_channels(_tiff_pixels(page, white), grey))
+                return
         with _opened(path, row) as image:
-            orientation = image.getexif().get(_ORIENTATION, 1)
-            if _is_deep_png(start):
-                with needs_extra("data"):
-                    import imagecodecs
-                pixels = imagecodecs.png_decode(path.read_bytes())
-            elif image.mode in ("I", "F"):  # PGM and PFM.
-                pixels = np.asarray(image, np.uint16 if image.mode == "I" else np.float32)
-            else:
-                from PIL import ImageOps
-
-                ImageOps.exif_transpose(image, in_place=True)
-                return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
-        return _with_channels(_upright(pixels, orientation), grey)
+            yield _deep(path, image, start) or _Opened(
+                Kind(image.mode in _GREY_MODES, WHITE), partial(_by_pillow, image)
+            )
 
 
-def in_unit_range(pixels: Array) -> Array:
-    """Levels as [0, 1]. Floats stay as they are."""
-    return pixels if pixels.dtype.kind == "f" else pixels / np.iinfo(pixels.dtype).max
+def _by_pillow(image: "ImageFile", grey: bool) -> Array:
+    from PIL import ImageOps
+
+    ImageOps.exif_transpose(image, in_place=True)
+    return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
 
 
-def _is_deep_png(start: bytes) -> bool:
-    return start.startswith(_PNG_MAGIC) and start[_PNG_DEPTH] == 16
+def _deep(path: Path, image: "ImageFile", start: bytes) -> _Opened | None:
+    """A PNG or Netpbm image of more than 8 bits."""
+    read: Callable[[], Array]
+    if start.startswith(_PNG_MAGIC) and start[_PNG_DEPTH] == 16:
+        with needs_extra("data"):
+            import imagecodecs
+
+        kind = Kind(not start[_PNG_COLOUR] & 2, DEEP_WHITE)
+        read = lambda: imagecodecs.png_decode(path.read_bytes())  # noqa: E731
+    elif image.mode in ("I", "F"):
+        kind = Kind(True, DEEP_WHITE if image.mode == "I" else None)
+        read = partial(np.asarray, image, np.uint16 if image.mode == "I" else np.float32)
+    elif start.startswith(b"P6") and (white := _ppm_white(image)) > WHITE:
+        kind, shape = Kind(False, white), (image.height, image.width, 3)
+        levels = np.memmap(path, ">u2", "r", image.tile[0].offset, shape)
+        read = partial(np.array, levels, np.uint16)
+    else:
+        return None
+
+    def pixels(grey: bool) -> Array:
+        return _with_channels(_upright(read(), image.getexif().get(_ORIENTATION, 1)), grey)
+
+    return _Opened(kind, pixels)
 
 
-def _tiff_pixels(page: Any) -> Array:
+def _ppm_white(image: Any) -> int:
+    """Pillow gives the greatest level to its decoder, unless that is 255."""
+    arguments = image.tile[0].args
+    return int(arguments[-1]) if image.tile[0].codec_name == "ppm" else WHITE
+
+
+def _tiff_pixels(page: Any, white: int | None) -> Array:
     pixels = page.asarray(maxworkers=1)
     if not pixels.size:
         raise ValueError("it has no pixels")
     if "S" in page.axes:
         pixels = np.moveaxis(pixels, page.axes.index("S"), -1)
-    if pixels.dtype != np.uint16:
+    if white is None:
         pixels = pixels.astype(np.float32)
-    elif page.photometric == _WHITE_IS_ZERO:
-        pixels = (1 << page.bitspersample) - 1 - pixels
+    elif page.photometric in (_WHITE_IS_ZERO, _CMYK):
+        pixels = white - pixels
+        if page.photometric == _CMYK:
+            pixels = (pixels[..., :3] * (pixels[..., 3:] / white)).round().astype(np.uint16)
     return _upright(pixels, page.tags.valueof(_ORIENTATION, 1))
 
 
@@ -151,16 +188,18 @@ def _deep_tiff(path: Path, row: int, start: bytes) -> Iterator[Any]:
             return
         if page.imagewidth * page.imagelength > MAX_PIXELS:
             raise _too_large(path, row)
-        if page.samplesperpixel > _MAX_CHANNELS or page.imagedepth > 1:
+        is_known = page.samplesperpixel in _CHANNELS.get(page.photometric, ())
+        has_no_white = page.photometric == _CMYK and page.dtype != np.uint16
+        if not is_known or has_no_white or page.imagedepth > 1:
             raise GuardError(
                 f"{path} (row {row}) has the shape {list(page.shape)}, and is neither grey nor "
-                "RGB; save the data as .npy"
+                "RGB; convert it to one of those, or save the data as .npy"
             )
         yield page
 
 
 @contextmanager
-def _opened(path: Path, row: int) -> Iterator["Image"]:
+def _opened(path: Path, row: int) -> Iterator["ImageFile"]:
     with needs_extra("data"):
         from PIL import Image
 

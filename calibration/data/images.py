@@ -1,17 +1,18 @@
 """Reading a folder of images, with or without a subfolder for each class."""
 
 import logging
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from calibration.data.image_files import WHITE, Kind, decode, in_unit_range, inspect
-from calibration.data.reading import Reading, Source, as_name
+from calibration.checks import Alarm
+from calibration.data.image_files import Kind, decode, inspect, is_readable
+from calibration.data.reading import Part, Reading, Source, as_name
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing
+from guard.bundle.preprocessing import AS_THEY_ARE, NO_PIXELS, WHITE
 from guard.errors import GuardError, quote
+from guard.rows.arrays import unlike_calibration
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -20,47 +21,73 @@ _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm"),
 )
-_SYSTEM_NAMES = ("thumbs.db", "desktop.ini", "__macosx")
+_UNREAD_SUFFIXES = (
+    *(".heic", ".heif", ".jp2", ".j2k", ".jxl", ".exr", ".hdr", ".tga", ".pbm", ".pnm", ".pfm"),
+    *(".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
+_SNIFFED_FILES = 100
 
 
-def read_folder(folder: Path, reading: Reading, limit: int | None = None) -> Source:
-    """[rows, height, width, channels], in the order of the paths.
+def is_image(name: tuple[str, ...]) -> bool:
+    return name[-1].lower().endswith(_SUFFIXES)
 
-    They are uint8, unless one of the first `limit` is deeper. Then they are float32 in data units.
-    """
-    names = _image_names(folder)
-    paths, framing = [folder.joinpath(*name) for name in names], reading.framing or Framing()
-    kinds = [inspect(path, number) for number, path in enumerate(paths[:limit])]
-    white = _common_white(paths, kinds)
-    height, width, _ = framing.apply(decode(paths[0], 0, False), f"{paths[0]} (row 0)").shape
-    grey = _model_is_grey(reading, height * width)
-    if grey is None:
-        grey = all(kind.is_grey for kind in kinds)
-    shape = (height, width, 1 if grey else 3)
-    dtype = np.dtype(np.uint8 if white == WHITE else np.float32)
 
-    def read(index: Array) -> Array:
-        rows = np.empty((len(index), *shape), dtype)
-        for row, number in zip(rows, index, strict=True):
-            pixels = decode(paths[number], number, grey)
-            pixels = framing.apply(pixels, f"{paths[number]} (row {number})")
-            if pixels.shape != shape:
-                raise GuardError(
-                    f"{paths[number]} (row {number}) is {pixels.shape[1]}x{pixels.shape[0]} "
-                    f"pixels, but {paths[0]} is {width}x{height}; bring all to the model's size, "
-                    "such as with --resize 256 --crop 224"
-                )
-            row[:] = pixels if white == WHITE else in_unit_range(pixels)
-        return rows
+def read_images(folder: Path, files: list[tuple[str, ...]], reading: Reading) -> Source:
+    """The images among `files`, as [rows, height, width, channels] in the order of their paths."""
+    names = list(filter(is_image, files))
+
+    def take(index: Array) -> Part:
+        paths = {number: folder.joinpath(*names[number]) for number in index.tolist()}
+        ids = [as_name("/".join(names[number])) for number in paths]
+        return Part(_stored(paths, reading), np.array(ids))
 
     folders = [name[0] for name in names]
     has_classes = all(len(name) > 1 for name in names) and len(set(folders)) > 1
     return Source(
-        StoredRows((len(names), *shape), dtype, read, white),
+        len(names),
+        take,
         labels=np.array(folders) if has_classes else None,
-        ids=np.array([as_name("/".join(name)) for name in names]),
         framing=reading.framing,
+        alarms=_other_files(folder, sorted(set(files).difference(names))),
+        is_image_files=True,
     )
+
+
+def _stored(paths: dict[int, Path], reading: Reading) -> StoredRows:
+    """The images at `paths`, by row number: uint8 if all have 8 bits, or else in data units."""
+    numbers, framing = list(paths), reading.framing or Framing()
+    kinds = [inspect(path, number) for number, path in paths.items()]
+    white = _common_white(list(paths.values()), kinds)
+    if white is not None and reading.white == NO_PIXELS:
+        raise unlike_calibration(NO_PIXELS)
+
+    def framed(number: int, grey: bool) -> Array:
+        return framing.apply(decode(paths[number], number, grey), f"{paths[number]} (row {number})")
+
+    height, width, _ = framed(numbers[0], False).shape
+    grey = _model_is_grey(reading, height * width)
+    if grey is None:
+        grey = all(kind.is_grey for kind in kinds)
+    shape = (height, width, 1 if grey else 3)
+    # A file says what its white is. A bundle that was calibrated on plain levels gets them so.
+    keeps_levels = reading.white == AS_THEY_ARE
+    is_bytes = white == WHITE and reading.white in (None, WHITE)
+    dtype = np.dtype(np.uint8 if is_bytes else np.float32)
+
+    def read(index: Array) -> Array:
+        rows = np.empty((len(index), *shape), dtype)
+        for row, place in zip(rows, index.tolist(), strict=True):
+            pixels = framed(number := numbers[place], grey)
+            if pixels.shape != shape:
+                raise GuardError(
+                    f"{paths[number]} (row {number}) is {pixels.shape[1]}x{pixels.shape[0]} "
+                    f"pixels, but {paths[numbers[0]]} is {width}x{height}; bring all to the "
+                    "model's size, such as with --resize 256 --crop 224"
+                )
+            row[:] = pixels if is_bytes or keeps_levels else pixels / (kinds[place].white or 1)
+        return rows
+
+    return StoredRows((len(paths), *shape), dtype, read, None if keeps_levels else white)
 
 
 def _common_white(paths: list[Path], kinds: list[Kind]) -> int | None:
@@ -74,34 +101,20 @@ def _common_white(paths: list[Path], kinds: list[Kind]) -> int | None:
     )
 
 
-def _image_names(folder: Path) -> list[tuple[str, ...]]:
-    """Each image's path below `folder`, in parts."""
-    files = sorted(_visible_files(folder))
-    names = [name for name in files if name[-1].lower().endswith(_SUFFIXES)]
-    if not names:
-        raise GuardError(
-            f"{folder} holds no images; give a folder of PNG or JPEG files, or one file of rows"
+def _other_files(folder: Path, names: list[tuple[str, ...]]) -> tuple[Alarm, ...]:
+    """An alarm for images among the files that are not read, since the rows would lack them."""
+    unread = [name for name in names if name[-1].lower().endswith(_UNREAD_SUFFIXES)]
+    sniffed = names[:: 1 + len(names) // _SNIFFED_FILES]
+    if unread := unread or [name for name in sniffed if is_readable(folder.joinpath(*name))]:
+        message = (
+            f"{folder} has images that are not read, such as {quote('/'.join(unread[0]))}; save "
+            "them as .png or .jpg, or move them away"
         )
-    if others := sorted(set(files).difference(names)):
-        example = quote("/".join(others[0]))
-        log.warning("Passed over as no images: %s files, such as %s.", f"{len(others):,}", example)
-    return names
-
-
-def _visible_files(folder: Path) -> Iterator[tuple[str, ...]]:
-    def refuse(error: OSError) -> None:
-        raise GuardError(f"cannot read {error.filename}: {error.strerror}; check its permissions")
-
-    def visible(names: list[str]) -> list[str]:
-        return [name for name in names if name[0] != "." and name.lower() not in _SYSTEM_NAMES]
-
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(parent)
-        parts = here.relative_to(folder).parts
-        # A link may lead to a class's folder, but not back to one that it lies in.
-        above = {folder.joinpath(*parts[:depth]).resolve() for depth in range(len(parts) + 1)}
-        folders[:] = [name for name in visible(folders) if (here / name).resolve() not in above]
-        yield from ((*parts, name) for name in visible(files))
+        return (Alarm("other-images", message),)
+    if names:
+        example = quote("/".join(names[0]))
+        log.warning("Passed over as no images: %s files, such as %s.", f"{len(names):,}", example)
+    return ()
 
 
 def _model_is_grey(reading: Reading, pixels: int) -> bool | None:

@@ -75,9 +75,11 @@ def is_lopsided(labels: Array, kept: int) -> bool:
     """Whether the first `kept` hold the classes in other shares than all do, beyond chance."""
     _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
     expected = counts / len(labels) * kept
-    excess = np.abs(np.bincount(which[:kept], minlength=len(counts)) - expected)
-    surprising = excess > _SURPRISE * np.sqrt(expected + 1)
-    return bool(excess[surprising].sum() > _NOTABLE_SHIFT * kept)
+    found = np.bincount(which[:kept], minlength=len(counts))
+    excess = np.abs(found - expected)
+    surprising = excess > _SURPRISE * np.sqrt(expected * (1 - kept / len(labels)) + 1)
+    loses_a_class = (surprising & (2 * found < expected)).any()
+    return bool(loses_a_class or excess[surprising].sum() > _NOTABLE_SHIFT * kept)
 
 
 def _is_binary(y: Array) -> bool:

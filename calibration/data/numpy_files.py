@@ -7,11 +7,15 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
+from calibration.data.reading import Reading, Source
 from calibration.data.stored import StoredRows
+from calibration.data.tabular.columns import read_table
 from guard.errors import GuardError, one_line, quote
+from guard.rows.table import as_table
 from guard.tensors import Array
 
 # An .npz is unpacked into memory. An .npy is mapped, and so has no limit.
@@ -31,10 +35,10 @@ DAMAGED = (
 )
 
 
-def read_arrays(path: Path, mapped: bool) -> tuple[StoredRows, Array | None]:
+def read_arrays(path: Path, reading: Reading, mapped: bool) -> Source:
     """The data and, if there are any, the labels: from an .npy if `mapped`, or else an .npz."""
     try:
-        return (_map(path), None) if mapped else _read_archive(path)
+        x, y = (np.load(path, "r", allow_pickle=False), None) if mapped else _read_archive(path)
     except OSError as error:
         raise GuardError(f"cannot read {path}: {error.strerror}; check the path") from error
     except DAMAGED as error:
@@ -43,6 +47,10 @@ def read_arrays(path: Path, mapped: bool) -> tuple[StoredRows, Array | None]:
                 f"{path} holds pickled objects, which can run code; save numeric arrays instead"
             ) from error
         raise GuardError(f"{path} is damaged ({one_line(error)}); copy or save it again") from error
+    if (table := as_table(x, str(path))) is not None:
+        source = read_table(table, reading)
+        return source if y is None else replace(source, labels=y)
+    return Source.of(_mapped(x) if mapped else StoredRows.of(x), y)
 
 
 def holds_arrays(path: Path) -> bool:
@@ -52,9 +60,7 @@ def holds_arrays(path: Path) -> bool:
     return False
 
 
-def _map(path: Path) -> StoredRows:
-    array = np.load(path, mmap_mode="r", allow_pickle=False)
-
+def _mapped(array: Any) -> StoredRows:
     def read(index: Array) -> Array:
         rows = np.asarray(array[index])
         if hasattr(mmap, "MADV_DONTNEED"):  # Pages that were read would count as our memory.
@@ -64,7 +70,7 @@ def _map(path: Path) -> StoredRows:
     return replace(StoredRows.of(array), read=read)
 
 
-def _read_archive(path: Path) -> tuple[StoredRows, Array | None]:
+def _read_archive(path: Path) -> tuple[Array, Array | None]:
     with zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         if "x" not in members:
@@ -82,4 +88,4 @@ def _read_archive(path: Path) -> tuple[StoredRows, Array | None]:
             with archive.open(members[name]) as member:
                 return np.lib.format.read_array(member, allow_pickle=False)
 
-        return StoredRows.of(read("x")), read("y") if "y" in members else None
+        return read("x"), read("y") if "y" in members else None

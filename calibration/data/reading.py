@@ -1,27 +1,25 @@
 """What every reader is told, and what it gives back."""
 
 import csv
-import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from calibration.checks import Alarm
 from calibration.data.since import first_day
 from calibration.data.stored import StoredRows
-from guard.bundle.columns import encode_texts
 from guard.bundle.framing import Framing
-from guard.bundle.preprocessing import Preprocessing
 from guard.capture.layout import Header
 from guard.errors import GuardError
+from guard.rows.schema import Schema
 from guard.tensors import Array
 
 Size: TypeAlias = int | Sequence[int] | None
-
-Texts: TypeAlias = tuple[tuple[str, ...] | None, ...]  # For each feature: None if it is numbers.
 
 _MAX_SIDE = 8192
 # Control characters, line breaks, overrides of the writing direction, and bytes that were no text.
@@ -29,19 +27,20 @@ _NO_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 
 
 @dataclass(frozen=True)
-class Reading:
+class Reading(Schema):
+    """What the model takes, and what the user says of the data."""
+
     label_column: str | None = None
     id_column: str | None = None
     drop_columns: tuple[str, ...] = ()
-    framing: Framing | None = None
-    # What the model takes, as far as that is known.
-    row_shape: tuple[int | None, ...] | None = None
-    columns: tuple[str, ...] | None = None
-    texts: Texts = ()  # Those that have their codes already.
-    gaps: bool = False  # A number may be missing.
-    in_float64: bool = False  # A table's numbers keep all their digits.
     decimal: str | None = None
+    encoding: str | None = None
     since: date | None = None  # A capture's first day.
+    sample: int | None = None  # That many rows at random, by the seed.
+    seed: int = 0
+    accept: tuple[str, ...] = ()
+    any_values: bool = False  # Infinity is read too, for a job that marks such rows.
+    has_bundle: bool = False  # The units are a bundle's, even one that does not record them.
     # An earlier calibration's, which count only where the table has them.
     usual_label_column: str | None = None
     usual_id_column: str | None = None
@@ -52,32 +51,24 @@ class Reading:
         label, identity = options.get("label_column"), options.get("id_column")
         since = options.get("since")
         return cls(
-            None if label is None else str(label),
-            None if identity is None else str(identity),
-            names_in(options.get("drop_columns")),
-            _framing(options.get("resize"), options.get("crop")),
             columns=names_in(options.get("columns")) or None,
+            framing=_framing(options.get("resize"), options.get("crop")),
+            label_column=None if label is None else str(label),
+            id_column=None if identity is None else str(identity),
+            drop_columns=names_in(options.get("drop_columns")),
             decimal=options.get("decimal"),
+            encoding=options.get("encoding"),
             since=None if since is None else first_day(since, datetime.now(UTC)),
+            sample=options.get("sample"),
+            seed=options.get("seed", 0),
+            accept=options.get("accept", ()),
         )
 
-    def for_bundle(self, calibrated: Preprocessing) -> Self:
+    def for_bundle(self, schema: Schema) -> Self:
         """The reading of a bundle's calibration, wherever the user asked for nothing else."""
-        return replace(
-            self,
-            framing=self.framing or calibrated.framing,
-            row_shape=calibrated.row_shape,
-            columns=self.columns or calibrated.columns,
-            texts=tuple(column.texts for column in calibrated.table or ()),
-            gaps=calibrated.table is not None,
-            in_float64=calibrated.origin is not None,
-        )
-
-    @property
-    def features(self) -> int | None:
-        if self.row_shape is None or None in self.row_shape:
-            return None
-        return math.prod(size or 1 for size in self.row_shape)
+        framing, columns = self.framing or schema.framing, self.columns or schema.columns
+        asked = replace(schema, framing=framing, columns=columns)
+        return replace(self, **vars(asked), has_bundle=True)
 
 
 @dataclass(frozen=True)
@@ -89,17 +80,35 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Source:
+class Part:
+    """The rows that were taken from a source."""
+
     x: StoredRows
-    labels: Array | None = None  # Numbers or text, not yet checked.
     ids: Array | None = None  # Text: each row's file name, or its id in a table.
+    lines: Array | None = None  # In a text file.
+    unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Data that is open. Its rows are parsed and checked only as they are taken."""
+
+    rows: int
+    take: Callable[[Array], Part]  # From row numbers, which rise.
+    labels: Array | None = None  # Of all rows: numbers or text, not yet checked.
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
     capture: Header | None = None
-    is_table: bool = False
     left_out: LeftOut = LeftOut()
-    texts: Texts = ()  # Those of the reading, and then any others that the rows have.
-    warnings: tuple[str, ...] = ()
+    alarms: tuple[Alarm, ...] = ()
+    is_table: bool = False
+    is_image_files: bool = False
+    is_stream: bool = False  # It was read only a little past any limit.
+    skips_lines: bool = False
+
+    @classmethod
+    def of(cls, x: StoredRows, labels: Array | None = None) -> Self:
+        return cls(len(x), lambda index: Part(x.take(index)), labels)
 
 
 def as_name(text: object) -> str:
@@ -111,12 +120,6 @@ def split_names(text: str) -> list[str]:
     """The names between commas. One that holds a comma goes in double quotes."""
     cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
     return [name.strip() for name in cells]
-
-
-def coded(cells: Sequence[str], known: tuple[str, ...]) -> tuple[Array, tuple[str, ...]]:
-    """Each cell's place among the texts, which are the `known` ones and then the others."""
-    texts = (*known, *sorted(set(cells) - {"", *known}))
-    return encode_texts(cells, texts), texts
 
 
 def names_in(given: Iterable[object] | None) -> tuple[str, ...]:

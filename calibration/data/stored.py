@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from guard.bundle.preprocessing import check_rows
+from guard.bundle.preprocessing import AS_THEY_ARE
+from guard.rows.arrays import check_rows, in_units
 from guard.tensors import Array
 
 # As float32 this is 2 MiB: half of the message size that gRPC servers accept by default.
@@ -22,7 +23,7 @@ class StoredRows:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[Array], Array]  # From row numbers to a copy of those rows.
-    white: int | None = None  # For image files: the level that was read as 1.
+    white: int | None = None  # For pixels that are floats here: the level that was read as 1.
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -37,8 +38,17 @@ class StoredRows:
             np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
         )
 
-    def first(self, rows: int | None) -> Self:
-        return replace(self, shape=(min(len(self), rows or len(self)), *self.shape[1:]))
+    def in_units(self, white: int | None) -> Self:
+        """These rows in the units of a bundle with that `white`, still unread."""
+        dtype = in_units(np.zeros(1, self.dtype), white).dtype
+        if white is None or dtype == self.dtype:
+            return self
+        return replace(
+            self,
+            dtype=dtype,
+            read=lambda some: in_units(self.read(some), white),
+            white=white if white > AS_THEY_ARE else None,
+        )
 
     def take(self, index: Array) -> Self:
         """The rows at `index`, still unread."""

@@ -8,11 +8,22 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from calibration.data.dataset import Dataset
-from guard.bundle.preprocessing import Bounds, Preprocessing, Shape, match_layout
+from guard.bundle.preprocessing import (
+    AS_THEY_ARE,
+    FEWEST_PIXELS,
+    NO_PIXELS,
+    WHITE,
+    Bounds,
+    Preprocessing,
+    Shape,
+    match_layout,
+)
 from guard.errors import GuardError
 
 Numbers: TypeAlias = float | Sequence[float]
 BoundsChoice: TypeAlias = Bounds | Literal["auto"] | None
+
+_NORMALISED = 16  # Normalised images stay below this, and 8-bit levels do not.
 
 
 def choose_preprocessing(
@@ -21,7 +32,9 @@ def choose_preprocessing(
     mean: Numbers | None,
     std: Numbers | None,
     bounds: BoundsChoice,
+    white: int | None = None,
 ) -> Preprocessing:
+    """`white` is that of an earlier bundle or a capture, in whose units the rows were read."""
     data_shape = dataset.x.shape[1:]
     row_shape, _ = match_layout(data_shape, model_shape)
     if dataset.capture is not None:  # It knows how it was served.
@@ -42,6 +55,7 @@ def choose_preprocessing(
         _bounds(bounds, dataset),
         columns=dataset.columns,
         framing=dataset.framing,
+        white=_white(dataset, row_shape) if white is None else white,
     )
     if dataset.capture is not None:
         served = dataset.capture.preprocessing
@@ -50,6 +64,26 @@ def choose_preprocessing(
         )
     preprocessing.check_range(dataset.low, dataset.high)
     return preprocessing
+
+
+def _white(dataset: Dataset, row_shape: Shape) -> int:
+    """What later integers are divided by: the level of white, if these rows are pixels.
+
+    Floats from 0 to 1 are pixels where they have the shape of images, or lie on 8-bit levels.
+    """
+    if dataset.white is not None:
+        return dataset.white
+    shapes = row_shape, dataset.x.shape[1:]
+    is_wide = dataset.columns is None and math.prod(row_shape) >= FEWEST_PIXELS
+    is_image = any(len(shape) == 3 for shape in shapes)
+    if not (is_image or is_wide) or max(-dataset.low, dataset.high) >= _NORMALISED:
+        return AS_THEY_ARE
+    values = np.nan_to_num(next(dataset.chunks()).astype(np.float64))
+    if (values == np.rint(values)).all():
+        return AS_THEY_ARE
+    on_levels = np.allclose(values * WHITE, np.rint(values * WHITE), rtol=0, atol=0.01)
+    is_unit = dataset.low >= 0 and dataset.high <= 1
+    return WHITE if is_unit and (is_image or on_levels) else NO_PIXELS
 
 
 def _finite(flag: str, numbers: Numbers) -> tuple[float, ...]:

@@ -55,7 +55,9 @@ def _without(bundle: Bundle, *outputs: str) -> Graph:
 def _lookup(column: Column) -> Lookup:
     """The graph's own inputs are gone, so the manifest says what was traced from them."""
     if column.categories is None:
-        return Lookup()
+        return Lookup(split=column.split)
     if column.texts is None:
-        return Lookup(set(column.categories), encoded=True, closed=column.closed)
+        return Lookup(
+            set(column.categories), encoded=True, closed=column.closed, split=column.split
+        )
     return Lookup(set(map(column.text, column.categories)), closed=column.closed)

@@ -40,6 +40,9 @@ _ADVICE = {
     (".pt", ".pth", ".ckpt", ".bin"): f"a pickled one can run code, so {_FACTORY}",
     (".safetensors",): f"for bare weights, {_FACTORY}",
     (".pkl", ".pickle", ".joblib"): "a pickled one can run code, so convert it with skl2onnx",
+    (".json", ".ubj", ".bst", ".xgb", ".model", ".txt", ".lgb", ".cbm"): (
+        "convert an XGBoost or LightGBM model with onnxmltools, and save one of CatBoost as ONNX"
+    ),
     (".keras", ".h5", ".pb", ".tflite"): "convert one from TensorFlow with tf2onnx",
 }
 
@@ -60,7 +63,9 @@ def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> On
     """`measured` and `hold` choose among several inputs."""
     advice = next((text for ends, text in _ADVICE.items() if path.suffix.lower() in ends), None)
     not_onnx = GuardError(
-        f"{path} is damaged, or is not an ONNX model; {advice or 'export it to ONNX again'}"
+        f"{path} is not an ONNX model; {advice}"
+        if advice
+        else f"{path} is damaged, or is not an ONNX model; export it to ONNX again"
     )
     try:
         if path.stat().st_size > MAX_BYTES:

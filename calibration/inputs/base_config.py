@@ -16,13 +16,14 @@ import msgspec
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset
 from calibration.data.reading import Reading, names_in
-from calibration.data.scales import feature_place
 from calibration.inputs.decisions import rule_settings
+from calibration.inputs.scales import feature_place
 from guard.bundle.folder import MANIFEST, read_gates, read_manifest
 from guard.bundle.gates import REPORT
 from guard.bundle.manifest import Manifest, ModelSpec
-from guard.bundle.preprocessing import Preprocessing, find_columns
+from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
+from guard.rows.table import find_columns
 
 _Settings = TypeVar("_Settings", bound=ProblemSettings)
 

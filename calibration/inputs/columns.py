@@ -1,6 +1,8 @@
 """From the model, the data, --integer, --categorical and --may-be-missing to each column's kind."""
 
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,15 +10,16 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from calibration.checks import Alarm
 from calibration.config import Costs, ProblemSettings
 from calibration.data.dataset import Dataset
 from calibration.data.reading import names_in
-from calibration.data.scales import feature_place
 from calibration.graph.encoder.lookups import Lookup
 from calibration.graph.importing import OnnxFile
+from calibration.inputs.scales import feature_place
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
-from guard.errors import GuardError, quote
+from guard.errors import GuardError, printable, quote
 from guard.tensors import Array
 
 _BOOLEAN = Lookup({0, 1}, encoded=True, closed=True)
@@ -60,14 +63,15 @@ class ColumnOptions:
     frozen: set[int]
 
     @classmethod
-    def of(cls, settings: ProblemSettings, preprocessing: Preprocessing) -> Self:
+    def of(cls, settings: ProblemSettings, preprocessing: Preprocessing, eps: float | None) -> Self:
         integer = settings.integer
+        frozen = {feature_place("--freeze", preprocessing, name) for name in settings.freeze}
         return cls(
             {feature_place("--integer", preprocessing, name) for name in integer if name != "auto"},
             "auto" in integer,
-            _costs("--categorical", settings.categorical, preprocessing),
-            _costs("--may-be-missing", settings.may_be_missing, preprocessing),
-            {feature_place("--freeze", preprocessing, name) for name in settings.freeze},
+            _costs("--categorical", settings.categorical, preprocessing, frozen, eps),
+            _costs("--may-be-missing", settings.may_be_missing, preprocessing, frozen, eps),
+            frozen,
         )
 
     def column(self, place: int, given: _Input, values: _Values) -> Column:
@@ -79,13 +83,18 @@ class ColumnOptions:
             texts=given.texts,
             category_cost=self.category_costs.get(place, served.category_cost) if is_free else None,
             missing_cost=self.missing_costs.get(place, served.missing_cost) if is_free else None,
+            split=given.lookup.split,
         )
 
 
 def with_columns(
-    preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile, settings: ProblemSettings
-) -> tuple[Preprocessing, list[str]]:
-    """The preprocessing with each column's kind and costs, and any warnings about the columns."""
+    preprocessing: Preprocessing,
+    dataset: Dataset,
+    file: OnnxFile,
+    settings: ProblemSettings,
+    eps: float | None,
+) -> tuple[Preprocessing, list[Alarm | str]]:
+    """The preprocessing with each column's kind and costs, and any alarms and warnings."""
     asked = settings.integer or settings.categorical or settings.may_be_missing
     typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
     if len(preprocessing.row_shape) != 1:
@@ -103,7 +112,7 @@ def with_columns(
     if not (asked or file.takes_gaps or any(each.is_special for each in inputs)):
         return _checked(preprocessing), []
 
-    options = ColumnOptions.of(settings, preprocessing)
+    options = ColumnOptions.of(settings, preprocessing, eps)
     is_category = [
         each.texts is not None or place in options.category_costs or each.served.seen is not None
         for place, each in enumerate(inputs)
@@ -112,16 +121,23 @@ def with_columns(
     found = _survey(preprocessing, dataset, listed)
     low, high = (np.broadcast_to(side, len(inputs)).tolist() for side in preprocessing.limits())
     table = []
-    warnings = []
+    warnings: list[Alarm | str] = []
     for place, (each, values) in enumerate(zip(inputs, found, strict=True)):
         name = quote(preprocessing.feature_name(place))
         column = options.column(place, each, values)
         _check_kind(name, column, values, each.kind, file.takes_gaps)
         if listed[place]:
+            unknown = dataset.unknown_texts.get(place, Counter())
+            _check_answerable(name, column, values, each.lookup, unknown)
             column = _with_categories(name, column, values, each.lookup, is_category[place])
-            warnings += _warnings(
-                name, column, each.lookup, place in options.frozen or each.kind == "b"
-            )
+            if column.seen is None and place not in options.frozen and each.kind != "b":
+                warnings.append(
+                    f"The model takes {name} as codes for categories, and they move by whole steps "
+                    "here: give --categorical if any may become any other, or --freeze if they "
+                    "cannot change."
+                )
+            if unknown and (alarm := _unknown_texts(name, column, unknown, len(dataset))):
+                warnings.append(alarm)
         else:
             whole = column.integer or (options.auto_integer and values.whole)
             column = _with_span(column, values, whole, low[place], high[place])
@@ -152,12 +168,28 @@ def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> l
     ]
 
 
-def _costs(flag: str, given: Costs | None, preprocessing: Preprocessing) -> dict[int, float]:
-    costs = given if isinstance(given, Mapping) else dict.fromkeys(names_in(given), 1.0)
-    for name, cost in costs.items():
-        if not 0 < cost < math.inf:
+def _costs(
+    flag: str,
+    given: Costs | None,
+    preprocessing: Preprocessing,
+    frozen: set[int],
+    eps: float | None,
+) -> dict[int, float]:
+    """Each named feature's cost. One that is left out is 1, provided that it then counts at eps."""
+    costs = {}
+    for name, cost in (
+        given if isinstance(given, Mapping) else dict.fromkeys(names_in(given))
+    ).items():
+        place = feature_place(flag, preprocessing, name)
+        if cost is None and eps is not None and eps < 1 and place not in frozen:
+            raise GuardError(
+                f"{flag} gives {quote(name)} no cost, and the usual 1 counts only from --eps 1 on; "
+                f"give {printable(name)}=COST: a cost up to eps counts, and a higher one does not"
+            )
+        if cost is not None and not 0 < cost < math.inf:
             raise GuardError(f"{flag} gives {quote(name)} the cost {cost:g}; give one above 0")
-    return {feature_place(flag, preprocessing, name): float(cost) for name, cost in costs.items()}
+        costs[place] = float(cost or 1)
+    return costs
 
 
 def _survey(
@@ -197,18 +229,26 @@ def _check_kind(name: str, column: Column, values: _Values, kind: str, takes_gap
         )
 
 
+def _named(column: Column, lookup: Lookup) -> set[float]:
+    """The values that the model looks up, as a row holds them."""
+    if column.texts is None:
+        return lookup.values
+    return {place for place, text in enumerate(column.texts) if text in lookup.values}
+
+
+def _check_answerable(
+    name: str, column: Column, values: _Values, lookup: Lookup, texts: Counter[str]
+) -> None:
+    if lookup.closed and (unknown := set(values.distinct) - _named(column, lookup)):
+        raise GuardError(
+            f"the column {name} holds {quote(min(texts or unknown))}, for which the model has no "
+            "answer; remove those rows, or export it to ignore unknown categories"
+        )
+
+
 def _with_categories(
     name: str, column: Column, values: _Values, lookup: Lookup, is_category: bool
 ) -> Column:
-    named = lookup.values
-    if column.texts is not None:
-        named = {place for place, text in enumerate(column.texts) if text in named}
-    if lookup.closed and (unknown := set(values.distinct) - named):
-        shown = min(unknown) if column.texts is None else column.text(min(unknown))
-        raise GuardError(
-            f"the column {name} holds {quote(shown)}, for which the model has no answer; remove "
-            "those rows, or export it to ignore unknown categories"
-        )
     may_be_missing = values.has_missing or column.missing_cost is not None
     closed = lookup.closed and "" not in lookup.values
     if closed and column.texts is not None and may_be_missing:
@@ -216,7 +256,7 @@ def _with_categories(
             f"the model has no answer for a gap in the column {name}; fill in its empty cells, "
             "and leave it out of --may-be-missing"
         )
-    categories = sorted(map(float, named.union(values.distinct)))
+    categories = sorted(map(float, _named(column, lookup).union(values.distinct)))
     if max(map(abs, categories), default=0) > _EXACT_WHOLE_NUMBERS:
         raise GuardError(
             f"the column {name} has codes above {_EXACT_WHOLE_NUMBERS:,}, which float32 cannot "
@@ -246,20 +286,29 @@ def _with_span(column: Column, values: _Values, whole: bool, low: float, high: f
     return msgspec.structs.replace(column, integer=whole, span=span)
 
 
-def _warnings(name: str, column: Column, lookup: Lookup, is_intended: bool) -> list[str]:
-    if column.seen is None and not is_intended:
-        return [
-            f"The model takes {name} as codes for categories, and they move by whole steps here: "
-            "give --categorical if any may become any other, or --freeze if they cannot change."
-        ]
-    texts = [column.text(code) for code in column.seen or ()] if column.texts else []
-    unknown = [text for text in texts if text not in lookup.values]
-    if lookup.values and 2 * len(unknown) > len(texts):
-        return [
-            f"The model knows few of the texts in {name}: the data has {quote(unknown)}, and the "
-            f"model {quote(sorted(lookup.values))}. Check how they are spelled."
-        ]
-    return []
+def _unknown_texts(name: str, column: Column, unknown: Counter[str], rows: int) -> Alarm | None:
+    """An alarm if the data lacks some of the model's texts, and has others in their place."""
+    absent = [
+        text for code, text in enumerate(column.texts or ()) if code not in (column.seen or ())
+    ]
+    plain = {_plain(text): text for text in absent}
+    misspelt = next((text for text in unknown if _plain(text) in plain), None)
+    if misspelt is not None:
+        found = f"has {quote(misspelt)}, and the model knows only {quote(plain[_plain(misspelt)])}"
+    elif absent and 2 * unknown.total() > rows:
+        commonest = [text for text, _ in unknown.most_common(3)]
+        found = (
+            f"has texts that the model does not know in most rows, such as {quote(commonest)}, "
+            f"and none of its {quote(absent)}"
+        )
+    else:
+        return None
+    return Alarm("unknown-texts", f"the column {name} {found}; spell them as the model does")
+
+
+def _plain(text: str) -> str:
+    """Without case, accents, spaces or punctuation."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold())) or text
 
 
 def _checked(preprocessing: Preprocessing) -> Preprocessing:

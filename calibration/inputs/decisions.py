@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from calibration.config import ClassNames, Flips, ProblemSettings
+from calibration.data.characters import read_characters
 from calibration.data.dataset import Dataset
 from calibration.data.labels import match_labels
 from calibration.data.reading import as_name, split_names
-from calibration.data.tabular.files import read_characters
 from calibration.data.units import Numbers
 from calibration.graph.head.outputs import ClassLabels
 from calibration.graph.head.stated import Stated
@@ -77,7 +77,7 @@ def read_class_names(given: ClassNames | None) -> tuple[str, ...] | None:
     if isinstance(given, os.PathLike) or (isinstance(given, str) and "," not in given):
         try:
             lines = [
-                line.strip() for line in read_characters(Path(given)).split("\n") if line.strip()
+                line.strip() for line in read_characters(Path(given))[0].split("\n") if line.strip()
             ]
         except OSError as error:
             raise GuardError(
@@ -190,7 +190,7 @@ def with_matched_labels(
     warnings = []
     if matched is None:
         warnings.append(
-            f"The labels {quote(seen)} cannot be matched to the model's {count:,} classes, so "
+            f"The {len(seen):,} labels cannot be matched to the model's {count:,} classes, so "
             "accuracy is not measured: to have it, list them in --class-names, or name them by "
             "their class numbers."
         )

@@ -6,23 +6,28 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from calibration.checks import Alarm
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.reading import names_in
-from calibration.data.scales import feature_place, with_features, with_origin
 from calibration.data.units import (
     choose_preprocessing,
 )
 from calibration.graph.bundled import bundled_file
 from calibration.graph.importing import OnnxFile, describe, read_onnx
 from calibration.inputs.base_config import BaseConfig
+from calibration.inputs.channels import declared_range, with_channels
 from calibration.inputs.columns import with_columns
 from calibration.inputs.levels import default_std
+from calibration.inputs.scales import feature_place, with_features, with_origin
 from calibration.sources import torch_module
 from calibration.sources.opening import ModelSource, open_model
 from guard.bundle.folder import read_bundle
 from guard.bundle.preprocessing import Preprocessing, to_data_units
 from guard.errors import GuardError, quote
+from guard.rows.schema import white_of
+
+_FEWEST_BYTES = 16
 
 
 def open_both(
@@ -30,6 +35,8 @@ def open_both(
 ) -> tuple[OnnxFile, Dataset]:
     """Open the model and the data, which is read to fit what the model says that it takes."""
     reading = settings.reading if base is None else base.reading(settings.reading)
+    if base is not None:  # eps is inherited, and with it the units that it is in.
+        reading = replace(reading, white=white_of(base.manifest.preprocessing), has_bundle=True)
 
     def with_data(file: OnnxFile) -> tuple[OnnxFile, Dataset]:
         row_shape, input_map = file.encoder.row_shape, file.encoder.input_map
@@ -40,10 +47,11 @@ def open_both(
             columns=reading.columns or input_map.columns or usual,
             texts=input_map.texts if input_map.is_joined else (),
             gaps=file.takes_gaps,
+            split=tuple(n for n, lookup in enumerate(file.encoder.lookups) if lookup.split),
             in_float64=file.encoder.datatype == "FP64",
         )
         try:
-            return file, load_dataset(data, settings.limit, fitting)
+            dataset = load_dataset(data, settings.limit, fitting)
         except GuardError as error:
             if input_map.columns or not input_map.is_joined:
                 raise
@@ -51,6 +59,10 @@ def open_both(
                 f"{error} (the inputs {quote([part.name for part in input_map.typed])} are taken "
                 "as a table's columns, in that order; to measure one, give --input and --hold)"
             ) from error
+        if len(fitting.columns or ()) == fitting.features and len(dataset.x.shape) == 2:
+            # An array has no names, and later tables are matched by the model's.
+            dataset = replace(dataset, columns=dataset.columns or fitting.columns)
+        return file, dataset
 
     if base is not None and (own := base.model_bundle) is not None:
         return with_data(bundled_file(read_bundle(own.path), own.record.class_names))
@@ -69,19 +81,30 @@ def open_both(
 
 def fit_preprocessing(
     file: OnnxFile, dataset: Dataset, settings: ProblemSettings, base: BaseConfig | None
-) -> tuple[Preprocessing, list[str]]:
-    """The preprocessing that fits this data to this model, and any warnings about its columns."""
+) -> tuple[Preprocessing, list[Alarm | str]]:
+    """The preprocessing that fits this data to this model, and any alarms and warnings."""
     if dataset.framing is None and (settings.resize or settings.crop):
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
+    metadata, eps = file.graph.model.metadata_props, getattr(settings, "eps", None)
+    alarms = []
+    if not states_normalisation(settings, base, dataset) and not file.encoder.input_map.levels:
+        _check_bytes(dataset, file.encoder.row_shape, settings)
+        alarms.append(declared_range(dataset, metadata))
+    like = None if dataset.capture is None else dataset.capture.preprocessing
+    own = None
     if base is not None:
+        like = base.manifest.preprocessing
+        own = None if base.model_bundle is None else base.model_bundle.manifest.preprocessing
         settings = ProblemSettings.of(
             {name: getattr(settings, name) for name in ProblemSettings.declared()},
             base.units(dataset, settings),
         )
+    white = None if like is None else white_of(like)
     std = default_std(file.encoder.input_map, dataset, settings.std)
     preprocessing = choose_preprocessing(
-        dataset, file.encoder.row_shape, settings.mean, std, settings.bounds
+        dataset, file.encoder.row_shape, settings.mean, std, settings.bounds, white
     )
+    preprocessing = with_channels(preprocessing, dataset, metadata, settings.channels, own, like)
     if file.encoder.datatype == "FP64" and len(preprocessing.row_shape) == 1:
         named = replace(preprocessing, columns=dataset.columns)
         categories = {
@@ -92,4 +115,27 @@ def fit_preprocessing(
     preprocessing = with_features(
         preprocessing, dataset, settings.scale, settings.feature_bounds, settings.freeze
     )
-    return with_columns(preprocessing, dataset, file, settings)
+    preprocessing, found = with_columns(preprocessing, dataset, file, settings, eps)
+    return preprocessing, [*filter(None, alarms), *found]
+
+
+def states_normalisation(
+    settings: ProblemSettings, base: BaseConfig | None, dataset: Dataset
+) -> bool:
+    """Whether the user, a bundle or a capture has said how the model's input is made."""
+    return any(each is not None for each in (settings.mean, settings.std, base, dataset.capture))
+
+
+def _check_bytes(
+    dataset: Dataset, row_shape: tuple[int | None, ...], settings: ProblemSettings
+) -> None:
+    """Refuse flat uint8 rows that are too short or too dark for images, unless bounds say so."""
+    is_flat = len(dataset.x.shape) == 2 and len(row_shape) == 1
+    if dataset.x.dtype != np.uint8 or not is_flat or not isinstance(settings.bounds, str):
+        return
+    if dataset.x.shape[1] < _FEWEST_BYTES or dataset.high < 0.5:
+        raise GuardError(
+            f"the data is uint8, with rows of {dataset.x.shape[1]} values up to "
+            f"{dataset.high * 255:.0f}, which may be pixels or plain numbers; give --bounds 0,1 "
+            "to divide them by 255, or save them as int16 to take them as they are"
+        )

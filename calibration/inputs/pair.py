@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from calibration.data.dataset import Dataset, DataSource, load_dataset
-from calibration.data.reading import Reading, coded
+from calibration.data.reading import Reading
 from calibration.data.stored import StoredRows
 from calibration.graph.head.outputs import declared_labels
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.decisions import rule_differences, with_matched_labels
 from calibration.inputs.problem import Problem
-from guard.bundle.columns import Column
+from guard.bundle.columns import Column, encode_texts
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
+from guard.rows.schema import Schema, Texts, white_of
 
 _ROUNDING = 1e-6
 
@@ -53,16 +54,24 @@ def load_for_both(
     data: DataSource, limit: int | None, reading: Reading, old: BaseConfig, new: BaseConfig
 ) -> tuple[Dataset, Dataset]:
     """The data in each bundle's vocabulary. It is read once, since a capture goes on changing."""
-    ours = old.manifest.preprocessing
-    theirs = new.manifest.preprocessing
-    given = new.reading(reading)
-    reading = replace(
-        given.for_bundle(ours),
-        columns=given.columns or ours.columns or theirs.columns,
-        gaps=ours.table is not None and theirs.table is not None,
+    ours, theirs = (
+        Schema.of_bundle(each.preprocessing, each.model.input_map)
+        for each in (old.manifest, new.manifest)
     )
-    dataset = load_dataset(data, limit, reading)
-    return dataset, _recoded(dataset, theirs)
+    texts = tuple(
+        own if own is None else tuple(dict.fromkeys(own + (other or ())))
+        for own, other in zip(ours.texts, theirs.texts or ours.texts, strict=False)
+    )
+    both = replace(
+        ours,
+        columns=ours.columns or theirs.columns,
+        texts=texts,
+        gaps=ours.gaps and theirs.gaps,
+        split=tuple({*ours.split, *theirs.split}),
+        white=theirs.white if ours.white is None else ours.white,
+    )
+    dataset = load_dataset(data, limit, new.reading(reading).for_bundle(both))
+    return _recoded(dataset, ours.texts), _recoded(dataset, theirs.texts)
 
 
 def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
@@ -71,7 +80,7 @@ def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
     spec = problem.model.spec
     dataset, warnings = with_matched_labels(problem.dataset, spec, own, problem.class_names)
     dataset = replace(dataset, classes=list(names) if names else dataset.classes)
-    return replace(problem, dataset=dataset, warnings=(*dataset.warnings, *warnings))
+    return replace(problem, dataset=dataset, warnings=tuple(warnings))
 
 
 def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:
@@ -84,6 +93,8 @@ def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:
     for name, *columns in _features(ours, theirs):
         kind, other = ("a number" if each.texts is None else "text" for each in columns)
         yield f"the feature {name}", kind, other
+    if (white := white_of(ours)) and (other_white := white_of(theirs)):
+        yield "what integers are divided by", white, other_white
     if ours.framing and theirs.framing:
         yield "--resize", ours.framing.resize, theirs.framing.resize
         yield "--crop", ours.framing.crop, theirs.framing.crop
@@ -149,13 +160,12 @@ def _shown(value: object) -> str:
     return "none" if value is None else quote(value)
 
 
-def _recoded(dataset: Dataset, preprocessing: Preprocessing) -> Dataset:
-    if not preprocessing.is_text.any():
+def _recoded(dataset: Dataset, texts: Texts) -> Dataset:
+    if all(each is None for each in texts) or not dataset.texts:
         return dataset
     x = np.array(dataset.x[:])
-    texts = list(dataset.texts)
-    for place, column in enumerate(preprocessing.table or ()):
-        if column.texts is not None:
-            cells = list(map(Column(texts=texts[place]).text, x[:, place].tolist()))
-            x[:, place], texts[place] = coded(cells, column.texts)
-    return replace(dataset, x=StoredRows.of(x), texts=tuple(texts))
+    for place, known in enumerate(texts):
+        if known is not None:
+            cells = map(Column(texts=dataset.texts[place]).text, x[:, place].tolist())
+            x[:, place] = encode_texts(cells, known)
+    return replace(dataset, x=StoredRows.of(x), texts=texts)

@@ -4,10 +4,12 @@ import gc
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from calibration.checks import Alarm, enforce
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource
 from calibration.data.stored import StoredRows
@@ -17,7 +19,9 @@ from calibration.graph.importing import import_model
 from calibration.graph.model import ImportedModel
 from calibration.graph.original import Original
 from calibration.graph.parity import Parity
+from calibration.inputs.advice import find_warnings
 from calibration.inputs.base_config import BaseConfig, resolve
+from calibration.inputs.class_order import with_class_order
 from calibration.inputs.decisions import (
     read_class_names,
     stated_rule,
@@ -25,8 +29,9 @@ from calibration.inputs.decisions import (
     with_matched_labels,
 )
 from calibration.inputs.levels import within_levels
-from calibration.inputs.opening import fit_preprocessing, open_both
-from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_warnings
+from calibration.inputs.opening import fit_preprocessing, open_both, states_normalisation
+from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms
+from calibration.inputs.sorted_limit import sorted_limit
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
@@ -64,6 +69,7 @@ class Problem:
     original: Original
     label_outputs: tuple[str, ...]  # Those of the original that follow from the decision.
     warnings: tuple[str, ...] = ()
+    accepted: tuple[str, ...] = ()  # The checks that failed, and that --accept let pass.
     class_names: tuple[str, ...] | None = None  # As the user gave them.
 
     def __len__(self) -> int:
@@ -80,10 +86,9 @@ class Problem:
 
     def as_stored(self, rows: StoredRows) -> StoredRows:
         """Rows in data units, such as examples, with their values as the user knows them."""
-        if self.preprocessing.origin is None:
-            return rows
         convert = self.preprocessing.as_stored
-        return StoredRows(rows.shape, np.dtype(np.float64), lambda some: convert(rows[some]))
+        dtype = rows.dtype if self.preprocessing.origin is None else np.dtype(np.float64)
+        return StoredRows(rows.shape, dtype, lambda some: convert(rows[some]))
 
     def anchors(self) -> Array:
         """The first few rows of each class, toward which a search without gradients can move."""
@@ -162,18 +167,18 @@ def open_problem(
     base: BaseConfig | None,
     progress: bool = False,
 ) -> Problem:
-    """Read a model and its data, and classify the rows. Warnings are logged before all are run."""
+    """Read a model and its data, and classify the rows. Mistakes are told before all are run."""
     bundled = (
         None if base is None or base.model_bundle is None else base.model_bundle.manifest.model
     )
     stated = stated_rule(settings, bundled)
     class_names = read_class_names(settings.class_names)
     file, dataset = open_both(model, data, settings, base)
-    preprocessing, warnings = fit_preprocessing(file, dataset, settings, base)
+    preprocessing, findings = fit_preprocessing(file, dataset, settings, base)
+    accepted = enforce((each for each in findings if isinstance(each, Alarm)), settings.accept)
+    warnings = [each for each in findings if isinstance(each, str)]
     encoder = file.encoder
     preprocessing = within_levels(preprocessing, encoder.input_map, dataset)
-    if encoder.input_map.typed and dataset.texts:  # With those that only the data has.
-        encoder = replace(encoder, input_map=replace(encoder.input_map, texts=dataset.texts))
     if file.original.is_module:  # Its export has only the output that was chosen.
         stated = replace(stated, output=None, drop_output=())
 
@@ -183,7 +188,7 @@ def open_problem(
         preprocessing.arrange(dataset.x[_spread(dataset, max(1, count))])
     )
     rows = np.concatenate([sample, more])
-    batched, head = import_model(replace(file, encoder=encoder), sample, rows, stated)
+    batched, head = import_model(file, sample, rows, stated)
     spec, original, labels, own_labels = batched.spec, file.original, head.labels, head.class_labels
     warnings += [head.note] if head.note else []
     del file, head
@@ -194,25 +199,8 @@ def open_problem(
         rule = replace(rule, flips=base.flips(spec))
     problem = _without_logits(batched, dataset, preprocessing, original, labels).with_rule(rule)
 
-    cheap = problem.classifier.rows_per_pass >= _CHEAP_ROWS_PER_PASS
-    count = min(len(dataset), _TRIAL_ROWS if cheap else ROWS_TO_JUDGE)
-    tried = np.sort(np.random.default_rng(0).choice(len(dataset), count, replace=False))
-    _fill_logits(problem, tried)
-    is_settled = dataset.capture is not None or base is not None
-    trial = Trial(
-        dataset,
-        preprocessing,
-        tried,
-        problem.logits[tried],
-        batched.logits,
-        cheap,
-        ordered=bool(spec.input_map.columns or is_settled or settings.columns),
-        scaled=settings.scale is not None or is_settled,
-        spec=spec,
-        jumps=not problem.classifier.is_smooth,
-        search_effort=settings.effort if problem.classifier.gradients == "none" else None,
-    )
-    warnings += [*unmatched, *find_warnings(trial)]
+    problem, tried = _preflight(problem, settings, base)
+    warnings += [*unmatched, *problem.warnings]
     for warning in warnings:
         log.warning(warning)
 
@@ -221,7 +209,49 @@ def open_problem(
     if problem.imported.is_too_large_for_proofs:  # So the original is needed no longer.
         problem = replace(problem, original=served_original(batched))
         gc.collect()  # Its weights are held by graphs, which have cycles.
-    return replace(problem, warnings=(*dataset.warnings, *warnings), class_names=class_names)
+    accepted = (*dataset.accepted, *accepted, *problem.accepted)
+    return replace(problem, warnings=tuple(warnings), accepted=accepted, class_names=class_names)
+
+
+def _preflight(
+    problem: Problem, settings: ProblemSettings, base: BaseConfig | None
+) -> tuple[Problem, Array]:
+    """Classify some rows, and stop at a sign of a mistake. Returns those rows' numbers too."""
+    dataset, preprocessing, classifier = problem.dataset, problem.preprocessing, problem.classifier
+    cheap = classifier.rows_per_pass >= _CHEAP_ROWS_PER_PASS
+    count = _TRIAL_ROWS if cheap else ROWS_TO_JUDGE
+    tried = np.sort(np.random.default_rng(0).choice(len(dataset), min(len(dataset), count), False))
+    _fill_logits(problem, tried)
+
+    def decide(rows: StoredRows) -> Array:
+        logits = [problem.model.logits(preprocessing.prepare(chunk)) for chunk in rows.chunks()]
+        return problem.rule.decide(np.concatenate(logits))
+
+    lopsided = sorted_limit(dataset, decide, count) if settings.makes_promise else None
+    dataset, misordered = with_class_order(dataset, tried, problem.logits[tried].argmax(axis=1))
+    is_inherited = dataset.capture is not None or base is not None
+    trial = Trial(
+        dataset,
+        preprocessing,
+        problem.model.spec,
+        tried,
+        problem.logits[tried],
+        problem.model.logits,
+        cheap,
+        ordered=bool(problem.model.spec.input_map.columns or is_inherited or settings.columns),
+        normalised=states_normalisation(settings, base, dataset),
+        makes_promise=settings.makes_promise,
+        eps=None if is_inherited else getattr(settings, "eps", None),
+    )
+    accepted = enforce(chain([lopsided], find_alarms(trial, misordered)), settings.accept)
+    warnings = find_warnings(
+        trial,
+        jumps=not classifier.is_smooth,
+        scaled=settings.scale is not None or is_inherited,
+        search_effort=settings.effort if classifier.gradients == "none" else None,
+    )
+    dataset = replace(dataset, cut=None)  # It holds on to the rows that were left out.
+    return replace(problem, dataset=dataset, warnings=tuple(warnings), accepted=accepted), tried
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> Problem:
@@ -240,7 +270,8 @@ def _check_parity(problem: Problem) -> None:
     pairs = min(_PARITY_PAIRS, 2 * rows)
     batch, preprocessing = problem.batch(index), problem.preprocessing
     if batch.dtype == np.float64 and batch.ndim == 2 and problem.dataset.x.dtype.itemsize == 8:
-        stored = problem.dataset.x[index].reshape(batch.shape)  # With all their digits.
+        # With all their digits.
+        stored = preprocessing.swap_channels(problem.dataset.x[index].reshape(batch.shape))
         batch = (stored - np.array(preprocessing.mean)) / np.array(preprocessing.std)
     problem.parity.check_decisions(batch, problem.logits[index], pairs)
 
@@ -270,7 +301,7 @@ def _fill_logits(problem: Problem, index: Array, progress: bool = False) -> None
         problem.logits[some] = logits = problem.model.logits(problem.preprocessing.prepare(chunk))
         if (row := first_non_finite_row(logits)) is not None:
             raise GuardError(
-                f"the model returns NaN or infinity on row {some[row]}; "
+                f"the model returns NaN or infinity on row {problem.dataset.numbers[some[row]]}; "
                 "remove it, fill in any gap, or check --mean and --std"
             )
 

@@ -23,14 +23,13 @@ def margin_columns(
     work: Work, index: Array, margin: Array, others: dict[str, Array]
 ) -> dict[str, Array]:
     digests = np.frombuffer(b"".join(work.digests[number] for number in index), np.uint8)
-    ids = work.problem.dataset.ids
     prediction = work.problem.prediction[index]
     return {
         "prediction": prediction,
         **class_column(prediction, work.problem.class_names),
         "margin": margin,
         **others,
-        **({} if ids is None else {"id": ids[index]}),
+        **{name: each[index] for name, each in work.problem.dataset.identifiers.items()},
         "row_digest": digests.reshape(-1, DIGEST_BYTES),
     }
 

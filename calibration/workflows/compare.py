@@ -15,6 +15,7 @@ from calibration.data.tables import check_table_path, header, write_table
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.pair import check_comparable, load_for_both, with_labels
 from calibration.inputs.problem import bundle_problem
+from calibration.inputs.sorted_limit import check_limit
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.memory import naming_lack_of_memory
 from calibration.report.comparison.figures import Comparison, make_comparison
@@ -62,6 +63,7 @@ def compare(
     identity = describe(data)
 
     bundles = [read_bundle(each.path) for each in pair]
+    check_limit(bundles[1], datasets[1], asked.accept)
     flags, uncovered = zip(*map(served_flags, bundles, datasets, [progress] * 2), strict=True)
     covered = np.flatnonzero(~np.any(uncovered, axis=0))
     if not len(covered):
@@ -83,7 +85,7 @@ def compare(
                 margins = _measure(replace(work, journal=journal), bundle, settings)
             brittle = margins.bounds.brittle(settings.eps)
             outcomes.append(Outcome(bundle, problem, margins, brittle, flagged[covered]))
-        found = Outcomes(outcomes[0], outcomes[1], covered, work.first_copies())
+        found = Outcomes(outcomes[0], outcomes[1], problems[1].dataset.numbers, work.first_copies())
         left_out = len(datasets[0]) - len(covered) + datasets[0].left_out.uncovered
         comparison = make_comparison(found, settings, identity, left_out, gates)
         if rows_file is not None:

@@ -130,13 +130,12 @@ def _verify_rows(
 
 
 def _columns(problem: Problem, confirmed: Array, proven: Array) -> dict[str, Array | StoredRows]:
-    ids = problem.dataset.ids
     return {
         "prediction": problem.prediction,
         **class_column(problem.prediction, problem.class_names),
         "confirmed": confirmed,
         "proven": proven,
-        **({} if ids is None else {"id": ids}),
+        **problem.dataset.identifiers,
     }
 
 

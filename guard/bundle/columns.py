@@ -26,6 +26,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     category_cost: float | None = None
     missing_cost: float | None = None
     span: tuple[float, float] | None = None  # Where a missing value may appear.
+    split: bool = False  # Trees split on its own numbers, with no encoder before them.
 
     @property
     def needs_search(self) -> bool:

@@ -1,19 +1,13 @@
-"""From a user's data to the model's tensor: units, layout, normalisation.
+"""From rows of numbers to the model's tensor: units, layout, normalisation."""
 
-Calibration, `guard score` and clients all come through here, so that they cannot disagree.
-"""
-
-import contextlib
 import math
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from guard.bundle.columns import Column, encode_texts
+from guard.bundle.columns import Column
 from guard.bundle.framing import Framing
 from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
@@ -21,6 +15,11 @@ from guard.tensors import Array, first_non_finite_row
 Bounds: TypeAlias = tuple[float, float]
 FeatureRanges: TypeAlias = tuple[tuple[float | None, float | None], ...]
 Shape: TypeAlias = tuple[int, ...]
+
+# Values of `Preprocessing.white`. `NO_PIXELS` is as `AS_THEY_ARE`, but refuses 8-bit pixels.
+WHITE, DEEP_WHITE, AS_THEY_ARE, NO_PIXELS = 255, 65535, 1, 0
+FEWEST_PIXELS = 64  # A flat row with fewer values is not taken for an image.
+_FAR_PAST_WHITE = 16
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,12 @@ class Preprocessing:
     # For a float64 model with values that float32 would round, such as dates like 20240115: the
     # number from which each feature's data units count. Bounds are on the values as stored.
     origin: tuple[float, ...] | None = None
+    # What whole numbers are divided by, in any integer type: for pixels, the level of white.
+    # Format versions before 6 have None, and then the type decides.
+    white: int | None = None
+    # The order in which the model takes colours, where that is known. Data is always RGB.
+    channels: Literal["rgb", "bgr"] | None = None
+    channel_stride: int = 1  # How many values apart a pixel's colours lie in the model's flat row.
 
     def __post_init__(self) -> None:
         if not 0 <= self.axis < len(self.row_shape):
@@ -55,6 +60,10 @@ class Preprocessing:
         for each in (self.scale, self.feature_bounds, self.columns, self.table, self.origin):
             if each is not None and len(each) != math.prod(self.row_shape):
                 raise ValueError("the features' settings do not fit a row")
+        if (self.white or 0) < 0 or self.channel_stride < 1:
+            raise ValueError("white or channel_stride is out of range")
+        if self.channels == "bgr" and math.prod(self.row_shape) % (3 * self.channel_stride):
+            raise ValueError("the channels do not fit a row")
 
     def limits(self) -> tuple[Array, Array]:
         """The least and the greatest valid values in data units, as [features] or [1]."""
@@ -96,7 +105,14 @@ class Preprocessing:
 
     def as_stored(self, rows: Array) -> Array:
         """Arranged rows, with their values as the user knows them."""
-        return rows if self.origin is None else rows + np.array(self.origin)
+        return self.swap_channels(rows if self.origin is None else rows + np.array(self.origin))
+
+    def swap_channels(self, rows: Array) -> Array:
+        """Rows in the model's layout, from RGB to the model's order of colours, or back."""
+        if self.channels != "bgr":
+            return rows
+        swapped = rows.reshape(-1, 3, self.channel_stride)[:, ::-1]
+        return np.ascontiguousarray(swapped).reshape(rows.shape)
 
     def arrange(self, data: Array) -> Array:
         """Rows as they are stored, to float32 rows in data units and the model's layout."""
@@ -105,7 +121,7 @@ class Preprocessing:
             data = data.transpose(0, *(axis + 1 for axis in order))
         if self.origin is not None:
             data = data.reshape(len(data), -1) - np.array(self.origin)
-        return to_data_units(data).reshape(len(data), *self.row_shape)
+        return self.swap_channels(to_data_units(data).reshape(len(data), *self.row_shape))
 
     def normalise(self, rows: Array) -> Array:
         """Arranged rows, to what the model receives."""
@@ -122,76 +138,31 @@ class Preprocessing:
             rows: Array = batch * self.broadcast(self.std) + self.centre
             return rows.astype(np.float32, copy=False)
 
-    def prepare(self, data: Any) -> Array:
+    def prepare(self, data: Array) -> Array:
         """Rows as they are stored, to what the model receives."""
-        names = getattr(data, "columns", None)  # A DataFrame's. Plain numbers name nothing.
-        if self.columns and names is not None and any(isinstance(name, str) for name in names):
-            data = data[[names[i] for i in find_columns(self.columns, list(map(str, names)))]]
-        array = np.asarray(data)
-        if self.table is not None and (names is not None or array.dtype.kind in "OU"):
-            array = self._from_cells(data, self.table)
-        elif array.dtype == object and names is not None:  # Such as numbers beside booleans.
-            with contextlib.suppress(ValueError, TypeError):
-                array = array.astype(np.float64)
-        check_rows(array)
-        array = self._framed(array)
-        if array.dtype == np.uint16 and self.bounds == (0, 1) and array.max() > 1:
-            array = array / np.iinfo(np.uint16).max  # As 16-bit image files are read.
-        rows = self.arrange(array)
-        stored = self.as_stored(rows)
-        numbers = stored[:, ~self.is_text] if self.is_text.any() else stored
-        self.check_range(*finite_range(numbers, gaps=self.table is not None))
-        self.check_features(rows)
-        return self.normalise(rows)
+        return self.normalise(self.arrange(data))
 
-    def _from_cells(self, data: Any, table: Sequence[Column]) -> Array:
-        if hasattr(data, "isna"):
-            if (data.dtypes == np.uint8).all():  # Pixels, as in an array.
-                return np.asarray(data)
-            data = data.astype(object).where(data.notna(), None)
-        cells = np.array(data, object)
-        if cells.shape[1:] != (len(table),):
-            raise GuardError(
-                f"the data has shape {list(cells.shape)}; give rows of {len(table)} columns"
-            )
-        numbers = np.empty(cells.shape)
-        for place, column in enumerate(table):
-            if column.texts is not None:
-                numbers[:, place] = encode_texts(map(_as_text, cells[:, place]), column.texts)
-                continue
-            try:
-                numbers[:, place] = cells[:, place]
-            except (ValueError, TypeError) as error:
-                raise GuardError(
-                    f"the column {quote(self.feature_name(place))} holds text, where the model "
-                    "takes a number; repair it, or leave the cell as NaN"
-                ) from error
-        return numbers
-
-    def _framed(self, data: Array) -> Array:
-        """Images that have the model's size are taken to be framed already."""
-        if self.framing is None or data.ndim not in (3, 4):
-            return data
-        try:
-            match_layout(data.shape[1:], self.row_shape)
-        except GuardError:
-            return self.framing.apply_to_rows(data)
-        return data
-
-    def check_features(self, rows: Array, first_row: int = 0) -> None:
+    def check_features(self, rows: Array, numbers: Array | None = None) -> None:
         if self.feature_bounds is None:
             return
         flat, (low, high) = rows.reshape(len(rows), -1), self.limits()
         for row, feature in np.argwhere((flat < low) | (flat > high))[:1]:
             flat, low, high = map(self.as_stored, (flat, low, high))
+            number = row if numbers is None else numbers[row]
             raise GuardError(
-                f"row {first_row + row} has {flat[row, feature]:g} for the feature "
+                f"row {number} has {flat[row, feature]:g} for the feature "
                 f"{quote(self.feature_name(feature))}, outside its bounds [{low[feature]:g}, "
                 f"{high[feature]:g}]; repair the row, or calibrate with other --feature-bounds"
             )
 
     def check_range(self, low: float, high: float) -> None:
+        """Refuse data that spans these values, in data units, if they cannot be in those units."""
         if self.bounds is None:
+            if (self.white or 0) > AS_THEY_ARE and high >= _FAR_PAST_WHITE:
+                raise GuardError(
+                    f"the data reaches {high:.4g}, but the bundle was calibrated on pixels from 0 "
+                    f"to 1; give floats in that range, or integer levels up to {self.white:,}"
+                )
             return
         # The data is float32, in which a value at a bound such as 0.1 lies just past it.
         if low < np.float32(self.bounds[0]) or high > np.float32(self.bounds[1]):
@@ -200,13 +171,6 @@ class Preprocessing:
                 f"[{self.bounds[0]:g}, {self.bounds[1]:g}]; give data that is not yet normalised, "
                 "or calibrate with --bounds LO,HI or --bounds none"
             )
-
-
-def _as_text(cell: object) -> str:
-    """pandas reads codes such as 7 as numbers, and beside a gap as 7.0."""
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return ""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def value_limits(
@@ -220,47 +184,18 @@ def value_limits(
         return sides[0].astype(np.float32), sides[1].astype(np.float32)
 
 
-def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The place of each among `names`. Case and punctuation count only to tell two apart.
-
-    An exporter turns the column "petal width (cm)" into the input petal_width__cm_, and
-    "1st" into _1st.
-    """
-
-    def plain(name: str) -> str:
-        return re.sub(r"\W", "_", name.strip()).lstrip("_").casefold()
-
-    exact, plains = {name: place for place, name in enumerate(names)}, Counter(map(plain, names))
-    loose = {plain(name): place for place, name in enumerate(names) if plains[plain(name)] == 1}
-    places = [exact.get(name, loose.get(plain(name), -1)) for name in wanted]
-    if -1 in places:
-        raise GuardError(
-            f"the data has no column {quote(wanted[places.index(-1)])}, only {quote(list(names))}; "
-            "check its header, or list the model's columns in their order with --columns"
-        )
-    return places
-
-
-def check_rows(data: Array) -> None:
-    if data.dtype.kind not in "fiub":
-        raise GuardError(f"the data has type {data.dtype}; give real numbers")
-    if data.ndim < 2 or data.size == 0:
-        raise GuardError(
-            f"the data has shape {list(data.shape)}; give one or more rows, as [rows, ...]"
-        )
-
-
-def finite_range(rows: Array, first_row: int = 0, gaps: bool = False) -> tuple[float, float]:
-    """The least and greatest value, beside any `gaps`. An error counts from `first_row`."""
+def finite_range(
+    rows: Array, numbers: Array | None = None, gaps: bool = False
+) -> tuple[float, float]:
+    """The least and greatest value, beside any `gaps`. An error calls rows by their `numbers`."""
     if gaps:
         missing = np.isnan(rows)
         if missing.all():
             return math.inf, -math.inf
         rows = np.where(missing, rows[~missing][0], rows)
     if (row := first_non_finite_row(rows)) is not None:
-        raise GuardError(
-            f"row {first_row + row} of the data holds NaN or infinity; remove or repair it"
-        )
+        number = row if numbers is None else numbers[row]
+        raise GuardError(f"row {number} of the data holds NaN or infinity; remove or repair it")
     return float(rows.min()), float(rows.max())
 
 
@@ -271,6 +206,14 @@ def to_data_units(data: Array) -> Array:
     if data.dtype == np.uint8:
         values /= 255
     return values
+
+
+def fits_layout(data: Shape, model: Sequence[int | None]) -> bool:
+    try:
+        match_layout(data, model)
+    except GuardError:
+        return False
+    return True
 
 
 def match_layout(data: Shape, model: Sequence[int | None]) -> tuple[Shape, Shape | None]:

@@ -1,1 +1,1 @@
-"""Tables: CSV, TSV, Parquet and DataFrames. This needs pandas."""
+"""Tables: their files, their labels and their ids. `guard.rows` reads their features."""

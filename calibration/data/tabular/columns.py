@@ -1,216 +1,132 @@
 """Telling a table's features from its labels and ids."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from calibration.data.reading import Reading, Source, Texts, as_name, coded
+from calibration.data.reading import Part, Reading, Source, as_name
 from calibration.data.stored import StoredRows
-from calibration.data.tabular.numbers import NO_GAPS, CellError, is_number, parse_columns
-from guard.bundle.preprocessing import find_columns
-from guard.errors import GuardError, quote
+from guard.bundle.preprocessing import AS_THEY_ARE, FEWEST_PIXELS
+from guard.errors import GuardError
+from guard.rows.features import feature_columns, read_features, read_numbers
+from guard.rows.numbers import is_number
+from guard.rows.table import Table, find_columns
 from guard.tensors import Array
 
-_INDEX = re.compile(r"|Unnamed: 0")  # As pandas writes its index, and reads that back.
-_ID = re.compile(r"(.*[ _.-])?id|index|row|file(name)?|name|#", re.IGNORECASE)
+
+def frame_index(frame: Any) -> Array | None:
+    """The index of a pandas frame, unless it only counts the rows."""
+    if not hasattr(frame, "iloc"):
+        return None
+    index: Array = frame.index.to_numpy()
+    is_count = index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+    return None if is_count else index
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    unit: str  # What the columns' index counts: a line or a row.
-    names: list[str] | None  # None where there is no header.
-    columns: list["pd.Series[Any]"]
-    index: Array | None = None  # A DataFrame's, unless it only counts its rows.
-    delimiter: str | None = None  # A text file's.
-    short: Mapping[int, int] = field(default_factory=dict)  # By column: a row that ends before it.
-
-    @classmethod
-    def of_frame(cls, frame: pd.DataFrame, title: str) -> Self:
-        index = None if frame.index.equals(pd.RangeIndex(len(frame))) else frame.index.to_numpy()
-        frame = frame.reset_index(drop=True)
-        columns = [frame.iloc[:, number] for number in range(frame.shape[1])]
-        return cls(title, "row", list(map(str, frame.columns)), columns, index)
-
-    def find(self, wanted: list[str]) -> list[int]:
-        """By name. Without a header, by number from 0."""
-        return find_columns(wanted, self.names or list(map(str, range(len(self.columns)))))
-
-    def if_present(self, name: str | None) -> str | None:
-        try:
-            return name if name is not None and self.find([name]) else None
-        except GuardError:
-            return None
-
-    def name(self, column: int) -> str:
-        return str(column) if self.names is None else self.names[column]
-
-    def is_index(self, column: int) -> bool:
-        return column == 0 and bool(_INDEX.fullmatch(self.name(0)))
-
-    def refuse(self, column: int, row: int, cause: str) -> GuardError:
-        cells = self.columns[column]
-        value = cells.iloc[row : row + 1].tolist()[0]
-        if self.short.get(column) == row:
-            shown, cause = "the line", "ends before this column; give it a cell for each"
-        elif isinstance(value, str) and not value:
-            shown, cause = "the cell", "is empty; fill it in, or remove that row"
-        else:
-            shown = quote(value)
-        place = f"{self.unit} {cells.index[row]}, column {quote(self.name(column))}"
-        return GuardError(f"{self.title}, {place}: {shown} {cause}")
-
-
-def read_table(table: Table, reading: Reading, limit: int | None) -> Source:
-    """Past `limit`, only the labels are read."""
-    if not table.columns or table.columns[0].empty:
+def read_table(table: Table, reading: Reading, index: Array | None = None) -> Source:
+    """The table's labels, and its rows as they are asked for. `index` is a frame's own ids."""
+    if not len(table) or not table.headings:
         raise GuardError(f"{table.title} holds no rows; give one or more")
-    reading = replace(
-        reading,
-        label_column=reading.label_column or table.if_present(reading.usual_label_column),
-        id_column=reading.id_column or table.if_present(reading.usual_id_column),
-    )
-    label, given_id = (
-        None if name is None else table.find([name])[0]
-        for name in (reading.label_column, reading.id_column)
-    )
-    dropped = table.find(list(reading.drop_columns))
-    features = _features(table, reading, {label, given_id, *dropped})
-    others = [n for n in range(len(table.columns)) if n not in (*features, label)]
+    with _naming_the_encoding(table):
+        label = _column(table, reading.label_column, reading.usual_label_column)
+        given_id = _column(table, reading.id_column, reading.usual_id_column)
+        dropped = find_columns(reading.drop_columns, table.headings)
+        features = feature_columns(table, reading, {label, given_id, *dropped}, label is not None)
+        labels = None if label is None else _labels(table, label, reading.decimal)
+    others = [n for n in range(len(table.headings)) if n not in (*features, label)]
     identity = _id_column(table, others, dropped) if given_id is None else given_id
-    ids = table.index if identity is None else table.columns[identity].to_numpy()
-
-    x, texts, warnings = _values(table, features, reading, limit)
-    names = tuple(as_name(table.name(number)) for number in features)
+    names = tuple(as_name(table.headings[number]) for number in features)
     is_named = names == reading.columns or (
         table.names is not None and names != tuple(map(str, range(len(names))))
     )
+
+    def take(rows: Array) -> Part:
+        some = table if len(rows) == len(table) else table.take(rows)
+        with _naming_the_encoding(table):
+            x, unknown = read_features(some, features, reading, reading.decimal)
+        if not _may_be_pixels(x, names, reading):
+            x = x.astype(np.float64 if reading.in_float64 else np.float32, copy=False)
+        for row, place in np.argwhere(np.isinf(x) & (not reading.any_values))[:1].tolist():
+            raise some.refuse(features[place], row, "is infinite; repair or remove that row")
+        ids = None if index is None else index[rows].tolist()
+        ids = ids if identity is None else some.cells.values(identity)
+        return Part(
+            StoredRows.of(x),
+            ids=None if ids is None else np.array(["" if i is None else as_name(i) for i in ids]),
+            lines=None if table.file is None else some.places,
+            unknown_texts=unknown,
+        )
+
     return Source(
-        StoredRows((len(table.columns[0]), len(features)), x.dtype, x.__getitem__),
-        None if label is None else _labels(table, label, reading.decimal),
-        None if ids is None else np.array([as_name(each) for each in ids[:limit].tolist()]),
-        names if is_named else None,
+        len(table),
+        take,
+        labels,
+        columns=names if is_named else None,
         is_table=True,
-        texts=texts,
-        warnings=warnings,
+        skips_lines=table.file is not None and table.file.skips_lines,
     )
 
 
-def _features(table: Table, reading: Reading, taken: set[int | None]) -> list[int]:
-    left = [n for n in range(len(table.columns)) if n not in taken and not table.is_index(n)]
-    names, wanted = [table.name(number) for number in left], reading.columns
-    for name, count in Counter(names).items():
-        if count > 1 and (wanted is None or name in wanted):
-            raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
-    # Names cannot be looked for among mere numbers. Such columns are taken in their order.
-    if wanted and (all(map(str.isdecimal, wanted)) or not all(map(str.isdecimal, names))):
-        left = [left[place] for place in find_columns(wanted, names)]
-    elif reading.features == len(left) - 1:
-        # The one too many may be an id. Or it may be the labels, unless it comes first.
-        ids = [number for number in left if _ID.fullmatch(table.name(number))]
-        if ids and (ids[0] == left[0] or reading.label_column is not None):
-            left.remove(ids[0])
-    if not left or reading.features not in (None, len(left)):
-        remedy = (
-            "name the labels with --label-column, and any others with --drop-columns"
-            if left and len(left) > (reading.features or 0)
-            else "check that it belongs to this model, and is split by , ; or tabs"
-        )
-        names = [quote(table.name(number)) for number in left]
-        shown = ", ".join(names if len(names) <= 6 else [*names[:2], "...", *names[-3:]])
+@contextmanager
+def _naming_the_encoding(table: Table) -> Iterator[None]:
+    """Add to an error that quotes other letters than ASCII, where their encoding was guessed."""
+    try:
+        yield
+    except GuardError as error:
+        encoding = None if table.file is None else table.file.guessed_encoding
+        if encoding is None or str(error).isascii() or "--encoding" in str(error):
+            raise
         raise GuardError(
-            f"{table.title} has {len(left)} columns of features ({shown}), but the model "
-            f"takes {reading.features or 'some'}; {remedy}"
-        )
-    return left
+            f"{error} (it was read as {encoding}; --encoding names another)"
+        ) from error
+
+
+def _column(table: Table, given: str | None, usual: str | None) -> int | None:
+    """The column that the user named, or else an earlier calibration's if the table has it."""
+    if given is not None:
+        return find_columns([given], table.headings)[0]
+    try:
+        return None if usual is None else find_columns([usual], table.headings)[0]
+    except GuardError:
+        return None
 
 
 def _id_column(table: Table, others: list[int], dropped: list[int]) -> int | None:
     """The likeliest, of the columns that are left out."""
-    named = [number for number in others if _ID.fullmatch(table.name(number))]
-    unique = [number for number in dropped if table.columns[number].astype(str).is_unique]
-    return next(iter([*named, *unique, *filter(table.is_index, others)]), None)
+
+    def is_unique(column: int) -> bool:
+        return len(set(map(str, table.cells.values(column)))) == len(table)
+
+    kinds = (table.is_named_as_id, others), (is_unique, dropped), (table.is_index, others)
+    return next((column for fits, columns in kinds for column in columns if fits(column)), None)
 
 
-def _values(
-    table: Table, features: list[int], reading: Reading, limit: int | None
-) -> tuple[Array, Texts, tuple[str, ...]]:
-    """The rows, the texts that their codes stand for, and any warnings."""
-    rows = len(table.columns[0].iloc[:limit])
-    for number in features:
-        if table.short.get(number, rows) < rows:
-            raise table.refuse(number, table.short[number], "")
-    texts = list(reading.texts)
-    if all(known is None for known in texts):
-        x, warnings = _numbers(table, features, reading, limit)
-        return x, reading.texts, warnings
-    numeric = [place for place, known in enumerate(texts) if known is None]
-    x = np.empty((rows, len(features)), np.float64 if reading.in_float64 else np.float32)
-    warnings = ()
-    if numeric:
-        x[:, numeric], warnings = _numbers(table, [features[n] for n in numeric], reading, limit)
-    for place, known in enumerate(reading.texts):
-        if known is not None:
-            x[:, place], texts[place] = coded(_texts(table, features[place], known, limit), known)
-    return x, tuple(texts), warnings
+def _may_be_pixels(x: Array, names: tuple[str, ...], reading: Reading) -> bool:
+    """Whether a table's integers may be an image's levels. Otherwise they are numbers as they are.
 
-
-def _texts(table: Table, column: int, known: tuple[str, ...], limit: int | None) -> list[str]:
-    """Only an empty cell is a gap: NA may be a country."""
-    cells = table.columns[column].iloc[:limit].convert_dtypes().astype("string").fillna("")
-    if table.delimiter is None:
-        return cells.tolist()
-    # A file's cells have lost the spaces around them, which the model may have learned.
-    spelled = {text.strip(): text for text in known} | {text: text for text in known}
-    return [spelled.get(cell, cell) for cell in cells]
-
-
-def _numbers(
-    table: Table, features: list[int], reading: Reading, limit: int | None
-) -> tuple[Array, tuple[str, ...]]:
-    columns = [table.columns[number].iloc[:limit] for number in features]
-    if all(column.dtype == np.uint8 for column in columns):  # Pixels, as in an array.
-        return np.stack(columns, axis=1), ()
-    text = [n for n, column in enumerate(columns) if column.dtype.kind not in "fiub"]
-    cells = [columns[place].astype("string").fillna("").str.strip() for place in text]
-    try:
-        parsed, doubtful = (
-            parse_columns(cells, reading.decimal, reading.gaps) if text else ([], None)
-        )
-    except CellError as error:
-        raise table.refuse(features[text[error.column]], error.row, str(error)) from error
-    by_place = dict(zip(text, parsed, strict=True))
-    x = np.empty((len(columns[0]), len(columns)), np.float64 if reading.in_float64 else np.float32)
-    with np.errstate(over="ignore"):
-        for place, column in enumerate(columns):
-            x[:, place] = (
-                by_place[place] if place in by_place else column.to_numpy(float, na_value=np.nan)
-            )
-    for row, place in np.argwhere(np.isinf(x))[:1].tolist():
-        raise table.refuse(features[place], row, "is infinite; repair or remove that row")
-    for row, place in np.argwhere(np.isnan(x) & (not reading.gaps))[:1].tolist():
-        raise table.refuse(features[place], row, NO_GAPS)
-    if doubtful is None or table.delimiter in (None, ","):
-        return x, ()
-    return x, (
-        f"A cell such as {quote(doubtful)} is read with a decimal point, though every point in "
-        "the table may as well group thousands: give --decimal , if they do, or else --decimal .",
-    )
+    A bundle says which. Without one, they must be uint8, and either go to a model of images or be
+    many columns that differ only in a number, as pixel0 and pixel1 do.
+    """
+    if x.dtype.kind not in "iu" or reading.white is not None:
+        return x.dtype.kind in "iu" and (reading.white or 0) > AS_THEY_ARE
+    if x.dtype != np.uint8:
+        return False
+    stems = {re.sub("[0-9]+", "", name) for name in names}
+    is_numbered = len(names) >= FEWEST_PIXELS and len(stems) == 1
+    return reading.has_bundle or is_numbered or len(reading.row_shape or ()) > 1
 
 
 def _labels(table: Table, column: int, decimal: str | None) -> Array:
-    cells = table.columns[column]
-    text = cells.astype(str).fillna("")
+    values = table.cells.values(column)
+    text = np.array(["" if each is None or each != each else str(each) for each in values])
     for row in np.flatnonzero(text == "")[:1].tolist():
         raise table.refuse(column, row, "is no label; give one, or use --drop-columns")
-    if not all(map(is_number, text.unique())):
-        return text.to_numpy(str)
-    numbers, _ = _numbers(table, [column], Reading(decimal=decimal), None)
+    if not all(map(is_number, np.unique(text).tolist())):
+        return text
+    numbers = read_numbers(table, [column], decimal)[:, 0]
     for row in np.flatnonzero(numbers != np.floor(numbers))[:1].tolist():
         raise table.refuse(column, row, "is no class; check --label-column")
-    return numbers[:, 0]
+    return numbers

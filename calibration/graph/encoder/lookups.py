@@ -25,6 +25,7 @@ class Lookup:
     values: set[Any] = field(default_factory=set)  # Those that it names: texts, or numbers.
     encoded: bool = False  # They are codes, with no meaning between them.
     closed: bool = False  # It fails on any other.
+    split: bool = False  # Trees split on them as they are.
     computed_on: str | None = None  # An operator that does more with them than look them up.
 
 
@@ -43,6 +44,8 @@ def trace_columns(
             continue
         is_text = any(texts[column] for column in read)
         if node.op_type.startswith("TreeEnsemble"):
+            for column in read:
+                lookups[column].split = True
             for place, value in equality_tests(node):
                 for column in read[place : place + 1]:
                     lookups[column].values.add(value)

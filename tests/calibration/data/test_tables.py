@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from calibration.data.tables import to_csv
-from calibration.data.tabular import files, numbers
+from calibration.data import characters
+from calibration.data.tabular import parquet
+from guard.rows import numbers
 from guard import GuardError
 
 NAMES = ("größe", "age", "depth (cm)")
@@ -169,7 +171,7 @@ def test_text_reads_back_from_each_encoding(tmp_path_factory, text, encoding, li
     text = "1;2,5\n" * lines + "ä;" + text
     path = tmp_path_factory.getbasetemp() / "encoded.csv"
     path.write_bytes(text.encode(encoding))
-    assert files.read_characters(path) == text
+    assert characters.read_characters(path) == (text, "cp1252" if encoding == "cp1252" else None)
 
 
 def test_columns_without_a_header_are_ordered_by_number_and_remembered(tmp_path):
@@ -195,9 +197,9 @@ def test_what_is_passed_over_is_told(tmp_path, caplog):
     assert "line 4, is read as data" in caplog.text
 
 
-@pytest.mark.parametrize(("limit", "content"), [("TEXT", CLEAN), ("PARQUET", FRAME.to_parquet())])
-def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, limit, content):
-    monkeypatch.setattr(files, f"MAX_{limit}_BYTES", 50)
+@pytest.mark.parametrize(("module", "limit", "content"), [(characters, "TEXT", CLEAN), (parquet, "PARQUET", FRAME.to_parquet())], ids=["text", "parquet"])
+def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, module, limit, content):
+    monkeypatch.setattr(module, f"MAX_{limit}_BYTES", 50)
     with pytest.raises(GuardError, match="save a sample"):
         read(tmp_path, content)
 
@@ -205,8 +207,8 @@ def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, limit, content
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=5), st.booleans())
 def test_any_float_reads_back_with_either_mark(values, comma):
     values = [0.5, *values]
-    cells = pd.Series([repr(value).replace(".", "," if comma else ".") for value in values])
-    assert numbers.parse_columns([cells])[0][0].tolist() == values
+    cells = [repr(value).replace(".", "," if comma else ".") for value in values]
+    assert numbers.parse_columns({0: numbers.joined(cells)}).columns[0].tolist() == values
 
 
 @given(st.text("=+-@;\"', a1\uff1d", max_size=8))

@@ -1,53 +1,34 @@
-"""Finding the table in a file, as people and spreadsheets save one."""
+"""Finding the table in a text file, as people and spreadsheets save one."""
 
 import csv
 import io
 import logging
-import math
-import re
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
-import pyarrow
-import pyarrow.parquet
 
+from calibration.checks import Alarm
+from calibration.data.characters import read_characters
 from calibration.data.reading import Reading
-from calibration.data.tabular.columns import Table
-from calibration.data.tabular.numbers import is_missing, is_number
+from calibration.data.tabular.summaries import find_summaries
 from guard.errors import GuardError, one_line, quote
+from guard.rows.numbers import is_missing, is_number
+from guard.rows.table import Table, TextFile, frame_table
+from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
-MAX_TEXT_BYTES = 1 << 30
-MAX_PARQUET_BYTES = 8 << 30  # Unpacked.
 _DELIMITERS = "\t;|,"  # The comma is last, since it may be a decimal one.
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 _SNIFFED_LINES = 200
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # The last is what Excel saves on Windows.
 
 
-def read_parquet(path: Path) -> Table:
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            about = file.metadata
-            groups = [about.row_group(number) for number in range(about.num_row_groups)]
-            values = sum(g.column(n).num_values for g in groups for n in range(g.num_columns))
-            if max(8 * values, sum(g.total_byte_size for g in groups)) > MAX_PARQUET_BYTES:
-                raise GuardError(
-                    f"{path} unpacks to more than {MAX_PARQUET_BYTES >> 30} GiB; save a sample"
-                )
-            return Table.of_frame(file.read(use_pandas_metadata=True).to_pandas(), str(path))
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
-        raise GuardError(f"{path} is damaged ({one_line(error)}); copy or save it again") from error
-
-
-def read_text(path: Path, reading: Reading) -> Table:
-    """Every cell stays text here."""
-    text = read_characters(path)
+def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[Alarm, ...]]:
+    """The table without its title, empty rows and totals. Every cell stays text here."""
+    text, guessed_encoding = read_characters(path, reading.encoding)
     try:
         delimiter, sniffed = _sniff(text)
         if not any(map(_filled, sniffed)):
@@ -64,6 +45,7 @@ def read_text(path: Path, reading: Reading) -> Table:
             na_filter=False,
             skip_blank_lines=False,
         )
+        lines, widths = _lines(text, delimiter, cells)
     except (csv.Error, pd.errors.ParserError) as error:
         raise GuardError(
             f"cannot read {path} ({one_line(error)}); mend that line, or save the file again"
@@ -72,11 +54,7 @@ def read_text(path: Path, reading: Reading) -> Table:
         first = quote(" ".join(titles[0]).strip())
         log.warning("Taken as a title in %s: the first %d lines, from %s.", path, start, first)
     cells = cells.iloc[start:, :width].apply(lambda column: column.str.strip())
-    cells.index += 1  # As lines are counted.
-    filled = (cells != "").any(axis=1).to_numpy()
-    if empty := int((~np.trim_zeros(filled, "b")).sum()):
-        log.warning("Passed over in %s: %s empty rows.", path, f"{empty:,}")
-    cells = cells[filled]
+    cells = cells[(cells != "").any(axis=1)]
 
     names = None
     if _is_header(cells.iloc[0].tolist(), cells.iloc[1:_SNIFFED_LINES], reading):
@@ -85,49 +63,56 @@ def read_text(path: Path, reading: Reading) -> Table:
             names = ["", *names[:-1]]  # R gives the rows' names no heading.
         elif len(long := cells.index[(cells.iloc[:, len(sniffed[start]) :] != "").any(axis=1)]):
             raise GuardError(
-                f"{path}, line {long[0]}: it has more cells than the header; put quotes around a "
-                f"cell that holds {delimiter!r}"
+                f"{path}, line {lines[long[0]]}: it has more cells than the header; put quotes "
+                f"around a cell that holds {delimiter!r}"
             )
-    if len(cells) > 1 and any(map(_TOTAL.fullmatch, cells.iloc[-1])):
-        message = "The last row of %s, line %d, is read as data: remove it if it holds totals."
-        log.warning(message, path, cells.index[-1])
+    cells, alarms = _without_summaries(path, cells, lines, reading.decimal)
     used = [n for n in range(width) if (names and names[n]) or (cells.iloc[:, n] != "").any()]
-    columns = [cells.iloc[:, number] for number in used]
-    headings = names and [names[number] for number in used]
-    short = _short_lines(text, delimiter, cells, used)
-    return Table(str(path), "line", headings, columns, delimiter=delimiter, short=short)
-
-
-def _short_lines(text: str, delimiter: str, cells: pd.DataFrame, used: list[int]) -> dict[int, int]:
-    """As in `Table`. pandas pads such a line, and a file that was cut off would pass for gaps."""
-    if not used or (cells.iloc[:, used[-1]] != "").all():
-        return {}
-    widths = np.array([len(row) for row in csv.reader(io.StringIO(text), delimiter=delimiter)])
-    widths = widths.take(cells.index.to_numpy() - 1, mode="clip")
-    return {
-        place: int((widths <= number).argmax())
+    records = cells.index.to_numpy()
+    # pandas pads a line that ends early, and a file that was cut off would pass for gaps.
+    short = {
+        place: lines[records[widths[records] <= number]]
         for place, number in enumerate(used)
-        if widths.min(initial=number + 1) <= number
+        if widths[records].min(initial=width) <= number
     }
-
-
-def read_characters(path: Path) -> str:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise GuardError(
-            f"{path} is over the limit of {MAX_TEXT_BYTES >> 30} GiB; save a sample, or Parquet"
-        )
-    # Names and numbers are no prose, so the order of the encodings decides, and not how they look.
-    readings = charset_normalizer.from_bytes(
-        path.read_bytes(), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    first_record = start + (names is not None)
+    skips_lines = bool(len(records)) and records[-1] - first_record >= len(records)
+    table = replace(
+        frame_table(cells.iloc[:, used], str(path)),
+        names=names and [names[number] for number in used],
+        places=lines[records],
+        file=TextFile(delimiter, guessed_encoding, bool(skips_lines), short),
     )
-    first = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default="\0")
-    text = io.StringIO(str(first), newline=None).read()
-    if "\0" in text:
-        raise GuardError(
-            f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark; "
-            "save it as CSV in UTF-8"
+    return table, alarms
+
+
+def _lines(text: str, delimiter: str, cells: pd.DataFrame) -> tuple[Array, Array]:
+    """The line on which each record begins, and its number of cells."""
+    has_line_breaks = text.count("\n", 0, -1) >= len(cells)  # Inside a quoted cell.
+    if not has_line_breaks and text.count(delimiter) == cells.size - len(cells) and '"' not in text:
+        return np.arange(1, len(cells) + 1), np.full(len(cells), cells.shape[1])
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+    ends, widths = np.array([(reader.line_num, len(row)) for row in reader]).T
+    records = np.arange(len(cells))
+    return np.append(1, ends + 1).take(records, mode="clip"), widths.take(records, mode="clip")
+
+
+def _without_summaries(
+    path: Path, cells: pd.DataFrame, lines: Array, decimal: str | None
+) -> tuple[pd.DataFrame, tuple[Alarm, ...]]:
+    found, doubtful = find_summaries(cells, decimal)
+    alarms: tuple[Alarm, ...] = ()
+    if doubtful is not None:
+        message = (
+            f"{path}, line {lines[cells.index[doubtful]]}: it is labelled like a summary of the "
+            "other rows, and its numbers are not their totals; remove it"
         )
-    return text
+        alarms = (Alarm("totals", message),)
+    if found:
+        shown = ", ".join(map(str, lines[cells.index[found[:10]]])) + ", ..." * (len(found) > 10)
+        log.warning("Taken as totals or notes in %s, and passed over: line %s.", path, shown)
+        cells = cells.drop(index=cells.index[found])
+    return cells, alarms
 
 
 def _sniff(text: str) -> tuple[str, list[list[str]]]:

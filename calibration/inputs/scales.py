@@ -3,21 +3,21 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from calibration.config import FeatureBounds, Range, ScaleChoice
 from calibration.data.dataset import Dataset
-from guard.bundle.preprocessing import Preprocessing, find_columns
+from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
+from guard.rows.table import find_columns
 from guard.tensors import Array
 
 _T = TypeVar("_T")
-_Side: TypeAlias = float | None
-ScaleChoice: TypeAlias = Literal["std", "range"] | Sequence[float] | Mapping[Any, float] | None
-FeatureBounds: TypeAlias = Sequence[tuple[_Side, _Side]] | Mapping[Any, tuple[_Side, _Side]] | None
 
 _EXACT = 2**24  # Float32 holds each whole number up to here.
+_NO_WEIGHT = 1e-12
 _COARSE = 1e-3  # Of a feature's range.
 
 
@@ -69,27 +69,27 @@ def with_features(
         preprocessing = replace(preprocessing, feature_bounds=tuple(map(_sides, pairs)))
         start = 0
         for chunk in dataset.chunks():
-            preprocessing.check_features(preprocessing.arrange(chunk), start)
+            preprocessing.check_features(preprocessing.arrange(chunk), dataset.numbers[start:])
             start += len(chunk)
     return preprocessing
 
 
-def spreads(preprocessing: Preprocessing, dataset: Dataset) -> dict[str, Array]:
-    """Each feature's standard deviation and range, over all rows that have a value for it."""
-    origin = np.nan_to_num(preprocessing.arrange(dataset.x[:1])[0]).astype(np.float64)
-    count, total, squares = np.zeros((3, len(origin)))
-    low, high = np.full((2, len(origin)), np.nan)
-    for chunk in dataset.chunks():
-        rows = preprocessing.arrange(chunk) - origin
-        count += (~np.isnan(rows)).sum(axis=0)
-        total += np.nansum(rows, axis=0)
-        squares += np.nansum(np.square(rows), axis=0)
-        low = np.fmin(low, np.fmin.reduce(rows))
-        high = np.fmax(high, np.fmax.reduce(rows))
-    count = count.clip(1)
-    variance = squares / count - (total / count) ** 2
-    extent = np.nan_to_num(high - low)
-    return {"std": np.sqrt(variance.clip(0)) * (extent > 0), "range": extent}
+def _spreads(preprocessing: Preprocessing, dataset: Dataset, kind: str) -> Array:
+    """Each feature's standard deviation or range, over all rows that have a value for it."""
+    low, high = np.full((2, *preprocessing.row_shape), np.nan)
+    for rows in map(preprocessing.arrange, dataset.chunks()):
+        low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+    extent: Array = np.nan_to_num(high - low)
+    if kind == "range":
+        return extent
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler()
+    for rows in map(preprocessing.arrange, dataset.chunks()):
+        # A chunk with no value in a column would make it NaN, so each gets a row of no weight.
+        weights = np.append(np.ones(len(rows)), _NO_WEIGHT)
+        scaler.partial_fit(np.vstack([rows, np.nan_to_num(low)]), sample_weight=weights)
+    return np.where(extent > 0, np.sqrt(scaler.var_), 0)
 
 
 def _scales(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice) -> Array:
@@ -99,7 +99,7 @@ def _scales(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice)
         return np.array(_for_each("--scale", preprocessing, choice, 1.0), float)
     if choice not in ("std", "range"):
         raise GuardError(f"--scale is {quote(choice)}; give std, range, or one for each feature")
-    return np.array([float(f"{each:.6g}") for each in spreads(preprocessing, dataset)[choice]])
+    return np.array([float(f"{each:.6g}") for each in _spreads(preprocessing, dataset, choice)])
 
 
 def _for_each(
@@ -132,7 +132,7 @@ def feature_place(flag: str, preprocessing: Preprocessing, name: str | int) -> i
         ) from error
 
 
-def _sides(pair: tuple[_Side, _Side]) -> tuple[_Side, _Side]:
+def _sides(pair: Range) -> Range:
     low, high = (None if side is None or math.isinf(side) else float(side) for side in pair)
     if not (-math.inf if low is None else low) <= (math.inf if high is None else high):
         raise GuardError(f"--feature-bounds holds {low}:{high}; give LO:HI with LO not above HI")

@@ -1,0 +1,38 @@
+"""Checks on the data that can be a false alarm. Each stops the run, unless --accept names it."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from guard.errors import GuardError
+
+# By name: what a check has found, in words that hold nothing of the data.
+CHECKS = {
+    "accuracy": "the accuracy is near chance",
+    "channels": "the other order of the colour channels is clearly more accurate",
+    "class-order": "the class folders may be in another order than the model's classes",
+    "column-order": "two columns are clearly more accurate in each other's place",
+    "eps-units": "eps looks like pixel levels, and the images are in other units",
+    "normalisation": "another normalisation is clearly more accurate",
+    "one-class": "nearly every row gets the same class",
+    "other-images": "the folder has images in a format that is not read",
+    "pixel-range": "the model declares another range of pixels than it is given",
+    "sorted": "--limit takes the first rows of data that looks sorted by class",
+    "ties": "the classes tie on every row",
+    "totals": "a row is labelled like a summary, and is not the total of the others",
+    "unknown-texts": "the model does not know a column's texts",
+}
+
+
+class Alarm(NamedTuple):
+    check: str  # One of `CHECKS`.
+    message: str  # The cause and the remedy, as in an error.
+
+
+def enforce(alarms: Iterable[Alarm | None], accept: Collection[str]) -> tuple[str, ...]:
+    """Stop at the first alarm that `accept` does not name. Return the checks that were accepted."""
+    accepted = []
+    for check, message in filter(None, alarms):
+        if check not in accept:
+            raise GuardError(f"{message} (if the data is right as it is, give --accept {check})")
+        accepted.append(check)
+    return tuple(dict.fromkeys(accepted))

@@ -1,0 +1,65 @@
+"""Whether the rows that --limit keeps can stand for all of the data."""
+
+import contextlib
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+from calibration.checks import Alarm, enforce
+from calibration.data.dataset import Cut, Dataset
+from calibration.data.labels import is_lopsided
+from calibration.data.stored import StoredRows
+from guard.bundle.folder import Bundle
+from guard.errors import GuardError
+from guard.predictor import Guard, Predictor
+from guard.tensors import Array
+
+_FEWEST_ROWS = 50
+_MOST_ROWS = 500
+
+
+def sorted_limit(
+    dataset: Dataset, decide: Callable[[StoredRows], Array], rows: int = _MOST_ROWS
+) -> Alarm | None:
+    """An alarm if the data looks sorted by class. `decide` is run on at most twice `rows` rows."""
+    if dataset.cut is None or not _is_sorted(dataset, dataset.cut, decide, rows):
+        return None
+    return Alarm(
+        "sorted",
+        f"--limit {len(dataset)} takes the first rows, and the data looks sorted by class, so the "
+        f"result would not hold for the classes that come later; give --sample {len(dataset)}",
+    )
+
+
+def check_limit(bundle: Bundle, dataset: Dataset, accept: Collection[str]) -> None:
+    """Stop where `sorted_limit` raises an alarm for a bundle's decisions."""
+    if dataset.cut is None:
+        return
+    guard = Guard(Predictor(bundle))
+
+    def decide(rows: StoredRows) -> Array:
+        return np.concatenate([guard.predict(guard.prepare(x)).prediction for x in rows.chunks()])
+
+    enforce([sorted_limit(dataset, decide, min(_MOST_ROWS, len(dataset)))], accept)
+
+
+def _is_sorted(
+    dataset: Dataset, cut: Cut, decide: Callable[[StoredRows], Array], rows: int
+) -> bool:
+    if cut.lopsided is not None:
+        return cut.lopsided
+    if len(dataset) < _FEWEST_ROWS:
+        return False
+    index = np.linspace(0, len(dataset) - 1, min(rows, len(dataset))).astype(int)
+    has_labels = cut.sample is None and dataset.labels is not None
+    first = decide(dataset.x.take(index)) if not has_labels else np.asarray(dataset.labels)[index]
+    later = None
+    with contextlib.suppress(GuardError):  # Rows past the limit need not be sound.
+        later = None if cut.sample is None else decide(cut.sample(rows))
+    both = first if later is None else np.concatenate([first, later])
+    classes = np.unique(both, axis=0, return_inverse=True)[1]
+    kept = classes[: len(first)]
+    by_chance = 1 - np.square(np.bincount(kept) / len(kept)).sum()
+    if np.mean(kept[1:] != kept[:-1]) < by_chance / 2 - 0.05:  # The classes come in runs.
+        return True
+    return bool(by_chance == 0) if later is None else is_lopsided(classes, len(kept))

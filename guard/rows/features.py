@@ -1,0 +1,187 @@
+"""From a table to its features: the model's columns, in the model's order, as numbers."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from guard.bundle.columns import encode_texts
+from guard.errors import GuardError, quote
+from guard.rows.numbers import CellError, joined, parse_columns
+from guard.rows.schema import Schema
+from guard.rows.table import Table, find_columns
+from guard.tensors import Array
+
+_NO_GAPS = "is not a number, and the model takes no gaps; fill it in, or remove that row"
+
+
+class Features(NamedTuple):
+    x: Array  # [rows, features]: integers where every cell is written as one, and else floats.
+    unknown: dict[int, Counter[str]]  # By feature: the texts that the model does not know.
+
+
+def feature_columns(
+    table: Table, schema: Schema, taken: Collection[int | None] = (), has_labels: bool = False
+) -> list[int]:
+    """The table's columns that are the model's features, among those that are not `taken`."""
+    headings, wanted = table.headings, schema.columns
+    left = [n for n in range(len(headings)) if n not in taken and not table.is_index(n)]
+    names = [headings[number] for number in left]
+    for name, count in Counter(names).items():
+        if count > 1 and (wanted is None or name in wanted):
+            raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
+    if wanted and _can_find(wanted, names):
+        left = [left[place] for place in find_columns(wanted, names)]
+    elif schema.features == len(left) - 1:
+        # The one too many may be an id. Or it may be the labels, unless it comes first.
+        ids = list(filter(table.is_named_as_id, left))
+        if ids and (ids[0] == left[0] or has_labels):
+            left.remove(ids[0])
+    if not left or schema.features not in (None, len(left)):
+        remedy = "check that it belongs to this model" + ", and is split by , ; or tabs" * (
+            table.file is not None
+        )
+        if left and len(left) > (schema.features or 0):
+            remedy = "name the labels with --label-column, and any others with --drop-columns"
+        names = [quote(headings[number]) for number in left]
+        shown = ", ".join(names if len(names) <= 6 else [*names[:2], "...", *names[-3:]])
+        raise GuardError(
+            f"{table.title} has {len(left)} columns of features ({shown}), but the model "
+            f"takes {schema.features or 'some'}; {remedy}"
+        )
+    return left
+
+
+def _can_find(wanted: Sequence[str], names: Sequence[str]) -> bool:
+    """Columns that are merely numbered name nothing, unless those numbers are what is wanted."""
+    if not all(map(str.isdecimal, names)):
+        return True
+    is_counted = list(names) == list(map(str, range(len(wanted))))
+    return all(map(str.isdecimal, wanted)) and (set(wanted) <= set(names) or not is_counted)
+
+
+def read_features(
+    table: Table, columns: Sequence[int], schema: Schema, decimal: str | None = None
+) -> Features:
+    """The cells of `columns`. `decimal` is the decimal mark, where the user has named it."""
+    for column, lines in table.file.short.items() if table.file is not None else ():
+        for row in np.flatnonzero(np.isin(table.places, lines) & (column in columns))[:1].tolist():
+            raise table.refuse(column, row, "")
+    for place in schema.split:
+        _check_codes(table, columns[place])
+    texts = {place: known for place, known in enumerate(schema.texts) if known is not None}
+    numeric = [place for place in range(len(columns)) if place not in texts]
+    x = read_numbers(table, [columns[place] for place in numeric], decimal)
+    if x.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float64 if schema.in_float64 else np.float32, copy=False)
+        for row, place in np.argwhere(np.isnan(x) & (not schema.gaps))[:1].tolist():
+            raise table.refuse(columns[numeric[place]], row, _NO_GAPS)
+    if not texts:
+        return Features(x, {})
+
+    whole = np.empty((len(table), len(columns)), np.float64 if schema.in_float64 else np.float32)
+    whole[:, numeric] = x
+    unknown = {}
+    for place, known in texts.items():
+        cells = _texts(table, columns[place], known)
+        whole[:, place] = encode_texts(cells, known)
+        if len(rows := np.flatnonzero(whole[:, place] == len(known))):
+            unknown[place] = Counter(cells[row] for row in rows.tolist())
+            _check_encoding(table, columns[place], cells, rows)
+    return Features(whole, unknown)
+
+
+def read_numbers(table: Table, columns: Sequence[int], decimal: str | None = None) -> Array:
+    """[rows, columns], with NaN for a missing value. Integers stay integers, if all cells are."""
+    cells = table.cells
+    typed = [place for place, column in enumerate(columns) if cells.is_numeric(column)]
+    x = np.empty((len(table), len(columns)))
+    are_whole = True
+    if typed:
+        numbers = cells.numbers([columns[place] for place in typed])
+        if len(typed) == len(columns) and numbers.dtype != object:
+            return numbers
+        x[:, typed] = _as_floats(numbers)
+        are_whole = numbers.dtype.kind in "iu"
+    written = {}
+    for place in sorted(set(range(len(columns))).difference(typed)):
+        values = cells.values(columns[place])
+        if table.file is None and (floats := _unless_text(values)) is not None:
+            x[:, place] = floats
+            are_whole &= all(type(value) is int for value in values)
+        else:
+            written[place] = joined(values if table.file else list(map(_as_text, values)))
+    # A file that commas split has no decimal comma, and so no points between thousands.
+    may_group_by_points = table.file is not None and table.file.delimiter != ","
+    try:
+        parsed = parse_columns(written, decimal, may_group_by_points)
+    except CellError as error:
+        raise table.refuse(columns[error.column], error.row, str(error)) from error
+    for place, floats in parsed.columns.items():
+        x[:, place] = floats
+    if are_whole and parsed.are_whole and (np.abs(x) < 2**53).all() and (x == np.rint(x)).all():
+        return x.astype(np.int64)
+    return x
+
+
+def _as_floats(numbers: Array) -> Array:
+    """pandas gives nullable types of several kinds as objects, with its own mark for a gap."""
+    if numbers.dtype != object:
+        return numbers
+    floats = [each if isinstance(each, int | float) else math.nan for each in numbers.flat]
+    return np.reshape(floats, numbers.shape)
+
+
+def _unless_text(values: list[Any]) -> Array | None:
+    """Booleans, decimals and other numbers as floats, or None if there is anything else."""
+    if any(isinstance(value, str) for value in values):
+        return None
+    try:
+        return np.fromiter((math.nan if value is None else value for value in values), float)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _as_text(cell: object) -> str:
+    """A frame holds codes such as 7 as numbers, and beside a gap as 7.0."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _texts(table: Table, column: int, known: tuple[str, ...]) -> list[str]:
+    """Only an empty cell is a gap: NA may be a country."""
+    values = table.cells.values(column)
+    if table.file is None:
+        return list(map(_as_text, values))
+    # A file's cells have lost the spaces around them, which the model may have learned.
+    spelled = {text.strip(): text for text in known} | {text: text for text in known}
+    return [spelled.get(cell, cell) for cell in values]
+
+
+def _check_encoding(table: Table, column: int, cells: list[str], unknown: Array) -> None:
+    """A text that the model does not know may be one of its own, read in the wrong encoding."""
+    if table.file is None or (encoding := table.file.guessed_encoding) is None:
+        return
+    for row in (row for row in unknown.tolist() if not cells[row].isascii()):
+        raise table.refuse(
+            column,
+            row,
+            "is no text that the model knows, and the file is not in UTF-8; name its encoding "
+            f"with --encoding, such as cp1250, or {encoding} as it was read here",
+        )
+
+
+def _check_codes(table: Table, column: int) -> None:
+    """XGBoost and LightGBM train on a categorical column's codes, and others on its values."""
+    categories = table.categories.get(column) or table.cells.categories(column)
+    if categories and list(map(_as_text, categories)) != list(map(str, range(len(categories)))):
+        raise GuardError(
+            f"the column {quote(table.headings[column])} has the categories {quote(categories)}, "
+            "and the model's trees split on numbers, which may be those values or their codes; "
+            "give what it was trained on: the codes for XGBoost and LightGBM, as by .cat.codes, "
+            "or else the values, as by .astype(float)"
+        )

@@ -1,0 +1,103 @@
+"""A bundle's reader: from a caller's rows to the model's tensor."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from guard.bundle.input_map import InputMap
+from guard.bundle.preprocessing import (
+    AS_THEY_ARE,
+    DEEP_WHITE,
+    Preprocessing,
+    finite_range,
+    fits_layout,
+)
+from guard.errors import GuardError
+from guard.rows.arrays import as_array, check_rows, in_units
+from guard.rows.features import feature_columns, read_features
+from guard.rows.schema import Schema
+from guard.rows.table import Table, as_table
+from guard.tensors import Array, TensorSpec
+
+
+class RowReader:
+    def __init__(self, spec: TensorSpec, input_map: InputMap, preprocessing: Preprocessing) -> None:
+        self.spec = spec
+        self.input_map = input_map
+        self.preprocessing = preprocessing
+        self.schema = Schema.of_bundle(preprocessing, input_map)
+
+    def prepare(self, data: Any) -> Array:
+        """The tensor for rows like the calibration's data. Values out of bounds are refused."""
+        preprocessing = self.preprocessing
+        rows = self.arranged(data)
+        stored = preprocessing.as_stored(rows)
+        numbers = stored[:, ~preprocessing.is_text] if preprocessing.is_text.any() else stored
+        preprocessing.check_range(*finite_range(numbers, gaps=self.schema.gaps))
+        preprocessing.check_features(rows)
+        return self.input_map.prepared(self.spec, preprocessing.normalise(rows))
+
+    def arranged(self, data: Any) -> Array:
+        """Float32 rows in data units and the model's layout, whatever their values."""
+        if (table := as_table(data)) is not None:
+            array = self._features(table, self.schema)
+        elif self.schema.framing is not None and _has_several_sizes(data):
+            return np.concatenate([self.arranged(as_array(image)[None]) for image in data])
+        else:
+            array = as_array(data)
+        check_rows(array)
+        array = in_units(self._framed(array), self.schema.white)
+        is_deep = array.dtype == np.uint16 and self.preprocessing.bounds == (0, 1)
+        if self.schema.white is None and is_deep and array.max() > 1:  # An older bundle's images.
+            array = in_units(array, DEEP_WHITE)
+        return self.preprocessing.arrange(array)
+
+    def tensor(self, batch: Any) -> Array:
+        """A caller's own tensor for the model, checked. A table's columns are matched by name."""
+        if isinstance(batch, np.ndarray) and batch.dtype.kind == "f" and type(batch) is np.ndarray:
+            return self.input_map.coerce(self.spec, batch)
+        if (table := as_table(batch)) is None:
+            return self.input_map.coerce(self.spec, as_array(batch))
+        x = self._features(table, replace(self.schema, gaps=True, in_float64=True))
+        are_pixels = self.schema.white not in (None, AS_THEY_ARE) and x.dtype.kind != "f"
+        if are_pixels or self.preprocessing.normalises or self.preprocessing.channels == "bgr":
+            raise GuardError(
+                "predict takes the model's own tensor, and this bundle converts rows to make it, "
+                "so a table may be either; give prepare(table), or an array that is converted"
+            )
+        return self.spec.coerce(x.astype(self.spec.dtype))
+
+    @staticmethod
+    def _features(table: Table, schema: Schema) -> Array:
+        if not len(table):
+            raise GuardError(f"{table.title} holds no rows; give one or more")
+        return read_features(table, feature_columns(table, schema), schema).x
+
+    def _framed(self, data: Array) -> Array:
+        """Images that have the model's size are taken to be framed already."""
+        row_shape, framing = self.preprocessing.row_shape, self.schema.framing
+        if fits_layout(data.shape[1:], row_shape):
+            return data
+        is_one_image = data.ndim == 2 or (
+            data.ndim == 3 and (data.shape[-1] <= 4 or (data.shape[0] == 3 and 3 in row_shape))
+        )
+        if fits_layout(data.shape, row_shape) or (framing is not None and is_one_image):
+            raise GuardError(
+                f"the data has shape {list(data.shape)}, which is one row without a batch axis; "
+                "give a list or an array of rows, such as [image]"
+            )
+        if framing is None or data.ndim > 4:
+            return data
+        # One image first, so that rows which cannot fit are refused before all are resized.
+        first = framing.apply_to_rows(data[:1])
+        is_worth_it = len(data) > 1 and fits_layout(first.shape[1:], row_shape)
+        return framing.apply_to_rows(data) if is_worth_it else first
+
+
+def _has_several_sizes(data: object) -> bool:
+    """Whether it is a list of images, as arrays or as Pillow holds them, that differ in size."""
+    if not isinstance(data, list | tuple):
+        return False
+    sizes = {getattr(each, "shape", None) or getattr(each, "size", None) for each in data}
+    return len(sizes) > 1

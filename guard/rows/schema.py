@@ -1,0 +1,55 @@
+"""The input schema: what the reader must know of a model to read rows for it."""
+
+import math
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+from guard.bundle.framing import Framing
+from guard.bundle.input_map import InputMap
+from guard.bundle.preprocessing import AS_THEY_ARE, FEWEST_PIXELS, Preprocessing
+
+Texts: TypeAlias = tuple[tuple[str, ...] | None, ...]  # For each feature: None if it is numbers.
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What a model takes, as far as that is known."""
+
+    row_shape: tuple[int | None, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    texts: Texts = ()  # A text is read as its place here, and any other as the place past the end.
+    gaps: bool = False  # A number may be missing.
+    split: tuple[int, ...] = ()  # The features on whose own numbers trees split.
+    in_float64: bool = False  # A table's numbers keep all their digits.
+    white: int | None = None  # As in `Preprocessing`. None leaves it to the data's type.
+    framing: Framing | None = None
+
+    @classmethod
+    def of_bundle(cls, preprocessing: Preprocessing, input_map: InputMap) -> Self:
+        table = preprocessing.table or ()
+        return cls(
+            row_shape=preprocessing.row_shape,
+            columns=preprocessing.columns or input_map.columns or None,
+            texts=tuple(column.texts for column in table),
+            gaps=preprocessing.table is not None,
+            split=tuple(place for place, column in enumerate(table) if column.split),
+            in_float64=preprocessing.origin is not None,
+            white=white_of(preprocessing),
+            framing=preprocessing.framing,
+        )
+
+    @property
+    def features(self) -> int | None:
+        if self.row_shape is None or None in self.row_shape:
+            return None
+        return math.prod(size or 1 for size in self.row_shape)
+
+
+def white_of(preprocessing: Preprocessing) -> int | None:
+    """A bundle's units. Before version 6, they are known only where it rules out pixels."""
+    if preprocessing.white is not None or preprocessing.bounds == (0, 1):
+        return preprocessing.white
+    shape = preprocessing.row_shape
+    is_table = len(shape) == 1 and (preprocessing.columns is not None or shape[0] < FEWEST_PIXELS)
+    has_wide_bounds = preprocessing.bounds is not None and preprocessing.bounds[1] >= 2
+    return AS_THEY_ARE if is_table or has_wide_bounds else None
