@@ -10,7 +10,6 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from calibration.checks import enforce
 from calibration.data.captures import is_capture, read_capture
 from calibration.data.folders import visible_files
 from calibration.data.images import is_image, read_images
@@ -119,7 +118,6 @@ def load_dataset(
     else:
         source = read_object(data, reading, limit)
     _check_flags(source, reading)
-    accepted = enforce(source.alarms, reading.accept)
     labels, classes = class_numbers(source.labels, source.rows)
 
     rng = np.random.default_rng(reading.seed)
@@ -150,7 +148,7 @@ def load_dataset(
         left_out=source.left_out,
         texts=reading.texts if source.is_table or source.capture is not None else (),
         unknown_texts=part.unknown_texts,
-        accepted=accepted,
+        accepted=source.accepted,
         is_image_files=source.is_image_files,
         folders=_class_folders(source),
     )
@@ -224,8 +222,8 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
         with needs_extra("data"):
             from calibration.data.tabular.text import read_text
 
-        table, alarms = read_text(path, reading)
-        return replace(read_table(table, reading), alarms=alarms)
+        table, accepted = read_text(path, reading)
+        return replace(read_table(table, reading), accepted=accepted)
     raise GuardError(
         f"{path} is not an .npy or .npz file, nor CSV, TSV or Parquet; "
         + (advice or "give one of those, or a folder of images")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calibration.checks import Alarm
+from calibration.checks import Alarm, enforce
 from calibration.data.image_files import Kind, decode, inspect, is_readable
 from calibration.data.reading import Part, Reading, Source, as_name
 from calibration.data.stored import StoredRows
@@ -48,7 +48,7 @@ def read_images(folder: Path, files: list[tuple[str, ...]], reading: Reading) ->
         take,
         labels=np.array(folders) if has_classes else None,
         framing=reading.framing,
-        alarms=_other_files(folder, sorted(set(files).difference(names))),
+        accepted=enforce([_other_files(folder, files)], reading.accept),
         is_image_files=True,
     )
 
@@ -101,8 +101,9 @@ def _common_white(paths: list[Path], kinds: list[Kind]) -> int | None:
     )
 
 
-def _other_files(folder: Path, names: list[tuple[str, ...]]) -> tuple[Alarm, ...]:
+def _other_files(folder: Path, files: list[tuple[str, ...]]) -> Alarm | None:
     """An alarm for images among the files that are not read, since the rows would lack them."""
+    names = [name for name in files if not is_image(name)]
     unread = [name for name in names if name[-1].lower().endswith(_UNREAD_SUFFIXES)]
     sniffed = names[:: 1 + len(names) // _SNIFFED_FILES]
     if unread := unread or [name for name in sniffed if is_readable(folder.joinpath(*name))]:
@@ -110,11 +111,11 @@ def _other_files(folder: Path, names: list[tuple[str, ...]]) -> tuple[Alarm, ...
             f"{folder} has images that are not read, such as {quote('/'.join(unread[0]))}; save "
             "them as .png or .jpg, or move them away"
         )
-        return (Alarm("other-images", message),)
+        return Alarm("other-images", message)
     if names:
         example = quote("/".join(names[0]))
         log.warning("Passed over as no images: %s files, such as %s.", f"{len(names):,}", example)
-    return ()
+    return None
 
 
 def _model_is_grey(reading: Reading, pixels: int) -> bool | None:

@@ -10,7 +10,6 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from calibration.checks import Alarm
 from calibration.data.since import first_day
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing
@@ -100,7 +99,7 @@ class Source:
     framing: Framing | None = None
     capture: Header | None = None
     left_out: LeftOut = LeftOut()
-    alarms: tuple[Alarm, ...] = ()
+    accepted: tuple[str, ...] = ()  # The checks that it failed, and that --accept let pass.
     is_table: bool = False
     is_image_files: bool = False
     is_stream: bool = False  # It was read only a little past any limit.

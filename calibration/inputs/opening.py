@@ -27,7 +27,7 @@ from guard.bundle.preprocessing import Preprocessing, to_data_units
 from guard.errors import GuardError, quote
 from guard.rows.schema import white_of
 
-_FEWEST_BYTES = 16
+_FEWEST_BYTES = 16  # Shorter rows are taken for pixels only if they reach white.
 
 
 def open_both(
@@ -129,11 +129,11 @@ def states_normalisation(
 def _check_bytes(
     dataset: Dataset, row_shape: tuple[int | None, ...], settings: ProblemSettings
 ) -> None:
-    """Refuse flat uint8 rows that are too short or too dark for images, unless bounds say so."""
+    """Refuse flat uint8 rows that are too dark for images, unless bounds say so."""
     is_flat = len(dataset.x.shape) == 2 and len(row_shape) == 1
     if dataset.x.dtype != np.uint8 or not is_flat or not isinstance(settings.bounds, str):
         return
-    if dataset.x.shape[1] < _FEWEST_BYTES or dataset.high < 0.5:
+    if 0 < dataset.high < (0.98 if dataset.x.shape[1] < _FEWEST_BYTES else 0.5):
         raise GuardError(
             f"the data is uint8, with rows of {dataset.x.shape[1]} values up to "
             f"{dataset.high * 255:.0f}, which may be pixels or plain numbers; give --bounds 0,1 "

@@ -222,18 +222,21 @@ def _accuracy(trial: Trial, labels: Array) -> Alarm | None:
     return Alarm(
         "accuracy",
         f"accuracy is {trial.right.mean():.1%} on {len(labels)} rows, near chance or below; "
-        f"{_advice(trial)}, and that the labels are the model's classes",
+        f"{_advice(trial)}, or list the labels in the model's order with --class-names",
     )
 
 
 def _is_near_chance(trial: Trial) -> bool:
-    """With few rows, the accuracy must be clearly below that."""
-    rows, rule = len(trial.index), trial.spec.decision
-    limit = 1 / trial.logits.shape[1] + _NEAR_CHANCE
-    if rows < ROWS_TO_JUDGE:
-        limit -= 3 * math.sqrt(limit * (1 - limit) / rows)
-    by_cutoff = np.mean(rule.decide(trial.logits) == trial.labels) if rule.cutoffs else 0
-    return bool(max(trial.right.mean(), by_cutoff) < limit)
+    """Both by the highest class and by the decision rule. With few rows, it must be clearly so."""
+    rule, rows = trial.spec.decision, len(trial.index)
+    by_rule = rule.right(rule.decide(trial.logits), np.asarray(trial.labels))
+
+    def is_near(right: Array, guesses: int) -> bool:
+        limit = min(1, guesses / trial.logits.shape[1] + _NEAR_CHANCE)
+        doubt = 3 * math.sqrt(limit * (1 - limit) / rows) if rows < ROWS_TO_JUDGE else 0
+        return bool(right.mean() < limit - doubt)
+
+    return is_near(trial.right, 1) and is_near(by_rule, rule.top_k)
 
 
 def _one_class(trial: Trial) -> Alarm | None:
@@ -245,9 +248,10 @@ def _one_class(trial: Trial) -> Alarm | None:
         is_doubtful = trial.makes_promise and trial.is_image and classes > 2
         is_doubtful &= not trial.normalised
     else:
-        centred = (trial.logits - np.median(trial.logits, axis=0)).argmax(axis=1)
-        chance = 1 / len(np.unique(labels))
-        is_doubtful = balanced_accuracy(centred == labels, labels) < chance + _NEAR_CHANCE
+        present = np.unique(labels.clip(0, classes - 1))
+        logits = trial.logits[:, present]
+        right = present[(logits - np.median(logits, axis=0)).argmax(axis=1)] == labels
+        is_doubtful = balanced_accuracy(right, labels) < 1 / len(present) + _NEAR_CHANCE
     if not is_doubtful:
         return None
     return Alarm("one-class", f"nearly every row gets the same class; {_advice(trial)}")
@@ -255,7 +259,7 @@ def _one_class(trial: Trial) -> Alarm | None:
 
 def _advice(trial: Trial) -> str:
     is_flat = len(trial.dataset.x.shape) == 2 and not trial.ordered
-    return "check --mean and --std" + ", the order of the --columns" * is_flat
+    return "check --mean and --std" + ", and the order of the --columns" * is_flat
 
 
 def _commonest_share(classes: Array) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calibration.checks import Alarm
+from calibration.checks import Alarm, enforce
 from calibration.data.characters import read_characters
 from calibration.data.reading import Reading
 from calibration.data.tabular.summaries import find_summaries
@@ -26,8 +26,8 @@ _DELIMITERS = "\t;|,"  # The comma is last, since it may be a decimal one.
 _SNIFFED_LINES = 200
 
 
-def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[Alarm, ...]]:
-    """The table without its title, empty rows and totals. Every cell stays text here."""
+def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[str, ...]]:
+    """The table without its title, empty rows and totals, and any checks that were accepted."""
     text, guessed_encoding = read_characters(path, reading.encoding)
     try:
         delimiter, sniffed = _sniff(text)
@@ -66,7 +66,7 @@ def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[Alarm, ...]]:
                 f"{path}, line {lines[long[0]]}: it has more cells than the header; put quotes "
                 f"around a cell that holds {delimiter!r}"
             )
-    cells, alarms = _without_summaries(path, cells, lines, reading.decimal)
+    cells, accepted = _without_summaries(path, cells, lines, reading)
     used = [n for n in range(width) if (names and names[n]) or (cells.iloc[:, n] != "").any()]
     records = cells.index.to_numpy()
     # pandas pads a line that ends early, and a file that was cut off would pass for gaps.
@@ -83,7 +83,7 @@ def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[Alarm, ...]]:
         places=lines[records],
         file=TextFile(delimiter, guessed_encoding, bool(skips_lines), short),
     )
-    return table, alarms
+    return table, accepted
 
 
 def _lines(text: str, delimiter: str, cells: pd.DataFrame) -> tuple[Array, Array]:
@@ -98,21 +98,21 @@ def _lines(text: str, delimiter: str, cells: pd.DataFrame) -> tuple[Array, Array
 
 
 def _without_summaries(
-    path: Path, cells: pd.DataFrame, lines: Array, decimal: str | None
-) -> tuple[pd.DataFrame, tuple[Alarm, ...]]:
-    found, doubtful = find_summaries(cells, decimal)
-    alarms: tuple[Alarm, ...] = ()
+    path: Path, cells: pd.DataFrame, lines: Array, reading: Reading
+) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    found, doubtful = find_summaries(cells, reading.decimal)
+    accepted: tuple[str, ...] = ()
     if doubtful is not None:
         message = (
             f"{path}, line {lines[cells.index[doubtful]]}: it is labelled like a summary of the "
             "other rows, and its numbers are not their totals; remove it"
         )
-        alarms = (Alarm("totals", message),)
+        accepted = enforce([Alarm("totals", message)], reading.accept)
     if found:
         shown = ", ".join(map(str, lines[cells.index[found[:10]]])) + ", ..." * (len(found) > 10)
         log.warning("Taken as totals or notes in %s, and passed over: line %s.", path, shown)
         cells = cells.drop(index=cells.index[found])
-    return cells, alarms
+    return cells, accepted
 
 
 def _sniff(text: str) -> tuple[str, list[list[str]]]:

@@ -70,7 +70,15 @@ def test_every_form_of_output_holds_the_same_verdicts(guard, linear, server, x, 
     assert f"Flagged {verdicts.brittle.sum()} of 1,500 rows" in out
     saved, as_json = np.load(tmp_path / "s.npz"), json.loads(guard(*arguments, "--json")[1])
     rows = list(csv.DictReader(io.StringIO(guard(*arguments)[1])))
-    assert list(rows[0]) == ["prediction", "logit_margin", "margin", "risk", "brittle"]
-    for name in rows[0]:
+    assert list(rows[0]) == [
+        "prediction",
+        "logit_margin",
+        "margin",
+        "risk",
+        "brittle",
+        "uncovered",
+        "reason",
+    ]
+    for name in list(rows[0])[:-1]:
         for column in (saved[name], as_json[name], [row[name] for row in rows]):
             np.testing.assert_array_equal(np.float32(column), getattr(verdicts, name))

@@ -44,7 +44,7 @@ def folder(tmp_path_factory, linear):
         "no_rows": {"x": x[:0]},
         "no_x": {"images": x},
         "pickled": {"x": x.astype(object)},
-        "text": {"x": x.astype(str)},
+        "text": {"x": np.full(x.shape, "abc")},
         "short_y": {"x": x, "y": np.zeros(7)},
         "pixels": {"x": np.zeros((100, 12), np.uint8)},
     }.items():
@@ -115,7 +115,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(data="no_rows.npz"), "one or more rows"),
         (calibrate(data="no_x.npz"), "['images']"),
         (calibrate(data="pickled.npz"), "pickled"),
-        (calibrate(data="text.npz"), "real numbers"),
+        (calibrate(data="text.npz"), "is text"),
         (calibrate(data="short_y.npz"), "x has 100 rows"),
         (calibrate(data="pixels.npz", flags="--eps 2"), "2/255"),
         (calibrate(data="pixels.npz", flags="--bounds 0,255"), "read as [0, 1]"),

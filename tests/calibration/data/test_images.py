@@ -85,12 +85,17 @@ def test_a_folder_gets_the_margins_of_its_array(guard, tmp_path):
     assert (tmp_path / "x.csv").read_text().splitlines() == named
 
 
-def test_other_files_are_told_of_and_a_systems_own_are_not(tmp_path, caplog):
+def test_other_files_are_told_of_and_other_images_stop_the_run(tmp_path, caplog):
     write(tmp_path, ["a.png", "__MACOSX/b.png"])
-    for name in (".DS_Store", "Thumbs.db", "c.HEIC"):
+    for name in (".DS_Store", "Thumbs.db", "labels.txt"):
         (tmp_path / name).touch()
     assert load_dataset(tmp_path).ids.tolist() == ["a.png"]
-    assert "1 files, such as 'c.HEIC'" in caplog.text
+    assert "1 files, such as 'labels.txt'" in caplog.text
+    for name in ("upload", "c.HEIC"):
+        (tmp_path / name).write_bytes((tmp_path / "a.png").read_bytes() * (name == "upload"))
+        with pytest.raises(GuardError, match=f"not read, such as '{name}'"):
+            load_dataset(tmp_path)
+    assert load_dataset(tmp_path, None, Reading(accept=("other-images",))).accepted
 
 
 @pytest.mark.parametrize(("mode", "taken"), [("RGB", (1, 4, 5)), ("P", (20,)), ("L", (3, 4, 5))])
@@ -131,14 +136,50 @@ def test_deep_images_keep_every_level(tmp_path, suffix, dtype, channels):
     np.testing.assert_allclose(load_dataset(tmp_path).x[:], expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("trained_on", [sorted(map(str, range(12))), list(map(str, range(12)))])
-def test_numbered_folders_in_a_doubtful_order_name_the_flag_that_settles_it(tmp_path, trained_on):
-    patterns = np.random.default_rng(0).choice([-1, 1], (12, 60))
+@pytest.mark.parametrize("kind", ["12 bits", "white is zero", "CMYK", "PPM", "10-bit PPM"])
+def test_white_is_one_however_a_deep_image_stores_it(tmp_path, kind):
+    white = {"12 bits": 4095, "10-bit PPM": 1023}.get(kind, 65535)
+    levels = np.random.default_rng(0).integers(white + 1, size=(4, 5, 3)).astype(np.uint16)
+    expected = levels / white
+    if kind == "12 bits":
+        tifffile.imwrite(tmp_path / "a.tif", levels, photometric="rgb", bitspersample=12)
+    elif kind == "white is zero":
+        tifffile.imwrite(tmp_path / "a.tif", white - levels[..., 0], photometric="miniswhite")
+        expected = expected[..., :1]
+    elif kind == "CMYK":
+        inks = np.dstack([white - levels, np.full((4, 5), white // 3, np.uint16)])
+        tifffile.imwrite(tmp_path / "a.tif", inks, photometric="separated")
+        expected = expected * 2 / 3
+    else:
+        (tmp_path / "a.ppm").write_bytes(b"P6\n5 4\n%d\n" % white + levels.astype(">u2").tobytes())
+    np.testing.assert_allclose(load_dataset(tmp_path).x[:][0], expected, atol=1e-5)
+
+
+def test_a_deep_tiff_of_another_colour_space_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.ones((4, 5, 3), np.uint16), photometric="cielab")
+    with pytest.raises(GuardError, match="neither grey nor RGB"):
+        load_dataset(tmp_path)
+
+
+def folders_and_model(folder, trained_on):
+    patterns = np.random.default_rng(0).choice([-1, 1], (len(trained_on), 60))
     for name, pattern in zip(trained_on, patterns, strict=True):
-        rows = np.uint8([128 + size * pattern.reshape(4, 5, 3) for size in range(50, 55)])
-        write(tmp_path / "x", [f"{name}/{number}.png" for number in range(5)], rows)
-    model = save(linear_model(patterns.T / 1, -patterns.sum(1) / 2), tmp_path)
-    problem = load_problem(model, tmp_path / "x")
-    told = any(f"--class-names {','.join(trained_on)}" in warning for warning in problem.warnings)
-    assert told == (problem.accuracy < 1) == (trained_on[2] == "10")
-    assert load_problem(model, tmp_path / "x", class_names=trained_on).accuracy == 1
+        rows = np.uint8([128 + size * pattern.reshape(4, 5, 3) for size in range(50, 58)])
+        write(folder / "x", [f"{name}/{number}.png" for number in range(8)], rows)
+    return save(linear_model(patterns.T / 1, -patterns.sum(1) / 2), folder), folder / "x"
+
+
+@pytest.mark.parametrize("trained_on", [sorted(map(str, range(12))), list(map(str, range(12)))])
+def test_numbered_folders_take_the_order_that_the_model_shows(tmp_path, trained_on):
+    problem = load_problem(*folders_and_model(tmp_path, trained_on))
+    folders = [name.partition("/")[0] for name in problem.dataset.ids]
+    assert [trained_on[label] for label in problem.dataset.labels] == folders
+    assert problem.accuracy == 1
+
+
+def test_folders_in_any_other_order_stop_the_run_with_the_one_that_fits(tmp_path):
+    trained_on = ["ant", "bee", "dog", "cat", "eel", "fox"]
+    files = folders_and_model(tmp_path, trained_on)
+    with pytest.raises(GuardError, match=f"66.7% to 100.0%.*--class-names {','.join(trained_on)} "):
+        load_problem(*files)
+    assert load_problem(*files, class_names=trained_on).accuracy == 1

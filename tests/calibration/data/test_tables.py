@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from calibration.data import characters
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from calibration.data.tables import to_csv
-from calibration.data import characters
 from calibration.data.tabular import parquet
-from guard.rows import numbers
 from guard import GuardError
+from guard.rows import numbers
 
 NAMES = ("größe", "age", "depth (cm)")
 X = np.array([[1.5, 30, -0.25], [1234.5, 41, 2e-5], [0.125, 7, 3]], np.float32)
@@ -51,6 +51,8 @@ def read(folder, content, reading=READING, name="data.csv", limit=None):
         "Measurements;;;\nMade in May;2030;;\n;;;\n" + GERMAN,
         "\n" + CLEAN.replace("\n", "\n\n,,,\n"),
         FRAME.to_csv(),
+        CLEAN + "Total,78,2.75,\n",
+        CLEAN + ",,,\nSource: the office,,,\n",
         FRAME.reset_index(names="Unnamed: 0").to_csv(index=False),
         FRAME.reset_index(names="id").to_csv(index=False),
         FRAME.to_csv(index_label=False),
@@ -58,7 +60,7 @@ def read(folder, content, reading=READING, name="data.csv", limit=None):
         FRAME.to_parquet(),
         FRAME.set_axis(["p", "q", "r"]).astype({"kind": "category", "age": "Int64"}).to_parquet(),
     ],
-    ids=range(23),
+    ids=range(25),
 )
 def test_each_form_gives_the_same_rows(tmp_path, content):
     dataset = read(tmp_path, content, name="DATA.CSV")
@@ -92,7 +94,10 @@ def test_a_bundles_columns_are_found_in_any_order_among_others(tmp_path):
         (CLEAN + "1,2\n", "line 5"),
         (CLEAN + "1,2,3,a,5\n", "line 5"),
         (CLEAN + "1,2,3,a\n" * 300 + "1,2,3,a,5\n", "line 305"),
-        (CLEAN + "Total,78,2.75,\n", "line 5, column 'größe': 'Total'"),
+        (CLEAN + "Total,1,1,\n", "line 5: it is labelled like a summary.*--accept totals"),
+        ('a,b,c,kind\n1,2,3,"x\ny"\n1,?,3,z\n', "line 4, column 'b'"),
+        ("a,b,c,kind\n1,it came late and broke,3,x\n", "is free text"),
+        ("a,b,c,kind\n1,rent,3,x\n1,own,3,x\n", "is text, where the model takes a number"),
         ('a,b,c,kind\n"1,234",2,3,a\n', "line 2.*'1,234' may have a decimal comma"),
         (CLEAN.replace("kind", "type"), "no column 'kind'"),
         (CLEAN.replace("age", "größe"), "2 columns 'größe'"),
@@ -141,20 +146,63 @@ def test_a_first_row_with_gaps_is_no_header(tmp_path):
 def test_texts_keep_the_models_codes_and_only_an_empty_one_is_a_gap(tmp_path):
     reading = Reading(texts=(None, (" Private", "007")))
     dataset = read(tmp_path, "a,b\n1, Private\n2,NA\n3,\n4,007\n", reading)
-    assert dataset.texts == (None, (" Private", "007", "NA"))
+    assert (dataset.texts, dataset.unknown_texts) == (reading.texts, {1: {"NA": 1}})
     np.testing.assert_array_equal(dataset.x[:][:, 1], [0, 2, np.nan, 1])
 
 
-def test_points_that_may_group_thousands_draw_a_warning_unless_commas_split_the_file(tmp_path):
+def test_points_that_may_group_thousands_stop_the_run_unless_commas_split_the_file(tmp_path):
     content = "a;b;c\n2.706;12;1.050\n950;3;2.100\n"
-    assert "--decimal" in read(tmp_path, content, Reading()).warnings[0]
-    assert not read(tmp_path, content.replace(";", ","), Reading()).warnings
-    assert not read(tmp_path, content.replace("12", "1.2"), Reading()).warnings
-    for mark, first in ((",", 2706), (".", np.float32(2.706))):
-        dataset = read(tmp_path, content, Reading(decimal=mark))
-        assert (dataset.x[:][0, 0], dataset.warnings) == (first, ())
+    with pytest.raises(GuardError, match=r"line 2, column 'a': '2\.706' may have.*--decimal"):
+        read(tmp_path, content, Reading())
+    for clear, reading, first in (
+        (content.replace(";", ","), Reading(), 2.706),
+        (content.replace("12", "1.2"), Reading(), 2.706),
+        (content.replace("12", "1,2"), Reading(), 2706),
+        (content, Reading(decimal=","), 2706),
+        (content, Reading(decimal="."), 2.706),
+    ):
+        assert read(tmp_path, clear, reading).x[:][0, 0] == np.float32(first)
     with pytest.raises(GuardError, match=r"line 2.*'1\.2' does not have.*--decimal"):
         read(tmp_path, content.replace("12", "1.2"), Reading(decimal=","))
+
+
+def test_a_guessed_encoding_stops_only_at_a_text_that_it_may_have_spoilt(tmp_path):
+    reading = Reading(texts=(None, ("Łódź", "Köln")))
+    content = "a,city\n1,Köln\n2,Leeds\n3,Łódź\n".encode("cp1250")
+    assert read(tmp_path, content, reading, limit=2).x[:][:, 1].tolist() == [1, 2]
+    with pytest.raises(GuardError, match=r"line 4, column 'city'.*--encoding"):
+        read(tmp_path, content, reading)
+    assert read(tmp_path, content, replace(reading, encoding="cp1250")).x[:][2, 1] == 0
+    with pytest.raises(GuardError, match=r"no column 'łata'.*--encoding"):
+        read(tmp_path, "łata,b\n1,2\n".encode("cp1250"), Reading(columns=("łata", "b")))
+    for wrong in ("utf-8", "klingon", "hex"):
+        with pytest.raises(GuardError, match=f"--encoding '{wrong}'"):
+            read(tmp_path, content, replace(reading, encoding=wrong))
+
+
+def test_rows_say_where_they_came_from_once_any_is_left_out(tmp_path):
+    assert read(tmp_path, "Title\na,b,c\n1,2,3\n4,5,6\n\n", Reading()).identifiers == {}
+    lines = read(tmp_path, "a,b\n,\n1,2\n3,4\n,\n5,6\n", Reading()).identifiers["line"]
+    assert lines.tolist() == [3, 4, 6]
+    numbered = "a,b\n" + "".join(f"{line},0\n" for line in range(2, 102))
+    sample = read(tmp_path, numbered, Reading(sample=10))
+    assert sample.identifiers["line"].tolist() == sample.x[:][:, 0].tolist() != list(range(2, 12))
+
+
+def test_a_folder_of_parquet_parts_is_one_table(tmp_path):
+    frame = pd.DataFrame({"a": np.arange(12.0), "b": 1.0})
+    for part in range(12):
+        frame[part : part + 1][["b", "a"] if part % 2 else ["a", "b"]].to_parquet(
+            tmp_path / f"part-{part}.parquet", index=False
+        )
+    (tmp_path / "_SUCCESS").touch()
+    np.testing.assert_array_equal(load_dataset(tmp_path).x[:], frame)
+    frame[["a"]].to_parquet(tmp_path / "part-12.parquet")
+    with pytest.raises(GuardError, match=r"part-12\.parquet has the column 'b'"):
+        load_dataset(tmp_path)
+    (tmp_path / "_delta_log").mkdir()
+    with pytest.raises(GuardError, match="deleted rows"):
+        load_dataset(tmp_path)
 
 
 def test_names_keep_a_no_break_space_and_lose_an_escape(tmp_path):
@@ -192,12 +240,15 @@ def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
 def test_what_is_passed_over_is_told(tmp_path, caplog):
     read(tmp_path, "My title\n" + CLEAN.replace("b\n", "b\n\n", 1))
     assert "'My title'" in caplog.text
-    assert "1 empty rows" in caplog.text
     read(tmp_path, "id,a\np,1\nq,2\nTotal,3\n", Reading(id_column="id"))
-    assert "line 4, is read as data" in caplog.text
+    assert "passed over: line 4" in caplog.text
 
 
-@pytest.mark.parametrize(("module", "limit", "content"), [(characters, "TEXT", CLEAN), (parquet, "PARQUET", FRAME.to_parquet())], ids=["text", "parquet"])
+@pytest.mark.parametrize(
+    ("module", "limit", "content"),
+    [(characters, "TEXT", CLEAN), (parquet, "PARQUET", FRAME.to_parquet())],
+    ids=["text", "parquet"],
+)
 def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, module, limit, content):
     monkeypatch.setattr(module, f"MAX_{limit}_BYTES", 50)
     with pytest.raises(GuardError, match="save a sample"):

@@ -253,7 +253,8 @@ def test_class_names_match_labels_in_their_own_order(tmp_path):
     (tmp_path / "names.txt").write_text("zu\u00a0gut\r\nbad\r\n", "utf-8-sig")
     labels = np.where(Z > 0, "bad", "zu\u00a0gut")
     model = save(binary("Softmax"), tmp_path)
-    assert load_problem(model, (X, labels)).accuracy == 0
+    with pytest.raises(GuardError, match=r"accuracy is 0\.0%.*--class-names"):
+        load_problem(model, (X, labels))
     for names in (tmp_path / "names.txt", "zu\u00a0gut, bad"):
         problem = load_problem(model, (X, labels), class_names=names)
         assert (problem.accuracy, problem.class_name(0)) == (1, "zu\u00a0gut")

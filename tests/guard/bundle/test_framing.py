@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,10 @@ from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from guard import Guard, GuardError
 from guard.bundle.framing import Framing
+from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
+from guard.rows.reader import RowReader
+from guard.tensors import TensorSpec
 from support.graphs import make_model, save
 
 PIXELS = np.random.default_rng(0).integers(256, size=(90, 16, 20, 3), dtype=np.uint8)
@@ -42,7 +46,31 @@ def test_arrays_are_framed_as_the_files_were(folder, tmp_path, monkeypatch):
         guard.prepare(PIXELS)
 
 
+def reader(*row_shape, **framing):
+    preprocessing = Preprocessing(row_shape, (0,), (1,), 0, None, framing=Framing(**framing))
+    return RowReader(TensorSpec("x", "FP32", row_shape), InputMap(), preprocessing)
+
+
 def test_grey_arrays_need_no_channel():
-    preprocessing = Preprocessing((1, 4, 4), (0,), (1,), 0, None, framing=Framing(crop=(4, 4)))
-    prepared = preprocessing.prepare(PIXELS[..., 0])
+    prepared = reader(1, 4, 4, crop=(4, 4)).prepare(PIXELS[..., 0])
     np.testing.assert_allclose(prepared[:, 0], PIXELS[:, 6:10, 8:12, 0] / 255)
+
+
+def test_images_of_several_sizes_are_framed_one_by_one():
+    cropping = reader(3, 4, 4, crop=(4, 4))
+    expected = np.stack([PIXELS[0, 6:10, 8:12], PIXELS[1, 2:6, 3:7]]).transpose(0, 3, 1, 2) / 255
+    images = [PIXELS[0], PIXELS[1, :8, :10]]
+    for each in (images, list(map(Image.fromarray, images))):
+        np.testing.assert_allclose(cropping.prepare(each), expected)
+    plain = replace(cropping.preprocessing, framing=None)
+    with pytest.raises(GuardError, match="all have one shape"):
+        RowReader(cropping.spec, InputMap(), plain).prepare(images)
+
+
+@pytest.mark.parametrize(
+    "image", [PIXELS[0], PIXELS[0, :8, :8], PIXELS[0].transpose(2, 0, 1), PIXELS[0, ..., 0]]
+)
+def test_one_image_without_a_batch_axis_is_refused_before_any_resizing(image, monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    with pytest.raises(GuardError, match="without a batch axis"):
+        reader(3, 8, 8, resize=(10,), crop=(8, 8)).prepare(image)
