@@ -17,7 +17,7 @@ from calibration.graph.model import ImportedModel
 from calibration.graph.original import Original
 from calibration.graph.precision import agree, precision_of
 from calibration.memory import stop_if_out_of_memory
-from guard.detection.probes import recover_logits
+from guard.detection.activations import recover_logits
 from guard.detection.verdicts import as_logits, logit_margin
 from guard.errors import GuardError, one_line, quote
 from guard.tensors import Array

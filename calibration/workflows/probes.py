@@ -1,33 +1,44 @@
-"""A bundle's probes.npz."""
+"""A bundle's probes.npz. It holds aggregates of the data, and no value of any one row."""
+
+import math
 
 import numpy as np
 
 from calibration.data.tables import to_npz
 from calibration.graph.precision import precision_of
 from calibration.inputs.problem import Problem
-from guard.detection.probes import HALF_INSIDE, SCORES
-from guard.detection.verdicts import as_logits
+from guard.detection.domain import Domain, centre_and_spread
+from guard.detection.probes import CENTRE, HALF_INSIDE, SPREAD
+from guard.tensors import Array
 
 _PROBE_ROWS = 4
+_MOST_VALUES = 1 << 20  # Of the data, which the aggregates are taken from.
+_LEAST_VALUES = 20  # An aggregate of fewer would say too much about each.
 
 
 def stored_probes(problem: Problem, seed: int) -> bytes:
-    """Noise and its logits, by which to recognise the model. They hold no row of the data."""
+    """Noise and its logits, and where the data lies, so that a sidecar can aim more probes."""
+    domain = Domain(problem.model.spec, problem.preprocessing)
+    count = min(len(problem), max(_LEAST_VALUES, _MOST_VALUES // domain.size))
     rng = np.random.default_rng(seed)
-    preprocessing = problem.preprocessing
-    low, high = preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
-    noise = rng.uniform(low, high, (_PROBE_ROWS, *preprocessing.row_shape)).astype(np.float32)
-    for place, column in enumerate(preprocessing.table or ()):
-        if column.categories:
-            noise[:, place] = rng.choice(column.categories, _PROBE_ROWS)
-        elif column.categories is not None:  # Calibration saw only gaps.
-            noise[:, place] = np.nan
-        elif column.integer:
-            noise[:, place] = noise[:, place].round()
-    inputs = problem.imported.tensor(noise)
+    batch = problem.batch(np.sort(rng.choice(len(problem), count, replace=False)))
+    # An image gets one pair for all pixels: their means, one by one, would be a picture.
+    columns = batch.T if batch.ndim == 2 else batch.reshape(1, -1)
+    centre, spread = np.array([_aggregates(values) for values in columns]).T
+    known = np.where(np.isnan(centre), domain.origin, centre), np.nan_to_num(spread, nan=1)
+    inputs = domain.draw(*known, np.full(_PROBE_ROWS, 0.5), rng)
     arrays = {"input": inputs, "logits": problem.model.logits(inputs)}
-    if (spec := problem.model.spec).activation == "other":
-        arrays[SCORES] = as_logits(problem.model.outputs(inputs)[spec.scores_output])
+    arrays |= {CENTRE: centre, SPREAD: spread}
     if precision_of(problem.imported.graph) == "FP16" and inputs.dtype != np.float16:
         arrays[HALF_INSIDE] = np.array(True)
     return to_npz(arrays)
+
+
+def _aggregates(values: Array) -> tuple[float, float]:
+    """The centre and the spread, both to two digits of the spread. NaN for what is unknown."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    if len(values) < _LEAST_VALUES:
+        return math.nan, math.nan
+    centre, spread = centre_and_spread(values)
+    places = 1 - math.floor(math.log10(spread or abs(centre) or 1))
+    return round(centre, places), round(spread, places) or math.nan

@@ -22,6 +22,11 @@ _MAX_ROWS_PER_RUN = 256
 _MAX_VALUES_PER_RUN = 1 << 20
 _LOG_FATAL_ONLY = 4
 _OP_TYPE_FIELD = b"\x22"  # The tag of NodeProto.op_type. Serving has no onnx package to parse with.
+_TREES = (b"TreeEnsembleClassifier", b"TreeEnsembleRegressor", b"TreeEnsemble")
+_ARITHMETIC = (
+    *(b"Scaler", b"Normalizer", b"BatchNormalization", b"MatMul", b"Gemm"),
+    *(b"Add", b"Sub", b"Mul", b"Div", b"Pow", b"Log", b"Exp", b"Sqrt"),
+)
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
@@ -33,6 +38,13 @@ def import_onnxruntime() -> ModuleType:
     module: ModuleType = onnxruntime
     module.disable_telemetry_events()  # In case the caller imported it first.
     return module
+
+
+def runtime_errors() -> tuple[type[Exception], ...]:
+    """ONNX Runtime's exceptions, which share no base class but `Exception`."""
+    defined = vars(import_onnxruntime().capi.onnxruntime_pybind11_state).values()
+    own = (each for each in defined if isinstance(each, type) and issubclass(each, Exception))
+    return RuntimeError, *own
 
 
 def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu") -> Any:
@@ -68,14 +80,21 @@ def takes_missing_values(graph: bytes) -> bool:
 
     Running it cannot tell: a Relu may turn NaN into 0, and so give a finite answer that is void.
     """
-    names = (
-        b"TreeEnsembleClassifier",
-        b"TreeEnsembleRegressor",
-        b"TreeEnsemble",
-        b"Imputer",
-        b"IsNaN",
-    )
-    return any(_OP_TYPE_FIELD + bytes([len(name)]) + name in graph for name in names)
+    return has_trees(graph) or any(_operator(name) in graph for name in (b"Imputer", b"IsNaN"))
+
+
+def has_trees(graph: bytes) -> bool:
+    return any(_operator(name) in graph for name in _TREES)
+
+
+def computes_before_trees(graph: bytes) -> bool:
+    """Whether the model has trees that may split on rounded results, such as a scaler's."""
+    last_trees = max(graph.rfind(_operator(name)) for name in _TREES)  # Nodes are sorted.
+    return any(graph.find(_operator(name), 0, max(last_trees, 0)) >= 0 for name in _ARITHMETIC)
+
+
+def _operator(name: bytes) -> bytes:
+    return _OP_TYPE_FIELD + bytes([len(name)]) + name
 
 
 def _providers(runtime: ModuleType, device: str) -> list[object]:

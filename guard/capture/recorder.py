@@ -18,7 +18,7 @@ from guard.bundle.manifest import Manifest
 from guard.capture.audits import read_audits
 from guard.capture.layout import KEYS, Header, model_folder
 from guard.capture.sampler import Sampler
-from guard.capture.store import Quota, Store, row_bytes
+from guard.capture.store import DISK_FULL, Quota, Store, row_bytes
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -42,6 +42,7 @@ class Recorder:
 
     def __init__(self, name: str, root: Path, quota: Quota, rng: np.random.Generator) -> None:
         self._name, self._quota, self._rng = name, quota, rng
+        self._root = root
         self._store = Store(model_folder(root, name), quota)
         self._samplers: list[Sampler] = []  # The last is in use. The others get one more flush.
         self._switching = threading.Lock()
@@ -50,18 +51,18 @@ class Recorder:
         self._failing = False
 
     def create(self) -> None:
-        """A path that can be no folder is refused. A volume's own trouble must stop no server.
+        """A folder that cannot be written is refused. A full disk must stop no server.
 
-        Each flush tries again, and logs and counts its failure.
+        Each flush then tries again, and logs and counts its failure.
         """
         try:
-            self._store.create()
-        except (NotADirectoryError, FileExistsError) as error:
-            raise GuardError(
-                f"cannot capture into {error.filename}: {error.strerror}; give --capture a folder"
-            ) from error
-        except OSError:
-            return
+            self._store.check()
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise GuardError(
+                    f"cannot capture into {self._root}: {error.strerror}; give --capture a folder "
+                    "that this user may write to"
+                ) from error
 
     def follow(self, manifest: Manifest, sidecar: bool, today: date) -> Callable[[Array], None]:
         """Take this bundle's rows from now on, through the function that is returned."""

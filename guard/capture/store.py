@@ -1,11 +1,13 @@
 """One model's capture on disk. Replicas share it without locks: a row is a file, made by rename."""
 
 import contextlib
+import errno
 import io
 import math
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +21,7 @@ from guard.capture.layout import Header, Listing, keyed
 from guard.tensors import TensorSpec
 
 KEPT_DAYS = 30
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _BLOCK_BYTES = 4096
 _NPY_HEADER_BYTES = 128
 _OVERHEAD_BYTES = 64 << 10  # For a day's header, and the folder itself.
@@ -53,6 +56,12 @@ class Store:
         for folder in (self._folder.parent, self._folder):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.chmod(0o700)
+
+    def check(self) -> None:
+        """Create the folder, and try a file in it."""
+        self.create()
+        with tempfile.TemporaryFile(dir=self._folder):
+            pass
 
     def add(self, header: Header, day: str, rows: Mapping[int, bytes], cut: int) -> int:
         """Keep the lowest keys among these rows and the day's. Returns the day's cut."""

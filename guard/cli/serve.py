@@ -57,8 +57,18 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 )
 @_option("--fallback", metavar="NAME", help="The served or upstream model that answers for it.")
 @_option("--review-log", type=_PATH, metavar="FILE", help="Add a JSON line for each flagged row.")
-@_option("--fail-closed", is_flag=True, help="Act also on the rows of a stale or unprobed model.")
+@_option("--fail-closed", is_flag=True, help="Never skip an action. This is the default.")
+@_option(
+    "--fail-open",
+    is_flag=True,
+    help="Only flag the rows of a stale or unprobed model, and those that the fallback fails on.",
+)
 @_option("--allow-examples", is_flag=True, help="Give adversarial examples to clients that ask.")
+@_option(
+    "--allow-model-control",
+    is_flag=True,
+    help="Let clients load and unload the upstream's models.",
+)
 @_option("--device", type=click.Choice(DEVICES), default="cpu", help="For the model.")
 @_option("--watch", is_flag=True, help="Reload a bundle when it changes, as SIGHUP does.")
 @_option("--probe-seconds", type=click.FloatRange(0.01, 1e6), default=30, help="Between probes.")
@@ -66,7 +76,7 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     "--probe-tolerance",
     type=click.FloatRange(0, 1),
     default=DEFAULT_TOLERANCE,
-    help="How far a probe's logits may move, as a share of the largest.",
+    help="How far logits may be from the bundle's, as a share of their size.",
 )
 @_option(
     "--drain-seconds",
@@ -120,14 +130,15 @@ def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: A
     probe_headers = _probe_headers(flags["upstream_probe_header"])
     upstream = _upstream(flags)
     device, seconds, tolerance, watch = take("device", "probe_seconds", "probe_tolerance", "watch")
-    actions = ActionSettings(*take("on_brittle", "fallback", "review_log", "fail_closed"))
+    on_brittle, fallback, review_log = take("on_brittle", "fallback", "review_log")
+    fail_closed, fail_open = take("fail_closed", "fail_open")
+    actions = ActionSettings(on_brittle, fallback, review_log, fail_closed or not fail_open)
+    allowed = take("allow_examples", "allow_model_control")
     settings = Settings(
         tls=Tls(*files) if any(files) else None,
         upstream=upstream,
         capture=None if folder is None else CaptureSettings(folder, rows, megabytes),
-        models=ModelSettings(
-            device, seconds, tolerance, probe_headers, watch, *take("allow_examples")
-        ),
+        models=ModelSettings(device, seconds, tolerance, probe_headers, watch, *allowed),
         actions=actions,
         **flags,
     )
@@ -145,7 +156,7 @@ def _upstream(flags: dict[str, Any]) -> UpstreamSettings | None:
             raise GuardError(f"{flag} is for a sidecar; give --upstream HOST:PORT too")
         return None
     if flags["device"] != "cpu":
-        raise GuardError("a sidecar runs no model, so it needs no --device; leave that out")
+        raise GuardError("a sidecar works on the CPU, so it takes no --device; leave that out")
     files = [given[f"upstream_{part}"] for part in ("ca", "cert", "key")]
     server_name = given["upstream_server_name"]
     tls = Tls(*files) if given["upstream_tls"] or server_name or any(files) else None

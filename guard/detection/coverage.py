@@ -28,6 +28,7 @@ class Reason(IntEnum):
     UNPROBED_VERSION = 7
     UNREADABLE = 8
     UNKNOWN_CATEGORY = 9
+    REPLY_MISMATCH = 10
 
     @property
     def label(self) -> str:

@@ -28,7 +28,7 @@ class Detector:
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         manifest = bundle.manifest
         self._model = manifest.model
-        self._coverage = Coverage(manifest.model.input, manifest.preprocessing)
+        self.coverage = Coverage(manifest.model.input, manifest.preprocessing)
         graphs = ScorerGraphs(bundle.files.get(SCORER), bundle.files.get(GRADIENT), manifest.band)
         self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
@@ -38,18 +38,17 @@ class Detector:
         outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
         with np.errstate(all="ignore"):
             evidence = gather_evidence(batch, tensors, self._model)
-            return self._verdicts(evidence, self._coverage.reasons(batch), rule, outputs)
+            return self._verdicts(evidence, self.coverage.reasons(batch), rule, outputs)
 
-    def detect_from_logits(self, batch: Array | Reason, logits: Array) -> Verdicts:
+    def detect_from_logits(self, logits: Array, reasons: Array | Reason | None) -> Verdicts:
         """The verdicts of a bundle that reads only logits, at its own eps.
 
-        `batch` is the model's input, or the reason why no row of that is covered.
+        `reasons` say which rows are uncovered.
         """
-        reasons = batch if isinstance(batch, Reason) else self._coverage.reasons(batch)
         with np.errstate(all="ignore"):
             if logits.shape[1] != self._model.classes:
                 return with_uncovered(
-                    with_uncovered(self._blank(logits), reasons), Reason.STALE_MODEL
+                    with_uncovered(self._blank(logits), reasons), Reason.REPLY_MISMATCH
                 )
             evidence = logit_evidence(logits, self._model.decision)
             return self._verdicts(evidence, reasons, self.rules.calibrated, {})

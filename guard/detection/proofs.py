@@ -2,14 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from guard.backends.onnx_runtime import OnnxGraph
-from guard.bundle.folder import BACKWARD, MODEL, PROOF, Bundle
+from guard.bundle.folder import BACKWARD, PROOF, Bundle
 from guard.bundle.manifest import VERIFIED, Verification
-from guard.detection.coverage import Reason
 from guard.detection.rules import Rule
 from guard.detection.verdicts import (
     EXAMPLE,
@@ -17,7 +16,6 @@ from guard.detection.verdicts import (
     VERIFICATION_OUTPUTS,
     Verdicts,
     as_logits,
-    with_uncovered,
 )
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -30,15 +28,15 @@ _OLD_BUNDLE = Verification(None, has_backward_graph=False, max_nodes=1)
 class Proofs:
     """A bundle's verifier, which is opened when it is first needed.
 
-    `model` is the one that is served. A sidecar has none, so the bundle's copy is run.
+    `model` runs the bundle's model.onnx.
     """
 
-    def __init__(self, bundle: Bundle, model: OnnxGraph | None = None, device: str = "cpu") -> None:
+    def __init__(self, bundle: Bundle, model: OnnxGraph, device: str = "cpu") -> None:
         self._manifest = bundle.manifest
         self._verification = bundle.manifest.verification or _OLD_BUNDLE
         self._device = device
         self._files = {n: bundle.deferred(n) for n in (PROOF, BACKWARD) if n in bundle.files}
-        self.logits = _Logits(bundle, model)
+        self._logits = partial(_logits, model, bundle.manifest.model.logits_tensor)
         self.set_the_flag = bundle.manifest.scorer == VERIFIED
 
     def check(self, outputs: Collection[str]) -> None:
@@ -65,17 +63,9 @@ class Proofs:
         verdicts: Verdicts,
         rule: Rule,
         outputs: Collection[str] = (),
-        same_model: Array | None = None,
     ) -> Verdicts:
-        """The `verdicts` on `batch`, which are at the rule's eps, with what verification finds.
-
-        `same_model` marks the rows on which an upstream matches the bundle's copy.
-        """
-        if same_model is not None and self.set_the_flag and not same_model.all():
-            verdicts = with_uncovered(verdicts, Reason.STALE_MODEL.on(~same_model))
-        judged = np.ones(len(batch), bool) if same_model is None else same_model
-        if verdicts.reasons is not None:
-            judged = judged & (verdicts.reasons == 0)
+        """The `verdicts` on `batch`, which are at the rule's eps, with what verification finds."""
+        judged = ~verdicts.uncovered
         proven, confirmed = np.zeros((2, len(batch)), bool)
         example = batch.copy() if EXAMPLE in outputs else None
         proves = self.set_the_flag or PROVEN in outputs
@@ -100,29 +90,12 @@ class Proofs:
         files = {name: read() for name, read in self._files.items()}
         model = (manifest.model, manifest.preprocessing, manifest.norm)
         parts = VerifierParts(*model, self._verification, files.get(PROOF), files.get(BACKWARD))
-        return parts.open(self.logits, self._device)
+        return parts.open(self._logits, self._device)
 
 
-class _Logits:
+def _logits(model: OnnxGraph, tensor: str, batch: Array) -> Array:
     """No method of `Proofs`: a cycle would keep a replaced model's weights in memory."""
-
-    def __init__(self, bundle: Bundle, model: OnnxGraph | None) -> None:
-        self._manifest = bundle.manifest
-        self._model = model
-        if model is None:
-            self._read_copy = bundle.deferred(MODEL)
-
-    def __call__(self, batch: Array) -> Array:
-        return as_logits(self.outputs(batch)[self._manifest.model.logits_tensor])
-
-    def outputs(self, batch: Array) -> dict[str, Array]:
-        spec = self._manifest.model
-        if self._model is None:
-            threads = self._manifest.threads
-            self._model = OnnxGraph(
-                self._read_copy(), fixed_batch=spec.fixed_batch, threads=threads
-            )
-        return self._model.run(batch)
+    return as_logits(model.run(batch)[tensor])
 
 
 def _flag_unless_proven(

@@ -13,6 +13,7 @@ from guard.tensors import TEXT
 
 INSTANCES = "instances"
 PREDICTIONS = "predictions"  # Also the name of an output that its reply does not name.
+_KNOWN_KEYS = frozenset((INSTANCES, "id", "parameters", "signature_name"))
 
 
 class Original(NamedTuple):
@@ -36,6 +37,8 @@ def decode_request(
         id=identity if isinstance(identity, str) else "",
         parameters=parameters if isinstance(parameters, dict) else {},
         source=Original(content, document),
+        has_other_fields=not _KNOWN_KEYS.issuperset(document)
+        or document.get("signature_name") not in (None, "", "serving_default"),
     )
 
 
@@ -69,7 +72,9 @@ def encode_reply(reply: InferReply) -> bytes:
     document = reply.source.document
     if any(tensor.source is None for tensor in theirs):  # A fallback has replaced some rows.
         named = bool(_columns(document[PREDICTIONS]))
-        document = {**document, PREDICTIONS: _rows(theirs, named)}
+        # Other lists may hold the first model's answers.
+        document = {k: v for k, v in document.items() if not isinstance(v, list | dict)}
+        document[PREDICTIONS] = _rows(theirs, named)
     return write_json(document | ours)
 
 

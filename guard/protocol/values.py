@@ -68,6 +68,8 @@ class InferRequest:
     # know of it. If it is `edited`, the model, the outputs and the parameters are taken from here.
     source: Any = None
     edited: bool = False
+    # Its source has more than these fields, such as a signature, which may change the answer.
+    has_other_fields: bool = False
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from guard.backends.onnx_runtime import OnnxGraph
+from guard.backends.onnx_runtime import OnnxGraph, runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
@@ -216,6 +216,6 @@ class GradientSteps:
         data = self._features.mean[None]
         try:
             logits, _ = self._backward.run(data, np.ones((1, 2), np.float32)).values()
-        except Exception:  # It takes one weight. ONNX Runtime's exceptions share no base class.
+        except runtime_errors():  # It takes one weight.
             return 1
         return logits.size

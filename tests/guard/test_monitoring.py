@@ -71,3 +71,8 @@ def test_a_model_that_fails_its_probes_is_uncovered(linear, tmp_path, caplog):
     save_bundle(bundle, tmp_path / "b", probes | {"logits": probes["logits"] + 1})
     assert Guard.load(tmp_path / "b").predict(X).uncovered.all()
     assert "stale" in caplog.text
+
+
+def test_a_capture_that_cannot_be_written_stops_the_load(linear):
+    with pytest.raises(GuardError, match="cannot capture into /sys/rows"):
+        Guard.load(linear.bundle, capture="/sys/rows")  # Not even root may write there.

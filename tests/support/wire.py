@@ -52,6 +52,7 @@ class MockUpstream:
         self.models = {}  # Other models' scores, by name.
         self.routed_to = lambda request: None  # The version that answers, and says so.
         self.before_reply = lambda request, context: None
+        self.ensembles = {}  # The models that each calls, by name.
         self.calls = []  # Each one's payload, headers and time left. Probes are left out.
 
     def ModelInfer(self, payload, context):
@@ -101,6 +102,14 @@ class MockUpstream:
         name = pb.ModelMetadataRequest.FromString(payload).name
         return pb.ModelMetadataResponse(name=name, outputs=[{"name": "y"}]).SerializeToString()
 
+    def ModelConfig(self, payload, context):
+        name = pb.ModelConfigRequest.FromString(payload).name
+        if name not in self.ensembles:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "no configuration")
+        steps = [{"model_name": each} for each in self.ensembles[name]]
+        config = {"name": name, "ensemble_scheduling": {"step": steps}}
+        return pb.ModelConfigResponse(config=config).SerializeToString()
+
     def ServerReady(self, *_):
         return pb.ServerReadyResponse(ready=True).SerializeToString()
 
@@ -109,7 +118,7 @@ class MockUpstream:
 
     @contextmanager
     def listening(self, port=0, credentials=None):
-        unary = ("ModelInfer", "ModelMetadata", "ServerReady", "RepositoryModelLoad")
+        unary = ("ModelInfer", "ModelMetadata", "ModelConfig", "ServerReady", "RepositoryModelLoad")
         methods = {name: grpc.unary_unary_rpc_method_handler(getattr(self, name)) for name in unary}
         methods["NewKindOfInfer"] = methods["ModelInfer"]
         methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self.ModelStreamInfer)

@@ -18,7 +18,7 @@ from calibration.graph.writer import NodeWriter
 from calibration.memory import stop_if_out_of_memory
 from guard.bundle.decision import Link
 from guard.bundle.manifest import Activation
-from guard.detection.probes import LEAST_LEAD, LOSERS_SHARE, one_vs_one_leads
+from guard.detection.activations import LEAST_LEAD, LOSERS_SHARE, one_vs_one_leads
 from guard.errors import GuardError, quote
 from guard.tensors import Array
 
@@ -339,7 +339,7 @@ def _with_ties(writer: NodeWriter, logits: str, scores: str) -> str:
 
 
 def _from_one_vs_one(writer: NodeWriter, scores: str, classes: int) -> str:
-    """An SVM's logits, as `guard.detection.probes` recovers them."""
+    """An SVM's logits, as `guard.detection.activations` recovers them."""
     op, leads = writer.op, one_vs_one_leads(classes)
     sides = leads.sum(axis=0)
     won = writer.as_float(op("Greater", scores, np.array(0.0)))

@@ -10,7 +10,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -77,6 +77,13 @@ class Batcher(Generic[_Result]):
             self._worker = self._loop.create_task(self._work())
         self._submitted.set()
         return share
+
+    async def in_chunks(self, batch: Array) -> AsyncIterator[tuple[_Result, slice]]:
+        """For any number of rows: the result that each chunk joins, and the chunk's rows in it."""
+        while len(batch):
+            chunk, batch = batch[: self.chunk_rows], batch[self.chunk_rows :]
+            result, start = await self.submit(chunk)
+            yield result, slice(start, start + len(chunk))
 
     async def close(self) -> None:
         """Finish what is queued. The thread ends once nothing refers to this any more."""

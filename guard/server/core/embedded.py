@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from guard.detection.coverage import Reason
-from guard.detection.probes import Probes
+from guard.detection.probes import StoredProbes
 from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, with_uncovered
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.predictor import Predictor
@@ -31,7 +31,9 @@ class _Scored(NamedTuple):
 class EmbeddedRunner:
     ready = True
 
-    def __init__(self, name: str, predictor: Predictor, probes: Probes, record: Record) -> None:
+    def __init__(
+        self, name: str, predictor: Predictor, probes: StoredProbes, record: Record
+    ) -> None:
         model = predictor.manifest.model
         self.rules = predictor.rules
         self.proofs = predictor.proofs
@@ -63,27 +65,17 @@ class EmbeddedRunner:
         return Answer(request, reply, ours, verdicts, rows, batch)
 
     async def run(self, request: InferRequest) -> InferReply:
-        batch = self._read(request)
-        parts = []
-        done = 0
-        while done < len(batch):
-            chunk = batch[done : done + self._plain.chunk_rows]
-            outputs, start = await self._plain.submit(chunk)
-            parts.append({name: a[start : start + len(chunk)] for name, a in outputs.items()})
-            done += len(chunk)
+        chunks = self._plain.in_chunks(self._read(request))
+        parts = [{n: outputs[n][rows] for n in self._outputs} async for outputs, rows in chunks]
         tensors = [Tensor.of(n, np.concatenate([p[n] for p in parts])) for n in self._outputs]
         return InferReply(self._name, tensors, MODEL_VERSION, request.id)
-
-    def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> None:
-        """There is no other."""
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         return top_classes(output, count)
 
     async def check(self) -> None:
         """The hash vouches for the file. This catches a runtime or a device that computes amiss."""
-        logits = await asyncio.to_thread(self._predictor.logits, self._probes.inputs)
-        self._staleness.set(self._probes.mismatch(logits, "none"))
+        self._staleness.set(await asyncio.to_thread(self._probes.mismatch, self._predictor.logits))
 
     def forget(self) -> None:
         """It changes only by a reload, which makes a new runner."""

@@ -6,7 +6,18 @@ from guard import errors
 
 log = logging.getLogger(__name__)
 
+
+class ForbiddenError(errors.GuardError):
+    """The operator's settings do not allow this call."""
+
+
+class UnavailableError(errors.GuardError):
+    """The request cannot be guarded at present; the same one may succeed later."""
+
+
 _CODES = {
+    ForbiddenError: "PERMISSION_DENIED",
+    UnavailableError: "UNAVAILABLE",
     errors.UnknownModelError: "NOT_FOUND",
     errors.OverloadedError: "RESOURCE_EXHAUSTED",
     errors.TooLargeError: "RESOURCE_EXHAUSTED",

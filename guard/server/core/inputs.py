@@ -48,6 +48,10 @@ class Inputs:
         except GuardError:
             return Reason.UNREADABLE, None
 
+    def knows(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether the model takes each of these."""
+        return all(tensor.name in self._names for tensor in tensors)
+
     def _joined(self, parts: list[Array]) -> Array:
         if len(sizes := {len(part) for part in parts}) > 1:
             raise ShapeError(f"expected as many rows in each input, got {quote(sorted(sizes))}")

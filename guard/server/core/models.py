@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from guard.bundle.folder import BACKWARD, MODEL, PROOF, Bundle, read_bundle
 from guard.bundle.held_out import read_baseline
 from guard.capture.recorder import Capture, today
-from guard.detection.probes import DEFAULT_TOLERANCE, Probes
+from guard.detection.model_copy import ModelCopy
+from guard.detection.probes import DEFAULT_TOLERANCE, StoredProbes
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.metrics import Calibrated, Metrics
@@ -18,10 +19,13 @@ from guard.predictor import Predictor
 from guard.protocol.values import Headers
 from guard.server.core.actions.policy import Policy
 from guard.server.core.embedded import EmbeddedRunner
+from guard.server.core.failures import ForbiddenError
 from guard.server.core.memory import Memory, resident_bytes
+from guard.server.core.other_names import OtherNames
+from guard.server.core.probing import Prober
 from guard.server.core.runner import ModelRunner, Record
 from guard.server.core.served import ServedModel
-from guard.server.core.sidecar import SidecarRunner
+from guard.server.core.sidecar import SidecarRunner, check_has_scores
 from guard.server.core.upstream import Upstream
 from guard.tensors import Array
 
@@ -39,6 +43,7 @@ class ModelSettings:
     probe_headers: Headers = ()
     watch: bool = False
     allow_examples: bool = False
+    allow_model_control: bool = False
 
 
 class Models:
@@ -63,6 +68,11 @@ class Models:
         self._fingerprints: dict[str, object] = {}
         self._reloading = asyncio.Lock()
         self._connected = upstream is None
+        self._sidecars: dict[str, SidecarRunner] = {}
+        self._other_names = None
+        if upstream is not None and policy.acts:
+            headers = settings.probe_headers
+            self._other_names = OtherNames(self._sidecars, policy.fallback, upstream, headers)
 
     @property
     def ready(self) -> bool:
@@ -75,6 +85,26 @@ class Models:
                 f"expected a model among {list(self._paths)}, got {quote(name)}"
             )
         return self.by_name[name]
+
+    async def guarding(self, name: str, version: str) -> ServedModel | None:
+        """The model that guards a sidecar's request, or None if it passes as it is."""
+        if name in self.by_name or self._other_names is None:
+            return self.by_name.get(name)
+        own_name = await self._other_names.stands_for(name, version)
+        return None if own_name is None else self.by_name[own_name]
+
+    @contextlib.contextmanager
+    def controlling(self) -> Iterator[None]:
+        """Around a client's call that loads or unloads a model of the upstream."""
+        if not self._settings.allow_model_control:
+            raise ForbiddenError(
+                "loading and unloading could swap a guarded model, so it is off; call the "
+                "upstream itself, or start the sidecar with --allow-model-control"
+            )
+        try:
+            yield
+        finally:
+            self.upstream_changed()
 
     async def load(self) -> None:
         for name in self._paths:
@@ -102,11 +132,15 @@ class Models:
         self._connected = self._connected if connected is None else connected
         for model in self.by_name.values():
             model.runner.forget()
+        if self._other_names is not None:
+            self._other_names.forget()
 
     async def keep_probing(self) -> None:
         while True:
             await asyncio.sleep(self._settings.probe_seconds)
             await asyncio.gather(*map(_check, self.by_name.values()))
+            if self._other_names is not None:
+                self._other_names.forget()
 
     async def keep_watching(self) -> None:
         """For ever: reload the bundles that change, with --watch, and follow our own memory."""
@@ -148,6 +182,8 @@ class Models:
         calibration_id = bundle.manifest.calibration_id
         actions = self._policy.actions(name, served.manifest, calibration_id, metrics, self.by_name)
         old = self.by_name.get(name)
+        if isinstance(runner, SidecarRunner):
+            self._sidecars[name] = runner
         self.by_name[name] = ServedModel(
             name,
             served.manifest,
@@ -173,14 +209,16 @@ class Models:
             await old.runner.close()
 
     async def _start_runner(self, name: str, bundle: Bundle, record: Record) -> ModelRunner:
-        probes = Probes(bundle, self._settings.probe_tolerance)
-        if self._upstream is None:
+        tolerance, upstream = self._settings.probe_tolerance, self._upstream
+        if upstream is None:
             predictor = await asyncio.to_thread(Predictor, bundle, self._settings.device)
-            embedded = EmbeddedRunner(name, predictor, probes, record)
+            embedded = EmbeddedRunner(name, predictor, StoredProbes(bundle, tolerance), record)
             await embedded.check()
             return embedded
-        headers = self._settings.probe_headers
-        sidecar = SidecarRunner(name, bundle, probes, record, self._upstream, headers)
+        check_has_scores(name, bundle.manifest.model)
+        copy = await asyncio.to_thread(ModelCopy, bundle, tolerance)
+        prober = Prober(copy.model, upstream, self._settings.probe_headers)
+        sidecar = SidecarRunner(name, bundle, copy, record, upstream, prober, self._policy.acts)
         await asyncio.to_thread(sidecar.warm_up)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(sidecar.check(), _FIRST_CHECK_SECONDS)
@@ -188,10 +226,10 @@ class Models:
         return sidecar
 
     def _check_room(self, path: Path) -> None:
-        """A reload holds the new bundle's files, and unless we are a sidecar, its weights twice."""
+        """A reload holds the new bundle's files, and its weights twice more."""
         if self._memory.limit is None or not (path / MODEL).is_file():
             return
-        needed = (path / MODEL).stat().st_size * (3 if self._upstream is None else 1)
+        needed = (path / MODEL).stat().st_size * 3
         needed += sum((path / n).stat().st_size for n in (BACKWARD, PROOF) if (path / n).is_file())
         if resident_bytes() + needed > self._memory.limit:
             raise GuardError(

@@ -1,12 +1,9 @@
-"""Which of an upstream's versions are the calibrated model.
+"""Sending rows of our own to an upstream, in whichever form it takes.
 
-A reply says which version gave it, or else is from the one that its request named. Only an answer
-to the probes passes or fails a version: a call that fails is tried again, and undoes no pass.
+A reply says which version gave it, or else is from the one that its request named.
 """
 
 import asyncio
-import logging
-import math
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,210 +11,160 @@ from typing import NamedTuple
 import numpy as np
 
 from guard.bundle.manifest import ModelSpec
-from guard.detection.coverage import Reason
-from guard.detection.probes import Probes
-from guard.errors import GuardError, UpstreamError, one_line
+from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import Headers, InferReply, InferRequest, Tensor
 from guard.server.core.scores import name_scores, read_scores
-from guard.server.core.staleness import Staleness
 from guard.server.core.upstream import Upstream
 from guard.tensors import Array
 
-log = logging.getLogger(__name__)
-
-_PROBE_ID = "guard-probe"
-_PROBE_SECONDS = 10
-_PATIENCE_SECONDS = 2
-_FIRST_RETRY_SECONDS = 0.1
-_LAST_RETRY_SECONDS = 1.0
-_MAX_VERSIONS = 64
-_TRIES_TO_MEET_A_VERSION = 64  # Where a router picks the version for each call.
-_ABSENT = ("UNAVAILABLE", "NOT_FOUND")
+PROBE_ID = "guard-probe"
+REPLAY_ID = "guard-replay"  # For a row that may be a client's, which no probe is.
+CALL_SECONDS = 10
+ABSENT = ("UNAVAILABLE", "NOT_FOUND")
 # These say nothing of the request or of the model, only that it cannot answer now.
-_PASSING = (*_ABSENT, "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "CANCELLED")
+TRANSIENT = (*ABSENT, "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "CANCELLED")
+
+_BATCH_ROWS = (64, 8, 1)  # Few servers say how many they take.
+_BATCH_VALUES = 1 << 17
+_CALLS_AT_ONCE = 4
+_ROUND_SECONDS = 5  # After this, no more calls begin.
+_TRIES_TO_MEET_A_VERSION = 64  # Where a router picks the version for each call.
+
+
+class Target(NamedTuple):
+    """Whom rows go to."""
+
+    name: str
+    route: str = ""  # The version that the requests name.
+    version: str | None = None  # The one that must answer. None for whichever answers first.
+
+
+class Answers(NamedTuple):
+    version: str
+    rows: Array  # The numbers of those that were answered.
+    scores: Array  # [rows, width]
+
+
+class UnscorableError(GuardError):
+    """A version answered, but not with scores for each row."""
+
+    def __init__(self, version: str, cause: str) -> None:
+        super().__init__(f"its reply cannot be scored: {cause}")
+        self.version = version
 
 
 class _Form(NamedTuple):
+    rows: int
     typed: bool
     bare: bool  # A single row, without its batch axis.
 
 
 class Prober:
-    """Sends a bundle's probes, in whichever form the upstream takes."""
+    """Its calls raise `UpstreamError` or `UnscorableError`."""
 
-    def __init__(
-        self, name: str, model: ModelSpec, probes: Probes, upstream: Upstream, headers: Headers
-    ) -> None:
-        self._name = name
+    def __init__(self, model: ModelSpec, upstream: Upstream, headers: Headers) -> None:
         self._model = model
-        self._probes = probes
         self._upstream = upstream
         self._headers = headers
-        self._form = _Form(False, False)  # The last that was answered.
+        most = max(1, _BATCH_VALUES // int(np.prod(model.input.row_shape)))
+        sizes = dict.fromkeys(model.fixed_batch or min(rows, most) for rows in _BATCH_ROWS)
+        self._forms = [
+            _Form(rows, typed, bare)
+            for rows in sizes
+            for bare in (False, True)[: 1 + (rows == 1)]
+            for typed in (False, True)[: 1 + (model.input.datatype != "FP16")]
+        ]
+        self._form = self._forms[0]  # The last that was answered.
+        self._next_batch = 0
 
-    async def probe(self, route: str, version: str | None) -> tuple[str, str | None]:
-        """The version that answers, or that `version`; and why it is not our model, if it is not.
+    async def probe(self, target: Target, rows: Array, most_calls: int | None = None) -> Answers:
+        """The scores of the model's tensor `rows`, as far as time and `most_calls` allow.
 
-        The requests name the version `route`. Raises `UpstreamError`.
+        The first batch must be answered. The others take turns from one call to the next, and one
+        that the upstream refuses, as it may for gaps, is left out.
         """
-        inputs = self._probes.inputs
-        size = self._model.fixed_batch or 1  # The model is sure to take that many.
-        batches = np.resize(inputs, (-(-len(inputs) // size), size, *inputs.shape[1:]))
-        parts: list[Array] = []
-        for _ in range(_TRIES_TO_MEET_A_VERSION + len(batches)):
-            reply = await self.ask(self._name, route, batches[len(parts)])
-            stated = reply.model_version or route
-            version = stated if version is None else version
-            if stated != version:
-                continue
-            try:
-                parts.append(read_scores(reply, self._model, size))
-            except GuardError as error:
-                return version, f"its reply cannot be scored: {error}"
-            if parts[-1].shape != parts[0].shape:
-                return version, "its replies to the probes differ in shape"
-            if len(parts) == len(batches):
-                scores = np.concatenate(parts)[: len(inputs)]
-                return version, self._probes.mismatch(scores, self._model.activation)
-        raise UpstreamError("NOT_FOUND", "other versions answered the probes")
+        if most_calls is None:
+            self._form = self._forms[0]  # It may take more by now.
+        self._form, version, scores = await self._in_any_form(target, rows, PROBE_ID)
+        form, target = self._form, target._replace(version=version)
+        parts = {0: scores}
+        starts = np.roll(np.arange(form.rows, len(rows), form.rows), -self._next_batch)
+        waiting: Iterator[int] = iter(starts[:most_calls].tolist())
+        end = time.monotonic() + _ROUND_SECONDS
 
-    async def ask(self, name: str, route: str, batch: Array) -> InferReply:
-        """The first form's failure is raised, if every form fails."""
+        async def send() -> None:
+            while time.monotonic() < end and (start := next(waiting, None)) is not None:
+                self._next_batch += 1
+                try:
+                    _, parts[start] = await self._scores(target, rows[start:], form, PROBE_ID)
+                except UpstreamError as error:
+                    if error.code in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
+                        raise
+
+        senders = (send() for _ in range(_CALLS_AT_ONCE))
+        for failure in filter(None, await asyncio.gather(*senders, return_exceptions=True)):
+            raise failure
+        if any(part.shape[1] != scores.shape[1] for part in parts.values()):
+            raise UnscorableError(version, "the number of scores changes from row to row")
+        numbers = [start + np.arange(len(part)) for start, part in parts.items()]
+        return Answers(version, np.concatenate(numbers), np.concatenate(list(parts.values())))
+
+    async def replay(self, target: Target, row: Array) -> Array:
+        """The scores [1, width] of one row."""
+        _, _, scores = await self._in_any_form(target, row, REPLAY_ID)
+        return scores
+
+    async def reply(self, name: str, rows: Array) -> InferReply:
+        """The whole reply to the fewest of `rows` that the model takes."""
         failures = []
-        for form in self._forms(batch):
-            arrays = self._model.input_map.inputs(self._model.input, batch)
-            inputs = [
-                Tensor.of(each, array[0] if form.bare and array.ndim > 1 else array)
-                for each, array in arrays.items()
-            ]
-            request = InferRequest(name, inputs, (), route, _PROBE_ID, headers=self._headers)
-            request.deadline = time.monotonic() + _PROBE_SECONDS
+        for form in (form for form in self._forms if form.rows == self._forms[-1].rows):
             try:
-                reply = await self._upstream.infer(request, typed=form.typed)
+                return await self._call(Target(name), rows, form, PROBE_ID)
             except UpstreamError as error:
-                if error.code in _PASSING:
-                    raise
                 failures.append(error)
-                continue
-            self._form = form
-            name_scores(reply, self._model)
-            return reply
         raise failures[0]
 
-    def _forms(self, batch: Array) -> Iterator[_Form]:
-        yield self._form
-        for bare in (False, True)[: 1 + (len(batch) == 1)]:
-            for typed in (False, True)[: 1 + (batch.dtype != np.float16)]:
-                if _Form(typed, bare) != self._form:
-                    yield _Form(typed, bare)
-
-
-class Versions:
-    """The default route decides `ready` and `stale`. Its failed probes are repeated by a timer."""
-
-    def __init__(self, name: str, prober: Prober) -> None:
-        self._name = name
-        self._prober = prober
-        self.ready = False
-        self.staleness = Staleness(name)
-        self._passed: dict[str, bool] = {}
-        self._due: dict[str, float] = {}  # When a request may have each probed again.
-        self._probing: dict[str | None, asyncio.Task[None]] = {}  # None is the default route.
-        self._default: str | None = None  # The version that last answered there.
-        self._retry: asyncio.TimerHandle | None = None
-        self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._silent = False
-
-    async def reason(self, request: InferRequest, reply: InferReply) -> Reason | None:
-        """Why that reply is uncovered, if it is for its model."""
-        version = reply.model_version or request.model_version
-        has_room = version in self._due or len(self._due) < _MAX_VERSIONS
-        if has_room and self._due.get(version, 0) <= time.monotonic():
-            is_new = version not in self._passed and version not in self._due
-            task = self._start(version, request.model_version)
-            if is_new:  # It is better to flag a reply than to make it late.
-                patience = min(_PATIENCE_SECONDS, (request.seconds_left() or math.inf) / 2)
-                await asyncio.wait([task], timeout=patience)
-                self._due.setdefault(version, 0)
-        if version not in self._passed:
-            return Reason.UNPROBED_VERSION
-        return None if self._passed[version] else Reason.STALE_MODEL
-
-    async def check(self) -> None:
-        """Other versions are probed again when they next answer, and dropped if they did not."""
-        answered = {version for version, due in self._due.items() if due}
-        self._passed = {v: passed for v, passed in self._passed.items() if v in answered}
-        self._due = {v: math.inf if v == self._default else 0 for v in self._passed}
-        await asyncio.wait([self._start(None, "")])
-
-    def forget(self) -> None:
-        self.stop()
-        self._passed.clear()
-        self._due.clear()
-        self._start(None, "")
-
-    def stop(self) -> None:
-        for task in self._probing.values():
-            task.cancel()
-        self._probing.clear()
-        if self._retry is not None:
-            self._retry.cancel()
-
-    def _start(self, version: str | None, requested: str) -> asyncio.Task[None]:
-        """Callers that come meanwhile share it."""
-        if version not in self._probing or self._probing[version].done():
-            self._probing = {v: task for v, task in self._probing.items() if not task.done()}
-            work = self._probe_default() if version is None else self._probe(version, requested)
-            self._probing[version] = asyncio.create_task(work)
-        return self._probing[version]
-
-    async def _probe(self, version: str, requested: str) -> None:
-        """By its own name, or else on the route by which it was met."""
-        for route in dict.fromkeys([version, requested]):
-            try:
-                _, cause = await self._prober.probe(route, version)
-            except UpstreamError:
+    async def _in_any_form(
+        self, target: Target, rows: Array, identity: str
+    ) -> tuple[_Form, str, Array]:
+        """Too many rows can fail in any way, so the failure on the fewest is raised."""
+        failures: dict[int, GuardError] = {}
+        for form in dict.fromkeys([self._form, *self._forms]):
+            earlier = failures.get(form.rows)
+            if isinstance(earlier, UpstreamError) and earlier.code in TRANSIENT:
                 continue
-            if cause is not None and self._passed.get(version, True):
-                fields = {"model": self._name, "version": version[:100], "cause": cause}
-                log.warning(
-                    "this version is not the calibrated one, so it is flagged", extra=fields
-                )
-            self._set(version, cause is None)
-            return
-        self._due[version] = time.monotonic() + _LAST_RETRY_SECONDS
+            try:
+                return form, *await self._scores(target, rows, form, identity)
+            except (UpstreamError, UnscorableError) as error:
+                failures.setdefault(form.rows, error)
+        raise failures[min(failures)]
 
-    async def _probe_default(self) -> None:
-        if self._retry is not None:
-            self._retry.cancel()
-        try:
-            self._default, cause = await self._prober.probe("", None)
-        except UpstreamError as error:
-            self._failed(error)
-            return
-        self._set(self._default, cause is None)
-        self._retry_seconds = _FIRST_RETRY_SECONDS
-        if self._silent:
-            log.info("the upstream answers", extra={"model": self._name})
-        self._silent = False
-        self.ready = True
-        self.staleness.set(cause)
+    async def _scores(
+        self, target: Target, rows: Array, form: _Form, identity: str
+    ) -> tuple[str, Array]:
+        """The version that answers, and its scores for as many of `rows` as one call takes."""
+        rows = rows[: form.rows]
+        for _ in range(_TRIES_TO_MEET_A_VERSION):
+            reply = await self._call(target, rows, form, identity)
+            version = reply.model_version or target.route
+            if target.version in (None, version):
+                try:
+                    scores = read_scores(reply, self._model, self._model.fixed_batch or len(rows))
+                except GuardError as error:
+                    raise UnscorableError(version, str(error)) from error
+                return version, scores[: len(rows)]
+        raise UpstreamError("NOT_FOUND", "other versions answered the probes")
 
-    def _failed(self, error: UpstreamError) -> None:
-        cause = f"the probes got {error.code}: {one_line(error)[:500]}"
-        if not self._silent:
-            log.warning("the upstream does not answer", extra={"model": self._name, "cause": cause})
-        self._silent = True
-        if error.code in _ABSENT:
-            self.ready = False
-        elif error.code not in _PASSING:  # It is there, and may well answer other requests.
-            self.ready = True
-            if not any(self._passed.values()):
-                self.staleness.set(cause)
-        loop = asyncio.get_running_loop()
-        self._retry = loop.call_later(self._retry_seconds, self._start, None, "")
-        self._retry_seconds = min(_LAST_RETRY_SECONDS, 2 * self._retry_seconds)
-
-    def _set(self, version: str, passed: bool) -> None:
-        self._passed[version] = passed
-        self._due[version] = math.inf
+    async def _call(self, target: Target, rows: Array, form: _Form, identity: str) -> InferReply:
+        model = self._model
+        size = model.fixed_batch or min(len(rows), form.rows)
+        arrays = model.input_map.inputs(model.input, np.resize(rows, (size, *rows.shape[1:])))
+        inputs = [
+            Tensor.of(name, array[0] if form.bare and array.ndim > 1 else array)
+            for name, array in arrays.items()
+        ]
+        request = InferRequest(target.name, inputs, (), target.route, identity)
+        request.headers, request.deadline = self._headers, time.monotonic() + CALL_SECONDS
+        reply = await self._upstream.infer(request, typed=form.typed)
+        name_scores(reply, model)
+        return reply

@@ -29,7 +29,6 @@ class Answer:
     shared: Verdicts  # Of the whole batch, in which the request has these `rows`.
     rows: slice
     batch: Array | None  # The request's own, where it could be read.
-    replied: Array | None = None  # An upstream's logits on it.
 
     def verdicts(self) -> Verdicts:
         """One request's verdicts, without the model's outputs."""
@@ -75,9 +74,6 @@ class ModelRunner(Protocol):
 
     async def run(self, request: InferRequest) -> InferReply:
         """The model's outputs alone, as another model's fallback. Nothing is scored or counted."""
-
-    def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> Array | None:
-        """The rows on which an upstream matches the bundle's copy. It may block."""
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         """An output of `answer`, as a caller gets it who asked for that many classes."""

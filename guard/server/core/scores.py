@@ -38,8 +38,10 @@ def read_scores(reply: InferReply, model: ModelSpec, rows: int | None) -> Array:
             f"expected {rows} rows in {model.scores_output!r}, got shape {list(scores.shape)}"
         )
     scores = scores.reshape(rows, -1)
-    if found[0].datatype != TEXT:
-        return scores
-    scores = read_all_classes(scores)
-    # A probability that was printed as 0 must not widen a gap.
-    return scores + PRINTING_ERROR if model.activation == "softmax" else scores
+    return read_all_classes(scores) if found[0].datatype == TEXT else scores
+
+
+def scores_error(reply: InferReply, model: ModelSpec) -> float:
+    """How far the reply's form may have moved each score."""
+    printed = (each.name for each in reply.outputs if each.datatype == TEXT)
+    return PRINTING_ERROR if model.scores_output in printed else 0

@@ -61,10 +61,7 @@ class Service:
             deadline = request.deadline
             self._limits.enter()
             try:
-                if self.upstream is None or name in self.models.by_name:
-                    reply = await self.models.find(name).infer(request)
-                else:
-                    reply = await self.upstream.infer(request)
+                reply = await self._answer(request)
             finally:
                 self._limits.leave()
             written = exchange.write(request, reply)
@@ -81,6 +78,12 @@ class Service:
             claim.release()
             metrics = self._metrics.get(name) or self._metrics[UNKNOWN_MODEL]
             metrics.count_request(code, time.monotonic() - start)
+
+    async def _answer(self, request: InferRequest) -> InferReply:
+        if self.upstream is None:
+            return await self.models.find(request.model_name).infer(request)
+        model = await self.models.guarding(request.model_name, request.model_version)
+        return await (self.upstream if model is None else model).infer(request)
 
 
 def _has_passed(start: float, deadline: float | None) -> bool:

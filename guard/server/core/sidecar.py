@@ -4,70 +4,83 @@ Whatever the upstream would answer is answered. What we cannot judge is uncovere
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from guard.bundle.folder import Bundle
+from guard.bundle.manifest import ModelSpec
 from guard.detection.coverage import Reason
 from guard.detection.detector import Detector
-from guard.detection.probes import Probes, recover_logits
-from guard.detection.verdicts import NO_PREDICTION, Verdicts, as_logits, with_uncovered
-from guard.errors import GuardError, UpstreamError
-from guard.protocol.values import (
-    Headers,
-    InferReply,
-    InferRequest,
-    RequestedOutput,
-    Tensor,
+from guard.detection.model_copy import ModelCopy
+from guard.detection.proofs import Proofs
+from guard.detection.verdicts import (
+    NO_PREDICTION,
+    VERIFICATION_OUTPUTS,
+    Verdicts,
 )
+from guard.errors import GuardError, UpstreamError
+from guard.protocol.values import InferReply, InferRequest, RequestedOutput, Tensor
 from guard.server.core.admission import Pace
 from guard.server.core.asked import TOP_CLASSES, Asked
 from guard.server.core.batching import Batcher
-from guard.server.core.bundle_copy import BundleCopy, side_by_side
 from guard.server.core.inputs import Inputs, guess_rows
-from guard.server.core.probing import Prober, Versions
+from guard.server.core.probing import Prober
+from guard.server.core.reply_checks import Checked, ReplyChecks
 from guard.server.core.runner import Answer, Record, as_tensors, concatenate, take
-from guard.server.core.scores import name_scores, read_scores, scores_width
+from guard.server.core.scores import name_scores, read_scores, scores_error, scores_width
 from guard.server.core.top_classes import first_classes
 from guard.server.core.upstream import Upstream
+from guard.server.core.versions import Versions
 from guard.tensors import TEXT, Array
+
+# Triton's and MLServer's, which change nothing that a model computes.
+_HARMLESS_PARAMETERS = frozenset(("timeout", "priority", "content_type"))
+
+
+def check_has_scores(name: str, model: ModelSpec) -> None:
+    if all(output.name != model.scores_output for output in model.outputs):
+        raise GuardError(
+            f"model {name!r} gives only its class, and a sidecar needs the scores; serve it "
+            "without --upstream, or export it with its scores and calibrate that"
+        )
 
 
 class SidecarRunner:
-    """`bundle` is from `for_sidecar`."""
+    """`bundle` is from `for_sidecar`. `acts` says that flagged rows are rejected or replaced."""
 
     def __init__(
         self,
         name: str,
         bundle: Bundle,
-        probes: Probes,
+        copy: ModelCopy,
         record: Record,
         upstream: Upstream,
-        probe_headers: Headers,
+        prober: Prober,
+        acts: bool,
     ) -> None:
+        self._name = name
         self._model = bundle.manifest.model
-        if all(output.name != self._model.scores_output for output in self._model.outputs):
-            raise GuardError(
-                f"model {name!r} gives only its class, and a sidecar needs the scores; serve it "
-                "without --upstream, or export it with its scores and calibrate that"
-            )
         self._detector = Detector(bundle)
         self.rules = self._detector.rules
-        self._probes = probes
+        self.proofs = Proofs(bundle, copy.graph)
+        self.copy = copy
         self._record = record
         self._upstream = upstream
+        self._acts = acts
         self._inputs = Inputs(self._model)
         self._pace = Pace(serial=False)
-        self._versions = Versions(name, Prober(name, self._model, probes, upstream, probe_headers))
-        self._copy = BundleCopy(bundle, self._detector, probes)
-        self.proofs = self._copy.proofs
-        self._proving = Batcher(self._copy.verdicts, lambda _: None)
+        self._versions = Versions(name, copy, prober, acts)
+        self._checks = ReplyChecks(copy)
+        self._prove = partial(_prove, self._model, self._detector, self.proofs)
+        self._proving = Batcher(self._prove, lambda _: None)
 
     def warm_up(self) -> None:
-        probes = self._probes
-        self._detector.detect_from_logits(probes.inputs, probes.logits)
-        if self._copy.judges_every_row:
-            self._copy.verdicts(side_by_side(probes.inputs, probes.shown))
+        rows, logits = self.copy.probes[:1], self.copy.probe_outputs.logits[:1]
+        reasons = self._detector.coverage.reasons(rows)
+        self._detector.detect_from_logits(logits, reasons)
+        if self.proofs.set_the_flag:
+            self._prove(_side_by_side(rows, logits, reasons))
 
     @property
     def ready(self) -> bool:
@@ -77,30 +90,29 @@ class SidecarRunner:
     def stale(self) -> bool:
         return self._versions.staleness.stale
 
+    async def found(self) -> bool:
+        return await self._versions.found()
+
     async def answer(self, request: InferRequest, asked: Asked) -> Answer:
+        if self._acts:
+            _refuse_shared_memory(request)
         batch, rows = self._inputs.loosely(request.inputs)
         with self._pace.admitting(rows or 1, request.seconds_left()):
             request, reply = await self._forward(request, asked)
         name_scores(reply, self._model)
-        logits = None
         try:
             scores = read_scores(reply, self._model, rows)
         except GuardError:
             verdicts = self._unjudged(rows or guess_rows(request))
         else:
-            logits = as_logits(recover_logits(scores, self._model.activation))
-            verdicts = await self._detect(batch, logits)
-            verdicts = with_uncovered(verdicts, await self._versions.reason(request, reply))
+            verdicts = await self._judge(request, asked, batch, reply, scores)
         read = None if isinstance(batch, Reason) else batch
         self._record(read, verdicts)
         every = slice(0, len(verdicts))
-        return Answer(request, reply, as_tensors(verdicts), verdicts, every, read, logits)
+        return Answer(request, reply, as_tensors(verdicts), verdicts, every, read)
 
     async def run(self, request: InferRequest) -> InferReply:
         return await self._upstream.infer(request)
-
-    def same_model(self, batch: Array, replied: Array | None, verdicts: Verdicts) -> Array:
-        return self._copy.same_model(batch, replied, verdicts)
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
         """An upstream that knows no such thing has sent numbers, as it would have."""
@@ -116,17 +128,56 @@ class SidecarRunner:
         """Stop probing. Requests in flight need only the upstream, which stays open."""
         self._versions.stop()
 
-    async def _detect(self, batch: Array | Reason, logits: Array) -> Verdicts:
-        fits = logits.shape[1] == self._model.classes
-        if isinstance(batch, Reason) or not (self._copy.judges_every_row and fits):
-            return self._detector.detect_from_logits(batch, logits)
-        rows = side_by_side(batch, logits)
-        parts = []
-        while len(rows):
-            chunk, rows = np.split(rows, [self._proving.chunk_rows])
-            verdicts, start = await self._proving.submit(chunk)
-            parts.append(take(verdicts, slice(start, start + len(chunk))))
+    async def _judge(
+        self,
+        request: InferRequest,
+        asked: Asked,
+        batch: Array | Reason,
+        reply: InferReply,
+        scores: Array,
+    ) -> Verdicts:
+        versions, version = self._versions, reply.model_version or request.model_version
+        await versions.meet(version, request)
+        error = max(versions.error(version), scores_error(reply, self._model))
+        if isinstance(batch, Reason):
+            return self._detector.detect_from_logits(self._checks.recovered(scores, error), batch)
+
+        reasons = self._detector.coverage.reasons(batch)
+        rows = np.arange(len(batch)) if reasons is None else np.flatnonzero(reasons == 0)
+        of_the_model = versions.reason(version)
+        if of_the_model is not None and self._model.activation != "other":
+            rows = rows[:0]
+        elif not (self.copy.is_cheap or self._needs_the_copy(request, asked)):
+            rows = self._checks.sample(rows, request.seconds_left())
+        checked = await self._checks.check(batch, scores, error, rows)
+        if of_the_model is None and len(checked.past_rounding):
+            await versions.replay(version, request, batch[checked.past_rounding])
+            if versions.reason(version) is Reason.STALE_MODEL:
+                of_the_model = Reason.STALE_MODEL
+        reasons = _with_mismatches(reasons, of_the_model, checked)
+        if not self.proofs.set_the_flag or checked.logits.shape[1] != self._model.classes:
+            return self._detector.detect_from_logits(checked.logits, reasons)
+        chunks = self._proving.in_chunks(_side_by_side(batch, checked.logits, reasons))
+        parts = [take(verdicts, some) async for verdicts, some in chunks]
         return parts[0] if len(parts) == 1 else concatenate(parts)
+
+    def _needs_the_copy(self, request: InferRequest, asked: Asked) -> bool:
+        """Whether every row must be checked, whatever that costs.
+
+        Proofs are about the copy. And the probes do not vouch for what a request may choose beside
+        its rows, which would be a way around an action.
+        """
+        if self.proofs.set_the_flag or self._model.activation == "other":
+            return True
+        if any(name in VERIFICATION_OUTPUTS for name in (*asked.named, *asked.extra)):
+            return True
+        if request.has_other_fields or request.model_name != self._name:
+            return True
+        parameters = (request.parameters, *(each.parameters for each in request.inputs))
+        return self._acts and (
+            not all(map(_HARMLESS_PARAMETERS.issuperset, parameters))
+            or not self._inputs.knows(request.inputs)
+        )
 
     async def _forward(
         self, request: InferRequest, asked: Asked
@@ -155,6 +206,41 @@ class SidecarRunner:
         return request, await self._upstream.infer(replace(request, edited=True))
 
     def _unjudged(self, rows: int) -> Verdicts:
-        logits: Array = np.zeros((rows, self._probes.logits.shape[1]), np.float32)
-        verdicts = self._detector.detect_from_logits(Reason.UNREADABLE, logits)
+        logits: Array = np.zeros((rows, self._model.classes), np.float32)
+        verdicts = self._detector.detect_from_logits(logits, Reason.UNREADABLE)
         return replace(verdicts, prediction=np.full_like(verdicts.prediction, NO_PREDICTION))
+
+
+def _refuse_shared_memory(request: InferRequest) -> None:
+    """The upstream would write there before we could act."""
+    for output in request.outputs:
+        if any(key.startswith("shared_memory_") for key in output.parameters):
+            raise GuardError(
+                "an output in shared memory would get past --on-brittle; ask for it in the reply"
+            )
+
+
+def _with_mismatches(
+    reasons: Array | None, of_the_model: Reason | None, checked: Checked
+) -> Array | None:
+    """A row keeps its own reason, or else gets the model's, or else its reply's."""
+    if of_the_model is None and not len(checked.mismatched):
+        return reasons
+    found = np.full(len(checked.logits), of_the_model or 0, np.uint8)
+    found[checked.mismatched] = of_the_model or Reason.REPLY_MISMATCH
+    return found if reasons is None else np.where(reasons, reasons, found)
+
+
+def _side_by_side(batch: Array, logits: Array, reasons: Array | None) -> Array:
+    """Rows, their logits and their reasons as one array, which can join a batch."""
+    reasons = np.zeros(len(batch), np.uint8) if reasons is None else reasons
+    return np.hstack([batch.reshape(len(batch), -1), logits, reasons[:, None]])
+
+
+def _prove(model: ModelSpec, detector: Detector, proofs: Proofs, rows: Array) -> Verdicts:
+    """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
+    flat, logits, reasons = np.hsplit(rows, [-model.classes - 1, -1])
+    batch = flat.reshape(len(rows), *model.input.row_shape).astype(model.input.dtype)
+    uncovered = reasons[:, 0].astype(np.uint8) if reasons.any() else None
+    verdicts = detector.detect_from_logits(logits.astype(np.float32), uncovered)
+    return proofs.settled(batch, verdicts, detector.rules.calibrated)

@@ -73,8 +73,7 @@ class Verifying:
         parts = []
         rows = slice(0, 1)
         while rows.start < len(verdicts):
-            replied = None if answer.replied is None else answer.replied[rows]
-            work = (answer.batch[rows], replied, take(verdicts, rows), rule, named)
+            work = (answer.batch[rows], take(verdicts, rows), rule, named)
             part, seconds = await loop.run_in_executor(self._thread, self._settle, *work)
             self._metrics.count_verified(part)
             parts.append(part)
@@ -86,16 +85,10 @@ class Verifying:
         return as_tensors(settled)
 
     def _settle(
-        self,
-        batch: Array,
-        replied: Array | None,
-        verdicts: Verdicts,
-        rule: Rule,
-        named: Collection[str],
+        self, batch: Array, verdicts: Verdicts, rule: Rule, named: Collection[str]
     ) -> tuple[Verdicts, float]:
         start = time.perf_counter()
-        same_model = self._runner.same_model(batch, replied, verdicts)
-        settled = self._runner.proofs.settled(batch, verdicts, rule, named, same_model)
+        settled = self._runner.proofs.settled(batch, verdicts, rule, named)
         return settled, time.perf_counter() - start
 
     def _unsettled(self, verdicts: Verdicts) -> Verdicts:

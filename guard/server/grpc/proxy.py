@@ -4,6 +4,7 @@ Only methods that are known to carry no prediction pass. Any other is UNIMPLEMEN
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -54,12 +55,10 @@ class Proxy:
 
     async def _pass(self, service: str, name: str, payload: bytes, context: Any) -> bytes:
         try:
-            return await self._upstream.forward(f"/{service}/{name}", payload, context)
+            with self._models.controlling() if name in _LOADING else nullcontext():
+                return await self._upstream.forward(f"/{service}/{name}", payload, context)
         except Exception as error:
             return await fail(context, error)
-        finally:
-            if name in _LOADING:
-                self._models.upstream_changed()
 
     async def _edited(
         self, method: str, edit: Callable[[str, Message], None], payload: bytes, context: Any

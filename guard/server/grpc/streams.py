@@ -52,7 +52,7 @@ class Streams:
             """To the end, or if the stream opens with another model, only that request."""
             first = True
             while await room.acquire() and (payload := await context.read()) is not grpc.aio.EOF:
-                if first and self._upstream is not None and not self._is_guarded(payload):
+                if first and self._upstream is not None and await self._passes(payload):
                     return bytes(payload)
                 first = False
                 replies.put_nowait(asyncio.create_task(self._answer(payload, context)))
@@ -89,12 +89,13 @@ class Streams:
         serialised: bytes = message.SerializeToString() + _FINAL
         return serialised
 
-    def _is_guarded(self, payload: bytes) -> bool:
-        """What we cannot parse, the upstream might. So it counts as guarded, and is refused."""
+    async def _passes(self, payload: bytes) -> bool:
+        """Whether a request is for another model. What we cannot parse or tell, is not."""
         try:
-            return parse(ModelInferRequest, payload).model_name in self._models.by_name
+            request = parse(ModelInferRequest, payload)
+            return await self._models.guarding(request.model_name, request.model_version) is None
         except GuardError:
-            return True
+            return False
 
     async def _pass_through(self, upstream: GrpcUpstream, first: bytes, context: Any) -> None:
         """A stream that opens with another model is the upstream's own, whatever form it has."""
@@ -103,7 +104,7 @@ class Streams:
         async def payloads() -> AsyncIterator[bytes]:
             nonlocal refused
             payload: Any = first
-            while payload is not grpc.aio.EOF and not (refused := self._is_guarded(payload)):
+            while payload is not grpc.aio.EOF and not (refused := not await self._passes(payload)):
                 yield payload
                 payload = await context.read()
 

@@ -111,11 +111,11 @@ class Routes:
     ) -> web.Response:
         claim = Claim(self._service.memory)
         try:
-            body = await read_body(request, claim, self._max_bytes)
-            reply = await upstream.load(action, name, body, from_http(request.headers.items()))
+            with self._service.models.controlling():
+                body = await read_body(request, claim, self._max_bytes)
+                reply = await upstream.load(action, name, body, from_http(request.headers.items()))
         finally:
             claim.release()
-            self._service.models.upstream_changed()
         return web.Response(body=reply, content_type=JSON)
 
     def _fields(

@@ -20,7 +20,6 @@ import calibration
 from calibration.inputs.problem import load_problem
 from guard import Guard, GuardError
 from guard.bundle.decision import EXEMPT, DecisionRule
-from guard.detection.probes import probe_difference
 from support.graphs import (
     DUAL_ORDERS,
     ORDERS,
@@ -32,6 +31,7 @@ from support.graphs import (
     save,
 )
 from support.measuring import attack, clever
+from support.scores import assert_gives_logits_back
 
 X = random_rows(40, 6)
 WEIGHT, BIAS = random_linear(4, features=6)
@@ -61,7 +61,7 @@ def exported(estimator, y, folder, x=X, **options):
 def check_sidecar_recovers_the_logits(problem):
     spec = problem.model.spec
     scores = problem.model.outputs(X)[spec.scores_output].reshape(len(X), -1)
-    assert probe_difference(scores, problem.model.logits(X), spec.activation, False) < 0.002
+    assert_gives_logits_back(scores, problem.model.logits(X), spec.activation)
 
 
 @pytest.mark.parametrize("cutoffs", [None, [0.2], [0.7, 0.1, 0.4]])

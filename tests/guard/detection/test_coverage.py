@@ -1,6 +1,5 @@
 """Uncovered rows: in a `Guard`, in the server and in the sidecar."""
 
-import time
 from contextlib import ExitStack
 
 import grpc
@@ -104,12 +103,12 @@ def test_only_the_row_that_is_outside_the_bounds_is_affected(linear, bounded, wh
 
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_a_sidecar_forwards_what_it_cannot_judge(linear):
-    def slow_to_probe_version_2(request, _):
+    def too_busy_for_probes_of_version_2(request, context):
         if request.id == "guard-probe" and request.model_version == "2":
-            time.sleep(1)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "not now")
 
     upstream = MockUpstream(lambda x: linear.logits(np.resize(np.nan_to_num(x), (len(x), 12))))
-    upstream.before_reply = slow_to_probe_version_2
+    upstream.before_reply = too_busy_for_probes_of_version_2
     gap, overflow = X[:3].copy(), X[:3].copy()
     gap[1, 4], overflow[2] = np.nan, 3e38
     with upstream.listening(), serving(linear.bundle, "--upstream", upstream.address) as sidecar:

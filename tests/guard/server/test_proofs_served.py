@@ -106,7 +106,7 @@ def test_the_usual_reply_stays_and_its_flag_is_the_margin_against_the_threshold(
     assert (reply.as_numpy("guard_brittle") == (reply.as_numpy("guard_margin") <= threshold)).all()
 
 
-def test_a_sidecar_proves_no_row_that_its_upstream_answers_otherwise(bundle):
+def test_a_sidecar_proves_no_row_once_its_upstream_answers_some_otherwise(bundle):
     def drifted(x):
         return (
             run_onnx(MODEL, x)
@@ -118,8 +118,8 @@ def test_a_sidecar_proves_no_row_that_its_upstream_answers_otherwise(bundle):
         serving(bundle, "--upstream", upstream.address) as sidecar,
     ):
         reply = over_grpc(sidecar, X[:150], ["guard_brittle", "guard_proven"])
-    expected = (MARGIN > EPS) & (np.arange(150) % 2 == 1)
-    assert reply["guard_proven"].tolist() == expected.tolist() == (~reply["guard_brittle"]).tolist()
+    assert (MARGIN > EPS)[1::2].any()
+    assert (reply["guard_proven"].any(), reply["guard_brittle"].all()) == (False, True)
 
 
 def test_examples_are_refused_by_name_and_a_spent_budget_is_flagged_and_counted(tmp_path):

@@ -7,17 +7,15 @@ import grpc
 import numpy as np
 import pytest
 from onnx.helper import make_node
-from scipy.special import expit, log_softmax, softmax
 from tritonclient.grpc import InferResult
 from tritonclient.grpc import service_pb2 as pb
 
 import calibration
 from guard import Client, Guard
 from guard.bundle.folder import read_bundle
-from guard.detection.probes import probe_difference, recover_logits
 from support.bundles import save_bundle
 from support.graphs import linear_model, make_model, random_rows, relu_model, run_onnx, save
-from support.running import serving
+from support.running import eventually, serving
 from support.wire import SERVICE, MockUpstream, call, infer, infer_request, stream
 
 OURS = ["guard_brittle", "guard_margin", "guard_risk", "guard_logit_margin", "guard_prediction"]
@@ -36,6 +34,7 @@ def both(linear):
 @pytest.fixture
 def upstream(both, linear):
     both[0].__init__(linear.logits)
+    eventually(lambda: not both[1].metric("guard_calibration_stale"))
     return both[0]
 
 
@@ -226,10 +225,12 @@ def test_an_upstream_that_takes_a_bare_row_is_probed_so_and_scored(linear):
     assert replies[0].as_numpy("y").shape == (5,)
 
 
-@pytest.mark.parametrize("broken", [np.nan, np.inf, -np.inf])
-def test_logits_that_are_not_finite_are_brittle(upstream, sidecar, broken):
-    upstream.scores = lambda _: np.float32([[99, 0, 0, 0, 0], [99, 0, 0, 0, broken]])
-    assert infer(sidecar.grpc, X[:2]).as_numpy("guard_brittle").tolist() == [False, True]
+def test_logits_that_are_not_finite_are_brittle(upstream, sidecar, linear):
+    """The replayed rows get their own logits, so the last row stays covered."""
+    broken = np.float32([[np.nan], [np.inf], [-np.inf], [0]]) * np.ones(5, np.float32)
+    upstream.scores = lambda x: linear.logits(x) + (broken if len(x) == 4 else 0)
+    clear = X[~Guard.load(linear.bundle).predict(X).brittle][:4]
+    assert infer(sidecar.grpc, clear).as_numpy("guard_brittle").tolist() == [True] * 3 + [False]
 
 
 def test_fp16_logits_are_scored_in_32_bits(upstream, sidecar):
@@ -273,32 +274,6 @@ def test_metadata_gains_our_outputs_and_our_client_works(upstream, sidecar, line
     assert (outputs("linear"), outputs("other")) == (["y", *OURS], ["y"])
     with Client(sidecar.grpc) as client:
         assert len(client.predict(client.prepare(X))) == len(X)
-
-
-@pytest.mark.parametrize(
-    ("activation", "function"),
-    [
-        ("softmax", lambda z: softmax(z, 1)),
-        ("log_softmax", lambda z: log_softmax(z, 1)),
-        ("sigmoid", expit),
-    ],
-)
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_probes_pass_through_an_activation_and_a_changed_model_does_not(
-    activation, function, dtype
-):
-    logits = np.float32([[0, 1, 2], [-200, 30, 1], [3, -3, 0]])
-    assert probe_difference(function(logits).astype(dtype), logits, activation, False) < 1e-5
-    logits = logits[::2]
-    assert (
-        probe_difference(function(1.05 * logits).astype(dtype), logits, activation, False) > 0.002
-    )
-
-
-def test_a_saturated_probability_gives_a_finite_gap_that_is_not_too_large():
-    for activation in ("softmax", "sigmoid"):
-        first, second = recover_logits(np.float32([[1, 0]]), activation)[0]
-        assert 100 < first - second < 125
 
 
 def test_a_softmax_model(linear, tmp_path):

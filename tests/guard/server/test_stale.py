@@ -75,9 +75,10 @@ def test_another_number_of_classes_is_stale_from_the_start(linear):
 
 
 def test_each_version_must_pass_and_a_load_is_checked_at_once(linear, usual, retrained):
+    options = [*RARELY, "--allow-model-control"]
     with (
         MockUpstream(linear.logits).listening() as upstream,
-        serving(linear.bundle, "--upstream", upstream.address, *RARELY) as sidecar,
+        serving(linear.bundle, "--upstream", upstream.address, *options) as sidecar,
     ):
         upstream.versions["2"] = retrained
         assert flags(sidecar, model_version="1").tolist() == usual
@@ -86,6 +87,7 @@ def test_each_version_must_pass_and_a_load_is_checked_at_once(linear, usual, ret
 
         upstream.scores = retrained
         call(sidecar.grpc, pb.RepositoryModelLoadRequest(), "RepositoryModelLoad")
+        eventually(lambda: sidecar.metric("guard_calibration_stale"))
         assert flags(sidecar).all()
 
 

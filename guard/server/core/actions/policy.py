@@ -6,18 +6,18 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from guard.bundle.folder import Bundle
 from guard.bundle.manifest import Manifest
-from guard.detection.probes import Probes
+from guard.detection.probes import StoredProbes
 from guard.errors import GuardError, UpstreamError, quote
 from guard.metrics import ModelMetrics
 from guard.protocol.values import Headers, InferReply, InferRequest
-from guard.server.core.actions import fallback
+from guard.server.core.actions import fallback_fit
 from guard.server.core.actions.action import Action
+from guard.server.core.actions.fallback import Fallback
 from guard.server.core.actions.reject import Reject
 from guard.server.core.actions.review_log import Review, ReviewLog
+from guard.server.core.failures import UnavailableError
 from guard.server.core.probing import Prober
 from guard.server.core.served import ServedModel
 from guard.server.core.upstream import Upstream
@@ -32,7 +32,7 @@ class ActionSettings:
     on_brittle: str = "flag"
     fallback: str | None = None
     review_log: Path | None = None
-    fail_closed: bool = False
+    fail_closed: bool = True
 
     def __post_init__(self) -> None:
         if self.on_brittle == "fallback" and self.fallback is None:
@@ -50,32 +50,35 @@ class Policy:
         probe_headers: Headers,
     ) -> None:
         self._settings = settings
-        self._fallback = settings.fallback
+        self.fallback = settings.fallback
         self._upstream = upstream
         self._probe_headers = probe_headers
+        self.acts = settings.on_brittle != "flag"
         self.fail_closed = settings.fail_closed
         self.review_log = None if settings.review_log is None else ReviewLog(settings.review_log)
-        self._fallback_is_served = self._fallback in names
-        if self._fallback is not None and list(names) == [self._fallback]:
-            raise GuardError(f"--fallback is {quote(self._fallback)}, the only model; give another")
-        if self._fallback is not None and not self._fallback_is_served and upstream is None:
+        self._fallback_is_served = self.fallback in names
+        if self.fallback is not None and list(names) == [self.fallback]:
+            raise GuardError(f"--fallback is {quote(self.fallback)}, the only model; give another")
+        if self.fallback is not None and not self._fallback_is_served and upstream is None:
             raise GuardError(
-                f"--fallback is {quote(self._fallback)}, which is not among {list(names)}; serve "
+                f"--fallback is {quote(self.fallback)}, which is not among {list(names)}; serve "
                 "its bundle too"
             )
 
     async def check(self, name: str, bundle: Bundle, served: Mapping[str, ServedModel]) -> None:
-        """Refuse a bundle that is about to be served, if it does not fit the others' tensors."""
-        if self._fallback is None:
+        """Refuse a bundle that is about to be served, if it does not fit the fallback."""
+        if self.fallback is None:
             return
         if self._fallback_is_served:
-            specs = {each.name: each.manifest.model for each in served.values()}
-            specs[name] = bundle.manifest.model
-            for other, spec in specs.items():
-                if self._fallback in specs:
-                    fallback.check_served(other, spec, self._fallback, specs[self._fallback])
+            manifests = {each.name: each.manifest for each in served.values()}
+            manifests[name] = bundle.manifest
+            for other, manifest in manifests.items():
+                if self.fallback in manifests:
+                    fallback_fit.check_served(
+                        other, manifest, self.fallback, manifests[self.fallback]
+                    )
         elif self._upstream is not None:
-            await self._check_upstream(name, bundle, self._upstream, self._fallback)
+            await self._check_upstream(name, bundle, self._upstream, self.fallback)
 
     def actions(
         self,
@@ -90,39 +93,36 @@ class Policy:
         async def run(request: InferRequest) -> InferReply:
             if self._upstream is not None and not self._fallback_is_served:
                 return await self._upstream.infer(request)
-            return await served[request.model_name].runner.run(request)
+            runner = served[request.model_name].runner
+            if runner.stale:
+                raise UnavailableError("it is not the model that its bundle holds")
+            return await runner.run(request)
 
         actions: list[Action] = []
         if self.review_log is not None:
             actions.append(Review(self.review_log, name, calibration_id, metrics))
         if self._settings.on_brittle == "reject":
             actions.append(Reject(metrics))
-        if self._fallback is not None and name != self._fallback:
-            actions.append(fallback.Fallback(self._fallback, run, manifest.model, metrics))
+        if self.fallback is not None and name != self.fallback:
+            actions.append(Fallback(self.fallback, run, manifest.model, metrics, self.fail_closed))
         return actions
 
     async def _check_upstream(
         self, name: str, bundle: Bundle, upstream: Upstream, other: str
     ) -> None:
         """Both get one probe. A sidecar often starts first, so silence refuses nothing."""
-        model = bundle.manifest.model
-        probes = Probes(bundle)
-        prober = Prober(name, model, probes, upstream, self._probe_headers)
-        batch = np.resize(probes.inputs, (model.fixed_batch or 1, *probes.inputs.shape[1:]))
+        prober = Prober(bundle.manifest.model, upstream, self._probe_headers)
+        rows = StoredProbes(bundle).inputs
         first = None
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
-                first = await prober.ask(name, "", batch)
-                second = await prober.ask(other, "", batch)
+                first = await prober.reply(name, rows)
+                second = await prober.reply(other, rows)
         except (UpstreamError, TimeoutError) as error:
             code = error.code if isinstance(error, UpstreamError) else "DEADLINE_EXCEEDED"
-            if (
-                first is not None
-                and isinstance(error, UpstreamError)
-                and code == "INVALID_ARGUMENT"
-            ):
-                raise fallback.refusal(name, other, error) from error
+            if first is not None and code in ("INVALID_ARGUMENT", "NOT_FOUND"):
+                raise fallback_fit.refusal(name, other, error) from error
             message = "the fallback does not answer yet, so its tensors are checked as it is used"
             log.warning(message, extra={"model": other, "cause": code})
             return
-        fallback.check_replies(name, first, other, second)
+        fallback_fit.check_replies(name, first, other, second)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from guard.detection.coverage import Reason
 from guard.errors import RejectedError
 from guard.metrics import ModelMetrics
 from guard.server.core.runner import Answer
@@ -21,7 +22,10 @@ class Reject:
             return
         self._metrics.rejected_requests += 1
         more = f" and {len(rows) - _NAMED_ROWS} more" if len(rows) > _NAMED_ROWS else ""
+        reasons = answer.verdicts().reasons
+        labels = [] if reasons is None else [each.label for each in Reason if each in reasons]
+        uncovered = f" (uncovered: {', '.join(labels)})" if labels else ""
         raise RejectedError(
-            f"rows {rows[:_NAMED_ROWS]}{more} are flagged as brittle, and this server rejects "
-            "those; send the others alone, and decide these in another way"
+            f"rows {rows[:_NAMED_ROWS]}{more} are flagged as brittle{uncovered}, and this server "
+            "rejects those; send the others alone, and decide these in another way"
         )

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from guard.capture.store import DISK_FULL
 from guard.detection.coverage import Reason
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError
@@ -49,14 +50,14 @@ class ReviewLog:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A path that can be no file is refused. A volume's own trouble must stop no server."""
+        """A file that cannot be written is refused. A full disk must stop no server."""
         try:
             self._append(b"")
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.EISDIR, errno.ENOTDIR):
+            if error.errno not in DISK_FULL:
                 raise GuardError(
                     f"cannot write {self._path}: {error.strerror}; give --review-log a file in a "
-                    "folder that exists"
+                    "folder that exists, and that this user may write to"
                 ) from error
             self._failed(error)
         stop = threading.Event()

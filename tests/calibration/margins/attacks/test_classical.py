@@ -19,10 +19,10 @@ import calibration
 from calibration.inputs.problem import load_problem
 from exact_forest import exact_forest_margin
 from guard import GuardError
-from guard.detection.probes import probe_difference
 from support.graphs import ORDERS, save
 from support.measuring import attack, clever
 from support.outside import shared
+from support.scores import assert_gives_logits_back
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def test_examples_change_scikit_learns_own_prediction(tmp_path, name, labels):
 
     spec = problem.model.spec  # What a sidecar gets back from the scores.
     scores = problem.model.runtime.run(x)[spec.scores_output]
-    assert probe_difference(scores, problem.logits[::15], spec.activation, False) < 0.002
+    assert_gives_logits_back(scores, problem.logits[::15], spec.activation)
 
 
 @pytest.mark.parametrize("norm", ORDERS)

@@ -68,17 +68,19 @@ def test_reject_names_the_rows_on_every_transport_and_counts_them(linear, flagge
         assert server.metric("guard_brittle_predictions_total") == 4 * flagged.sum()
 
 
-@pytest.mark.parametrize("fail_closed", [False, True])
-def test_a_stale_models_rows_are_only_flagged_unless_it_fails_closed(linear, flagged, fail_closed):
-    flags = ["--on-brittle=reject", "--probe-seconds=0.05", *["--fail-closed"] * fail_closed]
+@pytest.mark.parametrize("fail_open", [False, True])
+def test_a_stale_models_rows_are_rejected_unless_it_fails_open(linear, flagged, fail_open):
+    flags = ["--on-brittle=reject", "--probe-seconds=0.05", *["--fail-open"] * fail_open]
     safe = X[~flagged]
     with in_front(linear, *flags) as (upstream, sidecar):
         assert send(sidecar.http, INFER, v2_body(safe * np.nan))[0] == 422
         upstream.scores = lambda x: 2 * linear.logits(x)
         eventually(lambda: sidecar.metric("guard_calibration_stale"))
         status, document = send(sidecar.http, INFER, v2_body(safe))
-    assert status == (422 if fail_closed else 200)
-    assert fail_closed or outputs_of(document)["guard_brittle"].all()
+    if fail_open:
+        assert (status, outputs_of(document)["guard_brittle"].all()) == (200, True)
+    else:
+        assert (status, "uncovered: stale_model" in document["error"]) == (422, True)
 
 
 def assert_falls_back(server, linear, flagged):
@@ -114,12 +116,13 @@ def test_a_served_fallback_answers_the_flagged_rows_and_itself_only_flags(linear
         assert direct.as_numpy("guard_fallback") is None
 
 
-def test_an_upstreams_fallback_that_fails_or_is_late_leaves_the_flagged_answer(linear, flagged):
+def test_failing_open_a_fallback_that_fails_or_is_late_leaves_the_flagged_answer(linear, flagged):
     def failing(request, context):
         if request.model_name == "second":
             context.abort(grpc.StatusCode.INTERNAL, "broken")
 
-    with in_front(linear, "--on-brittle=fallback", "--fallback=second") as (upstream, sidecar):
+    flags = ["--on-brittle=fallback", "--fallback=second", "--fail-open"]
+    with in_front(linear, *flags) as (upstream, sidecar):
         assert_falls_back(sidecar, linear, flagged)
         upstream.models["second"] = lambda x: x  # Other tensors, after a change of the upstream.
         for outcome, count, trouble in [
@@ -138,7 +141,7 @@ def test_an_upstreams_fallback_that_fails_or_is_late_leaves_the_flagged_answer(l
             )
 
 
-def test_a_fallback_that_cannot_work_is_refused_at_the_start(linear, cascade, tmp_path):
+def test_a_fallback_or_a_folder_that_cannot_work_is_refused_at_the_start(linear, cascade, tmp_path):
     upstream = MockUpstream(linear.logits)
     upstream.models["wide"] = lambda x: x
     fallback = "--on-brittle=fallback"
@@ -154,6 +157,8 @@ def test_a_fallback_that_cannot_work_is_refused_at_the_start(linear, cascade, tm
             ([fallback], "give --fallback NAME"),
             (["--fallback=second"], "give --on-brittle fallback"),
             (["--review-log", tmp_path / "no/log"], "a folder that exists"),
+            (["--review-log", "/sys/log"], "that this user may write to"),  # Not even root may.
+            (["--capture", "/sys/rows"], "that this user may write to"),
         ]:
             result = run(*GUARD, "serve", linear.bundle, *arguments, *FREE_PORTS)
             assert (result.returncode, cause in result.stderr) == (2, True), result.stderr

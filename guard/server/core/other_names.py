@@ -1,0 +1,129 @@
+"""Under an action, a sidecar passes another name on only once it is known to be another model.
+
+An upstream may ignore case, serve an alias, or call the guarded model from an ensemble. So each new
+name is asked for its configuration, and gets a few of each guarded model's probes.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from guard.detection.agreement import rounding_error
+from guard.errors import UpstreamError, quote
+from guard.protocol.values import Headers
+from guard.server.core.failures import ForbiddenError, UnavailableError
+from guard.server.core.probing import CALL_SECONDS, TRANSIENT, Prober, Target, UnscorableError
+from guard.server.core.sidecar import SidecarRunner
+from guard.server.core.upstream import Lookup, Upstream
+
+_PROBES = 16
+_SHARE_THAT_AGREES = 0.75  # A probe may sit on a split.
+_MAX_NAMES = 256
+_MAX_STEPS = 64  # Of an ensemble and those inside it.
+_DENIED = ("UNAUTHENTICATED", "PERMISSION_DENIED")
+
+
+class OtherNames:
+    """`guarded` is kept up to date by its owner. The `fallback` is the operator's own choice."""
+
+    def __init__(
+        self,
+        guarded: Mapping[str, SidecarRunner],
+        fallback: str | None,
+        upstream: Upstream,
+        headers: Headers,
+    ) -> None:
+        self._guarded = guarded
+        self._fallback = fallback
+        self._upstream = upstream
+        self._headers = headers
+        # For each name and version: the guarded models that it resembles, and whether it is each.
+        self._likenesses: dict[Target, asyncio.Task[dict[str, bool]]] = {}
+
+    async def stands_for(self, name: str, version: str) -> str | None:
+        """The guarded model that answers under this name, or None if the request may pass."""
+        found = {each: await runner.found() for each, runner in list(self._guarded.items())}
+        if not any(found.values()):
+            raise UnavailableError(
+                f"the upstream has not answered for {quote(list(self._guarded))} yet, and until "
+                "it does, --on-brittle lets no other model pass; retry, or give --name the "
+                "model's name on the upstream"
+            )
+        if name == self._fallback:
+            return None
+        target = Target(name, version)
+        if (task := self._likenesses.get(target)) is None or _has_failed(task):
+            if len(self._likenesses) >= _MAX_NAMES:
+                del self._likenesses[next(iter(self._likenesses))]
+            task = self._likenesses[target] = asyncio.create_task(self._compare(target))
+            task.add_done_callback(_has_failed)  # Or asyncio would log what nobody waited for.
+        for own_name, is_same in (await asyncio.shield(task)).items():
+            # While the guarded model is not the copy, its alias would not be either.
+            if is_same or self._guarded[own_name].stale or not found[own_name]:
+                return own_name
+        return None
+
+    def forget(self) -> None:
+        self._likenesses.clear()
+
+    async def _compare(self, target: Target) -> dict[str, bool]:
+        await self._refuse_ensemble(target)
+        likenesses = {}
+        for name, runner in list(self._guarded.items()):
+            copy = runner.copy
+            prober = Prober(copy.model, self._upstream, self._headers)
+            try:
+                answers = await prober.probe(target, copy.probes[:_PROBES])
+            except UnscorableError:
+                continue
+            except UpstreamError as error:
+                _raise_unless_refusal(target, error)
+                continue
+            own = copy.probe_outputs.take(answers.rows)
+            rounding = rounding_error(answers.scores, own.scores)
+            differences = copy.agreement.difference(answers.scores, own, rounding)
+            if np.isfinite(differences).any():
+                agreeing = float(np.mean(differences <= copy.tolerance))
+                likenesses[name] = agreeing >= _SHARE_THAT_AGREES
+        return dict(sorted(likenesses.items(), key=lambda pair: not pair[1]))
+
+    async def _refuse_ensemble(self, target: Target) -> None:
+        """Triton's configuration lists an ensemble's steps."""
+        names = [target.name]
+        for name in names:
+            if name in self._guarded or len(names) > _MAX_STEPS:
+                raise ForbiddenError(
+                    f"the ensemble {quote(target.name)} calls {quote(name)} inside the upstream, "
+                    "where --on-brittle cannot act; call its steps one by one, or guard the "
+                    "ensemble itself"
+                )
+            lookup = Lookup("ModelConfig", name, "", CALL_SECONDS, self._headers)
+            try:
+                names += _steps(await self._upstream.look_up(lookup)).difference(names)
+            except UpstreamError as error:
+                if error.code != "NOT_FOUND":  # The probes will tell.
+                    _raise_unless_refusal(target, error)
+
+
+def _steps(fields: Any) -> set[str]:
+    try:
+        return {str(step["model_name"]) for step in fields["config"]["ensemble_scheduling"]["step"]}
+    except (KeyError, TypeError):
+        return set()
+
+
+def _raise_unless_refusal(target: Target, error: UpstreamError) -> None:
+    """A model that refuses a guarded model's inputs is another. Other failures show nothing."""
+    if error.code in _DENIED:
+        raise UnavailableError(
+            f"the upstream denies our probes of {quote(target.name)}, so it may be a guarded "
+            "model; give --upstream-probe-header"
+        ) from error
+    if error.code in TRANSIENT:
+        raise error
+
+
+def _has_failed(task: asyncio.Task[Any]) -> bool:
+    return task.done() and (task.cancelled() or task.exception() is not None)

@@ -1,0 +1,87 @@
+"""Holding an upstream's replies to the bundle's copy of its model.
+
+A cheap copy runs on every covered row. A costly one gets a share of the time, and so a sample.
+"""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from guard.detection.activations import recover_logits
+from guard.detection.agreement import Outputs
+from guard.detection.model_copy import ModelCopy
+from guard.detection.verdicts import as_logits
+from guard.server.core.batching import INLINE_SECONDS, Batcher
+from guard.tensors import Array
+
+_SHARE_OF_TIME = 0.1
+_BURST_SECONDS = 0.1  # The most that a costly copy adds to one request, beyond a single row.
+_SHARE_OF_DEADLINE = 0.5
+_NO_ROWS = np.empty(0, np.intp)
+
+
+class Checked(NamedTuple):
+    """A reply's logits, and the numbers of the rows on which it is not the copy's."""
+
+    logits: Array  # The copy's where the two agree, since a rounded probability loses them.
+    mismatched: Array = _NO_ROWS
+    past_rounding: Array = _NO_ROWS  # The others differ only in how they break a tie.
+
+
+class ReplyChecks:
+    def __init__(self, copy: ModelCopy) -> None:
+        self._copy = copy
+        self._model = copy.model
+        self._batcher = Batcher(copy.outputs, lambda _: None)
+        self._rng = np.random.default_rng()
+        self._most_credit = self._credit = max(_BURST_SECONDS, copy.seconds)
+        self._credited = time.monotonic()
+
+    def sample(self, rows: Array, seconds_left: float | None) -> Array:
+        """Those of the `rows` that a costly copy has time for."""
+        now = time.monotonic()
+        self._credit = min(
+            self._most_credit, self._credit + _SHARE_OF_TIME * (now - self._credited)
+        )
+        self._credited = now
+        seconds = self._credit
+        if seconds_left is not None:
+            seconds = min(seconds, _SHARE_OF_DEADLINE * max(seconds_left, 0))
+        count = min(len(rows), int(seconds / self._copy.seconds))
+        self._credit -= count * self._copy.seconds
+        return np.sort(self._rng.choice(rows, count, replace=False)) if count else _NO_ROWS
+
+    async def check(self, batch: Array, scores: Array, error: float, rows: Array) -> Checked:
+        """Compare these `rows` of a reply's `scores`, each of which may be off by `error`."""
+        if not len(rows):
+            return Checked(self.recovered(scores, error))
+        is_whole = len(rows) == len(batch)
+        own = await self._run(batch if is_whole else batch[rows])
+        if is_whole and np.array_equal(scores, own.scores):
+            return Checked(own.logits)
+        logits = self.recovered(scores, error).copy()
+        if logits.shape[1] != self._model.classes:
+            return Checked(logits, rows, rows)
+        differences = self._copy.agreement.difference(scores[rows], own, error)
+        agrees = is_close = differences <= self._copy.tolerance
+        if self._model.activation == "other":  # Its scores give no decision.
+            logits[rows] = own.logits
+        else:
+            decide = self._model.decision.decide
+            with np.errstate(invalid="ignore"):
+                same = decide(logits[rows]) == decide(own.logits)
+            agrees = is_close & same.reshape(len(rows), -1).all(axis=1)
+            logits[rows[agrees]] = own.logits[agrees]
+        worst_first = (-differences).argsort(kind="stable")[: (~is_close).sum()]
+        return Checked(logits, rows[~agrees], rows[worst_first])
+
+    def recovered(self, scores: Array, error: float) -> Array:
+        """The logits that `scores` show by themselves."""
+        return as_logits(recover_logits(scores, self._model.activation, error))
+
+    async def _run(self, batch: Array) -> Outputs:
+        if len(batch) * self._copy.seconds <= INLINE_SECONDS:
+            return self._copy.outputs(batch)
+        parts = [outputs.take(rows) async for outputs, rows in self._batcher.in_chunks(batch)]
+        return Outputs(*map(np.concatenate, zip(*parts, strict=True)))

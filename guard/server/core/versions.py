@@ -1,0 +1,308 @@
+"""Which of an upstream's versions are the calibrated model.
+
+Only the answer to a request of our own passes or fails a version, so no client can do either. A
+call that fails is tried again, and undoes no pass.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from guard.detection.agreement import rounding_error
+from guard.detection.coverage import Reason
+from guard.detection.model_copy import ModelCopy, Reference
+from guard.detection.probes import describe_mismatch
+from guard.errors import GuardError, UpstreamError, one_line
+from guard.protocol.values import InferRequest
+from guard.server.core.probing import (
+    ABSENT,
+    CALL_SECONDS,
+    TRANSIENT,
+    Answers,
+    Prober,
+    Target,
+    UnscorableError,
+)
+from guard.server.core.staleness import Staleness
+from guard.tensors import Array
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_TIME = 0.8  # Of a caller's, which it may spend waiting for probes.
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 1.0
+_MAX_VERSIONS = 64
+_CALLS_A_CHECK = 16  # For a version that has passed.
+_MAX_REPLAYS = 4  # At once.
+_ROWS_REPLAYED = {False: 1, True: 4}  # Of one reply, by whether the copy is cheap.
+
+
+@dataclass
+class _Version:
+    passed: bool | None = None  # None until its probes have come back.
+    due: float = 0  # When a request may have it probed again.
+    has_answered: bool = True  # A client, since the last check.
+    error: float = 0  # By which it rounds its scores.
+    counterexample: Reference | None = None  # Where it differs. It must agree there to pass again.
+    probing: asyncio.Task[None] | None = None
+
+
+class Versions:
+    """The default route decides `ready` and `stale`, and a timer probes it until it passes."""
+
+    def __init__(self, name: str, copy: ModelCopy, prober: Prober, acts: bool) -> None:
+        self._name = name
+        self._copy = copy
+        self._prober = prober
+        self._acts = acts
+        self.ready = False
+        self._found = False
+        self.staleness = Staleness(name)
+        self._versions: dict[str, _Version] = {}
+        self._default: str | None = None  # The version that last answered on the default route.
+        self._probing: asyncio.Task[None] | None = None  # That route.
+        self._one_at_a_time = asyncio.Lock()  # Clients can name any number of other versions.
+        self._replays: set[asyncio.Task[None]] = set()
+        self._retry: asyncio.TimerHandle | None = None
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._silent = False
+
+    def reason(self, version: str) -> Reason | None:
+        """Why the replies of that version are uncovered, if they are."""
+        known = self._versions.get(version)
+        if known is None or known.passed is None:
+            return Reason.UNPROBED_VERSION
+        return None if known.passed else Reason.STALE_MODEL
+
+    def error(self, version: str) -> float:
+        """How far that version's rounding may move a score."""
+        return self._versions[version].error if version in self._versions else 0
+
+    async def found(self) -> bool:
+        """Whether the upstream answers under this name. It waits for the first probes."""
+        if not self._found and not self._silent and self._probing is not None:
+            await asyncio.wait([self._probing], timeout=CALL_SECONDS)
+        return self._found
+
+    async def meet(self, version: str, request: InferRequest) -> None:
+        """Probe a version that has answered `request`, if that is due, and wait if it is new."""
+        known = self._versions.get(version)
+        if known is not None and known.passed and known.due == math.inf:
+            known.has_answered = True
+            return
+        end = _patience(request)
+        while (task := self._needed_for(version, request.model_version)) is not None:
+            is_own = task is not self._probing
+            await _wait([task], end)
+            if not task.done() or (is_own and not task.cancelled()):
+                return
+
+    async def replay(self, version: str, request: InferRequest, rows: Array) -> None:
+        """Ask again for `rows`, on which its reply to `request` was not the copy's.
+
+        The client's parameters, headers or other rows may have caused that, so they are left out.
+        """
+        if version in self._versions and len(self._replays) < _MAX_REPLAYS:
+            rows = rows[: _ROWS_REPLAYED[self._copy.is_cheap]].copy()
+            task = asyncio.create_task(self._replay(version, request.model_version, rows))
+            self._replays.add(task)
+            task.add_done_callback(self._replays.discard)
+        await _wait(self._replays, _patience(request))
+
+    async def check(self) -> None:
+        """Other versions are probed again when they next answer, and dropped if they did not."""
+        for version, known in list(self._versions.items()):
+            if version == self._default or _is_running(known.probing):
+                continue
+            if not known.has_answered and known.counterexample is None:
+                del self._versions[version]
+            known.due, known.has_answered = 0, False
+        await asyncio.wait([self._start_default()])
+
+    def forget(self) -> None:
+        """The upstream may have changed, so nothing has passed."""
+        self.stop()
+        self._found = False
+        for known in self._versions.values():
+            known.passed, known.due, known.probing = None, 0, None
+        self._start_default()
+
+    def stop(self) -> None:
+        others = (known.probing for known in self._versions.values())
+        for task in filter(None, [self._probing, self._retry, *self._replays, *others]):
+            task.cancel()
+        self._probing = None
+
+    def _needed_for(self, version: str, requested: str) -> asyncio.Task[None] | None:
+        """The probes that a reply of this version should wait for. It starts those that are due."""
+        known = self._versions.get(version)
+        is_new = known is None or known.passed is None
+        if is_new and _is_running(self._probing) and not self._silent:
+            return self._probing  # It may well be the default one.
+        if known is None:
+            if not self._make_room():
+                return None
+            known = self._versions[version] = _Version()
+        known.has_answered = True
+        if known.due <= time.monotonic() and not _is_running(known.probing):
+            known.probing = asyncio.create_task(self._probe_other(version, requested, known))
+        # Probes that have gone unanswered may do so again. Only an action is worth that wait.
+        waits = is_new and _is_running(known.probing) and (self._acts or not known.due)
+        return known.probing if waits else None
+
+    def _make_room(self) -> bool:
+        """Drop the oldest version that can be spared, so that made-up ones keep no real one out."""
+        if len(self._versions) < _MAX_VERSIONS:
+            return True
+        for version, known in self._versions.items():
+            if version != self._default and not _is_running(known.probing):
+                del self._versions[version]
+                return True
+        return False
+
+    def _start_default(self) -> asyncio.Task[None]:
+        """Callers that come meanwhile share it."""
+        if self._probing is None or self._probing.done():
+            self._probing = asyncio.create_task(self._probe_default())
+        return self._probing
+
+    async def _probe_default(self) -> None:
+        known = self._versions.get(self._default or "")
+        try:
+            self._default, cause = await self._probe(Target(self._name), known)
+        except UpstreamError as error:
+            self._unanswered(error)
+            return
+        if self._silent:
+            log.info("the upstream answers", extra={"model": self._name})
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._silent, self.ready, self._found = False, True, True
+        self._set(self._default, cause)
+
+    async def _probe_other(self, version: str, requested: str, known: _Version) -> None:
+        async with self._one_at_a_time:
+            for target in self._targets(version, requested):
+                with contextlib.suppress(UpstreamError):
+                    self._set(*await self._probe(target, known))
+                    return
+        known.due = time.monotonic() + _LAST_RETRY_SECONDS
+
+    def _targets(self, version: str, requested: str) -> list[Target]:
+        """By its own name, or else on the route by which it was met."""
+        return [Target(self._name, each, version) for each in dict.fromkeys([version, requested])]
+
+    async def _probe(self, target: Target, last: _Version | None) -> tuple[str, str | None]:
+        """The version that answers, and why it is not the calibrated model, if it is not."""
+        has_passed = last is not None and last.passed
+        # While it fails, one call that shows as much is enough.
+        most_calls = _CALLS_A_CHECK if has_passed else 0 if last and last.passed is False else None
+        try:
+            answers = await self._prober.probe(target, self._copy.probes, most_calls)
+            known = self._versions.setdefault(answers.version, _Version())
+            target = target._replace(version=answers.version)
+            own = self._copy.probe_outputs.scores[answers.rows]
+            error = rounding_error(answers.scores, own)
+            if (cause := await self._still_differs(target, known, error)) is not None:
+                return answers.version, cause
+            if most_calls is not None and not known.passed:
+                return await self._probe(target, None)
+        except UnscorableError as failure:
+            return failure.version, str(failure)
+        known.error = error
+        if (found := await asyncio.to_thread(self._first_difference, answers, error)) is not None:
+            known.counterexample, difference = found
+            return answers.version, describe_mismatch(difference, self._copy.tolerance)
+        # A replay may have found one meanwhile.
+        return answers.version, await self._still_differs(target, known, error)
+
+    async def _still_differs(self, target: Target, known: _Version, error: float) -> str | None:
+        if self._copy.fault is not None:
+            return f"the bundle's own copy computes otherwise here: {self._copy.fault}"
+        while (reference := known.counterexample) is not None:
+            replied = await self._prober.replay(target, reference.row)
+            difference = self._copy.difference(replied, reference, error)
+            if difference > self._copy.tolerance:
+                return describe_mismatch(difference, self._copy.tolerance)
+            if known.counterexample is reference:
+                known.counterexample = None
+        return None
+
+    def _first_difference(self, answers: Answers, error: float) -> tuple[Reference, float] | None:
+        """The probe that differs most, among those where the rounding of inputs cannot be why."""
+        copy = self._copy
+        own = copy.probe_outputs.take(answers.rows)
+        differences = copy.agreement.difference(answers.scores, own, error)
+        for row in (-differences).argsort()[: (differences > copy.tolerance).sum()]:
+            reference = copy.reference(copy.probes[answers.rows[row]][None])
+            if copy.difference(answers.scores[row][None], reference, error) > copy.tolerance:
+                return reference, differences[row]
+        return None
+
+    async def _replay(self, version: str, requested: str, rows: Array) -> None:
+        for row in np.split(rows, len(rows)):
+            reference = await asyncio.to_thread(self._copy.reference_near, row)
+            known = self._versions.get(version)
+            if reference is None or known is None or not known.passed:
+                continue
+            for target in self._targets(version, requested):
+                with contextlib.suppress(GuardError):
+                    replied = await self._prober.replay(target, reference.row)
+                    difference = self._copy.difference(replied, reference, known.error)
+                    if difference > self._copy.tolerance:
+                        known.counterexample = reference
+                        self._set(version, describe_mismatch(difference, self._copy.tolerance))
+                    break
+
+    def _set(self, version: str, cause: str | None) -> None:
+        known = self._versions.setdefault(version, _Version())
+        if version == self._default:
+            self.staleness.set(cause)
+            if cause is not None:
+                self._retry_in(_LAST_RETRY_SECONDS)
+        elif cause is not None and known.passed is not False:
+            fields = {"model": self._name, "version": version[:100], "cause": cause}
+            log.warning("this version is not the calibrated one, so it is flagged", extra=fields)
+        known.passed = cause is None
+        is_settled = known.passed or version == self._default
+        known.due = math.inf if is_settled else time.monotonic() + _LAST_RETRY_SECONDS
+
+    def _unanswered(self, error: UpstreamError) -> None:
+        cause = f"the probes got {error.code}: {one_line(error)[:500]}"
+        if not self._silent:
+            log.warning("the upstream does not answer", extra={"model": self._name, "cause": cause})
+        self._silent = True
+        if error.code in ABSENT:
+            self.ready = False
+        elif error.code not in TRANSIENT:  # It is there, and may well answer other requests.
+            self.ready = True
+            if not any(known.passed for known in self._versions.values()):
+                self.staleness.set(cause)
+        self._retry_in(self._retry_seconds)
+        self._retry_seconds = min(_LAST_RETRY_SECONDS, 2 * self._retry_seconds)
+
+    def _retry_in(self, seconds: float) -> None:
+        if self._retry is not None:
+            self._retry.cancel()
+        self._retry = asyncio.get_running_loop().call_later(seconds, self._start_default)
+
+
+def _is_running(task: asyncio.Task[None] | None) -> bool:
+    return task is not None and not task.done()
+
+
+def _patience(request: InferRequest) -> float:
+    """Until when a request waits for our own calls, by `time.monotonic`."""
+    left = request.seconds_left()
+    return time.monotonic() + (CALL_SECONDS if left is None else _SHARE_OF_TIME * left)
+
+
+async def _wait(tasks: Collection[asyncio.Task[None]], end: float) -> None:
+    """The tasks go on if the caller gives up."""
+    if tasks:
+        await asyncio.wait(tasks, timeout=max(0, end - time.monotonic()))
