@@ -12,6 +12,7 @@ CHECKS = {
     "class-order": "the class folders may be in another order than the model's classes",
     "column-order": "two columns are clearly more accurate in each other's place",
     "eps-units": "eps looks like pixel levels, and the images are in other units",
+    "lost-report": "an older bundle gives the settings, and its gates are lost with its report",
     "normalisation": "another normalisation is clearly more accurate",
     "one-class": "nearly every row gets the same class",
     "other-images": "the folder has images in a format that is not read",

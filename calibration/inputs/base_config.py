@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from calibration.checks import Alarm
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset
 from calibration.data.reading import Reading, names_in
@@ -98,6 +99,17 @@ class BaseConfig:
             )
         ours = replace(ours, mean=theirs.mean, std=theirs.std, axis=theirs.axis)
         return replace(self, manifest=replace(self.manifest, preprocessing=ours))
+
+    @property
+    def lost_report(self) -> Alarm | None:
+        """For a calibration, which would pass without the gates that it was meant to inherit."""
+        if not self.manifest.needs_report or self.record.calibration_id:
+            return None
+        return Alarm(
+            "lost-report",
+            f"the bundle {self.path} keeps its gates and some settings in its {REPORT}, which is "
+            "missing, damaged or another's; restore that file",
+        )
 
     @property
     def class_names(self) -> tuple[str, ...] | None:

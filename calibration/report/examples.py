@@ -22,7 +22,7 @@ _LEAST_SIDE, _LARGEST_SIDE = 4, 224
 
 @dataclass(frozen=True)
 class Example:
-    row: int
+    row: int  # Its number in DATA, from 0.
     margin: float
     prediction: int | list[int]  # A list holds the top classes, or 0 or 1 for each label.
     adversarial_prediction: int | list[int]
@@ -68,7 +68,7 @@ def most_brittle(
         logits = np.vstack([problem.logits[row], problem.classifier.model_logits(moved[None])])
         before, after = problem.rule.decide(logits).tolist()
         name = None if ids is None else str(ids[row])
-        example = Example(row, float(distance), before, after)
+        example = Example(int(problem.dataset.numbers[row]), float(distance), before, after)
         if pixels is None:
             pictures, changes = [], explain(problem, np.array([row]), moved[None])[0]
         else:

@@ -116,6 +116,7 @@ class Report:
     exact_margin_rows: int
     # The rest.
     gates: list[Gate]
+    accepted: list[str]  # The checks that failed, and that --accept let pass.
     robust_accuracy: float | None
     eps_range: tuple[float, float] | None  # The verified scorer has any, and --only-eps none.
     triage: Triage | None  # With --only-eps: which rows were skipped, and the check of that.
@@ -217,6 +218,7 @@ def make_report(
         verification=manifest.verification,
         exact_margin_rows=int(bounds.exact.sum()),
         gates=run_gates(limits, gated, MASKED if masked else None),
+        accepted=list(found.problem.accepted),
         robust_accuracy=robust_accuracy,
         eps_range=found.eps_range,
         triage=found.triage,

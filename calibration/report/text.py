@@ -3,6 +3,7 @@
 import textwrap
 from typing import Protocol
 
+from calibration.checks import CHECKS
 from calibration.report import proof_text
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.explanations import on_features
@@ -37,6 +38,7 @@ def summary(report: Report) -> str:
         on_evasion(report),
         " ".join(on_margins(report)),
         on_features(report.features),
+        *on_accepted(report),
         *(f"Warning: {warning}" for warning in report.warnings),
         *(f"Gate {gate_text(gate)}." for gate in report.gates),
     ]
@@ -123,6 +125,10 @@ def on_promise(report: Report) -> str:
         "this data, and brittleness that this attack can find. It does not cover shifted or "
         "crafted inputs, and an unflagged input is not certified robust."
     )
+
+
+def on_accepted(report: Report) -> list[str]:
+    return [f"Accepted with --accept {check}: {CHECKS[check]}." for check in report.accepted]
 
 
 def on_triage(report: Report) -> str:

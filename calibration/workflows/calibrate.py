@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from calibration.checks import enforce
 from calibration.config import CalibrateSettings
 from calibration.data.dataset import DataSource
 from calibration.data.tables import write_table
@@ -112,7 +113,9 @@ def calibrate(
         reuse += [_kept(folder), *margin_files(folder), *margin_files(on_failure)]
 
     # Whatever can be refused is refused before the long work.
+    accepted = enforce([] if base is None else [base.lost_report], settings.accept)
     problem = open_problem(model, data, settings, base, progress)
+    problem = replace(problem, accepted=(*accepted, *problem.accepted))
     threat = ThreatModel.of(settings.norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)

@@ -47,6 +47,7 @@ def make_records(
     manifest = replace(
         bundle.manifest,
         gates=tuple(report.gates),
+        accepted=tuple(report.accepted),
         settings={name: value for name, value in report.settings.items() if name != "flag_share"},
         label_names=None if report.class_names is None else tuple(report.class_names),
     )

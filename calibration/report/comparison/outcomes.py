@@ -68,5 +68,5 @@ class Outcomes:
             }
             columns |= {f"{side}_{name}": column for name, column in own.items()}
         dataset = self.new.problem.dataset
-        known = {"label": dataset.labels, "id": dataset.ids}
+        known = {"label": dataset.labels, **dataset.identifiers}
         return columns | {name: column for name, column in known.items() if column is not None}

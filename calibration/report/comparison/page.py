@@ -1,6 +1,6 @@
 """A comparison as one self-contained HTML page, with rows of each kind that changed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -54,11 +54,7 @@ def _exhibits(
     gain[rows] = strong.margins.bounds.margin[rows] - weak.margins.bounds.found[rows]
     threat = ThreatModel.of(settings.norm, weak.problem.preprocessing)
     with one_torch_thread():
-        exhibits = most_brittle(weak.problem, -gain, rows, threat, settings)
-    return [
-        replace(each, example=replace(each.example, row=int(found.numbers[each.example.row])))
-        for each in exhibits
-    ]
+        return most_brittle(weak.problem, -gain, rows, threat, settings)
 
 
 def _changed(found: Outcomes, most: int) -> list[_Changed]:

@@ -125,6 +125,20 @@ def test_like_inherits_what_the_user_said_of_the_outputs_and_no_more(first, tmp_
     assert resolve(VerifySettings, bundle, {})[0].drop_output == ("aux",)
 
 
+def test_a_stored_bundle_passes_on_its_gates_or_stops_without_its_report(tmp_path):
+    bundle = shutil.copytree(ROOT / "tests/fixtures/bundle-v4-verified", tmp_path / "b")
+    rows = ROOT / "tests/fixtures/forest-rows.npy"
+    gate = {"name": "max_flagged_ratio", "limit": 0.9, "value": 0.1, "passed": True}
+    report = json.loads((bundle / "report.json").read_text())
+    (bundle / "report.json").write_text(json.dumps(report | {"gates": [gate]}))
+    assert [each.limit for each in calibration.calibrate(bundle, rows).report.gates] == [0.9]
+    (bundle / "report.json").unlink()
+    with pytest.raises(GuardError, match=r"restore that file.*--accept lost-report"):
+        calibration.calibrate(bundle, rows)
+    accepted = calibration.calibrate(bundle, rows, accept="lost-report").report
+    assert (accepted.gates, accepted.accepted) == ([], ["lost-report"])
+
+
 def test_a_flagged_share_replaces_the_inherited_eps(first):
     settings, _ = resolve(CalibrateSettings, first, {"flag_share": 0.1})
     assert (settings.flag_share, settings.recall) == (0.1, 0.9)

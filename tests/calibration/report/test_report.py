@@ -15,8 +15,9 @@ import calibration
 from calibration.report.advice import weaknesses
 from calibration.report.quality import Quality
 from guard import Guard
-from guard.bundle.folder import beside
-from support.graphs import exact_margin, make_model, random_linear, save
+from guard.bundle.folder import beside, read_manifest
+from support.bundles import PLAIN
+from support.graphs import exact_margin, make_model, random_linear, random_rows, save
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +118,23 @@ def test_the_figures_are_the_closed_forms_and_the_page_says_the_same(linear):
     assert all(f"{scorer['cost']:.2f}x" in text for scorer in report["scorers"].values())
     assert f"changed the class of {report['evasion']['flipped_rows']}." in text
     assert sum(str(value) in text for value in x[report["examples"][0]["row"]]) == 6
+
+
+def test_examples_of_a_sample_have_their_numbers_in_the_data(linear):
+    report = calibration.calibrate(linear.model, linear.data, eps=0.2, sample=200, **PLAIN).report
+    exact = exact_margin(linear.weight, linear.bias, np.load(linear.data)["x"])
+    rows, margins = zip(*((each.row, each.margin) for each in report.examples), strict=True)
+    np.testing.assert_allclose(margins, exact[list(rows)], atol=1e-4)
+
+
+def test_a_check_that_was_accepted_is_on_record(linear, tmp_path):
+    data, out = (random_rows(300), np.arange(300) % 5), tmp_path / "b"
+    options = {"accept": ["accuracy", "ties"], "out": out, **PLAIN}
+    result = calibration.calibrate(linear.model, data, eps=0.1, **options)
+    assert json.loads((out / "report.json").read_text())["accepted"] == ["accuracy"]
+    assert read_manifest(out).accepted == ("accuracy",)
+    for text in (str(result), Page(out / "report.html").text):
+        assert "--accept accuracy: the accuracy is near chance" in text
 
 
 def test_no_examples_keeps_the_data_out(linear, tmp_path):

@@ -55,6 +55,7 @@ def count_held(content, values):
 def test_a_table_leaves_no_id_text_name_or_value_even_over_an_older_bundle(tmp_path):
     frame = applicants(400)
     frame.insert(0, "who", [f"{MARK}-{number}" for number in range(400)])
+    frame.loc[::50, "home"] = f"{MARK} lane"
     (tmp_path / MARK).mkdir()
     frame.to_csv(data := tmp_path / MARK / f"{MARK}.csv", index=False)
     out = shutil.copytree(ROOT / "tests/fixtures/bundle-v4", tmp_path / "b")
