@@ -24,6 +24,9 @@ from guard.tensors import Array
 
 _BOOLEAN = Lookup({0, 1}, encoded=True, closed=True)
 _MAX_CATEGORIES = 2000
+# All texts that the model does not know share its last code. They are covered only if this share of
+# the rows has one, so that a stray typo does not hide every later misspelling.
+_USUAL_SHARE = 0.005
 _EXACT_WHOLE_NUMBERS = 1 << 24  # In float32, which rows are measured in.
 
 
@@ -130,6 +133,8 @@ def with_columns(
             unknown = dataset.unknown_texts.get(place, Counter())
             _check_answerable(name, column, values, each.lookup, unknown)
             column = _with_categories(name, column, values, each.lookup, is_category[place])
+            if 0 < unknown.total() < _USUAL_SHARE * len(dataset):
+                column = msgspec.structs.replace(column, seen=values.distinct[:-1])
             if column.seen is None and place not in options.frozen and each.kind != "b":
                 warnings.append(
                     f"The model takes {name} as codes for categories, and they move by whole steps "
