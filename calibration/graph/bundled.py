@@ -1,5 +1,7 @@
 """The model in a bundle, as it was before its features were exposed."""
 
+from dataclasses import replace
+
 import onnx
 
 from calibration.graph.analysis import Graph
@@ -12,8 +14,9 @@ from calibration.graph.lower import LOGITS
 from calibration.graph.original import Original, onnx_original
 from calibration.graph.writer import NodeWriter
 from guard.backends.onnx_runtime import takes_missing_values
-from guard.bundle.columns import Column
+from guard.bundle.columns import UNKNOWN_TEXT, Column
 from guard.bundle.folder import MODEL, Bundle
+from guard.bundle.input_map import InputMap
 from guard.detection.scorers import FEATURES_TENSOR
 
 
@@ -37,12 +40,30 @@ def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
     lookups = tuple(map(_lookup, table or ()))
     return OnnxFile(
         graph,
-        Encoder(tensor.name, tensor.datatype, *shape, spec.input_map, lookups),
+        Encoder(
+            tensor.name, tensor.datatype, *shape, _with_own_texts(spec.input_map, proto), lookups
+        ),
         onnx_original(proto, spec.fixed_batch or 1, is_joined=True),
         spec.weights_sha256,
         declared_labels(graph) or labels,
         takes_gaps=table is not None and takes_missing_values(bundle.files[MODEL]),
     )
+
+
+def _with_own_texts(input_map: InputMap, proto: onnx.ModelProto) -> InputMap:
+    """Before format version 6, the texts that only the data had followed the model's own."""
+    lists = [
+        [text.decode(errors="replace") for text in each.string_data]
+        for each in proto.graph.initializer
+    ]
+    vocabularies = [tuple(each[:-2]) for each in lists if each[-2:] == [UNKNOWN_TEXT, ""]]
+
+    def own(texts: tuple[str, ...]) -> tuple[str, ...]:
+        return max(
+            (each for each in vocabularies if texts[: len(each)] == each), key=len, default=texts
+        )
+
+    return replace(input_map, texts=tuple(each and own(each) for each in input_map.texts))
 
 
 def _without(bundle: Bundle, *outputs: str) -> Graph:

@@ -20,7 +20,7 @@ def with_class_order(
 
     torchvision and Keras sort folders as text, so that 10 comes before 2. Others sort by number.
     """
-    if dataset.labels is None or not dataset.folders:
+    if dataset.labels is None or dataset.labels.ndim > 1 or not dataset.folders:
         return dataset, None
     orders = [list(dataset.folders), by_their_numbers(dataset.folders)]
     if not np.array_equal(dataset.labels_by_folder(orders[0]), dataset.labels):

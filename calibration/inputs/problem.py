@@ -193,13 +193,15 @@ def open_problem(
     warnings += [head.note] if head.note else []
     del file, head
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
+    problem = _without_logits(batched, dataset, preprocessing, original, labels)
+
+    problem, tried = _preflight(problem, settings, base)
+    dataset = problem.dataset  # Its classes may be in another order now.
     namings = [dataset.classes, list(map(str, own_labels or ()))]
     rule = with_flips(spec.decision, settings.flips, spec.decisions, namings)
     if base is not None and not settings.flips:
         rule = replace(rule, flips=base.flips(spec))
-    problem = _without_logits(batched, dataset, preprocessing, original, labels).with_rule(rule)
-
-    problem, tried = _preflight(problem, settings, base)
+    problem = problem.with_rule(rule)
     warnings += [*unmatched, *problem.warnings]
     for warning in warnings:
         log.warning(warning)

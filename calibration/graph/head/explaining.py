@@ -53,6 +53,9 @@ class Evidence:
         clear = self.clear(rule)
         return _is_function(_codes(rule.decide(self._logits))[clear], self._codes(name)[clear])
 
+    def changes(self, name: str) -> bool:
+        return len(np.unique(self._codes(name))) > 1
+
     def outliers(self, name: str, rule: DecisionRule) -> Array:
         """The points at which a tensor is not what it mostly is for their decision."""
         decisions, clear = _codes(rule.decide(self._logits)), self.clear(rule)

@@ -151,7 +151,8 @@ def _explain(
     overridden = [usual] * stated.is_complete + [DecisionRule()] * stated.multi_label
 
     def counts(name: str) -> bool:
-        return evidence.follows(name, rule) or not (
+        # A label that was never seen to change follows any rule, and shows none.
+        return (evidence.follows(name, rule) and evidence.changes(name)) or not (
             evidence.is_score(name, in_steps=True)
             or any(not evidence.unexplained([name], each) for each in overridden)
             or (stated.top_k and ranked > 1 and evidence.follows_order(name, ranked))

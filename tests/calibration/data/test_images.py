@@ -175,6 +175,8 @@ def test_numbered_folders_take_the_order_that_the_model_shows(tmp_path, trained_
     folders = [name.partition("/")[0] for name in problem.dataset.ids]
     assert [trained_on[label] for label in problem.dataset.labels] == folders
     assert problem.accuracy == 1
+    flips = load_problem(*folders_and_model(tmp_path, trained_on), flips="10:2").rule.flips
+    assert flips == ((trained_on.index("10"), trained_on.index("2")),)
 
 
 def test_folders_in_any_other_order_stop_the_run_with_the_one_that_fits(tmp_path):

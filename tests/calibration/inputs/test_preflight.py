@@ -10,10 +10,11 @@ from onnx.helper import make_node
 import calibration
 from calibration.inputs.problem import load_problem
 from calibration.running import tasks
-from guard import GuardError
+from guard import Guard, GuardError
+from support.bundles import PLAIN
 from support.graphs import linear_model, make_model, random_linear, random_rows, save
 from support.outside import RESNET, shared
-from support.tables import applicants, scorecard
+from support.tables import applicants, logit, scorecard
 
 pytestmark = pytest.mark.slow
 
@@ -121,6 +122,18 @@ def test_texts_that_the_model_spells_otherwise_stop_the_run(tmp_path):
             load_problem(model, frame.replace({"home": spelt}))
     preprocessing = load_problem(model, frame.replace({"home": {"étage": "barge"}})).preprocessing
     assert preprocessing.table[-1].texts == ("owner", "rent", "étage")
+
+
+@pytest.mark.parametrize(("strays", "is_covered"), [(0, False), (1, False), (40, True)])
+def test_unknown_texts_are_covered_only_if_calibration_often_had_one(tmp_path, strays, is_covered):
+    frame = applicants(400)
+    frame.loc[frame.index < strays, "home"] = "secret barge"
+    model = save(scorecard(), tmp_path)
+    calibration.calibrate(model, frame, eps=0.4, recall=0.5, out=tmp_path / "b", **PLAIN)
+    assert b"barge" not in (tmp_path / "b/manifest.json").read_bytes()
+    later = frame[:1].assign(home="tent")
+    verdicts = Guard.load(tmp_path / "b").predict(later)
+    assert (verdicts.prediction, verdicts.uncovered) == (logit(later) > 0, not is_covered)
 
 
 @pytest.mark.parametrize("flag", ["categorical", "may_be_missing"])

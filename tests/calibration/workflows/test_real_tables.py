@@ -217,3 +217,10 @@ def test_a_doubt_about_the_decimal_mark_reaches_the_report(tmp_path):
     assert (
         "--decimal" in calibration.calibrate(model, tmp_path / "t.csv", eps=1.2).report.warnings[0]
     )
+
+
+def test_a_cutoff_overrides_a_label_that_no_probe_saw_change():
+    """Of these rows only one is over 0.5, and the head is not read on it."""
+    files = shared("tables/lending_xgb.onnx"), shared("tables/lending.csv")
+    problem = load_problem(*files, label_column="bad", cutoff=0.05, limit=500)
+    assert 0.1 < problem.prediction.mean() < 0.6
