@@ -28,7 +28,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= calibration_cost table_cost tables_against_exact scorers attack_against_fab clever_against_art scaling \
+BENCHMARKS ?= calibration_cost reading_cost table_cost tables_against_exact scorers attack_against_fab clever_against_art scaling \
 	forests_against_exact trees_against_veritas proofs_against_crown examples_on_request \
 	without_a_derivative recurrent_cost imagenet_memory audit_cost only_eps serving_cost serving_stress serving_memory
 bench: .venv/.bench peers

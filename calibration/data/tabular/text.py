@@ -151,7 +151,7 @@ def _is_header(row: list[str], below: pd.DataFrame, reading: Reading) -> bool:
     numbers = [cell for cell in row if is_number(cell)]
     if len(numbers) > 2 and numbers == list(map(str, range(len(numbers)))):  # As pandas names them.
         return True
-    numeric = [n for n in range(len(row)) if below.iloc[:, n].map(is_number).mean() > 0.5]
+    numeric = [n for n in range(len(row)) if 2 * sum(map(is_number, below.iloc[:, n])) > len(below)]
     over_numbers = [row[number] for number in numeric if not is_missing(row[number])] or row
     return 2 * sum(map(is_number, over_numbers)) < len(over_numbers) or not numbers
 

@@ -139,6 +139,10 @@ def test_other_faults_do_not_pass_for_gaps(tmp_path, content, cause):
         read(tmp_path, content, Reading(gaps=True))
 
 
+def test_one_row_needs_no_header(tmp_path):
+    assert read(tmp_path, "1,2.5,3\n", Reading()).x[:].tolist() == [[1, 2.5, 3]]
+
+
 def test_a_first_row_with_gaps_is_no_header(tmp_path):
     assert len(read(tmp_path, "1,NA,NA\n4,5,6\n7,8,9\n", Reading(gaps=True))) == 3
 
