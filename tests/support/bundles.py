@@ -1,20 +1,13 @@
 import hashlib
 from dataclasses import replace
 
-import numpy as np
-
 from calibration.data.tables import to_npz
-from guard.bundle.folder import Bundle, beside, read_bundle, write_bundle
+from guard.bundle.folder import Bundle, read_bundle, write_bundle
 
 # Keywords of `calibrate`. These two checks only add to the report, and set no threshold.
 NO_CHECKS = {"adaptive_attack": False, "clever": False}
 # For a test that needs some bundle, whatever its scorer. Training one takes most of a small run.
 PLAIN = {"scorer": "logit", **NO_CHECKS}
-
-
-def row_by_row(bundle, name="margins.npz"):
-    """That file of a calibration: in the bundle, or beside it where rows could be guessed."""
-    return np.load(bundle / name if (bundle / "margins.npz").exists() else beside(bundle, name))
 
 
 def save_bundle(bundle, path, probes=None, **changes):

@@ -9,7 +9,6 @@ from onnx import TensorProto, helper, numpy_helper
 import calibration
 from calibration.inputs.problem import load_problem
 from guard import Client, Guard, GuardError
-from support.bundles import row_by_row
 from support.composed import F32, F64, I64, ML, Builder, session
 from support.graphs import exact_margin, random_linear, random_rows, save
 from support.measuring import attack
@@ -63,7 +62,7 @@ def test_numbers_and_codes_in_blocks_are_a_table_and_are_served_as_blocks(tmp_pa
     calibration.calibrate(
         save(model, tmp_path), frame, eps=0.5, freeze=["c", "d"], out=out, **QUICK
     )
-    np.testing.assert_allclose(row_by_row(out)["margin"], abs(z) / 2, 0.01, 1e-4)
+    np.testing.assert_allclose(np.load(out / "margins.npz")["margin"], abs(z) / 2, 0.01, 1e-4)
     with serving(out) as server, Client(server.grpc) as client:
         assert client.predict(client.prepare(frame)).prediction.tolist() == (z > 0).tolist()
     with pytest.raises(GuardError, match=r"\['numbers', 'codes'\].*--input"):

@@ -7,7 +7,6 @@ from onnx.helper import make_node
 
 import calibration
 from guard import Client, Guard
-from support.bundles import row_by_row
 from support.graphs import exact_margin, make_model, random_linear, random_rows, run_onnx, save
 from support.measuring import attack
 from support.rest import REST, send
@@ -66,7 +65,7 @@ def test_the_margins_are_the_closed_form_and_the_output_is_served_as_it_was(tmp_
     out, eps = tmp_path / "b", float(np.median(exact))
     calibration.calibrate(save(model, tmp_path), X, eps=eps, out=out, **QUICK)
     tolerance = (1e-2, 2e-3) if "float16" in name else (2e-3, 1e-5)  # Its logits move in steps.
-    np.testing.assert_allclose(row_by_row(out)["margin"], exact, *tolerance)
+    np.testing.assert_allclose(np.load(out / "margins.npz")["margin"], exact, *tolerance)
     for rows in (X[:1], X):
         verdicts = Guard.load(out).predict(rows)
         assert list(verdicts.outputs) == ["y"]
@@ -103,7 +102,7 @@ def test_integer_images_move_by_whole_levels_and_are_served_as_integers(tmp_path
     )
     levels = np.ceil(exact_margin(weight, 0, x.reshape(200, -1)))
     calibration.calibrate(save(model, tmp_path), x, eps=4 / 255, out=tmp_path / "b", **QUICK)
-    np.testing.assert_allclose(255 * row_by_row(tmp_path / "b")["margin"], levels, 1e-4)
+    np.testing.assert_allclose(255 * np.load(tmp_path / "b/margins.npz")["margin"], levels, 1e-4)
 
     with serving(tmp_path / "b", *REST) as server, Client(server.grpc) as client:
         assert client.predict(x.astype(dtype)).brittle[levels <= 4].mean() >= 0.95

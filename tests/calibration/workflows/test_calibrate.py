@@ -14,7 +14,7 @@ from calibration.running import tasks
 from calibration.scorers.candidates import Learner
 from calibration.workflows import fit
 from guard import Guard, GuardError
-from support.bundles import NO_CHECKS, PLAIN, row_by_row
+from support.bundles import NO_CHECKS, PLAIN
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
 from support.measuring import attack
 from support.outside import shared
@@ -222,8 +222,8 @@ def test_margins_of_another_part_of_the_same_file_are_not_reused(case, tmp_path)
     path, x = save(model, tmp_path), random_rows(350, 2)
     for choice in (first, second):
         calibration.calibrate(path, x, eps=0.6, scorer="logit", out=tmp_path / "b", **choice)
-    np.testing.assert_allclose(row_by_row(tmp_path / "b")["margin"], exact(x), atol=1e-3)
-    clever = row_by_row(tmp_path / "b", "clever.npz")
+    np.testing.assert_allclose(np.load(tmp_path / "b/margins.npz")["margin"], exact(x), atol=1e-3)
+    clever = np.load(tmp_path / "b/clever.npz")
     np.testing.assert_allclose(clever["margin"], exact(x[clever["row"]]), atol=1e-3)
 
 
@@ -249,7 +249,7 @@ def test_rows_that_the_threat_model_cannot_flip_are_not_brittle(tmp_path, kind, 
     report = result.report
     assert (report.unbroken_rows, report.not_found_rows) == (stuck, 0)
     assert report.flat_rows == (stuck if kind == "flat" else 0)
-    assert np.isinf(row_by_row(tmp_path / "b")["margin"][:stuck]).all()
+    assert np.isinf(np.load(tmp_path / "b/margins.npz")["margin"][:stuck]).all()
     assert report.brittle_ratio == pytest.approx(np.mean(np.abs(x.sum(1) - 0.5) <= 0.2), abs=0.04)
     assert f"class of {stuck} rows at any distance" in " ".join(str(result).split())
     if kind != "tree":  # Its votes are unanimous, so no score tells its rows apart.
@@ -278,7 +278,7 @@ def test_rows_without_a_gradient_get_their_margins(tmp_path):
     model = save(dead_below_zero(), tmp_path)
     report = calibration.calibrate(model, x, eps=0.5, out=tmp_path / "b").report
     assert (report.flat_rows, report.not_found_rows, report.unbroken_rows) == (40, 0, 0)
-    margin = row_by_row(tmp_path / "b")["margin"]
+    margin = np.load(tmp_path / "b/margins.npz")["margin"]
     np.testing.assert_allclose(margin, np.abs(x[:, 0] - 1), rtol=0.01, atol=1e-4)
 
 

@@ -21,7 +21,6 @@ from calibration.stats.evaluation import share_interval
 from exact_table import feed, open_model, probability
 from guard import Guard, GuardError
 from guard.detection.coverage import Reason
-from support.bundles import row_by_row
 from support.graphs import linear_model, random_rows, run_onnx, save
 from support.measuring import attack
 from support.outside import shared
@@ -45,7 +44,7 @@ def test_the_promise_holds_against_enumeration(scorecard_bundle):
     assert share_interval(int(verdicts.brittle[brittle].sum()), int(brittle.sum()))[1] >= 0.95
     own = applicants(800)[:200]
     exact = enumerated_margins(own, LEVEL, "linf", applicants(800))
-    found = row_by_row(scorecard_bundle)["margin"][:200]
+    found = np.load(scorecard_bundle / "margins.npz")["margin"][:200]
     assert (found <= 0.4).tolist() == ((exact <= 0.4) & (logit(own) > LEVEL)).tolist()
     assert not verdicts.brittle[logit(frame) <= LEVEL].any()
     assert not verdicts.uncovered.any()
@@ -173,7 +172,9 @@ def test_each_form_of_several_labels_keeps_the_promise(tmp_path, form):
     x, exact = np.float32(data["x"]), data["exact_linf"]
     options = {"multi_label": form == "sigmoid", "scorer": "logit", "out": tmp_path / "b"}
     calibration.calibrate(model, x[:400], eps=0.02, **options)
-    np.testing.assert_allclose(row_by_row(tmp_path / "b")["margin"], exact[:400], 0.02, 1e-5)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "b/margins.npz")["margin"], exact[:400], 0.02, 1e-5
+    )
     verdicts = Guard.load(tmp_path / "b").predict(x[400:])
     assert verdicts.prediction.tolist() == (run_onnx(model, x[400:]) > 0.5).tolist()
     assert verdicts.brittle[exact[400:] <= 0.02].mean() >= 0.95
