@@ -46,7 +46,7 @@ def make_records(
         }
         digests = list(map(bytes, margins.columns["row_digest"]))
         files[DIGESTS] = CalibrationRows.blurred(digests).to_npz()
-    files[HELD_OUT] = _held_out(found)
+    files[HELD_OUT] = _held_out(margins, found)
 
     manifest = replace(
         bundle.manifest,
@@ -69,7 +69,7 @@ def _has_guessable_rows(problem: Problem) -> bool:
     return are_guessable(problem.rows(np.sort(some)))
 
 
-def _held_out(found: Findings) -> bytes:
+def _held_out(margins: Margins, found: Findings) -> bytes:
     held_out = {
         "row": found.held_out,
         "prediction": found.problem.prediction[found.held_out],
