@@ -10,7 +10,7 @@ CHECKS = {
     "accuracy": "the accuracy is near chance",
     "channels": "the other order of the colour channels is clearly more accurate",
     "class-order": "the class folders may be in another order than the model's classes",
-    "column-order": "two columns are clearly more accurate in each other's place",
+    "column-order": "the labels, or the trees' thresholds, fit the columns in another order",
     "eps-units": "eps looks like pixel levels, and the images are in other units",
     "lost-report": "an older bundle gives the settings, and its gates are lost with its report",
     "normalisation": "another normalisation is clearly more accurate",

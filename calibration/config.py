@@ -360,7 +360,7 @@ class CalibrateSettings(EpsSettings):
         "The cascade's mean compute, as a multiple of the plain model's.", default=3.0
     )
     report_examples: _Examples = recorded(
-        "Rows of your data that report.html shows. 0 keeps all data out of the bundle.", default=6
+        "Rows of your data that the page beside the bundle shows.", default=6
     )
     max_nodes: _Nodes = recorded("A served row's budget for a tree proof.", default=1000)
     prove: _Count = recorded(

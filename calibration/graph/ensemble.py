@@ -76,16 +76,17 @@ def holds(mode: Array, values: Array, threshold: Array) -> Array:
     return np.asarray(np.choose(mode - 1, [test(values, threshold) for test in _TESTS]))
 
 
-def equality_tests(node: ir.Node) -> Iterator[tuple[int, float]]:
-    """The column and the value of each split on a category, as LightGBM makes them."""
+def splits_of(node: ir.Node) -> Iterator[tuple[int, float, bool]]:
+    """Each split's column and value, and whether it tests for equality, as on a category."""
     given = attributes_of(node)
     if node.op_type == "TreeEnsemble":
         trees = _from_opset_5(given)
-        splits = trees.mode >= EQ, trees.column.tolist(), trees.threshold.tolist()
+        modes, places, values = trees.mode.tolist(), trees.column.tolist(), trees.threshold.tolist()
     else:
-        is_equality = np.isin(given.get("nodes_modes", ()), MODES[EQ:])
-        splits = is_equality, given.get("nodes_featureids", ()), given.get("nodes_values", ())
-    return ((place, value) for tested, place, value in zip(*splits, strict=False) if tested)
+        modes = [MODES.index(mode) for mode in given.get("nodes_modes", ())]
+        places, values = given.get("nodes_featureids", ()), given.get("nodes_values", ())
+    splits = zip(modes, places, values, strict=False)
+    return ((place, value, mode >= EQ) for mode, place, value in splits if mode != LEAF)
 
 
 def _from_lists(given: dict[str, Any], precision: type[np.floating]) -> Ensemble:

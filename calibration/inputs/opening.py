@@ -20,9 +20,11 @@ from calibration.inputs.channels import declared_range, with_channels
 from calibration.inputs.columns import with_columns
 from calibration.inputs.levels import default_std
 from calibration.inputs.scales import feature_place, with_features, with_origin
+from calibration.inputs.split_order import split_order
 from calibration.sources import torch_module
 from calibration.sources.opening import ModelSource, open_model
 from guard.bundle.folder import read_bundle
+from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing, to_data_units
 from guard.errors import GuardError, quote
 from guard.rows.schema import white_of
@@ -115,6 +117,8 @@ def fit_preprocessing(
     preprocessing = with_features(
         preprocessing, dataset, settings.scale, settings.feature_bounds, settings.freeze
     )
+    if not states_order(settings, base, dataset, file.encoder.input_map):
+        alarms.append(split_order(dataset, preprocessing, file.encoder.lookups))
     preprocessing, found = with_columns(preprocessing, dataset, file, settings, eps)
     return preprocessing, [*filter(None, alarms), *found]
 
@@ -124,6 +128,13 @@ def states_normalisation(
 ) -> bool:
     """Whether the user, a bundle or a capture has said how the model's input is made."""
     return any(each is not None for each in (settings.mean, settings.std, base, dataset.capture))
+
+
+def states_order(
+    settings: ProblemSettings, base: BaseConfig | None, dataset: Dataset, input_map: InputMap
+) -> bool:
+    """Whether the model, the user, a bundle or a capture has said how the columns are ordered."""
+    return bool(input_map.columns or settings.columns or base or dataset.capture)
 
 
 def _check_bytes(

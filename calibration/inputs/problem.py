@@ -29,7 +29,12 @@ from calibration.inputs.decisions import (
     with_matched_labels,
 )
 from calibration.inputs.levels import within_levels
-from calibration.inputs.opening import fit_preprocessing, open_both, states_normalisation
+from calibration.inputs.opening import (
+    fit_preprocessing,
+    open_both,
+    states_normalisation,
+    states_order,
+)
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms
 from calibration.inputs.sorted_limit import sorted_limit
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
@@ -240,7 +245,7 @@ def _preflight(
         problem.logits[tried],
         problem.model.logits,
         cheap,
-        ordered=bool(problem.model.spec.input_map.columns or is_inherited or settings.columns),
+        ordered=states_order(settings, base, dataset, problem.model.spec.input_map),
         normalised=states_normalisation(settings, base, dataset),
         makes_promise=settings.makes_promise,
         eps=None if is_inherited else getattr(settings, "eps", None),

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph.analysis import VIEWS, Graph, attributes_of, names, reads_values
-from calibration.graph.ensemble import equality_tests
+from calibration.graph.ensemble import splits_of
 
 _KEEPS_COLUMNS = VIEWS | {"Cast", "Imputer"}
 _ENCODERS = ("OneHotEncoder", "LabelEncoder", "CategoryMapper")
@@ -26,6 +26,7 @@ class Lookup:
     encoded: bool = False  # They are codes, with no meaning between them.
     closed: bool = False  # It fails on any other.
     split: bool = False  # Trees split on them as they are.
+    thresholds: set[float] = field(default_factory=set)  # Of those splits.
     computed_on: str | None = None  # An operator that does more with them than look them up.
 
 
@@ -46,9 +47,9 @@ def trace_columns(
         if node.op_type.startswith("TreeEnsemble"):
             for column in read:
                 lookups[column].split = True
-            for place, value in equality_tests(node):
-                for column in read[place : place + 1]:
-                    lookups[column].values.add(value)
+            for place, value, is_equality in splits_of(node):
+                for lookup in (lookups[column] for column in read[place : place + 1]):
+                    (lookup.values if is_equality else lookup.thresholds).add(value)
         elif (passed := _passed_on(graph, node, held, is_text)) is not None:
             held[names(node.outputs)[0]] = passed
         elif not _note_lookup(graph, node, [lookups[column] for column in read], is_text):

@@ -30,6 +30,7 @@ def folder(tmp_path_factory, linear):
     torch.save(torch.ones(1), folder / "weights.pth")
     shutil.copy(folder / "weights.pth", folder / "sheet.xlsx")
     (folder / "photos/manifest.json").write_text("{}")
+    (folder / "booster.json").write_text('{"learner": {}}')
     (folder / "cut.onnx").write_bytes(linear.model.read_bytes()[:200])
     (folder / "garbled.onnx").write_bytes(linear.model.read_bytes().replace(b"\x01y", b"\x01\xff"))
     (folder / "cut.npz").write_bytes(linear.data.read_bytes()[:2000])
@@ -115,6 +116,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(data="no_rows.npz"), "one or more rows"),
         (calibrate(data="no_x.npz"), "['images']"),
         (calibrate(data="pickled.npz"), "pickled"),
+        (calibrate(model="booster.json"), "not an ONNX model; convert an XGBoost"),
         (calibrate(data="text.npz"), "is text"),
         (calibrate(data="short_y.npz"), "x has 100 rows"),
         (calibrate(data="pixels.npz", flags="--eps 2"), "2/255"),

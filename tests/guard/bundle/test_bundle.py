@@ -94,6 +94,12 @@ def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, tabl
         np.testing.assert_allclose(now[column], then[column], rtol=1e-4, atol=1e-5)
 
 
+def test_a_stored_bundle_of_a_table_takes_bytes_as_numbers():
+    guard = Guard.load(FIXTURES / "bundle-v5-top-k")
+    rows = np.ones_like(np.load(FIXTURES / "points.npy"))
+    np.testing.assert_array_equal(guard.prepare(np.uint8(rows)), guard.prepare(rows))
+
+
 def test_a_stored_bundle_takes_its_gates_from_its_report(tmp_path):
     path = shutil.copytree(FIXTURES / "bundle-v4", tmp_path / "b")
     report = json.loads((path / "report.json").read_text())
