@@ -159,7 +159,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         ("serve bundle --upstream ftp://127.0.0.1:1", "HOST:PORT"),
         ("serve bundle --upstream 127.0.0.1:1 --upstream-protocol v1", "http://HOST:PORT"),
         ("serve bundle --upstream-ca empty", "give --upstream"),
-        ("serve bundle --upstream 127.0.0.1:1 --device cuda", "runs no model"),
+        ("serve bundle --upstream 127.0.0.1:1 --device cuda", "takes no --device"),
         ("serve bundle --upstream 127.0.0.1:1 --upstream-ca empty", "holds no certificate"),
         ("serve bundle --upstream 127.0.0.1:1 --upstream-probe-header x", "KEY=VALUE"),
         ("serve bundle --tls-cert empty", "half of a pair"),

@@ -14,12 +14,14 @@ from onnx.helper import make_node
 from PIL import Image
 
 import calibration
+from calibration.data.dataset import load_dataset
+from calibration.data.reading import Reading
 from calibration.running import tasks
 from calibration.running.provenance import digest
 from support.bundles import PLAIN
 from support.graphs import linear_model, make_model, random_linear, save
 from support.outside import ROOT
-from support.tables import THREAT, applicants, scorecard
+from support.tables import HOMES, THREAT, applicants, scorecard
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +71,27 @@ def test_a_table_leaves_no_id_text_name_or_value_even_over_an_older_bundle(tmp_p
     examples = json.loads((out / "report.json").read_text())["examples"]
     assert [each["name"] for each in examples] == [None] * 6
     assert all(f">{MARK}-{each['row']}<".encode() in page for each in examples)
+
+
+def test_an_older_bundle_as_the_model_passes_on_no_text_of_its_data(tmp_path):
+    old = shutil.copytree(ROOT / "tests/fixtures/bundle-v4", tmp_path / "old")
+    manifest = json.loads((old / "manifest.json").read_text())
+    manifest["model"]["wiring"]["texts"][-1].append(MARK)
+    manifest["preprocessing"]["table"][-1]["texts"].append(MARK)
+    (old / "manifest.json").write_text(json.dumps(manifest))
+    calibration.calibrate(old, applicants(600), accept="lost-report", out=tmp_path / "b", **PLAIN)
+    assert not holds_mark(every_byte(tmp_path / "b"))
+
+
+def test_a_captured_unknown_text_is_left_out_for_a_model_that_may_know_it(tmp_path):
+    frame = applicants(200).replace({"home": {"étage": "barge"}})
+    model = save(scorecard(), tmp_path)
+    calibration.calibrate(model, frame, eps=0.4, recall=0.5, out=tmp_path / "b", **PLAIN)
+    with Guard.load(tmp_path / "b", capture=tmp_path / "capture") as guard:
+        guard.predict(frame)
+    for homes, lost in ((HOMES, 0), ([*HOMES, "barge"], (frame["home"] == "barge").sum())):
+        reading = Reading(texts=(None, None, None, None, tuple(homes)), gaps=True)
+        assert load_dataset(tmp_path / "capture", None, reading).left_out.uncovered == lost
 
 
 def test_a_folder_of_images_leaves_no_file_name_and_no_pixels(tmp_path):

@@ -18,6 +18,7 @@ from guard.bundle.columns import UNKNOWN_TEXT
 from guard.bundle.decision import EXEMPT
 from guard.bundle.folder import read_bundle
 from guard.bundle.input_map import InputMap
+from guard.rows.schema import Schema
 from guard.tensors import DATATYPES, TensorSpec
 from support.graphs import linear_model, random_linear, random_rows, save
 from support.outside import ROOT
@@ -119,7 +120,9 @@ def test_a_sidecar_decides_on_each_label(tmp_path):
 
 
 def test_a_stored_capture_of_version_2_opens(tmp_path):
-    reading = Reading().for_bundle(read_bundle(FIXTURES / "bundle-v4").manifest.preprocessing)
+    manifest = read_bundle(FIXTURES / "bundle-v4").manifest
+    schema = Schema.of_bundle(manifest.preprocessing, manifest.model.input_map)
+    reading = Reading().for_bundle(schema)
     captured = load_dataset(shutil.copytree(FIXTURES / "capture-v2", tmp_path / "c"), None, reading)
     sent = load_dataset(FIXTURES / "applicants.csv", 5, reading)
     np.testing.assert_array_equal(*(x[x[:, 0].argsort()] for x in (captured.x[:], sent.x[:])))
