@@ -22,6 +22,7 @@ _TIMINGS = 5
 _VALUES_A_RUN = 1 << 18  # ONNX Runtime keeps the memory of its largest batch.
 _NUDGE = {False: CONVERSION_ERROR, True: 2.0**-10}  # Of a value, by whether the model is float16.
 _NUDGE_PAIRS = {False: 1, True: 8}  # By whether the copy is cheap.
+_LARGEST_WHOLE = 2**20  # Of a count. Not far past this, every float32 is a whole number.
 _STEP_ASIDE = 8, 32  # In nudges.
 _EXTREME = 1e4  # Times a feature's usual size. Past it, libraries overflow in different ways.
 
@@ -99,9 +100,14 @@ class ModelCopy:
         # The signs are not seeded, so that no row can be built for them to cancel on.
         signs = np.random.default_rng().choice([-1, 1], (_NUDGE_PAIRS[self.is_cheap], flat.size))
         # A cast to an integer would drop a small nudge.
-        nudges = np.where(self._is_cast, self._rounds_before_trees, self._nudges(flat)) * signs
+        sizes = np.where(self._is_cast, self._rounds_before_trees, self._nudges(flat))
+        nudges = sizes * np.vstack([0 * signs[:1], signs, -signs])
+        if self._has_trees and not self._rounds_before_trees:
+            # XGBoost splits on `x < t` at whole numbers, in float32, which leaves no doubt there.
+            is_whole = (flat == np.rint(flat)) & (np.abs(flat) < _LARGEST_WHOLE)
+            nudges = np.where(is_whole, nudges.clip(0), nudges)
         with np.errstate(all="ignore"):
-            nudged = (flat + np.vstack([0 * nudges[:1], nudges, -nudges])).astype(row.dtype)
+            nudged = (flat + nudges).astype(row.dtype)
             outputs = self.outputs(nudged.reshape(-1, *row.shape[1:]))
             moved = np.abs(outputs.scores[1:] - outputs.scores[0].astype(np.float64)).max(axis=0)
         error = np.where(np.isnan(moved), np.inf, 2 * moved)
@@ -125,10 +131,10 @@ class ModelCopy:
         return float(self.agreement.difference(replied, reference.own, reference.error + error)[0])
 
     def _nudges(self, flat: Array) -> Array:
-        """How far rounding may misplace each value. Trees get whole numbers exactly."""
+        """How far rounding may misplace each value. Categories and counts are exact."""
         nudges = self._nudge * (np.abs(np.nan_to_num(flat)) + self._usual_size)
         if not self._rounds_before_trees:
-            nudges[(flat == np.rint(flat)) & (self._has_trees | self._is_cast)] = 0
+            nudges[self._domain.whole & (np.abs(flat) < _LARGEST_WHOLE)] = 0
         nudges[:, list(self._domain.categories)] = 0
         return np.asarray(nudges)
 

@@ -21,7 +21,11 @@ _LEAST_PROBES, _MOST_PROBES, _MOST_FOR_SPLITS = 8, 256, 768
 _MOST_VALUES = 1 << 19  # In all probes of a kind.
 _PASSES_A_PROBE = 8
 _LEAST_HALVINGS, _MOST_HALVINGS = 3, 14
-_LADDER = 4.0 ** np.arange(-15, 1)  # The steps that measure a feature, as shares of the largest.
+_LADDER = 4.0 ** np.arange(-25, 1)  # The steps that measure a feature, as shares of the largest.
+_POINTS_A_FEATURE = 6
+_AFAR, _LEAST_SHIFT = (3000, 300, 30, 30), 3  # In spreads.
+_STEP_SHARE = 1e-3  # Of that distance, for a gradient.
+_CONE_MISFIT = 0.1  # Of the logits.
 _SPLITS_A_PROBE = 6
 _TRIES_A_SPLIT = 3
 _CLEARANCE = 8 * CONVERSION_ERROR  # From a split, which a native library may hold in float64.
@@ -72,7 +76,7 @@ class ProbeSearch:
         with_gaps = rows[-(len(rows) // _SHARE_WITH_GAPS) :]
         share = rng.uniform(0.1, 0.6, (len(with_gaps), 1))
         with_gaps[(rng.random(with_gaps.shape) < share) & domain.gaps] = np.nan
-        return np.concatenate([self._stored.inputs, domain.valid(rows)])
+        return domain.valid(np.vstack([self._stored.inputs.reshape(-1, domain.size), rows]))
 
     def _find_scales(self) -> Scales:
         """From the best source that knows each: the data, the splits, the bounds, or the logits."""
@@ -87,12 +91,48 @@ class ProbeSearch:
             fill(_scales_of_splits(self._forest, domain.size))
         with np.errstate(invalid="ignore"):
             fill(np.array([(domain.low + domain.high) / 2, (domain.high - domain.low) / 3]))
+        is_guessed = np.isnan(known[0])
+        is_guessed[list(domain.categories)] = False
         fill(np.array([domain.origin, np.full(domain.size, np.nan)]))
         largest = float(np.nanmax(np.abs(stored.inputs), initial=1))
-        unknown = np.flatnonzero(np.isnan(known[1]))
-        if 0 < len(unknown) * len(_LADDER) <= min(self._passes, 2 * _MOST_VALUES // domain.size):
+        affordable = min(self._passes, 2 * _MOST_VALUES // domain.size)
+        if 0 < len(unknown := np.flatnonzero(np.isnan(known[1]))) * len(_LADDER) <= affordable:
             known[1, unknown] = self._telling_steps(known[0], unknown, largest * _LADDER)
-        return Scales(known[0], np.nan_to_num(known[1], nan=largest / 2))
+        scales = Scales(known[0], np.nan_to_num(known[1], nan=largest / 2))
+        guessed = np.flatnonzero(is_guessed)
+        if 0 < _POINTS_A_FEATURE * len(guessed) ** 2 <= affordable:
+            for radius in _AFAR:
+                scales.centre[guessed] += self._shift_to_apex(scales, guessed, radius)
+        return scales
+
+    def _shift_to_apex(self, scales: Scales, features: Array, radius: float) -> Array | float:
+        """How far these features' data lies from their guessed centre, as years lie from 0.
+
+        From afar, a linear model or a ReLU network is a cone with its apex c near its data: each
+        logit is about `gradient @ (x - c)`. Any other model fits that badly, and is not moved.
+        """
+        centre, spread = scales
+        count, size = _POINTS_A_FEATURE * len(features), len(centre)
+        step = np.maximum(_STEP_SHARE * radius * spread, self._domain.whole)
+        points = np.tile(centre, (count, len(features) + 1, 1))
+        points[..., features] += (
+            radius * spread[features] * self._rng.standard_normal((count, 1, len(features)))
+        )
+        points[:, 1 + np.arange(len(features)), features] += step[features]
+        tensor = self._domain.valid(points.reshape(-1, size))
+        logits = self._logits_of(tensor).reshape(*points.shape[:2], -1).astype(np.float64)
+        points = ((tensor.reshape(points.shape) - centre) / spread)[..., features]
+        steps = (points[:, 1:] - points[:, :1]).sum(axis=2)[:, None]
+        with np.errstate(all="ignore"):
+            logits -= logits.mean(axis=2, keepdims=True)
+            gradients = (logits[:, 1:] - logits[:, :1]).swapaxes(1, 2) / np.where(steps, steps, 1)
+            heights = (gradients @ points[:, 0, :, None])[..., 0] - logits[:, 0]
+        if not np.isfinite(heights).all():
+            return 0
+        shift = np.linalg.lstsq(gradients.reshape(-1, len(features)), heights.ravel(), 1e-2)[0]
+        misfit = np.median(np.abs(gradients @ shift - heights))
+        fits = misfit < _CONE_MISFIT * np.median(np.abs(logits[:, 0]))
+        return shift * spread[features] if fits and np.abs(shift).max() > _LEAST_SHIFT else 0
 
     def _telling_steps(self, centre: Array, features: Array, steps: Array) -> Array:
         """For each feature, the least of the rising `steps` that moves a logit by about 1.
