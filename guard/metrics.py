@@ -250,7 +250,7 @@ class Metrics(Collector):
         threshold = _gauge("guard_threshold", "The highest estimated margin that is flagged.")
         expected = _gauge("guard_expected_brittle_ratio", "The share flagged in calibration.")
         rows = _gauge("guard_calibration_rows", "The held-out rows behind that share.")
-        stale = _gauge("guard_calibration_stale", "1 while the model fails the bundle's probes.")
+        stale = _gauge("guard_calibration_stale", "1 while the model is not the calibrated one.")
         gates = _gauge("guard_calibration_failed_gates", "The gates that its calibration failed.")
         margins = _histogram(
             "guard_calibration_margin_eps", "Each held-out row's estimated margin, divided by eps."

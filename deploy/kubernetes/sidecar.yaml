@@ -23,7 +23,7 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
       securityContext:
-        # Many shared volumes ignore it. There, give the capture's folder to user 10001 yourself.
+        # Many shared volumes ignore it. There, give the capture's folder to user 10001 first.
         fsGroup: 10001
         # Or each mount would open the capture to the group.
         fsGroupChangePolicy: OnRootMismatch
@@ -62,9 +62,10 @@ spec:
             httpGet: {path: /livez, port: guard-metrics}
             timeoutSeconds: 5
           # The guard reads its memory limit, and makes requests wait to stay under it.
+          # It holds a copy of the model, so allow 100 MB plus four times the bundle.
           resources:
-            requests: {cpu: 500m, memory: 512Mi}
-            limits: {cpu: "1", memory: 512Mi}
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {cpu: "1", memory: 1Gi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 10001

@@ -19,7 +19,7 @@ from guard.verification.trees.forest import Forest
 CHEAP_SECONDS = 0.001  # For one row.
 _SEARCH_SECONDS = 1.5
 _TIMINGS = 5
-_VALUES_A_RUN = 1 << 18  # ONNX Runtime keeps the memory of its largest batch.
+_VALUES_A_RUN = 1 << 16  # ONNX Runtime keeps the memory of its largest batch.
 _NUDGE = {False: CONVERSION_ERROR, True: 2.0**-10}  # Of a value, by whether the model is float16.
 _NUDGE_PAIRS = {False: 1, True: 8}  # By whether the copy is cheap.
 _LARGEST_WHOLE = 2**20  # Of a count. Not far past this, every float32 is a whole number.
@@ -36,7 +36,7 @@ class Reference(NamedTuple):
 
 
 class ModelCopy:
-    """Opening one runs the model for about two seconds at most, and at least on 40 rows."""
+    """Opening one makes the probes: about two seconds of the model's time, or else 50 rows'."""
 
     def __init__(self, bundle: Bundle, tolerance: float = DEFAULT_TOLERANCE) -> None:
         manifest = bundle.manifest

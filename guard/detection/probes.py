@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from guard.backends.onnx_runtime import runtime_errors
 from guard.bundle.folder import PROBES, Bundle
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line
@@ -32,6 +33,8 @@ class StoredProbes:
         """Why the model that `logits_of` runs is not the calibrated one, if it is not."""
         try:
             actual = as_logits(logits_of(self.inputs))
+        except runtime_errors() as error:
+            return f"it fails on them ({one_line(error)[:300]})"
         except (KeyError, ValueError) as error:
             raise GuardError(
                 f"the bundle's manifest does not fit its model ({one_line(error)}); restore its "

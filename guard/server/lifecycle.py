@@ -60,6 +60,7 @@ def serve(
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         async with running(paths, settings) as (addresses, models):
+            gc.collect()  # A frozen cycle would keep a replaced model in memory.
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)
             on_ready(addresses)

@@ -166,7 +166,7 @@ class Models:
         sidecar = self._upstream is not None
         served = bundle.for_sidecar() if sidecar else bundle
         baseline = await asyncio.to_thread(read_baseline, path, bundle.manifest, sidecar)
-        await self._policy.check(name, served, self.by_name)
+        await self._policy.check(name, served)
 
         offer: Callable[[Array], None] | None = None
 

@@ -122,7 +122,7 @@ def _raise_unless_refusal(target: Target, error: UpstreamError) -> None:
             "model; give --upstream-probe-header"
         ) from error
     if error.code in TRANSIENT:
-        raise error
+        raise UpstreamError(error.code, str(error), http=error.http)  # Without the probes' headers.
 
 
 def _has_failed(task: asyncio.Task[Any]) -> bool:

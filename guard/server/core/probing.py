@@ -17,8 +17,8 @@ from guard.server.core.scores import name_scores, read_scores
 from guard.server.core.upstream import Upstream
 from guard.tensors import Array
 
-PROBE_ID = "guard-probe"
-REPLAY_ID = "guard-replay"  # For a row that may be a client's, which no probe is.
+_PROBE_ID = "guard-probe"
+_REPLAY_ID = "guard-replay"  # For a row that may be a client's, which no probe is.
 CALL_SECONDS = 10
 ABSENT = ("UNAVAILABLE", "NOT_FOUND")
 # These say nothing of the request or of the model, only that it cannot answer now.
@@ -85,7 +85,7 @@ class Prober:
         """
         if most_calls is None:
             self._form = self._forms[0]  # It may take more by now.
-        self._form, version, scores = await self._in_any_form(target, rows, PROBE_ID)
+        self._form, version, scores = await self._in_any_form(target, rows, _PROBE_ID)
         form, target = self._form, target._replace(version=version)
         parts = {0: scores}
         starts = np.roll(np.arange(form.rows, len(rows), form.rows), -self._next_batch)
@@ -96,7 +96,7 @@ class Prober:
             while time.monotonic() < end and (start := next(waiting, None)) is not None:
                 self._next_batch += 1
                 try:
-                    _, parts[start] = await self._scores(target, rows[start:], form, PROBE_ID)
+                    _, parts[start] = await self._scores(target, rows[start:], form, _PROBE_ID)
                 except UpstreamError as error:
                     if error.code in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                         raise
@@ -110,8 +110,11 @@ class Prober:
         return Answers(version, np.concatenate(numbers), np.concatenate(list(parts.values())))
 
     async def replay(self, target: Target, row: Array) -> Array:
-        """The scores [1, width] of one row."""
-        _, _, scores = await self._in_any_form(target, row, REPLAY_ID)
+        """The scores [1, width] of one row. A failure's text is dropped: it may quote the row."""
+        try:
+            _, _, scores = await self._in_any_form(target, row, _REPLAY_ID)
+        except UpstreamError as error:
+            raise UpstreamError(error.code, "on a row that was replayed") from None
         return scores
 
     async def reply(self, name: str, rows: Array) -> InferReply:
@@ -119,7 +122,7 @@ class Prober:
         failures = []
         for form in (form for form in self._forms if form.rows == self._forms[-1].rows):
             try:
-                return await self._call(Target(name), rows, form, PROBE_ID)
+                return await self._call(Target(name), rows, form, _PROBE_ID)
             except UpstreamError as error:
                 failures.append(error)
         raise failures[0]

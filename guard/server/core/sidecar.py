@@ -126,7 +126,7 @@ class SidecarRunner:
 
     async def close(self) -> None:
         """Stop probing. Requests in flight need only the upstream, which stays open."""
-        self._versions.stop()
+        self._versions.close()
 
     async def _judge(
         self,

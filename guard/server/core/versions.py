@@ -38,7 +38,9 @@ _SHARE_OF_TIME = 0.8  # Of a caller's, which it may spend waiting for probes.
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 1.0
 _MAX_VERSIONS = 64
-_CALLS_A_CHECK = 16  # For a version that has passed.
+# After a round's first, by whether the version passed last time. A new one gets all probes, and so
+# does one that failed, once it agrees on its counterexample.
+_MORE_CALLS = {None: None, True: 16, False: 0}
 _MAX_REPLAYS = 4  # At once.
 _ROWS_REPLAYED = {False: 1, True: 4}  # Of one reply, by whether the copy is cheap.
 
@@ -71,7 +73,7 @@ class Versions:
         self._replays: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        self._silent = False
+        self._silent = self._closed = False
 
     def reason(self, version: str) -> Reason | None:
         """Why the replies of that version are uncovered, if they are."""
@@ -127,17 +129,24 @@ class Versions:
 
     def forget(self) -> None:
         """The upstream may have changed, so nothing has passed."""
-        self.stop()
+        self._stop()
         self._found = False
         for known in self._versions.values():
-            known.passed, known.due, known.probing = None, 0, None
+            known.passed, known.due = None, 0
         self._start_default()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """Requests in flight may still have a version probed, but no timer starts again."""
+        self._closed = True
+        self._stop()
+
+    def _stop(self) -> None:
         others = (known.probing for known in self._versions.values())
         for task in filter(None, [self._probing, self._retry, *self._replays, *others]):
             task.cancel()
-        self._probing = None
+        self._probing = self._retry = None
+        for known in self._versions.values():
+            known.probing = None
 
     def _needed_for(self, version: str, requested: str) -> asyncio.Task[None] | None:
         """The probes that a reply of this version should wait for. It starts those that are due."""
@@ -188,7 +197,7 @@ class Versions:
     async def _probe_other(self, version: str, requested: str, known: _Version) -> None:
         async with self._one_at_a_time:
             for target in self._targets(version, requested):
-                with contextlib.suppress(UpstreamError):
+                with contextlib.suppress(GuardError):
                     self._set(*await self._probe(target, known))
                     return
         known.due = time.monotonic() + _LAST_RETRY_SECONDS
@@ -199,9 +208,7 @@ class Versions:
 
     async def _probe(self, target: Target, last: _Version | None) -> tuple[str, str | None]:
         """The version that answers, and why it is not the calibrated model, if it is not."""
-        has_passed = last is not None and last.passed
-        # While it fails, one call that shows as much is enough.
-        most_calls = _CALLS_A_CHECK if has_passed else 0 if last and last.passed is False else None
+        most_calls = _MORE_CALLS[None if last is None else last.passed]
         try:
             answers = await self._prober.probe(target, self._copy.probes, most_calls)
             known = self._versions.setdefault(answers.version, _Version())
@@ -222,16 +229,24 @@ class Versions:
         return answers.version, await self._still_differs(target, known, error)
 
     async def _still_differs(self, target: Target, known: _Version, error: float) -> str | None:
+        """Why it cannot pass, whatever it gives the probes."""
         if self._copy.fault is not None:
             return f"the bundle's own copy computes otherwise here: {self._copy.fault}"
         while (reference := known.counterexample) is not None:
-            replied = await self._prober.replay(target, reference.row)
-            difference = self._copy.difference(replied, reference, error)
-            if difference > self._copy.tolerance:
-                return describe_mismatch(difference, self._copy.tolerance)
+            try:
+                if (cause := await self._differs(target, reference, error)) is not None:
+                    return cause
+            except UpstreamError as failure:
+                if failure.code != "INVALID_ARGUMENT":  # A row that it refuses is never served.
+                    raise
             if known.counterexample is reference:
                 known.counterexample = None
         return None
+
+    async def _differs(self, target: Target, reference: Reference, error: float) -> str | None:
+        replied = await self._prober.replay(target, reference.row)
+        difference, most = self._copy.difference(replied, reference, error), self._copy.tolerance
+        return describe_mismatch(difference, most) if difference > most else None
 
     def _first_difference(self, answers: Answers, error: float) -> tuple[Reference, float] | None:
         """The probe that differs most, among those where the rounding of inputs cannot be why."""
@@ -252,11 +267,9 @@ class Versions:
                 continue
             for target in self._targets(version, requested):
                 with contextlib.suppress(GuardError):
-                    replied = await self._prober.replay(target, reference.row)
-                    difference = self._copy.difference(replied, reference, known.error)
-                    if difference > self._copy.tolerance:
+                    if (cause := await self._differs(target, reference, known.error)) is not None:
                         known.counterexample = reference
-                        self._set(version, describe_mismatch(difference, self._copy.tolerance))
+                        self._set(version, cause)
                     break
 
     def _set(self, version: str, cause: str | None) -> None:
@@ -289,7 +302,8 @@ class Versions:
     def _retry_in(self, seconds: float) -> None:
         if self._retry is not None:
             self._retry.cancel()
-        self._retry = asyncio.get_running_loop().call_later(seconds, self._start_default)
+        if not self._closed:
+            self._retry = asyncio.get_running_loop().call_later(seconds, self._start_default)
 
 
 def _is_running(task: asyncio.Task[None] | None) -> bool:

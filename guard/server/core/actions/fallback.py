@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from guard.backends.onnx_runtime import runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, UpstreamError, one_line, quote
 from guard.metrics import ModelMetrics
@@ -42,6 +43,7 @@ class Fallback:
         self._model = model
         self._metrics = metrics
         self._fail_closed = fail_closed
+        self._failures: tuple[type[Exception], ...] = (GuardError, TimeoutError, *runtime_errors())
         self._failing = False
 
     async def act(self, answer: Answer, rows: list[int]) -> None:
@@ -83,7 +85,7 @@ class Fallback:
                 _merged(tensor, theirs.get(tensor.name), rows, total)
                 for tensor in answer.reply.outputs
             ]
-        except Exception as error:
+        except self._failures as error:
             if isinstance(error, TimeoutError) or status_code(error) == "DEADLINE_EXCEEDED":
                 return "late"
             if not self._failing:

@@ -1,19 +1,60 @@
 """Refusing a fallback that would misread a model's rows, or whose answers mean something else."""
 
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
 import numpy as np
 
+from guard.bundle.folder import Bundle
 from guard.bundle.manifest import Manifest, ModelSpec
 from guard.bundle.preprocessing import Preprocessing
+from guard.detection.model_copy import ModelCopy
+from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError, one_line, quote
 from guard.protocol.values import InferReply
 
 
-def check_served(name: str, first: Manifest, fallback_name: str, fallback: Manifest) -> None:
+class Contract(NamedTuple):
+    """What a bundle's model takes, and what its answers mean."""
+
+    manifest: Manifest
+    labels: Mapping[tuple[str, int], object]  # What each label output calls each class.
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Self:
+        """It runs a model that has a label output, on the surest probe of each class."""
+        model = bundle.manifest.model
+        names = [
+            spec.name
+            for spec in model.outputs
+            if spec.dtype.kind in "iO" and spec.row_shape in ((), (1,))
+        ]
+        # Under a cut-off, even the surest probe of one class may be labelled as the other.
+        if not names or model.decision.cutoffs:
+            return cls(bundle.manifest, {})
+        copy = ModelCopy(bundle)
+        is_finite = np.isfinite(copy.probe_outputs.logits).all(axis=1)
+        probes, logits = copy.probes[is_finite], copy.probe_outputs.logits[is_finite]
+        outputs = copy.graph.run(probes) if len(probes) else {}
+        by_margin = (-logit_margin(logits)).argsort()
+        classes, firsts = np.unique(logits[by_margin].argmax(axis=1), return_index=True)
+        labels = {
+            (name, number): outputs[name].item(row)
+            for number, row in zip(classes.tolist(), by_margin[firsts], strict=True)
+            for name in names
+            if len(np.unique(outputs[name])) <= model.classes  # Or else it is a score.
+        }
+        return cls(bundle.manifest, labels)
+
+
+def check_served(name: str, first: Contract, fallback_name: str, fallback: Contract) -> None:
     """Compare two bundles."""
+    ours, theirs = first.manifest, fallback.manifest
     cause = (
-        _other_tensors(first.model, fallback.model)
-        or _other_units(first.preprocessing, fallback.preprocessing, first.model)
-        or _other_classes(first, fallback)
+        _other_tensors(ours.model, theirs.model)
+        or _other_units(ours.preprocessing, theirs.preprocessing, ours.model)
+        or _other_classes(ours, theirs)
+        or _other_labels(first, fallback)
     )
     if cause is not None:
         raise _mismatch(name, fallback_name, cause)
@@ -64,6 +105,14 @@ def _other_classes(first: Manifest, fallback: Manifest) -> str | None:
         return f"its classes are {quote(theirs)}, not {quote(ours)}"
     kinds = [_kind_of_scores(each.model) for each in (first, fallback)]
     return None if kinds[0] == kinds[1] else f"its scores are {kinds[1]}, not {kinds[0]}"
+
+
+def _other_labels(first: Contract, fallback: Contract) -> str | None:
+    for (output, number), ours in first.labels.items():
+        theirs = fallback.labels.get((output, number), ours)
+        if theirs != ours:
+            return f"its {output!r} calls class {number} {quote(theirs)}, not {quote(ours)}"
+    return None
 
 
 def _kind_of_scores(model: ModelSpec) -> str:

@@ -57,6 +57,7 @@ class Policy:
         self.fail_closed = settings.fail_closed
         self.review_log = None if settings.review_log is None else ReviewLog(settings.review_log)
         self._fallback_is_served = self.fallback in names
+        self._contracts: dict[str, fallback_fit.Contract] = {}
         if self.fallback is not None and list(names) == [self.fallback]:
             raise GuardError(f"--fallback is {quote(self.fallback)}, the only model; give another")
         if self.fallback is not None and not self._fallback_is_served and upstream is None:
@@ -65,18 +66,17 @@ class Policy:
                 "its bundle too"
             )
 
-    async def check(self, name: str, bundle: Bundle, served: Mapping[str, ServedModel]) -> None:
+    async def check(self, name: str, bundle: Bundle) -> None:
         """Refuse a bundle that is about to be served, if it does not fit the fallback."""
         if self.fallback is None:
             return
         if self._fallback_is_served:
-            manifests = {each.name: each.manifest for each in served.values()}
-            manifests[name] = bundle.manifest
-            for other, manifest in manifests.items():
-                if self.fallback in manifests:
-                    fallback_fit.check_served(
-                        other, manifest, self.fallback, manifests[self.fallback]
-                    )
+            contract = await asyncio.to_thread(fallback_fit.Contract.of, bundle)
+            contracts = self._contracts | {name: contract}
+            if (theirs := contracts.get(self.fallback)) is not None:
+                for other, ours in contracts.items():
+                    fallback_fit.check_served(other, ours, self.fallback, theirs)
+            self._contracts = contracts
         elif self._upstream is not None:
             await self._check_upstream(name, bundle, self._upstream, self.fallback)
 

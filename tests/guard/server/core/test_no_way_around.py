@@ -7,14 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
+import numpy as np
 import pytest
+from skl2onnx import to_onnx
+from sklearn.tree import DecisionTreeClassifier
 from tritonclient.grpc import service_pb2 as pb
 
+import calibration
 from guard import Guard, GuardError
 from guard.bundle.folder import read_bundle
-from guard.server.core.actions.fallback_fit import check_served
-from support.bundles import save_bundle
-from support.graphs import random_rows
+from guard.server.core.actions.fallback_fit import Contract, check_served
+from support.bundles import NO_CHECKS, save_bundle
+from support.graphs import random_rows, save
 from support.rest import PREDICT, REST, MockRestUpstream, send, v2_body
 from support.running import eventually, serving
 from support.wire import MockUpstream, call, infer, infer_request, stream
@@ -170,7 +174,7 @@ def test_a_fallback_with_other_units_or_classes_is_refused(linear):
     columns = tuple("abcdefghijkl")
     preprocessing = replace(plain.preprocessing, bounds=(0, 1), columns=columns)
     first = replace(plain, preprocessing=preprocessing, class_names=tuple("vwxyz"))
-    check_served("first", first, "second", plain)
+    check_served("first", Contract(first, {}), "second", Contract(plain, {}))
     for cause, changes in {
         "--mean": {"preprocessing": replace(preprocessing, mean=(0.5,))},
         "--std": {"preprocessing": replace(preprocessing, std=(1,) * 11 + (2,))},
@@ -180,7 +184,20 @@ def test_a_fallback_with_other_units_or_classes_is_refused(linear):
         "probabilities, not logits": {"model": replace(plain.model, activation="softmax")},
     }.items():
         with pytest.raises(GuardError, match=cause):
-            check_served("first", first, "second", replace(first, **changes))
+            check_served(
+                "first", Contract(first, {}), "second", Contract(replace(first, **changes), {})
+            )
+
+
+def test_a_fallback_whose_labels_name_other_classes_is_refused(tmp_path):
+    contracts, x = [], random_rows(200)
+    for names in (["deny", "grant"], ["bad", "good"]):
+        tree = DecisionTreeClassifier(max_depth=2).fit(x, np.where(x[:, 0] > 0, *names))
+        model = save(to_onnx(tree, x[:1], options={"zipmap": False}), tmp_path)
+        calibration.calibrate(model, x[:40], eps=0.3, out=tmp_path / names[0], **NO_CHECKS)
+        contracts.append(Contract.of(read_bundle(tmp_path / names[0])))
+    with pytest.raises(GuardError, match="'label' calls class 0 'bad', not 'deny'"):
+        check_served("first", contracts[0], "second", contracts[1])
 
 
 def test_a_reload_that_changes_the_fallbacks_units_is_refused(linear, tmp_path):
