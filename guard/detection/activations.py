@@ -5,12 +5,17 @@ from itertools import combinations
 
 import numpy as np
 
-from guard.bundle.manifest import Activation
+from guard.bundle.manifest import Activation, ModelSpec
 from guard.tensors import Array
 
 # One against one: a loser's logit is this share of its worst defeat, which only guides a search.
 LOSERS_SHARE = 0.01
 LEAST_LEAD = 1e-30
+
+
+def scores_width(model: ModelSpec) -> int:
+    (spec,) = (output for output in model.outputs if output.name == model.scores_output)
+    return math.prod(spec.row_shape)
 
 
 def recover_logits(scores: Array, activation: Activation, error: float = 0) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from guard.backends.onnx_runtime import OnnxGraph, computes_before_trees, has_trees, runtime_errors
 from guard.bundle.folder import MODEL, PROOF, Bundle
+from guard.detection.activations import scores_width
 from guard.detection.agreement import Agreement, Outputs
 from guard.detection.domain import Domain
 from guard.detection.probe_search import ProbeSearch
@@ -49,8 +50,6 @@ class ModelCopy:
         if manifest.verification is not None and manifest.verification.proofs == "trees":
             forest = Forest.from_arrays(bundle.arrays(PROOF))
         self._domain = Domain(model, manifest.preprocessing, forest)
-        (spec,) = (each for each in model.outputs if each.name == model.scores_output)
-        self.width = int(np.prod(spec.row_shape))
         self._rows_a_run = model.fixed_batch or max(1, _VALUES_A_RUN // self._domain.size)
 
         stored = StoredProbes(bundle, tolerance)
@@ -81,7 +80,7 @@ class ModelCopy:
                 return Outputs(as_logits(tensors[model.logits_tensor]), scores)
             except runtime_errors():
                 if rows == 1:
-                    widths = model.classes, self.width
+                    widths = model.classes, scores_width(model)
                     return Outputs(*(np.full((1, n), np.nan, np.float32) for n in widths))
         step = min(self._rows_a_run, -(-rows // 2))
         parts = [self.outputs(batch[start : start + step]) for start in range(0, rows, step)]

@@ -1,18 +1,12 @@
 """Finding the class scores in an upstream's reply."""
 
-import math
-
 from guard.bundle.manifest import ModelSpec
+from guard.detection.activations import scores_width
 from guard.errors import GuardError, quote
 from guard.protocol.rest_v1 import PREDICTIONS
 from guard.protocol.values import InferReply
 from guard.server.core.top_classes import PRINTING_ERROR, read_all_classes
 from guard.tensors import TEXT, Array
-
-
-def scores_width(model: ModelSpec) -> int:
-    (spec,) = (output for output in model.outputs if output.name == model.scores_output)
-    return math.prod(spec.row_shape)
 
 
 def name_scores(reply: InferReply, model: ModelSpec) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from guard.bundle.folder import Bundle
 from guard.bundle.manifest import ModelSpec
+from guard.detection.activations import scores_width
 from guard.detection.coverage import Reason
 from guard.detection.detector import Detector
 from guard.detection.model_copy import ModelCopy
@@ -28,7 +29,7 @@ from guard.server.core.inputs import Inputs, guess_rows
 from guard.server.core.probing import Prober
 from guard.server.core.reply_checks import Checked, ReplyChecks
 from guard.server.core.runner import Answer, Record, as_tensors, concatenate, take
-from guard.server.core.scores import name_scores, read_scores, scores_error, scores_width
+from guard.server.core.scores import name_scores, read_scores, scores_error
 from guard.server.core.top_classes import first_classes
 from guard.server.core.upstream import Upstream
 from guard.server.core.versions import Versions

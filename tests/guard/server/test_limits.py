@@ -19,7 +19,7 @@ from guard.server.core.memory import container_limit
 from support.bundles import save_bundle
 from support.graphs import random_rows
 from support.outside import program
-from support.rest import INFER, REST, send, v2_body
+from support.rest import INFER, REST, send
 from support.running import FREE_PORTS, GUARD, eventually, run, serving
 from support.wire import SERVICE, MockUpstream, infer_request
 
@@ -144,10 +144,12 @@ def test_a_swap_is_seen_beside_a_link_that_leads_nowhere(linear, tmp_path):
         eventually(lambda: server.metric("guard_reloads_total", outcome="loaded") == 1)
 
 
-def test_a_capture_that_cannot_be_written_stops_nothing(linear, tmp_path):
+@pytest.mark.parametrize("flag", ["--capture", "--review-log"])
+def test_a_folder_that_cannot_be_written_stops_the_start(linear, tmp_path, flag):
     (tmp_path / "volume").mkdir(0o500)
     as_a_user = [] if os.geteuid() else [program("setpriv"), "--bounding-set=-dac_override"]
-    flags = [*REST, "--capture", tmp_path / "volume"]
-    with serving(linear.bundle, *flags, guard=[*as_a_user, *GUARD]) as server:
-        assert send(server.http, INFER, v2_body(random_rows(2)))[0] == 200
-        eventually(lambda: server.metric("guard_capture_failures_total") > 0)
+    result = run(
+        *as_a_user, *GUARD, "serve", linear.bundle, flag, tmp_path / "volume/a", *FREE_PORTS
+    )
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert f"Permission denied; give {flag}" in result.stderr

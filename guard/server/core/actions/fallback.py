@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -81,8 +80,9 @@ class Fallback:
                 raise GuardError("the first model's reply has no outputs that we can replace")
             name_scores(reply, self._model)
             theirs = {tensor.name: tensor for tensor in reply.outputs}
+            known = [spec.name for spec in self._model.outputs]
             answer.reply.outputs = [
-                _merged(tensor, theirs.get(tensor.name), rows, total)
+                _merged(tensor, theirs.get(tensor.name), rows, total, tensor.name in known)
                 for tensor in answer.reply.outputs
             ]
         except self._failures as error:
@@ -112,10 +112,12 @@ def _only(request: InferRequest, rows: list[int], total: int) -> InferRequest:
     return replace(request, inputs=inputs, source=None)
 
 
-def _merged(first: Tensor, second: Tensor | None, rows: list[int], total: int) -> Tensor:
-    """An output without a value for each row stays the first model's, unless all are replaced."""
+def _merged(
+    first: Tensor, second: Tensor | None, rows: list[int], total: int, has_rows: bool
+) -> Tensor:
+    """An output that is not known to have rows, and shows none, stays unless all are replaced."""
     if len(rows) < total and first.shape[:1] != (total,):
-        if first.shape and math.prod(first.shape) % total == 0:
+        if has_rows:
             raise GuardError(
                 f"expected the rows first in {quote(first.name)}, got shape {list(first.shape)}"
             )

@@ -141,7 +141,7 @@ def test_failing_open_a_fallback_that_fails_or_is_late_leaves_the_flagged_answer
             )
 
 
-def test_a_fallback_or_a_folder_that_cannot_work_is_refused_at_the_start(linear, cascade, tmp_path):
+def test_a_fallback_that_cannot_work_is_refused_at_the_start(linear, cascade, tmp_path):
     upstream = MockUpstream(linear.logits)
     upstream.models["wide"] = lambda x: x
     fallback = "--on-brittle=fallback"
@@ -157,8 +157,6 @@ def test_a_fallback_or_a_folder_that_cannot_work_is_refused_at_the_start(linear,
             ([fallback], "give --fallback NAME"),
             (["--fallback=second"], "give --on-brittle fallback"),
             (["--review-log", tmp_path / "no/log"], "a folder that exists"),
-            (["--review-log", "/sys/log"], "that this user may write to"),  # Not even root may.
-            (["--capture", "/sys/rows"], "that this user may write to"),
         ]:
             result = run(*GUARD, "serve", linear.bundle, *arguments, *FREE_PORTS)
             assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
