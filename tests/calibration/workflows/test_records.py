@@ -18,6 +18,7 @@ from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from calibration.running import tasks
 from calibration.running.provenance import digest
+from guard import Guard
 from support.bundles import PLAIN
 from support.graphs import linear_model, make_model, random_linear, save
 from support.outside import ROOT
