@@ -43,9 +43,8 @@ class ModelCopy:
         manifest = bundle.manifest
         self.tolerance = tolerance
         self.model = model = manifest.model
-        self.graph = OnnxGraph(
-            bundle.files[MODEL], fixed_batch=model.fixed_batch, threads=manifest.threads
-        )
+        # One thread takes the least CPU, and makes a share of the time a share of one core.
+        self.graph = OnnxGraph(bundle.files[MODEL], fixed_batch=model.fixed_batch, threads=1)
         forest = None
         if manifest.verification is not None and manifest.verification.proofs == "trees":
             forest = Forest.from_arrays(bundle.arrays(PROOF))
