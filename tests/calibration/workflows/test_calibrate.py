@@ -321,8 +321,8 @@ def test_a_certified_model_with_flat_rows_keeps_its_promise_at_8_of_255(tmp_path
     assert np.median(ratio) <= 1.1
 
 
-def test_accuracy_near_chance_gets_a_warning(linear, caplog):
+def test_accuracy_near_chance_is_on_record_where_it_is_accepted(linear):
     data = (random_rows(300), np.arange(300) % 5)
-    result = calibration.calibrate(linear.model, data, eps=0.1, **PLAIN)
-    assert "near chance" in caplog.text
-    assert "near chance" in result.report.warnings[0]
+    result = calibration.calibrate(linear.model, data, eps=0.1, accept="accuracy", **PLAIN)
+    assert result.report.accepted == ["accuracy"]
+    assert "near chance" in str(result)

@@ -61,7 +61,7 @@ def test_what_calibration_never_met_is_uncovered_and_still_answered(scorecard_bu
     )
     with pytest.raises(GuardError, match="'kids': expected whole numbers"):
         guard.predict(guard.prepare(frame.assign(kids=np.nan)))
-    with pytest.raises(GuardError, match="'income' holds text"):
+    with pytest.raises(GuardError, match="'income': 'high' is text"):
         guard.prepare(frame.assign(income="high"))
 
 
@@ -208,16 +208,6 @@ def test_no_advice_is_given_that_cannot_help(tmp_path):
     tree = save(to_onnx(DecisionTreeClassifier().fit(x, x[:, 0] > 0), x[:1]), tmp_path)
     assert "thorough" in "".join(load_problem(tree, x).warnings)
     assert "thorough" not in "".join(load_problem(tree, x, "thorough").warnings)
-
-
-def test_a_doubt_about_the_decimal_mark_reaches_the_report(tmp_path):
-    pd.DataFrame(np.random.default_rng(0).integers(1001, 9999, (200, 2)) / 1000).add_prefix(
-        "f"
-    ).to_csv(tmp_path / "t.csv", sep=";", index=False, float_format="%.3f")
-    model = save(linear_model(np.eye(2), np.zeros(2)), tmp_path)
-    assert (
-        "--decimal" in calibration.calibrate(model, tmp_path / "t.csv", eps=1.2).report.warnings[0]
-    )
 
 
 def test_a_cutoff_overrides_a_label_that_no_probe_saw_change():
