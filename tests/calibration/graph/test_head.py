@@ -205,6 +205,5 @@ def test_a_sidecar_takes_the_logits_that_a_reply_hides_from_the_bundles_copy(tmp
         Client(server.grpc) as client,
     ):
         eventually(lambda: not client.predict(X[1:]).uncovered.any())
-        found = client.predict(X)
-    assert found.uncovered.tolist() == [True] + [False] * 39
-    np.testing.assert_allclose(found.margin[1:], embedded.margin[1:], 1e-4)
+        np.testing.assert_allclose(client.predict(X[1:]).margin, embedded.margin[1:], 1e-4)
+        assert client.predict(X).uncovered.all()

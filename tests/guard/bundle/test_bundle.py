@@ -83,6 +83,8 @@ def test_the_id_outlasts_an_editor_and_a_copy_but_not_a_change(tmp_path, name):
         ("4-verified", "forest-rows.npy"),
         ("5-verified", "points.npy"),
         ("5-top-k", "points.npy"),
+        (6, "applicants.csv"),
+        ("6-bgr", "rows.npy"),
     ],
 )
 def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, table):
@@ -98,6 +100,12 @@ def test_a_stored_bundle_of_a_table_takes_bytes_as_numbers():
     guard = Guard.load(FIXTURES / "bundle-v5-top-k")
     rows = np.ones_like(np.load(FIXTURES / "points.npy"))
     np.testing.assert_array_equal(guard.prepare(np.uint8(rows)), guard.prepare(rows))
+
+
+def test_a_stored_bundle_has_its_gates_and_accepted_checks():
+    manifest = read_bundle(FIXTURES / "bundle-v6").manifest
+    assert [(gate.name, gate.limit) for gate in manifest.gates] == [("max_flagged_ratio", 0.9)]
+    assert manifest.accepted == ("unknown-texts",)
 
 
 def test_a_stored_bundle_takes_its_gates_from_its_report(tmp_path):

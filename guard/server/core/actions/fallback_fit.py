@@ -7,7 +7,7 @@ import numpy as np
 
 from guard.bundle.folder import Bundle
 from guard.bundle.manifest import Manifest, ModelSpec
-from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.preprocessing import AS_THEY_ARE, Preprocessing
 from guard.detection.model_copy import ModelCopy
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError, one_line, quote
@@ -53,8 +53,8 @@ def check_served(name: str, first: Contract, fallback_name: str, fallback: Contr
     cause = (
         _other_tensors(ours.model, theirs.model)
         or _other_units(ours.preprocessing, theirs.preprocessing, ours.model)
-        or _other_classes(ours, theirs)
         or _other_labels(first, fallback)
+        or _other_classes(ours, theirs)
     )
     if cause is not None:
         raise _mismatch(name, fallback_name, cause)
@@ -93,6 +93,15 @@ def _other_units(first: Preprocessing, fallback: Preprocessing, model: ModelSpec
             return f"it takes other units, with --{setting} {quote(theirs)} for {quote(ours)}"
     if first.bounds and fallback.bounds and first.bounds != fallback.bounds:
         return f"it takes other units, with --bounds {fallback.bounds} for {first.bounds}"
+    whites = first.white or 0, fallback.white or 0
+    if AS_THEY_ARE in whites and max(whites) > AS_THEY_ARE:
+        return (
+            "it takes other units, since only one of the two was calibrated on pixels from 0 to 1"
+        )
+    if (first.channels == "bgr") != (fallback.channels == "bgr"):
+        return (
+            f"it takes its colours as {fallback.channels or 'rgb'}, not {first.channels or 'rgb'}"
+        )
     are_named = first.columns and fallback.columns and not model.input_map.is_joined
     if are_named and first.columns != fallback.columns:
         return f"its columns are {quote(fallback.columns)}, not {quote(first.columns)}"
@@ -100,7 +109,7 @@ def _other_units(first: Preprocessing, fallback: Preprocessing, model: ModelSpec
 
 
 def _other_classes(first: Manifest, fallback: Manifest) -> str | None:
-    ours, theirs = first.class_names, fallback.class_names
+    ours, theirs = (each.class_names or each.label_names for each in (first, fallback))
     if ours and theirs and ours != theirs:
         return f"its classes are {quote(theirs)}, not {quote(ours)}"
     kinds = [_kind_of_scores(each.model) for each in (first, fallback)]
