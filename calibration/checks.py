@@ -19,7 +19,7 @@ CHECKS = {
     "pixel-range": "the model declares another range of pixels than it is given",
     "sorted": "--limit takes the first rows of data that looks sorted by class",
     "ties": "the classes tie on every row",
-    "totals": "a row is labelled like a summary, and is not the total of the others",
+    "totals": "a row looks like a summary, and is not the total of the others",
     "unknown-texts": "the model does not know a column's texts",
 }
 

@@ -10,9 +10,7 @@ from calibration.checks import Alarm
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.data.reading import names_in
-from calibration.data.units import (
-    choose_preprocessing,
-)
+from calibration.data.units import choose_preprocessing
 from calibration.graph.bundled import bundled_file
 from calibration.graph.importing import OnnxFile, describe, read_onnx
 from calibration.inputs.base_config import BaseConfig

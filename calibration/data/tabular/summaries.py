@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +26,11 @@ class Summaries(NamedTuple):
     """Rows by their place in the table."""
 
     found: list[int]
-    doubtful: int | None  # It is labelled as one, but its numbers are not those of the others.
+    doubtful: int | None  # It is labelled as one or lies below one, and does not add up.
 
 
 def find_summaries(cells: pd.DataFrame, decimal: str | None) -> Summaries:
-    """`cells` are text, without the header and the empty rows. Their index is the line."""
+    """`cells` are text, without the header and the empty rows. Their index still counts those."""
     end = len(cells)
     while end > 1 and _is_note(cells, end - 1):
         end -= 1
@@ -37,16 +38,26 @@ def find_summaries(cells: pd.DataFrame, decimal: str | None) -> Summaries:
     if end < 3:
         return Summaries(notes, None)
 
-    last = range(max(2, end - _EDGE_ROWS), end)
-    labelled = sheet.labelled_totals()
-    standing_out = [row for row in (0, *last) if sheet.stands_out(row)]
     is_data = np.ones(end, bool)
-    start = 0
-    for row in sorted({*labelled, *standing_out}):
-        groups = [slice(start, row), slice(0, row) if row else slice(1, None)]
-        if any(sheet.adds_up(row, group, is_data, row in labelled) for group in groups):
-            is_data[row], start = False, row + 1
-    doubtful = next((row for row in (0, *last) if is_data[row] and sheet.is_named(row)), None)
+    labelled = sheet.labelled_totals()
+
+    def is_subtotal(pair: tuple[int, int]) -> bool:
+        return sheet.adds_up(pair[1], slice(pair[0] + 1, pair[1]), is_data, is_labelled=True)
+
+    # Unless most add up, the word is a category, and the few that do so match by chance.
+    pairs = list(pairwise([-1, *labelled]))
+    if 2 * sum(map(is_subtotal, pairs[:_SNIFFED_ROWS])) > len(pairs[:_SNIFFED_ROWS]):
+        is_data[[row for _, row in filter(is_subtotal, pairs)]] = False
+
+    doubtful, is_below_a_total = None, False
+    for row in (0, *range(max(2, end - _EDGE_ROWS), end)):
+        others, is_labelled = slice(0, row) if row else slice(1, None), row in labelled
+        if (is_labelled or sheet.stands_out(row)) and sheet.adds_up(
+            row, others, is_data, is_labelled
+        ):
+            is_data[row], is_below_a_total = False, row > 2 * _EDGE_ROWS
+        elif doubtful is None and is_data[row] and (is_below_a_total or sheet.is_named(row)):
+            doubtful = row
     return Summaries([*np.flatnonzero(~is_data).tolist(), *notes], doubtful)
 
 
@@ -61,6 +72,8 @@ def _is_note(cells: pd.DataFrame, row: int) -> bool:
 
 
 class _Sheet:
+    """A table's first few columns of numbers, which are parsed in full only for a suspect row."""
+
     def __init__(self, cells: pd.DataFrame, decimal: str | None) -> None:
         self._cells = cells
         self._decimal = decimal
@@ -76,7 +89,8 @@ class _Sheet:
 
     def labelled_totals(self) -> list[int]:
         """The rows with a word for a total in one of the first two columns."""
-        marked = [self._cells.iloc[:, n].str.fullmatch(_IS_TOTAL, case=False) for n in self._first]
+        first = (column for _, column in self._cells.iloc[:, :2].items())
+        marked = [column.str.fullmatch(_IS_TOTAL, case=False) for column in first]
         return np.flatnonzero(np.any(marked, axis=0)).tolist()
 
     def is_named(self, row: int) -> bool:
@@ -105,10 +119,6 @@ class _Sheet:
         is_sure = is_sum & (is_far | (is_labelled & (own != np.rint(own))))
         needed = tells.sum() / 2 + (not is_labelled) / 2
         return bool(is_sure.any() and (tells & (is_sum | is_mean)).sum() >= needed)
-
-    @property
-    def _first(self) -> range:
-        return range(min(2, self._cells.shape[1]))
 
     @cached_property
     def _numbers(self) -> Array:

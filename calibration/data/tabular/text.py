@@ -104,7 +104,7 @@ def _without_summaries(
     accepted: tuple[str, ...] = ()
     if doubtful is not None:
         message = (
-            f"{path}, line {lines[cells.index[doubtful]]}: it is labelled like a summary of the "
+            f"{path}, line {lines[cells.index[doubtful]]}: it looks like a summary of the "
             "other rows, and its numbers are not their totals; remove it"
         )
         accepted = enforce([Alarm("totals", message)], reading.accept)

@@ -59,6 +59,18 @@ def test_a_summary_that_does_not_add_up_stops_the_run(tmp_path):
     assert len(read(tmp_path, frames, Reading(id_column="id", accept=("totals",)))) == 301
 
 
+def test_a_row_below_the_totals_stops_the_run(tmp_path):
+    with pytest.raises(GuardError, match="line 303: it looks like a summary"):
+        read(tmp_path, [FRAME, total(FRAME), FRAME[:1].assign(id="Mittelwert")])
+
+
+def test_a_category_named_total_loses_no_row_that_adds_up_by_chance(tmp_path):
+    rng = np.random.default_rng(1)
+    kinds = rng.choice(["total", "partial"], 20_000, p=[0.3, 0.7])
+    frame = pd.DataFrame({"id": kinds, "claims": rng.integers(1, 9, len(kinds))})
+    assert read(tmp_path, [frame])[:, 0].tolist() == frame["claims"].tolist()
+
+
 def test_a_category_named_total_and_an_outlier_are_data(tmp_path):
     frame = FRAME.assign(id=RNG.choice(["total", "total loss", "partial"], 300))
     frame.loc[[0, 299], "income"] = 10**6, frame["income"][1:299].sum() + 10**6

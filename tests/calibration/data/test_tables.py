@@ -94,7 +94,7 @@ def test_a_bundles_columns_are_found_in_any_order_among_others(tmp_path):
         (CLEAN + "1,2\n", "line 5"),
         (CLEAN + "1,2,3,a,5\n", "line 5"),
         (CLEAN + "1,2,3,a\n" * 300 + "1,2,3,a,5\n", "line 305"),
-        (CLEAN + "Total,1,1,\n", "line 5: it is labelled like a summary.*--accept totals"),
+        (CLEAN + "Total,1,1,\n", "line 5: it looks like a summary.*--accept totals"),
         ('a,b,c,kind\n1,2,3,"x\ny"\n1,?,3,z\n', "line 4, column 'b'"),
         ("a,b,c,kind\n1,it came late and broke,3,x\n", "is free text"),
         ("a,b,c,kind\n1,rent,3,x\n1,own,3,x\n", "is text, where the model takes a number"),
