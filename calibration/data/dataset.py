@@ -120,22 +120,22 @@ def load_dataset(
     _check_flags(source, reading)
     labels, classes = class_numbers(source.labels, source.rows)
 
-    rng = np.random.default_rng(reading.seed)
     count = min(limit or reading.sample or source.rows, source.rows)
-    # A capture's order is random already.
-    is_first = count == source.rows or reading.sample is None or source.capture is not None
-    index = np.arange(count) if is_first else np.sort(rng.choice(source.rows, count, replace=False))
+    sample = reading.sampled(source.rows) if source.capture is None else None  # That is shuffled.
+    index = np.arange(count) if sample is None else sample
+    numbers = index if source.numbers is None else source.numbers
     part = source.take(index)
     x = part.x.in_units(reading.white)
-    low, high = _span(x, index, reading)
+    low, high = _span(x, numbers, reading)
 
-    identifiers = {} if is_first else {"row": index}
-    if part.lines is not None and (source.skips_lines or not is_first):
+    is_sample = sample is not None or source.numbers is not None
+    identifiers = {"row": numbers} if is_sample else {}
+    if part.lines is not None and (source.skips_lines or is_sample):
         identifiers = {"line": part.lines}
-    is_cut = is_first and count < source.rows and source.capture is None
+    is_cut = not is_sample and count < source.rows and source.capture is None
     return Dataset(
         x=x,
-        numbers=index,
+        numbers=numbers,
         labels=None if labels is None else labels[index],
         low=low,
         high=high,

@@ -35,14 +35,22 @@ def read_object(data: Any, reading: Reading, limit: int | None) -> Source:
     if hasattr(data, "__array__") or hasattr(data, "toarray") or isinstance(data, list):
         return Source.of(StoredRows.of(as_array(data)))
     if any(kind.__name__ == "Dataset" for kind in type(data).__mro__):  # Its items are single rows.
-        items = data if isinstance(data, Iterable) else map(data.__getitem__, range(len(data)))
-        rows = ([as_array(part)[None] for part in _parts(item)] for item in items)
-        return _gather(rows, reading, limit)
+        return _read_items(data, reading, limit)
     if not isinstance(data, Iterable) or isinstance(data, Mapping):
         raise GuardError(f"the data is a {type(data).__name__}; {_KINDS}")
     if getattr(data, "drop_last", False):
         log.warning("The DataLoader has drop_last, so its last few rows may be left out.")
     return _gather(map(_parts, data), reading, limit)
+
+
+def _read_items(data: Any, reading: Reading, limit: int | None) -> Source:
+    """A torch Dataset. Where its items have numbers, a sample loads only its own."""
+    numbers, items = None, data
+    if not isinstance(data, Iterable):
+        numbers = reading.sampled(len(data))
+        items = map(data.__getitem__, range(len(data)) if numbers is None else numbers.tolist())
+    rows = ([as_array(part)[None] for part in _parts(item)] for item in items)
+    return replace(_gather(rows, reading, limit), numbers=numbers)
 
 
 def _gather(batches: Iterator[list[Any]], reading: Reading, limit: int | None) -> Source:
@@ -72,8 +80,9 @@ def _gather(batches: Iterator[list[Any]], reading: Reading, limit: int | None) -
             break
         if size > MAX_UNPACKED_BYTES:
             raise GuardError(
-                f"the batches come to over {MAX_UNPACKED_BYTES >> 30} GiB; give a limit, or save "
-                "them as .npy, which is read from disk as needed"
+                f"the batches come to over {MAX_UNPACKED_BYTES >> 30} GiB; give a limit on "
+                "shuffled batches, a sample of their Dataset, or an .npy file, "
+                "which is read as needed"
             )
     if first is None:
         raise GuardError("the data has no batches; give one or more rows")

@@ -63,6 +63,12 @@ class Reading(Schema):
             accept=options.get("accept", ()),
         )
 
+    def sampled(self, rows: int) -> Array | None:
+        """The rising numbers of the sample among that many rows, unless it is all of them."""
+        if self.sample is None or self.sample >= rows:
+            return None
+        return np.sort(np.random.default_rng(self.seed).choice(rows, self.sample, replace=False))
+
     def for_bundle(self, schema: Schema) -> Self:
         """The reading of a bundle's calibration, wherever the user asked for nothing else."""
         framing, columns = self.framing or schema.framing, self.columns or schema.columns
@@ -95,6 +101,7 @@ class Source:
     rows: int
     take: Callable[[Array], Part]  # From row numbers, which rise.
     labels: Array | None = None  # Of all rows: numbers or text, not yet checked.
+    numbers: Array | None = None  # Of its rows in DATA, where it is the sample already.
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
     capture: Header | None = None

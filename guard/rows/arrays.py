@@ -1,5 +1,6 @@
 """Rows that are plain numbers: arrays, tensors and lists, and the units of their whole numbers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ def as_array(value: Any) -> Array:
     if hasattr(value, "detach"):  # A tensor may need gradients, lie on a GPU, or be bfloat16.
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    if isinstance(value, Mapping):
+        raise GuardError("the data is a dictionary; give a list with one for each row, or a frame")
     if hasattr(value, "toarray"):
         raise GuardError("the data is a sparse matrix; give its toarray(), with NaN for any gap")
     try:

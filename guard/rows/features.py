@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,7 +132,7 @@ def _as_floats(numbers: Array) -> Array:
     """pandas gives nullable types of several kinds as objects, with its own mark for a gap."""
     if numbers.dtype != object:
         return numbers
-    floats = [each if isinstance(each, int | float) else math.nan for each in numbers.flat]
+    floats = [float(each) if isinstance(each, Real) else math.nan for each in numbers.flat]
     return np.reshape(floats, numbers.shape)
 
 

@@ -60,6 +60,20 @@ def test_a_loader_may_reuse_its_memory():
     np.testing.assert_array_equal(load_dataset(batches()).x[:], X)
 
 
+def test_a_sample_of_a_dataset_loads_only_its_own_items():
+    class Huge(torch.utils.data.Dataset):
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, number):
+            return np.array([number % 1000, 0.5]), number % 2
+
+    dataset = load_dataset(Huge(), reading=Reading(sample=20))
+    assert dataset.x[:][:, 0].tolist() == (dataset.identifiers["row"] % 1000).tolist()
+    assert dataset.labels.tolist() == (dataset.numbers % 2).tolist()
+    assert dataset.numbers.max() > 10**8
+
+
 def test_an_endless_loader_is_read_up_to_the_limit():
     assert len(load_dataset(iter(lambda: torch.ones(4, 2), None), 50)) == 50
 

@@ -67,8 +67,9 @@ def test_each_form_gets_the_models_decisions(models, form, tmp_path):
         (pd.concat([FRAME, FRAME[["age"]]], axis=1), "2 columns 'age'"),
         ([*FRAME[:1].to_dict("records"), {"age": 3}], "row 1 does not have the keys"),
         (FRAME[:0], "no rows"),
+        (FRAME.iloc[0].to_dict(), "a list with one for each row"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_table_that_does_not_fit_is_refused_by_name(models, data, cause):
     for read in (models[0].prepare, models[0].predict):
