@@ -96,6 +96,10 @@ class Dataset:
     def chunks(self) -> Iterator[Array]:
         return self.x.chunks()
 
+    def spread(self, count: int) -> Array:
+        """The places of `count` rows from all over the data. They repeat if it has fewer."""
+        return np.linspace(0, len(self) - 1, count).astype(int)
+
     def take(self, index: Array) -> Self:
         return replace(
             self,
@@ -121,7 +125,8 @@ def load_dataset(
     labels, classes = class_numbers(source.labels, source.rows)
 
     count = min(limit or reading.sample or source.rows, source.rows)
-    sample = reading.sampled(source.rows) if source.capture is None else None  # That is shuffled.
+    # A capture's rows are shuffled already, so its first ones are a sample.
+    sample = reading.sampled(source.rows) if source.capture is None else None
     index = np.arange(count) if sample is None else sample
     numbers = index if source.numbers is None else source.numbers
     part = source.take(index)

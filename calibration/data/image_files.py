@@ -69,7 +69,7 @@ def _open(path: Path, row: int) -> Iterator[_Opened]:
                 kind = Kind(page.samplesperpixel < 3, white)
                 yield _Opened(kind, lambda grey: _with_channels(_tiff_pixels(page, white), grey))
                 return
-        with _opened(path, row) as image:
+        with _open_in_pillow(path, row) as image:
             yield _deep(path, image, start) or _Opened(
                 Kind(image.mode in _GREY_MODES, WHITE), partial(_by_pillow, image)
             )
@@ -199,7 +199,7 @@ def _deep_tiff(path: Path, row: int, start: bytes) -> Iterator[Any]:
 
 
 @contextmanager
-def _opened(path: Path, row: int) -> Iterator["ImageFile"]:
+def _open_in_pillow(path: Path, row: int) -> Iterator["ImageFile"]:
     with needs_extra("data"):
         from PIL import Image
 

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
-from guard.backends.onnx_runtime import import_onnxruntime, open_session
+from guard.backends.onnx_runtime import open_session, runtime_errors
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -151,13 +151,6 @@ class Graph:
         constants = {name: value for name, value in stored.items() if value is not None}
         run = self.function(given, (name for name in touched if name not in constants))
         return lambda feed: {**constants, **run(feed)}
-
-
-def runtime_errors() -> tuple[type[Exception], ...]:
-    """What ONNX Runtime raises where a graph fails on its input. They share no base class."""
-    own = vars(import_onnxruntime().capi.onnxruntime_pybind11_state).values()
-    errors = (each for each in own if isinstance(each, type) and issubclass(each, Exception))
-    return (RuntimeError, *errors)
 
 
 def operator_errors() -> tuple[type[Exception], ...]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from calibration.graph.analysis import Graph, Tensors, runtime_errors
+from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.batch_axis import with_a_free_batch
 from calibration.graph.precision import agree, precision_of
 from calibration.memory import stop_if_out_of_memory
-from guard.backends.onnx_runtime import OnnxGraph
+from guard.backends.onnx_runtime import OnnxGraph, runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibration.graph.analysis import runtime_errors
 from calibration.graph.batching import BatchedModel
 from calibration.graph.encoder.columns import columns_of
 from calibration.graph.head.explaining import Evidence
@@ -17,6 +16,7 @@ from calibration.graph.model import ImportedModel
 from calibration.graph.original import Original
 from calibration.graph.precision import agree, precision_of
 from calibration.memory import stop_if_out_of_memory
+from guard.backends.onnx_runtime import runtime_errors
 from guard.detection.activations import recover_logits
 from guard.detection.verdicts import as_logits, logit_margin
 from guard.errors import GuardError, one_line, quote

@@ -96,7 +96,7 @@ def with_columns(
     file: OnnxFile,
     settings: ProblemSettings,
     eps: float | None,
-) -> tuple[Preprocessing, list[Alarm | str]]:
+) -> tuple[Preprocessing, list[Alarm], list[str]]:
     """The preprocessing with each column's kind and costs, and any alarms and warnings."""
     asked = settings.integer or settings.categorical or settings.may_be_missing
     typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
@@ -106,14 +106,14 @@ def with_columns(
                 "--integer, --categorical and --may-be-missing need a model with flat rows, and "
                 f"this one takes {list(preprocessing.row_shape)}; leave them out"
             )
-        return preprocessing, []
+        return preprocessing, [], []
     if typed and preprocessing.normalises:
         raise GuardError(
             "--mean and --std would change the model's integer and text inputs; leave them out"
         )
     inputs = _inputs(preprocessing, dataset, file)
     if not (asked or file.takes_gaps or any(each.is_special for each in inputs)):
-        return _checked(preprocessing), []
+        return _checked(preprocessing), [], []
 
     options = ColumnOptions.of(settings, preprocessing, eps)
     is_category = [
@@ -124,7 +124,7 @@ def with_columns(
     found = _survey(preprocessing, dataset, listed)
     low, high = (np.broadcast_to(side, len(inputs)).tolist() for side in preprocessing.limits())
     table = []
-    warnings: list[Alarm | str] = []
+    alarms, warnings = [], []
     for place, (each, values) in enumerate(zip(inputs, found, strict=True)):
         name = quote(preprocessing.feature_name(place))
         column = options.column(place, each, values)
@@ -142,7 +142,7 @@ def with_columns(
                     "cannot change."
                 )
             if unknown and (alarm := _unknown_texts(name, column, unknown, len(dataset))):
-                warnings.append(alarm)
+                alarms.append(alarm)
         else:
             whole = column.integer or (options.auto_integer and values.whole)
             column = _with_span(column, values, whole, low[place], high[place])
@@ -151,7 +151,7 @@ def with_columns(
     if any(is_category):
         scale = np.where(is_category, 0, preprocessing.scale or 1.0)
         preprocessing = replace(preprocessing, scale=tuple(scale.tolist()))
-    return _checked(replace(preprocessing, table=tuple(table))), warnings
+    return _checked(replace(preprocessing, table=tuple(table))), alarms, warnings
 
 
 def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> list[_Input]:

@@ -81,7 +81,7 @@ def open_both(
 
 def fit_preprocessing(
     file: OnnxFile, dataset: Dataset, settings: ProblemSettings, base: BaseConfig | None
-) -> tuple[Preprocessing, list[Alarm | str]]:
+) -> tuple[Preprocessing, list[Alarm | None], list[str]]:
     """The preprocessing that fits this data to this model, and any alarms and warnings."""
     if dataset.framing is None and (settings.resize or settings.crop):
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
@@ -117,8 +117,8 @@ def fit_preprocessing(
     )
     if not states_order(settings, base, dataset, file.encoder.input_map):
         alarms.append(split_order(dataset, preprocessing, file.encoder.lookups))
-    preprocessing, found = with_columns(preprocessing, dataset, file, settings, eps)
-    return preprocessing, [*filter(None, alarms), *found]
+    preprocessing, of_columns, warnings = with_columns(preprocessing, dataset, file, settings, eps)
+    return preprocessing, [*alarms, *of_columns], warnings
 
 
 def states_normalisation(

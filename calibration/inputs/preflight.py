@@ -172,10 +172,11 @@ def _normalisation(trial: Trial, labels: Array) -> Alarm | None:
         return None
     if trial.normalised and not trial.cheap and not (_is_near_chance(trial) or trial.is_one_class):
         return None
+    row_shape, white = trial.preprocessing.row_shape, trial.preprocessing.white
     for usual in _USUAL_NORMALISATIONS:
         mean, std = (tuple(unit * value for value in values) for values in usual)
         try:
-            other = choose_preprocessing(dataset, trial.preprocessing.row_shape, mean, std, None)
+            other = choose_preprocessing(dataset, row_shape, mean, std, None, white)
         except GuardError:  # It is for another number of channels.
             continue
         other = replace(trial.preprocessing, mean=other.mean, std=other.std, axis=other.axis)

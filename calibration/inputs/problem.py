@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from calibration.checks import Alarm, enforce
+from calibration.checks import enforce
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource
 from calibration.data.stored import StoredRows
@@ -179,9 +179,8 @@ def open_problem(
     stated = stated_rule(settings, bundled)
     class_names = read_class_names(settings.class_names)
     file, dataset = open_both(model, data, settings, base)
-    preprocessing, findings = fit_preprocessing(file, dataset, settings, base)
-    accepted = enforce((each for each in findings if isinstance(each, Alarm)), settings.accept)
-    warnings = [each for each in findings if isinstance(each, str)]
+    preprocessing, alarms, warnings = fit_preprocessing(file, dataset, settings, base)
+    accepted = enforce(alarms, settings.accept)
     encoder = file.encoder
     preprocessing = within_levels(preprocessing, encoder.input_map, dataset)
     if file.original.is_module:  # Its export has only the output that was chosen.
@@ -189,9 +188,7 @@ def open_problem(
 
     sample = preprocessing.normalise(_sample(dataset, preprocessing))
     count = min(_HEAD_ROWS, _HEAD_VALUES // (sample[0].size * (encoder.batch or 1)), len(dataset))
-    more = preprocessing.normalise(
-        preprocessing.arrange(dataset.x[_spread(dataset, max(1, count))])
-    )
+    more = preprocessing.normalise(preprocessing.arrange(dataset.x[dataset.spread(max(1, count))]))
     rows = np.concatenate([sample, more])
     batched, head = import_model(file, sample, rows, stated)
     spec, original, labels, own_labels = batched.spec, file.original, head.labels, head.class_labels
@@ -273,7 +270,7 @@ def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> 
 def _check_parity(problem: Problem) -> None:
     """Hold the guarded decision to the model's own, on as many rows as take a few passes."""
     rows = problem.classifier.rows_per_pass * (4 if problem.classifier.gradients == "none" else 1)
-    index = _spread(problem.dataset, min(len(problem), _PARITY_ROWS, _PARITY_PASSES * rows))
+    index = problem.dataset.spread(min(len(problem), _PARITY_ROWS, _PARITY_PASSES * rows))
     pairs = min(_PARITY_PAIRS, 2 * rows)
     batch, preprocessing = problem.batch(index), problem.preprocessing
     if batch.dtype == np.float64 and batch.ndim == 2 and problem.dataset.x.dtype.itemsize == 8:
@@ -313,14 +310,9 @@ def _fill_logits(problem: Problem, index: Array, progress: bool = False) -> None
             )
 
 
-def _spread(dataset: Dataset, count: int) -> Array:
-    """The numbers of that many rows from all over the data."""
-    return np.linspace(0, len(dataset) - 1, count).astype(int)
-
-
 def _sample(dataset: Dataset, preprocessing: Preprocessing) -> Array:
     """Rows from all over the data. They must differ, or a graph that mixes them would pass."""
-    rows = preprocessing.arrange(dataset.x[_spread(dataset, _SAMPLE_ROWS)])
+    rows = preprocessing.arrange(dataset.x[dataset.spread(_SAMPLE_ROWS)])
     shades = np.linspace(1, 0.9, _SAMPLE_ROWS, dtype=np.float32)
     shaded: Array = (rows.T * shades).T
     for place, column in enumerate(preprocessing.table or ()):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection
+from functools import cache
 
 import numpy as np
 
@@ -33,11 +34,10 @@ def sorted_limit(
 
 def check_limit(bundle: Bundle, dataset: Dataset, accept: Collection[str]) -> None:
     """Stop where `sorted_limit` raises an alarm for a bundle's decisions."""
-    if dataset.cut is None:
-        return
-    guard = Guard(Predictor(bundle))
+    load = cache(lambda: Guard(Predictor(bundle)))  # Labels often settle it without the model.
 
     def decide(rows: StoredRows) -> Array:
+        guard = load()
         return np.concatenate([guard.predict(guard.prepare(x)).prediction for x in rows.chunks()])
 
     enforce([sorted_limit(dataset, decide, min(_MOST_ROWS, len(dataset)))], accept)
@@ -50,7 +50,7 @@ def _is_sorted(
         return cut.lopsided
     if len(dataset) < _FEWEST_ROWS:
         return False
-    index = np.linspace(0, len(dataset) - 1, min(rows, len(dataset))).astype(int)
+    index = dataset.spread(min(rows, len(dataset)))
     has_labels = cut.sample is None and dataset.labels is not None
     first = decide(dataset.x.take(index)) if not has_labels else np.asarray(dataset.labels)[index]
     later = None

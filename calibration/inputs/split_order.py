@@ -28,7 +28,7 @@ def split_order(
     names = dataset.columns or ()
     if len(dataset) < _FEWEST_ROWS or not 1 < len(names) == len(lookups) <= _MOST_COLUMNS:
         return None
-    index = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_ROWS)).astype(int)
+    index = dataset.spread(min(len(dataset), _MOST_ROWS))
     columns = [np.sort(each[~np.isnan(each)]) for each in preprocessing.prepare(dataset.x[index]).T]
     thresholds = {
         place: np.sort(list(lookup.thresholds))

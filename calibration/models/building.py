@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.graph.analysis import operator_errors, runtime_errors
+from calibration.graph.analysis import operator_errors
 from calibration.graph.lower import is_classical, unknown_operators
 from calibration.graph.model import ImportedModel
 from calibration.graph.precision import agree, precision_of
@@ -23,7 +23,7 @@ from calibration.models.classifier import Classifier, Served
 from calibration.models.devices import values_per_pass
 from calibration.models.engines import Engine, OnnxEngine, ServedEngine, TorchEngine
 from guard.backends.heap import trim_heap
-from guard.backends.onnx_runtime import OnnxGraph
+from guard.backends.onnx_runtime import OnnxGraph, runtime_errors
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError, one_line
 from guard.tensors import Array

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from calibration.config import CalibrateSettings
 from calibration.graph.batching import BatchedModel
 from calibration.graph.features import Features, find_features, input_as_features
@@ -31,7 +29,7 @@ class ScorerInputs:
 def gather_scorer_inputs(problem: Problem, settings: CalibrateSettings) -> ScorerInputs:
     preprocessing, spec = problem.preprocessing, problem.model.spec
     if problem.classifier.gradients == "none" and settings.features == "auto":
-        some = np.linspace(0, len(problem) - 1, _ROWS_FOR_SPREAD).astype(int)
+        some = problem.dataset.spread(_ROWS_FOR_SPREAD)
         gaps = any(column.gaps for column in preprocessing.table or ())
         features = input_as_features(problem.model, problem.batch(some), gaps)
     else:

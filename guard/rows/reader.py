@@ -55,7 +55,7 @@ class RowReader:
 
     def tensor(self, batch: Any) -> Array:
         """A caller's own tensor for the model, checked. A table's columns are matched by name."""
-        if isinstance(batch, np.ndarray) and batch.dtype.kind == "f" and type(batch) is np.ndarray:
+        if type(batch) is np.ndarray and batch.dtype.kind == "f":  # A subclass may hold a mask.
             return self.input_map.coerce(self.spec, batch)
         if (table := as_table(batch)) is None:
             return self.input_map.coerce(self.spec, as_array(batch))

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from scipy.special import expit, log_softmax, softmax
 
-from calibration.graph.analysis import Graph, attributes_of, names, runtime_errors
+from calibration.graph.analysis import Graph, attributes_of, names
 from calibration.graph.head.outputs import Dependents, one_vs_one_classes
 from calibration.graph.head.probing import Runs, tolerance_of
 from calibration.graph.head.rising import QUANTISERS, SOFTMAXES, steps_behind
@@ -16,6 +16,7 @@ from calibration.graph.head.stated import Stated
 from calibration.graph.lower import BEFORE_ROUNDING, LOGITS, is_classical
 from calibration.graph.writer import NodeWriter
 from calibration.memory import stop_if_out_of_memory
+from guard.backends.onnx_runtime import runtime_errors
 from guard.bundle.decision import Link
 from guard.bundle.manifest import Activation
 from guard.detection.activations import LEAST_LEAD, LOSERS_SHARE, one_vs_one_leads

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibration.graph.analysis import Graph, Tensors, names, reads, reads_values, runtime_errors
+from calibration.graph.analysis import Graph, Tensors, names, reads, reads_values
 from calibration.graph.head.outputs import Dependents
 from calibration.graph.precision import precision_of
 from calibration.memory import stop_if_out_of_memory
+from guard.backends.onnx_runtime import runtime_errors
 from guard.detection.verdicts import as_logits
 from guard.tensors import Array
 

@@ -4,12 +4,13 @@ import math
 
 import onnx_ir as ir
 
-from calibration.graph.analysis import ML, Tensors, names, reads, runtime_errors
+from calibration.graph.analysis import ML, Tensors, names, reads
 from calibration.graph.encoder.columns import COLUMN_OPERATORS, trace_sources
 from calibration.graph.model import MAX_WEIGHTS, ImportedModel
 from calibration.graph.to_layers.cells import Levels
 from calibration.graph.to_layers.rules import UnboundedError
 from calibration.graph.to_layers.walk import OPERATORS, Walk
+from guard.backends.onnx_runtime import runtime_errors
 from guard.errors import one_line
 from guard.verification.networks.network import Network
 from guard.verification.outcome import UnsupportedError

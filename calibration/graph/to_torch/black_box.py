@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.graph.analysis import Graph, Tensors, runtime_errors
+from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.ops.registry import Node, from_array
 from calibration.graph.to_torch.differences import Differences
 from calibration.memory import stop_if_out_of_memory
+from guard.backends.onnx_runtime import runtime_errors
 from guard.tensors import Array
 
 
