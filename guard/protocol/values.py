@@ -54,6 +54,10 @@ class RequestedOutput(NamedTuple):
     parameters: Parameters = NO_PARAMETERS
 
 
+def _reserve_nothing(size: int) -> None:
+    """For a request that no server's memory limit applies to."""
+
+
 @dataclass(slots=True)
 class InferRequest:
     model_name: str
@@ -70,6 +74,8 @@ class InferRequest:
     edited: bool = False
     # Its source has more than these fields, such as a signature, which may change the answer.
     has_other_fields: bool = False
+    # Counts that many more bytes of memory toward this request, or raises `OverloadedError`.
+    reserve: Callable[[int], None] = _reserve_nothing
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()

@@ -92,26 +92,33 @@ class Pace:
         finally:
             self.leave(rows, ticket, answered)
 
-    def enter(self, rows: int, seconds_left: float | None) -> Ticket:
-        """A ticket for `leave`. An idle model takes anything, so the estimates always recover."""
-        idle = not self._rows
+    def check(self, seconds_left: float) -> float:
+        """Refuse a caller who cannot afford the queue. The result is a ticket's `proof`.
+
+        An idle model takes anything, so the estimates always recover.
+        """
+        if not (self._rows and self._finished_rows):
+            return 0
         now = perf_counter()
-        proof = 0.0
-        if idle:
+        wait = self._rows * self._busy_seconds / self._finished_rows - self._unloaded
+        room = seconds_left - self._unloaded
+        slowed = self._lately - self._unloaded > _SEEN_SHARE * room or now < self._wary_until
+        if not (self._serial or slowed) or wait <= _QUEUE_SHARE * room:
+            return 0
+        if self._serial or now < self._last_admitted + max(_TRIAL_SECONDS, 2 * self._unloaded):
+            self._wary_until = now + _MEMORY_SECONDS
+            raise OverloadedError(
+                f"the queue is about {1e3 * wait:.0f} ms long, too long for a deadline in "
+                f"{1e3 * seconds_left:.0f} ms; retry after a pause, or allow more time"
+            )
+        return self._unloaded + _SEEN_SHARE * room
+
+    def enter(self, rows: int, seconds_left: float | None) -> Ticket:
+        """A ticket for `leave`."""
+        proof = 0.0 if seconds_left is None else self.check(seconds_left)
+        now = perf_counter()
+        if idle := not self._rows:
             self._since = now
-        elif seconds_left is not None and self._finished_rows:
-            wait = self._rows * self._busy_seconds / self._finished_rows - self._unloaded
-            room = seconds_left - self._unloaded
-            slowed = self._lately - self._unloaded > _SEEN_SHARE * room or now < self._wary_until
-            if (self._serial or slowed) and wait > _QUEUE_SHARE * room:
-                pause = max(_TRIAL_SECONDS, 2 * self._unloaded)
-                if self._serial or now < self._last_admitted + pause:
-                    self._wary_until = now + _MEMORY_SECONDS
-                    raise OverloadedError(
-                        f"the queue is about {1e3 * wait:.0f} ms long, too long for a deadline in "
-                        f"{1e3 * seconds_left:.0f} ms; retry after a pause, or allow more time"
-                    )
-                proof = self._unloaded + _SEEN_SHARE * room
         self._rows += rows
         self._last_admitted = now
         return Ticket(now, idle, proof)

@@ -43,7 +43,7 @@ class EmbeddedRunner:
         self._inputs = Inputs(model)
         self._outputs = {spec.name: spec for spec in model.outputs}
         self._staleness = Staleness(name)
-        self._pace = Pace(serial=True)
+        self.pace = Pace(serial=True)
         self._slicer = Slicer()
         score = partial(_score, predictor, self._staleness)
         self._batcher = Batcher(score, lambda scored: record(*scored))
@@ -109,13 +109,13 @@ class EmbeddedRunner:
         return batch
 
     async def _submit(self, batch: Array, seconds_left: float | None) -> tuple[Verdicts, int]:
-        ticket = self._pace.enter(len(batch), seconds_left)
+        ticket = self.pace.enter(len(batch), seconds_left)
         answered = False
         try:
             scored, start = await self._batcher.submit(batch)
             answered = True
         finally:
-            self._pace.leave(len(batch), ticket, answered)
+            self.pace.leave(len(batch), ticket, answered)
         return scored.verdicts, start
 
     async def _in_chunks(self, batch: Array, seconds_left: float | None) -> Verdicts:

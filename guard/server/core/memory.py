@@ -150,6 +150,14 @@ class Claim:
             self._memory.take(size, instead_of=self._size)
             self._size = size
 
+    def add(self, size: int) -> None:
+        self.grow_to(self._size + size)
+
+    def keep_only(self, size: int) -> None:
+        """The request is answered, and a reply of this size waits for its caller to read it."""
+        self._memory.give_back(self._size - size)
+        self._size = size
+
     def release(self) -> None:
         self._memory.claims -= 1
         self._memory.give_back(self._size)

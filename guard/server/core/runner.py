@@ -10,6 +10,7 @@ from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
 from guard.detection.verdicts import Verdicts
 from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.server.core.admission import Pace
 from guard.server.core.asked import Asked
 from guard.tensors import Array
 
@@ -62,6 +63,7 @@ def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
 class ModelRunner(Protocol):
     rules: Rules
     proofs: Proofs
+    pace: Pace
 
     @property
     def ready(self) -> bool: ...

@@ -23,7 +23,9 @@ _EARLY_SHARE = 0.02
 class Exchange(Protocol[_Written_co]):
     """A transport's side of one request."""
 
-    model_name: str  # As far as it is known before the request is read.
+    # As far as they are known before the request is read.
+    model_name: str
+    deadline: float | None
 
     async def read(self, claim: Claim) -> InferRequest:
         """It claims the request's memory as early as it can tell how much."""
@@ -46,16 +48,21 @@ class Service:
         self._metrics = metrics.models
         self._limits = limits
 
-    async def infer(self, exchange: Exchange[_Written_co]) -> _Written_co:
-        """Admit, answer and count one request. It ends with one reply, or one exception."""
+    async def infer(self, exchange: Exchange[_Written_co], claim: Claim) -> _Written_co:
+        """Admit, answer and count one request. It ends with one reply, or one exception.
+
+        The transport releases the `claim`, once the reply has left the process.
+        """
         start = time.monotonic()
         name = exchange.model_name
-        deadline = None
+        deadline = exchange.deadline
         code = "INTERNAL"
-        claim = Claim(self.memory)
         ticket = ARRIVALS.begin()
         try:
+            if deadline is not None and (model := self.models.by_name.get(name)) is not None:
+                model.runner.pace.check(deadline - start)
             request = await exchange.read(claim)
+            request.reserve = claim.add
             ARRIVALS.end(ticket)
             name = request.model_name
             deadline = request.deadline
@@ -75,7 +82,6 @@ class Service:
             raise
         finally:
             ARRIVALS.end(ticket)
-            claim.release()
             metrics = self._metrics.get(name) or self._metrics[UNKNOWN_MODEL]
             metrics.count_request(code, time.monotonic() - start)
 

@@ -70,7 +70,7 @@ class SidecarRunner:
         self._upstream = upstream
         self._acts = acts
         self._inputs = Inputs(self._model)
-        self._pace = Pace(serial=False)
+        self.pace = Pace(serial=False)
         self._versions = Versions(name, copy, prober, acts)
         self._checks = ReplyChecks(copy)
         self._prove = partial(_prove, self._model, self._detector, self.proofs)
@@ -98,7 +98,7 @@ class SidecarRunner:
         if self._acts:
             _refuse_shared_memory(request)
         batch, rows = self._inputs.loosely(request.inputs)
-        with self._pace.admitting(rows or 1, request.seconds_left()):
+        with self.pace.admitting(rows or 1, request.seconds_left()):
             request, reply = await self._forward(request, asked)
         name_scores(reply, self._model)
         try:

@@ -16,6 +16,7 @@ class GrpcExchange:
     __slots__ = ("_context", "_is_sidecar", "_payload")
 
     model_name = ""
+    deadline: float | None = None
 
     def __init__(self, context: Any, payload: Receiver | bytes, is_sidecar: bool) -> None:
         self._context = context
@@ -45,14 +46,16 @@ class Inference:
 
     async def model_infer(self, _: object, context: Any) -> bytes:
         """A handler for streams, the same on the wire, so that it starts before the read."""
+        claim = Claim(self._service.memory)
         try:
             exchange = GrpcExchange(context, self.receiver, self._is_sidecar)
-            payload, reply = await self._service.infer(exchange)
+            payload, reply = await self._service.infer(exchange, claim)
         except Exception as error:
             if (abort := self.receiver.abort_of(context)) is not None:
                 await abort
             return await fail(context, error)
         finally:
+            claim.release()
             self.receiver.abort_of(context)
         if self._is_sidecar:
             await relay(context, reply.headers, reply.trailers)

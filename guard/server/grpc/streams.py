@@ -11,6 +11,7 @@ from guard.errors import GuardError, StoppingError, quote
 from guard.protocol.codec import parse
 from guard.protocol.messages import MODEL_STREAM_INFER, ModelInferRequest, ModelStreamInferResponse
 from guard.server.core.failures import details, status_code
+from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.grpc.calls import end_to_end, fail, relay
 from guard.server.grpc.service import GrpcExchange
@@ -78,14 +79,17 @@ class Streams:
 
     async def _answer(self, payload: bytes, context: Any) -> bytes:
         message = ModelStreamInferResponse()
+        claim = Claim(self._service.memory)
         try:
             exchange = GrpcExchange(context, payload, self._service.upstream is not None)
-            reply, _ = await self._service.infer(exchange)
+            reply, _ = await self._service.infer(exchange, claim)
             message.infer_response.MergeFromString(reply)
         except Exception as error:
             message.error_message = f"{status_code(error)}: {details(error)}"
             with contextlib.suppress(GuardError):
                 message.infer_response.id = parse(ModelInferRequest, payload).id
+        finally:
+            claim.release()
         serialised: bytes = message.SerializeToString() + _FINAL
         return serialised
 

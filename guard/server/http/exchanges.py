@@ -24,6 +24,7 @@ class RestExchange:
         self, service: Service, http: web.BaseRequest, name: str, version: str, max_bytes: int
     ) -> None:
         self.model_name = name
+        self.deadline: float | None = None
         self._service = service
         self._http = http
         self._version = version

@@ -70,10 +70,15 @@ class Routes:
                 return _failure(error)
         return _json({"error": f"there is no path {quote(path)}; see /v2/models/NAME/infer"}, 404)
 
-    def _infer(
+    async def _infer(
         self, exchange: type[RestExchange], request: web.BaseRequest, name: str, version: str
-    ) -> Awaitable[web.Response]:
-        return self._service.infer(exchange(self._service, request, name, version, self._max_bytes))
+    ) -> web.Response:
+        claim = Claim(self._service.memory)
+        try:
+            own = exchange(self._service, request, name, version, self._max_bytes)
+            return await self._service.infer(own, claim)
+        finally:
+            claim.release()
 
     async def _look_up(
         self, method: str, request: web.BaseRequest, name: str, version: str
