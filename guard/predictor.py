@@ -77,9 +77,14 @@ class Predictor:
 
     def predict(self, batch: Array) -> Verdicts:
         """At the calibrated eps. `batch` is already checked against the model's input."""
-        rule = self.rules.calibrated
-        verdicts = self._detector.detect(batch, self._backend.run(batch), rule)
-        return self.proofs.settled(batch, verdicts, rule) if self.proofs.set_the_flag else verdicts
+        verdicts = self.estimate(batch)
+        if self.proofs.set_the_flag:
+            return self.proofs.settled(batch, verdicts, self.rules.calibrated)
+        return verdicts
+
+    def estimate(self, batch: Array) -> Verdicts:
+        """The verdicts of the score alone, at the calibrated eps, before any proof."""
+        return self._detector.detect(batch, self._backend.run(batch), self.rules.calibrated)
 
     def outputs(self, batch: Array) -> dict[str, Array]:
         """The model's own, with no verdict."""
