@@ -46,14 +46,14 @@ tests:
           - exp_labels: {model: high, window: 15m, severity: warning}
             exp_annotations:
               summary: high flagged 30% of its rows in 15m, more than calibration explains.
-              runbook_url: docs/operating.md#guardbrittleratehigh
+              runbook_url: https://docs.example/margin-guard/operating.md#guardbrittleratehigh
       - alertname: GuardBrittleRateLow
         eval_time: 20m
         exp_alerts:
           - exp_labels: {model: low, window: 15m, severity: warning}
             exp_annotations:
               summary: low flagged 20% of its rows in 15m, fewer than calibration explains.
-              runbook_url: docs/operating.md#guardbrittleratelow
+              runbook_url: https://docs.example/margin-guard/operating.md#guardbrittleratelow
 
   - name: idle and very light traffic raise nothing, and light traffic is judged over hours
     interval: 1m
@@ -210,7 +210,7 @@ tests:
           - exp_labels: {model: m, severity: critical}
             exp_annotations:
               summary: No replica of m answers.
-              runbook_url: docs/operating.md#guarddown
+              runbook_url: https://docs.example/margin-guard/operating.md#guarddown
 
   - name: a guard that never came up
     interval: 1m
@@ -223,7 +223,7 @@ tests:
           - exp_labels: {job: margin-guard, severity: critical}
             exp_annotations:
               summary: No replica of margin-guard answers.
-              runbook_url: docs/operating.md#guarddown
+              runbook_url: https://docs.example/margin-guard/operating.md#guarddown
 
   - name: uncovered rows alert by reason, unless they are few or the model is stale
     interval: 1m
@@ -243,7 +243,7 @@ tests:
           - exp_labels: {model: raw, reason: out_of_bounds, severity: warning}
             exp_annotations:
               summary: "The calibration of raw does not cover 25% of its rows: out_of_bounds."
-              runbook_url: docs/operating.md#guarduncoveredrows
+              runbook_url: https://docs.example/margin-guard/operating.md#guarduncoveredrows
 
   - name: a failed gate alerts
     interval: 1m
@@ -257,7 +257,7 @@ tests:
           - exp_labels: {model: bad, severity: warning}
             exp_annotations:
               summary: The bundle that serves bad failed a gate in calibration.
-              runbook_url: docs/operating.md#guardgatefailed
+              runbook_url: https://docs.example/margin-guard/operating.md#guardgatefailed
 
   - name: one namespace's audit does not speak for another's
     interval: 4m

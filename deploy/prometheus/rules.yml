@@ -5,6 +5,12 @@
 groups:
   - name: margin-guard
     rules:
+      # Set `url` to the address of your copy of docs/operating.md. Each alert links to its own
+      # entry there. An external label would do too, but would be added to all that you store.
+      - record: guard:runbook:info
+        labels: {url: "https://docs.example/margin-guard/operating.md"}
+        expr: vector(1)
+
       # Two windows: 15 minutes, and 6 hours for traffic too light to fill the first. A window is
       # judged only if it holds 500 rows, and traffic still flows. The other rules inherit that.
       - record: model:guard_predictions:increase
@@ -135,7 +141,7 @@ groups:
           summary: >-
             {{ $labels.model }} flagged {{ $value | humanizePercentage }} of its rows in
             {{ $labels.window }}, more than calibration explains.
-          runbook_url: docs/operating.md#guardbrittleratehigh
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardbrittleratehigh'
 
       - alert: GuardBrittleRateLow
         expr: model:guard_brittle:ratio < model:guard_brittle:ratio_lower
@@ -145,7 +151,7 @@ groups:
           summary: >-
             {{ $labels.model }} flagged {{ $value | humanizePercentage }} of its rows in
             {{ $labels.window }}, fewer than calibration explains.
-          runbook_url: docs/operating.md#guardbrittleratelow
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardbrittleratelow'
 
       - alert: GuardMarginShift
         expr: model:guard_margin_shift:distance > model:guard_margin_shift:limit
@@ -155,7 +161,7 @@ groups:
           summary: >-
             Over {{ $labels.window }}, the margins of {{ $labels.model }} differ from those in
             calibration by {{ $value | humanizePercentage }} of rows.
-          runbook_url: docs/operating.md#guardmarginshift
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardmarginshift'
 
       - alert: GuardCalibrationStale
         expr: max by (namespace, model) (guard_calibration_stale) == 1
@@ -163,7 +169,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} is not the model that was calibrated, so every row is flagged."
-          runbook_url: docs/operating.md#guardcalibrationstale
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardcalibrationstale'
 
       # A stale model has the alert above.
       - alert: GuardUncoveredRows
@@ -178,7 +184,7 @@ groups:
           summary: >-
             The calibration of {{ $labels.model }} does not cover
             {{ $value | humanizePercentage }} of its rows: {{ $labels.reason }}.
-          runbook_url: docs/operating.md#guarduncoveredrows
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guarduncoveredrows'
 
       - alert: GuardGateFailed
         expr: max by (namespace, model) (guard_calibration_failed_gates) > 0
@@ -186,7 +192,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The bundle that serves {{ $labels.model }} failed a gate in calibration.
-          runbook_url: docs/operating.md#guardgatefailed
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardgatefailed'
 
       # An audit speaks only of the calibration that it was run with.
       - alert: GuardAuditFailed
@@ -196,7 +202,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The promise of {{ $labels.model }} failed its audit.
-          runbook_url: docs/operating.md#guardauditfailed
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardauditfailed'
 
       - alert: GuardAuditOverdue
         expr: |
@@ -209,7 +215,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} has not been audited for two days."
-          runbook_url: docs/operating.md#guardauditoverdue
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardauditoverdue'
 
       - alert: GuardCaptureFailing
         expr: sum by (namespace, model) (increase(guard_capture_failures_total[15m])) > 0
@@ -217,7 +223,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Rows of {{ $labels.model }} cannot be captured. Requests are not affected.
-          runbook_url: docs/operating.md#guardcapturefailing
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardcapturefailing'
 
       - alert: GuardFallbackFailing
         expr: |
@@ -229,7 +235,7 @@ groups:
           summary: >-
             The fallback of {{ $labels.model }} fails or is late for
             {{ $value | humanizePercentage }} of flagged rows, which keep their first answer.
-          runbook_url: docs/operating.md#guardfallbackfailing
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardfallbackfailing'
 
       - alert: GuardReviewLogFailing
         expr: |
@@ -238,7 +244,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Flagged rows of {{ $labels.model }} are missing from the review log.
-          runbook_url: docs/operating.md#guardreviewlogfailing
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardreviewlogfailing'
 
       # A rejection for a flagged row has the status FAILED_PRECONDITION, and is no error.
       - alert: GuardErrors
@@ -251,7 +257,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail."
-          runbook_url: docs/operating.md#guarderrors
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guarderrors'
 
       - alert: GuardBadRequests
         expr: |
@@ -264,7 +270,7 @@ groups:
           summary: >-
             {{ $value | humanizePercentage }} of the requests for {{ $labels.model }} are refused
             as malformed.
-          runbook_url: docs/operating.md#guardbadrequests
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardbadrequests'
 
       - alert: GuardSheddingLoad
         expr: |
@@ -275,7 +281,7 @@ groups:
         annotations:
           summary: >-
             {{ $value | humanizePercentage }} of the requests for {{ $labels.model }} are shed.
-          runbook_url: docs/operating.md#guardsheddingload
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardsheddingload'
 
       - alert: GuardReloadRefused
         expr: |
@@ -283,7 +289,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A new bundle for {{ $labels.model }} was refused, and the old one serves on.
-          runbook_url: docs/operating.md#guardreloadrefused
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardreloadrefused'
 
       # A model that no replica serves any more, whatever its job is called; or a job of ours that
       # has served none.
@@ -297,7 +303,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No replica of {{ or $labels.model $labels.job }} answers.
-          runbook_url: docs/operating.md#guarddown
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guarddown'
 
       - alert: GuardReplicaDown
         expr: |
@@ -307,4 +313,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The replica {{ $labels.instance }} does not answer.
-          runbook_url: docs/operating.md#guardreplicadown
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardreplicadown'

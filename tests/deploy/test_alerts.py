@@ -61,11 +61,27 @@ def test_promtool_accepts_the_configuration_and_passes_the_rules_own_tests(tmp_p
 
 def test_each_alert_has_a_test_and_a_runbook_entry():
     (group,) = yaml.safe_load((CONFIG / "rules.yml").read_text())["groups"]
-    links = {r["alert"]: r["annotations"]["runbook_url"] for r in group["rules"] if "alert" in r}
-    assert links == {name: f"docs/operating.md#{name.lower()}" for name in links}
+    alerts = [rule["alert"] for rule in group["rules"] if "alert" in rule]
     entries = re.findall(r"^### (Guard\w+)", (ROOT / "docs/operating.md").read_text(), re.MULTILINE)
-    assert sorted(entries) == sorted(links)
-    assert set(re.findall(r"Guard\w+", (CONFIG / "rules.test.yml").read_text())) == set(links)
+    assert sorted(entries) == sorted(alerts)
+    assert set(re.findall(r"Guard\w+", (CONFIG / "rules.test.yml").read_text())) == set(alerts)
+
+
+def test_one_value_makes_each_runbook_url_from_the_first_evaluation(tmp_path):
+    page, text = "https://wiki.test/ml/guard?view=1&lang=en", (CONFIG / "rules.yml").read_text()
+    text, edits = re.subn(r"https://[^\"]+", page, text)
+    assert edits == 1
+    rules, cases = yaml.safe_load(text), []
+    for rule in (rule for rule in rules["groups"][0]["rules"] if "alert" in rule):
+        del rule["annotations"]["summary"]
+        rule |= {"expr": "vector(1)", "for": "0s", "labels": {}}
+        expected = {"exp_annotations": {"runbook_url": f"{page}#{rule['alert'].lower()}"}}
+        cases.append({"alertname": rule["alert"], "eval_time": "0s", "exp_alerts": [expected]})
+    (tmp_path / "rules.yml").write_text(json.dumps(rules))
+    test = {"rule_files": ["rules.yml"], "tests": [{"interval": "1m", "alert_rule_test": cases}]}
+    (tmp_path / "test.yml").write_text(json.dumps(test))
+    assert cases
+    assert "SUCCESS" in succeed(program("promtool"), "test", "rules", tmp_path / "test.yml")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +142,9 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(guard, resnet_folder, tra
         send(np.concatenate([traffic["clean"][4500:], traffic["to the boundary"][:375]]))
         expected = {("GuardBrittleRateHigh", "resnet"), ("GuardMarginShift", "resnet")}
         eventually(lambda: expected == alerts_of(watchers))
+        for alert in watchers.received:
+            entry = alert["labels"]["alertname"].lower()
+            assert re.fullmatch(rf"https://\S+#{entry}", alert["annotations"]["runbook_url"])
 
         exported = fetch(f"http://{first.metrics}/metrics")
         succeed(program("promtool"), "check", "metrics", input=exported)
