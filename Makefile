@@ -1,12 +1,13 @@
 # Each target sets up what it needs, inside this folder: .venv for Python, .tools for programs,
-# and .peers for other model servers.
+# .peers for other model servers, and .venv-gpu for Python with a GPU.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+PIP_INSTALL := $(BIN)/python $(INSTALL)
 # A module is compiled once, when it is first imported. Most of those installed never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test release-check lint bench peers lirpa proto clean
+.PHONY: demo check test release-check gpu-check lint bench peers lirpa proto clean
 
 demo: .venv/.product
 	$(BIN)/guard demo
@@ -21,6 +22,9 @@ test: lint .tools/.programs peers
 # What CI has no time for: the lowest version of each dependency, and ResNet-50.
 release-check: .venv/.dev
 	CI=true $(BIN)/pytest -m release $(ARGS)
+
+gpu-check: .venv-gpu/.product
+	.venv-gpu/bin/python benchmarks/gpu_check.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,14 +42,17 @@ proto: .venv/.dev
 	$(BIN)/python proto/compile.py
 
 clean:
-	rm -rf .venv .tools .peers
+	rm -rf .venv .venv-gpu .tools .peers
 
-.venv/.product: pyproject.toml constraints.txt
+# ONNX Runtime's two wheels overwrite each other, so each has an environment of its own.
+.venv/.product: RUNTIME := cpu
+.venv-gpu/.product: RUNTIME := gpu
+.venv/.product .venv-gpu/.product: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"Python 3.11 or later is needed; run: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(PIP_INSTALL) pip
-	$(PIP_INSTALL) --editable '.[cpu,calibrate]'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) pip
+	$(@D)/bin/python $(INSTALL) --editable '.[$(RUNTIME),calibrate]'
 	touch $@
 
 .venv/.dev: .venv/.product
