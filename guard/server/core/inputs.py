@@ -79,6 +79,8 @@ def _exact(tensor: Tensor, spec: TensorSpec) -> Array:
         raise GuardError(
             f"input {spec.name!r}: expected {spec.datatype}, got {quote(tensor.datatype)}"
         )
+    if len(tensor.shape) == 1 and spec.row_shape == (1,):  # A column, as a data frame holds it.
+        tensor = tensor._replace(shape=(*tensor.shape, 1))
     spec.check_shape(tensor.shape)
     if tensor.shape[0] > MAX_REQUEST_ROWS:
         raise GuardError(
