@@ -19,7 +19,7 @@ from guard.server.core.inputs import Inputs
 from guard.server.core.runner import Answer, Record, concatenate, take
 from guard.server.core.slicer import Slicer
 from guard.server.core.staleness import Staleness
-from guard.server.core.top_classes import top_classes
+from guard.server.core.top_classes import column_names, top_classes
 from guard.tensors import TEXT, Array
 
 
@@ -42,6 +42,7 @@ class EmbeddedRunner:
         self._probes = probes
         self._inputs = Inputs(model)
         self._outputs = {spec.name: spec for spec in model.outputs}
+        self._column_names = column_names(predictor.manifest)
         self._staleness = Staleness(name)
         self.pace = Pace(serial=True)
         self._slicer = Slicer()
@@ -71,7 +72,7 @@ class EmbeddedRunner:
         return InferReply(self._name, tensors, MODEL_VERSION, request.id)
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
-        return top_classes(output, count)
+        return top_classes(output, count, self._column_names.get(output.name))
 
     async def check(self) -> None:
         """The hash vouches for the file. This catches a runtime or a device that computes amiss."""

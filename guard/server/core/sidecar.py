@@ -116,7 +116,7 @@ class SidecarRunner:
         return await self._upstream.infer(request)
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
-        """An upstream that knows no such thing has sent numbers, as it would have."""
+        """The upstream's own, with its labels or none. If it cannot rank, it has sent numbers."""
         return first_classes(output, count) if output.datatype == TEXT else output
 
     async def check(self) -> None:
