@@ -14,7 +14,7 @@ from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import Headers, InferReply, InferRequest, Tensor
 from guard.server.core.scores import name_scores, read_scores
-from guard.server.core.upstream import Upstream
+from guard.server.core.upstream import Lookup, Upstream
 from guard.tensors import Array
 
 _PROBE_ID = "guard-probe"
@@ -126,6 +126,14 @@ class Prober:
             except UpstreamError as error:
                 failures.append(error)
         raise failures[0]
+
+    async def is_loading(self, name: str) -> bool:
+        """Whether the upstream says that the model is not ready. False if it will not say."""
+        lookup = Lookup("ModelReady", name, "", CALL_SECONDS, self._headers)
+        try:
+            return not (await self._upstream.look_up(lookup)).get("ready")
+        except UpstreamError:
+            return False
 
     async def _in_any_form(
         self, target: Target, rows: Array, identity: str

@@ -184,7 +184,7 @@ class Versions:
     async def _probe_default(self) -> None:
         known = self._versions.get(self._default or "")
         try:
-            self._default, cause = await self._probe(Target(self._name), known)
+            self._default, cause = await self._probe_if_loaded(known)
         except UpstreamError as error:
             self._unanswered(error)
             return
@@ -193,6 +193,19 @@ class Versions:
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._silent, self.ready, self._found = False, True, True
         self._set(self._default, cause)
+
+    async def _probe_if_loaded(self, known: _Version | None) -> tuple[str, str | None]:
+        """MLServer refuses a model that is loading with the status of a malformed request."""
+        try:
+            return await self._probe(Target(self._name), known)
+        except UpstreamError as error:
+            if error.code in TRANSIENT:
+                raise
+            if await self._prober.is_loading(self._name):
+                raise UpstreamError("UNAVAILABLE", f"the model is not ready: {error}") from error
+            if self.ready and self._silent:
+                raise
+        return await self._probe(Target(self._name), known)  # It may have loaded just now.
 
     async def _probe_other(self, version: str, requested: str, known: _Version) -> None:
         async with self._one_at_a_time:
