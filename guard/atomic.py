@@ -2,18 +2,24 @@
 
 import ctypes
 import os
+import re
 import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from guard.errors import GuardError
 
+if sys.platform != "win32":
+    import fcntl
+
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+# The suffixes of a writer's hidden entries: what it writes, what that replaces, and its lock.
+_STAGED, _OLD, _LOCK = ".tmp", ".old", ".lck"
 
 
 def check_writable(path: Path) -> None:
@@ -56,20 +62,73 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def _staging(path: Path) -> Iterator[tuple[Path, Path]]:
     target = path.resolve()
-    staged = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield staged, target
+        _remove_leftovers(target)
+        with _new_lock(target) as lock:
+            staged = lock.with_suffix(_STAGED)
+            try:
+                yield staged, target
+            finally:
+                _remove(staged)
     except OSError as error:
         raise GuardError(
             f"cannot write {path}: {error.strerror or error}; free some space or choose another "
             "path (what was there is unchanged)"
         ) from error
-    finally:
-        if os.path.isdir(staged):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-            shutil.rmtree(staged, ignore_errors=True)
-        elif os.path.lexists(staged):
-            staged.unlink()
+
+
+@contextmanager
+def _new_lock(target: Path) -> Iterator[Path]:
+    """A file beside `target` that is locked for as long as this writer lives."""
+    while True:
+        lock = target.with_name(f".{target.name}.{secrets.token_hex(4)}{_LOCK}")
+        file = lock.open("xb")
+        try:
+            if sys.platform != "win32":
+                with suppress(OSError):  # Where there are no locks, nothing counts as left over.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            if lock.exists():  # Until it was locked, another writer could take it for a leftover.
+                yield lock
+                return
+        finally:
+            file.close()
+            lock.unlink(missing_ok=True)
+
+
+def _remove_leftovers(target: Path) -> None:
+    """Clear up after the writers of `target` that were killed, and leave the living ones alone."""
+    ours = re.compile(rf"(\.{re.escape(target.name)}\.[0-9a-f]{{8}})\.(tmp|old|lck)")
+    stems = set()
+    with suppress(OSError):  # A folder may be writable and not readable.
+        names = os.listdir(target.parent)  # noqa: PTH208 (the folder may hold very many)
+        stems = {found[1] for found in map(ours.fullmatch, names) if found}
+    for lock in (target.with_name(stem + _LOCK) for stem in stems):
+        with suppress(OSError):
+            _break_lock(lock)
+            old = lock.with_suffix(_OLD)
+            if old.is_dir() and not target.exists():  # The kill came between two renames.
+                old.rename(target)
+            _remove(old)
+            _remove(lock.with_suffix(_STAGED))
+
+
+def _break_lock(lock: Path) -> None:
+    """Remove a dead writer's lock. Raises `OSError` if that writer lives."""
+    with suppress(FileNotFoundError):
+        if sys.platform == "win32":
+            lock.unlink()  # Windows refuses while the file is open.
+        else:
+            with lock.open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock.unlink()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:
@@ -89,7 +148,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _exchange_in_steps(staged: Path, target: Path) -> None:
     """For an instant there is no `target`, and the old folder lies whole beside it as `.old`."""
-    aside = staged.with_suffix(".old")
+    aside = staged.with_suffix(_OLD)
     target.rename(aside)
     try:
         staged.rename(target)

@@ -257,3 +257,7 @@ def test_kill_9_at_any_step_leaves_the_old_bundle_or_the_new(linear, tmp_path):
         outcomes.add(sum(now[name] != old[name] for name in old))
     assert result.returncode == 0, result.stderr
     assert outcomes == {0, len(old)}
+    assert list(tmp_path.glob(".*.tmp"))
+    for bundle in list(tmp_path.glob("[0-9]*")):
+        write_bundle(read_bundle(linear.bundle), bundle)
+    assert not list(tmp_path.glob(".*"))
