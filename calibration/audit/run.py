@@ -59,6 +59,7 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     """Measure the recall of the bundle at `path` on `data`, which is usually a capture."""
     place = Place(settings.device, settings.ray)
     bundle = read_bundle(path)
+    seen = CalibrationRows.read(bundle.folder or path)  # Before a new bundle can take its place.
     schema = Schema.of_bundle(bundle.manifest.preprocessing, bundle.manifest.model.input_map)
     reading = settings.reading.for_bundle(schema)
     dataset = None
@@ -74,7 +75,6 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     effort = settings.effort or manifest.effort
 
     flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
-    seen = CalibrationRows.read(path)
     calibration_rows = 0
     masked = False
     triage = proofs = None

@@ -8,6 +8,7 @@ settings that were asked for in its report.
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -19,7 +20,7 @@ from calibration.data.dataset import Dataset
 from calibration.data.reading import Reading, names_in
 from calibration.inputs.decisions import rule_settings
 from calibration.inputs.scales import feature_place
-from guard.bundle.folder import MANIFEST, read_gates, read_manifest
+from guard.bundle.folder import MANIFEST, read_folder, read_gates
 from guard.bundle.gates import REPORT
 from guard.bundle.manifest import Manifest, ModelSpec
 from guard.bundle.preprocessing import Preprocessing
@@ -65,16 +66,19 @@ class BaseConfig:
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a bundle, whose report may have been left behind since serving needs none."""
-        manifest = read_manifest(path)
+        return read_folder(path, partial(cls._of, path))
+
+    @classmethod
+    def _of(cls, path: Path, folder: Path, manifest: Manifest) -> Self:
         try:
-            record = msgspec.json.decode((path / REPORT).read_text("utf-8-sig"), type=Record)
+            record = msgspec.json.decode((folder / REPORT).read_text("utf-8-sig"), type=Record)
         except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
             record = Record()
         if record.calibration_id != manifest.calibration_id:
             record = Record()
         if not manifest.needs_report:
             record = replace(record, settings=manifest.settings, class_names=manifest.label_names)
-        gates = {gate.name: gate.limit for gate in read_gates(path, manifest)}
+        gates = {gate.name: gate.limit for gate in read_gates(folder, manifest)}
         return cls(path, manifest, record, gates)
 
     @classmethod

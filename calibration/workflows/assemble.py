@@ -1,10 +1,8 @@
 """Putting a model and its scorers into a bundle, and setting their thresholds."""
 
 import hashlib
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,8 +31,6 @@ from guard.bundle.folder import (
     RULES,
     SCORER,
     Bundle,
-    read_bundle,
-    write_bundle,
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
 from guard.detection.rules import RULE_COLUMNS
@@ -67,14 +63,10 @@ def assemble(
     margin = bounds.margin[split.held_out]
     draft = draft_bundle(work.problem, settings, scorer_inputs, candidates, margin)
     draft = _with(draft, only_eps=bounds.estimate is not None)
-    # The guarantee is about what is served, so the scores come from a saved bundle, through the
-    # runtime's own code. They do not depend on the rules, which the draft leaves blank.
+    # The guarantee is about what is served, so the scores come from the bundle as it is stored,
+    # through the runtime's own code. They do not depend on the rules, which the draft leaves blank.
     trim_heap()
-    with tempfile.TemporaryDirectory() as folder:
-        write_bundle(draft, Path(folder, "draft"))
-        saved = read_bundle(Path(folder, "draft"))
-    draft = Bundle(saved.manifest, {name: draft.files[name] for name in saved.files})
-    del saved  # Its files have the same hashes, and may take hundreds of MB.
+    draft = draft.as_stored()
 
     def held_out(bundle: Bundle) -> HeldOut:
         return HeldOut(served_scores(bundle, work, split.held_out), margin, split.unseen)

@@ -5,16 +5,20 @@ import io
 import logging
 import os
 import shutil
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from guard.atomic import check_writable, replacing_folder
 from guard.bundle.gates import Gate, gate_flag, reported_gates
+from guard.bundle.held_out import Baseline, parse_baseline, read_held_out
 from guard.bundle.manifest import FORMAT, VERIFIED, Manifest, decode
 from guard.errors import GuardError, printable
 from guard.tensors import Array
@@ -36,6 +40,9 @@ PAGE = "report.html"
 _OPTIONAL = (MARGINS, CLEVER, DIGESTS)  # An old bundle's must not pass for the new one's.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 _MAX_BYTES_KEPT = 16 << 20
+_MAX_READS = 20  # Of a folder that is replaced each time. Writing one takes longer than reading it.
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -45,18 +52,30 @@ class Bundle:
     manifest: Manifest
     files: Mapping[str, bytes] = field(repr=False)
     failed_gates: tuple[str, ...] = ()  # Their flags.
-    folder: Path | None = None  # Where it was read from.
+    folder: Path | None = None  # Where it was read from, with links resolved.
+    held_out: bytes = field(default=b"", repr=False)  # That folder's held_out.npz, if any.
 
     def arrays(self, name: str) -> dict[str, Array]:
         with np.load(io.BytesIO(self.files[name]), allow_pickle=False) as file:
             return dict(file)
 
+    def baseline(self, sidecar: bool) -> Baseline:
+        """The held-out rows' scores, as they were when the bundle was read."""
+        return parse_baseline(self.held_out, self.manifest, sidecar)
+
+    def as_stored(self) -> "Bundle":
+        """The manifest and the files that `read_bundle` would give once this one is written."""
+        manifest = decode(self.manifest.text)
+        return Bundle(manifest, {name: self.files[name] for name in _served_files(manifest)})
+
     def deferred(self, name: str) -> Callable[[], bytes]:
         """A file that may never be needed. A large one takes no memory until it is read again."""
         content = self.files[name]
-        if self.folder is None or len(content) <= _MAX_BYTES_KEPT:
-            return lambda: content
-        return partial(_read_again, self.folder, name, self.manifest)
+        # On Windows, an open file would keep its folder from being replaced.
+        if self.folder is not None and len(content) > _MAX_BYTES_KEPT and sys.platform != "win32":
+            with suppress(OSError, GuardError):  # The folder has been replaced already.
+                return _OpenFile(self.folder / name, hashlib.sha256(content).digest()).read
+        return lambda: content
 
     def logits_only(self) -> "Bundle":
         """The bundle with its scorer that needs only a model's reply, and has its guarantee."""
@@ -77,6 +96,31 @@ class Bundle:
     def for_sidecar(self) -> "Bundle":
         """A sidecar sees only logits, but it can prove rows on the bundle's copy of the model."""
         return self if self.manifest.scorer == VERIFIED else self.logits_only()
+
+
+class _OpenFile:
+    """A file that is held open, so that it outlasts a move or the removal of its folder."""
+
+    def __init__(self, path: Path, sha256: bytes) -> None:
+        self._name, self._sha256 = path.name, sha256
+        self._file = path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._reading = threading.Lock()
+        self._check(hashlib.file_digest(self._file, "sha256").digest())
+
+    def read(self) -> bytes:
+        content = b""
+        with self._reading, suppress(OSError):  # A network's file system forgets removed files.
+            self._file.seek(0)
+            content = self._file.readall()
+        self._check(hashlib.sha256(content).digest())
+        return content
+
+    def _check(self, sha256: bytes) -> None:
+        if sha256 != self._sha256:
+            raise GuardError(
+                f"the bundle's {self._name} has changed since it was loaded; load the bundle again"
+            )
 
 
 def served_name(path: Path) -> str:
@@ -104,11 +148,28 @@ def destination_on_failure(path: Path) -> Path:
 
 
 def read_manifest(path: Path) -> Manifest:
+    return read_folder(path, lambda _, manifest: manifest)
+
+
+def read_folder(path: Path, read: Callable[[Path, Manifest], _T]) -> _T:
+    """What `read` makes of one bundle's folder and manifest, and never of parts of two.
+
+    A link is resolved once. If the folder itself is replaced meanwhile, it is read again.
+    """
     with _loading(path):
-        if not path.is_dir():
-            cause = "it is a file" if path.exists() else "no such folder"
-            raise GuardError(f"{cause}; give the folder that `guard calibrate -o` wrote")
-        return decode(_read(path, MANIFEST))
+        for _ in range(_MAX_READS - 1):
+            folder = Path(os.path.realpath(path))
+            before = _identity(folder)
+            try:
+                result = read(folder, _manifest_in(folder))
+            except GuardError:
+                if _identity(folder) == before == _identity(path):
+                    raise
+            else:
+                if _identity(folder) == before:
+                    return result
+        # Something else may keep changing the folder. The hashes still refuse a mixture.
+        return read(folder, _manifest_in(folder))
 
 
 def read_gates(path: Path, manifest: Manifest) -> tuple[Gate, ...]:
@@ -119,17 +180,13 @@ def read_gates(path: Path, manifest: Manifest) -> tuple[Gate, ...]:
 
 def read_bundle(path: Path) -> Bundle:
     """The manifest and the files that serving needs, each checked against its hash."""
-    manifest = read_manifest(path)
-    with _loading(path):
-        files = {name: _read_checked(path, name, manifest) for name in _served_files(manifest)}
-    gates = read_gates(path, manifest)
-    failed = tuple(printable(gate_flag(gate.name)) for gate in gates if not gate.passed)
-    if failed:
+    bundle = read_folder(path, _bundle_in)
+    if bundle.failed_gates:
         message = (
             "the bundle %s failed the gate %s in calibration; its report.html says by how much"
         )
-        log.warning(message, printable(path), " and ".join(failed))
-    return Bundle(manifest, files, failed, path.resolve())
+        log.warning(message, printable(path), " and ".join(bundle.failed_gates))
+    return bundle
 
 
 def check_destination(path: Path) -> None:
@@ -171,6 +228,29 @@ def _loading(path: Path) -> Iterator[None]:
         raise GuardError(f"cannot load the bundle {path}: {error}") from error
 
 
+def _identity(folder: Path) -> tuple[int, int, int] | None:
+    """It differs once another folder is in this one's place, even one that reuses its inode."""
+    try:
+        stat = folder.stat()
+    except OSError:
+        return None
+    return stat.st_dev, stat.st_ino, stat.st_ctime_ns
+
+
+def _manifest_in(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        cause = "it is a file" if folder.exists() else "no such folder"
+        raise GuardError(f"{cause}; give the folder that `guard calibrate -o` wrote")
+    return decode(_read(folder, MANIFEST))
+
+
+def _bundle_in(folder: Path, manifest: Manifest) -> Bundle:
+    files = {name: _read_checked(folder, name, manifest) for name in _served_files(manifest)}
+    gates = read_gates(folder, manifest)
+    failed = tuple(printable(gate_flag(gate.name)) for gate in gates if not gate.passed)
+    return Bundle(manifest, files, failed, folder, read_held_out(folder))
+
+
 def _served_files(manifest: Manifest) -> list[str]:
     verification = manifest.verification
     return [
@@ -208,15 +288,6 @@ def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
             "restore it or calibrate again"
         )
     return content
-
-
-def _read_again(folder: Path, name: str, manifest: Manifest) -> bytes:
-    try:
-        return _read_checked(folder, name, manifest)
-    except GuardError as error:
-        raise GuardError(
-            f"the bundle's {name} has changed since it was loaded; load the bundle again"
-        ) from error
 
 
 def _read(folder: Path, name: str) -> bytes:

@@ -1,5 +1,6 @@
 """What a bundle's held-out rows were given: the baseline that live traffic is held against."""
 
+import io
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -21,11 +22,24 @@ class Baseline:
     prediction: Array | None = None
 
 
+def read_held_out(folder: Path) -> bytes:
+    """The file's content, which is empty if it cannot be read."""
+    try:
+        return (folder / HELD_OUT).read_bytes()
+    except OSError:
+        return b""
+
+
 def read_baseline(folder: Path, manifest: Manifest, sidecar: bool) -> Baseline:
+    """The baseline that is in `folder` now. `Bundle.baseline` gives a loaded bundle's own."""
+    return parse_baseline(read_held_out(folder), manifest, sidecar)
+
+
+def parse_baseline(held_out: bytes, manifest: Manifest, sidecar: bool) -> Baseline:
     variant = manifest.logits_only if sidecar and manifest.scorer != VERIFIED else None
     names = ("score" if variant is None else "logits_only_score", "prediction")
     try:
-        with (folder / HELD_OUT).open("rb") as stream, np.load(stream, allow_pickle=False) as file:
+        with np.load(io.BytesIO(held_out), allow_pickle=False) as file:
             score, prediction = (file.get(name) for name in names)
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
         return Baseline()
