@@ -22,7 +22,7 @@ def test_every_flag_is_documented():
         for flag in (*parameter.opts, *parameter.secondary_opts)
         if flag.startswith("--")
     }
-    assert flags == set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/commands.md").read_text()))
+    assert flags == set(re.findall(r"`(--[a-z_-]+)", (ROOT / "docs/commands.md").read_text()))
 
 
 def test_links_lead_somewhere():

@@ -13,3 +13,14 @@ spec:
   podMetricsEndpoints:
     - port: guard-metrics
       interval: 15s
+    # A KServe transformer declares only the port that it serves on.
+    - interval: 15s
+      relabelings:
+        - action: keep
+          sourceLabels: [__meta_kubernetes_pod_label_component, __meta_kubernetes_pod_container_name]
+          regex: transformer;kserve-container
+        - action: replace
+          sourceLabels: [__address__]
+          regex: (.+):\d+
+          replacement: $1:8002
+          targetLabel: __address__

@@ -11,6 +11,7 @@ import click
 from guard.backends.devices import DEVICES
 from guard.bundle.folder import served_name
 from guard.capture.recorder import CaptureSettings
+from guard.cli import kserve
 from guard.detection.probes import DEFAULT_TOLERANCE
 from guard.errors import GuardError, quote
 from guard.protocol.values import Headers
@@ -108,9 +109,11 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
     help="A header for our own probes, such as the upstream's authorization.",
 )
 @_option("--json", "as_json", is_flag=True, help="Announce the addresses as one line of JSON.")
-def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: Any) -> None:
+@click.pass_context
+def serve(context: click.Context, /, **_: Any) -> None:
     """Serve each BUNDLE over gRPC and REST, with a flag on every prediction."""
-    paths = _by_name(bundles, name)
+    flags = kserve.translated(context)
+    paths, as_json = _by_name(flags.pop("bundles"), flags.pop("name")), flags.pop("as_json")
 
     def announce(addresses: lifecycle.Addresses) -> None:
         if as_json:
@@ -143,6 +146,9 @@ def serve(bundles: tuple[Path, ...], name: str | None, as_json: bool, **flags: A
         **flags,
     )
     lifecycle.serve(paths, settings, announce)
+
+
+serve.params.extend(kserve.OPTIONS)
 
 
 def _upstream(flags: dict[str, Any]) -> UpstreamSettings | None:

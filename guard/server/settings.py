@@ -1,7 +1,7 @@
 """What `guard serve` was told. docs/commands.md explains each."""
 
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from guard.capture.recorder import CaptureSettings
 from guard.errors import GuardError, quote
@@ -10,6 +10,14 @@ from guard.server.core.models import ModelSettings
 from guard.tls import Tls
 
 _REST_SCHEMES = ("http://", "https://")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+# The other names by which a listener on each address is reached.
+_LOCAL_NAMES = {
+    "localhost": ("127.0.0.1",),
+    "127.0.0.1": ("localhost",),
+    "0.0.0.0": ("localhost", "127.0.0.1"),  # noqa: S104
+    "::": ("localhost", "127.0.0.1", "::1", "0.0.0.0"),  # noqa: S104
+}
 
 
 @dataclass(frozen=True)
@@ -34,9 +42,22 @@ class UpstreamSettings:
     def is_rest(self) -> bool:
         return self.address.lower().startswith(_REST_SCHEMES)
 
+    def is_at(self, host: str, port: int) -> bool:
+        """Whether it is a listener of this machine, as far as that shows without a resolver."""
+        if self.address.startswith("unix:"):
+            return False
+        parts = self._parts()
+        host = host.strip("[]").lower()
+        return (parts.port or _DEFAULT_PORTS[parts.scheme]) == port and (
+            parts.hostname in (host, *_LOCAL_NAMES.get(host, ()))
+        )
+
+    def _parts(self) -> SplitResult:
+        return urlsplit(self.address if self.is_rest else f"//{self.address}")
+
     def _is_valid(self) -> bool:
         try:
-            parts = urlsplit(self.address if self.is_rest else f"//{self.address}")
+            parts = self._parts()
             port = parts.port
         except ValueError:
             return False
@@ -60,3 +81,21 @@ class Settings:
     capture: CaptureSettings | None = None
     models: ModelSettings = field(default_factory=ModelSettings)
     actions: ActionSettings = field(default_factory=ActionSettings)
+
+    def __post_init__(self) -> None:
+        listeners = {
+            "--port": self.port,
+            "--http-port": self.http_port,
+            "--metrics-port": self.metrics_port,
+        }
+        taken: dict[int, str] = {}
+        for flag, port in listeners.items():
+            if not port:
+                continue
+            if taken.setdefault(port, flag) != flag:
+                raise GuardError(f"{taken[port]} and {flag} are both {port}; change one")
+            if self.upstream is not None and self.upstream.is_at(self.host, port):
+                raise GuardError(
+                    f"the upstream {self.upstream.address} is the guard's own {flag}, so it would "
+                    "call itself; give the model server or the guard another port"
+                )

@@ -19,7 +19,8 @@ from support.outside import ROOT, program
 from support.running import eventually, free_port, run, succeed
 
 BIN = Path(sys.executable).parent
-MANIFESTS = sorted(ROOT.glob("deploy/kubernetes/*.yaml"))
+# test_kserve.py checks the InferenceService, whose schema is not Kubernetes' own.
+MANIFESTS = [path for path in ROOT.glob("deploy/kubernetes/*.yaml") if path.stem != "kserve"]
 
 
 def stages():
