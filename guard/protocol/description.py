@@ -16,6 +16,8 @@ from guard.tensors import TEXT, TensorSpec
 Fields: TypeAlias = dict[str, Any]
 
 _PLATFORM = "onnxruntime_onnx"
+_FORMATS = {0: "FORMAT_NCHW", 2: "FORMAT_NHWC"}  # By the axis of a row that has the channels.
+_CHANNELS = (1, 3, 4)
 # It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
 _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
@@ -56,7 +58,7 @@ class Description:
             "name": self._name,
             "platform": _PLATFORM,
             "max_batch_size": MAX_REQUEST_ROWS,
-            "input": list(map(_in_config, self._inputs)),
+            "input": [_in_config(spec) | self._image_format(spec) for spec in self._inputs],
             "output": list(map(_in_config, self._outputs)),
             "parameters": self.parameters(),
         }
@@ -79,6 +81,15 @@ class Description:
         if self._manifest.class_names is not None:
             parts[_CLASS_NAMES] = self._manifest.class_names
         return {k: {"string_value": msgspec.json.encode(v).decode()} for k, v in parts.items()}
+
+    def _image_format(self, spec: TensorSpec) -> Fields:
+        """Triton's name for the order of an image's axes. Its image clients need it."""
+        if len(spec.row_shape) != 3 or spec.datatype == TEXT:
+            return {}
+        fitting = [axis for axis in _FORMATS if spec.row_shape[axis] in _CHANNELS]
+        if self._manifest.preprocessing.axis in fitting:
+            return {"format": _FORMATS[self._manifest.preprocessing.axis]}
+        return {"format": _FORMATS[fitting[0]]} if fitting else {}
 
 
 def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:

@@ -1,14 +1,19 @@
 """The Open Inference Protocol over REST: JSON, and Triton's binary extension after it."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
+from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
-from guard.protocol.json_values import data_to_raw, parse_json, to_lists, write_json
+from guard.protocol.json_reading import JsonReader, LongList, Reserve, check_depth
+from guard.protocol.json_values import Content, check_rows, read_data
+from guard.protocol.json_writing import LongJson, Outgoing, Style, style_of, write_json
+from guard.protocol.raw import with_lengths
 from guard.protocol.values import InferReply, InferRequest, Parameters, RequestedOutput, Tensor
+from guard.tensors import TEXT
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 BINARY_EXTENSION = "binary_tensor_data"
@@ -49,6 +54,8 @@ class _Reply(msgspec.Struct):
 
 
 _Fields = TypeVar("_Fields", _Request, _Reply)
+_REQUEST_KEYS = frozenset(_Request.__struct_fields__)
+_TENSOR_KEYS = frozenset(_Tensor.__struct_fields__)
 
 
 class Body(NamedTuple):
@@ -60,37 +67,76 @@ class Original(NamedTuple):
     """The `source` of what came in this format."""
 
     body: Body
-    document: dict[str, Any]
+    document: dict[str, Any]  # Empty unless it is passed on.
+    style: Style
     wants_binary: Callable[[str], bool] | None = None  # For a request's outputs, by name.
 
 
-def decode_request(model: str, version: str, body: Body) -> InferRequest:
-    document, fields = _read(body, _Request)
-    parameters = dict(fields.parameters or ())
+async def decode_request(
+    model: str, version: str, body: Body, reserve: Reserve, *, passes_on: bool
+) -> InferRequest:
+    """`passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream."""
+    reader = JsonReader(_json_of(body), reserve, passes_on=passes_on, unique_keys=passes_on)
+    document, fields = await _read(reader, _Request, "inputs")
+    parameters = _parameters(fields.parameters)
     all_binary = bool(parameters.pop(_ALL_BINARY, False))
     outputs = []
     binary = {}
     for output in fields.outputs or ():
-        own = dict(output.parameters or ())
+        own = _parameters(output.parameters)
         binary[output.name] = bool(own.pop(_THIS_BINARY, all_binary))
         outputs.append(RequestedOutput(output.name, own))
     wants_binary = None
     if all_binary or any(binary.values()):
         wants_binary = lambda name: binary.get(name, all_binary)  # noqa: E731
-    inputs = _tensors(fields.inputs, document["inputs"], body)
-    source = Original(body, document, wants_binary)
-    return InferRequest(model, inputs, outputs, version, fields.id or "", parameters, source=source)
+    if reader.is_long and not passes_on:
+        for each in fields.inputs:
+            check_rows(each.name, max(each.shape[:1], default=0))
+    sources: list[Any] = document["inputs"] if passes_on else [None] * len(fields.inputs)
+    inputs = await _tensors(reader, fields.inputs, sources, body)
+    if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):
+        await reader.check_the_rest()
+    source = Original(body, document if passes_on else {}, style_of(reader), wants_binary)
+    request = InferRequest(model, inputs, outputs, version, fields.id or "", parameters)
+    request.source = source
+    # Some parsers ignore the case of a key, so to them another key can hold other rows.
+    request.has_other_fields = passes_on and not (
+        _REQUEST_KEYS.issuperset(document) and all(map(_TENSOR_KEYS.issuperset, sources))
+    )
+    return request
 
 
-def encode_request(request: InferRequest, binary: bool) -> Body:
+def decode_raw_request(
+    name: str, version: str, content: bytes, model: ModelSpec | None
+) -> InferRequest:
+    """Triton's form without JSON: one row of the only input. Every output is to be binary."""
+    inputs = []
+    if model is not None:
+        spec, *others = model.input_map.parts(model.input)
+        if others:
+            raise GuardError(
+                f"with {HEADER_LENGTH} 0, the body is one input, but the model takes "
+                f"{1 + len(others)}; send the JSON that names them"
+            )
+        raw = with_lengths([content]) if spec.datatype == TEXT else content
+        inputs.append(Tensor(spec.name, spec.datatype, (1, *spec.row_shape), raw))
+    source = Original(Body(content, 0), {}, Style(), lambda _: True)
+    return InferRequest(name, inputs, model_version=version, source=source)
+
+
+def write_request(request: InferRequest, binary: bool) -> Outgoing:
     """`binary` says that the peer has that extension. What came as JSON stays JSON."""
     document: dict[str, Any] = {"id": request.id} if request.id else {}
+    style = Style()
     if isinstance(source := request.source, Original):
         is_plain = source.body.header_length is None and source.wants_binary is None
         if is_plain and not request.edited:
-            return source.body
+            return Outgoing(source.body.content)
+        if source.body.header_length == 0 and not request.inputs:
+            return Outgoing(b"", [source.body.content])
         binary = binary and not is_plain
         document = {k: v for k, v in source.document.items() if k not in ("outputs", "parameters")}
+        style = source.style
     layout = {_ALL_BINARY: True} if binary else {}
     if parameters := {**request.parameters, **layout}:
         document["parameters"] = parameters
@@ -100,36 +146,46 @@ def encode_request(request: InferRequest, binary: bool) -> Body:
             _described({"name": each.name}, {**each.parameters, **_unless_shared(each, layout)})
             for each in request.outputs
         ]
-    return _write(document, "inputs", request.inputs, lambda _: binary)
+    return _write(document, "inputs", request.inputs, lambda _: binary, style)
 
 
-def decode_reply(body: Body) -> InferReply:
-    document, fields = _read(body, _Reply)
+def encode_request(request: InferRequest, binary: bool) -> Body:
+    """`write_request`, in one piece."""
+    text, contents = write_request(request, binary)
+    header = b"".join(text) if isinstance(text, LongJson) else text
+    return Body(b"".join([header, *contents]), len(header) if contents else None)
+
+
+async def decode_reply(body: Body, reserve: Reserve) -> InferReply:
+    reader = JsonReader(_json_of(body), reserve, passes_on=True, unique_keys=False)
+    document, fields = await _read(reader, _Reply, "outputs")
+    outputs = await _tensors(reader, fields.outputs, document["outputs"], body)
+    await reader.check_the_rest()
     return InferReply(
         fields.model_name,
-        _tensors(fields.outputs, document["outputs"], body),
+        outputs,
         fields.model_version or "",
         fields.id or "",
-        fields.parameters or {},
-        source=Original(body, document),
+        _parameters(fields.parameters),
+        source=Original(body, document, style_of(reader)),
     )
 
 
-def encode_reply(reply: InferReply, request: InferRequest) -> Body:
+def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
     wants_binary = request.source.wants_binary or (lambda _: False)
-    if isinstance(reply.source, Original):
-        return _write(dict(reply.source.document), "outputs", reply.outputs, wants_binary)
     outputs = reply.outputs
-    if reply.source is None and all([wants_binary(each.name) for each in outputs]):  # noqa: C419
+    if isinstance(source := reply.source, Original):
+        return _write(dict(source.document), "outputs", outputs, wants_binary, source.style)
+    if source is None and all([wants_binary(each.name) for each in outputs]):  # noqa: C419
         contents = [each.raw() for each in outputs]
         sizes = [(*each[:3], len(raw)) for each, raw in zip(outputs, contents, strict=True)]
         header = _binary_header(reply.model_name, reply.model_version, *sizes)
         if reply.id:
             header = b'{"id":%b,%b' % (write_json(reply.id), header[1:])
-        return Body(b"".join([header, *contents]), len(header))
+        return Outgoing(header, contents)
     optional = {"model_version": reply.model_version, "id": reply.id}
     document = {"model_name": reply.model_name} | {k: v for k, v in optional.items() if v}
-    return _write(_described(document, reply.parameters), "outputs", outputs, wants_binary)
+    return _write(_described(document, reply.parameters), "outputs", outputs, wants_binary, Style())
 
 
 @lru_cache(256)
@@ -141,37 +197,53 @@ def _binary_header(name: str, version: str, *outputs: tuple[Any, ...]) -> bytes:
     return write_json({"model_name": name, "model_version": version, "outputs": described})
 
 
-def _read(body: Body, kind: type[_Fields]) -> tuple[dict[str, Any], _Fields]:
+def _json_of(body: Body) -> bytes:
     length = body.header_length
     if length is not None and not 0 < length <= len(body.content):
         raise GuardError(
             f"expected {HEADER_LENGTH} within the body's {len(body.content)} bytes, got {length}"
         )
-    document = parse_json(body.content[:length])
+    return body.content[:length]
+
+
+async def _read(
+    reader: JsonReader, kind: type[_Fields], key: str
+) -> tuple[dict[str, Any], _Fields]:
+    document = await reader.read()
+    if reader.is_long and type(document) is dict and type(document.get(key)) is LongList:
+        document[key] = await reader.listed(document[key])
     try:
         return document, msgspec.convert(document, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise GuardError(
-            f"the JSON does not follow the protocol: {one_line(error)[:300]}"
-        ) from error
+        cause = one_line(error)[:300].replace(f"`{LongList.__name__}`", "a very long list")
+        raise GuardError(f"the JSON does not follow the protocol: {cause}") from error
 
 
-def _tensors(fields: list[_Tensor], sources: list[Any], body: Body) -> list[Tensor]:
+def _parameters(given: dict[str, Any] | None) -> dict[str, Any]:
+    if not given:
+        return {}
+    check_depth(given)
+    return dict(given)
+
+
+async def _tensors(
+    reader: JsonReader, fields: list[_Tensor], sources: list[Any], body: Body
+) -> list[Tensor]:
     binary = memoryview(body.content)[body.header_length or len(body.content) :]
     tensors = []
     start = 0
     for each, source in zip(fields, sources, strict=True):
-        parameters = dict(each.parameters or ())
+        parameters = _parameters(each.parameters)
         size = parameters.pop(_SIZE, None)
-        content: Any = partial(data_to_raw, each.datatype, each.shape, each.data)
+        content: Content = b""
         if size is not None:
             if type(size) is not int or size < 0:
                 raise GuardError(f"expected a number of bytes as {_SIZE}, got {quote(size)}")
             content = binary[start : start + size]
             start += size
             source = None
-        elif each.data is None:
-            content = b""
+        elif each.data is not None:
+            content = await read_data(reader, each.datatype, each.shape, each.data)
         tensors.append(Tensor(each.name, each.datatype, each.shape, content, parameters, source))
     if start != len(binary):
         raise GuardError(f"expected {start} bytes of binary data after the JSON, got {len(binary)}")
@@ -179,26 +251,34 @@ def _tensors(fields: list[_Tensor], sources: list[Any], body: Body) -> list[Tens
 
 
 def _write(
-    document: dict[str, Any], key: str, tensors: Sequence[Tensor], as_binary: Callable[[str], bool]
-) -> Body:
-    document[key] = []
+    document: dict[str, Any],
+    key: str,
+    tensors: Sequence[Tensor],
+    as_binary: Callable[[str], bool],
+    style: Style,
+) -> Outgoing:
+    described = document[key] = []
     contents = []
+    values = 0
     for tensor in tensors:
-        fields: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype}
-        fields["shape"] = tensor.shape
-        parameters = dict(tensor.parameters)
+        fields: dict[str, Any] = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.shape,
+        }
+        parameters = tensor.parameters
         if _SHARED_MEMORY in parameters:
             pass
         elif as_binary(tensor.name):
             contents.append(tensor.raw())
-            parameters[_SIZE] = len(contents[-1])
+            parameters = {**parameters, _SIZE: len(contents[-1])}
         elif isinstance(tensor.source, dict):
             fields = tensor.source
         else:
-            fields["data"] = to_lists(tensor.array().reshape(-1))
-        document[key].append(_described(fields, parameters))
-    header = write_json(document)
-    return Body(b"".join([header, *contents]), len(header) if contents else None)
+            fields["data"] = data = tensor.array().ravel()
+            values += len(data)
+        described.append(_described(fields, parameters))
+    return Outgoing(style.text_of(document, values), contents)
 
 
 def _described(fields: dict[str, Any], parameters: Parameters) -> dict[str, Any]:

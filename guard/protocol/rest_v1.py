@@ -1,146 +1,229 @@
-"""`:predict`, as TensorFlow Serving and KServe's v1 have it: `instances` in, `predictions` out."""
+"""`:predict`, as TensorFlow Serving and KServe's v1 have it.
+
+By rows, `instances` go in and `predictions` come out. By columns, `inputs` and `outputs`.
+"""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.protocol.json_values import as_objects, data_to_raw, parse_json, to_lists, write_json
+from guard.protocol.json_reading import JsonReader, LongList, Reserve, check_depth
+from guard.protocol.json_values import Values, check_rows
+from guard.protocol.json_writing import NamedRows, Outgoing, Style, style_of, write_with_nan
 from guard.protocol.values import InferReply, InferRequest, Tensor
-from guard.tensors import TEXT
+from guard.tensors import Array, all_finite
 
-INSTANCES = "instances"
+INSTANCES, INPUTS = "instances", "inputs"
 PREDICTIONS = "predictions"  # Also the name of an output that its reply does not name.
-_KNOWN_KEYS = frozenset((INSTANCES, "id", "parameters", "signature_name"))
+_OUTPUTS = "outputs"
+_KNOWN_KEYS = frozenset(("id", "parameters", "signature_name"))
 
 
 class Original(NamedTuple):
     """The `source` of what came in this format."""
 
     content: bytes
-    document: dict[str, Any]
+    document: dict[str, Any]  # Empty unless it is passed on.
+    style: Style
+    key: str  # Of its tensors.
+    is_named: bool = False  # Whether a reply names its outputs.
 
 
-def decode_request(
-    name: str, version: str, content: bytes, model: ModelSpec | None
+async def decode_request(
+    name: str,
+    version: str,
+    content: bytes,
+    model: ModelSpec | None,
+    reserve: Reserve,
+    *,
+    passes_on: bool,
 ) -> InferRequest:
-    """The format has no types, so they are the `model`'s, where that is known."""
-    document = _object(content)
-    parameters = document.get("parameters")
+    """The format has no types, so they are the `model`'s, where that is known.
+
+    `passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream.
+    """
+    reader = JsonReader(content, reserve, passes_on=passes_on, unique_keys=passes_on)
+    document = _object(await reader.read())
+    key = INPUTS if INPUTS in document and INSTANCES not in document else INSTANCES
+    given = document.get(key)
+    inputs = []
+    if model is not None and type(given) in (list, LongList, dict if key == INPUTS else list):
+        inputs = await _inputs(reader, given, model, checks_rows=reader.is_long and not passes_on)
+    if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):
+        await reader.check_the_rest()
+    if not isinstance(parameters := document.get("parameters"), dict):
+        parameters = {}
+    check_depth(parameters)
     identity = document.get("id")
     return InferRequest(
         name,
-        _inputs(document.get(INSTANCES), model),
+        inputs,
         model_version=version,
         id=identity if isinstance(identity, str) else "",
-        parameters=parameters if isinstance(parameters, dict) else {},
-        source=Original(content, document),
-        has_other_fields=not _KNOWN_KEYS.issuperset(document)
+        parameters=parameters,
+        source=Original(content, document if passes_on else {}, style_of(reader), key),
+        has_other_fields=not _KNOWN_KEYS.issuperset(document.keys() - {key})
         or document.get("signature_name") not in (None, "", "serving_default"),
     )
 
 
-def encode_request(request: InferRequest) -> bytes:
-    if not isinstance(request.source, Original):
-        return write_json({INSTANCES: _rows(request.inputs, named=len(request.inputs) > 1)})
+def write_request(request: InferRequest) -> list[Outgoing]:
+    """The forms to try in turn. Of a gap, TensorFlow Serving takes only NaN, and KServe null."""
+    if not isinstance(source := request.source, Original):
+        arrays = _arrays(request.inputs)
+        document = {INSTANCES: _rows(arrays, named=len(arrays) > 1)}
+        has_gaps = not all(all_finite(each) for each in arrays.values() if each.dtype.kind == "f")
+        styles = [Style(write_with_nan), Style()] if has_gaps else [Style()]
+        return [Outgoing(style.text_of(document, _size(document))) for style in styles]
     if not request.edited:
-        return request.source.content
-    document = {key: value for key, value in request.source.document.items() if key != "parameters"}
+        return [Outgoing(source.content)]
+    document = {key: value for key, value in source.document.items() if key != "parameters"}
     if request.parameters:
         document["parameters"] = dict(request.parameters)
-    return write_json(document)
+    return [Outgoing(source.style.text_of(document, 0))]
 
 
-def decode_reply(request: InferRequest, content: bytes) -> InferReply:
-    document = _object(content)
-    rows = document.get(PREDICTIONS)
-    columns = _columns(rows) or ({} if rows is None else {PREDICTIONS: rows})
-    outputs = [_tensor(name, values, None) for name, values in columns.items()]
-    return InferReply(
-        request.model_name, outputs, id=request.id, source=Original(content, document)
-    )
+async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
+    reader = JsonReader(content, request.reserve, passes_on=True, unique_keys=False)
+    document = _object(await reader.read())
+    key = _OUTPUTS if _OUTPUTS in document and PREDICTIONS not in document else PREDICTIONS
+    given = document.get(key)
+    columns = {} if given is None else await _read_columns(reader, given, {}, None, ())
+    outputs = [
+        _tensor(PREDICTIONS if name is None else name, values, content)
+        for name, values in columns.items()
+    ]
+    await reader.check_the_rest()
+    source = Original(content, document, style_of(reader), key, None not in columns)
+    return InferReply(request.model_name, outputs, id=request.id, source=source)
 
 
-def encode_reply(reply: InferReply) -> bytes:
-    """Each of the guard's outputs is a key beside the predictions."""
+def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
+    """Each of the guard's outputs is a key beside the model's."""
     theirs = [tensor for tensor in reply.outputs if not tensor.name.startswith(PREFIX)]
-    ours = {t.name: to_lists(t.array()) for t in reply.outputs if t.name.startswith(PREFIX)}
-    if not isinstance(reply.source, Original):
-        return write_json({PREDICTIONS: _rows(theirs, named=len(theirs) > 1), **ours})
-    document = reply.source.document
-    if any(tensor.source is None for tensor in theirs):  # A fallback has replaced some rows.
-        named = bool(_columns(document[PREDICTIONS]))
-        # Other lists may hold the first model's answers.
-        document = {k: v for k, v in document.items() if not isinstance(v, list | dict)}
-        document[PREDICTIONS] = _rows(theirs, named)
-    return write_json(document | ours)
+    ours = _arrays([tensor for tensor in reply.outputs if tensor.name.startswith(PREFIX)])
+    style = Style()
+    if not isinstance(source := reply.source, Original):
+        key = _OUTPUTS if request.source.key == INPUTS else PREDICTIONS
+        document = {key: _laid_out(key, theirs, named=len(theirs) > 1)}
+    else:
+        document, style = source.document, source.style
+        if any(tensor.source is None for tensor in theirs):  # A fallback has replaced some rows.
+            # Other lists may hold the first model's answers.
+            document = {k: v for k, v in document.items() if type(v) not in (list, LongList, dict)}
+            document[source.key] = _laid_out(source.key, theirs, source.is_named)
+    document = document | ours
+    return Outgoing(style.text_of(document, _size(document)))
 
 
-def _object(content: bytes) -> dict[str, Any]:
-    document = parse_json(content)
+def _object(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict):
-        raise GuardError(f"expected a JSON object, got a {type(document).__name__}")
+        kind = "list" if type(document) is LongList else type(document).__name__
+        raise GuardError(f"expected a JSON object, got a {kind}")
     return document
 
 
-def _inputs(rows: Any, model: ModelSpec | None) -> list[Tensor]:
-    if model is None or not isinstance(rows, list):
-        return []
+async def _inputs(
+    reader: JsonReader, given: Any, model: ModelSpec, checks_rows: bool
+) -> list[Tensor]:
     parts = model.input_map.parts(model.input)
-    columns = _columns(rows)
-    if not columns and len(parts) > 1 and _is_table(rows, len(parts)):
-        columns = {spec.name: [row[n] for row in rows] for n, spec in enumerate(parts)}
+    if checks_rows:
+        for name, rows in given.items() if type(given) is dict else [(parts[0].name, given)]:
+            check_rows(name, len(rows) if type(rows) in (list, LongList) else 0)
     datatypes = {each.name: each.datatype for each in (*parts, *model.input_map.held)}  # type: ignore[attr-defined]
+    table = [spec.name for spec in parts] if len(parts) > 1 else ()
+    columns = await _read_columns(reader, given, datatypes, parts[0].datatype, table)
     single = {spec.name for spec in parts if spec.row_shape == (1,)}
     tensors = []
-    for name, values in (columns or {parts[0].name: rows}).items():
-        tensor = _tensor(name, values, datatypes.get(name))
-        if name in single and len(tensor.shape) == 1:
-            tensor = tensor._replace(shape=(*tensor.shape, 1))
-        tensors.append(tensor)
+    for key, values in columns.items():
+        name = parts[0].name if key is None else key
+        if name in single and len(values.shape) == 1:
+            values.shape = (*values.shape, 1)
+        tensors.append(_tensor(name, values, None))
     return tensors
 
 
-def _is_table(rows: list[Any], width: int) -> bool:
-    return all(isinstance(row, list) and len(row) == width for row in rows)
+async def _read_columns(
+    reader: JsonReader,
+    given: Any,
+    datatypes: Mapping[str, str],
+    unnamed_datatype: str | None,
+    table: Sequence[str],
+) -> dict[str | None, Values]:
+    """Each tensor by its name, or the only one under None. `table` names the cells of a list."""
+    found: dict[str | None, Values] = {}
+
+    async def add(columns: Mapping[Any, Any]) -> bool:
+        """Whether there is any use in reading on."""
+        if found and columns.keys() != found.keys():
+            for values in found.values():
+                values.fault = "expected rows of one form, got some with other keys or cells"
+            return False
+        for name, rows in columns.items():
+            if name not in found:
+                datatype = unnamed_datatype if name is None else datatypes.get(name)
+                found[name] = Values(reader, datatype)
+            await found[name].add(rows)
+        return any(values.fault is None for values in found.values())
+
+    if type(given) is not LongList:
+        await add(given if type(given) is dict else _columns(given, table))
+        return found
+    async for rows in reader.runs(given):
+        if table and type(rows[0]) is LongList and len(rows[0]) == len(table):
+            rows = [await reader.listed(rows[0])]
+        if not await add(_columns(rows, table)):
+            break
+    return found
 
 
-def _columns(rows: Any) -> Mapping[str, list[Any]]:
-    """Of rows that are objects with the same keys. Otherwise none."""
-    if not (isinstance(rows, list) and rows and isinstance(first := rows[0], dict)):
-        return {}
-    if not all(isinstance(row, dict) and row.keys() == first.keys() for row in rows):
-        return {}
-    return {name: [row[name] for row in rows] for name in first}
+def _columns(rows: Any, table: Sequence[str]) -> Mapping[Any, Any]:
+    """Of rows that are objects with the same keys, or lists with a table's cells."""
+    if type(rows) is list and rows and type(first := rows[0]) is dict and first:
+        if all(type(row) is dict and row.keys() == first.keys() for row in rows):
+            return {name: [row[name] for row in rows] for name in first}
+    elif table and all(type(row) is list and len(row) == len(table) for row in rows):
+        return {name: [row[n] for row in rows] for n, name in enumerate(table)}
+    return {None: rows}
 
 
-def _tensor(name: str, values: Any, datatype: str | None) -> Tensor:
-    try:
-        array = as_objects(values)
-    except ValueError:
-        array = as_objects(None)
-    if datatype is None:
-        kinds = set(map(type, array.reshape(-1)))
-        known = [({str}, TEXT), ({bool}, "BOOL"), ({int}, "INT64")]
-        datatype = next((text for only, text in known if kinds == only), "FP32")
-    content = partial(data_to_raw, datatype, array.shape, values)
-    return Tensor(name, datatype, array.shape, content, source=values)
+def _tensor(name: str, values: Values, source: Any) -> Tensor:
+    return Tensor(name, values.datatype, values.shape, values.content(), source=source)
 
 
-def _rows(tensors: Sequence[Tensor], named: bool) -> list[Any]:
+def _arrays(tensors: Sequence[Tensor]) -> dict[str, Array]:
+    return {tensor.name: tensor.array() for tensor in tensors}
+
+
+def _laid_out(key: str, tensors: Sequence[Tensor], named: bool) -> Any:
+    arrays = _arrays(tensors)
+    return arrays if key == _OUTPUTS and named else _rows(arrays, named)
+
+
+def _rows(arrays: Mapping[str, Array], named: bool) -> Any:
     """A tensor without a value for each row, such as a held input, is repeated in each."""
-    if not tensors:
+    if not arrays:
         return []
-    columns = {tensor.name: to_lists(tensor.array()) for tensor in tensors}
-    first = columns[tensors[0].name]
-    if not isinstance(first, list):
-        raise GuardError(f"expected rows in {quote(tensors[0].name)}, got a single value")
+    name, first = next(iter(arrays.items()))
+    if not first.ndim:
+        raise GuardError(f"expected rows in {quote(name)}, got a single value")
     if not named:
         return first
-    has_rows = {tensor.name: tensor.shape[:1] == (len(first),) for tensor in tensors}
-    return [
-        {name: values[row] if has_rows[name] else values for name, values in columns.items()}
-        for row in range(len(first))
-    ]
+    rows = first.shape[:1]
+    return NamedRows(
+        {
+            name: array if array.shape[:1] == rows else np.broadcast_to(array, rows + array.shape)
+            for name, array in arrays.items()
+        }
+    )
+
+
+def _size(document: Mapping[str, Any]) -> int:
+    """The number of values in its arrays, and in those of its outputs by name."""
+    outputs = document.get(_OUTPUTS)
+    values = [*document.values(), *(outputs.values() if type(outputs) is dict else ())]
+    return sum([each.size for each in values if isinstance(each, np.ndarray | NamedRows)])

@@ -1,81 +1,114 @@
 """An inference request over REST, in either protocol."""
 
 import time
+from typing import NamedTuple
 
 from aiohttp import web
 
+from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError
 from guard.parsing import parse_number
 from guard.protocol import rest, rest_v1
-from guard.protocol.values import InferReply, InferRequest
+from guard.protocol.json_writing import Outgoing
+from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
-from guard.server.http.bodies import claim_for_json, read_body
-from guard.server.http.calls import from_http, header_length, headers_of, to_http
+from guard.server.http.bodies import read_body
+from guard.server.http.calls import from_http, header_length
+from guard.server.http.upstream import RestUpstream
 
 _TRITON_TIMEOUT = "timeout"  # A parameter, in microseconds.
 _ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"
+_REPLY_COPIES = 2  # Its tensors, and the arrays that are written from them.
+
+
+class Reply(NamedTuple):
+    body: Outgoing
+    status: int = 200
+    headers: Headers = ()
+    held_bytes: int | None = None  # The memory that it keeps until it is sent, where known.
 
 
 class RestExchange:
-    """The Open Inference Protocol."""
+    """The Open Inference Protocol.
+
+    HTTP has no deadlines of its own. A timeout of 0 means none, to Triton and to Envoy.
+    """
 
     def __init__(
         self, service: Service, http: web.BaseRequest, name: str, version: str, max_bytes: int
     ) -> None:
         self.model_name = name
         self.deadline: float | None = None
+        self._start = time.monotonic()
+        if (text := http.headers.get(_ENVOY_TIMEOUT)) is not None:
+            milliseconds = parse_number(text) or 0
+            if 0 < milliseconds < 1 << 36:
+                self.deadline = self._start + milliseconds / 1e3
         self._service = service
         self._http = http
         self._version = version
         self._max_bytes = max_bytes
+        self._passes_on = service.upstream is not None
 
     async def read(self, claim: Claim) -> InferRequest:
-        start = time.monotonic()
-        request = self._decode(await read_body(self._http, claim, self._max_bytes), claim)
-        if (seconds := self._timeout(request)) is not None:
-            request.deadline = start + seconds
-        if self._service.upstream is not None:
+        if not self._passes_on:
+            self._service.models.find(self.model_name)
+        request = await self._decode(await read_body(self._http, claim, self._max_bytes), claim)
+        request.deadline = self.deadline
+        microseconds = request.parameters.get(_TRITON_TIMEOUT)
+        if type(microseconds) is int and 0 < microseconds < 1 << 46:
+            own = self._start + microseconds / 1e6
+            request.deadline = min(own, self.deadline or own)
+        if self._passes_on:
             request.headers = from_http(self._http.headers.items())
         return request
 
-    def write(self, request: InferRequest, reply: InferReply) -> web.Response:
+    def write(self, request: InferRequest, reply: InferReply) -> Reply:
         body = self._encode(request, reply)
-        headers = headers_of(body) + to_http([*reply.headers, *reply.trailers])
-        return web.Response(body=body.content, headers=headers)
+        if self._passes_on:  # Its body may hold on to all that the upstream sent.
+            return Reply(body, headers=[*reply.headers, *reply.trailers])
+        if isinstance(body.json, bytes):
+            return Reply(body, held_bytes=len(body.json) + sum(map(len, body.binary)))
+        return Reply(body, held_bytes=_REPLY_COPIES * sum(len(t.raw()) for t in reply.outputs))
 
-    def _decode(self, content: bytes, claim: Claim) -> InferRequest:
+    async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
+        name, version = self.model_name, self._version
         length = header_length(self._http.headers.get(rest.HEADER_LENGTH))
-        claim_for_json(claim, content, length or len(content))
-        return rest.decode_request(self.model_name, self._version, rest.Body(content, length))
+        if length != 0:
+            body = rest.Body(content, length)
+            return await rest.decode_request(
+                name, version, body, claim.add, passes_on=self._passes_on
+            )
+        upstream = self._service.upstream
+        if not isinstance(upstream, RestUpstream) or upstream.speaks_v1:
+            self._service.models.find(name)  # No other upstream could tell what the bytes are.
+        return rest.decode_raw_request(name, version, content, self._model())
 
-    def _encode(self, request: InferRequest, reply: InferReply) -> rest.Body:
-        return rest.encode_reply(reply, request)
+    def _encode(self, request: InferRequest, reply: InferReply) -> Outgoing:
+        return rest.write_reply(reply, request)
 
-    def _timeout(self, request: InferRequest) -> float | None:
-        """HTTP has no deadlines of its own. 0 means none, to Triton and to Envoy."""
-        microseconds = request.parameters.get(_TRITON_TIMEOUT)
-        if type(microseconds) is int and 0 < microseconds < 1 << 46:
-            return microseconds / 1e6
-        if _ENVOY_TIMEOUT not in self._http.headers:
-            return None
-        milliseconds = parse_number(self._http.headers[_ENVOY_TIMEOUT]) or 0
-        return milliseconds / 1e3 if 0 < milliseconds < 1 << 36 else None
+    def _model(self) -> ModelSpec | None:
+        served = self._service.models.by_name.get(self.model_name)
+        return None if served is None else served.manifest.model
 
 
 class V1Exchange(RestExchange):
     """`:predict`"""
 
-    def _decode(self, content: bytes, claim: Claim) -> InferRequest:
-        claim_for_json(claim, content, len(content))
-        served = self._service.models.by_name.get(self.model_name)
-        model = None if served is None else served.manifest.model
-        request = rest_v1.decode_request(self.model_name, self._version, content, model)
+    async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
+        name, model = self.model_name, self._model()
+        request = await rest_v1.decode_request(
+            name, self._version, content, model, claim.add, passes_on=self._passes_on
+        )
         upstream = self._service.upstream
         if not request.inputs and (upstream is None or not upstream.speaks_v1):
-            self._service.models.find(self.model_name)
-            raise GuardError(f"expected a list of rows as {rest_v1.INSTANCES!r}, got none")
+            self._service.models.find(name)
+            raise GuardError(
+                f"expected a list of rows as {rest_v1.INSTANCES!r}, or the inputs by name as "
+                f"{rest_v1.INPUTS!r}, got neither"
+            )
         return request
 
-    def _encode(self, request: InferRequest, reply: InferReply) -> rest.Body:
-        return rest.Body(rest_v1.encode_reply(reply))
+    def _encode(self, request: InferRequest, reply: InferReply) -> Outgoing:
+        return rest_v1.write_reply(reply, request)

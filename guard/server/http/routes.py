@@ -2,34 +2,44 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from aiohttp import web
 
 from guard.errors import UnreadError, UpstreamError, quote
-from guard.protocol.json_values import write_json
+from guard.protocol.json_writing import Outgoing, write_json
 from guard.protocol.rest import BINARY_EXTENSION
+from guard.protocol.values import MODEL_VERSION, Headers
 from guard.server.core.failures import details
 from guard.server.core.lookups import Lookups
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.core.upstream import Lookup
-from guard.server.http.bodies import read_body
-from guard.server.http.calls import JSON, from_http, status_of, to_http
-from guard.server.http.exchanges import RestExchange, V1Exchange
+from guard.server.http.bodies import measure, read_body, send, waits_for_continue
+from guard.server.http.calls import from_http, status_of, to_http
+from guard.server.http.exchanges import Reply, RestExchange, V1Exchange
 from guard.server.http.upstream import RestUpstream
 
-_Handler: TypeAlias = Callable[[web.BaseRequest, str, str], Awaitable[web.Response]]
+# It is given the request, its claim, and the name and the version in its path.
+_Handler: TypeAlias = Callable[[web.BaseRequest, Claim, str, str], Awaitable[Reply]]
 
 _NAME = r"/models/(?P<name>[^/]+?)"
-_MODEL = rf"{_NAME}(?:/versions/(?P<version>[^/:]+))?"
+_VERSION = r"(?:/versions/(?P<version>[^/:]+))?"
+_MODEL = _NAME + _VERSION
 _NOT_READY = 503
+_KNOWN_PATHS = 256
 
 
 class Routes:
-    def __init__(self, service: Service, lookups: Lookups, max_bytes: int) -> None:
+    """`is_crowded` says that callers are waiting for a connection."""
+
+    def __init__(
+        self, service: Service, lookups: Lookups, max_bytes: int, is_crowded: Callable[[], bool]
+    ) -> None:
+        self._is_crowded = is_crowded
+        self._route = lru_cache(_KNOWN_PATHS)(self._find_route)
         self._service = service
         self._lookups = lookups
         self._max_bytes = max_bytes
@@ -44,8 +54,8 @@ class Routes:
             ("GET", f"/v2{_MODEL}/config", partial(self._look_up, "ModelConfig")),
             ("POST", "/v2/repository/index", partial(self._look_up, "RepositoryIndex")),
             ("GET", "/v1/models", self._v1_models),
-            ("GET", r"/v1/models/(?P<name>[^/:]+)", self._v1_ready),
-            ("GET", "", self._v1_live),
+            ("GET", rf"/v1/models/(?P<name>[^/:]+){_VERSION}", self._v1_ready),
+            ("GET", "", partial(_fixed, _json({"status": "alive"}))),
         ]
         if isinstance(service.upstream, RestUpstream):
             for action in ("load", "unload"):
@@ -53,36 +63,55 @@ class Routes:
                 routes.append(("POST", f"/v2/repository{_NAME}/{action}", load))
         self._routes = [(verb, re.compile(f"{path}/?"), each) for verb, path, each in routes]
 
-    async def answer(self, request: web.BaseRequest) -> web.Response:
-        path = request.raw_path.partition("?")[0]
-        method = "GET" if request.method == "HEAD" else request.method
-        for verb, pattern, handler in self._routes:
-            if (found := pattern.fullmatch(path)) is None:
-                continue
-            if method != verb:
-                refusal = {"error": f"expected {verb}, got {quote(request.method)}"}
-                return _json(refusal, 405, [("Allow", verb)])
-            parts = found.groupdict()
-            name = unquote(parts.get("name") or "")
-            try:
-                return await handler(request, name, unquote(parts.get("version") or ""))
-            except Exception as error:
-                return _failure(error)
-        return _json({"error": f"there is no path {quote(path)}; see /v2/models/NAME/infer"}, 404)
-
-    async def _infer(
-        self, exchange: type[RestExchange], request: web.BaseRequest, name: str, version: str
-    ) -> web.Response:
+    async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        """The request's memory stays claimed until its reply has left the process."""
+        handler, name, version = self._route(request.method, request.raw_path.partition("?")[0])
         claim = Claim(self._service.memory)
         try:
-            own = exchange(self._service, request, name, version, self._max_bytes)
-            return await self._service.infer(own, claim)
+            close = False
+            try:
+                reply = await handler(request, claim, name, version)
+                if reply.held_bytes is not None:
+                    claim.keep_only(reply.held_bytes)
+                body = await measure(reply.body)
+            except Exception as error:
+                reply = _failure(error)
+                body = await measure(reply.body)
+                close = isinstance(error, UnreadError)
+            if reply.headers:
+                body.headers.extend(to_http(reply.headers))
+            # A caller who still waits to send its body may send another request in its place.
+            close = close or self._is_crowded() or waits_for_continue(request)
+            return await send(request, reply.status, body, close=close)
         finally:
             claim.release()
 
+    def _find_route(self, method: str, path: str) -> tuple[_Handler, str, str]:
+        for verb, pattern, handler in self._routes:
+            if (found := pattern.fullmatch(path)) is None:
+                continue
+            if verb != ("GET" if method == "HEAD" else method):
+                refusal = {"error": f"expected {verb}, got {quote(method)}"}
+                return partial(_fixed, _json(refusal, 405, [("Allow", verb)])), "", ""
+            parts = found.groupdict()
+            return handler, unquote(parts.get("name") or ""), unquote(parts.get("version") or "")
+        refusal = {"error": f"there is no path {quote(path)}; see /v2/models/NAME/infer"}
+        return partial(_fixed, _json(refusal, 404)), "", ""
+
+    def _infer(
+        self,
+        exchange: type[RestExchange],
+        request: web.BaseRequest,
+        claim: Claim,
+        name: str,
+        version: str,
+    ) -> Awaitable[Reply]:
+        own = exchange(self._service, request, name, version, self._max_bytes)
+        return self._service.infer(own, claim)
+
     async def _look_up(
-        self, method: str, request: web.BaseRequest, name: str, version: str
-    ) -> web.Response:
+        self, method: str, request: web.BaseRequest, _: Claim, name: str, version: str
+    ) -> Reply:
         fields = await self._fields(method, request, name, version)
         match method:
             case "ServerReady" | "ModelReady":
@@ -97,31 +126,33 @@ class Routes:
                 return _json(fields["models"])
         return _json(fields)
 
-    async def _v1_live(self, *_: object) -> web.Response:
-        return _json({"status": "alive"})
-
-    async def _v1_models(self, request: web.BaseRequest, *_: str) -> web.Response:
+    async def _v1_models(self, request: web.BaseRequest, *_: object) -> Reply:
         models = (await self._fields("RepositoryIndex", request))["models"]
         return _json({"models": list(dict.fromkeys(model["name"] for model in models))})
 
-    async def _v1_ready(self, request: web.BaseRequest, name: str, _: str) -> web.Response:
+    async def _v1_ready(self, request: web.BaseRequest, _: Claim, name: str, version: str) -> Reply:
         """With KServe's keys, and TensorFlow Serving's."""
-        ready = bool((await self._fields("ModelReady", request, name)).get("ready"))
-        status = {"state": "AVAILABLE" if ready else "LOADING"}
+        ready = bool((await self._fields("ModelReady", request, name, version)).get("ready"))
+        status: dict[str, Any] = {"state": "AVAILABLE" if ready else "LOADING"}
+        if version or self._service.upstream is None:
+            status["version"] = version or MODEL_VERSION
+        status["status"] = {"error_code": "OK", "error_message": ""}
         fields = {"name": name, "ready": ready, "model_version_status": [status]}
         return _json(fields, 200 if ready else _NOT_READY)
 
     async def _load(
-        self, upstream: RestUpstream, action: str, request: web.BaseRequest, name: str, _: str
-    ) -> web.Response:
-        claim = Claim(self._service.memory)
-        try:
-            with self._service.models.controlling():
-                body = await read_body(request, claim, self._max_bytes)
-                reply = await upstream.load(action, name, body, from_http(request.headers.items()))
-        finally:
-            claim.release()
-        return web.Response(body=reply, content_type=JSON)
+        self,
+        upstream: RestUpstream,
+        action: str,
+        request: web.BaseRequest,
+        claim: Claim,
+        name: str,
+        _: str,
+    ) -> Reply:
+        with self._service.models.controlling():
+            body = await read_body(request, claim, self._max_bytes)
+            reply = await upstream.load(action, name, body, from_http(request.headers.items()))
+        return Reply(Outgoing(reply))
 
     def _fields(
         self, method: str, request: web.BaseRequest, name: str = "", version: str = ""
@@ -130,17 +161,17 @@ class Routes:
         return self._lookups.answer(Lookup(method, name, version, None, headers))
 
 
-def _json(value: Any, status: int = 200, headers: Any = None) -> web.Response:
-    return web.Response(body=write_json(value), status=status, headers=headers, content_type=JSON)
+def _json(value: Any, status: int = 200, headers: Headers = ()) -> Reply:
+    return Reply(Outgoing(write_json(value)), status, headers)
 
 
-def _failure(error: Exception) -> web.Response:
+async def _fixed(reply: Reply, *_: object) -> Reply:
+    return reply
+
+
+def _failure(error: Exception) -> Reply:
     """A REST upstream's own body is passed on as it came."""
     if not isinstance(error, UpstreamError):
-        response = _json({"error": details(error)}, status_of(error))
-        if isinstance(error, UnreadError):
-            response.force_close()
-        return response
+        return _json({"error": details(error)}, status_of(error))
     body = write_json({"error": details(error)}) if error.http is None else error.http[1]
-    headers = to_http([*error.headers, *error.trailers])
-    return web.Response(body=body, status=status_of(error), headers=headers, content_type=JSON)
+    return Reply(Outgoing(body), status_of(error), [*error.headers, *error.trailers])

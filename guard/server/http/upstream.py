@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import io
 import ssl
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,13 +10,15 @@ from urllib.parse import quote as percent_encode
 import aiohttp
 from yarl import URL
 
-from guard.errors import GuardError, UpstreamError, one_line, quote
+from guard.errors import GuardError, OverloadedError, UpstreamError, one_line, quote
 from guard.protocol import rest, rest_v1
 from guard.protocol.description import Fields
-from guard.protocol.json_values import parse_json
+from guard.protocol.json_reading import PIECE_BYTES, Reserve, parse_json
+from guard.protocol.json_writing import Outgoing
 from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.upstream import Lookup, malformed
-from guard.server.http.calls import code_of, from_http, header_length, headers_of, to_http
+from guard.server.http.bodies import measure
+from guard.server.http.calls import code_of, from_http, header_length, to_http
 from guard.server.settings import UpstreamSettings
 from guard.tls import Tls
 
@@ -25,7 +26,7 @@ _WATCH_SECONDS = 0.5
 _CONNECT_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 1.5  # Under any server's, so that none closes a connection as we use it.
 _MAX_DETAILS = 2000
-_ONE_WRITE = 1 << 20  # A larger body is sent in pieces, or the transport would copy it whole.
+_REPLY_COPIES = 2  # As it comes, and joined.
 
 
 class _Response(NamedTuple):
@@ -58,16 +59,25 @@ class RestUpstream:
         model = _model_path(request.model_name, request.model_version)
         if self.speaks_v1:
             path = f"/v1{model}:predict"
-            body = rest.Body(rest_v1.encode_request(request))
+            forms = rest_v1.write_request(request)
         else:
             path = f"/v2{model}/infer"
-            body = rest.encode_request(request, not typed and await self._takes_binary(request))
-        response = await self._send("POST", path, body, request.seconds_left(), request.headers)
+            forms = [rest.write_request(request, not typed and await self._takes_binary(request))]
+        for body in forms:
+            try:
+                seconds, headers = request.seconds_left(), request.headers
+                response = await self._send("POST", path, body, seconds, headers, request.reserve)
+                break
+            except UpstreamError as error:
+                if error.code != "INVALID_ARGUMENT" or body is forms[-1]:
+                    raise
         try:
             if self.speaks_v1:
-                reply = rest_v1.decode_reply(request, response.body.content)
+                reply = await rest_v1.decode_reply(request, response.body.content)
             else:
-                reply = rest.decode_reply(response.body)
+                reply = await rest.decode_reply(response.body, request.reserve)
+        except OverloadedError:
+            raise
         except GuardError as error:
             raise malformed(error) from error
         reply.headers = response.headers
@@ -75,7 +85,7 @@ class RestUpstream:
 
     async def look_up(self, lookup: Lookup) -> Fields:
         verb, path = self._route(lookup)
-        body = rest.Body(b"{}" if verb == "POST" else b"")
+        body = Outgoing(b"{}" if verb == "POST" else b"")
         try:
             response = await self._send(verb, path, body, lookup.seconds, lookup.headers)
         except UpstreamError as error:
@@ -102,7 +112,7 @@ class RestUpstream:
     async def load(self, action: str, name: str, body: bytes, headers: Headers) -> bytes:
         """The repository extension's `load` or `unload`."""
         path = f"/v2/repository{_model_path(name, '')}/{action}"
-        return (await self._send("POST", path, rest.Body(body), None, headers)).body.content
+        return (await self._send("POST", path, Outgoing(body), None, headers)).body.content
 
     async def watch(self, on_change: Callable[[bool], None]) -> None:
         """HTTP holds no connection, so it makes one now and then. That fills no access log."""
@@ -155,21 +165,25 @@ class RestUpstream:
         return True
 
     async def _send(
-        self, verb: str, path: str, body: rest.Body, seconds: float | None, headers: Headers
+        self,
+        verb: str,
+        path: str,
+        body: Outgoing,
+        seconds: float | None,
+        headers: Headers,
+        reserve: Reserve = lambda _: None,
     ) -> _Response:
         url = self._base.with_path(self._base.raw_path.rstrip("/") + path, encoded=True)
         options: dict[str, Any] = {
-            "data": io.BytesIO(body.content) if len(body.content) > _ONE_WRITE else body.content,
-            "headers": headers_of(body) + to_http(headers),
             "allow_redirects": False,
             "server_hostname": self._server_name,
         }
         try:
-            async with (
-                asyncio.timeout(seconds),
-                self._session.request(verb, url, **options) as reply,
-            ):
-                content = await self._read(reply)
+            async with asyncio.timeout(seconds):
+                described, options["data"] = await measure(body)
+                options["headers"] = described + to_http(headers)
+                async with self._session.request(verb, url, **options) as reply:
+                    content = await self._read(reply, reserve)
         except aiohttp.ClientError as error:
             self._lost |= isinstance(error, aiohttp.ClientConnectorError)
             cause = f"the upstream cannot be reached ({type(error).__name__}); retry it"
@@ -188,7 +202,7 @@ class RestUpstream:
             raise malformed(error) from error
         return _Response(rest.Body(content, length), returned)
 
-    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+    async def _read(self, reply: aiohttp.ClientResponse, reserve: Reserve) -> bytes:
         chunks = []
         size = 0
         async for chunk in reply.content.iter_any():
@@ -197,6 +211,7 @@ class RestUpstream:
             if size > self._max_bytes:
                 message = f"the upstream's reply is over {self._max_bytes} bytes; split the request"
                 raise UpstreamError("RESOURCE_EXHAUSTED", message)
+            reserve(_REPLY_COPIES * len(chunk))
         return b"".join(chunks)
 
 
@@ -211,5 +226,5 @@ def _model_path(name: str, version: str) -> str:
 
 def _message(content: bytes) -> str:
     with contextlib.suppress(GuardError, KeyError, TypeError):
-        return one_line(parse_json(content)["error"])[:_MAX_DETAILS]
+        return one_line(parse_json(content[:PIECE_BYTES])["error"])[:_MAX_DETAILS]
     return one_line(content[:_MAX_DETAILS].decode(errors="replace"))

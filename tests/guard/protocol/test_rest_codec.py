@@ -1,5 +1,6 @@
 """The REST codec, against tritonclient's and against any JSON at all."""
 
+import asyncio
 import json
 
 import numpy as np
@@ -23,6 +24,21 @@ anything = st.recursive(
 )
 
 
+def decode(body, passes_on=False):
+    return asyncio.run(rest.decode_request("m", "", body, lambda _: None, passes_on=passes_on))
+
+
+def decode_v1(body, model=MODEL):
+    return asyncio.run(
+        rest_v1.decode_request("m", "", body, model, lambda _: None, passes_on=False)
+    )
+
+
+def encode_reply(reply, request):
+    text, binary = rest.write_reply(reply, request)
+    return rest.Body(b"".join([text, *binary]), len(text) if binary else None)
+
+
 def their_request(array, binary, outputs=None):
     tensor = triton.InferInput("t", list(array.shape), np_to_triton_dtype(array.dtype))
     tensor.set_data_from_numpy(array, binary)
@@ -35,7 +51,7 @@ def finite(array):
 
 @given(tensors, st.booleans())
 def test_we_read_what_tritonclient_writes(array, binary):
-    request = rest.decode_request("m", "", their_request(array, binary))
+    request = decode(their_request(array, binary))
     assert request.id == "é\n"
     np.testing.assert_array_equal(request.inputs[0].array(), array, strict=True)
 
@@ -44,8 +60,8 @@ def test_we_read_what_tritonclient_writes(array, binary):
 def test_tritonclient_reads_what_we_write(array, binary, identity):
     array = array if binary else finite(array)
     wanted = [triton.InferRequestedOutput("t", binary)]
-    request = rest.decode_request("m", "", their_request(np.zeros(1), False, wanted))
-    body = rest.encode_reply(InferReply("m", [Tensor.of("t", array)], "1", identity), request)
+    request = decode(their_request(np.zeros(1), False, wanted))
+    body = encode_reply(InferReply("m", [Tensor.of("t", array)], "1", identity), request)
     assert (body.header_length is not None) == binary
     theirs = triton.InferResult.from_response_body(body.content, header_length=body.header_length)
     found = theirs.as_numpy("t")
@@ -58,15 +74,15 @@ def test_tritonclient_reads_what_we_write(array, binary, identity):
 @given(tensors, st.booleans())
 def test_a_request_survives_its_way_to_an_upstream(array, binary):
     sent = InferRequest("m", [Tensor.of("t", finite(array))], parameters={"p": 1})
-    received = rest.decode_request("m", "", rest.encode_request(sent, binary))
+    received = decode(rest.encode_request(sent, binary))
     assert received.parameters == {"p": 1}
     np.testing.assert_array_equal(received.inputs[0].array(), finite(array), strict=True)
 
 
 def test_what_json_cannot_hold_is_written_as_null():
-    request = rest.decode_request("m", "", rest.Body(b'{"inputs": []}'))
+    request = decode(rest.Body(b'{"inputs": []}'))
     reply = InferReply("m", [Tensor.of("t", np.float32([1, np.nan, -np.inf]))])
-    assert json.loads(rest.encode_reply(reply, request).content)["outputs"][0]["data"] == [
+    assert json.loads(encode_reply(reply, request).content)["outputs"][0]["data"] == [
         1,
         None,
         None,
@@ -84,7 +100,7 @@ def test_any_tensor_is_decoded_to_its_shape_or_refused(datatype, shape, data, si
     tensor = {"name": "t", "datatype": datatype, "shape": shape, "data": data}
     header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": size}}]}).encode()
     try:
-        request = rest.decode_request("m", "", rest.Body(header + binary, len(header)))
+        request = decode(rest.Body(header + binary, len(header)))
         outcome = list(request.inputs[0].array().shape) == shape
     except GuardError as error:
         outcome = "expected" in str(error).lower() or "tensor 't'" in str(error)
@@ -94,7 +110,7 @@ def test_any_tensor_is_decoded_to_its_shape_or_refused(datatype, shape, data, si
 @given(anything | st.lists(st.dictionaries(st.sampled_from(MODEL.input_map.columns), anything)))
 def test_any_instances_are_decoded_to_their_shapes_or_refused(instances):
     body = json.dumps({"instances": instances}).encode()
-    for tensor in rest_v1.decode_request("m", "", body, MODEL).inputs:
+    for tensor in decode_v1(body).inputs:
         try:
             outcome = tensor.array().shape == tensor.shape
         except GuardError as error:

@@ -171,7 +171,7 @@ BAD = {
         404,
         r"'a\n\x1b<b>'",
     ),
-    "v1 without rows": (PREDICT, {"inputs": [1]}, {}, 400, "'instances'"),
+    "v1 without rows": (PREDICT, {"rows": [1]}, {}, 400, "'instances'"),
     "v1 empty": (PREDICT, {"instances": []}, {}, 400, "N >= 1"),
     "v1 ragged": (PREDICT, {"instances": [[1] * 12, [1]]}, {}, 400, "[N, 12]"),
     "v1 unknown": ("/v1/models/other:predict", {"instances": [1]}, {}, 404, "'other'"),
