@@ -24,6 +24,7 @@ from guard.bundle.held_out import Baseline
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Reason
 from guard.detection.verdicts import Verdicts
+from guard.tensors import FEW_VALUES, Array
 
 # A name that a caller made up never becomes a label, which would let callers create series.
 UNKNOWN_MODEL = "(unknown)"
@@ -47,13 +48,17 @@ class _Histogram:
         self._counts[bisect_left(self._bounds, value)] += 1
         self._sum += value
 
-    def observe_margins(self, margins: list[float], eps: float) -> None:
+    def observe_margins(self, margins: Array, eps: float) -> None:
         """Alerts divide buckets by all rows, so an exempt row counts too, but not in the sum."""
-        for margin in margins:
-            if margin < EXEMPT:
-                self.observe(margin / eps)
-            else:
-                self._counts[-1] += 1
+        if len(margins) <= FEW_VALUES:
+            for margin in margins.tolist():
+                self._counts[bisect_left(self._bounds, margin / eps)] += 1
+                self._sum += margin / eps if margin < EXEMPT else 0
+            return
+        relative = margins.astype(np.float64) / eps
+        for place, count in _tally(np.searchsorted(self._bounds, relative)):
+            self._counts[place] += count
+        self._sum += float(relative[margins < EXEMPT].sum())
 
     def buckets(self) -> list[tuple[str, int]]:
         bounds = map(floatToGoString, [*self._bounds, np.inf])
@@ -80,7 +85,7 @@ class Calibrated:
         margins = None
         if baseline.score is not None:
             margins = _Histogram(_MARGIN_BUCKETS)
-            margins.observe_margins(baseline.score.tolist(), manifest.eps)
+            margins.observe_margins(baseline.score, manifest.eps)
         rule = manifest.model.decision
         seen: Counter[int] = Counter()
         if baseline.prediction is not None:
@@ -127,24 +132,27 @@ class ModelMetrics:
         self._rule = calibrated.manifest.model.decision
 
     def count_rows(self, verdicts: Verdicts, eps: float) -> None:
-        flags = verdicts.brittle.tolist()
+        prediction, flags = verdicts.prediction, verdicts.brittle
         with self.rows_lock:
             self.rows += len(flags)
-            self.brittle_rows += sum(flags)
+            self.brittle_rows += flags.tobytes().count(1)
             if verdicts.reasons is not None:
-                self.uncovered_rows.update(verdicts.reasons.tolist())
+                self.uncovered_rows.update(dict(_tally(verdicts.reasons)))
             if verdicts.proven is not None:
                 self.undecided_rows += _undecided(verdicts)
-            self.margins.observe_margins(verdicts.margin.tolist(), eps)
-            prediction = verdicts.prediction
+            self.margins.observe_margins(verdicts.margin, eps)
             if prediction.ndim > 1:  # A row counts for each class or label in its decision.
                 rows, prediction = self._rule.members(prediction)
-                flags = verdicts.brittle[rows].tolist()
+                flags = flags[rows]
             elif verdicts.reasons is not None:  # An uncovered row's -1 may be no decision at all.
-                rows = np.flatnonzero((prediction >= 0) | ~verdicts.uncovered)
-                prediction, flags = prediction[rows], verdicts.brittle[rows].tolist()
-            for number, flag in zip(prediction.tolist(), flags, strict=True):
-                self.classes.get(number, self.other_classes)[flag] += 1
+                rows = (prediction >= 0) | ~verdicts.uncovered
+                prediction, flags = prediction[rows], flags[rows]
+            if len(flags) <= FEW_VALUES:
+                for number, flag in zip(prediction.tolist(), flags.tolist()):  # noqa: B905
+                    self.classes.get(number, self.other_classes)[flag] += 1
+                return
+            for code, count in _tally(2 * (prediction - ABSTAIN) + flags):
+                self.classes.get(code // 2 + ABSTAIN, self.other_classes)[code % 2] += count
 
     def count_verified(self, verdicts: Verdicts) -> None:
         """Rows that were verified because their request asked."""
@@ -283,6 +291,13 @@ class Metrics(Collector):
         for name, model in self.models.items():
             if (calibrated := model.calibrated) is not None:
                 yield name, model, calibrated
+
+
+def _tally(codes: Array) -> Iterator[tuple[int, int]]:
+    """Each of some small whole numbers, none of them negative, with how often it occurs."""
+    counts = np.bincount(codes)
+    (present,) = counts.nonzero()
+    return zip(present.tolist(), counts[present].tolist(), strict=True)
 
 
 def _undecided(verdicts: Verdicts) -> int:

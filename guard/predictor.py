@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Collection
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +22,7 @@ from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
 from guard.errors import GuardError, one_line, quote
 from guard.monitoring import Monitor
 from guard.rows.reader import RowReader
-from guard.tensors import Array
+from guard.tensors import Array, all_finite
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +44,14 @@ class Predictor:
         table = preprocessing.table or ()
         closed = [each.categories if each.closed else None for each in table]
         self._closed_to_gaps = [n for n, each in enumerate(table) if each.closed and each.texts]
-        self._answerable = Categories(preprocessing, closed)
+        self._answerable = Categories(preprocessing, closed) if table else None
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
         self.proofs = Proofs(bundle, self._backend, device)
         try:
             probes = self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"])
+            self._backend.warm_up(probes)
+            self._detector.warm_up(probes, self._backend.run(probes))
             for batch in (probes, probes[:1]):
                 self.predict(batch)
         except Exception as error:
@@ -64,9 +65,11 @@ class Predictor:
         model = self.manifest.model
         if model.input_map.typed:
             model.input_map.check_whole(batch)
-        if not self._takes_missing_values:
+        if not (self._takes_missing_values or all_finite(batch)):
             model.input.check_finite(batch if self._is_text is None else batch[:, ~self._is_text])
-        unknown = self._answerable.unknown(batch, gaps=self._closed_to_gaps)
+        if self._answerable is None:
+            return
+        unknown = self._answerable.unknown(batch, self._closed_to_gaps)
         if unknown is not None:
             row, place = np.argwhere(unknown)[0].tolist()
             raise GuardError(
@@ -155,24 +158,32 @@ class Guard:
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
         """
-        with nullcontext() if self._monitor is None else self._monitor.request():
-            batch = self._reader.tensor(batch)
-            self._predictor.check(batch)
-            rule = self._predictor.rules.at(None if eps is None else float(eps))
-            proofs = self._predictor.proofs
+        if self._monitor is None:
+            return self._predict(batch, eps, outputs)
+        with self._monitor.request():
+            return self._predict(batch, eps, outputs)
+
+    def _predict(self, batch: Any, eps: float | None, outputs: Collection[str]) -> Verdicts:
+        predictor = self._predictor
+        batch = self._reader.tensor(batch)
+        predictor.check(batch)
+        if asks_for_more := eps is not None or len(outputs):
+            rule = predictor.rules.at(None if eps is None else float(eps))
             outputs = optional_outputs(outputs, "outputs")
-            proofs.check(outputs)
-            verdicts = self._predictor.predict(batch)
-            if self._stale:
-                verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
-            if self._monitor is not None:
-                self._monitor.record(batch, verdicts)
-            is_calibrated = rule is self._predictor.rules.calibrated
-            if not is_calibrated:
-                verdicts = rule.applied_to(verdicts)
-            if proofs.adds_to(outputs, is_calibrated):
-                verdicts = proofs.settled(batch, verdicts, rule, outputs)
+            predictor.proofs.check(outputs)
+        verdicts = predictor.predict(batch)
+        if self._stale:
+            verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
+        if self._monitor is not None:
+            self._monitor.record(batch, verdicts)
+        if not asks_for_more:
             return verdicts
+        is_calibrated = rule is predictor.rules.calibrated
+        if not is_calibrated:
+            verdicts = rule.applied_to(verdicts)
+        if predictor.proofs.adds_to(outputs, is_calibrated):
+            verdicts = predictor.proofs.settled(batch, verdicts, rule, outputs)
+        return verdicts
 
     def close(self) -> None:
         """Write out the capture's last rows, and take the metrics off their registry."""

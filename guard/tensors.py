@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,9 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "FP32": np.dtype("<f4"),
     "FP64": np.dtype("<f8"),
 }
+FLOAT32 = DTYPES["FP32"]
+# Up to this many values, plain floats are quicker than a call of numpy, above all on cold caches.
+FEW_VALUES = 64
 TEXT = "BYTES"  # Its array holds `str`.
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
 
@@ -44,7 +48,7 @@ class TensorSpec:
         if any(size < 1 for size in self.row_shape):
             raise ValueError(f"impossible shape {quote(self.row_shape)}")
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return DTYPES.get(self.datatype, np.dtype(object))
 
@@ -79,10 +83,18 @@ class TensorSpec:
 
 
 def all_finite(array: Array) -> bool:
-    # A finite sum of squares says so in half the time, and this is on every request's path.
-    if array.dtype == np.float32 and math.isfinite(np.vdot(array, array)):
+    # A finite sum says so sooner, and this is on every request's path.
+    if array.size <= FEW_VALUES:
+        if math.isfinite(sum(array.ravel().tolist())):
+            return True
+    elif array.dtype is FLOAT32 and math.isfinite(np.vdot(array, array)):
         return True
-    return bool(np.isfinite(array).all())
+    return all_true(np.isfinite(array))
+
+
+def all_true(mask: Array) -> bool:
+    """`mask.all()` for booleans, without the microseconds that numpy takes to start a reduction."""
+    return 0 not in mask.tobytes()
 
 
 def first_non_finite_row(batch: Array) -> int | None:

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +21,10 @@ log = logging.getLogger(__name__)
 # Activations grow with the rows of one run, so a large batch goes through in slices.
 _MAX_ROWS_PER_RUN = 256
 _MAX_VALUES_PER_RUN = 1 << 20
+# Waking a pool of threads costs more than it gains for so short a run, and doubles its CPU time.
+_BRIEF_SECONDS = 0.0003
+_SMALL_GRAPH_BYTES = 8 << 20  # A larger one is not worth a second copy, and is seldom that quick.
+_TIMINGS = 4
 _LOG_FATAL_ONLY = 4
 _OP_TYPE_FIELD = b"\x22"  # The tag of NodeProto.op_type. Serving has no onnx package to parse with.
 _TREES = (b"TreeEnsembleClassifier", b"TreeEnsembleRegressor", b"TreeEnsemble")
@@ -141,9 +146,29 @@ class OnnxGraph:
         self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._fixed_batch = fixed_batch
+        self._options = import_onnxruntime().RunOptions()  # A run takes longer to start without.
+        # By the count of rows: the session that takes such a batch as it is, in one run.
+        self._direct = {fixed_batch or 1: self._session}
+        has_pool = device == "cpu" and (threads or available_cpus()) > 1
+        self._small_graph = graph if has_pool and len(graph) <= _SMALL_GRAPH_BYTES else None
+
+    def warm_up(self, *batches: Array) -> None:
+        """Prepare for serving, on rows like these. Brief runs then stay on the caller's thread."""
+        graph, self._small_graph = self._small_graph, None
+        if graph is None:
+            return
+        rows, session = self._fixed_batch or 1, open_session(graph, threads=1)
+        feed = dict(zip(self.inputs, (_filled(batch, rows) for batch in batches), strict=True))
+        seconds = min(_seconds(session, feed) for _ in range(_TIMINGS))
+        count = int(_BRIEF_SECONDS / max(seconds, _BRIEF_SECONDS / _MAX_ROWS_PER_RUN))
+        counts = range(rows, rows + (min(count, 1) if self._fixed_batch else count))
+        self._direct |= dict.fromkeys(counts, session)
 
     def run(self, *batches: Array) -> dict[str, Array]:
         """One batch for each of `inputs`, all with the same number of rows."""
+        if len(batches) == 1 and (session := self._direct.get(len(batches[0]))) is not None:
+            outputs = session.run(self._outputs, {self.inputs[0]: batches[0]}, self._options)
+            return dict(zip(self._outputs, outputs))  # noqa: B905 (a keyword makes it slow)
         rows, values = len(batches[0]), max([batch.size for batch in batches])
         step = self._fixed_batch or min(
             _MAX_ROWS_PER_RUN, max(1, _MAX_VALUES_PER_RUN * rows // values)
@@ -153,11 +178,33 @@ class OnnxGraph:
         parts = [self._run_once([b[i : i + step] for b in batches]) for i in range(0, rows, step)]
         return dict(zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
+    def output(self, name: str, tensors: Mapping[str, Array]) -> Array:
+        """One output, from `tensors` that hold the inputs by name."""
+        feed = {}
+        for each in self.inputs:  # A comprehension would be one more call.
+            feed[each] = batch = tensors[each]
+        if (session := self._direct.get(len(batch))) is None:
+            return self.run(*feed.values())[name]
+        found: Array = session.run([name], feed, self._options)[0]
+        return found
+
     def _run_once(self, batches: Sequence[Array]) -> list[Array]:
         rows, size = len(batches[0]), self._fixed_batch
         if size is not None and rows < size:
-            filled = [np.resize(batch, (size, *batch.shape[1:])) for batch in batches]
+            filled = [_filled(batch, size) for batch in batches]
             return [output[:rows] for output in self._run_once(filled)]
         feed = dict(zip(self.inputs, batches, strict=True))
-        outputs: list[Array] = self._session.run(self._outputs, feed)
+        session = self._direct.get(rows, self._session)
+        outputs: list[Array] = session.run(self._outputs, feed, self._options)
         return outputs
+
+
+def _filled(batch: Array, rows: int) -> Array:
+    """That many rows, by repeating the batch's own."""
+    return np.resize(batch, (rows, *batch.shape[1:]))
+
+
+def _seconds(session: Any, feed: dict[str, Array]) -> float:
+    start = time.perf_counter()
+    session.run(None, feed)
+    return time.perf_counter() - start

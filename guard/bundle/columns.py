@@ -5,6 +5,7 @@ A row is numbers all the same. A text is its place in a list, and a gap is NaN.
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 import msgspec
 import numpy as np
@@ -44,6 +45,16 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def encode_texts(cells: Iterable[object], texts: Sequence[str]) -> Array:
     """Each one's place among `texts`, or the place past their end. An empty one is NaN."""
-    places: dict[object, float] = {text: place for place, text in enumerate(texts)}
-    places[""] = math.nan
-    return np.array([places.get(cell, len(texts)) for cell in cells], np.float64)
+    return np.array(Vocabulary(texts).encode(cells), np.float64)
+
+
+class Vocabulary:
+    """A text column's list, indexed once for whoever encodes many batches with it."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._places: dict[object, float] = {text: float(n) for n, text in enumerate(texts)}
+        self._places[""] = math.nan
+        self._unknown = repeat(float(len(texts)))
+
+    def encode(self, cells: Iterable[object]) -> list[float]:
+        return list(map(self._places.get, cells, self._unknown))

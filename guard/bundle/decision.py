@@ -77,6 +77,11 @@ class DecisionRule:
             return Labels(levels.astype(np.float32))
         return Bands(levels.astype(np.float32), self.link == "softmax", self.flips)
 
+    @cached_property
+    def _is_plain(self) -> bool:
+        """The highest class takes no arithmetic, which could warn of logits that are not finite."""
+        return type(self.kind) is Highest and not self.flips
+
     def fits(self, classes: int) -> bool:
         """Whether a model with this many classes can be decided so."""
         ends = [number for flip in self.flips for number in flip]
@@ -92,7 +97,10 @@ class DecisionRule:
 
     def decide(self, logits: Array) -> Array:
         """Int64 [rows], or [rows, top_k] of classes, or [rows, labels] of 0 and 1."""
-        return self.kind.decide(logits).astype(np.int64, copy=False)
+        if self._is_plain:
+            return self.kind.decide(logits)
+        with np.errstate(all="ignore"):
+            return self.kind.decide(logits).astype(np.int64, copy=False)
 
     def scores(self, logits: Array) -> Array:
         """[rows, width], affine in the logits: what the gaps to other decisions are made of."""
@@ -105,7 +113,10 @@ class DecisionRule:
 
     def decision_scores(self, logits: Array) -> Array:
         """What scorers read: the top one is the decision, and the next is a change that counts."""
-        return self.kind.decision_scores(logits)
+        if self._is_plain:
+            return logits
+        with np.errstate(all="ignore"):
+            return self.kind.decision_scores(logits)
 
     def most_rivals(self, classes: int) -> int:
         """The most changes that count for any row."""
@@ -147,9 +158,10 @@ class DecisionRule:
 
     def exempt(self, decision: Array) -> Array:
         """The rows from whose decision no change counts."""
-        if not self.flips:
-            return np.zeros(len(decision), bool)
-        return ~np.isin(decision, [source for source, _ in self.flips])
+        exempt = np.full(len(decision), bool(self.flips))
+        for source in {source for source, _ in self.flips}:
+            exempt &= decision != source
+        return exempt
 
     def flipped(self, before: Array, after: Array) -> Array:
         """The rows whose decision changed in a way that counts."""

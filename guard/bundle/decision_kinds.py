@@ -135,7 +135,8 @@ class Highest(Kind):
         self._flips = flips
 
     def decide(self, logits: Array) -> Array:
-        return np.asarray(logits.argmax(axis=1))
+        decision: Array = logits.argmax(1)
+        return decision
 
     def decision_scores(self, logits: Array) -> Array:
         scores = self.scores(logits)
@@ -199,7 +200,7 @@ class Bands(Highest):
         return len(self._levels) + 1
 
     def decide(self, logits: Array) -> Array:
-        return np.asarray((self._excess(logits) > 0).sum(axis=1))
+        return np.asarray(np.add.reduce(self._excess(logits) > 0, axis=1))
 
     def scores(self, logits: Array) -> Array:
         return _after(0, self._excess(logits).cumsum(axis=1))
@@ -471,4 +472,7 @@ def _difference(higher: Array, lower: Array, width: int) -> Array:
 
 
 def _after(first: float, columns: Array) -> Array:
-    return np.hstack([np.full((len(columns), 1), first, np.float32), columns])
+    both = np.empty((len(columns), 1 + columns.shape[1]), np.promote_types(columns.dtype, "f4"))
+    both[:, 0] = np.float32(first)
+    both[:, 1:] = columns
+    return both

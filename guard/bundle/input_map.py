@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from functools import cached_property
+from itertools import accumulate, islice, starmap
 from typing import Any
 
 import numpy as np
 
-from guard.bundle.columns import Column, encode_texts
+from guard.bundle.columns import Column, Vocabulary
 from guard.errors import GuardError
-from guard.tensors import DTYPES, TEXT, Array, TensorSpec
+from guard.tensors import DTYPES, TEXT, Array, TensorSpec, all_finite, all_true
 
 ROWS = -1  # In a shape: the number of rows.
 
@@ -50,7 +51,7 @@ class InputMap:
         """Whether the batch is several inputs side by side."""
         return bool(self.columns or self.typed[1:])
 
-    @property
+    @cached_property
     def levels(self) -> tuple[int, int] | None:
         """The least and the greatest, where the one input is whole numbers and no table."""
         if len(self.typed) != 1:
@@ -85,8 +86,8 @@ class InputMap:
         """The batch, from an array for each of the `parts`."""
         if not self.typed:
             return arrays[0] if len(arrays) == 1 else np.hstack(arrays)
-        numbers = map(_as_numbers, arrays, self._texts_by_part())
-        return np.hstack(list(numbers), dtype=tensor.dtype)
+        numbers = list(map(_as_numbers, arrays, self._vocabularies))
+        return np.concatenate(numbers, axis=1, dtype=tensor.dtype)
 
     def inputs(self, tensor: TensorSpec, batch: Array) -> dict[str, Array]:
         """All that the user's own model takes for this batch, by name."""
@@ -117,14 +118,35 @@ class InputMap:
 
     def check_whole(self, batch: Array) -> None:
         """Refuse a batch that an integer input could not hold."""
-        for part, values in zip(self.typed, _split(batch, self.typed), strict=False):
-            if part.dtype.kind in "iub":
-                wrong = ~np.isfinite(values) | (values != self.rounded(np.trunc(values)))
-                if wrong.any():
-                    raise GuardError(
-                        f"input {part.name!r}: expected whole numbers, got a gap, a fraction or "
-                        f"one past {part.datatype} in row {np.argwhere(wrong)[0, 0]}"
-                    )
+        if not len(places := self._whole_places):
+            return
+        values = batch if len(places) == batch.shape[1] else batch.take(places, 1)
+        whole = values == self.rounded(np.trunc(values))
+        if all_true(whole) and all_finite(values):
+            return
+        place, row = np.argwhere((~whole | ~np.isfinite(values)).swapaxes(0, 1))[0, :2]
+        part = self._owners[places[place]]
+        raise GuardError(
+            f"input {part.name!r}: expected whole numbers, got a gap, a fraction or "
+            f"one past {part.datatype} in row {row}"
+        )
+
+    @cached_property
+    def _owners(self) -> list[TensorSpec]:
+        """For each place along the batch's second axis, the one of `typed` that holds it."""
+        return [part for part in self.typed for _ in range(part.row_shape[0])]
+
+    @cached_property
+    def _whole_places(self) -> Array:
+        return np.flatnonzero([part.dtype.kind in "iub" for part in self._owners])
+
+    @cached_property
+    def _vocabularies(self) -> list[list[Vocabulary]]:
+        """For each of `typed`: one for each column, or none if it holds numbers."""
+        return [
+            [Vocabulary(each or ()) for each in texts] if texts and texts[0] is not None else []
+            for texts in self._texts_by_part()
+        ]
 
     def _texts_by_part(self) -> Iterator[_Texts]:
         texts = iter(self.texts)
@@ -136,11 +158,11 @@ def _split(batch: Array, parts: Sequence[TensorSpec]) -> list[Array]:
     return np.hsplit(batch, ends) if ends else [batch]
 
 
-def _as_numbers(sent: Array, texts: _Texts) -> Array:
-    if not texts or texts[0] is None:
+def _as_numbers(sent: Array, vocabularies: Sequence[Vocabulary]) -> Array:
+    if not vocabularies:
         return sent
-    columns = zip(sent.T.tolist(), texts, strict=True)
-    return np.column_stack([encode_texts(cells, known or ()) for cells, known in columns])
+    columns = zip(vocabularies, sent.T.tolist(), strict=True)
+    return np.array(list(starmap(Vocabulary.encode, columns))).T
 
 
 def _as_sent(values: Array, part: TensorSpec, texts: _Texts) -> Array:

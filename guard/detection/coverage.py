@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from guard.bundle.preprocessing import Preprocessing
-from guard.tensors import Array, TensorSpec, all_finite
+from guard.tensors import Array, TensorSpec, all_finite, all_true
 
 # Of a feature's range, or of its unit where a side is open. That is half a level of an 8-bit image,
 # and more than a client loses by normalising in float16.
 _ROUNDING = 2e-3
 _ROUNDINGS_OF_THE_TENSOR = 4
 _CATEGORY_ROUNDING = 1e-3  # In data units, where a client normalises the codes.
+_FEW_ROWS = 128  # Up to here, sets of plain floats are quicker than a search in each column.
 
 
 class Reason(IntEnum):
@@ -55,7 +56,8 @@ class Coverage:
             normalised = (side + outward * slack - mean) / std
             rounding = _ROUNDINGS_OF_THE_TENSOR * float(precision.eps) * np.abs(normalised)
             finite = (normalised + outward * rounding).clip(precision.min, precision.max)
-            return np.broadcast_to(finite, tensor.row_shape).astype(np.float32, order="C")
+            # With an axis for rows, numpy need not broadcast it against a lone one.
+            return np.broadcast_to(finite, (1, *tensor.row_shape)).astype(np.float32, order="C")
 
         if self._bounded:
             self._low = limit(low, -1)
@@ -64,12 +66,13 @@ class Coverage:
         table = preprocessing.table or ()
         gaps = np.array([column.gaps for column in table], bool)
         self._gaps = gaps if gaps.any() else None
-        self._categories = Categories(preprocessing, [column.seen for column in table])
+        seen = [column.seen for column in table]
+        self._categories = Categories(preprocessing, seen) if table else None
 
     def reasons(self, batch: Array) -> Array | None:
         """One for each row of the model's tensor, or None if all are covered."""
         reasons = self._of_numbers(batch)
-        unknown = self._categories.unknown(batch)
+        unknown = None if self._categories is None else self._categories.unknown(batch)
         if unknown is None:
             return reasons
         theirs = Reason.UNKNOWN_CATEGORY.on(unknown.any(axis=1))
@@ -77,10 +80,10 @@ class Coverage:
 
     def _of_numbers(self, batch: Array) -> Array | None:
         if self._bounded:
-            inside = batch >= self._low
-            inside &= batch <= self._high
-            if inside.all():
+            inside, below_high = self._low <= batch, batch <= self._high
+            if all_true(inside) and all_true(below_high):
                 return None
+            inside &= below_high
         elif all_finite(batch):
             return None
         else:
@@ -88,9 +91,9 @@ class Coverage:
         missing = np.isnan(batch)
         if self._gaps is not None:
             inside |= missing & self._gaps
-            missing &= ~self._gaps
-            if inside.all():
+            if all_true(inside):
                 return None
+            missing &= ~self._gaps
         reasons = Reason.OUT_OF_BOUNDS.on(~inside.reshape(len(batch), -1).all(axis=1))
         reasons[missing.reshape(len(batch), -1).any(axis=1)] = Reason.MISSING_VALUE
         return reasons
@@ -102,27 +105,31 @@ class Categories:
     def __init__(
         self, preprocessing: Preprocessing, allowed: Sequence[Sequence[float] | None]
     ) -> None:
-        self._preprocessing = preprocessing
-        self._allowed = {
-            place: np.sort(np.array([*values, np.inf], np.float32))
-            for place, values in enumerate(allowed)
-            if values is not None
-        }
+        listed = {place: values for place, values in enumerate(allowed) if values is not None}
+        self._places = np.array([*listed], np.intp)
+        self._allowed = [np.sort(np.array([*each, np.inf], np.float32)) for each in listed.values()]
+        converts = preprocessing.normalises or preprocessing.origin is not None
+        self._preprocessing = preprocessing if converts else None
         self._slack = np.float32(_CATEGORY_ROUNDING if preprocessing.normalises else 0)
+        self._sets = [frozenset(each.tolist()) for each in self._allowed]
 
     def unknown(self, batch: Array, gaps: Sequence[int] = ()) -> Array | None:
         """[rows, features] for the model's tensor, or None if there is none.
 
-        A gap is unknown only in the features at `gaps`.
+        A gap is unknown only in the features at `gaps`, all of which have a list.
         """
         if not self._allowed:
             return None
-        rows = self._preprocessing.denormalise(batch)
+        rows = batch if self._preprocessing is None else self._preprocessing.denormalise(batch)
+        columns = rows.take(self._places, 1).T
+        if len(rows) <= _FEW_ROWS and all(map(frozenset.issuperset, self._sets, columns.tolist())):
+            return None
+        with np.errstate(all="ignore"):
+            columns = columns.astype(np.float32, order="C")
+            lows, highs = columns - self._slack, columns + self._slack
         unknown = np.zeros(rows.shape, bool)
-        for place, allowed in self._allowed.items():
-            values = rows[:, place]
-            next_up = allowed.take(allowed.searchsorted(values - self._slack), mode="clip")
-            unknown[:, place] = next_up > values + self._slack
+        for place, allowed, low, high in zip(self._places, self._allowed, lows, highs, strict=True):
+            unknown[:, place] = allowed.take(allowed.searchsorted(low), mode="clip") > high
         for place in gaps:
             unknown[:, place] |= np.isnan(rows[:, place])
         return unknown if unknown.any() else None

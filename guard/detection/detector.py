@@ -3,6 +3,7 @@
 It does not know where the model ran, so it serves any backend.
 """
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -21,37 +22,45 @@ from guard.detection.scorers import (
     logit_evidence,
 )
 from guard.detection.verdicts import NO_PREDICTION, Verdicts, logit_margin, with_uncovered
-from guard.tensors import Array, all_finite
+from guard.tensors import FEW_VALUES, FLOAT32, Array, all_finite
+
+_EXEMPT = np.float32(EXEMPT)
+_NO_OVERFLOW = 1e38  # Two float32 of at most this size have a finite difference.
 
 
 class Detector:
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         manifest = bundle.manifest
         self._model = manifest.model
+        self._outputs = [spec.name for spec in manifest.model.outputs]
+        self._is_narrow = manifest.model.classes <= FEW_VALUES
         self.coverage = Coverage(manifest.model.input, manifest.preprocessing)
         graphs = ScorerGraphs(bundle.files.get(SCORER), bundle.files.get(GRADIENT), manifest.band)
         self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
 
+    def warm_up(self, batch: Array, tensors: Mapping[str, Array]) -> None:
+        """Prepare the scorer for serving, given the model's outputs on `batch` as `tensors`."""
+        self._scorer.warm_up(gather_evidence(batch, tensors, self._model))
+
     def detect(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
         """The verdicts on `batch`, given the model's outputs on it as `tensors`."""
-        outputs = {spec.name: tensors[spec.name] for spec in self._model.outputs}
-        with np.errstate(all="ignore"):
-            evidence = gather_evidence(batch, tensors, self._model)
-            return self._verdicts(evidence, self.coverage.reasons(batch), rule, outputs)
+        outputs = {}
+        for name in self._outputs:  # A comprehension would be one more call.
+            outputs[name] = tensors[name]
+        evidence = gather_evidence(batch, tensors, self._model)
+        return self._verdicts(evidence, self.coverage.reasons(batch), rule, outputs)
 
     def detect_from_logits(self, logits: Array, reasons: Array | Reason | None) -> Verdicts:
         """The verdicts of a bundle that reads only logits, at its own eps.
 
         `reasons` say which rows are uncovered.
         """
-        with np.errstate(all="ignore"):
-            if logits.shape[1] != self._model.classes:
-                return with_uncovered(
-                    with_uncovered(self._blank(logits), reasons), Reason.REPLY_MISMATCH
-                )
-            evidence = logit_evidence(logits, self._model.decision)
-            return self._verdicts(evidence, reasons, self.rules.calibrated, {})
+        if logits.shape[1] != self._model.classes:
+            blank = with_uncovered(self._blank(logits), reasons)
+            return with_uncovered(blank, Reason.REPLY_MISMATCH)
+        evidence = logit_evidence(logits, self._model.decision)
+        return self._verdicts(evidence, reasons, self.rules.calibrated, {})
 
     def _verdicts(
         self,
@@ -60,18 +69,27 @@ class Detector:
         rule: Rule,
         outputs: Mapping[str, Array],
     ) -> Verdicts:
-        logits = evidence[MODEL_LOGITS]
-        decision = self._model.decision
-        prediction = decision.decide(logits)
-        margin = brittle_in_doubt(self._scorer(evidence), logits)
+        logits, scores, decision = evidence[MODEL_LOGITS], evidence[LOGITS], self._model.decision
+        prediction, margin = decision.decide(logits), self._scorer(evidence)
+        # On cold caches, one call of numpy costs a lone row as much as all of these plain floats.
+        # Whatever is unusual about a row sends it on to the arrays.
+        if len(logits) == 1 and reasons is None and self._is_narrow and not decision.flips:
+            (row,), value = scores.tolist(), margin.item()
+            if math.hypot(value, *row) < _NO_OVERFLOW and (scores is logits or all_finite(logits)):
+                row.sort()
+                brittle, uncovered = np.array([rule.brittle(value)]), np.array([False])
+                risk = np.array([rule.risk(value)], FLOAT32)
+                gap = np.array([row[-1] - row[-2]], FLOAT32)
+                return Verdicts(prediction, brittle, margin, risk, gap, outputs, uncovered)
+        margin = brittle_in_doubt(margin, logits)
         if decision.flips:
-            margin = np.where(decision.exempt(prediction), np.float32(EXEMPT), margin)
+            margin = np.where(decision.exempt(prediction), _EXEMPT, margin)
         verdicts = Verdicts(
             prediction=prediction,
             brittle=rule.brittle(margin),
             margin=margin,
             risk=rule.risk(margin),
-            logit_margin=brittle_in_doubt(logit_margin(evidence[LOGITS]), logits),
+            logit_margin=brittle_in_doubt(logit_margin(scores), logits),
             outputs=outputs,
             uncovered=np.zeros(len(logits), bool),
         )

@@ -75,7 +75,8 @@ class ModelCopy:
         if rows <= self._rows_a_run:
             try:
                 tensors = self.graph.run(batch)
-                scores = tensors[model.scores_output].reshape(rows, -1)
+                scores = tensors[model.scores_output]
+                scores = scores if scores.ndim == 2 else scores.reshape(rows, -1)
                 return Outputs(as_logits(tensors[model.logits_tensor]), scores)
             except runtime_errors():
                 if rows == 1:

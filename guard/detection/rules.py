@@ -1,8 +1,10 @@
 """From an estimated margin to the flag and the risk, at any eps that calibration supports."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -14,6 +16,17 @@ from guard.tensors import Array, as_float32
 
 RULE_COLUMNS = ("eps", "threshold", "risk_slope", "risk_intercept", "risk_linear")
 _RELATIVE_LIMIT = 1e6  # Either way. It keeps the risk curve's terms finite.
+_LARGEST_EXPONENT = 700.0  # Float64 overflows past 709.
+_Margin = TypeVar("_Margin", float, Array)
+
+
+def _clip(value: float, least: float, most: float) -> float:
+    return least if value < least else most if value > most else value
+
+
+# What the risk is made of: for an array, and for a lone row's plain float.
+_ON_ARRAYS: tuple[Any, ...] = np.ndarray.clip, np.log, np.exp
+_ON_FLOATS: tuple[Any, ...] = _clip, math.log, math.exp
 
 
 @dataclass(frozen=True)
@@ -22,18 +35,35 @@ class Rule:
     threshold: float
     curve: RiskCurve
 
-    def brittle(self, margin: Array) -> Array:
-        brittle: Array = margin <= self.threshold
-        return brittle
+    @overload
+    def brittle(self, margin: Array) -> Array: ...
+    @overload
+    def brittle(self, margin: float) -> bool: ...
+    def brittle(self, margin: Array | float) -> Array | bool:
+        """`margin` is an array, or a lone row's float32 as a plain float."""
+        return margin <= (self._as_float32 if type(margin) is float else self.threshold)
 
-    def risk(self, margin: Array) -> Array:
-        """A margin of 0, which a row in doubt gets too, has a risk of 1. An exempt row's is 0."""
-        curve, relative = self.curve, relative_margin(margin, self.eps)
-        against = curve.linear - curve.intercept - curve.slope * np.log(relative)
-        probability: Array = np.exp(-np.logaddexp(0, against - curve.linear * relative))
-        probability[margin == 0] = 1
-        probability[margin >= EXEMPT] = 0
-        return probability
+    @overload
+    def risk(self, margin: Array) -> Array: ...
+    @overload
+    def risk(self, margin: float) -> float: ...
+    def risk(self, margin: Any) -> Any:
+        """A margin of 0, which a row in doubt gets too, has a risk of 1. An exempt row's is 0.
+
+        It is worked out in float64, so that a plain float gets what it would get in an array.
+        """
+        curve, is_float = self.curve, type(margin) is float
+        clip, log, exp = _ON_FLOATS if is_float else _ON_ARRAYS
+        relative = relative_margin(margin if is_float else margin.astype(float), self.eps, clip)
+        against = curve.linear * (1 - relative) - curve.intercept - curve.slope * log(relative)
+        odds = exp(clip(against, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+        risk = (margin < EXEMPT) / (1 + (margin != 0) * odds)
+        return risk if is_float else risk.astype(margin.dtype)
+
+    @cached_property
+    def _as_float32(self) -> float:
+        """The threshold, as numpy rounds it beside an array of float32."""
+        return as_float32(self.threshold)
 
     def applied_to(self, verdicts: Verdicts) -> Verdicts:
         margin = verdicts.margin
@@ -90,7 +120,6 @@ def supported_range(steps: Array) -> tuple[float, float]:
     return rounded(steps[0].item(), upward=True), rounded(steps[-1].item(), upward=False)
 
 
-def relative_margin(margin: Array, eps: float) -> Array:
-    least, most = eps / _RELATIVE_LIMIT, eps * _RELATIVE_LIMIT
-    relative: Array = np.minimum(np.maximum(margin, least), most) / eps
+def relative_margin(margin: _Margin, eps: float, clip: Callable[..., Any] = np.clip) -> _Margin:
+    relative: _Margin = clip(margin, eps / _RELATIVE_LIMIT, eps * _RELATIVE_LIMIT) / eps
     return relative

@@ -13,7 +13,7 @@ from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import Band, ModelSpec
 from guard.detection.verdicts import PREFIX, as_logits
-from guard.tensors import Array, all_finite
+from guard.tensors import Array, all_finite, all_true
 
 INPUT = "input"  # The model's own input.
 LOGITS = "logits"  # Float32 [N, scores]: the decision rule's `decision_scores`.
@@ -29,8 +29,10 @@ FEATURES_TENSOR = f"{PREFIX}features"  # The output of model.onnx that holds the
 class Evidence(dict[str, Array]):
     """A batch's tensors by name. The gaps are worked out only for a graph that reads them."""
 
+    __slots__ = ("_rule",)
+
     def __init__(self, rule: DecisionRule, tensors: Mapping[str, Array]) -> None:
-        super().__init__(tensors)
+        self.update(tensors)
         self._rule = rule
 
     def __missing__(self, name: str) -> Array:
@@ -52,16 +54,19 @@ def logit_evidence(logits: Array, decision: DecisionRule) -> Evidence:
 
 def gather_evidence(batch: Array, tensors: Mapping[str, Array], model: ModelSpec) -> Evidence:
     """The evidence in a batch and the model's outputs on it."""
-    evidence = logit_evidence(as_logits(tensors[model.logits_tensor]), model.decision)
-    evidence[INPUT] = batch
+    logits, rule = as_logits(tensors[model.logits_tensor]), model.decision
+    found = {INPUT: batch, MODEL_LOGITS: logits, LOGITS: rule.decision_scores(logits)}
     if FEATURES_TENSOR in tensors:
-        evidence[FEATURES] = tensors[FEATURES_TENSOR]
-    return evidence
+        found[FEATURES] = tensors[FEATURES_TENSOR]
+    return Evidence(rule, found)
 
 
 class Scorer(Protocol):
     def __call__(self, evidence: Evidence) -> Array:
         """A row's score depends on that row alone. One that is not finite means "no estimate"."""
+
+    def warm_up(self, evidence: Evidence) -> None:
+        """Prepare each of its graphs for serving, on rows like these."""
 
 
 class GraphScorer:
@@ -69,7 +74,10 @@ class GraphScorer:
         self._graph = graph
 
     def __call__(self, evidence: Mapping[str, Array]) -> Array:
-        return self._graph.run(*[evidence[name] for name in self._graph.inputs])[MARGIN]
+        return self._graph.output(MARGIN, evidence)
+
+    def warm_up(self, evidence: Evidence) -> None:
+        self._graph.warm_up(*[evidence[name] for name in self._graph.inputs])
 
 
 class Cascade:
@@ -80,9 +88,14 @@ class Cascade:
 
     def __call__(self, evidence: Evidence) -> Array:
         score = self._free(evidence)
-        if (unsure := self._band.holds(score)).any():
+        unsure = self._band.holds(score)
+        if not all_true(~unsure):
             score[unsure] = self._costly(evidence.of_rows(unsure))
         return score
+
+    def warm_up(self, evidence: Evidence) -> None:
+        self._free.warm_up(evidence)
+        self._costly.warm_up(evidence)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from guard.bundle.manifest import ModelSpec
 from guard.detection.coverage import Reason
 from guard.errors import GuardError, quote
-from guard.tensors import Array, TensorSpec
+from guard.tensors import FLOAT32, Array, TensorSpec
 
 PREFIX = "guard_"
 NO_PREDICTION = -1  # Where a sidecar cannot tell the decision. Such a row is always uncovered.
@@ -28,6 +28,7 @@ VERIFICATION_OUTPUTS = (CONFIRMED, PROVEN, EXAMPLE)
 OPTIONAL_OUTPUTS = (UNCOVERED, *VERIFICATION_OUTPUTS)
 _OPTIONAL_FIELDS = {name: name.removeprefix(PREFIX) for name in OPTIONAL_OUTPUTS}
 _FIELDS = {spec.name: spec.name.removeprefix(PREFIX) for spec in GUARD_OUTPUTS}
+_ALL_FIELDS = tuple((_FIELDS | _OPTIONAL_FIELDS).items())
 
 
 def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
@@ -36,7 +37,7 @@ def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
     return *others, replace(prediction, row_shape=model.decision.shape(model.classes))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Freezing it would cost a lone row 3% of its time. Nothing assigns to it.
 class Verdicts:
     """The guard's answers for a batch, with one entry for each row in each array."""
 
@@ -69,11 +70,11 @@ class Verdicts:
 
     def tensors(self) -> dict[str, Array]:
         """Everything, under its name on the wire: the model's outputs, then the guard's."""
-        ours = {name: getattr(self, attribute) for name, attribute in _FIELDS.items()}
-        for name, attribute in _OPTIONAL_FIELDS.items():
+        tensors = {**self.outputs}
+        for name, attribute in _ALL_FIELDS:
             if (array := getattr(self, attribute)) is not None:
-                ours[name] = array
-        return {**self.outputs, **ours}
+                tensors[name] = array
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
@@ -96,14 +97,22 @@ def optional_outputs(names: Collection[str], source: str) -> tuple[str, ...]:
 
 def as_logits(tensor: Array) -> Array:
     """Float32 [N, classes]. A binary model's single logit z stands for the pair (0, z)."""
-    logits = tensor.reshape(len(tensor), -1).astype(np.float32, copy=False)
-    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
+    logits = tensor if tensor.ndim == 2 else tensor.reshape(len(tensor), -1)
+    if logits.dtype is not FLOAT32:
+        with np.errstate(over="ignore"):
+            logits = logits.astype(FLOAT32)
+    if logits.shape[1] != 1:
+        return logits
+    pair = np.zeros((len(logits), 2), FLOAT32)
+    pair[:, 1:] = logits
+    return pair
 
 
 def logit_margin(logits: Array) -> Array:
     """[N] from [N, classes]."""
-    top = np.partition(logits, -2, axis=1)
-    gap: Array = top[:, -1] - top[:, -2]
+    top = logits if logits.shape[1] == 2 else np.partition(logits, -2, axis=1)
+    with np.errstate(all="ignore"):
+        gap: Array = np.abs(top[:, -1] - top[:, -2])
     return gap
 
 

@@ -55,8 +55,12 @@ class RowReader:
 
     def tensor(self, batch: Any) -> Array:
         """A caller's own tensor for the model, checked. A table's columns are matched by name."""
-        if type(batch) is np.ndarray and batch.dtype.kind == "f":  # A subclass may hold a mask.
-            return self.input_map.coerce(self.spec, batch)
+        if type(batch) is np.ndarray:  # A subclass may hold a mask.
+            spec = self.spec
+            is_ready = batch.dtype is spec.dtype and batch.shape[1:] == spec.row_shape
+            if is_ready and batch.size and batch.flags.c_contiguous:
+                return batch
+            return self.input_map.coerce(spec, batch)
         if (table := as_table(batch)) is None:
             return self.input_map.coerce(self.spec, as_array(batch))
         x = self._features(table, replace(self.schema, gaps=True, in_float64=True))
