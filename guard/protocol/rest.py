@@ -277,6 +277,8 @@ def _write(
         else:
             fields["data"] = data = tensor.array().ravel()
             values += len(data)
+            if _SIZE in parameters:  # KServe states it over gRPC too, and its client believes it.
+                parameters = {name: each for name, each in parameters.items() if name != _SIZE}
         described.append(_described(fields, parameters))
     return Outgoing(style.text_of(document, values), contents)
 

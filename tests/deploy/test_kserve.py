@@ -97,16 +97,7 @@ def test_the_manifest_fits_the_schemas_of_kserve_and_kubernetes(sdk, tmp_path):
     [
         pytest.param(CONTAINER["args"], "http", [], id="as shipped"),
         pytest.param(without_protocol(), "http", ["--workers", "8"], id="v1, with a concurrency"),
-        pytest.param(
-            without_protocol(),
-            "address",
-            ["--protocol", "grpc-v2"],
-            id="ModelMesh",
-            marks=pytest.mark.xfail(
-                reason="a gRPC predictor's binary_data_size reaches JSON replies",
-                raises=AssertionError,
-            ),
-        ),
+        pytest.param(without_protocol(), "address", ["--protocol", "grpc-v2"], id="ModelMesh"),
     ],
 )
 def test_kserves_clients_get_the_predictors_answers_and_the_flag(
