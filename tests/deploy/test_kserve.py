@@ -49,6 +49,11 @@ def predictor(sdk, mounted):
         yield running
 
 
+@pytest.fixture(scope="module")
+def direct(sdk, predictor):
+    return sdk("replies", name=NAME, http=predictor.http, grpc=predictor.address, rows=X.tolist())
+
+
 @contextmanager
 def transformer(arguments, mounted, host, *more):
     """Started as KServe's controller does it, but on loopback and on free ports."""
@@ -101,9 +106,8 @@ def test_the_manifest_fits_the_schemas_of_kserve_and_kubernetes(sdk, tmp_path):
     ],
 )
 def test_kserves_clients_get_the_predictors_answers_and_the_flag(
-    sdk, predictor, mounted, linear, arguments, port, more
+    sdk, predictor, direct, mounted, linear, arguments, port, more
 ):
-    direct = sdk("replies", name=NAME, http=predictor.http, grpc=predictor.address, rows=X.tolist())
     with transformer(arguments, mounted, getattr(predictor, port), *more) as server:
         eventually(lambda: probes(server) == [200, 200, 200])
         guarded = sdk("replies", name=NAME, http=server.http, grpc=server.grpc, rows=X.tolist())

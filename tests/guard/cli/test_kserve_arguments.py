@@ -8,7 +8,7 @@ from guard.server import lifecycle
 from guard.server.settings import UpstreamSettings
 from guard.tls import Tls
 
-HOST = "iris-predictor.ml"
+HOST = "iris-predictor.test"
 APPENDED = f"--model_name iris --predictor_host {HOST} --http_port 8080"
 
 
