@@ -1,6 +1,6 @@
 """Server CPU for each single-row request, beside other servers and under several loads.
 
-Usage: python benchmarks/serving_cost.py [SHARED [KEEP]]
+Usage: python benchmarks/serving_cost.py [SHARED [KEEP [plain|peers|rest|sidecar...]]]
 
 Each server has one core, and the callers another. They take turns, and each figure is the median of
 its turns. The peers compute none of our outputs. Exits 1 if a target is missed.
@@ -9,8 +9,9 @@ its turns. The peers compute none of our outputs. Exits 1 if a target is missed.
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -27,21 +28,24 @@ from callers import (
     poisson,
     waves,
 )
+from guard.protocol.values import InferRequest
 from servers.launch import Running, launched, request_for
 from transports import binary_rest, json_rest, streams, unary
 
 TURNS = 7
+ONE_CALLER, MANY_CALLERS = closed_loop(1, 1000), closed_loop(32, 3200)
 # Each with the most that the guard may take, over the plain server.
-ORDINARY_LOADS = {
-    "one caller": (closed_loop(1, 1000), 1.15),
-    "Poisson arrivals at 500 a second": (poisson(500, 600), 1.15),
-    "waves of 32": (waves(32, 1600), 1.05),
+LOADS = {
+    "one caller": (ONE_CALLER, 1.0),
+    "Poisson arrivals at 500 a second": (poisson(500, 600), 1.0),
+    "waves of 32": (waves(32, 1600), 0.45),
+    "32 callers": (MANY_CALLERS, 0.45),
 }
-CAPTURED_BEFORE = 200_000  # Rows: a day's first seven minutes, at 500 a second.
 
 
-def in_turns(title: str, targets: Mapping[str, Target], bundle: Path, load: Load) -> dict[str, Run]:
-    request = request_for(bundle)
+def in_turns(
+    title: str, targets: Mapping[str, Target], request: InferRequest, load: Load
+) -> dict[str, Run]:
     runs = [[measure(each, request, load) for each in targets.values()] for _ in range(TURNS + 1)]
     medians = dict(zip(targets, map(Run._make, np.median(runs[1:], axis=0)), strict=True))
     print(f"\n{title}\nserver                CPU us  requests/s  p50 ms  p99 ms")
@@ -60,60 +64,65 @@ def within(runs: Mapping[str, Run], ours: str, theirs: str, most: float | None =
     return most is None or ratio <= most
 
 
+def on_its_core(kind: str, bundle: Path, *flags: object) -> AbstractContextManager[Running]:
+    return launched(kind, bundle, *flags, core=SERVER_CORE)
+
+
+def beside_the_plain_server(bundle: Path) -> Iterator[bool]:
+    with on_its_core("plain", bundle) as plain, on_its_core("guard", bundle) as guard:
+        pair = {"plain": Target(plain, unary), "guard": Target(guard, unary)}
+        for title, (load, most) in LOADS.items():
+            runs = in_turns(f"{bundle.name}, {title}", pair, request_for(bundle), load)
+            yield within(runs, "guard", "plain", most)
+
+
+def beside_other_servers(bundle: Path) -> Iterator[bool]:
+    with ExitStack() as stack:
+        everyone = {
+            kind: Target(stack.enter_context(on_its_core(kind, bundle)), unary)
+            for kind in ("mlserver", "kserve", "triton", "guard")
+        }
+        # Triton's build can crash on streams.
+        everyone["guard streams"] = Target(everyone["guard"].server, streams)
+        load = closed_loop(32, 1600)
+        runs = in_turns(f"{bundle.name}, 32 callers", everyone, request_for(bundle), load)
+    yield within(runs, "guard", "triton", 1.1)
+
+
+def over_rest(bundle: Path) -> Iterator[bool]:
+    with on_its_core("guard", bundle) as guard:
+        forms = {"gRPC": unary, "binary REST": binary_rest, "JSON": json_rest}
+        targets = {name: Target(guard, form) for name, form in forms.items()}
+        for title, load, most in (("one caller", ONE_CALLER, 2), ("32 callers", MANY_CALLERS, 2.5)):
+            runs = in_turns(f"{bundle.name}, {title}", targets, request_for(bundle), load)
+            yield within(runs, "JSON", "binary REST", most)
+
+
+def as_a_sidecar(bundle: Path, count: int) -> Iterator[bool]:
+    """The upstream shares the callers' core, and its CPU is not counted."""
+    with (
+        launched("plain", bundle, core=CALLER_CORE) as upstream,
+        on_its_core("forwarding", bundle, upstream.address) as proxy,
+        on_its_core("guard", bundle, "--upstream", upstream.address) as sidecar,
+    ):
+        pair = {"proxy": Target(proxy, unary), "sidecar": Target(sidecar, unary)}
+        for title, callers in (("one caller", 1), ("32 callers", 32)):
+            load = closed_loop(callers, count)
+            runs = in_turns(f"{bundle.name}, {title}", pair, request_for(bundle), load)
+            yield within(runs, "sidecar", "proxy", 1.35)
+
+
 def main(folder: Path) -> int:
     small, large = (bundle_of(name, folder) for name in ("resnet_2b", "cifar10_resnet20_standard"))
     os.sched_setaffinity(0, [CALLER_CORE])
-    with ExitStack() as stack:
-
-        def start(kind: str, bundle: Path, *flags: str) -> Running:
-            return stack.enter_context(launched(kind, bundle, *flags, core=SERVER_CORE))
-
-        capture = stack.enter_context(tempfile.TemporaryDirectory())
-        ours = {
-            "plain": Target(start("plain", small), unary),
-            "guard": Target(start("guard", small), unary),
-            "guard capturing": Target(start("guard", small, "--capture", capture), unary),
-        }
-        earlier = request_for(small, np.zeros((250, 3, 32, 32), np.float32))
-        measure(ours["guard capturing"], earlier, closed_loop(1, CAPTURED_BEFORE // 250))
-        met = []
-        for title, (load, most) in ORDINARY_LOADS.items():
-            runs = in_turns(f"resnet_2b, {title}", ours, small, load)
-            met.append(within(runs, "guard", "plain", most))
-            met.append(within(runs, "guard capturing", "guard", 1.05))
-
-        guard = ours["guard"].server
-        with ExitStack() as peers:
-            everyone = ours | {
-                kind: Target(peers.enter_context(launched(kind, small, core=SERVER_CORE)), unary)
-                for kind in ("kserve", "mlserver", "triton")
-            }
-            everyone["guard streams"] = Target(guard, streams)  # Triton's build can crash on them.
-            everyone["guard binary REST"] = Target(guard, binary_rest)
-            everyone["guard JSON REST"] = Target(guard, json_rest)
-            runs = in_turns("resnet_2b, 32 callers", everyone, small, closed_loop(32, 1600))
-        met += [
-            within(runs, "guard", "kserve", 0.8),
-            within(runs, "guard", "mlserver", 0.5),
-            within(runs, "guard", "plain", 1.05),
-            within(runs, "guard capturing", "guard", 1.05),
-            within(runs, "guard streams", "kserve", 0.25),
-            within(runs, "guard binary REST", "guard", 0.7),
-            within(runs, "guard binary REST", "triton", 1),
-        ]
-
-        pair = {kind: Target(start(kind, large), unary) for kind in ("plain", "guard")}
-        runs = in_turns("resnet20, 32 callers", pair, large, closed_loop(32, 800))
-        met.append(within(runs, "guard", "plain", 1.03))
-
-        upstream = pair["plain"].server.address
-        pair["sidecar to plain"] = Target(start("guard", large, "--upstream", upstream), unary)
-        title = "resnet20, one caller. The sidecar shares its upstream's core"
-        runs = in_turns(title, pair, large, closed_loop(1, 300))
-        within(runs, "guard", "plain")
-        added = runs["sidecar to plain"].p50 - runs["plain"].p50
-        print(f"the sidecar adds {1e3 * added:.2f} ms, target 1")
-    return int(not all(met) or added > 1e-3)
+    parts = {
+        "plain": beside_the_plain_server(small),
+        "peers": beside_other_servers(small),
+        "rest": over_rest(small),
+        "sidecar": chain(as_a_sidecar(small, 960), as_a_sidecar(large, 480)),
+    }
+    met = [each for name in sys.argv[3:] or parts for each in parts[name]]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The server under twice its capacity, beside a plain one, and its memory over a long run.
+"""The server under twice its capacity, beside a plain one, and its memory and files over a soak.
 
-Usage: python benchmarks/serving_stress.py [SHARED [KEEP]]
+Usage: python benchmarks/serving_stress.py [SHARED [KEEP [overload|soak...]]]
 
 Capacity is what 32 callers get from it in the same run. The server has one core, which refusals
 share with the model. Exits 1 if a target is missed.
@@ -10,6 +10,8 @@ import gc
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +29,11 @@ from callers import (
 )
 from guard.protocol.values import InferRequest
 from servers.launch import launched, request_for
-from transports import binary_rest, streams, unary
+from transports import binary_rest, cancelled, dropped, json_rest, streams, unary
 
 SECONDS, DEADLINE = 8, 0.1
-FEW, MANY = 30_000, 300_000
+SOAK, ROUNDS = 300_000, 10
+SETTLING_SECONDS = 1.5
 
 
 def overload(name: str, target: Target, request: InferRequest) -> bool:
@@ -46,40 +49,55 @@ def overload(name: str, target: Target, request: InferRequest) -> bool:
     return in_time >= 0.85 and len(took["DEADLINE_EXCEEDED"]) <= 0.01 * sum(map(len, took.values()))
 
 
-def endurance(bundle: Path) -> bool:
-    """The requests come as calls, on streams and over REST, in turns."""
+def soak(title: str, bundle: Path, *flags: object) -> bool:
+    """Every kind of request in turns, a third of them given up. The first round is a warm-up."""
     request = request_for(bundle)
-    memory = {}
-    with launched("guard", bundle, core=SERVER_CORE) as server:
-        for sent in range(FEW, MANY + 1, FEW):
-            for transport in (unary, streams, binary_rest):
-                measure(Target(server, transport), request, closed_loop(25, FEW // 3))
-            memory[sent] = psutil.Process(server.pid).memory_info().rss / 1e6
+    whole, broken = (unary, streams, binary_rest, json_rest), (cancelled, dropped)
+    load = closed_loop(25, SOAK // ROUNDS // len((*whole, *broken)))
+    memory: list[int] = []
+    files: list[int] = []
+    with launched("guard", bundle, "--max-memory-mb", 512, *flags, core=SERVER_CORE) as server:
+        process = psutil.Process(server.pid)
+        for _ in range(ROUNDS):
+            for gives_up in broken:
+                outcomes(Target(server, gives_up), request, load)
+            for transport in whole:
+                measure(Target(server, transport), request, load)
+            time.sleep(SETTLING_SECONDS)
+            memory.append(process.memory_info().rss >> 20)
+            files.append(process.num_fds())
+    print(f"{title}, after each {SOAK // ROUNDS:,} requests\n  MiB   {memory}\n  files {files}")
+    return max(memory[-2:]) <= 1.05 * memory[1] and files[-1] <= files[0]
+
+
+def overloads(bundle: Path) -> Iterator[bool]:
     print(
-        f"resnet_2b: {memory[FEW]:.1f} MB after {FEW:,} requests, {memory[MANY]:.1f} after {MANY:,}"
+        f"resnet20, twice its capacity for {SECONDS} s, with deadlines of {1e3 * DEADLINE:.0f} ms"
     )
-    return bool(memory[MANY] <= 1.1 * memory[FEW] and max(memory.values()) < 200)
+    request = request_for(bundle)
+    with launched("guard", bundle, core=SERVER_CORE) as server:
+        yield overload("gRPC", Target(server, unary), request)
+        yield overload("binary REST", Target(server, binary_rest), request)
+        yield overload("JSON", Target(server, json_rest), request)
+    with launched("plain", bundle, core=SERVER_CORE) as plain:
+        with launched("guard", bundle, "--upstream", plain.address, core=SERVER_CORE) as sidecar:
+            overload("sidecar on the plain server's core", Target(sidecar, unary), request)
+        overload("plain", Target(plain, unary), request)
+
+
+def soaks(bundle: Path) -> Iterator[bool]:
+    yield soak("embedded", bundle)
+    with launched("guard", bundle, core=CALLER_CORE) as upstream:
+        yield soak("sidecar", bundle, "--upstream", upstream.address)
 
 
 def main(folder: Path) -> int:
     small, large = (bundle_of(name, folder) for name in ("resnet_2b", "cifar10_resnet20_standard"))
     os.sched_setaffinity(0, [CALLER_CORE])
     gc.freeze()  # A collection over torch's objects would stall the callers past a deadline.
-    print(
-        f"resnet20, twice its capacity for {SECONDS} s, with deadlines of {1e3 * DEADLINE:.0f} ms"
-    )
-    one, four = (request_for(large, np.zeros((rows, 3, 32, 32), np.float32)) for rows in (1, 4))
-    with launched("guard", large, core=SERVER_CORE) as server:
-        met = [
-            overload("binary REST, 1 row", Target(server, binary_rest), one),
-            overload("unary gRPC, 4 rows", Target(server, unary), four),
-        ]
-        overload("unary gRPC, 1 row", Target(server, unary), one)
-    with launched("plain", large, core=SERVER_CORE) as plain:
-        with launched("guard", large, "--upstream", plain.address, core=SERVER_CORE) as sidecar:
-            overload("sidecar on the plain server's core, 4 rows", Target(sidecar, unary), four)
-        overload("plain, 4 rows", Target(plain, unary), four)
-    return int(not all([*met, endurance(small)]))
+    parts = {"overload": overloads(large), "soak": soaks(small)}
+    met = [each for name in sys.argv[3:] or parts for each in parts[name]]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

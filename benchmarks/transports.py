@@ -1,9 +1,11 @@
 """One request, sent again and again to a server on loopback. A sender returns its status's name."""
 
 import asyncio
+import random
+import socket
+import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import grpc
@@ -15,6 +17,10 @@ from guard.server.http.calls import code_of, headers_of
 from servers.launch import Running
 
 Send: TypeAlias = Callable[[], Awaitable[str]]
+
+_CHANCE = random.Random(0)  # noqa: S311
+_OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
+_RESET = struct.pack("ii", 1, 0)  # A socket that lingers for no time is reset when it closes.
 
 
 @asynccontextmanager
@@ -58,15 +64,7 @@ async def binary_rest(
     server: Running, request: InferRequest, deadline: float | None, binary: bool = True
 ) -> AsyncIterator[Send]:
     """By hand, since an HTTP client's own work would fill the callers' core first."""
-    if deadline is not None:
-        request = replace(request, parameters={"timeout": round(1e6 * deadline)})
-    body = rest.encode_request(request, binary)
-    headers = [("Host", server.http), ("Content-Length", len(body.content)), *headers_of(body)]
-    lines = [
-        f"POST /v2/models/{request.model_name}/infer HTTP/1.1",
-        *(f"{k}: {v}" for k, v in headers),
-    ]
-    message = "\r\n".join([*lines, "", ""]).encode() + body.content
+    message = _message(server, request, deadline, binary)
     host, port = server.http.split(":")
     idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
@@ -91,5 +89,60 @@ async def binary_rest(
             writer.close()
 
 
+@asynccontextmanager
+async def cancelled(server: Running, request: InferRequest, _: float | None) -> AsyncIterator[Send]:
+    """Calls and streams that are given up within a few milliseconds, and whole channels too."""
+    payload = codec.encode_request(request)
+    channel: Any = grpc.aio.insecure_channel(server.address, _OWN_CONNECTION)
+
+    async def send() -> str:
+        nonlocal channel
+        if (kind := _CHANCE.random()) < 0.4:
+            call = channel.unary_unary(MODEL_INFER)(payload)
+        elif kind < 0.7:
+            call = channel.unary_unary(MODEL_INFER)(payload, timeout=0.002 * _CHANCE.random())
+        else:
+            call = channel.stream_stream(MODEL_STREAM_INFER)(iter([payload] * 2))
+        await asyncio.sleep(0.004 * _CHANCE.random())
+        if _CHANCE.random() < 0.01:
+            old, channel = channel, grpc.aio.insecure_channel(server.address, _OWN_CONNECTION)
+            await old.close()
+        call.cancel()
+        return "CANCELLED"
+
+    try:
+        yield send
+    finally:
+        await channel.close()
+
+
+@asynccontextmanager
+async def dropped(server: Running, request: InferRequest, _: float | None) -> AsyncIterator[Send]:
+    """REST connections that are reset in the middle of a request, or before its reply is read."""
+    message, (host, port) = _message(server, request, None, True), server.http.split(":")
+
+    async def send() -> str:
+        _, writer = await asyncio.open_connection(host, int(port))
+        writer.write(message[: _CHANCE.randrange(2 * len(message))])
+        await asyncio.sleep(0.002 * _CHANCE.random())
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+        writer.transport.abort()
+        return "CANCELLED"
+
+    yield send
+
+
 def json_rest(server: Running, request: InferRequest, deadline: float | None) -> Any:
     return binary_rest(server, request, deadline, binary=False)
+
+
+def _message(server: Running, request: InferRequest, deadline: float | None, binary: bool) -> bytes:
+    body = rest.encode_request(request, binary)
+    headers = [("Host", server.http), ("Content-Length", len(body.content)), *headers_of(body)]
+    if deadline is not None:
+        headers.append(("x-envoy-expected-rq-timeout-ms", round(1e3 * deadline)))
+    lines = [
+        f"POST /v2/models/{request.model_name}/infer HTTP/1.1",
+        *(f"{k}: {v}" for k, v in headers),
+    ]
+    return "\r\n".join([*lines, "", ""]).encode() + body.content

@@ -45,11 +45,22 @@ def request_for(bundle: Path, batch: Array | None = None) -> InferRequest:
 
 
 @contextmanager
-def launched(kind: str, bundle: Path, *flags: object, core: int | None = None) -> Iterator[Running]:
-    """`kind` is guard, plain, kserve, mlserver or triton. It serves under the bundle's name."""
+def launched(
+    kind: str,
+    bundle: Path,
+    *flags: object,
+    core: int | None = None,
+    tree: Path | None = None,
+    request: InferRequest | None = None,
+) -> Iterator[Running]:
+    """A server of one of the kinds in `_COMMANDS`, which serves under the bundle's name.
+
+    `tree` holds the packages of another revision, to run in place of the installed ones. It is up
+    once it answers `request`, which is one of the probes unless it is given.
+    """
     ports = _free_ports()
     grpc_address, http_address = (f"127.0.0.1:{port}" for port in ports)
-    paths = [HERE.parent, *(PEERS / kind).glob("lib/*/site-packages")]
+    paths = [*filter(None, [tree]), HERE.parent, *(PEERS / kind).glob("lib/*/site-packages")]
     environment = os.environ | {
         "PEER_MODEL": str(bundle / MODEL),
         "PEER_NAME": bundle.name,
@@ -65,7 +76,9 @@ def launched(kind: str, bundle: Path, *flags: object, core: int | None = None) -
             command, cwd=folder, env=environment, stdout=log, stderr=log
         ) as process:
             try:
-                if not _comes_up(grpc_address, encode_request(request_for(bundle)), process):
+                if not _comes_up(
+                    grpc_address, encode_request(request or request_for(bundle)), process
+                ):
                     raise RuntimeError(f"{kind} did not start:\n{Path(log.name).read_text()}")
                 yield Running(grpc_address, process.pid, http_address)
             finally:
@@ -132,6 +145,7 @@ _COMMANDS: dict[str, Callable[[Path, Ports, Path], list[object]]] = {
         *("--port", ports.grpc, "--http-port", ports.http),
     ],
     "plain": lambda _, ports, __: [sys.executable, "-m", "servers.plain", ports.grpc],
+    "forwarding": lambda _, ports, __: [sys.executable, "-m", "servers.forwarding", ports.grpc],
     "kserve": lambda _, ports, __: [PEERS / "kserve/bin/python", "-m", "servers.on_kserve", *ports],
     "mlserver": _mlserver,
     "triton": _triton,

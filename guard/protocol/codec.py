@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from guard.errors import GuardError, quote
 from guard.protocol.messages import Message, ModelInferRequest, ModelInferResponse
-from guard.protocol.raw import count_values, split_texts, with_lengths
+from guard.protocol.raw import Bytes, count_values, split_texts, with_lengths
 from guard.protocol.values import (
     NO_PARAMETERS,
     InferReply,
@@ -170,7 +170,7 @@ def _refuse(fault: str) -> bytes:
     raise ValueError(fault)
 
 
-def _typed_to_raw(message: Message) -> bytes:
+def _typed_to_raw(message: Message) -> Bytes:
     datatype = message.datatype
     if datatype not in _TYPED_FIELDS:
         raise ValueError(f"expected raw contents for the type {quote(datatype)}, got none")
@@ -182,6 +182,11 @@ def _typed_to_raw(message: Message) -> bytes:
         raise ValueError(f"expected {count} values in {field} for {shape}, got {len(values)}")
     if datatype == TEXT:
         return with_lengths(values)
+    if datatype in ("FP32", "FP64") and count and len(message.contents.ListFields()) == 1:
+        # Floats are serialised in their raw form, after a tag and a length of 7 bits a byte.
+        size = count * DTYPES[datatype].itemsize
+        start = 1 + -(-size.bit_length() // 7)
+        return memoryview(message.contents.SerializeToString())[start : start + size]
     return np.fromiter(values, DTYPES[datatype], count).tobytes()
 
 

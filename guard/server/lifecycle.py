@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry
 from guard.capture.recorder import Capture
 from guard.errors import GuardError
 from guard.metrics import UNKNOWN_MODEL, Metrics
+from guard.server.core import event_loop
 from guard.server.core.actions.policy import Policy
 from guard.server.core.admission import Limits
 from guard.server.core.lookups import Lookups
@@ -28,7 +29,7 @@ from guard.server.grpc.listener import GrpcListener
 from guard.server.grpc.upstream import GrpcUpstream
 from guard.server.logs import logging_as_json
 from guard.server.settings import Settings, UpstreamSettings
-from guard.server.sockets import address_of, check_free, listen
+from guard.server.sockets import address_of, check_free, connections_for_each, listen
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ _GRACE_SECONDS = 20  # Within the 30 that Kubernetes allows by default.
 _FLUSH_SECONDS = 5
 # Each call leaves a few cycles behind. By default they would be collected every few requests.
 _GC_THRESHOLD = 5000
+# Each call into gRPC gives up the interpreter's lock, and may wait this long for another thread.
+_SWITCH_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -56,34 +59,40 @@ def serve(
     """Serve until SIGINT or SIGTERM, and reload on SIGHUP."""
 
     async def until_signal() -> None:
-        signals: asyncio.Queue[int] = asyncio.Queue()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        loop, stop, reload = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, reload.set)
         async with running(paths, settings) as (addresses, models):
             gc.collect()  # A frozen cycle would keep a replaced model in memory.
             gc.freeze()
             gc.set_threshold(_GC_THRESHOLD)
             on_ready(addresses)
-            while await signals.get() == signal.SIGHUP:
-                await models.reload()
+            reloading = asyncio.create_task(_reload_on(reload, models))
+            await stop.wait()
+            reloading.cancel()
 
     if sys.platform == "win32":
         raise GuardError("the server needs Linux or macOS; run it under WSL or in a container")
-    import uvloop
-
     _stop_preempting()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with logging_as_json():
-        uvloop.run(until_signal())
+        event_loop.run(until_signal())
 
 
 @contextlib.asynccontextmanager
 async def running(
     paths: Mapping[str, Path], settings: Settings
 ) -> AsyncIterator[tuple[Addresses, Models]]:
-    """Every listener is up inside the block. On leaving it, accepted requests are answered."""
+    """Every listener is up inside the block. On leaving it, accepted requests are answered.
+
+    It needs the loop of `event_loop.run`.
+    """
     host = settings.host.strip("[]")
     max_bytes = settings.max_message_mb << 20
     _check_listeners(host, settings)
+    has_rest_upstream = settings.upstream is not None and settings.upstream.is_rest
+    connections = connections_for_each(1 + (settings.http_port is not None) + has_rest_upstream)
     async with contextlib.AsyncExitStack() as stack:
         upstream = None
         if settings.upstream is not None:
@@ -112,13 +121,19 @@ async def running(
             memory.check_start()
         max_bytes = min(max_bytes, memory.largest_request())
         _in_background(stack, models.keep_probing())
-        _in_background(stack, models.keep_watching())
+        _in_background(stack, memory.keep_settling(lambda: models.is_loading))
+        watching = asyncio.create_task(models.keep_watching())
+        stack.callback(watching.cancel)
 
         limits = Limits(settings.max_in_flight)
         service = Service(models, metrics, limits, memory, upstream)
         lookups = Lookups(models, upstream)
         listening = listen(host, settings.metrics_port, "--metrics-port")
-        metrics_port = stack.enter_context(exporting(listening, registry, lambda: lookups.ready))
+        heartbeat = event_loop.Heartbeat()
+        _in_background(stack, heartbeat.keep_beating())
+        metrics_port = stack.enter_context(
+            exporting(listening, registry, heartbeat.is_live, lambda: lookups.ready)
+        )
         http = None
         if settings.http_port is not None:
             from guard.server.http.listener import HttpListener  # Others need not load aiohttp.
@@ -126,17 +141,19 @@ async def running(
             rest = HttpListener(service, lookups, max_bytes)
             http = address_of(host, await rest.start(host, settings.http_port, settings.tls))
             stack.push_async_callback(rest.stop, _FLUSH_SECONDS)
-        grpc = GrpcListener(service, lookups, max_bytes)
-        port = await grpc.start(host, settings.port, settings.tls)
+        grpc = GrpcListener(service, lookups, max_bytes, connections)
+        port = grpc.start(host, settings.port, settings.tls)
+        _in_background(stack, grpc.keep_dropping())
 
         lookups.listening = True
         addresses = Addresses(address_of(host, port), address_of(host, metrics_port), http)
-        log.info("listening", extra=addresses.listed())
+        log.info("listening", extra={**addresses.listed(), "connections": connections})
         try:
             yield addresses, models
         finally:
             log.info("stopping")
             lookups.stopping = True
+            watching.cancel()
             await asyncio.sleep(settings.drain_seconds)
             grpc.stop_reading()
             with contextlib.suppress(TimeoutError):
@@ -144,6 +161,13 @@ async def running(
             await grpc.stop(_FLUSH_SECONDS)
             answered = sum(model.requests["OK"] for model in metrics.models.values())
             log.info("stopped", extra={"answered": answered})
+
+
+async def _reload_on(asked: asyncio.Event, models: Models) -> None:
+    """All the signals that come during one reload make one more."""
+    while await asked.wait():
+        asked.clear()
+        await models.reload()
 
 
 def _check_listeners(host: str, settings: Settings) -> None:

@@ -2,9 +2,14 @@
 
 import json
 import logging
+import os
+import queue
+import stat
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 _FIELDS = (
@@ -17,7 +22,12 @@ _FIELDS = (
     "http",
     "metrics",
     "answered",
+    "dropped",
+    "connections",
 )
+MAX_WAITING_LINES = 1000
+_STANDARD_ERROR = 2
+_FLUSH_SECONDS = 2
 
 
 class JsonFormatter(logging.Formatter):
@@ -38,15 +48,72 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
+class _Lines(logging.Handler):
+    """Hands lines to a thread, so that a full pipe stalls nothing. Past a limit it drops them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(JsonFormatter())
+        self.waiting: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.waiting.qsize() >= MAX_WAITING_LINES:
+            self._dropped += 1
+            return
+        if self._dropped:
+            fields = {"name": __name__, "levelname": "WARNING", "dropped": self._dropped}
+            note = logging.makeLogRecord(fields | {"msg": "nobody read the log, so lines are lost"})
+            self.waiting.put(self.format(note))
+            self._dropped = 0
+        self.waiting.put(self.format(record))
+
+    def write(self, descriptor: int) -> None:
+        """Not through `sys.stderr`: Python could not exit while this thread held its lock."""
+        for line in iter(self.waiting.get, None):
+            unwritten = f"{line}\n".encode()
+            with suppress(OSError):  # There is nowhere else to say so.
+                while unwritten:
+                    unwritten = unwritten[os.write(descriptor, unwritten) :]
+        os.close(descriptor)
+
+
 @contextmanager
-def logging_as_json() -> Iterator[None]:
-    root, ours, handler = logging.getLogger(), logging.getLogger("guard"), logging.StreamHandler()
-    handler.setFormatter(JsonFormatter())
-    before, level = root.handlers, ours.level
-    root.handlers = [handler]
-    ours.setLevel(logging.INFO)
+def _without_waiting() -> Iterator[None]:
+    """Native libraries write to standard error themselves. Let that fail where a pipe is full.
+
+    The pipe is opened anew, since other processes may share the flags of the inherited one.
+    """
+    inherited = os.dup(_STANDARD_ERROR)
+    if sys.platform == "linux" and stat.S_ISFIFO(os.fstat(inherited).st_mode):
+        with suppress(OSError):  # The pipe is another user's, or has no reader.
+            own = os.open(f"/proc/self/fd/{inherited}", os.O_WRONLY | os.O_NONBLOCK)
+            os.dup2(own, _STANDARD_ERROR)
+            os.close(own)
     try:
         yield
     finally:
+        os.dup2(inherited, _STANDARD_ERROR)
+        os.close(inherited)
+
+
+@contextmanager
+def logging_as_json() -> Iterator[None]:
+    root, ours, lines = logging.getLogger(), logging.getLogger("guard"), _Lines()
+    writer = threading.Thread(
+        target=lines.write, args=[os.dup(_STANDARD_ERROR)], name="log", daemon=True
+    )
+    writer.start()
+    before, level = root.handlers, ours.level
+    root.handlers = [lines]
+    ours.setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    try:
+        with _without_waiting():
+            yield
+    finally:
+        logging.captureWarnings(False)
         root.handlers = before
         ours.setLevel(level)
+        lines.waiting.put(None)
+        writer.join(_FLUSH_SECONDS)

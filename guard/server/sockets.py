@@ -1,11 +1,15 @@
-"""Listening sockets, and the errors of binding them."""
+"""Listening sockets, the errors of binding them, and how many connections they may take."""
 
+import contextlib
 import socket
 
 from guard.errors import GuardError
 
 BACKLOG = 4096
+MAX_CONNECTIONS = 10_000  # On each port.
 _EVERY_ADDRESS = "::"
+_OWN_FILES = 128  # For bundles, logs, captures and the metrics port.
+_LEAST_CONNECTIONS = 16
 
 
 def address_of(host: str, port: int) -> str:
@@ -24,6 +28,21 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise GuardError(
             f"cannot listen on {address_of(host, port)}: {cause}; choose another {flag} or --host"
         ) from error
+
+
+def connections_for_each(users: int) -> int:
+    """Raise the soft limit on open files, and share it out among that many ports or upstreams."""
+    import resource  # Windows has none.
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OWN_FILES + users * MAX_CONNECTIONS
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return MAX_CONNECTIONS
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    with contextlib.suppress(OSError, ValueError):  # macOS may allow fewer than it says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        soft = allowed
+    return max(_LEAST_CONNECTIONS, (soft - _OWN_FILES) // users)
 
 
 def check_free(host: str, port: int, flag: str) -> None:

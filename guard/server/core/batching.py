@@ -1,8 +1,7 @@
 """Running queued requests together, in batches.
 
-A lone request runs at once. Behind a slow model, batches grow by themselves, from the requests that
-arrive during the previous run. A quick model would finish each before gRPC hands over the next, and
-pay a batch's fixed cost every time. So it waits, briefly, while others are on their way in.
+No request waits for another. Those that are at hand when a batch starts join it, so batches grow by
+themselves, from the requests that arrive during the previous run.
 """
 
 import asyncio
@@ -12,11 +11,11 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from guard.server.core.arrivals import ARRIVALS
 from guard.tensors import Array
 
 _Result = TypeVar("_Result")
@@ -26,12 +25,9 @@ _FULL_BATCH_ROWS = 256
 _FULL_BATCH_SECONDS = 0.015
 _LEAST_FULL_ROWS = 16  # However slow the model: on a GPU, these take little longer than one.
 # A batch that should take less runs on the event loop: handing it to a thread would cost more.
-# A slow model's does only when all is quiet, or its backlog would wait inside gRPC, unseen.
-INLINE_SECONDS = 0.002
+# A slower model's does only for a lone request, or its backlog would wait inside gRPC, unseen.
+INLINE_SECONDS = 0.004
 _QUICK_ROWS = 8  # A quick model runs this many in that time.
-PAUSE_SECONDS = 0.004
-_ENOUGH = 32  # Requests, past which none waits for more.
-_QUIET_TURNS = 4  # Of the event loop, which gRPC takes to start the handler of a call that it has.
 _NICENESS = 5
 _CHUNK_SECONDS = 0.25
 
@@ -46,9 +42,7 @@ class _Share(asyncio.Future[tuple[Any, int]]):
         return super().cancel(msg)
 
 
-class _Job(NamedTuple):
-    batch: Array
-    share: _Share
+_Jobs: TypeAlias = dict[_Share, Array]  # In the order of arrival.
 
 
 class Batcher(Generic[_Result]):
@@ -57,11 +51,11 @@ class Batcher(Generic[_Result]):
     def __init__(self, run: Callable[[Array], _Result], count: Callable[[_Result], None]) -> None:
         self._run, self._count = run, count
         self._loop = asyncio.get_running_loop()
-        self._queue: dict[_Share, Array] = {}  # In the order of arrival.
+        self._queue: _Jobs = {}
+        self._alone: list[_Jobs] = []  # Those of a batch that failed, to be run one by one.
         self._thread = ThreadPoolExecutor(1, "inference", yield_to_requests)
-        self._worker: asyncio.Task[None] | None = None
+        self._is_working = False
         self._rows_a_second = 0.0
-        self._submitted = asyncio.Event()
 
     @property
     def chunk_rows(self) -> int:
@@ -73,9 +67,9 @@ class Batcher(Generic[_Result]):
         share = _Share(loop=self._loop)
         share.queue = self._queue
         self._queue[share] = batch
-        if self._worker is None:
-            self._worker = self._loop.create_task(self._work())
-        self._submitted.set()
+        if not self._is_working:
+            self._is_working = True
+            self._loop.call_soon(self._start)
         return share
 
     async def in_chunks(self, batch: Array) -> AsyncIterator[tuple[_Result, slice]]:
@@ -87,70 +81,71 @@ class Batcher(Generic[_Result]):
 
     async def close(self) -> None:
         """Finish what is queued. The thread ends once nothing refers to this any more."""
-        while self._worker is not None:
-            await self._worker
+        while self._is_working:
+            await asyncio.sleep(INLINE_SECONDS)
 
-    async def _work(self) -> None:
-        await self._gather()
-        while jobs := self._take():
-            await self._answer(jobs)
-            if self._queue:
-                await asyncio.sleep(0)  # The replies go out first.
-        self._worker = None
-
-    async def _gather(self) -> None:
-        end = time.perf_counter() + PAUSE_SECONDS
-        quiet = 0
-        while quiet < _QUIET_TURNS and len(self._queue) < _ENOUGH:
-            if (left := end - time.perf_counter()) <= 0:
-                return
-            self._submitted.clear()
-            if ARRIVALS.pending:
-                timer = self._loop.call_later(left, self._submitted.set)
-                await self._submitted.wait()
-                timer.cancel()
+    def _start(self) -> None:
+        if not (jobs := self._alone.pop() if self._alone else self._take()):
+            self._is_working = False
+            return
+        batches = [*jobs.values()]
+        try:
+            batch = batches[0] if len(batches) == 1 else np.concatenate(batches)
+            is_lone = len(batches) == 1 and not self._queue
+            rows = len(batch) if is_lone else max(len(batch), _QUICK_ROWS)
+            if rows <= INLINE_SECONDS * self._rows_a_second:
+                self._finish(jobs, self._timed_run(batch))
             else:
-                await asyncio.sleep(0)
-            quiet = 0 if self._submitted.is_set() else quiet + 1
+                run = self._loop.run_in_executor(self._thread, self._timed_run, batch)
+                run.add_done_callback(partial(self._collect, jobs))
+        except Exception as error:
+            self._fail(jobs, error)
 
-    def _take(self) -> list[_Job]:
-        jobs = []
+    def _take(self) -> _Jobs:
+        if len(self._queue) == 1:
+            return dict([self._queue.popitem()])
+        inline = INLINE_SECONDS * self._rows_a_second
+        full = max(_LEAST_FULL_ROWS, _FULL_BATCH_SECONDS * self._rows_a_second)
+        full = min(_FULL_BATCH_ROWS, inline if inline >= _QUICK_ROWS else full)
+        jobs: _Jobs = {}
         rows = 0
-        full = min(
-            _FULL_BATCH_ROWS, max(_LEAST_FULL_ROWS, _FULL_BATCH_SECONDS * self._rows_a_second)
-        )
         for share, batch in self._queue.items():
-            jobs.append(_Job(batch, share))
             rows += len(batch)
-            if rows >= full:
+            if jobs and rows > full:
                 break
-        for job in jobs:
-            del self._queue[job.share]
+            jobs[share] = batch
+        for share in jobs:
+            del self._queue[share]
         return jobs
 
-    async def _answer(self, jobs: list[_Job]) -> None:
+    def _collect(self, jobs: _Jobs, run: asyncio.Future[_Result]) -> None:
         try:
-            batch = jobs[0].batch if len(jobs) == 1 else np.concatenate([j.batch for j in jobs])
-            is_alone = len(jobs) == 1 and not (self._queue or ARRIVALS.pending)
-            rows = len(batch) if is_alone else max(len(batch), _QUICK_ROWS)
-            if rows <= INLINE_SECONDS * self._rows_a_second:
-                result = self._timed_run(batch)
-            else:
-                result = await self._loop.run_in_executor(self._thread, self._timed_run, batch)
-            self._count(result)
+            self._finish(jobs, run.result())
         except Exception as error:
-            # A valid tensor can still break a model. Only the request that does so may fail.
-            for job in jobs:
-                if len(jobs) > 1:
-                    await self._answer([job])
-                elif not job.share.cancelled():
-                    job.share.set_exception(error)
-            return
+            self._fail(jobs, error)
+
+    def _finish(self, jobs: _Jobs, result: _Result) -> None:
+        self._count(result)
         start = 0
-        for job in jobs:
-            if not job.share.cancelled():
-                job.share.set_result((result, start))
-            start += len(job.batch)
+        for share, batch in jobs.items():
+            if not share.done():
+                share.set_result((result, start))
+            start += len(batch)
+        self._go_on()
+
+    def _fail(self, jobs: _Jobs, error: Exception) -> None:
+        """A valid tensor can still break a model. Only the request that does so may fail."""
+        for share, batch in reversed(jobs.items()):
+            if len(jobs) > 1:
+                self._alone.append({share: batch})
+            elif not share.done():
+                share.set_exception(error)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        self._is_working = bool(self._queue or self._alone)
+        if self._is_working:
+            self._loop.call_soon(self._start)  # The replies go out first.
 
     def _timed_run(self, batch: Array) -> _Result:
         start = time.perf_counter()

@@ -5,6 +5,8 @@ import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from guard.backends.heap import trim_heap
@@ -20,6 +22,7 @@ _LEAST_ROOM = 16 << 20
 _SMALL_SHARE = 0.1
 _SMALL = COPIES << 20
 _MAX_WAITING = 1024
+_SETTLE_SECONDS = 1.0
 _M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _OWN_MAPPING_BYTES = 4 << 20
@@ -34,11 +37,16 @@ def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
+@cache
+def _statm() -> int:
+    """A descriptor that stays open, since there may be none to spare later."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
 def resident_bytes() -> int:
     """Where there is no /proc, the peak so far."""
     if sys.platform == "linux":
-        with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123 (it is quicker)
-            return int(file.read(64).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return int(os.pread(_statm(), 64, 0).split()[1]) * os.sysconf("SC_PAGE_SIZE")
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -68,6 +76,12 @@ class Memory:
             self.trim()
         self._own = resident_bytes()
         self.room = max(_LEAST_ROOM, int(_USABLE_SHARE * self.limit) - self._own)
+
+    async def keep_settling(self, is_loading: Callable[[], bool]) -> None:
+        while self.limit is not None:
+            await asyncio.sleep(_SETTLE_SECONDS)
+            if not is_loading():
+                self.settle()
 
     def trim(self) -> None:
         if self.limit is not None:
@@ -133,31 +147,31 @@ class Memory:
 class Claim:
     """The memory of one request."""
 
-    __slots__ = ("_memory", "_size")
+    __slots__ = ("_memory", "size")
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._size = 0
+        self.size = 0
         memory.claims += 1
 
     async def wait_for(self, size: int, seconds: float) -> None:
         """Before anything is read."""
         await self._memory.wait_for(size, seconds)
-        self._size = size
+        self.size = size
 
     def grow_to(self, size: int) -> None:
-        if size > self._size:
-            self._memory.take(size, instead_of=self._size)
-            self._size = size
+        if size > self.size:
+            self._memory.take(size, instead_of=self.size)
+            self.size = size
 
     def add(self, size: int) -> None:
-        self.grow_to(self._size + size)
+        self.grow_to(self.size + size)
 
     def keep_only(self, size: int) -> None:
         """The request is answered, and a reply of this size waits for its caller to read it."""
-        self._memory.give_back(self._size - size)
-        self._size = size
+        self._memory.give_back(self.size - size)
+        self.size = size
 
     def release(self) -> None:
         self._memory.claims -= 1
-        self._memory.give_back(self._size)
+        self._memory.give_back(self.size)

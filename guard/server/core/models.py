@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from guard.bundle.folder import BACKWARD, MODEL, PROOF, Bundle, read_bundle
-from guard.bundle.held_out import read_baseline
 from guard.capture.recorder import Capture, today
 from guard.detection.model_copy import ModelCopy
 from guard.detection.probes import DEFAULT_TOLERANCE, StoredProbes
@@ -32,6 +33,7 @@ from guard.tensors import Array
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
+_LONGEST_RETRY_SECONDS = 60.0
 _FIRST_CHECK_SECONDS = 2.0  # A silent upstream must not keep the server from starting.
 
 
@@ -44,6 +46,12 @@ class ModelSettings:
     watch: bool = False
     allow_examples: bool = False
     allow_model_control: bool = False
+
+
+class _Refusal(NamedTuple):
+    cause: str
+    pause: float  # In seconds.
+    retry_at: float
 
 
 class Models:
@@ -66,6 +74,7 @@ class Models:
         self._capture = capture
         self.by_name: dict[str, ServedModel] = {}
         self._fingerprints: dict[str, object] = {}
+        self._refusals: dict[str, _Refusal] = {}
         self._reloading = asyncio.Lock()
         self._connected = upstream is None
         self._sidecars: dict[str, SidecarRunner] = {}
@@ -111,21 +120,13 @@ class Models:
             await self._load(name)
         self._memory.settle()
 
-    async def reload(self, *, only_changed: bool = False) -> None:
-        """A bundle that cannot be loaded leaves the old one serving."""
-        async with self._reloading:
-            for name, path in self._paths.items():
-                if only_changed and _fingerprint(path) == self._fingerprints[name]:
-                    continue
-                outcome = "refused"
-                try:
-                    await self._load(name)
-                    outcome = "loaded"
-                except Exception as error:
-                    cause = str(error) if isinstance(error, GuardError) else type(error).__name__
-                    fields = {"model": name, "cause": cause}
-                    log.error("the new bundle is refused, and the old one serves on", extra=fields)
-                self._metrics.models[name].reloads[outcome] += 1
+    @property
+    def is_loading(self) -> bool:
+        return self._reloading.locked()
+
+    async def reload(self) -> None:
+        for name in self._paths:
+            await self._reload(name)
 
     def upstream_changed(self, connected: bool | None = None) -> None:
         """It connected, or went away, or was told to load a model. So it is probed again."""
@@ -143,29 +144,56 @@ class Models:
                 self._other_names.forget()
 
     async def keep_watching(self) -> None:
-        """For ever: reload the bundles that change, with --watch, and follow our own memory."""
-        while True:
+        """With --watch, for ever: reload the bundles that change, and retry those that failed."""
+        while self._settings.watch:
             await asyncio.sleep(_WATCH_SECONDS)
-            if self._settings.watch:
-                await self.reload(only_changed=True)
-            if not self._reloading.locked():
-                self._memory.settle()
+            for name, mark in (await asyncio.to_thread(self._marks)).items():
+                refusal = self._refusals.get(name)
+                if mark != self._fingerprints[name]:
+                    await self._reload(name)
+                elif refusal is not None and refusal.retry_at < time.monotonic():
+                    await self._reload(name, refusal)
 
     async def close(self) -> None:
         for model in self.by_name.values():
             await model.runner.close()
 
+    def _marks(self) -> dict[str, object]:
+        return {name: _fingerprint(path) for name, path in self._paths.items()}
+
+    async def _reload(self, name: str, earlier: _Refusal | None = None) -> None:
+        """A bundle that cannot be loaded leaves the old one serving.
+
+        The cause may lie outside its folder, and pass. A retry reports only a new cause.
+        """
+        reloads = self._metrics.models[name].reloads
+        async with self._reloading:
+            try:
+                await self._load(name)
+            except Exception as error:  # Whatever it is, the server must go on.
+                cause = str(error) if isinstance(error, GuardError) else type(error).__name__
+                pause = 2 * (_WATCH_SECONDS if earlier is None else earlier.pause)
+                pause = min(pause, _LONGEST_RETRY_SECONDS)
+                self._refusals[name] = _Refusal(cause, pause, time.monotonic() + pause)
+                if earlier is None or earlier.cause != cause:
+                    fields = {"model": name, "cause": cause}
+                    log.error("the new bundle is refused, and the old one serves on", extra=fields)
+                    reloads["refused"] += 1
+            else:
+                self._refusals.pop(name, None)
+                reloads["loaded"] += 1
+
     async def _load(self, name: str) -> None:
         """The slow parts run on another thread, and the swap is one step of the event loop."""
         path = self._paths[name]
         metrics = self._metrics.models[name]
-        self._fingerprints[name] = _fingerprint(path)
+        self._fingerprints[name] = await asyncio.to_thread(_fingerprint, path)
         if name in self.by_name:
             self._check_room(path)
         bundle = await asyncio.to_thread(read_bundle, path)
         sidecar = self._upstream is not None
         served = bundle.for_sidecar() if sidecar else bundle
-        baseline = await asyncio.to_thread(read_baseline, path, bundle.manifest, sidecar)
+        baseline = await asyncio.to_thread(bundle.baseline, sidecar)
         await self._policy.check(name, served)
 
         offer: Callable[[Array], None] | None = None

@@ -4,10 +4,10 @@ import asyncio
 import time
 from typing import Protocol, TypeVar
 
+from guard.errors import GuardError, OverloadedError
 from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.protocol.values import InferReply, InferRequest
 from guard.server.core.admission import Limits
-from guard.server.core.arrivals import ARRIVALS
 from guard.server.core.failures import status_code
 from guard.server.core.memory import Claim, Memory
 from guard.server.core.models import Models
@@ -57,13 +57,11 @@ class Service:
         name = exchange.model_name
         deadline = exchange.deadline
         code = "INTERNAL"
-        ticket = ARRIVALS.begin()
         try:
-            if deadline is not None and (model := self.models.by_name.get(name)) is not None:
-                model.runner.pace.check(deadline - start)
+            if deadline is not None and name:
+                self.check_queue(name, deadline - start)
             request = await exchange.read(claim)
             request.reserve = claim.add
-            ARRIVALS.end(ticket)
             name = request.model_name
             deadline = request.deadline
             self._limits.enter()
@@ -81,9 +79,32 @@ class Service:
             code = status_code(error)
             raise
         finally:
-            ARRIVALS.end(ticket)
             metrics = self._metrics.get(name) or self._metrics[UNKNOWN_MODEL]
             metrics.count_request(code, time.monotonic() - start)
+
+    def check_queue(self, name: str | None, seconds_left: float) -> None:
+        """Refuse a request that is not read yet, if it would wait too long.
+
+        Over gRPC the model's name is in the message. Without it, every model must be that busy.
+        """
+        models = self.models.by_name
+        if name is not None:
+            if name in models:
+                models[name].runner.pace.check(seconds_left)
+        elif self.upstream is None:  # An upstream may have any number of other models.
+            for number, model in enumerate(models.values(), 1):
+                try:
+                    model.runner.pace.check(seconds_left)
+                    return
+                except OverloadedError:
+                    if number == len(models):
+                        raise
+
+    def count_unread(self, error: GuardError, start: float) -> None:
+        """Count a request that named no model, under the only one if it can have meant no other."""
+        names = self.models.by_name
+        name = next(iter(names)) if len(names) == 1 and self.upstream is None else UNKNOWN_MODEL
+        self._metrics[name].count_request(status_code(error), time.monotonic() - start)
 
     async def _answer(self, request: InferRequest) -> InferReply:
         if self.upstream is None:

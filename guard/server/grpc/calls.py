@@ -1,47 +1,54 @@
-"""A gRPC call's deadline, headers and status, to and from the core's."""
+"""From the core's coroutines to gRPC's calls: their headers, their failures and their handlers."""
 
-import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeAlias
 
-import grpc
-
-from guard.errors import UpstreamError
+from guard.errors import UnreadError, UpstreamError
 from guard.protocol.values import Headers
 from guard.server.core.failures import details, status_code
+from guard.server.grpc.transport import Call, Handler
 
+Method: TypeAlias = Callable[[bytes, Call], Awaitable[bytes]]  # From a request to its reply.
+
+NO_REQUEST = "expected a request, got none"
 # Each hop sets its own.
 _HOP_HEADERS = frozenset(
     ("content-type", "te", "user-agent", "grpc-timeout", "grpc-encoding", "grpc-accept-encoding")
 )
-_LONGEST_DEADLINE = 1e8  # With none, grpcio may report 9.2e18 seconds, which fails as a timeout.
-
-
-def seconds_left(context: Any) -> float | None:
-    seconds: float | None = context.time_remaining()
-    return None if seconds is None or seconds > _LONGEST_DEADLINE else seconds
-
-
-def deadline(context: Any) -> float | None:
-    seconds = seconds_left(context)
-    return None if seconds is None else time.monotonic() + seconds
 
 
 def end_to_end(headers: Iterable[tuple[str, str | bytes]] | None) -> Headers:
-    return tuple((key, value) for key, value in headers or () if key not in _HOP_HEADERS)
+    return [(key, value) for key, value in headers or () if key not in _HOP_HEADERS]
 
 
-async def relay(context: Any, headers: Headers = (), trailers: Headers = ()) -> None:
-    if headers:
-        await context.send_initial_metadata(headers)
-    if trailers:
-        context.set_trailing_metadata(trailers)
-
-
-async def fail(context: Any, error: Exception) -> bytes:
-    """Set the call's status. gRPC drops the empty reply."""
+def fail(call: Call, error: Exception) -> None:
     if isinstance(error, UpstreamError):
-        await relay(context, error.headers, error.trailers)
-    context.set_code(grpc.StatusCode[status_code(error)])
-    context.set_details(details(error))
-    return b""
+        call.headers, call.trailers = error.headers, error.trailers
+    call.finish(None, status_code(error), details(error))
+
+
+def streaming(work: Callable[[Call], Awaitable[bytes | None]]) -> Handler:
+    """The handler of a method that reads and writes by itself, and may return a last message."""
+
+    async def serve(call: Call) -> None:
+        try:
+            last = await work(call)
+        except Exception as error:
+            fail(call, error)
+        else:
+            call.finish(last)
+
+    return lambda call: call.run(serve(call))
+
+
+def unary(method: Method) -> Handler:
+    async def answer(call: Call) -> bytes:
+        return await method(await only_request(call), call)
+
+    return streaming(answer)
+
+
+async def only_request(call: Call) -> bytes:
+    if (payload := await call.read()) is None:
+        raise UnreadError(NO_REQUEST)
+    return payload

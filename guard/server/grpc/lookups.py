@@ -1,8 +1,6 @@
 """The inference service's other methods, as the core answers them."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeAlias
 
 from google.protobuf.json_format import ParseDict, ParseError
 
@@ -11,25 +9,21 @@ from guard.protocol.codec import parse
 from guard.protocol.messages import INFERENCE_SERVICE, method_types
 from guard.server.core.lookups import METHODS, Lookups
 from guard.server.core.upstream import Lookup, malformed
-from guard.server.grpc.calls import end_to_end, fail, seconds_left
-
-Method: TypeAlias = Callable[[bytes, Any], Awaitable[bytes]]
+from guard.server.grpc.calls import Method, end_to_end
+from guard.server.grpc.transport import Call
 
 
 def lookup_methods(lookups: Lookups) -> dict[str, Method]:
     return {name: partial(_answer, lookups, name) for name in METHODS}
 
 
-async def _answer(lookups: Lookups, method: str, payload: bytes, context: Any) -> bytes:
+async def _answer(lookups: Lookups, method: str, payload: bytes, call: Call) -> bytes:
     request_type, reply_type = method_types(INFERENCE_SERVICE, method)
+    request = parse(request_type, payload)
+    model = getattr(request, "name", ""), getattr(request, "version", "")
+    lookup = Lookup(method, *model, call.seconds_left(), end_to_end(call.metadata))
     try:
-        request = parse(request_type, payload)
-        model = getattr(request, "name", ""), getattr(request, "version", "")
-        headers = end_to_end(context.invocation_metadata())
-        fields = await lookups.answer(Lookup(method, *model, seconds_left(context), headers))
-        reply = ParseDict(fields, reply_type(), ignore_unknown_fields=True)
-    except ParseError:
-        return await fail(context, malformed(GuardError(f"expected the fields of {method}")))
-    except Exception as error:
-        return await fail(context, error)
+        reply = ParseDict(await lookups.answer(lookup), reply_type(), ignore_unknown_fields=True)
+    except ParseError as error:
+        raise malformed(GuardError(f"expected the fields of {method}")) from error
     return bytes(reply.SerializeToString())

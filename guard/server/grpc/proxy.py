@@ -6,7 +6,6 @@ Only methods that are known to carry no prediction pass. Any other is UNIMPLEMEN
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 from guard.errors import UpstreamError
 from guard.protocol.codec import parse
@@ -14,8 +13,8 @@ from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.server.core.lookups import Lookups
 from guard.server.core.models import Models
 from guard.server.core.upstream import Lookup
-from guard.server.grpc.calls import fail
-from guard.server.grpc.lookups import Method
+from guard.server.grpc.calls import Method
+from guard.server.grpc.transport import Call
 from guard.server.grpc.upstream import GrpcUpstream
 
 _REPOSITORY_SERVICE = "inference.model_repository.ModelRepositoryService"  # MLServer's.
@@ -36,47 +35,38 @@ class Proxy:
         self._models = models
         self._lookups = lookups
 
-    def services(self) -> dict[str, dict[str, Method]]:
-        def passing(service: str, *names: str) -> dict[str, Method]:
-            return {name: partial(self._pass, service, name) for name in (*names, *_LOADING)}
-
+    def methods(self) -> dict[str, Method]:
+        """By path."""
+        passing = [f"/{INFERENCE_SERVICE}/{name}" for name in (*_UNTOUCHED, *_LOADING)]
+        passing += [f"/{_REPOSITORY_SERVICE}/{name}" for name in ("RepositoryIndex", *_LOADING)]
         edits = {
             "RepositoryIndex": self._repository_index,
             "ModelMetadata": self._model_metadata,
             "ModelConfig": self._model_config,
         }
-        return {
-            INFERENCE_SERVICE: {
-                **passing(INFERENCE_SERVICE, *_UNTOUCHED),
-                **{name: partial(self._edited, name, edit) for name, edit in edits.items()},
-            },
-            _REPOSITORY_SERVICE: passing(_REPOSITORY_SERVICE, "RepositoryIndex"),
+        return {path: partial(self._pass, path) for path in passing} | {
+            f"/{INFERENCE_SERVICE}/{name}": partial(self._edited, name, edit)
+            for name, edit in edits.items()
         }
 
-    async def _pass(self, service: str, name: str, payload: bytes, context: Any) -> bytes:
-        try:
-            with self._models.controlling() if name in _LOADING else nullcontext():
-                return await self._upstream.forward(f"/{service}/{name}", payload, context)
-        except Exception as error:
-            return await fail(context, error)
+    async def _pass(self, path: str, payload: bytes, call: Call) -> bytes:
+        with self._models.controlling() if path.endswith(_LOADING) else nullcontext():
+            return await self._upstream.forward(path, payload, call)
 
     async def _edited(
-        self, method: str, edit: Callable[[str, Message], None], payload: bytes, context: Any
+        self, method: str, edit: Callable[[str, Message], None], payload: bytes, call: Call
     ) -> bytes:
         """Where the upstream lacks the method, we answer for our own models."""
         request_type, reply_type = method_types(INFERENCE_SERVICE, method)
+        name = getattr(parse(request_type, payload), "name", "")
         try:
-            name = getattr(parse(request_type, payload), "name", "")
-            try:
-                path = f"/{INFERENCE_SERVICE}/{method}"
-                reply = parse(reply_type, await self._upstream.forward(path, payload, context))
-                edit(name, reply)
-            except UpstreamError as error:
-                if error.code != "UNIMPLEMENTED" or (name and name not in self._models.by_name):
-                    raise
-                reply = reply_type(**self._lookups.own(Lookup(method, name)))
-        except Exception as error:
-            return await fail(context, error)
+            path = f"/{INFERENCE_SERVICE}/{method}"
+            reply = parse(reply_type, await self._upstream.forward(path, payload, call))
+            edit(name, reply)
+        except UpstreamError as error:
+            if error.code != "UNIMPLEMENTED" or (name and name not in self._models.by_name):
+                raise
+            reply = reply_type(**self._lookups.own(Lookup(method, name)))
         return bytes(reply.SerializeToString())
 
     def _repository_index(self, _: str, reply: Message) -> None:

@@ -1,10 +1,10 @@
 """gRPC's server reflection, which lets grpcurl and its kind call us with no .proto file."""
 
-from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
+from guard.protocol.codec import parse
 from guard.protocol.messages import (
     HEALTH_SERVICE,
     INFERENCE_SERVICE,
@@ -13,6 +13,8 @@ from guard.protocol.messages import (
     Message,
     method_types,
 )
+from guard.server.grpc.calls import streaming
+from guard.server.grpc.transport import Call, Handler
 
 _METHOD = "ServerReflectionInfo"
 _Request, _Reply = method_types(REFLECTION_SERVICE, _METHOD)
@@ -20,24 +22,20 @@ _SERVICES = (INFERENCE_SERVICE, HEALTH_SERVICE, REFLECTION_SERVICE)
 _OLDER_NAME = "grpc.reflection.v1alpha.ServerReflection"
 
 
-def reflection_handlers() -> list[grpc.GenericRpcHandler]:
-    method: grpc.RpcMethodHandler[Message, Message] = grpc.stream_stream_rpc_method_handler(
-        _reflect, _Request.FromString, _Reply.SerializeToString
-    )
-    return [
-        grpc.method_handlers_generic_handler(service, {_METHOD: method})
-        for service in (REFLECTION_SERVICE, _OLDER_NAME)
-    ]
+def reflection_handlers() -> dict[str, Handler]:
+    return {f"/{name}/{_METHOD}": streaming(_reflect) for name in (REFLECTION_SERVICE, _OLDER_NAME)}
 
 
-async def _reflect(requests: AsyncIterator[Message], _: Any) -> AsyncIterator[Message]:
-    async for request in requests:
+async def _reflect(call: Call) -> None:
+    while (payload := await call.read()) is not None:
+        request = parse(_Request, payload)
         try:
             answer = _look_up(request)
         except KeyError:
             code = grpc.StatusCode.NOT_FOUND.value[0]
             answer = {"error_response": {"error_code": code, "error_message": "not found"}}
-        yield _Reply(valid_host=request.host, original_request=request, **answer)
+        reply = _Reply(valid_host=request.host, original_request=request, **answer)
+        await call.write(reply.SerializeToString())
 
 
 def _look_up(request: Message) -> dict[str, Any]:

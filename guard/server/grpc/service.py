@@ -1,37 +1,37 @@
 """ModelInfer over gRPC."""
 
-from typing import Any
-
+from guard.errors import GuardError, OverloadedError
 from guard.protocol.codec import decode_request, encode_reply
+from guard.protocol.parse_limits import parsed_bytes
 from guard.protocol.values import InferReply, InferRequest
 from guard.server.core.memory import COPIES, Claim
 from guard.server.core.service import Service
-from guard.server.grpc.calls import deadline, end_to_end, fail, relay
+from guard.server.grpc.calls import end_to_end, fail
 from guard.server.grpc.receiving import Receiver
+from guard.server.grpc.transport import Call
+
+REPLY_COPIES = 2  # Of a reply that its client has yet to read: ours, and gRPC's.
 
 
 class GrpcExchange:
-    """A request of a call, or one that was read from a stream as its `payload`."""
+    """One request, of a call or of a stream. Its message is already received."""
 
-    __slots__ = ("_context", "_is_sidecar", "_payload")
+    __slots__ = ("_call", "_is_sidecar", "_payload", "deadline")
 
     model_name = ""
-    deadline: float | None = None
 
-    def __init__(self, context: Any, payload: Receiver | bytes, is_sidecar: bool) -> None:
-        self._context = context
+    def __init__(self, call: Call, payload: bytes, is_sidecar: bool) -> None:
+        self._call = call
         self._payload = payload
         self._is_sidecar = is_sidecar
+        self.deadline = call.deadline
 
     async def read(self, claim: Claim) -> InferRequest:
-        payload = self._payload
-        if not isinstance(payload, bytes):
-            payload = await payload.read(self._context)
-        claim.grow_to(COPIES * len(payload))
-        request = decode_request(payload)
-        request.deadline = deadline(self._context)
+        claim.grow_to(COPIES * len(self._payload) + parsed_bytes(self._payload))
+        request = decode_request(self._payload)
+        request.deadline = self.deadline
         if self._is_sidecar:
-            request.headers = end_to_end(self._context.invocation_metadata())
+            request.headers = end_to_end(self._call.metadata)
         return request
 
     def write(self, request: InferRequest, reply: InferReply) -> tuple[bytes, InferReply]:
@@ -42,21 +42,34 @@ class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._is_sidecar = service.upstream is not None
-        self.receiver = Receiver(service.memory)
+        self._receiver = Receiver(service.memory, self._received, self._refused)
 
-    async def model_infer(self, _: object, context: Any) -> bytes:
-        """A handler for streams, the same on the wire, so that it starts before the read."""
+    def model_infer(self, call: Call) -> None:
+        if call.deadline is not None:
+            try:
+                self._service.check_queue(None, call.deadline - call.start)
+            except OverloadedError as error:
+                self._refused(call, error)
+                return
+        self._receiver.read(call)
+
+    def _refused(self, call: Call, error: GuardError) -> None:
+        self._service.count_unread(error, call.start)
+        fail(call, error)
+
+    def _received(self, call: Call, payload: bytes) -> None:
+        call.run(self._answer(call, GrpcExchange(call, payload, self._is_sidecar)))
+
+    async def _answer(self, call: Call, exchange: GrpcExchange) -> None:
         claim = Claim(self._service.memory)
         try:
-            exchange = GrpcExchange(context, self.receiver, self._is_sidecar)
             payload, reply = await self._service.infer(exchange, claim)
-        except Exception as error:
-            if (abort := self.receiver.abort_of(context)) is not None:
-                await abort
-            return await fail(context, error)
-        finally:
+        except BaseException as error:
             claim.release()
-            self.receiver.abort_of(context)
-        if self._is_sidecar:
-            await relay(context, reply.headers, reply.trailers)
-        return payload
+            if not isinstance(error, Exception):
+                raise
+            fail(call, error)
+            return
+        claim.keep_only(REPLY_COPIES * len(payload))
+        call.headers, call.trailers = reply.headers, reply.trailers
+        call.finish(payload, then=claim.release)

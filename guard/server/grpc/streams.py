@@ -2,22 +2,31 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 
 from guard.errors import GuardError, StoppingError, quote
 from guard.protocol.codec import parse
-from guard.protocol.messages import MODEL_STREAM_INFER, ModelInferRequest, ModelStreamInferResponse
+from guard.protocol.messages import (
+    MODEL_STREAM_INFER,
+    Message,
+    ModelInferRequest,
+    ModelStreamInferResponse,
+)
+from guard.protocol.parse_limits import parsed_bytes
 from guard.server.core.failures import details, status_code
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
-from guard.server.grpc.calls import end_to_end, fail, relay
-from guard.server.grpc.service import GrpcExchange
+from guard.server.grpc.calls import end_to_end
+from guard.server.grpc.service import REPLY_COPIES, GrpcExchange
+from guard.server.grpc.transport import Call
 from guard.server.grpc.upstream import GrpcUpstream, as_ours
 
-MAX_AHEAD = 256  # Of one stream's requests. Past this it is not read until a reply is sent.
+# Past either, a stream is not read until a reply is sent: its requests, and their share of memory.
+MAX_AHEAD = 256
+_MAX_SHARE = 0.125
 _FINAL = ModelStreamInferResponse(
     infer_response={"parameters": {"triton_final_response": {"bool_param": True}}}
 ).SerializeToString()
@@ -37,26 +46,32 @@ class Streams:
         for reader in self._readers:
             reader.cancel()
 
-    async def model_stream_infer(self, _: object, context: Any) -> None:
-        try:
-            if self._closed:
-                raise StoppingError
-            await self._serve(context)
-        except Exception as error:
-            await fail(context, error)
-
-    async def _serve(self, context: Any) -> None:
+    async def model_stream_infer(self, call: Call) -> None:
+        if self._closed:
+            raise StoppingError
+        memory = self._service.memory
         replies: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(MAX_AHEAD)
+        claims: deque[Claim] = deque()  # Of the requests whose replies have not been sent.
+        sent = asyncio.Event()
+
+        def is_far_ahead() -> bool:
+            most = _MAX_SHARE * memory.room
+            holds_much = memory.held > most and sum(claim.size for claim in claims) > most
+            return holds_much or len(claims) >= MAX_AHEAD
 
         async def read() -> bytes | None:
             """To the end, or if the stream opens with another model, only that request."""
             first = True
-            while await room.acquire() and (payload := await context.read()) is not grpc.aio.EOF:
+            while (payload := await call.read()) is not None:
                 if first and self._upstream is not None and await self._passes(payload):
-                    return bytes(payload)
+                    return payload
                 first = False
-                replies.put_nowait(asyncio.create_task(self._answer(payload, context)))
+                claims.append(claim := Claim(memory))
+                replies.put_nowait(asyncio.create_task(self._answer(call, payload, claim)))
+                del payload
+                while is_far_ahead():
+                    sent.clear()
+                    await sent.wait()
             return None
 
         reader = asyncio.create_task(read())
@@ -64,68 +79,75 @@ class Streams:
         self._readers.add(reader)
         try:
             while (reply := await replies.get()) is not None:
-                await context.write(await reply)
-                room.release()
+                await call.write(await reply)
+                del reply
+                claims.popleft().release()
+                sent.set()
         finally:
             self._readers.discard(reader)
             reader.cancel()
             while not replies.empty():
                 if (reply := replies.get_nowait()) is not None:
                     reply.cancel()
+            for claim in claims:
+                claim.release()
         if reader.cancelled():
             raise StoppingError
         if (other := reader.result()) is not None and self._upstream is not None:
-            await self._pass_through(self._upstream, other, context)
+            await self._pass_through(self._upstream, other, call)
 
-    async def _answer(self, payload: bytes, context: Any) -> bytes:
+    async def _answer(self, call: Call, payload: bytes, claim: Claim) -> bytes:
         message = ModelStreamInferResponse()
-        claim = Claim(self._service.memory)
         try:
-            exchange = GrpcExchange(context, payload, self._service.upstream is not None)
+            exchange = GrpcExchange(call, payload, self._service.upstream is not None)
             reply, _ = await self._service.infer(exchange, claim)
             message.infer_response.MergeFromString(reply)
         except Exception as error:
             message.error_message = f"{status_code(error)}: {details(error)}"
             with contextlib.suppress(GuardError):
-                message.infer_response.id = parse(ModelInferRequest, payload).id
-        finally:
-            claim.release()
+                message.infer_response.id = _parsed(payload).id
         serialised: bytes = message.SerializeToString() + _FINAL
+        claim.keep_only(REPLY_COPIES * len(serialised))
         return serialised
 
     async def _passes(self, payload: bytes) -> bool:
         """Whether a request is for another model. What we cannot parse or tell, is not."""
         try:
-            request = parse(ModelInferRequest, payload)
+            request = _parsed(payload)
             return await self._models.guarding(request.model_name, request.model_version) is None
         except GuardError:
             return False
 
-    async def _pass_through(self, upstream: GrpcUpstream, first: bytes, context: Any) -> None:
+    async def _pass_through(self, upstream: GrpcUpstream, first: bytes, call: Call) -> None:
         """A stream that opens with another model is the upstream's own, whatever form it has."""
         refused = False
 
         async def payloads() -> AsyncIterator[bytes]:
             nonlocal refused
-            payload: Any = first
-            while payload is not grpc.aio.EOF and not (refused := not await self._passes(payload)):
+            payload: bytes | None = first
+            while payload is not None and not (refused := not await self._passes(payload)):
                 yield payload
-                payload = await context.read()
+                payload = await call.read()
 
-        call = upstream.open_stream(MODEL_STREAM_INFER, payloads(), context)
+        theirs = upstream.open_stream(MODEL_STREAM_INFER, payloads(), call)
         try:
-            await relay(context, headers=end_to_end(await call.initial_metadata()))
-            async for reply in call:
-                await context.write(reply)
-            await relay(context, trailers=end_to_end(await call.trailing_metadata()))
+            call.headers = end_to_end(await theirs.initial_metadata())
+            if call.headers:
+                await call.write(None)
+            async for reply in theirs:
+                await call.write(reply)
+            call.trailers = end_to_end(await theirs.trailing_metadata())
         except grpc.aio.AioRpcError as error:
-            failure = as_ours(error)
-            failure.headers = ()  # They are sent.
-            raise failure from None
+            raise as_ours(error) from None
         finally:
-            call.cancel()
+            theirs.cancel()
         if refused:
             raise GuardError(
                 f"a stream that opens with another model cannot carry "
                 f"{quote(list(self._models.by_name))}; open one for the guarded models"
             )
+
+
+def _parsed(payload: bytes) -> Message:
+    parsed_bytes(payload)  # It refuses what would take too long.
+    return parse(ModelInferRequest, payload)

@@ -13,8 +13,10 @@ from guard.protocol.codec import decode_reply, encode_request, parse
 from guard.protocol.description import Fields
 from guard.protocol.messages import INFERENCE_SERVICE, MODEL_INFER, method_types
 from guard.protocol.values import Headers, InferReply, InferRequest
+from guard.server.core.memory import COPIES
 from guard.server.core.upstream import Lookup, malformed
-from guard.server.grpc.calls import end_to_end, relay, seconds_left
+from guard.server.grpc.calls import end_to_end
+from guard.server.grpc.transport import Call
 from guard.server.settings import UpstreamSettings
 
 _SIZES = ("shape", "dims")
@@ -46,6 +48,7 @@ class GrpcUpstream:
         payload, *metadata = await self._call(
             MODEL_INFER, payload, request.seconds_left(), request.headers
         )
+        request.reserve(COPIES * len(payload))
         try:
             reply = decode_reply(payload)
         except GuardError as error:
@@ -69,17 +72,18 @@ class GrpcUpstream:
         fields: Fields = _with_numbers(named)
         return fields
 
-    async def forward(self, method: str, payload: bytes, context: Any) -> bytes:
+    async def forward(self, method: str, payload: bytes, call: Call) -> bytes:
         """With the caller's headers and deadline. The reply's headers are handed back."""
-        headers = end_to_end(context.invocation_metadata())
-        reply, headers, trailers = await self._call(method, payload, seconds_left(context), headers)
-        await relay(context, headers, trailers)
+        reply, call.headers, call.trailers = await self._call(
+            method, payload, call.seconds_left(), end_to_end(call.metadata)
+        )
         return reply
 
-    def open_stream(self, method: str, payloads: AsyncIterator[bytes], context: Any) -> Any:
+    def open_stream(self, method: str, payloads: AsyncIterator[bytes], call: Call) -> Any:
         start: Any = self._channel.stream_stream(method)
-        headers = end_to_end(context.invocation_metadata())
-        return start(payloads, timeout=seconds_left(context), metadata=headers)
+        return start(
+            payloads, timeout=call.seconds_left(), metadata=tuple(end_to_end(call.metadata))
+        )
 
     async def watch(self, on_change: Callable[[bool], None]) -> None:
         connected = False

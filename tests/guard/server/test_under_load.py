@@ -18,6 +18,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from guard.bundle.folder import read_bundle
 from guard.predictor import Predictor
+from guard.server.core import event_loop
 from guard.server.lifecycle import running
 from guard.server.settings import Settings
 from support.bundles import save_bundle
@@ -151,6 +152,6 @@ def test_a_reload_frees_the_old_model_without_a_collection(bundle, monkeypatch):
 
     gc.disable()
     try:
-        assert asyncio.run(scenario()) == [False, True]
+        assert event_loop.run(scenario()) == [False, True]
     finally:
         gc.enable()

@@ -16,8 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from guard import Client, Guard, GuardError
 from guard.bundle.folder import read_bundle
 from guard.predictor import Predictor
-from guard.server.core import batching
-from guard.server.core.arrivals import ARRIVALS
+from guard.server.core import batching, event_loop
 from guard.server.core.batching import Batcher
 from guard.server.lifecycle import running
 from guard.server.logs import JsonFormatter
@@ -76,17 +75,17 @@ async def queue_behind_one(batches, cancel=None):
 
 
 def test_queued_requests_run_as_one_batch():
-    sizes, results = asyncio.run(queue_behind_one([[1], [2, 3, 4], [5, 6]]))
+    sizes, results = event_loop.run(queue_behind_one([[1], [2, 3, 4], [5, 6]]))
     assert (sizes, results) == ([1, 6], [[2], [4, 6, 8], [10, 12]])
 
 
 def test_a_request_that_breaks_the_model_fails_alone():
-    _, results = asyncio.run(queue_behind_one([[1], [-1], [2]]))
+    _, results = event_loop.run(queue_behind_one([[1], [-1], [2]]))
     assert results == [[2], RuntimeError, [4]]
 
 
 def test_a_cancelled_request_is_not_run():
-    sizes, results = asyncio.run(queue_behind_one([[1], [2, 3], [4]], cancel=1))
+    sizes, results = event_loop.run(queue_behind_one([[1], [2, 3], [4]], cancel=1))
     assert (sizes, results) == ([1, 2], [[2], asyncio.CancelledError, [8]])
 
 
@@ -95,30 +94,29 @@ def test_a_quick_batch_runs_on_the_event_loop_and_a_slow_one_does_not(monkeypatc
         batcher = Batcher(lambda _: threading.current_thread(), lambda _: None)
         return [(await batcher.submit(np.zeros(1)))[0] is threading.main_thread() for _ in "123"]
 
-    assert asyncio.run(threads()) == [False, False, False]
+    assert event_loop.run(threads()) == [False, False, False]
     monkeypatch.setattr(batching, "INLINE_SECONDS", 100)
-    assert asyncio.run(threads()) == [False, True, True]
+    assert event_loop.run(threads()) == [False, True, True]
 
 
-def test_a_batch_waits_for_those_on_their_way_in_and_for_no_one_else(monkeypatch):
-    """As through gRPC, each call begins while the last is being read."""
-    monkeypatch.setattr(batching, "PAUSE_SECONDS", 600)
+def test_a_quick_models_backlog_runs_on_the_event_loop_in_short_batches(monkeypatch):
+    monkeypatch.setattr(batching, "INLINE_SECONDS", 0.1)
 
-    async def sizes(callers):
-        seen, shares = [], []
-        batcher = Batcher(len, seen.append)
-        ARRIVALS.begin()  # It stalls.
-        ticket = ARRIVALS.begin()
-        for number in range(callers):
-            await asyncio.sleep(0.002)
-            ARRIVALS.end(ticket)
-            shares.append(batcher.submit(np.zeros(1)))
-            if number + 1 < callers:
-                ticket = ARRIVALS.begin()
-        await asyncio.wait_for(asyncio.gather(*shares), 30)
-        return seen
+    def run(batch):
+        time.sleep(len(batch) / 1000)
+        return len(batch), threading.current_thread()
 
-    assert [asyncio.run(sizes(callers)) for callers in (1, 5)] == [[1], [5]]
+    async def batches():
+        seen = []
+        batcher = Batcher(run, seen.append)
+        await batcher.submit(np.zeros(20))
+        await asyncio.gather(*(batcher.submit(np.zeros(1)) for _ in range(300)))
+        return zip(*seen[1:], strict=True)
+
+    sizes, threads = event_loop.run(batches())
+    assert sum(sizes) == 300
+    assert 1 < max(sizes) <= 100
+    assert set(threads) == {threading.main_thread()}
 
 
 @asynccontextmanager
@@ -159,7 +157,7 @@ def test_a_full_server_refuses_work_but_answers_health_checks(linear):
             gate.opened.set()
             assert len(await accepted) == len(await predict(address)) == 2
 
-    asyncio.run(scenario())
+    event_loop.run(scenario())
 
 
 def test_stopping_answers_what_was_accepted(linear):
@@ -170,7 +168,7 @@ def test_stopping_answers_what_was_accepted(linear):
             asyncio.get_running_loop().call_later(0.3, gate.opened.set)
         assert len(await accepted) == 2
 
-    asyncio.run(scenario())
+    event_loop.run(scenario())
 
 
 def test_our_own_exception_is_logged_and_not_sent(linear, caplog):
@@ -180,7 +178,7 @@ def test_our_own_exception_is_logged_and_not_sent(linear, caplog):
             await predict(address)
 
     with pytest.raises(GuardError, match="INTERNAL") as failure:
-        asyncio.run(scenario())
+        event_loop.run(scenario())
     assert "secret" not in str(failure.value)
     (line,) = (JsonFormatter().format(r) for r in caplog.records if r.levelname == "ERROR")
     assert "secret" not in line  # It could quote the input.
@@ -204,7 +202,7 @@ def test_requests_from_several_streams_share_a_batch(linear):
             await first
             return gate.sizes, [list(r[0].infer_response.outputs[0].shape) for r in await replies]
 
-    assert asyncio.run(scenario()) == ([2, 6], [[1, 5], [3, 5], [2, 5]])
+    assert event_loop.run(scenario()) == ([2, 6], [[1, 5], [3, 5], [2, 5]])
 
 
 def test_a_cancelled_request_gives_up_its_place_at_once():
@@ -220,7 +218,7 @@ def test_a_cancelled_request_gives_up_its_place_at_once():
         gate.opened.set()
         return held()
 
-    assert asyncio.run(scenario()) is None
+    assert event_loop.run(scenario()) is None
 
 
 def test_a_large_request_runs_in_chunks_and_stops_when_its_caller_leaves(linear):
@@ -244,7 +242,7 @@ def test_a_large_request_runs_in_chunks_and_stops_when_its_caller_leaves(linear)
                 await asyncio.to_thread(client.predict, x)
         return whole, gate.sizes
 
-    whole, sizes = asyncio.run(scenario())
+    whole, sizes = event_loop.run(scenario())
     assert whole.brittle.tolist() == expected.brittle.tolist()
     assert whole.uncovered.nonzero()[0].tolist() == [3999]
     np.testing.assert_array_equal(whole.outputs["y"], expected.outputs["y"])
@@ -264,4 +262,4 @@ def test_requests_over_rest_and_grpc_share_a_batch(linear):
             await asyncio.gather(first, others)
             return gate.sizes
 
-    assert asyncio.run(scenario()) == [2, 5]
+    assert event_loop.run(scenario()) == [2, 5]
