@@ -1,6 +1,7 @@
 """From estimated verdicts to ones that are confirmed by an example, or proven."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -19,6 +20,8 @@ from guard.detection.verdicts import (
 )
 from guard.errors import GuardError
 from guard.tensors import Array
+from guard.verification.outcome import Outcome
+from guard.verification.slices import OutOfTimeError, Work, finish
 from guard.verification.verifier import Verifier, VerifierParts
 
 _UNDECIDED_RISK = (0.01, 0.99)  # The ends are kept for rows that are settled.
@@ -65,15 +68,24 @@ class Proofs:
         outputs: Collection[str] = (),
     ) -> Verdicts:
         """The `verdicts` on `batch`, which are at the rule's eps, with what verification finds."""
+        return finish(self.settling(batch, verdicts, rule, outputs))
+
+    def settling(
+        self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str] = ()
+    ) -> Work[Verdicts]:
+        """The work of `settled`. If it is cut short, each row is final or else undecided."""
         judged = ~verdicts.uncovered
         proven, confirmed = np.zeros((2, len(batch)), bool)
         example = batch.copy() if EXAMPLE in outputs else None
         proves = self.set_the_flag or PROVEN in outputs
-        if len(rows := np.flatnonzero(judged)):
+        if len(rows := judged.nonzero()[0]):
+            covered, decision = batch[rows], verdicts.prediction[rows]
             attacked = verdicts.brittle[rows] | self.set_the_flag
-            outcome = self._verifier.settle(
-                batch[rows], verdicts.prediction[rows], rule.eps, attacked, proves
-            )
+            outcome = Outcome.undecided(covered)
+            with suppress(OutOfTimeError):
+                yield from self._verifier.settling(
+                    outcome, covered, decision, rule.eps, attacked, proves
+                )
             proven[rows] = outcome.proven
             confirmed[rows] = outcome.confirmed
             if example is not None:

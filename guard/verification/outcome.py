@@ -1,6 +1,9 @@
 """What verification finds out about each row."""
 
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from guard.tensors import Array
 
@@ -16,3 +19,8 @@ class Outcome:
     proven: Array  # No change within eps alters the decision in a way that counts.
     confirmed: Array  # One does, on the model itself.
     example: Array  # That changed row, as the model takes it. Elsewhere the row itself.
+
+    @classmethod
+    def undecided(cls, batch: Array) -> Self:
+        """For a search to fill in. It writes only what is final, so it may be stopped anywhere."""
+        return cls(np.zeros(len(batch), bool), np.zeros(len(batch), bool), batch.copy())

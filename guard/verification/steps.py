@@ -15,6 +15,7 @@ from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.reach import ORDERS, Features, steepest_move
+from guard.verification.slices import Work, finish
 
 RIVALS = 4
 LINEAR_RIVALS = 64  # One step settles a rival of a linear model, so none is passed over.
@@ -84,19 +85,23 @@ class GradientSteps:
 
     def examples(self, batch: Array, logits: Array, eps: float) -> tuple[Array, Array]:
         """Which rows have one, and the batch with those rows replaced by theirs."""
+        return finish(self.seeking(batch, logits, eps))
+
+    def seeking(self, batch: Array, logits: Array, eps: float) -> Work[tuple[Array, Array]]:
+        """The work of `examples`. It pauses before each run of a graph."""
         found = np.zeros(len(batch), bool)
         example = batch.copy()
         flat = example.reshape(len(batch), len(self._features.mean))
         usable = np.isfinite(flat).all(axis=1) & np.isfinite(logits).all(axis=1)
         rows = np.flatnonzero(usable & ~self._rule.exempt(self._rule.decide(logits)))
         count = max(1, _VALUES_AT_ONCE // flat.shape[1])
-        with np.errstate(all="ignore"):  # What is not finite confirms nothing.
-            for start in range(0, len(rows), count):
-                some = rows[start : start + count]
-                search = self._start(flat[some], logits[some], eps * _SHORTFALL)
-                self._refine(search, self._try_rivals(search))
-                found[some] = search.found
-                flat[some] = search.example
+        for start in range(0, len(rows), count):
+            some = rows[start : start + count]
+            search = self._start(flat[some], logits[some], eps * _SHORTFALL)
+            closed = yield from self._try_rivals(search)
+            yield from self._refine(search, closed)
+            found[some] = search.found
+            flat[some] = search.example
         return found, example
 
     def _start(self, batch: Array, logits: Array, eps: float) -> _Search:
@@ -125,7 +130,7 @@ class GradientSteps:
             lead=np.full(len(batch), np.inf, np.float32),
         )
 
-    def _try_rivals(self, search: _Search) -> Array:
+    def _try_rivals(self, search: _Search) -> Work[Array]:
         """Step toward each near rival. Returns the most that a step closed of each row's gaps."""
         scores = search.scores.copy()
         gaps = self._kind.gaps(search.origin, scores)
@@ -140,26 +145,30 @@ class GradientSteps:
             rows = np.flatnonzero(hopeful & ~search.found)
             if not len(rows):
                 break
+            yield
             weights = self._weights(search.origin[rows], rival[rows], scores[rows])
             step = self._steepest(search, rows, self._gradient(search.data[rows], weights))
+            yield
             after = self._kind.gaps(search.origin[rows], self._visit(search, rows, step))
             closed[rows] = np.fmax(closed[rows], np.fmax.reduce(gaps[rows] - after, axis=1))
             untried[rows] = np.where(np.isinf(untried[rows]), np.inf, np.fmin(untried[rows], after))
             untried[rows, rival[rows]] = np.inf
         return closed
 
-    def _refine(self, search: _Search, closed: Array) -> None:
+    def _refine(self, search: _Search, closed: Array) -> Work[None]:
         rows = np.flatnonzero(~search.found & (search.lead <= _STEP_HOPE * closed))
         step, scores = search.step[rows], search.scores[rows]
         direction = np.zeros_like(step)
         for number in range(STEPS):
             if not len(rows):
                 break
+            yield
             origin = search.origin[rows]
             weights = self._weights(origin, self._kind.gaps(origin, scores).argmin(axis=1), scores)
             point = search.data[rows] + step * self._features.scale
             direction = _MOMENTUM * direction + self._gradient(point, weights)
             step += (self._steepest(search, rows, direction) - step) * (2 / (number + 3))
+            yield
             scores = self._visit(search, rows, step)
             going = ~search.found[rows] & (
                 search.lead[rows] <= _STEP_HOPE * closed[rows] / (number + 2) ** 1.5

@@ -1,10 +1,10 @@
 """One way in for trees and networks: from a model's stored parts to what is known of each row."""
 
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from guard.tensors import Array, as_float32
 from guard.verification.networks.network import Network
 from guard.verification.networks.prover import NetworkProver
 from guard.verification.outcome import Outcome
+from guard.verification.slices import Work, finish
 from guard.verification.steps import GradientSteps
 from guard.verification.trees.forest import Forest
 from guard.verification.trees.search import TreeVerifier
@@ -21,13 +22,28 @@ from guard.verification.trees.search import TreeVerifier
 Logits = Callable[[Array], Array]  # The model itself: from its input to float32 [rows, classes].
 
 
-class Verifier(Protocol):
+class Verifier(ABC):
     def settle(
         self, batch: Array, decision: Array, eps: float, attacked: Array, proves: bool
     ) -> Outcome:
         """`decision` is the model's. A network attacks only the rows that `attacked` marks, and
         tries proofs only if `proves`. For trees the two are one search, which every row gets.
         """
+        outcome = Outcome.undecided(batch)
+        finish(self.settling(outcome, batch, decision, eps, attacked, proves))
+        return outcome
+
+    @abstractmethod
+    def settling(
+        self,
+        outcome: Outcome,
+        batch: Array,
+        decision: Array,
+        eps: float,
+        attacked: Array,
+        proves: bool,
+    ) -> Work[None]:
+        """The work of `settle`, which fills in the `outcome`."""
 
 
 @dataclass(frozen=True)
@@ -56,20 +72,26 @@ class VerifierParts:
 
 
 @dataclass(frozen=True)
-class _Trees:
+class _Trees(Verifier):
     verifier: TreeVerifier
     max_nodes: int
 
-    def settle(
-        self, batch: Array, decision: Array, eps: float, attacked: Array, proves: bool
-    ) -> Outcome:
+    def settling(
+        self,
+        outcome: Outcome,
+        batch: Array,
+        decision: Array,
+        eps: float,
+        attacked: Array,
+        proves: bool,
+    ) -> Work[None]:
         # Margins are float32, so a distance that rounds to eps is within it.
         radius = np.full(len(batch), as_float32(eps) * (1 + 2.0**-24))
-        return self.verifier.settle(batch, decision, radius, self.max_nodes, rounded=True)
+        return self.verifier.settling(outcome, batch, decision, radius, self.max_nodes, True)
 
 
 @dataclass(frozen=True)
-class _Network:
+class _Network(Verifier):
     """An example costs a few passes and a proof thousands, so the attack goes first."""
 
     parts: VerifierParts
@@ -77,25 +99,31 @@ class _Network:
     device: str
     threads: int | None
 
-    def settle(
-        self, batch: Array, decision: Array, eps: float, attacked: Array, proves: bool
-    ) -> Outcome:
-        proven, confirmed = np.zeros((2, len(batch)), bool)
-        example = batch.copy()
+    def settling(
+        self,
+        outcome: Outcome,
+        batch: Array,
+        decision: Array,
+        eps: float,
+        attacked: Array,
+        proves: bool,
+    ) -> Work[None]:
         rule = self.parts.spec.decision
         if self.parts.backward is not None and len(rows := np.flatnonzero(attacked)):
             logits = self.logits(batch[rows])
-            found, changed = self._steps.examples(batch[rows], logits, eps)
+            found, changed = yield from self._steps.seeking(batch[rows], logits, eps)
             # At a tie, this run of the model may decide otherwise than the served one did.
             found &= (rule.decide(logits) == decision[rows]).reshape(len(rows), -1).all(axis=1)
-            confirmed[rows] = found
-            example[rows[found]] = changed[found]
+            outcome.confirmed[rows] = found
+            outcome.example[rows[found]] = changed[found]
         if proves:
-            proven[:] = rule.exempt(decision)
-            rows = np.flatnonzero(~confirmed & ~proven)
+            outcome.proven[:] = rule.exempt(decision)
             if self.parts.proof is not None:
-                proven[rows] = self._prover.proves(batch[rows], decision[rows], eps)
-        return Outcome(proven, confirmed, example)
+                for row in np.flatnonzero(~outcome.confirmed & ~outcome.proven):
+                    yield
+                    outcome.proven[row] = yield from self._prover.proving(
+                        batch[row], decision[row], eps
+                    )
 
     @cached_property
     def _steps(self) -> GradientSteps:

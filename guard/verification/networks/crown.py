@@ -12,6 +12,7 @@ from guard.verification.networks.intervals import Interval
 from guard.verification.networks.layers import Affine, Relu, Shift
 from guard.verification.networks.network import Network
 from guard.verification.networks.region import Region
+from guard.verification.slices import Work, finish
 
 _FORMS_A_PASS = 96
 _VALUES_A_PASS = 1 << 20  # In the weights on one tensor.
@@ -77,6 +78,10 @@ class Bounds:
 
         CROWN skips a layer that could take more multiplications than `budget` has left.
         """
+        finish(self.propagating(budget))
+
+    def propagating(self, budget: int = 0) -> Work[None]:
+        """The work of `propagate`."""
         self._budget = budget
         intervals = self._intervals
         del intervals[1:]
@@ -84,8 +89,9 @@ class Bounds:
             if isinstance(layer, Affine):
                 intervals.append(Interval.after(layer, [intervals[n] for n in layer.sources]))
             elif isinstance(layer, Relu):
-                relaxation = self.relaxations[number] = self._relax(layer)
+                relaxation = self.relaxations[number] = yield from self._relax(layer)
                 intervals.append(Interval.between(relaxation.low.clip(0), relaxation.high.clip(0)))
+            yield
 
     @property
     def overflows(self) -> bool:
@@ -97,22 +103,26 @@ class Bounds:
         exact: Array = logits.centre @ weights - logits.radius @ np.abs(weights)
         return exact - self._rounding(weights)
 
-    def by_crown(
+    def by_crown(self, weights: Array) -> Array:
+        """The same, by a backward pass."""
+        return finish(self.backward_pass(weights))
+
+    def backward_pass(
         self,
         weights: Array,
         slopes: dict[int, Array] | None = None,
         trail: dict[int, Forms] | None = None,
-    ) -> Array:
-        """The same, by a backward pass. `trail` gets its forms at each ReLU and at the input."""
+    ) -> Work[Array]:
+        """The work of `by_crown`. `trail` gets its forms at each ReLU and at the input."""
         forms = Forms(np.arange(len(weights)), weights)
-        exact = self._lowest(len(self.network.layers), forms, True, slopes, trail)
+        exact = yield from self._lowest(len(self.network.layers), forms, True, slopes, trail)
         return exact - self._rounding(weights)
 
     def _rounding(self, weights: Array) -> Array:
         error: Array = self._intervals[-1].error(self.network.roundings[-1]) @ np.abs(weights)
         return error
 
-    def _relax(self, layer: Relu) -> Relaxation:
+    def _relax(self, layer: Relu) -> Work[Relaxation]:
         (source,) = layer.sources
         interval = self._intervals[source]
         error = interval.error(self.network.roundings[source])
@@ -129,7 +139,7 @@ class Bounds:
             for start in range(0, len(unstable), step):
                 places = unstable[start : start + step]
                 each = np.eye(len(places))
-                lowest = self._lowest(source, Forms(places, np.hstack([each, -each])))
+                lowest = yield from self._lowest(source, Forms(places, np.hstack([each, -each])))
                 least, negated_most = lowest.reshape(2, -1) - error[places]
                 low[places] = np.maximum(low[places], least)
                 high[places] = np.minimum(high[places], -negated_most)
@@ -142,11 +152,12 @@ class Bounds:
         tight: bool = False,
         slopes: dict[int, Array] | None = None,
         trail: dict[int, Forms] | None = None,
-    ) -> Array:
+    ) -> Work[Array]:
         """Lower bounds on forms of a tensor's exact value."""
         constant = np.zeros(forms.weights.shape[1])
         waiting = defaultdict(list, {tensor: [forms]})
         while waiting:
+            yield
             number = max(waiting)
             forms = total(waiting.pop(number))
             if trail is not None and (number == 0 or number in self.relaxations):

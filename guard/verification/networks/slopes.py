@@ -9,18 +9,19 @@ from guard.tensors import Array
 from guard.verification.networks.crown import Bounds
 from guard.verification.networks.forms import Forms
 from guard.verification.networks.layers import Affine
+from guard.verification.slices import Work
 
 STEPS = 12
 _FIRST_STEP = 0.4
 _DECAY = 0.8
 
 
-def reaches(bounds: Bounds, weights: Array, level: float) -> bool:
+def reaches(bounds: Bounds, weights: Array, level: float) -> Work[bool]:
     """Whether signed gradient ascent lifts the bound on one form of the logits above `level`."""
     slopes = {number: each.below[:, None] for number, each in bounds.relaxations.items()}
     for step in range(STEPS):
         trail: dict[int, Forms] = {}
-        if bounds.by_crown(weights[:, None], slopes, trail)[0] > level:
+        if (yield from bounds.backward_pass(weights[:, None], slopes, trail))[0] > level:
             return True
         if 0 not in trail or not slopes:
             break

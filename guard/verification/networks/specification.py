@@ -1,6 +1,6 @@
 """What must hold throughout a region for a decision to stand, as linear forms of the logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -43,10 +43,13 @@ class OpenChanges:
     def are_too_many(self) -> bool:
         return self.terms * len(self._specifier.matrix) > _MAX_WEIGHTS
 
-    def narrow(self, lowest: Callable[[Array], Array]) -> None:
-        """Rule out what `lowest` can. It gives lower bounds for weights [classes, forms]."""
-        weights, constant = self._forms(self._higher.ravel(), self._lower.ravel())
-        least = np.fmax(self._least, (lowest(weights) + constant).reshape(self._least.shape))
+    def forms(self) -> tuple[Array, Array]:
+        """Weights [classes, terms] and constants, whose sum is at most each open term."""
+        return self._forms(self._higher.ravel(), self._lower.ravel())
+
+    def narrow(self, lowest: Array) -> None:
+        """Rule out what these lower bounds on the `forms` can."""
+        least = np.fmax(self._least, lowest.reshape(self._least.shape))
         slack = self._kind.slack(least, self._decision)
         order = slack.argsort(kind="stable")
         left = order[~(slack[order] > 0)]

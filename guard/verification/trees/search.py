@@ -2,11 +2,12 @@
 
 The bound is the sum of each tree's best reachable leaf (Chen et al., arXiv 1906.03849). A node is
 split where those leaves cannot all be reached at once. The budget is in nodes, and rows do not
-affect each other, so a verdict depends neither on the load nor on the batch.
+affect each other, so a verdict depends on neither the load, the batch nor the pauses.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.outcome import Outcome
+from guard.verification.slices import Work, finish
 from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.cells import Cells
 from guard.verification.trees.forest import Forest, Leaves
@@ -24,6 +26,8 @@ _ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 _VALUES_IN_A_SLICE = 1 << 14  # Of a batch. Each takes some 60 bytes while it is worked on.
 _PAIRS_AT_THE_ROOT = 1 << 20  # If each row reached every leaf. It sets the rows taken together.
 _VALUES_IN_A_FRONTIER = 1 << 19  # Leaves times features. A larger one is worked off in halves.
+
+_Waiting: TypeAlias = list[tuple[Frontier, bool]]  # Each with whether it is ranked.
 
 
 @dataclass(frozen=True)
@@ -82,31 +86,53 @@ class TreeVerifier:
 
         If `rounded`, a changed value is also taken as the model's type would round it.
         """
-        proven, confirmed = np.zeros((2, len(batch)), bool)
-        outcome = Outcome(proven, confirmed, np.empty_like(batch))
+        outcome = Outcome.undecided(batch)
+        finish(self.settling(outcome, batch, decision, radius, max_nodes, rounded))
+        return outcome
+
+    def settling(
+        self,
+        outcome: Outcome,
+        batch: Array,
+        decision: Array,
+        radius: Array,
+        max_nodes: int,
+        rounded: bool,
+    ) -> Work[None]:
+        """The work of `settle`, which fills in the `outcome`."""
         size = max(1, _VALUES_IN_A_SLICE // max(1, batch[:1].size))
         for start in range(0, len(batch), size):
             some = slice(start, start + size)
-            rows = self._settled(batch[some], decision[some], radius[some], max_nodes, rounded)
-            outcome.proven[some], outcome.confirmed[some] = rows.is_open, rows.confirmed
-            outcome.example[some] = rows.example
-        return outcome
+            x = self.cells.of(batch[some])
+            budget = np.where(self.cells.known(x), max_nodes, -1)
+            found = outcome.confirmed[some], outcome.example[some]
+            rows = _Rows(batch[some], x, decision[some], radius[some], budget, *found)
+            yield from self._settling(rows, outcome.proven[some], rounded)
 
-    def _settled(
-        self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool
-    ) -> _Rows:
-        x = self.cells.of(batch)
-        budget = np.where(self.cells.known(x), max_nodes, -1)
-        rows = _Rows(batch, x, decision, radius, budget, np.zeros(len(batch), bool), batch.copy())
-        counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(decision))
+    def _settling(self, rows: _Rows, proven: Array, rounded: bool) -> Work[None]:
+        x, radius = rows.x, rows.radius
+        counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(rows.decision))
         size = max(1, _PAIRS_AT_THE_ROOT // (self._scores.size * self._terms))
-        for start in range(0, len(counted), size):
-            index = counted[start : start + size]
-            changes = self._kind.specification(decision[index], len(self._scores))
-            boxes = self.cells.reach(x[:, index], radius[index], rounded)
-            self._search(rows, self._roots(rows, index, boxes, changes), changes)
-        budget[counted[~self.cells.stays_known(x[:, counted], radius[counted])]] = -1
-        return rows
+        waiting: _Waiting = []
+        begun = 0
+        try:
+            while begun < len(counted):
+                if begun:
+                    yield
+                index = counted[begun : begun + size]
+                changes = self._kind.specification(rows.decision[index], len(self._scores))
+                boxes = self.cells.reach(x[:, index], radius[index], rounded)
+                waiting.append((self._roots(rows, index, boxes, changes), False))
+                begun += size
+                while waiting:
+                    yield
+                    waiting[-1:] = self._branch(rows, *waiting[-1], changes)
+        finally:  # If the work is stopped, only the rows that have no node left are proven.
+            for frontier, _ in waiting:
+                rows.budget[frontier.row] = -1
+            rows.budget[counted[begun:]] = -1
+            rows.budget[counted[~self.cells.stays_known(x[:, counted], radius[counted])]] = -1
+            proven[:] = rows.is_open
 
     def lengths(self, batch: Array, changed: Array) -> Array:
         """Float64 [rows]: the size of each change in the norm."""
@@ -155,33 +181,31 @@ class TreeVerifier:
         offset = self._offset[higher] - self._offset[lower]
         return np.asarray(terms + offset - self._rounding[higher] - self._rounding[lower])
 
-    def _search(self, rows: _Rows, roots: Frontier, changes: Specification) -> None:
-        waiting = [(roots, False)]
-        while waiting:
-            frontier, ranked = waiting.pop()
-            terms = self._least_terms(frontier, changes, ranked)
-            ruled_out = self._kind.slack(terms, rows.decision[frontier.row]) > 0
-            kept = rows.is_open[frontier.row] & ~ruled_out
-            if self._order != np.inf:  # A box may lie outside the ball.
-                x = rows.x[:, frontier.row]
-                least = self._lengths(x, self.cells.nearest(x, frontier.boxes))
-                kept &= least <= rows.radius[frontier.row]
-            if not kept.any():
-                continue
-            frontier = frontier.only(kept)
-            if len(frontier) > 1 and len(frontier.leaf) * len(rows.x) > _VALUES_IN_A_FRONTIER:
-                first = _first_half(frontier.row)
-                waiting += [(frontier.only(~first), ranked), (frontier.only(first), ranked)]
-                continue
-            frontier = frontier if ranked else frontier.ranked()
-            split = frontier.split()
-            self._try(rows, frontier.row, split)
-            # A node that cannot be divided has just been tried, and all its rows get one answer.
-            kept = split.divisible & ~rows.confirmed[frontier.row]
-            np.subtract.at(rows.budget, frontier.row[kept], 2)
-            kept &= rows.is_open[frontier.row]
-            if kept.any():
-                waiting.append((frontier.children(split, kept), True))
+    def _branch(
+        self, rows: _Rows, frontier: Frontier, ranked: bool, changes: Specification
+    ) -> _Waiting:
+        """Bound these nodes, and return what is left of them. The last is searched first."""
+        terms = self._least_terms(frontier, changes, ranked)
+        ruled_out = self._kind.slack(terms, rows.decision[frontier.row]) > 0
+        kept = rows.is_open[frontier.row] & ~ruled_out
+        if self._order != np.inf:  # A box may lie outside the ball.
+            x = rows.x[:, frontier.row]
+            least = self._lengths(x, self.cells.nearest(x, frontier.boxes))
+            kept &= least <= rows.radius[frontier.row]
+        if not kept.any():
+            return []
+        frontier = frontier.only(kept)
+        if len(frontier) > 1 and len(frontier.leaf) * len(rows.x) > _VALUES_IN_A_FRONTIER:
+            first = _first_half(frontier.row)
+            return [(frontier.only(~first), ranked), (frontier.only(first), ranked)]
+        frontier = frontier if ranked else frontier.ranked()
+        split = frontier.split()
+        self._try(rows, frontier.row, split)
+        # A node that cannot be divided has just been tried, and all its rows get one answer.
+        kept = split.divisible & ~rows.confirmed[frontier.row]
+        np.subtract.at(rows.budget, frontier.row[kept], 2)
+        kept &= rows.is_open[frontier.row]
+        return [(frontier.children(split, kept), True)] if kept.any() else []
 
     def _try(self, rows: _Rows, row: Array, split: Split) -> None:
         """Run the model where a bound is attained, and at each row's most promising node."""
