@@ -27,6 +27,13 @@ class StoppingError(GuardError):
         super().__init__("the server is stopping, and did not take this request; retry it")
 
 
+class DeadlineError(GuardError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the deadline passed before the answer was ready; allow more time, or send fewer rows"
+        )
+
+
 class TooLargeError(OverloadedError):
     """The request is over a limit on size, so it will never succeed."""
 

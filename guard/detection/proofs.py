@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -90,11 +91,11 @@ class Proofs:
             confirmed[rows] = outcome.confirmed
             if example is not None:
                 example[rows] = outcome.example
+        found: dict[str, Any] = {"confirmed": confirmed, "example": example}
+        found["proven"] = proven if proves else None
         if self.set_the_flag:
-            verdicts = _flag_unless_proven(verdicts, rule, judged, proven, confirmed)
-        return replace(
-            verdicts, proven=proven if proves else None, confirmed=confirmed, example=example
-        )
+            found |= _flag_unless_proven(verdicts, rule, judged, proven, confirmed)
+        return replace(verdicts, **found)
 
     @cached_property
     def _verifier(self) -> Verifier:
@@ -112,7 +113,7 @@ def _logits(model: OnnxGraph, tensor: str, batch: Array) -> Array:
 
 def _flag_unless_proven(
     verdicts: Verdicts, rule: Rule, judged: Array, proven: Array, confirmed: Array
-) -> Verdicts:
+) -> dict[str, Array]:
     """The estimated margin is moved, where need be, to its row's side of the threshold."""
     threshold = np.float32(rule.threshold)
     above = np.nextafter(threshold, np.float32(np.inf))
@@ -120,4 +121,4 @@ def _flag_unless_proven(
     margin = np.where(proven, np.maximum(margin, above), np.minimum(margin, threshold))
     risk = np.where(confirmed | ~judged, np.float32(1), verdicts.risk.clip(*_UNDECIDED_RISK))
     risk[proven] = 0
-    return replace(verdicts, brittle=~proven, margin=margin, risk=risk)
+    return {"brittle": ~proven, "margin": margin, "risk": risk}

@@ -1,8 +1,8 @@
 """A model that runs in this process."""
 
 import asyncio
+import time
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,17 +15,15 @@ from guard.protocol.values import MODEL_VERSION, InferReply, InferRequest, Tenso
 from guard.server.core.admission import Pace
 from guard.server.core.asked import TOP_CLASSES, Asked
 from guard.server.core.batching import Batcher
+from guard.server.core.deadlines import by_deadline, check_deadline
 from guard.server.core.inputs import Inputs
-from guard.server.core.runner import Answer, Record, concatenate, take
+from guard.server.core.proving import Proving, Scored
+from guard.server.core.runner import Answer, Record
 from guard.server.core.slicer import Slicer
 from guard.server.core.staleness import Staleness
 from guard.server.core.top_classes import column_names, top_classes
+from guard.server.core.verdict_rows import concatenate, take
 from guard.tensors import TEXT, Array
-
-
-class _Scored(NamedTuple):
-    batch: Array
-    verdicts: Verdicts
 
 
 class EmbeddedRunner:
@@ -37,7 +35,9 @@ class EmbeddedRunner:
         model = predictor.manifest.model
         self.rules = predictor.rules
         self.proofs = predictor.proofs
+        self.proving = Proving(self.proofs, self.rules.calibrated)
         self._name = name
+        self._record = record
         self._predictor = predictor
         self._probes = probes
         self._inputs = Inputs(model)
@@ -46,8 +46,8 @@ class EmbeddedRunner:
         self._staleness = Staleness(name)
         self.pace = Pace(serial=True)
         self._slicer = Slicer()
-        score = partial(_score, predictor, self._staleness)
-        self._batcher = Batcher(score, lambda scored: record(*scored))
+        score = partial(_score, predictor, self.proving, self._staleness)
+        self._batcher = Batcher(score, partial(_count, record))
 
     @property
     def stale(self) -> bool:
@@ -56,9 +56,9 @@ class EmbeddedRunner:
     async def answer(self, request: InferRequest, asked: Asked) -> Answer:
         batch = self._read(request)
         if len(batch) <= self._batcher.chunk_rows:
-            verdicts, start = await self._submit(batch, request.seconds_left())
+            verdicts, start = await self._submit(batch, request.deadline)
         else:
-            verdicts, start = await self._in_chunks(batch, request.seconds_left()), 0
+            verdicts, start = await self._in_chunks(batch, request.deadline), 0
         rows = slice(start, start + len(batch))
         ours = self._slicer.tensors(verdicts, rows)
         outputs = [ours.pop(name) for name in self._outputs]
@@ -109,34 +109,54 @@ class EmbeddedRunner:
         self._predictor.check(batch)
         return batch
 
-    async def _submit(self, batch: Array, seconds_left: float | None) -> tuple[Verdicts, int]:
+    async def _submit(
+        self, batch: Array, deadline: float | None, is_admitted: bool = False
+    ) -> tuple[Verdicts, int]:
+        """Final verdicts, which have been counted, and where in them these rows start."""
+        seconds_left = None if deadline is None or is_admitted else deadline - time.monotonic()
         ticket = self.pace.enter(len(batch), seconds_left)
         answered = False
         try:
-            scored, start = await self._batcher.submit(batch)
+            share = self._batcher.submit(batch)
+            # With nothing ahead of it, it runs at once, and a timer could not stop it.
+            needs_no_timer = deadline is None or ticket.was_idle
+            scored, start = await (share if needs_no_timer else by_deadline(share, deadline))
             answered = True
         finally:
             self.pace.leave(len(batch), ticket, answered)
-        return scored.verdicts, start
+        if scored.search is None:
+            return scored.verdicts, start
+        verdicts = await self.proving.final(scored, slice(start, start + len(batch)), deadline)
+        self._record(batch, verdicts)
+        return verdicts, 0
 
-    async def _in_chunks(self, batch: Array, seconds_left: float | None) -> Verdicts:
+    async def _in_chunks(self, batch: Array, deadline: float | None) -> Verdicts:
         """So that it stops when its caller gives up, and others get a turn meanwhile."""
         parts = []
         done = 0
         while done < len(batch):
+            check_deadline(deadline)
             chunk = batch[done : done + self._batcher.chunk_rows]
-            verdicts, start = await self._submit(chunk, None if done else seconds_left)
+            verdicts, start = await self._submit(chunk, deadline, is_admitted=done > 0)
             parts.append(take(verdicts, slice(start, start + len(chunk))))
             done += len(chunk)
         return concatenate(parts)
 
 
-def _score(predictor: Predictor, staleness: Staleness, batch: Array) -> _Scored:
+def _score(predictor: Predictor, proving: Proving, staleness: Staleness, batch: Array) -> Scored:
     """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
-    verdicts = predictor.predict(batch)
+    verdicts = predictor.estimate(batch)
     if staleness.stale:
         verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
-    return _Scored(batch, verdicts)
+    if predictor.proofs.set_the_flag:
+        return proving.first_slice(batch, verdicts)
+    return Scored(batch, verdicts)
+
+
+def _count(record: Record, scored: Scored) -> None:
+    """Where some proofs are unfinished, each request counts its own rows when they are final."""
+    if scored.search is None:
+        record(scored.batch, scored.verdicts)
 
 
 def check_version(name: str, version: str) -> None:

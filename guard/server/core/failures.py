@@ -22,6 +22,7 @@ _CODES = {
     errors.OverloadedError: "RESOURCE_EXHAUSTED",
     errors.TooLargeError: "RESOURCE_EXHAUSTED",
     errors.StoppingError: "UNAVAILABLE",
+    errors.DeadlineError: "DEADLINE_EXCEEDED",
     errors.UnreadError: "CANCELLED",
     errors.RejectedError: "FAILED_PRECONDITION",
 }

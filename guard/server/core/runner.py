@@ -1,10 +1,8 @@
 """The seam between a served model and where it runs: in this process, or in an upstream."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
-
-import numpy as np
 
 from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
@@ -12,12 +10,12 @@ from guard.detection.verdicts import Verdicts
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.admission import Pace
 from guard.server.core.asked import Asked
+from guard.server.core.proving import Proving
+from guard.server.core.verdict_rows import take
 from guard.tensors import Array
 
 # It is told of each batch that is scored. There is no batch where it could not be read.
 Record: TypeAlias = Callable[[Array | None, Verdicts], None]
-
-_COLUMNS = [field.name for field in fields(Verdicts) if field.name != "outputs"]
 
 
 @dataclass(slots=True)
@@ -36,26 +34,6 @@ class Answer:
         return take(replace(self.shared, outputs={}), self.rows)
 
 
-def take(verdicts: Verdicts, rows: slice) -> Verdicts:
-    columns = {name: getattr(verdicts, name) for name in _COLUMNS}
-    own = {name: array[rows] for name, array in columns.items() if array is not None}
-    outputs = {name: array[rows] for name, array in verdicts.outputs.items()}
-    return replace(verdicts, outputs=outputs, **own)
-
-
-def concatenate(parts: Sequence[Verdicts]) -> Verdicts:
-    if any(part.reasons is not None for part in parts):
-        parts = [
-            replace(part, reasons=np.zeros(len(part), np.uint8)) if part.reasons is None else part
-            for part in parts
-        ]
-    first = parts[0]
-    names = [name for name in _COLUMNS if getattr(first, name) is not None]
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
-    outputs = {name: np.concatenate([p.outputs[name] for p in parts]) for name in first.outputs}
-    return replace(first, outputs=outputs, **columns)
-
-
 def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
     return {name: Tensor.of(name, array) for name, array in verdicts.tensors().items()}
 
@@ -63,6 +41,7 @@ def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
 class ModelRunner(Protocol):
     rules: Rules
     proofs: Proofs
+    proving: Proving
     pace: Pace
 
     @property

@@ -1,7 +1,6 @@
 """One bundle under one name: the same steps wherever its model runs, and on every transport."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import numpy as np
 
@@ -68,15 +67,14 @@ class ServedModel:
         verifying = self._verifying
         verifying.check(named)
         verifies = self.runner.proofs.adds_to(named, is_calibrated)
-        with verifying.admitting(request) if verifies else nullcontext():
-            answer = await self._answer(without_ours(request), asked)
-            if verifies:
-                verdicts = (
-                    answer.verdicts() if is_calibrated else rule.applied_to(answer.verdicts())
-                )
-                answer.ours |= await verifying.outputs(answer, verdicts, rule, named)
-            elif not is_calibrated:
-                answer.ours |= as_tensors(rule.applied_to(answer.verdicts()))
+        if verifies:  # Before any work, so that a refusal costs the model nothing.
+            self.runner.proving.check(request.seconds_left())
+        answer = await self._answer(without_ours(request), asked)
+        if verifies:
+            verdicts = answer.verdicts() if is_calibrated else rule.applied_to(answer.verdicts())
+            answer.ours |= await verifying.outputs(answer, verdicts, rule, named)
+        elif not is_calibrated:
+            answer.ours |= as_tensors(rule.applied_to(answer.verdicts()))
         return answer
 
     def _rows_to_act_on(self, answer: Answer) -> list[int]:

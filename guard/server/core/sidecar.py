@@ -3,6 +3,7 @@
 Whatever the upstream would answer is answered. What we cannot judge is uncovered.
 """
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -24,14 +25,17 @@ from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import InferReply, InferRequest, RequestedOutput, Tensor
 from guard.server.core.admission import Pace
 from guard.server.core.asked import TOP_CLASSES, Asked
-from guard.server.core.batching import Batcher
+from guard.server.core.batching import INLINE_SECONDS, Batcher
+from guard.server.core.deadlines import by_deadline, check_deadline
 from guard.server.core.inputs import Inputs, guess_rows
 from guard.server.core.probing import Prober
+from guard.server.core.proving import Proving, Scored
 from guard.server.core.reply_checks import Checked, ReplyChecks
-from guard.server.core.runner import Answer, Record, as_tensors, concatenate, take
+from guard.server.core.runner import Answer, Record, as_tensors
 from guard.server.core.scores import name_scores, read_scores, scores_error
 from guard.server.core.top_classes import first_classes
 from guard.server.core.upstream import Upstream
+from guard.server.core.verdict_rows import concatenate
 from guard.server.core.versions import Versions
 from guard.tensors import TEXT, Array
 
@@ -65,6 +69,7 @@ class SidecarRunner:
         self._detector = Detector(bundle)
         self.rules = self._detector.rules
         self.proofs = Proofs(bundle, copy.graph)
+        self.proving = Proving(self.proofs, self.rules.calibrated)
         self.copy = copy
         self._record = record
         self._upstream = upstream
@@ -73,15 +78,15 @@ class SidecarRunner:
         self.pace = Pace(serial=False)
         self._versions = Versions(name, copy, prober, acts)
         self._checks = ReplyChecks(copy)
-        self._prove = partial(_prove, self._model, self._detector, self.proofs)
-        self._proving = Batcher(self._prove, lambda _: None)
+        score = partial(_score, self._model, self._detector, self.proving)
+        self._batcher = Batcher(score, lambda _: None)
 
     def warm_up(self) -> None:
         rows, logits = self.copy.probes[:1], self.copy.probe_outputs.logits[:1]
         reasons = self._detector.coverage.reasons(rows)
-        self._detector.detect_from_logits(logits, reasons)
+        verdicts = self._detector.detect_from_logits(logits, reasons)
         if self.proofs.set_the_flag:
-            self._prove(_side_by_side(rows, logits, reasons))
+            self.proofs.settled(rows, verdicts, self.rules.calibrated)
 
     @property
     def ready(self) -> bool:
@@ -150,7 +155,11 @@ class SidecarRunner:
             rows = rows[:0]
         elif not (self.copy.is_cheap or self._needs_the_copy(request, asked)):
             rows = self._checks.sample(rows, request.seconds_left())
-        checked = await self._checks.check(batch, scores, error, rows)
+        checking = self._checks.check(batch, scores, error, rows)
+        if request.deadline is None or len(rows) * self.copy.seconds <= INLINE_SECONDS:
+            checked = await checking
+        else:
+            checked = await by_deadline(asyncio.create_task(checking), request.deadline)
         if of_the_model is None and len(checked.past_rounding):
             await versions.replay(version, request, batch[checked.past_rounding])
             if versions.reason(version) is Reason.STALE_MODEL:
@@ -158,8 +167,12 @@ class SidecarRunner:
         reasons = _with_mismatches(reasons, of_the_model, checked)
         if not self.proofs.set_the_flag or checked.logits.shape[1] != self._model.classes:
             return self._detector.detect_from_logits(checked.logits, reasons)
-        chunks = self._proving.in_chunks(_side_by_side(batch, checked.logits, reasons))
-        parts = [take(verdicts, some) async for verdicts, some in chunks]
+        chunks = self._batcher.in_chunks(_side_by_side(batch, checked.logits, reasons))
+        parts: list[Verdicts] = []
+        async for scored, own in chunks:
+            if parts:
+                check_deadline(request.deadline)
+            parts.append(await self.proving.final(scored, own, request.deadline))
         return parts[0] if len(parts) == 1 else concatenate(parts)
 
     def _needs_the_copy(self, request: InferRequest, asked: Asked) -> bool:
@@ -238,10 +251,10 @@ def _side_by_side(batch: Array, logits: Array, reasons: Array | None) -> Array:
     return np.hstack([batch.reshape(len(batch), -1), logits, reasons[:, None]])
 
 
-def _prove(model: ModelSpec, detector: Detector, proofs: Proofs, rows: Array) -> Verdicts:
+def _score(model: ModelSpec, detector: Detector, proving: Proving, rows: Array) -> Scored:
     """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
     flat, logits, reasons = np.hsplit(rows, [-model.classes - 1, -1])
     batch = flat.reshape(len(rows), *model.input.row_shape).astype(model.input.dtype)
     uncovered = reasons[:, 0].astype(np.uint8) if reasons.any() else None
     verdicts = detector.detect_from_logits(logits.astype(np.float32), uncovered)
-    return proofs.settled(batch, verdicts, detector.rules.calibrated)
+    return proving.first_slice(batch, verdicts)

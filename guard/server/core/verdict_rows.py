@@ -1,0 +1,31 @@
+"""Taking some rows of a batch's verdicts, and joining those of several batches."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+
+import numpy as np
+
+from guard.detection.verdicts import Verdicts
+from guard.tensors import Array
+
+_COLUMNS = [field.name for field in fields(Verdicts) if field.name != "outputs"]
+
+
+def take(verdicts: Verdicts, rows: slice | Array) -> Verdicts:
+    columns = {name: getattr(verdicts, name) for name in _COLUMNS}
+    own = {name: array[rows] for name, array in columns.items() if array is not None}
+    outputs = {name: array[rows] for name, array in verdicts.outputs.items()}
+    return replace(verdicts, outputs=outputs, **own)
+
+
+def concatenate(parts: Sequence[Verdicts]) -> Verdicts:
+    if any(part.reasons is not None for part in parts):
+        parts = [
+            replace(part, reasons=np.zeros(len(part), np.uint8)) if part.reasons is None else part
+            for part in parts
+        ]
+    first = parts[0]
+    names = [name for name in _COLUMNS if getattr(first, name) is not None]
+    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+    outputs = {name: np.concatenate([p.outputs[name] for p in parts]) for name in first.outputs}
+    return replace(first, outputs=outputs, **columns)
