@@ -105,7 +105,7 @@ def test_the_work_ends_with_its_deadline_or_its_caller(error):
     async def scenario(proving, steps):
         deadline = time.monotonic() + 0.2 if error is DeadlineError else None
         request = ask(proving, ENDLESS, deadline=deadline)
-        while deadline is None and not steps.taken:
+        while deadline is None and steps.taken < 120:  # Until it is at the last level.
             await asyncio.sleep(0.001)
         if deadline is None:
             request.cancel()
