@@ -26,9 +26,10 @@ PIECE_BYTES = 1 << 18
 MAX_DEPTH = 64
 _MAX_MEMBERS = 1 << 16  # Of a long object, or of a long list of tensors.
 _MAX_PARSED_BYTES = 512 << 20  # With more, one pass of the garbage collector would take seconds.
-# What Python takes for each value, list and key. Below this size it is not worth counting.
-_PARSED_BYTES = {b",": 72, b"[": 96, b":": 192}
-_SMALL_BYTES = 4096
+KEPT_BYTES = 192  # What Python takes for a key with its value, or for a small record.
+_PARSED_BYTES = {b",": 72, b"[": 96, b":": KEPT_BYTES}  # For each value, list and key.
+_SMALL_BYTES = 4096  # Not worth counting.
+_CONTAINERS = frozenset((dict, list))
 _STRING_COPIES = 5  # Its slice, and up to four bytes a character.
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _SCALAR = re.compile(rb"[-+.\w]{0,4400}")  # Python takes integers of up to 4,300 digits.
@@ -86,6 +87,7 @@ class JsonReader:
         self._text = text
         self._fast: Callable[[bytes], Any] = msgspec.json.decode if passes_on else orjson.loads
         self._unique_keys = unique_keys
+        self._keeps_all = passes_on or self.is_long
         self._parsed_bytes = 0
         self._unread: set[LongList] = set()
 
@@ -110,6 +112,18 @@ class JsonReader:
         """All the items of a list that has few, such as a list of tensors."""
         _check_members(len(values))
         return [item async for run in self.runs(values, to_keep=True) for item in run]
+
+    def keep(self, value: dict[str, Any]) -> None:
+        """Count a part that outlives the rest. Python can parse some that are too deep to print."""
+        level: list[Any] = list(value.values())
+        for _ in range(MAX_DEPTH):
+            if not self._keeps_all:
+                self.reserve(KEPT_BYTES * len(level))
+            if _CONTAINERS.isdisjoint(map(type, level)):
+                return
+            inner = (each for each in level if type(each) in _CONTAINERS)
+            level = [v for each in inner for v in (each.values() if type(each) is dict else each)]
+        raise GuardError(f"the JSON is nested too deeply; send at most {MAX_DEPTH} levels")
 
     async def check_the_rest(self) -> None:
         """Refuse the text if a long list that nobody has read is not JSON."""
@@ -203,7 +217,7 @@ class JsonReader:
         return members
 
     def _parse_to_keep(self, piece: bytes) -> Any:
-        if self.is_long or len(piece) > _SMALL_BYTES:
+        if self._keeps_all and (self.is_long or len(piece) > _SMALL_BYTES):
             size = sum([each * _count(piece, mark) for mark, each in _PARSED_BYTES.items()])
             self._parsed_bytes += size
             if self._parsed_bytes > _MAX_PARSED_BYTES:
@@ -241,16 +255,6 @@ class JsonReader:
 def parse_json(text: bytes) -> Any:
     """At once, for a text that holds no tensors."""
     return JsonReader(text, lambda _: None, passes_on=True, unique_keys=False)._parse(text)
-
-
-def check_depth(value: Any) -> None:
-    """For a value that is kept as it is. Python can parse some that are too deep to print."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if type(each) is dict else each for each in level)
-        if not (level := [item for each in inner for item in each if type(item) in (dict, list)]):
-            return
-    raise GuardError(f"the JSON is nested too deeply; send at most {MAX_DEPTH} levels")
 
 
 def _whole_items(piece: bytes) -> tuple[int, int]:

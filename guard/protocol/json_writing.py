@@ -1,6 +1,7 @@
 """Writing JSON that holds arrays: at once if it is short, and otherwise a piece at a time."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +13,15 @@ import numpy as np
 from guard.errors import GuardError
 from guard.protocol.json_reading import MAX_DEPTH, PIECE_BYTES, JsonReader, LongList
 from guard.protocol.raw import Bytes
-from guard.tensors import Array
+from guard.protocol.values import Tensor
+from guard.tensors import DTYPES, Array
 
 Write: TypeAlias = Callable[[Any], bytes]
 
 _PIECE_VALUES = 1 << 14
+_FEW_BYTES = 1024
+# As `memoryview` names them. It has no half floats.
+_FORMATS = {name: dtype.char for name, dtype in DTYPES.items() if dtype != np.float16}
 
 
 class NamedRows:
@@ -61,6 +66,21 @@ class Outgoing(NamedTuple):
 
     json: bytes | LongJson
     binary: Sequence[Bytes] = ()
+
+
+def values_of(tensor: Tensor, *, flat: bool) -> Any:
+    """An array, or for a few finite numbers their list, which takes less time to make and write."""
+    raw, shape = tensor.raw(), tensor.shape
+    if len(raw) <= _FEW_BYTES and (form := _FORMATS.get(tensor.datatype)) is not None:
+        try:
+            view: Any = memoryview(raw)
+            shaped, values = view.cast(form, shape), view.cast(form).tolist()
+        except (TypeError, ValueError, OverflowError):  # `array` says what is wrong, if anything.
+            pass
+        else:
+            if math.isfinite(sum(values)):
+                return values if flat or len(shape) == 1 else shaped.tolist()
+    return tensor.array().ravel() if flat else tensor.array()
 
 
 def write_json(value: Any) -> bytes:

@@ -8,9 +8,9 @@ import msgspec
 
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
-from guard.protocol.json_reading import JsonReader, LongList, Reserve, check_depth
+from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList, Reserve
 from guard.protocol.json_values import Content, check_rows, read_data
-from guard.protocol.json_writing import LongJson, Outgoing, Style, style_of, write_json
+from guard.protocol.json_writing import LongJson, Outgoing, Style, style_of, values_of, write_json
 from guard.protocol.raw import with_lengths
 from guard.protocol.values import InferReply, InferRequest, Parameters, RequestedOutput, Tensor
 from guard.tensors import TEXT
@@ -78,12 +78,13 @@ async def decode_request(
     """`passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream."""
     reader = JsonReader(_json_of(body), reserve, passes_on=passes_on, unique_keys=passes_on)
     document, fields = await _read(reader, _Request, "inputs")
-    parameters = _parameters(fields.parameters)
+    parameters = _parameters(reader, fields.parameters)
+    reserve(KEPT_BYTES * (len(fields.inputs) + len(fields.outputs or ())))
     all_binary = bool(parameters.pop(_ALL_BINARY, False))
     outputs = []
     binary = {}
     for output in fields.outputs or ():
-        own = _parameters(output.parameters)
+        own = _parameters(reader, output.parameters)
         binary[output.name] = bool(own.pop(_THIS_BINARY, all_binary))
         outputs.append(RequestedOutput(output.name, own))
     wants_binary = None
@@ -166,7 +167,7 @@ async def decode_reply(body: Body, reserve: Reserve) -> InferReply:
         outputs,
         fields.model_version or "",
         fields.id or "",
-        _parameters(fields.parameters),
+        _parameters(reader, fields.parameters),
         source=Original(body, document, style_of(reader)),
     )
 
@@ -219,10 +220,10 @@ async def _read(
         raise GuardError(f"the JSON does not follow the protocol: {cause}") from error
 
 
-def _parameters(given: dict[str, Any] | None) -> dict[str, Any]:
+def _parameters(reader: JsonReader, given: dict[str, Any] | None) -> dict[str, Any]:
     if not given:
         return {}
-    check_depth(given)
+    reader.keep(given)
     return dict(given)
 
 
@@ -233,7 +234,7 @@ async def _tensors(
     tensors = []
     start = 0
     for each, source in zip(fields, sources, strict=True):
-        parameters = _parameters(each.parameters)
+        parameters = _parameters(reader, each.parameters)
         size = parameters.pop(_SIZE, None)
         content: Content = b""
         if size is not None:
@@ -275,7 +276,7 @@ def _write(
         elif isinstance(tensor.source, dict):
             fields = tensor.source
         else:
-            fields["data"] = data = tensor.array().ravel()
+            fields["data"] = data = values_of(tensor, flat=True)
             values += len(data)
             if _SIZE in parameters:  # KServe states it over gRPC too, and its client believes it.
                 parameters = {name: each for name, each in parameters.items() if name != _SIZE}

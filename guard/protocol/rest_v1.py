@@ -11,9 +11,9 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.protocol.json_reading import JsonReader, LongList, Reserve, check_depth
+from guard.protocol.json_reading import JsonReader, LongList, Reserve
 from guard.protocol.json_values import Values, check_rows
-from guard.protocol.json_writing import NamedRows, Outgoing, Style, style_of, write_with_nan
+from guard.protocol.json_writing import NamedRows, Outgoing, Style, style_of, values_of, write_with_nan
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.tensors import Array, all_finite
 
@@ -55,9 +55,10 @@ async def decode_request(
         inputs = await _inputs(reader, given, model, checks_rows=reader.is_long and not passes_on)
     if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):
         await reader.check_the_rest()
-    if not isinstance(parameters := document.get("parameters"), dict):
+    if isinstance(parameters := document.get("parameters"), dict):
+        reader.keep(parameters)
+    else:
         parameters = {}
-    check_depth(parameters)
     identity = document.get("id")
     return InferRequest(
         name,
@@ -105,7 +106,7 @@ async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
 def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
     """Each of the guard's outputs is a key beside the model's."""
     theirs = [tensor for tensor in reply.outputs if not tensor.name.startswith(PREFIX)]
-    ours = _arrays([tensor for tensor in reply.outputs if tensor.name.startswith(PREFIX)])
+    ours = {t.name: values_of(t, flat=False) for t in reply.outputs if t.name.startswith(PREFIX)}
     style = Style()
     if not isinstance(source := reply.source, Original):
         key = _OUTPUTS if request.source.key == INPUTS else PREDICTIONS
@@ -200,6 +201,8 @@ def _arrays(tensors: Sequence[Tensor]) -> dict[str, Array]:
 
 
 def _laid_out(key: str, tensors: Sequence[Tensor], named: bool) -> Any:
+    if not named and tensors and tensors[0].shape:
+        return values_of(tensors[0], flat=False)
     arrays = _arrays(tensors)
     return arrays if key == _OUTPUTS and named else _rows(arrays, named)
 
