@@ -13,7 +13,14 @@ from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 from guard.protocol.json_reading import JsonReader, LongList, Reserve
 from guard.protocol.json_values import Values, check_rows
-from guard.protocol.json_writing import NamedRows, Outgoing, Style, style_of, values_of, write_with_nan
+from guard.protocol.json_writing import (
+    NamedRows,
+    Outgoing,
+    Style,
+    style_of,
+    values_of,
+    write_with_nan,
+)
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.tensors import Array, all_finite
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import tracemalloc
 
 import numpy as np
+import pytest
 import tritonclient.http as triton
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,3 +118,52 @@ def test_any_instances_are_decoded_to_their_shapes_or_refused(instances):
         except GuardError as error:
             outcome = str(error).startswith("tensor ")
         assert outcome
+
+
+ROWS = b"[0,0]," * 70_000 + b"[0,no JSON]"
+TENSOR = b'{"inputs": [{"name": "t", "datatype": "FP32", "shape": [%d, 2], "data": [%b]}]}'
+
+
+@pytest.mark.parametrize(
+    ("read", "text"),
+    [
+        (decode_v1, b'{"instances": [%b]}' % ROWS),
+        (decode_v1, b'{"inputs": [%b]}' % ROWS),
+        (decode_v1, b'{"inputs": {"t": [%b]}}' % ROWS),
+        (lambda text: decode(rest.Body(text)), TENSOR % (70_001, ROWS)),
+    ],
+    ids=["rows", "one column", "columns", "v2"],
+)
+def test_too_many_rows_are_refused_before_they_are_parsed(read, text):
+    with pytest.raises(GuardError, match="at most 65536 rows, got 70001"):
+        read(text)
+
+
+def test_more_rows_than_the_shape_has_are_refused_before_they_are_parsed():
+    with pytest.raises(GuardError, match="got 70001 items"):
+        decode(rest.Body(TENSOR % (1, ROWS))).inputs[0].array()
+
+
+@pytest.mark.parametrize("passes_on", [False, True])
+@pytest.mark.parametrize(
+    "text",
+    [
+        TENSOR % (60_000, b",".join([b"[0,0]"] * 60_000)),
+        json.dumps({"inputs": [], "parameters": {"p": [[[]] * 200] * 200}}).encode(),
+        json.dumps({"inputs": [], "parameters": {f"{n}": [n] for n in range(30_000)}}).encode(),
+        json.dumps({"inputs": [], "outputs": [{"name": f"{n}"} for n in range(9000)]}).encode(),
+    ],
+    ids=["values", "lists", "keys", "outputs"],
+)
+def test_a_request_reserves_the_memory_that_it_keeps(text, passes_on):
+    async def read():
+        tracemalloc.start()
+        try:
+            body = rest.Body(text)
+            request = await rest.decode_request("m", "", body, reserved.append, passes_on=passes_on)
+            return request, tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    reserved = []
+    assert len(text) < asyncio.run(read())[1] < sum(reserved) + 4 * len(text)

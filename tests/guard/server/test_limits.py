@@ -1,6 +1,8 @@
 """Bursts, large requests, idle connections and signals, on a real server process."""
 
+import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -9,9 +11,13 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
 
 from guard.bundle.folder import read_bundle
@@ -19,7 +25,7 @@ from guard.server.core.memory import container_limit
 from support.bundles import save_bundle
 from support.graphs import random_rows
 from support.outside import program
-from support.rest import INFER, REST, send
+from support.rest import INFER, REST, send, v2_body
 from support.running import FREE_PORTS, GUARD, eventually, run, serving
 from support.wire import SERVICE, MockUpstream, infer_request
 
@@ -85,6 +91,47 @@ def test_large_requests_wait_or_are_refused_and_their_memory_comes_back(linear):
             assert {status for status, _ in waited} == {200}
         status, document = send(server.http, INFER, b'{"inputs": [' + b"0," * (4 << 20) + b"0]}")
         assert (status, "--max-memory-mb" in document["error"]) == (413, True)
+
+
+def test_replies_that_nobody_reads_hold_their_memory_until_their_callers_leave(linear):
+    """The upstream turns one row into 8 MB."""
+    path, body = "/v2/models/other/infer", json.dumps(v2_body(random_rows(1)))
+    with (
+        MockUpstream(lambda x: np.zeros((1, 2_000_000), np.float32)).listening() as upstream,
+        serving(
+            linear.bundle, *REST, "--upstream", upstream.address, "--max-memory-mb", 220
+        ) as server,
+    ):
+
+        def start_reading(stack):
+            caller = stack.enter_context(closing(HTTPConnection(server.http, timeout=30)))
+            caller.request("POST", path, body)
+            return stack.enter_context(caller.getresponse()).status
+
+        def is_answered():
+            with ExitStack() as stack:
+                return start_reading(stack) == 200
+
+        with ExitStack() as stack:
+            assert start_reading(stack) == 200
+            assert any(start_reading(stack) == 429 for _ in range(20))
+        eventually(is_answered)
+
+
+def test_idle_rest_connections_make_way_for_callers_oldest_first(linear):
+    few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (400, 400))
+    with serving(linear.bundle, *REST, preexec_fn=few) as server, ExitStack() as stack:
+        idle = [stack.enter_context(closing(HTTPConnection(server.http))) for _ in range(450)]
+        idle[0].request("GET", "/v2/health/live")
+        idle[0].getresponse().read()
+        for each in idle[1:]:
+            each.connect()
+        # Before any of them is timed out.
+        assert send(server.http, INFER, v2_body(random_rows(1)), timeout=8)[0] == 200
+        idle[0].sock.settimeout(5)
+        assert idle[0].sock.recv(1) == b""
+        idle[-1].request("GET", "/v2/health/live")
+        assert idle[-1].getresponse().status == 200
 
 
 def test_a_limit_that_the_server_itself_passes_is_refused(linear):

@@ -1,23 +1,35 @@
 """REST on a real server process, through tritonclient, curl and bare sockets."""
 
 import gzip
+import http.client
 import json
 import socket
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tritonclient.http as triton
+from google.protobuf.json_format import ParseDict
+from tritonclient.grpc.service_pb2 import ModelConfigResponse
 from tritonclient.utils import InferenceServerException
 
 from guard import Guard
+from guard.bundle.folder import read_bundle
+from guard.protocol.description import Description
+from guard.protocol.messages import method_types
 from support.graphs import random_rows
 from support.outside import ROOT, program
 from support.rest import INFER, PREDICT, REST, outputs_of, send, v2_body
 from support.running import eventually, serving, succeed
+from support.wire import SERVICE
 
 X = random_rows(40, seed=4)
+RAW = {"Inference-Header-Content-Length": "0"}
 OURS = ["guard_brittle", "guard_margin", "guard_risk", "guard_logit_margin", "guard_prediction"]
 
 
@@ -126,6 +138,66 @@ def test_v1_takes_a_tables_rows_as_objects_or_as_lists(server):
         assert [row[name] for row in as_lists[1]["predictions"]] == values.tolist()
 
 
+@pytest.mark.parametrize("inputs", [X.tolist(), {"x": X.tolist()}], ids=["alone", "by name"])
+def test_v1_answers_columns_with_columns(server, expected, inputs):
+    status, reply = send(server.http, PREDICT, {"inputs": inputs})
+    assert (status, list(reply)) == (200, ["outputs", *OURS])
+    assert reply["guard_brittle"] == expected.brittle.tolist()
+    np.testing.assert_allclose(reply["outputs"], expected.outputs["y"], atol=1e-5)
+
+
+def test_v1_takes_a_table_by_columns_and_names_its_outputs(server):
+    names = [t["name"] for t in send(server.http, "/v2/models/bundle-v3")[1]["inputs"]]
+    body = {"inputs": {name: [0.5, 1] for name in names}}
+    outputs = send(server.http, "/v1/models/bundle-v3:predict", body)[1]["outputs"]
+    guard = Guard.load(ROOT / "tests/fixtures/bundle-v3")
+    truth = guard.predict(np.full((2, len(names)), [[0.5], [1]])).outputs
+    assert outputs == {name: values.tolist() for name, values in truth.items()}
+
+
+def test_v1_gives_the_status_of_a_version(server):
+    for path in ("/v1/models/linear", "/v1/models/linear/versions/1"):
+        status, reply = send(server.http, path)
+        (version,) = reply["model_version_status"]
+        assert (status, version["version"], version["state"]) == (200, "1", "AVAILABLE")
+    for path in ("/v1/models/linear/versions/2", "/v1/models/other"):
+        assert send(server.http, path)[0] == 404
+
+
+def test_a_raw_binary_request_is_one_row_and_gets_binary_outputs(server, expected):
+    with closing(http.client.HTTPConnection(server.http, timeout=30)) as connection:
+        connection.request("POST", INFER, X[0].tobytes(), RAW)
+        reply = connection.getresponse()
+        length = int(reply.headers["Inference-Header-Content-Length"])
+        result = triton.InferResult.from_response_body(reply.read(), header_length=length)
+    assert not any("data" in output for output in result.get_response()["outputs"])
+    for name in ("y", *OURS):
+        np.testing.assert_allclose(result.as_numpy(name), expected.tensors()[name][:1], atol=1e-5)
+
+
+def test_long_bodies_and_replies_hold_the_same_rows(server, linear):
+    x = random_rows(15_000).astype(float).round(3)
+    v2 = outputs_of(send(server.http, INFER, v2_body(x))[1])
+    packed = zlib.compress(json.dumps({"instances": x.tolist()}).encode(), 1)
+    v1 = send(server.http, PREDICT, packed, {"Content-Encoding": "deflate"})[1]
+    for scores in (v2["y"], v1["predictions"]):
+        np.testing.assert_allclose(scores, linear.logits(x), atol=1e-4)
+    assert v1["guard_prediction"] == v2["y"].argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("row_shape", "name"),
+    [((3, 4, 5), "FORMAT_NCHW"), ((5, 4, 3), "FORMAT_NHWC"), ((5, 2, 6), "FORMAT_NONE")],
+)
+def test_the_config_gives_an_images_format(linear, row_shape, name):
+    manifest = read_bundle(linear.bundle).manifest
+    model = replace(manifest.model, input=replace(manifest.model.input, row_shape=row_shape))
+    described = Description("m", SimpleNamespace(**vars(manifest) | {"model": model}), ())
+    reply = ParseDict({"config": described.config()}, method_types(SERVICE, "ModelConfig")[1]())
+    (theirs,) = ModelConfigResponse.FromString(reply.SerializeToString()).config.input
+    assert theirs.Format.Name(theirs.format) == name
+
+
 def changed(**fields):
     body = v2_body(X[:2])
     return body | {"inputs": [body["inputs"][0] | fields]}
@@ -171,6 +243,12 @@ BAD = {
         404,
         r"'a\n\x1b<b>'",
     ),
+    "raw, of two rows": (INFER, X[:2].tobytes(), RAW, 400, "48 bytes for FP32"),
+    "raw, to a table": ("/v2/models/bundle-v3/infer", bytes(4), RAW, 400, "send the JSON"),
+    "not gzip": (INFER, b"{}", {"Content-Encoding": "gzip"}, 400, "cannot be read"),
+    "gzip cut": (INFER, gzip.compress(b"{}")[:-9], {"Content-Encoding": "gzip"}, 400, "cut short"),
+    "brotli": (INFER, b"{}", {"Content-Encoding": "br"}, 400, "gzip or deflate"),
+    "v1 another column": (PREDICT, {"inputs": {"z": [[1] * 12]}}, {}, 400, "['z']"),
     "v1 without rows": (PREDICT, {"rows": [1]}, {}, 400, "'instances'"),
     "v1 empty": (PREDICT, {"instances": []}, {}, 400, "N >= 1"),
     "v1 ragged": (PREDICT, {"instances": [[1] * 12, [1]]}, {}, 400, "[N, 12]"),

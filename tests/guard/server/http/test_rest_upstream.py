@@ -1,6 +1,12 @@
 """A sidecar in front of a REST upstream that records what reaches it."""
 
+import http.client
 import json
+import select
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -10,7 +16,7 @@ import tritonclient.http as triton
 from guard import Client, Guard
 from support.graphs import random_rows
 from support.rest import INFER, PREDICT, REST, MockRestUpstream, outputs_of, send, v2_body
-from support.running import serving
+from support.running import eventually, serving
 from support.wire import call, infer, infer_request
 
 pytestmark = pytest.mark.slow
@@ -91,19 +97,95 @@ def test_other_models_pass_but_no_name_leads_around_the_guard(pair):
     assert upstream.calls == []
 
 
-def test_a_v1_upstream_keeps_its_reply_and_gains_our_keys(linear, flags):
+def test_a_long_request_keeps_its_values_when_it_is_edited(pair, linear):
+    upstream, sidecar = pair
+    body = v2_body(random_rows(3000), unknown=[2**70, np.inf])
+    status, document = send(sidecar.http, INFER, body | {"parameters": {"guard_eps": 0.06}})
+    assert (status, json.loads(upstream.calls[-1][2])) == (200, body)
+    assert outputs_of(document)["y"].tolist() == linear.logits(random_rows(3000)).tolist()
+
+
+def test_rows_under_a_repeated_key_do_not_reach_it(pair):
+    body = json.dumps(v2_body(X[:1])).replace('"data"', f'"data": {X[1].tolist()}, "data"')
+    status, document = send(pair[1].http, INFER, body.encode())
+    assert (status, "'data' twice" in document["error"], pair[0].calls) == (400, True, [])
+
+
+def test_a_deadline_in_a_header_is_refused_before_the_body_and_keeps_its_connection(pair):
+    upstream, sidecar = pair
+    body, release = json.dumps(v2_body(X)).encode(), threading.Event()
+    for seconds in (0, 0.2, 0.2):  # It is seen to slow down.
+        upstream.before_reply = lambda _, seconds=seconds: time.sleep(seconds)
+        assert send(sidecar.http, INFER, body)[0] == 200
+    upstream.before_reply = lambda _: release.wait(30) and None
+
+    def is_refused():
+        calls = len(upstream.calls)
+        pool.submit(send, sidecar.http, INFER, body)
+        eventually(lambda: len(upstream.calls) > calls)
+        caller.close()
+        caller.putrequest("POST", INFER)
+        caller.putheader("Content-Length", len(body))
+        caller.putheader("x-envoy-expected-rq-timeout-ms", 1)
+        caller.endheaders()
+        return select.select([caller.sock], [], [], 0.5)[0]
+
+    caller = http.client.HTTPConnection(sidecar.http, timeout=30)
+    with ThreadPoolExecutor(64) as pool, closing(caller):
+        try:
+            eventually(is_refused, 15)
+        finally:
+            release.set()
+        reply, first = caller.getresponse(), caller.sock
+        assert (reply.status, b"too long for a deadline" in reply.read()) == (429, True)
+        caller.send(body)
+        caller.request("POST", INFER, body)
+        assert (caller.getresponse().status, caller.sock) == (200, first)
+
+
+@pytest.fixture(scope="module")
+def both_in_v1(linear):
     with (
         MockRestUpstream(linear.logits).listening() as upstream,
         serving(
             linear.bundle, *REST, "--upstream", upstream.address, "--upstream-protocol=v1"
         ) as sidecar,
     ):
-        body = {"instances": X.tolist(), "signature_name": "kept"}
-        status, document = send(sidecar.http, PREDICT, body | {"parameters": {"guard_eps": 0.06}})
-        assert json.loads(upstream.calls[-1][2]) == body
-        assert (status, document["a"], document["guard_brittle"]) == (200, 1, flags)
-        assert document["predictions"] == linear.logits(X).tolist()
-        assert (
-            infer(sidecar.grpc, X, outputs=["y"]).as_numpy("y").tolist() == document["predictions"]
-        )
-        assert send(sidecar.http, "/v2/health/ready")[0] == 200
+        yield upstream, sidecar
+
+
+@pytest.fixture
+def v1_pair(both_in_v1, linear):
+    both_in_v1[0].__init__(linear.logits)
+    return both_in_v1
+
+
+@pytest.mark.parametrize("refused", ["null", "NaN"], ids=["TensorFlow Serving", "KServe"])
+def test_a_missing_value_reaches_a_v1_upstream_in_the_form_that_it_takes(v1_pair, refused):
+    upstream, sidecar = v1_pair
+    upstream.before_reply = lambda body: (400, {}) if refused in json.dumps(body) else None
+    x = X[:2].copy()
+    x[0, 3] = np.nan
+    assert infer(sidecar.grpc, x).as_numpy("guard_brittle")[0]
+    received = [json.loads(body)["instances"] for *_, body in upstream.calls]
+    np.testing.assert_array_equal(np.float32([r for r in received if len(r) == 2][-1]), x)
+
+
+def test_columns_pass_to_a_v1_upstream_and_back(v1_pair, linear, flags):
+    upstream, sidecar = v1_pair
+    theirs = {"outputs": linear.logits(X).tolist()}
+    upstream.before_reply = lambda body: (200, theirs) if "inputs" in body else None
+    status, document = send(sidecar.http, PREDICT, {"inputs": {"x": X.tolist()}})
+    assert (status, document["outputs"]) == (200, theirs["outputs"])
+    assert document["guard_brittle"] == flags
+
+
+def test_a_v1_upstream_keeps_its_reply_and_gains_our_keys(v1_pair, linear, flags):
+    upstream, sidecar = v1_pair
+    body = {"instances": X.tolist(), "signature_name": "kept"}
+    status, document = send(sidecar.http, PREDICT, body | {"parameters": {"guard_eps": 0.06}})
+    assert json.loads(upstream.calls[-1][2]) == body
+    assert (status, document["a"], document["guard_brittle"]) == (200, 1, flags)
+    assert document["predictions"] == linear.logits(X).tolist()
+    assert infer(sidecar.grpc, X, outputs=["y"]).as_numpy("y").tolist() == document["predictions"]
+    assert send(sidecar.http, "/v2/health/ready")[0] == 200
