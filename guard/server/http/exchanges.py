@@ -26,7 +26,6 @@ class Reply(NamedTuple):
     body: Outgoing
     status: int = 200
     headers: Headers = ()
-    held_bytes: int | None = None  # The memory that it keeps until it is sent, where known.
 
 
 class RestExchange:
@@ -52,6 +51,7 @@ class RestExchange:
         self._passes_on = service.upstream is not None
 
     async def read(self, claim: Claim) -> InferRequest:
+        self._claim = claim
         if not self._passes_on:
             self._service.models.find(self.model_name)
         request = await self._decode(await read_body(self._http, claim, self._max_bytes), claim)
@@ -66,11 +66,16 @@ class RestExchange:
 
     def write(self, request: InferRequest, reply: InferReply) -> Reply:
         body = self._encode(request, reply)
-        if self._passes_on:  # Its body may hold on to all that the upstream sent.
-            return Reply(body, headers=[*reply.headers, *reply.trailers])
-        if isinstance(body.json, bytes):
-            return Reply(body, held_bytes=len(body.json) + sum(map(len, body.binary)))
-        return Reply(body, held_bytes=_REPLY_COPIES * sum(len(t.raw()) for t in reply.outputs))
+        if not isinstance(
+            self._service.upstream, RestUpstream
+        ):  # Its reply was claimed as it came.
+            if isinstance(body.json, bytes):
+                size = len(body.json) + sum(map(len, body.binary))
+            else:
+                size = _REPLY_COPIES * sum(len(each.raw()) for each in reply.outputs)
+            self._claim.grow_to(size)
+            self._claim.keep_only(size)
+        return Reply(body, headers=[*reply.headers, *reply.trailers])
 
     async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
         name, version = self.model_name, self._version

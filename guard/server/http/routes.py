@@ -71,8 +71,6 @@ class Routes:
             close = False
             try:
                 reply = await handler(request, claim, name, version)
-                if reply.held_bytes is not None:
-                    claim.keep_only(reply.held_bytes)
                 body = await measure(reply.body)
             except Exception as error:
                 reply = _failure(error)

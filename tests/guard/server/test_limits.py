@@ -89,15 +89,18 @@ def test_large_requests_wait_or_are_refused_and_their_memory_comes_back(linear):
                 lambda _: send(server.http, "/v2/models/other/infer", body), range(12)
             )
             assert {status for status, _ in waited} == {200}
-        status, document = send(server.http, INFER, b'{"inputs": [' + b"0," * (4 << 20) + b"0]}")
+        status, document = send(server.http, INFER, b'{"inputs": [' + b"0," * (20 << 20) + b"0]}")
         assert (status, "--max-memory-mb" in document["error"]) == (413, True)
 
 
 def test_replies_that_nobody_reads_hold_their_memory_until_their_callers_leave(linear):
     """The upstream turns one row into 8 MB."""
-    path, body = "/v2/models/other/infer", json.dumps(v2_body(random_rows(1)))
+    path, body = "/v2/models/other/infer", json.dumps(v2_body(np.full((1, 12), 99)))
+    large = np.zeros((1, 2_000_000), np.float32)
     with (
-        MockUpstream(lambda x: np.zeros((1, 2_000_000), np.float32)).listening() as upstream,
+        MockUpstream(
+            lambda x: large if (x == 99).all() else linear.logits(x)
+        ).listening() as upstream,
         serving(
             linear.bundle, *REST, "--upstream", upstream.address, "--max-memory-mb", 220
         ) as server,
