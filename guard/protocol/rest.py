@@ -10,7 +10,15 @@ from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
 from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList, Reserve
 from guard.protocol.json_values import Content, check_rows, read_data
-from guard.protocol.json_writing import LongJson, Outgoing, Style, style_of, values_of, write_json
+from guard.protocol.json_writing import (
+    LongJson,
+    Outgoing,
+    Style,
+    array_bytes,
+    style_of,
+    values_of,
+    write_json,
+)
 from guard.protocol.raw import with_lengths
 from guard.protocol.values import InferReply, InferRequest, Parameters, RequestedOutput, Tensor
 from guard.tensors import TEXT
@@ -147,7 +155,7 @@ def write_request(request: InferRequest, binary: bool) -> Outgoing:
             _described({"name": each.name}, {**each.parameters, **_unless_shared(each, layout)})
             for each in request.outputs
         ]
-    return _write(document, "inputs", request.inputs, lambda _: binary, style)
+    return _write(document, "inputs", request.inputs, lambda _: binary, style, request.reserve)
 
 
 def encode_request(request: InferRequest, binary: bool) -> Body:
@@ -176,7 +184,8 @@ def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
     wants_binary = request.source.wants_binary or (lambda _: False)
     outputs = reply.outputs
     if isinstance(source := reply.source, Original):
-        return _write(dict(source.document), "outputs", outputs, wants_binary, source.style)
+        document = dict(source.document)
+        return _write(document, "outputs", outputs, wants_binary, source.style, request.reserve)
     if source is None and all([wants_binary(each.name) for each in outputs]):  # noqa: C419
         contents = [each.raw() for each in outputs]
         sizes = [(*each[:3], len(raw)) for each, raw in zip(outputs, contents, strict=True)]
@@ -186,7 +195,8 @@ def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
         return Outgoing(header, contents)
     optional = {"model_version": reply.model_version, "id": reply.id}
     document = {"model_name": reply.model_name} | {k: v for k, v in optional.items() if v}
-    return _write(_described(document, reply.parameters), "outputs", outputs, wants_binary, Style())
+    document = _described(document, reply.parameters)
+    return _write(document, "outputs", outputs, wants_binary, Style(), request.reserve)
 
 
 @lru_cache(256)
@@ -257,6 +267,7 @@ def _write(
     tensors: Sequence[Tensor],
     as_binary: Callable[[str], bool],
     style: Style,
+    reserve: Reserve,
 ) -> Outgoing:
     described = document[key] = []
     contents = []
@@ -276,6 +287,8 @@ def _write(
         elif isinstance(tensor.source, dict):
             fields = tensor.source
         else:
+            if tensor.datatype == TEXT:
+                reserve(array_bytes(tensor))
             fields["data"] = data = values_of(tensor, flat=True)
             values += len(data)
             if _SIZE in parameters:  # KServe states it over gRPC too, and its client believes it.

@@ -96,7 +96,7 @@ async def running(
     async with contextlib.AsyncExitStack() as stack:
         upstream = None
         if settings.upstream is not None:
-            upstream = _open_upstream(settings.upstream, max_bytes)
+            upstream = _open_upstream(settings.upstream, max_bytes, connections)
             stack.push_async_callback(upstream.close)
 
         metrics = Metrics([*paths, UNKNOWN_MODEL])
@@ -138,7 +138,7 @@ async def running(
         if settings.http_port is not None:
             from guard.server.http.listener import HttpListener  # Others need not load aiohttp.
 
-            rest = HttpListener(service, lookups, max_bytes)
+            rest = HttpListener(service, lookups, max_bytes, max_connections=connections)
             http = address_of(host, await rest.start(host, settings.http_port, settings.tls))
             stack.push_async_callback(rest.stop, _FLUSH_SECONDS)
         grpc = GrpcListener(service, lookups, max_bytes, connections)
@@ -179,12 +179,12 @@ def _check_listeners(host: str, settings: Settings) -> None:
         check_free(host, settings.http_port, "--http-port")
 
 
-def _open_upstream(settings: UpstreamSettings, max_bytes: int) -> Upstream:
+def _open_upstream(settings: UpstreamSettings, max_bytes: int, connections: int) -> Upstream:
     if not settings.is_rest:
         return GrpcUpstream(settings, max_bytes)
     from guard.server.http.upstream import RestUpstream
 
-    return RestUpstream(settings, max_bytes)
+    return RestUpstream(settings, max_bytes, max_connections=connections)
 
 
 def _stop_preempting() -> None:

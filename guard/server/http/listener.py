@@ -22,7 +22,6 @@ from guard.server.http.routes import Routes
 from guard.server.sockets import listen
 from guard.tls import Tls
 
-MAX_CONNECTIONS = 4096
 # Longer than load balancers keep an idle connection by default, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
 _BUFFER_BYTES = 1 << 16  # Twice this is read of a body that waits for its memory.
@@ -38,11 +37,7 @@ class HttpListener:
     """
 
     def __init__(
-        self,
-        service: Service,
-        lookups: Lookups,
-        max_bytes: int,
-        max_connections: int = MAX_CONNECTIONS,
+        self, service: Service, lookups: Lookups, max_bytes: int, *, max_connections: int
     ) -> None:
         self._routes = Routes(service, lookups, max_bytes, lambda: self._is_crowded)
         self._max_connections = max_connections

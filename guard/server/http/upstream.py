@@ -35,7 +35,9 @@ class _Response(NamedTuple):
 
 
 class RestUpstream:
-    def __init__(self, settings: UpstreamSettings, max_message_bytes: int) -> None:
+    def __init__(
+        self, settings: UpstreamSettings, max_message_bytes: int, *, max_connections: int
+    ) -> None:
         self.speaks_v1 = settings.protocol == "v1"
         self._base = URL(settings.address)
         self._server_name = settings.server_name
@@ -43,7 +45,7 @@ class RestUpstream:
         self._binary: bool | None = None  # Whether it lists that extension, once it has said.
         self._lost = False  # A call could not connect.
         connector = aiohttp.TCPConnector(
-            limit=0,
+            limit=max_connections,
             keepalive_timeout=_KEEP_ALIVE_SECONDS,
             ssl=(settings.tls or Tls())._ssl_context(ssl.Purpose.SERVER_AUTH),
         )

@@ -167,3 +167,16 @@ def test_a_request_reserves_the_memory_that_it_keeps(text, passes_on):
 
     reserved = []
     assert len(text) < asyncio.run(read())[1] < sum(reserved) + 4 * len(text)
+
+
+@pytest.mark.parametrize("write", [rest_v1.write_request, lambda r: rest.write_request(r, False)])
+def test_texts_on_their_way_to_json_reserve_the_memory_that_they_take(write):
+    reserved = []
+    texts = Tensor.of("t", np.arange(70_000).astype(str).astype(object))
+    tracemalloc.start()
+    try:
+        write(InferRequest("m", [texts], reserve=reserved.append))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 5 * len(texts.raw()) < peak < sum(reserved)
