@@ -54,6 +54,8 @@ COPY --from=build-calibrate /opt/guard /opt/guard
 # This user has no home and no name, which matplotlib and torch would look for.
 ENV HOME=/tmp USER=guard
 WORKDIR /work
+# A container's first process ignores a signal for which it has no handler. This one has Ctrl-C's.
+STOPSIGNAL SIGINT
 CMD ["--help"]
 
 FROM runtime AS serve

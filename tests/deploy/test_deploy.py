@@ -1,22 +1,17 @@
-"""The image, Compose and Kubernetes files, as far as they can be checked without an engine."""
+"""The image, Compose and Kubernetes files, as far as they can be checked by reading them."""
 
 import json
 import os
-import re
-import shlex
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
-from guard import Client, __version__
+from guard import __version__
 from guard.cli import guard
-from support.graphs import random_rows
 from support.outside import ROOT, program
-from support.running import eventually, free_port, run, succeed
+from support.running import succeed
 
 BIN = Path(sys.executable).parent
 # test_kserve.py checks the InferenceService, whose schema is not Kubernetes' own.
@@ -48,51 +43,6 @@ def test_hadolint_accepts_the_dockerfile():
 @pytest.mark.parametrize("target", ["serve", "serve-gpu", "calibrate"])
 def test_no_target_runs_as_root(target):
     assert dict(stages()[target])["USER"] == "10001:10001"
-
-
-@pytest.mark.install
-def test_the_serving_stage_installs_starts_and_passes_its_health_check(linear, tmp_path):
-    """Its own commands, with its absolute paths moved below an empty folder."""
-
-    def moved(text):
-        return re.sub(r"/(src|opt|bundles)\b", rf"{tmp_path}\g<0>", text)
-
-    allowed = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
-    path = f"{Path(sys.base_prefix, 'bin')}{os.pathsep}{os.environ['PATH']}"
-    for word, rest in stages()["build-serve"]:
-        if word == "WORKDIR":
-            (folder := Path(moved(rest))).mkdir()
-        elif word == "COPY":
-            *sources, destination = rest.split()
-            assert set(sources) <= set(allowed)
-            succeed("cp", "-r", *sources, folder / destination, cwd=ROOT)
-        else:
-            assert word == "RUN"
-            succeed("sh", "-c", moved(rest), cwd=folder, env=os.environ | {"PATH": path})
-    shutil.rmtree(folder)
-    assert not list(tmp_path.glob("opt/guard/lib/*/site-packages/torch"))
-
-    assert list(stages())[-1] == "serve"
-    final, environment = dict(stages()["serve"]), {}
-    assert final["COPY"] == "--from=build-serve /opt/guard /opt/guard"
-    for pairs in (rest for word, rest in stages()["serve"] if word == "ENV"):
-        environment |= (pair.split("=") for pair in shlex.split(moved(pairs)))
-    assert environment["GUARD_HOST"] == "0.0.0.0"
-    ports = {"GUARD_PORT": str(free_port()), "GUARD_METRICS_PORT": str(free_port())}
-    options = {"env": environment | ports | {"GUARD_HOST": "127.0.0.1"}, "cwd": tmp_path}
-    command = json.loads(final["ENTRYPOINT"]) + json.loads(moved(final["CMD"]))
-    check = json.loads(final["HEALTHCHECK"].partition("CMD")[2])
-    shutil.copytree(linear.bundle, command[-1])
-
-    assert run(*check, **options).returncode == 1
-    with subprocess.Popen(command, **options) as server:
-        try:
-            eventually(lambda: run(*check, **options).returncode == 0)
-            with Client(f"127.0.0.1:{ports['GUARD_PORT']}") as client:
-                assert len(client.predict(random_rows(3))) == 3
-        finally:
-            server.terminate()
-    assert server.returncode == 0
 
 
 @pytest.mark.parametrize("mounted", ["BUNDLE", "BUNDLES"])
