@@ -19,7 +19,7 @@ test: lint .tools/.programs peers
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		--no-loadscope-reorder -m "not release" $(ARGS)
 
-# What CI has no time for: the lowest version of each dependency, and ResNet-50.
+# What CI has no time for: the lowest version of each dependency, ResNet-50 and the calibration image.
 release-check: .venv/.dev
 	CI=true $(BIN)/pytest -m release $(ARGS)
 
@@ -34,7 +34,8 @@ lint: .venv/.dev
 
 BENCHMARKS ?= calibration_cost reading_cost table_cost tables_against_exact scorers attack_against_fab clever_against_art scaling \
 	forests_against_exact trees_against_veritas proofs_against_crown examples_on_request \
-	without_a_derivative recurrent_cost imagenet_memory audit_cost only_eps serving_cost serving_stress serving_memory
+	without_a_derivative recurrent_cost imagenet_memory audit_cost only_eps predict_cost capture_cost \
+	serving_cost serving_stress serving_memory
 bench: .venv/.bench peers
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || missed=1; done; exit $$missed
 
