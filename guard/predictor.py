@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
-from guard.bundle.folder import MODEL, PROBES, Bundle, read_bundle, served_name
+from guard.backends import cuda
+from guard.backends.onnx_runtime import OnnxGraph, import_onnxruntime, takes_missing_values
+from guard.bundle.folder import GRADIENT, MODEL, Bundle, read_bundle, served_name
 from guard.bundle.held_out import read_baseline
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Categories, Reason
@@ -32,12 +33,17 @@ class Predictor:
 
     def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         self.manifest: Manifest = bundle.manifest
+        probes = StoredProbes(bundle)
         self._backend = OnnxGraph(
             bundle.files[MODEL],
             fixed_batch=self.manifest.model.fixed_batch,
             threads=self.manifest.threads,
             device=device,
+            is_half=probes.is_half,
         )
+        # A cascade's gradients take only some of the rows, which are another array.
+        reads_it_twice = device == "cuda" and GRADIENT in bundle.files and not self.manifest.band
+        self._uploads = cuda.Uploads(import_onnxruntime()) if reads_it_twice else None
         self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
         preprocessing = self.manifest.preprocessing
         self._is_text = preprocessing.is_text if preprocessing.is_text.any() else None
@@ -49,12 +55,16 @@ class Predictor:
         self.rules: Rules = self._detector.rules
         self.proofs = Proofs(bundle, self._backend, device)
         try:
-            probes = self.manifest.model.input.coerce(bundle.arrays(PROBES)["input"])
-            self._backend.warm_up(probes)
-            self._detector.warm_up(probes, self._backend.run(probes))
-            for batch in (probes, probes[:1]):
+            rows = self.manifest.model.input.coerce(probes.inputs)
+            self._backend.warm_up(rows)
+            self._detector.warm_up(rows, self._backend.run(rows))
+            for batch in (rows, rows[:1]):
                 self.predict(batch)
         except Exception as error:
+            if device == "cuda":  # A missing cuDNN shows only at the first convolution.
+                Predictor(bundle)  # It raises if the fault is the bundle's.
+                cause = f"the model runs on the CPU and fails on the GPU ({one_line(error)[:600]})"
+                raise cuda.unusable(cause) from error
             raise GuardError(
                 f"the bundle fails on its own probes ({one_line(error)}); "
                 "restore its manifest.json or calibrate again"
@@ -87,7 +97,11 @@ class Predictor:
 
     def estimate(self, batch: Array) -> Verdicts:
         """The verdicts of the score alone, at the calibrated eps, before any proof."""
-        return self._detector.detect(batch, self._backend.run(batch), self.rules.calibrated)
+        rule = self.rules.calibrated
+        if self._uploads is None:
+            return self._detector.detect(batch, self._backend.run(batch), rule)
+        with self._uploads.once(batch):
+            return self._detector.detect(batch, self._backend.run(batch), rule)
 
     def outputs(self, batch: Array) -> dict[str, Array]:
         """The model's own, with no verdict."""

@@ -30,6 +30,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 FLOAT32 = DTYPES["FP32"]
 # Up to this many values, plain floats are quicker than a call of numpy, above all on cold caches.
 FEW_VALUES = 64
+_QUICK_TO_COPY = 1 << 16  # In bytes.
 TEXT = "BYTES"  # Its array holds `str`.
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
 
@@ -82,6 +83,11 @@ class TensorSpec:
         return array
 
 
+def filled(batch: Array, rows: int) -> Array:
+    """That many rows, by repeating the batch's own."""
+    return batch if len(batch) == rows else np.resize(batch, (rows, *batch.shape[1:]))
+
+
 def all_finite(array: Array) -> bool:
     # A finite sum says so sooner, and this is on every request's path.
     if array.size <= FEW_VALUES:
@@ -94,7 +100,7 @@ def all_finite(array: Array) -> bool:
 
 def all_true(mask: Array) -> bool:
     """`mask.all()` for booleans, without the microseconds that numpy takes to start a reduction."""
-    return 0 not in mask.tobytes()
+    return 0 not in mask.tobytes() if mask.size <= _QUICK_TO_COPY else bool(mask.all())
 
 
 def first_non_finite_row(batch: Array) -> int | None:

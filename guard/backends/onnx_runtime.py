@@ -1,22 +1,24 @@
 """A graph on rows, run in this process by ONNX Runtime."""
 
 import contextlib
-import logging
+import math
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from guard.backends import arena, cuda
 from guard.backends.cpus import available_cpus
 from guard.backends.devices import check_device
 from guard.errors import GuardError, needs_extra, one_line
-from guard.tensors import Array
-
-log = logging.getLogger(__name__)
+from guard.tensors import Array, filled
 
 # Activations grow with the rows of one run, so a large batch goes through in slices.
 _MAX_ROWS_PER_RUN = 256
@@ -25,6 +27,7 @@ _MAX_VALUES_PER_RUN = 1 << 20
 _BRIEF_SECONDS = 0.0003
 _SMALL_GRAPH_BYTES = 8 << 20  # A larger one is not worth a second copy, and is seldom that quick.
 _TIMINGS = 4
+_MOST_BYTES_TO_COPY = 256 << 20  # Of weights on a GPU, for each size of run.
 _LOG_FATAL_ONLY = 4
 _OP_TYPE_FIELD = b"\x22"  # The tag of NodeProto.op_type. Serving has no onnx package to parse with.
 _TREES = (b"TreeEnsembleClassifier", b"TreeEnsembleRegressor", b"TreeEnsemble")
@@ -32,7 +35,8 @@ _ARITHMETIC = (
     *(b"Scaler", b"Normalizer", b"BatchNormalization", b"MatMul", b"Gemm"),
     *(b"Add", b"Sub", b"Mul", b"Div", b"Pow", b"Log", b"Exp", b"Sqrt"),
 )
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_CONVOLUTIONS = (b"Conv", b"ConvTranspose")
+_CPU = "CPUExecutionProvider"
 
 
 def import_onnxruntime() -> ModuleType:
@@ -52,16 +56,24 @@ def runtime_errors() -> tuple[type[Exception], ...]:
     return RuntimeError, *own
 
 
-def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu") -> Any:
-    """An `InferenceSession` on that device, and never on another in silence."""
+def open_session(
+    graph: bytes, *, threads: int | None = None, device: str = "cpu", is_half: bool = False
+) -> Any:
+    """An `InferenceSession` on that device, and never on another in silence.
+
+    `is_half` says that the graph computes in float16.
+    """
     runtime = import_onnxruntime()
+    check_device(device)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads or available_cpus()
     options.log_severity_level = _LOG_FATAL_ONLY
     # A spinning pool would take the core that gRPC, or torch, needs between runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    providers = _providers(runtime, device)
+    arena.join(options)
+    providers: list[object] = [_CPU]
     if device == "cuda":
+        providers.insert(0, cuda.provider(runtime, is_half))
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         with contextlib.redirect_stdout(sys.stderr):  # It prints what it cannot find.
             runtime.preload_dlls()
@@ -69,14 +81,14 @@ def open_session(graph: bytes, *, threads: int | None = None, device: str = "cpu
         session = runtime.InferenceSession(graph, options, providers, enable_fallback=False)
     except Exception as error:  # Its exceptions share no base class.
         if device == "cuda":
-            raise _no_gpu(f"ONNX Runtime fails on it ({one_line(error)[:300]})") from error
+            raise cuda.unusable(f"ONNX Runtime fails on it ({one_line(error)[:300]})") from error
         raise GuardError(
             f"ONNX Runtime {runtime.__version__} cannot load the model ({one_line(error)}); "
             "export it again, or upgrade ONNX Runtime"
         ) from error
     session._model_bytes = None  # A second copy of the weights, kept only to fall back on.
-    if device == "cuda":
-        _check_placement(session)
+    if device == "cuda" and cuda.PROVIDER not in session.get_providers():
+        raise cuda.unusable("ONNX Runtime fell back to the CPU")
     return session
 
 
@@ -102,37 +114,12 @@ def _operator(name: bytes) -> bytes:
     return _OP_TYPE_FIELD + bytes([len(name)]) + name
 
 
-def _providers(runtime: ModuleType, device: str) -> list[object]:
-    check_device(device)
-    if device == "cpu":
-        return [_CPU]
-    if _CUDA not in runtime.get_available_providers():
-        raise GuardError(
-            "--device is cuda, but this ONNX Runtime has no CUDA; uninstall onnxruntime and run "
-            "pip install 'margin-guard[gpu]', or give --device cpu"
-        )
-    # TF32 is on by default, and would move the logits that the threshold was set on.
-    # The default search times every convolution algorithm again for each new batch size.
-    return [(_CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}), _CPU]
-
-
-def _check_placement(session: Any) -> None:
-    if _CUDA not in session.get_providers():
-        raise _no_gpu("ONNX Runtime fell back to the CPU")
-    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == _CPU]
-    if operators := sorted({node.op_type for part in parts for node in part.get_nodes()}):
-        log.warning("ONNX Runtime runs these operators on the CPU: %s", ", ".join(operators))
-
-
-def _no_gpu(cause: str) -> GuardError:
-    return GuardError(
-        f"--device is cuda, but {cause}; check for an NVIDIA GPU, its driver, and the CUDA and "
-        "cuDNN that onnxruntime-gpu needs, or give --device cpu"
-    )
-
-
 class OnnxGraph:
-    """Runs any number of rows, even where the graph takes exactly `fixed_batch`."""
+    """Runs any number of rows, even where the graph takes exactly `fixed_batch`.
+
+    On a GPU a convolution keeps its plan only for the last shape that it saw. So runs are padded to
+    a few sizes there, and `warm_up` gives each size a session of its own.
+    """
 
     def __init__(
         self,
@@ -141,41 +128,45 @@ class OnnxGraph:
         fixed_batch: int | None = None,
         threads: int | None = None,
         device: str = "cpu",
+        is_half: bool = False,
     ) -> None:
-        self._session = open_session(graph, threads=threads, device=device)
+        open_one = partial(open_session, graph, device=device, is_half=is_half)
+        self._session = open_one(threads=threads)
         self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._fixed_batch = fixed_batch
+        self._most_rows = _MAX_ROWS_PER_RUN
         self._options = import_onnxruntime().RunOptions()  # A run takes longer to start without.
-        # By the count of rows: the session that takes such a batch as it is, in one run.
-        self._direct = {fixed_batch or 1: self._session}
-        has_pool = device == "cpu" and (threads or available_cpus()) > 1
-        self._small_graph = graph if has_pool and len(graph) <= _SMALL_GRAPH_BYTES else None
+        self._on_gpu = device == "cuda"
+        # By the count of rows: the session for a run of that size, where it is settled.
+        self._sessions = {fixed_batch or 1: self._session}
+        self._direct = {} if self._on_gpu else self._sessions  # Those that take a batch as it is.
+        self._pads = self._on_gpu and any(_operator(name) in graph for name in _CONVOLUTIONS)
+        if self._on_gpu:
+            cuda.warn_of_cpu_operators(self._session)
+            wants_more = self._pads and len(graph) <= _MOST_BYTES_TO_COPY
+        else:
+            wants_more = (threads or available_cpus()) > 1 and len(graph) <= _SMALL_GRAPH_BYTES
+        self._open_another = partial(open_one, threads=1) if wants_more else None
 
     def warm_up(self, *batches: Array) -> None:
-        """Prepare for serving, on rows like these. Brief runs then stay on the caller's thread."""
-        graph, self._small_graph = self._small_graph, None
-        if graph is None:
-            return
-        rows, session = self._fixed_batch or 1, open_session(graph, threads=1)
-        feed = dict(zip(self.inputs, (_filled(batch, rows) for batch in batches), strict=True))
-        seconds = min(_seconds(session, feed) for _ in range(_TIMINGS))
-        count = int(_BRIEF_SECONDS / max(seconds, _BRIEF_SECONDS / _MAX_ROWS_PER_RUN))
-        counts = range(rows, rows + (min(count, 1) if self._fixed_batch else count))
-        self._direct |= dict.fromkeys(counts, session)
+        """Prepare for serving, on rows like these."""
+        open_another, self._open_another = self._open_another, None  # It holds the graph.
+        if self._on_gpu:
+            self._plan_each_size(batches, open_another)
+        elif open_another is not None:
+            self._keep_brief_runs_on(open_another(), batches)
 
     def run(self, *batches: Array) -> dict[str, Array]:
         """One batch for each of `inputs`, all with the same number of rows."""
         if len(batches) == 1 and (session := self._direct.get(len(batches[0]))) is not None:
             outputs = session.run(self._outputs, {self.inputs[0]: batches[0]}, self._options)
             return dict(zip(self._outputs, outputs))  # noqa: B905 (a keyword makes it slow)
-        rows, values = len(batches[0]), max([batch.size for batch in batches])
-        step = self._fixed_batch or min(
-            _MAX_ROWS_PER_RUN, max(1, _MAX_VALUES_PER_RUN * rows // values)
-        )
-        if rows <= step:
-            return dict(zip(self._outputs, self._run_once(batches), strict=True))
-        parts = [self._run_once([b[i : i + step] for b in batches]) for i in range(0, rows, step)]
+        rows, sizes = len(batches[0]), self._sizes(batches)
+        if rows <= (step := sizes[-1]):
+            return dict(zip(self._outputs, self._run_once(batches, sizes), strict=True))
+        slices = ([batch[n : n + step] for batch in batches] for n in range(0, rows, step))
+        parts = [self._run_once(each, sizes) for each in slices]
         return dict(zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
     def output(self, name: str, tensors: Mapping[str, Array]) -> Array:
@@ -188,23 +179,53 @@ class OnnxGraph:
         found: Array = session.run([name], feed, self._options)[0]
         return found
 
-    def _run_once(self, batches: Sequence[Array]) -> list[Array]:
-        rows, size = len(batches[0]), self._fixed_batch
-        if size is not None and rows < size:
-            filled = [_filled(batch, size) for batch in batches]
-            return [output[:rows] for output in self._run_once(filled)]
-        feed = dict(zip(self.inputs, batches, strict=True))
-        session = self._direct.get(rows, self._session)
+    def _sizes(self, batches: Sequence[Array]) -> list[int]:
+        """The counts of rows that a run may be padded to. The last is the most that one takes."""
+        if self._fixed_batch is not None:
+            return [self._fixed_batch]
+        values = max([batch.size for batch in batches]) // len(batches[0])
+        if self._on_gpu:
+            return cuda.run_sizes(values, self._most_rows)
+        return [min(self._most_rows, max(1, _MAX_VALUES_PER_RUN // values))]
+
+    def _run_once(self, batches: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+        rows = size = len(batches[0])
+        if self._pads or self._fixed_batch is not None:
+            size = sizes[bisect_left(sizes, rows)]
+        as_input = cuda.as_input if self._on_gpu else filled
+        feed = {}
+        for name, batch in zip(self.inputs, batches, strict=True):
+            feed[name] = as_input(batch, size)
+        session = self._sessions.get(size, self._session)
         outputs: list[Array] = session.run(self._outputs, feed, self._options)
-        return outputs
+        return outputs if size == rows else [output[:rows] for output in outputs]
 
+    def _keep_brief_runs_on(self, session: Any, batches: Sequence[Array]) -> None:
+        """`session` has no pool of threads."""
+        rows, seconds = self._fixed_batch or 1, math.inf
+        feed = dict(zip(self.inputs, (filled(batch, rows) for batch in batches), strict=True))
+        for _ in range(_TIMINGS):
+            start = time.perf_counter()
+            session.run(None, feed)
+            seconds = min(seconds, time.perf_counter() - start)
+        most = min(self._sizes(batches)[-1], int(rows * _BRIEF_SECONDS / seconds))
+        self._sessions.update(dict.fromkeys(range(rows, most + 1), session))
 
-def _filled(batch: Array, rows: int) -> Array:
-    """That many rows, by repeating the batch's own."""
-    return np.resize(batch, (rows, *batch.shape[1:]))
-
-
-def _seconds(session: Any, feed: dict[str, Array]) -> float:
-    start = time.perf_counter()
-    session.run(None, feed)
-    return time.perf_counter() - start
+    def _plan_each_size(
+        self, batches: Sequence[Array], open_another: Callable[[], Any] | None
+    ) -> None:
+        """Run each size once. The largest for which the GPU has memory is the most of a run."""
+        failures: tuple[type[Exception], ...] = (GuardError, *runtime_errors())
+        sizes = self._sizes(batches)
+        self.run(*(filled(batch, sizes[0]) for batch in batches))
+        for last, size in pairwise(sizes):
+            try:
+                if open_another is not None:
+                    self._sessions[size] = open_another()
+                self.run(*(filled(batch, size) for batch in batches))
+            except failures as error:
+                if not cuda.is_out_of_memory(error):
+                    raise
+                self._sessions.pop(size, None)
+                self._most_rows = last
+                return

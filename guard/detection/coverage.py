@@ -120,7 +120,10 @@ class Categories:
         """
         if not self._allowed:
             return None
-        rows = batch if self._preprocessing is None else self._preprocessing.denormalise(batch)
+        rows = batch
+        if self._preprocessing is not None:
+            with np.errstate(all="ignore"):
+                rows = self._preprocessing.denormalise(batch)
         columns = rows.take(self._places, 1).T
         if len(rows) <= _FEW_ROWS and all(map(frozenset.issuperset, self._sets, columns.tolist())):
             return None

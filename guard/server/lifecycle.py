@@ -13,6 +13,8 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
+from guard.backends import arena
+from guard.backends.onnx_runtime import import_onnxruntime
 from guard.capture.recorder import Capture
 from guard.errors import GuardError
 from guard.metrics import UNKNOWN_MODEL, Metrics
@@ -110,6 +112,7 @@ async def running(
         if policy.review_log is not None:
             stack.enter_context(policy.review_log.running())
 
+        arena.share(import_onnxruntime())
         given = settings.max_memory_mb
         memory = Memory(container_limit() if given is None else given << 20)
         models = Models(paths, settings.models, metrics, policy, memory, upstream, capture)

@@ -1,42 +1,169 @@
 """`--device cuda`, against a stand-in for ONNX Runtime's GPU wheel, and a GPU if there is one."""
 
+from dataclasses import dataclass, field, replace
+
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 from guard import Guard, GuardError
-from guard.backends.onnx_runtime import import_onnxruntime
-from support.graphs import random_rows
+from guard.backends.onnx_runtime import OnnxGraph, import_onnxruntime
+from guard.bundle.folder import PROBES, SCORER, Bundle, read_bundle
+from guard.predictor import Predictor
+from support.bundles import save_bundle
+from support.graphs import make_model, random_rows
 
 runtime = import_onnxruntime()
+errors = runtime.capi.onnxruntime_pybind11_state
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 
-def pretend(monkeypatch, granted):
-    asked = []
-    monkeypatch.setattr(runtime, "preload_dlls", lambda: asked.append("libraries"))
+@dataclass
+class Gpu:
+    """What the stand-in was asked to do."""
+
+    asked: list = field(default_factory=list)
+    runs: list = field(default_factory=list)  # The rows of each.
+    plans: int = 0  # Runs whose shapes were not their session's last.
+    uploads: list = field(default_factory=list)  # The shape of each.
+    allocations: int = 0
+
+
+def pretend(monkeypatch, granted=(CUDA, CPU), before_run=lambda rows: None):
+    gpu, on_the_host = Gpu(), runtime.OrtValue.ortvalue_from_numpy
+    update = runtime.OrtValue.update_inplace
+
+    def upload(array, device, number):
+        assert (device, number) == ("cuda", 0)
+        gpu.uploads.append(array.shape)
+        gpu.allocations += 1
+        return on_the_host(array.copy())
+
+    def upload_in_place(value, array):
+        gpu.uploads.append(array.shape)
+        update(value, array)
 
     class Session(runtime.InferenceSession):
         def __init__(self, graph, options, providers, **rest):
-            asked.append(providers[0])
+            gpu.asked.append(providers[0])
+            self.on_gpu, self.last_rows = providers[0] != CPU, None
             super().__init__(graph, options, [CPU], **rest)
 
         def get_providers(self):
             return granted
 
+        def run(self, names, feed, options=None):
+            if self.on_gpu:
+                first, *_ = feed.values()
+                rows = len(first) if isinstance(first, np.ndarray) else first.shape()[0]
+                before_run(rows)
+                gpu.runs.append(rows)
+                gpu.plans += rows != self.last_rows
+                gpu.uploads += [each.shape for each in feed.values() if type(each) is np.ndarray]
+                self.last_rows = rows
+            return super().run(names, feed, options)
+
+    monkeypatch.setattr(runtime, "preload_dlls", lambda: gpu.asked.append("libraries"))
     monkeypatch.setattr(runtime, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(runtime, "InferenceSession", Session)
-    return asked
+    monkeypatch.setattr(runtime.OrtValue, "ortvalue_from_numpy", upload)
+    monkeypatch.setattr(runtime.OrtValue, "update_inplace", upload_in_place)
+    return gpu
+
+
+def channel_sums(side):
+    """A warmed-up convolution on the GPU, and 300 rows for it, or 16 large ones."""
+    node, shape = make_node("Conv", ["x", "w"], ["y"]), (3, side, side)
+    model = make_model([node], ["N", *shape], None, w=np.ones((1, 3, 1, 1)))
+    rows = np.random.default_rng(0).integers(9, size=(300 if side < 9 else 16, *shape))
+    graph = OnnxGraph(model.SerializeToString(), device="cuda")
+    graph.warm_up(np.float32(rows[:2]))
+    return graph, np.float32(rows)
+
+
+def test_16_rows_of_imagenet_take_one_run(monkeypatch):
+    gpu = pretend(monkeypatch)
+    graph, rows = channel_sums(224)
+    assert gpu.runs == [1, 4, 16, 32]
+    graph.run(rows)
+    assert gpu.runs[4:] == [16]
+
+
+def test_no_size_of_batch_plans_a_convolution_again(monkeypatch):
+    gpu = pretend(monkeypatch)
+    graph, rows = channel_sums(2)
+    planned = gpu.plans
+    for count in np.random.default_rng(0).permutation(300) + 1:
+        assert np.array_equal(graph.run(rows[:count])["y"][:, 0], rows[:count].sum(axis=1))
+    assert gpu.plans == planned == 5
+
+
+def test_a_model_without_convolutions_is_not_padded(cascade, monkeypatch):
+    gpu = pretend(monkeypatch)
+    predictor = Predictor(read_bundle(cascade), "cuda")
+    predictor.logits(random_rows(37))
+    assert gpu.runs[-1] == 37
+
+
+def test_runs_stay_within_the_memory_of_the_gpu(monkeypatch):
+    def allocate(rows):
+        if rows > 20:
+            raise errors.RuntimeException("Failed to allocate memory for requested buffer")
+
+    gpu = pretend(monkeypatch, before_run=allocate)
+    graph, rows = channel_sums(2)
+    assert np.array_equal(graph.run(rows[:35])["y"][:, 0], rows[:35].sum(axis=1))
+    assert gpu.runs[-3:] == [16, 16, 4]
+
+
+def test_a_float16_model_keeps_its_tensor_cores(cascade, monkeypatch, tmp_path):
+    bundle = read_bundle(cascade)
+    save_bundle(bundle, tmp_path / "half", {**bundle.arrays(PROBES), "half_inside": True})
+    gpu = pretend(monkeypatch)
+    Guard.load(tmp_path / "half", device="cuda")
+    model, gradients = (each[1] for each in gpu.asked if each[0] == CUDA)
+    assert (model["use_tf32"], gradients["use_tf32"]) == ("1", "0")
+
+
+def test_the_model_and_its_gradients_share_one_upload(cascade, monkeypatch):
+    whole = read_bundle(cascade)
+    files = {name: content for name, content in whole.files.items() if name != SCORER}
+    bundle = Bundle(replace(whole.manifest, scorer="gradient", band=None), files)
+    here, gpu = Predictor(bundle), pretend(monkeypatch)
+    there, rows = Predictor(bundle, "cuda"), random_rows(7)
+    allocated = gpu.allocations
+    for _ in range(3):
+        gpu.uploads.clear()
+        rows += 0.1  # A caller may use its array again.
+        np.testing.assert_allclose(there.predict(rows).margin, here.predict(rows).margin, rtol=1e-5)
+        assert gpu.uploads.count(rows.shape) == 1
+    assert gpu.allocations == allocated + 1
+
+
+def test_a_missing_cudnn_is_laid_to_the_gpu_and_a_damaged_bundle_is_not(cascade, monkeypatch):
+    def convolve(_):
+        raise errors.NotImplemented("cuDNN is unavailable: dlopen failed for libcudnn.so")
+
+    pretend(monkeypatch, before_run=convolve)
+    bundle = read_bundle(cascade)
+    with pytest.raises(GuardError, match=r"fails on the GPU.*libcudnn.*--device cpu") as raised:
+        Predictor(bundle, "cuda")
+    assert "manifest" not in str(raised.value)
+    model = replace(bundle.manifest.model, logits_tensor="no such tensor")
+    damaged = Bundle(replace(bundle.manifest, model=model), {**bundle.files})
+    with pytest.raises(GuardError, match=r"restore its manifest\.json"):
+        Predictor(damaged, "cuda")
 
 
 def test_the_model_and_its_gradients_ask_for_cuda_without_tf32(cascade, monkeypatch):
-    asked = pretend(monkeypatch, [CUDA, CPU])
+    asked = pretend(monkeypatch).asked
     Guard.load(cascade, device="cuda")
     gpu = ["libraries", (CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
     assert asked == [*gpu, CPU, *gpu]
 
 
 def test_operators_that_stay_on_the_cpu_are_named(linear, monkeypatch, caplog):
-    pretend(monkeypatch, [CUDA, CPU])
+    pretend(monkeypatch)
     Guard.load(linear.bundle, device="cuda")
     assert "runs these operators on the CPU: Gemm" in caplog.text
 
