@@ -51,6 +51,8 @@ class Predictor:
         closed = [each.categories if each.closed else None for each in table]
         self._closed_to_gaps = [n for n, each in enumerate(table) if each.closed and each.texts]
         self._answerable = Categories(preprocessing, closed) if table else None
+        # Other models refuse only what is not finite, which is never covered.
+        self._refuses_covered_rows = bool(table or self.manifest.model.input_map.typed)
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
         self.proofs = Proofs(bundle, self._backend, device)
@@ -88,20 +90,26 @@ class Predictor:
                 "answer"
             )
 
-    def predict(self, batch: Array) -> Verdicts:
-        """At the calibrated eps. `batch` is already checked against the model's input."""
-        verdicts = self.estimate(batch)
+    def predict(self, batch: Array, is_checked: bool = True) -> Verdicts:
+        """At the calibrated eps. `batch` has the model's type and shape.
+
+        `is_checked` says that it has passed `check`.
+        """
+        verdicts = self.estimate(batch, is_checked)
         if self.proofs.set_the_flag:
             return self.proofs.settled(batch, verdicts, self.rules.calibrated)
         return verdicts
 
-    def estimate(self, batch: Array) -> Verdicts:
+    def estimate(self, batch: Array, is_checked: bool = True) -> Verdicts:
         """The verdicts of the score alone, at the calibrated eps, before any proof."""
-        rule = self.rules.calibrated
+        detector = self._detector
+        reasons = detector.coverage.reasons(batch)
+        if not is_checked and (reasons is not None or self._refuses_covered_rows):
+            self.check(batch)
         if self._uploads is None:
-            return self._detector.detect(batch, self._backend.run(batch), rule)
+            return detector.detect(batch, self._backend.run(batch), reasons)
         with self._uploads.once(batch):
-            return self._detector.detect(batch, self._backend.run(batch), rule)
+            return detector.detect(batch, self._backend.run(batch), reasons)
 
     def outputs(self, batch: Array) -> dict[str, Array]:
         """The model's own, with no verdict."""
@@ -180,12 +188,11 @@ class Guard:
     def _predict(self, batch: Any, eps: float | None, outputs: Collection[str]) -> Verdicts:
         predictor = self._predictor
         batch = self._reader.tensor(batch)
-        predictor.check(batch)
         if asks_for_more := eps is not None or len(outputs):
             rule = predictor.rules.at(None if eps is None else float(eps))
             outputs = optional_outputs(outputs, "outputs")
             predictor.proofs.check(outputs)
-        verdicts = predictor.predict(batch)
+        verdicts = predictor.predict(batch, is_checked=False)
         if self._stale:
             verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
         if self._monitor is not None:

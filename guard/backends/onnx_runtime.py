@@ -114,6 +114,12 @@ def _operator(name: bytes) -> bytes:
     return _OP_TYPE_FIELD + bytes([len(name)]) + name
 
 
+def _unchecked_run(session: Any) -> Callable[..., list[Array]]:
+    """`session.run` without its checks in Python, which take an eighth of a small model's time."""
+    run: Callable[..., list[Array]] = getattr(session, "_sess", session).run
+    return run
+
+
 class OnnxGraph:
     """Runs any number of rows, even where the graph takes exactly `fixed_batch`.
 
@@ -140,7 +146,8 @@ class OnnxGraph:
         self._on_gpu = device == "cuda"
         # By the count of rows: the session for a run of that size, where it is settled.
         self._sessions = {fixed_batch or 1: self._session}
-        self._direct = {} if self._on_gpu else self._sessions  # Those that take a batch as it is.
+        # Likewise: what takes such a batch as it is, in one run.
+        self._direct = {} if self._on_gpu else {fixed_batch or 1: _unchecked_run(self._session)}
         self._pads = self._on_gpu and any(_operator(name) in graph for name in _CONVOLUTIONS)
         if self._on_gpu:
             cuda.warn_of_cpu_operators(self._session)
@@ -159,8 +166,8 @@ class OnnxGraph:
 
     def run(self, *batches: Array) -> dict[str, Array]:
         """One batch for each of `inputs`, all with the same number of rows."""
-        if len(batches) == 1 and (session := self._direct.get(len(batches[0]))) is not None:
-            outputs = session.run(self._outputs, {self.inputs[0]: batches[0]}, self._options)
+        if len(batches) == 1 and (run := self._direct.get(len(batches[0]))) is not None:
+            outputs = run(self._outputs, {self.inputs[0]: batches[0]}, self._options)
             return dict(zip(self._outputs, outputs))  # noqa: B905 (a keyword makes it slow)
         rows, sizes = len(batches[0]), self._sizes(batches)
         if rows <= (step := sizes[-1]):
@@ -174,9 +181,9 @@ class OnnxGraph:
         feed = {}
         for each in self.inputs:  # A comprehension would be one more call.
             feed[each] = batch = tensors[each]
-        if (session := self._direct.get(len(batch))) is None:
+        if (run := self._direct.get(len(batch))) is None:
             return self.run(*feed.values())[name]
-        found: Array = session.run([name], feed, self._options)[0]
+        found: Array = run([name], feed, self._options)[0]
         return found
 
     def _sizes(self, batches: Sequence[Array]) -> list[int]:
@@ -210,6 +217,7 @@ class OnnxGraph:
             seconds = min(seconds, time.perf_counter() - start)
         most = min(self._sizes(batches)[-1], int(rows * _BRIEF_SECONDS / seconds))
         self._sessions.update(dict.fromkeys(range(rows, most + 1), session))
+        self._direct.update(dict.fromkeys(range(rows, most + 1), _unchecked_run(session)))
 
     def _plan_each_size(
         self, batches: Sequence[Array], open_another: Callable[[], Any] | None

@@ -11,7 +11,7 @@ import numpy as np
 from guard.bundle.decision import EXEMPT
 from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
 from guard.detection.coverage import Coverage, Reason
-from guard.detection.rules import Rule, Rules
+from guard.detection.rules import Rules
 from guard.detection.scorers import (
     LOGITS,
     MODEL_LOGITS,
@@ -25,6 +25,8 @@ from guard.detection.verdicts import NO_PREDICTION, Verdicts, logit_margin, with
 from guard.tensors import FEW_VALUES, FLOAT32, Array, all_finite
 
 _EXEMPT = np.float32(EXEMPT)
+# For a lone row. Copying an array is quicker than making one.
+_FLAGS, _ONE = (np.array([False]), np.array([True])), np.ones(1, FLOAT32)
 _NO_OVERFLOW = 1e38  # Two float32 of at most this size have a finite difference.
 
 
@@ -37,19 +39,23 @@ class Detector:
         self.coverage = Coverage(manifest.model.input, manifest.preprocessing)
         graphs = ScorerGraphs(bundle.files.get(SCORER), bundle.files.get(GRADIENT), manifest.band)
         self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
+        self._score = self._scorer.__call__  # A method is quicker to call than an object.
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
 
     def warm_up(self, batch: Array, tensors: Mapping[str, Array]) -> None:
         """Prepare the scorer for serving, given the model's outputs on `batch` as `tensors`."""
         self._scorer.warm_up(gather_evidence(batch, tensors, self._model))
 
-    def detect(self, batch: Array, tensors: Mapping[str, Array], rule: Rule) -> Verdicts:
-        """The verdicts on `batch`, given the model's outputs on it as `tensors`."""
+    def detect(self, batch: Array, tensors: Mapping[str, Array], reasons: Array | None) -> Verdicts:
+        """The verdicts on `batch` at the bundle's own eps, given the model's outputs as `tensors`.
+
+        `reasons` are those of `coverage`.
+        """
         outputs = {}
         for name in self._outputs:  # A comprehension would be one more call.
             outputs[name] = tensors[name]
         evidence = gather_evidence(batch, tensors, self._model)
-        return self._verdicts(evidence, self.coverage.reasons(batch), rule, outputs)
+        return self._verdicts(evidence, reasons, outputs)
 
     def detect_from_logits(self, logits: Array, reasons: Array | Reason | None) -> Verdicts:
         """The verdicts of a bundle that reads only logits, at its own eps.
@@ -60,27 +66,23 @@ class Detector:
             blank = with_uncovered(self._blank(logits), reasons)
             return with_uncovered(blank, Reason.REPLY_MISMATCH)
         evidence = logit_evidence(logits, self._model.decision)
-        return self._verdicts(evidence, reasons, self.rules.calibrated, {})
+        return self._verdicts(evidence, reasons, {})
 
     def _verdicts(
-        self,
-        evidence: Evidence,
-        reasons: Array | Reason | None,
-        rule: Rule,
-        outputs: Mapping[str, Array],
+        self, evidence: Evidence, reasons: Array | Reason | None, outputs: Mapping[str, Array]
     ) -> Verdicts:
+        rule = self.rules.calibrated
         logits, scores, decision = evidence[MODEL_LOGITS], evidence[LOGITS], self._model.decision
-        prediction, margin = decision.decide(logits), self._scorer(evidence)
+        prediction, margin = decision.decide(logits), self._score(evidence)
         # On cold caches, one call of numpy costs a lone row as much as all of these plain floats.
         # Whatever is unusual about a row sends it on to the arrays.
         if len(logits) == 1 and reasons is None and self._is_narrow and not decision.flips:
             (row,), value = scores.tolist(), margin.item()
             if math.hypot(value, *row) < _NO_OVERFLOW and (scores is logits or all_finite(logits)):
                 row.sort()
-                brittle, uncovered = np.array([rule.brittle(value)]), np.array([False])
-                risk = np.array([rule.risk(value)], FLOAT32)
-                gap = np.array([row[-1] - row[-2]], FLOAT32)
-                return Verdicts(prediction, brittle, margin, risk, gap, outputs, uncovered)
+                brittle, risk, gap = _FLAGS[rule.brittle(value)].copy(), _ONE.copy(), _ONE.copy()
+                risk[0], gap[0] = rule.risk(value), row[-1] - row[-2]
+                return Verdicts(prediction, brittle, margin, risk, gap, outputs, _FLAGS[0].copy())
         margin = brittle_in_doubt(margin, logits)
         if decision.flips:
             margin = np.where(decision.exempt(prediction), _EXEMPT, margin)

@@ -29,36 +29,38 @@ FEATURES_TENSOR = f"{PREFIX}features"  # The output of model.onnx that holds the
 class Evidence(dict[str, Array]):
     """A batch's tensors by name. The gaps are worked out only for a graph that reads them."""
 
-    __slots__ = ("_rule",)
-
-    def __init__(self, rule: DecisionRule, tensors: Mapping[str, Array]) -> None:
-        self.update(tensors)
-        self._rule = rule
+    __slots__ = ("rule",)
+    rule: DecisionRule
 
     def __missing__(self, name: str) -> Array:
         if name not in (GAPS, GAP_WEIGHTS):
             raise KeyError(name)
         logits = self[MODEL_LOGITS]
-        count = min(MOST_GAPS, self._rule.most_rivals(logits.shape[1]))
+        count = min(MOST_GAPS, self.rule.most_rivals(logits.shape[1]))
         with np.errstate(all="ignore"):  # What is not finite gives no estimate.
-            self[GAPS], self[GAP_WEIGHTS] = self._rule.nearest_gaps(logits, count)
+            self[GAPS], self[GAP_WEIGHTS] = self.rule.nearest_gaps(logits, count)
         return self[name]
 
     def of_rows(self, rows: Array) -> Self:
-        return type(self)(self._rule, {name: tensor[rows] for name, tensor in self.items()})
+        some = type(self)({name: tensor[rows] for name, tensor in self.items()})
+        some.rule = self.rule
+        return some
 
 
 def logit_evidence(logits: Array, decision: DecisionRule) -> Evidence:
-    return Evidence(decision, {MODEL_LOGITS: logits, LOGITS: decision.decision_scores(logits)})
+    evidence = Evidence()
+    evidence.rule = decision
+    evidence[MODEL_LOGITS], evidence[LOGITS] = logits, decision.decision_scores(logits)
+    return evidence
 
 
 def gather_evidence(batch: Array, tensors: Mapping[str, Array], model: ModelSpec) -> Evidence:
     """The evidence in a batch and the model's outputs on it."""
-    logits, rule = as_logits(tensors[model.logits_tensor]), model.decision
-    found = {INPUT: batch, MODEL_LOGITS: logits, LOGITS: rule.decision_scores(logits)}
+    evidence = logit_evidence(as_logits(tensors[model.logits_tensor]), model.decision)
+    evidence[INPUT] = batch
     if FEATURES_TENSOR in tensors:
-        found[FEATURES] = tensors[FEATURES_TENSOR]
-    return Evidence(rule, found)
+        evidence[FEATURES] = tensors[FEATURES_TENSOR]
+    return evidence
 
 
 class Scorer(Protocol):

@@ -10,7 +10,6 @@ import calibration
 from calibration.graph.counting import count_work
 from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
 from guard import Client, Guard
-from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
 from guard.detection.detector import Detector
@@ -35,7 +34,7 @@ def test_only_rows_in_the_band_reach_the_costly_scorer():
         return -evidence["logits"]
 
     asked, scorer = [], Cascade(lambda evidence: evidence["logits"].copy(), costly, Band(2, 4))
-    assert scorer(Evidence(DecisionRule(), {"logits": np.array([1.0, 3, 4, 2])})).tolist() == [
+    assert scorer(Evidence(logits=np.array([1.0, 3, 4, 2]))).tolist() == [
         1,
         -3,
         4,
@@ -115,10 +114,9 @@ def test_the_logits_only_variant_keeps_the_promise_from_a_plain_reply(cascade, t
 
     detector = Detector(variant)
     margin = attack(save(relu_model(), tmp_path), x, "l2")["margin"]
+    verdicts = detector.detect(x, {"y": run_onnx(relu_model(), x)}, detector.coverage.reasons(x))
     for eps in (0.3, 0.5):
-        flagged = detector.detect(
-            x, {"y": run_onnx(relu_model(), x)}, detector.rules.at(eps)
-        ).brittle
+        flagged = detector.rules.at(eps).applied_to(verdicts).brittle
         assert flagged[margin <= eps].mean() >= 0.94
         assert flagged[margin > eps].mean() <= 0.5
 

@@ -141,3 +141,18 @@ def test_a_graph_that_is_warmed_up_takes_any_count_of_rows(fixed):
     for rows in map(random_rows, (1, 2, 3, 4, 300)):
         assert np.array_equal(graph.run(rows)["y"], -rows)
         assert np.array_equal(graph.output("y", {"x": rows}), -rows)
+
+
+@pytest.mark.parametrize("count", [1, 3, 6000])
+@pytest.mark.parametrize("wrong", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_is_refused_in_a_batch_of_any_size(cascade, count, wrong):
+    rows = random_rows(count)
+    rows[-1, 5] = wrong
+    with pytest.raises(GuardError, match=f"row {count - 1}"):
+        Guard.load(cascade).predict(rows)
+
+
+def test_verdicts_share_no_array(cascade):
+    guard, row = Guard.load(cascade), random_rows(1)
+    first, second = (guard.predict(row).tensors().values() for _ in range(2))
+    assert not any(np.shares_memory(one, other) for one in first for other in second)
