@@ -100,10 +100,11 @@ class Service:
                     if number == len(models):
                         raise
 
-    def count_unread(self, error: GuardError, start: float) -> None:
-        """Count a request that named no model, under the only one if it can have meant no other."""
+    def count_unread(self, error: GuardError, start: float, name: str | None = None) -> None:
+        """Count a request. One that named no model goes under the only one that it can mean."""
         names = self.models.by_name
-        name = next(iter(names)) if len(names) == 1 and self.upstream is None else UNKNOWN_MODEL
+        if name is None:
+            name = next(iter(names)) if len(names) == 1 and self.upstream is None else UNKNOWN_MODEL
         self._metrics[name].count_request(status_code(error), time.monotonic() - start)
 
     async def _answer(self, request: InferRequest) -> InferReply:

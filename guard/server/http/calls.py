@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterable
 
 from guard.errors import GuardError, TooLargeError, UnreadError, UpstreamError, quote
+from guard.parsing import parse_number
 from guard.protocol.rest import HEADER_LENGTH, Body
 from guard.protocol.values import Headers
 from guard.server.core.failures import status_code
 
 JSON = "application/json"
+ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"
 
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
@@ -87,6 +89,12 @@ def headers_of(body: Body) -> list[tuple[str, str]]:
     if body.header_length is None:
         return [("Content-Type", JSON)]
     return [("Content-Type", "application/octet-stream"), (HEADER_LENGTH, str(body.header_length))]
+
+
+def envoy_seconds(text: str) -> float | None:
+    """None for 0, which to Envoy is no timeout, and for what is no time."""
+    milliseconds = parse_number(text) or 0
+    return milliseconds / 1e3 if 0 < milliseconds < 1 << 36 else None
 
 
 def header_length(text: str | None) -> int | None:

@@ -7,18 +7,16 @@ from aiohttp import web
 
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError
-from guard.parsing import parse_number
 from guard.protocol import rest, rest_v1
 from guard.protocol.json_writing import Outgoing, array_bytes
 from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.http.bodies import read_body
-from guard.server.http.calls import from_http, header_length
+from guard.server.http.calls import ENVOY_TIMEOUT, envoy_seconds, from_http, header_length
 from guard.server.http.upstream import RestUpstream
 
 _TRITON_TIMEOUT = "timeout"  # A parameter, in microseconds.
-_ENVOY_TIMEOUT = "x-envoy-expected-rq-timeout-ms"
 _REPLY_COPIES = 2  # Its tensors, and the arrays that are written from them.
 
 
@@ -40,10 +38,9 @@ class RestExchange:
         self.model_name = name
         self.deadline: float | None = None
         self._start = time.monotonic()
-        if (text := http.headers.get(_ENVOY_TIMEOUT)) is not None:
-            milliseconds = parse_number(text) or 0
-            if 0 < milliseconds < 1 << 36:
-                self.deadline = self._start + milliseconds / 1e3
+        text = http.headers.get(ENVOY_TIMEOUT)
+        if text is not None and (seconds := envoy_seconds(text)) is not None:
+            self.deadline = self._start + seconds
         self._service = service
         self._http = http
         self._version = version

@@ -6,6 +6,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from aiohttp import web
@@ -19,6 +20,7 @@ from guard.server.core.service import Service
 from guard.server.http.bodies import STALL_SECONDS
 from guard.server.http.calls import JSON
 from guard.server.http.routes import Routes
+from guard.server.http.shedding import Shedder
 from guard.server.sockets import listen
 from guard.tls import Tls
 
@@ -107,10 +109,18 @@ class HttpListener:
             self._is_crowded = True
 
     def _connect(self, accepted: socket.socket) -> None:
-        connection = _Connection(self._server, self._loop, self._forget)
+        connection = _Connection(self._server, self._loop, self._refusal, self._forget)
         self._open.add(connection)
         self._idle[connection] = time.monotonic()
         connection.open(accepted, self._context)
+
+    def _refusal(self, connection: "_Connection", target: str, timeout: str) -> bytes | None:
+        if self._is_crowded or connection.is_backed_up():
+            return None
+        body = self._routes.refusal(target, timeout)
+        if body is not None and self._idle.pop(connection, None) is not None:
+            self._idle[connection] = time.monotonic()
+        return body
 
     def _forget(self, connection: "_Connection") -> None:
         self._open.discard(connection)
@@ -123,7 +133,9 @@ class HttpListener:
         connection.stop_timer()
         self._idle.pop(connection, None)
         try:
-            return await self._routes.answer(request)
+            response = await self._routes.answer(request)
+            connection.shedder.count_reply()
+            return response
         finally:
             if connection in self._open:
                 self._idle[connection] = time.monotonic()
@@ -136,6 +148,7 @@ class _Connection(web.RequestHandler):
         self,
         server: web.Server,
         loop: asyncio.AbstractEventLoop,
+        refusal: Callable[["_Connection", str, str], bytes | None],
         on_close: Callable[["_Connection"], None],
     ) -> None:
         super().__init__(
@@ -147,6 +160,7 @@ class _Connection(web.RequestHandler):
             auto_decompress=False,  # Or the body of a refused request would be, too.
         )
         self.opening: asyncio.Task[Any] | None = None
+        self.shedder = Shedder(partial(refusal, self), self._write)
         self._on_close = on_close
         self._wire: asyncio.Transport | None = None  # aiohttp lets go of it before it has closed.
         self._timer: asyncio.TimerHandle | None = None
@@ -174,6 +188,10 @@ class _Connection(web.RequestHandler):
         elif self.opening is not None:
             self.opening.cancel()
 
+    def is_backed_up(self) -> bool:
+        """Whether its caller has yet to take an earlier reply."""
+        return self._wire is None or self._wire.get_write_buffer_size() > 0
+
     def stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -183,6 +201,10 @@ class _Connection(web.RequestHandler):
         super().connection_made(transport)
         self._wire = cast(asyncio.Transport, transport)
         self._wire.set_write_buffer_limits(high=1, low=0)  # To drain is then to have sent it all.
+
+    def data_received(self, data: bytes) -> None:
+        if (left := self.shedder.feed(data)) or not data:  # aiohttp resumes its parser with none.
+            super().data_received(left)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
@@ -216,6 +238,10 @@ class _Connection(web.RequestHandler):
     def log_exception(self, *args: Any, **options: Any) -> None:
         if not isinstance(options.get("exc_info"), HttpProcessingError | web.RequestPayloadError):
             super().log_exception(*args, **options)
+
+    def _write(self, data: bytes) -> None:
+        if self._wire is not None:
+            self._wire.write(data)
 
     def _start_timer(self) -> None:
         self.stop_timer()

@@ -1,6 +1,7 @@
 """REST's paths, and their answers."""
 
 import re
+import time
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -8,7 +9,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from guard.errors import UnreadError, UpstreamError, quote
+from guard.errors import OverloadedError, UnreadError, UpstreamError, quote
 from guard.protocol.json_writing import Outgoing, write_json
 from guard.protocol.rest import BINARY_EXTENSION
 from guard.protocol.values import MODEL_VERSION, Headers
@@ -18,7 +19,7 @@ from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.core.upstream import Lookup
 from guard.server.http.bodies import measure, read_body, send, waits_for_continue
-from guard.server.http.calls import from_http, status_of, to_http
+from guard.server.http.calls import envoy_seconds, from_http, status_of, to_http
 from guard.server.http.exchanges import Reply, RestExchange, V1Exchange
 from guard.server.http.upstream import RestUpstream
 
@@ -43,9 +44,11 @@ class Routes:
         self._service = service
         self._lookups = lookups
         self._max_bytes = max_bytes
+        v2, v1 = partial(self._infer, RestExchange), partial(self._infer, V1Exchange)
+        self._inferring = (v2, v1)
         routes: list[tuple[str, str, _Handler]] = [
-            ("POST", f"/v2{_MODEL}/infer", partial(self._infer, RestExchange)),
-            ("POST", f"/v1{_MODEL}(?::|%3[Aa])predict", partial(self._infer, V1Exchange)),
+            ("POST", f"/v2{_MODEL}/infer", v2),
+            ("POST", f"/v1{_MODEL}(?::|%3[Aa])predict", v1),
             ("GET", "/v2/health/live", partial(self._look_up, "ServerLive")),
             ("GET", "/v2/health/ready", partial(self._look_up, "ServerReady")),
             ("GET", "/v2", partial(self._look_up, "ServerMetadata")),
@@ -83,6 +86,19 @@ class Routes:
             return await send(request, reply.status, body, close=close)
         finally:
             claim.release()
+
+    def refusal(self, target: str, timeout: str) -> bytes | None:
+        """The body of a 429, for a POST with this timeout in its header that would be late."""
+        handler, name, _ = self._route("POST", target.partition("?")[0])
+        if handler not in self._inferring or (seconds := envoy_seconds(timeout)) is None:
+            return None
+        start = time.monotonic()
+        try:
+            self._service.check_queue(name, seconds)
+        except OverloadedError as error:
+            self._service.count_unread(error, start, name)
+            return write_json({"error": details(error)})
+        return None
 
     def _find_route(self, method: str, path: str) -> tuple[_Handler, str, str]:
         for verb, pattern, handler in self._routes:

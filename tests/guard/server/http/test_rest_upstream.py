@@ -21,6 +21,7 @@ from support.wire import call, infer, infer_request
 
 pytestmark = pytest.mark.slow
 
+TIMEOUT = "x-envoy-expected-rq-timeout-ms"
 X = random_rows(40, seed=4)
 
 
@@ -111,7 +112,8 @@ def test_rows_under_a_repeated_key_do_not_reach_it(pair):
     assert (status, "'data' twice" in document["error"], pair[0].calls) == (400, True, [])
 
 
-def test_a_deadline_in_a_header_is_refused_before_the_body_and_keeps_its_connection(pair):
+@pytest.mark.parametrize("is_reused", [False, True], ids=["new", "reused"])
+def test_a_deadline_in_a_header_is_refused_before_the_body_on_a_usable_connection(pair, is_reused):
     upstream, sidecar = pair
     body, release = json.dumps(v2_body(X)).encode(), threading.Event()
     for seconds in (0, 0.2, 0.2):  # It is seen to slow down.
@@ -120,16 +122,20 @@ def test_a_deadline_in_a_header_is_refused_before_the_body_and_keeps_its_connect
     upstream.before_reply = lambda _: release.wait(30) and None
 
     def is_refused():
+        caller.close()
+        if is_reused:
+            caller.request("POST", "/v2/nothing", b"{}", {TIMEOUT: 1})
+            caller.getresponse().read()
         calls = len(upstream.calls)
         pool.submit(send, sidecar.http, INFER, body)
         eventually(lambda: len(upstream.calls) > calls)
-        caller.close()
         caller.putrequest("POST", INFER)
         caller.putheader("Content-Length", len(body))
-        caller.putheader("x-envoy-expected-rq-timeout-ms", 1)
+        caller.putheader(TIMEOUT, 1)
         caller.endheaders()
         return select.select([caller.sock], [], [], 0.5)[0]
 
+    before = sidecar.metric("guard_requests_total", model="linear", code="RESOURCE_EXHAUSTED")
     caller = http.client.HTTPConnection(sidecar.http, timeout=30)
     with ThreadPoolExecutor(64) as pool, closing(caller):
         try:
@@ -138,6 +144,8 @@ def test_a_deadline_in_a_header_is_refused_before_the_body_and_keeps_its_connect
             release.set()
         reply, first = caller.getresponse(), caller.sock
         assert (reply.status, b"too long for a deadline" in reply.read()) == (429, True)
+        counted = sidecar.metric("guard_requests_total", model="linear", code="RESOURCE_EXHAUSTED")
+        assert counted > before
         caller.send(body)
         caller.request("POST", INFER, body)
         assert (caller.getresponse().status, caller.sock) == (200, first)
