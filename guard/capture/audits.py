@@ -1,6 +1,7 @@
 """An audit's metrics. The job that makes them ends, so the server exports them in its place."""
 
 import contextlib
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +12,17 @@ from prometheus_client.samples import Sample
 PREFIX = "guard_audit_"
 TIMESTAMP = f"{PREFIX}timestamp_seconds"
 _MAX_BYTES = 1 << 16
+
+
+def audit_stamps(folder: Path) -> set[tuple[int, int, int]]:
+    """A value that changes whenever a `.prom` file does, and costs far less than reading them."""
+    stamps = set()
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".prom") and entry.is_file():
+                stat = entry.stat()
+                stamps.add((stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return stamps
 
 
 def read_audits(folder: Path, models: Collection[str]) -> list[Metric]:

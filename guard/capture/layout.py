@@ -1,6 +1,7 @@
 """The names and the header in a capture, which its writers and its reader share."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass, replace
 from datetime import date
@@ -19,7 +20,7 @@ ROW, CUT, UNFINISHED = "npy", "cut", "tmp"  # Each file's name is a key, and one
 KEYS = 1 << 53  # They are below this.
 
 _DAY = re.compile(r"\d{4}-\d\d-\d\d-[0-9a-f]{8}")
-_KEYED = re.compile(rf"([0-9a-f]{{14}})\.({ROW}|{CUT}|{UNFINISHED})")
+_KEYED = re.compile(rf"/([0-9a-f]{{14}})\.({ROW}|{CUT}|{UNFINISHED})(?=/)")
 _MAX_FOLDER_NAME = 200
 
 
@@ -46,12 +47,17 @@ class Header:
 class Listing:
     """One day's folder. A row that a kill left unfinished keeps its place, and so is bounded."""
 
-    rows: dict[int, Path]
-    cuts: dict[int, Path]
+    rows: dict[int, str]  # The files' suffixes, by their keys.
+    cuts: list[int]
 
     @property
     def cut(self) -> int:
         return min(self.cuts, default=KEYS)
+
+    @property
+    def finished(self) -> list[int]:
+        """The keys of the rows that can be read."""
+        return [key for key, kind in self.rows.items() if kind == ROW]
 
 
 def model_folder(root: Path, model: str) -> Path:
@@ -68,15 +74,16 @@ def day_folders(folder: Path) -> list[Path]:
 
 
 def list_day(folder: Path) -> Listing:
-    listing = Listing({}, {})
-    for path in folder.iterdir():
-        if parts := _KEYED.fullmatch(path.name):
-            (listing.cuts if parts[2] == CUT else listing.rows)[int(parts[1], 16)] = path
-    return listing
+    # A server does this as long as it runs, and one search of all names is the cheapest way.
+    found = _KEYED.findall(f"/{'/'.join(os.listdir(folder))}/")  # noqa: PTH208
+    return Listing(
+        {int(key, 16): kind for key, kind in found if kind != CUT},
+        [int(key, 16) for key, kind in found if kind == CUT],
+    )
 
 
-def keyed(folder: Path, key: int, kind: str) -> Path:
-    return folder / f"{key:014x}.{kind}"
+def file_name(key: int, kind: str) -> str:
+    return f"{key:014x}.{kind}"
 
 
 def _digest(content: bytes) -> str:

@@ -15,8 +15,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from guard.bundle.manifest import Manifest
-from guard.capture.audits import read_audits
-from guard.capture.layout import KEYS, Header, model_folder
+from guard.capture.audits import audit_stamps, read_audits
+from guard.capture.layout import Header, model_folder
 from guard.capture.sampler import Sampler
 from guard.capture.store import DISK_FULL, Quota, Store, row_bytes
 from guard.errors import GuardError
@@ -26,6 +26,10 @@ log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0
 _EXPIRE_SECONDS = 60.0
+# A write lists the day's folder, since replicas share it. To keep that a small part of the work,
+# new rows wait until they are a share of the stored ones, or for a time that grows with those.
+_STORED_PER_NEW_ROW = 16
+_STORED_PER_SECOND = 64
 _STOP_SECONDS = 3.0  # A disk that hangs must not keep the server from stopping.
 _MAX_WAITING_BYTES = 64 << 20
 
@@ -47,6 +51,7 @@ class Recorder:
         self._samplers: list[Sampler] = []  # The last is in use. The others get one more flush.
         self._switching = threading.Lock()
         self._expired = ("", 0.0)  # For which day's folder, and when.
+        self._flushed: tuple[date | None, float] = (None, 0.0)  # On which day, and when.
         self.rows = self.failures = 0
         self._failing = False
 
@@ -79,9 +84,22 @@ class Recorder:
 
         return offer
 
+    def is_due(self, today: date) -> bool:
+        """Whether a flush is worth its cost now."""
+        if not self._samplers:
+            return False
+        sampler, (day, when) = self._samplers[-1], self._flushed
+        if day != today or len(self._samplers) > 1:
+            return True
+        stored, waited = self._store.rows_on(sampler.folder_name), time.monotonic() - when
+        is_late = waited * _STORED_PER_SECOND >= stored
+        needed = 1 if is_late else stored // _STORED_PER_NEW_ROW
+        return waited > _EXPIRE_SECONDS or sampler.holds(needed)
+
     def flush(self, today: date) -> None:
         if not self._samplers:
             return
+        self._flushed = (today, time.monotonic())
         self._switch(today)
         with self._switching:
             samplers, self._samplers = self._samplers, self._samplers[-1:]
@@ -92,6 +110,8 @@ class Recorder:
                 fields = {"model": self._name, "cause": error.strerror}
                 log.error("rows cannot be captured; requests are not affected", extra=fields)
             self.failures, self._failing = self.failures + 1, True
+            self._store.recount()
+        self.rows = self._store.rows
 
     def _switch(self, today: date, header: Header | None = None) -> None:
         with self._switching:
@@ -107,16 +127,13 @@ class Recorder:
         current, now = samplers[-1], time.monotonic()
         due = self._expired[0] != current.folder_name or now > self._expired[1] + _EXPIRE_SECONDS
         for sampler, rows, cut in taken:
-            if sampler is current and due:  # Before today's rows, to make room for them.
+            if expires := sampler is current and due:  # Before today's rows, to make room for them.
                 self._store.create()
                 self._store.expire(current.folder_name, today)
-                self._store.add(current.header, current.folder_name, {}, KEYS)
                 self._expired = (current.folder_name, now)
-            if rows:
+            if rows or expires:
                 sampler.lower_cut(self._store.add(sampler.header, sampler.folder_name, rows, cut))
-                self._failing = False
-        if due or any(rows for _, rows, _ in taken):
-            self.rows = self._store.count()
+                self._failing &= not rows
 
 
 class Capture(Collector):
@@ -154,12 +171,14 @@ class Capture(Collector):
         yield from (rows, failures, *self._audits)
 
     def _work(self, stop: threading.Event) -> None:
-        last = False
+        last, audited = False, None
         while not last:
             last = stop.wait(_FLUSH_SECONDS)
             for recorder in self.recorders.values():
-                recorder.flush(today())
-            self._audits = read_audits(self._folder, self.recorders)
+                if last or recorder.is_due(today()):
+                    recorder.flush(today())
+            if (stamps := audit_stamps(self._folder)) != audited:
+                audited, self._audits = stamps, read_audits(self._folder, self.recorders)
 
 
 def today() -> date:

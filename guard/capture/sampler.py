@@ -1,12 +1,15 @@
 """Choosing rows, in memory. This is all that a request ever waits for."""
 
 import heapq
+import random
 import threading
 
 import numpy as np
 
 from guard.capture.layout import KEYS, Header
 from guard.tensors import Array
+
+_ROOM_IN_USE = 8  # One part in this many.
 
 
 class Sampler:
@@ -19,13 +22,15 @@ class Sampler:
         self, header: Header, folder_name: str, room: int, rng: np.random.Generator
     ) -> None:
         self.header, self.folder_name = header, folder_name
-        self._room, self._rng = room, rng
+        self._room = room
+        # For a lone row, Python's own generator is several times cheaper than a call to numpy.
+        self._draw = random.Random(rng.bytes(16)).random  # noqa: S311 (it keeps no secret)
         self._cut = 1.0  # As a share of all keys.
         self._waiting: list[tuple[float, bytes]] = []  # A heap, with the highest key on top.
         self._lock = threading.Lock()
 
     def offer(self, batch: Array) -> None:
-        keys = self._rng.random(len(batch)).tolist()
+        keys = [self._draw() for _ in range(len(batch))]
         if min(keys) >= self._cut:
             return
         with self._lock:
@@ -34,6 +39,10 @@ class Sampler:
                     heapq.heappush(self._waiting, (-key, batch[number].tobytes()))
                     if len(self._waiting) > self._room:
                         self._cut = min(self._cut, -heapq.heappop(self._waiting)[0])
+
+    def holds(self, rows: int) -> bool:
+        """Whether that many rows wait, or so many that the room may soon run out."""
+        return len(self._waiting) >= max(1, min(rows, self._room // _ROOM_IN_USE))
 
     def take(self) -> tuple[dict[int, bytes], int]:
         """The waiting rows by their keys, and the cut."""

@@ -1,5 +1,6 @@
 """One model's capture on disk. Replicas share it without locks: a row is a file, made by rename."""
 
+import bisect
 import contextlib
 import errno
 import io
@@ -17,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from guard.capture import layout
-from guard.capture.layout import Header, Listing, keyed
+from guard.capture.layout import Header, Listing, file_name
 from guard.tensors import TensorSpec
 
 KEPT_DAYS = 30
@@ -51,6 +52,7 @@ class Store:
 
     def __init__(self, folder: Path, quota: Quota) -> None:
         self._folder, self._quota = folder, quota
+        self._counts: dict[str, int] = {}
 
     def create(self) -> None:
         for folder in (self._folder.parent, self._folder):
@@ -70,68 +72,103 @@ class Store:
             self.create()
             folder.mkdir(0o700, exist_ok=True)
             content = replace(header, created=time.time()).encode()
-            _write(folder / layout.HEADER, folder / f".{secrets.token_hex(4)}.tmp", content)
-        tensor = header.input
-        cut = _thin(folder, layout.list_day(folder), rows, cut, self._quota.rows_of(tensor))
-        for key, row in rows.items():
-            if key < cut:
-                file = io.BytesIO()
-                np.save(file, np.frombuffer(row, tensor.dtype).reshape(tensor.row_shape))
-                final, staged = (keyed(folder, key, k) for k in (layout.ROW, layout.UNFINISHED))
-                _write(final, staged, file.getvalue())
+            _write(folder, layout.HEADER, f".{secrets.token_hex(4)}.tmp", content)
+        listing = layout.list_day(folder)
+        try:
+            cut = _thin(folder, listing, rows, cut, self._quota.rows_of(header.input))
+            npy_header = _npy_header(header.input)
+            for key, row in rows.items():
+                if key < cut:
+                    final, staged = file_name(key, layout.ROW), file_name(key, layout.UNFINISHED)
+                    _write(folder, final, staged, npy_header + row)
+                    listing.rows[key] = layout.ROW
+        finally:
+            self._count(day, listing)
         return cut
 
     def expire(self, current: str, today: date) -> None:
         """Keep the latest days that fit the quota together, so that light traffic adds up."""
         oldest, left = str(today - timedelta(KEPT_DAYS)), self._quota
+        self._counts = {current: self.rows_on(current)}
         for folder in reversed(layout.day_folders(self._folder)):
             if folder.name == current:
                 continue
             with contextlib.suppress(FileNotFoundError):  # Another replica is at it too.
                 listing = layout.list_day(folder)
-                rows, size = len(listing.rows), _row_file_size(listing)
+                rows, size = len(listing.rows), _row_file_size(folder, listing)
                 fits, is_latest = left.rows_of_size(size), left.rows == self._quota.rows
                 if folder.name < oldest or (rows > fits and not is_latest):
                     shutil.rmtree(folder)
                     left = Quota(0, 0)
                 elif rows:
                     _thin(folder, listing, (), layout.KEYS, fits)
+                    self._count(folder.name, listing)
                     used = _OVERHEAD_BYTES + rows * _on_disk(size)
                     left = Quota(left.rows - rows, left.size - used)
 
-    def count(self) -> int:
-        total = 0
-        for folder in layout.day_folders(self._folder):
-            with contextlib.suppress(FileNotFoundError):
-                total += len(layout.list_day(folder).rows)
-        return total
+    def recount(self) -> None:
+        """Count every day's rows anew, which needs no room on the disk."""
+        self._counts = {}
+        with contextlib.suppress(OSError):
+            for folder in layout.day_folders(self._folder):
+                with contextlib.suppress(OSError):
+                    self._count(folder.name, layout.list_day(folder))
+
+    def rows_on(self, day: str) -> int:
+        """That day's readable rows, as of its last listing. This touches no file."""
+        return self._counts.get(day, 0)
+
+    @property
+    def rows(self) -> int:
+        """The sum of `rows_on` over all days."""
+        return sum(self._counts.values())
+
+    def _count(self, day: str, listing: Listing) -> None:
+        self._counts[day] = len(listing.finished)
 
 
 def _thin(folder: Path, listing: Listing, new: Collection[int], cut: int, rows: int) -> int:
-    """Lower the cut until `rows` are left, with the `new` keys among them."""
+    """Lower the cut until `rows` are left, with the `new` keys among them.
+
+    The rows that are removed leave `listing` too.
+    """
     keys = sorted({*listing.rows, *new})
     cut = min(cut, listing.cut, *keys[rows : rows + 1])
     if cut < listing.cut:  # First, so that a reader never misses a row below the cut that it sees.
-        keyed(folder, cut, layout.CUT).touch(0o600)
-    outdated = [path for key, path in listing.cuts.items() if key > cut]
-    for path in outdated + [path for key, path in listing.rows.items() if key >= cut]:
-        path.unlink(missing_ok=True)
+        (folder / file_name(cut, layout.CUT)).touch(0o600)
+    outdated = [file_name(key, layout.CUT) for key in listing.cuts if key > cut]
+    beyond = keys[bisect.bisect_left(keys, cut) :]
+    outdated += [file_name(key, listing.rows.pop(key)) for key in beyond if key in listing.rows]
+    for name in outdated:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{folder}/{name}")  # noqa: PTH108 (a Path costs as much as the call)
     return cut
 
 
-def _write(path: Path, staged: Path, content: bytes) -> None:
+def _npy_header(tensor: TensorSpec) -> bytes:
+    """What an .npy file of one row has before the row's own bytes."""
+    file = io.BytesIO()
+    fields = {"descr": tensor.dtype.str, "fortran_order": False, "shape": tuple(tensor.row_shape)}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
+
+
+def _write(folder: Path, name: str, staged_name: str, content: bytes) -> None:
+    staged = f"{folder}/{staged_name}"
     try:
-        with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(content)
+        with io.FileIO(staged, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            while content:
+                content = content[file.write(content) :]
         with contextlib.suppress(FileNotFoundError):  # Another replica has just thinned it out.
-            staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
+            os.replace(staged, f"{folder}/{name}")  # noqa: PTH105 (a Path costs as much as the call)
+    except OSError:
+        Path(staged).unlink(missing_ok=True)
+        raise
 
 
-def _row_file_size(listing: Listing) -> int:
-    finished = (path for path in listing.rows.values() if path.suffix == f".{layout.ROW}")
-    return next((path.stat().st_size for path in finished), 0)
+def _row_file_size(folder: Path, listing: Listing) -> int:
+    files = (folder / file_name(key, layout.ROW) for key in listing.finished)
+    return next((file.stat().st_size for file in files), 0)
 
 
 def _on_disk(file_size: int) -> int:

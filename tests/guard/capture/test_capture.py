@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import resource
 import shutil
 import subprocess
@@ -6,6 +8,7 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +16,9 @@ from scipy.stats import chisquare
 
 from calibration.data.dataset import load_dataset
 from guard import Client, GuardError
+from guard.atomic import replacing_file
 from guard.bundle.folder import read_bundle
-from guard.capture.audits import read_audits
+from guard.capture.audits import audit_stamps, read_audits
 from guard.capture.recorder import Recorder
 from guard.capture.store import KEPT_DAYS, Quota, Store
 from support.graphs import random_rows
@@ -169,9 +173,82 @@ def test_a_folder_that_cannot_be_made_is_refused_at_the_start(linear):
     assert "give --capture a folder" in result.stderr
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """A list whose one entry is the time that the capture sees."""
+    now = [1000.0]
+    monkeypatch.setattr("guard.capture.recorder.time", SimpleNamespace(monotonic=lambda: now[0]))
+    return now
+
+
+def recording(linear, folder, rows):
+    recorder = Recorder("m", folder, Quota(rows, 1 << 30), np.random.default_rng(0))
+    return recorder, recorder.follow(read_bundle(linear.bundle).manifest, False, DAY)
+
+
+@pytest.mark.parametrize("stored", [3000, 4000], ids=["filling", "full"])
+def test_light_traffic_seldom_lists_a_large_day(linear, tmp_path, clock, monkeypatch, stored):
+    recorder, offer = recording(linear, tmp_path, 4000)
+    offer(random_rows(stored))
+    recorder.flush(DAY)
+    listed, real, writes = [], os.listdir, [clock[0]]
+    monkeypatch.setattr(os, "listdir", lambda path: listed.extend(names := real(path)) or names)
+    for _ in range(180):
+        clock[0] += 1
+        offer(random_rows(5))
+        if recorder.is_due(DAY):
+            recorder.flush(DAY)
+            writes.append(clock[0])
+    assert stored < len(listed) < 6 * 4000
+    assert np.diff([*writes, clock[0]]).max() <= 61
+    recorder.flush(DAY)
+    assert recorder.rows == len(load_dataset(tmp_path)) == min(4000, stored + 900)
+
+
+def test_first_rows_a_burst_and_a_new_day_do_not_wait(linear, tmp_path, clock):
+    recorder, offer = recording(linear, tmp_path, 4000)
+    recorder.flush(DAY)
+    for rows, is_due in [(0, False), (1, True), (2000, True), (1, False), (200, True)]:
+        clock[0] += 1
+        if rows:
+            offer(random_rows(rows))
+        assert recorder.is_due(DAY) == is_due
+        if is_due:
+            recorder.flush(DAY)
+    assert recorder.is_due(DAY + timedelta(1))
+
+
+def test_an_audit_is_stamped_anew_only_when_it_changes(tmp_path):
+    with replacing_file(tmp_path / "a.prom") as file:
+        file.write(b"1")
+    first = audit_stamps(tmp_path)
+    (tmp_path / "other").touch()
+    assert audit_stamps(tmp_path) == first
+    with replacing_file(tmp_path / "a.prom") as file:
+        file.write(b"2")
+    assert audit_stamps(tmp_path) != first
+
+
+def test_rows_are_counted_though_the_disk_fills_in_a_write(linear, tmp_path, monkeypatch):
+    real, room = os.open, iter(range(254))  # The header takes one file.
+
+    def cramped(path, flags, *rest, **keywords):
+        if flags & os.O_CREAT and next(room, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(path, flags, *rest, **keywords)
+
+    monkeypatch.setattr(os, "open", cramped)
+    for day in (DAY, DAY, DAY + timedelta(1)):  # It fills, and then two servers start on it.
+        recorder, offer = recording(linear, tmp_path, 4000)
+        recorder.flush(day)
+        offer(random_rows(400))
+        recorder.flush(day)
+        assert recorder.failures
+        assert recorder.rows == len(list(tmp_path.rglob("*.npy"))) == 253
+
+
 def test_a_hung_disk_delays_no_row(linear, tmp_path, monkeypatch):
-    recorder = Recorder("m", tmp_path, Quota(10, 1 << 30), np.random.default_rng(0))
-    offer = recorder.follow(read_bundle(linear.bundle).manifest, False, DAY)
+    recorder, offer = recording(linear, tmp_path, 10)
     hanging, freed, add = threading.Event(), threading.Event(), Store.add
     monkeypatch.setattr(Store, "add", lambda *a: (hanging.set(), freed.wait(30), add(*a))[-1])
     flush = threading.Thread(target=recorder.flush, args=[DAY])
@@ -208,6 +285,8 @@ def test_a_full_disk_fails_no_request_and_leaves_a_capture(linear, small_disk):
         for number in (1, 2):
             assert all(len(client.predict(row[None])) == 1 for row in x[20:])
             eventually(lambda n=number: server.metric("guard_capture_failures_total") >= n)
+        stored = len(list(small_disk.rglob("*.npy")))
+        assert server.metric("guard_capture_rows") == stored
         server.process.terminate()
         assert server.process.stderr.read().count(b"cannot be captured") == 1
     assert 20 <= assert_sent_rows_only(small_disk, x) < 400
