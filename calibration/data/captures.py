@@ -179,9 +179,8 @@ def _read_day(day: Path, header: Header, known: Texts) -> dict[int, _Row | str]:
         if column.texts is not None and not set(ours or ()) <= set(column.texts)
     }
     rows: dict[int, _Row | str] = {}
-    for key, path in layout.list_day(day).rows.items():
-        if path.suffix != f".{layout.ROW}":
-            continue
+    for key in layout.list_day(day).finished:
+        path = day / layout.file_name(key, layout.ROW)
         try:
             tensor = np.array(np.lib.format.open_memmap(path, "r"))
             if (tensor.shape, tensor.dtype) != (header.input.row_shape, header.input.dtype):

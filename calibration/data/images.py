@@ -7,7 +7,7 @@ import numpy as np
 
 from calibration.checks import Alarm, enforce
 from calibration.data.image_files import Kind, decode, inspect, is_readable
-from calibration.data.reading import Part, Reading, Source, as_name
+from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import AS_THEY_ARE, NO_PIXELS, WHITE
@@ -39,14 +39,14 @@ def read_images(folder: Path, files: list[tuple[str, ...]], reading: Reading) ->
     def take(index: Array) -> Part:
         paths = {number: folder.joinpath(*names[number]) for number in index.tolist()}
         ids = [as_name("/".join(names[number])) for number in paths]
-        return Part(_stored(paths, reading), np.array(ids))
+        return Part(_stored(paths, reading), text_array(ids))
 
     folders = [name[0] for name in names]
     has_classes = all(len(name) > 1 for name in names) and len(set(folders)) > 1
     return Source(
         len(names),
         take,
-        labels=np.array(folders) if has_classes else None,
+        labels=text_array(folders) if has_classes else None,
         framing=reading.framing,
         accepted=enforce([_other_files(folder, files)], reading.accept),
         is_image_files=True,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibration.data.numpy_files import MAX_UNPACKED_BYTES
-from calibration.data.reading import Part, Reading, Source
+from calibration.data.reading import Part, Reading, Source, text_array
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import frame_index, read_table
 from guard.errors import GuardError, quote
@@ -29,7 +29,7 @@ def read_object(data: Any, reading: Reading, limit: int | None) -> Source:
         if len(data) != 2:
             raise GuardError(f"the data is a tuple of {len(data)}; {_KINDS}")
         source = read_object(data[0], reading, limit)
-        return source if data[1] is None else replace(source, labels=as_array(data[1]))
+        return source if data[1] is None else replace(source, labels=_labels(data[1]))
     if (table := as_table(data)) is not None:
         return read_table(table, reading, frame_index(data))
     if hasattr(data, "__array__") or hasattr(data, "toarray") or isinstance(data, list):
@@ -41,6 +41,17 @@ def read_object(data: Any, reading: Reading, limit: int | None) -> Source:
     if getattr(data, "drop_last", False):
         log.warning("The DataLoader has drop_last, so its last few rows may be left out.")
     return _gather(map(_parts, data), reading, limit)
+
+
+def _labels(y: Any) -> Array:
+    is_text = isinstance(y, list | tuple) and len(y) and all(isinstance(each, str) for each in y)
+    return text_array(y) if is_text else _unpadded(as_array(y))
+
+
+def _unpadded(values: Array) -> Array:
+    """Texts at their own lengths, so that joining batches does not pad all to the longest."""
+    is_text = values.dtype.kind == "U"
+    return text_array(values.flat).reshape(values.shape) if is_text else values
 
 
 def _read_items(data: Any, reading: Reading, limit: int | None) -> Source:
@@ -86,7 +97,7 @@ def _gather(batches: Iterator[list[Any]], reading: Reading, limit: int | None) -
             )
     if first is None:
         raise GuardError("the data has no batches; give one or more rows")
-    whole, *columns = map(np.concatenate, zip(*kept, strict=True))
+    whole, *columns = map(_joined, zip(*kept, strict=True))
     stored = StoredRows.of(whole)
 
     def take(index: Array) -> Part:
@@ -95,6 +106,12 @@ def _gather(batches: Iterator[list[Any]], reading: Reading, limit: int | None) -
 
     labels = None if first.labels is None else columns[0]
     return replace(first, rows=rows, take=take, labels=labels, is_stream=True)
+
+
+def _joined(parts: tuple[Array, ...]) -> Array:
+    """All as text if one is, as where a file's chunks each guess their labels' type."""
+    has_text = any(part.dtype.kind == "T" for part in parts)
+    return np.concatenate([part.astype("T") if has_text else part for part in parts])
 
 
 def _form(batch: list[Array]) -> list[object]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibration.data.reading import as_name
+from calibration.data.reading import as_name, text_array
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -30,7 +30,9 @@ def class_numbers(y: Array | None, rows: int) -> tuple[Array | None, list[str] |
             "give one class a row, or leave y out"
         )
     if y.dtype.kind in "OUST":
-        names, numbers = np.unique(y.reshape(rows).astype(str), return_inverse=True)
+        cells = y.reshape(rows).tolist()
+        texts = (cell.decode(errors="replace") if type(cell) is bytes else cell for cell in cells)
+        names, numbers = np.unique(text_array(texts), return_inverse=True)
         if not all(name.isascii() and name.isdecimal() and len(name) < 10 for name in names):
             return numbers, list(map(as_name, names))
         y = names.astype(np.int64)[numbers]

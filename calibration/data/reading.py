@@ -122,6 +122,14 @@ def as_name(text: object) -> str:
     return _NO_TEXT.sub("?", str(text))
 
 
+def text_array(texts: Iterable[object]) -> Array:
+    """Texts that each take their own length. numpy's usual type pads all to the longest.
+
+    A lone surrogate, such as a file's name may hold, becomes a question mark as in `as_name`.
+    """
+    return np.array([str(text).encode(errors="replace").decode() for text in texts], "T")
+
+
 def split_names(text: str) -> list[str]:
     """The names between commas. One that holds a comma goes in double quotes."""
     cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])

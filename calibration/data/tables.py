@@ -8,11 +8,12 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
+from calibration.data.reading import text_array
 from calibration.data.stored import StoredRows
 from guard.atomic import check_writable, replacing_file
 from guard.errors import GuardError
@@ -35,6 +36,7 @@ _NPZ_ONLY = (
 )
 # Where a spreadsheet would see a formula begin. One that splits at semicolons begins a cell there.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
+_PADDED_BYTES_AT_ONCE = 1 << 22
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -68,12 +70,12 @@ def class_column(prediction: Array, names: Sequence[str] | None) -> dict[str, Ar
     if names is None:
         return {}
     if prediction.ndim == 1:
-        return {"class": np.where(prediction < 0, "", np.array(names)[prediction])}
+        return {"class": text_array([*names, ""])[np.maximum(prediction, -1)]}
     if prediction.shape[1] == len(names):  # Labels, since top classes never are all of them.
         chosen = [list(compress(names, row)) for row in (prediction > 0).tolist()]
     else:
         chosen = [[names[n] for n in row if n >= 0] for row in prediction.tolist()]
-    return {"class": np.array([", ".join(row) for row in chosen])}
+    return {"class": text_array(", ".join(row) for row in chosen)}
 
 
 def to_npz(arrays: Mapping[str, Any]) -> bytes:
@@ -101,7 +103,7 @@ def to_csv(columns: Mapping[str, Array | StoredRows]) -> str:
 
 
 def _cells(column: Array) -> Iterable[object]:
-    if column.dtype.kind == "U":
+    if column.dtype.kind in "UT":
         return (t if _NUMBER.fullmatch(t) else _FORMULA.sub("'", t) for t in column.tolist())
     return column.astype(int) if column.dtype == bool else column
 
@@ -115,13 +117,33 @@ def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_hea
 
 
 def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
-    """As `numpy.savez` does, but stored rows pass through memory a chunk at a time."""
-    with zipfile.ZipFile(file, "w") as archive:
+    """As `numpy.savez` does, but stored rows and texts pass through memory a chunk at a time."""
+    with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
         for name, value in arrays.items():
+            column = value if isinstance(value, StoredRows) else np.asarray(value)
+            is_text = column.dtype.kind == "T"
+            # The format pads each text to the longest, and compression takes that out again.
+            archive.compression = zipfile.ZIP_DEFLATED if is_text else zipfile.ZIP_STORED
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                if not isinstance(value, StoredRows):
-                    npy.write_array(member, np.asarray(value), allow_pickle=False)
-                    continue
-                layout = {"descr": value.dtype.str, "fortran_order": False, "shape": value.shape}
-                npy.write_array_header_1_0(member, layout)
-                member.writelines(chunk.tobytes() for chunk in value.chunks())
+                if isinstance(column, StoredRows):
+                    _write_npy(member, column.dtype, column.shape, column.chunks())
+                elif is_text:
+                    _write_texts(member, column)
+                else:
+                    npy.write_array(member, column, allow_pickle=False)
+
+
+def _write_texts(file: IO[bytes], texts: Array) -> None:
+    """At one width, since numpy stores texts of any length only as a pickle."""
+    flat = texts.ravel()
+    dtype = np.dtype((str, np.strings.str_len(flat).max(initial=1)))
+    step = max(1, _PADDED_BYTES_AT_ONCE // dtype.itemsize)
+    chunks = (flat[start : start + step].astype(dtype) for start in range(0, len(flat), step))
+    _write_npy(file, dtype, texts.shape, chunks)
+
+
+def _write_npy(
+    file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], chunks: Iterable[Array]
+) -> None:
+    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    file.writelines(chunk.tobytes() for chunk in chunks)

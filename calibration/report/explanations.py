@@ -4,10 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 
+from calibration.data.reading import text_array
 from calibration.data.stored import StoredRows
 from calibration.inputs.problem import Problem
 from calibration.margins.gaps import Goal
@@ -69,12 +71,12 @@ def explanation_columns(
     explained = explain(problem, found, moved[found]) if len(found) else []
     told = np.full(len(moved), "", object)
     told[found] = ["; ".join(map(str, changes)) for changes in explained]
-    columns = {"explanation": told.astype(str)}
+    columns = {"explanation": text_array(told)}
     if problem.preprocessing.is_text.any():
         table = problem.preprocessing.table or ()
         stored = problem.preprocessing.as_stored(moved)
         cells = [[_cell(c, value) for c, value in zip(table, row, strict=True)] for row in stored]
-        columns["example_text"] = np.array(cells)
+        columns["example_text"] = text_array(chain(*cells)).reshape(moved.shape)
     return columns, count_features(explained)
 
 

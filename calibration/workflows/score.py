@@ -9,6 +9,7 @@ import numpy as np
 
 from calibration.config import ScoreSettings
 from calibration.data.dataset import load_dataset
+from calibration.data.reading import text_array
 from calibration.data.tables import class_column
 from guard.client import Client
 from guard.detection.coverage import Coverage, Reason
@@ -21,7 +22,7 @@ _COLUMNS = ("prediction", "logit_margin", "margin", "risk", "brittle", "uncovere
 _UNANSWERED = (NO_PREDICTION, 0, 0, 1, True, True)
 _TYPES = (np.int64, np.float32, np.float32, np.float32, bool, bool)
 # By each `Reason`'s code. A reply does not say why a server doubts a row that looks covered.
-_REASONS = np.array(["", *(reason.label for reason in Reason), "unstated"])
+_REASONS = text_array(["", *(reason.label for reason in Reason), "unstated"])
 
 
 def score_rows(model: Guard | Client, data: Path, settings: ScoreSettings) -> dict[str, Array]:
@@ -67,7 +68,7 @@ def score_rows(model: Guard | Client, data: Path, settings: ScoreSettings) -> di
         **class_column(columns["prediction"], model._class_names),
         **dataset.identifiers,
         "uncovered": uncovered,
-        "reason": np.array(_REASONS[reasons].tolist()),  # No wider than its longest text.
+        "reason": _REASONS[reasons],
     }
 
 

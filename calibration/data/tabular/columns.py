@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from calibration.data.reading import Part, Reading, Source, as_name
+from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
 from guard.bundle.preprocessing import AS_THEY_ARE, FEWEST_PIXELS
 from guard.errors import GuardError
@@ -55,7 +55,7 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
         ids = ids if identity is None else some.cells.values(identity)
         return Part(
             StoredRows.of(x),
-            ids=None if ids is None else np.array(["" if i is None else as_name(i) for i in ids]),
+            ids=None if ids is None else text_array("" if i is None else as_name(i) for i in ids),
             lines=None if table.file is None else some.places,
             unknown_texts=unknown,
         )
@@ -121,7 +121,7 @@ def _may_be_pixels(x: Array, names: tuple[str, ...], reading: Reading) -> bool:
 
 def _labels(table: Table, column: int, decimal: str | None) -> Array:
     values = table.cells.values(column)
-    text = np.array(["" if each is None or each != each else str(each) for each in values])
+    text = text_array("" if each is None or each != each else each for each in values)
     for row in np.flatnonzero(text == "")[:1].tolist():
         raise table.refuse(column, row, "is no label; give one, or use --drop-columns")
     if not all(map(is_number, np.unique(text).tolist())):
