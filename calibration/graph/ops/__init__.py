@@ -25,3 +25,20 @@ OPERATORS: dict[str, Operator] = {
     for name, operator in group.operators.items()
 }
 STEPWISE = frozenset(stepwise.operators)
+
+# The places of the inputs that an operator reads as plain numbers, such as sizes and axes.
+PLAIN_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("ConstantOfShape", "If"), (0,)),
+    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split"), (1,)),
+    **dict.fromkeys(("CumSum", "TopK", "Trilu", "Upsample"), (1,)),
+    **dict.fromkeys((name for name in OPERATORS if name.startswith("Reduce")), (1,)),
+    **dict.fromkeys(("LSTM", "GRU", "RNN", "com.microsoft.DynamicQuantizeLSTM"), (4,)),
+    "DFT": (1, 2),
+    "Dropout": (1, 2),
+    "Loop": (0, 1),
+    "Pad": (1, 2, 3),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "STFT": (1, 3),
+}

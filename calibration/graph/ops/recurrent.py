@@ -127,8 +127,8 @@ def recurrent(
         x = x.transpose(0, 1)
         initial = [None if each is None else each.transpose(0, 1) for each in initial]
     biases = x.new_zeros(directions, 2 * width) if bias is None else bias
-    if lengths is not None and (lengths == len(x)).all():
-        lengths = None
+    if lengths is not None:
+        lengths = None if (lengths == len(x)).all() else lengths.to(x.device)
     is_plain = _is_plain_lstm(kind, node, usual * directions) and peepholes is None
 
     results = []

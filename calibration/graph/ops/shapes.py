@@ -18,7 +18,9 @@ def constant(node: Node) -> Tensor:
 
 @operators.add("ConstantOfShape")
 def constant_of_shape(node: Node, sizes: Tensor) -> Tensor:
-    value = torch.zeros(1) if node.get("value") is None else from_array(node.get("value"))
+    value = (
+        torch.zeros(1, device="cpu") if node.get("value") is None else from_array(node.get("value"))
+    )
     return torch.full(sizes.tolist(), value.item(), dtype=value.dtype)
 
 
@@ -30,12 +32,12 @@ def range_(_: Node, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
 @operators.add("Shape")
 def shape(node: Node, x: Tensor) -> Tensor:
     sizes = x.shape[node.get("start") : node.get("end")]
-    return torch.tensor(sizes, dtype=torch.int64, device="cpu").to(x.device)
+    return torch.tensor(sizes, dtype=torch.int64, device="cpu")
 
 
 @operators.add("Size")
 def size(_: Node, x: Tensor) -> Tensor:
-    return torch.tensor(x.numel())
+    return torch.tensor(x.numel(), device="cpu")
 
 
 @operators.add("Reshape")

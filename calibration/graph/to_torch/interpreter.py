@@ -1,17 +1,21 @@
-"""Running an ONNX graph on torch tensors, so that autograd can differentiate it."""
+"""Running an ONNX graph on torch tensors, so that autograd can differentiate it.
+
+On a GPU, sizes and axes stay on the CPU, with the steps that compute them. Reading a number back
+from the GPU would wait for all the work that is queued there.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Self
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from calibration.graph.analysis import Graph, names, operator_name, reads, subgraphs
-from calibration.graph.ops import OPERATORS, STEPWISE
+from calibration.graph.analysis import Graph, names, operator_name, reads, reads_values, subgraphs
+from calibration.graph.ops import OPERATORS, PLAIN_INPUTS, STEPWISE
 from calibration.graph.ops.registry import Node, Operator, from_array
 from calibration.graph.ops.stepwise import soft_relu, soft_sign
 
@@ -29,7 +33,11 @@ class Step:
     outputs: Sequence[str]
     operator: Operator
     reads: Sequence[str]  # With what its subgraphs take from around them.
+    reads_values: Sequence[str]  # Those that it reads for more than their shape or type.
     bodies: Mapping[str, "_Body"] = field(default_factory=dict)  # By the attributes' names.
+    makes_sizes: bool = (
+        False  # Its result leads to plain numbers, and the rows' values play no part.
+    )
 
     @classmethod
     def of(cls, node: ir.Node, opset: int) -> Self:
@@ -37,14 +45,31 @@ class Step:
             raise NotImplementedError(name)
         bodies = {key: _Body(graph, opset) for key, graph in subgraphs(node).items()}
         ends = names(node.inputs), names(node.outputs)
-        return cls(name, Node.of(node, opset), *ends, OPERATORS[name], reads(node), bodies)
+        read = reads(node), reads_values(node)
+        return cls(name, Node.of(node, opset), *ends, OPERATORS[name], *read, bodies)
 
-    def run(self, values: dict[str, Tensor]) -> None:
-        node = self.node
+    @property
+    def plain_reads(self) -> list[str]:
+        """The tensors that it, or one of its subgraphs, reads as plain numbers."""
+        places = PLAIN_INPUTS.get(self.op_type, ())
+        own = [name for place, name in enumerate(self.inputs) if place in places]
+        return own + [name for body in self.bodies.values() for name in body.sizes]
+
+    def run(self, values: dict[str, Tensor], device: torch.device = CPU) -> None:
+        node, inputs = self.node, [values[name] if name else None for name in self.inputs]
+        if device != CPU:
+            if self.makes_sizes and all(values[name].is_cpu for name in self.reads_values):
+                with CPU:
+                    self.run(values)
+                return
+            plain = PLAIN_INPUTS.get(self.op_type, ())
+            for place, each in enumerate(inputs):
+                if each is not None and each.is_cpu and place not in plain:
+                    inputs[place] = each.to(device, non_blocking=True)
         if self.bodies:
-            bound = {key: partial(body, values) for key, body in self.bodies.items()}
+            bound = {key: partial(body, values, device) for key, body in self.bodies.items()}
             node = replace(node, attributes={**node.attributes, **bound})
-        results = self.operator(node, *(values[name] if name else None for name in self.inputs))
+        results = self.operator(node, *inputs)
         results = (results,) if isinstance(results, Tensor) else results
         values.update(zip(self.outputs, results, strict=False))
 
@@ -60,8 +85,9 @@ class Interpreter:
     ) -> None:
         self.input, self.output = graph.inputs[0], graph.outputs[0]
         # The steps are those that depend on the input.
-        self.steps, constants = _fold(graph.model.graph, [self.output], graph.opset, foreign or {})
-        self.constants = {name: value.to(device) for name, value in constants.items()}
+        steps, constants = _fold(graph.model.graph, [self.output], graph.opset, foreign or {})
+        self.steps, sizes = _find_sizes(steps, [self.input])
+        self.constants = _placed(constants, sizes, device)
         # From output to input, for each Relu and Sign.
         self.kinks = {s.outputs[0]: s.inputs[0] for s in self.steps if s.op_type in _SOFTENED}
 
@@ -77,13 +103,14 @@ class Interpreter:
     ) -> dict[str, Tensor]:
         """Every tensor by name. The `kinks` that have a `sharpness` [rows] get a softer slope."""
         values = {**self.constants, self.input: batch}
-        # Operators make tensors of their own, such as shapes. This puts them beside the batch.
-        with nullcontext() if batch.is_cpu else batch.device:
+        device = batch.device
+        # Operators make tensors of their own, such as masks. This puts them beside the batch.
+        with nullcontext() if batch.is_cpu else device:
             for step in self.steps:
                 if sharpness and (name := step.outputs[0]) in sharpness:
                     values[name] = _SOFTENED[step.op_type](sharpness[name], values[step.inputs[0]])
                 else:
-                    step.run(values)
+                    step.run(values, device)
         return values
 
 
@@ -92,15 +119,40 @@ class _Body:
 
     def __init__(self, graph: ir.Graph, opset: int) -> None:
         self._inputs, self._outputs = names(graph.inputs), names(graph.outputs)
-        self._steps, self._constants = _fold(graph, self._outputs, opset, {})
+        steps, constants = _fold(graph, self._outputs, opset, {})
+        self._steps, self.sizes = _find_sizes(steps, self._inputs)
+        self._constants_on = cache(partial(_placed, constants, self.sizes))
 
-    def __call__(self, around: Mapping[str, Tensor], *inputs: Tensor) -> list[Tensor]:
-        device = torch.get_default_device()
-        values = {**around, **{name: v.to(device) for name, v in self._constants.items()}}
+    def __call__(
+        self, around: Mapping[str, Tensor], device: torch.device, *inputs: Tensor
+    ) -> list[Tensor]:
+        values = {**around, **self._constants_on(device)}
         values.update(zip(self._inputs, inputs, strict=True))
         for step in self._steps:
-            step.run(values)
+            step.run(values, device)
         return [values[name] for name in self._outputs]
+
+
+def _find_sizes(steps: Sequence[Step], inputs: Iterable[str]) -> tuple[list[Step], set[str]]:
+    """The steps with `makes_sizes` set, and the names of the tensors to keep on the CPU."""
+    varying = set(inputs)
+    for step in steps:
+        if not varying.isdisjoint(step.reads_values):
+            varying.update(filter(None, step.outputs))
+    sizes: set[str] = set()
+    marked = []
+    for step in reversed(steps):
+        makes_sizes = not sizes.isdisjoint(step.outputs)
+        wanted = step.reads_values if makes_sizes else step.plain_reads
+        sizes.update(name for name in wanted if name and name not in varying)
+        marked.append(replace(step, makes_sizes=makes_sizes))
+    return marked[::-1], sizes
+
+
+def _placed(
+    constants: Mapping[str, Tensor], sizes: set[str], device: torch.device
+) -> dict[str, Tensor]:
+    return {name: each if name in sizes else each.to(device) for name, each in constants.items()}
 
 
 def _fold(

@@ -71,7 +71,7 @@ def find_surrogate(core: Graph, batches: tuple[Array, Array]) -> Surrogate:
             if boxes[name].has_slopes:
                 estimated.update(map(operator_name, parts))
     steps = {
-        name: Step("", Node({}, core.opset, 1), box.inputs, [name], box, box.inputs)
+        name: Step("", Node({}, core.opset, 1), box.inputs, [name], box, box.inputs, box.inputs)
         for name, box in boxes.items()
     }
     jumps = any(box.jumps for box in boxes.values())

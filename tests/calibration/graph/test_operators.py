@@ -12,6 +12,7 @@ from onnx.helper import make_node
 
 from calibration.graph.analysis import Graph, operator_name
 from calibration.graph.ops import OPERATORS, STEPWISE
+from calibration.graph.ops.registry import from_array
 from calibration.graph.to_torch.interpreter import Interpreter
 from support.graphs import core_of, make_model, run_onnx
 
@@ -52,16 +53,22 @@ def cases():
     return by_operator
 
 
-@pytest.mark.parametrize("name", sorted(n for n in OPERATORS if not re.match(WITHOUT_CASES, n)))
+WITH_CASES = sorted(name for name in OPERATORS if not re.match(WITHOUT_CASES, name))
+
+
+def with_constants(case, first=0):
+    """The case's model, whose inputs from that place on are stored in it."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    for tensor, value in list(zip(model.graph.input, case.data_sets[0][0], strict=True))[first:]:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), tensor.name))
+    return model
+
+
+@pytest.mark.parametrize("name", WITH_CASES)
 def test_node_cases(name, cases):
     for case in cases[name]:
-        inputs, outputs = case.data_sets[0]
-        model = onnx.ModelProto()
-        model.CopyFrom(case.model)
-        for tensor, value in zip(model.graph.input, inputs, strict=True):
-            model.graph.initializer.append(
-                onnx.numpy_helper.from_array(np.asarray(value), tensor.name)
-            )
+        model, outputs = with_constants(case), case.data_sets[0][1]
         model.graph.input.add(name="unused")
         checked = len(outputs) if name in ("Split", "TopK", "DynamicQuantizeLinear") else 1
         for tensor, expected in zip(model.graph.output[:checked], outputs, strict=False):
@@ -71,6 +78,19 @@ def test_node_cases(name, cases):
             np.testing.assert_allclose(
                 actual, expected, rtol=1e-3, atol=1e-5, err_msg=case.name, strict=True
             )
+
+
+def test_no_operator_reads_a_constant_back_from_a_device(cases):
+    """A tensor on torch's meta device has no values, so reading one raises."""
+    meta = torch.device("meta")
+    # These have no input but plain numbers.
+    without = "Constant$|ConstantOfShape|Range|If|Loop"
+    for name in (each for each in WITH_CASES if not re.match(without, each)):
+        for case in cases[name]:
+            (x, *_), (expected, *_) = case.data_sets[0]
+            model = with_constants(case, first=1)
+            graph = Interpreter(core_of(model, model.graph.output[0].name), meta)
+            assert graph(from_array(np.asarray(x)).to(meta)).shape == expected.shape, case.name
 
 
 @pytest.mark.parametrize(
