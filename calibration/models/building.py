@@ -158,6 +158,7 @@ def _on_a_copy(
     classifier = replace(
         searched,
         rows_per_pass=rows,
+        is_large=values_per_pass(CPU) * own_batch < 2 * computed,
         device=device,
         has_black_boxes=has_black_boxes,
         underived=tuple(sorted(copy.estimated | branches)),

@@ -50,11 +50,8 @@ class Classifier:
     level: Array | None = None  # Where it takes whole numbers: one of them in data units.
     has_black_boxes: bool = False  # Parts of its copy in torch run in ONNX Runtime.
     underived: tuple[str, ...] = ()  # The operators of which we have no useful derivative.
-
-    @property
-    def is_large(self) -> bool:
-        """Whether it is of ImageNet's size, where otherwise cheap checks outlast the attack."""
-        return self.rows_per_pass == 1
+    # It is of ImageNet's size, so checks on the CPU that are otherwise cheap outlast the attack.
+    is_large: bool = False
 
     @property
     def moves_in_steps(self) -> bool:

@@ -1,5 +1,6 @@
 """Where gradients are computed, and how much of a model fits there at once."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from guard.errors import GuardError
 _CPU_VALUES_PER_PASS = 1 << 21
 # Float32 activations, their gradients and the softened slopes, with as much again to spare.
 _GPU_BYTES_PER_VALUE = 4 * 4 * 2
+_GPU_IN_USE = threading.RLock()
 
 
 def find_device(name: str) -> torch.device:
@@ -35,25 +37,31 @@ def values_per_pass(device: torch.device) -> int:
 
 @contextmanager
 def exact_on(device: torch.device) -> Iterator[None]:
-    """cuDNN rounds to TF32 by default, which moves logits, and may sum in any order.
+    """Have a GPU to this thread alone, in true float32. On the CPU this does nothing.
 
-    torch's own `cudnn.flags` reads the older TF32 flag, and so fails once a caller has set the new.
+    cuDNN rounds to TF32 by default, which moves logits, and may sum in any order. The switches are
+    the whole process's, and a pass is sized to the whole memory, so threads take turns.
     """
-    if device.type != "cuda":
+    if device.type == "cpu":
         yield
         return
     backends: Any = torch.backends
+    # Older releases of torch hide this switch behind a module of the same name, once that is loaded.
+    recurrent = getattr(type(backends.cudnn), "rnn", backends.cudnn.rnn)
+    # torch's own `cudnn.flags` reads the older TF32 flag, and fails once a caller has set the new.
     wanted = [
         (backends.cudnn.conv, "fp32_precision", "ieee"),
+        (recurrent, "fp32_precision", "ieee"),
         (backends.cuda.matmul, "fp32_precision", "ieee"),
         (backends.cudnn, "deterministic", True),
         (backends.cudnn, "benchmark", False),
     ]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
-    try:
-        for setting in wanted:
-            setattr(*setting)
-        yield
-    finally:
-        for setting in before:
-            setattr(*setting)
+    with _GPU_IN_USE:
+        before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
+        try:
+            for setting in wanted:
+                setattr(*setting)
+            yield
+        finally:
+            for setting in before:
+                setattr(*setting)

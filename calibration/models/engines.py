@@ -82,7 +82,8 @@ class TorchEngine:
         return logits.detach(), gradient
 
     def relu_inputs(self, x: Tensor) -> list[Tensor]:
-        values = self._graph.run(self._normalise(x))
+        with exact_on(self._device):
+            values = self._graph.run(self._normalise(x))
         return [values[name] for name in self.relus.values()]
 
     def _normalise(self, x: Tensor) -> Tensor:

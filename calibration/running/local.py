@@ -14,22 +14,25 @@ from guard.tensors import Array
 
 
 class LocalRunner:
-    """Threads suffice: torch and ONNX Runtime release the interpreter's lock while they compute."""
+    """Threads suffice: torch and ONNX Runtime release the interpreter's lock while they compute.
+
+    They take turns on a GPU. Meanwhile the others confirm, search and prove on their own cores.
+    """
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         # A caller's lower limit on torch, such as OMP_NUM_THREADS, is respected.
-        cores = min(available_cpus(), torch.get_num_threads())
-        self.workers = 1 if classifier.device.type == "cuda" else cores
+        self._cores = min(available_cpus(), torch.get_num_threads())
+        self.workers = self._cores if classifier.device.type == "cpu" else 1
 
     def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
         waiting = enumerate(chunks)
         running: dict[Future[Result], int] = {}
-        pool = ThreadPoolExecutor(self.workers, initializer=torch.set_num_threads, initargs=(1,))
+        pool = ThreadPoolExecutor(self._cores, initializer=torch.set_num_threads, initargs=(1,))
         with one_torch_thread(), pool:
             try:
                 while True:
-                    for number, x in islice(waiting, 2 * self.workers - len(running)):
+                    for number, x in islice(waiting, 2 * self._cores - len(running)):
                         running[pool.submit(task, self._classifier, x)] = number
                     if not running:
                         return

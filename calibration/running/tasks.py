@@ -126,7 +126,7 @@ class Runner(Protocol):
 
     @property
     def workers(self) -> int | None:
-        """The chunks that this process computes at a time. None where others do."""
+        """The chunks that this process attacks at a time. None where others do."""
 
     def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
         """Each chunk's number and result, as they finish. Only a few chunks are read ahead."""

@@ -1,5 +1,7 @@
 """Margins that hold in ONNX Runtime: the function that is served has the last word."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
+from calibration.models.devices import exact_on
 from guard.tensors import Array
 
 # How far a rival must lead, relative to the logits' size, for the change of class to survive
@@ -150,8 +153,11 @@ def _attack(
     """The change that the attack finds for each row, on the CPU."""
     if classifier.gradients == "none":
         return cube_attack(classifier, rows, threat.norm, effort.starts, anchors)
-    step = attack(classifier, rows.to(classifier.device), logits, threat.norm, effort, seed)
-    return step.cpu()
+    # One turn for the whole attack keeps only one chunk's state in a GPU's memory. With a
+    # surrogate, most of each step is the served graph's work on the CPU, which should overlap.
+    with exact_on(classifier.device) if classifier.gradients == "exact" else nullcontext():
+        step = attack(classifier, rows.to(classifier.device), logits, threat.norm, effort, seed)
+        return step.cpu()
 
 
 def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
