@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, cycle, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -107,15 +106,16 @@ def calibrate(model: Path, data: Path, scorer: str, device: str, out: Path) -> C
 
 
 def serve(bundle: Path, device: str, x: Array) -> dict[str, Array]:
-    """A server's answers to the rows in batches of many sizes: in turn, and then several at once."""
-    batches = np.split(x, list(takewhile(lambda end: end < len(x), accumulate(cycle(_BATCH_ROWS)))))
+    """A server's answers to the rows in batches of many sizes: in turn, then several at once."""
+    ends = np.resize(_BATCH_ROWS, len(x)).cumsum()
+    batches = np.split(x, ends[ends < len(x)])
     with (
         launched("guard", bundle, "--device", device) as server,
         Client(server.address) as client,
         ThreadPoolExecutor(_CALLERS) as pool,
     ):
         replies = [*map(client.predict, batches), *pool.map(client.predict, batches)]
-    answers = [vars(reply) | reply.outputs for reply in replies]
+    answers = [{**vars(reply), **reply.outputs} for reply in replies]
     names = ("logits", "prediction", "margin", "brittle", "uncovered")
     return {name: np.concatenate([each[name] for each in answers]) for name in names}
 

@@ -46,7 +46,7 @@ def exact_on(device: torch.device) -> Iterator[None]:
         yield
         return
     backends: Any = torch.backends
-    # Older releases of torch hide this switch behind a module of the same name, once that is loaded.
+    # Older releases of torch hide this switch behind a module of the same name, once it is loaded.
     recurrent = getattr(type(backends.cudnn), "rnn", backends.cudnn.rnn)
     # torch's own `cudnn.flags` reads the older TF32 flag, and fails once a caller has set the new.
     wanted = [

@@ -107,7 +107,7 @@ class InputMap:
         arrays = [inputs[part.name] for part in self.parts(tensor)]
         if len(arrays) == 1:
             return arrays[0]
-        return np.hstack([array.astype(str).astype(object) for array in arrays])
+        return np.hstack([a if a.dtype.hasobject else a.astype(str).astype(object) for a in arrays])
 
     def from_one(self, tensor: TensorSpec, sent: Array) -> Array:
         """The inverse of `as_one`."""

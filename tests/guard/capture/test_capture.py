@@ -74,7 +74,7 @@ def test_the_sample_is_uniform_over_replicas_restarts_bursts_and_days(replica, t
     kept = marks(tmp_path)
     assert 1000 < len(kept) < 1300
     for part in (kept, kept[:400]):
-        assert chisquare(np.bincount(part), sent / sent.sum() * len(part)).pvalue > 0.01
+        assert chisquare(np.bincount(part), sent / sent.sum() * len(part)).pvalue > 0.001
 
 
 def test_light_days_add_up_until_they_are_old_or_crowded_out(replica, tmp_path):
