@@ -1,6 +1,7 @@
 """Moving sampled rows to the disk, on a thread that no request waits for."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ from guard.tensors import Array
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1.0
+_AUDIT_SECONDS = 4.0  # How often to look for a new audit.
 _EXPIRE_SECONDS = 60.0
 # A write lists the day's folder, since replicas share it. To keep that a small part of the work,
 # new rows wait until they are a share of the stored ones, or for a time that grows with those.
@@ -171,14 +173,16 @@ class Capture(Collector):
         yield from (rows, failures, *self._audits)
 
     def _work(self, stop: threading.Event) -> None:
-        last, audited = False, None
+        last, audited, looked = False, None, -math.inf
         while not last:
             last = stop.wait(_FLUSH_SECONDS)
             for recorder in self.recorders.values():
                 if last or recorder.is_due(today()):
                     recorder.flush(today())
-            if (stamps := audit_stamps(self._folder)) != audited:
-                audited, self._audits = stamps, read_audits(self._folder, self.recorders)
+            if (now := time.monotonic()) > looked + _AUDIT_SECONDS:
+                looked, stamps = now, audit_stamps(self._folder)
+                if stamps != audited:
+                    audited, self._audits = stamps, read_audits(self._folder, self.recorders)
 
 
 def today() -> date:

@@ -30,12 +30,9 @@ class Sampler:
         self._lock = threading.Lock()
 
     def offer(self, batch: Array) -> None:
-        keys = [self._draw() for _ in range(len(batch))]
-        if min(keys) >= self._cut:
-            return
-        with self._lock:
-            for number, key in enumerate(keys):
-                if key < self._cut:
+        for number in range(len(batch)):
+            if (key := self._draw()) < self._cut:
+                with self._lock:
                     heapq.heappush(self._waiting, (-key, batch[number].tobytes()))
                     if len(self._waiting) > self._room:
                         self._cut = min(self._cut, -heapq.heappop(self._waiting)[0])

@@ -22,6 +22,7 @@ from guard.capture.layout import Header, Listing, file_name
 from guard.tensors import TensorSpec
 
 KEPT_DAYS = 30
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _BLOCK_BYTES = 4096
 _NPY_HEADER_BYTES = 128
@@ -156,9 +157,12 @@ def _npy_header(tensor: TensorSpec) -> bytes:
 def _write(folder: Path, name: str, staged_name: str, content: bytes) -> None:
     staged = f"{folder}/{staged_name}"
     try:
-        with io.FileIO(staged, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file = os.open(staged, _NEW_FILE, 0o600)  # A file object would add system calls.
+        try:
             while content:
-                content = content[file.write(content) :]
+                content = content[os.write(file, content) :]
+        finally:
+            os.close(file)
         with contextlib.suppress(FileNotFoundError):  # Another replica has just thinned it out.
             os.replace(staged, f"{folder}/{name}")  # noqa: PTH105 (a Path costs as much as the call)
     except OSError:
