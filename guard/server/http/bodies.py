@@ -1,20 +1,22 @@
 """Reading and writing bodies, within limits on their size, their memory and their time."""
 
 import asyncio
+import contextlib
 import zlib
 from collections.abc import AsyncIterator
 from itertools import chain
 from typing import NamedTuple
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from guard.errors import GuardError, TooLargeError, UnreadError, one_line, quote
 from guard.protocol.json_reading import PIECE_BYTES
 from guard.protocol.json_writing import LongJson, Outgoing
 from guard.protocol.rest import Body
+from guard.protocol.values import Headers
 from guard.server.core.memory import COPIES, Claim
-from guard.server.http.calls import headers_of
+from guard.server.http.calls import headers_of, to_http, whole_reply
 
 STALL_SECONDS = 10.0
 _LEAST_BYTES_A_SECOND = 1 << 16
@@ -29,6 +31,21 @@ class Measured(NamedTuple):
 
     headers: list[tuple[str, str]]
     content: bytes | AsyncIterator[memoryview]
+
+
+class _Sent(web.StreamResponse):
+    """It tells aiohttp that the reply is written already."""
+
+    keep_alive = True
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+_SENT = _Sent()
 
 
 async def read_body(request: web.BaseRequest, claim: Claim, max_bytes: int) -> bytes:
@@ -77,9 +94,16 @@ async def measure(body: Outgoing) -> Measured:
 
 
 async def send(
-    request: web.BaseRequest, status: int, body: Measured, *, close: bool
+    request: web.BaseRequest, status: int, headers: Headers, body: Measured, *, close: bool
 ) -> web.StreamResponse:
     """It returns when the reply has left the process, or its caller has."""
+    is_usual = status == 200 and request.method == "POST" and not (headers or close)
+    stays_open = request.keep_alive and request.version == HttpVersion11
+    if is_usual and stays_open and isinstance(body.content, bytes):  # Quicker without a response.
+        with contextlib.suppress(ConnectionError):
+            await request.writer.write_eof(whole_reply(status, body.headers, body.content))
+        return _SENT
+    body.headers.extend(to_http(headers))
     response: web.StreamResponse
     if isinstance(body.content, bytes):
         response = web.Response(body=body.content, status=status, headers=body.headers)

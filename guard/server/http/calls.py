@@ -3,7 +3,11 @@
 import base64
 import contextlib
 import re
+import time
 from collections.abc import Iterable
+from email.utils import formatdate
+from functools import lru_cache
+from http import HTTPStatus
 
 from guard.errors import GuardError, TooLargeError, UnreadError, UpstreamError, quote
 from guard.parsing import parse_number
@@ -89,6 +93,19 @@ def headers_of(body: Body) -> list[tuple[str, str]]:
     if body.header_length is None:
         return [("Content-Type", JSON)]
     return [("Content-Type", "application/octet-stream"), (HEADER_LENGTH, str(body.header_length))]
+
+
+def whole_reply(status: int, headers: Iterable[tuple[str, str]], body: bytes) -> bytes:
+    """In HTTP/1.1, on a connection that stays open. Nothing in the headers is checked."""
+    start = _reply_start(status, int(time.time()), *headers)
+    return b"%bContent-Length: %d\r\n\r\n%b" % (start, len(body), body)
+
+
+@lru_cache(64)
+def _reply_start(status: int, second: int, *headers: tuple[str, str]) -> bytes:
+    fields = [*headers, ("Date", formatdate(second, usegmt=True))]
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *map(": ".join, fields), ""]
+    return "\r\n".join(lines).encode()
 
 
 def envoy_seconds(text: str) -> float | None:

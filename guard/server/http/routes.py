@@ -19,7 +19,7 @@ from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.core.upstream import Lookup
 from guard.server.http.bodies import measure, read_body, send, waits_for_continue
-from guard.server.http.calls import envoy_seconds, from_http, status_of, to_http
+from guard.server.http.calls import envoy_seconds, from_http, status_of
 from guard.server.http.exchanges import Reply, RestExchange, V1Exchange
 from guard.server.http.upstream import RestUpstream
 
@@ -79,11 +79,9 @@ class Routes:
                 reply = _failure(error)
                 body = await measure(reply.body)
                 close = isinstance(error, UnreadError)
-            if reply.headers:
-                body.headers.extend(to_http(reply.headers))
             # A caller who still waits to send its body may send another request in its place.
             close = close or self._is_crowded() or waits_for_continue(request)
-            return await send(request, reply.status, body, close=close)
+            return await send(request, reply.status, reply.headers, body, close=close)
         finally:
             claim.release()
 

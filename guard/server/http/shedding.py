@@ -7,13 +7,10 @@ requests: after the first of those on a connection, nothing more is shed there.
 """
 
 import re
-import time
 from collections.abc import Callable
-from email.utils import formatdate
-from functools import lru_cache
 from typing import NamedTuple
 
-from guard.server.http.calls import ENVOY_TIMEOUT, JSON
+from guard.server.http.calls import ENVOY_TIMEOUT, JSON, whole_reply
 
 _MAX_HEAD_BYTES = 8192
 _HEAD = re.compile(rb"POST ([!-~]+) HTTP/1\.1\r\n(?:[\w-]+:[ -~]*\r\n)*\r\n")
@@ -22,10 +19,7 @@ _FIELDS = re.compile(
     rb"\n(%b|%b|connection|expect|transfer-encoding|upgrade): *(.*)\r" % (_LENGTH, _TIMEOUT)
 )
 _MAX_LENGTH_DIGITS = 7  # The time that a longer body may take needs aiohttp's limit.
-_REFUSAL = (
-    b"HTTP/1.1 429 Too Many Requests\r\nContent-Type: %b\r\n" % JSON.encode()
-    + b"Date: %b\r\nContent-Length: %d\r\n\r\n%b"
-)
+_REFUSAL_HEADERS = [("Content-Type", JSON)]
 
 
 class _Head(NamedTuple):
@@ -70,7 +64,7 @@ class Shedder:
         if body is None:
             self._passed += 1
             return data
-        self._write(_REFUSAL % (_date(int(time.time())), len(body), body))
+        self._write(whole_reply(429, _REFUSAL_HEADERS, body))
         return b""
 
     def count_reply(self) -> None:
@@ -90,8 +84,3 @@ def _read_head(data: bytes) -> _Head | None:
     if fields or timeout is None or not length.isdigit() or len(length) > _MAX_LENGTH_DIGITS:
         return None
     return _Head(head[1].decode(), timeout.decode(), head.end() + int(length))
-
-
-@lru_cache(1)
-def _date(second: int) -> bytes:
-    return formatdate(second, usegmt=True).encode()

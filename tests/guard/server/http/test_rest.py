@@ -175,6 +175,28 @@ def test_a_raw_binary_request_is_one_row_and_gets_binary_outputs(server, expecte
         np.testing.assert_allclose(result.as_numpy(name), expected.tensors()[name][:1], atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("version", "field", "stays_open"),
+    [("1.1", "A: b", True), ("1.1", "Connection: close", False), ("1.0", "A: b", False)],
+)
+def test_a_connection_stays_open_as_its_caller_asks(server, version, field, stays_open):
+    body = json.dumps(v2_body(X[:1]))
+    head = f"POST {INFER} HTTP/{version}\r\nHost: a\r\n{field}\r\nContent-Length: {len(body)}"
+    host, port = server.http.split(":")
+    with socket.create_connection((host, port), timeout=30) as caller:
+        for _ in range(1 + stays_open):
+            caller.sendall(f"{head}\r\n\r\n{body}".encode())
+            with http.client.HTTPResponse(caller) as reply:
+                reply.begin()
+                assert (reply.status, reply.will_close) == (200, not stays_open)
+                assert (reply.headers["Content-Type"], "Date" in reply.headers) == (
+                    "application/json",
+                    True,
+                )
+                assert json.load(reply)["model_name"] == "linear"
+        assert stays_open or caller.recv(1) == b""
+
+
 def test_long_bodies_and_replies_hold_the_same_rows(server, linear):
     x = random_rows(15_000).astype(float).round(3)
     v2 = outputs_of(send(server.http, INFER, v2_body(x))[1])
