@@ -167,7 +167,8 @@ def _torchs_lstm(
     x: Tensor, weights: Sequence[Tensor], states: _States, backward: bool
 ) -> list[Tensor]:
     """An LSTM by torch's kernel, which is twice as fast as `_unroll` and reorders the gates."""
-    ordered = [each.unflatten(0, (4, -1))[[0, 2, 3, 1]].flatten(0, 1) for each in weights]
+    gates = (each.chunk(4) for each in weights)
+    ordered = [torch.cat([write, keep, new, show]) for write, show, keep, new in gates]
     first = [each[None].contiguous() for each in states]
     x = x.flip(0) if backward else x
     # Only in training does cuDNN keep what a gradient needs. Without dropout, nothing else differs.

@@ -113,6 +113,29 @@ def test_tf32_is_off_for_a_gpu_and_a_callers_own_setting_comes_back():
         assert [each.fp32_precision for each in owners] == ["tf32"] * 3
 
 
+def test_an_lstm_keeps_its_exact_gradients_where_tf32_would_round_it(tmp_path, monkeypatch):
+    real = torch.lstm
+
+    def as_cudnn(x, *rest):
+        rounds = not x.is_cpu and torch.backends.cudnn.rnn.fp32_precision != "ieee"
+        return real(x.half().float() if rounds else x, *rest)  # Both have ten bits.
+
+    monkeypatch.setattr(torch, "lstm", as_cudnn)
+    nodes = [
+        make_node("Transpose", ["x"], ["steps"], perm=[1, 0, 2]),
+        make_node("LSTM", ["steps", "w", "r"], ["", "last"], hidden_size=4),
+        make_node("Squeeze", ["last", "first"], ["y"]),
+    ]
+    weights = {"w": random_rows(16, 4)[None], "r": random_rows(16, 4, seed=2)[None]}
+    model = make_model(nodes, ["N", 3, 4], ["N", 4], first=[0], **weights)
+    problem = load_problem(save(model, tmp_path), random_rows(8).reshape(8, 3, 4))
+    with PretendedDevice():
+        classifier = build_classifier(problem.imported, DEVICE)
+        logits = classifier.logits(torch.tensor(problem.rows(slice(None))).to(DEVICE)).cpu()
+    assert classifier.gradients == "exact"
+    np.testing.assert_allclose(logits, problem.logits, atol=2e-6)
+
+
 def flattening(output):
     """From [N, 3, 4] to [N, 12] by a computed shape, as torch exports it."""
     return [
