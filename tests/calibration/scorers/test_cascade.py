@@ -10,10 +10,11 @@ import calibration
 from calibration.graph.counting import count_work
 from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
 from guard import Client, Guard
+from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
 from guard.detection.detector import Detector
-from guard.detection.scorers import Cascade, Evidence
+from guard.detection.scorers import Cascade, logit_evidence
 from support.graphs import linear_model, random_rows, relu_model, run_onnx, save
 from support.measuring import attack
 from support.running import serving
@@ -34,7 +35,7 @@ def test_only_rows_in_the_band_reach_the_costly_scorer():
         return -evidence["logits"]
 
     asked, scorer = [], Cascade(lambda evidence: evidence["logits"].copy(), costly, Band(2, 4))
-    assert scorer(Evidence(logits=np.array([1.0, 3, 4, 2]))).tolist() == [
+    assert scorer(logit_evidence(np.array([1.0, 3, 4, 2]), DecisionRule())).tolist() == [
         1,
         -3,
         4,
