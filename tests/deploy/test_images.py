@@ -101,7 +101,8 @@ def test_the_calibration_image_makes_and_audits_a_bundle_that_the_other_serves(
     work = volumes["/work"]
     shutil.copy(linear.data, work)
     module = torch.nn.Linear(*linear.weight.shape).eval()
-    module.weight.data, module.bias.data = torch.tensor(linear.weight.T), torch.tensor(linear.bias)
+    module.weight.data = torch.tensor(linear.weight).T.contiguous()
+    module.bias.data = torch.tensor(linear.bias)
     torch.export.save(torch.export.export(module.float(), (torch.tensor(X),)), work / "model.pt2")
 
     def guard(*arguments):
@@ -139,8 +140,7 @@ def test_the_calibration_image_stops_when_it_is_told_to(calibrate_image, linear,
     np.save(volumes["/work"] / "rows.npy", random_rows(200_000))
     arguments = ["calibrate", linear.model.name, "rows.npy", "--eps", linear.eps, "-o", "made"]
     with calibrate_image.started(*arguments, volumes=volumes) as (sandbox, first):
-        eventually(lambda: any("libtorch" in each.path for each in first.memory_maps()), 120)
-        eventually(lambda: first.cpu_times().user > 8, 120)
+        eventually((volumes["/work"] / "made.resume").exists, 120)
         stop(calibrate_image, first)
         assert sandbox.wait(30) == 130
     assert not (volumes["/work"] / "made").exists()
