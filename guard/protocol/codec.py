@@ -1,8 +1,9 @@
 """gRPC's ModelInfer messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from operator import attrgetter, is_, itemgetter
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -36,13 +37,28 @@ _TYPED_FIELDS = {
     TEXT: "bytes_contents",
 }
 _PARAMETER_FIELDS = {bool: "bool_param", str: "string_param", float: "double_param"}
+_HEADS_KEPT, _LARGEST_HEAD_KEPT = 32, 4096  # In bytes, which describe about 150 columns.
+_DESCRIPTION, _CONTENT = itemgetter(slice(3)), attrgetter("content")
 
 
 class Original(NamedTuple):
     """The `source` of what came over gRPC."""
 
     payload: bytes
-    message: Message
+    tensors: Sequence[Tensor]
+    is_raw: bool  # Each tensor has its own entry among the raw contents, and no other content.
+
+
+class _Head(NamedTuple):
+    """All of a message but its id and its raw contents. Many messages share one, unchanged."""
+
+    model_name: str
+    model_version: str
+    parameters: Parameters
+    outputs: Sequence[RequestedOutput]  # A request's.
+    tensors: Sequence[Tensor]  # With their typed contents.
+    places: Sequence[int]  # Of the tensors that are not in shared memory.
+    has_typed: bool
 
 
 def parse(message_type: Any, payload: bytes) -> Message:
@@ -56,15 +72,15 @@ def parse(message_type: Any, payload: bytes) -> Message:
 
 
 def decode_request(payload: bytes) -> InferRequest:
-    message = parse(ModelInferRequest, payload)
+    head, name, source = _decode(ModelInferRequest, payload)
     return InferRequest(
-        message.model_name,
-        _tensors(message.inputs, message.raw_input_contents, "raw_input_contents"),
-        [RequestedOutput(each.name, _parameters(each)) for each in message.outputs[:]],
-        message.model_version,
-        message.id,
-        _parameters(message),
-        source=Original(payload, message),
+        head.model_name,
+        source.tensors,
+        head.outputs,
+        head.model_version,
+        name,
+        head.parameters,
+        source=source,
     )
 
 
@@ -75,7 +91,7 @@ def encode_request(request: InferRequest, typed: bool = False) -> bytes:
         for tensor in request.inputs:
             _append(message.inputs, message.raw_input_contents, tensor, typed)
     elif request.edited:
-        message = request.source.message
+        message = ModelInferRequest.FromString(request.source.payload)
         del message.outputs[:]
         for key in set(message.parameters).difference(request.parameters):
             del message.parameters[key]
@@ -91,47 +107,47 @@ def encode_request(request: InferRequest, typed: bool = False) -> bytes:
 
 
 def decode_reply(payload: bytes) -> InferReply:
-    message = parse(ModelInferResponse, payload)
+    head, name, source = _decode(ModelInferResponse, payload)
+    outputs = [*source.tensors]
     return InferReply(
-        message.model_name,
-        _tensors(message.outputs, message.raw_output_contents, "raw_output_contents"),
-        message.model_version,
-        message.id,
-        _parameters(message),
-        source=Original(payload, message),
+        head.model_name, outputs, head.model_version, name, head.parameters, source=source
     )
 
 
 def encode_reply(reply: InferReply, request: InferRequest) -> bytes:
     """Raw, since tritonclient reads no typed BOOL, unless caller and upstream both wrote typed."""
-    if reply.source is None and not reply.parameters:
-        # Serialised messages merge when they are joined, so the part that repeats is made once.
-        head = _head(reply.model_name, reply.model_version, *[each[:3] for each in reply.outputs])
-        contents = [tensor.content for tensor in reply.outputs]
-        tail: bytes = ModelInferResponse(
-            id=reply.id, raw_output_contents=contents
-        ).SerializeToString()
-        return head + tail
-    typed = False
-    if isinstance(reply.source, Original):
-        message = reply.source.message
-        typed = not message.raw_output_contents and not request.source.message.raw_input_contents
-        typed = typed and all(
-            each.source or each.datatype in _TYPED_FIELDS for each in reply.outputs
-        )
+    source, outputs, typed = reply.source, reply.outputs, False
+    if source is None and not reply.parameters:
+        return _joined(b"", outputs, reply.model_name, reply.model_version, reply.id)
+    if isinstance(source, Original):
+        count = len(source.tensors)
+        if source.is_raw and len(outputs) >= count and all(map(is_, source.tensors, outputs)):
+            return _joined(source.payload, outputs[count:])
+        message = ModelInferResponse.FromString(source.payload)
+        typed = not message.raw_output_contents and not request.source.is_raw
+        typed = typed and all(each.source or each.datatype in _TYPED_FIELDS for each in outputs)
         del message.outputs[:], message.raw_output_contents[:]
     else:
         names = {"model_name": reply.model_name, "model_version": reply.model_version}
         message = ModelInferResponse(id=reply.id, **names)
         _set_parameters(message, reply.parameters)
-    for tensor in reply.outputs:
+    for tensor in outputs:
         _append(message.outputs, message.raw_output_contents, tensor, typed)
     payload: bytes = message.SerializeToString()
     return payload
 
 
+def _joined(
+    start: bytes, outputs: Sequence[Tensor], model: str = "", version: str = "", name: str = ""
+) -> bytes:
+    """A reply with more outputs. Messages merge when joined, so what repeats is made once."""
+    head = _write_head(model, version, *map(_DESCRIPTION, outputs))
+    tail = ModelInferResponse(id=name, raw_output_contents=map(_CONTENT, outputs))
+    return b"".join((start, head, tail.SerializeToString()))
+
+
 @lru_cache(256)
-def _head(name: str, version: str, *outputs: tuple[str, str, tuple[int, ...]]) -> bytes:
+def _write_head(name: str, version: str, *outputs: tuple[str, str, tuple[int, ...]]) -> bytes:
     head = ModelInferResponse(model_name=name, model_version=version)
     for output, datatype, shape in outputs:
         head.outputs.add(name=output, datatype=datatype, shape=shape)
@@ -139,31 +155,55 @@ def _head(name: str, version: str, *outputs: tuple[str, str, tuple[int, ...]]) -
     return payload
 
 
-def _tensors(messages: Message, raw_contents: Message, field: str) -> list[Tensor]:
-    """A tensor in shared memory has no entry among the raw contents."""
-    described = [(message, _parameters(message)) for message in messages[:]]
-    expected = sum(["shared_memory_region" not in parameters for _, parameters in described])
-    entries = raw_contents[:]
-    fault = None
-    if entries and len(entries) != expected:
-        fault = f"expected one entry in {field} for each of {expected} tensors, got {len(entries)}"
-    entries.reverse()
-    tensors = []
-    for message, parameters in described:
-        content: Any
-        if fault is not None:
-            content = partial(_refuse, fault)
-        elif "shared_memory_region" in parameters:
-            content = b""
-        elif not entries:
-            content = partial(_typed_to_raw, message)
-        else:
-            content = entries.pop()
-            if message.HasField("contents") and message.contents.ListFields():
-                content = partial(_refuse, "expected raw or typed contents, got both")
-        shape = tuple(message.shape[:])
-        tensors.append(Tensor(message.name, message.datatype, shape, content, parameters, message))
-    return tensors
+def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
+    """A message's head, its id and its tensors. A client's heads repeat, so each is read once."""
+    message = parse(message_type, payload)
+    field = "raw_input_contents" if message_type is ModelInferRequest else "raw_output_contents"
+    name, entries = message.id, getattr(message, field)[:]
+    if not entries:
+        head = _read_head(message)
+        return head, name, Original(payload, head.tensors, False)
+    message.ClearField(field)
+    message.ClearField("id")
+    rest = message.SerializeToString()
+    parse_head = _known_head if len(rest) <= _LARGEST_HEAD_KEPT else _known_head.__wrapped__
+    head = parse_head(message_type, rest)
+    tensors = [*head.tensors]
+    if len(entries) != len(head.places):
+        fault = (
+            f"expected one entry in {field} for each of {len(head.places)} tensors, "
+            f"got {len(entries)}"
+        )
+        tensors = [tensor._replace(content=partial(_refuse, fault)) for tensor in tensors]
+        return head, name, Original(payload, tensors, False)
+    for place, content in zip(head.places, entries):  # noqa: B905 (a keyword makes it slow)
+        title, datatype, shape, _, parameters, own = tensors[place]
+        if head.has_typed and own.contents.ListFields():
+            content = partial(_refuse, "expected raw or typed contents, got both")
+        tensors[place] = Tensor(title, datatype, shape, content, parameters, own)
+    return head, name, Original(payload, tensors, not head.has_typed)
+
+
+@lru_cache(_HEADS_KEPT)
+def _known_head(message_type: Any, serialised: bytes) -> _Head:
+    return _read_head(message_type.FromString(serialised))
+
+
+def _read_head(message: Message) -> _Head:
+    is_request = isinstance(message, ModelInferRequest)
+    tensors, places, has_typed = [], [], False
+    for place, each in enumerate(message.inputs[:] if is_request else message.outputs[:]):
+        parameters, content = _parameters(each), cast(Any, b"")
+        if "shared_memory_region" not in parameters:
+            places.append(place)
+            content = partial(_typed_to_raw, each)
+            has_typed = has_typed or bool(each.contents.ListFields())
+        shape = tuple(each.shape[:])
+        tensors.append(Tensor(each.name, each.datatype, shape, content, parameters, each))
+    asked = message.outputs[:] if is_request else ()
+    outputs = [RequestedOutput(each.name, _parameters(each)) for each in asked]
+    names = message.model_name, message.model_version
+    return _Head(*names, _parameters(message), outputs, tensors, places, has_typed)
 
 
 def _refuse(fault: str) -> bytes:

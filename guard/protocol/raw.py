@@ -14,7 +14,7 @@ from guard.tensors import DTYPES, TEXT, Array
 
 Bytes: TypeAlias = bytes | memoryview
 
-_MAX_AXES = 32
+MAX_AXES = 32
 _BFLOAT = "BF16"  # numpy has no such type, so it is read as float32.
 
 
@@ -29,9 +29,9 @@ def with_lengths(values: Iterable[bytes]) -> bytes:
 
 
 def count_values(shape: tuple[int, ...]) -> int:
-    if len(shape) > _MAX_AXES or min(shape, default=0) < 0:
+    if len(shape) > MAX_AXES or min(shape, default=0) < 0:
         raise ValueError(
-            f"expected at most {_MAX_AXES} sizes, none negative, got {quote(list(shape))}"
+            f"expected at most {MAX_AXES} sizes, none negative, got {quote(list(shape))}"
         )
     return math.prod(shape)
 

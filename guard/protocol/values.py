@@ -1,5 +1,6 @@
 """A request and its reply, as every transport has them."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +9,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.protocol.raw import Bytes, from_raw, to_raw
-from guard.tensors import DATATYPES, Array
+from guard.protocol.raw import MAX_AXES, Bytes, from_raw, to_raw
+from guard.tensors import DATATYPES, TEXT, Array
 
 Headers: TypeAlias = Sequence[tuple[str, str | bytes]]  # Lower-case keys. One in -bin holds bytes.
 Parameters: TypeAlias = Mapping[str, Any]
 
 MODEL_VERSION = "1"  # An embedded model's only one.
 MAX_REQUEST_ROWS = 65_536
+BYTES_A_TEXT = 128  # What Python takes for a short one, as bytes and as a string.
 EPS_PARAMETER = f"{PREFIX}eps"
 EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional ones, on top of the usual.
 NO_PARAMETERS: Parameters = MappingProxyType({})
@@ -41,12 +43,23 @@ class Tensor(NamedTuple):
         except (ValueError, OverflowError) as error:
             raise GuardError(f"tensor {quote(self.name)}: {error}") from error
 
+    def with_raw(self) -> "Tensor":
+        """The same, for a reader that will ask for its raw form more than once."""
+        return self._replace(content=self.raw()) if callable(self.content) else self
+
     def array(self) -> Array:
         """Read-only. The shape is compared with what arrived, and nothing is allocated from it."""
         try:
             return from_raw(self.datatype, self.shape, self.raw())
         except ValueError as error:
             raise GuardError(f"tensor {quote(self.name)}: {error}") from error
+
+    def array_bytes(self) -> int:
+        """The memory that `array` takes beside the raw form, which numbers share."""
+        if self.datatype != TEXT:
+            return 0
+        size = len(self.raw())
+        return 2 * size + BYTES_A_TEXT * min(size // 4, abs(math.prod(self.shape[:MAX_AXES])))
 
 
 class RequestedOutput(NamedTuple):

@@ -12,10 +12,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from guard.server.core.event_loop import SharedLoop
 from guard.tensors import Array
 
 _Result = TypeVar("_Result")
@@ -50,7 +51,7 @@ class Batcher(Generic[_Result]):
 
     def __init__(self, run: Callable[[Array], _Result], count: Callable[[_Result], None]) -> None:
         self._run, self._count = run, count
-        self._loop = asyncio.get_running_loop()
+        self._loop = cast(SharedLoop, asyncio.get_running_loop())
         self._queue: _Jobs = {}
         self._alone: list[_Jobs] = []  # Those of a batch that failed, to be run one by one.
         self._thread = ThreadPoolExecutor(1, "inference", yield_to_requests)
@@ -69,7 +70,10 @@ class Batcher(Generic[_Result]):
         self._queue[share] = batch
         if not self._is_working:
             self._is_working = True
-            self._loop.call_soon(self._start)
+            if self._loop.has_work():  # It may be other requests, which can join this one.
+                self._loop.call_soon(self._start)
+            else:
+                self._start()
         return share
 
     async def in_chunks(self, batch: Array) -> AsyncIterator[tuple[_Result, slice]]:

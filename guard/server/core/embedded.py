@@ -1,6 +1,7 @@
 """A model that runs in this process."""
 
 import asyncio
+import math
 import time
 from functools import cached_property, partial
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from guard.detection.coverage import Reason
 from guard.detection.probes import StoredProbes
-from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, with_uncovered
+from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, guard_outputs, with_uncovered
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.predictor import Predictor
 from guard.protocol.values import MODEL_VERSION, InferReply, InferRequest, Tensor
@@ -17,13 +18,14 @@ from guard.server.core.asked import TOP_CLASSES, Asked
 from guard.server.core.batching import Batcher
 from guard.server.core.deadlines import by_deadline, check_deadline
 from guard.server.core.inputs import Inputs
+from guard.server.core.memory import COPIES
 from guard.server.core.proving import Proving, Scored
 from guard.server.core.runner import Answer, Record
 from guard.server.core.slicer import Slicer
 from guard.server.core.staleness import Staleness
 from guard.server.core.top_classes import column_names, top_classes
 from guard.server.core.verdict_rows import concatenate, take
-from guard.tensors import TEXT, Array
+from guard.tensors import TEXT, Array, TensorSpec
 
 
 class EmbeddedRunner:
@@ -42,6 +44,7 @@ class EmbeddedRunner:
         self._probes = probes
         self._inputs = Inputs(model)
         self._outputs = {spec.name: spec for spec in model.outputs}
+        self._reply_bytes = COPIES * sum(map(_row_bytes, (*model.outputs, *guard_outputs(model))))
         self._column_names = column_names(predictor.manifest)
         self._staleness = Staleness(name)
         self.pace = Pace(serial=True)
@@ -105,8 +108,9 @@ class EmbeddedRunner:
                 raise GuardError(
                     f"{output.name!r} is text, so it has no {TOP_CLASSES}; leave it out"
                 )
-        batch = self._inputs.exactly(request.inputs)
+        batch = self._inputs.exactly(request)
         self._predictor.check(batch)
+        request.reserve(len(batch) * self._reply_bytes)
         return batch
 
     async def _submit(
@@ -151,6 +155,10 @@ def _score(predictor: Predictor, proving: Proving, staleness: Staleness, batch: 
     if predictor.proofs.set_the_flag:
         return proving.first_slice(batch, verdicts)
     return Scored(batch, verdicts)
+
+
+def _row_bytes(spec: TensorSpec) -> int:
+    return math.prod(spec.row_shape) * spec.dtype.itemsize
 
 
 def _count(record: Record, scored: Scored) -> None:

@@ -56,6 +56,10 @@ class SharedLoop(asyncio.SelectorEventLoop):
         self._sleep = _Selector()
         super().__init__(self._sleep)
 
+    def has_work(self) -> bool:
+        """Whether any callback is due after the one that is running."""
+        return bool(self._ready)
+
     def join(self) -> None:
         """Make this the running loop of the calling thread too."""
         asyncio._set_running_loop(self)

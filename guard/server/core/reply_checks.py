@@ -58,7 +58,11 @@ class ReplyChecks:
             return Checked(self.recovered(scores, error))
         is_whole = len(rows) == len(batch)
         own = await self._run(batch if is_whole else batch[rows])
-        if is_whole and np.array_equal(scores, own.scores):
+        if (
+            is_whole
+            and scores.dtype == own.scores.dtype
+            and scores.tobytes() == own.scores.tobytes()
+        ):
             return Checked(own.logits)
         logits = self.recovered(scores, error).copy()
         if logits.shape[1] != self._model.classes:

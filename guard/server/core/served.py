@@ -13,6 +13,7 @@ from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.actions.action import Action
 from guard.server.core.asked import USUAL, Asked, read_asked, without_ours
 from guard.server.core.runner import Answer, ModelRunner, as_tensors
+from guard.server.core.top_classes import ranking_bytes
 from guard.server.core.verifying import Verifying
 
 _OF_THE_MODEL = [Reason.STALE_MODEL, Reason.UNPROBED_VERSION]
@@ -93,6 +94,8 @@ class ServedModel:
         offered = {tensor.name: tensor for tensor in theirs}
         names = dict.fromkeys([*(asked.named or [*offered, *self._usual]), *asked.extra])
         for name in offered.keys() & asked.top_classes.keys():
-            offered[name] = self.runner.top_classes(offered[name], asked.top_classes[name])
+            count = asked.top_classes[name]
+            answer.request.reserve(ranking_bytes(offered[name], count))
+            offered[name] = self.runner.top_classes(offered[name], count)
         offered |= ours
         return [offered[name] for name in names if name in offered]

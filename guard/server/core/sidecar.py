@@ -102,9 +102,13 @@ class SidecarRunner:
     async def answer(self, request: InferRequest, asked: Asked) -> Answer:
         if self._acts:
             _refuse_shared_memory(request)
-        batch, rows = self._inputs.loosely(request.inputs)
-        with self.pace.admitting(rows or 1, request.seconds_left()):
+        batch, rows = self._inputs.loosely(request)
+        ticket, answered = self.pace.enter(rows or 1, request.seconds_left()), False
+        try:
             request, reply = await self._forward(request, asked)
+            answered = True
+        finally:
+            self.pace.leave(rows or 1, ticket, answered)
         name_scores(reply, self._model)
         try:
             scores = read_scores(reply, self._model, rows)

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from guard.bundle.manifest import Manifest
-from guard.errors import GuardError, quote
-from guard.protocol.values import Tensor
+from guard.errors import GuardError, TooLargeError, quote
+from guard.protocol.values import BYTES_A_TEXT, Tensor
 from guard.tensors import Array
 
 PRINTING_ERROR = 5e-7  # Triton prints six decimals.
+MAX_RANKED = 1 << 20
+_BYTES_A_SCORE = 24  # Twice as float64, and as an index.
 
 
 def column_names(manifest: Manifest) -> dict[str, Sequence[str]]:
@@ -31,16 +33,28 @@ def column_names(manifest: Manifest) -> dict[str, Sequence[str]]:
     }
 
 
+def ranking_bytes(tensor: Tensor, count: int) -> int:
+    """The memory that `top_classes` takes. A ranking that would hold up the server is refused."""
+    rows, *others = tensor.shape or (1,)
+    texts = rows * min(count, math.prod(others))
+    if texts > MAX_RANKED:
+        raise TooLargeError(
+            f"expected at most {MAX_RANKED:,} top classes in a reply, got {texts:,}; ask for "
+            "fewer, or for the scores"
+        )
+    return _BYTES_A_SCORE * math.prod(tensor.shape) + 2 * BYTES_A_TEXT * texts
+
+
 def top_classes(tensor: Tensor, count: int, names: Sequence[str] | None) -> Tensor:
     """[rows, count], from a tensor of numbers with a row axis. `names` are those of its columns."""
     scores = tensor.array().reshape(tensor.shape[0], -1)
     order = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :count]
     form = "{:f}:{}{}" if scores.dtype.kind == "f" else "{:d}:{}{}"
-    texts = [
-        [form.format(row[index], index, f":{names[index]}" if names else "") for index in indices]
-        for row, indices in zip(scores.tolist(), order.tolist(), strict=True)
-    ]
-    return Tensor.of(tensor.name, np.array(texts, object))
+    top = zip(
+        np.take_along_axis(scores, order, 1).ravel().tolist(), order.ravel().tolist(), strict=True
+    )
+    texts = [form.format(score, index, f":{names[index]}" if names else "") for score, index in top]
+    return Tensor.of(tensor.name, np.array(texts, object).reshape(order.shape))
 
 
 def first_classes(tensor: Tensor, count: int) -> Tensor:

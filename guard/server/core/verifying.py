@@ -11,6 +11,7 @@ from guard.detection.verdicts import EXAMPLE, Verdicts
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
 from guard.protocol.values import InferRequest, Tensor
+from guard.server.core.memory import COPIES
 from guard.server.core.runner import Answer, ModelRunner, as_tensors
 from guard.tensors import Array
 
@@ -38,6 +39,8 @@ class Verifying:
         """All of the guard's. `verdicts` are the request's own, at the rule's eps."""
         if answer.batch is None:
             return as_tensors(self._unsettled(verdicts))
+        if EXAMPLE in named:
+            answer.request.reserve(COPIES * answer.batch.nbytes)
         deadline = answer.request.deadline
         settled = await self._runner.proving.settled(answer.batch, verdicts, rule, named, deadline)
         self._metrics.count_verified(settled)

@@ -18,7 +18,7 @@ _HOP_HEADERS = frozenset(
 
 
 def end_to_end(headers: Iterable[tuple[str, str | bytes]] | None) -> Headers:
-    return [(key, value) for key, value in headers or () if key not in _HOP_HEADERS]
+    return [(key, value) for key, value in headers if key not in _HOP_HEADERS] if headers else ()
 
 
 def fail(call: Call, error: Exception) -> None:

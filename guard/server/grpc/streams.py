@@ -5,8 +5,6 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncIterator
 
-import grpc
-
 from guard.errors import GuardError, StoppingError, quote
 from guard.protocol.codec import parse
 from guard.protocol.messages import (
@@ -19,10 +17,9 @@ from guard.protocol.parse_limits import parsed_bytes
 from guard.server.core.failures import details, status_code
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
-from guard.server.grpc.calls import end_to_end
 from guard.server.grpc.service import REPLY_COPIES, GrpcExchange
 from guard.server.grpc.transport import Call
-from guard.server.grpc.upstream import GrpcUpstream, as_ours
+from guard.server.grpc.upstream import GrpcUpstream
 
 # Past either, a stream is not read until a reply is sent: its requests, and their share of memory.
 MAX_AHEAD = 256
@@ -129,18 +126,7 @@ class Streams:
                 yield payload
                 payload = await call.read()
 
-        theirs = upstream.open_stream(MODEL_STREAM_INFER, payloads(), call)
-        try:
-            call.headers = end_to_end(await theirs.initial_metadata())
-            if call.headers:
-                await call.write(None)
-            async for reply in theirs:
-                await call.write(reply)
-            call.trailers = end_to_end(await theirs.trailing_metadata())
-        except grpc.aio.AioRpcError as error:
-            raise as_ours(error) from None
-        finally:
-            theirs.cancel()
+        await upstream.relay(MODEL_STREAM_INFER, payloads(), call)
         if refused:
             raise GuardError(
                 f"a stream that opens with another model cannot carry "

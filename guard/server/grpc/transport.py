@@ -1,6 +1,6 @@
-"""A gRPC server on a completion queue, whose thread runs the event loop for the calls it receives.
+"""A gRPC server and a channel, each on a completion queue whose thread runs the event loop.
 
-grpcio's public servers change threads several times for each call, which takes more CPU than a
+grpcio's public ones change threads several times for each call, which takes more CPU than a
 small model does. This is the only file that uses grpcio's private binding, `cygrpc`, and that is
 why pyproject.toml admits only the versions of grpcio that have been tested.
 """
@@ -9,19 +9,21 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
 
 import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
+from guard.errors import GuardError, StoppingError
 from guard.protocol.values import Headers
 from guard.server.core.event_loop import SharedLoop
 
 Handler: TypeAlias = Callable[["Call"], None]
 
 _CODES = {code.name: code.value[0] for code in grpc.StatusCode}
+_NAMES = {number: name for name, number in _CODES.items()}
 _COMPLETED = cygrpc.CompletionType.operation_complete
 _SHUT_DOWN = cygrpc.CompletionType.queue_shutdown
 _STARTED = cygrpc.CallError.ok
@@ -32,6 +34,7 @@ _CALLS_AWAITED = 32  # Others wait inside gRPC, until one of these has come.
 _MOST_EVENTS = 512
 _TURN_SECONDS = 0.002
 _CANCEL_SECONDS = 2
+_WATCH_SECONDS = 0.25  # A watch on a channel cannot be cancelled, so closing waits this long.
 
 
 class Call:
@@ -153,14 +156,13 @@ class Server:
         self._handlers = {path.encode(): handler for path, handler in handlers.items()}
         self._accepts = True
         self._queue = cygrpc.CompletionQueue()
-        self._native = cygrpc.Server(tuple((k.encode(), v) for k, v in options.items()), False)
+        self._native = cygrpc.Server(_arguments(options), False)
         self._native.register_completion_queue(self._queue)
         self._thread = threading.Thread(target=self._poll, name="grpc", daemon=True)
 
     def start(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
         """The port that it took, or 0 if it could take none."""
-        secrets = None if credentials is None else vars(credentials)["_credentials"]
-        port: int = self._native.add_http2_port(address.encode(), secrets)
+        port: int = self._native.add_http2_port(address.encode(), _secrets(credentials))
         if port:
             self._native.start()
             for _ in range(_CALLS_AWAITED):
@@ -223,6 +225,151 @@ class Server:
             handler(call)
         else:
             call.finish(None, "UNIMPLEMENTED", "there is no such method; reflection lists ours")
+
+
+class OutgoingCall:
+    """One call to another server. With a `payload` it is unary, and otherwise a stream.
+
+    Once it has `ended`, it has its status. A unary call then has its `reply` and `headers` too.
+    """
+
+    __slots__ = ("_channel", "_head", "_message", "_native", "_status", "begun", "ended")
+
+    def __init__(
+        self,
+        channel: "Channel",
+        path: str,
+        payload: bytes | None,
+        seconds: float | None,
+        headers: Headers,
+    ) -> None:
+        self._channel = channel
+        self._head = cygrpc.ReceiveInitialMetadataOperation(0)
+        self._status = cygrpc.ReceiveStatusOnClientOperation(0)
+        self.begun = self.ended = channel.loop.create_future()
+        opening = [cygrpc.SendInitialMetadataOperation(headers, 0), self._head]
+        if payload is None:
+            self.begun = channel.loop.create_future()
+            batches = [(opening, self.begun), ([self._status], self.ended)]
+        else:
+            self._message = cygrpc.ReceiveMessageOperation(0)
+            sending = (
+                cygrpc.SendMessageOperation(payload, 0),
+                cygrpc.SendCloseFromClientOperation(0),
+            )
+            batches = [([*opening, *sending, self._message, self._status], self.ended)]
+        self._native = channel.start(path, seconds, batches)
+
+    @property
+    def reply(self) -> bytes | None:
+        return cast(bytes | None, self._message.message())
+
+    @property
+    def headers(self) -> Headers:
+        return cast(Headers, self._head.initial_metadata())
+
+    @property
+    def status(self) -> tuple[str, str, Headers]:
+        """The name of its code, its details and the trailers."""
+        status = self._status
+        return _NAMES.get(status.code(), "UNKNOWN"), status.details(), status.trailing_metadata()
+
+    async def read(self) -> bytes | None:
+        """A stream's next message, or None at its end."""
+        operation = cygrpc.ReceiveMessageOperation(0)
+        await self._channel.operate(self._native, operation)
+        return cast(bytes | None, operation.message())
+
+    async def write(self, payload: bytes | None) -> None:
+        """Send a message on a stream, or else say that there are no more."""
+        last = cygrpc.SendCloseFromClientOperation(0)
+        operation = last if payload is None else cygrpc.SendMessageOperation(payload, 0)
+        await self._channel.operate(self._native, operation)
+
+    def cancel(self) -> None:
+        self._native.cancel(_CODES["CANCELLED"], "the caller has left")
+
+
+class Channel:
+    """To another server. `options` are channel arguments."""
+
+    def __init__(
+        self,
+        address: str,
+        credentials: grpc.ChannelCredentials | None,
+        options: Mapping[str, int | str],
+    ) -> None:
+        self.loop = cast(SharedLoop, asyncio.get_running_loop())
+        self._native = cygrpc.Channel(address.encode(), _arguments(options), _secrets(credentials))
+        self._batches = 0  # That have started, and not completed.
+        self._is_closing = False
+        threading.Thread(target=self._poll, name="upstream", daemon=True).start()
+
+    def start(
+        self,
+        path: str,
+        seconds: float | None,
+        batches: Sequence[tuple[list[Any], asyncio.Future[None]]],
+    ) -> Any:
+        """Start a call with these batches of operations. Each has a future for its end."""
+        if self._is_closing:
+            raise StoppingError
+        deadline = None if seconds is None else time.time() + seconds
+        try:
+            call = self._native.integrated_call(0, path.encode(), None, deadline, (), None, batches)
+        except ValueError as error:
+            raise GuardError("a header is not valid in gRPC; leave it out") from error
+        self._batches += len(batches)
+        return call
+
+    async def operate(self, call: Any, operation: Any) -> None:
+        """Do one more operation on a call, unless that has ended."""
+        done = self.loop.create_future()
+        if not self._is_closing and call.operate([operation], done):
+            self._batches += 1
+            await done
+
+    async def watch(self, on_change: Callable[[bool], None]) -> None:
+        """Keep connecting, for ever. `on_change` is told of each connection, and of its loss."""
+        connected = False
+        while True:
+            state = self._native.check_connectivity_state(True)
+            if connected or state == cygrpc.ConnectivityState.ready:
+                on_change(connected := state == cygrpc.ConnectivityState.ready)
+            await asyncio.to_thread(self._wait_for_change, state)
+
+    async def close(self) -> None:
+        """Cancel its calls. The thread ends with the last, so there has to be one."""
+        OutgoingCall(self, "/", b"", 0, ())
+        self._is_closing = True
+        await asyncio.to_thread(self._native.close, _CODES["CANCELLED"], "the server is stopping")
+
+    def _wait_for_change(self, state: Any) -> None:
+        with contextlib.suppress(ValueError):  # It is closed.
+            watch = self._native.watch_connectivity_state
+            while not watch(state, time.time() + _WATCH_SECONDS).success:
+                pass
+
+    def _poll(self) -> None:
+        self.loop.join()
+        while not self._is_closing or self._batches:
+            event = self._native.next_call_event()
+            if event.completion_type == _COMPLETED and self.loop.borrow(self._complete, event.tag):
+                self.loop.call_soon_threadsafe(bool)  # This thread cannot wait for the rest.
+            del event  # It holds a message.
+
+    def _complete(self, done: asyncio.Future[None]) -> None:
+        self._batches -= 1
+        _settle(done, None)
+        self.loop.run_due(_TURN_SECONDS)
+
+
+def _arguments(options: Mapping[str, int | str]) -> tuple[tuple[bytes, int | str], ...]:
+    return tuple((key.encode(), value) for key, value in options.items())
+
+
+def _secrets(credentials: object) -> Any:
+    return None if credentials is None else vars(credentials)["_credentials"]
 
 
 def _settle(future: asyncio.Future[Any], result: object) -> None:

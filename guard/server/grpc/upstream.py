@@ -2,10 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from functools import cache
 from typing import Any
 
-import grpc
 from google.protobuf.json_format import MessageToDict
 
 from guard.errors import GuardError, UpstreamError
@@ -16,7 +14,7 @@ from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.memory import COPIES
 from guard.server.core.upstream import Lookup, malformed
 from guard.server.grpc.calls import end_to_end
-from guard.server.grpc.transport import Call
+from guard.server.grpc.transport import Call, Channel, OutgoingCall
 from guard.server.settings import UpstreamSettings
 
 _SIZES = ("shape", "dims")
@@ -26,22 +24,19 @@ class GrpcUpstream:
     speaks_v1 = False
 
     def __init__(self, settings: UpstreamSettings, max_message_bytes: int) -> None:
-        options: list[tuple[str, int | str]] = [
-            ("grpc.max_receive_message_length", max_message_bytes),
-            ("grpc.enable_http_proxy", 0),
+        options: dict[str, int | str] = {
+            "grpc.max_receive_message_length": max_message_bytes,
+            "grpc.enable_http_proxy": 0,
+            "grpc.enable_channelz": 0,
             # By default, an upstream that has been down for long is tried only every two minutes.
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 500),
-            ("grpc.dns_min_time_between_resolutions_ms", 1000),
-        ]
+            "grpc.initial_reconnect_backoff_ms": 100,
+            "grpc.max_reconnect_backoff_ms": 500,
+            "grpc.dns_min_time_between_resolutions_ms": 1000,
+        }
         if settings.server_name is not None:
-            options.append(("grpc.ssl_target_name_override", settings.server_name))
-        self._channel = (
-            grpc.aio.insecure_channel(settings.address, options)
-            if settings.tls is None
-            else grpc.aio.secure_channel(settings.address, settings.tls.for_client(), options)
-        )
-        self._unary: Callable[[str], Any] = cache(self._channel.unary_unary)
+            options["grpc.ssl_target_name_override"] = settings.server_name
+        credentials = None if settings.tls is None else settings.tls.for_client()
+        self._channel = Channel(settings.address, credentials, options)
 
     async def infer(self, request: InferRequest, *, typed: bool = False) -> InferReply:
         payload = encode_request(request, typed)
@@ -79,20 +74,32 @@ class GrpcUpstream:
         )
         return reply
 
-    def open_stream(self, method: str, payloads: AsyncIterator[bytes], call: Call) -> Any:
-        start: Any = self._channel.stream_stream(method)
-        return start(
-            payloads, timeout=call.seconds_left(), metadata=tuple(end_to_end(call.metadata))
-        )
+    async def relay(self, method: str, payloads: AsyncIterator[bytes], call: Call) -> None:
+        """Send these on a stream, as `forward` does, and hand each reply back to the caller."""
+        headers = end_to_end(call.metadata)
+        theirs = OutgoingCall(self._channel, method, None, call.seconds_left(), headers)
+
+        async def send() -> None:
+            async for payload in payloads:
+                await theirs.write(payload)
+            await theirs.write(None)
+
+        sending = asyncio.create_task(send())
+        try:
+            await theirs.begun
+            call.headers = end_to_end(theirs.headers)
+            if call.headers:
+                await call.write(None)
+            while (reply := await theirs.read()) is not None:
+                await call.write(reply)
+            await theirs.ended
+        finally:
+            sending.cancel()
+            theirs.cancel()
+        call.trailers = _trailers(theirs)
 
     async def watch(self, on_change: Callable[[bool], None]) -> None:
-        connected = False
-        while True:
-            state = self._channel.get_state(try_to_connect=True)
-            if connected or state == grpc.ChannelConnectivity.READY:
-                on_change(connected := state == grpc.ChannelConnectivity.READY)
-            await self._channel.wait_for_state_change(state)
-            await asyncio.sleep(0)
+        await self._channel.watch(on_change)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -100,19 +107,24 @@ class GrpcUpstream:
     async def _call(
         self, method: str, payload: bytes, seconds: float | None, headers: Headers
     ) -> tuple[bytes, Headers, Headers]:
-        call = self._unary(method)(payload, timeout=seconds, metadata=tuple(headers))
+        call = OutgoingCall(self._channel, method, payload, seconds, headers)
         try:
-            reply: bytes = await call
-        except grpc.aio.AioRpcError as error:
-            raise as_ours(error) from None
-        initial = end_to_end(await call.initial_metadata())
-        return reply, initial, end_to_end(await call.trailing_metadata())
+            await call.ended
+        except asyncio.CancelledError:
+            call.cancel()
+            raise
+        trailers = _trailers(call)
+        if (reply := call.reply) is None:
+            raise malformed(GuardError("expected a reply, got none"))
+        return reply, end_to_end(call.headers), trailers
 
 
-def as_ours(error: grpc.aio.AioRpcError) -> UpstreamError:
-    metadata: tuple[Any, Any] = error.initial_metadata(), error.trailing_metadata()
-    headers, trailers = map(end_to_end, metadata)
-    return UpstreamError(error.code().name, error.details() or "", headers, trailers)
+def _trailers(call: OutgoingCall) -> Headers:
+    """Those of a call that has ended. If it has failed, that is raised."""
+    code, details, trailers = call.status
+    if code != "OK":
+        raise UpstreamError(code, details, end_to_end(call.headers), end_to_end(trailers))
+    return end_to_end(trailers)
 
 
 def _with_numbers(value: Any, key: str = "") -> Any:

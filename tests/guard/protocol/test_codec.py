@@ -62,7 +62,7 @@ def test_typed_contents_turn_into_the_raw_ones_that_tritonclient_reads(array):
     request = InferRequest("m", [Tensor.of("t", array)])
     # A request's inputs have the field number of a reply's outputs.
     reply = decode_reply(encode_request(request, typed=True))
-    assert not reply.source.message.raw_output_contents
+    assert not reply.source.is_raw
     payload = encode_reply(reply, decode_request(encode_request(request)))
     np.testing.assert_array_equal(as_tritonclient_reads(payload), array, strict=True)
 
