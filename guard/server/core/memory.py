@@ -61,6 +61,7 @@ class Memory:
         self.held = 0
         self.claims = 0
         self._own = 0
+        self._unclaimed = 0  # Such as the arena of a busy model, which has no size beforehand.
         self._waiting: list[asyncio.Future[None]] = []
         libc = ctypes.CDLL(None) if limit is not None and sys.platform == "linux" else None
         # Left to itself, glibc learns to keep large blocks that were freed.
@@ -69,13 +70,16 @@ class Memory:
             libc.mallopt(_M_TRIM_THRESHOLD, 2 * _OWN_MAPPING_BYTES)
 
     def settle(self) -> None:
-        """Take what is resident now as the server's own, unless some of it may be a request's."""
-        if self.limit is None or self.claims:
+        """Count what is resident and no request's: as the server's own, if it is idle."""
+        if self.limit is None:
             return
-        if resident_bytes() > self._own + _LEAST_ROOM:
+        if resident_bytes() > self._own + self.held + _LEAST_ROOM:
             self.trim()
-        self._own = resident_bytes()
-        self.room = max(_LEAST_ROOM, int(_USABLE_SHARE * self.limit) - self._own)
+        if not self.claims:
+            self._own = resident_bytes()
+            self.room = max(_LEAST_ROOM, int(_USABLE_SHARE * self.limit) - self._own)
+        self._unclaimed = max(0, resident_bytes() - self._own - self.held)
+        self.give_back(0)
 
     async def keep_settling(self, is_loading: Callable[[], bool]) -> None:
         while self.limit is not None:
@@ -133,7 +137,9 @@ class Memory:
                     freed.set_result(None)
 
     def _fits(self, size: int, instead_of: int) -> bool:
-        room = self.room if size <= _SMALL else self.room * (1 - _SMALL_SHARE)
+        room = self.room
+        if size > _SMALL:
+            room -= int(_SMALL_SHARE * room) + self._unclaimed
         return self.held + size - instead_of <= room
 
     def _check_ever_fits(self, size: int) -> None:

@@ -10,7 +10,7 @@ from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.tensors import DTYPES
 from support.running import triton_input
 from support.tensors import tensors
-from support.wire import MockUpstream
+from support.wire import MockUpstream, infer_request
 
 
 def decoded(raw=None, **fields):
@@ -101,3 +101,29 @@ def test_any_tensor_is_decoded_to_its_shape_or_refused_by_name(datatype, shape, 
     except GuardError as error:
         outcome = str(error).startswith("tensor 't': ")
     assert outcome
+
+
+def test_requests_that_share_a_head_keep_their_own_ids_and_rows():
+    def request(name, value):
+        x = np.full((1, 2), value, np.float32)
+        return decode_request(infer_request(x, id=name).SerializeToString())
+
+    requests = [request("a", 1), request("", 2), request("b", 3)]
+    assert [(each.id, each.inputs[0].array()[0, 0]) for each in requests] == [
+        ("a", 1), ("", 2), ("b", 3)
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("entries", [1, 2])
+def test_our_outputs_follow_an_upstreams_only_if_its_raw_contents_line_up(entries):
+    theirs = service_pb2.ModelInferResponse(
+        outputs=[{"name": "y", "datatype": "BOOL", "shape": [1]}],
+        raw_output_contents=[b"\x00"] * entries,
+    )
+    reply = decode_reply(theirs.SerializeToString())
+    reply.outputs.append(Tensor.of("t", np.array([True])))
+    if entries == 1:
+        assert as_tritonclient_reads(encode_reply(reply, None)).tolist() == [True]
+    else:
+        with pytest.raises(GuardError, match="one entry"):
+            encode_reply(reply, None)

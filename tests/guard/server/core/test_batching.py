@@ -23,7 +23,7 @@ from guard.server.logs import JsonFormatter
 from guard.server.settings import Settings
 from support.graphs import random_rows
 from support.rest import INFER, send, v2_body
-from support.wire import infer_request, stream
+from support.wire import SERVICE, infer, infer_request, stream
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +110,11 @@ def test_a_quick_models_backlog_runs_on_the_event_loop_in_short_batches(monkeypa
         seen = []
         batcher = Batcher(run, seen.append)
         await batcher.submit(np.zeros(20))
-        await asyncio.gather(*(batcher.submit(np.zeros(1)) for _ in range(300)))
+
+        async def request():
+            await batcher.submit(np.zeros(1))
+
+        await asyncio.gather(*(request() for _ in range(300)))
         return zip(*seen[1:], strict=True)
 
     sizes, threads = event_loop.run(batches())
@@ -123,9 +127,9 @@ def test_a_quick_models_backlog_runs_on_the_event_loop_in_short_batches(monkeypa
 async def gated_server(bundle, function=None, max_in_flight=1):
     settings = Settings(port=0, http_port=0, metrics_port=0, max_in_flight=max_in_flight)
     async with AsyncExitStack() as patches, running({"linear": bundle}, settings) as (addresses, _):
-        gate = Gate(function or Predictor(read_bundle(bundle)).predict)
+        gate = Gate(function or Predictor(read_bundle(bundle)).estimate)
         gate.http = addresses.http
-        patches.enter_context(mock.patch.object(Predictor, "predict", gate))
+        patches.enter_context(mock.patch.object(Predictor, "estimate", gate))
         gate.submit = patches.enter_context(
             mock.patch.object(Batcher, "submit", autospec=True, side_effect=Batcher.submit)
         )
@@ -263,3 +267,33 @@ def test_requests_over_rest_and_grpc_share_a_batch(linear):
             return gate.sizes
 
     assert event_loop.run(scenario()) == [2, 5]
+
+
+def test_a_call_that_cannot_afford_the_queue_is_refused_before_its_message_comes(linear):
+    never = threading.Event()
+
+    def call_without_a_message(address):
+        with grpc.insecure_channel(address) as channel:
+            method = channel.stream_unary(f"/{SERVICE}/ModelInfer")
+            try:
+                return method.future(iter(never.wait, True), timeout=2).code().name
+            finally:
+                never.set()
+
+    async def scenario():
+        async with gated_server(linear.bundle, max_in_flight=99) as (gate, address):
+            first = predict(address)
+            await gate.reached()
+            await asyncio.sleep(0.5)
+            gate.opened.set()
+            await first
+            gate.opened.clear()
+            queued = asyncio.create_task(asyncio.to_thread(infer, address, random_rows(200)))
+            while gate.submit.call_count < 2:
+                await asyncio.sleep(0.01)
+            code = await asyncio.to_thread(call_without_a_message, address)
+            gate.opened.set()
+            await queued
+            return code
+
+    assert event_loop.run(scenario()) == "RESOURCE_EXHAUSTED"

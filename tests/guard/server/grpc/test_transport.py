@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 import grpc
 import pytest
 
-from guard.errors import UnknownModelError
+from guard.errors import GuardError, UnknownModelError
 from guard.server.core import event_loop
 from guard.server.grpc.calls import streaming, unary
-from guard.server.grpc.transport import Server
+from guard.server.grpc.transport import Channel, OutgoingCall, Server
 
 LARGE = bytes(3 << 20)
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0)]
@@ -137,3 +137,82 @@ def test_stopping_waits_for_a_call_in_flight():
             return await call
 
     assert run(scenario) == b"late"
+
+
+@asynccontextmanager
+async def calling(kind, method):
+    """Our channel, to grpcio's own server."""
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("s", {"m": kind(method)})]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    channel = Channel(f"127.0.0.1:{port}", None, {})
+    try:
+        yield server, channel
+    finally:
+        await channel.close()
+        await server.stop(0)
+
+
+def test_an_outgoing_call_carries_its_message_headers_deadline_and_status():
+    async def echo(message, context):
+        await context.send_initial_metadata([("seen", dict(context.invocation_metadata())["own"])])
+        context.set_trailing_metadata([("left", str(round(context.time_remaining() / 100)))])
+        return message or await context.abort(grpc.StatusCode.NOT_FOUND, "vidé")
+
+    async def scenario():
+        async with calling(grpc.unary_unary_rpc_method_handler, echo) as (_, channel):
+            calls = [
+                OutgoingCall(channel, "/s/m", each, 900, [("own", "7")]) for each in (LARGE, b"")
+            ]
+            await asyncio.gather(*(each.ended for each in calls))
+            with pytest.raises(GuardError, match="header"):
+                OutgoingCall(channel, "/s/m", b"", None, [("no key", "7")])
+            return calls
+
+    answered, failed = run(scenario)
+    assert (answered.reply, dict(answered.headers)["seen"]) == (LARGE, "7")
+    assert answered.status[0] == "OK"
+    assert dict(answered.status[2])["left"] == "9"
+    assert (failed.reply, failed.status[:2]) == (None, ("NOT_FOUND", "vidé"))
+
+
+def test_an_outgoing_stream_goes_both_ways():
+    async def twice(messages, _):
+        async for message in messages:
+            yield message * 2
+
+    async def scenario():
+        async with calling(grpc.stream_stream_rpc_method_handler, twice) as (_, channel):
+            call, replies = OutgoingCall(channel, "/s/m", None, None, ()), []
+            for message in (b"a", b"b", None):
+                await call.write(message)
+                replies.append(await call.read())
+            await call.ended
+            return replies, call.status[0], await call.read()
+
+    assert run(scenario) == ([b"aa", b"bb", None], "OK", None)
+
+
+def test_a_channel_tells_of_its_connection_and_closing_cancels_its_calls():
+    async def scenario():
+        changes, started = asyncio.Queue(), asyncio.Event()
+
+        async def wait(*_):
+            started.set()
+            await asyncio.sleep(600)
+
+        async with calling(grpc.unary_unary_rpc_method_handler, wait) as (server, channel):
+            watching = asyncio.create_task(channel.watch(changes.put_nowait))
+            assert await changes.get() is True
+            await server.stop(0)
+            assert await changes.get() is False
+            watching.cancel()
+        async with calling(grpc.unary_unary_rpc_method_handler, wait) as (_, channel):
+            call = OutgoingCall(channel, "/s/m", b"", None, ())
+            await started.wait()
+        await call.ended
+        return call.status[0]
+
+    assert run(scenario) == "CANCELLED"
