@@ -16,7 +16,7 @@ from typing import Any, TypeAlias, cast
 import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
-from guard.errors import GuardError, StoppingError
+from guard.errors import StoppingError, UpstreamError
 from guard.protocol.values import Headers
 from guard.server.core.event_loop import SharedLoop
 
@@ -316,9 +316,9 @@ class Channel:
             raise StoppingError
         deadline = None if seconds is None else time.time() + seconds
         try:
-            call = self._native.integrated_call(0, path.encode(), None, deadline, (), None, batches)
-        except ValueError as error:
-            raise GuardError("a header is not valid in gRPC; leave it out") from error
+            call = self._native.integrated_call(0, path.encode(), None, deadline, "", None, batches)
+        except ValueError as error:  # Later versions of grpcio end the call with this status.
+            raise UpstreamError("INTERNAL", "Invalid metadata") from error
         self._batches += len(batches)
         return call
 

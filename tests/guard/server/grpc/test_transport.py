@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import grpc
 import pytest
 
-from guard.errors import GuardError, UnknownModelError
+from guard.errors import UnknownModelError, UpstreamError
 from guard.server.core import event_loop
 from guard.server.grpc.calls import streaming, unary
 from guard.server.grpc.transport import Channel, OutgoingCall, Server
@@ -167,8 +167,12 @@ def test_an_outgoing_call_carries_its_message_headers_deadline_and_status():
                 OutgoingCall(channel, "/s/m", each, 900, [("own", "7")]) for each in (LARGE, b"")
             ]
             await asyncio.gather(*(each.ended for each in calls))
-            with pytest.raises(GuardError, match="header"):
-                OutgoingCall(channel, "/s/m", b"", None, [("no key", "7")])
+            try:
+                await (invalid := OutgoingCall(channel, "/s/m", b"", None, [("a b", "7")])).ended
+                code = invalid.status[0]
+            except UpstreamError as error:
+                code = error.code
+            assert code == "INTERNAL"
             return calls
 
     answered, failed = run(scenario)
