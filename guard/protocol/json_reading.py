@@ -10,7 +10,7 @@ import codecs
 import json
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -19,6 +19,7 @@ import orjson
 
 from guard.errors import GuardError, TooLargeError, one_line, quote
 from guard.protocol.raw import Bytes
+from guard.protocol.values import MAX_REQUEST_ROWS
 
 Reserve: TypeAlias = Callable[[int], None]  # As `InferRequest.reserve`.
 
@@ -69,6 +70,8 @@ class JsonReader:
     `passes_on` says that what is read will be written again, so that an integer past 64 bits must
     not become a float. `unique_keys` refuses an object with the same key twice: parsers differ in
     which value they take, so an upstream could be given a row that the guard has not seen.
+    Each of the `row_keys` holds a list of rows, or an object of such lists. Reading stops where
+    one of those passes the limit on rows.
     """
 
     def __init__(
@@ -78,6 +81,7 @@ class JsonReader:
         *,
         passes_on: bool,
         unique_keys: bool,
+        row_keys: Collection[str] = (),
         piece_bytes: int = PIECE_BYTES,
     ) -> None:
         self.reserve = reserve
@@ -88,6 +92,7 @@ class JsonReader:
         self._fast: Callable[[bytes], Any] = msgspec.json.decode if passes_on else orjson.loads
         self._unique_keys = unique_keys
         self._keeps_all = passes_on or self.is_long
+        self._row_keys = row_keys
         self._parsed_bytes = 0
         self._unread: set[LongList] = set()
 
@@ -131,12 +136,12 @@ class JsonReader:
             async for _ in self.runs(self._unread.pop()):
                 pass
 
-    async def _value(self, at: int, depth: int) -> tuple[Any, int]:
+    async def _value(self, at: int, depth: int, has_rows: bool = False) -> tuple[Any, int]:
         """The value that starts here, and where the space after it ends."""
         at = await self._skip_space(at)
         first = self._text[at : at + 1]
         if first in (b"[", b"{"):
-            value, end = await self._container(at, depth + 1)
+            value, end = await self._container(at, depth + 1, has_rows)
         elif first == b'"':
             end = await self._string_end(at + 1)
             self.reserve(_STRING_COPIES * (end - at))
@@ -146,7 +151,7 @@ class JsonReader:
             value = self._parse(self._text[at:end])
         return value, await self._skip_space(end)
 
-    async def _container(self, start: int, depth: int) -> tuple[Any, int]:
+    async def _container(self, start: int, depth: int, has_rows: bool) -> tuple[Any, int]:
         if depth > MAX_DEPTH:
             raise self._invalid("it is nested too deeply")
         text = self._text
@@ -163,10 +168,16 @@ class JsonReader:
             part: Any = _Run(at, at + size)
             if count:
                 at += size
+            elif is_list:
+                part, at = await self._value(at, depth)
             else:
-                part, at = await (self._value if is_list else self._member)(at, depth)
+                part, at = await self._member(at, depth, has_rows)
             parts.append(part)
             length += count or 1
+            if has_rows and is_list and length > MAX_REQUEST_ROWS:
+                raise GuardError(
+                    f"expected at most {MAX_REQUEST_ROWS} rows, got more; split the request"
+                )
             if text.startswith(closer, at):
                 break
             if not text.startswith(b",", at):
@@ -179,11 +190,12 @@ class JsonReader:
         self._unread.add(values := LongList(parts, length, memoryview(text)[start : at + 1]))
         return values, at + 1
 
-    async def _member(self, at: int, depth: int) -> tuple[dict[str, Any], int]:
+    async def _member(self, at: int, depth: int, has_rows: bool) -> tuple[dict[str, Any], int]:
         key, at = await self._value(at, depth)
         if type(key) is not str or not self._text.startswith(b":", at):
             raise self._invalid(f"a key and a colon are missing at byte {at}")
-        value, at = await self._value(at + 1, depth)
+        has_rows = has_rows or (depth == 1 and key in self._row_keys)
+        value, at = await self._value(at + 1, depth, has_rows)
         return {key: value}, at
 
     async def _object(self, parts: list[Any], length: int) -> dict[str, Any]:

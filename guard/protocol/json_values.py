@@ -10,10 +10,9 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from guard.errors import GuardError, quote
+from guard.errors import quote
 from guard.protocol.json_reading import JsonReader, LongList
 from guard.protocol.raw import Bytes, count_values, to_raw
-from guard.protocol.values import MAX_REQUEST_ROWS
 from guard.tensors import DTYPES, TEXT, Array
 
 Shape: TypeAlias = tuple[int, ...]
@@ -123,15 +122,6 @@ async def read_data(reader: JsonReader, datatype: str, shape: Shape, data: Any) 
     elif values.fault is None and (found := count_values(values.shape)) != count:
         values.fault = f"expected {count} values for {list(shape)}, got {found}"
     return values.content()
-
-
-def check_rows(name: str, rows: int) -> None:
-    """Before they are parsed."""
-    if rows > MAX_REQUEST_ROWS:
-        raise GuardError(
-            f"input {quote(name)}: expected at most {MAX_REQUEST_ROWS} rows, got {rows}; "
-            "split the request"
-        )
 
 
 def _flattened(values: Any) -> tuple[Shape, list[Any]]:

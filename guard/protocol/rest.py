@@ -9,7 +9,7 @@ import msgspec
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
 from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList, Reserve
-from guard.protocol.json_values import Content, check_rows, read_data
+from guard.protocol.json_values import Content, read_data
 from guard.protocol.json_writing import (
     LongJson,
     Outgoing,
@@ -20,7 +20,14 @@ from guard.protocol.json_writing import (
     write_json,
 )
 from guard.protocol.raw import with_lengths
-from guard.protocol.values import InferReply, InferRequest, Parameters, RequestedOutput, Tensor
+from guard.protocol.values import (
+    MAX_REQUEST_ROWS,
+    InferReply,
+    InferRequest,
+    Parameters,
+    RequestedOutput,
+    Tensor,
+)
 from guard.tensors import TEXT
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -100,7 +107,11 @@ async def decode_request(
         wants_binary = lambda name: binary.get(name, all_binary)  # noqa: E731
     if reader.is_long and not passes_on:
         for each in fields.inputs:
-            check_rows(each.name, max(each.shape[:1], default=0))
+            if each.shape and each.shape[0] > MAX_REQUEST_ROWS:  # Before they are parsed.
+                raise GuardError(
+                    f"input {quote(each.name)}: expected at most {MAX_REQUEST_ROWS} rows, "
+                    f"got {each.shape[0]}; split the request"
+                )
     sources: list[Any] = document["inputs"] if passes_on else [None] * len(fields.inputs)
     inputs = await _tensors(reader, fields.inputs, sources, body)
     if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):

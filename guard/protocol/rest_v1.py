@@ -12,7 +12,7 @@ from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 from guard.protocol.json_reading import JsonReader, LongList, Reserve
-from guard.protocol.json_values import Values, check_rows
+from guard.protocol.json_values import Values
 from guard.protocol.json_writing import (
     NamedRows,
     Outgoing,
@@ -54,13 +54,14 @@ async def decode_request(
 
     `passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream.
     """
-    reader = JsonReader(content, reserve, passes_on=passes_on, unique_keys=passes_on)
+    rows = () if passes_on else (INSTANCES, INPUTS)
+    reader = JsonReader(content, reserve, passes_on=passes_on, unique_keys=passes_on, row_keys=rows)
     document = _object(await reader.read())
     key = INPUTS if INPUTS in document and INSTANCES not in document else INSTANCES
     given = document.get(key)
     inputs = []
     if model is not None and type(given) in (list, LongList, dict if key == INPUTS else list):
-        inputs = await _inputs(reader, given, model, checks_rows=reader.is_long and not passes_on)
+        inputs = await _inputs(reader, given, model)
     if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):
         await reader.check_the_rest()
     if isinstance(parameters := document.get("parameters"), dict):
@@ -138,13 +139,8 @@ def _object(document: Any) -> dict[str, Any]:
     return document
 
 
-async def _inputs(
-    reader: JsonReader, given: Any, model: ModelSpec, checks_rows: bool
-) -> list[Tensor]:
+async def _inputs(reader: JsonReader, given: Any, model: ModelSpec) -> list[Tensor]:
     parts = model.input_map.parts(model.input)
-    if checks_rows:
-        for name, rows in given.items() if type(given) is dict else [(parts[0].name, given)]:
-            check_rows(name, len(rows) if type(rows) in (list, LongList) else 0)
     datatypes = {each.name: each.datatype for each in (*parts, *model.input_map.held)}  # type: ignore[attr-defined]
     table = [spec.name for spec in parts] if len(parts) > 1 else ()
     columns = await _read_columns(reader, given, datatypes, parts[0].datatype, table)

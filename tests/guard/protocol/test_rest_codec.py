@@ -135,8 +135,13 @@ TENSOR = b'{"inputs": [{"name": "t", "datatype": "FP32", "shape": [%d, 2], "data
     ids=["rows", "one column", "columns", "v2"],
 )
 def test_too_many_rows_are_refused_before_they_are_parsed(read, text):
-    with pytest.raises(GuardError, match="at most 65536 rows, got 70001"):
+    with pytest.raises(GuardError, match="at most 65536 rows"):
         read(text)
+
+
+def test_the_limit_on_rows_is_none_on_the_values_of_a_row():
+    for body in ({"instances": [[0.5] * 70_000]}, {"inputs": {"t": [[0.5] * 70_000]}}):
+        assert decode_v1(json.dumps(body).encode()).inputs[0].shape == (1, 70_000)
 
 
 def test_more_rows_than_the_shape_has_are_refused_before_they_are_parsed():
