@@ -7,8 +7,10 @@ why pyproject.toml admits only the versions of grpcio that have been tested.
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
@@ -33,6 +35,7 @@ _CALLS_AWAITED = 32  # Others wait inside gRPC, until one of these has come.
 # run. Neither may keep the other waiting for more than this.
 _MOST_EVENTS = 512
 _TURN_SECONDS = 0.002
+_UNWATCHED_SECONDS = 0.02
 _CANCEL_SECONDS = 2
 _WATCH_SECONDS = 0.25  # A watch on a channel cannot be cancelled, so closing waits this long.
 
@@ -69,7 +72,7 @@ class Call:
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """Do the call's work as a task, which is cancelled if the client leaves or is late."""
-        self._task = self._server.loop.create_task(work)
+        self._task = asyncio.Task(work, loop=self._server.loop)
         self._server.unwatched.append(self)
 
     def receive(self, then: Callable[["Call", bytes | None], None]) -> None:
@@ -150,7 +153,7 @@ class Server:
 
     def __init__(self, handlers: Mapping[str, Handler], options: Mapping[str, int]) -> None:
         self.loop = cast(SharedLoop, asyncio.get_running_loop())
-        self.unwatched: list[Call] = []
+        self.unwatched: deque[Call] = deque()
         self.unsent: dict[Any, float] = {}  # Since when each call's client has not taken a reply.
         self.is_closed = False
         self._handlers = {path.encode(): handler for path, handler in handlers.items()}
@@ -210,9 +213,10 @@ class Server:
 
     def _work(self, seconds: float) -> None:
         self.loop.run_due(seconds)
-        for call in self.unwatched:
-            call.watch()
-        self.unwatched.clear()
+        # While there is more to do, young calls may well be answered by it.
+        born_by = time.monotonic() - _UNWATCHED_SECONDS if self.loop.has_work() else math.inf
+        while self.unwatched and self.unwatched[0].start < born_by:
+            self.unwatched.popleft().watch()
 
     def _accept(self, event: Any) -> None:
         if self._accepts:
