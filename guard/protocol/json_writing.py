@@ -14,13 +14,12 @@ from guard.errors import GuardError
 from guard.protocol.json_reading import MAX_DEPTH, PIECE_BYTES, JsonReader, LongList
 from guard.protocol.raw import Bytes
 from guard.protocol.values import Tensor
-from guard.tensors import DTYPES, TEXT, Array
+from guard.tensors import DTYPES, Array
 
 Write: TypeAlias = Callable[[Any], bytes]
 
 _PIECE_VALUES = 1 << 14
 _FEW_BYTES = 1024
-_BYTES_A_TEXT = 128  # As `bytes` and as `str`, each in a list, without its characters.
 # As `memoryview` names them. It has no half floats.
 _FORMATS = {name: dtype.char for name, dtype in DTYPES.items() if dtype != np.float16}
 
@@ -67,14 +66,6 @@ class Outgoing(NamedTuple):
 
     json: bytes | LongJson
     binary: Sequence[Bytes] = ()
-
-
-def array_bytes(tensor: Tensor) -> int:
-    """The memory that its array takes, beside its raw form."""
-    if tensor.datatype != TEXT:
-        return 0
-    size = len(tensor.raw())
-    return 2 * size + _BYTES_A_TEXT * min(size // 4, abs(math.prod(tensor.shape[:MAX_DEPTH])))
 
 
 def values_of(tensor: Tensor, *, flat: bool) -> Any:

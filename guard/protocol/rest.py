@@ -14,7 +14,6 @@ from guard.protocol.json_writing import (
     LongJson,
     Outgoing,
     Style,
-    array_bytes,
     style_of,
     values_of,
     write_json,
@@ -299,7 +298,7 @@ def _write(
             fields = tensor.source
         else:
             if tensor.datatype == TEXT:
-                reserve(array_bytes(tensor))
+                reserve(tensor.array_bytes())
             fields["data"] = data = values_of(tensor, flat=True)
             values += len(data)
             if _SIZE in parameters:  # KServe states it over gRPC too, and its client believes it.

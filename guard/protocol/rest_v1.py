@@ -17,7 +17,6 @@ from guard.protocol.json_writing import (
     NamedRows,
     Outgoing,
     Style,
-    array_bytes,
     style_of,
     values_of,
     write_with_nan,
@@ -84,7 +83,7 @@ async def decode_request(
 def write_request(request: InferRequest) -> list[Outgoing]:
     """The forms to try in turn. Of a gap, TensorFlow Serving takes only NaN, and KServe null."""
     if not isinstance(source := request.source, Original):
-        request.reserve(sum(map(array_bytes, request.inputs)))
+        request.reserve(sum(map(Tensor.array_bytes, request.inputs)))
         arrays = _arrays(request.inputs)
         document = {INSTANCES: _rows(arrays, named=len(arrays) > 1)}
         has_gaps = not all(all_finite(each) for each in arrays.values() if each.dtype.kind == "f")
@@ -115,7 +114,7 @@ async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
 
 def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
     """Each of the guard's outputs is a key beside the model's."""
-    request.reserve(sum(map(array_bytes, reply.outputs)))
+    request.reserve(sum(map(Tensor.array_bytes, reply.outputs)))
     theirs = [tensor for tensor in reply.outputs if not tensor.name.startswith(PREFIX)]
     ours = {t.name: values_of(t, flat=False) for t in reply.outputs if t.name.startswith(PREFIX)}
     style = Style()

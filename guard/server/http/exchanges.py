@@ -8,7 +8,7 @@ from aiohttp import web
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError
 from guard.protocol import rest, rest_v1
-from guard.protocol.json_writing import Outgoing, array_bytes
+from guard.protocol.json_writing import Outgoing
 from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
@@ -69,7 +69,7 @@ class RestExchange:
             if isinstance(body.json, bytes):
                 size = len(body.json) + sum(map(len, body.binary))
             else:
-                size = sum(_REPLY_COPIES * len(t.raw()) + array_bytes(t) for t in reply.outputs)
+                size = sum(_REPLY_COPIES * len(t.raw()) + t.array_bytes() for t in reply.outputs)
             self._claim.grow_to(size)
             self._claim.keep_only(size)
         return Reply(body, headers=[*reply.headers, *reply.trailers])
