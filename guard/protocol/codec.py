@@ -1,14 +1,16 @@
 """gRPC's ModelInfer messages."""
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from operator import attrgetter, is_, itemgetter
+from operator import is_
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from guard.errors import GuardError, quote
+from guard.protocol.framing import RequestFrame, id_field, reply_template
 from guard.protocol.messages import Message, ModelInferRequest, ModelInferResponse
 from guard.protocol.raw import Bytes, count_values, split_texts, with_lengths
 from guard.protocol.values import (
@@ -38,7 +40,6 @@ _TYPED_FIELDS = {
 }
 _PARAMETER_FIELDS = {bool: "bool_param", str: "string_param", float: "double_param"}
 _HEADS_KEPT, _LARGEST_HEAD_KEPT = 32, 4096  # In bytes, which describe about 150 columns.
-_DESCRIPTION, _CONTENT = itemgetter(slice(3)), attrgetter("content")
 
 
 class Original(NamedTuple):
@@ -61,6 +62,9 @@ class _Head(NamedTuple):
     has_typed: bool
 
 
+_last_frame: deque[tuple[RequestFrame, _Head]] = deque(maxlen=1)
+
+
 def parse(message_type: Any, payload: bytes) -> Message:
     """Messages arrive as bytes: gRPC's own parsing would call a malformed one our error."""
     try:
@@ -72,7 +76,16 @@ def parse(message_type: Any, payload: bytes) -> Message:
 
 
 def decode_request(payload: bytes) -> InferRequest:
-    head, name, source = _decode(ModelInferRequest, payload)
+    for frame, head in (*_last_frame,):
+        if (found := frame.read(payload)) is not None:
+            name, content = found
+            title, datatype, shape, _, parameters, own = head.tensors[0]
+            source = Original(
+                payload, [Tensor(title, datatype, shape, content, parameters, own)], True
+            )
+            break
+    else:
+        head, name, source = _decode(ModelInferRequest, payload)
     return InferRequest(
         head.model_name,
         source.tensors,
@@ -118,7 +131,8 @@ def encode_reply(reply: InferReply, request: InferRequest) -> bytes:
     """Raw, since tritonclient reads no typed BOOL, unless caller and upstream both wrote typed."""
     source, outputs, typed = reply.source, reply.outputs, False
     if source is None and not reply.parameters:
-        return _joined(b"", outputs, reply.model_name, reply.model_version, reply.id)
+        start = id_field(reply.id) if reply.id else b""
+        return _joined(start, outputs, reply.model_name, reply.model_version)
     if isinstance(source, Original):
         count = len(source.tensors)
         if source.is_raw and len(outputs) >= count and all(map(is_, source.tensors, outputs)):
@@ -137,22 +151,13 @@ def encode_reply(reply: InferReply, request: InferRequest) -> bytes:
     return payload
 
 
-def _joined(
-    start: bytes, outputs: Sequence[Tensor], model: str = "", version: str = "", name: str = ""
-) -> bytes:
-    """A reply with more outputs. Messages merge when joined, so what repeats is made once."""
-    head = _write_head(model, version, *map(_DESCRIPTION, outputs))
-    tail = ModelInferResponse(id=name, raw_output_contents=map(_CONTENT, outputs))
-    return b"".join((start, head, tail.SerializeToString()))
-
-
-@lru_cache(256)
-def _write_head(name: str, version: str, *outputs: tuple[str, str, tuple[int, ...]]) -> bytes:
-    head = ModelInferResponse(model_name=name, model_version=version)
-    for output, datatype, shape in outputs:
-        head.outputs.add(name=output, datatype=datatype, shape=shape)
-    payload: bytes = head.SerializeToString()
-    return payload
+def _joined(start: bytes, outputs: Sequence[Tensor], model: str = "", version: str = "") -> bytes:
+    """The start of a reply, with more outputs in raw form. Messages merge when they are joined."""
+    described, contents = [], [start]
+    for name, datatype, shape, content, _, _ in cast(Any, outputs):
+        described.append((name, datatype, shape, len(content)))
+        contents.append(content)
+    return reply_template(model, version, *described) % tuple(contents)
 
 
 def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
@@ -166,8 +171,8 @@ def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
     message.ClearField(field)
     message.ClearField("id")
     rest = message.SerializeToString()
-    parse_head = _known_head if len(rest) <= _LARGEST_HEAD_KEPT else _known_head.__wrapped__
-    head = parse_head(message_type, rest)
+    is_short = len(rest) <= _LARGEST_HEAD_KEPT
+    head = (_known_head if is_short else _known_head.__wrapped__)(message_type, rest)
     tensors = [*head.tensors]
     if len(entries) != len(head.places):
         fault = (
@@ -181,6 +186,9 @@ def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
         if head.has_typed and own.contents.ListFields():
             content = partial(_refuse, "expected raw or typed contents, got both")
         tensors[place] = Tensor(title, datatype, shape, content, parameters, own)
+    if message_type is ModelInferRequest and len(tensors) == 1 and is_short and not head.has_typed:
+        frame = RequestFrame.of(rest, head.model_name, head.model_version, len(entries[0]))
+        _last_frame.append((frame, head))
     return head, name, Original(payload, tensors, not head.has_typed)
 
 

@@ -29,7 +29,7 @@ def with_lengths(values: Iterable[bytes]) -> bytes:
 
 
 def count_values(shape: tuple[int, ...]) -> int:
-    if len(shape) > MAX_AXES or min(shape, default=0) < 0:
+    if len(shape) > MAX_AXES or (shape and min(shape) < 0):
         raise ValueError(
             f"expected at most {MAX_AXES} sizes, none negative, got {quote(list(shape))}"
         )
@@ -39,17 +39,16 @@ def count_values(shape: tuple[int, ...]) -> int:
 def from_raw(datatype: str, shape: tuple[int, ...], raw: Bytes) -> Array:
     """Texts become `str`. Bytes in them that are not UTF-8 are escaped, as in file names."""
     count = count_values(shape)
+    if (dtype := DTYPES.get(datatype)) is not None:
+        if len(raw) != (size := count * dtype.itemsize):
+            raise ValueError(f"expected {size} bytes for {datatype} {list(shape)}, got {len(raw)}")
+        return np.ndarray(shape, dtype, raw)
     if datatype == TEXT:
         texts = [value.decode(errors="surrogateescape") for value in split_texts(raw, count)]
         return np.array(texts, object).reshape(shape)
     if datatype == _BFLOAT:
         return (from_raw("UINT16", shape, raw).astype(np.uint32) << 16).view(np.float32)
-    if datatype not in DTYPES:
-        raise ValueError(f"expected one of {', '.join([*DTYPES, TEXT])}, got {quote(datatype)}")
-    size = count * DTYPES[datatype].itemsize
-    if len(raw) != size:
-        raise ValueError(f"expected {size} bytes for {datatype} {list(shape)}, got {len(raw)}")
-    return np.frombuffer(raw, DTYPES[datatype]).reshape(shape)
+    raise ValueError(f"expected one of {', '.join([*DTYPES, TEXT])}, got {quote(datatype)}")
 
 
 def split_texts(raw: Bytes, count: int) -> list[bytes]:

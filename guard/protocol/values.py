@@ -35,7 +35,8 @@ class Tensor(NamedTuple):
 
     @classmethod
     def of(cls, name: str, array: Array) -> "Tensor":
-        return cls(name, DATATYPES[array.dtype], array.shape, to_raw(array))
+        fields = name, DATATYPES[array.dtype], array.shape, to_raw(array), NO_PARAMETERS, None
+        return tuple.__new__(cls, fields)  # Its constructor takes twice as long.
 
     def raw(self) -> Bytes:
         try:

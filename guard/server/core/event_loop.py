@@ -92,6 +92,11 @@ class SharedLoop(asyncio.SelectorEventLoop):
             if time.monotonic() > end:
                 return
 
+    def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        """Without the base class's checks, since each request comes through here."""
+        self._ready.append(handle := asyncio.Handle(callback, arguments, self, context))
+        return handle
+
     def call_at(self, when: float, *arguments: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
         self._wake_by(when)
         return super().call_at(when, *arguments, **options)

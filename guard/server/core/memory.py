@@ -171,7 +171,8 @@ class Claim:
             self.size = size
 
     def add(self, size: int) -> None:
-        self.grow_to(self.size + size)
+        self._memory.take(self.size + size, self.size)
+        self.size += size
 
     def keep_only(self, size: int) -> None:
         """The request is answered, and a reply of this size waits for its caller to read it."""

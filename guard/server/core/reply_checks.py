@@ -10,12 +10,15 @@ import numpy as np
 
 from guard.detection.activations import recover_logits
 from guard.detection.agreement import Outputs
-from guard.detection.model_copy import ModelCopy
+from guard.detection.model_copy import CHEAP_SECONDS, ModelCopy
 from guard.detection.verdicts import as_logits
 from guard.server.core.batching import INLINE_SECONDS, Batcher
 from guard.tensors import Array
 
-_SHARE_OF_TIME = 0.1
+# By whether flagged rows are rejected or replaced: the most that a row may take for all to be
+# checked, in seconds, and otherwise the sample's share of the time.
+_EVERY_ROW_SECONDS = {False: 0.0002, True: CHEAP_SECONDS}
+_SHARE_OF_TIME = {False: 0.02, True: 0.1}
 _BURST_SECONDS = 0.1  # The most that a costly copy adds to one request, beyond a single row.
 _SHARE_OF_DEADLINE = 0.5
 _NO_ROWS = np.empty(0, np.intp)
@@ -30,7 +33,9 @@ class Checked(NamedTuple):
 
 
 class ReplyChecks:
-    def __init__(self, copy: ModelCopy) -> None:
+    def __init__(self, copy: ModelCopy, acts: bool) -> None:
+        self.checks_every_row = copy.seconds <= _EVERY_ROW_SECONDS[acts]
+        self._share = _SHARE_OF_TIME[acts]
         self._copy = copy
         self._model = copy.model
         self._batcher = Batcher(copy.outputs, lambda _: None)
@@ -41,16 +46,16 @@ class ReplyChecks:
     def sample(self, rows: Array, seconds_left: float | None) -> Array:
         """Those of the `rows` that a costly copy has time for."""
         now = time.monotonic()
-        self._credit = min(
-            self._most_credit, self._credit + _SHARE_OF_TIME * (now - self._credited)
-        )
+        self._credit = min(self._most_credit, self._credit + self._share * (now - self._credited))
         self._credited = now
         seconds = self._credit
         if seconds_left is not None:
             seconds = min(seconds, _SHARE_OF_DEADLINE * max(seconds_left, 0))
         count = min(len(rows), int(seconds / self._copy.seconds))
         self._credit -= count * self._copy.seconds
-        return np.sort(self._rng.choice(rows, count, replace=False)) if count else _NO_ROWS
+        if 0 < count < len(rows):
+            return np.sort(self._rng.choice(rows, count, replace=False))
+        return rows[:count]
 
     async def check(self, batch: Array, scores: Array, error: float, rows: Array) -> Checked:
         """Compare these `rows` of a reply's `scores`, each of which may be off by `error`."""

@@ -35,7 +35,8 @@ class Answer:
 
 
 def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
-    return {name: Tensor.of(name, array) for name, array in verdicts.tensors().items()}
+    arrays = verdicts.tensors()
+    return dict(zip(arrays, map(Tensor.of, arrays, arrays.values())))  # noqa: B905
 
 
 class ModelRunner(Protocol):

@@ -1,6 +1,7 @@
 """One bundle under one name: the same steps wherever its model runs, and on every transport."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 
@@ -42,13 +43,13 @@ class ServedModel:
         of_actions = (spec for action in actions for spec in action.outputs)
         ours = [*guard_outputs(manifest.model), *of_actions]
         self._usual = [spec.name for spec in ours]
+        self._usual_of = itemgetter(*self._usual)
         self.description = Description(name, manifest, ours)
 
     async def infer(self, request: InferRequest) -> InferReply:
         asked = read_asked(request, self._usual)
-        answer = await (
-            self._answer(request, asked) if asked is USUAL else self._special(request, asked)
-        )
+        usual = self._answer if self._actions else self.runner.answer
+        answer = await (usual if asked is USUAL else self._special)(request, asked)
         answer.reply.outputs = self._outputs(answer, asked)
         return answer.reply
 
@@ -90,7 +91,7 @@ class ServedModel:
         ours = answer.ours
         theirs = [tensor for tensor in answer.reply.outputs if tensor.name not in ours]
         if not asked.named and not asked.extra:
-            return theirs + [ours[name] for name in self._usual]
+            return [*theirs, *self._usual_of(ours)]
         offered = {tensor.name: tensor for tensor in theirs}
         names = dict.fromkeys([*(asked.named or [*offered, *self._usual]), *asked.extra])
         for name in offered.keys() & asked.top_classes.keys():

@@ -66,7 +66,11 @@ class Service:
             deadline = request.deadline
             self._limits.enter()
             try:
-                reply = await self._answer(request)
+                reply = await (
+                    self.models.find(name).infer(request)
+                    if self.upstream is None
+                    else self._through(self.upstream, request)
+                )
             finally:
                 self._limits.leave()
             written = exchange.write(request, reply)
@@ -107,11 +111,9 @@ class Service:
             name = next(iter(names)) if len(names) == 1 and self.upstream is None else UNKNOWN_MODEL
         self._metrics[name].count_request(status_code(error), time.monotonic() - start)
 
-    async def _answer(self, request: InferRequest) -> InferReply:
-        if self.upstream is None:
-            return await self.models.find(request.model_name).infer(request)
+    async def _through(self, upstream: Upstream, request: InferRequest) -> InferReply:
         model = await self.models.guarding(request.model_name, request.model_version)
-        return await (self.upstream if model is None else model).infer(request)
+        return await (upstream if model is None else model).infer(request)
 
 
 def _has_passed(start: float, deadline: float | None) -> bool:

@@ -77,7 +77,7 @@ class SidecarRunner:
         self._inputs = Inputs(self._model)
         self.pace = Pace(serial=False)
         self._versions = Versions(name, copy, prober, acts)
-        self._checks = ReplyChecks(copy)
+        self._checks = ReplyChecks(copy, acts)
         score = partial(_score, self._model, self._detector, self.proving)
         self._batcher = Batcher(score, lambda _: None)
 
@@ -157,7 +157,7 @@ class SidecarRunner:
         of_the_model = versions.reason(version)
         if of_the_model is not None and self._model.activation != "other":
             rows = rows[:0]
-        elif not (self.copy.is_cheap or self._needs_the_copy(request, asked)):
+        elif not (self._checks.checks_every_row or self._needs_the_copy(request, asked)):
             rows = self._checks.sample(rows, request.seconds_left())
         checking = self._checks.check(batch, scores, error, rows)
         if request.deadline is None or len(rows) * self.copy.seconds <= INLINE_SECONDS:

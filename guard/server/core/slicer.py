@@ -1,7 +1,8 @@
 """Each request's share of a batch's verdicts, as tensors."""
 
 from guard.detection.verdicts import Verdicts
-from guard.protocol.values import Tensor
+from guard.protocol.values import NO_PARAMETERS, Tensor
+from guard.server.core.runner import as_tensors
 from guard.tensors import DATATYPES
 
 
@@ -15,16 +16,18 @@ class Slicer:
     def tensors(self, verdicts: Verdicts, rows: slice) -> dict[str, Tensor]:
         start, stop = rows.start, rows.stop
         if verdicts is not self._verdicts:
+            if stop - start == len(verdicts.brittle):
+                return as_tensors(verdicts)
             arrays = verdicts.tensors().items()
-            if stop - start == len(verdicts) or any(array.dtype.hasobject for _, array in arrays):
+            if any(array.dtype.hasobject for _, array in arrays):
                 return {name: Tensor.of(name, array[rows]) for name, array in arrays}
             self._verdicts = verdicts
             self._columns = [
                 (name, DATATYPES[a.dtype], a.shape[1:], a.tobytes(), a.nbytes // len(a))
                 for name, a in arrays
             ]
-        count = (stop - start,)
-        return {
-            name: Tensor(name, kind, count + shape, raw[start * size : stop * size])
-            for name, kind, shape, raw, size in self._columns
-        }
+        count, tensors = (stop - start,), {}
+        for name, kind, shape, raw, size in self._columns:
+            fields = name, kind, count + shape, raw[start * size : stop * size], NO_PARAMETERS, None
+            tensors[name] = tuple.__new__(Tensor, fields)  # Its constructor takes twice as long.
+        return tensors

@@ -31,8 +31,7 @@ _SHUT_DOWN = cygrpc.CompletionType.queue_shutdown
 _STARTED = cygrpc.CallError.ok
 _LONGEST_DEADLINE = 1e8  # In seconds. A call without one has the latest time that gRPC can hold.
 _CALLS_AWAITED = 32  # Others wait inside gRPC, until one of these has come.
-# Events are taken until there are none, so that their requests share a batch. Then the callbacks
-# run. Neither may keep the other waiting for more than this.
+# Neither events nor the loop's callbacks may keep the other waiting for more than this.
 _MOST_EVENTS = 512
 _TURN_SECONDS = 0.002
 _UNWATCHED_SECONDS = 0.02
@@ -157,7 +156,7 @@ class Server:
         self.unsent: dict[Any, float] = {}  # Since when each call's client has not taken a reply.
         self.is_closed = False
         self._handlers = {path.encode(): handler for path, handler in handlers.items()}
-        self._accepts = True
+        self._accepts, self._has_shut_down = True, False
         self._queue = cygrpc.CompletionQueue()
         self._native = cygrpc.Server(_arguments(options), False)
         self._native.register_completion_queue(self._queue)
@@ -200,19 +199,29 @@ class Server:
 
     def _poll(self) -> None:
         self.loop.join()
-        borrow, poll = self.loop.borrow, self._queue.poll
-        has_work, taken = False, 0
-        while (event := poll(0 if has_work else None)).completion_type != _SHUT_DOWN:
-            if event.completion_type == _COMPLETED:
-                has_work = borrow(event.tag, event) or bool(self.unwatched)
-                taken += has_work
-            if event.completion_type != _COMPLETED or taken >= _MOST_EVENTS:
-                has_work, taken = borrow(self._work, _TURN_SECONDS), 0
+        has_work = False
+        while not self._has_shut_down:
+            event = None if has_work else self._queue.poll(None)
+            has_work = self.loop.borrow(self._turn, event) or bool(self.unwatched)
             del event  # It holds a call, and its message.
-        borrow(self.loop.call_soon_threadsafe, bool)  # The loop runs what is still due.
+        self.loop.borrow(self.loop.call_soon_threadsafe, bool)  # The loop runs what is still due.
 
-    def _work(self, seconds: float) -> None:
-        self.loop.run_due(seconds)
+    def _turn(self, event: Any) -> None:
+        """Take the events that are at hand, so that their requests share a batch. Then work."""
+        poll, has_work = self._queue.poll, self.loop.has_work
+        for _ in range(_MOST_EVENTS):
+            event = event or poll(0)
+            if event.completion_type != _COMPLETED:
+                self._has_shut_down = event.completion_type == _SHUT_DOWN
+                break
+            event.tag(event)
+            event = None
+            if not has_work() and not self.unwatched:
+                return
+        self._work()
+
+    def _work(self) -> None:
+        self.loop.run_due(_TURN_SECONDS)
         # While there is more to do, young calls may well be answered by it.
         born_by = time.monotonic() - _UNWATCHED_SECONDS if self.loop.has_work() else math.inf
         while self.unwatched and self.unwatched[0].start < born_by:

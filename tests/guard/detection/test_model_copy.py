@@ -116,7 +116,7 @@ def test_a_costly_copy_checks_a_sample_of_the_rows(linear, monkeypatch):
     copy.seconds = 0.03
 
     async def checked():
-        checks = ReplyChecks(copy)
+        checks = ReplyChecks(copy, acts=True)
         assert not len(checks.sample(np.arange(500), seconds_left=0.05))
         rows = checks.sample(np.arange(500), None)
         assert len(checks.sample(np.arange(500), None)) < len(rows) == 3
