@@ -171,6 +171,8 @@ class OnnxGraph:
             return dict(zip(self._outputs, outputs))  # noqa: B905 (a keyword makes it slow)
         rows, sizes = len(batches[0]), self._sizes(batches)
         if rows <= (step := sizes[-1]):
+            if not self._on_gpu and self._fixed_batch is None:
+                self._direct[rows] = _unchecked_run(self._sessions.get(rows, self._session))
             return dict(zip(self._outputs, self._run_once(batches, sizes), strict=True))
         slices = ([batch[n : n + step] for batch in batches] for n in range(0, rows, step))
         parts = [self._run_once(each, sizes) for each in slices]

@@ -1,6 +1,5 @@
 """The probes that are made from a bundle, and how replies are compared with its model."""
 
-import asyncio
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from guard.detection.agreement import Agreement, Outputs, rounding_error
 from guard.detection.coverage import Coverage
 from guard.detection.model_copy import ModelCopy
 from guard.detection.probes import DEFAULT_TOLERANCE
+from guard.server.core import event_loop
 from guard.server.core.reply_checks import ReplyChecks
 from support.bundles import NO_CHECKS, PLAIN
 from support.forests import LEVELS, random_forest
@@ -122,5 +122,5 @@ def test_a_costly_copy_checks_a_sample_of_the_rows(linear, monkeypatch):
         assert len(checks.sample(np.arange(500), None)) < len(rows) == 3
         return rows, await checks.check(x, linear.logits(x) + 1, 0, rows)
 
-    rows, found = asyncio.run(checked())
+    rows, found = event_loop.run(checked())
     assert (copy.is_cheap, found.mismatched.tolist()) == (False, rows.tolist())
