@@ -7,6 +7,7 @@ import asyncio
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from time import perf_counter
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class Pace:
         self._since = perf_counter()
         self._busy_seconds = self._finished_rows = 0.0  # Both fade with busy time.
         self._unloaded = self._lately = 0.0  # A reply's time: with no queue, and of late.
-        self._wary_until = self._last_admitted = 0.0
+        self._wary_until = self._last_admitted = self._proof = 0.0
 
     @contextmanager
     def admitting(self, rows: int, seconds_left: float | None) -> Iterator[None]:
@@ -92,26 +93,33 @@ class Pace:
         finally:
             self.leave(rows, ticket, answered)
 
-    def check(self, seconds_left: float) -> float:
-        """Refuse a caller who cannot afford the queue. The result is a ticket's `proof`.
+    def refusal(self, seconds_left: float) -> str | None:
+        """Why a caller cannot afford the queue, if it cannot.
 
         An idle model takes anything, so the estimates always recover.
         """
+        self._proof = 0.0
         if not (self._rows and self._finished_rows):
-            return 0
-        now = perf_counter()
+            return None
         wait = self._rows * self._busy_seconds / self._finished_rows - self._unloaded
         room = seconds_left - self._unloaded
-        slowed = self._lately - self._unloaded > _SEEN_SHARE * room or now < self._wary_until
-        if not (self._serial or slowed) or wait <= _QUEUE_SHARE * room:
-            return 0
-        if self._serial or now < self._last_admitted + max(_TRIAL_SECONDS, 2 * self._unloaded):
+        if wait <= _QUEUE_SHARE * room:
+            return None
+        if not self._serial:
+            now = perf_counter()
+            if self._lately - self._unloaded <= _SEEN_SHARE * room and now >= self._wary_until:
+                return None
+            if now >= self._last_admitted + max(_TRIAL_SECONDS, 2 * self._unloaded):
+                self._proof = self._unloaded + _SEEN_SHARE * room
+                return None
             self._wary_until = now + _MEMORY_SECONDS
-            raise OverloadedError(
-                f"the queue is about {1e3 * wait:.0f} ms long, too long for a deadline in "
-                f"{1e3 * seconds_left:.0f} ms; retry after a pause, or allow more time"
-            )
-        return self._unloaded + _SEEN_SHARE * room
+        return _too_long(int(1e3 * wait))
+
+    def check(self, seconds_left: float) -> float:
+        """Raise the `refusal`, if there is one. The result is a ticket's `proof`."""
+        if (refusal := self.refusal(seconds_left)) is not None:
+            raise OverloadedError(refusal)
+        return self._proof
 
     def enter(self, rows: int, seconds_left: float | None) -> Ticket:
         """A ticket for `leave`."""
@@ -142,3 +150,11 @@ class Pace:
                 self._unloaded = seconds
             elif answered and ticket.was_idle:
                 self._unloaded += _SMOOTHING * (seconds - self._unloaded)
+
+
+@lru_cache(256)
+def _too_long(milliseconds: int) -> str:
+    return (
+        f"the queue is about {milliseconds} ms long, too long for a deadline this near; retry "
+        "after a pause, or allow more time"
+    )

@@ -6,6 +6,8 @@ from guard import errors
 
 log = logging.getLogger(__name__)
 
+OVERLOADED = "RESOURCE_EXHAUSTED"
+
 
 class ForbiddenError(errors.GuardError):
     """The operator's settings do not allow this call."""
@@ -19,8 +21,8 @@ _CODES = {
     ForbiddenError: "PERMISSION_DENIED",
     UnavailableError: "UNAVAILABLE",
     errors.UnknownModelError: "NOT_FOUND",
-    errors.OverloadedError: "RESOURCE_EXHAUSTED",
-    errors.TooLargeError: "RESOURCE_EXHAUSTED",
+    errors.OverloadedError: OVERLOADED,
+    errors.TooLargeError: OVERLOADED,
     errors.StoppingError: "UNAVAILABLE",
     errors.DeadlineError: "DEADLINE_EXCEEDED",
     errors.UnreadError: "CANCELLED",

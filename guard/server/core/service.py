@@ -4,11 +4,10 @@ import asyncio
 import time
 from typing import Protocol, TypeVar
 
-from guard.errors import GuardError, OverloadedError
 from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.protocol.values import InferReply, InferRequest
 from guard.server.core.admission import Limits
-from guard.server.core.failures import status_code
+from guard.server.core.failures import OVERLOADED, status_code
 from guard.server.core.memory import Claim, Memory
 from guard.server.core.models import Models
 from guard.server.core.upstream import Upstream
@@ -58,8 +57,8 @@ class Service:
         deadline = exchange.deadline
         code = "INTERNAL"
         try:
-            if deadline is not None and name:
-                self.check_queue(name, deadline - start)
+            if deadline is not None and (model := self.models.by_name.get(name)) is not None:
+                model.runner.pace.check(deadline - start)
             request = await exchange.read(claim)
             request.reserve = claim.add
             name = request.model_name
@@ -86,30 +85,28 @@ class Service:
             metrics = self._metrics.get(name) or self._metrics[UNKNOWN_MODEL]
             metrics.count_request(code, time.monotonic() - start)
 
-    def check_queue(self, name: str | None, seconds_left: float) -> None:
-        """Refuse a request that is not read yet, if it would wait too long.
+    def shed(self, name: str | None, seconds_left: float) -> str | None:
+        """Why a request that is not read yet would wait too long, if it would. That is counted.
 
         Over gRPC the model's name is in the message. Without it, every model must be that busy.
         """
-        models = self.models.by_name
+        models, refusal = self.models.by_name, None
         if name is not None:
-            if name in models:
-                models[name].runner.pace.check(seconds_left)
+            refusal = models[name].runner.pace.refusal(seconds_left) if name in models else None
         elif self.upstream is None:  # An upstream may have any number of other models.
-            for number, model in enumerate(models.values(), 1):
-                try:
-                    model.runner.pace.check(seconds_left)
-                    return
-                except OverloadedError:
-                    if number == len(models):
-                        raise
+            for model in models.values():
+                if (refusal := model.runner.pace.refusal(seconds_left)) is None:
+                    break
+        if refusal is not None:
+            self.count_unread(OVERLOADED, 0, name)
+        return refusal
 
-    def count_unread(self, error: GuardError, start: float, name: str | None = None) -> None:
+    def count_unread(self, code: str, seconds: float, name: str | None = None) -> None:
         """Count a request. One that named no model goes under the only one that it can mean."""
         names = self.models.by_name
         if name is None:
             name = next(iter(names)) if len(names) == 1 and self.upstream is None else UNKNOWN_MODEL
-        self._metrics[name].count_request(status_code(error), time.monotonic() - start)
+        self._metrics[name].count_request(code, seconds)
 
     async def _through(self, upstream: Upstream, request: InferRequest) -> InferReply:
         model = await self.models.guarding(request.model_name, request.model_version)

@@ -1,9 +1,12 @@
 """ModelInfer over gRPC."""
 
-from guard.errors import GuardError, OverloadedError
+import time
+
+from guard.errors import GuardError
 from guard.protocol.codec import decode_request, encode_reply
 from guard.protocol.parse_limits import parsed_bytes
 from guard.protocol.values import InferReply, InferRequest
+from guard.server.core.failures import OVERLOADED, status_code
 from guard.server.core.memory import COPIES, Claim
 from guard.server.core.service import Service
 from guard.server.grpc.calls import end_to_end, fail
@@ -45,16 +48,14 @@ class Inference:
         self._receiver = Receiver(service.memory, self._received, self._refused)
 
     def model_infer(self, call: Call) -> None:
-        if call.deadline is not None:
-            try:
-                self._service.check_queue(None, call.deadline - call.start)
-            except OverloadedError as error:
-                self._refused(call, error)
-                return
-        self._receiver.read(call)
+        deadline = call.deadline
+        if deadline is not None and (refusal := self._service.shed(None, deadline - call.start)):
+            call.finish(None, OVERLOADED, refusal)
+        else:
+            self._receiver.read(call)
 
     def _refused(self, call: Call, error: GuardError) -> None:
-        self._service.count_unread(error, call.start)
+        self._service.count_unread(status_code(error), time.monotonic() - call.start)
         fail(call, error)
 
     def _received(self, call: Call, payload: bytes) -> None:

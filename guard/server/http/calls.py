@@ -108,6 +108,7 @@ def _reply_start(status: int, second: int, *headers: tuple[str, str]) -> bytes:
     return "\r\n".join(lines).encode()
 
 
+@lru_cache(64)
 def envoy_seconds(text: str) -> float | None:
     """None for 0, which to Envoy is no timeout, and for what is no time."""
     milliseconds = parse_number(text) or 0

@@ -1,7 +1,6 @@
 """REST's paths, and their answers."""
 
 import re
-import time
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -9,7 +8,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from guard.errors import OverloadedError, UnreadError, UpstreamError, quote
+from guard.errors import UnreadError, UpstreamError, quote
 from guard.protocol.json_writing import Outgoing, write_json
 from guard.protocol.rest import BINARY_EXTENSION
 from guard.protocol.values import MODEL_VERSION, Headers
@@ -90,13 +89,8 @@ class Routes:
         handler, name, _ = self._route("POST", target.partition("?")[0])
         if handler not in self._inferring or (seconds := envoy_seconds(timeout)) is None:
             return None
-        start = time.monotonic()
-        try:
-            self._service.check_queue(name, seconds)
-        except OverloadedError as error:
-            self._service.count_unread(error, start, name)
-            return write_json({"error": details(error)})
-        return None
+        refusal = self._service.shed(name, seconds)
+        return None if refusal is None else write_json({"error": refusal})
 
     def _find_route(self, method: str, path: str) -> tuple[_Handler, str, str]:
         for verb, pattern, handler in self._routes:

@@ -8,11 +8,13 @@ requests: after the first of those on a connection, nothing more is shed there.
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from guard.server.http.calls import ENVOY_TIMEOUT, JSON, whole_reply
 
 _MAX_HEAD_BYTES = 8192
+_END_OF_HEAD = b"\r\n\r\n"
 _HEAD = re.compile(rb"POST ([!-~]+) HTTP/1\.1\r\n(?:[\w-]+:[ -~]*\r\n)*\r\n")
 _LENGTH, _TIMEOUT = b"content-length", ENVOY_TIMEOUT.encode()
 _FIELDS = re.compile(
@@ -53,7 +55,8 @@ class Shedder:
                 return data
         if not (self._is_on and data):
             return data
-        if (head := _read_head(data)) is None or head.request_bytes < len(data):
+        end = data.find(_END_OF_HEAD, 0, _MAX_HEAD_BYTES) + len(_END_OF_HEAD)
+        if (head := _read_head(data[:end])) is None or head.request_bytes < len(data):
             self._is_on = False
             return data
         self._to_come = head.request_bytes - len(data)
@@ -72,9 +75,10 @@ class Shedder:
         self._answered += 1
 
 
+@lru_cache(64)
 def _read_head(data: bytes) -> _Head | None:
     """None unless it is whole, has a deadline, and leaves no doubt of where its request ends."""
-    if (head := _HEAD.match(data, 0, _MAX_HEAD_BYTES)) is None:
+    if (head := _HEAD.match(data)) is None:
         return None
     found = _FIELDS.findall(head[0].lower())
     fields = dict(found)
