@@ -20,6 +20,7 @@ from servers.launch import Running
 Call: TypeAlias = Callable[[], Awaitable[None]]
 Load: TypeAlias = Callable[[Call], Awaitable[None]]
 
+_LOOP = asyncio.Runner(loop_factory=uvloop.new_event_loop)  # A cancelled call outlives its load.
 _MAX_SECONDS = 600
 _BETWEEN_WAVES_SECONDS = 0.005
 SERVER_CORE, CALLER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
@@ -113,7 +114,7 @@ def outcomes(
 
             await asyncio.wait_for(load(call), _MAX_SECONDS)
 
-    uvloop.run(run())
+    _LOOP.run(run())
     return took
 
 

@@ -8,14 +8,19 @@ share with the model. Exits 1 if a target is missed.
 
 import gc
 import os
+import socket
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from callers import (
     CALLER_CORE,
@@ -49,16 +54,31 @@ def overload(name: str, target: Target, request: InferRequest) -> bool:
     return in_time >= 0.85 and len(took["DEADLINE_EXCEEDED"]) <= 0.01 * sum(map(len, took.values()))
 
 
+def counted(metrics_port: int) -> dict[str, int]:
+    """The requests that reached the server, by their status."""
+    with closing(HTTPConnection("127.0.0.1", metrics_port)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    counts: Counter[str] = Counter()
+    for sample in (each for family in families for each in family.samples):
+        if sample.name == "guard_requests_total" and sample.value:
+            counts[sample.labels["code"]] += int(sample.value)
+    return dict(counts)
+
+
 def soak(title: str, bundle: Path, *flags: object) -> bool:
     """Every kind of request in turns, a third of them given up. The first round is a warm-up."""
     request = request_for(bundle)
     whole, broken = (unary, streams, binary_rest, json_rest), (cancelled, dropped)
     load = closed_loop(25, SOAK // ROUNDS // len((*whole, *broken)))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        metrics_port = free.getsockname()[1]
+    flags = (*flags, "--max-memory-mb", 512, "--metrics-port", metrics_port)
     memory: list[int] = []
     files: list[int] = []
-    with launched("guard", bundle, "--max-memory-mb", 512, *flags, core=SERVER_CORE) as server:
+    with launched("guard", bundle, *flags, core=SERVER_CORE) as server:
         process = psutil.Process(server.pid)
-        for _ in range(ROUNDS):
+        while sum((counts := counted(metrics_port)).values()) < SOAK:
             for gives_up in broken:
                 outcomes(Target(server, gives_up), request, load)
             for transport in whole:
@@ -66,7 +86,7 @@ def soak(title: str, bundle: Path, *flags: object) -> bool:
             time.sleep(SETTLING_SECONDS)
             memory.append(process.memory_info().rss >> 20)
             files.append(process.num_fds())
-    print(f"{title}, after each {SOAK // ROUNDS:,} requests\n  MiB   {memory}\n  files {files}")
+    print(f"{title}: {counts}. After each round:\n  MiB   {memory}\n  files {files}", flush=True)
     return max(memory[-2:]) <= 1.05 * memory[1] and files[-1] <= files[0]
 
 

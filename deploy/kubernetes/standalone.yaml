@@ -30,7 +30,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: guard
-          image: margin-guard:0.5.0
+          image: margin-guard:0.6.0
           args:
             - serve
             - /bundles/model
