@@ -23,7 +23,7 @@ from callers import Target, bundle_of, outcomes, waves
 from guard.bundle.folder import MODEL, Bundle, read_bundle, write_bundle
 from guard.protocol.messages import INFERENCE_SERVICE
 from servers.launch import launched, request_for
-from transports import binary_rest, json_rest, unary
+from transports import binary_rest, json_rest, streams, unary
 
 LIMIT_MB = 512
 CALLS = 40
@@ -45,6 +45,7 @@ def under_large_requests(bundle: Path) -> bool:
     with launched("guard", bundle) as upstream:
         for title, transport, rows, flags in [
             ("embedded, gRPC", unary, ROWS, []),
+            ("embedded, streams", streams, ROWS, []),
             ("embedded, binary REST", binary_rest, ROWS, []),
             ("embedded, JSON", json_rest, ROWS // 5, []),
             ("sidecar, gRPC", unary, ROWS, ["--upstream", upstream.address]),

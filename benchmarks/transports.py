@@ -5,7 +5,7 @@ import random
 import socket
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 import grpc
@@ -51,10 +51,12 @@ async def streams(server: Running, request: InferRequest, _: float | None) -> As
 
         async def send() -> str:
             stream = idle.pop() if idle else start(timeout=600)
-            await stream.write(payload)
-            reply = ModelStreamInferResponse.FromString(await stream.read())
-            idle.append(stream)
-            return str(reply.error_message or "OK")
+            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                await stream.write(payload)
+                reply = ModelStreamInferResponse.FromString(await stream.read())
+                idle.append(stream)
+                return str(reply.error_message.partition(":")[0] or "OK")
+            return str((await stream.code()).name)
 
         yield send
 

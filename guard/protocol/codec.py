@@ -10,9 +10,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from guard.errors import GuardError, quote
-from guard.protocol.framing import RequestFrame, id_field, reply_template
 from guard.protocol.messages import Message, ModelInferRequest, ModelInferResponse
 from guard.protocol.raw import Bytes, count_values, split_texts, with_lengths
+from guard.protocol.templates import RequestTemplate, id_field, reply_template
 from guard.protocol.values import (
     NO_PARAMETERS,
     InferReply,
@@ -62,7 +62,7 @@ class _Head(NamedTuple):
     has_typed: bool
 
 
-_last_frame: deque[tuple[RequestFrame, _Head]] = deque(maxlen=1)
+_last_template: deque[tuple[RequestTemplate, _Head]] = deque(maxlen=1)
 
 
 def parse(message_type: Any, payload: bytes) -> Message:
@@ -76,8 +76,8 @@ def parse(message_type: Any, payload: bytes) -> Message:
 
 
 def decode_request(payload: bytes) -> InferRequest:
-    for frame, head in (*_last_frame,):
-        if (found := frame.read(payload)) is not None:
+    for template, head in (*_last_template,):
+        if (found := template.read(payload)) is not None:
             name, content = found
             title, datatype, shape, _, parameters, own = head.tensors[0]
             source = Original(
@@ -187,8 +187,8 @@ def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
             content = partial(_refuse, "expected raw or typed contents, got both")
         tensors[place] = Tensor(title, datatype, shape, content, parameters, own)
     if message_type is ModelInferRequest and len(tensors) == 1 and is_short and not head.has_typed:
-        frame = RequestFrame.of(rest, head.model_name, head.model_version, len(entries[0]))
-        _last_frame.append((frame, head))
+        template = RequestTemplate.of(rest, head.model_name, head.model_version, len(entries[0]))
+        _last_template.append((template, head))
     return head, name, Original(payload, tensors, not head.has_typed)
 
 

@@ -6,6 +6,7 @@ themselves, from the requests that arrive during the previous run.
 
 import asyncio
 import contextlib
+import math
 import os
 import sys
 import time
@@ -56,7 +57,8 @@ class Batcher(Generic[_Result]):
         self._alone: list[_Jobs] = []  # Those of a batch that failed, to be run one by one.
         self._thread = ThreadPoolExecutor(1, "inference", yield_to_requests)
         self._is_working = False
-        self._rows_a_second = 0.0
+        self._rows_a_second = self._inline_rows = 0.0
+        self._least_seconds = math.inf  # A model may be slow however few its rows.
 
     @property
     def chunk_rows(self) -> int:
@@ -97,7 +99,7 @@ class Batcher(Generic[_Result]):
             batch = batches[0] if len(batches) == 1 else np.concatenate(batches)
             is_lone = len(batches) == 1 and not self._queue
             rows = len(batch) if is_lone else max(len(batch), _QUICK_ROWS)
-            if rows <= INLINE_SECONDS * self._rows_a_second:
+            if rows <= self._inline_rows:
                 self._finish(jobs, self._timed_run(batch))
             else:
                 run = self._loop.run_in_executor(self._thread, self._timed_run, batch)
@@ -108,7 +110,7 @@ class Batcher(Generic[_Result]):
     def _take(self) -> _Jobs:
         if len(self._queue) == 1:
             return dict([self._queue.popitem()])
-        inline = INLINE_SECONDS * self._rows_a_second
+        inline = self._inline_rows
         full = max(_LEAST_FULL_ROWS, _FULL_BATCH_SECONDS * self._rows_a_second)
         full = min(_FULL_BATCH_ROWS, inline if inline >= _QUICK_ROWS else full)
         jobs: _Jobs = {}
@@ -154,7 +156,11 @@ class Batcher(Generic[_Result]):
     def _timed_run(self, batch: Array) -> _Result:
         start = time.perf_counter()
         result = self._run(batch)
-        self._rows_a_second = len(batch) / (time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        self._rows_a_second = len(batch) / seconds
+        self._least_seconds = min(self._least_seconds, seconds)
+        if self._least_seconds <= INLINE_SECONDS:
+            self._inline_rows = INLINE_SECONDS * self._rows_a_second
         return result
 
 

@@ -99,6 +99,16 @@ def test_a_quick_batch_runs_on_the_event_loop_and_a_slow_one_does_not(monkeypatc
     assert event_loop.run(threads()) == [False, True, True]
 
 
+def test_a_model_that_is_slow_however_few_its_rows_never_runs_on_the_event_loop(monkeypatch):
+    monkeypatch.setattr(batching, "INLINE_SECONDS", 0.02)
+
+    async def threads():
+        batcher = Batcher(lambda _: time.sleep(0.04) or threading.current_thread(), lambda _: None)
+        return [(await batcher.submit(np.zeros(rows)))[0] for rows in (200, 1)]
+
+    assert threading.main_thread() not in event_loop.run(threads())
+
+
 def test_a_quick_models_backlog_runs_on_the_event_loop_in_short_batches(monkeypatch):
     monkeypatch.setattr(batching, "INLINE_SECONDS", 0.1)
 

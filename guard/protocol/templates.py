@@ -14,7 +14,7 @@ _ID, _RAW_OUTPUT, _RAW_INPUT = b"\x1a", b"\x32", b"\x3a"
 _SHORT = 128  # A length below this takes one byte.
 
 
-class RequestFrame(NamedTuple):
+class RequestTemplate(NamedTuple):
     """The bytes of a request with one raw input: before its id, and from there to its content."""
 
     front: bytes
@@ -22,14 +22,14 @@ class RequestFrame(NamedTuple):
     content_bytes: int
 
     @classmethod
-    def of(cls, head: bytes, name: str, version: str, content_bytes: int) -> "RequestFrame":
+    def of(cls, head: bytes, name: str, version: str, content_bytes: int) -> "RequestTemplate":
         """`head` is the request as protobuf serialises it without its id and its raw content."""
         names = ModelInferRequest(model_name=name, model_version=version).SerializeToString()
         split = len(names) if head.startswith(names) else 0
         return cls(head[:split], head[split:] + _RAW_INPUT + _varint(content_bytes), content_bytes)
 
     def read(self, payload: bytes) -> tuple[str, bytes] | None:
-        """The id and the content of a request in this frame. Any other gets None."""
+        """The id and the content of a request that fits this template. Any other gets None."""
         front, middle, content_bytes = self
         start = len(payload) - content_bytes
         end_of_id = start - len(middle)
