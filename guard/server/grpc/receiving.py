@@ -88,3 +88,27 @@ class Receiver:
         while self._waiting and len(self._reading) < self._at_once:
             del self._waiting[call := next(iter(self._waiting))]
             self.read(call)
+
+
+class StreamReceiver:
+    """A `Receiver` apart from that of unary calls, which an idle stream must not hold up."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._receiver = Receiver(memory, self._settle, self._refused)
+        self._reads: dict[Call, asyncio.Future[bytes | None]] = {}
+
+    def read(self, call: Call) -> asyncio.Future[bytes | None]:
+        """As `Call.read`, but it may raise `OverloadedError`, and the stream must then end."""
+        read = self._reads[call] = asyncio.get_running_loop().create_future()
+        self._receiver.read(call)
+        return read
+
+    def _settle(self, call: Call, payload: bytes | None) -> None:
+        if not (read := self._reads.pop(call)).done():
+            read.set_result(payload)
+
+    def _refused(self, call: Call, error: GuardError) -> None:
+        if isinstance(error, UnreadError):
+            self._settle(call, None)
+        elif not (read := self._reads.pop(call)).done():
+            read.set_exception(error)

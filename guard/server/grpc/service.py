@@ -2,7 +2,7 @@
 
 import time
 
-from guard.errors import GuardError
+from guard.errors import GuardError, OverloadedError
 from guard.protocol.codec import decode_request, encode_reply
 from guard.protocol.parse_limits import parsed_bytes
 from guard.protocol.values import InferReply, InferRequest
@@ -59,10 +59,17 @@ class Inference:
         fail(call, error)
 
     def _received(self, call: Call, payload: bytes) -> None:
-        call.run(self._answer(call, GrpcExchange(call, payload, self._is_sidecar)))
-
-    async def _answer(self, call: Call, exchange: GrpcExchange) -> None:
+        """Its memory is claimed at once, since more may be received before its task starts."""
         claim = Claim(self._service.memory)
+        try:
+            claim.grow_to(COPIES * len(payload))
+        except OverloadedError as error:
+            claim.release()
+            self._refused(call, error)
+        else:
+            call.run(self._answer(call, GrpcExchange(call, payload, self._is_sidecar), claim))
+
+    async def _answer(self, call: Call, exchange: GrpcExchange, claim: Claim) -> None:
         try:
             payload, reply = await self._service.infer(exchange, claim)
         except BaseException as error:

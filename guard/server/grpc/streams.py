@@ -17,6 +17,7 @@ from guard.protocol.parse_limits import parsed_bytes
 from guard.server.core.failures import details, status_code
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
+from guard.server.grpc.receiving import StreamReceiver
 from guard.server.grpc.service import REPLY_COPIES, GrpcExchange
 from guard.server.grpc.transport import Call
 from guard.server.grpc.upstream import GrpcUpstream
@@ -24,6 +25,9 @@ from guard.server.grpc.upstream import GrpcUpstream
 # Past either, a stream is not read until a reply is sent: its requests, and their share of memory.
 MAX_AHEAD = 256
 _MAX_SHARE = 0.125
+# A stream's first message waits its turn to be received, and so does any after one this large. It
+# may then be refused, which ends the stream, so all earlier replies are sent first.
+_LARGE_BYTES = 1 << 20
 _FINAL = ModelStreamInferResponse(
     infer_response={"parameters": {"triton_final_response": {"bool_param": True}}}
 ).SerializeToString()
@@ -35,6 +39,7 @@ class Streams:
         self._models = service.models
         self._upstream = service.upstream if isinstance(service.upstream, GrpcUpstream) else None
         self._readers: set[asyncio.Task[bytes | None]] = set()
+        self._receiver = StreamReceiver(service.memory)
         self._closed = False
 
     def close(self) -> None:
@@ -49,7 +54,7 @@ class Streams:
         memory = self._service.memory
         replies: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
         claims: deque[Claim] = deque()  # Of the requests whose replies have not been sent.
-        sent = asyncio.Event()
+        sent, in_turn = asyncio.Event(), self._receiver.read
 
         def is_far_ahead() -> bool:
             most = _MAX_SHARE * memory.room
@@ -58,15 +63,16 @@ class Streams:
 
         async def read() -> bytes | None:
             """To the end, or if the stream opens with another model, only that request."""
-            first = True
-            while (payload := await call.read()) is not None:
+            first = may_be_large = True
+            while (payload := await (in_turn if may_be_large else Call.read)(call)) is not None:
                 if first and self._upstream is not None and await self._passes(payload):
                     return payload
                 first = False
+                may_be_large = memory.limit is not None and len(payload) > _LARGE_BYTES
                 claims.append(claim := Claim(memory))
                 replies.put_nowait(asyncio.create_task(self._answer(call, payload, claim)))
                 del payload
-                while is_far_ahead():
+                while is_far_ahead() or (may_be_large and claims):
                     sent.clear()
                     await sent.wait()
             return None

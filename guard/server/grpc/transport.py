@@ -32,8 +32,7 @@ _STARTED = cygrpc.CallError.ok
 _LONGEST_DEADLINE = 1e8  # In seconds. A call without one has the latest time that gRPC can hold.
 _CALLS_AWAITED = 32  # Others wait inside gRPC, until one of these has come.
 # Neither events nor the loop's callbacks may keep the other waiting for more than this.
-_MOST_EVENTS = 512
-_TURN_SECONDS = 0.002
+_EVENTS_SECONDS, _TURN_SECONDS = 0.01, 0.002
 _UNWATCHED_SECONDS = 0.02
 _CANCEL_SECONDS = 2
 _WATCH_SECONDS = 0.25  # A watch on a channel cannot be cancelled, so closing waits this long.
@@ -209,7 +208,8 @@ class Server:
     def _turn(self, event: Any) -> None:
         """Take the events that are at hand, so that their requests share a batch. Then work."""
         poll, has_work = self._queue.poll, self.loop.has_work
-        for _ in range(_MOST_EVENTS):
+        end = time.monotonic() + _EVENTS_SECONDS
+        while event or time.monotonic() < end:
             event = event or poll(0)
             if event.completion_type != _COMPLETED:
                 self._has_shut_down = event.completion_type == _SHUT_DOWN

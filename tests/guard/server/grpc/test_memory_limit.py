@@ -1,5 +1,6 @@
 """What gRPC's clients can make a server hold, under a limit on its memory."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -106,6 +107,20 @@ def test_replies_that_are_not_read_stay_within_the_limit(server, streams, reques
             done.set()
         for each in calls:
             each.cancel()
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
+def test_large_requests_that_come_at_once_stay_within_the_limit(server, method):
+    request = infer_request(random_rows(1), parameters={"padding": {"string_param": "x" * 2**24}})
+    payload = request.SerializeToString()
+    with grpc.insecure_channel(server.grpc) as channel:
+        start = channel.stream_stream(f"/{SERVICE}/{method}")
+        calls = [start(iter([payload]), timeout=120) for _ in range(50)]
+        for each in calls:
+            with contextlib.suppress(grpc.RpcError):
+                list(each)
+        codes = {each.code().name for each in calls}
+    assert {"OK"} <= codes <= {"OK", "RESOURCE_EXHAUSTED"}
 
 
 def test_many_models_do_not_each_keep_their_largest_run(wide, tmp_path):
