@@ -168,11 +168,12 @@ def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
     if not entries:
         head = _read_head(message)
         return head, name, Original(payload, head.tensors, False)
-    message.ClearField(field)
-    message.ClearField("id")
-    rest = message.SerializeToString()
-    is_short = len(rest) <= _LARGEST_HEAD_KEPT
-    head = (_known_head if is_short else _known_head.__wrapped__)(message_type, rest)
+    rest = b""
+    if len(payload) - sum(map(len, entries)) <= _LARGEST_HEAD_KEPT:
+        message.ClearField(field)
+        message.ClearField("id")
+        rest = message.SerializeToString()
+    head = _known_head(message_type, rest) if rest else _read_head(message)
     tensors = [*head.tensors]
     if len(entries) != len(head.places):
         fault = (
@@ -186,7 +187,7 @@ def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
         if head.has_typed and own.contents.ListFields():
             content = partial(_refuse, "expected raw or typed contents, got both")
         tensors[place] = Tensor(title, datatype, shape, content, parameters, own)
-    if message_type is ModelInferRequest and len(tensors) == 1 and is_short and not head.has_typed:
+    if message_type is ModelInferRequest and len(tensors) == 1 and rest and not head.has_typed:
         template = RequestTemplate.of(rest, head.model_name, head.model_version, len(entries[0]))
         _last_template.append((template, head))
     return head, name, Original(payload, tensors, not head.has_typed)
