@@ -38,7 +38,16 @@ def resnet50(folder: Path) -> Path:
             write_crops(photos := Path(name, "photos"))
             flags = ["--resize=224", *MODELS[LARGE], "--only-eps", "--limit=120"]
             python(
-                "-m", "guard", "calibrate", model, photos, *flags, "--eps", LARGE_EPS, "-o", bundle
+                "-m",
+                "guard",
+                "calibrate",
+                model,
+                photos,
+                *flags,
+                "--eps",
+                2 * LARGE_EPS,
+                "-o",
+                bundle,
             )
     return bundle
 

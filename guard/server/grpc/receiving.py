@@ -15,10 +15,12 @@ from guard.server.core.memory import Memory
 from guard.server.grpc.calls import NO_REQUEST
 from guard.server.grpc.transport import Call
 
+LARGE_BYTES = 1 << 20
 _WATCH_SECONDS = 0.01
 _LEAST_AT_ONCE = 2
 _ROOM_FOR_EACH = 128 << 20
 _STALL_SECONDS = 0.25
+_WARY_SECONDS = 2
 _FULL = "the server's memory is full of requests that are being received; retry after a pause"
 
 
@@ -38,7 +40,7 @@ class Receiver:
         self._waiting: dict[Call, None] = {}  # Likewise.
         self._usual = max(_LEAST_AT_ONCE, memory.room // _ROOM_FOR_EACH)
         self._at_once = math.inf if memory.limit is None else self._usual
-        self._last_progress = 0.0
+        self._last_progress = self._last_large = -math.inf
         self._is_watching = False
 
     def read(self, call: Call) -> None:
@@ -61,8 +63,10 @@ class Receiver:
             self._let_in()
         if payload is None:
             self._refused(call, UnreadError(NO_REQUEST))
-        else:
-            self._received(call, payload)
+            return
+        if len(payload) > LARGE_BYTES:
+            self._last_large = time.monotonic()
+        self._received(call, payload)
 
     def _watch(self, seen: set[Call]) -> None:
         """A small message is received at once, so it is never `seen` twice."""
@@ -77,7 +81,9 @@ class Receiver:
             self._at_once = min(self._at_once, len(slow) + self._usual)
             self._last_progress = time.monotonic()
         elif time.monotonic() > self._last_progress + _STALL_SECONDS:
-            self._at_once *= 4
+            # After a large message, the others may be as large, and slow rather than silent.
+            is_wary = time.monotonic() < self._last_large + _WARY_SECONDS
+            self._at_once = self._at_once + 1 if is_wary else 4 * self._at_once
             self._last_progress = time.monotonic()
         self._let_in()
         self._is_watching = bool(self._reading)

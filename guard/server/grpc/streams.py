@@ -17,7 +17,7 @@ from guard.protocol.parse_limits import parsed_bytes
 from guard.server.core.failures import details, status_code
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
-from guard.server.grpc.receiving import StreamReceiver
+from guard.server.grpc.receiving import LARGE_BYTES, StreamReceiver
 from guard.server.grpc.service import REPLY_COPIES, GrpcExchange
 from guard.server.grpc.transport import Call
 from guard.server.grpc.upstream import GrpcUpstream
@@ -25,9 +25,6 @@ from guard.server.grpc.upstream import GrpcUpstream
 # Past either, a stream is not read until a reply is sent: its requests, and their share of memory.
 MAX_AHEAD = 256
 _MAX_SHARE = 0.125
-# A stream's first message waits its turn to be received, and so does any after one this large. It
-# may then be refused, which ends the stream, so all earlier replies are sent first.
-_LARGE_BYTES = 1 << 20
 _FINAL = ModelStreamInferResponse(
     infer_response={"parameters": {"triton_final_response": {"bool_param": True}}}
 ).SerializeToString()
@@ -63,12 +60,14 @@ class Streams:
 
         async def read() -> bytes | None:
             """To the end, or if the stream opens with another model, only that request."""
+            # A message that may be large waits its turn to be received. It may then be refused,
+            # which ends the stream, so all earlier replies are sent first.
             first = may_be_large = True
             while (payload := await (in_turn if may_be_large else Call.read)(call)) is not None:
                 if first and self._upstream is not None and await self._passes(payload):
                     return payload
                 first = False
-                may_be_large = memory.limit is not None and len(payload) > _LARGE_BYTES
+                may_be_large = memory.limit is not None and len(payload) > LARGE_BYTES
                 claims.append(claim := Claim(memory))
                 replies.put_nowait(asyncio.create_task(self._answer(call, payload, claim)))
                 del payload
