@@ -12,7 +12,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from http.client import HTTPConnection
@@ -36,22 +36,32 @@ from guard.protocol.values import InferRequest
 from servers.launch import launched, request_for
 from transports import binary_rest, cancelled, dropped, json_rest, streams, unary
 
-SECONDS, DEADLINE = 8, 0.1
+TURNS, SECONDS, DEADLINE = 5, 5, 0.1
 SOAK, ROUNDS = 300_000, 10
 SETTLING_SECONDS = 1.5
 
 
 def overload(name: str, target: Target, request: InferRequest) -> bool:
-    rates = [measure(target, request, closed_loop(32, 640)).rate for _ in range(5)]
-    capacity = float(np.median(rates))
-    took = outcomes(target, request, poisson(2 * capacity, round(2 * capacity * SECONDS)), DEADLINE)
-    in_time = len(took["OK"]) / (capacity * SECONDS)
-    print(f"{name}: {capacity:.0f} requests/s of capacity, {in_time:.1%} of it answered in time")
-    for status, seconds in sorted(took.items()):
-        print(
-            f"  {status:20} {len(seconds):6}, median {1e3 * np.median(seconds):5.1f} ms", flush=True
-        )
-    return in_time >= 0.85 and len(took["DEADLINE_EXCEEDED"]) <= 0.01 * sum(map(len, took.values()))
+    """Capacity and overload take turns, since the machine's speed drifts."""
+    capacities, shares = [], []
+    everything: defaultdict[str, list[float]] = defaultdict(list)
+    for _ in range(TURNS):
+        capacities.append(capacity := measure(target, request, closed_loop(32, 1280)).rate)
+        load = poisson(2 * capacity, round(2 * capacity * SECONDS))
+        took = outcomes(target, request, load, DEADLINE)
+        shares.append(len(took["OK"]) / (capacity * SECONDS))
+        for status, seconds in took.items():
+            everything[status] += seconds
+    in_time = float(np.median(shares))
+    print(
+        f"{name}: {np.median(capacities):.0f} requests/s of capacity, {in_time:.1%} of it answered "
+        f"in time ({min(shares):.1%} to {max(shares):.1%})"
+    )
+    for status, seconds in sorted(everything.items()):
+        p50, p99 = 1e3 * np.quantile(seconds or [0], [0.5, 0.99])
+        print(f"  {status:20} {len(seconds):6}, p50 {p50:5.1f} ms, p99 {p99:5.1f}", flush=True)
+    late = len(everything["DEADLINE_EXCEEDED"]) / sum(map(len, everything.values()))
+    return in_time >= 0.85 and late <= 0.01
 
 
 def counted(metrics_port: int) -> dict[str, int]:

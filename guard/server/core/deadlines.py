@@ -1,12 +1,16 @@
-"""Ending a request at its deadline. Over REST, nothing else would."""
+"""Ending a request at its deadline. A transport may not, and REST never does."""
 
 import asyncio
+import math
 import time
-from typing import TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from guard.errors import DeadlineError
 
 _Result = TypeVar("_Result")
+
+_SWEEP_SECONDS = 0.002  # The least time between two sweeps.
 
 
 def check_deadline(deadline: float | None) -> None:
@@ -14,25 +18,46 @@ def check_deadline(deadline: float | None) -> None:
         raise DeadlineError
 
 
-async def by_deadline(future: asyncio.Future[_Result], deadline: float | None) -> _Result:
-    """The future's result, unless the deadline comes first and cancels it.
+class _Sweeper:
+    """One timer for all of a loop's deadlines. Most never come, and a timer for each is costly."""
 
-    Unlike `asyncio.timeout`, this works outside a task.
-    """
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.waiting: dict[asyncio.Future[Any], float] = {}
+        self._loop = loop
+        self._timer: asyncio.TimerHandle | None = None
+        self._next = math.inf
+
+    def sweep_by(self, deadline: float) -> None:
+        if deadline < self._next:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._next = deadline
+            self._timer = self._loop.call_later(deadline - time.monotonic(), self._sweep)
+
+    def _sweep(self) -> None:
+        now, self._next = time.monotonic(), math.inf
+        for future in [each for each, deadline in self.waiting.items() if deadline <= now]:
+            if future.cancel():
+                del self.waiting[future]
+        if self.waiting:
+            self.sweep_by(max(min(self.waiting.values()), now + _SWEEP_SECONDS))
+
+
+_sweeper_of = lru_cache(1)(_Sweeper)
+
+
+async def by_deadline(future: asyncio.Future[_Result], deadline: float | None) -> _Result:
+    """The future's result, unless the deadline comes first and cancels it."""
     if deadline is None:
         return await future
-    is_late = False
-
-    def expire() -> None:
-        nonlocal is_late
-        is_late = future.cancel()
-
-    timer = future.get_loop().call_later(deadline - time.monotonic(), expire)
+    sweeper = _sweeper_of(future.get_loop())
+    sweeper.waiting[future] = deadline
+    sweeper.sweep_by(deadline)
     try:
         return await future
     except asyncio.CancelledError:
-        if is_late:
+        if future not in sweeper.waiting:
             raise DeadlineError from None
         raise
     finally:
-        timer.cancel()
+        sweeper.waiting.pop(future, None)

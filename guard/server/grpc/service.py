@@ -14,10 +14,17 @@ from guard.server.grpc.receiving import Receiver
 from guard.server.grpc.transport import Call
 
 REPLY_COPIES = 2  # Of a reply that its client has yet to read: ours, and gRPC's.
+# The core ends a request at its deadline. With one this near, a cancellation would save little.
+_BRIEF_SECONDS = 0.25
+
+
+def request_bytes(payload: bytes) -> int:
+    """The memory that a request's message takes."""
+    return COPIES * len(payload) + parsed_bytes(payload)
 
 
 class GrpcExchange:
-    """One request, of a call or of a stream. Its message is already received."""
+    """One request, of a call or of a stream. Its message is already received, and claimed."""
 
     __slots__ = ("_call", "_is_sidecar", "_payload", "deadline")
 
@@ -30,7 +37,6 @@ class GrpcExchange:
         self.deadline = call.deadline
 
     async def read(self, claim: Claim) -> InferRequest:
-        claim.grow_to(COPIES * len(self._payload) + parsed_bytes(self._payload))
         request = decode_request(self._payload)
         request.deadline = self.deadline
         if self._is_sidecar:
@@ -62,12 +68,13 @@ class Inference:
         """Its memory is claimed at once, since more may be received before its task starts."""
         claim = Claim(self._service.memory)
         try:
-            claim.grow_to(COPIES * len(payload))
+            claim.add(request_bytes(payload))
         except OverloadedError as error:
             claim.release()
             self._refused(call, error)
-        else:
-            call.run(self._answer(call, GrpcExchange(call, payload, self._is_sidecar), claim))
+            return
+        is_brief = call.deadline is not None and call.deadline < call.start + _BRIEF_SECONDS
+        call.run(self._answer(call, GrpcExchange(call, payload, self._is_sidecar), claim), is_brief)
 
     async def _answer(self, call: Call, exchange: GrpcExchange, claim: Claim) -> None:
         try:

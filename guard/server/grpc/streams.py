@@ -5,7 +5,7 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncIterator
 
-from guard.errors import GuardError, StoppingError, quote
+from guard.errors import GuardError, OverloadedError, StoppingError, quote
 from guard.protocol.codec import parse
 from guard.protocol.messages import (
     MODEL_STREAM_INFER,
@@ -14,11 +14,11 @@ from guard.protocol.messages import (
     ModelStreamInferResponse,
 )
 from guard.protocol.parse_limits import parsed_bytes
-from guard.server.core.failures import details, status_code
+from guard.server.core.failures import OVERLOADED, details, status_code
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.grpc.receiving import LARGE_BYTES, StreamReceiver
-from guard.server.grpc.service import REPLY_COPIES, GrpcExchange
+from guard.server.grpc.service import REPLY_COPIES, GrpcExchange, request_bytes
 from guard.server.grpc.transport import Call
 from guard.server.grpc.upstream import GrpcUpstream
 
@@ -101,6 +101,7 @@ class Streams:
     async def _answer(self, call: Call, payload: bytes, claim: Claim) -> bytes:
         message = ModelStreamInferResponse()
         try:
+            self._claim(claim, payload)
             exchange = GrpcExchange(call, payload, self._service.upstream is not None)
             reply, _ = await self._service.infer(exchange, claim)
             message.infer_response.MergeFromString(reply)
@@ -111,6 +112,13 @@ class Streams:
         serialised: bytes = message.SerializeToString() + _FINAL
         claim.keep_only(REPLY_COPIES * len(serialised))
         return serialised
+
+    def _claim(self, claim: Claim, payload: bytes) -> None:
+        try:
+            claim.add(request_bytes(payload))
+        except OverloadedError:
+            self._service.count_unread(OVERLOADED, 0)
+            raise
 
     async def _passes(self, payload: bytes) -> bool:
         """Whether a request is for another model. What we cannot parse or tell, is not."""

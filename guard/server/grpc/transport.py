@@ -68,10 +68,14 @@ class Call:
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()
 
-    def run(self, work: Coroutine[Any, Any, None]) -> None:
-        """Do the call's work as a task, which is cancelled if the client leaves or is late."""
+    def run(self, work: Coroutine[Any, Any, None], is_brief: bool = False) -> None:
+        """Do the call's work as a task, which is cancelled if the client leaves or is late.
+
+        Work that `is_brief` ends soon by itself, and is left to do so.
+        """
         self._task = asyncio.Task(work, loop=self._server.loop)
-        self._server.unwatched.append(self)
+        if not is_brief:
+            self._server.unwatched.append(self)
 
     def receive(self, then: Callable[["Call", bytes | None], None]) -> None:
         """Read the next message. There is none if the client has sent its last, or has left."""
