@@ -98,7 +98,7 @@ def decode_request(payload: bytes) -> InferRequest:
 
 
 def encode_request(request: InferRequest, typed: bool = False) -> bytes:
-    """`typed` is for a peer that reads no raw contents. A message is edited in place."""
+    """`typed` is for a peer that reads no raw contents."""
     if not isinstance(request.source, Original):
         message = ModelInferRequest(id=request.id)
         for tensor in request.inputs:

@@ -61,10 +61,6 @@ class Call:
         self.headers: Headers = ()
         self.trailers: Headers = ()
 
-    @property
-    def has_ended(self) -> bool:
-        return self._native is None
-
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()
 
