@@ -12,7 +12,6 @@ from prometheus_client import CollectorRegistry
 from guard.backends import cuda
 from guard.backends.onnx_runtime import OnnxGraph, import_onnxruntime, takes_missing_values
 from guard.bundle.folder import GRADIENT, MODEL, Bundle, read_bundle, served_name
-from guard.bundle.held_out import read_baseline
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Categories, Reason
 from guard.detection.detector import Detector
@@ -161,7 +160,7 @@ class Guard:
             log.error("the calibration is stale, so every row is flagged: %s", cause)
         monitor = None
         if registry is not None or capture is not None:
-            baseline = read_baseline(path, contents.manifest, sidecar=False)
+            baseline = contents.baseline(sidecar=False)
             folder = None if capture is None else Path(capture)
             name = name or served_name(path)
             monitor = Monitor(name, contents, baseline, cause is not None, registry, folder)

@@ -53,6 +53,10 @@ class TensorSpec:
     def dtype(self) -> np.dtype[Any]:
         return DTYPES.get(self.datatype, np.dtype(object))
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
     def check_shape(self, shape: Sequence[int]) -> None:
         if len(shape) == 0 or shape[0] < 1 or tuple(shape[1:]) != self.row_shape:
             expected = ", ".join(["N", *map(str, self.row_shape)])

@@ -9,7 +9,8 @@ from typing import Any
 import grpc
 import uvloop
 
-from guard.protocol.messages import INFERENCE_SERVICE, MODEL_INFER
+from guard.protocol.messages import MODEL_INFER
+from servers.unary import serve
 
 
 async def main(port: str, upstream: str) -> None:
@@ -18,12 +19,7 @@ async def main(port: str, upstream: str) -> None:
     async def infer(payload: bytes, _: Any) -> Any:
         return await forward(payload)
 
-    methods: dict[str, Any] = {"ModelInfer": grpc.unary_unary_rpc_method_handler(infer)}
-    handler = grpc.method_handlers_generic_handler(INFERENCE_SERVICE, methods)
-    server = grpc.aio.server(handlers=[handler])
-    server.add_insecure_port(f"127.0.0.1:{port}")
-    await server.start()
-    await server.wait_for_termination()
+    await serve(infer, port)
 
 
 if __name__ == "__main__":

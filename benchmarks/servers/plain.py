@@ -9,12 +9,12 @@ import sys
 import threading
 from typing import Any
 
-import grpc
 import numpy as np
 import uvloop
 
-from guard.protocol.messages import INFERENCE_SERVICE, ModelInferRequest, ModelInferResponse
+from guard.protocol.messages import ModelInferRequest, ModelInferResponse
 from servers.session import Session
+from servers.unary import serve
 
 
 async def main(port: str) -> None:
@@ -48,12 +48,7 @@ async def main(port: str) -> None:
         return bytes(reply.SerializeToString())
 
     threading.Thread(target=work, daemon=True).start()
-    methods: dict[str, Any] = {"ModelInfer": grpc.unary_unary_rpc_method_handler(infer)}
-    handler = grpc.method_handlers_generic_handler(INFERENCE_SERVICE, methods)
-    server = grpc.aio.server(handlers=[handler])
-    server.add_insecure_port(f"127.0.0.1:{port}")
-    await server.start()
-    await server.wait_for_termination()
+    await serve(infer, port)
 
 
 if __name__ == "__main__":

@@ -30,11 +30,6 @@ def read_held_out(folder: Path) -> bytes:
         return b""
 
 
-def read_baseline(folder: Path, manifest: Manifest, sidecar: bool) -> Baseline:
-    """The baseline that is in `folder` now. `Bundle.baseline` gives a loaded bundle's own."""
-    return parse_baseline(read_held_out(folder), manifest, sidecar)
-
-
 def parse_baseline(held_out: bytes, manifest: Manifest, sidecar: bool) -> Baseline:
     variant = manifest.logits_only if sidecar and manifest.scorer != VERIFIED else None
     names = ("score" if variant is None else "logits_only_score", "prediction")

@@ -19,7 +19,7 @@ from guard.bundle.manifest import Manifest
 from guard.capture.audits import audit_stamps, read_audits
 from guard.capture.layout import Header, model_folder
 from guard.capture.sampler import Sampler
-from guard.capture.store import DISK_FULL, Quota, Store, row_bytes
+from guard.capture.store import DISK_FULL, Quota, Store
 from guard.errors import GuardError
 from guard.tensors import Array
 
@@ -120,7 +120,7 @@ class Recorder:
             header = header or self._samplers[-1].header
             name = header.folder_name(today)
             if not self._samplers or self._samplers[-1].folder_name != name:
-                room = max(1, _MAX_WAITING_BYTES // row_bytes(header.input))
+                room = max(1, _MAX_WAITING_BYTES // header.input.row_bytes)
                 room = min(room, self._quota.rows_of(header.input))
                 self._samplers = [*self._samplers, Sampler(header, name, room, self._rng)]
 

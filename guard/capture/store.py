@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import errno
 import io
-import math
 import os
 import secrets
 import shutil
@@ -38,14 +37,10 @@ class Quota:
     size: int  # In bytes.
 
     def rows_of(self, tensor: TensorSpec) -> int:
-        return self.rows_of_size(_NPY_HEADER_BYTES + row_bytes(tensor))
+        return self.rows_of_size(_NPY_HEADER_BYTES + tensor.row_bytes)
 
     def rows_of_size(self, file_size: int) -> int:
         return max(0, min(self.rows, (self.size - _OVERHEAD_BYTES) // _on_disk(file_size)))
-
-
-def row_bytes(tensor: TensorSpec) -> int:
-    return math.prod(tensor.row_shape) * tensor.dtype.itemsize
 
 
 class Store:

@@ -20,6 +20,7 @@ from guard.protocol.values import (
     Parameters,
     RequestedOutput,
     Tensor,
+    faulty,
 )
 from guard.tensors import DTYPES, TEXT
 
@@ -180,12 +181,12 @@ def _decode(message_type: Any, payload: bytes) -> tuple[_Head, str, Original]:
             f"expected one entry in {field} for each of {len(head.places)} tensors, "
             f"got {len(entries)}"
         )
-        tensors = [tensor._replace(content=partial(_refuse, fault)) for tensor in tensors]
+        tensors = [tensor._replace(content=faulty(fault)) for tensor in tensors]
         return head, name, Original(payload, tensors, False)
     for place, content in zip(head.places, entries):  # noqa: B905 (a keyword makes it slow)
         title, datatype, shape, _, parameters, own = tensors[place]
         if head.has_typed and own.contents.ListFields():
-            content = partial(_refuse, "expected raw or typed contents, got both")
+            content = faulty("expected raw or typed contents, got both")
         tensors[place] = Tensor(title, datatype, shape, content, parameters, own)
     if message_type is ModelInferRequest and len(tensors) == 1 and rest and not head.has_typed:
         template = RequestTemplate.of(rest, head.model_name, head.model_version, len(entries[0]))
@@ -213,10 +214,6 @@ def _read_head(message: Message) -> _Head:
     outputs = [RequestedOutput(each.name, _parameters(each)) for each in asked]
     names = message.model_name, message.model_version
     return _Head(*names, _parameters(message), outputs, tensors, places, has_typed)
-
-
-def _refuse(fault: str) -> bytes:
-    raise ValueError(fault)
 
 
 def _typed_to_raw(message: Message) -> Bytes:

@@ -11,7 +11,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,9 +19,7 @@ import orjson
 
 from guard.errors import GuardError, TooLargeError, one_line, quote
 from guard.protocol.raw import Bytes
-from guard.protocol.values import MAX_REQUEST_ROWS
-
-Reserve: TypeAlias = Callable[[int], None]  # As `InferRequest.reserve`.
+from guard.protocol.values import MAX_REQUEST_ROWS, Reserve, reserve_nothing
 
 PIECE_BYTES = 1 << 18
 MAX_DEPTH = 64
@@ -266,7 +264,7 @@ class JsonReader:
 
 def parse_json(text: bytes) -> Any:
     """At once, for a text that holds no tensors."""
-    return JsonReader(text, lambda _: None, passes_on=True, unique_keys=False)._parse(text)
+    return JsonReader(text, reserve_nothing, passes_on=True, unique_keys=False)._parse(text)
 
 
 def _whole_items(piece: bytes) -> tuple[int, int]:

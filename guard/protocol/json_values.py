@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from operator import iadd
 from typing import Any, TypeAlias
 
@@ -12,11 +11,11 @@ import numpy as np
 
 from guard.errors import quote
 from guard.protocol.json_reading import JsonReader, LongList
-from guard.protocol.raw import Bytes, count_values, to_raw
+from guard.protocol.raw import MAX_AXES, count_values, to_raw
+from guard.protocol.values import Content, faulty
 from guard.tensors import DTYPES, TEXT, Array
 
 Shape: TypeAlias = tuple[int, ...]
-Content: TypeAlias = Bytes | Callable[[], Bytes]  # As a `Tensor`'s.
 
 RAGGED = "expected nested lists of equal lengths, got ragged or deeper ones"
 # By the kind of an array, the JSON types that it takes. null is a missing value.
@@ -28,7 +27,6 @@ _TYPES: dict[str, set[type]] = {
     "O": {str, type(None)},
 }
 _INFERRED = {str: TEXT, bool: "BOOL", int: "INT64"}
-_MAX_AXES = 32
 _RAW_COPIES = 3  # As a tensor, in a batch, and on the way to an upstream.
 _SMALL_BYTES = 4096  # Not worth counting.
 _FEW = 16
@@ -57,7 +55,7 @@ class Values:
 
     def content(self) -> Content:
         if self.fault is not None:
-            return partial(_refuse, self.fault)
+            return faulty(self.fault)
         return self._raw if isinstance(self._raw, bytes) else memoryview(self._raw).toreadonly()
 
     async def _read(self, values: Any) -> Shape:
@@ -112,9 +110,9 @@ async def read_data(reader: JsonReader, datatype: str, shape: Shape, data: Any) 
     try:
         count = count_values(shape)
     except ValueError as error:
-        return partial(_refuse, str(error))
+        return faulty(str(error))
     if type(data) is LongList and len(data) not in (count, *shape[:1]):
-        return partial(_refuse, f"expected {count} values for {list(shape)}, got {len(data)} items")
+        return faulty(f"expected {count} values for {list(shape)}, got {len(data)} items")
     await values.add(data)
     if len(values.shape) > 1 and values.shape != shape:
         nested = quote(list(values.shape))
@@ -128,7 +126,7 @@ def _flattened(values: Any) -> tuple[Shape, list[Any]]:
     """Where the lists are ragged or too deep, some of the values are lists."""
     shape: list[int] = []
     level = [values]
-    while level and type(first := level[0]) is list and len(shape) < _MAX_AXES:
+    while level and type(first := level[0]) is list and len(shape) < MAX_AXES:
         if len(level) == 1:
             level = first
         elif set(map(type, level)) == {list} and len(set(map(len, level))) == 1:
@@ -174,7 +172,3 @@ def _as_doubles(flat: list[Any]) -> Array | None:
             packed = _PACK(msgspec.convert(flat, list[float]))
         return np.ndarray(len(flat), ">f8", packed, start + 1, (9,))
     return None
-
-
-def _refuse(fault: str) -> bytes:
-    raise ValueError(fault)

@@ -8,8 +8,8 @@ import msgspec
 
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
-from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList, Reserve
-from guard.protocol.json_values import Content, read_data
+from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList
+from guard.protocol.json_values import read_data
 from guard.protocol.json_writing import (
     LongJson,
     Outgoing,
@@ -20,12 +20,14 @@ from guard.protocol.json_writing import (
 )
 from guard.protocol.raw import with_lengths
 from guard.protocol.values import (
-    MAX_REQUEST_ROWS,
+    Content,
     InferReply,
     InferRequest,
     Parameters,
     RequestedOutput,
+    Reserve,
     Tensor,
+    check_rows,
 )
 from guard.tensors import TEXT
 
@@ -106,11 +108,7 @@ async def decode_request(
         wants_binary = lambda name: binary.get(name, all_binary)  # noqa: E731
     if reader.is_long and not passes_on:
         for each in fields.inputs:
-            if each.shape and each.shape[0] > MAX_REQUEST_ROWS:  # Before they are parsed.
-                raise GuardError(
-                    f"input {quote(each.name)}: expected at most {MAX_REQUEST_ROWS} rows, "
-                    f"got {each.shape[0]}; split the request"
-                )
+            check_rows(each.name, each.shape)
     sources: list[Any] = document["inputs"] if passes_on else [None] * len(fields.inputs)
     inputs = await _tensors(reader, fields.inputs, sources, body)
     if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):

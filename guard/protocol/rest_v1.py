@@ -11,7 +11,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
-from guard.protocol.json_reading import JsonReader, LongList, Reserve
+from guard.protocol.json_reading import JsonReader, LongList
 from guard.protocol.json_values import Values
 from guard.protocol.json_writing import (
     NamedRows,
@@ -21,7 +21,7 @@ from guard.protocol.json_writing import (
     values_of,
     write_with_nan,
 )
-from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.protocol.values import InferReply, InferRequest, Reserve, Tensor
 from guard.tensors import Array, all_finite
 
 INSTANCES, INPUTS = "instances", "inputs"

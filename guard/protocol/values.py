@@ -14,6 +14,8 @@ from guard.tensors import DATATYPES, TEXT, Array
 
 Headers: TypeAlias = Sequence[tuple[str, str | bytes]]  # Lower-case keys. One in -bin holds bytes.
 Parameters: TypeAlias = Mapping[str, Any]
+Content: TypeAlias = Bytes | Callable[[], Bytes]
+Reserve: TypeAlias = Callable[[int], None]
 
 MODEL_VERSION = "1"  # An embedded model's only one.
 MAX_REQUEST_ROWS = 65_536
@@ -29,7 +31,7 @@ class Tensor(NamedTuple):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    content: Bytes | Callable[[], Bytes]  # In the raw form. The function raises `ValueError`.
+    content: Content  # In the raw form. The function raises `ValueError`.
     parameters: Parameters = NO_PARAMETERS
     source: Any = None  # What it was decoded from, for an encoder of the same format.
 
@@ -68,7 +70,25 @@ class RequestedOutput(NamedTuple):
     parameters: Parameters = NO_PARAMETERS
 
 
-def _reserve_nothing(size: int) -> None:
+def faulty(fault: str) -> Content:
+    """The content of a tensor that cannot be read, which raises this when it is asked for."""
+
+    def refuse() -> Bytes:
+        raise ValueError(fault)
+
+    return refuse
+
+
+def check_rows(name: str, shape: Sequence[int]) -> None:
+    """Refuse an input with too many rows, which its shape tells before its values are parsed."""
+    if shape and shape[0] > MAX_REQUEST_ROWS:
+        raise GuardError(
+            f"input {quote(name)}: expected at most {MAX_REQUEST_ROWS} rows, "
+            f"got {shape[0]}; split the request"
+        )
+
+
+def reserve_nothing(size: int) -> None:
     """For a request that no server's memory limit applies to."""
 
 
@@ -89,7 +109,7 @@ class InferRequest:
     # Its source has more than these fields, such as a signature, which may change the answer.
     has_other_fields: bool = False
     # Counts that many more bytes of memory toward this request, or raises `OverloadedError`.
-    reserve: Callable[[int], None] = _reserve_nothing
+    reserve: Reserve = reserve_nothing
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()

@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from guard import Guard, Verdicts
 from guard.bundle.folder import read_bundle
-from guard.bundle.held_out import Baseline, read_baseline
+from guard.bundle.held_out import Baseline, parse_baseline, read_held_out
 from guard.metrics import Calibrated, Metrics
 from support.graphs import random_rows, relu_model, run_onnx
 from support.running import fetch, serving, triton_input
@@ -99,12 +99,12 @@ def test_the_baseline_is_that_of_the_scorer_in_use(cascade):
 @pytest.mark.parametrize("fault", ["gone", "cut", "another's"])
 def test_a_bundle_without_its_own_held_out_scores_has_no_baseline(linear, tmp_path, fault):
     manifest, path = read_bundle(linear.bundle).manifest, tmp_path / "held_out.npz"
-    assert read_baseline(linear.bundle, manifest, False).score is not None
+    assert parse_baseline(read_held_out(linear.bundle), manifest, False).score is not None
     if fault == "cut":
         path.write_bytes((linear.bundle / path.name).read_bytes()[:300])
     elif fault == "another's":
         np.savez(path, score=2 * np.load(linear.bundle / path.name)["score"])
-    assert read_baseline(tmp_path, manifest, False).score is None
+    assert parse_baseline(read_held_out(tmp_path), manifest, False).score is None
 
 
 def test_past_fifty_classes_the_rare_ones_share_a_series(linear):

@@ -116,23 +116,28 @@ class MockUpstream:
     def RepositoryModelLoad(self, *_):
         return b""
 
-    @contextmanager
     def listening(self, port=0, credentials=None):
         unary = ("ModelInfer", "ModelMetadata", "ModelConfig", "ServerReady", "RepositoryModelLoad")
         methods = {name: grpc.unary_unary_rpc_method_handler(getattr(self, name)) for name in unary}
         methods["NewKindOfInfer"] = methods["ModelInfer"]
         methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self.ModelStreamInfer)
-        handler = grpc.method_handlers_generic_handler(SERVICE, methods)
-        server = grpc.server(ThreadPoolExecutor(16), [handler], options=UNLIMITED)
-        address = f"127.0.0.1:{port}"
-        port = (
-            server.add_secure_port(address, credentials)
-            if credentials
-            else server.add_insecure_port(address)
-        )
-        self.address = f"127.0.0.1:{port}"
-        server.start()
-        try:
-            yield self
-        finally:
-            server.stop(0).wait()
+        return listening(self, methods, port, credentials)
+
+
+@contextmanager
+def listening(upstream, methods, port=0, credentials=None):
+    """Serve these methods of the inference service on loopback, at the `upstream`'s address."""
+    handler = grpc.method_handlers_generic_handler(SERVICE, methods)
+    server = grpc.server(ThreadPoolExecutor(16), [handler], options=UNLIMITED)
+    address = f"127.0.0.1:{port}"
+    port = (
+        server.add_secure_port(address, credentials)
+        if credentials
+        else server.add_insecure_port(address)
+    )
+    upstream.address = f"127.0.0.1:{port}"
+    server.start()
+    try:
+        yield upstream
+    finally:
+        server.stop(0).wait()

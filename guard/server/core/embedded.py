@@ -1,7 +1,6 @@
 """A model that runs in this process."""
 
 import asyncio
-import math
 import time
 from functools import cached_property, partial
 
@@ -25,7 +24,7 @@ from guard.server.core.slicer import Slicer
 from guard.server.core.staleness import Staleness
 from guard.server.core.top_classes import column_names, top_classes
 from guard.server.core.verdict_rows import concatenate, take
-from guard.tensors import TEXT, Array, TensorSpec
+from guard.tensors import TEXT, Array
 
 
 class EmbeddedRunner:
@@ -44,7 +43,8 @@ class EmbeddedRunner:
         self._probes = probes
         self._inputs = Inputs(model)
         self._outputs = {spec.name: spec for spec in model.outputs}
-        self._reply_bytes = COPIES * sum(map(_row_bytes, (*model.outputs, *guard_outputs(model))))
+        replied = (*model.outputs, *guard_outputs(model))
+        self._reply_bytes = COPIES * sum(spec.row_bytes for spec in replied)
         self._column_names = column_names(predictor.manifest)
         self._staleness = Staleness(name)
         self.pace = Pace(serial=True)
@@ -155,10 +155,6 @@ def _score(predictor: Predictor, proving: Proving, staleness: Staleness, batch: 
     if predictor.proofs.set_the_flag:
         return proving.first_slice(batch, verdicts)
     return Scored(batch, verdicts)
-
-
-def _row_bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.row_shape) * spec.dtype.itemsize
 
 
 def _count(record: Record, scored: Scored) -> None:

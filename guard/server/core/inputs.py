@@ -9,7 +9,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.detection.coverage import Reason
 from guard.errors import GuardError, OverloadedError, ShapeError, quote
-from guard.protocol.values import MAX_REQUEST_ROWS, InferRequest, Tensor
+from guard.protocol.values import MAX_REQUEST_ROWS, InferRequest, Tensor, check_rows
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 
 _BYTES_A_CONVERTED_VALUE = 8
@@ -27,11 +27,7 @@ class Inputs:
     def exactly(self, request: InferRequest) -> Array:
         """For the bundle's own graph, which has no answer to anything else."""
         for tensor in (tensors := request.inputs):
-            if tensor.shape and tensor.shape[0] > MAX_REQUEST_ROWS:
-                raise GuardError(
-                    f"input {quote(tensor.name)}: expected at most {MAX_REQUEST_ROWS} rows, "
-                    f"got {tensor.shape[0]}; split the request"
-                )
+            check_rows(tensor.name, tensor.shape)
         if self._is_as_stored(tensors):
             return _exact(tensors[0], self._parts[0])
         sent = [tensor.name for tensor in tensors]

@@ -13,9 +13,9 @@ from yarl import URL
 from guard.errors import GuardError, OverloadedError, UpstreamError, one_line, quote
 from guard.protocol import rest, rest_v1
 from guard.protocol.description import Fields
-from guard.protocol.json_reading import PIECE_BYTES, Reserve, parse_json
+from guard.protocol.json_reading import PIECE_BYTES, parse_json
 from guard.protocol.json_writing import Outgoing
-from guard.protocol.values import Headers, InferReply, InferRequest
+from guard.protocol.values import Headers, InferReply, InferRequest, Reserve, reserve_nothing
 from guard.server.core.upstream import Lookup, malformed
 from guard.server.http.bodies import measure
 from guard.server.http.calls import code_of, from_http, header_length, to_http
@@ -173,7 +173,7 @@ class RestUpstream:
         body: Outgoing,
         seconds: float | None,
         headers: Headers,
-        reserve: Reserve = lambda _: None,
+        reserve: Reserve = reserve_nothing,
     ) -> _Response:
         url = self._base.with_path(self._base.raw_path.rstrip("/") + path, encoded=True)
         options: dict[str, Any] = {

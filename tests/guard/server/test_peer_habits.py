@@ -1,7 +1,5 @@
 """Habits of MLServer, Triton and their clients: flat columns, named classes, early open ports."""
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 
 import grpc
@@ -20,7 +18,7 @@ from support.graphs import linear_model, random_linear, random_rows, save
 from support.rest import REST, MockRestUpstream, outputs_of, send
 from support.running import eventually, serving, triton_input
 from support.tables import applicants, scorecard
-from support.wire import SERVICE, MockUpstream, infer
+from support.wire import MockUpstream, infer, listening
 
 pytestmark = pytest.mark.slow
 
@@ -124,7 +122,7 @@ class LoadingOverGrpc(MockUpstream):
             name: grpc.unary_unary_rpc_method_handler(getattr(self, name))
             for name in ("ModelInfer", "ModelReady")
         }
-        return listening(self, grpc.method_handlers_generic_handler(SERVICE, methods))
+        return listening(self, methods)
 
 
 class LoadingOverRest(MockRestUpstream):
@@ -137,17 +135,6 @@ class LoadingOverRest(MockRestUpstream):
         if path.endswith("/infer") and not self.takes_probes:
             return 400, {"error": "refused"}
         return super().answer(path, headers, body)
-
-
-@contextmanager
-def listening(upstream, handler):
-    server = grpc.server(ThreadPoolExecutor(4), [handler])
-    upstream.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    try:
-        yield upstream
-    finally:
-        server.stop(0).wait()
 
 
 def readiness(upstream):
