@@ -65,7 +65,7 @@ def costs(path: Path, plain: bytes, batch: Array) -> list[float]:
     bundle, session = read_bundle(path), open_session(plain)
     files, manifest, name = bundle.files, bundle.manifest, session.get_inputs()[0].name
     model = OnnxGraph(files[MODEL])
-    scorer = ScorerGraphs(files.get(SCORER), files.get(GRADIENT), manifest.band).open()
+    scorer = ScorerGraphs(bundle.graph(SCORER), bundle.graph(GRADIENT), manifest.band).open()
     contenders: list[Callable[[Array], object]] = [
         lambda part: session.run(None, {name: part}),
         lambda part: scorer(gather_evidence(part, model.run(part), manifest.model)),

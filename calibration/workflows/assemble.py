@@ -31,6 +31,7 @@ from guard.bundle.folder import (
     RULES,
     SCORER,
     Bundle,
+    sharing_weights,
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
 from guard.detection.rules import RULE_COLUMNS
@@ -118,7 +119,7 @@ def draft_bundle(
             LOGITS_ONLY[SCORER]: candidates.logits_only.graphs.free,
             LOGITS_ONLY[RULES]: _NO_RULES,
         }
-    files = {name: content for name, content in parts.items() if content is not None}
+    files = sharing_weights({name: each for name, each in parts.items() if each is not None})
     brittle_rows = int(np.sum(margin <= settings.eps))
     manifest = Manifest(
         model=problem.model.spec,

@@ -17,6 +17,7 @@ import numpy as np
 from guard.backends import arena, cuda
 from guard.backends.cpus import available_cpus
 from guard.backends.devices import check_device
+from guard.bundle.shared_weights import has_external_data
 from guard.errors import GuardError, needs_extra, one_line
 from guard.tensors import Array, filled
 
@@ -65,6 +66,8 @@ def open_session(
     """
     runtime = import_onnxruntime()
     check_device(device)
+    if has_external_data(graph):  # ONNX Runtime would read whichever file it names.
+        raise GuardError("an ONNX graph looks for weights in another file; calibrate again")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads or available_cpus()
     options.log_severity_level = _LOG_FATAL_ONLY

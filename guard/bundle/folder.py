@@ -20,13 +20,20 @@ from guard.atomic import check_writable, replacing_folder
 from guard.bundle.gates import Gate, gate_flag, reported_gates
 from guard.bundle.held_out import Baseline, parse_baseline, read_held_out
 from guard.bundle.manifest import FORMAT, VERIFIED, Manifest, decode
+from guard.bundle.shared_weights import (
+    LOCATION,
+    has_external_data,
+    references,
+    with_weights,
+    without_weights,
+)
 from guard.errors import GuardError, printable
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
-MODEL = "model.onnx"
+MODEL = LOCATION
 SCORER = "scorer.onnx"
 GRADIENT = "gradient.onnx"
 BACKWARD = "backward.onnx"
@@ -37,6 +44,7 @@ MARGINS = "margins.npz"
 CLEVER = "clever.npz"
 DIGESTS = "digests.npz"
 PAGE = "report.html"
+_SHARING = (GRADIENT, BACKWARD)  # The graphs that take their weights from the model.
 _OPTIONAL = (MARGINS, CLEVER, DIGESTS)  # An old bundle's must not pass for the new one's.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 _MAX_BYTES_KEPT = 16 << 20
@@ -59,6 +67,11 @@ class Bundle:
         with np.load(io.BytesIO(self.files[name]), allow_pickle=False) as file:
             return dict(file)
 
+    def graph(self, name: str) -> bytes | None:
+        """One of the ONNX graphs with all its weights, to run. None if the bundle lacks it."""
+        content = self.files.get(name)
+        return with_weights(content, self.files[MODEL]) if content and name in _SHARING else content
+
     def baseline(self, sidecar: bool) -> Baseline:
         """The held-out rows' scores, as they were when the bundle was read."""
         return parse_baseline(self.held_out, self.manifest, sidecar)
@@ -69,7 +82,17 @@ class Bundle:
         return Bundle(manifest, {name: self.files[name] for name in _served_files(manifest)})
 
     def deferred(self, name: str) -> Callable[[], bytes]:
-        """A file that may never be needed. A large one takes no memory until it is read again."""
+        """A file that may never be needed. A large one takes no memory until it is read again.
+
+        A graph comes with all its weights.
+        """
+        read = self._reader(name)
+        if name not in _SHARING or not has_external_data(self.files[name]):
+            return read
+        read_model = self._reader(MODEL)
+        return lambda: with_weights(read(), read_model())
+
+    def _reader(self, name: str) -> Callable[[], bytes]:
         content = self.files[name]
         # On Windows, an open file would keep its folder from being replaced.
         if self.folder is not None and len(content) > _MAX_BYTES_KEPT and sys.platform != "win32":
@@ -121,6 +144,14 @@ class _OpenFile:
             raise GuardError(
                 f"the bundle's {self._name} has changed since it was loaded; load the bundle again"
             )
+
+
+def sharing_weights(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A bundle's files, in which the graphs of gradients refer to the model for its weights."""
+    return {
+        name: without_weights(content, files[MODEL]) if name in _SHARING else content
+        for name, content in files.items()
+    }
 
 
 def served_name(path: Path) -> str:
@@ -246,6 +277,11 @@ def _manifest_in(folder: Path) -> Manifest:
 
 def _bundle_in(folder: Path, manifest: Manifest) -> Bundle:
     files = {name: _read_checked(folder, name, manifest) for name in _served_files(manifest)}
+    for name in files.keys() & _SHARING:
+        try:
+            references(files[name], len(files[MODEL]))
+        except GuardError as error:
+            raise GuardError(f"{name} is damaged ({error}); calibrate again") from error
     gates = read_gates(folder, manifest)
     failed = tuple(printable(gate_flag(gate.name)) for gate in gates if not gate.passed)
     return Bundle(manifest, files, failed, folder, read_held_out(folder))

@@ -6,6 +6,7 @@ the limit on size could fill the memory, or keep the event loop for minutes.
 
 from collections.abc import Iterator
 
+from guard import wire
 from guard.errors import TooLargeError
 
 MAX_FIELDS = 100_000  # A table takes about seven for each of its columns.
@@ -16,8 +17,6 @@ _BYTES_A_TYPED_BYTE = 24  # An integer or a text takes up to 8 for each, in arra
 _INPUTS, _OUTPUTS = 5, 6
 _SHAPE, _CONTENTS = 3, 5
 _FLOATS = (6, 7)
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
 
 
 def parsed_bytes(payload: bytes) -> int:
@@ -47,24 +46,6 @@ def _two_levels(request: memoryview) -> Iterator[tuple[int, int, memoryview]]:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each field's number and its bytes. What is malformed is left for the parser to refuse."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        size = _FIXED_BYTES.get(tag & 7, 0)
-        if tag & 7 in (_VARINT, _DELIMITED):
-            number, at = _varint(message, at)
-            size = number if tag & 7 == _DELIMITED else 0
-        yield tag >> 3, message[at : at + size]
-        at += size
-
-
-def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
-    value = length = 0
-    for byte in message[at : at + 10]:
-        value |= (byte & 127) << 7 * length
-        length += 1
-        if byte < 128:
-            break
-    return value, at + length
+    """Each field's number and its bytes. A varint counts as none."""
+    for number, kind, start, end in wire.fields(message, 0, len(message)):
+        yield number, message[start : start if kind == wire.VARINT else end]

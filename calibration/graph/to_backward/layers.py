@@ -1,13 +1,14 @@
 """Derivatives of dense layers, convolutions, pools, normalisations and softmax."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from calibration.graph.ops.windows import Window, window_of
 from calibration.graph.to_backward.tape import FREE, NoRuleError, Rule, Tape
 from calibration.graph.to_torch.interpreter import Step
-from guard.tensors import Array
+from calibration.graph.writer import Operand
 
 
 def _gemm(tape: Tape, step: Step, index: int, gradient: str) -> str:
@@ -31,9 +32,10 @@ def _matmul(tape: Tape, step: Step, index: int, gradient: str) -> str:
 
 
 def _conv(tape: Tape, step: Step, _: int, gradient: str) -> str:
-    weight = tape.array(step.inputs[1])
-    window = window_of(step.node, tape.shape(step.inputs[0]), weight.shape[2:])
-    return _spread(tape, step, gradient, weight, window, step.node.get("group", 1))
+    weight, shape = step.inputs[1], tape.array(step.inputs[1]).shape
+    window = window_of(step.node, tape.shape(step.inputs[0]), shape[2:])
+    group = step.node.get("group", 1)
+    return _spread(tape, step, gradient, weight, shape, window, group)
 
 
 def _average_pool(tape: Tape, step: Step, _: int, gradient: str) -> str:
@@ -46,20 +48,24 @@ def _average_pool(tape: Tape, step: Step, _: int, gradient: str) -> str:
         inside = tape.op("AveragePool", np.ones((1, 1, *shape[2:])), **counting_all)
         gradient = tape.op("Div", gradient, inside)
     weight = np.full((shape[1], 1, *window.kernel), 1 / math.prod(window.kernel))
-    return _spread(tape, step, gradient, weight, window, shape[1])
+    return _spread(tape, step, gradient, weight, weight.shape, window, shape[1])
 
 
 def _spread(
-    tape: Tape, step: Step, gradient: str, weight: Array, window: Window, group: int
+    tape: Tape,
+    step: Step,
+    gradient: str,
+    weight: Operand,
+    shape: Sequence[int],
+    window: Window,
+    group: int,
 ) -> str:
-    """The transpose of a convolution."""
+    """The transpose of a convolution whose weight has this shape."""
     reach = (np.array(window.kernel) - 1) * window.dilations
     pads = window.before + window.after
     rest = (np.tile(reach, 2) - pads).tolist()
     if set(window.strides) == {1} and min(rest) >= 0:  # Conv is the faster kernel.
-        mirrored = np.flip(weight, tuple(range(2, weight.ndim)))
-        swapped = mirrored.reshape(group, -1, *weight.shape[1:]).swapaxes(1, 2)
-        kernel = swapped.reshape(-1, *swapped.shape[2:])
+        kernel = _reversed_kernel(tape, weight, shape, group)
         return tape.op("Conv", gradient, kernel, pads=rest, dilations=window.dilations, group=group)
     padded = np.array(tape.shape(step.inputs[0])[2:]) + window.before + window.after
     return tape.op(
@@ -72,6 +78,19 @@ def _spread(
         output_padding=((padded - reach - 1) % window.strides).tolist(),
         group=group,
     )
+
+
+def _reversed_kernel(tape: Tape, weight: Operand, shape: Sequence[int], group: int) -> str:
+    """Mirrored, and from each group's outputs to its inputs.
+
+    Operators on the weight add no weight to the file, and ONNX Runtime folds them at load.
+    """
+    outputs, inputs, *kernel = shape
+    flat = tape.op("Reshape", weight, np.array([group, outputs // group, inputs, -1]))
+    swapped = tape.op("Transpose", flat, perm=[0, 2, 1, 3])
+    if (taps := math.prod(kernel)) > 1:
+        swapped = tape.op("Slice", swapped, *np.array([[-1], [-1 - taps], [3], [-1]]))
+    return tape.op("Reshape", swapped, np.array([group * inputs, outputs // group, *kernel]))
 
 
 def _max_pool(tape: Tape, step: Step, _index: int, gradient: str) -> str:
