@@ -10,7 +10,7 @@ import msgspec
 from calibration.config import CalibrateSettings
 from calibration.inputs.base_config import Identity
 from calibration.report.advice import weaknesses
-from calibration.report.classes import ClassFigures, by_class
+from calibration.report.classes import ClassFigures, by_class, shortfalls
 from calibration.report.curves import Curves, make_curves
 from calibration.report.errors import Errors, count_errors
 from calibration.report.evasion import Evasion
@@ -157,7 +157,9 @@ def make_report(
     brittle, flagged = found.brittle, found.flagged
     eps = manifest.eps
     accuracy = found.problem.accuracy
-    scorers = {name: _quality(found, name) for name in found.scores}
+    flags = _flags_by_scorer(found)
+    scorers = {name: _quality(found, name, flags.get(name)) for name in found.scores}
+    classes = by_class(found, flagged)
     false_positive_rate = float(flagged[~brittle].mean())
     brittle_ratio = float(bounds.brittle(eps).mean())
     # The sample's own rows are all covered, or it would have been refused. A capture's need not be.
@@ -210,6 +212,7 @@ def make_report(
         warnings=[
             *found.problem.warnings,
             *([misled] if misled else []),
+            *shortfalls(found, classes, flags),
             *weaknesses(manifest.scorer, scorers, false_positive_rate),
         ],
         gradient_check=found.gradient_check,
@@ -232,7 +235,7 @@ def make_report(
         logits_only=_logits_only(found),
         risk_calibration_error=calibration_error(risk_bins),
         reliability=risk_bins,
-        classes=by_class(found),
+        classes=classes,
         examples=[exhibit.example for exhibit in found.exhibits],
         features=found.features,
         decision=manifest.model.decision,
@@ -242,18 +245,25 @@ def make_report(
     )
 
 
-def _quality(found: Findings, name: str) -> Quality:
-    manifest = found.manifest
-    rows = HeldOut(found.scores[name], found.bounds.margin[found.held_out], found.unseen)
-    ranking = quality(rows.score, rows.margin, manifest.eps, found.costs[name])
-    flagged = found.flagged
-    if name != manifest.scorer:
-        promise = manifest.guarantee
-        if found.brittle[found.unseen].sum() < brittle_rows_needed(
-            promise.recall, promise.confidence
-        ):
-            return ranking  # Only the verified scorer does with so few.
-        flagged = rows.score <= threshold_at(rows, manifest.eps, promise.recall, promise.confidence)
+def _flags_by_scorer(found: Findings) -> dict[str, Array]:
+    """The held-out rows that each scorer would flag, at its own threshold for the same promise."""
+    manifest, promise = found.manifest, found.manifest.guarantee
+    flags = {manifest.scorer: found.flagged}
+    if found.brittle[found.unseen].sum() < brittle_rows_needed(promise.recall, promise.confidence):
+        return flags  # Only the verified scorer does with so few.
+    for name, score in found.scores.items():
+        if name not in flags:
+            rows = HeldOut(score, found.bounds.margin[found.held_out], found.unseen)
+            threshold = threshold_at(rows, manifest.eps, promise.recall, promise.confidence)
+            flags[name] = score <= threshold
+    return flags
+
+
+def _quality(found: Findings, name: str, flagged: Array | None) -> Quality:
+    margin = found.bounds.margin[found.held_out]
+    ranking = quality(found.scores[name], margin, found.manifest.eps, found.costs[name])
+    if flagged is None:
+        return ranking
     return replace(ranking, false_positive_rate=float(flagged[~found.brittle].mean()))
 
 

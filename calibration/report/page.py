@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from calibration.inputs.base_config import Identity
 from calibration.report import proof_text, text
 from calibration.report.charts import draw_charts
+from calibration.report.classes import weakest_first
 from calibration.report.examples import Exhibit
 from calibration.report.figures import Report
 from calibration.report.gates import gate_text
@@ -37,6 +38,7 @@ def pages(report: Report, exhibits: list[Exhibit], data: Identity) -> tuple[str,
         report=report,
         text=text,
         proof_text=proof_text,
+        weakest_first=weakest_first,
         charts=draw_charts(report),
         unit=Unit.of(report.eps),
         class_name=lambda decision: text.class_name(report, decision),

@@ -6,13 +6,16 @@ from typing import Protocol
 from calibration.checks import CHECKS
 from calibration.report import proof_text
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
+from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
 from calibration.report.gates import gate_text
 from calibration.report.units import Unit, eps_text
+from calibration.stats.threshold import brittle_rows_needed
 from guard.bundle.decision import DecisionRule
 from guard.errors import printable
 
+_CLASSES_IN_SUMMARY = 10
 _NO_GRADIENTS = {
     "stand-in": "The model was attacked through a smooth surrogate. Each example was confirmed on "
     "the model itself, but nearer ones may exist: on small networks, such margins were typically "
@@ -43,14 +46,15 @@ def summary(report: Report) -> str:
         *(f"Gate {gate_text(gate)}." for gate in report.gates),
     ]
     table = aligned(scorer_table(report))
-    return "\n\n".join([*paragraphs(verdict(report)), table, *paragraphs(closing)])
+    opening = [*paragraphs(verdict(report)), *_recall_by_class(report)]
+    return "\n\n".join([*opening, table, *paragraphs(closing)])
 
 
 def aligned(rows: list[list[str]]) -> str:
     """A table whose first column is names, and the others numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
         for name, *cells in rows
     )
 
@@ -142,6 +146,58 @@ def on_triage(report: Report) -> str:
 
 def class_name(report: _Classes, decision: int | list[int]) -> str:
     return report.decision.name(decision, report.class_names)
+
+
+def class_heading(report: Report) -> str:
+    rule = report.decision
+    if rule.top_k > 1:
+        return f"Class in the top {rule.top_k}"
+    return "Label that is on" if rule.multi_label else f"Predicted {rule.kind.noun}"
+
+
+def on_classes(report: Report) -> str:
+    """How many classes are clearly below the promise, and how many are too small to judge."""
+    promise = report.guarantee
+    if promise.proven:
+        return "The proof covers every class."
+    below = sum(each.below_promise for each in report.classes)
+    count = {0: "No class is", 1: "One class is"}.get(below, f"{below:,} classes are")
+    said = f"The promise covers all classes together. {count} clearly below it."
+    needed = brittle_rows_needed(promise.recall, promise.confidence)
+    few = sum(
+        each.brittle_ratio > 0 and each.by_distinct_input.brittle_rows < needed
+        for each in report.classes
+        if not each.below_promise
+    )
+    if few:
+        said += (
+            f" A shortfall could go unseen in {few:,} {'class' if few == 1 else 'classes'} with "
+            f"fewer than {needed:,} held-out brittle inputs."
+        )
+    return said
+
+
+def _recall_by_class(report: Report) -> list[str]:
+    """A paragraph and a table of the weakest classes, for a terminal."""
+    if report.guarantee.proven:
+        return []
+    classes = weakest_first(report.classes)
+    rows = [[class_heading(report), "Recall", "95% interval", "Brittle inputs", ""]]
+    for each in classes[:_CLASSES_IN_SUMMARY]:
+        inputs = each.by_distinct_input
+        rows.append(
+            [
+                each.short_title(report.decision),
+                f"{inputs.recall:.1%}",
+                " to ".join(f"{end:.1%}" for end in inputs.recall_interval or ()),
+                f"{inputs.brittle_rows:,}",
+                "clearly below" * each.below_promise,
+            ]
+        )
+    said = on_classes(report)
+    if classes[_CLASSES_IN_SUMMARY:]:
+        said += f" These are the {_CLASSES_IN_SUMMARY} weakest, and report.html has them all."
+    return [*paragraphs([said]), aligned(rows)]
 
 
 def _on_decision(report: Report) -> str:

@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import binomtest, kendalltau
+from scipy.special import betaincinv
+from scipy.stats import binom, kendalltau
 
 from guard.tensors import Array
 
@@ -18,6 +19,7 @@ _MISLEADING = 0.25
 _MISLEADING_SURROGATE = 0.5  # Its gradients are known to be rough, so the mean must fall to this.
 _TAU_SAMPLE = 1500
 _RISK_BINS = 10
+_TAIL = 0.025  # Of a 95% interval.
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,22 @@ def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
 
 def share_interval(count: int, rows: int) -> tuple[float, float]:
     """At 95%, by Clopper and Pearson."""
-    low, high = binomtest(count, rows).proportion_ci()
+    low = betaincinv(count, rows - count + 1, _TAIL) if count else 0
+    high = betaincinv(count + 1, rows - count, 1 - _TAIL) if count < rows else 1
     return float(low), float(high)
+
+
+def clearly_below(counts: Array, rows: Array, share: float) -> Array:
+    """Marks the groups whose true share is below `share`, from `counts` of independent `rows`.
+
+    Each group gets an exact one-sided binomial test. The chance of any wrong mark is at most 2.5%,
+    however many groups there are, and even if they overlap. The correction is Bonferroni's, over
+    only those groups that have enough rows to be marked at all (Tarone, 1990).
+    """
+    least_p_values = np.sort((1 - share) ** rows)
+    tests = np.arange(1, len(rows) + 1)
+    enough = least_p_values.searchsorted(_TAIL / tests, side="right") <= tests
+    return np.asarray(binom.cdf(counts, rows, share) <= _TAIL / tests[enough][0])
 
 
 def reliability(risk: Array, brittle: Array) -> list[RiskBin]:
