@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graph.analysis import Graph
+from calibration.graph.analysis import Graph, names
 from guard.tensors import Array
 
 _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.DOUBLE)
@@ -27,6 +27,19 @@ def precision_of(graph: Graph) -> str:
     kinds: set[int | None] = {value.dtype for value in graph.values.values()}
     kinds.update(kind for _, _, kind in _typed_attributes(graph))
     return "FP16" if ir.DataType.FLOAT16 in kinds else "FP32"
+
+
+def weights_in_other_floats(graph: Graph) -> dict[str, Array]:
+    """The weights and constants that `to_float32` would convert, by name."""
+    stored = {name: value.const_value for name, value in graph.values.items()}
+    for node, attribute, _ in _typed_attributes(graph):
+        if node.op_type == "Constant":
+            stored[names(node.outputs)[0]] = attribute.value
+    return {
+        name: each.numpy()
+        for name, each in stored.items()
+        if each is not None and each.dtype in _OTHER_FLOATS
+    }
 
 
 def to_float32(graph: Graph) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -263,27 +263,27 @@ def backward_graph(imported: ImportedModel, classifier: Classifier) -> bytes:
     """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
     spec = imported.spec
     x, weights = _trial(imported, classifier.engine)
+    size = classifier.rows_per_pass
+    passes = list(zip(x.split(size), weights.split(size), strict=True))
     trim_heap()
     try:
         graph = Differentiator(imported.core, imported.preprocessing, spec.fixed_batch).gradient()
         trim_heap()
-        _check_graph(OnnxGraph(graph, fixed_batch=spec.fixed_batch), classifier, x, weights)
+        ours = _gradients(OnnxGraph(graph, fixed_batch=spec.fixed_batch), passes)
+        trim_heap()  # The session is gone before autograd takes its own memory.
+        _check_same(ours, torch.cat([classifier.engine.gradient(*p, None)[1] for p in passes]))
     except (NoRuleError, NotImplementedError) as error:
         raise NoRuleError(f"there is no rule for {error}") from error
     except operator_errors() as error:
         stop_if_out_of_memory(error)
         raise NoRuleError(one_line(error)) from error
+    trim_heap()
     return graph
 
 
-def _check_graph(backward: OnnxGraph, classifier: Classifier, x: Tensor, weights: Tensor) -> None:
-    ours, theirs = [], []
-    size = classifier.rows_per_pass
-    for rows, weight in zip(x.split(size), weights.split(size), strict=True):
-        _, gradient = backward.run(rows.numpy(), weight.numpy()).values()
-        ours.append(torch.from_numpy(gradient))
-        theirs.append(classifier.engine.gradient(rows, weight, None)[1])
-    _check_same(torch.cat(ours), torch.cat(theirs))
+def _gradients(backward: OnnxGraph, passes: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    outputs = (backward.run(rows.numpy(), weights.numpy()).values() for rows, weights in passes)
+    return torch.cat([torch.from_numpy(gradient) for _, gradient in outputs])
 
 
 def _trial(imported: ImportedModel, engine: Engine) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from onnx import version_converter
 from torch import Tensor
 
 from calibration.graph.analysis import Graph
-from calibration.graph.precision import to_float32
+from calibration.graph.precision import to_float32, weights_in_other_floats
 from calibration.graph.to_backward import elementwise, layers, reductions, shapes
 from calibration.graph.to_backward.tape import FREE, NoRuleError, Tape
 from calibration.graph.to_torch.interpreter import Interpreter
@@ -40,6 +40,7 @@ class Differentiator:
         if core.opset < _OPSET:
             core = Graph.of(version_converter.convert_version(core.proto(), _OPSET))
         self._core, self._preprocessing = core.copy(), preprocessing
+        self._other_floats = weights_in_other_floats(self._core)
         to_float32(self._core)
         self._forward = Interpreter(self._core)
         self._runs = [
@@ -86,12 +87,15 @@ class Differentiator:
 
     def _outline(self, batch: Tensor) -> dict[str, Tensor]:
         """Every tensor by name. Those that have a gradient keep only their shapes."""
-        return {
-            name: value.new_zeros((), requires_grad=True).expand(value.shape)
-            if value.requires_grad
-            else value
-            for name, value in self._forward.run(batch).items()
-        }
+        forward = self._forward
+        values = {**forward.constants, forward.input: batch}
+        last_reader = {name: step for step in forward.steps for name in step.reads}
+        # No backward pass follows, so a tensor's memory is free once it has been read.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved):
+            for step in forward.steps:
+                step.run(values)
+                values |= {n: _hollow(values[n]) for n in step.reads if last_reader[n] is step}
+        return {name: _hollow(value) for name, value in values.items()}
 
     def _tape(self, *inputs: str) -> Tape:
         """A copy of the core to write on, which takes `ROWS` and these inputs."""
@@ -102,8 +106,17 @@ class Differentiator:
         batch = tape.op("Sub", batch, preprocessing.broadcast(preprocessing.mean))
         batch = tape.op("Div", batch, preprocessing.broadcast(preprocessing.std))
         tape.replace(self._forward.input, batch)
+        # A bundle can share a weight only in the type that the model stores it in.
+        for name, stored in self._other_floats.items():
+            tape.replace(name, tape.op("Cast", ir.tensor(stored), to=ir.DataType.FLOAT))
         tape.sort()
         return tape
+
+
+def _hollow(value: Tensor) -> Tensor:
+    if not value.requires_grad:
+        return value
+    return value.new_zeros((), requires_grad=True).expand(value.shape)
 
 
 def _finish(tape: Tape, outputs: Sequence[str]) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calibration.graph.analysis import attributes_of, names
 from calibration.graph.ops.windows import Window, window_of
 from calibration.graph.to_backward.tape import FREE, NoRuleError, Rule, Tape
 from calibration.graph.to_torch.interpreter import Step
@@ -32,10 +33,26 @@ def _matmul(tape: Tape, step: Step, index: int, gradient: str) -> str:
 
 
 def _conv(tape: Tape, step: Step, _: int, gradient: str) -> str:
-    weight, shape = step.inputs[1], tape.array(step.inputs[1]).shape
+    weight, shape = _foldable(tape, step.inputs[1]), tape.array(step.inputs[1]).shape
     window = window_of(step.node, tape.shape(step.inputs[0]), shape[2:])
     group = step.node.get("group", 1)
     return _spread(tape, step, gradient, weight, shape, window, group)
+
+
+def _foldable(tape: Tape, weight: str) -> str:
+    """An 8-bit weight by plain arithmetic, since ONNX Runtime folds no DequantizeLinear."""
+    node = tape.graph.producer(weight)
+    if node is None or node.op_type != "DequantizeLinear":
+        return weight
+    attributes, (levels, scale, zero, *_) = attributes_of(node), (*names(node.inputs), "")
+    stored = tape.graph.constant(levels)
+    if stored is None or stored.dtype not in (np.int8, np.uint8) or attributes.get("block_size"):
+        return weight
+    along = np.where(np.arange(stored.ndim) == attributes.get("axis", 1) % stored.ndim, -1, 1)
+    centred = tape.as_float(levels)
+    if zero:
+        centred = tape.op("Sub", centred, tape.op("Reshape", tape.as_float(zero), along))
+    return tape.op("Mul", centred, tape.op("Reshape", scale, along))
 
 
 def _average_pool(tape: Tape, step: Step, _: int, gradient: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from guard.bundle.folder import BACKWARD, MODEL, PROOF, Bundle, read_bundle
+from guard.bundle.folder import BACKWARD, GRADIENT, MODEL, PROOF, Bundle, read_bundle
 from guard.capture.recorder import Capture, today
 from guard.detection.model_copy import ModelCopy
 from guard.detection.probes import DEFAULT_TOLERANCE, StoredProbes
@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60.0
 _FIRST_CHECK_SECONDS = 2.0  # A silent upstream must not keep the server from starting.
+_COPIES_TO_OPEN_A_MODEL = 2
+_COPIES_TO_OPEN_GRADIENTS = 5  # Their graph is made whole, and each kernel is also reversed.
 
 
 @dataclass(frozen=True)
@@ -254,11 +256,15 @@ class Models:
         return sidecar
 
     def _check_room(self, path: Path) -> None:
-        """A reload holds the new bundle's files, and its weights twice more."""
+        """A reload holds the new bundle's files, and more copies of its weights."""
         if self._memory.limit is None or not (path / MODEL).is_file():
             return
-        needed = (path / MODEL).stat().st_size * 3
-        needed += sum((path / n).stat().st_size for n in (BACKWARD, PROOF) if (path / n).is_file())
+        files = (MODEL, GRADIENT, BACKWARD, PROOF)
+        sizes = {name: (path / name).stat().st_size for name in files if (path / name).is_file()}
+        copies = _COPIES_TO_OPEN_A_MODEL
+        if GRADIENT in sizes and self._upstream is None:
+            copies += _COPIES_TO_OPEN_GRADIENTS
+        needed = sum(sizes.values()) + copies * sizes[MODEL]
         if resident_bytes() + needed > self._memory.limit:
             raise GuardError(
                 f"loading it beside the old one takes about {needed >> 20} MiB, which does not fit "

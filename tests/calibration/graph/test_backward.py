@@ -3,15 +3,19 @@
 import logging
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx import numpy_helper
 from onnx.helper import make_node as node
 
-from calibration.graph.to_backward.graph import RULES, Differentiator
+from calibration.graph.to_backward.graph import ROWS, RULES, WEIGHTS, Differentiator
 from calibration.graph.to_torch.interpreter import CPU, Interpreter
 from calibration.inputs.problem import load_problem
 from calibration.models.engines import OnnxEngine, TorchEngine
+from guard.backends.onnx_runtime import import_onnxruntime
 from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.shared_weights import without_weights
 from support.graphs import core_of, make_model, random_rows, relu_model, run_onnx, save
 from support.measuring import images
 from support.outside import shared
@@ -142,6 +146,56 @@ def test_each_rule_gives_autograds_gradient(nodes):
     weights = torch.tensor(random_rows(*reference.logits(x).shape, seed=2))
     ours, theirs = (e.gradient(x, weights, None) for e in (engine, reference))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def stored_as(kind, opset):
+    """Two convolutions, one of them strided, whose weights the model stores in that way."""
+    nodes = [
+        node("Conv", ["x", "first"], ["a"], group=2, pads=[1, 1, 1, 1]),
+        node("Conv", ["a", "second"], ["y"], strides=[2, 2]),
+    ]
+    rng, constants = np.random.default_rng(0), {}
+    for name, shape in {"first": (128, 2, 3, 3), "second": (64, 128, 3, 3)}.items():
+        weight = rng.normal(size=shape).astype(np.float16 if "half" in kind else np.float32)
+        if "constant" in kind:
+            nodes.insert(0, node("Constant", [], [name], value=numpy_helper.from_array(weight)))
+        elif kind == "8 bits":
+            parts = {f"{name} levels": np.int8(20 * weight), f"{name} scale": 0.05}
+            if name == "first":
+                parts[f"{name} scale"] = rng.uniform(0.01, 0.1, len(weight))
+                parts[f"{name} zero"] = rng.integers(-9, 9, len(weight), np.int8)
+            nodes.insert(0, node("DequantizeLinear", list(parts), [name], axis=0))
+            constants |= parts
+        else:
+            constants[name] = weight
+    dtype = np.float16 if "half" in kind else np.float32
+    return make_model(nodes, ["N", *SHAPE], None, opset=opset, dtype=dtype, **constants)
+
+
+@pytest.mark.parametrize("opset", [13, 20])
+@pytest.mark.parametrize("kind", ["plain", "half", "constant", "half constant", "8 bits"])
+def test_a_backward_graph_has_no_weight_of_its_own_and_folds_its_kernels(tmp_path, kind, opset):
+    model, preprocessing = stored_as(kind, opset), Preprocessing(SHAPE, (0.0,), (1.0,), 0, None)
+    content = model.SerializeToString()
+    graph = Differentiator(core_of(model), preprocessing).gradient()
+    assert model.ByteSize() == len(content)  # No tensor of the model was renamed.
+    assert len(without_weights(graph, content)) < len(content) / 10
+
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    session = runtime.InferenceSession(graph, options)
+    loaded = onnx.load(tmp_path / "loaded.onnx").graph
+    kernels = {each.input[1] for each in loaded.node if each.op_type.startswith("Conv")}
+    computed = kernels - {each.name for each in loaded.initializer}
+    assert computed == ({"first", "second"} if kind == "8 bits" else set())  # The forward pass's.
+
+    reference = TorchEngine(Interpreter(core_of(model)), preprocessing, None, CPU)
+    x = torch.tensor(random_rows(2, 168))
+    weights = torch.tensor(random_rows(*reference.logits(x).shape, seed=2))
+    _, ours = session.run(None, {ROWS: x.numpy(), WEIGHTS: weights.numpy()})
+    np.testing.assert_allclose(ours, reference.gradient(x, weights, None)[1], rtol=1e-3, atol=1e-2)
 
 
 def test_the_gradient_equals_finite_differences(tmp_path):

@@ -162,6 +162,21 @@ def test_watch_tries_again_a_bundle_that_could_not_be_read(linear, tmp_path):
         assert server.metric("guard_calibration_info", calibration_id=new_id) == 1
 
 
+def test_a_reload_counts_the_weights_that_a_gradient_graph_shares(linear, tmp_path):
+    (link := tmp_path / "linear").symlink_to(linear.bundle)
+    newer = shutil.copytree(linear.bundle, tmp_path / "newer")
+    os.truncate(newer / "model.onnx", 100 << 20)  # Alone, it would fit.
+    (newer / "gradient.onnx").touch()
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(link, "--watch", "--max-memory-mb", 700, stderr=log) as server,
+    ):
+        (tmp_path / "next").symlink_to(newer)
+        (tmp_path / "next").replace(link)
+        eventually(lambda: server.metric("guard_reloads_total", outcome="refused") == 1)
+    assert "MiB, which does not fit in 700" in (tmp_path / "log").read_text()
+
+
 def test_watch_outlives_a_time_without_free_files(linear, tmp_path):
     bundle = shutil.copytree(linear.bundle, tmp_path / "linear")
     with serving(bundle, "--watch", "--max-memory-mb", 512) as server:
