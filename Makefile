@@ -32,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= calibration_cost reading_cost table_cost tables_against_exact scorers attack_against_fab clever_against_art scaling \
+BENCHMARKS ?= calibration_cost reading_cost table_cost tables_against_exact scorers attack_against_peers clever_against_art scaling \
 	forests_against_exact trees_against_veritas proofs_against_crown examples_on_request \
 	without_a_derivative recurrent_cost imagenet_memory audit_cost only_eps predict_cost capture_cost \
 	serving_cost serving_stress serving_memory serving_against_revision
@@ -60,8 +60,11 @@ clean:
 	$(PIP_INSTALL) --editable '.[ray]' --group dev
 	touch $@
 
+# adv-lib's attacks need only torch. Of its other requirements, visdom does not build with today's
+# setuptools, and PyPI's torchvision does not load beside a CPU build of torch.
 .venv/.bench: .venv/.dev
 	$(PIP_INSTALL) --group bench
+	$(PIP_INSTALL) --no-deps --group bench-no-deps
 	touch $@
 
 # Each has an environment of its own, since they cannot share one. Triton is built for Linux only.

@@ -131,6 +131,6 @@ def test_robust_accuracy_is_no_higher_than_published():
 
 @pytest.mark.parametrize(("norm", "fab"), [("linf", 0.3509), ("l2", 3.04), ("l1", 112.8)])
 def test_no_looser_than_fabs_published_median_where_gradients_mislead(norm, fab):
-    """benchmarks/attack_against_fab.py runs FAB itself, on more rows."""
+    """benchmarks/attack_against_peers.py runs FAB itself, on more rows."""
     model = shared("models/mnist_lenet5_pgd_eps0.3.onnx")
     assert np.median(attack(model, images("mnist", slice(40)), norm, "standard")["margin"]) <= fab
