@@ -20,7 +20,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from callers import Target, bundle_of, outcomes, waves
-from guard.bundle.folder import MODEL, Bundle, read_bundle, write_bundle
+from guard.bundle.folder import MODEL, Bundle, read_bundle, sharing_weights, write_bundle
 from guard.protocol.messages import INFERENCE_SERVICE
 from servers.launch import launched, request_for
 from transports import binary_rest, json_rest, streams, unary
@@ -76,7 +76,8 @@ def widened(bundle: Bundle) -> Bundle:
         source = f"wide{layer - 1}" if layer else "own"
         graph.node.append(helper.make_node("MatMul", [source, f"w{layer}"], [f"wide{layer}"]))
     graph.node.append(helper.make_node("Add", ["own", "wide2"], [logits]))
-    files = {**bundle.files, MODEL: model.SerializeToString()}
+    whole = {name: bundle.graph(name) or content for name, content in bundle.files.items()}
+    files = sharing_weights({**whole, MODEL: model.SerializeToString()})
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     return Bundle(replace(bundle.manifest, sha256=hashes), files)
 

@@ -50,7 +50,7 @@ spec:
         livenessProbe:
           httpGet: {path: /v2/health/live, port: 8080}
           timeoutSeconds: 5
-        # It holds a copy of the model, so allow 100 MB plus four times the bundle.
+        # It holds a copy of the model, so allow 100 MB plus six times the bundle.
         resources:
           requests: {cpu: 500m, memory: 1Gi}
           limits: {cpu: "1", memory: 1Gi}

@@ -62,7 +62,7 @@ spec:
             httpGet: {path: /livez, port: guard-metrics}
             timeoutSeconds: 5
           # The guard reads its memory limit, and makes requests wait to stay under it.
-          # It holds a copy of the model, so allow 100 MB plus four times the bundle.
+          # It holds a copy of the model, so allow 100 MB plus six times the bundle.
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {cpu: "1", memory: 1Gi}
