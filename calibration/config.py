@@ -352,7 +352,7 @@ class CalibrateSettings(EpsSettings):
         choices=("auto", "logit", "pseudo", "gradient", "cascade", VERIFIED),
     )
     features: str = recorded(
-        "What the pseudo-margin reads beside the logits. auto tries the penultimate layer.",
+        "What the pseudo-margin reads beside the logits. auto tries the model's inner layers.",
         "auto|none|TENSOR",
         default="auto",
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
@@ -10,14 +11,15 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 
 from guard.backends import cuda
-from guard.backends.onnx_runtime import OnnxGraph, import_onnxruntime, takes_missing_values
-from guard.bundle.folder import GRADIENT, MODEL, Bundle, read_bundle, served_name
+from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
+from guard.bundle.folder import MODEL, Bundle, read_bundle, served_name
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Categories, Reason
 from guard.detection.detector import Detector
 from guard.detection.probes import StoredProbes
 from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
+from guard.detection.verdict_rows import concatenate
 from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
 from guard.errors import GuardError, one_line, quote
 from guard.monitoring import Monitor
@@ -25,6 +27,8 @@ from guard.rows.reader import RowReader
 from guard.tensors import Array, all_finite
 
 log = logging.getLogger(__name__)
+
+_ACTIVATION_BYTES = 32 << 20  # Held at once for the gradients. A larger batch goes in slices.
 
 
 class Predictor:
@@ -40,9 +44,6 @@ class Predictor:
             device=device,
             is_half=probes.is_half,
         )
-        # A cascade's gradients take only some of the rows, which are another array.
-        reads_it_twice = device == "cuda" and GRADIENT in bundle.files and not self.manifest.band
-        self._uploads = cuda.Uploads(import_onnxruntime()) if reads_it_twice else None
         self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
         preprocessing = self.manifest.preprocessing
         self._is_text = preprocessing.is_text if preprocessing.is_text.any() else None
@@ -54,11 +55,20 @@ class Predictor:
         self._refuses_covered_rows = bool(table or self.manifest.model.input_map.typed)
         self._detector = Detector(bundle, device)
         self.rules: Rules = self._detector.rules
-        self.proofs = Proofs(bundle, self._backend, device)
+        self._most_rows = sys.maxsize
         try:
             rows = self.manifest.model.input.coerce(probes.inputs)
             self._backend.warm_up(rows)
-            self._detector.warm_up(rows, self._backend.run(rows))
+            self._plain = self._backend.without(self.manifest.activations)
+            self.proofs = Proofs(bundle, self._plain, device)
+            if device == "cuda":  # A second forward pass costs less there than two transfers.
+                self._backend = self._plain
+            tensors = self._backend.run(rows)
+            self._detector.warm_up(rows, tensors)
+            if held := sum(tensors[n][0].nbytes for n in self.manifest.activations if n in tensors):
+                self._most_rows = max(
+                    self.manifest.model.fixed_batch or 1, _ACTIVATION_BYTES // held
+                )
             for batch in (rows, rows[:1]):
                 self.predict(batch)
         except Exception as error:
@@ -101,22 +111,25 @@ class Predictor:
 
     def estimate(self, batch: Array, is_checked: bool = True) -> Verdicts:
         """The verdicts of the score alone, at the calibrated eps, before any proof."""
+        if len(batch) > (step := self._most_rows):
+            if not is_checked:
+                self.check(batch)
+            return concatenate(
+                [self.estimate(batch[n : n + step]) for n in range(0, len(batch), step)]
+            )
         detector = self._detector
         reasons = detector.coverage.reasons(batch)
         if not is_checked and (reasons is not None or self._refuses_covered_rows):
             self.check(batch)
-        if self._uploads is None:
-            return detector.detect(batch, self._backend.run(batch), reasons)
-        with self._uploads.once(batch):
-            return detector.detect(batch, self._backend.run(batch), reasons)
+        return detector.detect(batch, self._backend.run(batch), reasons)
 
     def outputs(self, batch: Array) -> dict[str, Array]:
         """The model's own, with no verdict."""
-        tensors = self._backend.run(batch)
+        tensors = self._plain.run(batch)
         return {spec.name: tensors[spec.name] for spec in self.manifest.model.outputs}
 
     def logits(self, batch: Array) -> Array:
-        return self._backend.run(batch)[self.manifest.model.logits_tensor]
+        return self._plain.run(batch)[self.manifest.model.logits_tensor]
 
 
 class Guard:

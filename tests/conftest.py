@@ -90,7 +90,7 @@ def cascade(made_once):
     def fill(folder):
         model, out = save(relu_model(), folder), folder / "cascade"
         options = {"scorer": "cascade", "features": "h2", "norm": "l2"}
-        options["budget"] = 12  # So small a model's gradients cost tens of passes, mostly to start.
+        options["budget"] = 2.2  # With the default, so small a model gets gradients for all rows.
         calibration.calibrate(model, random_rows(2000), eps=0.3, out=out, **options)
 
     return made_once("cascade", fill) / "cascade"

@@ -1,4 +1,4 @@
-"""The model in a bundle, as it was before its features were exposed."""
+"""The model in a bundle, as it was before its inner tensors were exposed."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ from guard.detection.scorers import FEATURES_TENSOR
 
 def bundled_model(bundle: Bundle) -> BatchedModel:
     """The model as the bundle serves it, under the rule that the bundle stores."""
-    return BatchedModel.of(_without(bundle, FEATURES_TENSOR), bundle.manifest.model)
+    return BatchedModel.of(_without(bundle), bundle.manifest.model)
 
 
 def served_original(model: BatchedModel) -> Original:
@@ -34,7 +34,7 @@ def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
     """The model, to have its head read again. `labels` are those that a ZipMap had."""
     spec = bundle.manifest.model
     table = bundle.manifest.preprocessing.table
-    proto = _without(bundle, FEATURES_TENSOR, LOGITS).proto()
+    proto = _without(bundle, LOGITS).proto()
     graph, tensor = Graph.of(proto), spec.input
     shape = spec.fixed_batch, tensor.row_shape
     lookups = tuple(map(_lookup, table or ()))
@@ -68,7 +68,9 @@ def _with_own_texts(input_map: InputMap, proto: onnx.ModelProto) -> InputMap:
 
 def _without(bundle: Bundle, *outputs: str) -> Graph:
     graph = Graph.of(onnx.load_model_from_string(bundle.files[MODEL]))
-    for name in set(outputs).intersection(graph.outputs):
+    for name in {FEATURES_TENSOR, *bundle.manifest.activations, *outputs}.intersection(
+        graph.outputs
+    ):
         NodeWriter(graph, name).remove_output(name)
     return graph
 

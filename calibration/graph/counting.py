@@ -5,7 +5,9 @@ Runtime on a CPU, which `benchmarks/scorers.py` holds against timings.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Self
 
 import onnx
 import onnx_ir as ir
@@ -13,29 +15,51 @@ import onnx_ir as ir
 from calibration.graph.analysis import VIEWS, Graph, Tensors, names, reads
 from calibration.graph.writer import NodeWriter
 
-_A_NODE = 700_000  # To start one on cold caches, for a whole batch.
-_A_VALUE = 10  # To read or write one, in a pass over a tensor.
-_AN_INDEXED_VALUE = 250  # One at a time, for a MaxPool's winners.
-_TRANSPOSED = 5.5  # A ConvTranspose has no fast kernel.
+_A_RUN = 800_000
+_A_NODE = 50_000  # To start one, for a whole batch.
+_A_MATRIX = 20_000  # To start one product of a stack, as in attention.
+_A_VALUE = 15  # To read or write one, in a pass over a tensor.
+_A_POOLED_VALUE = 3
+_A_PASSED_VALUE = 20  # To hand one to a graph, or to take one out of it.
+_AN_INDEXED_VALUE = 120  # One at a time, as for a MaxPool's winners.
+_TRANSPOSED = 2.2  # A ConvTranspose has no fast kernel.
 _CHANNELS_TOGETHER = 16  # A Conv with fewer takes as long.
-_FREE = VIEWS | {"Shape", "Size", "BatchNormalization", "Relu"}  # The last two are fused.
+_FREE = VIEWS | {"Shape", "Size", "Cast", "BatchNormalization", "Relu"}  # These are fused.
 
 
-def count_work(content: bytes, output: str, feed: Tensors, batches: float) -> float:
-    """To compute `output` for `feed`, which is that share of a batch. It may have more inputs."""
+@dataclass(frozen=True)
+class Count:
+    """A graph's work for each row, and for each run whatever its rows."""
+
+    per_row: float = 0
+    per_run: float = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.per_row + other.per_row, self.per_run + other.per_run)
+
+    def of(self, rows: float) -> float:
+        return self.per_run + rows * self.per_row
+
+
+def count_work(content: bytes, outputs: Collection[str], feed: Tensors) -> Count:
+    """To compute `outputs` for rows like those of `feed`, which may have more inputs."""
     graph = Graph.of(onnx.load_model_from_string(content))
     varying = set(feed)
     nodes = []
-    for node in graph.ancestors([output]):  # Work on shapes counts too.
+    for node in graph.ancestors(outputs):  # Work on shapes counts too.
         if not varying.isdisjoint(reads(node)):
             varying.update(filter(None, names(node.outputs)))
             nodes += [node] if node.op_type not in _FREE else []
     writer = NodeWriter(graph, "counted/")
     touched = {name for node in nodes for name in (*reads(node), names(node.outputs)[0])}
-    asked = {name: writer.op("Shape", name) for name in sorted(touched)}
+    passed = {*outputs, *touched.intersection(feed)}
+    asked = {name: writer.op("Shape", name) for name in sorted(touched | passed)}
     found = graph.function(feed, asked.values())(feed)
     shapes = {name: found[shape].tolist() for name, shape in asked.items()}
-    return sum(_work(node, shapes) + batches * _A_NODE for node in nodes)
+    work = sum(_work(node, shapes) for node in nodes)
+    work += _A_PASSED_VALUE * sum(math.prod(shapes[name]) for name in passed)
+    rows = len(next(iter(feed.values())))
+    return Count(work / rows, _A_RUN + _A_NODE * len(nodes))
 
 
 def _work(node: ir.Node, shapes: Mapping[str, list[int]]) -> float:
@@ -48,8 +72,13 @@ def _work(node: ir.Node, shapes: Mapping[str, list[int]]) -> float:
     if node.op_type == "ConvTranspose":
         return written * _A_VALUE + _TRANSPOSED * read * math.prod(inputs[1][1:])
     if node.op_type in ("Gemm", "MatMul"):
-        return written * (_A_VALUE + inputs[0][-1])
-    is_indexed = node.op_type == "ScatterElements" or (
+        matrices = math.prod(shapes[names(node.outputs)[0]][:-2]) if inputs[1][2:] else 0
+        return written * (_A_VALUE + inputs[0][-1]) + matrices * _A_MATRIX
+    if node.op_type == "GlobalAveragePool":
+        return read * _A_POOLED_VALUE
+    if node.op_type in ("Gather", "Slice"):
+        return written * _A_VALUE
+    is_indexed = node.op_type in ("ScatterElements", "TopK") or (
         node.op_type == "MaxPool" and node.outputs[1:]
     )
     return max(read, written) * (_AN_INDEXED_VALUE if is_indexed else _A_VALUE)

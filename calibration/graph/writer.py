@@ -1,6 +1,6 @@
 """Writing an ONNX graph one operator at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,7 +64,11 @@ class NodeWriter:
 
     def output(self, source: str, name: str, dtype: ir.DataType = ir.DataType.FLOAT) -> str:
         """Make `source` an output of the graph, under that name and in that type."""
-        value = self._rename(self.op("Cast", source, to=dtype), name)
+        return self.declare(self.op("Cast", source, to=dtype), name, dtype)
+
+    def declare(self, source: str, name: str, dtype: ir.DataType = ir.DataType.FLOAT) -> str:
+        """Make a tensor that was written here, and has that type, the output of that name."""
+        value = self._rename(source, name)
         value.dtype = dtype
         self.graph.model.graph.outputs.append(value)
         return name
@@ -144,10 +148,11 @@ class GraphWriter(NodeWriter):
         self._weights: dict[str, str] = {}
         self._called: dict[tuple[object, ...], list[str]] = {}
 
-    def call(self, model: bytes, *arguments: str) -> list[str]:
+    def call(self, model: bytes, *arguments: str, known: Mapping[str, str] = {}) -> list[str]:
         """Inline `model`, whose opset the graph takes on. It must be the same one each time.
 
-        Calls share the weights, and whatever they would compute from the same tensors.
+        Calls share the weights, and whatever they would compute from the same tensors. `known`
+        has our name for each of the model's inner tensors that need not be computed.
         """
         if self._callee is None:
             self._callee = Graph.of(onnx.load_model_from_string(model))
@@ -156,7 +161,8 @@ class GraphWriter(NodeWriter):
             for name, stored in self._callee.model.graph.initializers.items():
                 (self._weights[name],) = names([self._value(stored.const_value or "")])
         ours = {"": "", **self._weights, **dict(zip(self._callee.inputs, arguments, strict=True))}
-        for node in self._callee.nodes:
+        ours |= known
+        for node in self._callee.ancestors(self._callee.outputs, known):
             inputs = [ours[name] for name in names(node.inputs)]
             if (key := (node, *inputs)) not in self._called:
                 self._called[key] = self.like(node, inputs)
@@ -165,6 +171,6 @@ class GraphWriter(NodeWriter):
         return [ours[name] for name in self._callee.outputs]
 
     def finish(self, result: str) -> bytes:
-        name = self.output(result, self._result.name, ir.DataType.from_numpy(self._result.dtype))
+        name = self.declare(result, self._result.name, ir.DataType.from_numpy(self._result.dtype))
         self.graph.values[name].shape = ir.Shape(["N", *self._result.row_shape])
         return self.graph.content()

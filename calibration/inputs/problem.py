@@ -116,6 +116,11 @@ class Problem:
         return read_proof_model(self.parity)
 
     @property
+    def has_gradients(self) -> bool:
+        """Whether the model has its own, or a surrogate's."""
+        return self.classifier.gradients != "none"
+
+    @property
     def rule(self) -> DecisionRule:
         return self.model.spec.decision
 

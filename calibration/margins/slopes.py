@@ -1,16 +1,23 @@
-"""How steeply each logit gap changes with the input: what the pseudo-margin learns to guess."""
+"""How steeply each logit gap changes with the input: at a row, and over a step."""
+
+import math
+from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from calibration.margins.gaps import Goal
-from calibration.margins.threats.norms import Norm
+from calibration.margins.threats.norms import Norm, dot
+from calibration.margins.threats.space import Space
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
-RIVALS = 6
+# Of the first-order slope. A step can overshoot, while an attack would still find a way down.
+_LEAST_SHARE = 0.3
 
 
-def rival_slopes(classifier: Classifier, x: Array, norm: Norm, rivals: int = RIVALS) -> Array:
+def rival_slopes(classifier: Classifier, x: Array, norm: Norm, rivals: int = 6) -> Array:
     """[N, decision scores]: the dual norm of the nearest few gaps' gradients, and 0 elsewhere."""
     point = torch.tensor(x).to(classifier.device)
     model_logits = classifier.model_logits(x)
@@ -23,3 +30,57 @@ def rival_slopes(classifier: Classifier, x: Array, norm: Norm, rivals: int = RIV
             slope = norm.dual_length(classifier.gradient(point, goal.weights(rival))[1])
             slopes.scatter_(1, 1 + goal.column(rival).cpu()[:, None], slope.cpu()[:, None])
     return slopes[:, 1:].nan_to_num(0, 0).contiguous().numpy()
+
+
+def step_slopes(
+    classifier: Classifier, x: Array, threat: ThreatModel, eps: float, rivals: int, reach: float
+) -> Array:
+    """[N, rivals]: how far each of the least gaps falls over its steepest step of eps, over eps.
+
+    It is 0 where there is no gradient, and for a gap past both `reach` and the row's least.
+    """
+    point = torch.tensor(x).to(classifier.device)
+    scores = torch.from_numpy(classifier.served_logits(x)).to(classifier.device)
+    goal, space = Goal.of(classifier.rule, scores), Space.of(threat).to(classifier.device)
+    nearest = goal.rivals(scores, rivals)
+    gaps = goal.gaps(scores).gather(1, nearest)
+    slopes = point.new_zeros(len(x), rivals)
+    for rank in range(nearest.shape[1]):
+        index = (gaps[:, rank] <= (reach if rank else math.inf)).nonzero()[:, 0]
+        if not len(index):
+            break
+        start, aim, rival = point.index_select(0, index), goal[index], nearest[index, rank]
+        weights = aim.weights(rival)
+        before, gradient = classifier.gradient(start, weights)
+        left = aim.gap(rival, weights, before)
+        for step in _steps(threat.norm, gradient, eps, space, start):
+            end = space.clip(space.move(start, step))
+            fall = left - aim.gap(rival, weights, classifier.logits(end))
+            fall = fall.maximum(_LEAST_SHARE * dot(gradient, space.step_of(start - end)))
+            slopes[index, rank] = slopes[index, rank].maximum(fall / eps)
+    return slopes.nan_to_num(0, 0, 0).cpu().numpy()
+
+
+def _steps(norm: Norm, gradient: Tensor, eps: float, space: Space, x: Tensor) -> Iterator[Tensor]:
+    """The steepest way down, of length eps. In Linf it is yet to be clipped to the bounds.
+
+    In L1 that moves few features, and so far that the gradient no longer holds. So a second step
+    is spread over more.
+    """
+    if norm.order == math.inf:
+        yield gradient.sign().mul_(-eps)
+        return
+    box, radius = space.box(x), gradient.new_full((len(x),), eps)
+    yield norm.project(
+        norm.step_to_plane(gradient, eps * norm.dual_length(gradient), box), radius, box
+    )
+    if norm.order == 1:
+        direction = gradient.sign().neg_()
+        most = box.room(direction).clamp_(max=eps / spread_features(x.shape[1]))
+        chosen = (gradient.abs() * most).topk(spread_features(x.shape[1])).indices
+        yield torch.zeros_like(x).scatter_(1, chosen, (direction * most).gather(1, chosen))
+
+
+def spread_features(features: int) -> int:
+    """How many of that many features a spread step in L1 moves."""
+    return math.isqrt(features)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from calibration.report.quality import Quality
-from calibration.stats.split import MIN_ROWS_TO_LEARN
 
 SCORER_NAMES = {
     "logit": "logit margin",
@@ -67,8 +66,8 @@ def better_scorer(in_use: str, scorers: Mapping[str, Quality]) -> str | None:
 def _nothing_better(in_use: str, scorers: Mapping[str, Quality]) -> str:
     if "pseudo" not in scorers:
         return (
-            "--scorer pseudo, which was not tried, may do better. It learns from "
-            f"{MIN_ROWS_TO_LEARN} rows or more."
+            "--scorer pseudo, which was not tried, may do better. It needs more rows than the "
+            "guarantee alone does."
         )
     best = min(scorers, key=lambda name: scorers[name].fpr_at_95_recall)
     if best == in_use:

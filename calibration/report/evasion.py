@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.graph.batching import BatchedModel
 from calibration.graph.features import features_beside_logits
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.minimum_norm import STEP_SCHEDULES
@@ -20,13 +19,12 @@ from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.building import torch_engine
 from calibration.progress import in_batches
-from calibration.scorers.head import Head
+from calibration.scorers.candidate import Candidate
 from guard.predictor import Predictor
 from guard.tensors import Array
 
 _TARGETS = 2
 _STEPS = 20
-_FOLLOWED_GAPS = 9
 _JUDGED_STEPS = (9, 14, 19)
 
 
@@ -40,22 +38,18 @@ class Evasion:
 
 
 class Attacker:
-    """Attacks the flag. `head` is the served scorer's, if any, and `model` gives its features."""
+    """Attacks the flag of `guard`, which serves that `scorer`."""
 
     def __init__(
-        self,
-        problem: Problem,
-        model: BatchedModel,
-        head: Head | None,
-        guard: Predictor,
-        threat: ThreatModel,
+        self, problem: Problem, scorer: Candidate, guard: Predictor, threat: ThreatModel
     ) -> None:
         self._problem = problem
-        self._head = head
+        self._head = scorer.head
         self._guard = guard
         self._threat = threat
-        self._features = head.features if head else 0
-        model = features_beside_logits(model) if self._features else model
+        self._features = scorer.head.features if scorer.head else 0
+        model, features = problem.model, scorer.exposed.features
+        model = model if features is None else features_beside_logits(model, features)
         imported = replace(problem.imported, proto=model.proto, spec=model.spec)
         self._engine, _ = torch_engine(imported, problem.classifier.has_black_boxes)
 
@@ -105,36 +99,18 @@ class Attacker:
         """The target's lead until it wins, and from there the free score."""
         both = self._engine.logits(x)
         features, logits = both[:, : self._features], both[:, self._features :]
-        scores = self._problem.classifier.scores(logits)
-        ranked, ahead = (
-            _by_highest(scores, target)
-            if goal.rule.kind.takes_highest
-            else _by_gaps(scores, self._problem.classifier.as_logits(logits), goal, target)
-        )
+        classifier = self._problem.classifier
+        ahead = _lead(classifier.scores(logits), goal, target)
         if self._head is None:
             return ahead
-        return torch.where(ahead > 0, self._head.score(ranked, features), ahead)
+        rows = self._head.geometry.observe(classifier.as_logits(logits), features)
+        return torch.where(ahead > 0, self._head.distances(rows).amin(1), ahead)
 
 
-def _by_highest(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The decision scores, and the target's lead over all others."""
+def _lead(scores: Tensor, goal: Goal, target: Tensor) -> Tensor:
+    """How far the target leads all other classes, or under another rule, is past its gap's end."""
     chosen = target[:, None]
-    return scores, scores.gather(1, chosen)[:, 0] - scores.scatter(1, chosen, -torch.inf).amax(1)
-
-
-def _by_gaps(scores: Tensor, logits: Tensor, goal: Goal, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The decision scores, and how far the target's gap is past closed, under any rule.
-
-    Gradients flow through that gap, and through the least few gaps of the present decision.
-    """
+    if goal.rule.kind.takes_highest:
+        return scores.gather(1, chosen)[:, 0] - scores.scatter(1, chosen, -torch.inf).amax(1)
     change = scores - scores.detach()  # It is zero, and carries the gradient.
-    gap = goal.gaps(scores).gather(1, target[:, None])[:, 0]
-    ahead = -gap - dot(change, goal.weights(target, scores))
-    ranked = torch.from_numpy(goal.rule.decision_scores(logits.detach().numpy()))
-    here = Goal.of(goal.rule, scores)
-    for rival in here.rivals(scores, _FOLLOWED_GAPS).T:
-        shown = torch.arange(ranked.shape[1]) == here.column(rival)[:, None]
-        ranked = torch.where(
-            shown, ranked.detach() - dot(change, here.weights(rival))[:, None], ranked
-        )
-    return ranked, ahead
+    return -goal.gaps(scores).gather(1, chosen)[:, 0] - dot(change, goal.weights(target, scores))

@@ -33,6 +33,9 @@ class _Classes(Protocol):
     def class_names(self) -> list[str] | None: ...
 
 
+_OVER_BUDGET = 1.15  # Counting and timing differ by up to this.
+
+
 def summary(report: Report) -> str:
     """For a terminal."""
     closing = [
@@ -255,11 +258,11 @@ def scorer_table(report: Report, *, intervals: bool = False) -> list[list[str]]:
 def on_scorers(report: Report) -> list[str]:
     found = []
     if report.scorer == "logit" and "pseudo" in report.scorers:
-        found.append("The pseudo-margin did not clearly beat the logit margin in cross-validation.")
+        found.append("The pseudo-margin did not beat the logit margin in cross-validation.")
     if report.scorer == "cascade":
         work = "gradients and a probe" if report.cascade_probes else "gradients"
         found.append(f"The cascade takes {work} for {report.gradient_ratio:.0%} of rows.")
-        if (report.scorers["cascade"].cost or 0) > report.budget:
+        if (report.scorers["cascade"].cost or 0) > _OVER_BUDGET * report.budget:
             found.append(
                 f"It was timed above its budget of {report.budget:g}x, as happens where a model is "
                 "so small that the fixed cost of each call counts."

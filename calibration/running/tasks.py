@@ -1,5 +1,6 @@
 """What is measured on a chunk of rows. A task holds plain values, which are part of its key."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
@@ -10,7 +11,7 @@ from calibration.margins.attacks.confirm import confirmed_margins, searched_marg
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.attacks.pgd import settle
 from calibration.margins.bounds.clever import Sampling, clever
-from calibration.margins.slopes import RIVALS, rival_slopes
+from calibration.margins.slopes import rival_slopes, step_slopes
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
@@ -111,7 +112,7 @@ class Slopes:
     """Its figures are one for each class."""
 
     threat: ThreatModel
-    rivals: int = RIVALS
+    rivals: int
     label: ClassVar[str] = "Measuring slopes"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
@@ -119,6 +120,24 @@ class Slopes:
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
         return Result(rival_slopes(classifier, x, self.threat.norm, self.rivals), None)
+
+
+@dataclass(frozen=True)
+class StepSlopes:
+    """Its figures are one for each rival, from the least gap up."""
+
+    threat: ThreatModel
+    eps: float
+    rivals: int
+    reach: float = math.inf
+    label: ClassVar[str] = "Measuring slopes"
+
+    def rows_per_chunk(self, rows_per_pass: int) -> int:
+        return rows_per_pass
+
+    def __call__(self, classifier: Classifier, x: Array) -> Result:
+        slopes = step_slopes(classifier, x, self.threat, self.eps, self.rivals, self.reach)
+        return Result(slopes, None)
 
 
 class Runner(Protocol):

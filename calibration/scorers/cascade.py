@@ -1,4 +1,4 @@
-"""Spending a compute budget: for which free scores the cascade takes gradients, and what then.
+"""Spending a compute budget: for which pairs of a row and a rival the cascade takes a gradient.
 
 The band must hold the threshold, or the gradients decide nothing. But the threshold comes from the
 held-out rows, which must not shape the scorer. So fitting makes a band for every threshold, such
@@ -13,21 +13,16 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.scorers.choose import false_flags
+from calibration.scorers.observer import PairMargins
 from calibration.stats.rules import HeldOut, threshold_at
+from guard.bundle.decision import EXEMPT
 from guard.bundle.manifest import Band
+from guard.detection.scorers import EVERY_SCORE, chosen_pairs
 from guard.tensors import Array
 
-FREE_COST = 1.2  # The model and the free score, in passes of the plain model.
-_HEADROOM = 1.15  # For the count's error, and for more live rows in the band than were planned.
 _PARTS_BELOW = np.linspace(0.2, 0.9, 15)  # Of the band, under its threshold.
 _SMOOTHING = 5
 _ABOVE_ALL = np.finfo(np.float32).max
-NO_ROWS, ALL_ROWS = Band(0.0, 0.0), Band(0.0, float(_ABOVE_ALL))
-
-
-def affordable_share(budget: float, passes: float) -> float:
-    """Of the rows, where each takes that many passes of the plain model."""
-    return min(1, (budget - FREE_COST) / (_HEADROOM * passes))
 
 
 class Placed(NamedTuple):
@@ -36,6 +31,8 @@ class Placed(NamedTuple):
     band: Band
     score: Array  # As it is served.
     least_threshold: Array
+    highest_score: Array  # With any band.
+    has_gradient: Array
 
 
 @dataclass(frozen=True)
@@ -45,51 +42,77 @@ class SlidingBand:
     thresholds: Array
     lows: Array
     highs: Array
+    rival_ratio: float
 
     @classmethod
-    def of(cls, free: Array, share: float, below: float) -> Self:
-        """Each holds at most `share` of these free scores, with that part of them `below`."""
-        ordered = np.sort(free).astype(np.float32)
-        width = max(1, int(share * len(free)))
-        starts = np.arange(-1, len(free)) - min(width - 1, int(below * width))
-        starts = starts.clip(0, len(free) - width)
+    def each(
+        cls, free: Array, rival_ratio: float, pairs_a_row: float, parts_below: Array
+    ) -> list[Self]:
+        """One for each part of a band's pairs that may lie below its threshold.
+
+        A band takes gradients for at most `pairs_a_row`, of rows with these free margins.
+        """
+        free = free[free.min(axis=1).argsort(kind="stable")].astype(np.float32)
+        rows, _ = near = chosen_pairs(free, EVERY_SCORE, rival_ratio).nonzero()
+        order = free[near].argsort(kind="stable")
+        rows, margins = rows[order], free[near][order]
+        width = max(1, int(pairs_a_row * len(free)))
+        places = np.append(np.minimum(width - 1, (parts_below * width).astype(int)), width)
+        # A band that starts at a row leaves out all the pairs of the rows below, which are flagged.
+        ends = []
+        for first in range(len(free)):
+            left = margins[rows >= first]
+            ends.append(np.append(left[: width + 1], _ABOVE_ALL)[np.minimum(places, len(left))])
+            if len(left) <= width:
+                break
+        *by_part, highs = np.transpose(ends)
         # It starts just above a score, so that rows which tie there cannot widen it.
-        lows = np.append(np.float32(0), np.nextafter(ordered, _ABOVE_ALL))
-        highs = np.append(ordered, _ABOVE_ALL)
-        return cls(np.append(np.float32(0), ordered), lows[starts], highs[starts + width])
+        lows = np.append(np.float32(0), np.nextafter(free.min(axis=1), _ABOVE_ALL))[: len(highs)]
+        bands = []
+        for each in by_part:
+            thresholds = np.append(np.float32(0), np.maximum(each, lows)[1:])
+            holding = np.maximum(highs, np.append(thresholds[1:], _ABOVE_ALL))
+            bands.append(cls(thresholds, lows, holding, rival_ratio))
+        return bands
 
     def at(self, threshold: float) -> Band:
         place = self.thresholds.searchsorted(np.float32(threshold), side="right") - 1
         return Band(float(self.lows[place]), float(self.highs[place]))
 
-    def least_threshold(self, free: Array, costly: Array) -> Array:
+    def least_threshold(self, pairs: PairMargins) -> Array:
         """For each row, the least at which the cascade with that threshold's band flags it."""
         thresholds = np.append(self.thresholds, _ABOVE_ALL)
-        enters = thresholds[self.highs.searchsorted(free, side="right")]
-        leaves = thresholds[self.lows.searchsorted(free, side="right")]
-        least: Array = np.minimum(leaves, np.maximum(enters, costly))
+        enters = thresholds[self.highs.searchsorted(pairs.free, side="right")]
+        leaves = thresholds[self.lows.searchsorted(pairs.free, side="right")]
+        least: Array = np.minimum(leaves, np.maximum(enters, pairs.costly)).min(axis=1)
         return least
 
     def place(
-        self, free: Array, costly: Array, rows: HeldOut, settings: CalibrateSettings
+        self, pairs: PairMargins, exempt: Array, rows: HeldOut, settings: CalibrateSettings
     ) -> Placed:
-        """From both scores of the held-out rows."""
-        least = self.least_threshold(free, costly)
+        """From both margins of the held-out rows' pairs."""
+        least = np.where(exempt, EXEMPT, self.least_threshold(pairs))
         promise = (settings.eps, settings.recall, settings.confidence)
         band = self.at(threshold_at(replace(rows, score=least), *promise))
-        return Placed(band, np.where(band.holds(free), costly, free), least)
+        chosen = chosen_pairs(pairs.free, band, self.rival_ratio)
+        score, highest = (
+            np.where(exempt, EXEMPT, each.min(axis=1))
+            for each in (
+                np.where(chosen, pairs.costly, pairs.free),
+                np.maximum(pairs.free, pairs.costly),
+            )
+        )
+        return Placed(band, score, least, highest, np.asarray(chosen.any(axis=1)))
 
 
 def best_part_below(
-    free: Array, costly: Array, brittle: Array, share: float, recall: float
+    pairs: PairMargins, brittle: Array, rival_ratio: float, pairs_a_row: float, recall: float
 ) -> tuple[float, float]:
     """The part of the band under its threshold that leaves the fewest false flags, and those."""
-
-    def left(below: float) -> float:
-        score = SlidingBand.of(free, share, below).least_threshold(free, costly)
-        return false_flags(score[brittle], score[~brittle], recall)
-
+    bands = SlidingBand.each(pairs.free, rival_ratio, pairs_a_row, _PARTS_BELOW)
+    scores = (band.least_threshold(pairs) for band in bands)
+    left = [false_flags(score[brittle], score[~brittle], recall) for score in scores]
     # The mean of its neighbours keeps the choice off the edge of a plateau.
-    padded = np.pad(list(map(left, _PARTS_BELOW)), _SMOOTHING // 2, mode="edge")
+    padded = np.pad(left, _SMOOTHING // 2, mode="edge")
     smoothed = np.convolve(padded, np.ones(_SMOOTHING) / _SMOOTHING, "valid")
     return float(np.median(_PARTS_BELOW[smoothed <= smoothed.min()])), float(smoothed.min())

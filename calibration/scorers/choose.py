@@ -1,55 +1,65 @@
 """Comparing scorers on the rows that made them. Learning can hurt, so it has to show a gain."""
 
-from collections.abc import Callable
+import math
+from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import norm, rankdata
 
-from calibration.scorers.pseudo import Lessons, fit_pseudo
-from guard.backends.onnx_runtime import OnnxGraph
-from guard.detection.scorers import FEATURES, LOGITS, GraphScorer, brittle_in_doubt
 from guard.tensors import Array
 
-FOLDS = 4
 _RESAMPLES = 200
-_WINS_NEEDED = 0.9
+_CERTAINTY = 0.9
 # False flags at one recall hang on a few rows, so they are averaged over these multiples
 # of its misses.
 _MISSES = np.linspace(0.4, 2, 9)
-
-
-def free_scores(graph: bytes, lessons: Lessons) -> Array:
-    scorer = GraphScorer(OnnxGraph(graph, threads=1))
-    score = scorer({LOGITS: lessons.logits, FEATURES: lessons.features})
-    return brittle_in_doubt(score, lessons.logits)
-
-
-def cross_validate(
-    lessons: Lessons, rng: np.random.Generator, advance: Callable[[int], object] = int
-) -> Array:
-    """Each row's pseudo-margin, from a head that did not see it. `advance` counts the heads."""
-    scores = np.empty(len(lessons.margin), np.float32)
-    folds = rng.permutation(len(scores)) % FOLDS
-    for fold in range(FOLDS):
-        held = folds == fold
-        scores[held] = free_scores(fit_pseudo(lessons[~held], rng).graph, lessons[held])
-        advance(1)
-    return scores
+_GAIN_FOR_COST = 0.2  # A tenth more cost must cut the error in rank by a fiftieth.
 
 
 def false_flags(brittle_scores: Array, other_scores: Array, recall: float) -> float:
     """The share of the other rows that is flagged, at recalls around this one."""
+    if not (len(brittle_scores) and len(other_scores)):
+        return 0
     thresholds = np.quantile(brittle_scores, np.maximum(0, 1 - (1 - recall) * _MISSES))
     return float(np.mean(other_scores[:, None] <= thresholds))
 
 
-def clearly_better(
-    ours: Array, theirs: Array, margin: Array, eps: float, recall: float, rng: np.random.Generator
-) -> bool:
-    """Fewer false flags, in nine of ten bootstrap resamples."""
-    mask = margin <= eps
-    wins = 0
-    for _ in range(_RESAMPLES):
-        brittle, others = (rng.choice(np.flatnonzero(m), m.sum()) for m in (mask, ~mask))
-        first, second = (false_flags(s[brittle], s[others], recall) for s in (ours, theirs))
-        wins += first < second
-    return wins >= _WINS_NEEDED * _RESAMPLES
+@dataclass(frozen=True)
+class Validation:
+    """Judges scores of the rows that have these margins."""
+
+    margin: Array
+    eps: float
+    recall: float
+    rng: np.random.Generator
+
+    def rank_errors(self, scores: Array) -> Array:
+        """How far each row's rank is from that of its margin. It is steadier than false flags."""
+        errors: Array = np.abs(rankdata(scores) - rankdata(self.margin))
+        return errors
+
+    def is_better(self, ours: Array, theirs: Array) -> bool:
+        """In both false flags and ranks, or clearly in false flags, or clearly in ranks alone."""
+        gains = self.rank_errors(theirs) - self.rank_errors(ours)
+        fewer, more = self._wins(ours, theirs)
+        if fewer >= _CERTAINTY or (fewer > more and gains.mean() > 0):
+            return True
+        error = gains.std() / math.sqrt(len(gains))
+        return bool(gains.mean() > norm.ppf(_CERTAINTY) * error and more < _CERTAINTY)
+
+    def pays(self, ours: Array, theirs: Array, added_cost: float) -> bool:
+        """Whether our scores are better by enough for a cost that is higher by that share."""
+        error, other = (self.rank_errors(each).mean() for each in (ours, theirs))
+        gains_enough = error < other * (1 - _GAIN_FOR_COST * added_cost)
+        return bool(gains_enough and self._wins(ours, theirs)[1] < _CERTAINTY)
+
+    def _wins(self, ours: Array, theirs: Array) -> tuple[float, float]:
+        """The shares of bootstrap resamples in which ours raise fewer false flags, and more."""
+        mask, differences = self.margin <= self.eps, np.empty(_RESAMPLES)
+        for number in range(_RESAMPLES):
+            brittle, others = (self.rng.choice(np.flatnonzero(m), m.sum()) for m in (mask, ~mask))
+            first, second = (
+                false_flags(s[brittle], s[others], self.recall) for s in (ours, theirs)
+            )
+            differences[number] = first - second
+        return float(np.mean(differences < 0)), float(np.mean(differences > 0))

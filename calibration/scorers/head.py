@@ -1,104 +1,246 @@
 """The pseudo-margin's network, in torch to be trained and as ONNX to be served.
 
-To first order, the distance to a rival class is its logit gap over that gap's slope. The network
-guesses each rival's slope, and the score is the least of the distances. So it learns only a
-correction to the logit margin, starts out equal to it, and is zero at a tie as it must be.
+To first order, the distance to a rival is its logit gap over the dual norm of that gap's gradient.
+One layer down the gradient is known: it is the difference `v` of two rows of the last layer's
+weights, times the last Relu's mask. Each layer below multiplies it by weights and by a mask of its
+own, so the head has that form too, and predicts the slope as `sum(|A v| * gate)`. A small network
+gives the gate, from the features. The score is the least distance, which is zero at a tie.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
+from torch.nn import functional
 
-from calibration.scorers.graph import scorer_graph
+from calibration.graph.features import LastLayer, mask_slope
+from calibration.graph.writer import DataType, GraphWriter
+from calibration.scorers.graph import Rivals, scorer_graph
 from calibration.scorers.link import Link
-from guard.detection.scorers import FEATURES, LOGITS
-from guard.tensors import Array, TensorSpec
+from guard.bundle.decision import DecisionRule
+from guard.detection.scorers import FEATURES, gap_count
+from guard.tensors import Array
 
-_HIDDEN = 32
-_FEATURES_LENGTH = 1.6  # Of a typical row, beside 1 for the class and about 3 for the gaps.
-# However strange the evidence, no rival's gap is scaled by more than this, either way.
-_MAX_LOG_CORRECTION = math.log(8)
-_NOT_A_RIVAL = 1e30  # Added to the predicted class's own gap, to keep it out of the minimum.
+_RIVALS = 3
+_RANK = 64  # Of A, and the gate's hidden units.
+_MOST_DIRECTIONS = 128  # More classes share this many, so the head stays small.
+_MOST_MASKED_WEIGHTS = 1 << 19
+_MOST_INPUTS, _COMPONENTS = 768, 128  # A wider input teaches through its principal components.
+# With many classes most pairs are never seen, so a part of the slope is the same for all.
+_MANY_CLASSES, _CONSTANT_UNITS = 32, 32
+_FIRST_WEIGHTS = 0.3
+_LEAST_SPREAD = 0.1  # Of the mean one. A unit that is seldom on would otherwise be blown up.
+_SLOPES_SEEN = (0.001, 0.999)
+_PAST_SEEN = 2  # However strange the evidence, no slope is further than this from those seen.
+
+
+class Observed(NamedTuple):
+    """What a head reads of some rows."""
+
+    gaps: Tensor  # [N, rivals], from the least up.
+    directions: Tensor  # [N, rivals, directions]: each gap's weights in the `Geometry`'s basis.
+    scores: Tensor  # [N, decision scores]
+    features: Tensor  # [N, features], with no columns where there are none.
+
+    def take(self, index: Tensor | Array | slice) -> Self:
+        return type(self)(*(each[index] for each in self))
 
 
 @dataclass(frozen=True)
-class Head:
-    """Its input is [gaps, predicted class, features]. It may have no features."""
+class Geometry:
+    """What is known of the gaps' gradients before anything is learned."""
 
-    gap_scale: float
-    feature_mean: Tensor
-    feature_scale: float
-    hidden_weight: Tensor  # [2 * classes + features, hidden]
-    hidden_bias: Tensor
-    out_weight: Tensor  # [hidden, classes]
-    out_bias: Tensor
+    rule: DecisionRule
+    rivals: int  # How many of the least gaps are looked at.
+    basis: Array  # [classes, directions]
+    # [directions, features], where the basis times it is the last layer's weights, and the
+    # features start with that layer's input.
+    to_features: Array | None = None
+    has_mask: bool = False  # That input comes from a Relu.
 
     @classmethod
-    def untrained(cls, logits: Array, features: Array, rng: np.random.Generator) -> Self:
-        classes, mean = logits.shape[1], features.mean(axis=0)
-        length = math.sqrt(np.square(features - mean).sum(axis=1).mean())
-        weight = rng.normal(0, (2 * classes) ** -0.5, (2 * classes + len(mean), _HIDDEN))
-        return cls(
-            gap_scale=1 / max(float(logits.std(axis=1).mean()), 1e-12),
-            feature_mean=torch.tensor(mean),
-            feature_scale=_FEATURES_LENGTH / max(length, 1e-12),
-            hidden_weight=torch.tensor(weight, dtype=torch.float32, requires_grad=True),
-            hidden_bias=torch.zeros(_HIDDEN, requires_grad=True),
-            out_weight=torch.zeros(_HIDDEN, classes, requires_grad=True),
-            out_bias=torch.zeros(classes, requires_grad=True),
+    def of(cls, rule: DecisionRule, classes: int, last: LastLayer | None, width: int) -> Self:
+        """`width` is that of the features' first part, if it is the last layer's input, or 0."""
+        rivals = min(_RIVALS, gap_count(rule, classes))
+        weight = None if last is None else last.weight
+        if weight is not None and len(weight) == 1:
+            weight = np.vstack([0 * weight, weight])
+        if last is None or weight is None or len(weight) != classes or not weight.any():
+            if classes <= _MOST_DIRECTIONS:
+                return cls(rule, rivals, np.eye(classes, dtype=np.float32))
+            random = np.random.default_rng(0).normal(size=(classes, _MOST_DIRECTIONS))
+            return cls(rule, rivals, (random / math.sqrt(_MOST_DIRECTIONS)).astype(np.float32))
+        count = min(*weight.shape, _MOST_DIRECTIONS)
+        left, sizes, right = randomized_svd(weight, count, random_state=0)
+        basis = left * sizes
+        basis /= np.sqrt(basis.var(axis=0).sum()) or 1
+        is_whole = count == min(weight.shape) and weight.size <= _MOST_MASKED_WEIGHTS
+        if is_whole and weight.shape[1] == width:
+            return cls(rule, rivals, basis, right, last.follows_relu)
+        return cls(rule, rivals, basis)
+
+    def observe(self, logits: Tensor, features: Tensor) -> Observed:
+        """From the model's logits [N, classes]. Gradients flow through gaps and features."""
+        plain = logits.detach().numpy()
+        gaps, weights = map(torch.from_numpy, self.rule.nearest_gaps(plain, self.rivals))
+        gaps = gaps + (weights @ (logits - logits.detach())[:, :, None])[:, :, 0]
+        scores = torch.tensor(self.rule.decision_scores(plain))
+        return Observed(gaps.float(), weights @ torch.from_numpy(self.basis), scores, features)
+
+
+class Encoded(NamedTuple):
+    """Rows as the layers with learned weights take them."""
+
+    directions: Tensor  # [N, rivals, directions]
+    mask: Tensor  # [N, 1, features], with no columns where the last layer is not known.
+    inputs: Tensor  # [N, inputs], of the gate.
+
+    def take(self, index: Tensor) -> Self:
+        return type(self)(*(each.index_select(0, index) for each in self))
+
+
+class Head:
+    """An untrained head, shaped and scaled for rows like `seen`, which have the `slopes`."""
+
+    def __init__(
+        self, geometry: Geometry, seen: Observed, slopes: Tensor, rng: np.random.Generator
+    ) -> None:
+        def normal(rows: int, columns: int, size: float) -> Tensor:
+            return torch.tensor(rng.normal(0, size, (rows, columns)), dtype=torch.float32)
+
+        self.geometry = geometry
+        self.features = seen.features.shape[1]
+        classes, directions = geometry.basis.shape
+        known = geometry.to_features if self.features else None
+        self._to_features = torch.zeros(directions, 0) if known is None else torch.tensor(known)
+        self._masked = self._to_features.shape[1]
+        self._has_mask = geometry.has_mask and known is not None
+        first = seen.features[:, : self._masked].numpy()
+        self._mask_slope = 1.0
+        if self._masked:  # Without a Relu, the features themselves say which of them are at work.
+            self._mask_slope = (
+                mask_slope(first) if self._has_mask else 1 / (float(first.std()) or 1)
+            )
+        self._constant_units = _CONSTANT_UNITS * (classes > _MANY_CLASSES)
+
+        inputs = self._inputs(seen)
+        self._mean, spread = inputs.mean(0), inputs.std(0, correction=0)
+        self._scale = 1 / (spread + _LEAST_SPREAD * spread.mean()).clamp(min=1e-12)
+        self._axes = None
+        if len(self._mean) > _MOST_INPUTS:
+            scaled = ((inputs - self._mean) * self._scale).numpy()
+            _, sizes, axes = randomized_svd(scaled, _COMPONENTS, n_iter=2, random_state=0)
+            typical = math.sqrt(np.square(sizes).mean() / len(scaled)) or 1
+            self._axes = torch.tensor(axes.T / typical)
+        width = len(self._mean) if self._axes is None else self._axes.shape[1]
+
+        units = _RANK + self._constant_units
+        self._on_masked = normal(self._masked, _RANK, _FIRST_WEIGHTS * self._has_mask)
+        self._on_directions = normal(directions, _RANK, _FIRST_WEIGHTS * (not self._has_mask))
+        self._hidden = normal(width, _RANK, width**-0.5)
+        self._gate = normal(_RANK, units, 0.1 * _RANK**-0.5)
+        self._hidden_bias, self._gate_bias = torch.zeros(_RANK), torch.zeros(units)
+        self._log_size = torch.zeros(1)
+        self.weights = [self._on_masked, self._on_directions, self._hidden, self._gate]
+        self.biases = [self._hidden_bias, self._gate_bias, self._log_size]
+
+        low, middle, high = np.quantile(
+            slopes[slopes > 0].numpy(), [_SLOPES_SEEN[0], 0.5, _SLOPES_SEEN[1]]
+        )
+        self._limits = float(low / _PAST_SEEN), float(high * _PAST_SEEN)
+        self._log_size += (
+            math.log(middle) - self.log_slopes(self.encode(seen.take(slice(512)))).median()
         )
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        return [self.hidden_weight, self.hidden_bias, self.out_weight, self.out_bias]
+    def encode(self, rows: Observed) -> Encoded:
+        mask = rows.features[:, None, : self._masked] * self._mask_slope
+        inputs = (self._inputs(rows) - self._mean) * self._scale
+        return Encoded(
+            rows.directions,
+            mask.clamp(0, 1) if self._has_mask else mask,
+            inputs if self._axes is None else inputs @ self._axes,
+        )
 
-    @property
-    def features(self) -> int:
-        return len(self.feature_mean)
+    def log_slopes(self, rows: Encoded) -> Tensor:
+        """[N, rivals]."""
+        mixed = rows.directions @ self._on_directions
+        if self._masked:
+            mixed = mixed + (rows.directions @ self._to_features * rows.mask) @ self._on_masked
+        units = mixed.abs()
+        if self._constant_units:
+            units = functional.pad(units, (0, self._constant_units), value=1)
+        hidden = torch.addmm(self._hidden_bias, rows.inputs, self._hidden).relu()
+        gate = torch.addmm(self._gate_bias, hidden, self._gate).sigmoid()
+        return ((units * gate[:, None]).sum(2) + 1e-12).log() + self._log_size
 
-    def encode(self, logits: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each rival's gap [N, classes], and the network's input."""
-        gaps = logits.amax(1, keepdim=True) - logits
-        predicted = torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1)
-        centred = (gaps - gaps.mean(1, keepdim=True)) * self.gap_scale
-        scaled = (features - self.feature_mean) * self.feature_scale
-        return gaps + predicted * _NOT_A_RIVAL, torch.cat([centred, predicted, scaled], 1)
+    def distances(self, rows: Observed) -> Tensor:
+        """[N, rivals], in the units that the slopes had."""
+        return rows.gaps / self.log_slopes(self.encode(rows)).exp().clamp(*self._limits)
 
-    def correction(self, encoded: Tensor, rivals: Tensor | None = None) -> Tensor:
-        """[N, classes]: the log of the factor on each gap. Or only for each row's `rivals`."""
-        hidden = torch.addmm(self.hidden_bias, encoded, self.hidden_weight).relu()
-        correction = torch.addmm(self.out_bias, hidden, self.out_weight)
-        if rivals is not None:
-            correction = correction.gather(1, rivals)
-        return correction.clamp(-_MAX_LOG_CORRECTION, _MAX_LOG_CORRECTION)
+    def export(self, link: Link, by_rival: bool = False) -> bytes:
+        """The graph of the score, or `by_rival` that of each rival's distance."""
+        geometry = self.geometry
+        graph = scorer_graph(result=(geometry.rivals,) if by_rival else ())
+        if self.features:
+            graph.input(FEATURES, DataType.FLOAT, ["N", self.features])
+        op = graph.op
+        rivals = Rivals(graph, geometry.rule, len(geometry.basis), geometry.rivals, signed=False)
+        gated = op("Mul", self._write_units(graph, rivals), self._write_gate(graph, rivals))
+        slopes = op("ReduceSum", gated, np.array([2]), keepdims=0)
+        distances = op("Div", rivals.gaps, op("Clip", slopes, *map(np.array, self._limits)))
+        if by_rival:
+            linked = link.write(graph, op("Flatten", distances, axis=0), is_column=False)
+            by_rank = op("Reshape", linked, np.array([geometry.rivals, -1]))
+            return graph.finish(op("Transpose", by_rank))
+        if geometry.rivals > 1:
+            distances = op("ReduceMin", distances, axes=[0])
+        return graph.finish(link.write(graph, distances, is_column=False))
 
-    def score(self, logits: Tensor, features: Tensor) -> Tensor:
-        """[N], in the units of the logits."""
-        gaps, encoded = self.encode(logits, features)
-        return (gaps * self.correction(encoded).exp()).amin(1)
+    def _inputs(self, rows: Observed) -> Tensor:
+        """The gate's. The last layer's input already holds all that the scores say."""
+        if self._masked:
+            return rows.features
+        top = functional.one_hot(rows.scores.argmax(1), rows.scores.shape[1])
+        return torch.cat([rows.scores - rows.scores.mean(1, keepdim=True), top, rows.features], 1)
 
-    def export(self, link: Link) -> bytes:
-        weight, bias, out_weight, out_bias = (p.detach().numpy() for p in self.parameters)
-        classes = len(out_bias)
-        # Centring and scaling are linear, so they go into the weights. Each node costs time.
-        on_gaps, on_class, on_features = np.split(weight, [classes, 2 * classes])
-        on_gaps = (on_gaps - on_gaps.mean(axis=0)) * self.gap_scale
-        on_features = on_features * self.feature_scale
-        weight = np.vstack([on_gaps, on_class, on_features])
-        bias = bias - self.feature_mean.numpy() @ on_features
+    @torch.no_grad()
+    def _write_units(self, graph: GraphWriter, rivals: Rivals) -> str:
+        """[rivals, N, units]. What is linear goes into the weights, since each node costs time."""
+        op, size = graph.op, float(self._log_size.exp())
+        basis, on_directions = self.geometry.basis, self._on_directions.numpy() * size
+        if not self._masked:
+            mixed = rivals.weights_times(basis @ on_directions)
+        else:
+            mask, last_layer = FEATURES, basis @ self._to_features.numpy()
+            if self._has_mask:
+                mask = op("HardSigmoid", mask, alpha=self._mask_slope, beta=0.0)
+            else:
+                last_layer *= self._mask_slope
+            # Ones go in front, for the directions themselves, and the earlier layers are cut off.
+            pads = np.array([0, basis.shape[1], 0, self._masked - self.features])
+            mask = op("Pad", mask, pads, np.array(1.0))
+            masked = op("Mul", rivals.weights_times(np.hstack([basis, last_layer])), mask)
+            mixed = op("MatMul", masked, np.vstack([on_directions, self._on_masked.numpy() * size]))
+        units = op("Abs", mixed)
+        if self._constant_units:
+            return op("Pad", units, np.array([0, 0, 0, 0, 0, self._constant_units]), np.array(size))
+        return units
 
-        extra = [TensorSpec(FEATURES, "FP32", (self.features,))] if self.features else []
-        graph = scorer_graph(classes, *extra)
-        op, limit = graph.op, np.array(_MAX_LOG_CORRECTION)
-        gaps = op("Sub", op("ReduceMax", LOGITS, axes=[1]), LOGITS)
-        predicted = op("Hardmax", LOGITS)
-        encoded = op("Concat", gaps, predicted, *(spec.name for spec in extra), axis=1)
-        correction = op("Gemm", op("Relu", op("Gemm", encoded, weight, bias)), out_weight, out_bias)
-        factor = op("Exp", op("Clip", correction, -limit, limit))
-        rival_gaps = op("Add", gaps, op("Mul", predicted, np.array(_NOT_A_RIVAL)))
-        score = op("ReduceMin", op("Mul", rival_gaps, factor), axes=[1])
-        return graph.finish(link.write(graph, score))
+    @torch.no_grad()
+    def _write_gate(self, graph: GraphWriter, rivals: Rivals) -> str:
+        """[N, units]."""
+        op, inputs = graph.op, FEATURES
+        hidden = self._hidden if self._axes is None else self._axes @ self._hidden
+        weight = (self._scale[:, None] * hidden).numpy()
+        bias = self._hidden_bias.numpy() - self._mean.numpy() @ weight
+        if not self._masked:
+            scores = rivals.scores()
+            weight[: rivals.width] -= weight[: rivals.width].mean(axis=0)
+            parts = [scores, op("Hardmax", scores), *([FEATURES] if self.features else [])]
+            inputs = op("Concat", *parts, axis=1)
+        hidden_units = op("Relu", op("Gemm", inputs, weight, bias))
+        return op("Sigmoid", op("Gemm", hidden_units, self._gate.numpy(), self._gate_bias.numpy()))

@@ -3,12 +3,18 @@
 from dataclasses import dataclass
 
 from calibration.config import CalibrateSettings
-from calibration.graph.batching import BatchedModel
-from calibration.graph.features import Features, find_features, input_as_features
+from calibration.graph.features import (
+    Features,
+    find_features,
+    find_last_layer,
+    input_as_features,
+    reusable_activations,
+)
 from calibration.inputs.problem import Problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.scorers.gradient import GradientGraphs
+from calibration.scorers.head import Geometry
 from guard.errors import GuardError
 from guard.verification.verifier import VerifierParts
 
@@ -19,40 +25,48 @@ _ROWS_FOR_SPREAD = 256
 
 @dataclass(frozen=True)
 class ScorerInputs:
-    model: BatchedModel  # With its features exposed, if it has any.
-    features: Features | None
+    features: Features | None  # All that a head could read.
+    geometry: Geometry
     verifier: VerifierParts
     gradients: GradientGraphs | None
     why_no_gradients: str | None = None
 
 
 def gather_scorer_inputs(problem: Problem, settings: CalibrateSettings) -> ScorerInputs:
-    preprocessing, spec = problem.preprocessing, problem.model.spec
+    preprocessing, model, spec = problem.preprocessing, problem.model, problem.model.spec
+    sample = problem.imported.tensor(problem.imported.sample)
+    last = find_last_layer(model)
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = problem.dataset.spread(_ROWS_FOR_SPREAD)
         gaps = any(column.gaps for column in preprocessing.table or ())
-        features = input_as_features(problem.model, problem.batch(some), gaps)
+        features = input_as_features(model, problem.batch(some), gaps)
     else:
-        sample = problem.imported.tensor(problem.imported.sample)
-        features = find_features(problem.model, settings.features, sample)
-    model = problem.model if features is None else features.model
+        # Reading a quantised model's layers would keep ONNX Runtime from fusing them.
+        with_layers = problem.classifier.gradients == "exact"
+        features = find_features(model, settings.features, last, sample, with_layers)
+    width = features.width if features and last and features.tensor == last.input else 0
+    geometry = Geometry.of(spec.decision, spec.classes, last, width)
 
     backward = find_backward(problem)
     verifier = verifier_parts(problem, settings.norm, settings.max_nodes, backward)
 
     asked = settings.scorer in ("gradient", "cascade")
     if not asked and model.proto.ByteSize() > _MAX_BYTES_TO_COMPARE:
-        return ScorerInputs(
-            model, features, verifier, None, "the model is large, and neither was asked for"
-        )
+        why_not = "the model is large, and neither was asked for"
+        return ScorerInputs(features, geometry, verifier, None, why_not)
     if backward.graph is None:
         if asked:
             raise GuardError(
                 f"--scorer is {settings.scorer}, but {backward.why_not}; give --scorer auto"
             )
-        return ScorerInputs(model, features, verifier, None, backward.why_not)
-    single_logit = problem.classifier.single_logit
-    threat = ThreatModel.of(settings.norm, preprocessing)
-    graph = backward.graph
-    gradients = GradientGraphs(graph, spec, single_logit, preprocessing, threat, settings.eps)
-    return ScorerInputs(model, features, verifier, gradients)
+        return ScorerInputs(features, geometry, verifier, None, backward.why_not)
+    gradients = GradientGraphs(
+        backward.graph,
+        () if problem.classifier.is_large else reusable_activations(model, backward.graph, sample),
+        spec,
+        problem.classifier.single_logit,
+        preprocessing,
+        ThreatModel.of(settings.norm, preprocessing),
+        settings.eps,
+    )
+    return ScorerInputs(features, geometry, verifier, gradients)

@@ -27,10 +27,11 @@ class Link:
         self._bends = np.diff(np.append(slopes, heights[-1] / knots[-1]), prepend=0)
 
     def __call__(self, score: Array) -> Array:
-        margin: Array = np.maximum(score[:, None] - self._starts, 0) @ self._bends
+        margin: Array = np.maximum(score[..., None] - self._starts, 0) @ self._bends
         return margin
 
-    def write(self, graph: NodeWriter, score: str) -> str:
-        """From [N, 1] to [N]."""
-        past = graph.op("Gemm", score, np.ones((1, len(self._starts))), -self._starts)
-        return graph.op("MatMul", graph.op("Relu", past), self._bends)
+    def write(self, graph: NodeWriter, score: str, is_column: bool = True) -> str:
+        """From [N, 1], or else from [1, N], to [N]."""
+        ones, starts = np.ones((len(self._starts), 1)), self._starts[:, None]
+        past = graph.op("Gemm", ones, score, -starts, transB=int(is_column))
+        return graph.op("MatMul", self._bends, graph.op("Relu", past))

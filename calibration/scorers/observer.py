@@ -2,22 +2,28 @@
 
 import time
 from collections.abc import Iterator
-from functools import cached_property
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from calibration.graph.batching import BatchedModel
-from calibration.graph.counting import count_work
+from calibration.graph.counting import Count, count_work
+from calibration.graph.features import Features, exposing
 from calibration.inputs.problem import Problem
 from calibration.progress import in_batches
 from guard.backends.heap import trim_heap
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.detection.scorers import (
+    ACTIVATION,
     FEATURES,
+    FEATURES_TENSOR,
     GAP_WEIGHTS,
     GAPS,
     LOGITS,
     MARGIN,
+    MODEL_LOGITS,
+    RIVAL,
+    Cascade,
     Evidence,
     ScorerGraphs,
     brittle_in_doubt,
@@ -26,78 +32,112 @@ from guard.detection.scorers import (
 )
 from guard.tensors import Array
 
-_BATCH_ROWS = 32
-_BAND_ROWS = 8  # Of a batch, about as many lie in a cascade's band.
+BATCH_ROWS = 32  # Costs hold for batches of this size.
 _TIMED_ROWS = 1024
-_TIMED_SECONDS = 2.0
+_TIMED_SECONDS = 1.0
+
+
+class Exposed(NamedTuple):
+    """What the model returns for a scorer, beside its own outputs."""
+
+    features: Features | None = None
+    activations: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PairMargins:
+    """Both margins [N, rivals] of each pair. One that gets no gradient has its free one twice."""
+
+    free: Array
+    costly: Array
 
 
 class Observer:
-    """Runs scorers on a problem's rows. `model` is its own, perhaps with features exposed."""
+    """Runs scorers on a problem's rows."""
 
-    def __init__(self, problem: Problem, model: BatchedModel, progress: bool = False) -> None:
+    def __init__(self, problem: Problem, progress: bool = False) -> None:
         self._problem = problem
-        self._model = model
+        self._spec = problem.model.spec
         self._progress = progress
-        self._batch_rows = 2 if problem.classifier.is_large else _BATCH_ROWS  # For memory's sake.
+        self._batch_rows = 2 if problem.classifier.is_large else BATCH_ROWS  # For memory's sake.
+        self._counted: dict[Exposed, Count] = {}
+        self._open: dict[tuple[Exposed, int | None], OnnxGraph] = {}
 
-    def features(self, index: Array) -> Array:
-        parts = [evidence[FEATURES] for evidence in self._evidence("Reading features", index)]
-        return np.concatenate(parts)
+    def logits_and_features(self, batch: Array, features: Features | None) -> tuple[Array, Array]:
+        evidence = self._gather(batch, Exposed(features))
+        return evidence[MODEL_LOGITS], evidence.get(FEATURES, evidence[MODEL_LOGITS][:, :0])
 
-    def scores(self, graphs: ScorerGraphs, index: Array) -> Array:
-        scorer = graphs.open(self._model.spec.fixed_batch)
-        evidence = self._evidence("Trying a scorer", index)
+    def scores(self, graphs: ScorerGraphs, exposed: Exposed, index: Array) -> Array:
+        scorer = graphs.open(self._spec.fixed_batch)
+        if graphs.gradient is None and exposed == Exposed():  # The model need not run again.
+            evidence = iter([logit_evidence(self._problem.logits[index], self._problem.rule)])
+        else:
+            evidence = self._evidence(exposed, index)
         return np.concatenate([brittle_in_doubt(scorer(each), each[LOGITS]) for each in evidence])
 
-    def scores_from_logits(self, graphs: ScorerGraphs, index: Array) -> Array:
-        """The scores of a scorer that reads only logits, without running the model again."""
-        evidence = logit_evidence(self._problem.logits[index], self._problem.rule)
-        return brittle_in_doubt(graphs.open()(evidence), evidence[LOGITS])
+    def pair_margins(self, graphs: ScorerGraphs, exposed: Exposed, index: Array) -> PairMargins:
+        """As a cascade with these graphs has them, whatever its band."""
+        cascade = cast(Cascade, replace(graphs, band=None).open(self._spec.fixed_batch))
+        free, costly = [], []
+        for evidence in self._evidence(exposed, index):
+            free.append(np.nan_to_num(cascade.free_margins(evidence)))
+            costly.append(cascade.refined(evidence, free[-1].copy()))
+        return PairMargins(np.concatenate(free), np.concatenate(costly))
 
-    def stage_scores(self, cascade: ScorerGraphs, index: Array) -> tuple[Array, Array]:
-        """The free score and the costly one, both for every row."""
-        free = self.scores(ScorerGraphs(cascade.free), index)
-        return free, self.scores(ScorerGraphs(gradient=cascade.gradient), index)
+    def model_work(self, exposed: Exposed) -> Count:
+        """It is counted, not timed, so that one seed gives one bundle."""
+        if exposed not in self._counted:
+            model = exposing(self._problem.model, *exposed).SerializeToString()
+            outputs = [self._spec.logits_tensor, *exposed.activations]
+            outputs += [FEATURES_TENSOR] if exposed.features else []
+            feed = {self._spec.input.name: self._sample()}
+            self._counted[exposed] = count_work(model, outputs, feed)
+        return self._counted[exposed]
 
-    def passes(self, graph: bytes) -> float:
-        """A scorer's work over the model's. It is counted, so that one seed gives one bundle."""
-        spec = self._model.spec
-        batch = self._problem.batch(np.zeros(spec.fixed_batch or 1, int))
-        evidence = gather_evidence(batch, self._model.runtime.run(batch), spec)
-        model = self._model.proto.SerializeToString()
-        plain = count_work(
-            model, spec.logits_tensor, {spec.input.name: batch}, len(batch) / _BATCH_ROWS
-        )
-        feed = {name: evidence[name] for name in (*evidence, GAPS, GAP_WEIGHTS)}
-        return count_work(graph, MARGIN, feed, len(batch) / _BAND_ROWS) / max(1, plain)
+    def scorer_work(self, graph: bytes, exposed: Exposed) -> Count:
+        batch = self._sample()
+        evidence = self._gather(batch, exposed)
+        activations = [ACTIVATION + name for name in exposed.activations]
+        feed = {name: evidence[name] for name in (*evidence, GAPS, GAP_WEIGHTS, *activations)}
+        return count_work(graph, [MARGIN], feed | {RIVAL: np.zeros((len(batch), 1), np.int64)})
 
-    def cost(self, graphs: ScorerGraphs, index: Array) -> float:
-        """The scorer's CPU time over the model's, in turns on one thread."""
-        spec = self._model.spec
-        scorer = graphs.open(spec.fixed_batch, threads=1)
-        rows = np.resize(np.random.default_rng(0).permutation(index), _BATCH_ROWS + _TIMED_ROWS)
+    def cost(self, graphs: ScorerGraphs, exposed: Exposed, index: Array) -> float:
+        """The CPU time of the model and the scorer over the plain model's, on one thread."""
+        plain, model = self._model(Exposed(), threads=1), self._model(exposed, threads=1)
+        scorer = graphs.open(self._spec.fixed_batch, threads=1)
+        rows = np.resize(np.random.default_rng(0).permutation(index), BATCH_ROWS + _TIMED_ROWS)
         seconds = []
         for part in rows.reshape(-1, self._batch_rows):
             batch = self._problem.batch(part)
             start = time.thread_time()
-            tensors = self._on_one_thread.run(batch)
+            plain.run(batch)
             middle = time.thread_time()
-            scorer(gather_evidence(batch, tensors, spec))
+            scorer(gather_evidence(batch, model.run(batch), self._spec))
             seconds.append((middle - start, time.thread_time() - middle))
             if np.sum(seconds) > _TIMED_SECONDS:
                 break
         # The first batch warms both up, which is nothing beside one that takes seconds.
-        plain, scoring = np.mean(seconds[1:] or seconds, axis=0)
-        return float(scoring / max(plain, 1e-9))
+        without, with_scorer = np.mean(seconds[1:] or seconds, axis=0)
+        return max(1.0, float(with_scorer / max(without, 1e-9)))
 
-    @cached_property
-    def _on_one_thread(self) -> OnnxGraph:
-        trim_heap()
-        graph, spec = self._model.proto.SerializeToString(), self._model.spec
-        return OnnxGraph(graph, fixed_batch=spec.fixed_batch, threads=1)
+    def _sample(self) -> Array:
+        return self._problem.batch(np.zeros(self._spec.fixed_batch or 1, int))
 
-    def _evidence(self, label: str, index: Array) -> Iterator[Evidence]:
-        for part in in_batches(label, index, self._batch_rows, shown=self._progress):
-            batch = self._problem.batch(part)
-            yield gather_evidence(batch, self._model.runtime.run(batch), self._model.spec)
+    def _model(self, exposed: Exposed, threads: int | None = None) -> OnnxGraph:
+        """Only the last is kept open, since each holds the weights."""
+        problem = self._problem
+        if exposed == Exposed():
+            return problem.classifier.served.graph if threads else problem.model.runtime
+        if (key := (exposed, threads)) not in self._open:
+            self._open.clear()
+            trim_heap()
+            graph = exposing(problem.model, *exposed).SerializeToString()
+            self._open[key] = OnnxGraph(graph, fixed_batch=self._spec.fixed_batch, threads=threads)
+        return self._open[key]
+
+    def _gather(self, batch: Array, exposed: Exposed) -> Evidence:
+        return gather_evidence(batch, self._model(exposed).run(batch), self._spec)
+
+    def _evidence(self, exposed: Exposed, index: Array) -> Iterator[Evidence]:
+        for part in in_batches("Trying a scorer", index, self._batch_rows, shown=self._progress):
+            yield self._gather(self._problem.batch(part), exposed)

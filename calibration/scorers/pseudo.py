@@ -1,158 +1,114 @@
-"""Training the pseudo-margin (Ngnawé et al., arXiv 2406.18451).
+"""Training the pseudo-margin (Ngnawé et al., arXiv 2406.18451) on the slopes toward rivals."""
 
-Two things make a few thousand rows enough. Each row teaches the true slope toward several rivals,
-beside its one margin. And margins are learned by rank, on the logit margin's own scale: where the
-two are far from proportional, a plain regression spends the network on that curve, and ranks worse
-than no network at all.
-
-With hundreds of classes, a few thousand rows say little of each. The head then learns from the
-principal components of its input and from each row's nearest rivals, and the classes share a part.
-"""
-
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
-from scipy.stats import rankdata
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from calibration.scorers.head import Head
-from calibration.scorers.link import Link
-from calibration.stats.evaluation import is_measured
-from guard.detection.verdicts import logit_margin
+from calibration.scorers.head import Geometry, Head, Observed
 from guard.tensors import Array
 
-_STEPS = 400
-_BATCH_ROWS = 512
+FOLDS = 3
+_BATCH_ROWS = 256
+_EPOCHS = 16
+# By whether rows were augmented. Otherwise they are few, and their labels noisy.
+_LEAST_STEPS = {True: 120, False: 400}
+_STEPS_TO_VALIDATE = {True: 150, False: 250}
+_WEIGHT_DECAY = {True: 0.1, False: 1.0}
+_MOST_STEPS = {True: 1400, False: 400}  # By whether there are features to learn from.
 _LEARNING_RATE = 0.01
-_WEIGHT_DECAY = 1.5
-_HUBER_WIDTH = 0.1  # In log margin. Past a 10% error, a row pulls no harder.
-_SLOPES_SHARE = 0.5  # Of the loss.
-_FAR_RIVALS_FADE = 3  # A rival's weight falls with this root of its distance.
-_MANY_CLASSES = 64
-_NEAREST_RIVALS = 16
-_COMPONENTS = 64
-_COMPONENTS_LENGTH = 3
-_FIRST_WEIGHTS = 0.2
+_HUBER_WIDTH = 0.05  # In log slope. Past an error of 5%, a pair pulls no harder.
+_NEAR_EPS = 2  # In log distance: the width of the bell that weights the rows around eps.
+_FAR_ROWS_WEIGHT = 0.1
 
 
 @dataclass(frozen=True)
 class Lessons:
-    """Rows to learn from."""
+    """Rows to learn from. The first `originals` are the data's, and the others are made of them."""
 
-    logits: Array  # [N, classes]
-    features: Array  # [N, features], with no columns where there are none.
-    slopes: Array  # [N, classes]: the dual norm of each gap's gradient, or 0 if not measured.
-    margin: Array
+    geometry: Geometry
+    rows: Observed
+    slopes: Tensor  # [N, rivals], in logits for each eps of distance. 0 where none was measured.
+    folds: Array  # [N]. An augmented row is in the fold of all the rows that it is made of.
+    originals: int
 
-    def __getitem__(self, index: Array) -> Self:
-        return type(self)(*(getattr(self, field.name)[index] for field in fields(self)))
+    def with_features(self, count: int | None) -> Self:
+        return replace(self, rows=self.rows._replace(features=self.rows.features[:, :count]))
 
-    def without_features(self) -> Self:
-        return replace(self, features=self.features[:, :0])
-
-
-@dataclass(frozen=True)
-class Pseudo:
-    head: Head
-    graph: bytes
+    def distances(self, head: Head) -> Array:
+        """[originals, rivals], in multiples of eps."""
+        return head.distances(self.rows.take(slice(self.originals))).numpy()
 
 
-def fit_pseudo(lessons: Lessons, rng: np.random.Generator) -> Pseudo:
-    usable = (logit_margin(lessons.logits) > 0) & is_measured(lessons.margin)
-    usable &= np.isfinite(lessons.features).all(axis=1)
+def fit_head(lessons: Lessons, rng: np.random.Generator, left_out: int | None = None) -> Head:
+    """The head, trained on all the rows, or briefly on all the folds but `left_out`."""
+    rows, slopes = lessons.rows, lessons.slopes
+    known = (slopes > 0) & slopes.isfinite() & (rows.gaps > 0) & rows.gaps.isfinite()
+    usable = known.any(1) & rows.features.isfinite().all(1) & rows.scores.isfinite().all(1)
+    usable &= torch.from_numpy(lessons.folds != left_out)
     if not usable.any():
-        head = Head.untrained(lessons.logits, lessons.features[:, :0], rng)
-        return Pseudo(head, head.export(Link(np.ones(1), np.ones(1))))
-    lessons = lessons[usable]
-    head = Head.untrained(lessons.logits, lessons.features, rng)
-    evidence = torch.tensor(lessons.logits), torch.tensor(lessons.features)
-    gaps, encoded = head.encode(*evidence)
-    if gaps.shape[1] < _MANY_CLASSES:
-        targets = _Targets.of(gaps, torch.tensor(lessons.slopes), lessons.margin)
-        _train(head.parameters, lambda batch: head.correction(encoded[batch]), targets, rng)
-    else:
-        head = _train_narrow(head, gaps, encoded, lessons, rng)
-    link = Link(head.score(*evidence).detach().numpy(), lessons.margin)
-    return Pseudo(head, head.export(link))
+        blank = Observed(*(torch.ones_like(each[:1]) for each in rows))
+        return Head(lessons.geometry, blank, torch.ones(1), rng)
+    rows, known = rows.take(usable), known[usable]
+    slopes = slopes[usable].where(known, 0)
+    head = Head(lessons.geometry, rows, slopes, rng)
 
-
-class _Targets(NamedTuple):
-    """In logs, with a row each. All but the margins have a column for each rival."""
-
-    log_gaps: Tensor
-    margins: Tensor  # The logit margin of the same rank.
-    corrections: Tensor
-    weights: Tensor
-
-    @classmethod
-    def of(cls, gaps: Tensor, slopes: Tensor, margin: Array) -> Self:
-        log_gaps = gaps.log()
-        ranks = torch.from_numpy(rankdata(margin, "min") - 1).long()
-        margins = log_gaps.amin(1).sort().values[ranks]
-        return cls(log_gaps, margins, *_true_corrections(log_gaps, slopes, margins))
-
-
-def _train_narrow(
-    head: Head, gaps: Tensor, encoded: Tensor, lessons: Lessons, rng: np.random.Generator
-) -> Head:
-    gaps, rivals = gaps.topk(_NEAREST_RIVALS, largest=False)
-    targets = _Targets.of(gaps, torch.tensor(lessons.slopes).gather(1, rivals), lessons.margin)
-    seed = int(rng.integers(1 << 32))
-    _, _, axes = randomized_svd(encoded.numpy(), _COMPONENTS, n_iter=2, random_state=seed)
-    basis = torch.tensor(axes.T)
-    components = encoded @ basis
-    # Gaps to a thousand classes would saturate the network, so they get the length of a few.
-    scale = _COMPONENTS_LENGTH / components.square().sum(1).mean().sqrt()
-    components *= scale
-    weight = rng.normal(0, _FIRST_WEIGHTS, (len(axes), len(head.hidden_bias)))
-    hidden_weight = torch.tensor(weight, dtype=torch.float32, requires_grad=True)
-    shared = torch.zeros(len(head.hidden_bias), 1, requires_grad=True)
-
-    def with_weights(hidden_weight: Tensor) -> Head:
-        return replace(head, hidden_weight=hidden_weight, out_weight=head.out_weight + shared)
-
-    def correction(batch: Tensor) -> Tensor:
-        return with_weights(hidden_weight).correction(components[batch], rivals[batch])
-
-    _train([hidden_weight, shared, *head.parameters[1:]], correction, targets, rng)
-    return with_weights(scale * basis @ hidden_weight)
-
-
-def _train(
-    parameters: list[Tensor],
-    correction: Callable[[Tensor], Tensor],
-    targets: _Targets,
-    rng: np.random.Generator,
-) -> None:
-    """`correction` is the head's for the rows of some numbers."""
-    log_gaps, margins, corrections, weights = targets
-    optimiser = torch.optim.AdamW(
-        parameters, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
+    log_slopes = slopes.log().where(known, 0)
+    log_distances = (rows.gaps.log() - log_slopes).where(known, torch.inf)
+    by_rival = torch.softmax(-log_distances, 1)
+    by_row = _FAR_ROWS_WEIGHT + torch.exp(-0.5 * (log_distances.amin(1).double() / _NEAR_EPS) ** 2)
+    augmented = len(lessons.folds) > lessons.originals
+    steps = max(_LEAST_STEPS[augmented], math.ceil(_EPOCHS * len(slopes) / _BATCH_ROWS))
+    most = _MOST_STEPS[head.features > 0] if left_out is None else _STEPS_TO_VALIDATE[augmented]
+    batches = rng.choice(
+        len(slopes), (min(steps, most), _BATCH_ROWS), p=(by_row / by_row.sum()).numpy()
     )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
+
+    encoded = head.encode(rows)
+
+    def loss(batch: Tensor) -> Tensor:
+        guess = head.log_slopes(encoded.take(batch))
+        errors = smooth_l1_loss(guess, log_slopes[batch], beta=_HUBER_WIDTH, reduction="none")
+        return (errors * by_rival[batch]).sum() / _BATCH_ROWS
+
+    _train(head, loss, torch.from_numpy(batches), augmented)
+    return head
+
+
+def cross_validate(
+    lessons: Lessons, rng: np.random.Generator, advance: Callable[[int], object] = int
+) -> Array:
+    """`Lessons.distances`, from briefly trained heads that saw nothing made of the same row.
+
+    `advance` counts the heads.
+    """
+    folds = lessons.folds[: lessons.originals]
+    distances = np.empty((len(folds), lessons.geometry.rivals), np.float32)
+    for fold in range(FOLDS):
+        head = fit_head(lessons, rng, fold)
+        distances[folds == fold] = lessons.distances(head)[folds == fold]
+        advance(1)
+    return distances
+
+
+def _train(head: Head, loss: Callable[[Tensor], Tensor], batches: Tensor, augmented: bool) -> None:
+    parameters = [each.requires_grad_() for each in (*head.weights, *head.biases)]
+    groups = [
+        {"params": head.weights, "weight_decay": _WEIGHT_DECAY[augmented]},
+        {"params": head.biases, "weight_decay": 0},
+    ]
+    optimiser = torch.optim.AdamW(groups, _LEARNING_RATE, fused=True)
     with torch.enable_grad():
-        for _ in range(_STEPS):
-            batch = torch.from_numpy(rng.integers(len(margins), size=_BATCH_ROWS))
-            guess = correction(batch)
-            estimate = (log_gaps[batch] + guess).amin(1)
-            on_margins = smooth_l1_loss(estimate, margins[batch], beta=_HUBER_WIDTH)
-            errors = smooth_l1_loss(guess, corrections[batch], beta=_HUBER_WIDTH, reduction="none")
-            on_slopes = (errors * weights[batch]).sum() / _BATCH_ROWS
+        for step, batch in enumerate(batches):
+            for group in optimiser.param_groups:
+                group["lr"] = _LEARNING_RATE * (1 - step / len(batches))
             optimiser.zero_grad()
-            on_margins.lerp(on_slopes, _SLOPES_SHARE).backward()
+            loss(batch).backward()
             optimiser.step()
-            schedule.step()
-
-
-def _true_corrections(log_gaps: Tensor, slopes: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The corrections that the slopes call for, on the targets' scale, and each one's weight."""
-    known = slopes > 0
-    log_distances = torch.where(known, log_gaps - slopes.log(), torch.inf)
-    offset = (targets - log_distances.amin(1))[known.any(1)].median()
-    weights = torch.softmax(-log_distances / _FAR_RIVALS_FADE, 1).nan_to_num(0)
-    return torch.where(known, offset - slopes.log(), 0), weights
+    for each in parameters:
+        each.requires_grad_(False).grad = None

@@ -15,7 +15,10 @@ from guard.errors import GuardError
 from guard.tensors import Array
 
 MIN_OTHER_ROWS = 10  # Not brittle. Fewer say nothing of false flags or of the risk.
-MIN_ROWS_TO_LEARN = 400
+# By whether the model has gradients. With them a head learns without the attack, from new rows too.
+_LEAST_ROWS_TO_FIT = {True: 30, False: 200}
+_LEAST_SHARE_TO_FIT = 0.25
+_AMPLE = 8  # Times the brittle rows that it needs. Past that, more hardly lower the threshold.
 _MAX_ROWS_TO_FIT = 8000  # More would cost time and memory, and do more good held out.
 _MAX_NOT_FOUND_RATIO = 0.05
 _FAR_OUT = 5
@@ -38,36 +41,67 @@ def split_rows(
     needed: int,
     rng: np.random.Generator,
     exempt: Array | None = None,
-    least: int | None = None,
+    has_gradients: bool = False,
 ) -> Split:
-    """Half and half if a scorer is to be learned. `needed` brittle inputs always stay unseen.
+    """Set rows aside if a scorer is to be learned. `needed` brittle inputs always stay unseen.
 
     `first_copy` is, for each row, the number of the first that equals it. `exempt` rows cannot be
     flagged, so nothing is learned from them. They are held out in the same share as the others.
-    Data is refused with fewer than `least` brittle inputs, by default `needed`.
     """
     counts = np.ones(len(margin), bool) if exempt is None else ~exempt
     distinct = first_copy == np.arange(len(margin))
     brittle = margin <= eps
-    distinct_brittle = np.sum(distinct & brittle)
-    if not counts.any():
-        raise GuardError("no row has a decision that --flips leads from; give data that has some")
-    least = needed if least is None else least
-    _check_margins(margin[distinct & counts], eps, 2 * least if scorer in _MUST_LEARN else least)
-    enough_to_learn = distinct.sum() >= MIN_ROWS_TO_LEARN and distinct_brittle >= 2 * needed
-    if scorer == "logit" or not enough_to_learn:
+    distinct_brittle, others = int(np.sum(distinct & brittle)), int(np.sum(~brittle & counts))
+    share = fitting_share(len(margin))
+    if has_gradients:  # Only the guarantee needs attacked rows, so it is served first.
+        spare = 1 - _AMPLE * needed / max(1, distinct_brittle)
+        share = min(share, max(_LEAST_SHARE_TO_FIT, spare), 1 - needed / max(1, distinct_brittle))
+        learns = share * np.sum(distinct & counts) >= _LEAST_ROWS_TO_FIT[True]
+    else:
+        learns = distinct.sum() >= 2 * _LEAST_ROWS_TO_FIT[False] and distinct_brittle >= 2 * needed
+    if scorer == "logit" or not learns or others < MIN_OTHER_ROWS:
         return split_off(np.arange(0), first_copy)
     groups = [
         rng.permutation(np.flatnonzero(kind)) for kind in (brittle, ~brittle & counts, ~counts)
     ]
-    share = fitting_share(len(margin))
-    # Where inputs repeat, half of the requests hold more than half of the distinct inputs.
+    # Where inputs repeat, a share of the requests holds a larger share of the distinct inputs.
+    most = max(1, int(share * distinct_brittle) if has_gradients else distinct_brittle // 2)
     while True:
         fitting = [group[: max(1, int(share * len(group)))] for group in groups]
-        if len(np.unique(first_copy[fitting[0]])) <= max(1, distinct_brittle // 2):
+        if len(np.unique(first_copy[fitting[0]])) <= most:
             split = split_off(np.concatenate(fitting), first_copy)
             return replace(split, fit=split.fit[counts[split.fit]])
         share *= _SHRINK
+
+
+def can_learn(scorer: str, rows: int, has_gradients: bool) -> bool:
+    """Whether a head is learned, where that many rows are set aside already."""
+    return scorer in _MUST_LEARN or (
+        scorer != "logit" and rows >= _LEAST_ROWS_TO_FIT[has_gradients]
+    )
+
+
+def check_split(
+    margin: Array,
+    first_copy: Array,
+    exempt: Array,
+    split: Split,
+    eps: float,
+    scorer: str,
+    least: int,
+) -> None:
+    """Refuse data with fewer than `least` brittle inputs, or with too few for the scorer."""
+    if exempt.all():
+        raise GuardError("no row has a decision that --flips leads from; give data that has some")
+    distinct = (first_copy == np.arange(len(margin))) & ~exempt
+    _check_margins(margin[distinct], eps, least)
+    if scorer in _MUST_LEARN and not len(split.fit):
+        rows, brittle = int(distinct.sum()), int(np.sum(margin[distinct] <= eps))
+        enough = max(2 * _LEAST_ROWS_TO_FIT[False], rows_for(2 * least, brittle / rows))
+        raise GuardError(
+            f"{brittle} of {rows} rows are brittle and the guarantee needs {least}, which leaves "
+            f"--scorer {scorer} too few to learn from; give about {enough} rows, or --scorer auto"
+        )
 
 
 def fitting_share(rows: int) -> float:
@@ -81,7 +115,7 @@ def split_off(fitting: Array, first_copy: Array) -> Split:
     return Split(fit, held_out, unseen)
 
 
-def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> None:
+def check_row_count(rows: int, needed: int, kind: str = "rows") -> None:
     """Refuse data that is too small, whatever its margins turn out to be."""
     if not needed and rows < MIN_OTHER_ROWS:
         raise GuardError(f"the data has {rows} {kind}; give {MIN_OTHER_ROWS} or more")
@@ -89,11 +123,6 @@ def check_row_count(rows: int, scorer: str, needed: int, kind: str = "rows") -> 
         raise GuardError(
             f"the data has {rows} {kind}, but the guarantee needs {needed} that are brittle; "
             f"if a fifth of them are, give about {rows_for(needed, 0.2)} rows"
-        )
-    if scorer in _MUST_LEARN and rows < MIN_ROWS_TO_LEARN:
-        raise GuardError(
-            f"the data has {rows} {kind}, but --scorer {scorer} needs {MIN_ROWS_TO_LEARN}; "
-            "give more, or use --scorer logit"
         )
 
 

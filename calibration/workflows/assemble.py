@@ -9,13 +9,14 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.data.tables import to_npz
+from calibration.graph.features import exposing
 from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.progress import in_batches
 from calibration.running.work import Work
-from calibration.scorers.candidates import Candidates
-from calibration.scorers.cascade import ALL_ROWS, NO_ROWS
+from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
+from calibration.scorers.observer import Observer
 from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
 from calibration.stats.split import Split
@@ -24,6 +25,7 @@ from guard.backends.heap import trim_heap
 from guard.bundle.folder import (
     BACKWARD,
     GRADIENT,
+    GRADIENT_FROM_ACTIVATIONS,
     LOGITS_ONLY,
     MODEL,
     PROBES,
@@ -35,6 +37,7 @@ from guard.bundle.folder import (
 )
 from guard.bundle.manifest import Guarantee, Manifest, RiskCurve, Variant
 from guard.detection.rules import RULE_COLUMNS
+from guard.detection.scorers import ScorerGraphs
 from guard.predictor import Predictor
 from guard.tensors import Array
 from guard.version import __version__
@@ -50,6 +53,7 @@ class Assembly:
     bundle: Bundle
     score: Array
     logits_only_score: Array
+    gradient_ratio: float | None = None  # The share of them for which a cascade takes a gradient.
 
 
 def assemble(
@@ -72,15 +76,26 @@ def assemble(
     def held_out(bundle: Bundle) -> HeldOut:
         return HeldOut(served_scores(bundle, work, split.held_out), margin, split.unseen)
 
-    if (sliding := candidates.served.sliding) is None:
+    served, gradient_ratio = candidates.served, None
+    if served.sliding is None:
         rows = own_eps = other_eps = held_out(draft)
     else:
-        free, costly = (held_out(_with(draft, band=band)) for band in (NO_ROWS, ALL_ROWS))
-        placed = sliding.place(free.score, costly.score, free, settings)
+        observer, exempt = (
+            Observer(work.problem, work.progress),
+            work.problem.exempt[split.held_out],
+        )
+        pairs = observer.pair_margins(ScorerGraphs.of(draft), served.exposed, split.held_out)
+        del observer  # It holds a copy of the model.
+        placed = served.sliding.place(
+            pairs, exempt, HeldOut(margin, margin, split.unseen), settings
+        )
         draft = _with(draft, band=placed.band)
+        rows = held_out(draft)
         # These rows placed the band, so another eps gets a threshold that holds for any band.
-        scores = (placed.score, placed.least_threshold, np.maximum(free.score, costly.score))
-        rows, own_eps, other_eps = (replace(free, score=score) for score in scores)
+        own_eps, other_eps = (
+            replace(rows, score=score) for score in (placed.least_threshold, placed.highest_score)
+        )
+        gradient_ratio = float(placed.has_gradient.mean())
     draft = _with(draft, **vars(_variant(candidates.served.name, rows, own_eps, settings)))
     files = {**draft.files, RULES: _rules(draft.manifest, rows, other_eps, settings)}
 
@@ -92,7 +107,7 @@ def assemble(
         )
         files[LOGITS_ONLY[RULES]] = _rules(draft.manifest, plain, plain, settings)
     manifest = replace(draft.manifest, sha256=hashes(files))
-    return Assembly(Bundle(manifest, files), rows.score, plain.score)
+    return Assembly(Bundle(manifest, files), rows.score, plain.score, gradient_ratio)
 
 
 def draft_bundle(
@@ -103,13 +118,14 @@ def draft_bundle(
     margin: Array,
 ) -> Bundle:
     served = candidates.served
-    features = scorer_inputs.features if served.reads_features else None
+    features, activations = served.exposed
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
     parts = {
-        MODEL: (features or problem).model.proto.SerializeToString(deterministic=True),
+        MODEL: exposing(problem.model, features, activations).SerializeToString(deterministic=True),
         PROBES: stored_probes(problem, settings.seed),
         SCORER: served.graphs.free,
         GRADIENT: served.graphs.gradient,
+        GRADIENT_FROM_ACTIVATIONS: served.graphs.from_activations,
         RULES: _NO_RULES,
         PROOF: scorer_inputs.verifier.proof,
         BACKWARD: scorer_inputs.verifier.backward,
@@ -136,6 +152,8 @@ def draft_bundle(
         verification=scorer_inputs.verifier.verification,
         features_tensor=None if features is None else features.tensor,
         band=served.graphs.band,
+        rival_ratio=served.graphs.rival_ratio,
+        activations=activations,
         logits_only=(
             None if served.reads_only_logits else replace(blank, scorer=candidates.logits_only.name)
         ),

@@ -28,7 +28,7 @@ from calibration.running.work import Place, Work, working
 from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.sources.opening import ModelSource
 from calibration.stats.share import check_rows_for_share, eps_of_quantile
-from calibration.stats.split import check_pilot, check_row_count, split_rows
+from calibration.stats.split import check_pilot, check_row_count, check_split, split_rows
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.assemble import assemble
 from calibration.workflows.examine import examine
@@ -123,7 +123,7 @@ def calibrate(
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
         check_rows_for_share(len(problem), flag_share, least)
-    check_row_count(len(problem), scorer, least)
+    check_row_count(len(problem), least)
     check_limits(gates, has_labels=problem.dataset.labels is not None)
     scorer_inputs = gather_scorer_inputs(problem, settings)
     origin = Origin.of(model, data, base)
@@ -131,7 +131,7 @@ def calibrate(
     with working(problem, place, out=folder, progress=progress) as work:
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
-        check_row_count(distinct_rows, scorer, least, "distinct rows")
+        check_row_count(distinct_rows, least, "distinct rows")
         pilot = None
         if flag_share is None:
             pilot = _pilot_check(work.journal, settings.eps, distinct_rows, least)
@@ -144,14 +144,20 @@ def calibrate(
                 settings = replace(settings, eps=eps_of_quantile(margin, flag_share))
             if flag_share is None or verified:
                 split = split_rows(
-                    margin, first_copy, settings.eps, scorer, needed, rng, problem.exempt, least
+                    margin,
+                    first_copy,
+                    settings.eps,
+                    scorer,
+                    needed,
+                    rng,
+                    problem.exempt,
+                    problem.has_gradients,
                 )
-                candidates = fit_candidates(
-                    work, scorer_inputs, threat, margin, split.fit, settings, rng
-                )
+                check_split(margin, first_copy, problem.exempt, split, settings.eps, scorer, least)
+                candidates = fit_candidates(work, scorer_inputs, margin, split.fit, settings, rng)
             else:
                 settings, split, candidates = choose_eps(
-                    work, scorer_inputs, threat, margin, settings, flag_share, rng
+                    work, scorer_inputs, margin, settings, flag_share, rng
                 )
             put_together = assemble_verified if verified else assemble
             assembly = put_together(

@@ -18,7 +18,7 @@ from calibration.running.measure import Margins, measure_by_clever
 from calibration.running.proofs import exact_task, proof_figures
 from calibration.running.tasks import Attack
 from calibration.running.work import Work
-from calibration.scorers.candidates import Candidate, Candidates
+from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.observer import Observer
 from calibration.stats.rules import HeldOut
@@ -28,7 +28,6 @@ from calibration.workflows.verified import verified_cost
 from guard.bundle.folder import RULES
 from guard.bundle.manifest import VERIFIED
 from guard.detection.rules import supported_range
-from guard.detection.scorers import ScorerGraphs
 from guard.predictor import Predictor
 from guard.tensors import Array
 
@@ -66,25 +65,11 @@ def examine(
         sampling = Sampling(None, _CLEVER_BATCHES, _CLEVER_BATCH_SAMPLES, manifest.seed)
         clever = measure_by_clever(work, clever_rows, threat, sampling, reuse=reuse)
 
-    observer = Observer(problem, scorer_inputs.model, work.progress)
-    rows = HeldOut(assembly.score, margins.bounds.margin[held_out], split.unseen)
-    scores = {}
-    costs = {}
-    for name, candidate in candidates.by_name.items():
-        if name == manifest.scorer:
-            graphs, scores[name] = replace(candidate.graphs, band=manifest.band), assembly.score
-        else:
-            graphs, scores[name] = _as_if_served(candidate, observer, held_out, rows, settings)
-        costs[name] = round(1 + observer.cost(graphs, held_out), 2)
+    scores, costs = _compared(work, candidates, assembly, split, margins.bounds.margin, settings)
     is_verified = manifest.scorer == VERIFIED
     if is_verified:
         scores[VERIFIED] = assembly.score
         costs[VERIFIED] = round(verified_cost(assembly.bundle, problem, held_out), 2)
-
-    gradient_ratio = None
-    if manifest.band is not None:
-        free = observer.scores(ScorerGraphs(candidates.served.graphs.free), held_out)
-        gradient_ratio = float(manifest.band.holds(free).mean())
 
     evasion = None
     distinct = np.unique(work.first_copies())
@@ -95,7 +80,7 @@ def examine(
             and settings.wants(settings.adaptive_attack)
         ):
             guard = Predictor(assembly.bundle)
-            attacker = Attacker(problem, scorer_inputs.model, candidates.served.head, guard, threat)
+            attacker = Attacker(problem, candidates.served, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]
             tried = work.subsample(brittle, EVASION_ROWS[classifier.is_large])
             evasion = attacker.attack(tried, work.progress)
@@ -116,7 +101,7 @@ def examine(
         scores=scores,
         logits_only_score=assembly.logits_only_score,
         costs=costs,
-        gradient_ratio=gradient_ratio,
+        gradient_ratio=assembly.gradient_ratio,
         cascade_probes=candidates.served.probes,
         why_no_gradients=scorer_inputs.why_no_gradients,
         clever_rows=clever_rows,
@@ -128,22 +113,30 @@ def examine(
     )
 
 
-def _as_if_served(
-    candidate: Candidate,
-    observer: Observer,
-    held_out: Array,
-    rows: HeldOut,
+def _compared(
+    work: Work,
+    candidates: Candidates,
+    assembly: Assembly,
+    split: Split,
+    margin: Array,
     settings: CalibrateSettings,
-) -> tuple[ScorerGraphs, Array]:
-    """Another scorer's graphs, and its scores on the held-out rows."""
-    graphs = candidate.graphs
-    if candidate.reads_only_logits:
-        return graphs, observer.scores_from_logits(graphs, held_out)
-    if candidate.sliding is None:
-        return graphs, observer.scores(graphs, held_out)
-    stages = observer.stage_scores(graphs, held_out)
-    placed = candidate.sliding.place(*stages, rows, settings)
-    return replace(graphs, band=placed.band), placed.score
+) -> tuple[dict[str, Array], dict[str, float]]:
+    """Each scorer's scores on the held-out rows, as if it were served, and its cost."""
+    observer, index = Observer(work.problem, work.progress), split.held_out
+    manifest, rows = assembly.bundle.manifest, HeldOut(assembly.score, margin[index], split.unseen)
+    scores, costs = {}, {}
+    for name, candidate in candidates.by_name.items():
+        graphs, exposed = candidate.graphs, candidate.exposed
+        if name == manifest.scorer:
+            graphs, scores[name] = replace(graphs, band=manifest.band), assembly.score
+        elif candidate.sliding is None:
+            scores[name] = observer.scores(graphs, exposed, index)
+        else:
+            pairs = observer.pair_margins(graphs, exposed, index)
+            placed = candidate.sliding.place(pairs, work.problem.exempt[index], rows, settings)
+            graphs, scores[name] = replace(graphs, band=placed.band), placed.score
+        costs[name] = round(observer.cost(graphs, exposed, index), 2)
+    return scores, costs
 
 
 def _flipping_features(

@@ -1,39 +1,56 @@
-"""Making the scorers, from the rows that are set aside for it."""
+"""Making every scorer that the rows and the model allow, and choosing the one to serve."""
 
 import numpy as np
 
 from calibration.config import CalibrateSettings
-from calibration.margins.slopes import RIVALS
-from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.local import one_torch_thread
-from calibration.running.tasks import Slopes
 from calibration.running.work import Work
-from calibration.scorers.candidates import Candidates, Learner, unlearned_candidates
+from calibration.scorers.candidate import Candidate, Candidates
+from calibration.scorers.choose import Validation
+from calibration.scorers.costly import learn_costly_scores, unlearned_gradient
+from calibration.scorers.free import FreeScore, learn_free_scores, logit_score
 from calibration.scorers.inputs import ScorerInputs
+from calibration.scorers.lessons import gather_lessons
 from calibration.scorers.observer import Observer
-from calibration.scorers.pseudo import Lessons
 from guard.tensors import Array
 
 
 def fit_candidates(
     work: Work,
     scorer_inputs: ScorerInputs,
-    threat: ThreatModel,
     margin: Array,
     fit: Array,
     settings: CalibrateSettings,
     rng: np.random.Generator,
 ) -> Candidates:
-    """Fit the candidate scorers on the rows at `fit`. `margin` covers all rows."""
-    logits = work.problem.decision_scores
+    """Fit the candidate scorers on the rows at `fit`, and on no others. `margin` covers all rows.
+
+    Without such rows no ranking is learned, and the logit margin gets its scale from all of them.
+    """
+    problem, geometry, gradients = work.problem, scorer_inputs.geometry, scorer_inputs.gradients
+
+    def candidates(made: list[Candidate], best: FreeScore, logits_only: FreeScore) -> Candidates:
+        by_name = {candidate.name: candidate for candidate in made}
+        return Candidates(
+            by_name, by_name.get(settings.scorer, best.candidate), logits_only.candidate
+        )
+
     if not len(fit):
-        return unlearned_candidates(logits, margin, scorer_inputs, settings)
-    observer = Observer(work.problem, scorer_inputs.model, work.progress)
-    features = logits[fit, :0] if scorer_inputs.features is None else observer.features(fit)
-    # On a large model, each rival's slope would cost a sixth of what settling the row did.
-    is_frugal = settings.only_eps and work.problem.classifier.is_large
-    slopes = work.run(Slopes(threat, 1 if is_frugal else RIVALS), fit)
-    lessons = Lessons(logits[fit], features, slopes, margin[fit])
+        logit = logit_score(geometry, problem.decision_scores, margin, np.empty((0, 1)))
+        made = [logit.candidate]
+        made += [] if gradients is None else [unlearned_gradient(logit, gradients)]
+        return candidates(made, logit, logit)
+
+    observer = Observer(problem, work.progress)
+    validation = Validation(margin[fit], settings.eps, settings.recall, rng)
     with one_torch_thread():  # The head is too small to gain from more.
-        learner = Learner(lessons, fit, observer, settings, rng, work.progress)
-        return learner.candidates(scorer_inputs.gradients)
+        lessons = gather_lessons(work, observer, scorer_inputs, fit, margin[fit], settings, rng)
+        rows = lessons.rows.take(slice(len(fit)))
+        logit = logit_score(lessons.geometry, rows.scores.numpy(), margin[fit], rows.gaps.numpy())
+        free = learn_free_scores(
+            lessons, logit, scorer_inputs, observer, validation, settings, work.progress
+        )
+    made = [logit.candidate, free.pseudo.candidate]
+    if gradients is not None:
+        made += learn_costly_scores(free.best, gradients, fit, observer, validation, settings)
+    return candidates(made, free.best, free.logits_only)

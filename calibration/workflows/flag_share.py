@@ -5,18 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from calibration.config import CalibrateSettings
-from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.units import Unit
 from calibration.running.work import Work
-from calibration.scorers.candidates import Candidate, Candidates
+from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.observer import Observer
 from calibration.stats.share import check_held_out, eps_for_share, split_at_random
-from calibration.stats.split import MIN_ROWS_TO_LEARN, Split
+from calibration.stats.split import Split, can_learn
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.fit import fit_candidates
 from guard.bundle.decision import EXEMPT
-from guard.detection.scorers import ScorerGraphs
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 
@@ -24,7 +22,6 @@ from guard.tensors import Array
 def choose_eps(
     work: Work,
     scorer_inputs: ScorerInputs,
-    threat: ThreatModel,
     margin: Array,
     settings: CalibrateSettings,
     share: float,
@@ -44,7 +41,7 @@ def choose_eps(
         eps = eps_for_share(score[requests], margin[requests], share, *promise)
         return replace(settings, eps=unit.rounded(eps))
 
-    learns = settings.scorer != "logit" and len(np.unique(first_copy)) >= MIN_ROWS_TO_LEARN
+    learns = can_learn(settings.scorer, len(split.fit), problem.has_gradients)
     settings = with_eps(logit_margin(problem.decision_scores[split.fit]))
     # A gradient scorer moves eps far, and is tuned to it.
     for _ in range(2 if settings.scorer in ("gradient", "cascade") else 1):
@@ -53,19 +50,14 @@ def choose_eps(
                 scorer_inputs, gradients=replace(scorer_inputs.gradients, eps=settings.eps)
             )
         lessons = split.fit if learns else split.fit[:0]
-        candidates = fit_candidates(work, scorer_inputs, threat, margin, lessons, settings, rng)
-        observer = Observer(problem, scorer_inputs.model, work.progress)
-        settings = with_eps(_as_if_unseen(candidates.served, observer, split.fit))
+        candidates = fit_candidates(work, scorer_inputs, margin, lessons, settings, rng)
+        served = candidates.served
+        scores = served.validated
+        if scores is None or not learns:
+            scores = Observer(problem, work.progress).scores(
+                served.graphs, served.exposed, split.fit
+            )
+        settings = with_eps(scores)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     check_held_out(margin, split, settings.eps, share, needed)
     return settings, split, candidates
-
-
-def _as_if_unseen(scorer: Candidate, observer: Observer, fit: Array) -> Array:
-    """The served scorer's scores on the fitting rows, with its head's part cross-validated."""
-    if scorer.cross_validated is None:
-        return observer.scores(scorer.graphs, fit)
-    if scorer.sliding is None:
-        return scorer.cross_validated
-    costly = observer.scores(ScorerGraphs(gradient=scorer.graphs.gradient), fit)
-    return scorer.sliding.least_threshold(scorer.cross_validated, costly)

@@ -13,7 +13,7 @@ from calibration.inputs.problem import Problem
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.running.work import Work
-from calibration.scorers.candidates import Candidates
+from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
 from calibration.stats.risk import fit_risk
 from calibration.stats.split import MIN_OTHER_ROWS, Split

@@ -1,21 +1,16 @@
-"""What ONNX Runtime needs on an NVIDIA GPU: its options, the sizes of runs, and uploads."""
+"""What ONNX Runtime needs on an NVIDIA GPU: its options, and the sizes of runs."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from guard.errors import GuardError
-from guard.tensors import Array, filled
 
 log = logging.getLogger(__name__)
 
 PROVIDER = "CUDAExecutionProvider"
 _MAX_VALUES_PER_RUN = 1 << 23  # 32 rows of ImageNet.
 _GROWTH = 4  # From one size of run to the next.
-_MOST_SPARE = 5
 _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "alloc_failed")
 
 
@@ -55,46 +50,3 @@ def run_sizes(values_per_row: int, most_rows: int) -> list[int]:
     fitting = max(1, _MAX_VALUES_PER_RUN // values_per_row)
     most = min(most_rows, 1 << fitting.bit_length() - 1)
     return [*(size for n in range(most.bit_length()) if (size := _GROWTH**n) < most), most]
-
-
-class Uploads:
-    """Lets several graphs read one batch, of one run's size at most, from one copy on the GPU."""
-
-    def __init__(self, runtime: ModuleType) -> None:
-        self._upload = runtime.OrtValue.ortvalue_from_numpy
-        # By the count of rows. They are reused, since freeing one waits for the whole GPU.
-        self._spare: dict[int, Any] = {}
-
-    @contextmanager
-    def once(self, batch: Array) -> Iterator[None]:
-        """Within it, `as_input` uploads this very array only once for this thread."""
-        copies: dict[int, Any] = {}
-        token = _shared.set((self, batch, copies))
-        try:
-            yield
-        finally:
-            _shared.reset(token)
-            self._spare.update(copies)
-            for rows in [*self._spare][:-_MOST_SPARE]:
-                self._spare.pop(rows, None)
-
-    def copy_of(self, batch: Array) -> Any:
-        if (value := self._spare.pop(len(batch), None)) is None:
-            return self._upload(batch, "cuda", 0)
-        value.update_inplace(batch)
-        return value
-
-
-_shared: ContextVar[tuple[Uploads, Array, dict[int, Any]] | None] = ContextVar(
-    "shared_upload", default=None
-)
-
-
-def as_input(batch: Array, rows: int) -> Any:
-    """What a session on the GPU is fed for `batch`, padded to that many rows."""
-    if (shared := _shared.get()) is None or shared[1] is not batch:
-        return filled(batch, rows)
-    uploads, _, copies = shared
-    if rows not in copies:
-        copies[rows] = uploads.copy_of(filled(batch, rows))
-    return copies[rows]

@@ -1,16 +1,17 @@
 """A graph on rows, run in this process by ONNX Runtime."""
 
 import contextlib
+import copy
 import math
 import os
 import sys
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -159,6 +160,12 @@ class OnnxGraph:
             wants_more = (threads or available_cpus()) > 1 and len(graph) <= _SMALL_GRAPH_BYTES
         self._open_another = partial(open_one, threads=1) if wants_more else None
 
+    def without(self, outputs: Collection[str]) -> Self:
+        """The same sessions, which no longer return these outputs. Warm them up first."""
+        view = copy.copy(self)
+        view._outputs = [name for name in self._outputs if name not in outputs]
+        return view
+
     def warm_up(self, *batches: Array) -> None:
         """Prepare for serving, on rows like these."""
         open_another, self._open_another = self._open_another, None  # It holds the graph.
@@ -204,10 +211,9 @@ class OnnxGraph:
         rows = size = len(batches[0])
         if self._pads or self._fixed_batch is not None:
             size = sizes[bisect_left(sizes, rows)]
-        as_input = cuda.as_input if self._on_gpu else filled
         feed = {}
         for name, batch in zip(self.inputs, batches, strict=True):
-            feed[name] = as_input(batch, size)
+            feed[name] = filled(batch, size)
         session = self._sessions.get(size, self._session)
         outputs: list[Array] = session.run(self._outputs, feed, self._options)
         return outputs if size == rows else [output[:rows] for output in outputs]

@@ -36,6 +36,7 @@ MANIFEST = "manifest.json"
 MODEL = LOCATION
 SCORER = "scorer.onnx"
 GRADIENT = "gradient.onnx"
+GRADIENT_FROM_ACTIVATIONS = "gradient_from_activations.onnx"
 BACKWARD = "backward.onnx"
 PROOF = "proof.npz"
 RULES = "rules.npz"
@@ -44,7 +45,8 @@ MARGINS = "margins.npz"
 CLEVER = "clever.npz"
 DIGESTS = "digests.npz"
 PAGE = "report.html"
-_SHARING = (GRADIENT, BACKWARD)  # The graphs that take their weights from the model.
+# The graphs that take their weights from the model.
+_SHARING = (GRADIENT, GRADIENT_FROM_ACTIVATIONS, BACKWARD)
 _OPTIONAL = (MARGINS, CLEVER, DIGESTS)  # An old bundle's must not pass for the new one's.
 LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
 _MAX_BYTES_KEPT = 16 << 20
@@ -111,6 +113,7 @@ class Bundle:
             guarantee=replace(self.manifest.guarantee, proven=False),
             features_tensor=None,
             band=None,
+            rival_ratio=None,
             logits_only=None,
         )
         files = {name: self.files[LOGITS_ONLY.get(name, name)] for name in _served_files(manifest)}
@@ -291,9 +294,10 @@ def _served_files(manifest: Manifest) -> list[str]:
     verification = manifest.verification
     return [
         *(MODEL, PROBES),
-        *([SCORER] if manifest.scorer != "gradient" else []),
+        *([SCORER] if manifest.scorer != "gradient" or manifest.rival_ratio else []),
         *([RULES] if manifest.format_version > 1 and manifest.scorer != VERIFIED else []),
         *([GRADIENT] if manifest.scorer in ("gradient", "cascade") else []),
+        *([GRADIENT_FROM_ACTIVATIONS] if manifest.activations and manifest.rival_ratio else []),
         *(LOGITS_ONLY.values() if manifest.logits_only else []),
         *([PROOF] if verification and verification.proofs else []),
         *([BACKWARD] if verification and verification.has_backward_graph else []),

@@ -12,7 +12,7 @@ from guard.bundle.gates import Gate
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, one_line, quote
-from guard.tensors import Array, TensorSpec, as_float32
+from guard.tensors import TensorSpec, as_float32
 
 FORMAT = "margin-guard-bundle"
 FORMAT_VERSION = 7
@@ -102,11 +102,7 @@ class Band:
     """The free scores for which a cascade takes gradients."""
 
     low: float
-    high: float
-
-    def holds(self, score: Array) -> Array:
-        inside: Array = (score >= self.low) & (score < self.high)
-        return inside
+    high: float  # It lies outside.
 
 
 @dataclass(frozen=True)
@@ -136,6 +132,9 @@ class Manifest:
     written_by: str
     features_tensor: str | None = None  # The tensor of the user's model that the scorer reads.
     band: Band | None = None
+    # A rival gets a gradient only if its free margin is at most this many times the row's least.
+    rival_ratio: Annotated[float, msgspec.Meta(ge=1)] | None = None
+    activations: tuple[str, ...] = ()  # Inner tensors that model.onnx returns, for the gradients.
     logits_only: Variant | None = None  # Set unless the scorer itself reads only logits.
     class_names: tuple[str, ...] | None = None  # The user's, one for each decision or label.
     verification: Verification | None = None

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from guard.bundle.decision import EXEMPT
-from guard.bundle.folder import GRADIENT, RULES, SCORER, Bundle
+from guard.bundle.folder import RULES, Bundle
 from guard.detection.coverage import Coverage, Reason
 from guard.detection.rules import Rules
 from guard.detection.scorers import (
@@ -37,8 +37,7 @@ class Detector:
         self._outputs = [spec.name for spec in manifest.model.outputs]
         self._is_narrow = manifest.model.classes <= FEW_VALUES
         self.coverage = Coverage(manifest.model.input, manifest.preprocessing)
-        graphs = ScorerGraphs(bundle.graph(SCORER), bundle.graph(GRADIENT), manifest.band)
-        self._scorer = graphs.open(manifest.model.fixed_batch, device=device)
+        self._scorer = ScorerGraphs.of(bundle).open(manifest.model.fixed_batch, device=device)
         self._score = self._scorer.__call__  # A method is quicker to call than an object.
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
 

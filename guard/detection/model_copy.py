@@ -44,7 +44,8 @@ class ModelCopy:
         self.tolerance = tolerance
         self.model = model = manifest.model
         # One thread takes the least CPU, and makes a share of the time a share of one core.
-        self.graph = OnnxGraph(bundle.files[MODEL], fixed_batch=model.fixed_batch, threads=1)
+        graph = OnnxGraph(bundle.files[MODEL], fixed_batch=model.fixed_batch, threads=1)
+        self.graph = graph.without(manifest.activations)
         forest = None
         if manifest.verification is not None and manifest.verification.proofs == "trees":
             forest = Forest.from_arrays(bundle.arrays(PROOF))

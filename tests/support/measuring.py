@@ -2,11 +2,16 @@
 
 import numpy as np
 
+from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack, measure_by_clever, measure_margins
 from calibration.running.work import working
+from calibration.scorers.inputs import gather_scorer_inputs
+from calibration.scorers.logit import logit_gaps
+from calibration.scorers.observer import Exposed, Observer
+from guard.detection.scorers import ScorerGraphs, gap_count
 from support.outside import shared
 
 
@@ -35,3 +40,15 @@ def clever(model, data, norm="linf", radius=None, batches=5, samples=8, target=N
 
 def images(name, rows=slice(None)):
     return np.load(shared(f"data/{name}_test.npz"))["x"][rows]
+
+
+def gradient_scores(problem, eps, norm="linf", probe=None, reuses=True):
+    """The least costly margin among all of each row's nearest rivals, with no link."""
+    settings = CalibrateSettings(eps, norm, "standard", scorer="gradient")
+    gradients, spec = gather_scorer_inputs(problem, settings).gradients, problem.model.spec
+    free = logit_gaps(
+        spec.decision, spec.classes, min(3, gap_count(spec.decision, spec.classes)), 1
+    )
+    graphs = ScorerGraphs(free, gradients.write(probe, None, reuses), None, 1e30)
+    exposed = Exposed(None, gradients.activations if reuses else ())
+    return Observer(problem).scores(graphs, exposed, np.arange(len(problem)))

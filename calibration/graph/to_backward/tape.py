@@ -13,6 +13,7 @@ from guard.detection.verdicts import PREFIX
 from guard.errors import quote
 from guard.tensors import Array
 
+BACKWARD_PREFIX = f"{PREFIX}backward/"  # Of each tensor that the forward pass lacks.
 FREE = -1  # The size of an axis that grows with the number of rows.
 
 
@@ -26,7 +27,7 @@ class Tape(NodeWriter):
     def __init__(
         self, graph: Graph, first: Mapping[str, Tensor], second: Mapping[str, Tensor]
     ) -> None:
-        super().__init__(graph, f"{PREFIX}backward/")
+        super().__init__(graph, BACKWARD_PREFIX)
         self._first, self._second = first, second
 
     def shape(self, name: str) -> list[int]:

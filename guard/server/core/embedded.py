@@ -8,6 +8,7 @@ import numpy as np
 
 from guard.detection.coverage import Reason
 from guard.detection.probes import StoredProbes
+from guard.detection.verdict_rows import concatenate, take
 from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, guard_outputs, with_uncovered
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.predictor import Predictor
@@ -23,7 +24,6 @@ from guard.server.core.runner import Answer, Record
 from guard.server.core.slicer import Slicer
 from guard.server.core.staleness import Staleness
 from guard.server.core.top_classes import column_names, top_classes
-from guard.server.core.verdict_rows import concatenate, take
 from guard.tensors import TEXT, Array
 
 

@@ -20,12 +20,12 @@ import numpy as np
 
 from guard.detection.proofs import Proofs
 from guard.detection.rules import Rule
+from guard.detection.verdict_rows import concatenate, take
 from guard.detection.verdicts import Verdicts
 from guard.errors import OverloadedError
 from guard.server.core.admission import Pace
 from guard.server.core.batching import INLINE_SECONDS, yield_to_requests
 from guard.server.core.deadlines import by_deadline, check_deadline
-from guard.server.core.verdict_rows import concatenate, take
 from guard.tensors import Array
 from guard.verification.slices import Work, advance, cut_short
 

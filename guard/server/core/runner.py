@@ -6,12 +6,12 @@ from typing import Protocol, TypeAlias
 
 from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
+from guard.detection.verdict_rows import take
 from guard.detection.verdicts import Verdicts
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.admission import Pace
 from guard.server.core.asked import Asked
 from guard.server.core.proving import Proving
-from guard.server.core.verdict_rows import take
 from guard.tensors import Array
 
 # It is told of each batch that is scored. There is no batch where it could not be read.

@@ -16,6 +16,7 @@ from guard.detection.coverage import Reason
 from guard.detection.detector import Detector
 from guard.detection.model_copy import ModelCopy
 from guard.detection.proofs import Proofs
+from guard.detection.verdict_rows import concatenate
 from guard.detection.verdicts import (
     NO_PREDICTION,
     VERIFICATION_OUTPUTS,
@@ -35,7 +36,6 @@ from guard.server.core.runner import Answer, Record, as_tensors
 from guard.server.core.scores import name_scores, read_scores, scores_error
 from guard.server.core.top_classes import first_classes
 from guard.server.core.upstream import Upstream
-from guard.server.core.verdict_rows import concatenate
 from guard.server.core.versions import Versions
 from guard.tensors import TEXT, Array
 

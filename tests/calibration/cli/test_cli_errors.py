@@ -122,7 +122,6 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(data="pixels.npz", flags="--eps 2"), "2/255"),
         (calibrate(data="pixels.npz", flags="--bounds 0,255"), "read as [0, 1]"),
         (calibrate(flags="--limit 40"), "give about 380 rows"),
-        (calibrate(flags="--limit 300 --scorer pseudo"), "needs 400"),
         (calibrate(flags="--limit 0"), "--limit"),
         (calibrate(flags="--eps 0"), "--eps"),
         (calibrate(flags="--eps 1/0"), "'1/0' is not a number"),

@@ -4,20 +4,21 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
-from calibration.graph.features import find_features
+from calibration.graph.features import find_features, find_last_layer
 from calibration.inputs.problem import load_problem
+from calibration.scorers.observer import Observer
 from guard import GuardError
 from support.graphs import linear_model, make_model, random_linear, random_rows, relu_model, save
 from support.measuring import images
 from support.outside import shared
 
 
-def features(model, x, choice="auto"):
+def features(model, x, choice="auto", layers=False):
     """The tensor's name, and its values."""
     problem = load_problem(model, x)
     batch = problem.batch(slice(None))
-    found = find_features(problem.model, choice, batch)
-    return found and (found.tensor, found.model.runtime.run(batch)["guard_features"])
+    found = find_features(problem.model, choice, find_last_layer(problem.model), batch, layers)
+    return found and (found.tensor, Observer(problem).logits_and_features(batch, found)[1])
 
 
 def test_they_are_what_the_last_layer_receives_behind_a_bias_and_a_softmax(tmp_path):
@@ -53,6 +54,36 @@ def test_a_linear_model_has_none(tmp_path):
 def test_real_models(name, width):
     x = images("mnist" if name.startswith("mnist") else "cifar10", slice(9))
     assert features(shared(f"models/{name}.onnx"), x)[1].shape == (9, width)
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        ("resnet_2b", 100 + 8 + 3 * 16),
+        ("cifar10_vit_pgd_2_3_16", 48 + 2 * (3 + 96)),  # Two blocks, of 3 heads and 96 units.
+        ("mnist_relu_9_200", 8 * 200),
+    ],
+)
+def test_earlier_layers_are_found_in_convolutional_networks_transformers_and_dense_ones(
+    name, width
+):
+    x = images("mnist" if name.startswith("mnist") else "cifar10", slice(9))
+    assert features(shared(f"models/{name}.onnx"), x, layers=True)[1].shape == (9, width)
+
+
+@pytest.mark.parametrize(("opset", "batch"), [(9, 1), (18, "N")])
+def test_a_convolutions_input_gives_its_channel_means(tmp_path, opset, batch):
+    nodes = [
+        make_node("Relu", ["x"], ["a"]),
+        make_node("Conv", ["a", "k"], ["b"]),
+        make_node("Flatten", ["b"], ["h"]),
+        make_node("MatMul", ["h", "w"], ["y"]),
+    ]
+    constants = {"k": np.ones((12, 2, 5, 5)), "w": random_linear(3)[0]}
+    model = save(make_model(nodes, [batch, 2, 5, 5], [batch, 3], opset, **constants), tmp_path)
+    x = random_rows(6, 50).reshape(6, 2, 5, 5)
+    found = features(model, x, layers=True)[1]
+    np.testing.assert_allclose(found[:, 12:], x.clip(0).mean(axis=(2, 3)), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -19,13 +19,11 @@ from calibration.margins.slopes import rival_slopes
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import working
-from calibration.scorers.gradient import GradientGraphs
-from calibration.scorers.observer import Observer
 from guard.backends.onnx_runtime import import_onnxruntime
 from guard.bundle.decision import DecisionRule
-from guard.detection.scorers import ScorerGraphs
 from support.forests import changes, enumerated_margins, random_forest, rows_on_thresholds
 from support.graphs import ORDERS, linear_model, random_linear, random_rows, relu_model, save
+from support.measuring import gradient_scores
 from support.rules import by_definition, differ, swept_margins, top_margin
 
 pytestmark = pytest.mark.slow
@@ -158,10 +156,7 @@ def test_the_pseudo_margins_slopes_and_the_gradient_scorer_give_the_distance(fla
     slopes = rival_slopes(problem.classifier, flat.x, threat.norm)
     with np.errstate(divide="ignore", invalid="ignore"):
         by_slopes = np.where(slopes > 0, -problem.decision_scores / slopes, np.inf).min(axis=1)
-    backward = find_backward(problem).graph
-    graphs = GradientGraphs(backward, problem.model.spec, False, problem.preprocessing, threat, 0.2)
-    scorer = ScorerGraphs(gradient=graphs.write(9, "probe"))
-    by_graph = Observer(problem, problem.model).scores(scorer, np.arange(len(swept)))
+    by_graph = gradient_scores(problem, 0.2, probe="at eps")
     for estimate in (by_slopes, by_graph):
         assert np.mean(np.abs(estimate / swept - 1)[near] < 0.1) >= 0.9
 

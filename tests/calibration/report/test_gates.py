@@ -104,7 +104,6 @@ def test_a_server_tells_of_a_failed_gate_until_it_is_mended(calibrate, tmp_path)
         ({"gates": {"min_robust_accuracy": 0.5}}, "needs labels"),
         ({"budget": 0.5}, "--budget is 0.5"),
         ({"report_examples": -1}, "--report-examples is -1"),
-        ({"scorer": "cascade"}, "--scorer cascade needs 400"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(linear, options, cause):

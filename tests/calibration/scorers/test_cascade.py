@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -7,14 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calibration
-from calibration.graph.counting import count_work
-from calibration.scorers.cascade import FREE_COST, SlidingBand, affordable_share, best_part_below
-from guard import Client, Guard
+from calibration.graph.counting import Count, count_work
+from calibration.scorers.cascade import SlidingBand, best_part_below
+from calibration.scorers.costs import Cost
+from calibration.scorers.observer import PairMargins
+from guard import Client, Guard, GuardError
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle
 from guard.bundle.manifest import Band
 from guard.detection.detector import Detector
-from guard.detection.scorers import Cascade, logit_evidence
+from guard.detection.scorers import EVERY_SCORE, Cascade, chosen_pairs, logit_evidence
 from support.graphs import linear_model, random_rows, relu_model, run_onnx, save
 from support.measuring import attack
 from support.running import serving
@@ -22,76 +25,97 @@ from support.running import serving
 pytestmark = pytest.mark.slow
 
 
-@given(st.floats(1.25, 100), st.floats(0.1, 1000))
-def test_the_plan_stays_within_the_budget(budget, gradient_cost):
-    share = affordable_share(budget, gradient_cost)
-    assert 0 < share <= 1
-    assert FREE_COST + share * gradient_cost <= budget
+def sliding(free, pairs_a_row, below, ratio=1.5):
+    return SlidingBand.each(np.float32(free), ratio, pairs_a_row, np.array([below]))[0]
 
 
-def test_only_rows_in_the_band_reach_the_costly_scorer():
-    def costly(evidence):
-        asked.append(evidence["logits"].tolist())
-        return -evidence["logits"]
+@given(st.floats(1.25, 100), st.floats(0, 0.2), st.floats(0.5, 20))
+def test_the_plan_spends_the_budget(budget, head, pair):
+    """On a model so large that only the work for each row counts."""
+    cost = Cost(Count(1e12), Count((1 + head) * 1e12), Count(pair * 1e12))
+    assert cost.affordable_pairs(budget, 3) == pytest.approx(
+        min(3, (budget - 1 - head) / pair), 0.1
+    )
 
-    asked, scorer = [], Cascade(lambda evidence: evidence["logits"].copy(), costly, Band(2, 4))
-    assert scorer(logit_evidence(np.array([1.0, 3, 4, 2]), DecisionRule())).tolist() == [
-        1,
-        -3,
-        4,
-        -2,
-    ]
-    assert scorer({"logits": np.array([9.0])}).tolist() == [9]
-    assert asked == [[3, 2]]
+
+def test_only_near_pairs_in_the_band_reach_the_costly_graph():
+    class Graph:
+        inputs = ("logits", "rival")
+
+        def __init__(self, margin):
+            self.output = lambda _, tensors: margin(tensors)
+
+    def costly(pairs):
+        asked.append(np.take_along_axis(pairs["logits"], pairs["rival"], 1)[:, 0].tolist())
+        return np.where(np.array(asked[-1]) == 3.5, np.inf, 10 * np.array(asked[-1]))
+
+    asked, free = [], Graph(lambda evidence: evidence["logits"].copy())
+    scorer = Cascade(free, Graph(costly), Band(2, 4), 1.5)
+    margins = np.array([[1, 3], [3, 2.5], [2, 3.25], [3, 4], [4, 5], [3.5, 9]])
+    assert scorer(logit_evidence(margins, DecisionRule())).tolist() == [1, 25, 3.25, 4, 4, 0]
+    assert scorer({"logits": np.array([[9.0, 9.0]])}).tolist() == [9]
+    assert asked == [[3, 2.5, 2, 3, 3.5]]
 
 
 def test_the_band_goes_where_the_free_score_errs():
     """The free score is up to 0.2 too high, so the rows in doubt are those from 0.6 to 0.8."""
     rng = np.random.default_rng(0)
-    margin = rng.random(4000)
-    free = margin + rng.uniform(0, 0.2, 4000)
-    below, left = best_part_below(free, margin, margin <= 0.6, 0.3, 0.95)
-    band = SlidingBand.of(free, 0.3, below).at(0.6)
+    margin = rng.random((4000, 1))
+    free = margin + rng.uniform(0, 0.2, (4000, 1))
+    below, left = best_part_below(PairMargins(free, margin), margin[:, 0] <= 0.6, 1, 0.3, 0.95)
+    band = sliding(free, 0.3, below).at(0.6)
     assert band.low <= 0.6 < 0.75 < band.high
     assert left == 0
 
 
-@given(st.integers(2, 300), st.floats(0.01, 1), st.floats(0.2, 0.9), st.floats(0, 1.2))
-def test_a_band_holds_its_threshold_and_uses_its_share_unless_scores_tie(
-    levels, share, below, threshold
-):
-    free = np.float32(np.arange(300) % levels / levels)
-    band = SlidingBand.of(free, share, below).at(threshold)
-    assert band.holds(free).mean() <= share
-    if levels == 300:
-        assert band.low <= np.float32(threshold) < band.high
-        assert band.holds(free).mean() > share - 1.01 / 300
+@given(st.integers(0, 99), st.floats(0.1, 1), st.floats(0.2, 0.9), st.floats(0, 1.2))
+def test_a_band_holds_its_threshold_and_uses_its_pairs(seed, pairs_a_row, below, threshold):
+    free = np.random.default_rng(seed).random((400, 3), np.float32)
+    band = sliding(free, pairs_a_row, below).at(threshold)
+    assert band.low <= np.float32(threshold) < band.high
+    assert chosen_pairs(free, band, 1.5).sum() == pytest.approx(400 * pairs_a_row, abs=3)
 
 
-@given(st.integers(0, 99), st.integers(2, 1000), st.floats(0.01, 1), st.floats(0.2, 0.9))
-def test_the_least_threshold_tells_what_every_band_would_flag(seed, levels, share, below):
+@given(st.integers(0, 99), st.integers(2, 1000), st.floats(0, 2), st.floats(0.2, 0.9))
+def test_the_least_threshold_tells_what_every_band_would_flag(seed, levels, pairs_a_row, below):
     rng = np.random.default_rng(seed)
-    fitted, free, costly = np.float32(rng.integers(levels, size=(3, 200)) / levels)
-    sliding = SlidingBand.of(fitted, share, below)
-    least = sliding.least_threshold(free, costly)
-    for threshold in [0, 2, *free[:10], *np.float32(rng.random(10))]:
-        served = np.where(sliding.at(threshold).holds(free), costly, free)
+    fitted, free, costly = np.float32(rng.integers(levels, size=(3, 200, 3)) / levels)
+    costly = np.where(chosen_pairs(free, EVERY_SCORE, 1.5), costly, free)
+    bands = sliding(fitted, pairs_a_row, below)
+    least = bands.least_threshold(PairMargins(free, costly))
+    for threshold in [0, 2, *free[:10, 0], *np.float32(rng.random(10))]:
+        served = np.where(chosen_pairs(free, bands.at(threshold), 1.5), costly, free).min(axis=1)
         assert np.array_equal(served <= threshold, least <= threshold)
 
 
 def test_work_is_counted_from_the_shapes():
-    weight, bias = np.ones((300, 200)), np.ones(200)
-    graph = linear_model(weight, bias).SerializeToString()
-    one, four = (count_work(graph, "y", {"x": np.ones((n, 300), np.float32)}, 0) for n in (1, 4))
-    assert four == 4 * one
-    assert one == pytest.approx(300 * 200, rel=0.1)
+    graph = linear_model(np.ones((300, 200)), np.ones(200)).SerializeToString()
+    one, four = (count_work(graph, ["y"], {"x": np.ones((n, 300), np.float32)}) for n in (1, 4))
+    assert four == one
+    assert one.per_row == pytest.approx(300 * 200, rel=0.25)
 
 
-def test_the_share_of_gradients_is_as_planned_and_they_cut_false_flags(cascade):
+def test_gradients_for_some_rows_cut_false_flags(cascade):
     report = json.loads((cascade / "report.json").read_text())
-    assert 0.05 < report["gradient_ratio"] < affordable_share(12, 30)
+    assert 0.05 < report["gradient_ratio"] < 0.9
     rates = {name: scorer["fpr_at_95_recall"] for name, scorer in report["scorers"].items()}
     assert rates["cascade"] < rates["pseudo"] < rates["logit"]
+
+
+def test_a_large_batch_holds_only_a_slice_of_its_activations(tmp_path):
+    model, x = save(relu_model((12, 20_000, 3)), tmp_path), random_rows(3000)
+    options = {"scorer": "gradient", "recall": 0.5, "clever": False, "adaptive_attack": False}
+    calibration.calibrate(model, x[:30], eps=0.15, out=tmp_path / "b", **options)
+    guard = Guard.load(tmp_path / "b")
+    x[2500, 0] = np.nan
+    with pytest.raises(GuardError, match=r"2,?500"):
+        guard.predict(x)
+    tracemalloc.start()
+    verdicts = guard.predict(x[:2500])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * 2500 * 20_000 * 4
+    np.testing.assert_allclose(verdicts.margin[-9:], guard.predict(x[2491:2500]).margin, rtol=1e-2)
 
 
 def test_a_verdict_depends_on_neither_the_batch_nor_the_way_it_is_served(cascade):

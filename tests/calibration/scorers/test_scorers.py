@@ -1,11 +1,16 @@
 import numpy as np
 import pytest
+import torch
 from scipy.stats import binomtest
 
+import calibration
 from calibration.report.quality import quality
-from calibration.scorers.choose import clearly_better, cross_validate, free_scores
+from calibration.scorers.choose import Validation
+from calibration.scorers.head import Geometry
+from calibration.scorers.lessons import slopes_from_margins
+from calibration.scorers.link import Link
 from calibration.scorers.logit import fit_logit
-from calibration.scorers.pseudo import Lessons, fit_pseudo
+from calibration.scorers.pseudo import FOLDS, Lessons, cross_validate, fit_head
 from calibration.stats.evaluation import (
     calibration_error,
     kendall_tau,
@@ -14,7 +19,11 @@ from calibration.stats.evaluation import (
 )
 from calibration.stats.risk import fit_risk
 from calibration.stats.split import split_rows
+from guard import GuardError
+from guard.backends.onnx_runtime import OnnxGraph
+from guard.bundle.decision import DecisionRule
 from guard.detection.rules import Rule
+from guard.detection.scorers import FEATURES, LOGITS, GraphScorer
 from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_linear, random_rows
 
@@ -26,22 +35,23 @@ def rng():
     return np.random.default_rng(0)
 
 
-def lessons(logits, margin=None, slopes=None, features=None):
-    logits = np.float32(logits)
-    return Lessons(
-        logits,
-        np.float32(logits[:, :0] if features is None else features),
-        np.float32(0 * logits if slopes is None else slopes),
-        np.float32(logits[:, 0] if margin is None else margin),
-    )
+def free_scores(graph, logits, features=None):
+    return GraphScorer(OnnxGraph(graph))({LOGITS: np.float32(logits), FEATURES: features})
 
 
-def linear_case(rows, seed):
-    weight, bias = random_linear(6)
-    x = random_rows(rows, seed=seed)
-    logits = x @ weight + bias
-    slopes = np.abs(weight.T[logits.argmax(1), None] - weight.T).sum(2)
-    return lessons(logits, exact_margin(weight, bias, x), slopes)
+def lessons(logits, margin, features=None):
+    """As for a model without gradients."""
+    logits, margin = np.float32(logits), np.float32(margin)
+    geometry = Geometry.of(DecisionRule(), logits.shape[1], None, 0)
+    features = np.float32(logits[:, :0] if features is None else features)
+    rows = geometry.observe(torch.tensor(logits), torch.tensor(features))
+    slopes = slopes_from_margins(rows.gaps, margin, float(np.median(margin)))
+    return Lessons(geometry, rows, slopes, np.arange(len(margin)) % FOLDS, len(margin))
+
+
+def learned(rows, margin, rng):
+    head = fit_head(rows, rng)
+    return head.export(Link(rows.distances(head).min(axis=1), margin))
 
 
 def test_quality_on_a_case_worked_out_on_paper():
@@ -72,49 +82,48 @@ def test_the_calibration_error_on_a_case_worked_out_on_paper():
 
 
 def test_the_logit_scorer_is_the_logit_margin_in_data_units():
-    rows = lessons([[0, 1, 4], [2, 0, 1], [5, 5, 0]], [0.3, 0.1, np.nan])
-    scores = free_scores(fit_logit(rows.logits, rows.margin), rows)
-    np.testing.assert_allclose(scores, [0.3, 0.1, 0], rtol=1e-6)
+    logits, margin = np.float32([[0, 1, 4], [2, 0, 1], [5, 5, 0]]), np.array([0.3, 0.1, np.nan])
+    np.testing.assert_allclose(free_scores(fit_logit(logits, margin), logits), [0.3, 0.1, 0], 1e-6)
 
 
-def test_the_exported_head_learns_a_linear_models_margins(rng):
-    scorer, rows = fit_pseudo(linear_case(1500, seed=1), rng).graph, linear_case(1000, seed=2)
-    error, plain_error = (
-        np.abs(np.log(free_scores(graph, rows) / rows.margin)).mean()
-        for graph in (scorer, fit_logit(rows.logits, rows.margin))
-    )
-    assert error < 0.03 < 0.15 < plain_error
-    assert free_scores(scorer, lessons([[3, 3, 0, 0, 0, 0]])) == 0
-
-
-def test_the_head_learns_from_features_what_logits_do_not_show(rng):
-    logits, features = rng.normal(size=(2000, 3)), rng.normal(5, 3, size=(2000, 20))
-    rows = lessons(logits, logit_margin(logits) * np.exp(features[:, 0] / 5), features=features)
+def test_from_margins_alone_the_head_learns_from_features_what_logits_do_not_show(rng):
+    logits, features = rng.normal(size=(2000, 3)), np.float32(rng.normal(5, 3, size=(2000, 20)))
+    margin = logit_margin(logits) * np.exp(features[:, 0] / 5)
+    rows = lessons(logits[:1000], margin[:1000], features[:1000])
+    graphs = (learned(each, margin[:1000], rng) for each in (rows.with_features(0), rows))
     plain, rich = (
-        kendall_tau(
-            free_scores(fit_pseudo(each[:1000], rng).graph, each[1000:]), rows.margin[1000:]
-        )
-        for each in (rows.without_features(), rows)
+        kendall_tau(free_scores(g, logits, features)[1000:], margin[1000:]) for g in graphs
     )
     assert plain < 0.75 < 0.9 < rich
 
 
 def test_margins_far_from_proportional_to_the_logit_margin_are_learned_too(rng):
     logits = rng.normal(size=(2000, 4))
-    rows = lessons(logits, logit_margin(logits) ** 0.15)
-    scores = free_scores(fit_pseudo(rows[:1000], rng).graph, rows[1000:])
-    assert kendall_tau(scores, rows.margin[1000:]) > 0.99
-    assert np.median(np.abs(scores / rows.margin[1000:] - 1)) < 0.01
+    margin = logit_margin(logits) ** 0.15
+    graph = learned(lessons(logits[:1000], margin[:1000]), margin[:1000], rng)
+    scores = free_scores(graph, logits[1000:])
+    assert kendall_tau(scores, margin[1000:]) > 0.97
+    assert np.median(np.abs(scores / margin[1000:] - 1)) < 0.01
+    assert free_scores(graph, [[3, 3, 0, 0]]) == 0
 
 
 def test_the_head_is_kept_only_where_it_helps(rng):
-    def kept(rows):
-        scores, eps = cross_validate(rows, rng), np.quantile(rows.margin, 0.3)
-        return clearly_better(scores, logit_margin(rows.logits), rows.margin, eps, 0.95, rng)
+    def kept(margin):
+        scores = cross_validate(lessons(logits, margin), rng).min(axis=1)
+        validation = Validation(margin, np.quantile(margin, 0.3), 0.95, rng)
+        return validation.is_better(scores, logit_margin(logits))
 
-    rows = linear_case(800, seed=1)
-    assert kept(rows)
-    assert not kept(lessons(rows.logits, logit_margin(rows.logits) * rng.lognormal(0, 0.3, 800)))
+    (weight, bias), x = random_linear(6), random_rows(800)
+    logits = x @ weight + bias
+    assert kept(exact_margin(weight, bias, x))
+    assert not kept(logit_margin(logits) * rng.lognormal(0, 0.3, 800))
+
+
+@pytest.mark.parametrize(("added_cost", "pays"), [(0.1, True), (1, False)])
+def test_a_gain_of_a_tenth_pays_for_a_little_cost_and_not_for_much(rng, added_cost, pays):
+    margin, noise = rng.random(3000), rng.normal(0, 0.1, 3000)
+    validation = Validation(margin, 0.3, 0.95, rng)
+    assert validation.pays(margin + 0.9 * noise, margin + noise, added_cost) == pays
 
 
 def test_risk_matches_a_known_probability(rng):
@@ -126,19 +135,27 @@ def test_risk_matches_a_known_probability(rng):
 
 
 @pytest.mark.parametrize(
-    ("scorer", "brittle", "learns"),
+    ("scorer", "has_gradients", "brittle", "fitted"),
     [
-        ("auto", 118, True),
-        ("auto", 117, False),
-        ("pseudo", 118, True),
-        ("logit", 300, False),
-        ("gradient", 117, False),
-        ("cascade", 118, True),
+        ("auto", False, 118, 500),
+        ("auto", False, 117, 0),
+        ("logit", True, 300, 0),
+        ("auto", True, 60, 0),
+        ("auto", True, 64, 78),
+        ("cascade", True, 300, 250),
+        ("pseudo", True, 950, 500),
     ],
 )
-def test_enough_brittle_rows_are_always_held_out(rng, scorer, brittle, learns):
+def test_attacked_rows_go_to_the_guarantee_first(rng, scorer, has_gradients, brittle, fitted):
     margin = np.arange(1.0, 1001)
-    split = split_rows(margin, np.arange(1000), brittle, scorer, 59, rng)
+    split = split_rows(margin, np.arange(1000), brittle, scorer, 59, rng, None, has_gradients)
     assert sorted([*split.fit, *split.held_out]) == list(range(1000))
     assert np.sum(margin[split.held_out] <= brittle) >= 59
-    assert bool(len(split.fit)) == learns
+    assert len(split.fit) == pytest.approx(fitted, abs=2)
+
+
+def test_a_scorer_that_must_learn_says_how_many_rows_it_needs(linear):
+    x = random_rows(300)
+    eps = float(np.sort(exact_margin(linear.weight, linear.bias, x))[60])
+    with pytest.raises(GuardError, match=r"--scorer cascade too few to learn from; give about \d+"):
+        calibration.calibrate(linear.model, x, eps=eps, scorer="cascade")

@@ -4,15 +4,11 @@ import numpy as np
 import pytest
 
 import calibration
-from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.report.quality import quality
-from calibration.scorers.inputs import gather_scorer_inputs
-from calibration.scorers.observer import Observer
 from calibration.stats.evaluation import calibration_error, reliability
 from guard import Guard
-from guard.detection.scorers import ScorerGraphs
-from support.measuring import images
+from support.measuring import gradient_scores, images
 from support.outside import RESNET, shared
 
 pytestmark = pytest.mark.slow
@@ -35,9 +31,9 @@ def test_pseudo_and_cascade_on_a_transformer(tmp_path):
         assert calibration_error(reliability(verdicts.risk, brittle)) <= 0.02
 
     logit = quality(verdicts.logit_margin, truth["margin"], EPS)
-    assert found["auto"].fpr_at_95_recall <= 0.4 * logit.fpr_at_95_recall
-    assert found["auto"].kendall_tau >= 0.86
-    assert found["cascade"].fpr_at_95_recall <= 0.015
+    assert found["auto"].fpr_at_95_recall <= 0.3 * logit.fpr_at_95_recall
+    assert found["auto"].kendall_tau >= 0.92
+    assert found["cascade"].fpr_at_95_recall <= 0.005
 
 
 @pytest.mark.parametrize(
@@ -57,9 +53,7 @@ def test_the_gradient_scorer(name, eps, options):
     problem = load_problem(
         shared(f"models/{name}.onnx"), images("cifar10", truth["rows"]), **options
     )
-    gradients = gather_scorer_inputs(problem, CalibrateSettings(eps, "linf", "standard")).gradients
-    graphs = ScorerGraphs(gradient=gradients.write(3, "halfway"))
-    score = Observer(problem, problem.model).scores(graphs, np.arange(len(problem)))
+    score = gradient_scores(problem, eps, probe="on the boundary")
     found = quality(score, truth["margin"], eps)
     assert found.fpr_at_95_recall <= 0.005
     assert found.kendall_tau >= 0.93

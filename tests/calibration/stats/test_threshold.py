@@ -100,7 +100,7 @@ def test_simulated_calibrations_miss_the_promise_no_more_often_than_allowed(rows
     misses = Counter()
     for _ in range(1000):
         margin, score = draw(rows)
-        held_out = split_rows(margin, np.arange(rows), 0.4, "auto", 59, rng).held_out
+        held_out = split_rows(margin, np.arange(rows), 0.4, "auto", 59, rng, None, True).held_out
         for eps, brittle_traffic in traffic.items():
             scores = score[held_out][margin[held_out] <= eps]
             ours, plain = guaranteed_threshold(scores, 0.95, 0.95), np.quantile(scores, 0.95)
@@ -112,11 +112,14 @@ def test_simulated_calibrations_miss_the_promise_no_more_often_than_allowed(rows
 
 
 @given(st.integers(0, 10**6), st.integers(1, 12), st.sampled_from(["auto", "logit", "pseudo"]))
-def test_however_rows_repeat_half_of_the_brittle_inputs_stay_unseen(seed, most_copies, scorer):
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_however_rows_repeat_half_of_the_brittle_inputs_stay_unseen(
+    has_gradients, seed, most_copies, scorer
+):
     rng = np.random.default_rng(seed)
     inputs = rng.permutation(np.arange(450).repeat(rng.integers(1, most_copies + 1, 450)))
     first_copy = np.unique(inputs, return_index=True)[1][inputs]
-    split = split_rows(inputs + 1.0, first_copy, 120, scorer, 59, rng)
+    split = split_rows(inputs + 1.0, first_copy, 120, scorer, 59, rng, None, has_gradients)
     unseen = inputs[split.held_out[split.unseen]]
     assert sorted([*unseen, *inputs[split.fit]]) == list(range(450))
     assert np.sum(unseen < 120) >= 60
@@ -132,7 +135,7 @@ def simulated_misses(popular_share, calibrations):
         traffic = Traffic(margin <= 0.4, popular_share, rng)
         inputs = traffic.sample(1000)
         _, first, inverse = np.unique(inputs, return_index=True, return_inverse=True)
-        split = split_rows(margin[inputs], first[inverse], 0.4, "auto", 59, rng)
+        split = split_rows(margin[inputs], first[inverse], 0.4, "auto", 59, rng, None, True)
         served = score.copy()
         served[inputs[split.fit]] *= 0.9
         held_out = inputs[split.held_out]

@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import calibration
 from calibration.running import tasks
-from calibration.scorers.candidates import Learner
+from calibration.scorers.lessons import gather_lessons
 from calibration.workflows import fit
 from guard import Guard, GuardError
 from support.bundles import NO_CHECKS, PLAIN
@@ -94,16 +94,19 @@ def test_the_threshold_comes_from_served_scores_of_rows_that_fitted_nothing(
 ):
     seen = set()
 
-    def spy(lessons, *rest):
-        seen.update(lessons.margin.tolist())
-        return Learner(lessons, *rest)
+    def spy(*arguments):
+        lessons = gather_lessons(*arguments)
+        seen.update(map(bytes, lessons.rows.scores.numpy().round(3)))
+        return lessons
 
-    monkeypatch.setattr(fit, "Learner", spy)
+    monkeypatch.setattr(fit, "gather_lessons", spy)
     result = calibration.calibrate(linear.model, linear.data, eps=linear.eps, out=tmp_path / "b")
 
     held_out = np.load(tmp_path / "b/held_out.npz")
-    assert len(seen) > 700
-    assert seen.isdisjoint(held_out["margin"].tolist())
+    logits = linear.logits(np.load(linear.data)["x"]).round(3)
+    is_seen = np.array([bytes(each) in seen for each in logits])
+    assert is_seen.sum() > 300
+    assert not is_seen[held_out["row"]].any()
     served = Guard.load(tmp_path / "b").predict(np.load(linear.data)["x"][held_out["row"]]).margin
     np.testing.assert_allclose(held_out["score"], served, rtol=1e-5)
     assert (

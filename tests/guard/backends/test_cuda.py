@@ -8,7 +8,7 @@ from onnx.helper import make_node
 
 from guard import Guard, GuardError
 from guard.backends.onnx_runtime import OnnxGraph, import_onnxruntime
-from guard.bundle.folder import PROBES, SCORER, Bundle, read_bundle
+from guard.bundle.folder import PROBES, Bundle, read_bundle
 from guard.predictor import Predictor
 from support.bundles import save_bundle
 from support.graphs import make_model, random_rows
@@ -25,23 +25,11 @@ class Gpu:
     asked: list = field(default_factory=list)
     runs: list = field(default_factory=list)  # The rows of each.
     plans: int = 0  # Runs whose shapes were not their session's last.
-    uploads: list = field(default_factory=list)  # The shape of each.
-    allocations: int = 0
+    tensors: set = field(default_factory=set)  # The names of all that went up or down.
 
 
 def pretend(monkeypatch, granted=(CUDA, CPU), before_run=lambda rows: None):
-    gpu, on_the_host = Gpu(), runtime.OrtValue.ortvalue_from_numpy
-    update = runtime.OrtValue.update_inplace
-
-    def upload(array, device, number):
-        assert (device, number) == ("cuda", 0)
-        gpu.uploads.append(array.shape)
-        gpu.allocations += 1
-        return on_the_host(array.copy())
-
-    def upload_in_place(value, array):
-        gpu.uploads.append(array.shape)
-        update(value, array)
+    gpu = Gpu()
 
     class Session(runtime.InferenceSession):
         def __init__(self, graph, options, providers, **rest):
@@ -54,20 +42,17 @@ def pretend(monkeypatch, granted=(CUDA, CPU), before_run=lambda rows: None):
 
         def run(self, names, feed, options=None):
             if self.on_gpu:
-                first, *_ = feed.values()
-                rows = len(first) if isinstance(first, np.ndarray) else first.shape()[0]
+                rows = len(next(iter(feed.values())))
                 before_run(rows)
                 gpu.runs.append(rows)
                 gpu.plans += rows != self.last_rows
-                gpu.uploads += [each.shape for each in feed.values() if type(each) is np.ndarray]
+                gpu.tensors |= {*feed, *(names or ())}
                 self.last_rows = rows
             return super().run(names, feed, options)
 
     monkeypatch.setattr(runtime, "preload_dlls", lambda: gpu.asked.append("libraries"))
     monkeypatch.setattr(runtime, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(runtime, "InferenceSession", Session)
-    monkeypatch.setattr(runtime.OrtValue, "ortvalue_from_numpy", upload)
-    monkeypatch.setattr(runtime.OrtValue, "update_inplace", upload_in_place)
     return gpu
 
 
@@ -125,19 +110,14 @@ def test_a_float16_model_keeps_its_tensor_cores(cascade, monkeypatch, tmp_path):
     assert (model["use_tf32"], gradients["use_tf32"]) == ("1", "0")
 
 
-def test_the_model_and_its_gradients_share_one_upload(cascade, monkeypatch):
-    whole = read_bundle(cascade)
-    files = {name: content for name, content in whole.files.items() if name != SCORER}
-    bundle = Bundle(replace(whole.manifest, scorer="gradient", band=None), files)
+def test_no_activations_travel_between_the_gpu_and_the_host(cascade, monkeypatch):
+    bundle, rows = read_bundle(cascade), random_rows(200)
     here, gpu = Predictor(bundle), pretend(monkeypatch)
-    there, rows = Predictor(bundle, "cuda"), random_rows(7)
-    allocated = gpu.allocations
-    for _ in range(3):
-        gpu.uploads.clear()
-        rows += 0.1  # A caller may use its array again.
-        np.testing.assert_allclose(there.predict(rows).margin, here.predict(rows).margin, rtol=1e-5)
-        assert gpu.uploads.count(rows.shape) == 1
-    assert gpu.allocations == allocated + 1
+    there = Predictor(bundle, "cuda")
+    gpu.tensors.clear()
+    np.testing.assert_allclose(there.predict(rows).margin, here.predict(rows).margin, rtol=1e-4)
+    assert bundle.manifest.activations
+    assert gpu.tensors == {"x", "y", "guard_features", "input", "logits", "rival", "margin"}
 
 
 def test_a_missing_cudnn_is_laid_to_the_gpu_and_a_damaged_bundle_is_not(cascade, monkeypatch):

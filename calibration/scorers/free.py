@@ -1,0 +1,137 @@
+"""Choosing the free score: the logit margin, or a head with the features that pay their cost."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from calibration.config import CalibrateSettings
+from calibration.progress import progress_bar
+from calibration.scorers.candidate import Candidate
+from calibration.scorers.choose import Validation
+from calibration.scorers.costs import FREE_BUDGET, Cost
+from calibration.scorers.head import Geometry, Head
+from calibration.scorers.inputs import ScorerInputs
+from calibration.scorers.link import Link
+from calibration.scorers.logit import fit_logit, logit_gaps, typical_ratio
+from calibration.scorers.observer import Exposed, Observer
+from calibration.scorers.pseudo import FOLDS, Lessons, cross_validate, fit_head
+from guard.detection.scorers import ScorerGraphs
+from guard.tensors import Array
+
+
+@dataclass(frozen=True)
+class FreeScore:
+    """A free scorer, and what a costly one needs to build on it."""
+
+    candidate: Candidate
+    by_rival: bytes  # The graph that gives a margin for each rival.
+    margins: Array  # Those [N, rivals] of the fitting rows, as if they had been held out.
+
+
+class FreeScores(NamedTuple):
+    pseudo: FreeScore
+    best: FreeScore
+    logits_only: FreeScore
+
+
+class _Tried(NamedTuple):
+    """A kind of head, and its cross-validated margins [N, rivals]."""
+
+    exposed: Exposed
+    lessons: Lessons
+    margins: Array
+
+    @property
+    def scores(self) -> Array:
+        scores: Array = self.margins.min(axis=1)
+        return scores
+
+
+def logit_score(geometry: Geometry, scores: Array, margin: Array, gaps: Array) -> FreeScore:
+    """Rows with these decision scores and margins give it a scale. `gaps` are the fitting rows'."""
+    ratio = typical_ratio(scores, margin)
+    graphs = ScorerGraphs(fit_logit(scores, margin))
+    by_rival = logit_gaps(geometry.rule, len(geometry.basis), geometry.rivals, ratio)
+    return FreeScore(
+        Candidate("logit", graphs, validated=ratio * gaps[:, 0]), by_rival, ratio * gaps
+    )
+
+
+def learn_free_scores(
+    lessons: Lessons,
+    logit: FreeScore,
+    scorer_inputs: ScorerInputs,
+    observer: Observer,
+    validation: Validation,
+    settings: CalibrateSettings,
+    progress: bool = False,
+) -> FreeScores:
+    """`validation` and `logit` are for the original rows of the `lessons`."""
+    plain, *richer = _cross_validated(lessons, scorer_inputs, validation, progress)
+    if settings.features == "auto":
+        best = _best_for_cost([plain, *richer], scorer_inputs, observer, validation)
+    else:  # A tensor that the user named needs no proof.
+        best = [plain, *richer][-1]
+
+    def is_kept(tried: _Tried) -> bool:
+        forced = settings.scorer == "pseudo"
+        return forced or validation.is_better(tried.scores, logit.margins[:, 0])
+
+    is_plain_kept = is_kept(plain)
+    is_best_kept = is_plain_kept if best is plain else is_kept(best)
+    if is_plain_kept and not is_best_kept:
+        best, is_best_kept = plain, True
+    pseudo = _trained(best, validation)
+    logits_only = logit
+    if is_plain_kept:
+        logits_only = pseudo if best is plain else _trained(plain, validation)
+    return FreeScores(pseudo, pseudo if is_best_kept else logit, logits_only)
+
+
+def _cross_validated(
+    lessons: Lessons, scorer_inputs: ScorerInputs, validation: Validation, progress: bool
+) -> list[_Tried]:
+    """A head on the logits, one on the penultimate features, and one on earlier layers too."""
+    kinds = {Exposed(): lessons.with_features(0)}
+    if (features := scorer_inputs.features) is not None:
+        kinds[Exposed(features.without_layers())] = lessons.with_features(features.width)
+        kinds[Exposed(features)] = lessons
+    tried = []
+    with progress_bar("Validating", FOLDS * len(kinds), unit="heads", shown=progress) as advance:
+        for exposed, each in kinds.items():
+            distances = np.nan_to_num(cross_validate(each, validation.rng, advance), posinf=0)
+            link = Link(distances.min(axis=1), validation.margin)
+            tried.append(_Tried(exposed, each, link(distances)))
+    return tried
+
+
+def _best_for_cost(
+    heads: list[_Tried], scorer_inputs: ScorerInputs, observer: Observer, validation: Validation
+) -> _Tried:
+    """Of heads that each read more than the one before."""
+
+    def passes(tried: _Tried) -> float:
+        if scorer_inputs.gradients is None:  # Only such a graph is small and plain enough to count.
+            return 1
+        lessons = tried.lessons
+        some = lessons.rows.take(slice(lessons.originals))
+        head = Head(lessons.geometry, some, lessons.slopes, validation.rng)
+        graph = head.export(Link(tried.scores, validation.margin))
+        return Cost.of(observer, graph, tried.exposed).free_passes()
+
+    best, best_cost = heads[0], passes(heads[0])
+    for tried in heads[1:]:
+        cost = passes(tried)
+        if cost <= FREE_BUDGET and validation.pays(tried.scores, best.scores, cost / best_cost - 1):
+            best, best_cost = tried, cost
+    return best
+
+
+def _trained(tried: _Tried, validation: Validation) -> FreeScore:
+    head = fit_head(tried.lessons, validation.rng)
+    link = Link(tried.lessons.distances(head).min(axis=1), validation.margin)
+    candidate = Candidate(
+        "pseudo", ScorerGraphs(head.export(link)), tried.exposed, head, tried.scores
+    )
+    return FreeScore(candidate, head.export(link, by_rival=True), tried.margins)
