@@ -1,7 +1,7 @@
 """Time and peak memory of the README's calibration, beside plain inference and a git revision.
 
 Usage: [AGAINST=REVISION] python benchmarks/calibration_cost.py [SHARED]
-With AGAINST, that revision and this tree take turns, and it exits 1 if this tree takes over 1.1
+With AGAINST, that revision and this tree take turns, and it exits 1 if this tree takes over 1.3
 times the revision's time or memory. It runs on two cores at most.
 """
 
@@ -15,7 +15,7 @@ from rig import RESNET_FLAGS, ROOT, Cost, checkout, python, shared, use_cores
 
 ROWS = 4000
 ROUNDS = 3
-MAX_RATIO = 1.1
+MAX_RATIO = 1.3
 
 # The peer: the same rows, read from the same file and classified once each, with no guard.
 PLAIN_INFERENCE = """

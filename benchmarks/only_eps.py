@@ -28,7 +28,7 @@ from scorers import MODELS, ROWS
 LARGE = "microsoft/resnet-50"
 LARGE_ROWS, LARGE_EPS = 400, 0.016 / 255
 MOST_FALSE_FLAGS = 1.5
-MOST_PASSES, MOST_BYTES = 30, 2.5e9
+MOST_PASSES, MOST_BYTES, MOST_SIZE = 30, 2.5e9, 1.3
 
 
 def on_cifar(model: str, folder: Path) -> bool:
@@ -78,14 +78,18 @@ def on_imagenet(folder: Path) -> bool:
         cost = python(
             "-m", "guard", "calibrate", model, photos, *flags, "--eps", LARGE_EPS, "-o", out
         )
+        size = (
+            sum(each.stat().st_size for each in out.iterdir()) / (out / "model.onnx").stat().st_size
+        )
         report = json.loads((out / "report.json").read_text())
         passes = cost.cpu_seconds / LARGE_ROWS / np.mean([before, seconds_a_pass(model)])
     print(
         f"{LARGE}: {report['brittle_ratio']:.0%} of {LARGE_ROWS} rows are brittle. {passes:.1f} "
         f"plain passes a row, {cost.cpu_seconds:.0f} s in all, and {cost.peak_bytes / 1e9:.2f} GB. "
+        f"The scorer is {report['scorer']}, and the bundle {size:.2f} times its model. "
         f"{report['triage']}"
     )
-    return bool(passes <= MOST_PASSES and cost.peak_bytes < MOST_BYTES)
+    return bool(passes <= MOST_PASSES and cost.peak_bytes < MOST_BYTES and size <= MOST_SIZE)
 
 
 def main(folder: Path) -> int:

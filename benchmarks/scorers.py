@@ -3,9 +3,10 @@
 Usage: python benchmarks/scorers.py [SHARED [KEEP [MODEL...]]]
 
 Calibration takes rows 0 to 3,999. Other rows, with margins from an independent attack, judge it.
+Each figure is the mean of three seeds, which share one attack.
 Costs are CPU time over the plain model's in ONNX Runtime, in turns on one core, in batches of 32:
 for the bundle's model and scorer, and for all of `Guard.predict`, with its checks and its risk.
-Bundles in the folder KEEP spare the next run its attacks. Exits 1 if a target is missed.
+Bundles in the folder KEEP spare the next run its attacks. Exits 1 past a limit.
 """
 
 import logging
@@ -29,7 +30,7 @@ from calibration.stats.evaluation import calibration_error, reliability
 from calibration.stats.survey import count_robust
 from guard import Guard
 from guard.backends.onnx_runtime import OnnxGraph, open_session
-from guard.bundle.folder import GRADIENT, MODEL, SCORER, read_bundle
+from guard.bundle.folder import MODEL, read_bundle
 from guard.detection.scorers import ScorerGraphs, gather_evidence
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
@@ -44,8 +45,26 @@ MODELS: dict[str, tuple[str, float, dict[str, Any]]] = {
     "mnist_lenet5_pgd_eps0.3": ("mnist", 0.3, {}),
     "cifar10_resnet20_pgd8": ("cifar10", 8 / 255, {}),
 }
-SCORERS = ("logit", "auto", "gradient", "cascade")
-ROWS, BATCH_ROWS, TURN_ROWS, TIMED_SECONDS = 4000, 32, 320, 5
+# Each with its budget, where it has one.
+SCORERS = {
+    "logit": ("logit", 3),
+    "auto": ("auto", 3),
+    "cascade, 2": ("cascade", 2),
+    "cascade, 3": ("cascade", 3),
+    "gradient": ("gradient", 3),
+}
+# The most FPR at 95% recall, in percent, for each of those but the first.
+LIMITS = {
+    "resnet_2b": (1.5, 0.3, 0.2, 0.2),
+    "resnet_4b": (2.4, 0.8, 0.2, 0.2),
+    "cifar10_vit_pgd_2_3_16": (1.3, 0.3, 0.2, 0.2),
+    "cifar10_resnet20_standard": (4.5, 1, 0.3, 0.2),
+    "mnist_lenet5_pgd_eps0.3": (16, 16, 16, 9),
+    "cifar10_resnet20_pgd8": (7.3, 1.8, 0.7, 0.6),
+}
+MOST_FREE_COST, MOST_GRADIENT_COST, BUDGET_ERROR = 1.25, 6, 0.15
+SEEDS = 3
+ROWS, BATCH_ROWS, TURN_ROWS, TIMED_SECONDS = 4000, 32, 320, 3
 SURVEYS, SURVEYED_ROWS = 1000, 500
 
 
@@ -63,9 +82,8 @@ def costs(path: Path, plain: bytes, batch: Array) -> list[float]:
     cores = os.sched_getaffinity(0)
     use_cores(1)
     bundle, session = read_bundle(path), open_session(plain)
-    files, manifest, name = bundle.files, bundle.manifest, session.get_inputs()[0].name
-    model = OnnxGraph(files[MODEL])
-    scorer = ScorerGraphs(bundle.graph(SCORER), bundle.graph(GRADIENT), manifest.band).open()
+    manifest, name = bundle.manifest, session.get_inputs()[0].name
+    model, scorer = OnnxGraph(bundle.files[MODEL]), ScorerGraphs.of(bundle).open()
     contenders: list[Callable[[Array], object]] = [
         lambda part: session.run(None, {name: part}),
         lambda part: scorer(gather_evidence(part, model.run(part), manifest.model)),
@@ -108,47 +126,43 @@ def compare(model: str, folder: Path) -> bool:
     path, truth = shared(f"{models}/{model}.onnx"), np.load(shared(f"{truths}/{model}_linf.npz"))
     x = np.load(shared(f"data/{data}_test.npz"))["x"]
     plain = load_problem(path, x[:8], **options).model.proto.SerializeToString()  # Batch freed.
-    print(f"\n{model}\nscorer          FPR at 95%    tau  recall  false flags    ECE   cost  whole")
+    print(f"\n{model}")
+    print("scorer          FPR at 95%    tau  recall  false flags    ECE   cost  whole  by seed")
     table, out = {}, folder / model
-    runs = [(scorer, ROWS, out) for scorer in SCORERS]
-    if "pgd8" in model:
-        runs.append(("cascade", ROWS // 2, folder / f"{model}-half"))
-    for scorer, rows, bundle in runs:
-        checks: dict[str, Any] = {"adaptive_attack": False, "clever": False}
-        like = out if out.exists() else None  # For its margins.
-        report = calibration.calibrate(
-            path, x[:rows], eps=eps, scorer=scorer, out=bundle, like=like, **checks, **options
-        ).report
-        scorer = scorer if rows == ROWS else f"{scorer}, {rows}"
-        table[scorer] = row = judge(bundle, plain, x[truth["rows"]], truth["margin"], eps)
-        label = f"auto: {report.scorer}" if scorer == "auto" else scorer
+    for label, (scorer, budget) in SCORERS.items():
+        found, chosen = [], set()
+        for seed in range(1 if scorer == "logit" else SEEDS):
+            checks: dict[str, Any] = {"adaptive_attack": False, "clever": False}
+            settings = {"eps": eps, "scorer": scorer, "budget": budget, "seed": seed, **options}
+            chosen.add(
+                calibration.calibrate(path, x[:ROWS], out=out, **settings, **checks).report.scorer
+            )
+            found.append(judge(out, plain, x[truth["rows"]], truth["margin"], eps))
+        table[label] = row = Figures(*np.mean(found, axis=0))
+        label = f"auto: {'/'.join(sorted(chosen))}" if scorer == "auto" else label
         print(
             f"{label:14} {row.fpr:11.2%} {row.tau:6.3f} {row.recall:7.1%} {row.false_flags:12.1%}"
-            f" {row.ece:6.3f} {row.cost:6.3f} {row.whole_cost:6.3f}",
+            f" {row.ece:6.3f} {row.cost:6.3f} {row.whole_cost:6.3f} ",
+            *(f"{each.fpr:.2%}" for each in found),
             flush=True,
         )
     missed = misses(model, table)
-    print(*(f"MISSED: {target}\n" for target in missed), sep="", end="")
+    print(*(f"MISSED: {limit}\n" for limit in missed), sep="", end="")
     return not missed
 
 
 def misses(model: str, table: dict[str, Figures]) -> list[str]:
-    logit, auto, gradient, cascade = map(table.__getitem__, SCORERS)
-    targets = {"auto is no worse than logit": auto.fpr <= logit.fpr}
-    if "pgd8" in model:
-        half = table[f"cascade, {ROWS // 2}"]
-        targets["cascade"] = cascade.fpr <= 0.01 and cascade.false_flags <= 0.02
-        targets["cascade on half the rows"] = half.false_flags <= 0.04
-        targets["budget"] = max(cascade.whole_cost, half.whole_cost) <= 3
-    elif "lenet" not in model:  # There our attack finds a third more brittle rows than the other.
-        targets["ECE"] = all(row.ece <= 0.02 for row in table.values())
-        targets["gradient"] = gradient.fpr <= 0.005 and gradient.tau >= 0.93
-        targets["cascade"] = cascade.fpr <= 0.015 and cascade.whole_cost <= 3
-    if "lenet" not in model and "resnet20" not in model:
-        targets["pseudo"] = auto.fpr <= 0.4 * logit.fpr and auto.tau >= 0.86
-    if model == "resnet_4b":
-        targets["pseudo's cost"] = auto.cost <= 1.05
-    return [name for name, met in targets.items() if not met]
+    limits = dict(zip(list(SCORERS)[1:], LIMITS[model], strict=True))
+    met = {f"the FPR of {name}": 100 * table[name].fpr <= most for name, most in limits.items()}
+    met["the cost of auto"] = table["auto"].cost <= MOST_FREE_COST
+    met["the cost of gradient"] = table["gradient"].cost <= MOST_GRADIENT_COST
+    for name, (scorer, budget) in SCORERS.items():
+        if scorer == "cascade":
+            met[f"the cost of {name}"] = abs(table[name].cost / budget - 1) <= BUDGET_ERROR
+    if "lenet" not in model:  # There our attack finds a third more brittle rows than the other.
+        met["ECE"] = all(row.ece <= 0.02 for row in table.values())
+        met["the tau of gradient"] = table["gradient"].tau >= 0.93
+    return [name for name, is_met in met.items() if not is_met]
 
 
 def flag_share(model: str, folder: Path) -> bool:
