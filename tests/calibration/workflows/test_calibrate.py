@@ -293,7 +293,7 @@ def test_rows_that_nothing_could_search_count_as_brittle_up_to_a_limit(tmp_path)
     x = np.float32([np.linspace(0.005, 0.995, 200), np.zeros(200)]).T
     x[:4, 1] = -9
     threat = {"freeze": [1], "bounds": (-9, 2)}
-    result = calibration.calibrate(model, x, eps=0.5, **threat)
+    result = calibration.calibrate(model, x, eps=0.5, scorer="logit", **threat)
     assert (result.report.not_found_rows, result.report.guarantee.brittle_rows) == (4, 104)
     assert "counted as brittle" in " ".join(str(result).split())
     x[:11, 1] = -9
