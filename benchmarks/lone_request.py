@@ -10,14 +10,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from callers import CALLER_CORE, SERVER_CORE, Target, closed_loop
 from rig import RESNET_FLAGS, ROOT, checkout, python, shared
 from servers.launch import launched, request_for
-from serving_cost import in_turns, within
+from serving_cost import in_turns
 from transports import binary_rest, unary
 
 MOST = 1.1
 REQUESTS = 500
+STARTS = 11  # From one start of a server to the next, its CPU moves by about 5%.
 TRANSPORTS = {"gRPC": unary, "binary REST": binary_rest}
 
 
@@ -28,11 +31,9 @@ def calibrated(tree: Path, out: Path) -> Path:
     return out
 
 
-def main(folder: Path) -> int:
-    tree = checkout(os.environ.get("AGAINST", "HEAD"), folder / "revision")
-    old, new = calibrated(tree, tree / "resnet"), calibrated(ROOT, folder / "resnet")
+def ratios(tree: Path, old: Path, new: Path) -> list[float]:
+    """Our CPU over that of the revision in `tree`, for each transport, from one start of both."""
     request = request_for(new)
-    os.sched_setaffinity(0, [CALLER_CORE])
     with (
         launched("guard", old, core=SERVER_CORE, tree=tree, request=request) as before,
         launched("guard", new, core=SERVER_CORE, request=request) as after,
@@ -43,8 +44,17 @@ def main(folder: Path) -> int:
             for when, server in (("then", before), ("now", after))
         }
         runs = in_turns("resnet_2b, one caller", targets, request, closed_loop(1, REQUESTS))
-    met = [within(runs, f"{name}, now", f"{name}, then", MOST) for name in TRANSPORTS]
-    return int(not all(met))
+    return [runs[f"{n}, now"].cpu_seconds / runs[f"{n}, then"].cpu_seconds for n in TRANSPORTS]
+
+
+def main(folder: Path) -> int:
+    tree = checkout(os.environ.get("AGAINST", "HEAD"), folder / "revision")
+    old, new = calibrated(tree, tree / "resnet"), calibrated(ROOT, folder / "resnet")
+    os.sched_setaffinity(0, [CALLER_CORE])
+    found = np.array([ratios(tree, old, new) for _ in range(STARTS)])
+    for name, each in zip(TRANSPORTS, found.T, strict=True):
+        print(f"{name}: {np.median(each):.3f} ({min(each):.2f} to {max(each):.2f}), target {MOST}")
+    return int(np.median(found, axis=0).max() > MOST)
 
 
 if __name__ == "__main__":
