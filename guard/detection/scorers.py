@@ -125,13 +125,14 @@ class Cascade:
     def warm_up(self, evidence: Evidence) -> None:
         self._free.warm_up(*[evidence[name] for name in self._free.inputs])
         rows = np.arange(len(evidence[LOGITS]))
-        self._costly.warm_up(*self._of_pairs(evidence, rows, 0 * rows).values())
+        feed = self._of_pairs(evidence, rows, 0 * rows)
+        self._costly.warm_up(*[feed[name] for name in self._costly.inputs])
 
     def _of_pairs(self, evidence: Evidence, rows: Array, rivals: Array) -> dict[str, Array]:
-        return {
-            name: rivals[:, None] if name == RIVAL else evidence[name].take(rows, axis=0)
-            for name in self._costly.inputs
-        }
+        feed = {name: evidence[name] for name in self._costly.inputs if name != RIVAL}
+        if rows.tolist() != list(range(len(evidence[LOGITS]))):  # Activations are dear to copy.
+            feed = {name: values.take(rows, axis=0) for name, values in feed.items()}
+        return feed | {RIVAL: rivals[:, None]}
 
 
 def chosen_pairs(margins: Array, band: Band, rival_ratio: float) -> Array:

@@ -12,11 +12,6 @@ from calibration.graph.to_torch.interpreter import Step
 _ZERO, _ONE = np.array(0.0), np.array(1.0)
 
 
-def _relu(tape: Tape, step: Step) -> str:
-    # A step function that, unlike a comparison, keeps ONNX Runtime's blocked channel layout.
-    return tape.op("HardSigmoid", step.outputs[0], alpha=1e30, beta=0.0)
-
-
 def _leaky_relu(tape: Tape, step: Step) -> str:
     slope = step.inputs[1] if step.op_type == "PRelu" else np.array(step.node.get("alpha", 0.01))
     return tape.op("Where", tape.op("Greater", step.inputs[0], _ZERO), _ONE, slope)
@@ -109,7 +104,7 @@ _SLOPES: dict[str, Callable[[Tape, Step], str]] = {
     "PRelu": _leaky_relu,
     "Pow": _pow,
     "Reciprocal": lambda tape, step: tape.op("Neg", tape.op("Mul", *step.outputs, *step.outputs)),
-    "Relu": _relu,
+    "Relu": lambda tape, step: tape.is_positive(step.outputs[0]),
     "Selu": partial(_elu, 1.6732632423543772, 1.0507009873554805),
     "Sigmoid": _sigmoid,
     "Sin": lambda tape, step: tape.op("Cos", step.inputs[0]),

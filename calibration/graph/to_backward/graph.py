@@ -61,6 +61,7 @@ class Differentiator:
         tape = self._tape(WEIGHTS, *map(sharpness_input, range(len(softened))))
         forward = self._forward
         gradients = {forward.output: tape.reshape_like(WEIGHTS, forward.output)}
+        relus = {s.outputs[0]: s.inputs[0] for s in forward.steps if s.op_type == "Relu"}
         for step in reversed(forward.steps):
             if gradients.keys().isdisjoint(step.outputs):
                 continue
@@ -76,6 +77,9 @@ class Differentiator:
                 if step.outputs[0] in softened:
                     slope = _soft_slope(tape, name, softened.index(step.outputs[0]))
                     part = tape.op("Mul", gradient, slope)
+                elif step.op_type == "MaxPool" and name in relus and name not in softened:
+                    part = layers.max_pool(tape, step, index, gradient, with_relu=True)
+                    name = relus[name]
                 else:
                     part = RULES[step.op_type](tape, step, index, gradient)
                 gradients[name] = (

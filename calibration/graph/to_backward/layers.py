@@ -11,6 +11,8 @@ from calibration.graph.to_backward.tape import FREE, NoRuleError, Rule, Tape
 from calibration.graph.to_torch.interpreter import Step
 from calibration.graph.writer import Operand
 
+_LEAST_CHANNELS = 8  # A Conv pads fewer to a whole block, as it would an image's colours.
+
 
 def _gemm(tape: Tape, step: Step, index: int, gradient: str) -> str:
     node = step.node
@@ -81,7 +83,8 @@ def _spread(
     reach = (np.array(window.kernel) - 1) * window.dilations
     pads = window.before + window.after
     rest = (np.tile(reach, 2) - pads).tolist()
-    if set(window.strides) == {1} and min(rest) >= 0:  # Conv is the faster kernel.
+    is_thin = group == 1 and shape[1] < _LEAST_CHANNELS
+    if set(window.strides) == {1} and min(rest) >= 0 and not is_thin:  # Conv is the faster kernel.
         kernel = _reversed_kernel(tape, weight, shape, group)
         return tape.op("Conv", gradient, kernel, pads=rest, dilations=window.dilations, group=group)
     padded = np.array(tape.shape(step.inputs[0])[2:]) + window.before + window.after
@@ -110,9 +113,13 @@ def _reversed_kernel(tape: Tape, weight: Operand, shape: Sequence[int], group: i
     return tape.op("Reshape", swapped, np.array([group * inputs, outputs // group, *kernel]))
 
 
-def _max_pool(tape: Tape, step: Step, _index: int, gradient: str) -> str:
+def max_pool(tape: Tape, step: Step, _: int, gradient: str, *, with_relu: bool = False) -> str:
+    """`with_relu` also goes through a Relu before it, whose slope only the winners need."""
     x, flat = step.inputs[0], np.array([FREE])
-    _, winners = tape.op_with_indices("MaxPool", x, **{**step.node.attributes, "storage_order": 0})
+    attributes = {**step.node.attributes, "storage_order": 0}
+    highest, winners = tape.op_with_indices("MaxPool", x, **attributes)
+    if with_relu:
+        gradient = tape.op("Mul", gradient, tape.is_positive(highest))
     zeros = tape.op("ConstantOfShape", tape.op("Reshape", tape.op("Size", x), flat))
     places, values = (tape.op("Reshape", name, flat) for name in (winners, gradient))
     return tape.reshape_like(tape.op("ScatterElements", zeros, places, values, reduction="add"), x)
@@ -166,6 +173,6 @@ rules: dict[str, Rule] = {
     "LayerNormalization": _normalisation,
     "LogSoftmax": _log_softmax,
     "MatMul": _matmul,
-    "MaxPool": _max_pool,
+    "MaxPool": max_pool,
     "Softmax": _softmax,
 }

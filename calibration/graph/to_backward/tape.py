@@ -44,6 +44,10 @@ class Tape(NodeWriter):
         """1 where they are equal, and 0 elsewhere."""
         return self.as_float(self.op("Equal", first, second))
 
+    def is_positive(self, name: str) -> str:
+        """A step function that, unlike a comparison, keeps ONNX Runtime's blocked channels."""
+        return self.op("HardSigmoid", name, alpha=1e30, beta=0.0)
+
     def reshape_like(self, gradient: str, name: str) -> str:
         return self.op("Reshape", gradient, np.array(self.shape(name), np.int64))
 
