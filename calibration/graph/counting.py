@@ -20,8 +20,10 @@ _A_NODE = 50_000  # To start one, for a whole batch.
 _A_MATRIX = 20_000  # To start one product of a stack, as in attention.
 _A_VALUE = 15  # To read or write one, in a pass over a tensor.
 _A_POOLED_VALUE = 3
-_A_PASSED_VALUE = 20  # To hand one to a graph, or to take one out of it.
-_AN_INDEXED_VALUE = 120  # One at a time, as for a MaxPool's winners.
+_A_PASSED_VALUE = 20  # To hand one to a graph.
+_A_RETURNED_VALUE = 40  # To put one in plain layout, in memory that the pass cannot reuse.
+_AN_INDEXED_VALUE = 200  # One at a time, as for a MaxPool's winners.
+_CONVOLVED = {True: 0.7, False: 1.4}  # By whether a Conv reads whole blocks of channels.
 _TRANSPOSED = 2.2  # A ConvTranspose has no fast kernel.
 _CHANNELS_TOGETHER = 16  # A Conv with fewer takes as long.
 _FREE = VIEWS | {"Shape", "Size", "Cast", "BatchNormalization", "Relu"}  # These are fused.
@@ -52,12 +54,16 @@ def count_work(content: bytes, outputs: Collection[str], feed: Tensors) -> Count
             nodes += [node] if node.op_type not in _FREE else []
     writer = NodeWriter(graph, "counted/")
     touched = {name for node in nodes for name in (*reads(node), names(node.outputs)[0])}
-    passed = {*outputs, *touched.intersection(feed)}
-    asked = {name: writer.op("Shape", name) for name in sorted(touched | passed)}
+    asked = {name: writer.op("Shape", name) for name in sorted(touched.union(outputs))}
     found = graph.function(feed, asked.values())(feed)
     shapes = {name: found[shape].tolist() for name, shape in asked.items()}
+
+    def values(tensors: Collection[str]) -> int:
+        return sum(math.prod(shapes[name]) for name in tensors)
+
     work = sum(_work(node, shapes) for node in nodes)
-    work += _A_PASSED_VALUE * sum(math.prod(shapes[name]) for name in passed)
+    work += _A_PASSED_VALUE * values(touched.intersection(feed))
+    work += _A_RETURNED_VALUE * values(set(outputs))
     rows = len(next(iter(feed.values())))
     return Count(work / rows, _A_RUN + _A_NODE * len(nodes))
 
@@ -68,17 +74,16 @@ def _work(node: ir.Node, shapes: Mapping[str, list[int]]) -> float:
     written = math.prod(shapes[names(node.outputs)[0]])
     if node.op_type == "Conv":
         channels, *kernel = inputs[1]
-        return written * (_A_VALUE + math.prod(kernel) * max(1, _CHANNELS_TOGETHER / channels))
+        products = math.prod(kernel) * max(1, _CHANNELS_TOGETHER / channels)
+        return written * (_A_VALUE + products * _CONVOLVED[kernel[0] >= _CHANNELS_TOGETHER])
     if node.op_type == "ConvTranspose":
         return written * _A_VALUE + _TRANSPOSED * read * math.prod(inputs[1][1:])
     if node.op_type in ("Gemm", "MatMul"):
         matrices = math.prod(shapes[names(node.outputs)[0]][:-2]) if inputs[1][2:] else 0
         return written * (_A_VALUE + inputs[0][-1]) + matrices * _A_MATRIX
-    if node.op_type == "GlobalAveragePool":
+    if node.op_type in ("GlobalAveragePool", "MaxPool") and not node.outputs[1:]:
         return read * _A_POOLED_VALUE
     if node.op_type in ("Gather", "Slice"):
         return written * _A_VALUE
-    is_indexed = node.op_type in ("ScatterElements", "TopK") or (
-        node.op_type == "MaxPool" and node.outputs[1:]
-    )
+    is_indexed = node.op_type in ("MaxPool", "ScatterElements", "TopK")
     return max(read, written) * (_AN_INDEXED_VALUE if is_indexed else _A_VALUE)
