@@ -12,12 +12,12 @@ from typing import Self
 import onnx
 import onnx_ir as ir
 
-from calibration.graph.analysis import VIEWS, Graph, Tensors, names, reads
+from calibration.graph.analysis import VIEWS, Graph, Tensors, attributes_of, names, reads
 from calibration.graph.writer import NodeWriter
 
 _A_RUN = 800_000
 _A_NODE = 50_000  # To start one, for a whole batch.
-_A_MATRIX = 20_000  # To start one product of a stack, as in attention.
+_A_MATRIX = 20_000  # To start one product of a stack, as in attention or a ConvTranspose's groups.
 _A_VALUE = 15  # To read or write one, in a pass over a tensor.
 _A_POOLED_VALUE = 3
 _A_PASSED_VALUE = 20  # To hand one to a graph.
@@ -75,9 +75,11 @@ def _work(node: ir.Node, shapes: Mapping[str, list[int]]) -> float:
     if node.op_type == "Conv":
         channels, *kernel = inputs[1]
         products = math.prod(kernel) * max(1, _CHANNELS_TOGETHER / channels)
-        return written * (_A_VALUE + products * _CONVOLVED[kernel[0] >= _CHANNELS_TOGETHER])
+        return written * (_A_VALUE + products * _CONVOLVED[inputs[0][1] >= _CHANNELS_TOGETHER])
     if node.op_type == "ConvTranspose":
-        return written * _A_VALUE + _TRANSPOSED * read * math.prod(inputs[1][1:])
+        work = written * _A_VALUE + _TRANSPOSED * read * math.prod(inputs[1][1:])
+        groups: int = attributes_of(node).get("group", 1)
+        return work + inputs[0][0] * (groups - 1) * _A_MATRIX
     if node.op_type in ("Gemm", "MatMul"):
         matrices = math.prod(shapes[names(node.outputs)[0]][:-2]) if inputs[1][2:] else 0
         return written * (_A_VALUE + inputs[0][-1]) + matrices * _A_MATRIX

@@ -55,6 +55,9 @@ def test_only_near_pairs_in_the_band_reach_the_costly_graph():
     assert scorer(logit_evidence(margins, DecisionRule())).tolist() == [1, 25, 3.25, 4, 4, 0]
     assert scorer({"logits": np.array([[9.0, 9.0]])}).tolist() == [9]
     assert asked == [[3, 2.5, 2, 3, 3.5]]
+    # As many pairs as rows: one of each row, and both of one row.
+    assert scorer({"logits": np.array([[3.0, 90], [90, 2]])}).tolist() == [30, 20]
+    assert scorer({"logits": np.array([[9.0, 9], [2.5, 3]])}).tolist() == [9, 25]
 
 
 def test_the_band_goes_where_the_free_score_errs():
@@ -89,10 +92,10 @@ def test_the_least_threshold_tells_what_every_band_would_flag(seed, levels, pair
 
 
 def test_work_is_counted_from_the_shapes():
-    graph = linear_model(np.ones((300, 200)), np.ones(200)).SerializeToString()
-    one, four = (count_work(graph, ["y"], {"x": np.ones((n, 300), np.float32)}) for n in (1, 4))
+    graph = linear_model(np.ones((900, 600)), np.ones(600)).SerializeToString()
+    one, four = (count_work(graph, ["y"], {"x": np.ones((n, 900), np.float32)}) for n in (1, 4))
     assert four == one
-    assert one.per_row == pytest.approx(300 * 200, rel=0.25)
+    assert one.per_row == pytest.approx(900 * 600, rel=0.15)
 
 
 def test_gradients_for_some_rows_cut_false_flags(cascade):
