@@ -23,7 +23,7 @@ from guard import Guard
 from guard.backends.onnx_runtime import open_session
 from imagenet_memory import EXPORT
 from rig import python, shared, timed, use_cores
-from scorers import MODELS, ROWS
+from scorers import MODELS, ROWS, SEEDS
 
 LARGE = "microsoft/resnet-50"
 LARGE_ROWS, LARGE_EPS = 400, 0.016 / 255
@@ -35,13 +35,21 @@ def on_cifar(model: str, folder: Path) -> bool:
     data, eps, options = MODELS[model]
     path, truth = shared(f"models/{model}.onnx"), np.load(shared(f"truth/{model}_linf.npz"))
     x, brittle = np.load(shared(f"data/{data}_test.npz"))["x"], truth["margin"] <= eps
-    rates = []
-    for only_eps, out in ((False, folder / model), (True, folder / f"{model}-only-eps")):
-        calibration.calibrate(path, x[:ROWS], eps=eps, only_eps=only_eps, out=out, **options)
+
+    def rates(only_eps: bool, seed: int) -> list[float]:
+        out = folder / (f"{model}-only-eps" if only_eps else model)
+        settings = {"eps": eps, "only_eps": only_eps, "seed": seed, **options}
+        calibration.calibrate(
+            path, x[:ROWS], out=out, adaptive_attack=False, clever=False, **settings
+        )
         guard = Guard.load(out)
         flagged = guard.predict(guard.prepare(x[truth["rows"]])).brittle
-        rates.append((flagged[brittle].mean(), flagged[~brittle].mean()))
-    (_, by_full), (recall, false_flags) = rates
+        return [flagged[brittle].mean(), flagged[~brittle].mean()]
+
+    (_, by_full), (recall, false_flags) = (
+        np.mean([rates(only_eps, seed) for seed in range(SEEDS)], axis=0)
+        for only_eps in (False, True)
+    )
     print(
         f"{model}: recall {recall:.1%}, false flags {false_flags:.1%}, "
         f"{false_flags / by_full:.2f} times a full calibration's",
