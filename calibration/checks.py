@@ -15,6 +15,7 @@ CHECKS = {
     "lost-report": "an older bundle gives the settings, and its gates are lost with its report",
     "normalisation": "another normalisation is clearly more accurate",
     "one-class": "nearly every row gets the same class",
+    "only-flagged": "the data holds only inputs that a server flagged",
     "other-images": "the folder has images in a format that is not read",
     "pixel-range": "the model declares another range of pixels than it is given",
     "sorted": "--limit takes the first rows of data that looks sorted by class",

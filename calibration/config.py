@@ -33,6 +33,7 @@ from calibration.data.reading import Reading, Size, names_in
 from calibration.data.since import Since
 from calibration.data.units import BoundsChoice, Numbers
 from guard.backends.devices import DEVICES
+from guard.bundle.framing import INTERPOLATIONS
 from guard.bundle.manifest import VERIFIED
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
@@ -212,6 +213,9 @@ class DataSettings(Settings):
     )
     resize: Size = derived("Resize image files. One number is the shorter side.")
     crop: Size = derived("Then keep their centre.")
+    interpolation: str | None = derived(
+        "Pillow's filter for --resize.  [default: bilinear]", choices=INTERPOLATIONS
+    )
     since: Since | None = setting("Read a capture from that UTC day on.", "7d|DATE")
     limit: _Positive | None = setting("Use the first N rows.")
     sample: _Positive | None = setting("Use N rows at random.")
@@ -302,7 +306,10 @@ class ProblemSettings(RunSettings):
         "What a model's one bare score is, where its values do not tell.",
         choices=("logit", "probability"),
     )
-    trust_model: bool = setting("Load a .pt2 file, which can run any code.", default=False)
+    trust_model: bool = setting(
+        "Load a .pt2 file, or a Hugging Face model's own code or pickle. Each can run any code.",
+        default=False,
+    )
 
 
 @dataclass(frozen=True)
@@ -336,7 +343,7 @@ class EpsSettings(ProblemSettings, _Eps):
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrateSettings(EpsSettings):
-    """`guard calibrate`. With `flag_share`, `eps` is a placeholder until the margins are known."""
+    """`guard calibrate`. With `flag_share`, `eps` is a placeholder until it is chosen."""
 
     makes_promise = True
 
@@ -390,12 +397,7 @@ class CalibrateSettings(EpsSettings):
             return super().of(given, inherited)
         if "eps" in given:
             raise GuardError("--flag-share chooses eps, so it cannot go with --eps; give only one")
-        if given.get("only_eps"):
-            raise GuardError(
-                "--flag-share chooses eps from whole margins, which --only-eps does not measure; "
-                "give --eps, or leave --only-eps out"
-            )
-        return super().of(given | {"eps": _EPS_UNTIL_CHOSEN, "only_eps": False}, inherited)
+        return super().of({"only_eps": False} | given | {"eps": _EPS_UNTIL_CHOSEN}, inherited)
 
     def wants(self, check: bool | None) -> bool:
         """Whether to run one of the report's two costly checks."""

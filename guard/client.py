@@ -1,7 +1,9 @@
 """A small client for `guard serve`. Any Open Inference Protocol client works as well."""
 
 import contextlib
+import uuid
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,9 +14,17 @@ from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
 from guard.protocol.description import read_class_names, read_config
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
-from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest, Tensor
+from guard.protocol.raw import with_lengths
+from guard.protocol.values import (
+    EPS_PARAMETER,
+    EXTRA_OUTPUTS_PARAMETER,
+    IMAGE_INPUT,
+    InferRequest,
+    Tensor,
+)
+from guard.rows.images import sendable_files
 from guard.rows.reader import RowReader
-from guard.tensors import Array
+from guard.tensors import TEXT, Array
 from guard.tls import Tls
 
 
@@ -44,32 +54,40 @@ class Client:
         )
 
     def prepare(self, data: Any) -> Array:
-        """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
+        """Turn rows like the calibration's data into the model's tensor.
+
+        Images may be arrays, paths, files' bytes or images of Pillow, of any sizes.
+        """
         return self._reader.prepare(data)
 
     def predict(
-        self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
+        self,
+        batch: Any,
+        *,
+        eps: float | None = None,
+        outputs: Collection[str] = (),
+        request_id: str | None = None,
     ) -> Verdicts:
         """Classify and flag `batch`, the tensor that the model itself takes, in one request.
 
-        A frame's columns are matched by name.
+        A frame's columns are matched by name. JPEG, PNG and WebP files are sent as they are.
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
+        `request_id` names the request in the server's review log, and is by default a random one.
         """
         spec, input_map = self._reader.spec, self._reader.input_map
         parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
         named = (*optional_outputs(outputs, "outputs"), UNCOVERED)
         parameters[EXTRA_OUTPUTS_PARAMETER] = ",".join(named)
-        arrays = input_map.inputs(spec, self._reader.tensor(batch))
-        inputs = [Tensor.of(*each) for each in arrays.items()]
-        request = InferRequest(self._name, inputs, parameters=parameters)
+        request = InferRequest(self._name, self._inputs(batch), parameters=parameters)
+        request.id = uuid.uuid4().hex if request_id is None else str(request_id)
         tensors = {}
         for tensor in decode_reply(self._call("ModelInfer", encode_request(request))).outputs:
             with contextlib.suppress(GuardError):  # An upstream's, which is not ours to refuse.
                 tensors[tensor.name] = tensor.array().copy()
         if EXAMPLE in tensors:
             tensors[EXAMPLE] = input_map.from_one(spec, tensors[EXAMPLE])
-        return Verdicts.from_tensors(tensors)
+        return replace(Verdicts.from_tensors(tensors), request_id=request.id)
 
     def close(self) -> None:
         self._channel.close()
@@ -79,6 +97,13 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _inputs(self, batch: Any) -> list[Tensor]:
+        reader = self._reader
+        if (files := sendable_files(batch)) is not None:
+            return [Tensor(IMAGE_INPUT, TEXT, (len(files),), with_lengths(files))]
+        arrays = reader.input_map.inputs(reader.spec, reader.tensor(batch))
+        return [Tensor.of(*each) for each in arrays.items()]
 
     @property
     def _class_names(self) -> tuple[str, ...] | None:

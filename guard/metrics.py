@@ -120,6 +120,7 @@ class ModelMetrics:
         self.rejected_requests = 0
         self.fallback_rows = {"answered": 0, "failed": 0, "late": 0}
         self.review_rows = {"written": 0, "failed": 0, "dropped": 0}
+        self.review_inputs = {**self.review_rows, "over_quota": 0, "unreadable": 0}
         self.verified_rows = {"confirmed": 0, "proven": 0, "undecided": 0}
         self.reloads = {"loaded": 0, "refused": 0}
         self.is_stale: Callable[[], bool] = bool
@@ -244,12 +245,17 @@ class Metrics(Collector):
         rejected = _counter("guard_rejected_requests", "Requests rejected for their flagged rows.")
         fallback = _counter("guard_fallback_rows", "Flagged rows sent to the fallback.", "outcome")
         review = _counter("guard_review_log_rows", "Flagged rows for the review log.", "outcome")
+        kept = _counter("guard_review_input_rows", "Flagged rows for --review-inputs.", "outcome")
         for name, model, _ in self._loaded():
             rejected.add_metric([name], model.rejected_requests)
-            for family, counts in ((fallback, model.fallback_rows), (review, model.review_rows)):
+            for family, counts in (
+                (fallback, model.fallback_rows),
+                (review, model.review_rows),
+                (kept, model.review_inputs),
+            ):
                 for outcome, count in counts.items():
                     family.add_metric([name, outcome], count)
-        yield from (rejected, fallback, review)
+        yield from (rejected, fallback, review, kept)
 
     def _of_calibrations(self) -> Iterator[Metric]:
         reloads = _counter("guard_reloads", "Attempts to reload the bundle.", "outcome")

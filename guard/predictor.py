@@ -180,7 +180,10 @@ class Guard:
         return cls(predictor, monitor, cause is not None)
 
     def prepare(self, data: Any) -> Array:
-        """Turn rows like the calibration's data, such as uint8 images, into the model's tensor."""
+        """Turn rows like the calibration's data into the model's tensor.
+
+        Images may be arrays, paths, files' bytes or images of Pillow, of any sizes.
+        """
         return self._reader.prepare(data)
 
     def predict(
@@ -188,7 +191,7 @@ class Guard:
     ) -> Verdicts:
         """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
 
-        A frame's columns are matched by name.
+        A frame's columns are matched by name, and image files are prepared.
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
         `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
         """

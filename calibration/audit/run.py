@@ -9,6 +9,7 @@ import numpy as np
 from calibration.audit.overlap import CalibrationRows
 from calibration.audit.tally import Cause, Tally, Verdict, decide, tally
 from calibration.audit.trees import settle_trees
+from calibration.checks import enforce
 from calibration.config import AuditSettings
 from calibration.data.captures import EmptyCaptureError
 from calibration.data.dataset import Dataset, load_dataset
@@ -80,6 +81,7 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     triage = proofs = None
     method = "attack"
     if dataset is not None:
+        enforce([dataset.only_flagged], settings.accept)
         check_limit(served, dataset, settings.accept)
         flagged, uncovered = served_flags(served, dataset, progress=True)
         left_out = replace(left_out, uncovered=left_out.uncovered + int(uncovered.sum()))
@@ -142,6 +144,6 @@ def served_flags(bundle: Bundle, dataset: Dataset, progress: bool = False) -> tu
     """Two masks [rows]: the rows that the server would flag, and those that are uncovered."""
     guard = Guard(Predictor(bundle))
     chunks = counted("Flagging", dataset.chunks(), len(dataset), shown=progress)
-    parts = (guard.predict(guard.prepare(chunk)) for chunk in chunks)
+    parts = (guard.predict(guard._reader.prepare(chunk, dataset.is_framed)) for chunk in chunks)
     flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])
     return flagged, uncovered

@@ -194,14 +194,14 @@ def _read_day(day: Path, header: Header, known: Texts) -> dict[int, _Row | str]:
         if reasons is None and any(tensor[place] == code for place, code in unnamed.items()):
             rows[key] = _UNCOVERED[Reason.UNKNOWN_CATEGORY]
         elif reasons is None:
-            values = _snapped(preprocessing.denormalise(tensor).clip(*limits), preprocessing)
+            values = snapped(preprocessing.denormalise(tensor).clip(*limits), preprocessing)
             rows[key] = _Row(preprocessing.as_stored(values), preprocessing.table or ())
         else:
             rows[key] = _UNCOVERED[Reason(reasons[0])]
     return rows
 
 
-def _snapped(row: Array, preprocessing: Preprocessing) -> Array:
+def snapped(row: Array, preprocessing: Preprocessing) -> Array:
     """Without the rounding that normalising left on whole numbers and categories."""
     for place, column in enumerate(preprocessing.table or () if preprocessing.normalises else ()):
         if column.seen and not np.isnan(row[place]):

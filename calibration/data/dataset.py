@@ -10,13 +10,15 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from calibration.checks import Alarm
 from calibration.data.captures import is_capture, read_capture
 from calibration.data.folders import visible_files
-from calibration.data.images import is_image, read_images
+from calibration.data.images import framed_arrays, is_image, read_images
 from calibration.data.in_memory import read_object
 from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
 from calibration.data.reading import LeftOut, Reading, Source, as_name
+from calibration.data.reviews import is_review, read_review
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import read_table
 from guard.bundle.framing import Framing
@@ -72,6 +74,7 @@ class Dataset:
     unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
     accepted: tuple[str, ...] = ()  # The checks that reading it failed, and --accept let pass.
     is_image_files: bool = False
+    is_flagged: bool = False  # It holds only inputs that a server flagged.
     folders: tuple[str, ...] = ()  # Of the classes, sorted as text, while nothing says their order.
 
     def __len__(self) -> int:
@@ -81,6 +84,19 @@ class Dataset:
     def ids(self) -> Array | None:
         """Text: each row's file name, or its id in a table."""
         return self.identifiers.get("id")
+
+    @property
+    def is_framed(self) -> bool:
+        return self.framing is not None
+
+    @property
+    def only_flagged(self) -> Alarm | None:
+        """For a command that takes its rows as a sample of traffic."""
+        message = (
+            "the data holds only inputs that were flagged, so a result on it would not hold for "
+            "traffic; give a sample of all inputs, such as `guard serve --capture` keeps"
+        )
+        return Alarm("only-flagged", message) if self.is_flagged else None
 
     def labels_by_folder(self, order: Sequence[str]) -> Array:
         """The place in `order` of each image's folder."""
@@ -117,6 +133,7 @@ def load_dataset(
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
     reading = reading or Reading()
+    reading = replace(reading, framing=reading.framing_over(None))
     if isinstance(data, str | os.PathLike):
         source = _read_path(Path(data), reading, limit or reading.sample)
     else:
@@ -130,7 +147,7 @@ def load_dataset(
     index = np.arange(count) if sample is None else sample
     numbers = index if source.numbers is None else source.numbers
     part = source.take(index)
-    x = part.x.in_units(reading.white)
+    x, framing = _framed(part.x, source, reading)
     low, high = _span(x, numbers, reading)
 
     is_sample = sample is not None or source.numbers is not None
@@ -147,7 +164,7 @@ def load_dataset(
         classes=classes,
         identifiers=identifiers if part.ids is None else {"id": part.ids},
         columns=source.columns,
-        framing=source.framing,
+        framing=framing,
         capture=source.capture,
         cut=_cut(source, labels, count, reading) if is_cut else None,
         left_out=source.left_out,
@@ -155,8 +172,18 @@ def load_dataset(
         unknown_texts=part.unknown_texts,
         accepted=source.accepted,
         is_image_files=source.is_image_files,
+        is_flagged=source.is_flagged,
         folders=_class_folders(source),
     )
+
+
+def _framed(x: StoredRows, source: Source, reading: Reading) -> tuple[StoredRows, Framing | None]:
+    """The rows in the reading's units, and the framing that they have had."""
+    framing = reading.framing
+    are_levels = x.dtype.kind in "iu" and len(x.shape) in (3, 4) and not source.is_image_files
+    if are_levels and framing is not None and framing.is_of_transformers:
+        return framed_arrays(x, framing), framing
+    return x.in_units(reading.white), source.framing
 
 
 def _check_flags(source: Source, reading: Reading) -> None:
@@ -175,7 +202,7 @@ def _cut(source: Source, labels: Array | None, kept: int, reading: Reading) -> C
     def sample(count: int) -> StoredRows:
         rest = source.rows - kept
         index = np.random.default_rng(0).choice(rest, min(count, rest), replace=False)
-        return source.take(kept + np.sort(index)).x.in_units(reading.white)
+        return _framed(source.take(kept + np.sort(index)).x, source, reading)[0]
 
     if labels is not None and labels.ndim == 1:
         return Cut(is_lopsided(labels, kept), None)
@@ -183,7 +210,7 @@ def _cut(source: Source, labels: Array | None, kept: int, reading: Reading) -> C
 
 
 def _class_folders(source: Source) -> tuple[str, ...]:
-    if source.labels is None or not source.is_image_files:
+    if source.labels is None or not source.is_folder_of_classes:
         return ()
     return tuple(map(as_name, np.unique(source.labels)))
 
@@ -237,6 +264,8 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
 
 def _read_folder(folder: Path, reading: Reading) -> Source:
     files = visible_files(folder)
+    if is_review(files):
+        return read_review(folder, files, reading)
     if any(map(is_image, files)):
         return read_images(folder, files, reading)
     if parts := [each for each in files if each[-1].lower().endswith(_PARQUET_SUFFIXES)]:

@@ -1,18 +1,22 @@
-"""Reading a folder of images, with or without a subfolder for each class."""
+"""Reading images: a folder, with or without a subfolder for each class, a list, or an array."""
 
 import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from calibration.checks import Alarm, enforce
-from calibration.data.image_files import Kind, decode, inspect, is_readable
 from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
-from guard.bundle.framing import Framing
-from guard.bundle.preprocessing import AS_THEY_ARE, NO_PIXELS, WHITE
+from guard.bundle.framing import Framing, channels_last, in_pillow
+from guard.bundle.preprocessing import AS_THEY_ARE, WHITE
 from guard.errors import GuardError, quote
-from guard.rows.arrays import unlike_calibration
+from guard.rows.arrays import as_bytes
+from guard.rows.images import ImageSource, Picture, in_data_units, name_of, open_image
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -35,70 +39,99 @@ def is_image(name: tuple[str, ...]) -> bool:
 def read_images(folder: Path, files: list[tuple[str, ...]], reading: Reading) -> Source:
     """The images among `files`, as [rows, height, width, channels] in the order of their paths."""
     names = list(filter(is_image, files))
-
-    def take(index: Array) -> Part:
-        paths = {number: folder.joinpath(*names[number]) for number in index.tolist()}
-        ids = [as_name("/".join(names[number])) for number in paths]
-        return Part(_stored(paths, reading), text_array(ids))
-
     folders = [name[0] for name in names]
     has_classes = all(len(name) > 1 for name in names) and len(set(folders)) > 1
-    return Source(
-        len(names),
-        take,
+    paths = [folder.joinpath(*name) for name in names]
+    return replace(
+        read_listed(paths, reading, ["/".join(name) for name in names]),
         labels=text_array(folders) if has_classes else None,
-        framing=reading.framing,
+        is_folder_of_classes=has_classes,
         accepted=enforce([_other_files(folder, files)], reading.accept),
-        is_image_files=True,
     )
 
 
-def _stored(paths: dict[int, Path], reading: Reading) -> StoredRows:
-    """The images at `paths`, by row number: uint8 if all have 8 bits, or else in data units."""
-    numbers, framing = list(paths), reading.framing or Framing()
-    kinds = [inspect(path, number) for number, path in paths.items()]
-    white = _common_white(list(paths.values()), kinds)
-    if white is not None and reading.white == NO_PIXELS:
-        raise unlike_calibration(NO_PIXELS)
+def read_listed(
+    images: Sequence[ImageSource], reading: Reading, ids: Sequence[str] | None = None
+) -> Source:
+    """Paths, files' bytes or images of Pillow."""
 
-    def framed(number: int, grey: bool) -> Array:
-        return framing.apply(decode(paths[number], number, grey), f"{paths[number]} (row {number})")
+    def take(index: Array) -> Part:
+        numbers = index.tolist()
+        rows = _stored({number: images[number] for number in numbers}, reading)
+        return Part(rows, None if ids is None else text_array(as_name(ids[n]) for n in numbers))
 
-    height, width, _ = framed(numbers[0], False).shape
-    grey = _model_is_grey(reading, height * width)
-    if grey is None:
-        grey = all(kind.is_grey for kind in kinds)
+    return Source(len(images), take, framing=reading.framing, is_image_files=True)
+
+
+def framed_arrays(rows: StoredRows, framing: Framing) -> StoredRows:
+    """Arrays of levels, as a model of transformers takes them."""
+
+    def read(index: Array) -> Array:
+        return framing.apply_to_rows(as_bytes(rows[index]))
+
+    def source(row: int) -> ImageSource:
+        return in_pillow(channels_last(as_bytes(rows[row : row + 1]))[0])
+
+    first = read(np.arange(1))
+    return StoredRows((len(rows), *first.shape[1:]), first.dtype, read, source=source)
+
+
+@contextmanager
+def opened(source: ImageSource, row: int, framing: Framing) -> Iterator[Picture]:
+    """An image of the data. A decoder's warnings, such as of odd metadata, change no pixel."""
+    with (
+        warnings.catch_warnings(action="ignore"),
+        open_image(source, name_of(source, row), framing) as picture,
+    ):
+        yield picture
+
+
+def _stored(sources: Mapping[int, ImageSource], reading: Reading) -> StoredRows:
+    """These images, by row number: uint8 if all have 8 bits, or else in data units."""
+    numbers, framing = list(sources), reading.framing or Framing()
+    whites: dict[int | None, str] = {}  # With the name of the first image that has each.
+    are_grey = True
+    for number, source in sources.items():
+        with opened(source, number, framing) as picture:
+            whites.setdefault(picture.white, picture.name)
+            are_grey &= picture.is_grey
+    white = _common_white(whites)
+
+    with opened(sources[numbers[0]], numbers[0], framing) as first:
+        height, width, _ = framing.apply(first.decode(False), first.name).shape
+    if (grey := reading.takes_grey(height * width)) is None:
+        grey = are_grey and not framing.is_of_transformers
     shape = (height, width, 1 if grey else 3)
-    # A file says what its white is. A bundle that was calibrated on plain levels gets them so.
-    keeps_levels = reading.white == AS_THEY_ARE
     is_bytes = white == WHITE and reading.white in (None, WHITE)
     dtype = np.dtype(np.uint8 if is_bytes else np.float32)
 
     def read(index: Array) -> Array:
         rows = np.empty((len(index), *shape), dtype)
         for row, place in zip(rows, index.tolist(), strict=True):
-            pixels = framed(number := numbers[place], grey)
+            with opened(sources[numbers[place]], numbers[place], framing) as picture:
+                pixels = framing.apply(picture.decode(grey), picture.name)
             if pixels.shape != shape:
                 raise GuardError(
-                    f"{paths[number]} (row {number}) is {pixels.shape[1]}x{pixels.shape[0]} "
-                    f"pixels, but {paths[numbers[0]]} is {width}x{height}; bring all to the "
-                    "model's size, such as with --resize 256 --crop 224"
+                    f"{picture.name} is {pixels.shape[1]}x{pixels.shape[0]} pixels, but "
+                    f"{first.name} is {width}x{height}; bring all to the model's size, such as "
+                    "with --resize 256 --crop 224"
                 )
-            row[:] = pixels if is_bytes or keeps_levels else pixels / (kinds[place].white or 1)
+            row[:] = pixels if is_bytes else in_data_units(pixels, picture.white, reading.white)
         return rows
 
-    return StoredRows((len(paths), *shape), dtype, read, None if keeps_levels else white)
+    white = None if reading.white == AS_THEY_ARE else white
+    return StoredRows((len(numbers), *shape), dtype, read, white, lambda n: sources[numbers[n]])
 
 
-def _common_white(paths: list[Path], kinds: list[Kind]) -> int | None:
-    whites = [kind.white for kind in kinds]
-    if all(whites) or not any(whites):
-        return max(filter(None, whites), default=None)
-    scaled = next(path for path, white in zip(paths, whites, strict=False) if white)
-    raise GuardError(
-        f"{paths[whites.index(None)]} holds floats or signed numbers, which are taken as they are, "
-        f"but {scaled} holds levels, which are read as [0, 1]; save all in one way"
-    )
+def _common_white(whites: Mapping[int | None, str]) -> int | None:
+    """The greatest of the images' levels of white. `whites` has an image's name for each."""
+    levels = [white for white in whites if white is not None]
+    if levels and None in whites:
+        raise GuardError(
+            f"{whites[None]} holds floats or signed numbers, which are taken as they are, but "
+            f"{whites[levels[0]]} holds levels, which are read as [0, 1]; save all in one way"
+        )
+    return max(levels, default=None)
 
 
 def _other_files(folder: Path, files: list[tuple[str, ...]]) -> Alarm | None:
@@ -106,7 +139,7 @@ def _other_files(folder: Path, files: list[tuple[str, ...]]) -> Alarm | None:
     names = [name for name in files if not is_image(name)]
     unread = [name for name in names if name[-1].lower().endswith(_UNREAD_SUFFIXES)]
     sniffed = names[:: 1 + len(names) // _SNIFFED_FILES]
-    if unread := unread or [name for name in sniffed if is_readable(folder.joinpath(*name))]:
+    if unread := unread or [name for name in sniffed if _is_readable(folder.joinpath(*name))]:
         message = (
             f"{folder} has images that are not read, such as {quote('/'.join(unread[0]))}; save "
             "them as .png or .jpg, or move them away"
@@ -118,10 +151,10 @@ def _other_files(folder: Path, files: list[tuple[str, ...]]) -> Alarm | None:
     return None
 
 
-def _model_is_grey(reading: Reading, pixels: int) -> bool | None:
-    """None where its shape does not tell."""
-    shape = reading.row_shape or ()
-    if reading.features in (pixels, 3 * pixels):
-        return reading.features == pixels
-    channels = {shape[0], shape[-1]} & {1, 3} if len(shape) == 3 else set()
-    return 1 in channels if len(channels) == 1 else None
+def _is_readable(path: Path) -> bool:
+    """Whether a file holds an image, whatever its name."""
+    try:
+        with opened(path, 0, Framing()):
+            return True
+    except GuardError:
+        return False

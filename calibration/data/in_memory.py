@@ -1,6 +1,7 @@
 """Arrays, tensors, frames and DataLoaders. Their libraries are known by their ways alone."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -8,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from calibration.data.images import read_listed
 from calibration.data.numpy_files import MAX_UNPACKED_BYTES
 from calibration.data.reading import Part, Reading, Source, text_array
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import frame_index, read_table
 from guard.errors import GuardError, quote
 from guard.rows.arrays import as_array
+from guard.rows.images import as_images
 from guard.rows.table import as_table, is_frame
 from guard.tensors import Array
 
@@ -21,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _X_KEYS = ("x", "pixel_values", "image", "images", "input", "inputs", "features")
 _Y_KEYS = ("y", "label", "labels", "target", "targets")
-_KINDS = "give a path, an array, a tensor, a frame, a pair (x, y) or a DataLoader"
+_KINDS = "give a path, a list of images, an array, a tensor, a frame, a pair (x, y) or a DataLoader"
 
 
 def read_object(data: Any, reading: Reading, limit: int | None) -> Source:
@@ -30,6 +33,9 @@ def read_object(data: Any, reading: Reading, limit: int | None) -> Source:
             raise GuardError(f"the data is a tuple of {len(data)}; {_KINDS}")
         source = read_object(data[0], reading, limit)
         return source if data[1] is None else replace(source, labels=_labels(data[1]))
+    if isinstance(data, list) and (images := as_images(data)) is not None:
+        are_paths = all(isinstance(each, str | os.PathLike) for each in images)
+        return read_listed(images, reading, list(map(str, images)) if are_paths else None)
     if (table := as_table(data)) is not None:
         return read_table(table, reading, frame_index(data))
     if hasattr(data, "__array__") or hasattr(data, "toarray") or isinstance(data, list):

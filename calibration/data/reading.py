@@ -12,7 +12,7 @@ import numpy as np
 
 from calibration.data.since import first_day
 from calibration.data.stored import StoredRows
-from guard.bundle.framing import Framing
+from guard.bundle.framing import Framing, Interpolation
 from guard.capture.layout import Header
 from guard.errors import GuardError
 from guard.rows.schema import Schema
@@ -29,6 +29,7 @@ _NO_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 class Reading(Schema):
     """What the model takes, and what the user says of the data."""
 
+    interpolation: Interpolation | None = None  # As a flag states it, for whichever framing.
     label_column: str | None = None
     id_column: str | None = None
     drop_columns: tuple[str, ...] = ()
@@ -52,6 +53,7 @@ class Reading(Schema):
         return cls(
             columns=names_in(options.get("columns")) or None,
             framing=_framing(options.get("resize"), options.get("crop")),
+            interpolation=options.get("interpolation"),
             label_column=None if label is None else str(label),
             id_column=None if identity is None else str(identity),
             drop_columns=names_in(options.get("drop_columns")),
@@ -71,9 +73,20 @@ class Reading(Schema):
 
     def for_bundle(self, schema: Schema) -> Self:
         """The reading of a bundle's calibration, wherever the user asked for nothing else."""
-        framing, columns = self.framing or schema.framing, self.columns or schema.columns
+        framing, columns = self.framing_over(schema.framing), self.columns or schema.columns
         asked = replace(schema, framing=framing, columns=columns)
         return replace(self, **vars(asked), has_bundle=True)
+
+    def framing_over(self, usual: Framing | None) -> Framing | None:
+        """The `usual` framing, with whatever of it the flags state otherwise."""
+        framing = self.framing or usual
+        if usual is not None and self.framing is not None:
+            framing = replace(usual, resize=self.framing.resize, crop=self.framing.crop)
+        if self.interpolation is None:
+            return framing
+        if framing is None or framing.resize is None:
+            raise GuardError("--interpolation is for resizing; give --resize too, or leave it out")
+        return replace(framing, interpolation=self.interpolation)
 
 
 @dataclass(frozen=True)
@@ -109,6 +122,8 @@ class Source:
     accepted: tuple[str, ...] = ()  # The checks that it failed, and that --accept let pass.
     is_table: bool = False
     is_image_files: bool = False
+    is_folder_of_classes: bool = False
+    is_flagged: bool = False  # It holds only inputs that a server flagged.
     is_stream: bool = False  # It was read only a little past any limit.
     skips_lines: bool = False
 

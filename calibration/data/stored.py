@@ -9,6 +9,7 @@ import numpy as np
 
 from guard.bundle.preprocessing import AS_THEY_ARE
 from guard.rows.arrays import check_rows, in_units
+from guard.rows.images import ImageSource
 from guard.tensors import Array
 
 # As float32 this is 2 MiB: half of the message size that gRPC servers accept by default.
@@ -24,6 +25,7 @@ class StoredRows:
     dtype: np.dtype[Any]
     read: Callable[[Array], Array]  # From row numbers to a copy of those rows.
     white: int | None = None  # For pixels that are floats here: the level that was read as 1.
+    source: Callable[[int], ImageSource] | None = None  # A row's image, before it was framed.
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -53,7 +55,10 @@ class StoredRows:
     def take(self, index: Array) -> Self:
         """The rows at `index`, still unread."""
         shape = (len(index), *self.shape[1:])
-        return replace(self, shape=shape, read=lambda some: self.read(index[some]))
+        taken = replace(self, shape=shape, read=lambda some: self.read(index[some]))
+        if (source := self.source) is None:
+            return taken
+        return replace(taken, source=lambda row: source(int(index[row])))
 
     def chunks(self) -> Iterator[Array]:
         """All rows, in pieces small enough to convert or to send."""

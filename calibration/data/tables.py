@@ -5,7 +5,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -88,16 +88,16 @@ def table_npz(columns: Mapping[str, Array], table_header: str) -> bytes:
     return to_npz({**columns, HEADER: table_header})
 
 
-def to_csv(columns: Mapping[str, Array | StoredRows]) -> str:
+def to_csv(columns: Mapping[str, Array | StoredRows], left_out: Collection[str] = _NPZ_ONLY) -> str:
     """Flags are 0 or 1. A column with several values a row becomes NAME_0, NAME_1 and so on."""
     flat: dict[str, Array] = {}
-    for name in (name for name in columns if name not in _NPZ_ONLY):
+    for name in (name for name in columns if name not in left_out):
         column = columns[name][:]
         several = enumerate(column.T if column.ndim > 1 else ())
         flat |= {f"{name}_{number}": each for number, each in several} or {name: column}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(flat)
+    writer.writerow(_cells(np.array(list(flat), "T")))
     writer.writerows(zip(*map(_cells, flat.values()), strict=True))
     return text.getvalue()
 

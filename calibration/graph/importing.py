@@ -72,7 +72,10 @@ def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> On
             raise too_large(path)
         proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
-        raise GuardError(f"cannot read {path}: {error.strerror}; give an .onnx file") from error
+        raise GuardError(
+            f"cannot read {path}: {error.strerror}; give an .onnx file, a folder that "
+            "save_pretrained wrote, or hf:ORG/NAME"
+        ) from error
     except DecodeError as error:
         raise not_onnx from error
     if not _is_whole(proto):

@@ -92,7 +92,7 @@ class BaseConfig:
         return replace(base, model_bundle=own)
 
     def _normalising_as(self, model: Manifest) -> Self:
-        """Take the mean and std of MODEL's bundle, since they go with its weights."""
+        """Take the framing, mean and std of MODEL's bundle, since they go with its weights."""
         ours = self.manifest.preprocessing
         theirs = model.preprocessing
         names = {ours.columns, theirs.columns} - {None}
@@ -102,6 +102,7 @@ class BaseConfig:
                 "--like out, and give the settings as flags"
             )
         ours = replace(ours, mean=theirs.mean, std=theirs.std, axis=theirs.axis)
+        ours = replace(ours, framing=theirs.framing or ours.framing)
         return replace(self, manifest=replace(self.manifest, preprocessing=ours))
 
     @property
@@ -151,7 +152,7 @@ class BaseConfig:
         asked = self.record.settings
         return replace(
             given,
-            framing=given.framing or self.manifest.preprocessing.framing,
+            framing=given.framing_over(self.manifest.preprocessing.framing),
             decimal=given.decimal or asked.get("decimal"),
             usual_label_column=asked.get("label_column"),
             usual_id_column=asked.get("id_column"),

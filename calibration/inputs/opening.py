@@ -20,10 +20,12 @@ from calibration.inputs.levels import default_std
 from calibration.inputs.scales import feature_place, with_features, with_origin
 from calibration.inputs.split_order import split_order
 from calibration.sources import torch_module
-from calibration.sources.opening import ModelSource, open_model
+from calibration.sources.hugging_face import INPUT, OUTPUT, Pretrained
+from calibration.sources.opening import OpenModel
 from guard.bundle.folder import read_bundle
+from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
-from guard.bundle.preprocessing import Preprocessing, to_data_units
+from guard.bundle.preprocessing import Preprocessing, fits_layout, to_data_units
 from guard.errors import GuardError, quote
 from guard.rows.schema import white_of
 
@@ -31,9 +33,15 @@ _FEWEST_BYTES = 16  # Shorter rows are taken for pixels only if they reach white
 
 
 def open_both(
-    model: ModelSource, data: DataSource, settings: ProblemSettings, base: BaseConfig | None
+    opened: OpenModel | BaseConfig,
+    data: DataSource,
+    settings: ProblemSettings,
+    base: BaseConfig | None,
 ) -> tuple[OnnxFile, Dataset]:
-    """Open the model and the data, which is read to fit what the model says that it takes."""
+    """The model as ONNX, and the data, which is read to fit what the model says that it takes.
+
+    `opened` is a `BaseConfig` where MODEL is a bundle.
+    """
     reading = settings.reading if base is None else base.reading(settings.reading)
     if base is not None:  # eps is inherited, and with it the units that it is in.
         reading = replace(reading, white=white_of(base.manifest.preprocessing), has_bundle=True)
@@ -64,18 +72,24 @@ def open_both(
             dataset = replace(dataset, columns=dataset.columns or fitting.columns)
         return file, dataset
 
-    if base is not None and (own := base.model_bundle) is not None:
-        return with_data(bundled_file(read_bundle(own.path), own.record.class_names))
+    if isinstance(opened, BaseConfig):
+        return with_data(bundled_file(read_bundle(opened.path), opened.record.class_names))
     choice = settings.input, settings.hold or {}
-    opened = open_model(model, settings.trust_model)
     if isinstance(opened, Path):
         return with_data(read_onnx(opened, *choice))
 
-    if not isinstance(opened, nn.Module):
+    names, framing = torch_module.Names(), None
+    if isinstance(opened, Pretrained):
+        names, framing = torch_module.Names(INPUT, OUTPUT), opened.processor.framing
+        opened, reading = opened.module, replace(reading, framing=framing)
+    elif not isinstance(opened, nn.Module):
         reading = replace(reading, row_shape=torch_module.row_shape(opened))
     dataset = load_dataset(data, settings.limit, reading)
+    if framing is not None:
+        _check_are_photos(dataset, framing)
+        dataset = replace(dataset, framing=framing)
     sample = to_data_units(dataset.x[np.arange(3) % len(dataset)])
-    proto, original = torch_module.export(opened, sample, settings.output)
+    proto, original = torch_module.export(opened, sample, settings.output, names)
     return replace(describe(proto, *choice), original=original), dataset
 
 
@@ -133,6 +147,16 @@ def states_order(
 ) -> bool:
     """Whether the model, the user, a bundle or a capture has said how the columns are ordered."""
     return bool(input_map.columns or settings.columns or base or dataset.capture)
+
+
+def _check_are_photos(dataset: Dataset, framing: Framing) -> None:
+    """Floats are taken to be framed already, as a capture's are. Many a module takes any size."""
+    size = framing.crop or framing.resize or (None, None)
+    if len(dataset.x.shape) != 4 or not fits_layout(dataset.x.shape[1:], (3, *size)):
+        raise GuardError(
+            f"the data's rows are {dataset.x.dtype} of shape {list(dataset.x.shape[1:])}, and the "
+            "model takes photos; give a folder of images, or an array of them in uint8"
+        )
 
 
 def _check_bytes(

@@ -98,6 +98,8 @@ def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:
     if ours.framing and theirs.framing:
         yield "--resize", ours.framing.resize, theirs.framing.resize
         yield "--crop", ours.framing.crop, theirs.framing.crop
+        yield "--interpolation", ours.framing.interpolation, theirs.framing.interpolation
+        yield "whose preprocessing is followed", ours.framing.convention, theirs.framing.convention
 
 
 def _classes(old: BaseConfig, new: BaseConfig) -> Iterator[_Difference]:

@@ -53,6 +53,7 @@ class Trial:
     normalised: bool  # The user, a bundle or a capture has said how the model's input is made.
     makes_promise: bool  # The rows are taken as a sample of traffic.
     eps: float | None  # Where the user has given one.
+    is_pretrained: bool = False  # The model's own files say how its input is made, and no flag can.
 
     @property
     def labels(self) -> Array | None:
@@ -119,8 +120,9 @@ def find_alarms(trial: Trial, class_order: Alarm | None) -> Iterator[Alarm | Non
         )
         return
     if (labels := trial.labels) is not None:
-        yield _channels(trial, labels)
-        yield _normalisation(trial, labels)
+        if not trial.is_pretrained:
+            yield _channels(trial, labels)
+            yield _normalisation(trial, labels)
         yield class_order
         yield _column_order(trial, labels)
         yield _accuracy(trial, labels)
@@ -259,6 +261,8 @@ def _one_class(trial: Trial) -> Alarm | None:
 
 
 def _advice(trial: Trial) -> str:
+    if trial.is_pretrained:
+        return "check that the photos are of the model's classes"
     is_flat = len(trial.dataset.x.shape) == 2 and not trial.ordered
     return "check --mean and --std" + ", and the order of the --columns" * is_flat
 

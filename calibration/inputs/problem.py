@@ -36,12 +36,14 @@ from calibration.inputs.opening import (
     states_order,
 )
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms
+from calibration.inputs.pretrained import as_its_files_say, check_parity
 from calibration.inputs.sorted_limit import sorted_limit
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
 from calibration.progress import counted
-from calibration.sources.opening import ModelSource
+from calibration.sources.hugging_face import Pretrained
+from calibration.sources.opening import ModelSource, open_model
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import Bundle
 from guard.bundle.preprocessing import Preprocessing
@@ -75,7 +77,8 @@ class Problem:
     label_outputs: tuple[str, ...]  # Those of the original that follow from the decision.
     warnings: tuple[str, ...] = ()
     accepted: tuple[str, ...] = ()  # The checks that failed, and that --accept let pass.
-    class_names: tuple[str, ...] | None = None  # As the user gave them.
+    class_names: tuple[str, ...] | None = None  # As the user, or a Hub model's files, gave them.
+    model_name: str | None = None  # Only of a model of transformers.
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -178,13 +181,15 @@ def open_problem(
     progress: bool = False,
 ) -> Problem:
     """Read a model and its data, and classify the rows. Mistakes are told before all are run."""
-    bundled = (
-        None if base is None or base.model_bundle is None else base.model_bundle.manifest.model
-    )
-    stated = stated_rule(settings, bundled)
+    bundle = None if base is None else base.model_bundle
+    opened = bundle or open_model(model, settings.trust_model)
+    if pretrained := opened if isinstance(opened, Pretrained) else None:
+        settings = as_its_files_say(pretrained, settings, base)
+    stated = stated_rule(settings, None if bundle is None else bundle.manifest.model)
     class_names = read_class_names(settings.class_names)
-    file, dataset = open_both(model, data, settings, base)
+    file, dataset = open_both(opened, data, settings, base)
     preprocessing, alarms, warnings = fit_preprocessing(file, dataset, settings, base)
+    alarms += [dataset.only_flagged] * settings.makes_promise
     accepted = enforce(alarms, settings.accept)
     encoder = file.encoder
     preprocessing = within_levels(preprocessing, encoder.input_map, dataset)
@@ -198,11 +203,14 @@ def open_problem(
     batched, head = import_model(file, sample, rows, stated)
     spec, original, labels, own_labels = batched.spec, file.original, head.labels, head.class_labels
     warnings += [head.note] if head.note else []
-    del file, head
+    if pretrained is not None:
+        check_parity(pretrained, dataset, preprocessing, batched)
+    model_name = None if pretrained is None else pretrained.name
+    del file, head, opened, pretrained
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
     problem = _without_logits(batched, dataset, preprocessing, original, labels)
 
-    problem, tried = _preflight(problem, settings, base)
+    problem, tried = _preflight(replace(problem, model_name=model_name), settings, base)
     dataset = problem.dataset  # Its classes may be in another order now.
     namings = [dataset.classes, list(map(str, own_labels or ()))]
     rule = with_flips(spec.decision, settings.flips, spec.decisions, namings)
@@ -249,6 +257,7 @@ def _preflight(
         cheap,
         ordered=states_order(settings, base, dataset, problem.model.spec.input_map),
         normalised=states_normalisation(settings, base, dataset),
+        is_pretrained=problem.model_name is not None,
         makes_promise=settings.makes_promise,
         eps=None if is_inherited else getattr(settings, "eps", None),
     )

@@ -1,12 +1,9 @@
 """The most brittle rows, beside their adversarial examples."""
 
-import base64
-import io
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import Problem
@@ -14,10 +11,11 @@ from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.explanations import Change, explain
+from calibration.report.templates import image_url
 from calibration.running.proofs import exact_task
 from guard.tensors import Array
 
-_LEAST_SIDE, _LARGEST_SIDE = 4, 224
+_LEAST_SIDE = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Exhibit:
 
     example: Example
     name: str | None  # Its file's name, or its id in a table.
-    pictures: list[str]  # For images, PNGs in base 64: the row, the example, and the change.
+    pictures: list[str]  # For images, data URLs: the row, the example, and the change.
     changes: list[Change]  # For the rest.
 
 
@@ -60,7 +58,7 @@ def most_brittle(
     else:
         _, distances, examples = exact.solve(problem.classifier, x)
     ids = problem.dataset.ids
-    pixels = _pixel_order(problem)
+    pixels = pixel_order(problem)
     exhibits = []
     for row, clean, moved, distance in zip(index.tolist(), x, examples, distances, strict=True):
         if not np.isfinite(distance) or np.isnan(moved).all():
@@ -78,14 +76,14 @@ def most_brittle(
 
 
 def picture(problem: Problem, row: int) -> str | None:
-    """A PNG in base 64, if the rows are images."""
-    pixels = _pixel_order(problem)
+    """A data URL, if the rows are images."""
+    pixels = pixel_order(problem)
     if pixels is None:
         return None
-    return _png(_shades(problem, problem.rows(np.array([row]))[0][pixels]))
+    return image_url(_shades(problem, problem.rows(np.array([row]))[0][pixels]))
 
 
-def _pixel_order(problem: Problem) -> Array | None:
+def pixel_order(problem: Problem) -> Array | None:
     """[height, width, channels] of places in a flat row, if the data or the model takes images."""
     stored = problem.dataset.x.shape[1:]
     places = np.arange(math.prod(stored), dtype=np.float32)
@@ -109,12 +107,4 @@ def _shades(problem: Problem, image: Array) -> Array:
 def _pictures(problem: Problem, clean: Array, moved: Array) -> list[str]:
     change = moved.astype(float) - clean
     shades = [_shades(problem, image) for image in (clean, moved)]
-    return list(map(_png, [*shades, 0.5 + 0.5 * change / np.abs(change).max()]))
-
-
-def _png(shades: Array) -> str:
-    levels = np.rint(255 * shades.clip(0, 1)).astype(np.uint8)
-    image, file = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), io.BytesIO()
-    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    image.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+    return list(map(image_url, [*shades, 0.5 + 0.5 * change / np.abs(change).max()]))

@@ -14,6 +14,7 @@ from calibration.report.classes import ClassFigures, by_class, shortfalls
 from calibration.report.curves import Curves, make_curves
 from calibration.report.errors import Errors, count_errors
 from calibration.report.evasion import Evasion
+from calibration.report.everyday import EverydayChange
 from calibration.report.examples import Example
 from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
@@ -104,6 +105,7 @@ class Report:
     false_positive_rate: float
     per_thousand_requests: PerThousand
     errors: Errors | None  # Only with labels.
+    everyday_changes: list[EverydayChange]  # Only for images, over a sample of those rows.
     by_distinct_input: ByInput
     scorers: dict[str, Quality]
     # Over a subsample.
@@ -206,6 +208,7 @@ def make_report(
         false_positive_rate=false_positive_rate,
         per_thousand_requests=_per_thousand(flagged, brittle, uncovered / sampled),
         errors=_errors(found),
+        everyday_changes=found.everyday_changes,
         by_distinct_input=_by_input(flagged[found.unseen], brittle[found.unseen]),
         scorers=scorers,
         clever=_clever(found),

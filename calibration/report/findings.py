@@ -8,6 +8,7 @@ import numpy as np
 from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.report.evasion import Evasion
+from calibration.report.everyday import EverydayChange
 from calibration.report.examples import Exhibit
 from calibration.report.explanations import FeatureFigures
 from calibration.running.measure import Margins
@@ -39,6 +40,7 @@ class Findings:
     clever_rows: Array
     clever: Margins | None  # Only where the model has true gradients.
     evasion: Evasion | None  # Only where it has some.
+    everyday_changes: list[EverydayChange]  # Only for images.
     exhibits: list[Exhibit]
     features: list[FeatureFigures]  # Only for a table.
     proofs: ProofFigures | None  # For trees, and for a network with --prove.

@@ -24,11 +24,14 @@ class Origin:
     inherited_columns: dict[str, Any]
 
     @classmethod
-    def of(cls, model: object, data: object, base: BaseConfig | None) -> Self:
-        """Hash the files before the long work, while they are still those that were read."""
+    def of(cls, model: object, data: object, base: BaseConfig | None, name: str | None) -> Self:
+        """Hash the files before the long work, while they are still those that were read.
+
+        `name` is the model's own, where it has one.
+        """
         earlier = {} if base is None else base.record.settings
         columns = {name: earlier.get(name) for name in OPTIONAL_COLUMNS}
-        return cls(_model(model, base), describe(data), columns)
+        return cls(Identity(name) if name else _model(model, base), describe(data), columns)
 
     def settings(self, settings: CalibrateSettings) -> dict[str, Any]:
         """The settings as they were asked for, which the manifest keeps for --like."""

@@ -1,34 +1,15 @@
-"""A report as one self-contained HTML page. The template escapes everything but the charts."""
+"""A report as one self-contained HTML page."""
 
-from datetime import datetime
 from functools import partial
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from calibration.inputs.base_config import Identity
-from calibration.report import proof_text, text
+from calibration.report import overview, proof_text, text
 from calibration.report.charts import draw_charts
 from calibration.report.classes import weakest_first
 from calibration.report.examples import Exhibit
 from calibration.report.figures import Report
-from calibration.report.gates import gate_text
+from calibration.report.templates import TEMPLATES
 from calibration.report.units import Unit
-
-
-def _date(timestamp: str) -> str:
-    return f"{datetime.fromisoformat(timestamp):%Y-%m-%d %H:%M} UTC"
-
-
-TEMPLATES = Environment(
-    loader=PackageLoader(__package__, ""),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-TEMPLATES.filters.update(
-    percent="{:.1%}".format, count="{:,}".format, date=_date, gate_text=gate_text
-)
 
 
 def pages(report: Report, exhibits: list[Exhibit], data: Identity) -> tuple[str, str]:
@@ -37,6 +18,7 @@ def pages(report: Report, exhibits: list[Exhibit], data: Identity) -> tuple[str,
         TEMPLATES.get_template("page.html").render,
         report=report,
         text=text,
+        overview=overview,
         proof_text=proof_text,
         weakest_first=weakest_first,
         charts=draw_charts(report),

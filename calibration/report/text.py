@@ -4,7 +4,7 @@ import textwrap
 from typing import Protocol
 
 from calibration.checks import CHECKS
-from calibration.report import proof_text
+from calibration.report import overview, proof_text
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
@@ -69,9 +69,11 @@ def paragraphs(texts: list[str]) -> list[str]:
 def verdict(report: Report) -> list[str]:
     """What will be flagged, what share is brittle, and what is promised."""
     return [
+        overview.on_most_flagged(report),
         on_flags(report),
         on_brittleness(report),
         on_errors(report),
+        overview.on_everyday_changes(report),
         on_promise(report),
         on_triage(report),
         on_coverage(report),

@@ -26,6 +26,7 @@ from calibration.running.measure import (
 from calibration.running.tasks import Settle, Slopes
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, slope_ratios
+from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 
 # Of the cut over eps, as a share of it. First order errs more in L1, where few features move far.
@@ -35,6 +36,7 @@ _MOST_SAMPLED = 300
 # By whether the model is large.
 _SAMPLE_ONE_IN = {False: 100, True: 200}
 _PILOT_ROWS = {False: 32, True: 3}
+_SLOPE_ROWS = {False: 32, True: 12}
 _LEAST_SAMPLED = {False: 20, True: 2}
 _NEAREST_ROWS = {False: 8, True: 1}
 _PGD_COLUMNS = ("pgd_distance", "pgd_estimate", "pgd_given_up_at")
@@ -45,13 +47,14 @@ def can_settle(classifier: Classifier) -> bool:
     return classifier.gradients == "exact"
 
 
-def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Settle:
-    """A few random rows show how the rivals' slopes differ."""
+def first_task(
+    work: Work, threat: ThreatModel, eps: float, effort: str, among: Array | None = None
+) -> Settle:
+    """A few random rows, of all or of those `among`, show how the rivals' slopes differ."""
     problem = work.problem
     rivals = EFFORTS[effort].ranked
-    pilot = work.subsample(
-        np.flatnonzero(~problem.exempt), _PILOT_ROWS[problem.classifier.is_large]
-    )
+    among = np.flatnonzero(~problem.exempt) if among is None else among
+    pilot = work.subsample(among, _PILOT_ROWS[problem.classifier.is_large])
     ranking = np.argsort(-problem.decision_scores[pilot], axis=1, kind="stable")[:, 1 : rivals + 1]
     slopes = np.take_along_axis(work.run(Slopes(threat, rivals), pilot), ranking, axis=1)
     width = _FIRST_WIDTHS[threat.norm_name] * (2 if effort == "thorough" else 1)
@@ -59,6 +62,26 @@ def first_task(work: Work, threat: ThreatModel, eps: float, effort: str) -> Sett
     if problem.rule.top_k > 1:  # The pilot saw only the pairs that have a decision score.
         factors = (max(factors),) * (EFFORTS[effort].ranked_under(problem.rule) - 1)
     return Settle(threat, eps, 1 + width, factors)
+
+
+def first_order_margins(work: Work, threat: ThreatModel, index: Array) -> Array:
+    """A rough guess for the rows at `index`: each least gap over the typical slope of a few."""
+    scores = work.problem.decision_scores
+    pilot = work.subsample(index, _SLOPE_ROWS[work.problem.classifier.is_large])
+    if not len(pilot):
+        return np.zeros(0)
+    runners_up = np.argsort(-scores[pilot], axis=1, kind="stable")[:, 1:2]
+    slopes = np.take_along_axis(work.run(Slopes(threat, 1), pilot), runners_up, axis=1)
+    slopes = slopes[slopes > 0]
+    return logit_margin(scores[index]) / np.median(slopes) if len(slopes) else np.zeros(0)
+
+
+def estimate_margins(
+    work: Work, threat: ThreatModel, eps: float, effort: str, index: Array
+) -> Array:
+    """By the short PGD at eps alone, for the rows at `index`. They are best near that eps."""
+    distance, estimate, _ = work.run(first_task(work, threat, eps, effort, index), index).T
+    return np.asarray(np.minimum(distance, estimate))
 
 
 def rows_checked(rows: int, is_large: bool) -> tuple[int, int]:

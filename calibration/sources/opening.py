@@ -1,4 +1,4 @@
-"""What MODEL names: an ONNX file, a .pt2 file, or a factory of a torch module."""
+"""What MODEL names: an ONNX file, a .pt2 file, a factory of a torch module, or a Hub model."""
 
 import contextlib
 import importlib
@@ -17,15 +17,16 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from calibration.sources.hugging_face import Pretrained, is_pretrained, open_pretrained
 from guard.errors import GuardError, one_line, quote
 
 ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module | ExportedProgram
+OpenModel: TypeAlias = Path | nn.Module | ExportedProgram | Pretrained  # A path is an ONNX file's.
 
 _FACTORY = re.compile(r"(?P<module>\w[\w.]*):(?P<name>\w[\w.]*)")
 
 
-def open_model(model: ModelSource, trusted: bool) -> Path | nn.Module | ExportedProgram:
-    """A path is an ONNX file's."""
+def open_model(model: ModelSource, trusted: bool) -> OpenModel:
     if isinstance(model, nn.Module | ExportedProgram):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -34,6 +35,8 @@ def open_model(model: ModelSource, trusted: bool) -> Path | nn.Module | Exported
             "torch.nn.Module (skl2onnx and tf2onnx convert other models)"
         )
     path = Path(model)
+    if is_pretrained(os.fspath(model)):
+        return open_pretrained(os.fspath(model), trusted)
     if not os.path.lexists(path) and (found := _FACTORY.fullmatch(str(path))):
         return _call_factory(found["module"], found["name"])
     if path.suffix.lower() == ".pt2" or _is_exported_program(path):
@@ -75,7 +78,8 @@ def _call_factory(module: str, name: str) -> nn.Module | ExportedProgram:
     except Exception as error:  # The user's own code runs here.
         raise GuardError(
             f"cannot get a model from {module}:{name} ({type(error).__name__}: {one_line(error)}); "
-            "give package.module:factory, importable from here and callable without arguments"
+            "give package.module:factory, importable from here and callable without arguments, or "
+            "hf:ORG/NAME"
         ) from error
     finally:
         sys.path.remove(here)

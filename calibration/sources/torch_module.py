@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -24,7 +24,17 @@ from guard.tensors import Array
 
 _MAX_CHANNELS = 4
 _OPSET = 17
-_NAMES: dict[str, Any] = {"input_names": ["input"], "output_names": ["output"]}
+
+
+class Names(NamedTuple):
+    """Of the export's tensors."""
+
+    input: str = "input"
+    output: str = "output"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"input_names": [self.input], "output_names": [self.output]}
 
 
 class _Scores(nn.Module):
@@ -54,9 +64,9 @@ class _Scores(nn.Module):
 
 
 def export(
-    model: nn.Module | ExportedProgram, sample: Array, output: str | None
+    model: nn.Module | ExportedProgram, sample: Array, output: str | None, names: Names
 ) -> tuple[onnx.ModelProto, Original]:
-    """The ONNX model from `input` to `output`, and torch's own beside it to hold it to.
+    """The ONNX model with those `names`, and torch's own beside it to hold it to.
 
     `sample` is a few rows in data units. A module is taken in eval mode. A program keeps the batch
     size and the mode that it was exported in.
@@ -69,7 +79,7 @@ def export(
         with in_mode(), torch.no_grad():
             batch = _fit_layout(scores, torch.tensor(sample))
         # The tracing exporter is deprecated, but takes seconds less, so it goes first.
-        exporters = [_by_tracing, _by_dynamo]
+        exporters = [partial(_by_tracing, names), partial(_by_dynamo, names)]
     else:
         scores, example, in_mode = _Scores(model.module(), output), _example(model), nullcontext
         size = example.shape[0] if isinstance(example.shape[0], int) else None
@@ -77,7 +87,7 @@ def export(
         rows = Preprocessing(shape, (0,), (1,), 0, None).arrange(sample)
         batch = torch.tensor(np.resize(rows, (size or len(sample), *shape)))
         batch = batch.to(example.device, example.dtype)
-        exporters = [partial(_by_dynamo, free_batch=size is None)]
+        exporters = [partial(_by_dynamo, names, free_batch=size is None)]
     if batch.dtype == torch.bfloat16:
         raise GuardError(
             "the module is in bfloat16, which ONNX Runtime cannot run on a CPU; give it in "
@@ -86,10 +96,11 @@ def export(
 
     def run(feed: Tensors) -> Tensors:
         with in_mode(), torch.no_grad():
-            return {"output": scores(torch.tensor(feed["input"]).to(batch))[:1].cpu().numpy()}
+            found = scores(torch.tensor(feed[names.input]).to(batch))
+            return {names.output: found[:1].cpu().numpy()}
 
     with in_mode(), torch.no_grad():
-        return _export(scores, batch, exporters, size), Original(
+        return _export(scores, batch, exporters, size, names), Original(
             lambda: run, size or 1, is_module=True
         )
 
@@ -119,6 +130,7 @@ def _export(
     batch: Tensor,
     exporters: list[Callable[[nn.Module, Tensor], bytes]],
     fixed_batch: int | None,
+    names: Names,
 ) -> onnx.ModelProto:
     """The first export that gives the module's outputs, on other rows than it was made from too."""
     other = batch.flip(0)[: fixed_batch or 1] * 0.9
@@ -136,7 +148,7 @@ def _export(
             with quietly():
                 content = exporter(module, batch.clone())
             graph = OnnxGraph(content)
-            actual = [graph.run(rows.cpu().numpy())["output"] for rows in (batch, other)]
+            actual = [graph.run(rows.cpu().numpy())[names.output] for rows in (batch, other)]
         except Exception as error:  # The module's own code runs here.
             stop_if_out_of_memory(error)
             causes.append(one_line(error)[:300])
@@ -150,9 +162,9 @@ def _export(
     )
 
 
-def _by_tracing(module: nn.Module, batch: Tensor) -> bytes:
+def _by_tracing(names: Names, module: nn.Module, batch: Tensor) -> bytes:
     file = io.BytesIO()
-    axes = {"input": [0], "output": [0]}
+    axes = {names.input: [0], names.output: [0]}
     torch.onnx.export(
         module,
         (batch,),
@@ -160,15 +172,15 @@ def _by_tracing(module: nn.Module, batch: Tensor) -> bytes:
         dynamic_axes=axes,
         opset_version=_OPSET,
         dynamo=False,
-        **_NAMES,
+        **names.options,
     )
     return file.getvalue()
 
 
-def _by_dynamo(module: nn.Module, batch: Tensor, free_batch: bool = True) -> bytes:
+def _by_dynamo(names: Names, module: nn.Module, batch: Tensor, free_batch: bool = True) -> bytes:
     shapes = ({0: torch.export.Dim.AUTO},) if free_batch else None
     exported = torch.onnx.export(
-        module, (batch,), dynamic_shapes=shapes, dynamo=True, verbose=False, **_NAMES
+        module, (batch,), dynamic_shapes=shapes, dynamo=True, verbose=False, **names.options
     )
     if exported is None:
         raise RuntimeError("the exporter gave nothing")

@@ -24,16 +24,27 @@ _CANDIDATES = 200
 _LEAST_FLAGGED_ROWS = 10  # Of the fitting half. With fewer, eps is a guess.
 # Few rows show little of the scores' tail, so more rows will lead to a smaller eps.
 _HEADROOM = 1.5
+_LEAST_TO_FIT = 0.25
+_HOPELESS = 0.8  # Of the brittle rows that are needed. Chance seldom makes up for fewer.
 _NO_EPS = (
     "no eps flags as few as {:.1%} of these rows, or the attack flipped too few of them; raise "
     "--flag-share, give more rows, or check --bounds and --freeze"
 )
 
 
-def split_at_random(first_copy: Array, exempt: Array, rng: np.random.Generator) -> Split:
-    count = round(fitting_share(len(first_copy)) * len(first_copy))
+def split_at_random(
+    first_copy: Array, exempt: Array, rng: np.random.Generator, held_out: int = 0
+) -> Split:
+    """In halves, but with `held_out` rows held out where a quarter of them still fit."""
+    rows = len(first_copy)
+    count = round(min(fitting_share(rows) * rows, max(_LEAST_TO_FIT * rows, rows - held_out)))
     split = split_off(rng.permutation(len(first_copy))[:count], first_copy)
     return Split(split.fit[~exempt[split.fit]], split.held_out, split.unseen)
+
+
+def held_out_for(share: float, needed: int) -> int:
+    """The held-out rows that have `needed` brittle ones, if half of the flags are right."""
+    return rows_for(needed, share / 2)
 
 
 def expected_shares(
@@ -88,18 +99,28 @@ def eps_of_quantile(margin: Array, share: float) -> float:
     return float(steps[-1])
 
 
-def check_rows_for_share(rows: int, share: float, needed: int) -> None:
+def check_rows_for_share(rows: int, share: float, needed: int, only_eps: bool = False) -> None:
+    """Whole margins serve a later run with more rows too. Work at one eps would be lost."""
     if not needed and rows * share < _LEAST_FLAGGED_ROWS:
         raise GuardError(
             f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, too few "
             f"to choose eps by; give about {rows_for(_LEAST_FLAGGED_ROWS, share):,} rows"
         )
-    if needed and rows * share / 2 < _LEAST_FLAGGED_ROWS:
+    enough = rows_for(needed, share / 2 * (1 - _LEAST_TO_FIT if only_eps else 0.5))
+    least = needed / (1 - _LEAST_TO_FIT) if only_eps else 2 * _LEAST_FLAGGED_ROWS
+    if needed and rows * share < least:
         raise GuardError(
             f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, and the "
-            f"guarantee needs {needed} brittle ones in half of them; if half of the flags are "
-            f"right, give about {rows_for(needed, share / 4):,} rows"
+            f"guarantee needs {needed} brittle ones among those held out; if half of the "
+            f"flags are right, give about {enough:,} rows"
         )
+
+
+def check_fitting_rows(margin: Array, split: Split, eps: float, share: float, needed: int) -> None:
+    """Refuse an eps early, if the fitting rows' `margin` shows that too few will be brittle."""
+    ratio = max(int(np.sum(margin <= eps)), 1) / len(margin)
+    if (brittle := round(ratio * split.unseen.sum())) < _HOPELESS * needed:
+        raise _too_few(share, eps, f"about {brittle}", needed, ratio / 2)
 
 
 def check_held_out(margin: Array, split: Split, eps: float, share: float, needed: int) -> None:
@@ -108,14 +129,19 @@ def check_held_out(margin: Array, split: Split, eps: float, share: float, needed
     unseen = margin[split.held_out[split.unseen]]
     brittle = int(np.sum(unseen <= eps))
     if brittle < needed:
-        ratio = max(np.mean(margin <= eps) * len(unseen), 1) / len(margin)
-        raise GuardError(
-            f"--flag-share {share:g} leads to eps {eps:.3g}, at which {brittle} of the held-out "
-            f"rows are brittle, and the guarantee needs {needed}; give about "
-            f"{rows_for(needed, ratio / _HEADROOM):,} rows, or raise --flag-share"
-        )
+        ratio = max(np.mean(margin <= eps) * min(len(unseen), len(margin) / 2), 1) / len(margin)
+        raise _too_few(share, eps, str(brittle), needed, ratio)
     if len(unseen) - brittle < MIN_OTHER_ROWS:
         raise GuardError(
             f"--flag-share {share:g} leads to eps {eps:.3g}, at which nearly every row is brittle, "
             "so a flag would say nothing; give a smaller share"
         )
+
+
+def _too_few(share: float, eps: float, brittle: str, needed: int, ratio: float) -> GuardError:
+    """`ratio` is the share of all rows that would be held out and brittle."""
+    return GuardError(
+        f"--flag-share {share:g} leads to eps {eps:.3g}, at which {brittle} of the held-out rows "
+        f"are brittle, and the guarantee needs {needed}; give about "
+        f"{rows_for(needed, ratio / _HEADROOM):,} rows, or raise --flag-share"
+    )

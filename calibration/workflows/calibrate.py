@@ -23,17 +23,17 @@ from calibration.report.origin import Origin
 from calibration.report.text import summary
 from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_margins
-from calibration.running.triage import measure_at_eps
+from calibration.running.triage import can_settle, measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.sources.opening import ModelSource
-from calibration.stats.share import check_rows_for_share, eps_of_quantile
+from calibration.stats.share import check_held_out, check_rows_for_share, eps_of_quantile
 from calibration.stats.split import check_pilot, check_row_count, check_split, split_rows
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.assemble import assemble
 from calibration.workflows.examine import examine
 from calibration.workflows.fit import fit_candidates
-from calibration.workflows.flag_share import choose_eps
+from calibration.workflows.flag_share import choose_eps, choose_eps_first
 from calibration.workflows.forecast import suggest_only_eps
 from calibration.workflows.records import Records, make_records
 from calibration.workflows.verified import assemble_verified, takes_verified
@@ -88,10 +88,12 @@ def calibrate(
     progress: bool = False,
     **keywords: Any,
 ) -> Calibration:
-    """Calibrate a flag for `model`, an ONNX file or a torch module, as `guard calibrate` does.
+    """Calibrate a flag for `model`, as `guard calibrate` does.
 
-    `data` is a path, an array, a tensor, a DataFrame, a pair `(x, y)` or a DataLoader. `eps` and
-    `bounds` are in data units, and the model receives `(data - mean) / std`.
+    `model` is an ONNX file, a torch module, or an image classifier of transformers as
+    "hf:ORG/NAME" or its folder. `data` is a path, a list of images, an array, a tensor, a
+    DataFrame, a pair `(x, y)` or a DataLoader. `eps` and `bounds` are in data units, and the model
+    receives `(data - mean) / std`.
 
     With `out`, the bundle is written there, and margins are kept and reused between runs, even
     killed ones. `gates` is such as `{"max_false_positive_rate": 0.05}`, and sets `report.passed`.
@@ -120,26 +122,33 @@ def calibrate(
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)
     least = 0 if verified else needed  # Of brittle rows. A proof takes none.
+    chooses_first = settings.only_eps and not verified and can_settle(problem.classifier)
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
-        check_rows_for_share(len(problem), flag_share, least)
+        check_rows_for_share(len(problem), flag_share, least, chooses_first)
     check_row_count(len(problem), least)
     check_limits(gates, has_labels=problem.dataset.labels is not None)
     scorer_inputs = gather_scorer_inputs(problem, settings)
-    origin = Origin.of(model, data, base)
+    origin = Origin.of(model, data, base, problem.model_name)
 
     with working(problem, place, out=folder, progress=progress) as work:
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, least, "distinct rows")
-        pilot = None
+        rng, choice = np.random.default_rng(settings.seed), None
         if flag_share is None:
             pilot = _pilot_check(work.journal, settings.eps, distinct_rows, least)
-        margins = _measure(work, threat, settings, reuse, pilot)
+            margins = _measure(work, threat, settings, reuse, pilot)
+        elif chooses_first:
+            choice = choose_eps_first(work, scorer_inputs, threat, settings, flag_share, rng)
+            margins = _measure(work, threat, choice.settings, reuse, None)
+        # Gradients that mislead the attack have misled the choice of eps too.
+        if flag_share is not None and (choice is None or margins.masked):
+            choice = None
+            margins = measure_margins(work, threat, settings.effort, settings.seed, reuse=reuse)
         margin = margins.bounds.margin
 
         with _keeping(margins, folder, work.journal):
-            rng = np.random.default_rng(settings.seed)
             if flag_share is not None and verified:
                 settings = replace(settings, eps=eps_of_quantile(margin, flag_share))
             if flag_share is None or verified:
@@ -156,9 +165,10 @@ def calibrate(
                 check_split(margin, first_copy, problem.exempt, split, settings.eps, scorer, least)
                 candidates = fit_candidates(work, scorer_inputs, margin, split.fit, settings, rng)
             else:
-                settings, split, candidates = choose_eps(
+                settings, split, candidates = choice or choose_eps(
                     work, scorer_inputs, margin, settings, flag_share, rng
                 )
+                check_held_out(margin, split, settings.eps, flag_share, needed)
             put_together = assemble_verified if verified else assemble
             assembly = put_together(
                 work, settings, scorer_inputs, candidates, split, margins.bounds
@@ -183,8 +193,7 @@ def _measure(
     attack = (settings.effort, settings.seed)
     if settings.only_eps:
         return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse, check_pilot=pilot)
-    if settings.flag_share is None:
-        suggest_only_eps(work, threat, settings, reuse)
+    suggest_only_eps(work, threat, settings, reuse)
     return measure_margins(work, threat, *attack, reuse=reuse, check_pilot=pilot)
 
 

@@ -10,6 +10,7 @@ from calibration.config import CalibrateSettings
 from calibration.margins.bounds.clever import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.evasion import Attacker
+from calibration.report.everyday import everyday_changes
 from calibration.report.examples import most_brittle
 from calibration.report.explanations import FeatureFigures, count_features, explain
 from calibration.report.findings import Findings
@@ -107,6 +108,7 @@ def examine(
         clever_rows=clever_rows,
         clever=clever,
         evasion=evasion,
+        everyday_changes=everyday_changes(problem, held_out, flagged, settings.seed, work.progress),
         exhibits=exhibits,
         features=_flipping_features(work, margins, threat, settings),
         proofs=proof_figures(work, manifest, margins.bounds, held_out, flagged, settings.prove),

@@ -1,22 +1,41 @@
 """From --flag-share to an eps, with the split and the scorers that go with it."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from calibration.config import CalibrateSettings
+from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.units import Unit
+from calibration.running.triage import estimate_margins, first_order_margins
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.observer import Observer
-from calibration.stats.share import check_held_out, eps_for_share, split_at_random
+from calibration.stats.share import (
+    check_fitting_rows,
+    eps_for_share,
+    held_out_for,
+    split_at_random,
+)
 from calibration.stats.split import Split, can_learn
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.fit import fit_candidates
 from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
+
+# PGD estimates a margin well near the eps that it runs at. Past these ratios it is run again.
+_NEAR_ENOUGH = (0.5, 1.25)
+_MOST_ROUNDS = 3
+_BRITTLE_OF_FLAGGED = 0.7  # A first guess.
+
+
+class Choice(NamedTuple):
+    settings: CalibrateSettings  # With the eps.
+    split: Split
+    candidates: Candidates
 
 
 def choose_eps(
@@ -26,38 +45,76 @@ def choose_eps(
     settings: CalibrateSettings,
     share: float,
     rng: np.random.Generator,
-) -> tuple[CalibrateSettings, Split, Candidates]:
-    """Choose eps for a flagged share: first by the logit margin, then by the fitted scorers."""
-    problem = work.problem
-    first_copy = work.first_copies()
-    split = split_at_random(first_copy, problem.exempt, rng)
-    requests = first_copy[np.setdiff1d(np.arange(len(problem)), split.held_out)]
-    unit = Unit.for_data(problem.dataset, settings.norm)
+) -> Choice:
+    """From every row's whole margin."""
+    split = split_at_random(work.first_copies(), work.problem.exempt, rng)
+    return _Fitting(work, split, settings, share).choose(scorer_inputs, margin, rng)
 
-    def with_eps(fit_scores: Array) -> CalibrateSettings:
-        score = np.full(len(problem), EXEMPT)
-        score[split.fit] = fit_scores
-        promise = (int(split.unseen.sum()), settings.recall, settings.confidence)
-        eps = eps_for_share(score[requests], margin[requests], share, *promise)
-        return replace(settings, eps=unit.rounded(eps))
 
-    learns = can_learn(settings.scorer, len(split.fit), problem.has_gradients)
-    settings = with_eps(logit_margin(problem.decision_scores[split.fit]))
-    # A gradient scorer moves eps far, and is tuned to it.
-    for _ in range(2 if settings.scorer in ("gradient", "cascade") else 1):
-        if scorer_inputs.gradients is not None:
-            scorer_inputs = replace(
-                scorer_inputs, gradients=replace(scorer_inputs.gradients, eps=settings.eps)
-            )
-        lessons = split.fit if learns else split.fit[:0]
-        candidates = fit_candidates(work, scorer_inputs, margin, lessons, settings, rng)
-        served = candidates.served
-        scores = served.validated
-        if scores is None or not learns:
-            scores = Observer(problem, work.progress).scores(
-                served.graphs, served.exposed, split.fit
-            )
-        settings = with_eps(scores)
+def choose_eps_first(
+    work: Work,
+    scorer_inputs: ScorerInputs,
+    threat: ThreatModel,
+    settings: CalibrateSettings,
+    share: float,
+    rng: np.random.Generator,
+) -> Choice:
+    """For --only-eps: from estimated margins of the fitting rows, before any other is attacked."""
     needed = brittle_rows_needed(settings.recall, settings.confidence)
-    check_held_out(margin, split, settings.eps, share, needed)
-    return settings, split, candidates
+    problem = work.problem
+    split = split_at_random(work.first_copies(), problem.exempt, rng, held_out_for(share, needed))
+    fitting = _Fitting(work, split, settings, share)
+    by_logits = logit_margin(problem.decision_scores[split.fit])
+    margin = np.full(len(problem), np.inf, np.float32)
+
+    rough = first_order_margins(work, threat, split.fit)
+    eps = float(np.quantile(rough, _BRITTLE_OF_FLAGGED * share)) if len(rough) else 0
+    for _ in range(_MOST_ROUNDS):
+        if eps > 0:
+            margin[split.fit] = estimate_margins(work, threat, eps, settings.effort, split.fit)
+        tried, eps = eps, fitting.with_eps(by_logits, margin).eps
+        if _NEAR_ENOUGH[0] * tried <= eps <= _NEAR_ENOUGH[1] * tried:
+            break
+    choice = fitting.choose(scorer_inputs, margin, rng)
+    check_fitting_rows(margin[fitting.requests], split, choice.settings.eps, share, needed)
+    return choice
+
+
+class _Fitting:
+    """The rows that choose eps. `margin` covers all rows, and only theirs have a say."""
+
+    def __init__(self, work: Work, split: Split, settings: CalibrateSettings, share: float) -> None:
+        self._work, self._split, self._settings, self._share = work, split, settings, share
+        others = np.setdiff1d(np.arange(len(work.problem)), split.held_out)
+        self.requests = work.first_copies()[others]  # Each by its first copy.
+
+    def with_eps(self, fit_scores: Array, margin: Array) -> CalibrateSettings:
+        """At which a scorer that gives the fitting rows these scores would flag the share."""
+        settings, problem, requests = self._settings, self._work.problem, self.requests
+        score = np.full(len(problem), EXEMPT)
+        score[self._split.fit] = fit_scores
+        promise = (int(self._split.unseen.sum()), settings.recall, settings.confidence)
+        eps = eps_for_share(score[requests], margin[requests], self._share, *promise)
+        return replace(settings, eps=Unit.for_data(problem.dataset, settings.norm).rounded(eps))
+
+    def choose(
+        self, scorer_inputs: ScorerInputs, margin: Array, rng: np.random.Generator
+    ) -> Choice:
+        """First by the logit margin, and then by the scorers that are fitted at that eps."""
+        work, fit, problem = self._work, self._split.fit, self._work.problem
+        settings = self.with_eps(logit_margin(problem.decision_scores[fit]), margin)
+        learns = can_learn(settings.scorer, len(fit), problem.has_gradients)
+        # A gradient scorer moves eps far, and is tuned to it.
+        for _ in range(2 if settings.scorer in ("gradient", "cascade") else 1):
+            if scorer_inputs.gradients is not None:
+                scorer_inputs = replace(
+                    scorer_inputs, gradients=replace(scorer_inputs.gradients, eps=settings.eps)
+                )
+            lessons = fit if learns else fit[:0]
+            candidates = fit_candidates(work, scorer_inputs, margin, lessons, settings, rng)
+            served = candidates.served
+            scores = served.validated
+            if scores is None or not learns:
+                scores = Observer(problem, work.progress).scores(served.graphs, served.exposed, fit)
+            settings = self.with_eps(scores, margin)
+        return Choice(settings, self._split, candidates)

@@ -43,7 +43,8 @@ def score_rows(model: Guard | Client, data: Path, settings: ScoreSettings) -> di
     reasons, start = np.zeros(len(dataset), np.uint8), 0
     for chunk in dataset.chunks():
         with np.errstate(over="ignore"):
-            batch = preprocessing.normalise(reader.arranged(chunk)).astype(reader.spec.dtype)
+            rows = reader.arranged(chunk, dataset.is_framed)
+            batch = preprocessing.normalise(rows).astype(reader.spec.dtype)
         found = reasons[start : start + len(batch)]
         if (foreseen := coverage.reasons(batch)) is not None:
             found[:] = foreseen

@@ -142,6 +142,14 @@ class DecisionRule:
             weights = weights @ self.affine(logits.shape[1])[0].T
         return np.take_along_axis(gaps, rivals, axis=1), weights.reshape(*rivals.shape, -1)
 
+    def rivals(self, logits: Array) -> Array:
+        """As `decide`, but each row's other decision with the least gap, of those that count."""
+        with np.errstate(all="ignore"):
+            scores = self.scores(logits)
+            origin = self.kind.origin(scores)
+            rival = nearest_rivals(self.kind.gaps(origin, scores), 1)[:, 0]
+        return self.kind.decision_of(origin, rival).astype(np.int64)
+
     def cutoff_distance(self, logits: Array) -> Array:
         """[rows]: how far a probability is from the nearest cut-off. The rule must have some."""
         values = logits.astype(np.float64)

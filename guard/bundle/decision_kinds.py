@@ -98,6 +98,10 @@ class Kind(ABC):
         """[rows]: the decision score that shows each rival's gap, or -1 where none does."""
         return rival
 
+    def decision_of(self, origin: Array, rival: Array) -> Array:
+        """Each row's decision once its gap to one rival has closed."""
+        return rival - self._first_class
+
     def rivals_of(self, origin: Array, number: int) -> Array:
         """For one row's origin: the rivals that bring a class, band or label in or out."""
         return np.array([number + self._first_class])
@@ -252,6 +256,9 @@ class Labels(Kind):
     def weights(self, origin: Array, rival: Array, scores: Array) -> Array:
         return np.asarray(origin * _one_hot(rival, origin.shape[1]))
 
+    def decision_of(self, origin: Array, rival: Array) -> Array:
+        return np.asarray((origin > 0) != (_one_hot(rival, origin.shape[1]) > 0))[:, 1:]
+
     def specification(self, decision: Array, width: int) -> Specification:
         row, label = np.indices(decision.shape).reshape(2, -1)
         is_on = decision.ravel()
@@ -295,6 +302,12 @@ class TopK(Kind):
         members, outsiders = np.hsplit(np.take_along_axis(scores, origin, axis=1), [self._k])
         gaps: Array = members[:, :, None] - outsiders[:, None]
         return gaps.reshape(len(gaps), self._k * outsiders.shape[1])
+
+    def decision_of(self, origin: Array, rival: Array) -> Array:
+        rows, members = np.arange(len(origin)), origin[:, : self._k].copy()
+        member, outsider = np.divmod(rival, origin.shape[1] - self._k)
+        members[rows, member] = origin[rows, self._k + outsider]
+        return np.sort(members, axis=1)
 
     def lead(self, origin: Array, scores: Array) -> Array:
         members, outsiders = np.hsplit(np.take_along_axis(scores, origin, axis=1), [self._k])

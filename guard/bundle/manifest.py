@@ -15,7 +15,7 @@ from guard.errors import GuardError, one_line, quote
 from guard.tensors import TensorSpec, as_float32
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 VERIFIED = "verified"  # The scorer that flags a row unless it is proven.
 _INPUT_MAP_KEY = "wiring"
 

@@ -40,7 +40,7 @@ class Quota:
         return self.rows_of_size(_NPY_HEADER_BYTES + tensor.row_bytes)
 
     def rows_of_size(self, file_size: int) -> int:
-        return max(0, min(self.rows, (self.size - _OVERHEAD_BYTES) // _on_disk(file_size)))
+        return max(0, min(self.rows, (self.size - _OVERHEAD_BYTES) // on_disk(file_size)))
 
 
 class Store:
@@ -68,7 +68,7 @@ class Store:
             self.create()
             folder.mkdir(0o700, exist_ok=True)
             content = replace(header, created=time.time()).encode()
-            _write(folder, layout.HEADER, f".{secrets.token_hex(4)}.tmp", content)
+            write_file(folder, layout.HEADER, f".{secrets.token_hex(4)}.tmp", content)
         listing = layout.list_day(folder)
         try:
             cut = _thin(folder, listing, rows, cut, self._quota.rows_of(header.input))
@@ -76,7 +76,7 @@ class Store:
             for key, row in rows.items():
                 if key < cut:
                     final, staged = file_name(key, layout.ROW), file_name(key, layout.UNFINISHED)
-                    _write(folder, final, staged, npy_header + row)
+                    write_file(folder, final, staged, npy_header + row)
                     listing.rows[key] = layout.ROW
         finally:
             self._count(day, listing)
@@ -99,7 +99,7 @@ class Store:
                 elif rows:
                     _thin(folder, listing, (), layout.KEYS, fits)
                     self._count(folder.name, listing)
-                    used = _OVERHEAD_BYTES + rows * _on_disk(size)
+                    used = _OVERHEAD_BYTES + rows * on_disk(size)
                     left = Quota(left.rows - rows, left.size - used)
 
     def recount(self) -> None:
@@ -149,7 +149,8 @@ def _npy_header(tensor: TensorSpec) -> bytes:
     return file.getvalue()
 
 
-def _write(folder: Path, name: str, staged_name: str, content: bytes) -> None:
+def write_file(folder: Path, name: str, staged_name: str, content: bytes) -> None:
+    """Whole or not at all, and for this user alone."""
     staged = f"{folder}/{staged_name}"
     try:
         file = os.open(staged, _NEW_FILE, 0o600)  # A file object would add system calls.
@@ -170,5 +171,5 @@ def _row_file_size(folder: Path, listing: Listing) -> int:
     return next((file.stat().st_size for file in files), 0)
 
 
-def _on_disk(file_size: int) -> int:
+def on_disk(file_size: int) -> int:
     return -(-file_size // _BLOCK_BYTES) * _BLOCK_BYTES + _NAME_BYTES

@@ -22,6 +22,7 @@ _COMMANDS = {
     "demo": "calibration.cli.demo",
     "margins": "calibration.cli.margins",
     "predict": "calibration.cli.scoring",
+    "review": "calibration.cli.review",
     "robust-accuracy": "calibration.cli.robust_accuracy",
     "score": "calibration.cli.scoring",
     "serve": "guard.cli.serve",

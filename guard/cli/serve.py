@@ -58,6 +58,8 @@ def _option(flag: str, *names: str, **settings: Any) -> Callable[[Any], Any]:
 )
 @_option("--fallback", metavar="NAME", help="The served or upstream model that answers for it.")
 @_option("--review-log", type=_PATH, metavar="FILE", help="Add a JSON line for each flagged row.")
+@_option("--review-inputs", type=_PATH, metavar="DIR", help="Keep each flagged input as it came.")
+@_option("--review-mb", type=click.IntRange(1, 1 << 30), default=1024, help="In MiB, all of DIR.")
 @_option("--fail-closed", is_flag=True, help="Never skip an action. This is the default.")
 @_option(
     "--fail-open",
@@ -135,7 +137,8 @@ def serve(context: click.Context, /, **_: Any) -> None:
     device, seconds, tolerance, watch = take("device", "probe_seconds", "probe_tolerance", "watch")
     on_brittle, fallback, review_log = take("on_brittle", "fallback", "review_log")
     fail_closed, fail_open = take("fail_closed", "fail_open")
-    actions = ActionSettings(on_brittle, fallback, review_log, fail_closed or not fail_open)
+    kept = take("review_inputs", "review_mb")
+    actions = ActionSettings(on_brittle, fallback, review_log, fail_closed or not fail_open, *kept)
     allowed = take("allow_examples", "allow_model_control")
     settings = Settings(
         tls=Tls(*files) if any(files) else None,

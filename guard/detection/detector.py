@@ -81,7 +81,9 @@ class Detector:
                 row.sort()
                 brittle, risk, gap = _FLAGS[rule.brittle(value)].copy(), _ONE.copy(), _ONE.copy()
                 risk[0], gap[0] = rule.risk(value), row[-1] - row[-2]
-                return Verdicts(prediction, brittle, margin, risk, gap, outputs, _FLAGS[0].copy())
+                lone = Verdicts(prediction, brittle, margin, risk, gap, outputs, _FLAGS[0].copy())
+                lone.logits = logits
+                return lone
         margin = brittle_in_doubt(margin, logits)
         if decision.flips:
             margin = np.where(decision.exempt(prediction), _EXEMPT, margin)
@@ -93,6 +95,7 @@ class Detector:
             logit_margin=brittle_in_doubt(logit_margin(scores), logits),
             outputs=outputs,
             uncovered=np.zeros(len(logits), bool),
+            logits=logits,
         )
         verdicts = with_uncovered(verdicts, reasons)
         if not all_finite(logits):

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
 from guard.detection.verdicts import Verdicts
 from guard.tensors import Array
 
-_COLUMNS = [field.name for field in fields(Verdicts) if field.name != "outputs"]
+_COLUMNS = [field.name for field in fields(Verdicts) if field.name not in ("outputs", "request_id")]
 
 
 def take(verdicts: Verdicts, rows: slice | Array) -> Verdicts:
@@ -25,7 +26,9 @@ def concatenate(parts: Sequence[Verdicts]) -> Verdicts:
             for part in parts
         ]
     first = parts[0]
-    names = [name for name in _COLUMNS if getattr(first, name) is not None]
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+    names = [name for name in _COLUMNS if all(getattr(part, name) is not None for part in parts)]
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts]) for name in names
+    }
     outputs = {name: np.concatenate([p.outputs[name] for p in parts]) for name in first.outputs}
     return replace(first, outputs=outputs, **columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,7 +37,7 @@ def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
     return *others, replace(prediction, row_shape=model.decision.shape(model.classes))
 
 
-@dataclass(eq=False)  # Freezing it would cost a lone row 3% of its time. Nothing assigns to it.
+@dataclass(eq=False)  # Freezing it would cost a lone row 3% of its time.
 class Verdicts:
     """The guard's answers for a batch, with one entry for each row in each array."""
 
@@ -64,6 +64,10 @@ class Verdicts:
     """No change within eps alters the decision. Set where `outputs` names it."""
     example: Array | None = None
     """The batch, with each confirmed row replaced by its example. Set where `outputs` names it."""
+    logits: Array | None = field(default=None, repr=False)
+    """Internal: [rows, classes], where this process judged them."""
+    request_id: str | None = None
+    """The id of the request that a `Client` sent, as the server's review log has it."""
 
     def __len__(self) -> int:
         return len(self.prediction)
@@ -80,7 +84,7 @@ class Verdicts:
     def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
         """The inverse of `tensors`."""
         outputs = dict(tensors)
-        ours = {attribute: outputs.pop(name) for name, attribute in _FIELDS.items()}
+        ours: dict[str, Any] = {attribute: outputs.pop(name) for name, attribute in _FIELDS.items()}
         ours |= {a: outputs.pop(name) for name, a in _OPTIONAL_FIELDS.items() if name in outputs}
         return cls(outputs=outputs, **ours)
 

@@ -20,6 +20,7 @@ from guard.protocol.json_writing import (
 )
 from guard.protocol.raw import with_lengths
 from guard.protocol.values import (
+    IMAGE_INPUT,
     Content,
     InferReply,
     InferRequest,
@@ -139,6 +140,13 @@ def decode_raw_request(
         inputs.append(Tensor(spec.name, spec.datatype, (1, *spec.row_shape), raw))
     source = Original(Body(content, 0), {}, Style(), lambda _: True)
     return InferRequest(name, inputs, model_version=version, source=source)
+
+
+def decode_image_request(name: str, version: str, content: bytes, identity: str) -> InferRequest:
+    """A body that is one image file. It is answered in JSON."""
+    image = Tensor(IMAGE_INPUT, TEXT, (1,), with_lengths([content]))
+    source = Original(Body(content), {}, Style())
+    return InferRequest(name, [image], model_version=version, id=identity, source=source)
 
 
 def write_request(request: InferRequest, binary: bool) -> Outgoing:

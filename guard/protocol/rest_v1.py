@@ -21,12 +21,13 @@ from guard.protocol.json_writing import (
     values_of,
     write_with_nan,
 )
-from guard.protocol.values import InferReply, InferRequest, Reserve, Tensor
-from guard.tensors import Array, all_finite
+from guard.protocol.values import IMAGE_INPUT, InferReply, InferRequest, Reserve, Tensor
+from guard.tensors import TEXT, Array, all_finite
 
 INSTANCES, INPUTS = "instances", "inputs"
 PREDICTIONS = "predictions"  # Also the name of an output that its reply does not name.
 _OUTPUTS = "outputs"
+_BASE_64 = "b64"
 _KNOWN_KEYS = frozenset(("id", "parameters", "signature_name"))
 
 
@@ -48,19 +49,24 @@ async def decode_request(
     reserve: Reserve,
     *,
     passes_on: bool,
+    takes_images: bool = False,
 ) -> InferRequest:
     """The format has no types, so they are the `model`'s, where that is known.
 
     `passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream.
+    With `takes_images`, rows of `{"b64": ...}` become the image input.
     """
     rows = () if passes_on else (INSTANCES, INPUTS)
     reader = JsonReader(content, reserve, passes_on=passes_on, unique_keys=passes_on, row_keys=rows)
     document = _object(await reader.read())
     key = INPUTS if INPUTS in document and INSTANCES not in document else INSTANCES
     given = document.get(key)
+    has_other_fields = not _KNOWN_KEYS.issuperset(document.keys() - {key})
+    has_other_fields |= document.get("signature_name") not in (None, "", "serving_default")
+    takes_images &= not (passes_on and has_other_fields)  # Another signature may take files itself.
     inputs = []
     if model is not None and type(given) in (list, LongList, dict if key == INPUTS else list):
-        inputs = await _inputs(reader, given, model)
+        inputs = await _inputs(reader, given, model, takes_images)
     if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):
         await reader.check_the_rest()
     if isinstance(parameters := document.get("parameters"), dict):
@@ -75,8 +81,7 @@ async def decode_request(
         id=identity if isinstance(identity, str) else "",
         parameters=parameters,
         source=Original(content, document if passes_on else {}, style_of(reader), key),
-        has_other_fields=not _KNOWN_KEYS.issuperset(document.keys() - {key})
-        or document.get("signature_name") not in (None, "", "serving_default"),
+        has_other_fields=has_other_fields,
     )
 
 
@@ -138,11 +143,13 @@ def _object(document: Any) -> dict[str, Any]:
     return document
 
 
-async def _inputs(reader: JsonReader, given: Any, model: ModelSpec) -> list[Tensor]:
+async def _inputs(
+    reader: JsonReader, given: Any, model: ModelSpec, takes_images: bool
+) -> list[Tensor]:
     parts = model.input_map.parts(model.input)
     datatypes = {each.name: each.datatype for each in (*parts, *model.input_map.held)}  # type: ignore[attr-defined]
     table = [spec.name for spec in parts] if len(parts) > 1 else ()
-    columns = await _read_columns(reader, given, datatypes, parts[0].datatype, table)
+    columns = await _read_columns(reader, given, datatypes, parts[0].datatype, table, takes_images)
     single = {spec.name for spec in parts if spec.row_shape == (1,)}
     tensors = []
     for key, values in columns.items():
@@ -159,12 +166,15 @@ async def _read_columns(
     datatypes: Mapping[str, str],
     unnamed_datatype: str | None,
     table: Sequence[str],
+    takes_images: bool = False,
 ) -> dict[str | None, Values]:
     """Each tensor by its name, or the only one under None. `table` names the cells of a list."""
     found: dict[str | None, Values] = {}
 
     async def add(columns: Mapping[Any, Any]) -> bool:
         """Whether there is any use in reading on."""
+        if takes_images and len(columns) == 1 and _are_files(*next(iter(columns.items()))):
+            columns = {IMAGE_INPUT: next(iter(columns.values()))}
         if found and columns.keys() != found.keys():
             for values in found.values():
                 values.fault = "expected rows of one form, got some with other keys or cells"
@@ -172,7 +182,8 @@ async def _read_columns(
         for name, rows in columns.items():
             if name not in found:
                 datatype = unnamed_datatype if name is None else datatypes.get(name)
-                found[name] = Values(reader, datatype)
+                is_image = name == IMAGE_INPUT and name not in datatypes
+                found[name] = _Files(reader, TEXT) if is_image else Values(reader, datatype)
             await found[name].add(rows)
         return any(values.fault is None for values in found.values())
 
@@ -185,6 +196,19 @@ async def _read_columns(
         if not await add(_columns(rows, table)):
             break
     return found
+
+
+class _Files(Values):
+    """Texts in base 64, each of which may be wrapped as `{"b64": ...}`."""
+
+    def _append(self, flat: list[Any]) -> None:
+        super()._append([each.get(_BASE_64, each) if type(each) is dict else each for each in flat])
+
+
+def _are_files(name: str | None, rows: Any) -> bool:
+    """Whether a column came from `{"b64": ...}`, bare or under any name."""
+    first = rows[0] if type(rows) is list and rows else rows
+    return name == _BASE_64 or (type(first) is dict and _BASE_64 in first)
 
 
 def _columns(rows: Any, table: Sequence[str]) -> Mapping[Any, Any]:

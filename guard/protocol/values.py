@@ -22,6 +22,7 @@ MAX_REQUEST_ROWS = 65_536
 BYTES_A_TEXT = 128  # What Python takes for a short one, as bytes and as a string.
 EPS_PARAMETER = f"{PREFIX}eps"
 EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional ones, on top of the usual.
+IMAGE_INPUT = f"{PREFIX}image"  # A file for each row, in place of the model's own input.
 NO_PARAMETERS: Parameters = MappingProxyType({})
 
 
@@ -101,7 +102,7 @@ class InferRequest:
     id: str = ""
     parameters: Parameters = field(default_factory=dict)
     deadline: float | None = None  # By `time.monotonic`.
-    headers: Headers = ()  # Only a sidecar reads them.
+    headers: Headers = ()  # Only a sidecar and a review read them.
     # What it was decoded from. An upstream of the same format gets that, with all that we do not
     # know of it. If it is `edited`, the model, the outputs and the parameters are taken from here.
     source: Any = None
@@ -110,6 +111,7 @@ class InferRequest:
     has_other_fields: bool = False
     # Counts that many more bytes of memory toward this request, or raises `OverloadedError`.
     reserve: Reserve = reserve_nothing
+    images: Sequence[bytes] = ()  # The files that its tensor was made from, one for each row.
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()

@@ -38,6 +38,16 @@ def check_rows(data: Array) -> None:
         )
 
 
+def as_bytes(levels: Array) -> Array:
+    """Whole numbers of any type as 8-bit pixels."""
+    if levels.dtype != np.uint8 and not 0 <= levels.min() <= levels.max() <= WHITE:
+        raise GuardError(
+            f"the data spans [{levels.min()}, {levels.max()}], and the model takes 8-bit images; "
+            f"give levels from 0 to {WHITE}"
+        )
+    return levels.astype(np.uint8, copy=False)
+
+
 def in_units(data: Array, white: int | None) -> Array:
     """`data` as `Preprocessing.arrange` takes it: 8-bit pixels as uint8, or else in data units.
 

@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import (
     AS_THEY_ARE,
     DEEP_WHITE,
+    FEWEST_PIXELS,
+    NO_PIXELS,
     Preprocessing,
     finite_range,
     fits_layout,
 )
 from guard.errors import GuardError
-from guard.rows.arrays import as_array, check_rows, in_units
+from guard.rows.arrays import as_array, as_bytes, check_rows, in_units
 from guard.rows.features import feature_columns, read_features
+from guard.rows.images import ImageSource, Picture, as_images, in_data_units, name_of, open_image
 from guard.rows.schema import Schema
 from guard.rows.table import Table, as_table
 from guard.tensors import Array, TensorSpec
@@ -27,19 +31,30 @@ class RowReader:
         self.input_map = input_map
         self.preprocessing = preprocessing
         self.schema = Schema.of_bundle(preprocessing, input_map)
+        self.framing = preprocessing.framing or Framing()
 
-    def prepare(self, data: Any) -> Array:
+    @property
+    def takes_images(self) -> bool:
+        """Whether the model's rows may be pixels, in units that an image file can be read in."""
+        shape, white = self.preprocessing.row_shape, self.schema.white
+        if self.input_map.is_joined or self.preprocessing.is_table or white == NO_PIXELS:
+            return False
+        return len(shape) > 1 or shape[0] >= FEWEST_PIXELS or (white or 0) > AS_THEY_ARE
+
+    def prepare(self, data: Any, is_framed: bool = False) -> Array:
         """The tensor for rows like the calibration's data. Values out of bounds are refused."""
         preprocessing = self.preprocessing
-        rows = self.arranged(data)
+        rows = self.arranged(data, is_framed)
         stored = preprocessing.as_stored(rows)
         numbers = stored[:, ~preprocessing.is_text] if preprocessing.is_text.any() else stored
         preprocessing.check_range(*finite_range(numbers, gaps=self.schema.gaps))
         preprocessing.check_features(rows)
         return self.input_map.prepared(self.spec, preprocessing.normalise(rows))
 
-    def arranged(self, data: Any) -> Array:
+    def arranged(self, data: Any, is_framed: bool = False) -> Array:
         """Float32 rows in data units and the model's layout, whatever their values."""
+        if (images := as_images(data)) is not None:
+            return np.concatenate([self._image(each, row) for row, each in enumerate(images)])
         if (table := as_table(data)) is not None:
             array = self._features(table, self.schema)
         elif self.schema.framing is not None and _has_several_sizes(data):
@@ -47,20 +62,40 @@ class RowReader:
         else:
             array = as_array(data)
         check_rows(array)
-        array = in_units(self._framed(array), self.schema.white)
+        array = in_units(array if is_framed else self._framed(array), self.schema.white)
         is_deep = array.dtype == np.uint16 and self.preprocessing.bounds == (0, 1)
         if self.schema.white is None and is_deep and array.max() > 1:  # An older bundle's images.
             array = in_units(array, DEEP_WHITE)
         return self.preprocessing.arrange(array)
 
+    def arranged_image(self, picture: Picture) -> Array:
+        """Decode and frame one image, as calibration did, into a batch of one arranged row."""
+        schema, framing = self.schema, self.framing
+        pixels = framing.pixels(picture.height, picture.width)
+        if schema.features not in (pixels, 3 * pixels):  # Its header tells, so nothing is decoded.
+            raise self._wrong_size(picture)
+        framed = framing.apply(picture.decode(bool(schema.takes_grey(pixels))), picture.name)
+        if not fits_layout(framed.shape, self.preprocessing.row_shape):
+            raise self._wrong_size(picture)
+        return self.preprocessing.arrange(in_data_units(framed, picture.white, schema.white)[None])
+
+    def check_takes_images(self) -> None:
+        if not self.takes_images:
+            raise GuardError(
+                "got an image file, but the bundle was calibrated on rows that are no pixels; give "
+                "rows like those, or calibrate on the plain images"
+            )
+
     def tensor(self, batch: Any) -> Array:
-        """A caller's own tensor for the model, checked. A table's columns are matched by name."""
+        """A caller's own tensor for the model, checked, or that of a table or of image files."""
         if type(batch) is np.ndarray:  # A subclass may hold a mask.
             spec = self.spec
             is_ready = batch.dtype is spec.dtype and batch.shape[1:] == spec.row_shape
             if is_ready and batch.size and batch.flags.c_contiguous:
                 return batch
             return self.input_map.coerce(spec, batch)
+        if as_images(batch) is not None:
+            return self.input_map.coerce(self.spec, self.prepare(batch))
         if (table := as_table(batch)) is None:
             return self.input_map.coerce(self.spec, as_array(batch))
         x = self._features(table, replace(self.schema, gaps=True, in_float64=True))
@@ -78,10 +113,24 @@ class RowReader:
             raise GuardError(f"{table.title} holds no rows; give one or more")
         return read_features(table, feature_columns(table, schema), schema).x
 
+    def _image(self, source: ImageSource, row: int) -> Array:
+        self.check_takes_images()
+        with open_image(source, name_of(source, row), self.framing) as picture:
+            return self.arranged_image(picture)
+
+    def _wrong_size(self, picture: Picture) -> GuardError:
+        return GuardError(
+            f"the image in {picture.name} is {picture.width}x{picture.height} pixels, and the "
+            f"model takes {list(self.preprocessing.row_shape)}; give that size, or calibrate with "
+            "--resize and --crop to take any"
+        )
+
     def _framed(self, data: Array) -> Array:
-        """Images that have the model's size are taken to be framed already."""
+        """Images that have the model's size are framed already, but for transformers' levels."""
         row_shape, framing = self.preprocessing.row_shape, self.schema.framing
-        if fits_layout(data.shape[1:], row_shape):
+        if self.framing.is_of_transformers and data.dtype.kind in "iu":
+            data = as_bytes(data)
+        elif fits_layout(data.shape[1:], row_shape):
             return data
         is_one_image = data.ndim == 2 or (
             data.ndim == 3 and (data.shape[-1] <= 4 or (data.shape[0] == 3 and 3 in row_shape))
@@ -100,8 +149,8 @@ class RowReader:
 
 
 def _has_several_sizes(data: object) -> bool:
-    """Whether it is a list of images, as arrays or as Pillow holds them, that differ in size."""
+    """Whether it is a list of arrays that differ in shape."""
     if not isinstance(data, list | tuple):
         return False
-    sizes = {getattr(each, "shape", None) or getattr(each, "size", None) for each in data}
+    sizes = {getattr(each, "shape", None) for each in data}
     return len(sizes) > 1

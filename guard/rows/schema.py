@@ -44,6 +44,14 @@ class Schema:
             return None
         return math.prod(size or 1 for size in self.row_shape)
 
+    def takes_grey(self, pixels: int) -> bool | None:
+        """Whether a framed image of that many pixels must be grey. None if no shape tells."""
+        shape = self.row_shape or ()
+        if self.features in (pixels, 3 * pixels):
+            return self.features == pixels
+        channels = {shape[0], shape[-1]} & {1, 3} if len(shape) == 3 else set()
+        return 1 in channels if len(channels) == 1 else None
+
 
 def white_of(preprocessing: Preprocessing) -> int | None:
     """A bundle's units. Before version 6, they are known only where it rules out pixels."""

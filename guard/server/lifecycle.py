@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,7 @@ def serve(
         raise GuardError("the server needs Linux or macOS; run it under WSL or in a container")
     _stop_preempting()
     sys.setswitchinterval(_SWITCH_SECONDS)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # They would quote clients' files.
     with logging_as_json():
         event_loop.run(until_signal())
 
@@ -109,8 +111,8 @@ async def running(
             registry.register(capture := Capture(settings.capture, list(paths)))
             stack.enter_context(capture.running())
         policy = Policy(settings.actions, list(paths), upstream, settings.models.probe_headers)
-        if policy.review_log is not None:
-            stack.enter_context(policy.review_log.running())
+        for backlog in policy.backlogs:
+            stack.enter_context(backlog.running())
 
         arena.share(import_onnxruntime())
         given = settings.max_memory_mb
@@ -129,7 +131,7 @@ async def running(
         stack.callback(watching.cancel)
 
         limits = Limits(settings.max_in_flight)
-        service = Service(models, metrics, limits, memory, upstream)
+        service = Service(models, metrics, limits, memory, upstream, bool(policy.backlogs))
         lookups = Lookups(models, upstream)
         listening = listen(host, settings.metrics_port, "--metrics-port")
         heartbeat = event_loop.Heartbeat()

@@ -11,7 +11,7 @@ from calibration.report.comparison.charts import draw_charts
 from calibration.report.comparison.figures import Comparison
 from calibration.report.comparison.outcomes import Outcome, Outcomes
 from calibration.report.examples import Exhibit, most_brittle, picture
-from calibration.report.page import TEMPLATES
+from calibration.report.templates import TEMPLATES
 from calibration.report.text import class_name
 from calibration.report.units import Unit
 from calibration.running.local import one_torch_thread

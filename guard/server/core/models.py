@@ -21,6 +21,7 @@ from guard.protocol.values import Headers
 from guard.server.core.actions.policy import Policy
 from guard.server.core.embedded import EmbeddedRunner
 from guard.server.core.failures import ForbiddenError
+from guard.server.core.images import Decoders
 from guard.server.core.memory import Memory, resident_bytes
 from guard.server.core.other_names import OtherNames
 from guard.server.core.probing import Prober
@@ -72,6 +73,7 @@ class Models:
         self._metrics = metrics
         self._policy = policy
         self._memory = memory
+        self._decoders = Decoders(memory)
         self._upstream = upstream
         self._capture = capture
         self.by_name: dict[str, ServedModel] = {}
@@ -222,6 +224,7 @@ class Models:
             actions,
             self._policy.fail_closed,
             self._settings.allow_examples,
+            self._decoders,
         )
         calibrated = Calibrated.of(
             calibration_id, served.manifest, baseline, len(bundle.failed_gates)

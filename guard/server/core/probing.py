@@ -77,6 +77,11 @@ class Prober:
         self._form = self._forms[0]  # The last that was answered.
         self._next_batch = 0
 
+    @property
+    def needs_typed(self) -> bool:
+        """Whether the upstream read only its format's plainer form, when it last answered."""
+        return self._form.typed
+
     async def probe(self, target: Target, rows: Array, most_calls: int | None = None) -> Answers:
         """The scores of the model's tensor `rows`, as far as time and `most_calls` allow.
 

@@ -13,6 +13,7 @@ from guard.protocol.description import Description
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.actions.action import Action
 from guard.server.core.asked import USUAL, Asked, read_asked, without_ours
+from guard.server.core.images import Decoders, ImageInput
 from guard.server.core.runner import Answer, ModelRunner, as_tensors
 from guard.server.core.top_classes import ranking_bytes
 from guard.server.core.verifying import Verifying
@@ -32,7 +33,9 @@ class ServedModel:
         actions: Sequence[Action],
         fail_closed: bool,
         allows_examples: bool,
+        decoders: Decoders,
     ) -> None:
+        self.images = ImageInput(manifest, decoders)
         self.name = name
         self.manifest = manifest
         self.metrics = metrics
@@ -48,6 +51,8 @@ class ServedModel:
 
     async def infer(self, request: InferRequest) -> InferReply:
         asked = read_asked(request, self._usual)
+        if self.images.is_in(request):
+            request = await self.images.as_tensor(request)
         usual = self._answer if self._actions else self.runner.answer
         answer = await (usual if asked is USUAL else self._special)(request, asked)
         answer.reply.outputs = self._outputs(answer, asked)

@@ -40,7 +40,9 @@ class Service:
         limits: Limits,
         memory: Memory,
         upstream: Upstream | None,
+        reviews: bool = False,
     ) -> None:
+        self.reads_headers = reviews or upstream is not None
         self.models = models
         self.memory = memory
         self.upstream = upstream

@@ -73,6 +73,7 @@ class SidecarRunner:
         self.copy = copy
         self._record = record
         self._upstream = upstream
+        self._prober = prober
         self._acts = acts
         self._inputs = Inputs(self._model)
         self.pace = Pace(serial=False)
@@ -202,6 +203,7 @@ class SidecarRunner:
     ) -> tuple[InferRequest, InferReply]:
         """Ask for the scores of every class, along with whatever the caller named."""
         name = self._model.scores_output
+        typed = bool(request.images) and self._prober.needs_typed  # We made that tensor.
         if name in asked.top_classes:
             every = {TOP_CLASSES: max(asked.top_classes[name], scores_width(self._model))}
             outputs = [
@@ -213,15 +215,15 @@ class SidecarRunner:
         elif asked.named and name not in asked.named:
             outputs = [*request.outputs, RequestedOutput(name)]
         else:
-            return request, await self._upstream.infer(request)
+            return request, await self._upstream.infer(request, typed=typed)
         widened = replace(request, outputs=outputs, edited=True)
         try:
-            return widened, await self._upstream.infer(widened)
+            return widened, await self._upstream.infer(widened, typed=typed)
         except UpstreamError as error:
             if error.code != "INVALID_ARGUMENT":
                 raise
         # It may be our addition that it refuses.
-        return request, await self._upstream.infer(replace(request, edited=True))
+        return request, await self._upstream.infer(replace(request, edited=True), typed=typed)
 
     def _unjudged(self, rows: int) -> Verdicts:
         logits: Array = np.zeros((rows, self._model.classes), np.float32)

@@ -26,20 +26,20 @@ def request_bytes(payload: bytes) -> int:
 class GrpcExchange:
     """One request, of a call or of a stream. Its message is already received, and claimed."""
 
-    __slots__ = ("_call", "_is_sidecar", "_payload", "deadline")
+    __slots__ = ("_call", "_payload", "_reads_headers", "deadline")
 
     model_name = ""
 
-    def __init__(self, call: Call, payload: bytes, is_sidecar: bool) -> None:
+    def __init__(self, call: Call, payload: bytes, reads_headers: bool) -> None:
         self._call = call
         self._payload = payload
-        self._is_sidecar = is_sidecar
+        self._reads_headers = reads_headers
         self.deadline = call.deadline
 
     async def read(self, claim: Claim) -> InferRequest:
         request = decode_request(self._payload)
         request.deadline = self.deadline
-        if self._is_sidecar:
+        if self._reads_headers:
             request.headers = end_to_end(self._call.metadata)
         return request
 
@@ -50,7 +50,6 @@ class GrpcExchange:
 class Inference:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._is_sidecar = service.upstream is not None
         self._receiver = Receiver(service.memory, self._received, self._refused)
 
     def model_infer(self, call: Call) -> None:
@@ -74,7 +73,10 @@ class Inference:
             self._refused(call, error)
             return
         is_brief = call.deadline is not None and call.deadline < call.start + _BRIEF_SECONDS
-        call.run(self._answer(call, GrpcExchange(call, payload, self._is_sidecar), claim), is_brief)
+        call.run(
+            self._answer(call, GrpcExchange(call, payload, self._service.reads_headers), claim),
+            is_brief,
+        )
 
     async def _answer(self, call: Call, exchange: GrpcExchange, claim: Claim) -> None:
         try:

@@ -102,7 +102,7 @@ class Streams:
         message = ModelStreamInferResponse()
         try:
             self._claim(claim, payload)
-            exchange = GrpcExchange(call, payload, self._service.upstream is not None)
+            exchange = GrpcExchange(call, payload, self._service.reads_headers)
             reply, _ = await self._service.infer(exchange, claim)
             message.infer_response.MergeFromString(reply)
         except Exception as error:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from aiohttp import web
 
 from guard.bundle.manifest import ModelSpec
-from guard.errors import GuardError
+from guard.errors import GuardError, printable
 from guard.protocol import rest, rest_v1
 from guard.protocol.json_writing import Outgoing
 from guard.protocol.values import Headers, InferReply, InferRequest
+from guard.rows.images import sent_suffix
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.http.bodies import read_body
@@ -17,6 +18,7 @@ from guard.server.http.calls import ENVOY_TIMEOUT, envoy_seconds, from_http, hea
 from guard.server.http.upstream import RestUpstream
 
 _TRITON_TIMEOUT = "timeout"  # A parameter, in microseconds.
+_REQUEST_ID = "X-Request-Id"  # For a body that has no room for one.
 _REPLY_COPIES = 2  # Its tensors, and the arrays that are written from them.
 
 
@@ -57,7 +59,7 @@ class RestExchange:
         if type(microseconds) is int and 0 < microseconds < 1 << 46:
             own = self._start + microseconds / 1e6
             request.deadline = min(own, self.deadline or own)
-        if self._passes_on:
+        if self._service.reads_headers:
             request.headers = from_http(self._http.headers.items())
         return request
 
@@ -76,7 +78,13 @@ class RestExchange:
 
     async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
         name, version = self.model_name, self._version
-        length = header_length(self._http.headers.get(rest.HEADER_LENGTH))
+        headers = self._http.headers
+        length = header_length(headers.get(rest.HEADER_LENGTH))
+        is_image = headers.get("Content-Type", "")[:6].lower() == "image/"
+        if is_image or (length is None and sent_suffix(content)):  # curl calls any body a form.
+            self._service.models.find(name)
+            identity = printable(headers.get(_REQUEST_ID, ""))
+            return rest.decode_image_request(name, version, content, identity)
         if length != 0:
             body = rest.Body(content, length)
             return await rest.decode_request(
@@ -99,9 +107,15 @@ class V1Exchange(RestExchange):
     """`:predict`"""
 
     async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
-        name, model = self.model_name, self._model()
+        name, served = self.model_name, self._service.models.by_name.get(self.model_name)
         request = await rest_v1.decode_request(
-            name, self._version, content, model, claim.add, passes_on=self._passes_on
+            name,
+            self._version,
+            content,
+            self._model(),
+            claim.add,
+            passes_on=self._passes_on,
+            takes_images=served is not None and served.images.is_taken,
         )
         upstream = self._service.upstream
         if not request.inputs and (upstream is None or not upstream.speaks_v1):

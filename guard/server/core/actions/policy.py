@@ -16,7 +16,9 @@ from guard.server.core.actions import fallback_fit
 from guard.server.core.actions.action import Action
 from guard.server.core.actions.fallback import Fallback
 from guard.server.core.actions.reject import Reject
-from guard.server.core.actions.review_log import Review, ReviewLog
+from guard.server.core.actions.review import Backlog, Review
+from guard.server.core.actions.review_inputs import ReviewInputs
+from guard.server.core.actions.review_log import ReviewLog
 from guard.server.core.failures import UnavailableError
 from guard.server.core.probing import Prober
 from guard.server.core.served import ServedModel
@@ -33,6 +35,8 @@ class ActionSettings:
     fallback: str | None = None
     review_log: Path | None = None
     fail_closed: bool = True
+    review_inputs: Path | None = None
+    review_mb: int = 1024
 
     def __post_init__(self) -> None:
         if self.on_brittle == "fallback" and self.fallback is None:
@@ -55,7 +59,11 @@ class Policy:
         self._probe_headers = probe_headers
         self.acts = settings.on_brittle != "flag"
         self.fail_closed = settings.fail_closed
-        self.review_log = None if settings.review_log is None else ReviewLog(settings.review_log)
+        self.backlogs: list[Backlog] = []
+        if settings.review_log is not None:
+            self.backlogs.append(Backlog(ReviewLog(settings.review_log)))
+        if settings.review_inputs is not None:
+            self.backlogs.append(Backlog(ReviewInputs(settings.review_inputs, settings.review_mb)))
         self._fallback_is_served = self.fallback in names
         self._contracts: dict[str, fallback_fit.Contract] = {}
         if self.fallback is not None and list(names) == [self.fallback]:
@@ -88,7 +96,7 @@ class Policy:
         metrics: ModelMetrics,
         served: Mapping[str, ServedModel],
     ) -> list[Action]:
-        """The log comes first, so that it has the rejected rows too."""
+        """The review comes first, so that it has the rejected rows too."""
 
         async def run(request: InferRequest) -> InferReply:
             if self._upstream is not None and not self._fallback_is_served:
@@ -99,8 +107,8 @@ class Policy:
             return await runner.run(request)
 
         actions: list[Action] = []
-        if self.review_log is not None:
-            actions.append(Review(self.review_log, name, calibration_id, metrics))
+        if self.backlogs:
+            actions.append(Review(self.backlogs, name, manifest, calibration_id, metrics))
         if self._settings.on_brittle == "reject":
             actions.append(Reject(metrics))
         if self.fallback is not None and name != self.fallback:

@@ -1,0 +1,121 @@
+"""An image processor of transformers as a framing, a mean, a std and an order of colours.
+
+This is only a reading. `calibration.inputs.pretrained` holds it to the processor itself.
+"""
+
+import io
+import os
+from dataclasses import dataclass
+from typing import Any, Literal, Self, cast
+
+import numpy as np
+from PIL import Image
+
+from guard.bundle.framing import Framing, Interpolation
+from guard.errors import GuardError, quote
+from guard.rows.images import ImageSource
+from guard.tensors import Array
+
+_DIGITS = 6  # Of a mean or a std that is read off float32 tensors.
+_PROBE_SIDE = 64
+_CONVNEXT_WARPS_FROM = 384  # At this size or more, it resizes to a square, and crops nothing.
+_LEVIT_ENLARGES = 256 / 224
+
+
+@dataclass(frozen=True)
+class ImageProcessor:
+    original: Any
+    framing: Framing
+    mean: tuple[float, ...]  # In the model's order of colours.
+    std: tuple[float, ...]
+    channels: Literal["rgb", "bgr"]
+
+    @classmethod
+    def of(cls, processor: Any, model: str) -> Self:
+        """Sizes come from its settings, and what becomes of a pixel from plain colours.
+
+        Processors rescale, offset, normalise and reorder under many names, and some do so twice.
+        """
+        framing = _framing(processor, model)
+        black, white, red = (
+            _centre(_tensor(processor, Image.new("RGB", (_PROBE_SIDE, _PROBE_SIDE), colour)), model)
+            for colour in ("black", "white", "red")
+        )
+        if not (white > black).all():
+            raise cannot_reproduce(model, "its tensor does not rise with a pixel's level")
+        mean, std = _short(-black / (white - black)), _short(1 / (white - black))
+        return cls(processor, framing, mean, std, "bgr" if red[0] == black[0] else "rgb")
+
+    def tensor(self, source: ImageSource) -> Array:
+        """[3, height, width], as transformers' pipeline makes it."""
+        from transformers.image_utils import load_image
+
+        if isinstance(source, Image.Image):
+            return _tensor(self.original, load_image(source))
+        # Not by its name, which transformers might take for an address.
+        is_path = isinstance(source, str | os.PathLike)
+        with Image.open(cast(Any, source) if is_path else io.BytesIO(cast(Any, source))) as image:
+            return _tensor(self.original, load_image(image))
+
+
+def cannot_reproduce(model: str, cause: str) -> GuardError:
+    return GuardError(
+        f"a step of the preprocessing of {model} cannot be reproduced: {cause}. A server can "
+        "resize, crop the centre and normalise; give a model that needs no more, or calibrate the "
+        "torch module on its own tensors, and have clients send those"
+    )
+
+
+def _tensor(processor: Any, image: Image.Image) -> Array:
+    outputs = processor(images=image, return_tensors="np")
+    return np.asarray(outputs["pixel_values"][0] if list(outputs) == ["pixel_values"] else ())
+
+
+def _centre(tensor: Array, model: str) -> Array:
+    if tensor.ndim != 3 or len(tensor) != 3:
+        raise cannot_reproduce(model, "it gives more or less than one tensor of three colours")
+    return tensor[:, tensor.shape[1] // 2, tensor.shape[2] // 2].astype(np.float64)
+
+
+def _short(values: Array) -> tuple[float, ...]:
+    return tuple(float(f"{value:.{_DIGITS}g}") + 0.0 for value in values)
+
+
+def _framing(processor: Any, model: str) -> Framing:
+    resize, crop = None, None
+    if getattr(processor, "do_center_crop", None):
+        crop = _sides(processor.crop_size)
+    if getattr(processor, "do_resize", None):
+        resize, own_crop = _resize(processor, model)
+        crop = own_crop or crop
+    if resize is not None and crop is None and len(resize) == 1:
+        raise cannot_reproduce(model, "it crops nothing, so each photo gives another shape")
+    if resize and crop and (crop[0] > resize[0] or crop[1] > resize[-1]):
+        raise cannot_reproduce(model, "its crop is larger than its resized image, which it pads")
+    resample = getattr(processor, "resample", None)
+    name = "bilinear" if resample is None else Image.Resampling(resample).name.lower()
+    return Framing(resize, crop, cast(Interpolation, name), "transformers")
+
+
+def _resize(processor: Any, model: str) -> tuple[tuple[int, ...], tuple[int, int] | None]:
+    """The size that it resizes to, and a crop that is part of that step."""
+    size, kind = processor.size, type(processor).__name__
+    shorter, sides = size.get("shortest_edge"), _sides(size)
+    if size.get("longest_edge") or not (shorter or sides):
+        stated = {key: value for key, value in dict(size).items() if value}
+        raise cannot_reproduce(model, f"it resizes to {quote(stated)}")
+    share = getattr(processor, "crop_pct", None)
+    if kind.startswith("ConvNext"):
+        if shorter >= _CONVNEXT_WARPS_FROM:
+            return (shorter, shorter), None
+        return (int(shorter / share),), (shorter, shorter)
+    if kind.startswith("PoolFormer") and share:
+        return tuple(dict.fromkeys(int(side / share) for side in sides or [shorter])), None
+    if kind.startswith("Levit") and shorter:
+        return (int(_LEVIT_ENLARGES * shorter),), None
+    return (shorter,) if shorter else cast(tuple[int, int], sides), None
+
+
+def _sides(size: Any) -> tuple[int, int] | None:
+    height, width = size.get("height"), size.get("width")
+    return (height, width) if height and width else None

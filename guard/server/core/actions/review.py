@@ -1,0 +1,196 @@
+"""The action behind --review-log and --review-inputs: flagged rows go to a thread that writes them.
+
+No request waits for that thread, and nothing that happens there fails one.
+"""
+
+import logging
+import re
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+import numpy as np
+
+from guard.bundle.manifest import Manifest
+from guard.capture.review import Record, ReviewHeader
+from guard.capture.store import DISK_FULL
+from guard.detection.coverage import Reason
+from guard.detection.verdict_rows import take
+from guard.detection.verdicts import NO_PREDICTION, Verdicts
+from guard.errors import GuardError
+from guard.metrics import ModelMetrics
+from guard.protocol.values import Headers
+from guard.server.core.runner import Answer
+from guard.tensors import TensorSpec
+
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 0.25
+_STOP_SECONDS = 3.0  # A disk that hangs must not keep the server from stopping.
+_MAX_WAITING_BYTES = 64 << 20
+_BYTES_A_ROW = 320  # Beside its logits and its input.
+_MAX_ID_LENGTH = 1024
+# Of W3C Trace Context: the version, the trace, the parent and the flags. An id of zeros is none.
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}\b")
+
+
+@dataclass(frozen=True)
+class Flagged:
+    """The flagged rows of one request. `verdicts` and `inputs` have those rows alone."""
+
+    review: "Review"
+    time: float
+    id: str
+    trace_id: str | None
+    rows: list[int]
+    verdicts: Verdicts
+    inputs: Sequence[Any]  # What the destination took of each.
+    size: int  # In bytes of memory.
+
+    def records(self) -> Iterator[Record]:
+        header, verdicts = self.review.header, self.verdicts
+        when = datetime.fromtimestamp(self.time, UTC).isoformat(timespec="milliseconds")
+        rivals = None if verdicts.logits is None else header.decision.rivals(verdicts.logits)
+        for place, row in enumerate(self.rows):
+            reason = 0 if verdicts.reasons is None else int(verdicts.reasons[place])
+            prediction = verdicts.prediction[place].tolist()
+            rival = None if rivals is None or reason else rivals[place].tolist()
+            is_unknown = reason and np.min(prediction) == NO_PREDICTION
+            yield Record(
+                time=when,
+                model=header.model,
+                calibration_id=header.calibration_id,
+                id=self.id,
+                row=row,
+                prediction=prediction,
+                brittle=bool(verdicts.brittle[place]),
+                margin=float(verdicts.margin[place]),
+                risk=float(verdicts.risk[place]),
+                logit_margin=float(verdicts.logit_margin[place]),
+                uncovered=bool(verdicts.uncovered[place]),
+                reason=Reason(reason).label if reason else None,
+                class_name=None if is_unknown else header.name(prediction),
+                rival=None if rival is None else header.name(rival),
+                trace_id=self.trace_id,
+            )
+
+
+class Destination(Protocol):
+    """Where flagged rows are written."""
+
+    flag: str
+    remedy: str  # Where it cannot be written at all.
+
+    def open(self) -> None:
+        """Try it at the start. Raises `OSError`."""
+
+    def counts(self, metrics: ModelMetrics) -> dict[str, int]:
+        """A model's rows, by what became of them here."""
+
+    def inputs(self, answer: Answer, rows: list[int]) -> tuple[Sequence[Any], int]:
+        """On the event loop: a copy of what it keeps of those rows, and the bytes that takes."""
+
+    def write(self, requests: Sequence[Flagged]) -> OSError | None:
+        """On the thread. It counts each row's outcome, and returns any failure."""
+
+
+class Backlog:
+    """The rows that wait for one destination, and the thread that writes them."""
+
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
+        self._waiting: deque[Flagged] = deque()
+        self._bytes: Counter[str] = Counter()  # Each thread counts under a key of its own.
+        self._failing = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """A place that cannot be written is refused. A full disk must stop no server."""
+        try:
+            self.destination.open()
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise GuardError(
+                    f"cannot write {error.filename}: {error.strerror}; {self.destination.remedy}"
+                ) from error
+            self._note(error)
+        stop = threading.Event()
+        thread = threading.Thread(target=self._work, args=[stop], name="review", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join(_STOP_SECONDS)
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes["offered"] - self._bytes["taken"] > _MAX_WAITING_BYTES
+
+    def add(self, flagged: Flagged) -> None:
+        self._bytes["offered"] += flagged.size
+        self._waiting.append(flagged)
+
+    def _work(self, stop: threading.Event) -> None:
+        last = False
+        while not last:
+            last = stop.wait(_FLUSH_SECONDS)
+            if self._waiting:
+                self._write([self._waiting.popleft() for _ in range(len(self._waiting))])
+
+    def _write(self, requests: list[Flagged]) -> None:
+        try:
+            self._note(self.destination.write(requests))
+        except Exception:  # The thread must outlive a fault of ours.
+            log.exception("flagged rows were lost", extra={"flag": self.destination.flag})
+        self._bytes["taken"] += sum(each.size for each in requests)
+
+    def _note(self, error: OSError | None) -> None:
+        if error is not None and not self._failing:
+            message = "flagged rows cannot be written for review; requests are not affected"
+            log.error(message, extra={"flag": self.destination.flag, "cause": error.strerror})
+        self._failing = error is not None
+
+
+class Review:
+    """One model's action."""
+
+    outputs: Sequence[TensorSpec] = ()
+
+    def __init__(
+        self,
+        backlogs: Sequence[Backlog],
+        name: str,
+        manifest: Manifest,
+        calibration_id: str,
+        metrics: ModelMetrics,
+    ) -> None:
+        self._backlogs = backlogs
+        self.header = ReviewHeader.of(name, calibration_id, manifest)
+        self.parts = manifest.model.input_map.parts(manifest.model.input)
+        self.metrics = metrics
+
+    async def act(self, answer: Answer, rows: list[int]) -> None:
+        if not rows:
+            return
+        request, verdicts = answer.request, take(answer.verdicts(), np.array(rows))
+        sender = time.time(), request.id[:_MAX_ID_LENGTH], _trace_id(request.headers)
+        size = _BYTES_A_ROW * len(rows) + (0 if verdicts.logits is None else verdicts.logits.nbytes)
+        for backlog in self._backlogs:
+            if backlog.is_full:
+                backlog.destination.counts(self.metrics)["dropped"] += len(rows)
+                continue
+            inputs, more = backlog.destination.inputs(answer, rows)
+            backlog.add(Flagged(self, *sender, rows, verdicts, inputs, size + more))
+
+
+def _trace_id(headers: Headers) -> str | None:
+    for key, value in headers:
+        if key == "traceparent" and (found := _TRACEPARENT.match(str(value))):
+            return found[1]
+    return None
