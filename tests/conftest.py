@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+from onnx.helper import make_node
 
 import calibration
 from guard.cli import main
+from support import photos
+from support.bundles import PLAIN
 from support.docs import commands
-from support.graphs import linear_model, random_linear, random_rows, relu_model, save
+from support.graphs import linear_model, make_model, random_linear, random_rows, relu_model, save
 from support.outside import shared
 from support.running import GUARD, on_every_core, serving, succeed
 from support.tables import THREAT, applicants, scorecard
@@ -106,6 +109,39 @@ def scorecard_bundle(made_once):
         calibration.calibrate(model, applicants(800), eps=0.4, out=out, **decision, **THREAT)
 
     return made_once("scorecard", fill) / "scorecard"
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A calibrated linear model of photos, which it takes as `support.photos.by_pillow` says."""
+
+    weight: np.ndarray
+    model: Path
+    photos: list
+    bundle: Path
+
+    def logits(self, x):
+        return np.float32(x.reshape(len(x), -1) @ self.weight)
+
+    def logits_of(self, files):
+        return self.logits(np.stack(list(map(photos.by_pillow, files))))
+
+
+@pytest.fixture(scope="session")
+def pictures(made_once):
+    weight = np.random.default_rng(0).normal(size=(192, 3)) / 4
+
+    def fill(folder):
+        nodes = [make_node("Flatten", ["x"], ["a"]), make_node("MatMul", ["a", "w"], ["y"])]
+        model = save(make_model(nodes, ["N", 3, 8, 8], ["N", 3], w=weight), folder)
+        photos.write_photos(folder / "photos", 400)
+        options = {"resize": (10, 10), "crop": 8, "interpolation": "bicubic", "mean": 0.5}
+        options |= {"class_names": photos.NAMES, "out": folder / "pictures", **PLAIN}
+        calibration.calibrate(model, folder / "photos", eps=2 / 255, **options)
+
+    folder = made_once("pictures", fill)
+    paths = sorted((folder / "photos").iterdir())
+    return Pictures(weight, folder / "model.onnx", paths, folder / "pictures")
 
 
 @pytest.fixture(scope="session")

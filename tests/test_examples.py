@@ -77,7 +77,7 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     ((_, *margins),) = commands(PAGE, "guard margins")
     assert guard(*margins)[0] == 0
     ((prediction, margin, name),) = pd.read_csv("margins.csv").itertuples(index=False)
-    pixels = np.array(Image.open("photos/Flower.JPG").resize((383, 256), Image.BILINEAR))
+    pixels = np.array(Image.open("photos/Flower.JPG").resize((383, 256), Image.BICUBIC))
     pixels = (pixels[16:240, 80:304] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     logits = names["module"](torch.tensor(pixels).float().permute(2, 0, 1)[None]).logits
     assert (prediction, name) == (logits.argmax(), "Flower.JPG")

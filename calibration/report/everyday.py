@@ -151,7 +151,8 @@ def _jpeg(photo: _Photo) -> Array:
 
 def _shift(photo: _Photo) -> Array:
     """To the right, by a pixel of the model's input. The left edge is repeated."""
-    return np.hstack([photo.framed[:, :1], photo.framed[:, :-1]]) / photo.white
+    shifted: Array = np.hstack([photo.framed[:, :1], photo.framed[:, :-1]])
+    return shifted / photo.white
 
 
 def _interpolation(photo: _Photo) -> Array:

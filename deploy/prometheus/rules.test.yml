@@ -287,10 +287,13 @@ tests:
       - {series: 'guard_fallback_rows_total{model="fine", outcome="failed"}', values: 0+2x30}
       - {series: 'guard_review_log_rows_total{model="full", outcome="failed"}', values: 0+1x30}
       - {series: 'guard_review_log_rows_total{model="fine", outcome="written"}', values: 0+99x30}
+      - {series: 'guard_review_input_rows_total{model="full", outcome="over_quota"}', values: 0+1x30}
+      - {series: 'guard_review_input_rows_total{model="fine", outcome="unreadable"}', values: 0+1x30}
     promql_expr_test:
       - expr: count by (alertname, model) (last_over_time(ALERTS{alertstate="firing"}[30m]))
         eval_time: 30m
         exp_samples:
           - {labels: '{alertname="GuardErrors", model="hung"}', value: 1}
           - {labels: '{alertname="GuardFallbackFailing", model="slow"}', value: 1}
+          - {labels: '{alertname="GuardReviewInputsNotKept", model="full"}', value: 1}
           - {labels: '{alertname="GuardReviewLogFailing", model="full"}', value: 1}

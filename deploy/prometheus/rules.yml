@@ -246,6 +246,15 @@ groups:
           summary: Flagged rows of {{ $labels.model }} are missing from the review log.
           runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardreviewlogfailing'
 
+      - alert: GuardReviewInputsNotKept
+        expr: |
+          sum by (namespace, model) (increase(guard_review_input_rows_total{outcome=~"over_quota|failed|dropped"}[15m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Flagged inputs of {{ $labels.model }} are not being kept for review.
+          runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardreviewinputsnotkept'
+
       # A rejection for a flagged row has the status FAILED_PRECONDITION, and is no error.
       - alert: GuardErrors
         expr: |

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from itertools import compress
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch
 from guard import Client, Guard
 from support.graphs import random_rows
 from support.images import building
+from support.photos import instances, odd_files
 from support.rest import INFER, PREDICT, outputs_of, send, v2_body
 from support.running import Server, eventually, free_port, succeed
 from support.wire import infer
@@ -91,6 +93,23 @@ def test_the_serving_image_answers_as_its_user_is_healthy_and_drains(
         assert not serve_image.is_healthy(env)
         assert sandbox.wait(30) == 0
     assert len((tmp_path / "review/flagged.jsonl").read_text().splitlines()) == 4 * sum(expected)
+
+
+def test_the_serving_image_decodes_images_and_keeps_the_flagged(
+    serve_image, pictures, on_loopback, tmp_path
+):
+    volumes = volumes_of(serve_image, tmp_path, "review")
+    volumes["/bundles/model"] = shutil.copytree(pictures.bundle, tmp_path / "model")
+    files = [*odd_files().values(), *(path.read_bytes() for path in pictures.photos[:30])]
+    env = on_loopback | {"GUARD_REVIEW_INPUTS": "/review"}
+    with serve_image.started(env=env, volumes=volumes) as (sandbox, first):
+        server = Server(sandbox, **json.loads(sandbox.stdout.readline()))
+        reply = send(server.http, PREDICT, instances(files))[1]
+        stop(serve_image, first)
+        assert sandbox.wait(30) == 0
+    np.testing.assert_allclose(reply["predictions"], pictures.logits_of(files), atol=1e-4)
+    kept = {path.read_bytes() for path in tmp_path.glob("review/**/*.jpg")}
+    assert kept >= set(compress(files[-30:], reply["guard_brittle"][-30:])) != set()
 
 
 @pytest.mark.release

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-import calibration
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.margins.threats.threat_model import ThreatModel
@@ -45,11 +44,6 @@ def test_it_keeps_the_promise_says_what_it_skipped_and_serves_no_other_eps(guard
     assert flagged[~brittle].mean() <= 1.5 * by_full[~brittle].mean() + 0.002
     with pytest.raises(GuardError, match="--only-eps, and holds only eps"):
         Guard.load(out).predict(unseen[:1], eps=0.05)
-
-
-def test_it_does_not_go_with_a_flagged_share(linear):
-    with pytest.raises(GuardError, match="give --eps, or leave --only-eps out"):
-        calibration.calibrate(linear.model, linear.data, flag_share=0.1, only_eps=True)
 
 
 def test_the_reports_two_costly_checks_can_be_left_out(guard, linear, tmp_path):

@@ -88,6 +88,7 @@ def test_the_id_outlasts_an_editor_and_a_copy_but_not_a_change(tmp_path, name):
         ("6-gradient", "points.npy"),
         (7, "points.npy"),
         ("7-cascade", "points.npy"),
+        (8, "photos"),
     ],
 )
 def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, table):

@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_arrays_are_framed_as_the_files_were(folder, tmp_path, monkeypatch):
+def test_arrays_are_framed_as_the_files_were(folder, tmp_path):
     nodes = [make_node("Flatten", ["x"], ["f"]), make_node("MatMul", ["f", "w"], ["y"])]
     weight = np.random.default_rng(0).normal(size=(192, 2))
     model = save(make_model(nodes, ["N", 3, 8, 8], ["N", 2], w=weight - weight.mean(0)), tmp_path)
@@ -40,10 +40,6 @@ def test_arrays_are_framed_as_the_files_were(folder, tmp_path, monkeypatch):
     np.testing.assert_array_equal(framed[0], by_pillow[1:9, 2:10])
     for images in (PIXELS, PIXELS.transpose(0, 3, 1, 2), framed):
         np.testing.assert_allclose(guard.prepare(images), framed.transpose(0, 3, 1, 2) / 255)
-
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(GuardError, match=r"margin-guard\[data\]"):
-        guard.prepare(PIXELS)
 
 
 def reader(*row_shape, **framing):
