@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,7 @@ def in_turns(
     for start in range(0, len(files), A_TURN):
         for name, way in ways.items():
             is_served = name in ("REST", "gRPC")
-            clock = (lambda: cpu_seconds(server)) if is_served else time.process_time
+            clock = partial(cpu_seconds, server) if is_served else time.process_time
             os.sched_setaffinity(0, [CALLER_CORE if is_served else SERVER_CORE])
             before = clock()
             classes[name] += map(way, files[start : start + A_TURN])

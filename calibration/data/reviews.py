@@ -16,6 +16,7 @@ from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import read_table
+from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import AS_THEY_ARE
 from guard.capture import review
@@ -62,10 +63,11 @@ class KeptInput:
             ]
         return {preprocessing.feature_name(place): cell for place, cell in enumerate(cells)}
 
-    def values(self) -> Array:
-        """One row in data units and the model's layout, from its tensor or its image."""
+    def values(self, framing: Framing | None = None) -> Array:
+        """One row in data units and the model's layout. An image file may get another `framing`."""
         preprocessing = self.header.preprocessing
         if self.is_image_file:
+            preprocessing = replace(preprocessing, framing=framing or preprocessing.framing)
             reader = RowReader(self.header.input, InputMap(), preprocessing)
             with opened(self.path, 0, reader.framing) as picture:
                 return np.asarray(preprocessing.as_stored(reader.arranged_image(picture))[0])
@@ -141,7 +143,7 @@ def read_review(folder: Path, files: Sequence[tuple[str, ...]], reading: Reading
     elif kept[0].header.preprocessing.is_table:
         source = read_table(_table(folder, kept), reading, text_array(ids))
     else:
-        source = _tensors(kept, text_array(ids))
+        source = _tensors(kept, text_array(ids), reading.framing)
     return replace(source, is_flagged=True)
 
 
@@ -166,18 +168,20 @@ def _table(folder: Path, kept: Sequence[KeptInput]) -> Table:
     return Table.of(str(folder), None if names is None else list(names), cells)
 
 
-def _tensors(kept: Sequence[KeptInput], ids: Array) -> Source:
+def _tensors(kept: Sequence[KeptInput], ids: Array, framing: Framing | None) -> Source:
     preprocessing = kept[0].header.preprocessing
-    first = kept[0].values()
+    first = kept[0].values(framing)
 
     def read(index: Array) -> Array:
-        rows = [kept[row].values() for row in index.tolist()]
+        rows = [kept[row].values(framing) for row in index.tolist()]
         return np.array(rows, first.dtype).reshape(len(rows), *first.shape)
 
     white = preprocessing.white if (preprocessing.white or 0) > AS_THEY_ARE else None
     rows = StoredRows((len(kept), *first.shape), first.dtype, read, white)
     return Source(
-        len(kept), lambda index: Part(rows.take(index), ids[index]), framing=preprocessing.framing
+        len(kept),
+        lambda index: Part(rows.take(index), ids[index]),
+        framing=framing or preprocessing.framing,
     )
 
 

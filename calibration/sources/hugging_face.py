@@ -30,7 +30,6 @@ _CONFIG = "config.json"
 _PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _SAFE_WEIGHTS, _PICKLED_WEIGHTS = "model*.safetensors*", "pytorch_model*.bin*"
 _OWN_CLASSES = ("AutoConfig", "AutoModelForImageClassification", "AutoImageProcessor")
-_TEXT_KEYS = ("vocab_size", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -181,7 +180,7 @@ def _check_is_classifier(model: str, config: Mapping[str, Any], has_code: bool) 
     kinds = config.get("architectures")
     kind = str(kinds[0]) if isinstance(kinds, list) and kinds else str(config.get("model_type"))
     is_stated = "ForImageClassification" in kind or has_code
-    if not is_stated and any(key in config for key in _TEXT_KEYS):
+    if not is_stated and "vocab_size" in config:
         raise GuardError(
             f"{model} is a model of text or speech ({quote(kind)}), and no image classifier. "
             "Tokens have no small changes to measure; give an image classifier"

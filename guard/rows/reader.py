@@ -11,7 +11,6 @@ from guard.bundle.preprocessing import (
     AS_THEY_ARE,
     DEEP_WHITE,
     FEWEST_PIXELS,
-    NO_PIXELS,
     Preprocessing,
     finite_range,
     fits_layout,
@@ -35,9 +34,9 @@ class RowReader:
 
     @property
     def takes_images(self) -> bool:
-        """Whether the model's rows may be pixels, in units that an image file can be read in."""
+        """Whether the model's rows may be images."""
         shape, white = self.preprocessing.row_shape, self.schema.white
-        if self.input_map.is_joined or self.preprocessing.is_table or white == NO_PIXELS:
+        if self.input_map.is_joined or self.preprocessing.is_table:
             return False
         return len(shape) > 1 or shape[0] >= FEWEST_PIXELS or (white or 0) > AS_THEY_ARE
 

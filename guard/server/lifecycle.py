@@ -111,12 +111,12 @@ async def running(
             registry.register(capture := Capture(settings.capture, list(paths)))
             stack.enter_context(capture.running())
         policy = Policy(settings.actions, list(paths), upstream, settings.models.probe_headers)
-        for backlog in policy.backlogs:
-            stack.enter_context(backlog.running())
 
         arena.share(import_onnxruntime())
         given = settings.max_memory_mb
         memory = Memory(container_limit() if given is None else given << 20)
+        for backlog in policy.backlogs:
+            stack.enter_context(backlog.running(memory.limit))
         models = Models(paths, settings.models, metrics, policy, memory, upstream, capture)
         stack.push_async_callback(models.close)
         if upstream is not None:

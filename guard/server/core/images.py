@@ -17,6 +17,7 @@ import numpy as np
 
 from guard.backends.cpus import available_cpus
 from guard.bundle.manifest import Manifest
+from guard.bundle.preprocessing import NO_PIXELS
 from guard.errors import GuardError, quote
 from guard.protocol.raw import split_texts
 from guard.protocol.values import IMAGE_INPUT, InferRequest, Tensor, check_rows
@@ -76,7 +77,7 @@ class ImageInput:
         self._decoders = decoders
         self._own_names = [part.name for part in model.input_map.parts(model.input)]
         self._name = None if IMAGE_INPUT in self._own_names else IMAGE_INPUT
-        self.is_taken = self._reader.takes_images
+        self.is_taken = self._reader.takes_images and self._reader.schema.white != NO_PIXELS
 
     def is_in(self, request: InferRequest) -> bool:
         for tensor in request.inputs:  # noqa: SIM110 (a generator would cost every request)

@@ -185,6 +185,7 @@ def test_its_own_files_outrank_like_and_no_flag_overrides_them(guard, folder, hu
         (transformers.BertConfig(architectures=["BertForSequenceClassification"]), "of text"),
         (transformers.GPT2Config(), "of text"),
         (transformers.ViTConfig(architectures=["ViTModel"]), "'ViTModel', and no image"),
+        (transformers.YolosConfig(architectures=["YolosForObjectDetection"]), "Detection', and no"),
         (transformers.ResNetConfig(problem_type="regression"), "is a regressor"),
         (transformers.ResNetConfig(pretrained_cfg={"crop_pct": 0.95}), "crop_pct 0.95"),
         (transformers.ResNetConfig(), "has no preprocessor_config.json"),

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 0.25
 _STOP_SECONDS = 3.0  # A disk that hangs must not keep the server from stopping.
 _MAX_WAITING_BYTES = 64 << 20
+_SHARE_OF_MEMORY = 0.05  # Of a limit. It is part of the slack that requests leave.
 _BYTES_A_ROW = 320  # Beside its logits and its input.
 _MAX_ID_LENGTH = 1024
 # Of W3C Trace Context: the version, the trace, the parent and the flags. An id of zeros is none.
@@ -106,11 +107,14 @@ class Backlog:
         self.destination = destination
         self._waiting: deque[Flagged] = deque()
         self._bytes: Counter[str] = Counter()  # Each thread counts under a key of its own.
+        self._most_bytes = _MAX_WAITING_BYTES
         self._failing = False
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, memory_limit: int | None) -> Iterator[None]:
         """A place that cannot be written is refused. A full disk must stop no server."""
+        if memory_limit is not None:
+            self._most_bytes = min(_MAX_WAITING_BYTES, int(_SHARE_OF_MEMORY * memory_limit))
         try:
             self.destination.open()
         except OSError as error:
@@ -130,7 +134,7 @@ class Backlog:
 
     @property
     def is_full(self) -> bool:
-        return self._bytes["offered"] - self._bytes["taken"] > _MAX_WAITING_BYTES
+        return self._bytes["offered"] - self._bytes["taken"] > self._most_bytes
 
     def add(self, flagged: Flagged) -> None:
         self._bytes["offered"] += flagged.size
