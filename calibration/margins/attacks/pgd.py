@@ -151,7 +151,7 @@ class _Descent:
         self, index: Tensor, rows: Rows, step: Tensor, rival: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Keep each step that makes an example. Returns the gaps left, and their weights there."""
-        points = rows.space.clip(rows.moved(step))
+        points = self._within_eps(rows, step)
         logits = torch.from_numpy(self._classifier.served_logits(points.numpy()))
         length = self._norm.length(rows.space.step_of(points - rows.x))
         found = (rows.goal.lead(logits) < -rows.clearance / 2) & (length <= self._eps)
@@ -159,6 +159,15 @@ class _Descent:
         if rows.goal.is_curved:
             weights = rows.goal.weights(rival, logits)
         return rows.goal.gap(rival, weights, logits) + 2 * rows.clearance, weights
+
+    def _within_eps(self, rows: Rows, step: Tensor) -> Tensor:
+        """The moved rows. Where float32 is too coarse for `_INSIDE`, they are rounded inward."""
+        points = rows.space.clip(rows.moved(step))
+        taken = rows.space.step_of(points - rows.x)
+        if not (is_past := self._norm.length(taken) > self._eps).any():
+            return points
+        overshoots = is_past[:, None] & (taken.abs() > step.abs())
+        return torch.where(overshoots, points.nextafter(rows.x), points)
 
     def _secant(self, gap: Tensor, left: Tensor) -> Tensor:
         """Where the gap would close, if it fell evenly along the step. 0 if `left` is NaN."""

@@ -7,6 +7,7 @@ import pytest
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
+from calibration.margins.attacks.pgd import settle
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.work import working
 from calibration.workflows.forecast import forecast
@@ -44,6 +45,23 @@ def test_it_keeps_the_promise_says_what_it_skipped_and_serves_no_other_eps(guard
     assert flagged[~brittle].mean() <= 1.5 * by_full[~brittle].mean() + 0.002
     with pytest.raises(GuardError, match="--only-eps, and holds only eps"):
         Guard.load(out).predict(unseen[:1], eps=0.05)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+def test_pgd_confirms_rows_at_an_eps_near_the_rounding_of_their_values(linear, norm):
+    """ImageNet models flip under a hundredth of a pixel level, where float32 has few steps."""
+    x, eps = random_rows(60), 1e-3
+    problem = load_problem(linear.model, x + np.float32(30), mean=30)
+    logits = np.sort(linear.logits(x))
+    rivals = linear.logits(x).argsort()[:, -2:]
+    toward = (linear.weight[:, rivals[:, 0]] - linear.weight[:, rivals[:, 1]]).T
+    share = (logits[:, -1] - logits[:, -2]) / (toward**2).sum(1)
+    near = np.float32(x + toward * (share[:, None] - 1e-4 / np.abs(toward).sum(1, keepdims=True)))
+    brittle = exact_margin(linear.weight, linear.bias, near, norm) < eps / 2
+    threat = ThreatModel.of(norm, problem.preprocessing)
+    settled = settle(problem.classifier, near + np.float32(30), threat, eps, 1.5, (2.5,))
+    assert brittle.sum() > 40
+    assert (settled.distance[brittle] <= eps).all()
 
 
 def test_the_reports_two_costly_checks_can_be_left_out(guard, linear, tmp_path):
