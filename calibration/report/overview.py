@@ -1,15 +1,23 @@
 """A report's first screen, for a reader who knows neither the model nor the method."""
 
+import re
+
 from calibration.report.figures import Report
 from calibration.report.units import Unit
 from guard.bundle.preprocessing import WHITE
 
 _MOST = 0.5
+_UNSEEN_LEVELS = 2.001
 _REVIEWABLE_SHARE = 0.1
 
 
 def noun(report: Report) -> str:
     return "image" if report.everyday_changes else "input"
+
+
+def model_name(report: Report) -> str:
+    """Without the commit of a Hub model, which "What was measured" has."""
+    return re.sub(r"^(hf:.*)@.*", r"\1", report.model.name or "")
 
 
 def flags_most(report: Report) -> bool:
@@ -23,7 +31,7 @@ def headline(report: Report) -> str:
     few = f"{flags / 10:.0f} in 100" if flags >= 50 else f"{flags} in 1,000"
     return (
         f"{'About ' + few if flags else 'Fewer than 1 in 1,000'} {inputs} would be flagged for "
-        f"review, among them {report.recall:.0%} of those with a brittle decision."
+        f"review, among them {int(100 * report.recall)}% of those with a brittle decision."
     )
 
 
@@ -54,7 +62,9 @@ def _limit(report: Report) -> str:
         total = "add up to" if report.norm == "l1" else "have a root sum of squares of"
         return f"the changes of all its values {total} at most {size}{_in_units(report)}"
     if report.everyday_changes and report.eps < 1:
-        return f"no pixel moves by more than {report.eps * WHITE:.3g} of its {WHITE} levels"
+        levels = report.eps * WHITE
+        unseen = ", which is too little to see" if levels <= _UNSEEN_LEVELS else ""
+        return f"no pixel moves by more than {levels:.3g} on its scale from 0 to {WHITE}{unseen}"
     return f"no value moves by more than {size}{_in_units(report)}"
 
 

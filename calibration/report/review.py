@@ -12,7 +12,6 @@ from calibration.data.reading import as_name, text_array
 from calibration.data.reviews import KeptInput
 from calibration.progress import in_batches
 from calibration.report.templates import TEMPLATES, image_url
-from calibration.report.units import Unit
 from guard.bundle.framing import Framing, channels_last
 from guard.bundle.preprocessing import AS_THEY_ARE, WHITE
 from guard.capture.review import Cell, Decision
@@ -60,7 +59,6 @@ def review_page(kept: Sequence[KeptInput], limit: int) -> str:
         uncovered=sum(each.record.uncovered for each in kept),
         in_words=in_words,
         as_name=as_name,
-        unit_of=Unit.of,
     )
 
 

@@ -77,7 +77,7 @@ def test_the_first_screen_says_what_brittle_means_shows_it_and_counts_the_review
     assert first.count('<img alt="A brittle input"') == 3
     text = text_of(page).partition("Does it foresee")[0]
     assert f"About {flags['flags'] / 10:.0f} in 100 images would be flagged" in text
-    assert "no pixel moves by more than 2 of its 255 levels" in text
+    assert "no pixel moves by more than 2 on its scale from 0 to 255, which is too little" in text
     assert f"{flags['flags']} reviews in 1,000 requests" in text
     assert len(re.findall(r"(?:ant|bee|cat) turns into", text)) == 3
     assert not re.search(r"\b(eps|norm|margin|scorer|Linf|PGD)\b", text)

@@ -51,7 +51,7 @@ def test_it_keeps_the_promise_says_what_it_skipped_and_serves_no_other_eps(guard
 def test_pgd_confirms_rows_at_an_eps_near_the_rounding_of_their_values(linear, norm):
     """ImageNet models flip under a hundredth of a pixel level, where float32 has few steps."""
     x, eps = random_rows(60), 1e-3
-    problem = load_problem(linear.model, x + np.float32(30), mean=30)
+    problem = load_problem(linear.model, x + np.float32(300), mean=300)
     logits = np.sort(linear.logits(x))
     rivals = linear.logits(x).argsort()[:, -2:]
     toward = (linear.weight[:, rivals[:, 0]] - linear.weight[:, rivals[:, 1]]).T
@@ -59,7 +59,7 @@ def test_pgd_confirms_rows_at_an_eps_near_the_rounding_of_their_values(linear, n
     near = np.float32(x + toward * (share[:, None] - 1e-4 / np.abs(toward).sum(1, keepdims=True)))
     brittle = exact_margin(linear.weight, linear.bias, near, norm) < eps / 2
     threat = ThreatModel.of(norm, problem.preprocessing)
-    settled = settle(problem.classifier, near + np.float32(30), threat, eps, 1.5, (2.5,))
+    settled = settle(problem.classifier, near + np.float32(300), threat, eps, 1.5, (2.5,))
     assert brittle.sum() > 40
     assert (settled.distance[brittle] <= eps).all()
 
