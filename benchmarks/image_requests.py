@@ -41,7 +41,7 @@ MODELS: dict[str, tuple[Any, ...]] = {
     "microsoft/resnet-50": (256, "BICUBIC", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "google/vit-base-patch16-224": ((224, 224), "BILINEAR", (0.5,), (0.5,)),
 }
-SIZES = {"0.3 megapixels": ((640, 480), 100), "12 megapixels": ((4000, 3000), 20)}
+SIZES = {"0.3 megapixels": ((640, 480), 100), "12 megapixels": ((4000, 3000), 40)}
 SHORT = ["--flag-share=0.5", "--only-eps", "--recall=0.6", "--confidence=0.6"]
 CALIBRATION_PHOTOS, A_TURN, SIDE = 64, 5, 224
 

@@ -31,6 +31,7 @@ from guard.tensors import TEXT
 _MOST_THREADS = 8
 _USUAL_BYTES = 48 << 20  # Enough for about three megapixels, and claimed before a header is read.
 _USUAL_SHARE = 1 / 16  # Of a tight memory's room, in its place.
+_KEPT_BYTES = 128 << 20  # Of pixels, from one large image to the next. Or that share, if less.
 _TURN_SECONDS = 0.005  # Then a request with many images lets the others have a turn.
 _WAIT_FOR_MEMORY_SECONDS = 10.0
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -48,6 +49,8 @@ class Decoders:
     async def run(self, job: Callable[[int], int], needed: int, request: InferRequest) -> int:
         """Call `job` on a thread with the bytes that it may take, which are at least `needed`."""
         usual = min(_USUAL_BYTES, int(_USUAL_SHARE * self._memory.room))
+        if needed > usual:
+            _keep_blocks(min(_KEPT_BYTES, int(_USUAL_SHARE * self._memory.room)))
         turn = self._turns[needed > usual]
         await turn.acquire()
         claim = Claim(self._memory)
@@ -135,6 +138,13 @@ class _Decoding:
             if time.monotonic() > end:
                 break
         return 0
+
+
+def _keep_blocks(size: int) -> None:
+    """Let Pillow reuse that much. Fresh pages would cost a quarter as much as the decoding."""
+    from PIL import Image
+
+    Image.core.set_blocks_max(size // Image.core.get_block_size())
 
 
 def _count(sent: Tensor) -> int:
