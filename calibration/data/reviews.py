@@ -52,9 +52,9 @@ class KeptInput:
 
     @cached_property
     def cells(self) -> dict[str, Cell]:
-        """A table's row by column, in the units that calibration's data had."""
+        """A table's row by column, in the units that calibration's data had. Others have none."""
         preprocessing, cells = self.header.preprocessing, self.record.cells or []
-        if preprocessing.normalises:
+        if cells and preprocessing.normalises:
             sent = [np.nan if each is None or isinstance(each, str) else each for each in cells]
             values = self._in_data_units(np.array(sent, self.header.input.dtype))
             cells = [

@@ -141,7 +141,8 @@ def calibrate(
             margins = _measure(work, threat, settings, reuse, pilot)
         elif chooses_first:
             choice = choose_eps_first(work, scorer_inputs, threat, settings, flag_share, rng)
-            margins = _measure(work, threat, choice.settings, reuse, None)
+            if choice is not None:
+                margins = _measure(work, threat, choice.settings, reuse, None)
         # Gradients that mislead the attack have misled the choice of eps too.
         if flag_share is not None and (choice is None or margins.masked):
             choice = None

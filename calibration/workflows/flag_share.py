@@ -8,6 +8,7 @@ import numpy as np
 from calibration.config import CalibrateSettings
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.units import Unit
+from calibration.running.measure import measure_by_attack
 from calibration.running.triage import estimate_margins, first_order_margins
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidates
@@ -24,11 +25,13 @@ from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.fit import fit_candidates
 from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
+from guard.errors import GuardError
 from guard.tensors import Array
 
 # PGD estimates a margin well near the eps that it runs at. Past these ratios it is run again.
 _NEAR_ENOUGH = (0.5, 1.25)
 _MOST_ROUNDS = 3
+_ROWS_CHECKED = {False: 4, True: 1}  # For gradient masking, by whether the model is large.
 _BRITTLE_OF_FLAGGED = 0.7  # A first guess.
 
 
@@ -58,25 +61,24 @@ def choose_eps_first(
     settings: CalibrateSettings,
     share: float,
     rng: np.random.Generator,
-) -> Choice:
-    """For --only-eps: from estimated margins of the fitting rows, before any other is attacked."""
+) -> Choice | None:
+    """For --only-eps: from estimated margins of the fitting rows, before any other is attacked.
+
+    It is None where the estimates lead to no eps because the model's gradients mislead.
+    """
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     problem = work.problem
     split = split_at_random(work.first_copies(), problem.exempt, rng, held_out_for(share, needed))
     fitting = _Fitting(work, split, settings, share)
-    by_logits = logit_margin(problem.decision_scores[split.fit])
-    margin = np.full(len(problem), np.inf, np.float32)
-
-    rough = first_order_margins(work, threat, split.fit)
-    eps = float(np.quantile(rough, _BRITTLE_OF_FLAGGED * share)) if len(rough) else 0
-    for _ in range(_MOST_ROUNDS):
-        if eps > 0:
-            margin[split.fit] = estimate_margins(work, threat, eps, settings.effort, split.fit)
-        tried, eps = eps, fitting.with_eps(by_logits, margin).eps
-        if _NEAR_ENOUGH[0] * tried <= eps <= _NEAR_ENOUGH[1] * tried:
-            break
-    choice = fitting.choose(scorer_inputs, margin, rng)
-    check_fitting_rows(margin[fitting.requests], split, choice.settings.eps, share, needed)
+    try:
+        margin = fitting.estimated_margins(threat)
+        choice = fitting.choose(scorer_inputs, margin, rng)
+        check_fitting_rows(margin[fitting.requests], split, choice.settings.eps, share, needed)
+    except GuardError:
+        few = np.sort(work.subsample(split.fit, _ROWS_CHECKED[problem.classifier.is_large]))
+        if measure_by_attack(work, threat, settings.effort, settings.seed, index=few).masked:
+            return None
+        raise
     return choice
 
 
@@ -87,6 +89,21 @@ class _Fitting:
         self._work, self._split, self._settings, self._share = work, split, settings, share
         others = np.setdiff1d(np.arange(len(work.problem)), split.held_out)
         self.requests = work.first_copies()[others]  # Each by its first copy.
+
+    def estimated_margins(self, threat: ThreatModel) -> Array:
+        """By a short PGD near the eps that they lead to. They are infinite for the other rows."""
+        work, fit, effort = self._work, self._split.fit, self._settings.effort
+        by_logits = logit_margin(work.problem.decision_scores[fit])
+        margin = np.full(len(work.problem), np.inf, np.float32)
+        rough = first_order_margins(work, threat, fit)
+        eps = float(np.quantile(rough, _BRITTLE_OF_FLAGGED * self._share)) if len(rough) else 0
+        for _ in range(_MOST_ROUNDS):
+            if eps > 0:
+                margin[fit] = estimate_margins(work, threat, eps, effort, fit)
+            tried, eps = eps, self.with_eps(by_logits, margin).eps
+            if _NEAR_ENOUGH[0] * tried <= eps <= _NEAR_ENOUGH[1] * tried:
+                break
+        return margin
 
     def with_eps(self, fit_scores: Array, margin: Array) -> CalibrateSettings:
         """At which a scorer that gives the fitting rows these scores would flag the share."""

@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import calibration
 from calibration.data.dataset import load_dataset
 from guard import Client, Guard
 from guard.bundle.decision import DecisionRule
+from support.bundles import PLAIN
 from support.graphs import random_rows
 from support.outside import ROOT
 from support.photos import NAMES, instances
@@ -89,6 +91,33 @@ def test_the_page_has_the_most_brittle_first_and_keeps_text_as_text(guard, kept,
     assert places == sorted(places)
     guard("review", folder, "--limit", 2, "-o", tmp_path / "two.html")
     assert Page(tmp_path / "two.html").tags.count("img") == 2
+
+
+def test_the_table_lists_each_photo_for_labelling(guard, kept, tmp_path):
+    folder, paths, verdicts = kept
+    assert guard("review", folder, "-o", tmp_path / "list.csv")[0] == 0
+    rows = pd.read_csv(tmp_path / "list.csv")
+    assert len(rows) == verdicts.brittle.sum()
+    for file, row, name in zip(rows["file"], rows["row"], rows["class"], strict=True):
+        assert (folder / file).read_bytes() == paths[row].read_bytes()
+        assert name == NAMES[verdicts.prediction[row]]
+
+
+def test_a_normalised_table_comes_back_in_its_own_units(guard, linear, tmp_path):
+    frame = pd.DataFrame(random_rows(400) * 10 + 50, columns=["=flat", "flat", *"cdefghijkl"])
+    options = {"mean": 50, "std": 10, "out": tmp_path / "b", **PLAIN}
+    calibration.calibrate(linear.model, frame, eps=10 * linear.eps, **options)
+    with (
+        serving(tmp_path / "b", "--review-inputs", tmp_path / "r") as server,
+        Client(server.grpc) as client,
+    ):
+        flags = client.predict(client.prepare(frame[:50])).brittle
+    guard("review", tmp_path / "r", "-o", tmp_path / "rows.csv")
+    rows = pd.read_csv(tmp_path / "rows.csv").sort_values("guard_row")
+    np.testing.assert_allclose(rows[["'=flat", *frame.columns[1:]]], frame[:50][flags], rtol=1e-6)
+    np.testing.assert_allclose(
+        load_dataset(tmp_path / "r").x[:].sum(), frame[:50][flags].sum().sum(), 1e-5
+    )
 
 
 def test_the_folder_is_data_but_no_sample_of_traffic(guard, kept, pictures, tmp_path):

@@ -80,3 +80,12 @@ def test_no_gate_comparison_or_audit_passes_on_misleading_gradients(guard, tmp_p
     np.save(tmp_path / "x.npy", random_rows(12, seed=9))
     audited = json.loads(guard("audit", out, tmp_path / "x.npy", "--json")[1])
     assert (audited["outcome"], audited["cause"]) == ("inconclusive", "gradient_masking")
+
+
+@pytest.mark.parametrize("kind", ["staircase", "ripple"])
+def test_where_gradients_mislead_a_flagged_share_is_chosen_from_whole_margins(tmp_path, kind):
+    x, promise = random_rows(40), {"recall": 0.5, "confidence": 0.5, "report_examples": 0}
+    options = {"flag_share": 0.7, "only_eps": True, "effort": "fast", "scorer": "logit", **promise}
+    report = calibration.calibrate(disguised(kind, tmp_path), x, **options).report
+    assert report.triage is None
+    assert 0.4 < np.mean(exact_margin(WEIGHT, BIAS, x) <= report.eps) < 0.9
