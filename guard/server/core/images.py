@@ -144,7 +144,8 @@ def _keep_blocks(size: int) -> None:
     """Let Pillow reuse that much. Fresh pages would cost a quarter as much as the decoding."""
     from PIL import Image
 
-    Image.core.set_blocks_max(size // Image.core.get_block_size())
+    core = Image.core  # type: ignore[attr-defined]
+    core.set_blocks_max(size // core.get_block_size())
 
 
 def _count(sent: Tensor) -> int:
