@@ -106,9 +106,9 @@ def check_rows_for_share(rows: int, share: float, needed: int, only_eps: bool = 
             f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, too few "
             f"to choose eps by; give about {rows_for(_LEAST_FLAGGED_ROWS, share):,} rows"
         )
-    enough = rows_for(needed, share / 2 * (1 - _LEAST_TO_FIT if only_eps else 0.5))
     least = needed / (1 - _LEAST_TO_FIT) if only_eps else 2 * _LEAST_FLAGGED_ROWS
     if needed and rows * share < least:
+        enough = rows_for(needed, share / 2 * (1 - _LEAST_TO_FIT if only_eps else 0.5))
         raise GuardError(
             f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, and the "
             f"guarantee needs {needed} brittle ones among those held out; if half of the "

@@ -81,8 +81,9 @@ def test_the_page_needs_nothing_else(photos):
 
 def test_the_pictures_are_the_most_brittle_files_and_their_examples(photos):
     x, page, report = photos
-    pictures = page.pictures()
+    on_top, pictures = page.pictures()[:3], page.pictures()[3:]
     assert len(pictures) == 3 * len(report["examples"]) == 18
+    assert np.array_equal(on_top, pictures[:9:3])
     for example, number, clean, moved in zip(
         report["examples"],
         FILE_NUMBER.findall(page.text),
@@ -114,7 +115,7 @@ def test_the_figures_are_the_closed_forms_and_the_page_says_the_same(linear):
         assert np.trapezoid(roc["y"], roc["x"]) == pytest.approx(scorer["auroc"], abs=0.002)
 
     text = Page(beside(linear.bundle, "report.html")).text
-    assert f"The flag catches {report['recall']:.1%} of brittle inputs" in text
+    assert f"among them {int(100 * report['recall'])}% of those with a brittle decision" in text
     assert all(f"{scorer['cost']:.2f}x" in text for scorer in report["scorers"].values())
     assert f"changed the class of {report['evasion']['flipped_rows']}." in text
     assert sum(str(value) in text for value in x[report["examples"][0]["row"]]) == 6

@@ -104,7 +104,7 @@ def test_an_audit_flags_what_a_server_would(folder):
         ("EfficientNet", {"size": SIDES, "resample": 0}),  # It normalises twice.
         ("PoolFormer", {"size": {"shortest_edge": 24}, "crop_size": SIDES}),
         ("Levit", {"size": {"shortest_edge": 24}, "crop_size": SIDES}),
-        ("ViT", {"size": SIDES, "do_rescale": False, "do_normalize": False}),
+        ("ViT", {"size": SIDES, "rescale_factor": 1.0, "do_normalize": False}),
     ],
 )
 def test_each_kind_of_processor_is_reproduced(folder, tmp_path, kind, settings):

@@ -162,7 +162,7 @@ def test_the_probes_are_the_models_logits(linear):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 8}, "format_version is 8.*upgrade"),
+        ({"format_version": 9}, "format_version is 9.*upgrade"),
         ({"scorer": "cascade"}, "band"),
         ({"format_version": 0}, "format_version is 0"),
         ({"format_version": None}, "format_version is missing"),
