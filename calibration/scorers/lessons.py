@@ -11,7 +11,6 @@ from itertools import chain
 
 import numpy as np
 import torch
-from scipy.stats import rankdata
 from torch import Tensor
 
 from calibration.config import CalibrateSettings
@@ -149,5 +148,6 @@ def slopes_from_margins(gaps: Tensor, margin: Array, eps: float) -> Tensor:
     if usable.any():
         ordered = np.sort(least[usable])
         at_eps = ordered[min(len(ordered) - 1, int(np.sum(margin[usable] <= eps)))]
-        slopes[usable] = least[usable] * at_eps / ordered[rankdata(margin[usable], "min") - 1]
+        ranks = np.sort(margin[usable]).searchsorted(margin[usable])
+        slopes[usable] = least[usable] * at_eps / ordered[ranks]
     return torch.from_numpy(slopes)[:, None].expand_as(gaps)
