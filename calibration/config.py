@@ -306,8 +306,13 @@ class ProblemSettings(RunSettings):
         "What a model's one bare score is, where its values do not tell.",
         choices=("logit", "probability"),
     )
+    reference_column: str | None = setting(
+        "A table's column with the probability of class 1, or the class, that the model of record "
+        "gave each row. The run stops if MODEL differs from it.",
+        "NAME",
+    )
     trust_model: bool = setting(
-        "Load a .pt2 file, or a Hugging Face model's own code or pickle. Each can run any code.",
+        "Load a pickle, a .pt2 file or a Hugging Face model's own code. Each can run any code.",
         default=False,
     )
 

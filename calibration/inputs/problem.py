@@ -28,13 +28,9 @@ from calibration.inputs.decisions import (
     with_flips,
     with_matched_labels,
 )
+from calibration.inputs.fitting import fit_preprocessing, states_normalisation, states_order
 from calibration.inputs.levels import within_levels
-from calibration.inputs.opening import (
-    fit_preprocessing,
-    open_both,
-    states_normalisation,
-    states_order,
-)
+from calibration.inputs.opening import open_both
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms
 from calibration.inputs.pretrained import as_its_files_say, check_parity
 from calibration.inputs.sorted_limit import sorted_limit
