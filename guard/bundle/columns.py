@@ -15,6 +15,18 @@ from guard.tensors import Array
 UNKNOWN_TEXT = "<unknown to the guard>"  # It stands for any text that is in no list.
 
 
+class Tolerance(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How far a number may fall and rise at an eps of 1.
+
+    Each way, that is the greater of an amount and a share of the row's own value.
+    """
+
+    down: float = 0
+    up: float = 0
+    down_share: float = 0
+    up_share: float = 0
+
+
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """By default a continuous one. A cost is a change's size in the norm; None forbids it."""
 
@@ -28,6 +40,18 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     missing_cost: float | None = None
     span: tuple[float, float] | None = None  # Where a missing value may appear.
     split: bool = False  # Trees split on its own numbers, with no encoder before them.
+    tolerance: Tolerance | None = None  # In the place of its scale, unless that is 0.
+    step: float | None = None  # Its changes are multiples of this.
+    moves: tuple[tuple[float, float], ...] | None = None  # Its only changes of category: from, to.
+    # Where only the data said that it is whole numbers, or never negative. A row that is otherwise
+    # is uncovered, and is not refused.
+    inferred_integer: bool = False
+    inferred_minimum: bool = False
+
+    @property
+    def has_own_rules(self) -> bool:
+        """Whether a scale and two costs fall short of saying how it may change."""
+        return (self.tolerance, self.step, self.moves) != (None, None, None)
 
     @property
     def needs_search(self) -> bool:

@@ -15,7 +15,7 @@ from guard.errors import GuardError, one_line, quote
 from guard.tensors import TensorSpec, as_float32
 
 FORMAT = "margin-guard-bundle"
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 VERIFIED = "verified"  # The scorer that flags a row unless it is proven.
 _INPUT_MAP_KEY = "wiring"
 
@@ -95,6 +95,7 @@ class Verification:
     max_nodes: _Count  # Of branch and bound, for each row.
     why_no_proofs: str | None = None
     why_no_examples: str | None = None
+    has_column_search: bool = False  # A table's examples come from a search without gradients.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from guard.bundle.columns import Column
 from guard.bundle.framing import Framing
+from guard.bundle.relations import Relations
 from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
 
@@ -51,6 +52,7 @@ class Preprocessing:
     # The order in which the model takes colours, where that is known. Data is always RGB.
     channels: Literal["rgb", "bgr"] | None = None
     channel_stride: int = 1  # How many values apart a pixel's colours lie in the model's flat row.
+    relations: Relations | None = None  # Among a table's columns. They go with a `table`.
 
     def __post_init__(self) -> None:
         if not 0 <= self.axis < len(self.row_shape):
@@ -64,6 +66,8 @@ class Preprocessing:
             raise ValueError("white or channel_stride is out of range")
         if self.channels == "bgr" and math.prod(self.row_shape) % (3 * self.channel_stride):
             raise ValueError("the channels do not fit a row")
+        if self.relations is not None:
+            self.relations.check(list(map(self.feature_name, range(len(self.table or ())))))
 
     def limits(self) -> tuple[Array, Array]:
         """The least and the greatest valid values in data units, as [features] or [1]."""
@@ -87,7 +91,14 @@ class Preprocessing:
 
     @property
     def needs_search(self) -> bool:
-        return any(column.needs_search for column in self.table or ())
+        """Whether gradients cannot find its changes."""
+        return self.has_rules or any(column.needs_search for column in self.table or ())
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether the threat model is more than a norm's ball over the features' scales."""
+        couples = self.relations is not None and self.relations.couples_changes
+        return couples or any(column.has_own_rules for column in self.table or ())
 
     def feature_name(self, number: int) -> str:
         return str(number) if self.columns is None else self.columns[number]
@@ -146,7 +157,8 @@ class Preprocessing:
         if self.feature_bounds is None:
             return
         flat, (low, high) = rows.reshape(len(rows), -1), self.limits()
-        for row, feature in np.argwhere((flat < low) | (flat > high))[:1]:
+        is_stated = np.array([not each.inferred_minimum for each in self.table or (Column(),)])
+        for row, feature in np.argwhere((flat < low) & is_stated | (flat > high))[:1]:
             flat, low, high = map(self.as_stored, (flat, low, high))
             number = row if numbers is None else numbers[row]
             raise GuardError(

@@ -61,6 +61,15 @@ class Features:
         return down, up
 
 
+def as_typed(x: Array) -> Array:
+    """The number of up to 7 digits that float32 stores as each value, or NaN where none is."""
+    with np.errstate(all="ignore"):
+        unit = 10.0 ** (5 - np.floor(np.log10(np.where(x == 0, 1, np.abs(x)))))
+        short, long = np.rint(x * unit) / unit, np.rint(x * unit * 10) / (unit * 10)
+        typed = np.where(long.astype(np.float32) == x, long, math.nan)
+        return np.where(short.astype(np.float32) == x, short, typed)
+
+
 def steepest_move(rate: Array, room: Array, eps: float, order: float) -> Array:
     """The move in [0, room] with a length of at most eps that has the largest `sum(rate * move)`.
 

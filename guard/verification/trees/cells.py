@@ -7,7 +7,7 @@ import numpy as np
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import CONVERSION_ERROR
+from guard.verification.reach import CONVERSION_ERROR, as_typed
 from guard.verification.trees.boxes import GAP_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
 from guard.verification.trees.forest import Forest
 
@@ -161,12 +161,12 @@ class Cells:
             if self._mean is not None:
                 ends = x + way * (step + CONVERSION_ERROR * (np.abs(x) + self._mean) * (step > 0))
             else:
-                typed = np.where(self._is_whole | (step == 0), math.nan, _as_typed(x))
+                typed = np.where(self._is_whole | (step == 0), math.nan, as_typed(x))
                 if rounded:  # Of a value with more digits, we know only where it was rounded to.
                     typed = np.where(np.isnan(typed), x + way * self._half_step(x, step), typed)
                 moved = (typed + way * step).astype(self._dtype).astype(np.float64)
                 if not rounded:
-                    moved[~(np.abs(_as_typed(moved) - typed) <= step)] = math.nan
+                    moved[~(np.abs(as_typed(moved) - typed) <= step)] = math.nan
                 ends = way * np.fmax(way * x + step, way * moved)
         least, most = np.minimum(self._low, x), np.maximum(self._high, x)
         return np.maximum(ends[0], least), np.minimum(ends[1], most)
@@ -181,7 +181,7 @@ class Cells:
         if self._mean is not None:
             slack = CONVERSION_ERROR * (np.abs(x) + self._mean[features])
             return np.asarray((plain - slack).clip(_TINY))
-        typed = np.abs(_as_typed(y) - _as_typed(x))
+        typed = np.abs(as_typed(y) - as_typed(x))
         return np.asarray(np.where(self._is_whole[features], plain, np.fmin(plain, typed)))
 
     def _range(self, least: Array, most: Array) -> tuple[Array, Array]:
@@ -189,15 +189,6 @@ class Cells:
         low = self._cell_ends.searchsorted(_keys(feature, least))
         high = self._cell_starts.searchsorted(_keys(feature, most), side="right") - 1
         return low.astype(np.int32), high.astype(np.int32)
-
-
-def _as_typed(x: Array) -> Array:
-    """The number of up to 7 digits that float32 stores as each value, or NaN where none is."""
-    with np.errstate(all="ignore"):
-        unit = 10.0 ** (5 - np.floor(np.log10(np.where(x == 0, 1, np.abs(x)))))
-        short, long = np.rint(x * unit) / unit, np.rint(x * unit * 10) / (unit * 10)
-        typed = np.where(long.astype(np.float32) == x, long, math.nan)
-        return np.where(short.astype(np.float32) == x, short, typed)
 
 
 def _keys(feature: Array, values: Array) -> Array:
