@@ -137,15 +137,17 @@ class ModelMetrics:
         with self.rows_lock:
             self.rows += len(flags)
             self.brittle_rows += flags.tobytes().count(1)
-            if verdicts.reasons is not None:
-                self.uncovered_rows.update(dict(_tally(verdicts.reasons)))
+            if verdicts.why_uncovered is not None:
+                self.uncovered_rows.update(dict(_tally(verdicts.why_uncovered)))
             if verdicts.proven is not None:
                 self.undecided_rows += _undecided(verdicts)
             self.margins.observe_margins(verdicts.margin, eps)
             if prediction.ndim > 1:  # A row counts for each class or label in its decision.
                 rows, prediction = self._rule.members(prediction)
                 flags = flags[rows]
-            elif verdicts.reasons is not None:  # An uncovered row's -1 may be no decision at all.
+            elif (
+                verdicts.why_uncovered is not None
+            ):  # An uncovered row's -1 may be no decision at all.
                 rows = (prediction >= 0) | ~verdicts.uncovered
                 prediction, flags = prediction[rows], flags[rows]
             if len(flags) <= FEW_VALUES:

@@ -58,8 +58,8 @@ def score_rows(model: Guard | Client, data: Path, settings: ScoreSettings) -> di
                 columns["prediction"] = np.full(shape, NO_PREDICTION)
             for name, column in columns.items():
                 column[start + rows] = getattr(verdicts, name)
-            if verdicts.reasons is not None:
-                found[rows] = verdicts.reasons
+            if verdicts.why_uncovered is not None:
+                found[rows] = verdicts.why_uncovered
         start += len(batch)
 
     uncovered = columns.pop("uncovered")

@@ -20,9 +20,11 @@ def take(verdicts: Verdicts, rows: slice | Array) -> Verdicts:
 
 
 def concatenate(parts: Sequence[Verdicts]) -> Verdicts:
-    if any(part.reasons is not None for part in parts):
+    if any(part.why_uncovered is not None for part in parts):
         parts = [
-            replace(part, reasons=np.zeros(len(part), np.uint8)) if part.reasons is None else part
+            replace(part, why_uncovered=np.zeros(len(part), np.uint8))
+            if part.why_uncovered is None
+            else part
             for part in parts
         ]
     first = parts[0]

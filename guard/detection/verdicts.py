@@ -56,7 +56,7 @@ class Verdicts:
     """The model's own outputs, by name."""
     uncovered: NDArray[np.bool_]
     """Flagged because the calibration says nothing of the row."""
-    reasons: Array | None = field(default=None, repr=False)
+    why_uncovered: Array | None = field(default=None, repr=False)
     """Internal: each row's `Reason`, where this process judged them and some are uncovered."""
     confirmed: NDArray[np.bool_] | None = None
     """An example within eps changes the model's decision. Set where `outputs` names it."""
@@ -125,8 +125,8 @@ def with_uncovered(verdicts: Verdicts, reasons: Array | Reason | None) -> Verdic
     if reasons is None:
         return verdicts
     merged = np.full(len(verdicts), reasons, np.uint8)
-    if verdicts.reasons is not None:
-        merged = np.where(verdicts.reasons, verdicts.reasons, merged)
+    if verdicts.why_uncovered is not None:
+        merged = np.where(verdicts.why_uncovered, verdicts.why_uncovered, merged)
     uncovered = merged > 0
     return replace(
         verdicts,
@@ -134,7 +134,7 @@ def with_uncovered(verdicts: Verdicts, reasons: Array | Reason | None) -> Verdic
         margin=np.where(uncovered, 0, verdicts.margin),
         risk=np.where(uncovered, 1, verdicts.risk),
         uncovered=uncovered,
-        reasons=merged,
+        why_uncovered=merged,
         confirmed=None if verdicts.confirmed is None else verdicts.confirmed & ~uncovered,
         proven=None if verdicts.proven is None else verdicts.proven & ~uncovered,
     )

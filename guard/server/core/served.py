@@ -87,8 +87,8 @@ class ServedModel:
     def _rows_to_act_on(self, answer: Answer) -> list[int]:
         """At the calibrated eps, so that no caller can dodge an action."""
         flagged = answer.shared.brittle[answer.rows]
-        if answer.shared.reasons is not None and not self._fail_closed:
-            flagged = flagged & ~np.isin(answer.shared.reasons[answer.rows], _OF_THE_MODEL)
+        if answer.shared.why_uncovered is not None and not self._fail_closed:
+            flagged = flagged & ~np.isin(answer.shared.why_uncovered[answer.rows], _OF_THE_MODEL)
         rows: list[int] = flagged.nonzero()[0].tolist()
         return rows
 

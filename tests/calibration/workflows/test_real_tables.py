@@ -55,7 +55,7 @@ def test_what_calibration_never_met_is_uncovered_and_still_answered(scorecard_bu
     frame.loc[3, "age"] = np.nan
     guard = Guard.load(scorecard_bundle)
     verdicts = guard.predict(guard.prepare(frame))
-    assert verdicts.reasons.tolist() == [0, Reason.UNKNOWN_CATEGORY, 0, Reason.MISSING_VALUE]
+    assert verdicts.why_uncovered.tolist() == [0, Reason.UNKNOWN_CATEGORY, 0, Reason.MISSING_VALUE]
     np.testing.assert_allclose(
         verdicts.outputs["p"][:3, 0], 1 / (1 + np.exp(-logit(frame[:3]))), 1e-5
     )

@@ -22,7 +22,7 @@ class Reject:
             return
         self._metrics.rejected_requests += 1
         more = f" and {len(rows) - _NAMED_ROWS} more" if len(rows) > _NAMED_ROWS else ""
-        reasons = answer.verdicts().reasons
+        reasons = answer.verdicts().why_uncovered
         labels = [] if reasons is None else [each.label for each in Reason if each in reasons]
         uncovered = f" (uncovered: {', '.join(labels)})" if labels else ""
         raise RejectedError(

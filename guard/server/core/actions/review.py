@@ -58,7 +58,7 @@ class Flagged:
         when = datetime.fromtimestamp(self.time, UTC).isoformat(timespec="milliseconds")
         rivals = None if verdicts.logits is None else header.decision.rivals(verdicts.logits)
         for place, row in enumerate(self.rows):
-            reason = 0 if verdicts.reasons is None else int(verdicts.reasons[place])
+            reason = 0 if verdicts.why_uncovered is None else int(verdicts.why_uncovered[place])
             prediction = verdicts.prediction[place].tolist()
             rival = None if rivals is None or reason else rivals[place].tolist()
             is_unknown = reason and np.min(prediction) == NO_PREDICTION
