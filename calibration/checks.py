@@ -11,6 +11,7 @@ CHECKS = {
     "channels": "the other order of the colour channels is clearly more accurate",
     "class-order": "the class folders may be in another order than the model's classes",
     "column-order": "the labels, or the trees' thresholds, fit the columns in another order",
+    "derived": "a column is the sum, difference, product or ratio of two others, and moves apart",
     "eps-units": "eps looks like pixel levels, and the images are in other units",
     "lost-report": "an older bundle gives the settings, and its gates are lost with its report",
     "normalisation": "another normalisation is clearly more accurate",

@@ -48,10 +48,12 @@ ScaleChoice: TypeAlias = Literal["std", "range"] | Sequence[float] | Mapping[Any
 Flips: TypeAlias = str | Mapping[str | int, str | int] | Iterable[str | tuple[str | int, str | int]]
 ClassNames: TypeAlias = Sequence[str] | os.PathLike[str] | str
 FilePath: TypeAlias = os.PathLike[str] | str
+TolerancesChoice: TypeAlias = FilePath | Mapping[str, Any]  # A file, or what it would hold.
 
 NORM_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 EFFORTS = ("fast", "standard", "thorough")
 _EPS_UNTIL_CHOSEN = 1e-6
+_COLUMN_FLAGS = ("scale", "feature_bounds", "freeze", "integer", "categorical", "may_be_missing")
 
 
 def _within(remedy: str, **limits: Any) -> msgspec.Meta:
@@ -95,6 +97,8 @@ class Setting:
         """Whether `value` is the user's choice, and so overrides an inherited one."""
         if self.annotation == BoundsChoice:  # None is a choice here, since the default is "auto".
             return not isinstance(value, str) or value != self.default
+        if TolerancesChoice | None == self.annotation:  # An empty mapping is an empty file.
+            return value is not None
         if value is False:  # No keyword switches off what the manifest holds.
             return self.inherit != "manifest"
         return value is not None and not (isinstance(value, list | tuple | dict) and not value)
@@ -269,11 +273,18 @@ class ProblemSettings(RunSettings):
     bounds: BoundsChoice = derived(
         "The range of valid data. auto is 0,1 for uint8 images, and otherwise none.", default="auto"
     )
+    tolerances: TolerancesChoice | None = derived(
+        "A TOML file that says how far each column of a table may be off, in place of the next six "
+        "flags. With it, eps is 1 unless given. `guard tolerances DATA` writes a first one.",
+        "FILE",
+    )
     scale: ScaleChoice = derived("Each feature's unit for eps and margins.  [default: 1]")
     feature_bounds: FeatureBounds = derived("Each feature's valid range. A side may be left open.")
     freeze: Names = derived("Features that cannot change.", default=())
     integer: Names = derived(
-        "Features that move by whole numbers, or auto to find them.", default=()
+        "Features that move by whole numbers, auto to find them, or none.  [default: auto for a "
+        "table with named columns]",
+        default=(),
     )
     categorical: Costs | None = derived(
         "Features that may become any of their categories. COST is that change's size, 1 by "
@@ -315,6 +326,35 @@ class ProblemSettings(RunSettings):
         "Load a pickle, a .pt2 file or a Hugging Face model's own code. Each can run any code.",
         default=False,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tolerances is None:
+            return
+        if self.norm != "linf":
+            raise GuardError(
+                "--tolerances holds each column to its own limit, which is the Linf norm; leave "
+                f"--norm {self.norm} out, or give --scale in its place"
+            )
+        for flag in self.column_flags:
+            raise GuardError(f"{flag} cannot go with --tolerances; state it in that file")
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Self:
+        if "tolerances" in cls.given(keywords):
+            inherited = {**(inherited or {}), "eps": 1.0, "norm": "linf"}
+        return super().of(keywords, inherited)
+
+    @property
+    def column_flags(self) -> list[str]:
+        """Those that are given, of the six flags that a tolerances file replaces."""
+        given = self.given({name: getattr(self, name) for name in _COLUMN_FLAGS})
+        return [self.declared()[name].flag for name in given]
+
+    @property
+    def known_eps(self) -> float | None:
+        """The eps, unless the command has none, or is yet to choose it."""
+        return None if getattr(self, "flag_share", None) else getattr(self, "eps", None)
 
 
 @dataclass(frozen=True)
@@ -394,7 +434,7 @@ class CalibrateSettings(EpsSettings):
     def of(cls, keywords: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Self:
         given = cls.given(keywords)
         if "flag_share" not in given:
-            if "eps" not in given and not inherited:
+            if not (given.keys() & {"eps", "tolerances"} or inherited):
                 raise GuardError(
                     "--eps is missing; give the size of the changes that matter, such as --eps "
                     "2/255, or the share of traffic that you can review, such as --flag-share 0.1"

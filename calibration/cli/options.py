@@ -24,6 +24,7 @@ _SYNTAX: dict[frozenset[Any], tuple[Any, str | None]] = {
         (int, int, "N"),
         (float, values.number, None),
         (config.FilePath, PATH, None),
+        (config.TolerancesChoice, PATH, None),
         (Numbers, values.numbers, None),
         (Size, values.size, "N|HxW"),
         (BoundsChoice, values.bounds, "LO,HI|none"),

@@ -17,13 +17,11 @@ import msgspec
 from calibration.checks import Alarm
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset
-from calibration.data.reading import Reading, names_in
+from calibration.data.reading import Reading
 from calibration.inputs.decisions import rule_settings
-from calibration.inputs.scales import feature_place
 from guard.bundle.folder import MANIFEST, read_folder, read_gates
 from guard.bundle.gates import REPORT
 from guard.bundle.manifest import Manifest, ModelSpec
-from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError, quote
 from guard.rows.table import find_columns
 
@@ -172,25 +170,16 @@ class BaseConfig:
             )
         return old.decision.flips
 
-    def units(self, dataset: Dataset, given: ProblemSettings) -> dict[str, Any]:
-        """The settings of the preprocessing, with each feature at its place in this data."""
+    def units(self, dataset: Dataset) -> dict[str, Any]:
+        """The normalisation and the bounds, with each feature at its place in this data."""
         old = self.manifest.preprocessing
-        units = {"mean": old.mean, "std": old.std, "bounds": old.bounds}
-        lists = {"scale": old.scale, "feature_bounds": old.feature_bounds}
-        if len(old.row_shape) == 1:
-            lists |= {name: each for name in ("mean", "std") if len(each := units[name] or ()) > 1}
-        kinds = _kinds(old, given)
-        if not any(lists.values()) and not any(kinds.values()):
-            return units
-        order = self._order(dataset)
-        places = {old_place: place for place, old_place in enumerate(order)}
-        return {
-            **units,
-            **{name: [each[n] for n in order] for name, each in lists.items() if each},
-            **{name: {places[n]: v for n, v in each.items()} for name, each in kinds.items()},
-        }
+        units: dict[str, Any] = {"mean": old.mean, "std": old.std, "bounds": old.bounds}
+        for name in ("mean", "std") if len(old.row_shape) == 1 else ():
+            if len(units[name]) > 1:
+                units[name] = [units[name][place] for place in self.order(dataset)]
+        return units
 
-    def _order(self, dataset: Dataset) -> list[int]:
+    def order(self, dataset: Dataset) -> list[int]:
         """For each of the data's features, its place in the bundle."""
         old = self.manifest.preprocessing
         (count,) = old.row_shape
@@ -227,24 +216,3 @@ def resolve(
                 f"model's own file as MODEL, with --like {own.path}"
             )
     return settings, base
-
-
-def _kinds(old: Preprocessing, given: ProblemSettings) -> dict[str, dict[int, float]]:
-    """The features that each flag named, with their costs."""
-    table = dict(enumerate(old.table or ()))
-    categories = {n: c.category_cost for n, c in table.items() if c.category_cost is not None}
-    missing = {n: c.missing_cost for n, c in table.items() if c.missing_cost is not None}
-    freed = {
-        feature_place(flag, old, name)
-        for flag, key in (("--categorical", "categorical"), ("--may-be-missing", "may_be_missing"))
-        for name in names_in(getattr(given, key))
-    }
-    still = {n for n, scale in enumerate(old.scale or ()) if not scale}
-    frozen = sorted(still.difference(categories, missing, freed))
-    listed = [n for n in frozen if n in table and table[n].seen is not None]
-    return {
-        "freeze": dict.fromkeys(frozen, 1.0),
-        "integer": {n: 1.0 for n, column in table.items() if column.integer},
-        "categorical": categories | {n: 1.0 for n in listed if table[n].texts is None},
-        "may_be_missing": missing,
-    }

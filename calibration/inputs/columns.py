@@ -1,33 +1,32 @@
-"""From the model, the data, --integer, --categorical and --may-be-missing to each column's kind."""
+"""The threat model of flat rows, from what is asked, what the model takes and the data."""
 
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from calibration.checks import Alarm
-from calibration.config import Costs, ProblemSettings
-from calibration.data.dataset import Dataset
-from calibration.data.reading import names_in
+from calibration.config import Range
 from calibration.graph.encoder.lookups import Lookup
 from calibration.graph.importing import OnnxFile
-from calibration.inputs.scales import feature_place
-from guard.bundle.columns import Column
-from guard.bundle.preprocessing import Preprocessing
+from calibration.inputs.column_options import Category, ColumnOption, ColumnOptions
+from calibration.inputs.survey import EXACT_WHOLE_NUMBERS, Survey, Values
+from calibration.inputs.tolerances import category_number
+from calibration.inputs.tolerances_file import KeyProblem
+from guard.bundle.columns import Column, Tolerance
+from guard.bundle.preprocessing import Preprocessing, value_limits
+from guard.bundle.relations import Relations
 from guard.errors import GuardError, printable, quote
-from guard.tensors import Array
 
 _BOOLEAN = Lookup({0, 1}, encoded=True, closed=True)
 _MAX_CATEGORIES = 2000
 # All texts that the model does not know share its last code. They are covered only if this share of
 # the rows has one, so that a stray typo does not hide every later misspelling.
 _USUAL_SHARE = 0.005
-_EXACT_WHOLE_NUMBERS = 1 << 24  # In float32, which rows are measured in.
+_DUMMY = (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -37,201 +36,319 @@ class _Input:
     kind: str  # Of its numpy type.
     texts: tuple[str, ...] | None
     lookup: Lookup
-    served: Column  # As a capture had it.
 
     @property
     def is_special(self) -> bool:
-        return self.kind != "f" or self.lookup.encoded or self.served != Column()
+        return self.kind != "f" or self.lookup.encoded
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether trees test it for equality. One value beside thresholds only marks a number."""
+        lookup = self.lookup
+        return lookup.split and sum(map(math.isfinite, lookup.values)) > bool(lookup.thresholds)
 
 
-@dataclass(frozen=True)
-class _Values:
-    """What the data says of one column, over all rows."""
-
-    low: float
-    high: float
-    has_missing: bool
-    whole: bool
-    distinct: tuple[float, ...]  # Only where it may have categories.
+class _Feature(NamedTuple):
+    column: Column
+    scale: float | None
+    bounds: Range = (None, None)
 
 
-@dataclass(frozen=True)
-class ColumnOptions:
-    """What the flags say, by each feature's number."""
+class ModelColumns:
+    """A model's columns, and the data that is given for them."""
 
-    integer: set[int]
-    auto_integer: bool
-    category_costs: dict[int, float]
-    missing_costs: dict[int, float]
-    frozen: set[int]
+    def __init__(self, survey: Survey, file: OnnxFile) -> None:
+        self._survey, self._takes_gaps = survey, file.takes_gaps
+        self._inputs = _inputs(survey, file)
+        has_trees = any(node.op_type.startswith("TreeEnsemble") for node in file.graph.nodes)
+        # Proofs cannot follow whole numbers through a normalisation to the trees' thresholds, and
+        # an input of levels has its own rounding.
+        self._infers_integers = not (
+            (has_trees and survey.preprocessing.normalises) or file.encoder.input_map.levels
+        )
+        self.codes = {
+            place
+            for place, each in enumerate(self._inputs if survey.has_defaults else ())
+            if each.texts is None
+            and (each.lookup.encoded or (each.is_tested and survey.values[place].whole))
+        }
+        self.alarms: list[Alarm] = []
+        self.warnings: list[str] = []
 
-    @classmethod
-    def of(cls, settings: ProblemSettings, preprocessing: Preprocessing, eps: float | None) -> Self:
-        integer = settings.integer
-        frozen = {feature_place("--freeze", preprocessing, name) for name in settings.freeze}
-        return cls(
-            {feature_place("--integer", preprocessing, name) for name in integer if name != "auto"},
-            "auto" in integer,
-            _costs("--categorical", settings.categorical, preprocessing, frozen, eps),
-            _costs("--may-be-missing", settings.may_be_missing, preprocessing, frozen, eps),
-            frozen,
+    def compile(self, options: ColumnOptions, eps: float | None) -> Preprocessing:
+        """The preprocessing with each column's scale, bounds and kind, and their relations."""
+        preprocessing, relations = self._survey.preprocessing, options.relations
+        infers = self._survey.has_defaults and not options.is_inherited
+        is_asked = options.auto_integer or set(options.columns) != {ColumnOption()}
+        has_table = self._takes_gaps or any(each.is_special for each in self._inputs)
+        if not (infers or is_asked or has_table or relations != Relations()):
+            return replace(preprocessing, scale=None, feature_bounds=None)
+        try:
+            self._check_formulas(options)
+            columns, scales, bounds = zip(*self._features(options, infers, eps), strict=True)
+        except KeyProblem as error:
+            raise GuardError(f"{options.file or 'the inherited threat model'}: {error}") from error
+        has_table |= relations != Relations() or any(c != Column(split=c.split) for c in columns)
+        return replace(
+            preprocessing,
+            scale=None if set(scales) == {None} else tuple(1.0 if s is None else s for s in scales),
+            feature_bounds=None if set(bounds) == {(None, None)} else bounds,
+            table=columns if has_table else None,
+            relations=None if relations == Relations() else relations,
         )
 
-    def column(self, place: int, given: _Input, values: _Values) -> Column:
-        served = given.served
-        is_free = place not in self.frozen
-        return Column(
-            integer=given.kind in "iub" or place in self.integer or served.integer,
+    def _features(self, options: ColumnOptions, infers: bool, eps: float | None) -> list[_Feature]:
+        survey, relations = self._survey, options.relations
+        members = {name for group in relations.one_hot for name in group.columns}
+
+        def is_category(place: int, option: ColumnOption) -> bool:
+            is_found = infers and (place in self.codes or survey.is_dummy(place))
+            is_stated = option.is_category or survey.texts[place] is not None
+            return is_stated or (is_found and not option.is_named)
+
+        categories = {n for n, option in enumerate(options.columns) if is_category(n, option)}
+        encoded = {place for place, each in enumerate(self._inputs) if each.lookup.encoded}
+        distinct = survey.distinct(categories | encoded)
+        features = []
+        for place, (name, option) in enumerate(zip(survey.names, options.columns, strict=True)):
+            if name in relations.formulas:
+                feature = _Feature(self._kind(place, ColumnOption()), 0.0)
+            elif name in members:
+                column = self._kind(place, ColumnOption())
+                feature = _Feature(
+                    msgspec.structs.replace(column, categories=_DUMMY, seen=_DUMMY), 0.0
+                )
+            elif place in categories:
+                column = self._listed(place, option, distinct[place], True, options.is_inherited)
+                feature = _Feature(column, 0.0, self._bounds(place, option))
+            else:
+                if options.auto_integer and survey.values[place].whole:
+                    option = replace(option, integer=True, inferred_integer=False)
+                option = self._with_defaults(place, option) if infers else option
+                feature = self._number(place, option, distinct.get(place), eps)
+            features.append(feature)
+        return features
+
+    def _with_defaults(self, place: int, option: ColumnOption) -> ColumnOption:
+        """A column that can change stays whole numbers, and never negative, if the data is."""
+        values = self._survey.values[place]
+        if option.frozen or (option.scale == 0 and option.missing_cost is None):
+            return option
+        is_open = option.integer is None and self._inputs[place].kind == "f"
+        if is_open and self._infers_integers and values.is_count:
+            option = replace(option, integer=True, inferred_integer=True)
+        if values.is_dummy and option.high is None:
+            option = replace(option, high=1.0)
+        if option.low is None and values.are_enough and values.low >= 0:
+            option = replace(option, low=0.0, inferred_minimum=True)
+        return option
+
+    def _kind(self, place: int, option: ColumnOption) -> Column:
+        """A column's type and costs, if the model and the data allow them."""
+        given, values = self._inputs[place], self._survey.values[place]
+        column = Column(
+            integer=given.kind in "iub" or bool(option.integer),
             gaps=values.has_missing,
             texts=given.texts,
-            category_cost=self.category_costs.get(place, served.category_cost) if is_free else None,
-            missing_cost=self.missing_costs.get(place, served.missing_cost) if is_free else None,
+            category_cost=None if option.frozen else option.category_cost,
+            missing_cost=None if option.frozen else option.missing_cost,
             split=given.lookup.split,
+            inferred_integer=option.inferred_integer and given.kind == "f",
         )
-
-
-def with_columns(
-    preprocessing: Preprocessing,
-    dataset: Dataset,
-    file: OnnxFile,
-    settings: ProblemSettings,
-    eps: float | None,
-) -> tuple[Preprocessing, list[Alarm], list[str]]:
-    """The preprocessing with each column's kind and costs, and any alarms and warnings."""
-    asked = settings.integer or settings.categorical or settings.may_be_missing
-    typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
-    if len(preprocessing.row_shape) != 1:
-        if asked:
+        name = quote(self._survey.names[place])
+        _check_kind(name, column, values, given.kind)
+        if column.missing_cost is not None and not (
+            given.kind == "O" or (given.kind == "f" and self._takes_gaps)
+        ):
+            asker = f"may_vanish in {option.key}" if option.key else "--may-be-missing"
             raise GuardError(
-                "--integer, --categorical and --may-be-missing need a model with flat rows, and "
-                f"this one takes {list(preprocessing.row_shape)}; leave them out"
+                f"{asker} names {name}, but the model takes no gaps there; leave it out"
             )
-        return preprocessing, [], []
-    if typed and preprocessing.normalises:
+        return column
+
+    def _number(
+        self,
+        place: int,
+        option: ColumnOption,
+        distinct: tuple[float, ...] | None,
+        eps: float | None,
+    ) -> _Feature:
+        """A column that moves by amounts. It has `distinct` values if the model looks it up."""
+        values, bounds = self._survey.values[place], self._bounds(place, option)
+        if option.step == 1 and values.whole:
+            option = replace(option, step=None, integer=True, inferred_integer=False)
+        if distinct is None:
+            column = self._with_span(place, self._kind(place, option), bounds)
+        else:
+            column = self._listed(place, option, distinct, False, False)
+        column = msgspec.structs.replace(column, inferred_minimum=option.inferred_minimum)
+        if option.frozen or option.scale == 0:
+            return _Feature(column, 0.0, bounds)
+        column = msgspec.structs.replace(column, tolerance=option.tolerance, step=option.step)
+        if option.key:
+            _check_steps(quote(self._survey.names[place]), option, column, eps)
+        if option.scale is None and (each := option.tolerance) is not None:
+            typical = max(each.down, each.up, max(each.down_share, each.up_share) * values.size)
+            return _Feature(column, float(f"{typical:.2g}") or 1.0, bounds)
+        return _Feature(column, option.scale, bounds)
+
+    def _bounds(self, place: int, option: ColumnOption) -> Range:
+        """A column's bounds, if its values keep to them."""
+        survey, values = self._survey, self._survey.values[place]
+        low, high = (None if s is None or math.isinf(s) else s for s in (option.low, option.high))
+        origin = survey.preprocessing.origin[place] if survey.preprocessing.origin else 0
+        least, most = (float(s[0]) + origin for s in value_limits(None, ((low, high),), [origin]))
+        if survey.texts[place] is None and (values.low < least or values.high > most):
+            row = survey.first_row(lambda x: (x[:, place] < least) | (x[:, place] > most))
+            name = survey.names[place]
+            message = (
+                f"{row} of the data has the feature {quote(name)} outside its bounds [{least:g}, "
+                f"{most:g}]; repair the row, or "
+            )
+            if option.key:
+                raise KeyProblem(f"{message}change min and max in {option.key}")
+            raise GuardError(f"{message}give other --feature-bounds, such as {printable(name)}=:")
+        return low, high
+
+    def _with_span(self, place: int, column: Column, bounds: Range) -> Column:
+        """A missing value may appear within its bounds, or on an open side, the data's range."""
+        if column.missing_cost is None:
+            return column
+        preprocessing, values = self._survey.preprocessing, self._survey.values[place]
+        origin = preprocessing.origin[place] if preprocessing.origin else 0
+        low, high = (float(s[0]) for s in value_limits(preprocessing.bounds, (bounds,), [origin]))
+        low = low if math.isfinite(low) else values.low - origin
+        high = high if math.isfinite(high) else values.high - origin
+        if not low <= high:
+            return column
+        whole = float(math.ceil(low)), float(math.floor(high))
+        return msgspec.structs.replace(column, span=whole if column.integer else (low, high))
+
+    def _listed(
+        self,
+        place: int,
+        option: ColumnOption,
+        distinct: tuple[float, ...],
+        is_category: bool,
+        is_inherited: bool,
+    ) -> Column:
+        """A column with a list of values: a category, or codes that move by whole steps."""
+        given, dataset = self._inputs[place], self._survey.dataset
+        column, name = self._kind(place, option), quote(self._survey.names[place])
+        unknown = dataset.unknown_texts.get(place, Counter())
+        named = _named(column, given.lookup)
+        closed = given.lookup.closed and "" not in given.lookup.values
+        _check_answerable(name, column, given.lookup, set(distinct) - named, unknown)
+        categories = {float(each) for each in named.union(distinct) if each == each}
+        if is_inherited and not closed:  # This sample may lack one that the bundle's had.
+            categories |= {n for move in option.moves or () for n in move if isinstance(n, float)}
+        origin = self._survey.preprocessing.origin
+        _check_categories(name, column, option, categories, bool(origin and origin[place]))
+        known: dict[Category, float] = {n: n for n in sorted(categories)}
+        if column.texts is not None:
+            known = {text: float(n) for n, text in enumerate(column.texts)}
+        key = option.key or name
+        moves = {
+            (category_number(key, start, known), category_number(key, end, known))
+            for start, end in (option.moves or () if column.category_cost else ())
+        }
+        is_rare = 0 < unknown.total() < _USUAL_SHARE * len(dataset)
+        column = msgspec.structs.replace(
+            column,
+            integer=column.integer or not is_category,
+            categories=tuple(sorted(categories.union(*moves))),
+            closed=closed,
+            seen=None if not is_category else distinct[:-1] if is_rare else distinct,
+            moves=tuple(sorted(moves)) or None,
+        )
+        is_unsaid = not (is_category or option.frozen or option.is_named or option.key)
+        if is_unsaid and given.kind != "b":
+            self.warnings.append(
+                f"The model takes {name} as codes for categories, and they move by whole steps "
+                "here: give --categorical if any may become any other, or --freeze if they "
+                "cannot change."
+            )
+        if unknown and (alarm := _unknown_texts(name, column, unknown, len(dataset))):
+            self.alarms.append(alarm)
+        return column
+
+    def _check_formulas(self, options: ColumnOptions) -> None:
+        """Formulas read numbers, and give one."""
+        relations, places = options.relations, self._survey.places
+        free = {n for group in relations.one_hot if group.cost is not None for n in group.columns}
+        formulas = {f"the constraint {quote(each.text)}": each for each in relations.conditions}
+        formulas |= {f"the derived {quote(n)}": each for n, each in relations.formulas.items()}
+        for key, formula in formulas.items():
+            for name in formula.names:
+                if self._survey.texts[places[name]] is not None:
+                    raise KeyProblem(f"{key} reads {quote(name)}, which is text; read only numbers")
+                if name in free:
+                    raise KeyProblem(
+                        f"{key} reads {quote(name)}, of a one-hot group that may change; make "
+                        'the group "fixed", or leave the formula out'
+                    )
+        for name in relations.formulas:
+            given, option = self._inputs[places[name]], options.columns[places[name]]
+            is_code = given.lookup.encoded and given.kind != "b"
+            if given.texts is not None or is_code or given.is_tested:
+                raise KeyProblem(
+                    f"the derived {quote(name)} is a category to the model, and no number; list "
+                    "it under [columns]"
+                )
+            if option.is_category or option.missing_cost is not None:
+                raise KeyProblem(f"{quote(name)} is derived; leave it out of the flags for costs")
+
+
+def _inputs(survey: Survey, file: OnnxFile) -> list[_Input]:
+    count, normalises = len(survey.names), survey.preprocessing.normalises
+    typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
+    if typed and normalises:
         raise GuardError(
             "--mean and --std would change the model's integer and text inputs; leave them out"
         )
-    inputs = _inputs(preprocessing, dataset, file)
-    if not (asked or file.takes_gaps or any(each.is_special for each in inputs)):
-        return _checked(preprocessing), [], []
-
-    options = ColumnOptions.of(settings, preprocessing, eps)
-    is_category = [
-        each.texts is not None or place in options.category_costs or each.served.seen is not None
-        for place, each in enumerate(inputs)
-    ]
-    listed = [is_it or each.lookup.encoded for is_it, each in zip(is_category, inputs, strict=True)]
-    found = _survey(preprocessing, dataset, listed)
-    low, high = (np.broadcast_to(side, len(inputs)).tolist() for side in preprocessing.limits())
-    table = []
-    alarms, warnings = [], []
-    for place, (each, values) in enumerate(zip(inputs, found, strict=True)):
-        name = quote(preprocessing.feature_name(place))
-        column = options.column(place, each, values)
-        _check_kind(name, column, values, each.kind, file.takes_gaps)
-        if listed[place]:
-            unknown = dataset.unknown_texts.get(place, Counter())
-            _check_answerable(name, column, values, each.lookup, unknown)
-            column = _with_categories(name, column, values, each.lookup, is_category[place])
-            if 0 < unknown.total() < _USUAL_SHARE * len(dataset):
-                column = msgspec.structs.replace(column, seen=values.distinct[:-1])
-            if column.seen is None and place not in options.frozen and each.kind != "b":
-                warnings.append(
-                    f"The model takes {name} as codes for categories, and they move by whole steps "
-                    "here: give --categorical if any may become any other, or --freeze if they "
-                    "cannot change."
-                )
-            if unknown and (alarm := _unknown_texts(name, column, unknown, len(dataset))):
-                alarms.append(alarm)
-        else:
-            whole = column.integer or (options.auto_integer and values.whole)
-            column = _with_span(column, values, whole, low[place], high[place])
-        table.append(column)
-
-    if any(is_category):
-        scale = np.where(is_category, 0, preprocessing.scale or 1.0)
-        preprocessing = replace(preprocessing, scale=tuple(scale.tolist()))
-    return _checked(replace(preprocessing, table=tuple(table))), alarms, warnings
-
-
-def _inputs(preprocessing: Preprocessing, dataset: Dataset, file: OnnxFile) -> list[_Input]:
-    (count,) = preprocessing.row_shape
-    typed = () if file.encoder.input_map.levels else file.encoder.input_map.typed
     kinds = [part.dtype.kind for part in typed for _ in range(part.row_shape[0])] or ["f"] * count
-    texts = dataset.texts or (None,) * count
-    if [each is not None for each in texts] != [kind == "O" for kind in kinds]:
+    if [each is not None for each in survey.texts] != [kind == "O" for kind in kinds]:
         raise GuardError("the model's text inputs are not the data's; give a table that has them")
     # What the graph looks up is the normalised value, which says nothing of the data's own.
-    is_traced = len(file.encoder.lookups) == count and not preprocessing.normalises
+    is_traced = len(file.encoder.lookups) == count and not normalises
     lookups = file.encoder.lookups if is_traced else (Lookup(),) * count
-    served = None if dataset.capture is None else dataset.capture.preprocessing.table
     return [
-        _Input(kind, own, _BOOLEAN if kind == "b" else lookup, column)
-        for kind, own, lookup, column in zip(
-            kinds, texts, lookups, served or (Column(),) * count, strict=True
-        )
+        _Input(kind, own, _BOOLEAN if kind == "b" else lookup)
+        for kind, own, lookup in zip(kinds, survey.texts, lookups, strict=True)
     ]
 
 
-def _costs(
-    flag: str,
-    given: Costs | None,
-    preprocessing: Preprocessing,
-    frozen: set[int],
-    eps: float | None,
-) -> dict[int, float]:
-    """Each named feature's cost. One that is left out is 1, provided that it then counts at eps."""
-    costs = {}
-    for name, cost in (
-        given if isinstance(given, Mapping) else dict.fromkeys(names_in(given))
-    ).items():
-        place = feature_place(flag, preprocessing, name)
-        if cost is None and eps is not None and eps < 1 and place not in frozen:
-            raise GuardError(
-                f"{flag} gives {quote(name)} no cost, and the usual 1 counts only from --eps 1 on; "
-                f"give {printable(name)}=COST: a cost up to eps counts, and a higher one does not"
-            )
-        if cost is not None and not 0 < cost < math.inf:
-            raise GuardError(f"{flag} gives {quote(name)} the cost {cost:g}; give one above 0")
-        costs[place] = float(cost or 1)
-    return costs
-
-
-def _survey(
-    preprocessing: Preprocessing, dataset: Dataset, listed: Sequence[bool]
-) -> list[_Values]:
-    low, high = np.full((2, len(listed)), np.nan)
-    gaps, fractions = np.zeros((2, len(listed)), bool)
-    distinct: dict[int, Array] = {place: np.empty(0) for place in np.flatnonzero(listed).tolist()}
-    for chunk in dataset.chunks():
-        rows = preprocessing.arrange(chunk)
-        low = np.fmin(low, np.fmin.reduce(rows))
-        high = np.fmax(high, np.fmax.reduce(rows))
-        gaps |= np.isnan(rows).any(axis=0)
-        fractions |= (rows > np.floor(rows)).any(axis=0)
-        distinct = {place: np.union1d(seen, rows[:, place]) for place, seen in distinct.items()}
-    values = {place: tuple(seen[~np.isnan(seen)].tolist()) for place, seen in distinct.items()}
-    return [
-        _Values(float(low[n]), float(high[n]), bool(gaps[n]), not fractions[n], values.get(n, ()))
-        for n in range(len(listed))
-    ]
-
-
-def _check_kind(name: str, column: Column, values: _Values, kind: str, takes_gaps: bool) -> None:
+def _check_kind(name: str, column: Column, values: Values, kind: str) -> None:
     if column.integer and column.texts is not None:
         raise GuardError(f"--integer names {name}, which is text; give it to --categorical")
     if column.integer and not values.whole:
         remedy = "leave it out of --integer" if kind == "f" else "repair those cells"
+        if column.inferred_integer:
+            remedy = "it was so in the bundle's data: repair those cells, or give --integer none"
         raise GuardError(f"the column {name} must be whole numbers, but has fractions; {remedy}")
     if kind in "iub" and values.has_missing:
         raise GuardError(
             f"the column {name} has gaps, which the model's integer input cannot hold; fill them "
             "in as your clients do, or remove those rows"
         )
-    if column.missing_cost is not None and (kind in "iub" or (kind == "f" and not takes_gaps)):
-        raise GuardError(
-            f"--may-be-missing names {name}, but the model takes no gaps there; leave it out"
+
+
+def _check_steps(name: str, option: ColumnOption, column: Column, eps: float | None) -> None:
+    """Refuse a file's step that the model cannot take, and its amount that is less than a step."""
+    if column.integer and option.integer is False:
+        raise KeyProblem(
+            f"{option.key}.step allows fractions, and the model takes {name} as whole numbers; "
+            "give a whole step, or leave it out"
         )
+    step = column.step or float(column.integer)
+    each = option.tolerance or Tolerance(option.scale or 0, option.scale or 0)
+    for amount, share in ((each.down, each.down_share), (each.up, each.up_share)):
+        if not share and 0 < amount * max(eps or 1, 1) < step:
+            remedy = "a smaller step" if column.step else f"{{ by = {amount:g}, step = 0 }}"
+            raise KeyProblem(
+                f"{option.key} is {amount:g}, and {name} moves in steps of {step:g}, so it could "
+                f'not change; give {step:g} or more, or "fixed", or {remedy} for fractions'
+            )
 
 
 def _named(column: Column, lookup: Lookup) -> set[float]:
@@ -242,53 +359,35 @@ def _named(column: Column, lookup: Lookup) -> set[float]:
 
 
 def _check_answerable(
-    name: str, column: Column, values: _Values, lookup: Lookup, texts: Counter[str]
+    name: str, column: Column, lookup: Lookup, unknown: set[float], texts: Counter[str]
 ) -> None:
-    if lookup.closed and (unknown := set(values.distinct) - _named(column, lookup)):
+    if lookup.closed and unknown:
         raise GuardError(
             f"the column {name} holds {quote(min(texts or unknown))}, for which the model has no "
             "answer; remove those rows, or export it to ignore unknown categories"
         )
-
-
-def _with_categories(
-    name: str, column: Column, values: _Values, lookup: Lookup, is_category: bool
-) -> Column:
-    may_be_missing = values.has_missing or column.missing_cost is not None
-    closed = lookup.closed and "" not in lookup.values
-    if closed and column.texts is not None and may_be_missing:
+    may_be_missing = column.gaps or column.missing_cost is not None
+    if lookup.closed and "" not in lookup.values and column.texts is not None and may_be_missing:
         raise GuardError(
             f"the model has no answer for a gap in the column {name}; fill in its empty cells, "
-            "and leave it out of --may-be-missing"
+            "and leave it out of --may-be-missing, or give it no may_vanish"
         )
-    categories = sorted(map(float, _named(column, lookup).union(values.distinct)))
-    if max(map(abs, categories), default=0) > _EXACT_WHOLE_NUMBERS:
+
+
+def _check_categories(
+    name: str, column: Column, option: ColumnOption, categories: set[float], has_origin: bool
+) -> None:
+    if has_origin or max(map(abs, categories), default=0) > EXACT_WHOLE_NUMBERS:
         raise GuardError(
-            f"the column {name} has codes above {_EXACT_WHOLE_NUMBERS:,}, which float32 cannot "
+            f"the column {name} has codes above {EXACT_WHOLE_NUMBERS:,}, which float32 cannot "
             "tell apart; number them from 0, or export the model with them as text"
         )
     if column.category_cost is not None and len(categories) > _MAX_CATEGORIES:
+        remedy = 'make it "fixed"' if option.key else "leave it out, or --freeze it"
         raise GuardError(
-            f"--categorical names {name}, which has {len(categories):,} values, over the limit of "
-            f"{_MAX_CATEGORIES:,}; leave it out, or --freeze it"
+            f"{option.key or '--categorical'} names {name}, which has {len(categories):,} values, "
+            f"over the limit of {_MAX_CATEGORIES:,}; {remedy}"
         )
-    return msgspec.structs.replace(
-        column,
-        integer=column.integer or not is_category,
-        categories=tuple(categories),
-        closed=closed,
-        seen=values.distinct if is_category else None,
-    )
-
-
-def _with_span(column: Column, values: _Values, whole: bool, low: float, high: float) -> Column:
-    """A missing value may appear within its bounds, or on an open side, within the data's range."""
-    span = None
-    low = low if math.isfinite(low) else values.low
-    high = high if math.isfinite(high) else values.high
-    if column.missing_cost is not None and low <= high:
-        span = (float(math.ceil(low)), float(math.floor(high))) if whole else (low, high)
-    return msgspec.structs.replace(column, integer=whole, span=span)
 
 
 def _unknown_texts(name: str, column: Column, unknown: Counter[str], rows: int) -> Alarm | None:
@@ -314,13 +413,3 @@ def _unknown_texts(name: str, column: Column, unknown: Counter[str], rows: int) 
 def _plain(text: str) -> str:
     """Without case, accents, spaces or punctuation."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold())) or text
-
-
-def _checked(preprocessing: Preprocessing) -> Preprocessing:
-    costs = ((each.category_cost, each.missing_cost) for each in preprocessing.table or ())
-    if not any(preprocessing.scale or [1]) and not any(map(any, costs)):
-        raise GuardError(
-            "--scale and --freeze leave no feature that can change; give positive scales, or name "
-            "a text column with --categorical"
-        )
-    return preprocessing

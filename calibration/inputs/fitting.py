@@ -1,21 +1,18 @@
 """The preprocessing and the threat model that fit some data to a model."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from calibration.checks import Alarm
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset
-from calibration.data.reading import names_in
 from calibration.data.units import choose_preprocessing
 from calibration.graph.importing import OnnxFile
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.channels import declared_range, with_channels
-from calibration.inputs.columns import with_columns
 from calibration.inputs.levels import default_std
-from calibration.inputs.scales import feature_place, with_features, with_origin
+from calibration.inputs.scales import with_origin
 from calibration.inputs.split_order import split_order
+from calibration.inputs.threat_model import with_threat_model
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
 from guard.errors import GuardError
@@ -30,19 +27,20 @@ def fit_preprocessing(
     """The preprocessing that fits this data to this model, and any alarms and warnings."""
     if dataset.framing is None and (settings.resize or settings.crop):
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
-    metadata, eps = file.graph.model.metadata_props, getattr(settings, "eps", None)
+    metadata = file.graph.model.metadata_props
     alarms = []
     if not states_normalisation(settings, base, dataset) and not file.encoder.input_map.levels:
         _check_bytes(dataset, file.encoder.row_shape, settings)
         alarms.append(declared_range(dataset, metadata))
     like = None if dataset.capture is None else dataset.capture.preprocessing
     own = None
+    asked = settings
     if base is not None:
         like = base.manifest.preprocessing
         own = None if base.model_bundle is None else base.model_bundle.manifest.preprocessing
         settings = ProblemSettings.of(
             {name: getattr(settings, name) for name in ProblemSettings.declared()},
-            base.units(dataset, settings),
+            base.units(dataset),
         )
     white = None if like is None else white_of(like)
     std = default_std(file.encoder.input_map, dataset, settings.std)
@@ -51,18 +49,12 @@ def fit_preprocessing(
     )
     preprocessing = with_channels(preprocessing, dataset, metadata, settings.channels, own, like)
     if file.encoder.datatype == "FP64" and len(preprocessing.row_shape) == 1:
-        named = replace(preprocessing, columns=dataset.columns)
-        categories = {
-            feature_place("--categorical", named, n) for n in names_in(settings.categorical)
-        }
-        categories.update(n for n, lookup in enumerate(file.encoder.lookups) if lookup.encoded)
-        preprocessing = with_origin(preprocessing, dataset, categories)
-    preprocessing = with_features(
-        preprocessing, dataset, settings.scale, settings.feature_bounds, settings.freeze
-    )
+        preprocessing = with_origin(preprocessing, dataset)
     if not states_order(settings, base, dataset, file.encoder.input_map):
         alarms.append(split_order(dataset, preprocessing, file.encoder.lookups))
-    preprocessing, of_columns, warnings = with_columns(preprocessing, dataset, file, settings, eps)
+    preprocessing, of_columns, warnings = with_threat_model(
+        preprocessing, dataset, file, asked, base
+    )
     return preprocessing, [*alarms, *of_columns], warnings
 
 

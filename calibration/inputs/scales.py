@@ -1,7 +1,7 @@
-"""From --scale, --feature-bounds and --freeze to one setting for each feature."""
+"""From --scale and --feature-bounds to one setting for each feature."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -21,9 +21,7 @@ _NO_WEIGHT = 1e-12
 _COARSE = 1e-3  # Of a feature's range.
 
 
-def with_origin(
-    preprocessing: Preprocessing, dataset: Dataset, categories: Collection[int]
-) -> Preprocessing:
+def with_origin(preprocessing: Preprocessing, dataset: Dataset) -> Preprocessing:
     """Count from its middle each feature that float32 would round, such as a date like 20240115."""
     if len(preprocessing.row_shape) != 1 or dataset.x.dtype.itemsize < 4:
         return preprocessing
@@ -37,41 +35,31 @@ def with_origin(
     spread, size = high - low, np.fmax(-low, high)
     is_coarse = (error > _COARSE * spread) & (size > 1 / _COARSE)
     is_lost = np.where(has_fractions, is_coarse, (size > _EXACT) & (spread < _EXACT))
-    is_lost[list(categories)] = False
     origin = tuple(np.where(is_lost, np.rint((low + high) / 2), 0).tolist())
     return replace(preprocessing, origin=origin) if is_lost.any() else preprocessing
 
 
-def with_features(
-    preprocessing: Preprocessing,
-    dataset: Dataset,
-    scale: ScaleChoice,
-    bounds: FeatureBounds,
-    freeze: Iterable[str],
-) -> Preprocessing:
-    """Add each feature's scale and range. One is named by its column, or its number from 0."""
-    freeze = list(freeze)
-    if scale is None and bounds is None and not freeze:
-        return preprocessing
-    if len(preprocessing.row_shape) != 1:
-        raise GuardError(
-            "--scale, --feature-bounds and --freeze need a model with flat rows, and this one "
-            f"takes {list(preprocessing.row_shape)}; leave them out"
-        )
-    if scale is not None or freeze:
-        scales = _scales(preprocessing, dataset, scale)
-        scales[[feature_place("--freeze", preprocessing, name) for name in freeze]] = 0
-        if not (np.isfinite(scales).all() and scales.min() >= 0):
-            raise GuardError("--scale holds a scale below 0; give positive scales")
-        preprocessing = replace(preprocessing, scale=tuple(scales.tolist()))
-    if bounds is not None:
-        pairs = _for_each("--feature-bounds", preprocessing, bounds, (None, None))
-        preprocessing = replace(preprocessing, feature_bounds=tuple(map(_sides, pairs)))
-        start = 0
-        for chunk in dataset.chunks():
-            preprocessing.check_features(preprocessing.arrange(chunk), dataset.numbers[start:])
-            start += len(chunk)
-    return preprocessing
+def scales_of(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice) -> list[float]:
+    """Each feature's scale. One is named by its column, or its number from 0."""
+    if isinstance(choice, str):
+        if choice not in ("std", "range"):
+            raise GuardError(
+                f"--scale is {quote(choice)}; give std, range, or one for each feature"
+            )
+        return [float(f"{each:.6g}") for each in _spreads(preprocessing, dataset, choice)]
+    scales = list(
+        map(float, _for_each("--scale", preprocessing, {} if choice is None else choice, 1.0))
+    )
+    if not all(0 <= scale < math.inf for scale in scales):
+        raise GuardError("--scale holds a scale below 0; give positive scales")
+    return scales
+
+
+def bounds_of(preprocessing: Preprocessing, bounds: FeatureBounds) -> list[Range | None]:
+    """Each feature's range, if it was given one. A side that is open is infinite."""
+    given: Sequence[Range | None] | Mapping[Any, Range | None] = {} if bounds is None else bounds
+    pairs = _for_each("--feature-bounds", preprocessing, given, None)
+    return [None if pair is None else _sides(pair) for pair in pairs]
 
 
 def _spreads(preprocessing: Preprocessing, dataset: Dataset, kind: str) -> Array:
@@ -90,16 +78,6 @@ def _spreads(preprocessing: Preprocessing, dataset: Dataset, kind: str) -> Array
         weights = np.append(np.ones(len(rows)), _NO_WEIGHT)
         scaler.partial_fit(np.vstack([rows, np.nan_to_num(low)]), sample_weight=weights)
     return np.where(extent > 0, np.sqrt(scaler.var_), 0)
-
-
-def _scales(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice) -> Array:
-    if choice is None:
-        return np.array(preprocessing.scale or np.ones(preprocessing.row_shape), float)
-    if not isinstance(choice, str):
-        return np.array(_for_each("--scale", preprocessing, choice, 1.0), float)
-    if choice not in ("std", "range"):
-        raise GuardError(f"--scale is {quote(choice)}; give std, range, or one for each feature")
-    return np.array([float(f"{each:.6g}") for each in _spreads(preprocessing, dataset, choice)])
 
 
 def _for_each(
@@ -134,6 +112,7 @@ def feature_place(flag: str, preprocessing: Preprocessing, name: str | int) -> i
 
 def _sides(pair: Range) -> Range:
     low, high = (None if side is None or math.isinf(side) else float(side) for side in pair)
-    if not (-math.inf if low is None else low) <= (math.inf if high is None else high):
+    sides = -math.inf if low is None else low, math.inf if high is None else high
+    if not sides[0] <= sides[1]:
         raise GuardError(f"--feature-bounds holds {low}:{high}; give LO:HI with LO not above HI")
-    return low, high
+    return sides

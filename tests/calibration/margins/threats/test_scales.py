@@ -7,7 +7,7 @@ from scipy.optimize import linprog
 import calibration
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
-from calibration.inputs.scales import with_features
+from calibration.inputs.scales import scales_of
 from guard import Guard, GuardError
 from guard.bundle.preprocessing import Preprocessing
 from support.graphs import ORDERS, exact_margin, linear_model, random_linear, random_rows, save
@@ -92,6 +92,6 @@ def test_a_scale_is_that_of_the_values_even_if_a_whole_chunk_has_none(kind):
     x = np.float32(random_rows(9000, 2) * [1, 50] + [1000, 0])
     x[:5000, 1] = np.nan
     dataset = load_dataset(x, None, Reading(gaps=True))
-    scale = with_features(Preprocessing((2,), (0,), (1,), 0, None), dataset, kind, None, ()).scale
+    scale = scales_of(Preprocessing((2,), (0,), (1,), 0, None), dataset, kind)
     exact = np.nanstd(x, 0, float) if kind == "std" else np.nanmax(x, 0) - np.nanmin(x, 0)
     np.testing.assert_allclose(scale, exact, rtol=1e-5)

@@ -1,0 +1,173 @@
+"""Finding the columns that are an exact sum, difference, product or ratio of two others.
+
+For each column, a few rows are folded into one random number a column, or for products their
+logarithms are. A sum of columns is then a sum of those numbers, which a sort finds among all pairs.
+What it finds is confirmed on every row. The cost is O(columns^2 log columns), plus one pass.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from calibration.checks import Alarm
+from calibration.inputs.relations import in_formula
+from calibration.inputs.survey import ENOUGH_VALUES, Survey
+from calibration.inputs.tolerances_file import toml_key, toml_text
+from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.relations import Relations
+from guard.errors import quote
+from guard.tensors import Array
+
+_SAMPLE_ROWS, _PROBE_ROWS = 2000, 8
+_MOST_PAIRS = 4096  # That are tried for one column.
+_SIX_DIGITS, _FLOAT32 = 5e-6, 2.0**-23
+_CLEARLY = 10  # Times the rounding.
+_TELLING_ROWS = 10
+_OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
+_NOUNS = {"+": "sum", "-": "difference", "*": "product", "/": "ratio"}
+
+
+class Derivation(NamedTuple):
+    """The column `result` is `first`, `sign`, `second`. Columns go by their places."""
+
+    result: int
+    first: int
+    sign: str
+    second: int
+
+    @property
+    def places(self) -> tuple[int, int, int]:
+        return self.result, self.first, self.second
+
+    def formula(self, names: Sequence[str]) -> str:
+        return f"{in_formula(names[self.first])} {self.sign} {in_formula(names[self.second])}"
+
+    def line(self, names: Sequence[str]) -> str:
+        """As a tolerances file has it."""
+        return f"{toml_key(names[self.result])} = {toml_text(self.formula(names))}"
+
+    def tally(self, rows: Array) -> Array:
+        """Counts of rows: wrong, usable, and with the result clearly apart from 0 and each part."""
+        own, first, second = (rows[:, place] for place in self.places)
+        with np.errstate(all="ignore"):
+            value = _OPERATORS[self.sign](first, second)
+            parts = np.abs(first) + np.abs(second) if self.sign in "+-" else np.abs(value)
+            rounding = _SIX_DIGITS * np.abs(value) + _FLOAT32 * parts
+            is_usable = np.isfinite(value) & ~np.isnan(own)
+            apart = (np.abs(own - other) > _CLEARLY * rounding for other in (0, first, second))
+            marks = np.array([np.abs(own - value) > rounding, is_usable, *apart])
+        return np.asarray((marks & is_usable).sum(axis=1))
+
+
+def undeclared(
+    survey: Survey, preprocessing: Preprocessing, codes: Collection[int], moving: set[str]
+) -> Alarm | None:
+    """An alarm if a column is worked out from two others, and could change apart from them."""
+    relations, names = preprocessing.relations or Relations(), survey.names
+    tied = [{name, *formula.names} for name, formula in relations.formulas.items()]
+    tied += [set(formula.names) for formula in relations.conditions if "==" in formula.text]
+    for found in find_derivations(survey, codes):
+        result, first, second = three = [names[place] for place in found.places]
+        is_declared = result in relations.formulas or any(each.issuperset(three) for each in tied)
+        if not is_declared and not moving.isdisjoint(three):
+            return Alarm(
+                "derived",
+                f"the column {quote(result)} is the {_NOUNS[found.sign]} of {quote(first)} and "
+                f"{quote(second)} in every row, and would change apart from them; put "
+                f"{found.line(names)} under [derived] in --tolerances FILE, as `guard tolerances "
+                "DATA` does",
+            )
+    return None
+
+
+def find_derivations(survey: Survey, codes: Collection[int] = ()) -> list[Derivation]:
+    """Each three columns that arithmetic ties, with the rightmost as the result, from the left."""
+    places = [
+        place
+        for place, values in enumerate(survey.values)
+        if values.are_enough and values.low < values.high and survey.texts[place] is None
+        if place not in codes or values.is_dummy
+    ]
+    if len(places) < 3:
+        return []
+    dataset, rng = survey.dataset, np.random.default_rng(0)
+    index = np.sort(rng.choice(len(dataset), min(len(dataset), _SAMPLE_ROWS), replace=False))
+    sample = np.asfortranarray(survey.rows(dataset.x[index]))
+    numbers = np.ascontiguousarray(sample[:, places])
+    is_binary = np.array([survey.values[place].is_binary for place in places])
+    ties = {
+        (places[whole], *sorted((places[one], places[other])), sign)
+        for sign, whole, one, other in _probe(numbers, np.flatnonzero(~is_binary), rng)
+    }
+    ways = {
+        tie: [
+            way
+            for way in _ways(*tie)
+            if not survey.values[way.result].is_binary and not way.tally(sample)[0]
+        ]
+        for tie in ties
+    }
+    tallies = {way: np.zeros(5, int) for each in ways.values() for way in each}
+    for rows in map(np.asfortranarray, survey.chunks()) if tallies else ():
+        tallies = {way: n + way.tally(rows) for way, n in tallies.items() if not n[0]}
+    right = {
+        way
+        for way, (wrong, usable, *telling) in tallies.items()
+        if not wrong and usable >= ENOUGH_VALUES and min(telling) >= _TELLING_ROWS
+    }
+    return sorted(max(found) for each in ways.values() if (found := right.intersection(each)))
+
+
+def _ways(whole: int, one: int, other: int, sign: str) -> list[Derivation]:
+    """The three ways to state that `whole` is the sum or the product of `one` and `other`."""
+    inverse = "-" if sign == "+" else "/"
+    return [
+        Derivation(whole, one, sign, other),
+        Derivation(one, whole, inverse, other),
+        Derivation(other, whole, inverse, one),
+    ]
+
+
+def _probe(
+    sample: Array, columns: Array, rng: np.random.Generator
+) -> Iterator[tuple[str, int, int, int]]:
+    """Each sign, whole and two parts that add up or multiply in a few rows.
+
+    The rows are those in which one of the `columns` is neither missing nor 0. A result is missing
+    wherever a part is, so in its rows the other two have values.
+    """
+    weights = rng.uniform(1, 2, _PROBE_ROWS)
+    for own in columns.tolist():
+        usable = np.flatnonzero(np.abs(sample[:, own]) > 0)
+        if len(usable) < _PROBE_ROWS:
+            continue
+        rows = sample[rng.choice(usable, _PROBE_ROWS, replace=False)]
+        with np.errstate(divide="ignore"):
+            logarithms = np.log(np.abs(rows))
+        # A column that is 0 in all of these rows would add up with any column and its copy.
+        terms = np.where(rows.any(axis=0), rows, np.nan)
+        for sign, x, sizes in (("+", terms, np.abs(terms)), ("*", logarithms, np.ones(rows.shape))):
+            for one, other in _pairs(x, sizes, weights, own, 1):
+                yield sign, own, one, other
+            for whole, other in _pairs(x, sizes, weights, own, -1):
+                yield sign, whole, own, other
+
+
+def _pairs(x: Array, sizes: Array, weights: Array, own: int, way: int) -> list[list[int]]:
+    """The pairs of columns of `x` for which `own` is the first plus `way` times the second."""
+    folded, errors = weights @ x, 4 * _SIX_DIGITS * sizes
+    places = np.flatnonzero(np.isfinite(folded) & (np.arange(len(folded)) != own))
+    places = places[folded[places].argsort()]
+    wanted, error = way * (folded[own] - folded[places]), weights @ errors
+    starts, ends = (
+        folded[places].searchsorted(wanted + side * (error[own] + error[places]))
+        for side in (-1, 1)
+    )
+    counts = np.minimum(ends - starts, max(_PROBE_ROWS, _MOST_PAIRS // max(1, len(places))))
+    first = places.repeat(counts)
+    second = places[np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)]
+    apart = np.abs(x[:, first] + way * x[:, second] - x[:, [own]])
+    fits = (apart <= errors[:, first] + errors[:, [own]]).all(axis=0) & (first != second)
+    pairs: list[list[int]] = np.c_[first, second][fits].tolist()
+    return pairs

@@ -1,0 +1,145 @@
+"""What a table's rows say of its columns: ranges, whole numbers, dummies and one-hot groups."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from calibration.data.dataset import Dataset
+from guard.bundle.preprocessing import FEWEST_PIXELS, Preprocessing
+from guard.bundle.relations import OneHot
+from guard.tensors import Array
+
+ENOUGH_VALUES = 30  # From fewer, nothing is inferred.
+EXACT_WHOLE_NUMBERS = 1 << 24  # In float32, which rows are measured in.
+_SEPARATOR = re.compile(r"(?<=.)[_=.:\- ](?=.)", re.DOTALL)
+# Independent indicators that should meet this often never do so in one sample of a thousand.
+_EXPECTED_OVERLAPS = 7
+
+
+@dataclass(frozen=True)
+class Values:
+    """One column over all rows, as the user knows its values."""
+
+    low: float
+    high: float
+    count: int  # Of the values that are not missing.
+    has_missing: bool
+    whole: bool
+    size: float  # The mean of their absolute values.
+
+    @property
+    def are_enough(self) -> bool:
+        return self.count >= ENOUGH_VALUES
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether it holds nothing but 0 and 1, if it holds both or not."""
+        return self.whole and self.low >= 0 and self.high <= 1
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.are_enough and self.is_binary and self.low < self.high
+
+    @property
+    def is_count(self) -> bool:
+        """Whether it is whole numbers, and not merely so large that float32 has no others."""
+        return self.are_enough and self.whole and self.high - self.low < EXACT_WHOLE_NUMBERS
+
+
+class Survey:
+    """A dataset with flat rows. Each fact is read from it when it is first asked for."""
+
+    def __init__(self, preprocessing: Preprocessing, dataset: Dataset) -> None:
+        self.preprocessing, self.dataset = preprocessing, dataset
+        self.names = list(map(preprocessing.feature_name, range(preprocessing.row_shape[0])))
+        self.places = {name: place for place, name in enumerate(self.names)}
+        self.texts = dataset.texts or (None,) * len(self.names)
+
+    @property
+    def has_defaults(self) -> bool:
+        """Whether defaults follow this data: its columns have names, and are no pixels."""
+        stems = {re.sub("[0-9]+", "", name) for name in self.names}
+        is_numbered = len(self.names) >= FEWEST_PIXELS and len(stems) == 1
+        is_pixels = is_numbered or self.preprocessing.bounds is not None
+        return self.preprocessing.columns is not None and not is_pixels
+
+    def rows(self, stored: Array) -> Array:
+        """Float64 [rows, columns] in the user's units, with the digits that are measured."""
+        rows = self.preprocessing.arrange(stored).astype(np.float64)
+        return rows + np.array(self.preprocessing.origin or 0)
+
+    def chunks(self) -> Iterator[Array]:
+        return map(self.rows, self.dataset.chunks())
+
+    @cached_property
+    def values(self) -> list[Values]:
+        low, high = np.full((2, len(self.names)), np.nan)
+        counts, sizes, fractions = np.zeros((3, len(self.names)))
+        for rows in self.chunks():
+            low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+            counts += (~np.isnan(rows)).sum(axis=0)
+            sizes += np.nansum(np.abs(rows), axis=0)
+            fractions += (rows > np.floor(rows)).sum(axis=0)
+        facts = (low, high, counts.astype(int), counts < len(self.dataset), fractions == 0)
+        return list(map(Values, *(each.tolist() for each in (*facts, sizes / counts.clip(1)))))
+
+    def distinct(self, places: Iterable[int]) -> dict[int, tuple[float, ...]]:
+        """The values of some columns, in rising order."""
+        found: dict[int, Array] = {place: np.empty(0) for place in places}
+        for rows in self.chunks() if found else ():
+            found = {place: np.union1d(seen, rows[:, place]) for place, seen in found.items()}
+        return {place: tuple(seen[~np.isnan(seen)].tolist()) for place, seen in found.items()}
+
+    def is_dummy(self, place: int) -> bool:
+        return self.texts[place] is None and self.values[place].is_dummy
+
+    def first_row(self, marks: Callable[[Array], Array]) -> str:
+        """The name of the first row that `marks` picks from a chunk, for an error."""
+        return self.row_name(int(np.concatenate(list(map(marks, self.chunks()))).argmax()))
+
+    def row_name(self, row: int) -> str:
+        if (lines := self.dataset.identifiers.get("line")) is not None:
+            return f"line {lines[row]}"
+        return f"row {self.dataset.numbers[row]} (from 0)"
+
+    def ones(self, groups: Sequence[Collection[int]]) -> list[tuple[int, int]]:
+        """For each group of columns: the fewest and the most that are 1 in a row."""
+        fewest, most = np.full(len(groups), len(self.names)), np.zeros(len(groups), int)
+        for rows in self.chunks() if groups else ():
+            is_one = np.ascontiguousarray((rows == 1).T)
+            ones = np.array([is_one[list(places)].sum(axis=0) for places in groups])
+            fewest, most = np.minimum(fewest, ones.min(axis=1)), np.maximum(most, ones.max(axis=1))
+        return list(zip(fewest.tolist(), most.tolist(), strict=True))
+
+    @cached_property
+    def groups(self) -> list[OneHot]:
+        """Dummies that share the stem of their names and exclude each other, each as fixed."""
+        by_stem: dict[str, list[int]] = {}
+        for place, values in enumerate(self.values if self.has_defaults else ()):
+            is_zero = values.low == values.high == 0 and self.texts[place] is None
+            if (self.is_dummy(place) or is_zero) and not values.has_missing:
+                for mark in _SEPARATOR.finditer(self.names[place]):
+                    by_stem.setdefault(self.names[place][: mark.end()], []).append(place)
+        # The same columns go by their longest stem, as in marital_status.
+        stems = {
+            tuple(places): stem
+            for stem, places in sorted(by_stem.items())
+            if sum(map(self.is_dummy, places)) > 1
+        }
+        groups: dict[str, OneHot] = {}
+        taken: set[int] = set()
+        for (places, stem), (fewest, most) in zip(stems.items(), self.ones([*stems]), strict=True):
+            if most == 1 and taken.isdisjoint(places) and (fewest or self._would_meet(places)):
+                name = f"{stem}*" if stem[:-1] in self.places or stem[:-1] in groups else stem[:-1]
+                groups[name] = OneHot(name, tuple(self.names[n] for n in places), not fewest)
+                taken.update(places)
+        return sorted(groups.values(), key=lambda group: self.places[group.columns[0]])
+
+    def _would_meet(self, places: Iterable[int]) -> bool:
+        """Whether independent indicators, as common as these, would be 1 together in some row."""
+        shares = np.array([self.values[place].size for place in places])
+        pairs = (shares.sum() ** 2 - (shares**2).sum()) / 2
+        return bool(pairs * len(self.dataset) >= _EXPECTED_OVERLAPS)
