@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import grpc
 
-from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
+from guard.detection.verdicts import EXAMPLE, REASONS, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
-from guard.protocol.description import read_class_names, read_config
+from guard.protocol.description import read_class_names, read_config, read_optional_outputs
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.protocol.raw import with_lengths
 from guard.protocol.values import (
@@ -70,9 +70,10 @@ class Client:
     ) -> Verdicts:
         """Classify and flag `batch`, the tensor that the model itself takes, in one request.
 
-        A frame's columns are matched by name. JPEG, PNG and WebP files are sent as they are.
+        Frames and lists of dicts are read by name. JPEG, PNG and WebP files are sent as they are.
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
-        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
+        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work,
+        and for a table `guard_reasons` and `guard_explanation`.
         `request_id` names the request in the server's review log, and is by default a random one.
         """
         spec, input_map = self._reader.spec, self._reader.input_map
@@ -108,6 +109,10 @@ class Client:
     @property
     def _class_names(self) -> tuple[str, ...] | None:
         return read_class_names(self._model_config)
+
+    @property
+    def _has_reasons(self) -> bool:
+        return REASONS in read_optional_outputs(self._model_config)
 
     @cached_property
     def _name(self) -> str:

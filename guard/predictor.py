@@ -17,7 +17,7 @@ from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Categories, Reason
 from guard.detection.detector import Detector
 from guard.detection.probes import StoredProbes
-from guard.detection.proofs import Proofs
+from guard.detection.proofs import Proofs, has_reasons
 from guard.detection.rules import Rules
 from guard.detection.verdict_rows import concatenate
 from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
@@ -46,7 +46,7 @@ class Predictor:
         )
         self._takes_missing_values = takes_missing_values(bundle.files[MODEL])
         preprocessing = self.manifest.preprocessing
-        self._is_text = preprocessing.is_text if preprocessing.is_text.any() else None
+        self._is_text = preprocessing.is_text if preprocessing.is_text.any() else False
         table = preprocessing.table or ()
         closed = [each.categories if each.closed else None for each in table]
         self._closed_to_gaps = [n for n, each in enumerate(table) if each.closed and each.texts]
@@ -87,7 +87,7 @@ class Predictor:
         if model.input_map.typed:
             model.input_map.check_whole(batch)
         if not (self._takes_missing_values or all_finite(batch)):
-            model.input.check_finite(batch if self._is_text is None else batch[:, ~self._is_text])
+            self._check_finite(batch)
         if self._answerable is None:
             return
         unknown = self._answerable.unknown(batch, self._closed_to_gaps)
@@ -97,6 +97,17 @@ class Predictor:
                 f"the column {quote(self.manifest.preprocessing.feature_name(place))}: expected "
                 f"one of the model's categories, got another in row {row}, for which it has no "
                 "answer"
+            )
+
+    def _check_finite(self, batch: Array) -> None:
+        preprocessing = self.manifest.preprocessing
+        if not preprocessing.is_table:
+            self.manifest.model.input.check_finite(batch)
+            return
+        for row, place in np.argwhere(~(np.isfinite(batch) | self._is_text))[:1].tolist():
+            raise GuardError(
+                f"the column {quote(preprocessing.feature_name(place))}: expected finite values, "
+                f"got NaN or infinity in row {row}; the model takes no missing value"
             )
 
     def predict(self, batch: Array, is_checked: bool = True) -> Verdicts:
@@ -147,6 +158,7 @@ class Guard:
             manifest.model.input, manifest.model.input_map, manifest.preprocessing
         )
         self._class_names = manifest.class_names
+        self._has_reasons = has_reasons(manifest)
         self._monitor = monitor
         self._stale = stale
 
@@ -191,9 +203,10 @@ class Guard:
     ) -> Verdicts:
         """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
 
-        A frame's columns are matched by name, and image files are prepared.
+        Frames and lists of dicts are read by name, and image files are prepared.
         With `eps`, the flag and the risk are for that eps in place of the calibrated one.
-        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work.
+        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work,
+        and for a table `guard_reasons` and `guard_explanation`.
         """
         if self._monitor is None:
             return self._predict(batch, eps, outputs)

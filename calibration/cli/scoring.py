@@ -17,6 +17,15 @@ from guard.predictor import Guard
 from guard.tls import Tls
 
 _OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
+_reasons_option = click.option(
+    "--reasons/--no-reasons",
+    "with_reasons",
+    default=None,
+    help="Name the columns that flip each row.  [default: for a table, if the bundle can]",
+)
+_explain_option = click.option(
+    "--explain", is_flag=True, help="Also write the changes that flip each row, with their values."
+)
 
 
 @click.command()
@@ -24,6 +33,8 @@ _OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
 @click.argument("data", type=PATH)
 @out_option("OUT", _OUT_HELP, required=False)
 @click.option("--device", type=click.Choice(DEVICES), default="cpu")
+@_reasons_option
+@_explain_option
 @setting_options(ScoreSettings)
 @json_option
 def score(bundle: Path, device: str, **job: Any) -> None:
@@ -40,6 +51,8 @@ def score(bundle: Path, device: str, **job: Any) -> None:
 @click.option("--tls-cert", type=PATH, help="Our own certificate, for mutual TLS.")
 @click.option("--tls-key", type=PATH, help="Its key.")
 @out_option("OUT", _OUT_HELP, required=False)
+@_reasons_option
+@_explain_option
 @setting_options(ScoreSettings)
 @json_option
 def predict(address: str, name: str | None, tls: bool, **job: Any) -> None:
@@ -50,14 +63,21 @@ def predict(address: str, name: str | None, tls: bool, **job: Any) -> None:
 
 
 def _run(
-    model: Guard | Client, data: Path, out: Path | None, as_json: bool, **keywords: Any
+    model: Guard | Client,
+    data: Path,
+    out: Path | None,
+    as_json: bool,
+    with_reasons: bool | None,
+    explain: bool,
+    **keywords: Any,
 ) -> None:
     from calibration.data.tables import check_table_path, header, to_csv, write_table
     from calibration.workflows.score import score_rows
 
     if out is not None:
         check_table_path(out, data)
-    columns = score_rows(model, data, ScoreSettings.of(keywords))
+    settings = ScoreSettings.of(keywords)
+    columns = score_rows(model, data, settings, with_reasons=with_reasons, explain=explain)
     rows, flagged = len(columns["brittle"]), int(columns["brittle"].sum())
     reasons = Counter(columns["reason"][columns["uncovered"]].tolist())
     counts = {"rows": rows, "flagged_rows": flagged, "uncovered_rows": reasons.total()}

@@ -15,19 +15,12 @@ from calibration.inputs.problem import Problem
 from calibration.margins.gaps import Goal
 from guard.bundle.columns import Column
 from guard.tensors import Array
+from guard.verification.explaining import Change as Change
+from guard.verification.explaining import as_explanation, in_words, of_stored_rows, taken_back
+from guard.verification.tolerances import Tolerances
 
 _MAX_WEIGHED = 256  # With more changes than this, their sizes rank them.
 _NAMED_FEATURES = 3
-
-
-@dataclass(frozen=True)
-class Change:
-    feature: str
-    before: str
-    after: str
-
-    def __str__(self) -> str:
-        return f"{self.feature} {self.before} to {self.after}"
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,8 @@ class FeatureFigures:
 def explain(problem: Problem, index: Array, examples: Array) -> list[list[Change]]:
     """For the rows at `index`: each one's changes, from the one that does most to flip it down."""
     rows = zip(problem.rows(index), examples, problem.logits[index], strict=True)
-    return [_changes(problem, x, moved, logits) for x, moved, logits in rows]
+    tolerances = of_stored_rows(problem.preprocessing)
+    return [_changes(problem, tolerances, *row) for row in rows]
 
 
 def count_features(explained: Sequence[Sequence[Change]]) -> list[FeatureFigures]:
@@ -70,7 +64,7 @@ def explanation_columns(
     found = np.flatnonzero(np.isfinite(margin))
     explained = explain(problem, found, moved[found]) if len(found) else []
     told = np.full(len(moved), "", object)
-    told[found] = ["; ".join(map(str, changes)) for changes in explained]
+    told[found] = list(map(as_explanation, explained))
     columns = {"explanation": text_array(told)}
     if problem.preprocessing.is_text.any():
         table = problem.preprocessing.table or ()
@@ -80,26 +74,26 @@ def explanation_columns(
     return columns, count_features(explained)
 
 
-def _changes(problem: Problem, x: Array, moved: Array, logits: Array) -> list[Change]:
+def _changes(
+    problem: Problem, tolerances: Tolerances, x: Array, moved: Array, logits: Array
+) -> list[Change]:
     preprocessing = problem.preprocessing
-    changed = np.flatnonzero((x != moved) & ~(np.isnan(x) & np.isnan(moved)))
-    if len(changed) > _MAX_WEIGHED:
+    origin = np.array(preprocessing.origin or 0)
+    stored = [each[None] + origin for each in (x, moved)]
+    before, after = map(tolerances.rows, stored)
+    changed = np.flatnonzero(tolerances.changed(before, after))
+    if len(changed) < 2:
+        effect = np.zeros(len(changed))
+    elif len(changed) > _MAX_WEIGHED:
         effect = (np.abs(moved - x) / np.fmax(preprocessing.scale or 1, 1e-30))[changed]
     else:
-        undone = np.where(np.arange(len(x)) == changed[:, None], x, moved)
+        row, example = (each.repeat(len(changed), axis=0) for each in stored)
+        trials = taken_back(tolerances, row, example, np.arange(len(x)) == changed[:, None])
+        scores = problem.classifier.served_logits((trials - origin).astype(x.dtype))
         goal = Goal.of(problem.rule, torch.tensor(problem.rule.scores(logits[None])))
-        effect = goal.lead(torch.from_numpy(problem.classifier.served_logits(undone))).numpy()
-    table = preprocessing.table or (Column(),) * len(x)
-    return [
-        Change(
-            preprocessing.feature_name(n),
-            *(
-                _cell(table[n], row[n]) or "missing"
-                for row in map(preprocessing.as_stored, (x, moved))
-            ),
-        )
-        for n in changed[np.argsort(-effect, kind="stable")].tolist()
-    ]
+        effect = goal.lead(torch.from_numpy(scores)).numpy()
+    (changes,) = in_words(tolerances, before, after)
+    return [changes[n] for n in np.argsort(-effect, kind="stable")]
 
 
 def _cell(column: Column, value: float) -> str:

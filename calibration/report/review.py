@@ -59,6 +59,7 @@ def review_page(kept: Sequence[KeptInput], limit: int) -> str:
         uncovered=sum(each.record.uncovered for each in kept),
         in_words=in_words,
         as_name=as_name,
+        listed=_listed,
     )
 
 
@@ -73,6 +74,8 @@ def review_table(kept: Sequence[KeptInput]) -> dict[str, Array]:
     for name, field in (("class", "class_name"), ("rival", "rival")):
         decisions = (getattr(each, field) for each in records)
         columns[name] = text_array("" if each is None else as_name(each) for each in decisions)
+    if any(each.reasons is not None for each in records):
+        columns["reasons"] = text_array(_listed(each.reasons) for each in records)
     features = dict.fromkeys(name for each in kept for name in each.cells)
     if features:  # A table's columns keep their names, whatever those are.
         columns = {f"guard_{name}": column for name, column in columns.items()}
@@ -87,6 +90,10 @@ def in_words(kept: KeptInput, decision: str | Decision | None) -> str:
     return as_name(
         decision if isinstance(decision, str) else kept.header.decision.name(decision, None)
     )
+
+
+def _listed(reasons: Sequence[str] | None) -> str:
+    return ", ".join(map(as_name, reasons or ()))
 
 
 def _card(kept: KeptInput) -> Card:

@@ -80,6 +80,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     class_name: str | Decision | None = msgspec.field(name="class")
     rival: str | Decision | None  # The other decision with the least gap in the logits.
     trace_id: str | None
+    # The columns that flip a table's row. It is empty where no example was found.
+    reasons: list[str] | None = None
     suffix: str | None = None  # Of the file that holds its input.
     cells: list[Cell] | None = None  # A table's row as it was sent, in the model's order.
 

@@ -10,23 +10,35 @@ import numpy as np
 
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.folder import BACKWARD, PROOF, Bundle
-from guard.bundle.manifest import VERIFIED, Verification
+from guard.bundle.manifest import VERIFIED, Manifest, Verification
 from guard.detection.rules import Rule
 from guard.detection.verdicts import (
     EXAMPLE,
+    EXPLANATION,
+    IN_WORDS,
+    OF_EXAMPLES,
     PROVEN,
+    REASONS,
     VERIFICATION_OUTPUTS,
     Verdicts,
     as_logits,
 )
 from guard.errors import GuardError
 from guard.tensors import Array
+from guard.verification.explaining import Change, Explainer, as_explanation, as_reasons
 from guard.verification.outcome import Outcome
 from guard.verification.slices import OutOfTimeError, Work, finish
 from guard.verification.verifier import Verifier, VerifierParts
 
 _UNDECIDED_RISK = (0.01, 0.99)  # The ends are kept for rows that are settled.
 _OLD_BUNDLE = Verification(None, has_backward_graph=False, max_nodes=1)
+_IN_WORDS = {REASONS: ("reasons", as_reasons), EXPLANATION: ("explanation", as_explanation)}
+_ROWS_IN_A_STEP = 128  # That are put into words.
+
+
+def has_reasons(manifest: Manifest) -> bool:
+    """Whether a bundle can give `guard_reasons` and `guard_explanation`."""
+    return _refusal(manifest, REASONS) is None
 
 
 class Proofs:
@@ -42,23 +54,18 @@ class Proofs:
         self._files = {n: bundle.deferred(n) for n in (PROOF, BACKWARD) if n in bundle.files}
         self._logits = partial(_logits, model, bundle.manifest.model.logits_tensor)
         self.set_the_flag = bundle.manifest.scorer == VERIFIED
+        self._keeps_examples = self.set_the_flag and has_reasons(bundle.manifest)
 
     def check(self, outputs: Collection[str]) -> None:
         """Refuse those of the `outputs` that this bundle cannot give."""
-        verification = self._verification
-        for name in (name for name in VERIFICATION_OUTPUTS if name in outputs):
-            if verification is _OLD_BUNDLE:
-                raise GuardError(f"this bundle is older than {name}; calibrate again")
-            if name != PROVEN and verification.why_no_examples is not None:
-                raise GuardError(
-                    f"this bundle has no {name}, since {verification.why_no_examples}; leave it "
-                    "out, and find examples offline with `guard margins --save-examples`"
-                )
+        for name in VERIFICATION_OUTPUTS:
+            if name in outputs and (refusal := _refusal(self._manifest, name)) is not None:
+                raise GuardError(refusal)
 
     def adds_to(self, outputs: Collection[str], is_calibrated_eps: bool) -> bool:
         """Whether these take more work than the served verdicts did."""
         if self.set_the_flag:
-            return EXAMPLE in outputs or not is_calibrated_eps
+            return any(name in outputs for name in OF_EXAMPLES) or not is_calibrated_eps
         return any(name in outputs for name in VERIFICATION_OUTPUTS)
 
     def settled(
@@ -74,10 +81,63 @@ class Proofs:
     def settling(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str] = ()
     ) -> Work[Verdicts]:
-        """The work of `settled`. If it is cut short, each row is final or else undecided."""
+        """The work of `settled`.
+
+        Without `outputs` it may be cut short, and then each row is final or else undecided.
+        """
+        if not outputs:
+            return self._searching(batch, verdicts, rule, outputs)
+        return self._answering(batch, verdicts, rule, outputs)
+
+    def explaining(self, batch: Array, verdicts: Verdicts, rule: Rule) -> Work[list[list[Change]]]:
+        """The changes that flip each row of a table. A row that is not confirmed has none."""
+        verdicts = yield from self._with_examples(batch, verdicts, rule, ())
+        return (yield from self._explaining(batch, verdicts))[1]
+
+    def _answering(
+        self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
+    ) -> Work[Verdicts]:
+        if not any(name in outputs for name in OF_EXAMPLES):
+            return (yield from self._searching(batch, verdicts, rule, outputs))
+        verdicts = yield from self._with_examples(batch, verdicts, rule, outputs)
+        example, told = verdicts.example, dict[str, Any]()
+        if wanted := [_IN_WORDS[name] for name in IN_WORDS if name in outputs]:
+            example, changes = yield from self._explaining(batch, verdicts)
+            told = {field: np.array([*map(join, changes)], object) for field, join in wanted}
+        return replace(verdicts, example=example if EXAMPLE in outputs else None, **told)
+
+    def _with_examples(
+        self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
+    ) -> Work[Verdicts]:
+        """Rows that were searched for their flag at this eps are not searched again."""
+        if verdicts.found is None or verdicts.confirmed is None or rule.eps != self._manifest.eps:
+            return (yield from self._searching(batch, verdicts, rule, (*outputs, EXAMPLE)))
+        example = np.where(verdicts.confirmed[:, None], verdicts.found, batch)
+        return replace(verdicts, example=example)
+
+    def _explaining(
+        self, batch: Array, verdicts: Verdicts
+    ) -> Work[tuple[Array, list[list[Change]]]]:
+        """The examples of `verdicts` with only the changes that they need, and those changes."""
+        example, explainer = np.array(verdicts.example), self._explainer
+        changes: list[list[Change]] = [[] for _ in range(len(batch))]
+        if len(rows := np.flatnonzero(np.array(verdicts.confirmed))):
+            decision = verdicts.prediction[rows]
+            example[rows] = yield from explainer.pruning(batch[rows], example[rows], decision)
+        for start in range(0, len(rows), _ROWS_IN_A_STEP):
+            yield
+            some = rows[start : start + _ROWS_IN_A_STEP]
+            for row, own in zip(some, explainer.changes(batch[some], example[some]), strict=True):
+                changes[row] = own
+        return example, changes
+
+    def _searching(
+        self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
+    ) -> Work[Verdicts]:
         judged = ~verdicts.uncovered
         proven, confirmed = np.zeros((2, len(batch)), bool)
-        example = batch.copy() if EXAMPLE in outputs else None
+        keeps = self._keeps_examples and rule.eps == self._manifest.eps
+        example = batch
         proves = self.set_the_flag or PROVEN in outputs
         if len(rows := judged.nonzero()[0]):
             covered, decision = batch[rows], verdicts.prediction[rows]
@@ -89,13 +149,20 @@ class Proofs:
                 )
             proven[rows] = outcome.proven
             confirmed[rows] = outcome.confirmed
-            if example is not None:
-                example[rows] = outcome.example
-        found: dict[str, Any] = {"confirmed": confirmed, "example": example}
+            example = outcome.example
+        if len(rows) < len(batch):
+            own, example = example[: len(rows)], batch.copy()
+            example[rows] = own
+        found: dict[str, Any] = {"confirmed": confirmed, "found": example if keeps else None}
+        found["example"] = example if EXAMPLE in outputs else None
         found["proven"] = proven if proves else None
         if self.set_the_flag:
             found |= _flag_unless_proven(verdicts, rule, judged, proven, confirmed)
         return replace(verdicts, **found)
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._manifest.model, self._manifest.preprocessing, self._logits)
 
     @cached_property
     def _verifier(self) -> Verifier:
@@ -104,6 +171,23 @@ class Proofs:
         model = (manifest.model, manifest.preprocessing, manifest.norm)
         parts = VerifierParts(*model, self._verification, files.get(PROOF), files.get(BACKWARD))
         return parts.open(self._logits, self._device)
+
+
+def _refusal(manifest: Manifest, output: str) -> str | None:
+    """Why a bundle cannot give one of the outputs of verification, if it cannot."""
+    if (verification := manifest.verification) is None:
+        return f"this bundle is older than {output}; calibrate again"
+    if output in IN_WORDS and not manifest.preprocessing.is_table:
+        return (
+            f"this bundle has no {output}, since its rows have no named columns; leave it out, "
+            "or calibrate on a table with a header"
+        )
+    if output != PROVEN and verification.why_no_examples is not None:
+        return (
+            f"this bundle has no {output}, since {verification.why_no_examples}; leave it "
+            "out, and find examples offline with `guard margins --save-examples`"
+        )
+    return None
 
 
 def _logits(model: OnnxGraph, tensor: str, batch: Array) -> Array:

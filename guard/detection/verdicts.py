@@ -23,7 +23,10 @@ GUARD_OUTPUTS = (
 )
 UNCOVERED = "guard_uncovered"
 CONFIRMED, PROVEN, EXAMPLE = "guard_confirmed", "guard_proven", "guard_example"
-VERIFICATION_OUTPUTS = (CONFIRMED, PROVEN, EXAMPLE)
+REASONS, EXPLANATION = "guard_reasons", "guard_explanation"
+IN_WORDS = (REASONS, EXPLANATION)  # Only a table has them.
+OF_EXAMPLES = (EXAMPLE, *IN_WORDS)
+VERIFICATION_OUTPUTS = (CONFIRMED, PROVEN, *OF_EXAMPLES)
 # A reply has these only where its request names them.
 OPTIONAL_OUTPUTS = (UNCOVERED, *VERIFICATION_OUTPUTS)
 _OPTIONAL_FIELDS = {name: name.removeprefix(PREFIX) for name in OPTIONAL_OUTPUTS}
@@ -64,6 +67,13 @@ class Verdicts:
     """No change within eps alters the decision. Set where `outputs` names it."""
     example: Array | None = None
     """The batch, with each confirmed row replaced by its example. Set where `outputs` names it."""
+    reasons: Array | None = None
+    """For each confirmed row of a table, the columns that flip it, as "age, job". It is empty for
+    other rows. Set where `outputs` names it."""
+    explanation: Array | None = None
+    """As `reasons`, but with the values, as "age 29 to 30; job fixed to partime"."""
+    found: Array | None = field(default=None, repr=False)
+    """Internal: the examples that a table's verified scorer found as it set the flags."""
     logits: Array | None = field(default=None, repr=False)
     """Internal: [rows, classes], where this process judged them."""
     request_id: str | None = None

@@ -8,7 +8,8 @@ import msgspec
 from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.verdicts import OPTIONAL_OUTPUTS
+from guard.detection.proofs import has_reasons
+from guard.detection.verdicts import IN_WORDS, OPTIONAL_OUTPUTS
 from guard.errors import GuardError
 from guard.protocol.values import MAX_REQUEST_ROWS, MODEL_VERSION
 from guard.tensors import TEXT, TensorSpec
@@ -72,11 +73,12 @@ class Description:
         return [_in_config(spec, batches) for spec in self._ours if spec.name not in present]
 
     def parameters(self) -> Fields:
+        left_out = () if has_reasons(self._manifest) else IN_WORDS
         parts: Fields = {
             _PREPROCESSING: self._manifest.preprocessing,
             _INPUT: self._manifest.model.input,
             _INPUT_MAP: self._manifest.model.input_map,
-            _OPTIONAL_OUTPUTS: OPTIONAL_OUTPUTS,
+            _OPTIONAL_OUTPUTS: [name for name in OPTIONAL_OUTPUTS if name not in left_out],
         }
         if self._manifest.class_names is not None:
             parts[_CLASS_NAMES] = self._manifest.class_names
@@ -105,6 +107,11 @@ def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:
         msgspec.json.decode(parameters[_INPUT_MAP], type=InputMap),
         msgspec.json.decode(parameters[_PREPROCESSING], type=Preprocessing),
     )
+
+
+def read_optional_outputs(config: Any) -> tuple[str, ...]:
+    listed = config.parameters[_OPTIONAL_OUTPUTS].string_value
+    return msgspec.json.decode(listed, type=tuple[str, ...])
 
 
 def read_class_names(config: Any) -> tuple[str, ...] | None:

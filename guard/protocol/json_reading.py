@@ -57,6 +57,10 @@ class LongList:
     def __repr__(self) -> str:
         return f"[{self._length} items]"
 
+    @property
+    def starts_with_an_object(self) -> bool:
+        return bytes(self._text[1:_SMALL_BYTES]).lstrip().startswith(b"{")
+
     def as_it_came(self) -> Iterator[Bytes]:
         for start in range(0, len(self._text), PIECE_BYTES):
             yield self._text[start : start + PIECE_BYTES]

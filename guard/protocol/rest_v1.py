@@ -3,7 +3,7 @@
 By rows, `instances` go in and `predictions` come out. By columns, `inputs` and `outputs`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from guard.protocol.json_writing import (
     write_with_nan,
 )
 from guard.protocol.values import IMAGE_INPUT, InferReply, InferRequest, Reserve, Tensor
+from guard.rows.records import Key, Records, missing_key
 from guard.tensors import TEXT, Array, all_finite
 
 INSTANCES, INPUTS = "instances", "inputs"
@@ -50,11 +51,12 @@ async def decode_request(
     *,
     passes_on: bool,
     takes_images: bool = False,
+    records: Records | None = None,
 ) -> InferRequest:
     """The format has no types, so they are the `model`'s, where that is known.
 
     `passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream.
-    With `takes_images`, rows of `{"b64": ...}` become the image input.
+    With `takes_images`, rows of `{"b64": ...}` become the image input. `records` are a table's.
     """
     rows = () if passes_on else (INSTANCES, INPUTS)
     reader = JsonReader(content, reserve, passes_on=passes_on, unique_keys=passes_on, row_keys=rows)
@@ -66,7 +68,9 @@ async def decode_request(
     takes_images &= not (passes_on and has_other_fields)  # Another signature may take files itself.
     inputs = []
     if model is not None and type(given) in (list, LongList, dict if key == INPUTS else list):
-        inputs = await _inputs(reader, given, model, takes_images)
+        reading = _Inputs(reader, model, records, passes_on)
+        inputs = await reading.tensors(given, takes_images)
+        has_other_fields |= passes_on and not reading.is_as_it_came
     if reader.is_long and (passes_on or not any(callable(each.content) for each in inputs)):
         await reader.check_the_rest()
     if isinstance(parameters := document.get("parameters"), dict):
@@ -102,12 +106,42 @@ def write_request(request: InferRequest) -> list[Outgoing]:
     return [Outgoing(source.style.text_of(document, 0))]
 
 
+async def records_at(request: InferRequest, rows: list[int], total: int) -> Original | None:
+    """The source of a sidecar's request with only those of its records, and all their keys.
+
+    None unless it came in this format, as `total` rows by name.
+    """
+    if not isinstance(source := request.source, Original):
+        return None
+    given = source.document.get(source.key)
+    if type(given) not in (list, LongList, dict) or not _has_names(given):
+        return None
+    reader = JsonReader(source.content, request.reserve, passes_on=True, unique_keys=False)
+
+    async def chosen(values: Any) -> Any:
+        if type(values) not in (list, LongList) or len(values) != total:
+            return values
+        if type(values) is LongList:
+            values = [each async for run in reader.runs(values, to_keep=True) for each in run]
+        return [values[row] for row in rows]
+
+    if type(given) is dict:
+        some = {name: await chosen(values) for name, values in given.items()}
+    else:
+        some = await chosen(given)
+    return source._replace(document=source.document | {source.key: some})
+
+
 async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
     reader = JsonReader(content, request.reserve, passes_on=True, unique_keys=False)
     document = _object(await reader.read())
     key = _OUTPUTS if _OUTPUTS in document and PREDICTIONS not in document else PREDICTIONS
     given = document.get(key)
-    columns = {} if given is None else await _read_columns(reader, given, {}, None, ())
+
+    def any_type(_: str | None) -> Values:
+        return Values(reader, None)
+
+    columns = {} if given is None else await _read_columns(reader, given, any_type, ())
     outputs = [
         _tensor(PREDICTIONS if name is None else name, values, content)
         for name, values in columns.items()
@@ -143,28 +177,105 @@ def _object(document: Any) -> dict[str, Any]:
     return document
 
 
-async def _inputs(
-    reader: JsonReader, given: Any, model: ModelSpec, takes_images: bool
-) -> list[Tensor]:
-    parts = model.input_map.parts(model.input)
-    datatypes = {each.name: each.datatype for each in (*parts, *model.input_map.held)}  # type: ignore[attr-defined]
-    table = [spec.name for spec in parts] if len(parts) > 1 else ()
-    columns = await _read_columns(reader, given, datatypes, parts[0].datatype, table, takes_images)
-    single = {spec.name for spec in parts if spec.row_shape == (1,)}
-    tensors = []
-    for key, values in columns.items():
-        name = parts[0].name if key is None else key
-        if name in single and len(values.shape) == 1:
-            values.shape = (*values.shape, 1)
-        tensors.append(_tensor(name, values, None))
-    return tensors
+class _Inputs:
+    """Reads one request's tensors. Of a table's records, it needs only the model's own keys."""
+
+    def __init__(
+        self, reader: JsonReader, model: ModelSpec, records: Records | None, passes_on: bool
+    ) -> None:
+        self._reader, self._records, self._passes_on = reader, records, passes_on
+        self._parts = model.input_map.parts(model.input) if records is None else records.parts
+        self._held = {each.name: each.datatype for each in model.input_map.held}
+        self._datatypes = {each.name: each.datatype for each in self._parts} | self._held
+        self._keys = {} if records is None else records.own_keys
+        self.is_as_it_came = True  # Whether the tensors say all that the JSON does, in its types.
+
+    async def tensors(self, given: Any, takes_images: bool) -> list[Tensor]:
+        parts, columns = self._parts, None
+        if self._records is not None and _has_names(given):
+            columns = await self._by_name(given, self._records)
+        if not columns:
+            table = [spec.name for spec in parts] if len(parts) > 1 else ()
+            columns = await _read_columns(self._reader, given, self._values, table, takes_images)
+        single = {spec.name for spec in parts if spec.row_shape == (1,)} | self._keys.keys()
+        tensors = []
+        for key, values in columns.items():
+            name = parts[0].name if key is None else key
+            if name in single and len(values.shape) == 1:
+                values.shape = (*values.shape, 1)
+            if isinstance(values, _Cells) and values.is_converted:
+                self.is_as_it_came = False
+            tensors.append(_tensor(name, values, None))
+        return tensors
+
+    def _values(self, name: str | None) -> Values:
+        if name is None:
+            return Values(self._reader, self._parts[0].datatype)
+        if name in self._keys:
+            return _Cells(self._reader, self._keys[name])
+        if name == IMAGE_INPUT and name not in self._datatypes:
+            return _Files(self._reader, TEXT)
+        return Values(self._reader, self._datatypes.get(name))
+
+    async def _by_name(self, given: Any, records: Records) -> dict[str | None, Values]:
+        """From records, or from named columns. Empty if the model takes none of the names.
+
+        A sidecar keeps each other key that makes a tensor, for an upstream of another protocol.
+        """
+        found: dict[str | None, Values] = {}
+        needed: set[str] = set()
+
+        def begin(names: Mapping[str, Any]) -> None:
+            are_columns = records.are_columns(names)
+            self._keys = records.columns if are_columns else records.own_keys
+            needed.update(records.columns if are_columns else records.inputs, self._held)
+            needed.intersection_update(names)
+            if needed:
+                found.update({n: self._values(n) for n in names if self._passes_on or n in needed})
+
+        async def add(rows: list[Any], start: int) -> bool:
+            """Whether there is any use in reading on."""
+            if not start:
+                begin(rows[0])
+            for name, values in found.items():
+                try:
+                    await values.add([row[name] for row in rows])
+                except (KeyError, TypeError):
+                    has_it = [type(row) is dict and name in row for row in rows]
+                    values.fault = values.fault or missing_key(
+                        start + has_it.index(False), f"{name}"
+                    )
+            if self._passes_on and any(type(r) is not dict or len(r) > len(found) for r in rows):
+                self.is_as_it_came = False
+            return bool(needed) and all(found[name].fault is None for name in needed)
+
+        if type(given) is dict:
+            begin(given)
+            for name, values in found.items():
+                await values.add(given[name])
+        elif type(given) is list:
+            await add(given, 0)
+        else:
+            start = 0
+            async for rows in self._reader.runs(given):
+                if not await add(rows, start):
+                    break
+                start += len(rows)
+        kept = {name: each for name, each in found.items() if name in needed or each.fault is None}
+        self.is_as_it_came &= len(kept) == len(found)
+        return kept
+
+
+def _has_names(given: Any) -> bool:
+    if type(given) is LongList:
+        return given.starts_with_an_object
+    return type(given) is dict or (bool(given) and type(given[0]) is dict)
 
 
 async def _read_columns(
     reader: JsonReader,
     given: Any,
-    datatypes: Mapping[str, str],
-    unnamed_datatype: str | None,
+    new_values: Callable[[str | None], Values],
     table: Sequence[str],
     takes_images: bool = False,
 ) -> dict[str | None, Values]:
@@ -181,9 +292,7 @@ async def _read_columns(
             return False
         for name, rows in columns.items():
             if name not in found:
-                datatype = unnamed_datatype if name is None else datatypes.get(name)
-                is_image = name == IMAGE_INPUT and name not in datatypes
-                found[name] = _Files(reader, TEXT) if is_image else Values(reader, datatype)
+                found[name] = new_values(name)
             await found[name].add(rows)
         return any(values.fault is None for values in found.values())
 
@@ -196,6 +305,22 @@ async def _read_columns(
         if not await add(_columns(rows, table)):
             break
     return found
+
+
+class _Cells(Values):
+    """A table's column. A cell may come in another type than the model's, as 36 for "36"."""
+
+    def __init__(self, reader: JsonReader, key: Key) -> None:
+        super().__init__(reader, key.spec.datatype)
+        self._key = key
+        self.is_converted = False
+
+    def _append(self, flat: list[Any]) -> None:
+        try:
+            super()._append(flat)
+        except ValueError:
+            self.is_converted = True
+            super()._append(self._key.cells(flat))
 
 
 class _Files(Values):

@@ -11,6 +11,7 @@ import numpy as np
 from guard.bundle.columns import encode_texts
 from guard.errors import GuardError, quote
 from guard.rows.numbers import CellError, joined, parse_columns
+from guard.rows.records import Spelling, as_text
 from guard.rows.schema import Schema
 from guard.rows.table import Table, find_columns
 from guard.tensors import Array
@@ -114,7 +115,7 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None = Non
             x[:, place] = floats
             are_whole &= all(type(value) is int for value in values)
         else:
-            written[place] = joined(values if table.file else list(map(_as_text, values)))
+            written[place] = joined(values if table.file else list(map(as_text, values)))
     # A file that commas split has no decimal comma, and so no points between thousands.
     may_group_by_points = table.file is not None and table.file.delimiter != ","
     try:
@@ -146,18 +147,11 @@ def _unless_text(values: list[Any]) -> Array | None:
         return None
 
 
-def _as_text(cell: object) -> str:
-    """A frame holds codes such as 7 as numbers, and beside a gap as 7.0."""
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return ""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-
-
 def _texts(table: Table, column: int, known: tuple[str, ...]) -> list[str]:
     """Only an empty cell is a gap: NA may be a country."""
     values = table.cells.values(column)
     if table.file is None:
-        return list(map(_as_text, values))
+        return list(map(Spelling(known), values))
     # A file's cells have lost the spaces around them, which the model may have learned.
     spelled = {text.strip(): text for text in known} | {text: text for text in known}
     return [spelled.get(cell, cell) for cell in values]
@@ -179,7 +173,7 @@ def _check_encoding(table: Table, column: int, cells: list[str], unknown: Array)
 def _check_codes(table: Table, column: int) -> None:
     """XGBoost and LightGBM train on a categorical column's codes, and others on its values."""
     categories = table.categories.get(column) or table.cells.categories(column)
-    if categories and list(map(_as_text, categories)) != list(map(str, range(len(categories)))):
+    if categories and list(map(as_text, categories)) != list(map(str, range(len(categories)))):
         raise GuardError(
             f"the column {quote(table.headings[column])} has the categories {quote(categories)}, "
             "and the model's trees split on numbers, which may be those values or their codes; "

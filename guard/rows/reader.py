@@ -54,7 +54,7 @@ class RowReader:
         """Float32 rows in data units and the model's layout, whatever their values."""
         if (images := as_images(data)) is not None:
             return np.concatenate([self._image(each, row) for row, each in enumerate(images)])
-        if (table := as_table(data)) is not None:
+        if (table := as_table(data, wanted=self.schema.columns)) is not None:
             array = self._features(table, self.schema)
         elif self.schema.framing is not None and _has_several_sizes(data):
             return np.concatenate([self.arranged(as_array(image)[None]) for image in data])
@@ -95,7 +95,7 @@ class RowReader:
             return self.input_map.coerce(spec, batch)
         if as_images(batch) is not None:
             return self.input_map.coerce(self.spec, self.prepare(batch))
-        if (table := as_table(batch)) is None:
+        if (table := as_table(batch, wanted=self.schema.columns)) is None:
             return self.input_map.coerce(self.spec, as_array(batch))
         x = self._features(table, replace(self.schema, gaps=True, in_float64=True))
         are_pixels = self.schema.white not in (None, AS_THEY_ARE) and x.dtype.kind != "f"

@@ -10,6 +10,7 @@ import numpy as np
 
 from guard.errors import GuardError, one_line, quote
 from guard.rows.cells import ArrayCells, Cells, FrameCells
+from guard.rows.records import missing_key
 from guard.tensors import Array
 
 _INDEX = re.compile(r"|Unnamed: 0")  # As pandas writes its index, and reads that back.
@@ -76,12 +77,17 @@ def is_frame(data: object) -> bool:
     )
 
 
-def as_table(data: Any, title: str = "the table") -> Table | None:
-    """A table of `data`, if that is a frame, records with names, or rows that hold text."""
+def as_table(
+    data: Any, title: str = "the table", wanted: Sequence[str] | None = None
+) -> Table | None:
+    """A table of `data`, if that is a frame, records with names, or rows that hold text.
+
+    Records may differ in the keys that are not `wanted`.
+    """
     if is_frame(data):
         return frame_table(data, title)
     if isinstance(data, list) and data and isinstance(data[0], Mapping):
-        return _of_records(data, title)
+        return _of_records(data, title, wanted)
     if isinstance(data, list) and data and isinstance(data[0], list | tuple):
         data = _with_objects(data)
     if not isinstance(data, np.ndarray):
@@ -114,10 +120,17 @@ def frame_table(data: Any, title: str) -> Table:
     return Table.of(title, list(map(str, names or frame.columns)), FrameCells(frame))
 
 
-def _of_records(records: Sequence[Any], title: str) -> Table:
+def _of_records(records: Sequence[Any], title: str, wanted: Sequence[str] | None) -> Table:
     names = list(records[0])
+    if is_chosen := bool(wanted) and not all(str(name).isdecimal() for name in names):
+        places = _places(wanted or (), list(map(str, names)))
+        names = [names[n] if n >= 0 else name for n, name in zip(places, wanted or (), strict=True)]
+    keys = set(names)
     for row, record in enumerate(records):
-        if not isinstance(record, Mapping) or record.keys() != set(names):
+        if is_chosen and isinstance(record, Mapping):
+            if not record.keys() >= keys:
+                raise GuardError(missing_key(row, next(n for n in names if n not in record)))
+        elif not isinstance(record, Mapping) or record.keys() != keys:
             raise GuardError(
                 f"row {row} does not have the keys of row 0, {quote(names)}; give each row the "
                 "same keys, with None for a missing value"
@@ -142,6 +155,17 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     An exporter turns the column "petal width (cm)" into the input petal_width__cm_, and
     "1st" into _1st.
     """
+    places = _places(wanted, names)
+    if -1 in places:
+        raise GuardError(
+            f"the data has no column {quote(wanted[places.index(-1)])}, only {quote(list(names))}; "
+            "check its header, or list the model's columns in their order with --columns"
+        )
+    return places
+
+
+def _places(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """As `find_columns`, with -1 for a name that is not there."""
     exact = {name: place for place, name in enumerate(names)}
     if all(name in exact for name in wanted):
         return [exact[name] for name in wanted]
@@ -151,10 +175,4 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
 
     plains = Counter(map(plain, names))
     loose = {plain(name): place for place, name in enumerate(names) if plains[plain(name)] == 1}
-    places = [exact.get(name, loose.get(plain(name), -1)) for name in wanted]
-    if -1 in places:
-        raise GuardError(
-            f"the data has no column {quote(wanted[places.index(-1)])}, only {quote(list(names))}; "
-            "check its header, or list the model's columns in their order with --columns"
-        )
-    return places
+    return [exact.get(name, loose.get(plain(name), -1)) for name in wanted]

@@ -41,7 +41,7 @@ class EmbeddedRunner:
         self._record = record
         self._predictor = predictor
         self._probes = probes
-        self._inputs = Inputs(model)
+        self.inputs = Inputs(predictor.manifest)
         self._outputs = {spec.name: spec for spec in model.outputs}
         replied = (*model.outputs, *guard_outputs(model))
         self._reply_bytes = COPIES * sum(spec.row_bytes for spec in replied)
@@ -57,6 +57,7 @@ class EmbeddedRunner:
         return self._staleness.stale
 
     async def answer(self, request: InferRequest, asked: Asked) -> Answer:
+        request = self.inputs.own(request)
         batch = self._read(request)
         if len(batch) <= self._batcher.chunk_rows:
             verdicts, start = await self._submit(batch, request.deadline)
@@ -69,7 +70,7 @@ class EmbeddedRunner:
         return Answer(request, reply, ours, verdicts, rows, batch)
 
     async def run(self, request: InferRequest) -> InferReply:
-        chunks = self._plain.in_chunks(self._read(request))
+        chunks = self._plain.in_chunks(self._read(self.inputs.own(request)))
         parts = [{n: outputs[n][rows] for n in self._outputs} async for outputs, rows in chunks]
         tensors = [Tensor.of(n, np.concatenate([p[n] for p in parts])) for n in self._outputs]
         return InferReply(self._name, tensors, MODEL_VERSION, request.id)
@@ -108,7 +109,7 @@ class EmbeddedRunner:
                 raise GuardError(
                     f"{output.name!r} is text, so it has no {TOP_CLASSES}; leave it out"
                 )
-        batch = self._inputs.exactly(request)
+        batch = self.inputs.exactly(request)
         self._predictor.check(batch)
         request.reserve(len(batch) * self._reply_bytes)
         return batch

@@ -2,27 +2,62 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from guard.bundle.manifest import ModelSpec
+from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Reason
 from guard.errors import GuardError, OverloadedError, ShapeError, quote
-from guard.protocol.values import MAX_REQUEST_ROWS, InferRequest, Tensor, check_rows
+from guard.protocol.values import BYTES_A_TEXT, MAX_REQUEST_ROWS, InferRequest, Tensor, check_rows
+from guard.rows.records import Key, Records
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 
 _BYTES_A_CONVERTED_VALUE = 8
 
 
 class Inputs:
-    def __init__(self, model: ModelSpec) -> None:
+    def __init__(self, manifest: Manifest) -> None:
+        model = manifest.model
+        self.records = Records.of(model.input, model.input_map, manifest.preprocessing)
         self._parts = model.input_map.parts(model.input)
         self._join = partial(model.input_map.join, model.input)
         self._held = model.input_map.held
         self._names = [spec.name for spec in self._parts] + [each.name for each in self._held]
         is_plain = len(self._names) == 1 and not model.input_map.typed
         self._as_stored = (self._names[0], self._parts[0].datatype) if is_plain else None
+        self._types = [(spec.name, spec.datatype) for spec in self._parts]
+        self._is_text = dict.fromkeys(self._names, False)
+        self._is_text |= {name: datatype == TEXT for name, datatype in self._types}
+
+    def own(self, request: InferRequest) -> InferRequest:
+        """A table's request with only the model's own inputs, from its records by name."""
+        tensors, records = request.inputs, self.records
+        if records is None or [tensor[:2] for tensor in tensors] == self._types:
+            return request
+        sent = Counter(tensor.name for tensor in tensors)
+        are_columns = records.are_columns(sent)
+        names = list(records.columns if are_columns else records.inputs)
+        for name in (name for name in names if sent[name] != 1):
+            wanted = f"the {'column' if are_columns else 'input'} {name!r} once"
+            if len(names) == 1 and not are_columns and records.columns:
+                wanted += f", or the columns {quote(list(records.columns))}"
+            raise GuardError(
+                f"expected {wanted}, got {quote([*sent.elements()])}; check its spelling, and send "
+                "null or NaN for a missing value"
+            )
+        keys = records.columns if are_columns else records.own_keys
+        by_name = {tensor.name: tensor for tensor in tensors}
+        own = [_as_its_key(by_name[name], keys.get(name), request) for name in names]
+        if are_columns:
+            columns = _side_by_side(own, [key.spec for key in keys.values()], _exact, request)
+            try:
+                own = [Tensor.of(*each) for each in records.as_inputs(columns).items()]
+            except (ValueError, OverflowError) as error:
+                raise GuardError(f"the records, once they are normalised: {error}") from error
+        held = [each.name for each in self._held if each.name not in names]
+        return replace(request, inputs=[*own, *(t for t in tensors if t.name in held)], source=None)
 
     def exactly(self, request: InferRequest) -> Array:
         """For the bundle's own graph, which has no answer to anything else."""
@@ -41,25 +76,30 @@ class Inputs:
             raise GuardError(f"{other}; send that, or calibrate with another --hold")
         return batch
 
-    def loosely(self, request: InferRequest) -> tuple[Array | Reason, int | None]:
-        """For an upstream, which may take more. The batch or why not, and its rows if known."""
+    def loosely(self, request: InferRequest) -> tuple[Array | Reason, int | None, InferRequest]:
+        """For an upstream, which may take more.
+
+        The result is the batch or why there is none, its rows if known, and the `own` request.
+        """
         try:
             if self._is_as_stored(tensors := request.inputs):
                 batch = _converted(tensors[0], self._parts[0])
-                return batch, len(batch)
-            by_name = self._by_name(tensors)
+                return batch, len(batch), request
+            own = self.own(request)
+            by_name = self._by_name(own.inputs)
             batch = self._joined(by_name, _converted, request)
-            return batch if self._other_held(by_name) is None else Reason.HELD_INPUT, len(batch)
+            is_held = self._other_held(by_name) is None
+            return batch if is_held else Reason.HELD_INPUT, len(batch), own
         except ShapeError:
-            return Reason.SHAPE, None
+            return Reason.SHAPE, None, request
         except OverloadedError:
             raise
         except GuardError:
-            return Reason.UNREADABLE, None
+            return Reason.UNREADABLE, None, request
 
     def knows(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the model takes each of these."""
-        return all(tensor.name in self._names for tensor in tensors)
+        """Whether the model takes each of these, as text or as numbers like them."""
+        return all(self._is_text.get(each.name) == (each.datatype == TEXT) for each in tensors)
 
     def _is_as_stored(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the request is the model's own tensor, which needs no conversion."""
@@ -71,12 +111,8 @@ class Inputs:
         read: Callable[[Tensor, TensorSpec], Array],
         request: InferRequest,
     ) -> Array:
-        tensors = [by_name[spec.name].with_raw() for spec in self._parts]
-        request.reserve(sum(map(_conversion_bytes, tensors)))
-        parts = [*map(read, tensors, self._parts)]
-        if len(sizes := {len(part) for part in parts}) > 1:
-            raise ShapeError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
-        return self._join(parts)
+        tensors = [by_name[spec.name] for spec in self._parts]
+        return self._join(_side_by_side(tensors, self._parts, read, request))
 
     def _by_name(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         sent = [tensor.name for tensor in tensors]
@@ -95,6 +131,36 @@ class Inputs:
             if is_sent and (by_name[held.name].array() != held.filled(1).flat[0]).any():
                 return f"input {held.name!r}: expected {held.value:g}, as in calibration"
         return None
+
+
+def _side_by_side(
+    tensors: Sequence[Tensor],
+    specs: Sequence[TensorSpec],
+    read: Callable[[Tensor, TensorSpec], Array],
+    request: InferRequest,
+) -> list[Array]:
+    """An array for each tensor, all with the same number of rows."""
+    tensors = [tensor.with_raw() for tensor in tensors]
+    request.reserve(sum(map(_conversion_bytes, tensors)))
+    arrays = [*map(read, tensors, specs)]
+    if len(sizes := {len(array) for array in arrays}) > 1:
+        raise ShapeError(f"expected as many rows in each input, got {quote(sorted(sizes))}")
+    return arrays
+
+
+def _as_its_key(tensor: Tensor, key: Key | None, request: InferRequest) -> Tensor:
+    """A column in the type that the model takes it in. An input of several has no `key`."""
+    if key is None or tensor.datatype == key.spec.datatype:
+        return tensor
+    check_rows(tensor.name, tensor.shape)
+    key.spec.check_shape((*tensor.shape, 1) if len(tensor.shape) == 1 else tensor.shape)
+    tensor = tensor.with_raw()
+    texts = 0 if key.spelling is None else BYTES_A_TEXT * tensor.shape[0]
+    request.reserve(_conversion_bytes(tensor) + texts)
+    try:
+        return Tensor.of(tensor.name, key.array(tensor.array()))
+    except (ValueError, OverflowError) as error:
+        raise GuardError(f"input {tensor.name!r}: {error}") from error
 
 
 def _conversion_bytes(tensor: Tensor) -> int:

@@ -212,7 +212,9 @@ class Models:
         if self._capture is not None:
             offer = self._capture.recorders[name].follow(bundle.manifest, sidecar, today())
         calibration_id = bundle.manifest.calibration_id
-        actions = self._policy.actions(name, served.manifest, calibration_id, metrics, self.by_name)
+        actions = self._policy.actions(
+            name, served.manifest, calibration_id, metrics, runner, self.by_name
+        )
         old = self.by_name.get(name)
         if isinstance(runner, SidecarRunner):
             self._sidecars[name] = runner
@@ -250,7 +252,7 @@ class Models:
             return embedded
         check_has_scores(name, bundle.manifest.model)
         copy = await asyncio.to_thread(ModelCopy, bundle, tolerance)
-        prober = Prober(copy.model, upstream, self._settings.probe_headers)
+        prober = Prober(bundle.manifest, upstream, self._settings.probe_headers)
         sidecar = SidecarRunner(name, bundle, copy, record, upstream, prober, self._policy.acts)
         await asyncio.to_thread(sidecar.warm_up)
         with contextlib.suppress(TimeoutError):

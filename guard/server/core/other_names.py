@@ -73,7 +73,7 @@ class OtherNames:
         likenesses = {}
         for name, runner in list(self._guarded.items()):
             copy = runner.copy
-            prober = Prober(copy.model, self._upstream, self._headers)
+            prober = Prober(runner.manifest, self._upstream, self._headers)
             try:
                 answers = await prober.probe(target, copy.probes[:_PROBES])
             except UnscorableError:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guard.bundle.manifest import ModelSpec
+from guard.bundle.manifest import Manifest
 from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import Headers, InferReply, InferRequest, Tensor
+from guard.rows.records import Records
 from guard.server.core.scores import name_scores, read_scores
 from guard.server.core.upstream import Lookup, Upstream
 from guard.tensors import Array
@@ -56,14 +57,16 @@ class UnscorableError(GuardError):
 class _Form(NamedTuple):
     rows: int
     typed: bool
-    bare: bool  # A single row, without its batch axis.
+    bare: bool  # A single row without its batch axis, or columns without their second.
+    by_column: bool = False  # A table's records, for an upstream that makes the tensor itself.
 
 
 class Prober:
     """Its calls raise `UpstreamError` or `UnscorableError`."""
 
-    def __init__(self, model: ModelSpec, upstream: Upstream, headers: Headers) -> None:
-        self._model = model
+    def __init__(self, manifest: Manifest, upstream: Upstream, headers: Headers) -> None:
+        self._model = model = manifest.model
+        self._records = records = Records.of(model.input, model.input_map, manifest.preprocessing)
         self._upstream = upstream
         self._headers = headers
         most = max(1, _BATCH_VALUES // int(np.prod(model.input.row_shape)))
@@ -74,6 +77,11 @@ class Prober:
             for bare in (False, True)[: 1 + (rows == 1)]
             for typed in (False, True)[: 1 + (model.input.datatype != "FP16")]
         ]
+        if records is not None and records.has_other_names:
+            plain = [form for form in self._forms if not form.bare]
+            self._forms += [
+                form._replace(bare=bare, by_column=True) for form in plain for bare in (True, False)
+            ]
         self._form = self._forms[0]  # The last that was answered.
         self._next_batch = 0
 
@@ -88,8 +96,10 @@ class Prober:
         The first batch must be answered. The others take turns from one call to the next, and one
         that the upstream refuses, as it may for gaps, is left out.
         """
-        if most_calls is None:
-            self._form = self._forms[0]  # It may take more by now.
+        if most_calls is None:  # It may take more by now.
+            self._form = next(
+                each for each in self._forms if each.by_column == self._form.by_column
+            )
         self._form, version, scores = await self._in_any_form(target, rows, _PROBE_ID)
         form, target = self._form, target._replace(version=version)
         parts = {0: scores}
@@ -175,10 +185,13 @@ class Prober:
         model = self._model
         size = model.fixed_batch or min(len(rows), form.rows)
         arrays = model.input_map.inputs(model.input, np.resize(rows, (size, *rows.shape[1:])))
-        inputs = [
-            Tensor.of(name, array[0] if form.bare and array.ndim > 1 else array)
-            for name, array in arrays.items()
-        ]
+        if form.by_column and self._records is not None:
+            columns = self._records.as_columns(arrays).items()
+            arrays = {name: array[:, 0] if form.bare else array for name, array in columns}
+            arrays |= {each.name: each.filled(size) for each in model.input_map.held}
+        elif form.bare:
+            arrays = {name: array[0] if array.ndim > 1 else array for name, array in arrays.items()}
+        inputs = [Tensor.of(*each) for each in arrays.items()]
         request = InferRequest(target.name, inputs, (), target.route, identity)
         request.headers, request.deadline = self._headers, time.monotonic() + CALL_SECONDS
         reply = await self._upstream.infer(request, typed=form.typed)

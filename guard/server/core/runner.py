@@ -11,6 +11,7 @@ from guard.detection.verdicts import Verdicts
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.admission import Pace
 from guard.server.core.asked import Asked
+from guard.server.core.inputs import Inputs
 from guard.server.core.proving import Proving
 from guard.tensors import Array
 
@@ -28,6 +29,12 @@ class Answer:
     shared: Verdicts  # Of the whole batch, in which the request has these `rows`.
     rows: slice
     batch: Array | None  # The request's own, where it could be read.
+    converted: InferRequest | None = None  # Where a sidecar has read records that it passed on.
+
+    @property
+    def own_request(self) -> InferRequest:
+        """The request with the inputs of the bundle's own model, by their names and types."""
+        return self.converted or self.request
 
     def verdicts(self) -> Verdicts:
         """One request's verdicts, without the model's outputs."""
@@ -40,6 +47,7 @@ def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
 
 
 class ModelRunner(Protocol):
+    inputs: Inputs
     rules: Rules
     proofs: Proofs
     proving: Proving

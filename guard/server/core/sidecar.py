@@ -65,6 +65,7 @@ class SidecarRunner:
         acts: bool,
     ) -> None:
         self._name = name
+        self.manifest = bundle.manifest
         self._model = bundle.manifest.model
         self._detector = Detector(bundle)
         self.rules = self._detector.rules
@@ -75,7 +76,7 @@ class SidecarRunner:
         self._upstream = upstream
         self._prober = prober
         self._acts = acts
-        self._inputs = Inputs(self._model)
+        self.inputs = Inputs(bundle.manifest)
         self.pace = Pace(serial=False)
         self._versions = Versions(name, copy, prober, acts)
         self._checks = ReplyChecks(copy, acts)
@@ -103,7 +104,7 @@ class SidecarRunner:
     async def answer(self, request: InferRequest, asked: Asked) -> Answer:
         if self._acts:
             _refuse_shared_memory(request)
-        batch, rows = self._inputs.loosely(request)
+        batch, rows, own = self.inputs.loosely(request)
         ticket, answered = self.pace.enter(rows or 1, request.seconds_left()), False
         try:
             request, reply = await self._forward(request, asked)
@@ -120,7 +121,7 @@ class SidecarRunner:
         read = None if isinstance(batch, Reason) else batch
         self._record(read, verdicts)
         every = slice(0, len(verdicts))
-        return Answer(request, reply, as_tensors(verdicts), verdicts, every, read)
+        return Answer(request, reply, as_tensors(verdicts), verdicts, every, read, own)
 
     async def run(self, request: InferRequest) -> InferReply:
         return await self._upstream.infer(request)
@@ -195,7 +196,7 @@ class SidecarRunner:
         parameters = (request.parameters, *(each.parameters for each in request.inputs))
         return self._acts and (
             not all(map(_HARMLESS_PARAMETERS.issuperset, parameters))
-            or not self._inputs.knows(request.inputs)
+            or not self.inputs.knows(request.inputs)
         )
 
     async def _forward(

@@ -1,4 +1,4 @@
-"""Proofs and examples for the requests that ask for them."""
+"""Proofs, examples and reasons for the requests that ask for them."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from guard.bundle.manifest import ModelSpec
 from guard.detection.rules import Rule
-from guard.detection.verdicts import EXAMPLE, Verdicts
+from guard.detection.verdicts import EXAMPLE, EXPLANATION, OF_EXAMPLES, Verdicts
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
 from guard.protocol.values import InferRequest, Tensor
@@ -26,11 +26,12 @@ class Verifying:
         self._allows_examples = allows_examples
 
     def check(self, outputs: Collection[str]) -> None:
-        if EXAMPLE in outputs and not self._allows_examples:
-            raise GuardError(
-                f"{EXAMPLE} hands out adversarial examples, so it is off; leave it out, or start "
-                "the server with --allow-examples"
-            )
+        for name in (EXAMPLE, EXPLANATION):
+            if name in outputs and not self._allows_examples:
+                raise GuardError(
+                    f"{name} hands out adversarial examples, so it is off; leave it out, or start "
+                    "the server with --allow-examples"
+                )
         self._runner.proofs.check(outputs)
 
     async def outputs(
@@ -39,19 +40,21 @@ class Verifying:
         """All of the guard's. `verdicts` are the request's own, at the rule's eps."""
         if answer.batch is None:
             return as_tensors(self._unsettled(verdicts))
-        if EXAMPLE in named:
+        if any(name in named for name in OF_EXAMPLES):
             answer.request.reserve(COPIES * answer.batch.nbytes)
         deadline = answer.request.deadline
         settled = await self._runner.proving.settled(answer.batch, verdicts, rule, named, deadline)
         self._metrics.count_verified(settled)
         if settled.example is not None:
-            settled = replace(settled, example=self._as_sent(settled.example, answer.request))
+            settled = replace(settled, example=self._as_sent(settled.example, answer.own_request))
         return as_tensors(settled)
 
     def _unsettled(self, verdicts: Verdicts) -> Verdicts:
         """For a request that only an upstream could read. It has no example's shape either."""
         nowhere = np.zeros(len(verdicts), bool)
         example = np.zeros((len(verdicts), 0), np.float32)
+        empty = np.full(len(verdicts), "", object)
+        verdicts = replace(verdicts, reasons=empty, explanation=empty)
         return replace(verdicts, confirmed=nowhere, proven=nowhere, example=example)
 
     def _as_sent(self, example: Array, request: InferRequest) -> Array:

@@ -116,6 +116,7 @@ class V1Exchange(RestExchange):
             claim.add,
             passes_on=self._passes_on,
             takes_images=served is not None and served.images.is_taken,
+            records=None if served is None else served.runner.inputs.records,
         )
         upstream = self._service.upstream
         if not request.inputs and (upstream is None or not upstream.speaks_v1):

@@ -65,7 +65,7 @@ def test_each_form_gets_the_models_decisions(models, form, tmp_path):
         (FRAME.assign(age="old"), "row 0, column 'age': 'old' is text"),
         (FRAME.assign(age=pd.Timestamp(0)), "column 'age'"),
         (pd.concat([FRAME, FRAME[["age"]]], axis=1), "2 columns 'age'"),
-        ([*FRAME[:1].to_dict("records"), {"age": 3}], "row 1 does not have the keys"),
+        ([*FRAME[:1].to_dict("records"), {"age": 3}], "row 1 has no key 'income'"),
         (FRAME[:0], "no rows"),
         (FRAME.iloc[0].to_dict(), "a list with one for each row"),
     ],

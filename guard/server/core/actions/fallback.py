@@ -13,6 +13,7 @@ from guard.backends.onnx_runtime import runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, UpstreamError, one_line, quote
 from guard.metrics import ModelMetrics
+from guard.protocol.rest_v1 import records_at
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.failures import UnavailableError, status_code
 from guard.server.core.runner import Answer
@@ -68,7 +69,7 @@ class Fallback:
             return "late"
         try:
             request = replace(
-                _only(answer.request, rows, total),
+                await _only(answer.request, rows, total),
                 model_name=self._name,
                 model_version="",
                 deadline=None if seconds is None else time.monotonic() + seconds,
@@ -99,7 +100,7 @@ class Fallback:
         return "answered"
 
 
-def _only(request: InferRequest, rows: list[int], total: int) -> InferRequest:
+async def _only(request: InferRequest, rows: list[int], total: int) -> InferRequest:
     """An input without a value for each row goes whole."""
     if len(rows) == total:
         return request
@@ -109,7 +110,7 @@ def _only(request: InferRequest, rows: list[int], total: int) -> InferRequest:
         else tensor
         for tensor in request.inputs
     ]
-    return replace(request, inputs=inputs, source=None)
+    return replace(request, inputs=inputs, source=await records_at(request, rows, total))
 
 
 def _merged(

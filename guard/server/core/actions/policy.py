@@ -19,8 +19,10 @@ from guard.server.core.actions.reject import Reject
 from guard.server.core.actions.review import Backlog, Review
 from guard.server.core.actions.review_inputs import ReviewInputs
 from guard.server.core.actions.review_log import ReviewLog
+from guard.server.core.actions.review_reasons import Reasoner
 from guard.server.core.failures import UnavailableError
 from guard.server.core.probing import Prober
+from guard.server.core.runner import ModelRunner
 from guard.server.core.served import ServedModel
 from guard.server.core.upstream import Upstream
 
@@ -60,10 +62,12 @@ class Policy:
         self.acts = settings.on_brittle != "flag"
         self.fail_closed = settings.fail_closed
         self.backlogs: list[Backlog] = []
+        reasoner = Reasoner()
         if settings.review_log is not None:
-            self.backlogs.append(Backlog(ReviewLog(settings.review_log)))
+            self.backlogs.append(Backlog(ReviewLog(settings.review_log), reasoner))
         if settings.review_inputs is not None:
-            self.backlogs.append(Backlog(ReviewInputs(settings.review_inputs, settings.review_mb)))
+            inputs = ReviewInputs(settings.review_inputs, settings.review_mb)
+            self.backlogs.append(Backlog(inputs, reasoner))
         self._fallback_is_served = self.fallback in names
         self._contracts: dict[str, fallback_fit.Contract] = {}
         if self.fallback is not None and list(names) == [self.fallback]:
@@ -94,6 +98,7 @@ class Policy:
         manifest: Manifest,
         calibration_id: str,
         metrics: ModelMetrics,
+        runner: ModelRunner,
         served: Mapping[str, ServedModel],
     ) -> list[Action]:
         """The review comes first, so that it has the rejected rows too."""
@@ -101,14 +106,14 @@ class Policy:
         async def run(request: InferRequest) -> InferReply:
             if self._upstream is not None and not self._fallback_is_served:
                 return await self._upstream.infer(request)
-            runner = served[request.model_name].runner
-            if runner.stale:
+            other = served[request.model_name].runner
+            if other.stale:
                 raise UnavailableError("it is not the model that its bundle holds")
-            return await runner.run(request)
+            return await other.run(request)
 
         actions: list[Action] = []
         if self.backlogs:
-            actions.append(Review(self.backlogs, name, manifest, calibration_id, metrics))
+            actions.append(Review(self.backlogs, name, manifest, calibration_id, metrics, runner))
         if self._settings.on_brittle == "reject":
             actions.append(Reject(metrics))
         if self.fallback is not None and name != self.fallback:
@@ -119,7 +124,7 @@ class Policy:
         self, name: str, bundle: Bundle, upstream: Upstream, other: str
     ) -> None:
         """Both get one probe. A sidecar often starts first, so silence refuses nothing."""
-        prober = Prober(bundle.manifest.model, upstream, self._probe_headers)
+        prober = Prober(bundle.manifest, upstream, self._probe_headers)
         rows = StoredProbes(bundle).inputs
         first = None
         try:

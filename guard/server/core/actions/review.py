@@ -20,12 +20,14 @@ from guard.bundle.manifest import Manifest
 from guard.capture.review import Record, ReviewHeader
 from guard.capture.store import DISK_FULL
 from guard.detection.coverage import Reason
+from guard.detection.proofs import has_reasons
 from guard.detection.verdict_rows import take
 from guard.detection.verdicts import NO_PREDICTION, Verdicts
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
 from guard.protocol.values import Headers
-from guard.server.core.runner import Answer
+from guard.server.core.actions.review_reasons import Reasoner, Reasons
+from guard.server.core.runner import Answer, ModelRunner
 from guard.tensors import TensorSpec
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ _STOP_SECONDS = 3.0  # A disk that hangs must not keep the server from stopping.
 _MAX_WAITING_BYTES = 64 << 20
 _SHARE_OF_MEMORY = 0.05  # Of a limit. It is part of the slack that requests leave.
 _BYTES_A_ROW = 320  # Beside its logits and its input.
+_COPIES_FOR_REASONS = 4  # Of a row: itself and its example, alone and joined with others.
 _MAX_ID_LENGTH = 1024
 # Of W3C Trace Context: the version, the trace, the parent and the flags. An id of zeros is none.
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}\b")
@@ -52,11 +55,13 @@ class Flagged:
     verdicts: Verdicts
     inputs: Sequence[Any]  # What the destination took of each.
     size: int  # In bytes of memory.
+    reasons: Reasons | None  # Where the rows are a table's, and the bundle has examples.
 
     def records(self) -> Iterator[Record]:
         header, verdicts = self.review.header, self.verdicts
         when = datetime.fromtimestamp(self.time, UTC).isoformat(timespec="milliseconds")
         rivals = None if verdicts.logits is None else header.decision.rivals(verdicts.logits)
+        names = {} if self.reasons is None else self.reasons.names
         for place, row in enumerate(self.rows):
             reason = 0 if verdicts.why_uncovered is None else int(verdicts.why_uncovered[place])
             prediction = verdicts.prediction[place].tolist()
@@ -78,6 +83,7 @@ class Flagged:
                 class_name=None if is_unknown else header.name(prediction),
                 rival=None if rival is None else header.name(rival),
                 trace_id=self.trace_id,
+                reasons=names.get(place),
             )
 
 
@@ -103,7 +109,8 @@ class Destination(Protocol):
 class Backlog:
     """The rows that wait for one destination, and the thread that writes them."""
 
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, reasoner: Reasoner) -> None:
+        self._reasoner = reasoner
         self.destination = destination
         self._waiting: deque[Flagged] = deque()
         self._bytes: Counter[str] = Counter()  # Each thread counts under a key of its own.
@@ -148,6 +155,7 @@ class Backlog:
                 self._write([self._waiting.popleft() for _ in range(len(self._waiting))])
 
     def _write(self, requests: list[Flagged]) -> None:
+        self._reasoner.fill_in([each.reasons for each in requests if each.reasons is not None])
         try:
             self._note(self.destination.write(requests))
         except Exception:  # The thread must outlive a fault of ours.
@@ -173,7 +181,10 @@ class Review:
         manifest: Manifest,
         calibration_id: str,
         metrics: ModelMetrics,
+        runner: ModelRunner,
     ) -> None:
+        self._proofs = runner.proofs if has_reasons(manifest) else None
+        self._rule = runner.rules.calibrated
         self._backlogs = backlogs
         self.header = ReviewHeader.of(name, calibration_id, manifest)
         self.parts = manifest.model.input_map.parts(manifest.model.input)
@@ -185,12 +196,16 @@ class Review:
         request, verdicts = answer.request, take(answer.verdicts(), np.array(rows))
         sender = time.time(), request.id[:_MAX_ID_LENGTH], _trace_id(request.headers)
         size = _BYTES_A_ROW * len(rows) + (0 if verdicts.logits is None else verdicts.logits.nbytes)
+        reasons = None
+        if self._proofs is not None and answer.batch is not None:
+            reasons = Reasons(self._proofs, self._rule, answer.batch[rows], verdicts)
+            size += _COPIES_FOR_REASONS * reasons.batch.nbytes
         for backlog in self._backlogs:
             if backlog.is_full:
                 backlog.destination.counts(self.metrics)["dropped"] += len(rows)
                 continue
             inputs, more = backlog.destination.inputs(answer, rows)
-            backlog.add(Flagged(self, *sender, rows, verdicts, inputs, size + more))
+            backlog.add(Flagged(self, *sender, rows, verdicts, inputs, size + more, reasons))
 
 
 def _trace_id(headers: Headers) -> str | None:

@@ -65,7 +65,7 @@ class ReviewInputs:
         if answer.batch is None:
             return (), 0
         batch = answer.batch[rows]
-        exact = _exact(answer.request, len(answer.batch), rows) if batch.ndim == 2 else {}
+        exact = _exact(answer.own_request, len(answer.batch), rows) if batch.ndim == 2 else {}
         size = sum(BYTES_A_TEXT + len(str(cell)) for each in exact.values() for cell in each.flat)
         kept = [
             _Row(values, {name: each[place].tolist() for name, each in exact.items()})

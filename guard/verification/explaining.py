@@ -1,0 +1,191 @@
+"""What flips a confirmed row: the changes that its example needs, in the user's own words.
+
+A search in Linf moves columns for free, so an example has changes that do nothing. They are taken
+back until no single one can be. A one-hot group is one change, and a derived column is none.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from guard.bundle.manifest import ModelSpec
+from guard.bundle.preprocessing import Preprocessing
+from guard.tensors import DTYPES, Array
+from guard.verification.slices import Work
+from guard.verification.tolerances import Tolerances, same
+
+_ROUNDS = 64
+# Of one row in one round. A row with more changes than trials takes back several in each trial.
+_VALUES_IN_A_ROUND, _FEWEST_TRIALS = 1 << 20, 16
+_VALUES_IN_A_STEP, _TRIALS_IN_A_STEP = 1 << 16, 512
+_NUDGES = 8
+_DIGITS = 9  # They tell any two float32 apart.
+
+
+@dataclass(frozen=True)
+class Change:
+    feature: str
+    before: str
+    after: str
+
+    def __str__(self) -> str:
+        return f"{self.feature} {self.before} to {self.after}"
+
+
+def as_reasons(changes: Iterable[Change]) -> str:
+    return ", ".join(change.feature for change in changes)
+
+
+def as_explanation(changes: Iterable[Change]) -> str:
+    return "; ".join(map(str, changes))
+
+
+def in_words(tolerances: Tolerances, x: Array, y: Array) -> list[list[Change]]:
+    """Each row's changes from `x` to `y`, which are rows of the `tolerances`, by column."""
+    changes: list[list[Change]] = [[] for _ in x]
+    for row, place in np.argwhere(tolerances.changed(x, y)).tolist():
+        cells = (tolerances.cell(place, each.item(row, place)) for each in (x, y))
+        changes[row].append(Change(tolerances.names[place], *cells))
+    return changes
+
+
+def of_stored_rows(preprocessing: Preprocessing) -> Tolerances:
+    """The tolerances of a model that would take rows flat, and with their values as stored."""
+    shape = (math.prod(preprocessing.row_shape),)
+    plain = replace(preprocessing, row_shape=shape, mean=(0,), std=(1,), axis=0)
+    return Tolerances(plain, DTYPES["FP32" if plain.origin is None else "FP64"])
+
+
+def taken_back(tolerances: Tolerances, batch: Array, example: Array, undone: Array) -> Array:
+    """The flat tensor `example` without the changes that `undone` marks. Derived columns follow."""
+    undone = undone.copy()
+    for _, places in tolerances.groups:
+        undone[:, places] = undone[:, places[:1]]
+    tensor = np.where(undone, batch, example)
+    if not tolerances.relations.derived:
+        return tensor
+    x = tolerances.rows(batch)
+    followed = tolerances.tensor(batch, x, tolerances.follow(x, tolerances.rows(tensor)))
+    return np.where(tolerances.is_derived, followed, tensor)
+
+
+def nudged(rows: Array, tensor_of: Callable[[Array], Array], before: Array, after: Array) -> Array:
+    """Float32 `rows`, moved on until their tensor is at least as far from `before` as `after` is.
+
+    An example for trees lies on a threshold, so a conversion's rounding can undo it.
+    """
+    way = np.sign(after - before)
+    for _ in range(_NUDGES):
+        if not (is_short := (tensor_of(rows) - after) * way < 0).any():
+            break
+        further = np.nextafter(rows, np.copysign(np.inf, way).astype(np.float32))
+        rows = np.where(is_short, further, rows)
+    return rows
+
+
+class Explainer:
+    """Explains the examples of one model. `logits` runs it, and judges every trial."""
+
+    def __init__(
+        self, spec: ModelSpec, preprocessing: Preprocessing, logits: Callable[[Array], Array]
+    ) -> None:
+        self._rule, self._shape = spec.decision, spec.input.row_shape
+        self._preprocessing, self._logits = preprocessing, logits
+        self._tolerances = (
+            Tolerances(preprocessing, spec.input.dtype)
+            if len(preprocessing.row_shape) == 1
+            else of_stored_rows(preprocessing)
+        )
+        width = math.prod(self._shape)
+        self._most_trials = max(_FEWEST_TRIALS, _VALUES_IN_A_ROUND // width)
+        self._step = max(1, min(_TRIALS_IN_A_STEP, _VALUES_IN_A_STEP // width))
+
+    def pruning(self, batch: Array, example: Array, decision: Array) -> Work[Array]:
+        """Each `example` with only the changes that it needs to flip its row from the `decision`.
+
+        What a row is left with does not depend on the other rows.
+        """
+        flat, pruned = batch.reshape(len(batch), -1), example.reshape(len(batch), -1).copy()
+        for start in range(0, len(batch), self._step):
+            some = slice(start, start + self._step)
+            yield from self._pruning(flat[some], pruned[some], decision[some])
+        return pruned.reshape(batch.shape)
+
+    def changes(self, batch: Array, example: Array) -> list[list[Change]]:
+        """Each row's changes in words, in the order of the table's columns."""
+        tolerances, preprocessing = self._tolerances, self._preprocessing
+        x, y = tolerances.rows(batch), tolerances.rows(example)
+        if preprocessing.normalises:
+            origin, is_kept = np.array(preprocessing.origin or 0), same(x, y)
+            is_number = ~(tolerances.is_whole | tolerances.is_listed)
+            far = nudged((y - origin).astype(np.float32), preprocessing.normalise, batch, example)
+            x = np.where(is_number, self._shortest(x, batch), x)
+            y = np.where(is_kept, x, np.where(is_number, self._shortest(far + origin, example), y))
+        return in_words(tolerances, x, y)
+
+    def _pruning(self, batch: Array, example: Array, decision: Array) -> Work[None]:
+        """In place. A round tries each change alone, then the most of those that can go at once."""
+        tolerances, rule = self._tolerances, self._rule
+        origin = rule.kind.origin(rule.scores(self._logits(batch.reshape(-1, *self._shape))))
+        x = tolerances.rows(batch)
+
+        def trying(rows: Array, ranks: Array, first: Array, last: Array) -> Work[Array]:
+            """Each trial takes back the changes of its row whose rank is from `first` to `last`.
+
+            The result is the gap that is left to another decision, or infinity without a flip.
+            """
+            gaps = np.empty(len(rows))
+            for start in range(0, len(rows), self._step):
+                yield
+                some = slice(start, start + self._step)
+                own = rows[some]
+                undone = (first[some, None] <= ranks[own]) & (ranks[own] <= last[some, None])
+                trials = taken_back(tolerances, batch[own], example[own], undone)
+                logits = self._logits(trials.reshape(-1, *self._shape))
+                flips = rule.flipped(decision[own], rule.decide(logits))
+                flips &= np.isfinite(logits).all(axis=1)
+                if tolerances.relations.has_formulas:
+                    flips &= tolerances.keeps(x[own], tolerances.rows(trials))
+                gap = rule.kind.gaps(origin[own], rule.scores(logits)).min(axis=1)
+                gaps[some] = np.where(flips, np.nan_to_num(gap), math.inf)
+            return gaps
+
+        is_open = np.ones((len(batch), 1), bool)
+        for _ in range(_ROUNDS):
+            changed = tolerances.changed(x, tolerances.rows(example))
+            counts = changed.sum(axis=1, keepdims=True)
+            if not (changed := changed & is_open & (counts > 1)).any():
+                return
+            # Each change is a block of its own, unless its row has too many.
+            sizes = np.maximum(1, -(-counts // self._most_trials))
+            blocks = np.where(changed, (changed.cumsum(axis=1) - 1) // sizes, -1)
+            numbers = np.arange(blocks.max() + 1)
+            rows, block = np.nonzero(numbers <= blocks.max(axis=1, keepdims=True))
+            gaps = np.full((len(batch), len(numbers)), math.inf)
+            gaps[rows, block] = yield from trying(rows, blocks, block, block)
+
+            # The blocks that can go, from the one that does least to flip the row.
+            spare = np.isfinite(gaps).sum(axis=1, keepdims=True)
+            order = gaps.argsort(axis=1, kind="stable").argsort(axis=1)
+            ranks = np.where(changed, np.take_along_axis(order, blocks, axis=1), len(numbers))
+            can_go = (numbers < spare) & (numbers == 0)
+            rows, last = np.nonzero((numbers < spare) & (numbers > 0))
+            can_go[rows, last] = np.isfinite((yield from trying(rows, ranks, 0 * last, last)))
+            undone = ranks <= np.where(can_go, numbers, -1).max(axis=1, keepdims=True)
+            is_open = spare > 0
+            example[:] = np.where(is_open, taken_back(tolerances, batch, example, undone), example)
+
+    def _shortest(self, rows: Array, tensor: Array) -> Array:
+        """`rows` with the fewest digits that still normalise to the `tensor`, where any do."""
+        preprocessing = self._preprocessing
+        origin = np.array(preprocessing.origin or 0)
+        size = np.abs(rows) + np.abs(preprocessing.mean) + np.abs(preprocessing.std)
+        power, shortest = np.ceil(np.log10(size)), rows
+        for digits in range(_DIGITS, -1, -1):
+            scale = 10 ** (digits - power)
+            rounded = np.rint(rows * scale) / scale + 0.0  # The sum drops the sign of -0.
+            fits = preprocessing.normalise((rounded - origin).astype(np.float32)) == tensor
+            shortest = np.where(fits, rounded, shortest)
+        return shortest
