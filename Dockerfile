@@ -15,7 +15,7 @@ FROM source AS build-calibrate
 # The default torch is a CUDA build of several GB. An index that has its CPU build saves most of it.
 ARG PIP_EXTRA_INDEX_URL
 RUN python -m venv /opt/guard \
-    && /opt/guard/bin/pip install --no-cache-dir --constraint constraints.txt '.[cpu,hf]'
+    && /opt/guard/bin/pip install --no-cache-dir --constraint constraints.txt '.[cpu,boosters,hf]'
 
 # ONNX Runtime's GPU wheel needs CUDA 13 and cuDNN 9.
 FROM nvidia/cuda:13.0.0-cudnn-runtime-ubuntu24.04 AS cuda

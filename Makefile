@@ -57,7 +57,7 @@ clean:
 	touch $@
 
 .venv/.dev: .venv/.product
-	$(PIP_INSTALL) --editable '.[hf,ray]' --group dev
+	$(PIP_INSTALL) --editable '.[boosters,hf,ray]' --group dev
 	touch $@
 
 # adv-lib's attacks need only torch. Of its other requirements, visdom does not build with today's

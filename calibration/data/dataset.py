@@ -72,6 +72,7 @@ class Dataset:
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
     texts: Texts = ()  # The model's, as in `Schema`.
     unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
+    reference: Array | None = None  # As in `Part`.
     accepted: tuple[str, ...] = ()  # The checks that reading it failed, and --accept let pass.
     is_image_files: bool = False
     is_flagged: bool = False  # It holds only inputs that a server flagged.
@@ -122,6 +123,7 @@ class Dataset:
             x=self.x.take(index),
             numbers=self.numbers[index],
             labels=None if self.labels is None else self.labels[index],
+            reference=None if self.reference is None else self.reference[index],
             identifiers={name: each[index] for name, each in self.identifiers.items()},
         )
 
@@ -170,6 +172,7 @@ def load_dataset(
         left_out=source.left_out,
         texts=reading.texts if source.is_table or source.capture is not None else (),
         unknown_texts=part.unknown_texts,
+        reference=part.reference,
         accepted=source.accepted,
         is_image_files=source.is_image_files,
         is_flagged=source.is_flagged,
@@ -191,6 +194,8 @@ def _check_flags(source: Source, reading: Reading) -> None:
         raise GuardError(
             "--label-column, --id-column and --drop-columns are for a table; leave them out"
         )
+    if not source.is_table and reading.reference_column is not None:
+        raise GuardError("--reference-column is for a table; leave it out")
     if reading.since is not None and source.capture is None:
         raise GuardError("--since is for a capture, and other data has no days; leave it out")
 

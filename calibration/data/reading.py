@@ -32,6 +32,7 @@ class Reading(Schema):
     interpolation: Interpolation | None = None  # As a flag states it, for whichever framing.
     label_column: str | None = None
     id_column: str | None = None
+    reference_column: str | None = None
     drop_columns: tuple[str, ...] = ()
     decimal: str | None = None
     encoding: str | None = None
@@ -49,13 +50,14 @@ class Reading(Schema):
     def of(cls, options: Mapping[str, Any]) -> Self:
         """A reading from the settings of `calibration.config.DataSettings`, by name."""
         label, identity = options.get("label_column"), options.get("id_column")
-        since = options.get("since")
+        since, reference = options.get("since"), options.get("reference_column")
         return cls(
             columns=names_in(options.get("columns")) or None,
             framing=_framing(options.get("resize"), options.get("crop")),
             interpolation=options.get("interpolation"),
             label_column=None if label is None else str(label),
             id_column=None if identity is None else str(identity),
+            reference_column=None if reference is None else str(reference),
             drop_columns=names_in(options.get("drop_columns")),
             decimal=options.get("decimal"),
             encoding=options.get("encoding"),
@@ -105,6 +107,7 @@ class Part:
     ids: Array | None = None  # Text: each row's file name, or its id in a table.
     lines: Array | None = None  # In a text file.
     unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
+    reference: Array | None = None  # The model of record's answers: float64, or text.
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,8 @@ _FACTORY = "give package.module:factory, a function of yours that returns the to
 _ADVICE = {
     (".pt", ".pth", ".ckpt", ".bin"): f"a pickled one can run code, so {_FACTORY}",
     (".safetensors",): f"for bare weights, {_FACTORY}",
-    (".pkl", ".pickle", ".joblib"): "a pickled one can run code, so convert it with skl2onnx",
-    (".json", ".ubj", ".bst", ".xgb", ".model", ".txt", ".lgb", ".cbm"): (
-        "convert an XGBoost or LightGBM model with onnxmltools, and save one of CatBoost as ONNX"
-    ),
+    (".model",): "save one of XGBoost as .json or .ubj, and one of LightGBM as .txt",
+    (".cbm",): "save one of CatBoost as ONNX, and check it with --reference-column",
     (".keras", ".h5", ".pb", ".tflite"): "convert one from TensorFlow with tf2onnx",
 }
 
@@ -73,8 +71,8 @@ def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> On
         proto = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise GuardError(
-            f"cannot read {path}: {error.strerror}; give an .onnx file, a folder that "
-            "save_pretrained wrote, or hf:ORG/NAME"
+            f"cannot read {path}: {error.strerror}; give an .onnx file, a file of XGBoost or "
+            "LightGBM, a folder that MLflow or save_pretrained wrote, or hf:ORG/NAME"
         ) from error
     except DecodeError as error:
         raise not_onnx from error

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from calibration.graph.analysis import Tensors
+from calibration.graph.library import Library
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.manifest import ModelSpec
 from guard.tensors import Array
@@ -22,6 +23,7 @@ class Original:
     batch: int = 1  # The rows that it takes at a time.
     is_joined: bool = False  # It takes our one tensor, as the graph in a bundle does.
     is_module: bool = False  # It is torch's, and gives only its scores.
+    library: Library | None = None  # Where the graph is our conversion of a native model.
 
     def feeds(self, spec: ModelSpec, rows: Array) -> Iterator[Tensors]:
         """The model's inputs for each of these rows by itself, in its own types."""

@@ -32,6 +32,7 @@ _RETRIED_SHARE = 0.02
 _RADII = (0.003, 0.03, 0.3, 1)  # Of a feature's spread.
 _BOX_POINTS = 64
 _THRESHOLD_POINTS = 256
+_LIBRARY_THRESHOLD_POINTS = 4096  # A library takes them all in one call.
 _LOST_DIGITS = 1e-6  # In the log of a probability that was rounded near 1, over that of 1 - p.
 _UNDERFLOW = -60
 _READABLE = 12  # Past this logit, a probability has too few digits left to give it back.
@@ -50,6 +51,7 @@ class Parity:
     def check_decisions(self, batch: Array, logits: Array, pairs: int) -> None:
         """Compare them on the sample's `batch`, and across the boundary between some `pairs`."""
         near = self.imported.tensor(self._across_the_boundary(pairs))
+        self.check_library(np.concatenate([near, self.imported.tensor(self._in_boxes())]))
         answers = self._ask(np.concatenate([batch, near]), len(batch))
         for name, count in self._differing(*answers, np.concatenate([logits, self._logits(near)])):
             raise GuardError(
@@ -57,6 +59,11 @@ class Parity:
                 f"guarded, on {count:,} of the rows and points that were tried; state its rule "
                 "with --cutoff, or export the model in a plainer form"
             )
+
+    def check_library(self, batch: Array, what: str = "points that were tried") -> None:
+        """Stop unless the library of a native model predicts what we serve."""
+        if (library := self.original.library) is not None and len(batch):
+            library.check(self.imported.spec, batch, self.model.outputs, what)
 
     def check_network(self, network: Network) -> None:
         """Compare its logits at points in the rows' boxes. Raises `UnsupportedError`."""
@@ -71,20 +78,12 @@ class Parity:
 
     def check_forest(self, forest: Forest) -> None:
         """Compare its logits in the rows' boxes, and on both sides of its thresholds."""
-        spec, rng = self.imported.spec, np.random.default_rng(0)
+        spec = self.imported.spec
         cells = Cells(forest, self.imported.preprocessing, spec.input.dtype)
-        inside = self.imported.tensor(self._in_boxes())
-        batch = np.resize(inside, (_THRESHOLD_POINTS, *inside.shape[1:]))
-        first, past = forest.first_cell[:-1, None], forest.first_cell[1:, None]
-        cell = rng.integers(first, past, (len(first), len(batch)))
-        # The outermost edges are the largest numbers, and the rows bring their missing values.
-        x = np.where(rng.random(cell.shape) < 0.5, forest.start[cell], forest.end[cell])
-        is_edge = (x != forest.start[first]) & (x != forest.end[past - 1]) | ~forest.ordered[
-            :, None
-        ]
-        moved = (rng.random(cell.shape) < 0.5) & is_edge & (np.abs(x) < 2.0**31 - 128)
-        batch = np.concatenate([inside, cells.into(batch, np.where(moved, x, cells.of(batch)))])
-        batch = batch[cells.known(cells.of(batch))]
+        if self.original.library is not None:
+            batch = self._at_thresholds(forest, cells, _LIBRARY_THRESHOLD_POINTS)
+            self.check_library(batch, "points on both sides of its thresholds")
+        batch = self._at_thresholds(forest, cells, _THRESHOLD_POINTS)
         _, leaf = Leaves(forest).reachable(cells.reach(cells.of(batch), np.zeros(len(batch))))
         starts, theirs = np.flatnonzero(leaf == 0), self._checked_logits(batch)
         if forest.tail is None:
@@ -100,6 +99,20 @@ class Parity:
                 is_same = top + 1e-5 >= least
         if not is_same.all():
             raise UnsupportedError("our reading of the trees disagrees with the model")
+
+    def _at_thresholds(self, forest: Forest, cells: Cells, count: int) -> Array:
+        """A batch of points in the rows' boxes, and `count` with half their values at an edge."""
+        rng, inside = np.random.default_rng(0), self.imported.tensor(self._in_boxes())
+        batch = np.resize(inside, (count, *inside.shape[1:]))
+        first, past = forest.first_cell[:-1, None], forest.first_cell[1:, None]
+        cell = rng.integers(first, past, (len(first), len(batch)))
+        # The outermost edges are the largest numbers, and the rows bring their missing values.
+        x = np.where(rng.random(cell.shape) < 0.5, forest.start[cell], forest.end[cell])
+        is_inner = (x != forest.start[first]) & (x != forest.end[past - 1])
+        is_edge = is_inner | ~forest.ordered[:, None]
+        moved = (rng.random(cell.shape) < 0.5) & is_edge & (np.abs(x) < 2.0**31 - 128)
+        batch = np.concatenate([inside, cells.into(batch, np.where(moved, x, cells.of(batch)))])
+        return np.asarray(batch[cells.known(cells.of(batch))])
 
     def _checked_logits(self, batch: Array) -> Array:
         """The served logits, where their decisions are the model's own."""

@@ -57,6 +57,10 @@ class NodeWriter:
         attributes = {**node.attributes, **changed}
         return self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
 
+    def weight(self, constant: Operand) -> str:
+        """The name of a constant, for several nodes to share."""
+        return names([self._value(constant)])[0]
+
     def input(self, name: str, dtype: ir.DataType, shape: Sequence[Any] | None = None) -> str:
         self.graph.values[name] = ir.val(name, dtype, shape)
         self.graph.model.graph.inputs.append(self.graph.values[name])
@@ -159,7 +163,7 @@ class GraphWriter(NodeWriter):
             self.graph.model.opset_imports.update(self._callee.model.opset_imports)
             self.graph.model.ir_version = self._callee.model.ir_version
             for name, stored in self._callee.model.graph.initializers.items():
-                (self._weights[name],) = names([self._value(stored.const_value or "")])
+                self._weights[name] = self.weight(stored.const_value or "")
         ours = {"": "", **self._weights, **dict(zip(self._callee.inputs, arguments, strict=True))}
         ours |= known
         for node in self._callee.ancestors(self._callee.outputs, known):

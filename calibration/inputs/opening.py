@@ -1,7 +1,6 @@
 """Reading a model and its data, as the flags say to take them."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from torch import nn
@@ -11,9 +10,11 @@ from calibration.data.dataset import Dataset, DataSource, load_dataset
 from calibration.graph.bundled import bundled_file
 from calibration.graph.importing import OnnxFile, describe, read_onnx
 from calibration.inputs.base_config import BaseConfig
+from calibration.inputs.native import check_codes, native_file, spelt_as_in
 from calibration.sources import torch_module
 from calibration.sources.hugging_face import INPUT, OUTPUT, Pretrained
-from calibration.sources.opening import OpenModel
+from calibration.sources.native.table import NativeModel
+from calibration.sources.opening import OnnxPath, OpenModel
 from guard.bundle.folder import read_bundle
 from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import fits_layout, to_data_units
@@ -35,13 +36,13 @@ def open_both(
     if base is not None:  # eps is inherited, and with it the units that it is in.
         reading = replace(reading, white=white_of(base.manifest.preprocessing), has_bundle=True)
 
-    def with_data(file: OnnxFile) -> tuple[OnnxFile, Dataset]:
+    def with_data(file: OnnxFile, names: tuple[str, ...] | None = None) -> tuple[OnnxFile, Dataset]:
         row_shape, input_map = file.encoder.row_shape, file.encoder.input_map
         usual = None if base is None else base.columns(row_shape)
         fitting = replace(
             reading,
             row_shape=row_shape,
-            columns=reading.columns or input_map.columns or usual,
+            columns=reading.columns or input_map.columns or names or usual,
             texts=input_map.texts if input_map.is_joined else (),
             gaps=file.takes_gaps,
             split=tuple(n for n, lookup in enumerate(file.encoder.lookups) if lookup.split),
@@ -64,8 +65,17 @@ def open_both(
     if isinstance(opened, BaseConfig):
         return with_data(bundled_file(read_bundle(opened.path), opened.record.class_names))
     choice = settings.input, settings.hold or {}
-    if isinstance(opened, Path):
-        return with_data(read_onnx(opened, *choice))
+    if isinstance(opened, OnnxPath):
+        return with_data(read_onnx(opened.path, *choice), opened.columns)
+    if isinstance(opened, NativeModel):
+        if any(choice):
+            raise GuardError(
+                f"--input and --hold cannot go with a model of {opened.library}, whose columns are "
+                "measured together; leave them out"
+            )
+        file, dataset = with_data(native_file(opened), opened.columns)
+        check_codes(opened, dataset)
+        return spelt_as_in(file, dataset), dataset
 
     names, framing = torch_module.Names(), None
     if isinstance(opened, Pretrained):

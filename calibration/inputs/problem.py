@@ -33,6 +33,8 @@ from calibration.inputs.levels import within_levels
 from calibration.inputs.opening import open_both
 from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms
 from calibration.inputs.pretrained import as_its_files_say, check_parity
+from calibration.inputs.reference import check_reference
+from calibration.inputs.rounding import rounded_within_leaves, with_all_digits
 from calibration.inputs.sorted_limit import sorted_limit
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.building import build_classifier
@@ -55,6 +57,7 @@ _HEAD_VALUES = 1 << 16
 _PARITY_ROWS = 4096
 _PARITY_PASSES = 16
 _PARITY_PAIRS = 16
+_LIBRARY_VALUES = 1 << 24  # Of the rows that are held to a native model's library.
 _ANCHORS_A_CLASS = 8
 _MAX_ANCHORS = 64
 _MAX_ANCHOR_VALUES = 1 << 21
@@ -205,6 +208,8 @@ def open_problem(
     del file, head, opened, pretrained
     dataset, unmatched = with_matched_labels(dataset, spec, own_labels, class_names)
     problem = _without_logits(batched, dataset, preprocessing, original, labels)
+    if problem.imported.has_trees and _has_more_digits(problem):
+        problem = replace(problem, dataset=rounded_within_leaves(dataset, preprocessing, batched))
 
     problem, tried = _preflight(replace(problem, model_name=model_name), settings, base)
     dataset = problem.dataset  # Its classes may be in another order now.
@@ -219,8 +224,11 @@ def open_problem(
 
     _fill_logits(problem, np.setdiff1d(np.arange(len(dataset)), tried), progress)
     _check_parity(problem)
-    if problem.imported.is_too_large_for_proofs:  # So the original is needed no longer.
-        problem = replace(problem, original=served_original(batched))
+    if (column := settings.reference_column) is not None:
+        check_reference(column, dataset, preprocessing, batched, problem.logits, namings)
+    if problem.imported.is_too_large_for_proofs:  # So the original graph is needed no longer.
+        served = replace(served_original(batched), library=original.library)
+        problem = replace(problem, original=served)
         gc.collect()  # Its weights are held by graphs, which have cycles.
     accepted = (*dataset.accepted, *accepted, *problem.accepted)
     return replace(problem, warnings=tuple(warnings), accepted=accepted, class_names=class_names)
@@ -282,12 +290,27 @@ def _check_parity(problem: Problem) -> None:
     rows = problem.classifier.rows_per_pass * (4 if problem.classifier.gradients == "none" else 1)
     index = problem.dataset.spread(min(len(problem), _PARITY_ROWS, _PARITY_PASSES * rows))
     pairs = min(_PARITY_PAIRS, 2 * rows)
-    batch, preprocessing = problem.batch(index), problem.preprocessing
-    if batch.dtype == np.float64 and batch.ndim == 2 and problem.dataset.x.dtype.itemsize == 8:
-        # With all their digits.
-        stored = preprocessing.swap_channels(problem.dataset.x[index].reshape(batch.shape))
-        batch = (stored - np.array(preprocessing.mean)) / np.array(preprocessing.std)
-    problem.parity.check_decisions(batch, problem.logits[index], pairs)
+    parity = problem.parity
+    if problem.original.library is not None:
+        every = problem.dataset.spread(
+            min(len(problem), _LIBRARY_VALUES // problem.rows(index).shape[1])
+        )
+        parity.check_library(_as_sent(problem, every), "rows of the data")
+    parity.check_decisions(_as_sent(problem, index), problem.logits[index], pairs)
+
+
+def _has_more_digits(problem: Problem) -> bool:
+    """Whether the model takes a table in float64, and the data holds one."""
+    tensor = problem.model.spec.input
+    is_flat = len(tensor.row_shape) == 1
+    return tensor.datatype == "FP64" and is_flat and problem.dataset.x.dtype.itemsize == 8
+
+
+def _as_sent(problem: Problem, index: Array) -> Array:
+    """The rows at `index` as a client would send them, with all the digits that the model takes."""
+    if _has_more_digits(problem):
+        return with_all_digits(problem.preprocessing, problem.dataset.x[index])
+    return problem.batch(index)
 
 
 def _without_logits(

@@ -1,9 +1,11 @@
 """A problem's rows, with the means to compute on them and a memory of what is done."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +18,12 @@ from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner
 from calibration.running.on_ray import RayRunner
 from calibration.running.provenance import Provenance, row_digests
-from calibration.running.tasks import Runner, Task
+from calibration.running.tasks import Runner, Search, Task
 from guard.backends.devices import check_device
 from guard.backends.heap import trim_heap
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 # A GPU takes this many times the rows that a core does. Its passes are sized to its own memory.
 _GPU_CHUNK_FACTOR = 32
@@ -58,13 +62,25 @@ class Work:
         todo = self.pending(task, index)
         size = task.rows_per_chunk(self.rows_per_pass)
         chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
+        problem, ties = self.problem, 0
+        is_native = problem.original.library is not None
+        asked = _with_examples(task) if is_native else task
         trim_heap()
         shown = self.progress and bool(chunks)
         done = len(rows) - len(todo)
         with progress_bar(task.label, len(rows), done, shown=shown, at_once=True) as advance:
-            for number, result in self.runner.map(task, map(self.problem.rows, chunks)):
-                self.journal.add(key, self._digests(chunks[number]), *result)
+            for number, (figures, examples) in self.runner.map(asked, map(problem.rows, chunks)):
+                if is_native and examples is not None:
+                    ties += _check_examples(problem, chunks[number], examples)
+                kept = examples if asked is task else None
+                self.journal.add(key, self._digests(chunks[number]), figures, kept)
                 advance(len(chunks[number]))
+        if ties:
+            log.warning(
+                "%d of the examples lie within rounding of the boundary, where the model's own "
+                "library keeps its decision. Their rows count as brittle.",
+                ties,
+            )
         return self.journal.read(key, rows)
 
     def pending(self, task: Task, index: Array) -> Array:
@@ -93,6 +109,27 @@ class Work:
 
     def _digests(self, index: Array) -> list[bytes]:
         return [self.digests[number] for number in index]
+
+
+def _with_examples(task: Any) -> Any:
+    """The same task, which returns any examples that it finds."""
+    if isinstance(task, Search):
+        return replace(task, attack=_with_examples(task.attack))
+    return task if getattr(task, "examples", True) else replace(task, examples=True)
+
+
+def _check_examples(problem: Problem, index: Array, examples: Array) -> int:
+    """Hold a native model's examples to its library. Returns how many do not flip it.
+
+    Those differ from it only by rounding, since any more stops the run.
+    """
+    found = ~np.isnan(examples).all(axis=1)
+    if (library := problem.original.library) is None or not found.any():
+        return 0
+    spec, batch = problem.imported.spec, problem.imported.tensor(examples[found])
+    decisions = library.check(spec, batch, problem.model.outputs, "adversarial examples")
+    own = problem.rule.decide(problem.logits[index[found]])
+    return int((~problem.rule.flipped(own, decisions)).sum())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What MODEL names: an ONNX file, a .pt2 file, a factory of a torch module, or a Hub model."""
+"""What MODEL names: an ONNX file, a native model, a torch module or its file, or a Hub model."""
 
 import contextlib
 import importlib
@@ -9,19 +9,37 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from calibration.sources.hugging_face import Pretrained, is_pretrained, open_pretrained
+from calibration.sources.native.libraries import library_of
+from calibration.sources.native.loading import from_object, is_native_file, load_native
+from calibration.sources.native.mlflow_folder import is_mlflow, read_mlflow
+from calibration.sources.native.table import NativeModel
 from guard.errors import GuardError, one_line, quote
 
-ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module | ExportedProgram
-OpenModel: TypeAlias = Path | nn.Module | ExportedProgram | Pretrained  # A path is an ONNX file's.
+
+class Predicts(Protocol):
+    """A booster of XGBoost or LightGBM, or a fitted estimator of scikit-learn."""
+
+    def predict(self, rows: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class OnnxPath:
+    path: Path
+    columns: tuple[str, ...] | None = None  # As an MLflow signature names them.
+
+
+ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module | ExportedProgram | Predicts
+OpenModel: TypeAlias = OnnxPath | NativeModel | nn.Module | ExportedProgram | Pretrained
 
 _FACTORY = re.compile(r"(?P<module>\w[\w.]*):(?P<name>\w[\w.]*)")
 
@@ -29,19 +47,26 @@ _FACTORY = re.compile(r"(?P<module>\w[\w.]*):(?P<name>\w[\w.]*)")
 def open_model(model: ModelSource, trusted: bool) -> OpenModel:
     if isinstance(model, nn.Module | ExportedProgram):
         return model
+    if library_of(model) is not None:
+        return from_object(model)
     if not isinstance(model, str | os.PathLike):
         raise GuardError(
-            f"the model is a {type(model).__name__}; give the path of an ONNX file or a "
-            "torch.nn.Module (skl2onnx and tf2onnx convert other models)"
+            f"the model is a {type(model).__name__}; give the path of an ONNX file, a "
+            "torch.nn.Module, or a classifier of scikit-learn, XGBoost or LightGBM"
         )
     path = Path(model)
+    if is_mlflow(path):
+        file, columns = read_mlflow(path)
+        return (
+            load_native(file, trusted, columns) if is_native_file(file) else OnnxPath(file, columns)
+        )
     if is_pretrained(os.fspath(model)):
         return open_pretrained(os.fspath(model), trusted)
     if not os.path.lexists(path) and (found := _FACTORY.fullmatch(str(path))):
         return _call_factory(found["module"], found["name"])
     if path.suffix.lower() == ".pt2" or _is_exported_program(path):
         return _load_program(path, trusted)
-    return path
+    return load_native(path, trusted) if is_native_file(path) else OnnxPath(path)
 
 
 def _is_exported_program(path: Path) -> bool:

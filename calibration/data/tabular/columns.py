@@ -34,9 +34,11 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
         label = _column(table, reading.label_column, reading.usual_label_column)
         given_id = _column(table, reading.id_column, reading.usual_id_column)
         dropped = find_columns(reading.drop_columns, table.headings)
-        features = feature_columns(table, reading, {label, given_id, *dropped}, label is not None)
+        reference = _column(table, reading.reference_column, None)
+        taken = {label, given_id, reference, *dropped}
+        features = feature_columns(table, reading, taken, label is not None)
         labels = None if label is None else _labels(table, label, reading.decimal)
-    others = [n for n in range(len(table.headings)) if n not in (*features, label)]
+    others = [n for n in range(len(table.headings)) if n not in (*features, label, reference)]
     identity = _id_column(table, others, dropped) if given_id is None else given_id
     names = tuple(as_name(table.headings[number]) for number in features)
     is_named = names == reading.columns or (
@@ -58,6 +60,7 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
             ids=None if ids is None else text_array("" if i is None else as_name(i) for i in ids),
             lines=None if table.file is None else some.places,
             unknown_texts=unknown,
+            reference=None if reference is None else _reference(some, reference, reading.decimal),
         )
 
     return Source(
@@ -120,13 +123,24 @@ def _may_be_pixels(x: Array, names: tuple[str, ...], reading: Reading) -> bool:
 
 
 def _labels(table: Table, column: int, decimal: str | None) -> Array:
+    labels = _filled(table, column, decimal, "is no label; give one, or use --drop-columns")
+    if labels.dtype.kind == "f":
+        for row in np.flatnonzero(labels != np.floor(labels))[:1].tolist():
+            raise table.refuse(column, row, "is no class; check --label-column")
+    return labels
+
+
+def _reference(table: Table, column: int, decimal: str | None) -> Array:
+    found = _filled(table, column, decimal, "is no probability or class; check --reference-column")
+    return found if found.dtype.kind == "T" else found.astype(np.float64)
+
+
+def _filled(table: Table, column: int, decimal: str | None, cause: str) -> Array:
+    """A column as numbers if all its cells are, and else as text. `cause` refuses a gap."""
     values = table.cells.values(column)
     text = text_array("" if each is None or each != each else each for each in values)
     for row in np.flatnonzero(text == "")[:1].tolist():
-        raise table.refuse(column, row, "is no label; give one, or use --drop-columns")
+        raise table.refuse(column, row, cause)
     if not all(map(is_number, np.unique(text).tolist())):
         return text
-    numbers = read_numbers(table, [column], decimal)[:, 0]
-    for row in np.flatnonzero(numbers != np.floor(numbers))[:1].tolist():
-        raise table.refuse(column, row, "is no class; check --label-column")
-    return numbers
+    return read_numbers(table, [column], decimal)[:, 0]

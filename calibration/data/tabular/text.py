@@ -141,6 +141,7 @@ def _is_header(row: list[str], below: pd.DataFrame, reading: Reading) -> bool:
     named = [
         reading.label_column,
         reading.id_column,
+        reading.reference_column,
         *reading.drop_columns,
         *(reading.columns or ()),
     ]
