@@ -31,9 +31,10 @@ _GATES = {
 def calibrate(model: Path, data: Path, out: Path, as_json: bool, **settings: Any) -> None:
     """Measure MODEL's margins on DATA, and write a bundle to serve.
 
-    MODEL is an ONNX or .pt2 file, hf:ORG/NAME or a folder that save_pretrained wrote,
-    package.module:factory, or a bundle. DATA is a folder of images, an .npy file, an .npz with x
-    and optional labels y, a CSV, TSV or Parquet file, or a capture.
+    MODEL is an ONNX or .pt2 file, XGBoost's or LightGBM's own file, an MLflow folder, hf:ORG/NAME
+    or a folder that save_pretrained wrote, package.module:factory, or a bundle. DATA is a folder
+    of images, an .npy file, an .npz with x and optional labels y, a CSV, TSV or Parquet file, or a
+    capture.
     """
     gates = take_limits(_GATES, settings)
     result = calibration.calibrate(model, data, out=out, gates=gates, progress=True, **settings)

@@ -1,6 +1,7 @@
 """Warnings about a run whose results hold as they are stated, but may not be the ones wanted."""
 
 import math
+from itertools import repeat
 
 import numpy as np
 
@@ -54,7 +55,12 @@ def _unchecked_order(trial: Trial) -> str | None:
 
 def _units(trial: Trial) -> str | None:
     dataset, preprocessing = trial.dataset, trial.preprocessing
-    if preprocessing.bounds is not None or preprocessing.feature_bounds is not None:
+    table = preprocessing.table or repeat(Column())
+    ranges = zip(preprocessing.feature_bounds or (), table, strict=False)
+    if preprocessing.bounds is not None or any(
+        high is not None or (low is not None and not column.inferred_minimum)
+        for (low, high), column in ranges
+    ):
         return None
     if dataset.low == 0 and dataset.high == 1:
         return (
@@ -96,9 +102,12 @@ def _uneven_features(trial: Trial) -> str | None:
 
 
 def _whole_numbers(trial: Trial) -> str | None:
-    """Where a tree splits at a whole number, a row on it flips by a change that cannot happen."""
+    """Where a tree splits at a whole number, a row on it flips by a change that cannot happen.
+
+    Only an array needs this, since a table's whole numbers are found by default.
+    """
     preprocessing = trial.preprocessing
-    if len(preprocessing.row_shape) != 1:
+    if len(preprocessing.row_shape) != 1 or preprocessing.columns is not None:
         return None
     rows = preprocessing.arrange(trial.dataset.x[trial.index])
     table = preprocessing.table or (Column(),) * rows.shape[1]

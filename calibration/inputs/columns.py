@@ -135,7 +135,7 @@ class ModelColumns:
         if option.frozen or (option.scale == 0 and option.missing_cost is None):
             return option
         is_open = option.integer is None and self._inputs[place].kind == "f"
-        if is_open and self._infers_integers and values.is_count:
+        if is_open and self._infers_integers and (values.is_count or place in self.codes):
             option = replace(option, integer=True, inferred_integer=True)
         if values.is_dummy and option.high is None:
             option = replace(option, high=1.0)
@@ -185,8 +185,16 @@ class ModelColumns:
         if option.frozen or option.scale == 0:
             return _Feature(column, 0.0, bounds)
         column = msgspec.structs.replace(column, tolerance=option.tolerance, step=option.step)
+        name = quote(self._survey.names[place])
         if option.key:
-            _check_steps(quote(self._survey.names[place]), option, column, eps)
+            _check_steps(name, option, column, eps)
+        if (distinct is not None or place in self.codes) and not values.is_binary:
+            remedies = ("give --categorical", "--freeze")
+            free, fixed = ('write "any"', '"fixed"') if option.key else remedies
+            self.warnings.append(
+                f"The model takes {name} as codes for categories, and they move by whole steps "
+                f"here: {free} if any may become any other, or {fixed} if they cannot change."
+            )
         if option.scale is None and (each := option.tolerance) is not None:
             typical = max(each.down, each.up, max(each.down_share, each.up_share) * values.size)
             return _Feature(column, float(f"{typical:.2g}") or 1.0, bounds)
@@ -261,13 +269,6 @@ class ModelColumns:
             seen=None if not is_category else distinct[:-1] if is_rare else distinct,
             moves=tuple(sorted(moves)) or None,
         )
-        is_unsaid = not (is_category or option.frozen or option.is_named or option.key)
-        if is_unsaid and given.kind != "b":
-            self.warnings.append(
-                f"The model takes {name} as codes for categories, and they move by whole steps "
-                "here: give --categorical if any may become any other, or --freeze if they "
-                "cannot change."
-            )
         if unknown and (alarm := _unknown_texts(name, column, unknown, len(dataset))):
             self.alarms.append(alarm)
         return column

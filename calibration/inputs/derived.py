@@ -97,7 +97,7 @@ def find_derivations(survey: Survey, codes: Collection[int] = ()) -> list[Deriva
     numbers = np.ascontiguousarray(sample[:, places])
     is_binary = np.array([survey.values[place].is_binary for place in places])
     ties = {
-        (places[whole], *sorted((places[one], places[other])), sign)
+        (places[whole], places[min(one, other)], places[max(one, other)], sign)
         for sign, whole, one, other in _probe(numbers, np.flatnonzero(~is_binary), rng)
     }
     ways = {

@@ -13,13 +13,16 @@ from calibration.graph.head.outputs import declared_labels
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.decisions import rule_differences, with_matched_labels
 from calibration.inputs.problem import Problem
-from guard.bundle.columns import Column, encode_texts
+from calibration.inputs.relations import renamed
+from guard.bundle.columns import Column, Tolerance, encode_texts
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.relations import Relations
 from guard.errors import GuardError, quote
 from guard.rows.schema import Schema, Texts, white_of
 
 _ROUNDING = 1e-6
+_SIZES = ("amount down", "amount up", "percent down", "percent up")
 
 _Difference = tuple[str, object, object]  # What differs, then the old value and the new one.
 
@@ -124,11 +127,58 @@ def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
     for place, (name, one, other) in enumerate(_features(ours, theirs)):
         yield f"the cost of another category in {name}", one.category_cost, other.category_cost
         yield f"the cost of a gap in {name}", one.missing_cost, other.missing_cost
+        if one.category_cost is not None:
+            yield f"the list of moves in {name}", _moves(one), _moves(other)
         scale, other_scale = (p.scale[place] if p.scale else 1.0 for p in (ours, theirs))
-        yield f"the scale of {name}, where 0 is frozen,", scale, other_scale
+        if scale and other_scale and (one.tolerance or other.tolerance):
+            # The scale of such a column is only its typical size in each sample.
+            sizes = _sizes(one, scale), _sizes(other, other_scale)
+            for what, size, other_size in zip(_SIZES, *sizes, strict=True):
+                yield f"the {what} of {name}", size, other_size
+        else:
+            yield f"the scale of {name}, where 0 is frozen,", scale, other_scale
         if scale:
             yield f"--integer for {name}", one.integer, other.integer
+            yield f"the step of {name}", one.step, other.step
             yield f"the range of {name}", _range(ours, place), _range(theirs, place)
+    if ours.relations or theirs.relations:
+        yield from _relations(ours, theirs)
+
+
+def _relations(old: Preprocessing, new: Preprocessing) -> Iterator[_Difference]:
+    """A group that is fixed changes no margin, so it does not count."""
+    ours, theirs = old.relations or Relations(), new.relations or Relations()
+    yield "max_changed", ours.max_changed, theirs.max_changed
+    rules = _rules(old, ours), _rules(new, theirs)
+    for key in sorted(rules[0].keys() ^ rules[1].keys()):
+        yield rules[0].get(key) or rules[1][key], key in rules[0], key in rules[1]
+
+
+def _rules(preprocessing: Preprocessing, relations: Relations) -> dict[str, str]:
+    """What a message calls each relation, by a text that no name or spacing alters."""
+    names = map(preprocessing.feature_name, range(preprocessing.row_shape[0]))
+    plain = renamed(relations, {name: f"_{place}_" for place, name in enumerate(names)})
+    rules = {}
+    for text, own in zip(relations.constraints, plain.constraints, strict=True):
+        rules[own] = f"the constraint {quote(text)}"
+    for pair, own_pair in zip(relations.derived, plain.derived, strict=True):
+        rules["=".join(own_pair)] = f"the formula {quote(' = '.join(pair))}"
+    for group in (group for group in plain.one_hot if group.cost is not None):
+        ends = [*group.columns, "none"]
+        moves = sorted((ends[start], ends[end]) for start, end in group.moves or ())
+        key = f"{sorted(group.columns)} {group.may_be_empty} {group.cost:.6g} {moves}"
+        rules[key] = f"the group {quote(group.name)}, with its categories, moves and cost,"
+    return {"".join(key.split()): words for key, words in rules.items()}
+
+
+def _sizes(column: Column, scale: float) -> tuple[float, ...]:
+    each = column.tolerance or Tolerance(scale, scale)
+    return tuple(map(float, (each.down, each.up, 100 * each.down_share, 100 * each.up_share)))
+
+
+def _moves(column: Column) -> list[tuple[object, object]] | str:
+    spelt = float if column.texts is None else column.text
+    return sorted((spelt(start), spelt(end)) for start, end in column.moves or ()) or "any"
 
 
 def _features(old: Preprocessing, new: Preprocessing) -> Iterator[tuple[str, Column, Column]]:

@@ -59,7 +59,7 @@ def renamed(relations: Relations, names: Mapping[str, str]) -> Relations:
 
 def first_breaks(preprocessing: Preprocessing, survey: Survey) -> dict[tuple[str, str], int]:
     """The first row that breaks each relation, by its kind and its name."""
-    dtype = np.dtype(np.float32 if preprocessing.origin is None else np.float64)
+    dtype = np.dtype(np.float32) if preprocessing.origin is None else np.dtype(np.float64)
     tolerances = Tolerances(preprocessing, dtype)
     found: dict[tuple[str, str], int] = {}
     start = 0

@@ -58,7 +58,7 @@ class Survey:
         self.places = {name: place for place, name in enumerate(self.names)}
         self.texts = dataset.texts or (None,) * len(self.names)
 
-    @property
+    @cached_property
     def has_defaults(self) -> bool:
         """Whether defaults follow this data: its columns have names, and are no pixels."""
         stems = {re.sub("[0-9]+", "", name) for name in self.names}
@@ -69,7 +69,7 @@ class Survey:
     def rows(self, stored: Array) -> Array:
         """Float64 [rows, columns] in the user's units, with the digits that are measured."""
         rows = self.preprocessing.arrange(stored).astype(np.float64)
-        return rows + np.array(self.preprocessing.origin or 0)
+        return np.asarray(rows + np.array(self.preprocessing.origin or 0))
 
     def chunks(self) -> Iterator[Array]:
         return map(self.rows, self.dataset.chunks())
@@ -78,11 +78,14 @@ class Survey:
     def values(self) -> list[Values]:
         low, high = np.full((2, len(self.names)), np.nan)
         counts, sizes, fractions = np.zeros((3, len(self.names)))
-        for rows in self.chunks():
+        for stored in self.dataset.chunks():
+            rows = self.rows(stored)
             low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
             counts += (~np.isnan(rows)).sum(axis=0)
             sizes += np.nansum(np.abs(rows), axis=0)
-            fractions += (rows > np.floor(rows)).sum(axis=0)
+            # A table is float64 only for a model that reads all those digits.
+            sent = stored if self.dataset.columns and stored.dtype == np.float64 else rows
+            fractions += (sent > np.floor(sent)).sum(axis=0)
         facts = (low, high, counts.astype(int), counts < len(self.dataset), fractions == 0)
         return list(map(Values, *(each.tolist() for each in (*facts, sizes / counts.clip(1)))))
 

@@ -302,7 +302,7 @@ class _Matching:
         option = exact.get(name) or matched[name]
         if not _is_a_number(option):
             return option
-        if is_category:
+        if is_text or (is_category and name not in exact):
             raise KeyProblem(
                 f"{option.key} gives an amount to {quote(name)}, which the model takes as "
                 f'{"text" if is_text else "codes of categories"}; write "any" or "fixed" for it, '

@@ -125,7 +125,7 @@ def _texts(key: str, value: object, example: str) -> list[str]:
     texts = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(each, str) for each in texts):
         raise KeyProblem(f"{key} is {quote(value)}; give text or a list of it, such as {example}")
-    return texts
+    return list(map(str, texts))
 
 
 def _formula(key: str, text: object, parse: Callable[[str], Formula]) -> Formula:

@@ -3,6 +3,7 @@
 import re
 
 from calibration.report.figures import Report
+from calibration.report.threats import is_by_column
 from calibration.report.units import Unit
 from guard.bundle.preprocessing import WHITE
 
@@ -57,6 +58,8 @@ def meaning(report: Report) -> str:
 
 
 def _limit(report: Report) -> str:
+    if is_by_column(report.threat_model):
+        return 'each column keeps to the tolerance that "What was measured" lists'
     size = Unit.of(report.eps).text(report.eps)
     if report.norm != "linf":
         total = "add up to" if report.norm == "l1" else "have a root sum of squares of"

@@ -10,12 +10,14 @@ from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
 from calibration.report.gates import gate_text
+from calibration.report.threats import is_by_column
 from calibration.report.units import Unit, eps_text
 from calibration.stats.threshold import brittle_rows_needed
 from guard.bundle.decision import DecisionRule
 from guard.errors import printable
 
 _CLASSES_IN_SUMMARY = 10
+_SENTENCES_IN_SUMMARY = 30
 _NO_GRADIENTS = {
     "stand-in": "The model was attacked through a smooth surrogate. Each example was confirmed on "
     "the model itself, but nearer ones may exist: on small networks, such margins were typically "
@@ -49,8 +51,19 @@ def summary(report: Report) -> str:
         *(f"Gate {gate_text(gate)}." for gate in report.gates),
     ]
     table = aligned(scorer_table(report))
-    opening = [*paragraphs(verdict(report)), *_recall_by_class(report)]
+    opening = [*paragraphs(verdict(report)), *_threat_model(report), *_recall_by_class(report)]
     return "\n\n".join([*opening, table, *paragraphs(closing)])
+
+
+def _threat_model(report: Report) -> list[str]:
+    """A sentence a line, where there is more to say than eps and the norm."""
+    first, *others = map(printable, report.threat_model)
+    if (more := len(others) - _SENTENCES_IN_SUMMARY) > 0:
+        others[_SENTENCES_IN_SUMMARY:] = [f"report.html has the other {more:,} sentences."]
+    lines = (
+        textwrap.fill(each, 96, initial_indent="  ", subsequent_indent="    ") for each in others
+    )
+    return ["\n".join([first, *lines])] if others else []
 
 
 def aligned(rows: list[list[str]]) -> str:
@@ -105,9 +118,12 @@ def on_brittleness(report: Report) -> str:
     if (share := report.settings["flag_share"]) is not None:
         chosen = f" That eps was chosen to flag about {100 * share:g}% of traffic."
     median = Unit.of(report.eps).text(report.median_margin or 0)
+    size = f"of at most {eps_text(report.eps)} in the {report.norm.capitalize()} norm"
+    if is_by_column(report.threat_model):
+        size = f"within the columns' tolerances, at eps {eps_text(report.eps)},"
     return (
-        f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change of at most "
-        f"{eps_text(report.eps)} in the {report.norm.capitalize()} norm flips the prediction."
+        f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change {size} "
+        "flips the prediction."
         f"{chosen} The median margin is {median}.{accuracy}{_on_decision(report)}"
     )
 

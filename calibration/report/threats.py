@@ -1,35 +1,47 @@
 """A threat model in plain words."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-import numpy as np
-
+from calibration.report.tolerances import listed, number, on_columns, on_relations
 from calibration.report.units import eps_text
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.relations import Relations
 
 _NORMS = {
     "linf": "Each value may change by up to {} (Linf)",
     "l2": "The changes may have a Euclidean length of up to {} (L2)",
     "l1": "The changes may add up to {} (L1)",
 }
-_MAX_NAMED = 40
+_BY_COLUMN = "Each column has its own tolerance"
 
 
 def threat_in_words(manifest: Manifest) -> list[str]:
-    preprocessing = manifest.preprocessing
+    preprocessing, eps = manifest.preprocessing, eps_text(manifest.eps)
     is_scaled = not set(preprocessing.scale or ()) <= {0, 1}
-    size = _NORMS[manifest.norm].format(eps_text(manifest.eps))
-    if is_scaled:
-        size += ", in units of each feature's scale"
+    is_described = preprocessing.scale or preprocessing.feature_bounds or preprocessing.table
+    is_named = preprocessing.columns is not None and is_described
+    if manifest.norm == "linf" and (is_named or preprocessing.has_rules):
+        size = f"{_BY_COLUMN}, here at eps {eps} (Linf)"
+        columns = on_columns(preprocessing, manifest.eps)
+    else:
+        size = _NORMS[manifest.norm].format(eps) + ", in units of each feature's scale" * is_scaled
+        columns = _titled(_features(preprocessing, is_scaled))
     if preprocessing.bounds is not None:
         size += ", within [{:g}, {:g}]".format(*preprocessing.bounds)
-    held = manifest.model.input_map.held
-    lists = {
-        **_features(preprocessing, is_scaled),
-        "Held inputs": [f"{each.name} {each.value:g}" for each in held if each.value is not None],
-    }
-    return [f"{size}.", *(f"{title}: {_listed(each)}." for title, each in lists.items() if each)]
+    inputs = manifest.model.input_map.held
+    held = [f"{each.name} {each.value:g}" for each in inputs if each.value is not None]
+    relations = on_relations(preprocessing.relations or Relations())
+    return [f"{size}.", *columns, *relations, *_titled({"Held inputs": held})]
+
+
+def is_by_column(sentences: Sequence[str]) -> bool:
+    """Whether the sentences of `threat_in_words` give each column's own tolerance."""
+    return sentences[0].startswith(_BY_COLUMN)
+
+
+def _titled(lists: dict[str, list[str]]) -> list[str]:
+    return [f"{title}: {listed(each).rstrip(',')}." for title, each in lists.items() if each]
 
 
 def _features(preprocessing: Preprocessing, is_scaled: bool) -> dict[str, list[str]]:
@@ -39,7 +51,7 @@ def _features(preprocessing: Preprocessing, is_scaled: bool) -> dict[str, list[s
     categories = {n: c.category_cost for n, c in table.items() if c.category_cost is not None}
     gaps = {n: c.missing_cost for n, c in table.items() if c.missing_cost is not None}
     return {
-        "Scales": [f"{name(n)} {_number(s)}" for n, s in scales.items() if s and is_scaled],
+        "Scales": [f"{name(n)} {number(s)}" for n, s in scales.items() if s and is_scaled],
         "Bounds": [
             f"{name(n)} {_range(*sides)}"
             for n, sides in enumerate(preprocessing.feature_bounds or ())
@@ -52,18 +64,7 @@ def _features(preprocessing: Preprocessing, is_scaled: bool) -> dict[str, list[s
     }
 
 
-def _number(value: float) -> str:
-    return np.format_float_positional(value, 4, unique=False, fractional=False, trim="-")
-
-
 def _range(low: float | None, high: float | None) -> str:
     if low is None or high is None:
         return f"up to {high:g}" if low is None else f"from {low:g}"
     return f"{low:g} to {high:g}"
-
-
-def _listed(items: Iterable[str]) -> str:
-    items = list(items)
-    more = len(items) - _MAX_NAMED
-    rest = f", and {more:,} more, which manifest.json lists" if more > 0 else ""
-    return ", ".join(items[:_MAX_NAMED]) + rest

@@ -26,6 +26,7 @@ _COMMANDS = {
     "robust-accuracy": "calibration.cli.robust_accuracy",
     "score": "calibration.cli.scoring",
     "serve": "guard.cli.serve",
+    "tolerances": "calibration.cli.tolerances",
     "verify": "calibration.cli.verify",
 }
 
