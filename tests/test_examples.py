@@ -44,21 +44,24 @@ def test_the_pipeline_on_a_csv_file(guard, tmp_path, monkeypatch):
 def test_the_credit_model_from_a_csv_file_to_a_flag_over_rest(guard, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code_blocks(PAGE, "python")[2], names := {})
-    (_, *calibrate), (_, _, bundle, *port) = commands(PAGE, "credit.onnx")
+    (tmp_path / "tolerances.toml").write_text(code_blocks(PAGE, "toml")[0])
+    (_, *calibrate), (_, _, bundle, *flags) = commands(PAGE, "credit.json")
     code, _, err = guard(*calibrate)
     assert (code, "WARNING" in err) == (0, False), err
     _, url, _, body = shlex.split(next(b for b in code_blocks(PAGE, "sh") if "curl" in b))
-    assert port == [REST[0], "8000"]
-    with serving(bundle, *REST) as server:
+    assert flags[-2:] == [REST[0], "8000"]
+    with serving(bundle, *flags[:-2], *REST) as server:
         _, reply = send(server.http, url.partition(":8000")[2], body.encode())
+    shown = json.loads(code_blocks(PAGE, "json")[0])
+    assert {name: reply[name] for name in shown} == shown
 
-    loans = pd.DataFrame(json.loads(body)["instances"]).explode(["income", "amount", "home"])
-    risk = names["pipeline"].predict_proba(loans)[:, 1]
-    served = [row["output_probability"][1] for row in reply["predictions"]]
-    np.testing.assert_allclose(served, risk, atol=1e-5)
-    assert reply["guard_prediction"] == (risk > 0.2).tolist()
-    assert reply["guard_brittle"] == [True, False, True]
-    assert reply["guard_margin"][0] > reply["guard_margin"][2] == 0
+    sent = json.loads(body)["instances"][:2]
+    column, _, _, value = reply["guard_explanation"][0].split()
+    loans = pd.DataFrame([*sent, sent[0] | {column: float(value)}]).drop(columns="id")
+    risk = names["model"].predict_proba(loans.astype({"home": names["loans"]["home"].dtype}))[:, 1]
+    first, second, explained = (risk > 0.2).tolist()
+    assert reply["guard_prediction"][:2] == [first, second]
+    assert explained != first
 
 
 @pytest.mark.install

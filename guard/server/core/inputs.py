@@ -31,7 +31,7 @@ class Inputs:
         self._is_text = dict.fromkeys(self._names, False)
         self._is_text |= {name: datatype == TEXT for name, datatype in self._types}
 
-    def own(self, request: InferRequest) -> InferRequest:
+    def own(self, request: InferRequest, limits_rows: bool = True) -> InferRequest:
         """A table's request with only the model's own inputs, from its records by name."""
         tensors, records = request.inputs, self.records
         if records is None or [tensor[:2] for tensor in tensors] == self._types:
@@ -49,6 +49,8 @@ class Inputs:
             )
         keys = records.columns if are_columns else records.own_keys
         by_name = {tensor.name: tensor for tensor in tensors}
+        for name in names if limits_rows else ():
+            check_rows(name, by_name[name].shape)
         own = [_as_its_key(by_name[name], keys.get(name), request) for name in names]
         if are_columns:
             columns = _side_by_side(own, [key.spec for key in keys.values()], _exact, request)
@@ -85,7 +87,7 @@ class Inputs:
             if self._is_as_stored(tensors := request.inputs):
                 batch = _converted(tensors[0], self._parts[0])
                 return batch, len(batch), request
-            own = self.own(request)
+            own = self.own(request, limits_rows=False)
             by_name = self._by_name(own.inputs)
             batch = self._joined(by_name, _converted, request)
             is_held = self._other_held(by_name) is None
@@ -152,7 +154,6 @@ def _as_its_key(tensor: Tensor, key: Key | None, request: InferRequest) -> Tenso
     """A column in the type that the model takes it in. An input of several has no `key`."""
     if key is None or tensor.datatype == key.spec.datatype:
         return tensor
-    check_rows(tensor.name, tensor.shape)
     key.spec.check_shape((*tensor.shape, 1) if len(tensor.shape) == 1 else tensor.shape)
     tensor = tensor.with_raw()
     texts = 0 if key.spelling is None else BYTES_A_TEXT * tensor.shape[0]

@@ -1,6 +1,7 @@
 """Proofs and examples for those who name them, on every transport, embedded and in a sidecar."""
 
 import json
+from dataclasses import replace
 
 import grpc
 import numpy as np
@@ -9,11 +10,12 @@ from tritonclient.grpc import InferResult
 
 import calibration
 from guard import Client, Guard, GuardError
+from guard.bundle.folder import read_bundle
+from support.bundles import save_bundle
 from support.forests import enumerated_margins, random_forest
 from support.graphs import exact_margin, random_rows, run_onnx, save
 from support.rest import REST, outputs_of, send, v2_body
 from support.running import serving
-from support.tables import applicants
 from support.wire import MockUpstream, infer, infer_request, stream
 
 pytestmark = pytest.mark.slow
@@ -157,7 +159,9 @@ def test_a_linear_models_rows_are_confirmed_or_proven_in_the_clients_units(linea
     assert flipped.tolist() == found.confirmed.tolist()
 
 
-def test_a_bundle_without_examples_says_why(scorecard_bundle):
-    guard = Guard.load(scorecard_bundle)
-    with pytest.raises(GuardError, match="no guard_example, since whole numbers"):
-        guard.predict(guard.prepare(applicants(2)), outputs=["guard_example"])
+def test_a_bundle_without_examples_says_why(linear, tmp_path):
+    bundle = read_bundle(linear.bundle)
+    verification = replace(bundle.manifest.verification, why_no_examples="it is too odd")
+    save_bundle(bundle, tmp_path / "odd", verification=verification)
+    with pytest.raises(GuardError, match="no guard_example, since it is too odd"):
+        Guard.load(tmp_path / "odd").predict(random_rows(2), outputs=["guard_example"])

@@ -8,7 +8,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 import numpy as np
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _SHARE_OF_TIME = 0.1
 _MOST_SECONDS = 1.0  # That can be saved up, and spent at once.
-_WAIT_SECONDS = 1.5  # Then the rows are written, even if a step of the work has not ended.
+_WAIT_SECONDS = 1.2  # Then the rows are written, even if a step of the work has not ended.
 _SLICE_SECONDS = 0.004
 _FIRST_ROWS, _MOST_ROWS = 16, 512  # That are searched together.
 _WARNING_SECONDS = 60
@@ -95,7 +95,8 @@ def _work_out(requests: Sequence[Reasons], end: float) -> bool:
     """For one model's requests. Whether all of their rows were done before the `end`."""
     proofs, rule = requests[0].proofs, requests[0].rule
     batch = np.concatenate([each.batch for each in requests])
-    verdicts = concatenate([each.verdicts for each in requests])
+    # An upstream that has changed may have given some of them logits of another width.
+    verdicts = concatenate([replace(each.verdicts, logits=None) for each in requests])
     owners = ((each, row) for each in requests for row in range(len(each.batch)))
     rows = slice(0, _FIRST_ROWS)
     while rows.start < len(batch):
