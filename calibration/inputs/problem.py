@@ -291,11 +291,10 @@ def _check_parity(problem: Problem) -> None:
     index = problem.dataset.spread(min(len(problem), _PARITY_ROWS, _PARITY_PASSES * rows))
     pairs = min(_PARITY_PAIRS, 2 * rows)
     parity = problem.parity
-    if problem.original.library is not None:
-        every = problem.dataset.spread(
-            min(len(problem), _LIBRARY_VALUES // problem.rows(index).shape[1])
-        )
-        parity.check_library(_as_sent(problem, every), "rows of the data")
+    if problem.original.library is not None:  # It takes many rows in a call, unlike a graph here.
+        count = min(len(problem), _LIBRARY_VALUES // problem.imported.sample.shape[1])
+        parity.check_library(_as_sent(problem, problem.dataset.spread(count)), "rows of the data")
+        index = index[:: -(-len(index) // _HEAD_ROWS)]
     parity.check_decisions(_as_sent(problem, index), problem.logits[index], pairs)
 
 

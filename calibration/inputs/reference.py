@@ -77,7 +77,7 @@ def _probabilities(
 
 def _lost_in_saving(values: Array) -> Array:
     """Half a unit of each value's last digit, if all were rounded to some decimals or digits."""
-    decade = 10 ** np.ceil(np.log10(np.maximum(values, 1e-30)))
+    decade = 10 ** (np.floor(np.log10(np.maximum(values, 1e-30))) + 1)
     lost = np.zeros(len(values))
     for scale in (np.ones(len(values)), decade):
         for digits in range(1, _MOST_DIGITS):

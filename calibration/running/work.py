@@ -114,7 +114,7 @@ class Work:
 def _with_examples(task: Any) -> Any:
     """The same task, which returns any examples that it finds."""
     if isinstance(task, Search):
-        return replace(task, attack=_with_examples(task.attack))
+        return task if task.attack.examples else replace(task, attack=_with_examples(task.attack))
     return task if getattr(task, "examples", True) else replace(task, examples=True)
 
 

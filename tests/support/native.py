@@ -1,7 +1,9 @@
 """Tables with every kind of column, and the libraries' own answers on rows and examples."""
 
+import lightgbm
 import numpy as np
 import pandas as pd
+import xgboost
 
 import calibration
 from calibration.inputs.problem import load_problem
@@ -24,6 +26,16 @@ def applicants(rows=600, seed=0):
     risk += 1.5 * frame["job"].isin(JOBS[::3]) + 1.5 * (frame["term"] == 24) - 1.3
     frame.loc[rng.random(rows) < 0.1, "net income"] = np.nan
     return frame, (risk + rng.normal(size=rows) / 2).to_numpy()
+
+
+def xgb(**options):
+    usual = {"n_estimators": 12, "max_depth": 4, "enable_categorical": True, "n_jobs": 1}
+    return xgboost.XGBClassifier(**usual | options)
+
+
+def lgb(**options):
+    usual = {"n_estimators": 12, "num_leaves": 12, "min_data_per_group": 10, "learning_rate": 0.3}
+    return lightgbm.LGBMClassifier(**usual | {"n_jobs": 1, "verbose": -1} | options)
 
 
 def as_frame(rows, problem, like):

@@ -1,11 +1,12 @@
 """Feeding a table's inputs, each of its own type, from one batch of numbers."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graph.analysis import FLOATS, INTEGERS
+from calibration.graph.analysis import FLOATS, INTEGERS, names
 from calibration.graph.encoder.axes import sizes
 from calibration.graph.encoder.lookups import Lookup
 from calibration.graph.writer import NodeWriter
@@ -35,6 +36,7 @@ def join(
     is_wide = not kinds.isdisjoint((*INTEGERS, ir.DataType.DOUBLE))
     kind = ir.DataType.DOUBLE if is_wide else ir.DataType.FLOAT if is_typed else kinds.pop()
     writer.input(_JOINED, kind or ir.DataType.FLOAT, [sizes(inputs[0])[0], len(lookups)])
+    _gather_at_once(writer, inputs)
     texts: list[tuple[str, ...] | None] = []
     for part in parts:
         places = range(len(texts), len(texts) + part.row_shape[0])
@@ -53,6 +55,31 @@ def join(
     columns = tuple(part.name for part in parts) if are_columns else ()
     input_map = InputMap(columns, (), tuple(parts), tuple(texts)) if is_typed else InputMap(columns)
     return writer.graph.values[_JOINED], input_map
+
+
+def _gather_at_once(writer: NodeWriter, inputs: Sequence[ir.Value]) -> None:
+    """Where a Concat puts float inputs side by side again, take them from the batch in one step.
+
+    A node for each of a hundred columns would cost a served row more than its trees do.
+    """
+    ends = np.cumsum([sizes(each)[1] or 1 for each in inputs])
+    spans = zip(inputs, np.split(np.arange(ends[-1]), ends[:-1]), strict=True)
+    places = {each: span for each, span in spans if each.dtype in FLOATS}
+    for node in writer.graph.nodes:
+        if node.op_type != "Concat" or node.attributes.get_int("axis") not in (1, -1):
+            continue
+        parts: list[str] = []
+        for are_inputs, run in groupby(node.inputs, places.__contains__):
+            some = [each for each in run if each is not None]
+            if not are_inputs or len(some) == 1:
+                parts += names(some)
+                continue
+            taken = writer.op("Gather", _JOINED, np.concatenate([places[v] for v in some]), axis=1)
+            parts.append(writer.op("Cast", taken, to=some[0].dtype))
+        if len(parts) < len(node.inputs):
+            node.resize_inputs(len(parts))
+            for place, part in enumerate(parts):
+                writer.rewire(node, place, part)
 
 
 def _vocabulary(name: str, lookup: Lookup) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from guard.verification.networks.encoding import Encoding
 @dataclass(frozen=True)
 class Cells:
     columns: Array  # The one on which each value of a tensor depends.
+    is_number: Array  # Between its levels, the value is that column's own number, and not 0.
 
 
 class Levels:
@@ -42,14 +43,16 @@ class Levels:
         return rows
 
     def cells(self, sources: Array) -> Cells | None:
-        """For a tensor of which each value has levels, or else is its column's own number."""
+        """For a tensor of which each value has levels, marks a gap, or is its column's number."""
         listed = self.encoding.listed
         if not all(
-            isinstance(each, Source) and (listed[each.column] or each.form == Form.SAME)
+            isinstance(each, Source)
+            and (listed[each.column] or each.marks_gap or each.form == Form.SAME)
             for each in sources.flat
         ):
             return None
-        return Cells(np.reshape([each.column for each in sources.flat], sources.shape))
+        columns = np.reshape([each.column for each in sources.flat], sources.shape)
+        return Cells(columns, np.array([not each.marks_gap for each in sources.flat], bool))
 
     def weight(self, cells: Cells, name: str, probed: Sequence[Mapping[str, Array]]) -> Array:
         """[values, inputs] for the tensor `name`. A level at which it has a gap is unanswered."""
@@ -59,6 +62,7 @@ class Levels:
         finite = np.isfinite(at_levels)
         encoding.answered[~finite.all(axis=0)] = False
         numbers = (columns[:, None] == np.arange(len(encoding.listed))) & ~encoding.listed
+        numbers &= cells.is_number[:, None]
         return np.hstack([numbers, np.where(finite, at_levels, 0)])
 
 

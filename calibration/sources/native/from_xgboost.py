@@ -76,7 +76,7 @@ def read_estimator(estimator: xgboost.XGBModel, is_sparse: bool) -> Trees:
     if np.isnan(marker := 0 if is_sparse else marker):
         return model
     trees = [replace(each, has_marker=np.ones(len(each.left), bool)) for each in model.trees]
-    return replace(model, trees=trees, marker=marker)
+    return replace(model, trees=trees, marker=marker, is_sparse=is_sparse)
 
 
 def _best_rounds(booster: xgboost.Booster) -> int:

@@ -194,12 +194,11 @@ def converted(writer: TableWriter, step: Any, x: str, width: int) -> list[str]:
 
     # scikit-learn's trees round their features to float32 themselves.
     has_trees = type(step).__module__.startswith(("sklearn.ensemble", "sklearn.tree"))
-    options = {"zipmap": False} if hasattr(step, "classes_") else None
     for dtype in [np.float64, np.float32][has_trees:]:
         try:
             with warnings.catch_warnings(action="ignore"):
                 sample = np.zeros((1, width), dtype)
-                proto = to_onnx(step, sample, options=options, target_opset=OPSETS | {ML: 3})
+                proto = to_onnx(step, sample, target_opset=OPSETS | {ML: 3})
             open_session(proto.SerializeToString(), threads=1)
         except Exception as error:  # Its converters raise whatever they meet.
             failure = error
@@ -219,6 +218,8 @@ def _inlined(writer: TableWriter, proto: onnx.ModelProto, x: str) -> list[str]:
     for name, stored in graph.model.graph.initializers.items():
         ours[name] = writer.weight(stored.const_value or "")
     for node in graph.ancestors(graph.outputs):
-        results = writer.like(node, [ours[name] for name in names(node.inputs)])
+        inputs = [ours[name] for name in names(node.inputs)]
+        # A ZipMap only names the columns of its input.
+        results = inputs if node.op_type == "ZipMap" else writer.like(node, inputs)
         ours |= dict(zip(names(node.outputs), results, strict=True)) | {"": ""}
     return [ours[name] for name in graph.outputs]

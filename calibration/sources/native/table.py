@@ -88,23 +88,10 @@ class TableWriter(NodeWriter):
     def numbers(self, columns: Sequence[Column]) -> str:
         """The columns side by side, [rows, columns], with their imputed values filled in."""
         parts = []
-        for tensor, run in groupby(columns, lambda column: column.tensor):
+        for is_imputed, run in groupby(columns, lambda column: column.imputed is not None):
             some = list(run)
-            places = [each.place for each in some]
-            is_whole = places == list(range(some[0].width))
-            parts.append(
-                tensor if is_whole else self.op("Gather", tensor, np.array(places), axis=1)
-            )
-        x = self.op("Concat", *parts, axis=1) if parts[1:] else parts[0]
-        if not any(each.imputed for each in columns):
-            return x
-        # In a column that is not imputed, NaN replaces NaN.
-        old, new = np.array([each.imputed or (np.nan, np.nan) for each in columns], float).T
-        is_replaced = self.op("IsNaN", x)
-        if not np.isnan(old).all():
-            is_replaced = self.op("And", is_replaced, ir.tensor(np.isnan(old)))
-            is_replaced = self.op("Or", is_replaced, self.op("Equal", x, self.constant(old)))
-        return self.op("Where", is_replaced, self.constant(new), x)
+            parts += [self._filled(some)] if is_imputed else self._taken(some)
+        return self._joined(parts)
 
     def look_up(
         self, column: Column, levels: Sequence[Any], missing: float | None, other: float
@@ -188,6 +175,28 @@ class TableWriter(NodeWriter):
             {n: self.notes.codes[c] for n, c in enumerate(columns) if c in self.notes.codes},
             tuple(self.notes.warnings),
         )
+
+    def _taken(self, columns: Sequence[Column]) -> list[str]:
+        """One tensor for each run of columns that come from the same one."""
+        parts = []
+        for name, run in groupby(columns, lambda column: column.tensor):
+            some = list(run)
+            places = [each.place for each in some]
+            is_whole = places == list(range(some[0].width))
+            parts.append(name if is_whole else self.op("Gather", name, np.array(places), axis=1))
+        return parts
+
+    def _joined(self, parts: Sequence[str]) -> str:
+        return self.op("Concat", *parts, axis=1) if parts[1:] else parts[0]
+
+    def _filled(self, columns: Sequence[Column]) -> str:
+        x = self._joined(self._taken(columns))
+        old, new = np.array([each.imputed for each in columns], float).T
+        is_replaced = self.op("IsNaN", x)
+        if not np.isnan(old).all():
+            is_replaced = self.op("And", is_replaced, ir.tensor(np.isnan(old)))
+            is_replaced = self.op("Or", is_replaced, self.op("Equal", x, self.constant(old)))
+        return self.op("Where", is_replaced, self.constant(new), x)
 
     def _as_text(self, column: Column) -> str:
         value = self.graph.values[column.tensor]

@@ -54,6 +54,7 @@ class Trees:
     divisor: float = 1  # Of the sums.
     marker: float = np.nan  # A number that stands for a missing value.
     marker_radius: float = 0  # So does any that lies this near it.
+    is_sparse: bool = False  # The marker is 0, and a number that only rounds to 0 is not missing.
 
     @property
     def classes(self) -> list[int]:
@@ -69,14 +70,14 @@ def write_trees(
             f"the model has no trees, or over {MAX_NODES:,} nodes; give a trained one within that "
             "limit"
         )
-    x = writer.numbers([_feature(writer, model, *each) for each in enumerate(columns)])
+    x = exact = writer.numbers([_feature(writer, model, *each) for each in enumerate(columns)])
     if model.dtype != writer.dtype:
-        x = writer.op("Cast", x, to=ir.DataType.from_numpy(np.dtype(model.dtype)))
+        x = writer.as_float(exact)
     nodes = _Nodes(model)
     for number, tree in enumerate(model.trees):
         nodes.add(number, tree)
     if nodes.tests_marker:
-        x = writer.op("Concat", x, _off_the_marker(writer, model, x), axis=1)
+        x = writer.op("Concat", x, _off_the_marker(writer, model, x, exact), axis=1)
     (sums,) = writer.node("TreeEnsembleRegressor", [x], nodes.attributes(), domain=ML)
     if model.divisor != 1:
         sums = writer.op("Div", sums, np.array(float(model.divisor)))
@@ -107,8 +108,13 @@ def _feature(writer: TableWriter, model: Trees, place: int, column: Column) -> C
     return Column(writer.op("Cast", codes, to=writer.kind))
 
 
-def _off_the_marker(writer: TableWriter, model: Trees, x: str) -> str:
-    """Zero just where a feature is the marker. It never falls with the feature, as proofs need."""
+def _off_the_marker(writer: TableWriter, model: Trees, x: str, exact: str) -> str:
+    """Zero just where a feature is the marker. It never falls with the feature, as proofs need.
+
+    `exact` is `x` before it was rounded for the trees.
+    """
+    if model.is_sparse:
+        return writer.as_float(writer.op("Sign", exact))
     off = writer.op("Sub", x, ir.tensor(np.array(model.marker, model.dtype)))
     if not model.marker_radius:
         return off

@@ -12,7 +12,7 @@ from calibration.sources.native.loading import from_object
 from guard import Guard, GuardError
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.folder import read_bundle
-from support.native import applicants, verified
+from support.native import applicants, lgb, verified, xgb
 from support.outside import shared
 
 FRAME, RISK = applicants()
@@ -20,16 +20,6 @@ BAD, GRADE = (RISK > 0).astype(int), np.digitize(RISK, [-0.7, 0.7])
 LABELS = np.stack([BAD, FRAME["term"] == 36], axis=1).astype(int)
 NUMBERS = FRAME[["net income", "balance"]]
 CODES = FRAME.assign(job=FRAME["job"].cat.codes.replace(-1, np.nan), term=FRAME["term"].cat.codes)
-
-
-def xgb(**options):
-    usual = {"n_estimators": 12, "max_depth": 4, "enable_categorical": True, "n_jobs": 1}
-    return xgboost.XGBClassifier(**usual | options)
-
-
-def lgb(**options):
-    usual = {"n_estimators": 12, "num_leaves": 12, "min_data_per_group": 10, "learning_rate": 0.3}
-    return lightgbm.LGBMClassifier(**usual | {"n_jobs": 1, "verbose": -1} | options)
 
 
 def saved(model, folder, suffix=".json"):
