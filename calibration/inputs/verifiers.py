@@ -23,7 +23,10 @@ def check_provable(problem: Problem, rows: int) -> None:
 
 def find_backward(problem: Problem) -> Backward:
     if problem.preprocessing.needs_search:
-        return Backward(why_not="whole numbers, categories and gaps have no gradients")
+        return Backward(
+            why_not="whole numbers, categories and gaps have no gradients (with --integer none, "
+            "whole numbers are taken as continuous)"
+        )
     if problem.classifier.gradients != "exact":
         return Backward(why_not="the model has no true gradients")
     try:
@@ -42,8 +45,11 @@ def verifier_parts(
         graph, why_no_examples = None, model.why_not
     elif problem.imported.level is not None:
         graph, why_no_examples = None, "gradient steps do not keep to an integer input's levels"
+    is_table = problem.preprocessing.is_table and problem.imported.level is None
+    searches = is_table and backward is not None and graph is None and model.kind != "trees"
+    why_no_examples = None if searches else why_no_examples
     verification = Verification(
-        model.kind, graph is not None, max_nodes, model.why_not, why_no_examples
+        model.kind, graph is not None, max_nodes, model.why_not, why_no_examples, searches
     )
     return VerifierParts(
         problem.model.spec, problem.preprocessing, norm, verification, model.content, graph

@@ -14,6 +14,7 @@ from calibration.inputs.problem import Problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
+from calibration.margins.radii import PRECISION
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.margin_file import margin_columns, margin_header, remember
 from calibration.running.proofs import attack_proven_rows, exact_task
@@ -85,7 +86,7 @@ def measure_margins(
     remember(work, exact, reuse, _EXACT_COLUMNS)
     lower, upper = work.run(exact, rows).T
     attack_proven_rows(work, threat, rows, lower)
-    unsettled = lower < upper
+    unsettled = lower < upper * (1 - 2 * PRECISION * exact.is_bisected)
     attacked = attack(index=rows[unsettled])
 
     def spread(values: Array, fill: float) -> Array:

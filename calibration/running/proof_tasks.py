@@ -7,6 +7,7 @@ import numpy as np
 
 from calibration.margins.bounds.exact_trees import exact_margins
 from calibration.margins.bounds.examples import in_data_units, with_needed_changes
+from calibration.margins.radii import bisected_margins
 from calibration.models.classifier import Classifier
 from calibration.running.tasks import Result
 from guard.tensors import Array
@@ -52,6 +53,12 @@ class Exact:
     examples: bool
     label: ClassVar[str] = "Solving for margins"
 
+    @property
+    def is_bisected(self) -> bool:
+        """Under formulas a margin need not be the distance to a cell, so it is only bracketed."""
+        relations = self.parts.preprocessing.relations
+        return relations is not None and relations.has_formulas
+
     def rows_per_chunk(self, _: int) -> int:
         return _TREE_ROWS
 
@@ -65,7 +72,18 @@ class Exact:
         batch = served.imported.tensor(x)
         decision = classifier.rule.decide(served(batch))
         max_nodes = self.parts.verification.max_nodes
-        lower, upper, changed = exact_margins(self.parts.trees(served), batch, decision, max_nodes)
+        verifier = self.parts.trees(served)
+        if self.is_bisected:
+            lower, upper, changed = bisected_margins(
+                lambda rows, radius: verifier.settle(
+                    batch[rows], decision[rows], radius, max_nodes
+                ),
+                verifier.lengths,
+                batch,
+                proves=True,
+            )
+        else:
+            lower, upper, changed = exact_margins(verifier, batch, decision, max_nodes)
         wanted = np.isfinite(upper) & self.examples
         examples = _examples(classifier, self.parts, x, changed, wanted)
         return lower.astype(np.float32), upper.astype(np.float32), examples

@@ -1,6 +1,6 @@
 """Uncovered rows: those about which the calibration says nothing. They are flagged and counted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array, TensorSpec, all_finite, all_true
+from guard.verification.tolerances import Tolerances
 
 # Of a feature's range, or of its unit where a side is open. That is half a level of an 8-bit image,
 # and more than a client loses by normalising in float16.
@@ -30,6 +31,9 @@ class Reason(IntEnum):
     UNREADABLE = 8
     UNKNOWN_CATEGORY = 9
     REPLY_MISMATCH = 10
+    FRACTION = 11
+    BROKEN_RELATION = 12
+    UNDEFINED_FORMULA = 13
 
     @property
     def label(self) -> str:
@@ -68,15 +72,40 @@ class Coverage:
         self._gaps = gaps if gaps.any() else None
         seen = [column.seen for column in table]
         self._categories = Categories(preprocessing, seen) if table else None
+        self._whole = np.flatnonzero([column.inferred_integer for column in table])
+        self._has_relations = preprocessing.relations is not None
+        self._tolerances = None
+        if self._has_relations or len(self._whole):
+            self._tolerances = Tolerances(preprocessing, tensor.dtype)
 
     def reasons(self, batch: Array) -> Array | None:
         """One for each row of the model's tensor, or None if all are covered."""
         reasons = self._of_numbers(batch)
-        unknown = None if self._categories is None else self._categories.unknown(batch)
-        if unknown is None:
+        if self._categories is None:
             return reasons
-        theirs = Reason.UNKNOWN_CATEGORY.on(unknown.any(axis=1))
-        return theirs if reasons is None else np.where(reasons, reasons, theirs)
+        for reason, rows in self._of_a_table(batch, self._categories):
+            theirs = reason.on(rows)
+            reasons = theirs if reasons is None else np.where(reasons, reasons, theirs)
+        return reasons
+
+    def _of_a_table(
+        self, batch: Array, categories: "Categories"
+    ) -> Iterator[tuple[Reason, ArrayLike]]:
+        """Each reason that some rows have, with those rows."""
+        if (unknown := categories.unknown(batch)) is not None:
+            yield Reason.UNKNOWN_CATEGORY, unknown.any(axis=1)
+        if self._tolerances is None:
+            return
+        x = self._tolerances.rows(batch)
+        numbers = x.take(self._whole, 1)
+        if (is_fraction := numbers > np.floor(numbers)).any():
+            yield Reason.FRACTION, is_fraction.any(axis=1)
+        if self._has_relations:
+            broken = self._tolerances.broken(x)
+            if (undefined := self._tolerances.undefined(x)).any():
+                yield Reason.UNDEFINED_FORMULA, undefined
+            if any(rows.any() for rows in broken.values()):
+                yield Reason.BROKEN_RELATION, np.any([*broken.values()], axis=0)
 
     def _of_numbers(self, batch: Array) -> Array | None:
         if self._bounded:

@@ -32,13 +32,13 @@ class Tolerances:
         self.relations = relations = preprocessing.relations or Relations()
         self.names = list(map(preprocessing.feature_name, range(count)))
         self._places = {name: place for place, name in enumerate(self.names)}
-        self._origin = np.array(preprocessing.origin or np.zeros(count))
+        self.origin = np.array(preprocessing.origin or np.zeros(count))
         self._mean, self._std = (
             np.broadcast_to(preprocessing.broadcast(each), count).astype(np.float64)
             for each in (preprocessing.mean, preprocessing.std)
         )
         self._normalises = preprocessing.normalises
-        self.low, self.high = (side + self._origin for side in preprocessing.limits())
+        self.low, self.high = (side + self.origin for side in preprocessing.limits())
         self.columns = table = list(preprocessing.table or (Column(),) * count)
         scale = np.array(preprocessing.scale or np.ones(count))
 
@@ -63,11 +63,13 @@ class Tolerances:
         scale[self.is_derived] = 0
         sizes = np.array([_sizes(*pair) for pair in zip(table, scale, strict=True)])
         self._amounts, self._shares = sizes.T.reshape(2, 2, count)
-        self.moves = (sizes > 0).any(axis=1)  # The columns whose numbers may rise or fall.
+        self.can_move = np.asarray((sizes > 0).any(axis=1))  # Its number may rise or fall.
         self.is_whole = np.array([column.integer for column in table])
         self.is_listed = np.array([column.categories is not None for column in table])
         self.step = np.array([column.step or float(column.integer) for column in table])
         self._has_step = self.step > 0
+        # Whether some column moves by other steps than its whole numbers.
+        self.has_long_steps = bool((self.step != self.is_whole).any())
         self._step = np.where(self._has_step, self.step, 1)
         self.category_cost, self.missing_cost = (
             np.array([math.inf if cost is None else cost for cost in costs])
@@ -75,8 +77,9 @@ class Tolerances:
         )
         # Complex numbers stand for pairs, which numpy can then look up.
         self._pairs = {n: np.array(c.moves) @ [1, 1j] for n, c in enumerate(table) if c.moves}
-        spans = np.array([column.span or (math.inf, -math.inf) for column in table]).T
-        self.span = np.where(self.is_listed, [self.low, self.high], spans + self._origin)
+        # [2, columns]: the range of the categories, or of the numbers that may fill a gap.
+        spans = np.array(list(map(_span, table))).T + self.origin
+        self.span = np.array([np.maximum(spans[0], self.low), np.minimum(spans[1], self.high)])
 
     def places(self, names: Mapping[str, object] | tuple[str, ...] | list[str]) -> list[int]:
         return [self._places[name] for name in names]
@@ -101,7 +104,7 @@ class Tolerances:
             kept[..., places] = kept[..., places[:1]]
             y[..., places] = y[..., places[:1]] == np.arange(len(places))
         if self._normalises:
-            y = self._preprocessing.normalise((y - self._origin).astype(np.float32))
+            y = self._preprocessing.normalise((y - self.origin).astype(np.float32))
         return np.where(kept, batch, y.astype(batch.dtype))
 
     def cell(self, place: int, value: float) -> str:
@@ -111,7 +114,7 @@ class Tolerances:
         if self.columns[place].texts is not None:
             return self.columns[place].text(value)
         is_narrow = self._normalises or self._dtype.itemsize < 8 or np.float32(value) == value
-        is_narrow &= not self._origin[place]
+        is_narrow &= not self.origin[place]
         return np.format_float_positional(np.float32(value) if is_narrow else value, trim="-")
 
     # Each column by itself
@@ -143,22 +146,36 @@ class Tolerances:
         least, most = np.maximum(ends[0], self.low), np.minimum(ends[1], self.high)
         return np.minimum(least, x), np.maximum(most, x)
 
+    def reach(self, x: Array, radius: Array, rounded: bool) -> tuple[Array, Array, Array]:
+        """A box around all that the rows may become: its ends, and where a value may be missing.
+
+        The least is above the greatest where a column can only be missing.
+        """
+        least, most = self.ends(x, radius, rounded)
+        is_gap, swaps = np.isnan(x), self.missing_cost <= radius
+        is_anywhere = np.where(is_gap, swaps, self.category_cost <= radius)
+        least = np.fmin(np.where(is_anywhere, self.span[0], math.inf), least)
+        most = np.fmax(np.where(is_anywhere, self.span[1], -math.inf), most)
+        box = least, most, is_gap | swaps
+        return self.ranges(x, *box) if self.relations.derived else box
+
     def on_steps(self, x: Array, y: Array, places: Array | slice = slice(None)) -> Array:
         """For each of `y`: the nearest value that is at least as far, and that `x` can step to."""
         step, has_step = self._step[places], self._has_step[places]
         if not has_step.any():
-            return y
+            return self._stored(y)
         typed, way = self._typed(x), np.sign(y - x)
         steps = np.rint(np.abs(y - typed) / step)
         steps += way * (self._stored(typed + way * steps * step) - y) < 0
         stepped = self._stored(typed + way * np.maximum(steps, 1) * step)
-        return np.where(has_step & (np.abs(way) > 0), stepped, y)
+        return np.where(has_step & (np.abs(way) > 0), stepped, self._stored(y))
 
     def costs(self, x: Array, y: Array, places: Array | slice = slice(None)) -> Array:
         """The least radius that allows each change. `places` says which columns the last axis has.
 
         It is infinite for a change that is never allowed, and 0 for a derived column's.
         """
+        x, y = np.broadcast_arrays(x, y)
         typed, step = self._typed(x), self._step[places]
         size = np.abs(self._typed(y) - typed)
         size = np.where(self._has_step[places], np.rint(size / step) * step, size)
@@ -323,6 +340,12 @@ def _sizes(column: Column, scale: float) -> tuple[float, float, float, float]:
         return scale, scale, 0, 0
     each = column.tolerance
     return each.down, each.up, each.down_share, each.up_share
+
+
+def _span(column: Column) -> tuple[float, float]:
+    if column.categories:
+        return float(np.float32(min(column.categories))), float(np.float32(max(column.categories)))
+    return column.span or (math.inf, -math.inf)
 
 
 def _as_column(group: OneHot) -> Column:

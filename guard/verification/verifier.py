@@ -11,6 +11,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec, Verification
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array, as_float32
+from guard.verification.column_search import ColumnSearch
 from guard.verification.networks.network import Network
 from guard.verification.networks.prover import NetworkProver
 from guard.verification.outcome import Outcome
@@ -92,7 +93,10 @@ class _Trees(Verifier):
 
 @dataclass(frozen=True)
 class _Network(Verifier):
-    """An example costs a few passes and a proof thousands, so the attack goes first."""
+    """By gradients, an example costs a few passes and a proof thousands, so the attack goes first.
+
+    The column search costs about as much as a table's proof, which settles most rows.
+    """
 
     parts: VerifierParts
     logits: Logits
@@ -108,30 +112,43 @@ class _Network(Verifier):
         attacked: Array,
         proves: bool,
     ) -> Work[None]:
-        rule = self.parts.spec.decision
-        if self.parts.backward is not None and len(rows := np.flatnonzero(attacked)):
+        if self.parts.backward is not None:
+            yield from self._attacking(outcome, batch, decision, eps, attacked)
+        if proves:
+            yield from self._proving(outcome, batch, decision, eps)
+        if self.parts.verification.has_column_search:
+            yield from self._attacking(outcome, batch, decision, eps, attacked & ~outcome.proven)
+
+    def _attacking(
+        self, outcome: Outcome, batch: Array, decision: Array, eps: float, attacked: Array
+    ) -> Work[None]:
+        if len(rows := np.flatnonzero(attacked)):
             logits = self.logits(batch[rows])
-            found, changed = yield from self._steps.seeking(batch[rows], logits, eps)
+            found, changed = yield from self._attack.seeking(batch[rows], logits, eps)
             # At a tie, this run of the model may decide otherwise than the served one did.
-            found &= (rule.decide(logits) == decision[rows]).reshape(len(rows), -1).all(axis=1)
+            own = self.parts.spec.decision.decide(logits)
+            found &= (own == decision[rows]).reshape(len(rows), -1).all(axis=1)
             outcome.confirmed[rows] = found
             outcome.example[rows[found]] = changed[found]
-        if proves:
-            outcome.proven[:] = rule.exempt(decision)
-            if self.parts.proof is not None:
-                for row in np.flatnonzero(~outcome.confirmed & ~outcome.proven):
-                    yield
-                    outcome.proven[row] = yield from self._prover.proving(
-                        batch[row], decision[row], eps
-                    )
+
+    def _proving(self, outcome: Outcome, batch: Array, decision: Array, eps: float) -> Work[None]:
+        outcome.proven[:] = self.parts.spec.decision.exempt(decision)
+        if self.parts.proof is not None:
+            for row in np.flatnonzero(~outcome.confirmed & ~outcome.proven):
+                yield
+                outcome.proven[row] = yield from self._prover.proving(
+                    batch[row], decision[row], eps
+                )
 
     @cached_property
-    def _steps(self) -> GradientSteps:
+    def _attack(self) -> GradientSteps | ColumnSearch:
         parts = self.parts
         model = (parts.spec, parts.preprocessing, parts.norm)
-        place = (self.device, self.threads)
         is_linear = parts.proof is not None and not self._prover.has_relus
-        return GradientSteps(parts.backward or b"", self.logits, *model, *place, is_linear)
+        if parts.backward is None:
+            return ColumnSearch(self.logits, *model, restarts=int(not is_linear))
+        place = (self.device, self.threads)
+        return GradientSteps(parts.backward, self.logits, *model, *place, is_linear)
 
     @cached_property
     def _prover(self) -> NetworkProver:

@@ -13,6 +13,7 @@ from calibration.margins.attacks.columnwise import columnwise_attack
 from calibration.margins.attacks.cube import cube_attack
 from calibration.margins.attacks.efforts import Effort
 from calibration.margins.attacks.examples import without_needless_changes
+from calibration.margins.attacks.ruled import ruled_margins
 from calibration.margins.attacks.square import square_attack
 from calibration.margins.gaps import Goal
 from calibration.margins.slopes import rival_slopes
@@ -47,6 +48,8 @@ def confirmed_margins(
 
     Both are NaN for a row where no example was found, or none was confirmed.
     """
+    if classifier.preprocessing.has_rules:
+        return ruled_margins(classifier, x, effort)[:2]
     rows, logits = _rows(classifier, x, threat)
     if _is_by_columns(classifier, threat):
         return _by_columns(classifier, rows, threat, effort, None)
@@ -63,6 +66,10 @@ def searched_margins(
     margin is NaN where it does not beat the attack, and infinite where both could search and
     neither found an example.
     """
+    if classifier.preprocessing.has_rules:
+        margins, examples, could_search = ruled_margins(classifier, x, effort)
+        margins[np.isnan(margins) & could_search] = np.inf
+        return margins, examples, np.zeros(len(x), bool)
     others = torch.tensor(anchors)
     rows, logits = _rows(classifier, x, threat)
     theirs = torch.from_numpy(classifier.served_logits(anchors))

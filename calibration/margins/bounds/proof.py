@@ -28,6 +28,10 @@ def read_proof_model(parity: Parity) -> ProofModel:
         if imported.is_coarse:
             raise UnsupportedError("the model's scores are rounded so far that classes tie")
         if imported.has_trees:
+            if imported.preprocessing.has_rules and imported.preprocessing.normalises:
+                raise UnsupportedError(
+                    "--mean and --std stand between the tolerances and the trees"
+                )
             parity.check_forest(forest := read_trees(imported))
             return ProofModel(True, "trees", to_npz(forest.arrays()))
         parity.check_network(network := read_network(imported))

@@ -1,7 +1,7 @@
 """A table's changes that are not small moves: to another category, to a gap, and out of one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.networks.encoding import Encoding
 
+TERMS = 4  # A change within a one-hot group turns two levels off, and two on.
 _NO_LEVEL = -1
 
 
@@ -20,24 +21,27 @@ class DiscreteChanges:
 
     column: Array
     cost: Array
-    before: Array  # The column's number in the network's input.
-    after: Array
-    leaves: Array  # The place of the level that goes off, if any.
-    enters: Array
+    places: Array  # [changes, TERMS]: the network's inputs that each alters.
+    steps: Array  # [changes, TERMS]: by how much.
     known: bool  # Whether the network is, after each.
+
+    @classmethod
+    def joined(cls, parts: Sequence["DiscreteChanges"]) -> "DiscreteChanges | None":
+        if not parts:
+            return None
+        arrays = zip(*((p.column, p.cost, p.places, p.steps) for p in parts), strict=True)
+        column, cost, places, steps = map(np.concatenate, arrays)
+        return cls(column, cost, places, steps, all(part.known for part in parts))
 
     def gains(self, weights: Array) -> Array:
         """[changes, forms]: by how much each lowers forms with these weights on all inputs."""
-        levels = np.vstack([weights, np.zeros_like(weights[:1])])  # The last is for no level.
-        number = weights[self.column] * (self.before - self.after)[:, None]
-        gains: Array = number + levels[self.leaves] - levels[self.enters]
+        gains: Array = -np.einsum("ct,ctf->cf", self.steps, weights[self.places])
         return gains
 
-    def widen(self, low: Array, high: Array) -> None:
-        np.minimum.at(low, self.column, self.after)
-        np.maximum.at(high, self.column, self.after)
-        low[self.leaves[self.leaves != _NO_LEVEL]] = 0
-        high[self.enters[self.enters != _NO_LEVEL]] = 1
+    def widen(self, centre: Array, low: Array, high: Array) -> None:
+        after = centre[self.places] + self.steps
+        np.minimum.at(low, self.places, after)
+        np.maximum.at(high, self.places, after)
 
 
 class DiscreteTable:
@@ -69,6 +73,7 @@ class DiscreteTable:
         self._level = np.array([_NO_LEVEL if level is None else level for level in levels])
         is_number = np.isfinite(values) & ~encoding.listed[self._column]
         self._number = np.where(is_number, values, 0)
+        self._moves = {n: np.array(c.moves) @ [1, 1j] for n, c in enumerate(table) if c.moves}
         self._known = is_number | (self._level != _NO_LEVEL)
 
     def within(
@@ -81,6 +86,9 @@ class DiscreteTable:
         with np.errstate(divide="ignore", invalid="ignore"):  # A cost of NaN forbids the change.
             distance = (np.abs(self._data - now) - error[self._column]) / self._scale
         cost = np.where(np.isnan(self._category_cost), distance, self._category_cost)
+        for place, moves in self._moves.items():
+            is_near = np.abs(moves.real - data[place]) <= error[place]
+            cost[(self._column == place) & ~np.isin(self._data, moves.imag[is_near])] = np.nan
         cost = np.where(np.isnan(now) | np.isnan(self._data), self._missing_cost, cost)
         held = np.flatnonzero(centre[len(data) :])
         level_now = np.full(len(data), _NO_LEVEL)
@@ -90,15 +98,13 @@ class DiscreteTable:
         if not chosen.any():
             return None
         column = self._column[chosen]
-        return DiscreteChanges(
-            column,
-            cost[chosen].clip(1e-9 * eps),
-            centre[column],
-            self._number[chosen],
-            level_now[column],
-            self._level[chosen],
-            bool(self._known[chosen].all()),
-        )
+        leaves, enters = level_now[column], self._level[chosen]
+        # A level that stays as it is, or that there is none of, gets a step of 0.
+        off, on = ((level != _NO_LEVEL) & (leaves != enters) for level in (leaves, enters))
+        steps = np.column_stack([self._number[chosen] - centre[column], -1.0 * off, on, 0 * column])
+        places = np.column_stack([column, leaves, enters, column])
+        cost = cost[chosen].clip(1e-9 * eps)
+        return DiscreteChanges(column, cost, places, steps, bool(self._known[chosen].all()))
 
 
 def as_taken(preprocessing: Preprocessing, columns: Array, data: Array, dtype: np.dtype) -> Array:

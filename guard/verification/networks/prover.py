@@ -9,6 +9,7 @@ from guard.verification.networks.crown import Bounds
 from guard.verification.networks.layers import Relu
 from guard.verification.networks.network import Network
 from guard.verification.networks.region import Regions
+from guard.verification.networks.ruled import RuledRegions
 from guard.verification.networks.slopes import STEPS, reaches
 from guard.verification.networks.specification import OpenChanges, Specifier
 from guard.verification.slices import Work, finish
@@ -24,7 +25,8 @@ class NetworkProver:
         self, network: Network, spec: ModelSpec, preprocessing: Preprocessing, norm: str
     ) -> None:
         self._network = network
-        self._regions = Regions(network.encoding, preprocessing, norm, spec.input.dtype)
+        regions = RuledRegions if preprocessing.has_rules else Regions
+        self._regions = regions(network.encoding, preprocessing, norm, spec.input.dtype)
         self._specifier = Specifier(spec.decision, spec.classes)
         self.has_relus = any(isinstance(layer, Relu) for layer in network.layers)
 

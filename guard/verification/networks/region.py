@@ -27,16 +27,18 @@ class Region:
     discrete: DiscreteChanges | None
     eps: float
     order: float
+    # In Linf: the inputs that count as changes, and how many of them may change, if not all.
+    limit: tuple[Array, int] | None = None
 
     @property
     def is_box(self) -> bool:
-        return self.order == math.inf and self.discrete is None
+        return self.order == math.inf and self.discrete is None and self.limit is None
 
     def box(self) -> tuple[Array, Array]:
         ends = (self.centre - self.down * self.unit, self.centre + self.up * self.unit)
         low, high = np.minimum(*ends), np.maximum(*ends)
         if self.discrete is not None:
-            self.discrete.widen(low, high)
+            self.discrete.widen(self.centre, low, high)
         return low - self.error, high + self.error
 
     def lowest(self, forms: Forms, tight: bool = False) -> Array:
@@ -87,6 +89,7 @@ class _Choices:
             places, weights = np.arange(len(region.centre)), forms.spread(len(region.centre))
             self._change_gain = self._discrete.gains(weights)
             self._change_share = (self._discrete.cost[:, None] / region.eps) ** self._power
+        self._limit = region.limit and (region.limit[0][places], region.limit[1])
         slope = weights * region.unit[places, None]
         self._room = np.where(slope > 0, region.down[places, None], region.up[places, None])
         self._room /= region.eps
@@ -117,6 +120,9 @@ class _Choices:
             np.maximum.at(profit, column, theirs)
             change, form = np.nonzero(theirs == profit[column])
             share[column[change], form] = self._change_share[change, 0]
+        if self._limit is not None:
+            is_counted, most = self._limit
+            profit = np.vstack([np.sort(profit[is_counted], axis=0)[-most:], profit[~is_counted]])
         return profit.sum(axis=0), share.sum(axis=0)
 
 

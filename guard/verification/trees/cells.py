@@ -23,7 +23,7 @@ class Cells:
     def __init__(
         self, forest: Forest, preprocessing: Preprocessing, dtype: np.dtype[np.floating]
     ) -> None:
-        self._forest = forest
+        self.forest = forest
         self._dtype = dtype  # Of the model's input.
         shape = preprocessing.row_shape
         table = preprocessing.table or (Column(),) * math.prod(shape)
@@ -66,22 +66,22 @@ class Cells:
 
     def of(self, batch: Array) -> Array:
         """From the model's tensor."""
-        return batch.reshape(len(batch), -1).T[self._forest.columns].astype(np.float64)
+        return batch.reshape(len(batch), -1).T[self.forest.columns].astype(np.float64)
 
     def into(self, batch: Array, y: Array) -> Array:
         """A copy of the model's tensor, with these values."""
         changed = batch.reshape(len(batch), -1).copy()
-        changed[:, self._forest.columns] = y.T
+        changed[:, self.forest.columns] = y.T
         return changed.reshape(batch.shape)
 
     def known(self, x: Array) -> Array:
         """The rows whose every value lies in a cell, or is a gap that the forest has a bit for."""
         low, high = self._range(x, x)
-        return np.asarray(np.where(np.isnan(x), self._forest.words > 0, low == high).all(axis=0))
+        return np.asarray(np.where(np.isnan(x), self.forest.words > 0, low == high).all(axis=0))
 
     def stays_known(self, x: Array, radius: Array) -> Array:
         """The rows that cannot move past the last cell, as where a cast to an integer overflows."""
-        forest, some = self._forest, self._limited
+        forest, some = self.forest, self._limited
         if not len(some):
             return np.ones(len(radius), bool)
         least, most = (side[some] for side in self._ends(x, radius))
@@ -96,45 +96,49 @@ class Cells:
         least, most = self._ends(
             x, np.where(self._category_cost <= radius, math.inf, radius), rounded
         )
-        bits = np.zeros((*x.shape, self._forest.words), np.uint64)
-        if not self._forest.words:
-            return Boxes(*self._range(least, most), bits)
-
+        if not self.forest.words:
+            return self.boxes(least, most, np.False_)
         is_gap = np.isnan(x)
         swaps = self._missing_cost <= radius
         least = np.where(is_gap, np.where(swaps, self._span_low, math.inf), least)
-        most = np.where(is_gap, self._span_high, most)
+        return self.boxes(least, np.where(is_gap, self._span_high, most), is_gap | swaps)
+
+    def boxes(self, least: Array, most: Array, gaps: Array | np.bool_) -> Boxes:
+        """The cells between these values, and a missing value where `gaps` is set."""
+        bits = np.zeros((*least.shape, self.forest.words), np.uint64)
+        if not self.forest.words:
+            return Boxes(*self._range(least, most), bits)
         low, high = self._range(least, most)
         has_range = (low <= high) & (least <= most)
         some = self._unordered
-        first = self._forest.first_cell[some, None]
+        first = self.forest.first_cell[some, None]
         inside = self._before[high[some] + 1 - first] & ~self._before[low[some] - first]
         bits[some] = inside * has_range[some, :, None]
-        bits[..., 0] |= (is_gap | swaps) * GAP_BIT
-        has_range &= self._forest.ordered[:, None]
+        bits[..., 0] |= gaps * GAP_BIT
+        has_range &= self.forest.ordered[:, None]
         return Boxes(np.where(has_range, low, NO_CELL), np.where(has_range, high, -1), bits)
 
     def nearest(self, x: Array, boxes: Boxes) -> Array:
         """The cheapest row in each box, which lies within a `reach` of its row and is not empty."""
-        forest = self._forest
+        forest = self.forest
         origin = np.where(np.isnan(x), self._span_low, x)
         start = forest.start.take(boxes.low, mode="clip")
         y = np.minimum(np.maximum(origin, start), forest.end.take(boxes.high, mode="clip"))
+        y = self._on_steps(x, y)
         if not boxes.bits.any():
-            return np.asarray(y)
+            return y
 
         has_value = boxes.low <= boxes.high
         if len(some := self._unordered):
             allowed = unpack(boxes.bits[some])[..., 1:]
             own = np.nan_to_num(origin[some, :, None])
             values = own.clip(*self._listed)
+            values, allowed = self._listed_on_steps(x[some], values, allowed)
             best = np.where(allowed, np.abs(values - own), math.inf).argmin(axis=2, keepdims=True)
             y[some] = np.take_along_axis(values, best, axis=2)[..., 0]
             has_value[some] = allowed.any(axis=2)
-        gap = np.full_like(x, math.nan)
         has_gap = boxes.bits[..., 0] & GAP_BIT != 0
-        prefers_gap = has_gap & (self.costs(x, gap) < self.costs(x, y))
-        return np.where(prefers_gap | ~has_value, gap, y)
+        return np.where(self._prefers_gap(x, y, boxes, has_gap) | ~has_value, math.nan, y)
 
     def costs(self, x: Array, y: Array, features: Array | slice = slice(None)) -> Array:
         """Of each feature's change, in the norm's units. `features` says which each line is."""
@@ -149,9 +153,20 @@ class Cells:
     def distances(self, row: Array) -> Array:
         """For one row [features]: 0, and each radius at which it may reach another cell, rising."""
         x = row[self._feature, None]
-        y = np.nan_to_num(x).clip(self._forest.start[:, None], self._forest.end[:, None])
+        y = np.nan_to_num(x).clip(self.forest.start[:, None], self.forest.end[:, None])
         costs = np.concatenate([[[0]], self.costs(x, y, self._feature), self._missing_cost])
         return np.unique(costs[np.isfinite(costs)])
+
+    def _on_steps(self, x: Array, y: Array) -> Array:
+        """The nearest values to `y` that are at least as far, and that `x` can be changed to."""
+        return y
+
+    def _listed_on_steps(self, x: Array, values: Array, allowed: Array) -> tuple[Array, Array]:
+        """The same for the unordered features' cells, and the allowed cells that hold one."""
+        return values, allowed
+
+    def _prefers_gap(self, x: Array, y: Array, boxes: Boxes, has_gap: Array) -> Array:
+        return np.asarray(has_gap & (self.costs(x, np.full_like(x, math.nan)) < self.costs(x, y)))
 
     def _ends(self, x: Array, radius: Array, rounded: bool = False) -> tuple[Array, Array]:
         """The least and the greatest value within `radius` of each, and within the bounds."""

@@ -45,7 +45,7 @@ class Frontier:
         return len(self.row)
 
     @cached_property
-    def _tree_starts(self) -> Array:
+    def tree_starts(self) -> Array:
         """The first pair of each tree of each node."""
         tree = self.leaves.tree[self.leaf]
         is_first = tree == 0
@@ -53,17 +53,17 @@ class Frontier:
         return np.flatnonzero(is_first)
 
     @cached_property
-    def _node_starts(self) -> Array:
+    def node_starts(self) -> Array:
         """The first of those for each node."""
-        return np.flatnonzero(self.leaf[self._tree_starts] == 0)
+        return np.flatnonzero(self.leaf[self.tree_starts] == 0)
 
     def bounds(self, ranked: bool) -> Array:
         """[lines, nodes]: each tree's best leaf, summed."""
         if ranked and len(self.value) == 1:
-            best = self.value.take(self._tree_starts, axis=1)
+            best = self.value.take(self.tree_starts, axis=1)
         else:
-            best = np.maximum.reduceat(self.value, self._tree_starts, axis=1)
-        return np.add.reduceat(best, self._node_starts, axis=1)
+            best = np.maximum.reduceat(self.value, self.tree_starts, axis=1)
+        return np.add.reduceat(best, self.node_starts, axis=1)
 
     def guided(self, mix: Array) -> Self:
         """A copy with a new first line: the others, weighted by `mix` [lines, nodes]."""
@@ -72,7 +72,7 @@ class Frontier:
 
     def only(self, kept: Array) -> Self:
         """The `kept` nodes, with each tree that has one leaf left folded into tree 0."""
-        starts, firsts = self._tree_starts, self._tree_starts[self._node_starts]
+        starts, firsts = self.tree_starts, self.tree_starts[self.node_starts]
         is_alone = np.zeros(len(self.leaf) + 1, bool)
         is_alone[starts] = True
         is_alone[-1] = True
@@ -92,16 +92,19 @@ class Frontier:
     def ranked(self) -> Self:
         """With each tree's best leaf first, and without those that lie outside their node."""
         rank = np.zeros(len(self.leaf))
-        rank[self._tree_starts] = 4 * np.abs(self.value[0]).max() + 1
+        rank[self.tree_starts] = 4 * np.abs(self.value[0]).max() + 1
         order = (rank.cumsum() - self.value[0]).argsort(kind="stable")
         if self.boxes.bits.any():
             common = self.leaves.boxes.take(self.leaf[order]) & self.boxes.take(self.node[order])
             order = order[common.nonempty().all(axis=0)]
-        return self._with_pairs(order)
+        return self.with_pairs(order)
 
-    def split(self) -> Split:
-        """On the feature over which the best leaves disagree most. They must be `ranked`."""
-        starts, firsts, own = self._tree_starts, self._node_starts, self.boxes
+    def split(self, cells: Boxes | None = None, chosen: Array | None = None) -> Split:
+        """On the feature over which the best leaves disagree most. They must be `ranked`.
+
+        A node whose `chosen` feature is not -1 is split on that, at the edge of its row's `cells`.
+        """
+        starts, firsts, own = self.tree_starts, self.node_starts, self.boxes
         value = self.value[0]
         # What a tree stands to lose with its best leaf. A tie must still count for something.
         stake = (value[starts] - value.take(starts + 1, mode="clip")).astype(np.float32)
@@ -124,16 +127,26 @@ class Frontier:
         agreed = np.asarray(met.all(axis=0))
         loss = np.where(met, 0, loss + np.float32(1e-12))
         feature = np.where(agreed, total, loss).argmax(axis=0)
+        if chosen is not None:
+            feature = np.where(chosen < 0, feature, chosen)
 
         side = np.where(up >= down, common.low, common.high)
         side = np.minimum(np.maximum(side, own.low), own.high)
         leaning = Boxes(side, side, own.bits).where(own.low <= own.high, own)
         at = feature, np.arange(len(self))
-        halves = _range_halves(own, common, at)
+        cut = _cut(own, common, at)
+        if cells is not None and chosen is not None:
+            cell = cells.low[at]
+            rises = (cell < own.high[at]) & ((up[at] >= down[at]) | (cell == own.low[at]))
+            cut = np.where(chosen < 0, cut, cell - ~rises)
+        halves = _range_halves(own, at, cut)
         if has_bits:
             weight = excludes[feature[node], np.arange(len(node))]
             weightiest = np.lexsort((-weight, node))[firsts]
-            halves = _bit_halves(halves, own, at, best.bits[feature, weightiest])
+            parted = best.bits[feature, weightiest]
+            if cells is not None and chosen is not None:
+                parted = np.where(chosen[:, None] < 0, parted, cells.bits[at])
+            halves = _bit_halves(halves, own, at, parted)
         return Split(
             agreed=agreed,
             promise=np.add.reduceat(value[starts], firsts) - loss.sum(axis=0),
@@ -154,7 +167,7 @@ class Frontier:
         boxes.high[feature, numbers] = halves.high[0]
         boxes.bits[feature, numbers] = halves.bits[0]
 
-        edges = np.append(self._tree_starts[self._node_starts], len(self.leaf))
+        edges = np.append(self.tree_starts[self.node_starts], len(self.leaf))
         node, pairs = runs(edges[parent], edges[parent + 1])
         leaf = self.leaf[pairs]
         place = (feature * len(self.leaves))[node] + leaf
@@ -170,7 +183,7 @@ class Frontier:
             self.leaves, self.row[parent], self.change[parent], boxes, node[live], leaf[live], value
         )
 
-    def _with_pairs(self, pairs: Array) -> Self:
+    def with_pairs(self, pairs: Array) -> Self:
         value = self.value.take(pairs, axis=1)
         return replace(self, node=self.node[pairs], leaf=self.leaf[pairs], value=value)
 
@@ -182,12 +195,15 @@ def runs(starts: Array, ends: Array) -> tuple[Array, Array]:
     return owner, np.arange(len(owner)) + (ends - sizes.cumsum()).repeat(sizes)
 
 
-def _range_halves(own: Boxes, common: Boxes, at: tuple[Array, Array]) -> Boxes:
-    """Cut midway through the disagreement, or without one, at an edge of what is agreed."""
-    low, high = own.low[at], own.high[at]
+def _cut(own: Boxes, common: Boxes, at: tuple[Array, Array]) -> Array:
+    """Midway through the disagreement, or without one, at an edge of what is agreed."""
     below, above = common.high[at], common.low[at]
-    cut = np.where(above > low, above - 1, below)
-    cut = np.where(above > below, below + (above - 1 - below) // 2, cut)
+    cut = np.where(above > own.low[at], above - 1, below)
+    return np.where(above > below, below + (above - 1 - below) // 2, cut)
+
+
+def _range_halves(own: Boxes, at: tuple[Array, Array], cut: Array) -> Boxes:
+    low, high = own.low[at], own.high[at]
     bits = np.zeros((1, 2 * len(low), own.bits.shape[2]), np.uint64)
     return Boxes(_paired(low, cut + 1), _paired(cut, high), bits)
 

@@ -16,13 +16,15 @@ from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.outcome import Outcome
+from guard.verification.reach import ORDERS
 from guard.verification.slices import Work, finish
 from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.cells import Cells
 from guard.verification.trees.forest import Forest, Leaves
 from guard.verification.trees.frontier import Frontier, Split, runs
+from guard.verification.trees.neighbourhoods import Ball, RuledBox, RuledCells
+from guard.verification.trees.sparsity import Sparse
 
-_ORDERS = {"linf": np.inf, "l2": 2, "l1": 1}
 _VALUES_IN_A_SLICE = 1 << 14  # Of a batch. Each takes some 60 bytes while it is worked on.
 _PAIRS_AT_THE_ROOT = 1 << 20  # If each row reached every leaf. It sets the rows taken together.
 _VALUES_IN_A_FRONTIER = 1 << 19  # Leaves times features. A larger one is worked off in halves.
@@ -38,7 +40,9 @@ class _Rows:
     x: Array  # [features, rows]
     decision: Array
     radius: Array
+    around: Ball
     budget: Array  # The nodes that are left. Below 0, the row is undecided.
+    in_doubt: Array  # A box may flip it, and formulas hide whether it holds an allowed point.
     confirmed: Array
     example: Array
 
@@ -59,12 +63,13 @@ class TreeVerifier:
         preprocessing: Preprocessing,
         norm: str,
     ) -> None:
-        self.cells = Cells(forest, preprocessing, spec.input.dtype)
-        self._leaves = Leaves(forest)
+        kind = RuledCells if preprocessing.has_rules else Cells
+        self.cells = kind(forest, preprocessing, spec.input.dtype)
+        self._leaves = Leaves(self.cells.forest)
         self._logits = logits
         self._rule = spec.decision
         self._kind = spec.decision.kind
-        self._order = _ORDERS[norm]
+        self._order = ORDERS[norm]
         matrix, offset = spec.decision.affine(spec.classes)
         self._scores = np.ascontiguousarray((forest.logits @ matrix).T)  # [width, leaves]
         self._scores[:, 0] += offset[0]
@@ -106,10 +111,16 @@ class TreeVerifier:
             x = self.cells.of(batch[some])
             budget = np.where(self.cells.known(x), max_nodes, -1)
             found = outcome.confirmed[some], outcome.example[some]
-            rows = _Rows(batch[some], x, decision[some], radius[some], budget, *found)
-            yield from self._settling(rows, outcome.proven[some], rounded)
+            state = self._around(x, radius[some], rounded), budget, np.zeros(len(budget), bool)
+            rows = _Rows(batch[some], x, decision[some], radius[some], *state, *found)
+            yield from self._settling(rows, outcome.proven[some])
 
-    def _settling(self, rows: _Rows, proven: Array, rounded: bool) -> Work[None]:
+    def _around(self, x: Array, radius: Array, rounded: bool) -> Ball:
+        if isinstance(self.cells, RuledCells):
+            return RuledBox(self.cells, x, radius, rounded)
+        return Ball(self.cells, x, radius, rounded, self._order)
+
+    def _settling(self, rows: _Rows, proven: Array) -> Work[None]:
         x, radius = rows.x, rows.radius
         counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(rows.decision))
         size = max(1, _PAIRS_AT_THE_ROOT // (self._scores.size * self._terms))
@@ -121,7 +132,7 @@ class TreeVerifier:
                     yield
                 index = counted[begun : begun + size]
                 changes = self._kind.specification(rows.decision[index], len(self._scores))
-                boxes = self.cells.reach(x[:, index], radius[index], rounded)
+                boxes = rows.around.boxes(index)
                 waiting.append((self._roots(rows, index, boxes, changes), False))
                 begun += size
                 while waiting:
@@ -132,14 +143,12 @@ class TreeVerifier:
                 rows.budget[frontier.row] = -1
             rows.budget[counted[begun:]] = -1
             rows.budget[counted[~self.cells.stays_known(x[:, counted], radius[counted])]] = -1
-            proven[:] = rows.is_open
+            proven[:] = rows.is_open & ~rows.in_doubt
 
     def lengths(self, batch: Array, changed: Array) -> Array:
         """Float64 [rows]: the size of each change in the norm."""
-        return self._lengths(self.cells.of(batch), self.cells.of(changed))
-
-    def _lengths(self, x: Array, y: Array) -> Array:
-        return np.asarray(np.linalg.norm(self.cells.costs(x, y), self._order, axis=0))
+        costs = self.cells.costs(self.cells.of(batch), self.cells.of(changed))
+        return np.asarray(np.linalg.norm(costs, self._order, axis=0))
 
     def _roots(self, rows: _Rows, index: Array, boxes: Boxes, changes: Specification) -> Frontier:
         """A node for each decision that each of these rows could be changed to."""
@@ -167,9 +176,8 @@ class TreeVerifier:
         # All terms count together, so the splits follow their mix.
         return roots.guided(self._kind.emphasis(-roots.bounds(False), rows.decision[roots.row]))
 
-    def _least_terms(self, frontier: Frontier, changes: Specification, ranked: bool) -> Array:
-        """[terms, nodes]: a lower bound on each term of each node's change."""
-        bounds = frontier.bounds(ranked)
+    def _least_terms(self, frontier: Frontier, changes: Specification, bounds: Array) -> Array:
+        """[terms, nodes]: a lower bound on each term of each node's change, from the lines'."""
         if self._tail is None:
             return -bounds[int(self._kind.is_curved) :]  # A guide is no term.
         below, above = np.split(bounds[1:].T, 2, axis=1)
@@ -185,13 +193,14 @@ class TreeVerifier:
         self, rows: _Rows, frontier: Frontier, ranked: bool, changes: Specification
     ) -> _Waiting:
         """Bound these nodes, and return what is left of them. The last is searched first."""
-        terms = self._least_terms(frontier, changes, ranked)
-        ruled_out = self._kind.slack(terms, rows.decision[frontier.row]) > 0
-        kept = rows.is_open[frontier.row] & ~ruled_out
-        if self._order != np.inf:  # A box may lie outside the ball.
-            x = rows.x[:, frontier.row]
-            least = self._lengths(x, self.cells.nearest(x, frontier.boxes))
-            kept &= least <= rows.radius[frontier.row]
+
+        def is_open(nodes: Frontier, bounds: Array) -> Array:
+            terms = self._least_terms(nodes, changes, bounds)
+            return ~(self._kind.slack(terms, rows.decision[nodes.row]) > 0)
+
+        kept = rows.is_open[frontier.row] & is_open(frontier, frontier.bounds(ranked))
+        if kept.any():
+            kept &= rows.around.meets(frontier.row, frontier.boxes)
         if not kept.any():
             return []
         frontier = frontier.only(kept)
@@ -199,7 +208,15 @@ class TreeVerifier:
             first = _first_half(frontier.row)
             return [(frontier.only(~first), ranked), (frontier.only(first), ranked)]
         frontier = frontier if ranked else frontier.ranked()
-        split = frontier.split()
+        if isinstance(rows.around, RuledBox) and (limit := rows.around.limit) is not None:
+            sparse = Sparse.of(frontier, rows.around.own.take(frontier.row), *limit)
+            kept = (sparse.left >= 0) & is_open(frontier, sparse.bounds)
+            if not kept.any():
+                return []
+            sparse = sparse.only(kept)
+            frontier, split = sparse.frontier, sparse.split()
+        else:
+            split = frontier.split()
         self._try(rows, frontier.row, split)
         # A node that cannot be divided has just been tried, and all its rows get one answer.
         kept = split.divisible & ~rows.confirmed[frontier.row]
@@ -214,12 +231,12 @@ class TreeVerifier:
         is_first[1:] = row[1:] != row[:-1]
         tried = order[is_first | split.agreed[order]]
         row = row[tried]
-        x = rows.x[:, row]
-        y = self.cells.nearest(x, split.guess.take(tried))
-        changed = self.cells.into(rows.batch[row], y)
+        y, is_allowed = rows.around.points(row, split.guess.take(tried))
+        rows.in_doubt[row[~is_allowed & ~split.divisible[tried]]] = True
+        if not len(row := row[is_allowed]):
+            return
+        changed = self.cells.into(rows.batch[row], y[:, is_allowed])
         flipped = self._rule.flipped(rows.decision[row], self._rule.decide(self._logits(changed)))
-        if self._order != np.inf:
-            flipped &= self._lengths(x, y) <= rows.radius[row]
         found, first = np.unique(row[flipped], return_index=True)
         rows.confirmed[found] = True
         rows.example[found] = changed[flipped][first]

@@ -1,0 +1,188 @@
+"""All that some rows may become, as branch and bound asks it: in boxes, and at points of them."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from guard.bundle.preprocessing import Preprocessing
+from guard.tensors import Array
+from guard.verification.repair import repaired
+from guard.verification.tolerances import Tolerances
+from guard.verification.trees.boxes import GAP_BIT, Boxes, pack
+from guard.verification.trees.cells import Cells
+from guard.verification.trees.forest import Forest
+from guard.verification.trees.regrouping import regrouped
+
+
+class Ball:
+    """A norm's ball around each row of `x` [features, rows]. A `row` says whose each box is."""
+
+    def __init__(self, cells: Cells, x: Array, radius: Array, rounded: bool, order: float) -> None:
+        self._cells, self._x, self._radius = cells, x, radius
+        self._rounded, self._order = rounded, order
+
+    def boxes(self, row: Array) -> Boxes:
+        """The least boxes that hold these rows' balls."""
+        return self._cells.reach(self._x[:, row], self._radius[row], self._rounded)
+
+    def meets(self, row: Array, boxes: Boxes) -> Array | bool:
+        """False for each box that holds no allowed point."""
+        if self._order == math.inf:
+            return True
+        return self.points(row, boxes)[1]
+
+    def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array]:
+        """A point for each box, and whether that is an allowed one, inside it."""
+        x = self._x[:, row]
+        y = self._cells.nearest(x, boxes)
+        if self._order == math.inf:
+            return y, np.ones(len(row), bool)
+        lengths = np.linalg.norm(self._cells.costs(x, y), self._order, axis=0)
+        return y, lengths <= self._radius[row]
+
+
+class RuledCells(Cells):
+    """`Cells` for a table that `has_rules`, in Linf. Its features are all the columns."""
+
+    def __init__(
+        self, forest: Forest, preprocessing: Preprocessing, dtype: np.dtype[np.floating]
+    ) -> None:
+        self.tolerances = tolerances = Tolerances(preprocessing, dtype)
+        largest = float(np.finfo(dtype).max)
+        super().__init__(regrouped(forest, tolerances, largest), preprocessing, dtype)
+        self._has_gaps = forest.words > 0
+        self._span_low = np.where(tolerances.is_listed, -math.inf, tolerances.span[0])[:, None]
+        self._missing_cost = tolerances.missing_cost[:, None]
+        self._limited = self._limited[~tolerances.is_listed[self._limited]]
+        self._destinations = {}  # For a feature with moves: the bits that each cell can reach.
+        for place in self._unordered.tolist():
+            if tolerances.columns[place].moves:
+                values = self.forest.start[slice(*self.forest.first_cell[place : place + 2])]
+                costs = tolerances.costs(values[:, None, None], values[:, None], np.array([place]))
+                is_reached = np.isfinite(costs[..., 0])
+                members = np.pad(is_reached, ((0, 0), (1, 0)), constant_values=True)
+                self._destinations[place] = pack(members, self.forest.words)
+
+    def of(self, batch: Array) -> Array:
+        return self.tolerances.rows(batch).T
+
+    def into(self, batch: Array, y: Array) -> Array:
+        return self.tolerances.tensor(batch, self.tolerances.rows(batch), y.T)
+
+    def known(self, x: Array) -> Array:
+        known = super().known(x) & self.tolerances.covers(x.T)
+        return np.asarray(known & (self._has_gaps | ~np.isnan(x).any(axis=0)))
+
+    def within(self, x: Array, least: Array, most: Array, gaps: Array) -> Boxes:
+        """The cells of `Tolerances.reach`, as far as the allowed moves lead from `x`."""
+        boxes = self.boxes(least, most, gaps)
+        for place, destinations in self._destinations.items():
+            first, past = self.forest.first_cell[place : place + 2]
+            cell = self.forest.end[first:past].searchsorted(x[place])
+            has_value = cell < len(destinations)
+            boxes.bits[place, has_value] &= destinations[cell[has_value]]
+        return boxes
+
+    def costs(self, x: Array, y: Array, features: Array | slice = slice(None)) -> Array:
+        y = self._on_steps(x, y, features)
+        return self.tolerances.costs(x.T, y.T, features).T
+
+    def _on_steps(self, x: Array, y: Array, features: Array | slice = slice(None)) -> Array:
+        if not self.tolerances.has_long_steps:  # The cells of whole numbers end on whole numbers.
+            return y
+        return self.tolerances.on_steps(x.T, y.T, features).T
+
+    def _listed_on_steps(self, x: Array, values: Array, allowed: Array) -> tuple[Array, Array]:
+        if self.tolerances.has_long_steps:
+            values = self.tolerances.on_steps(x.T[None], values.T, self._unordered).T
+            allowed = allowed & (self._listed[0] <= values) & (values <= self._listed[1])
+        return values, allowed
+
+    def _prefers_gap(self, x: Array, y: Array, boxes: Boxes, has_gap: Array) -> Array:
+        """Any change is as good as another, if it is allowed. A step may overshoot its box."""
+        if not self.tolerances.has_long_steps:
+            return np.asarray(has_gap & np.isnan(x))
+        return np.asarray(has_gap & (y != x))
+
+    def _ends(self, x: Array, radius: Array, rounded: bool = False) -> tuple[Array, Array]:
+        least, most, _ = self.tolerances.reach(x.T, radius[:, None], rounded)
+        return least.T, most.T
+
+
+class RuledBox(Ball):
+    """What a table's tolerances allow around each row."""
+
+    _cells: RuledCells
+
+    def __init__(self, cells: RuledCells, x: Array, radius: Array, rounded: bool) -> None:
+        super().__init__(cells, x, radius, rounded, math.inf)
+        self._tolerances = cells.tolerances
+        self._has_formulas = cells.tolerances.relations.has_formulas
+        self._reach = [side.T for side in cells.tolerances.reach(x.T, radius[:, None], rounded)]
+
+    @property
+    def limit(self) -> tuple[Array, int] | None:
+        """The features that count as changes, and how many of them may change, if not all."""
+        most = self._tolerances.relations.max_changed
+        return None if most is None else (~self._tolerances.is_derived, most)
+
+    @cached_property
+    def own(self) -> Boxes:
+        """Each row's own cells."""
+        return self._cells_of(self._x)
+
+    def boxes(self, row: Array) -> Boxes:
+        return self._cells.within(self._x[:, row], *(side[:, row] for side in self._reach))
+
+    def meets(self, row: Array, boxes: Boxes) -> Array | bool:
+        meets: Array | bool = True
+        if self._tolerances.has_long_steps:  # A box may lie between two steps.
+            meets = self._holds(row, boxes, self._cells.nearest(self._x[:, row], boxes))
+        if not self._has_formulas:
+            return meets
+        tolerances, x = self._tolerances, self._x[:, row].T
+        low, high = self._numbers(row, boxes)
+        gaps = (boxes.bits[..., :1] & GAP_BIT != 0).any(axis=2).T
+        is_forced = ~(boxes & self.own.take(row)).nonempty().T & ~tolerances.is_derived
+        stays = ~is_forced & (is_forced.sum(axis=1, keepdims=True) >= tolerances.max_changed)
+        parts = (
+            np.where(stays, x, low),
+            np.where(stays, x, high),
+            np.where(stays, np.isnan(x), gaps),
+        )
+        least, most, may_be_gap = tolerances.ranges(x, *parts)
+        least, most = np.maximum(least, low), np.minimum(most, high)
+        has_value = (least <= most) | (gaps & may_be_gap)
+        meets &= has_value[:, tolerances.is_derived].all(axis=1)
+        return np.asarray(meets & tolerances.may_keep(least, most, may_be_gap))
+
+    def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array]:
+        tolerances, x = self._tolerances, self._x[:, row]
+        y = self._cells.nearest(x, boxes)
+        if not self._has_formulas:
+            holds = self._holds(row, boxes, y) if tolerances.has_long_steps else True
+            return y, tolerances.keeps(x.T, y.T) & holds
+        is_range = (boxes.low <= boxes.high).T
+        low, high = (np.where(is_range, side, y.T) for side in self._numbers(row, boxes))
+        y = repaired(tolerances, x.T, y.T, low, high).T
+        is_inside = (self._cells_of(y) & boxes).nonempty().all(axis=0)
+        return y, is_inside & self._holds(row, boxes, y) & tolerances.keeps(x.T, y.T)
+
+    def _holds(self, row: Array, boxes: Boxes, y: Array) -> Array:
+        """Whether the columns that move by steps are within reach at `y`, and in their boxes."""
+        is_past = (y < self._reach[0][:, row]) | (y > self._reach[1][:, row])
+        is_past |= ~(self._cells_of(y) & boxes).nonempty()
+        return np.asarray(~is_past[self._tolerances.step > 0].any(axis=0))
+
+    def _cells_of(self, x: Array) -> Boxes:
+        return self._cells.boxes(x, x, np.isnan(x))
+
+    def _numbers(self, row: Array, boxes: Boxes) -> tuple[Array, Array]:
+        """[boxes, columns]: the least and the greatest number that a row can have in each box."""
+        forest, (least, most) = self._cells.forest, (side[:, row] for side in self._reach[:2])
+        is_range, is_ordered = boxes.low <= boxes.high, forest.ordered[:, None]
+        start = np.where(is_range, forest.start.take(boxes.low, mode="clip"), math.inf)
+        end = np.where(is_range, forest.end.take(boxes.high, mode="clip"), -math.inf)
+        low = np.where(is_ordered, np.maximum(least, start), least)
+        return low.T, np.where(is_ordered, np.minimum(most, end), most).T

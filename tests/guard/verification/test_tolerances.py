@@ -1,0 +1,101 @@
+"""Verdicts and margins under random tolerances of every kind, against enumeration."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import calibration
+from calibration.inputs.problem import load_problem
+from calibration.inputs.verifiers import find_backward, verifier_parts
+from support.graphs import run_onnx, save
+from support.measuring import margins
+from support.tolerances import (
+    check_example,
+    neighbours,
+    random_file,
+    random_network,
+    random_table,
+    random_trees,
+)
+
+pytestmark = pytest.mark.slow
+
+MODELS = {
+    "trees": random_trees,
+    "linear": random_network,
+    "relu": lambda *arguments: random_network(*arguments, hidden=6),
+}
+# The random columns are unrelated, and the random models fit no labels.
+FALSE_ALARMS = ("one-class", "column-order", "ties")
+SEEDS = st.integers(0, 2**32)
+
+
+class Trial:
+    """A random model on a random table, and the rows that are brittle under random tolerances."""
+
+    def __init__(self, folder, seed, kind, formulas):
+        rng = np.random.default_rng(seed)
+        self.file = random_file(rng, formulas)
+        self.frame = frame = random_table(rng, self.file)
+        self.model, cuts = MODELS[kind](rng, frame, int(rng.choice([2, 3])))
+        self.path = save(self.model, folder)
+        self.keywords = {"tolerances": self.file, "accept": FALSE_ALARMS}
+        self.decision = self.decide(frame.to_numpy(np.float32))
+        around = (neighbours(self.file, frame, row, cuts) for _, row in frame.iterrows())
+        pairs = zip(around, self.decision, strict=True)
+        self.brittle = np.array([(self.decide(rows) != own).any() for rows, own in pairs])
+
+    def decide(self, rows):
+        return run_onnx(self.model, np.float32(rows)).argmax(axis=1)
+
+    def check_examples(self, found, examples):
+        assert (self.decide(examples[found]) != self.decision[found]).all()
+        for number in np.flatnonzero(found):
+            check_example(self.file, self.frame, self.frame.iloc[number], examples[number])
+
+    def as_served(self):
+        """The verifier of a bundle, with its usual budget."""
+        problem = load_problem(self.path, self.frame, **self.keywords)
+        parts = verifier_parts(problem, "linf", 1000, find_backward(problem))
+        batch, everyone = problem.batch(slice(None)), np.ones(len(problem), bool)
+        outcome = parts.open(problem.classifier.served).settle(
+            batch, self.decision, 1, everyone, True
+        )
+        self.check_examples(outcome.confirmed, outcome.example)
+        assert not (outcome.proven & (self.brittle | outcome.confirmed)).any()
+        return outcome
+
+
+@settings(max_examples=40)
+@given(seed=SEEDS, kind=st.sampled_from(["trees", "trees", "linear"]))
+def test_without_formulas_every_verdict_is_that_of_enumeration(tmp_path_factory, seed, kind):
+    trial = Trial(tmp_path_factory.mktemp("trial"), seed, kind, formulas=False)
+    outcome = trial.as_served()
+    np.testing.assert_array_equal(outcome.confirmed, trial.brittle)
+    np.testing.assert_array_equal(outcome.proven, ~trial.brittle)
+
+
+@settings(max_examples=30)
+@given(seed=SEEDS, kind=st.sampled_from(list(MODELS)))
+def test_with_formulas_no_brittle_row_is_proven_and_examples_keep_them(
+    tmp_path_factory, seed, kind
+):
+    trial = Trial(tmp_path_factory.mktemp("trial"), seed, kind, formulas=True)
+    outcome = trial.as_served()
+    assert (trial.brittle & ~outcome.confirmed).mean() <= 0.1
+    assert (outcome.proven | outcome.confirmed).mean() >= 0.5
+
+
+@pytest.mark.parametrize("formulas", [False, True])
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_commands_agree_with_enumeration(tmp_path, kind, formulas):
+    trial = Trial(tmp_path, 7, kind, formulas)
+    assert 0 < trial.brittle.sum() < len(trial.brittle)
+    verified = calibration.verify(trial.path, trial.frame, **trial.keywords)
+    np.testing.assert_array_equal(verified.confirmed, trial.brittle)
+    assert not (verified.proven & trial.brittle).any()
+    trial.check_examples(verified.confirmed, verified.example)
+
+    found = margins(trial.path, trial.frame, **trial.keywords)
+    np.testing.assert_array_equal(found["margin"] <= 1, trial.brittle)
