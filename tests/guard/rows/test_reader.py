@@ -101,8 +101,8 @@ def test_numbers_of_any_type_are_those_of_a_table_that_was_calibrated(tmp_path, 
     np.testing.assert_array_equal(like.rows(slice(None)), counts)
     with pytest.raises(GuardError, match="may be pixels or plain numbers"):
         load_problem(tmp_path / "model.onnx", np.uint8(counts))
-    with pytest.raises(GuardError, match="row 0 of the data holds NaN"):
-        loaded.prepare(np.ma.masked_equal(counts, counts[0, 0]))
+    with pytest.raises(GuardError, match="column 'a': expected finite values, got NaN"):
+        loaded.predict(loaded.prepare(np.ma.masked_equal(counts, counts[0, 0])))
 
 
 @pytest.mark.parametrize("first", [PIXELS, PIXELS / np.float32(255)], ids=["uint8", "floats"])

@@ -212,6 +212,17 @@ def test_a_category_may_come_as_a_number_or_a_boolean():
     assert list(map(terms, sent)) == [*["36"] * 3, "60.0", "60", "0.5", "7", "TRUE", "False", ""]
 
 
+def test_a_number_for_a_text_column_is_a_category_and_no_code(served):
+    record = {"income": 0, "debt": 0, "kids": 1.0, "age": 30}
+    asked = {"instances": [record | {"home": home} for home in (1, True, "rent")]}
+    asked["parameters"] = {"guard_extra_outputs": "guard_uncovered"}
+    path = "/v1/models/scorecard:predict"
+    assert send(served.http, path, asked)[1]["guard_uncovered"] == [True, True, False]
+    status, reply = send(served.http, path, {"instances": [record | {"home": 1, "kids": 0.5}]})
+    assert status == 400
+    assert "'kids': expected a whole number" in reply["error"]
+
+
 class RecordsUpstream(MockRestUpstream):
     """It takes only records with plain cells. Its model `other` answers with each one's id."""
 
