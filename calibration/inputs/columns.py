@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from calibration.checks import Alarm
 from calibration.config import Range
@@ -160,9 +161,13 @@ class ModelColumns:
         if column.missing_cost is not None and not (
             given.kind == "O" or (given.kind == "f" and self._takes_gaps)
         ):
-            asker = f"may_vanish in {option.key}" if option.key else "--may-be-missing"
+            if option.key:
+                raise KeyProblem(
+                    f"{option.key} has may_vanish, but the model takes no gaps in {name}; "
+                    "leave it out"
+                )
             raise GuardError(
-                f"{asker} names {name}, but the model takes no gaps there; leave it out"
+                f"--may-be-missing names {name}, but the model takes no gaps there; leave it out"
             )
         return column
 
@@ -207,11 +212,12 @@ class ModelColumns:
         origin = survey.preprocessing.origin[place] if survey.preprocessing.origin else 0
         least, most = (float(s[0]) + origin for s in value_limits(None, ((low, high),), [origin]))
         if survey.texts[place] is None and (values.low < least or values.high > most):
-            row = survey.first_row(lambda x: (x[:, place] < least) | (x[:, place] > most))
-            name = survey.names[place]
+            own = np.concatenate([rows[:, place] for rows in survey.chunks()])
+            row, name = int(((own < least) | (own > most)).argmax()), survey.names[place]
+            source = ", as the bundle's data was never negative" * option.inferred_minimum
             message = (
-                f"{row} of the data has the feature {quote(name)} outside its bounds [{least:g}, "
-                f"{most:g}]; repair the row, or "
+                f"{survey.row_name(row)} has {own[row]:g} for the feature {quote(name)}, outside "
+                f"its bounds [{least:g}, {most:g}]{source}; repair the row, or "
             )
             if option.key:
                 raise KeyProblem(f"{message}change min and max in {option.key}")

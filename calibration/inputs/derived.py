@@ -19,7 +19,7 @@ from guard.bundle.relations import Relations
 from guard.errors import quote
 from guard.tensors import Array
 
-_SAMPLE_ROWS, _PROBE_ROWS = 2000, 8
+_SAMPLE_ROWS, _SCREEN_ROWS, _PROBE_ROWS = 2000, 64, 8
 _MOST_PAIRS = 4096  # That are tried for one column.
 _SIX_DIGITS, _FLOAT32 = 5e-6, 2.0**-23
 _CLEARLY = 10  # Times the rounding.
@@ -142,19 +142,30 @@ def _probe(
         usable = np.flatnonzero(np.abs(sample[:, own]) > 0)
         if len(usable) < _PROBE_ROWS:
             continue
-        rows = sample[rng.choice(usable, _PROBE_ROWS, replace=False)]
+        screen = sample[rng.permutation(usable)[:_SCREEN_ROWS]]
+        rows = screen[:_PROBE_ROWS]
         with np.errstate(divide="ignore"):
             logarithms = np.log(np.abs(rows))
         # A column that is 0 in all of these rows would add up with any column and its copy.
         terms = np.where(rows.any(axis=0), rows, np.nan)
         for sign, x, sizes in (("+", terms, np.abs(terms)), ("*", logarithms, np.ones(rows.shape))):
-            for one, other in _pairs(x, sizes, weights, own, 1):
-                yield sign, own, one, other
-            for whole, other in _pairs(x, sizes, weights, own, -1):
-                yield sign, whole, own, other
+            triples = np.r_[
+                np.insert(_pairs(x, sizes, weights, own, 1), 0, own, axis=1),
+                np.insert(_pairs(x, sizes, weights, own, -1), 1, own, axis=1),
+            ]
+            for whole, one, other in triples[_hold(sign, *screen.T[triples.T])].tolist():
+                yield sign, whole, one, other
 
 
-def _pairs(x: Array, sizes: Array, weights: Array, own: int, way: int) -> list[list[int]]:
+def _hold(sign: str, whole: Array, one: Array, other: Array) -> Array:
+    """For [triples, rows]: those that no row contradicts."""
+    size = np.abs(whole) + (np.abs(one) + np.abs(other)) * (sign == "+")
+    is_off = np.abs(whole - _OPERATORS[sign](one, other)) > 4 * _SIX_DIGITS * size
+    is_off &= (one != 0) & (other != 0) | (sign == "+")  # A ratio's divisor may be 0.
+    return np.asarray(~is_off.any(axis=1))
+
+
+def _pairs(x: Array, sizes: Array, weights: Array, own: int, way: int) -> Array:
     """The pairs of columns of `x` for which `own` is the first plus `way` times the second."""
     folded, errors = weights @ x, 4 * _SIX_DIGITS * sizes
     places = np.flatnonzero(np.isfinite(folded) & (np.arange(len(folded)) != own))
@@ -169,5 +180,4 @@ def _pairs(x: Array, sizes: Array, weights: Array, own: int, way: int) -> list[l
     second = places[np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts)]
     apart = np.abs(x[:, first] + way * x[:, second] - x[:, [own]])
     fits = (apart <= errors[:, first] + errors[:, [own]]).all(axis=0) & (first != second)
-    pairs: list[list[int]] = np.c_[first, second][fits].tolist()
-    return pairs
+    return np.asarray(np.c_[first, second][fits])

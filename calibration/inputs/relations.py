@@ -91,7 +91,7 @@ def held_to_data(preprocessing: Preprocessing, survey: Survey, file: str | None)
         cause, remedy = _BROKEN[kind]
         source = file or "the threat model that is inherited"
         raise GuardError(
-            f"{source} has {quote(name)} under {kind}, and {survey.row_name(row)} of the data "
+            f"{source} has {quote(name)} under {kind}, and {survey.row_name(row)} "
             f"{cause}; repair or remove that row, or {remedy}{'' if file else ' in --tolerances'}"
         )
     return replace(preprocessing, relations=replace(relations, derived=tuple(derived.items())))

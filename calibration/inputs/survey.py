@@ -1,7 +1,7 @@
 """What a table's rows say of its columns: ranges, whole numbers, dummies and one-hot groups."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import numpy as np
 from calibration.data.dataset import Dataset
 from guard.bundle.preprocessing import FEWEST_PIXELS, Preprocessing
 from guard.bundle.relations import OneHot
+from guard.errors import quote
 from guard.tensors import Array
 
 ENOUGH_VALUES = 30  # From fewer, nothing is inferred.
@@ -99,14 +100,13 @@ class Survey:
     def is_dummy(self, place: int) -> bool:
         return self.texts[place] is None and self.values[place].is_dummy
 
-    def first_row(self, marks: Callable[[Array], Array]) -> str:
-        """The name of the first row that `marks` picks from a chunk, for an error."""
-        return self.row_name(int(np.concatenate(list(map(marks, self.chunks()))).argmax()))
-
     def row_name(self, row: int) -> str:
+        """What an error calls a row."""
         if (lines := self.dataset.identifiers.get("line")) is not None:
-            return f"line {lines[row]}"
-        return f"row {self.dataset.numbers[row]} (from 0)"
+            return f"line {lines[row]} of the data"
+        has_id = self.dataset.ids is not None
+        known_by = f"its id is {quote(self.dataset.identifiers['id'][row])}" if has_id else "from 0"
+        return f"row {self.dataset.numbers[row]} of the data ({known_by})"
 
     def ones(self, groups: Sequence[Collection[int]]) -> list[tuple[int, int]]:
         """For each group of columns: the fewest and the most that are 1 in a row."""

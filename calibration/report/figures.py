@@ -188,7 +188,7 @@ def make_report(
         norm=manifest.norm,
         eps=eps,
         effort=manifest.effort,
-        threat_model=threat_in_words(manifest),
+        threat_model=threat_in_words(manifest, eps),
         settings=origin.settings(settings),
         rows=len(found.problem),
         accuracy=accuracy,

@@ -16,16 +16,18 @@ _NORMS = {
 _BY_COLUMN = "Each column has its own tolerance"
 
 
-def threat_in_words(manifest: Manifest) -> list[str]:
-    preprocessing, eps = manifest.preprocessing, eps_text(manifest.eps)
+def threat_in_words(manifest: Manifest, eps: float) -> list[str]:
+    preprocessing, shown = manifest.preprocessing, eps_text(eps)
     is_scaled = not set(preprocessing.scale or ()) <= {0, 1}
     is_described = preprocessing.scale or preprocessing.feature_bounds or preprocessing.table
     is_named = preprocessing.columns is not None and is_described
     if manifest.norm == "linf" and (is_named or preprocessing.has_rules):
-        size = f"{_BY_COLUMN}, here at eps {eps} (Linf)"
-        columns = on_columns(preprocessing, manifest.eps)
+        size = f"{_BY_COLUMN}, here at eps {shown} (Linf)"
+        columns = on_columns(preprocessing, eps)
     else:
-        size = _NORMS[manifest.norm].format(eps) + ", in units of each feature's scale" * is_scaled
+        size = (
+            _NORMS[manifest.norm].format(shown) + ", in units of each feature's scale" * is_scaled
+        )
         columns = _titled(_features(preprocessing, is_scaled))
     if preprocessing.bounds is not None:
         size += ", within [{:g}, {:g}]".format(*preprocessing.bounds)

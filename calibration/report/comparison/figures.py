@@ -157,7 +157,7 @@ def make_comparison(
         norm=settings.norm,
         eps=settings.eps,
         effort=settings.effort,
-        threat_model=threat_in_words(replace(manifest, eps=settings.eps)),
+        threat_model=threat_in_words(manifest, settings.eps),
         decision=manifest.model.decision,
         class_names=found.class_names,
         created=now(),

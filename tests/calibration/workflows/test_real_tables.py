@@ -67,7 +67,7 @@ def test_what_calibration_never_met_is_uncovered_and_still_answered(scorecard_bu
 
 def test_a_category_that_the_model_fails_on_is_refused_as_it_would(tmp_path):
     frame = applicants(200).dropna()
-    calibration.calibrate(save(scorecard(False), tmp_path), frame, eps=0.6, out=tmp_path / "b")
+    calibration.calibrate(save(scorecard(False), tmp_path), frame, eps=0.7, out=tmp_path / "b")
     guard = Guard.load(tmp_path / "b")
     for home in ("boat", None):
         with pytest.raises(GuardError, match=r"'home'.*no answer"):
@@ -180,15 +180,14 @@ def test_each_form_of_several_labels_keeps_the_promise(tmp_path, form):
     assert verdicts.brittle[exact[400:] <= 0.02].mean() >= 0.95
 
 
-def test_splits_on_whole_numbers_draw_a_warning_or_take_whole_steps():
+def test_a_tables_whole_numbers_take_whole_steps_and_an_arrays_draw_a_warning():
     model = shared("tables/credit_lgbm.onnx")
-    frame = pd.read_csv(shared("tables/credit_coded.csv")).dropna()[:60]
-    options = {"label_column": "bad", "scale": "std"}
-    assert "--integer" in "".join(load_problem(model, frame, **options).warnings)
-    assert "--integer" not in "".join(
-        load_problem(model, frame, integer="auto", **options).warnings
-    )
-    found = attack(model, frame, effort="fast", integer="auto", **options)
+    frame = pd.read_csv(shared("tables/credit_coded.csv")).dropna()[:60].drop(columns="bad")
+    assert "--integer" in "".join(load_problem(model, frame.to_numpy(), scale="std").warnings)
+    for data, integer in ((frame, None), (frame.to_numpy(), "auto")):
+        warnings = load_problem(model, data, integer=integer, scale="std").warnings
+        assert "--integer" not in "".join(warnings)
+    found = attack(model, frame, effort="fast", scale="std")
     assert (found["example"][~np.isnan(found["example"])] % 1 == 0).all()
     assert found["margin"].min() > 1e-5
 
