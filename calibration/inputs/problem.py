@@ -41,7 +41,8 @@ from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
 from calibration.progress import counted
 from calibration.sources.hugging_face import Pretrained
-from calibration.sources.opening import ModelSource, open_model
+from calibration.sources.native.table import NativeModel
+from calibration.sources.opening import ModelSource, OnnxPath, open_model
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import Bundle
 from guard.bundle.preprocessing import Preprocessing
@@ -187,6 +188,8 @@ def open_problem(
     stated = stated_rule(settings, None if bundle is None else bundle.manifest.model)
     class_names = read_class_names(settings.class_names)
     file, dataset = open_both(opened, data, settings, base)
+    if isinstance(opened, OnnxPath | NativeModel) and opened.columns and not settings.columns:
+        settings = replace(settings, columns=dataset.columns or ())  # They were matched by name.
     preprocessing, alarms, warnings = fit_preprocessing(file, dataset, settings, base)
     alarms += [dataset.only_flagged] * settings.makes_promise
     accepted = enforce(alarms, settings.accept)

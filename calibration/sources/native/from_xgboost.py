@@ -1,5 +1,6 @@
 """XGBoost's models, read from the JSON that the library itself writes of them."""
 
+import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import pandas as pd
 import xgboost
 from scipy.special import logit, softmax
@@ -85,7 +85,7 @@ def _best_rounds(booster: xgboost.Booster) -> int:
 
 
 def _read(booster: xgboost.Booster, rounds: int) -> Trees:
-    learner = orjson.loads(booster.save_raw("json"))["learner"]
+    learner = json.loads(booster.save_raw("json"))["learner"]  # It may hold NaN.
     objective, boosting = learner["objective"]["name"], learner["gradient_booster"]
     if objective not in (*_LOGISTIC, *_SOFTMAX):
         kind = {"rank": "is a ranker", "binary": "gives no probabilities"}
@@ -104,7 +104,7 @@ def _read(booster: xgboost.Booster, rounds: int) -> Trees:
     weights = boosting.get("weight_drop", [1.0] * count)  # Of dart.
     trees = list(map(_tree, dump["trees"][:count], dump["tree_info"], weights))
     sums = max(int(sizes["num_class"]), int(sizes["num_target"]))
-    base = np.resize(np.array(orjson.loads(sizes["base_score"]), np.float32), sums)
+    base = np.resize(np.array(json.loads(sizes["base_score"]), np.float32), sums)
     link: Link = "softmax" if objective in _SOFTMAX else "labels" if sums > 1 else "sigmoid"
     return Trees(
         trees,

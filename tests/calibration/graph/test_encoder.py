@@ -90,17 +90,17 @@ def test_dates_that_float32_would_round_keep_their_days_from_the_file_to_the_fla
     z = (frame["day"] - 20240115 + frame["amount"]).to_numpy()
 
     bounds = {"day": (20240101, 20240131)}
-    found = calibration.verify(model, data, eps=0.4, feature_bounds=bounds, effort="fast")
+    found = calibration.verify(model, data, eps=1.2, feature_bounds=bounds, effort="fast")
     assert found.prediction.tolist() == (z > 0).tolist()
-    assert found.confirmed[abs(z) < 0.75].all()
+    assert found.confirmed[abs(z) < 2.15].all()  # By one whole day, and by the amount.
     examples = found.example[found.confirmed]
-    assert np.abs(examples - frame.to_numpy()[found.confirmed]).max() <= 0.4 + 1e-6
+    assert np.abs(examples - frame.to_numpy()[found.confirmed]).max() <= 1.2 + 1e-6
     (after,) = session(b.model(y=b.Add(since, amount))).run(
         None, {"day": examples[:, :1], "amount": examples[:, 1:]}
     )
     assert ((after[:, 0] > 0) != (z > 0)[found.confirmed]).all()
 
-    calibration.calibrate(model, data, eps=0.5, feature_bounds=bounds, out=tmp_path / "b", **QUICK)
+    calibration.calibrate(model, data, eps=1.2, feature_bounds=bounds, out=tmp_path / "b", **QUICK)
     loaded = Guard.load(tmp_path / "b")
     verdicts = loaded.predict(loaded.prepare(frame))
     assert (verdicts.prediction.tolist(), verdicts.uncovered.any()) == ((z > 0).tolist(), False)

@@ -1,5 +1,7 @@
 """XGBoost and LightGBM as MODEL, against the libraries' own predictions."""
 
+import json
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -183,6 +185,22 @@ def test_a_value_that_float32_would_carry_over_a_threshold_keeps_its_side():
     rows = frame.assign(rate=np.tile([0.1, 0.3, 0.4, 0.5], 30))
     assert (model.predict(rows) != model.predict(rows.astype(np.float32))).any()
     verified(model, rows, model.predict, eps=0.1)
+
+
+def test_a_file_from_before_xgboost_stored_categories_takes_their_codes(tmp_path):
+    """Such a file has a bare base score, and NaN as the threshold of a split on categories."""
+    model = xgb().fit(FRAME, BAD)
+    dump = json.loads(model.get_booster().save_raw("json"))
+    sizes, trees = dump["learner"]["learner_model_param"], dump["learner"]["gradient_booster"]
+    sizes["base_score"], dump["version"] = sizes["base_score"].strip("[]"), [2, 1, 4]
+    del trees["model"]["cats"]
+    for tree in trees["model"]["trees"]:
+        for node in tree["categories_nodes"]:
+            tree["split_conditions"][node] = np.nan
+    (path := tmp_path / "old.json").write_text(json.dumps(dump, separators=(",", ":")))
+    np.testing.assert_array_equal(load_problem(path, CODES).prediction, model.predict(FRAME))
+    with pytest.raises(GuardError, match=r"'job'.*is text"):
+        load_problem(path, FRAME.astype({"job": object, "term": int}))
 
 
 def test_values_are_refused_where_the_model_knows_only_codes():

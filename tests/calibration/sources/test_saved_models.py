@@ -49,12 +49,13 @@ def write_onnx(model, path):
     ],
 )
 def test_a_signature_names_the_columns_of_a_model_that_has_no_names(
-    flavour, file, make, write, tmp_path
+    flavour, file, make, write, tmp_path, caplog
 ):
     model = make().fit(NUMBERS.to_numpy(), BAD)
     write(model, tmp_path / file)
     problem = load_problem(as_mlflow(tmp_path, flavour, file), SHUFFLED)
     np.testing.assert_array_equal(problem.prediction, model.predict(NUMBERS.to_numpy()))
+    assert "does not name its features" not in caplog.text
 
 
 def test_a_path_in_a_folder_must_stay_in_it(tmp_path):
