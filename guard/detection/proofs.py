@@ -55,6 +55,8 @@ class Proofs:
         self._logits = partial(_logits, model, bundle.manifest.model.logits_tensor)
         self.set_the_flag = bundle.manifest.scorer == VERIFIED
         self._keeps_examples = self.set_the_flag and has_reasons(bundle.manifest)
+        if self.set_the_flag:  # Every request needs it, and a probe may be an uncovered row.
+            _ = self._verifier
 
     def check(self, outputs: Collection[str]) -> None:
         """Refuse those of the `outputs` that this bundle cannot give."""

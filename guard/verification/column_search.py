@@ -57,8 +57,8 @@ class ColumnSearch:
         restarts: int = 0,
     ) -> None:
         self.tolerances = tolerances = Tolerances(preprocessing, spec.input.dtype)
-        self._logits = logits
-        self._rule = spec.decision
+        self.logits = logits
+        self.rule = spec.decision
         self._order = ORDERS[norm]
         self._restarts = restarts
         options = [o for place in range(len(tolerances.names)) for o in _options(tolerances, place)]
@@ -75,7 +75,7 @@ class ColumnSearch:
         found, example = np.zeros(len(batch), bool), batch.copy()
         x, radius = self.tolerances.rows(batch), np.broadcast_to(eps, len(batch))
         usable = self.tolerances.covers(x) & np.isfinite(logits).all(axis=1)
-        index = np.flatnonzero(usable & ~self._rule.exempt(self._rule.decide(logits)))
+        index = np.flatnonzero(usable & ~self.rule.exempt(self.rule.decide(logits)))
         size = max(1, _VALUES_AT_ONCE // (max(len(self._place), _RANDOM_PLANS) * self._width))
         for some in (index[start : start + size] for start in range(0, len(index), size)):
             rows = self._start(batch[some], x[some], logits[some], radius[some, None])
@@ -91,7 +91,7 @@ class ColumnSearch:
         return np.asarray(np.linalg.norm(costs, self._order, axis=1))
 
     def _start(self, batch: Array, x: Array, logits: Array, radius: Array) -> _Rows:
-        tolerances, place, scores = self.tolerances, self._place, self._rule.scores(logits)
+        tolerances, place, scores = self.tolerances, self._place, self.rule.scores(logits)
         least, most = ends = tolerances.ends(x, radius)
         own, end = x[:, place], np.where(self._share < 0, least[:, place], most[:, place])
         partway = tolerances.on_steps(own, own + np.abs(self._share) * (end - own), place)
@@ -99,8 +99,8 @@ class ColumnSearch:
         is_reached = tolerances.costs(own, np.broadcast_to(self._value, own.shape), place) <= radius
         is_reached &= tolerances.is_listed[place] | np.isnan(own) | np.isnan(self._value)
         options = np.where(np.isnan(self._share), np.where(is_reached, self._value, own), numbers)
-        clearance = _CLEARANCE * np.abs(scores).max(axis=1).clip(2 if self._rule.cutoffs else 1e-3)
-        decided = self._rule.decide(logits), self._rule.kind.origin(scores), clearance
+        clearance = _CLEARANCE * np.abs(scores).max(axis=1).clip(2 if self.rule.cutoffs else 1e-3)
+        decided = self.rule.decide(logits), self.rule.kind.origin(scores), clearance
         return _Rows(
             batch, x, radius, ends, options, *decided, np.zeros(len(x), bool), batch.copy()
         )
@@ -219,8 +219,8 @@ class ColumnSearch:
         if self._order != math.inf:
             is_allowed &= self.lengths(rows.batch[row], changed) <= rows.radius[row, 0]
         leads = np.where(is_allowed, gaps.min(axis=1), math.inf)
-        flipped = self._rule.flipped(rows.decision[row], self._rule.decide(logits))
-        flipped &= leads < -rows.clearance[row]
+        flipped = self.rule.flipped(rows.decision[row], self.rule.decide(logits))
+        flipped &= (leads < -rows.clearance[row]) | (leads == 0)  # An exact tie is no rounding.
         found, first = np.unique(row[flipped], return_index=True)
         rows.found[found], rows.example[found] = True, changed[flipped][first]
         return leads.reshape(len(index), -1)
@@ -228,8 +228,8 @@ class ColumnSearch:
     def _gaps(self, rows: _Rows, row: Array, y: Array) -> tuple[Array, Array, Array]:
         """Run the model on changed rows: their gaps, their tensor and their logits."""
         changed = self.tolerances.tensor(rows.batch[row], rows.x[row], y)
-        logits = self._logits(changed)
-        gaps = self._rule.kind.gaps(rows.origin[row], self._rule.scores(logits))
+        logits = self.logits(changed)
+        gaps = self.rule.kind.gaps(rows.origin[row], self.rule.scores(logits))
         return np.where(np.isfinite(logits).all(1, keepdims=True), gaps, math.inf), changed, logits
 
 

@@ -66,9 +66,9 @@ class GradientSteps:
             backward, fixed_batch=spec.fixed_batch, threads=threads, device=device
         )
         self._is_linear = is_linear
-        self._logits = logits
+        self.logits = logits
         self._spec = spec
-        self._rule = spec.decision
+        self.rule = spec.decision
         self._order = ORDERS[norm]
         self._features = Features.of(preprocessing, np.float32)
         self._per_scale = np.divide(
@@ -79,7 +79,7 @@ class GradientSteps:
         )
         self._kind = spec.decision.kind
         self._to_logits = (
-            None if self._kind.scores_are_logits else self._rule.affine(spec.classes)[0].T
+            None if self._kind.scores_are_logits else self.rule.affine(spec.classes)[0].T
         )
         self._first_own_logit = spec.classes - self._own_logits()
 
@@ -93,7 +93,7 @@ class GradientSteps:
         example = batch.copy()
         flat = example.reshape(len(batch), len(self._features.mean))
         usable = np.isfinite(flat).all(axis=1) & np.isfinite(logits).all(axis=1)
-        rows = np.flatnonzero(usable & ~self._rule.exempt(self._rule.decide(logits)))
+        rows = np.flatnonzero(usable & ~self.rule.exempt(self.rule.decide(logits)))
         count = max(1, _VALUES_AT_ONCE // flat.shape[1])
         for start in range(0, len(rows), count):
             some = rows[start : start + count]
@@ -113,14 +113,14 @@ class GradientSteps:
             error += np.finfo(np.float16).eps * (
                 np.abs(data - features.mean) + eps * features.scale
             )
-        scores = self._rule.scores(logits).copy()
+        scores = self.rule.scores(logits).copy()
         return _Search(
             batch,
             data,
             down,
             up,
             error,
-            self._rule.decide(logits),
+            self.rule.decide(logits),
             self._kind.origin(scores),
             eps,
             found=np.zeros(len(batch), bool),
@@ -192,13 +192,13 @@ class GradientSteps:
         size = np.where(features.whole, np.floor(size), np.maximum(size - search.error[rows], 0))
         moved = search.batch[rows] + np.copysign(size, step) / features.std
         moved = moved.astype(search.batch.dtype, copy=False)
-        logits = self._logits(moved.reshape(-1, *self._spec.input.row_shape))
-        flipped = self._rule.flipped(search.decision[rows], self._rule.decide(logits))
+        logits = self.logits(moved.reshape(-1, *self._spec.input.row_shape))
+        flipped = self.rule.flipped(search.decision[rows], self.rule.decide(logits))
         flipped &= np.isfinite(logits).all(axis=1) & np.isfinite(moved).all(axis=1)
         search.found[rows[flipped]] = True
         search.example[rows[flipped]] = moved[flipped]
 
-        scores = self._rule.scores(logits)
+        scores = self.rule.scores(logits)
         lead = self._kind.lead(search.origin[rows], scores)
         nearer = (lead < search.lead[rows]) & ~flipped
         search.lead[rows[nearer]] = lead[nearer]

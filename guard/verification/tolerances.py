@@ -168,7 +168,8 @@ class Tolerances:
         steps = np.rint(np.abs(y - typed) / step)
         steps += way * (self._stored(typed + way * steps * step) - y) < 0
         stepped = self._stored(typed + way * np.maximum(steps, 1) * step)
-        return np.where(has_step & (np.abs(way) > 0), stepped, self._stored(y))
+        y = np.where(self.is_whole[places] & np.isnan(x), np.rint(y), self._stored(y))
+        return np.where(has_step & (np.abs(way) > 0), stepped, y)
 
     def costs(self, x: Array, y: Array, places: Array | slice = slice(None)) -> Array:
         """The least radius that allows each change. `places` says which columns the last axis has.
@@ -293,11 +294,10 @@ class Tolerances:
             broken["constraints", formula.text] = is_broken & ~np.isnan(self._value(formula, x))
         for name, formula in self.relations.formulas.items():
             least, most = _widened(*self._range(formula, x, x), _FORMULA_ROUNDING)
-            own, is_defined = x[:, self._places[name]], ~np.isnan(self._value(formula, x))
-            is_filled_in = self._reads_a_gap(formula, x) & ~np.isnan(own)
-            broken["derived", name] = is_filled_in | (
-                is_defined & ~((least <= own) & (own <= most))
-            )
+            own, error = (each[:, self._places[name]] for each in (x, self._error(x)))
+            is_off = ~((least - error <= own) & (own <= most + error))
+            is_off &= ~np.isnan(self._value(formula, x))
+            broken["derived", name] = is_off | (self._reads_a_gap(formula, x) & ~np.isnan(own))
         for group, places in self.groups:
             broken["one_hot", group.name] = x[:, places[0]] < 0
         for group, places in self._fixed_groups:

@@ -59,9 +59,12 @@ class VerifierParts:
     backward: bytes | None = field(default=None, repr=False)  # An ONNX graph.
 
     def open(self, logits: Logits, device: str = "cpu", threads: int | None = None) -> Verifier:
-        if self.verification.proofs == "trees":
-            return _Trees(self.trees(logits), self.verification.max_nodes)
-        return _Network(self, logits, device, threads)
+        if self.verification.proofs != "trees":
+            return _Network(self, logits, device, threads)
+        relations, search = self.preprocessing.relations, None
+        if relations is not None and relations.has_formulas:
+            search = ColumnSearch(logits, self.spec, self.preprocessing, self.norm, restarts=1)
+        return _Trees(self.trees(logits), self.verification.max_nodes, search)
 
     def trees(self, logits: Logits) -> TreeVerifier:
         forest = Forest.from_arrays(self.arrays())
@@ -76,6 +79,7 @@ class VerifierParts:
 class _Trees(Verifier):
     verifier: TreeVerifier
     max_nodes: int
+    search: ColumnSearch | None  # For the rows that formulas leave undecided.
 
     def settling(
         self,
@@ -88,7 +92,10 @@ class _Trees(Verifier):
     ) -> Work[None]:
         # Margins are float32, so a distance that rounds to eps is within it.
         radius = np.full(len(batch), as_float32(eps) * (1 + 2.0**-24))
-        return self.verifier.settling(outcome, batch, decision, radius, self.max_nodes, True)
+        yield from self.verifier.settling(outcome, batch, decision, radius, self.max_nodes, True)
+        if self.search is not None:
+            left = ~outcome.proven & ~outcome.confirmed
+            yield from _attacking(self.search, outcome, batch, decision, eps, left)
 
 
 @dataclass(frozen=True)
@@ -112,24 +119,13 @@ class _Network(Verifier):
         attacked: Array,
         proves: bool,
     ) -> Work[None]:
-        if self.parts.backward is not None:
-            yield from self._attacking(outcome, batch, decision, eps, attacked)
+        if self.parts.backward is not None and attacked.any():
+            yield from _attacking(self._attack, outcome, batch, decision, eps, attacked)
         if proves:
             yield from self._proving(outcome, batch, decision, eps)
         if self.parts.verification.has_column_search:
-            yield from self._attacking(outcome, batch, decision, eps, attacked & ~outcome.proven)
-
-    def _attacking(
-        self, outcome: Outcome, batch: Array, decision: Array, eps: float, attacked: Array
-    ) -> Work[None]:
-        if len(rows := np.flatnonzero(attacked)):
-            logits = self.logits(batch[rows])
-            found, changed = yield from self._attack.seeking(batch[rows], logits, eps)
-            # At a tie, this run of the model may decide otherwise than the served one did.
-            own = self.parts.spec.decision.decide(logits)
-            found &= (own == decision[rows]).reshape(len(rows), -1).all(axis=1)
-            outcome.confirmed[rows] = found
-            outcome.example[rows[found]] = changed[found]
+            left = attacked & ~outcome.proven
+            yield from _attacking(self._attack, outcome, batch, decision, eps, left)
 
     def _proving(self, outcome: Outcome, batch: Array, decision: Array, eps: float) -> Work[None]:
         outcome.proven[:] = self.parts.spec.decision.exempt(decision)
@@ -155,3 +151,20 @@ class _Network(Verifier):
         parts = self.parts
         network = Network.from_arrays(parts.arrays())
         return NetworkProver(network, parts.spec, parts.preprocessing, parts.norm)
+
+
+def _attacking(
+    attack: GradientSteps | ColumnSearch,
+    outcome: Outcome,
+    batch: Array,
+    decision: Array,
+    eps: float,
+    attacked: Array,
+) -> Work[None]:
+    if len(rows := np.flatnonzero(attacked)):
+        logits = attack.logits(batch[rows])
+        found, changed = yield from attack.seeking(batch[rows], logits, eps)
+        # At a tie, this run of the model may decide otherwise than the served one did.
+        found &= (attack.rule.decide(logits) == decision[rows]).reshape(len(rows), -1).all(axis=1)
+        outcome.confirmed[rows] = found
+        outcome.example[rows[found]] = changed[found]

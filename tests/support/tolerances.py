@@ -93,7 +93,7 @@ def random_trees(rng, frame, outputs, trees=6, depth=3):
         name = frame.columns[feature]
         value = float(rng.choice(frame[name].dropna())) + float(rng.choice([0, 0.3]))
         mode = str(rng.choice(["BRANCH_LEQ", "BRANCH_LT"]))
-        if name == "job":
+        if name == "job" or (name in ("age", "debt") and rng.random() < 0.15):
             value, mode = math.floor(value), "BRANCH_EQ"
         node |= {"featureids": feature, "values": 0.5 if name in REGIONS else float(value)}
         node |= {"truenodeids": 2 * number + 1, "falsenodeids": 2 * number + 2, "modes": mode}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from calibration.margins.attacks.efforts import Effort
-from calibration.margins.bounds.examples import in_data_units, with_needed_changes
+from calibration.margins.examples import in_data_units, with_needed_changes
 from calibration.margins.radii import bisected_margins
 from calibration.models.classifier import Classifier
 from guard.tensors import Array

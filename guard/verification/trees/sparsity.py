@@ -57,5 +57,6 @@ class Sparse:
         is_crowded = (self.gains > 0).sum(axis=0) > self.left
         split = self.frontier.split(self.own, np.where(is_crowded, self.gains.argmax(axis=0), -1))
         rank = (-self.gains).argsort(axis=0, kind="stable").argsort(axis=0)
-        guess = self.own.where(self.is_free & (rank >= self.left), split.guess)
+        is_moved = self.is_free & ~(split.guess & self.own).nonempty()
+        guess = self.own.where(is_moved & (rank >= self.left), split.guess)
         return replace(split, guess=guess, promise=np.fmin(split.promise, self.bounds[0]))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 import calibration
 from calibration.inputs.problem import load_problem
@@ -28,30 +29,42 @@ MODELS = {
 }
 # The random columns are unrelated, and the random models fit no labels.
 FALSE_ALARMS = ("one-class", "column-order", "ties")
+# For each: the model's outputs, the keywords, and the decision from those outputs.
+RULES = [
+    (2, {}, lambda y: y.argmax(1)),
+    (3, {}, lambda y: y.argmax(1)),
+    (2, {"cutoff": (0.1, 0.5)}, lambda y: (softmax(y, axis=1)[:, 1:] > [0.1, 0.5]).sum(1)),
+    (4, {"top_k": 2}, lambda y: np.sort(y.argsort(1)[:, -2:], axis=1)),
+    (3, {"min_confidence": 0.6}, lambda y: np.where(softmax(y, 1).max(1) > 0.6, y.argmax(1), -1)),
+]
 SEEDS = st.integers(0, 2**32)
 
 
 class Trial:
     """A random model on a random table, and the rows that are brittle under random tolerances."""
 
-    def __init__(self, folder, seed, kind, formulas):
+    def __init__(self, folder, seed, kind, formulas, normalised=False):
         rng = np.random.default_rng(seed)
         self.file = random_file(rng, formulas)
         self.frame = frame = random_table(rng, self.file)
-        self.model, cuts = MODELS[kind](rng, frame, int(rng.choice([2, 3])))
+        outputs, keywords, self.rule = RULES[rng.integers(len(RULES) if kind == "trees" else 4)]
+        self.mean, self.std = np.float32([frame.mean(), frame.std()] if normalised else [0, 1])
+        if normalised:
+            keywords = keywords | {"mean": self.mean, "std": self.std}
+        self.model, cuts = MODELS[kind](rng, (frame - self.mean) / self.std, outputs)
         self.path = save(self.model, folder)
-        self.keywords = {"tolerances": self.file, "accept": FALSE_ALARMS}
+        self.keywords = {"tolerances": self.file, "accept": FALSE_ALARMS, **keywords}
         self.decision = self.decide(frame.to_numpy(np.float32))
         around = (neighbours(self.file, frame, row, cuts) for _, row in frame.iterrows())
         pairs = zip(around, self.decision, strict=True)
         self.brittle = np.array([(self.decide(rows) != own).any() for rows, own in pairs])
 
     def decide(self, rows):
-        return run_onnx(self.model, np.float32(rows)).argmax(axis=1)
+        return self.rule(run_onnx(self.model, (np.float32(rows) - self.mean) / self.std))
 
     def check_examples(self, found, examples):
-        assert (self.decide(examples[found]) != self.decision[found]).all()
         for number in np.flatnonzero(found):
+            assert (self.decide(examples[[number]]) != self.decision[number]).any()
             check_example(self.file, self.frame, self.frame.iloc[number], examples[number])
 
     def as_served(self):
@@ -88,9 +101,9 @@ def test_with_formulas_no_brittle_row_is_proven_and_examples_keep_them(
 
 
 @pytest.mark.parametrize("formulas", [False, True])
-@pytest.mark.parametrize("kind", MODELS)
-def test_the_commands_agree_with_enumeration(tmp_path, kind, formulas):
-    trial = Trial(tmp_path, 7, kind, formulas)
+@pytest.mark.parametrize(("kind", "normalised"), [*((k, False) for k in MODELS), ("linear", True)])
+def test_the_commands_agree_with_enumeration(tmp_path, kind, normalised, formulas):
+    trial = Trial(tmp_path, 8, kind, formulas, normalised)
     assert 0 < trial.brittle.sum() < len(trial.brittle)
     verified = calibration.verify(trial.path, trial.frame, **trial.keywords)
     np.testing.assert_array_equal(verified.confirmed, trial.brittle)
