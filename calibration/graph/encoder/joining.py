@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graph.analysis import FLOATS, INTEGERS, names
+from calibration.graph.analysis import FLOATS, INTEGERS, ML, attributes_of, names
 from calibration.graph.encoder.axes import sizes
 from calibration.graph.encoder.lookups import Lookup
 from calibration.graph.writer import NodeWriter
@@ -18,6 +18,7 @@ from guard.tensors import DATATYPES, TEXT, TensorSpec
 
 _JOINED = f"{PREFIX}columns"
 _TEXT_OPSET = 9  # The first with Where.
+_NAN_KEY_OPSET = 4  # Of ai.onnx.ml: the first in which LabelEncoder can look NaN up.
 
 
 def as_part(tensor: ir.Value) -> TensorSpec:
@@ -42,6 +43,8 @@ def join(
         places = range(len(texts), len(texts) + part.row_shape[0])
         if part.datatype == TEXT:
             texts += [_vocabulary(part.name, lookups[place]) for place in places]
+            if len(places) == 1:
+                _look_up_codes(writer, part.name, places[0], texts[-1] or ())
             cells = [_write_text(writer, place, texts[place] or ()) for place in places]
             writer.replace(part.name, writer.op("Concat", *cells, axis=1))
         else:
@@ -91,6 +94,25 @@ def _vocabulary(name: str, lookup: Lookup) -> tuple[str, ...]:
             "with categories, or from the text's features on"
         )
     return tuple(sorted(lookup.values - {""}))
+
+
+def _look_up_codes(writer: NodeWriter, name: str, place: int, texts: Sequence[str]) -> None:
+    """Let each LabelEncoder of a text column take its codes, so that no text need be written."""
+    if writer.graph.model.opset_imports.get(ML, 0) < _NAN_KEY_OPSET:
+        return
+    for node, _ in list(writer.graph.values[name].uses()):
+        given = attributes_of(node)
+        if given.keys() != {"keys_strings", "values_floats", "default_float"}:
+            continue
+        values = dict(zip(given["keys_strings"], given["values_floats"], strict=True))
+        table = {
+            "keys_floats": [*map(float, range(len(texts))), np.nan],
+            "values_floats": [values.get(text, given["default_float"]) for text in (*texts, "")],
+            "default_float": given["default_float"],
+        }
+        codes = writer.as_float(writer.op("Gather", _JOINED, np.array([place]), axis=1))
+        (found,) = writer.node("LabelEncoder", [codes], table, domain=ML)
+        writer.replace(names(node.outputs)[0], found)
 
 
 def _write_text(writer: NodeWriter, place: int, texts: Sequence[str]) -> str:

@@ -116,7 +116,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
         (calibrate(data="no_rows.npz"), "one or more rows"),
         (calibrate(data="no_x.npz"), "['images']"),
         (calibrate(data="pickled.npz"), "pickled"),
-        (calibrate(model="booster.json"), "not an ONNX model; convert an XGBoost"),
+        (calibrate(model="booster.json"), "cannot load booster.json"),
         (calibrate(data="text.npz"), "is text"),
         (calibrate(data="short_y.npz"), "x has 100 rows"),
         (calibrate(data="pixels.npz", flags="--eps 2"), "2/255"),
