@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy.optimize import brentq
 from sklearn.datasets import load_sample_image
 
 from guard.cli import guard as commands_of_guard
@@ -33,7 +34,16 @@ def test_the_pipeline_on_a_csv_file(guard, tmp_path, monkeypatch):
     scaler, model = names["pipeline"]
     slopes = np.abs(model.coef_[0]) / scaler.scale_ * aside.std(ddof=0)
     gaps = np.abs(names["pipeline"].decision_function(aside.to_numpy()))
-    exact = gaps / slopes.drop("mean texture").sum()
+    slopes["mean texture"] = 0
+    # No feature is negative in the data, so one that the attack lowers stops at 0.
+    falls = np.outer(2 * names["pipeline"].predict(aside.to_numpy()) - 1, model.coef_[0]) > 0
+    rooms = np.where(falls, aside / aside.std(ddof=0), np.inf)
+    exact = np.array(
+        [
+            brentq(lambda r, room, gap: slopes @ np.minimum(r, room) - gap, 0, 100, pair)
+            for pair in zip(rooms, gaps, strict=True)
+        ]
+    )
     np.testing.assert_allclose(
         np.load("tumours/margins.npz")["margin"], exact, rtol=2e-3, atol=1e-4
     )

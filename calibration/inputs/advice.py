@@ -85,6 +85,8 @@ def _uneven_features(trial: Trial) -> str | None:
     is_table = len(trial.dataset.x.shape) == 2 and len(preprocessing.row_shape) == 1
     if not is_table or preprocessing.bounds or len(trial.index) < 10:
         return None
+    if preprocessing.has_rules or not set(preprocessing.scale or ()) <= {0, 1}:
+        return None  # Tolerances have given the columns their own units.
     rows = np.ma.masked_invalid(preprocessing.arrange(trial.dataset.x[trial.index]).astype(float))
     lengths = np.linalg.norm(rows.filled(0), axis=1)
     if np.allclose(lengths, 1, atol=1e-2):  # Embeddings, whose features share one unit.

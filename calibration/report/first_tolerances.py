@@ -1,7 +1,8 @@
 """A first tolerances file, written from a table alone for its owner to edit."""
 
+import logging
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,8 +14,11 @@ from calibration.inputs.survey import Survey
 from calibration.inputs.tolerances_file import toml_key, toml_text
 from guard.bundle.columns import Column
 from guard.bundle.relations import Relations
+from guard.errors import quote
 from guard.rows.numbers import is_missing, is_number
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 _OPENING = """\
 # How far each column may be off, for --tolerances. The amounts are a first guess, at about a
@@ -115,6 +119,12 @@ def _column(survey: Survey, place: int, sample: Array) -> _Line:
     if texts is not None:
         words = [text for text in texts if not is_number(text) and not is_missing(text)]
         if 2 * len(words) < len(texts):
+            log.warning(
+                "The column %s is written as fixed, since it has %s among its numbers: repair "
+                "those cells if the model takes a number there.",
+                quote(name),
+                _shown(words),
+            )
             return _Line(name, _FIXED, f"Numbers, but also the text {_shown(words)}{gaps}")
         free = _ANY if len(texts) <= _MANY_CODES else _FIXED
         return _Line(name, _FIXED, f'Text: {_shown(texts)}{gaps}. Or "any"', free)
@@ -152,7 +162,7 @@ def _number(value: float) -> str:
 
 def _shown(texts: Sequence[str]) -> str:
     """Some texts for a comment, which nothing in them can end."""
-    some: Iterable[str] = (
+    some = (
         text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
         for text in texts[:_SHOWN_TEXTS]
     )

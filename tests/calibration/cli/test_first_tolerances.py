@@ -77,6 +77,12 @@ def test_columns_whose_formula_cannot_be_written_stay_fixed(guard, tmp_path):
     assert [bool(each) for each in accepted(frame, tmp_path).scale] == [False, False, True, False]
 
 
+def test_a_stray_text_among_numbers_is_named(guard, tmp_path, caplog):
+    frame = pd.DataFrame({"a": RNG.normal(size=40), "b": [*RNG.normal(size=39), "#REF!"]})
+    assert written(guard, frame, tmp_path)["columns"]["b"] == "fixed"
+    assert "'b' is written as fixed, since it has \"#REF!\"" in caplog.text
+
+
 def test_an_edited_file_is_kept(guard, tmp_path):
     written(guard, applicants(40), tmp_path)
     data, out = tmp_path / "x.csv", tmp_path / "t.toml"
@@ -116,4 +122,4 @@ def test_real_tables_have_no_derived_column_and_take_their_file(guard, tmp_path,
     model, data = shared(f"tables/{model}.onnx"), shared(f"tables/{data}.csv")
     file = tomllib.loads(guard("tolerances", data, "--label-column", "bad")[1])
     assert list(file) == ["columns"]
-    assert any(load_problem(model, data, label_column="bad", tolerances=file).preprocessing.scale)
+    assert not load_problem(model, data, label_column="bad", tolerances=file).warnings

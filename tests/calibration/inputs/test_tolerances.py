@@ -16,12 +16,14 @@ from calibration.inputs.fitting import fit_preprocessing
 from calibration.inputs.opening import open_both
 from calibration.inputs.pair import check_comparable
 from calibration.report.threats import threat_in_words
+from calibration.report.tolerances import on_columns, on_relations
 from calibration.sources.opening import open_model
 from guard import GuardError
 from guard.bundle.columns import Tolerance
 from guard.bundle.relations import OneHot
 from support.bundles import PLAIN
 from support.graphs import linear_model, make_model, save
+from support.outside import ROOT
 from support.tables import applicants, scorecard
 
 REGIONS = ("region_north", "region_south", "region_west")
@@ -141,6 +143,16 @@ def test_each_kind_of_entry_is_stored_in_the_models_own_names(fit):
     assert (found.bounds["ratio"], table["ratio"].integer) == ((None, None), False)
     assert not found.alarms
     assert fit(LOANS, tolerances=tomllib.loads(RULES)).stored == found.stored
+
+
+def test_the_docs_example_gives_the_sentences_that_they_show(fit):
+    page = (ROOT / "docs/tolerances.md").read_text()
+    text, shown = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("toml", "text"))
+    frame = LOANS.rename(columns={"loan amount": "amount", "state": "job", "balance": "inq_6"})
+    frame = frame.assign(price=50000, debt=frame["income"] ** 0.5, home=frame["job"] % 3)
+    stored = fit(frame, text.replace('"rent", "parents"', "0, 1")).stored
+    said = on_columns(stored, 1) + on_relations(stored.relations)
+    assert set(shown.replace("parents and rent", "0 and 1").splitlines()) <= set(said)
 
 
 def test_plain_amounts_give_exactly_what_the_flags_give(fit, tmp_path):
