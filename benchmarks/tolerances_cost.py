@@ -35,7 +35,7 @@ MAX_RATIO = 3
 
 
 def bundle(model: Path, rows: pd.DataFrame, folder: Path, **threat: Any) -> Guard:
-    quick = {"effort": "fast", "report_examples": 0, "scorer": "verified"}
+    quick: dict[str, Any] = {"effort": "fast", "report_examples": 0, "scorer": "verified"}
     calibration.calibrate(model, rows, out=folder, label_column="bad", **quick, **threat)
     return Guard.load(folder)
 
@@ -68,7 +68,7 @@ def compare(name: str, percent: int, max_changed: int, folder: Path) -> bool:
         ratios.append(ruled / plain)
         line += f"  by {size}, {ruled * 1e3:.3f} ms a row, {ratios[-1]:.2f} times;"
     print(f"{line}  {verdicts.brittle.mean():.1%} flagged, {undecided.mean():.1%} undecided")
-    return max(ratios) <= MAX_RATIO
+    return bool(max(ratios) <= MAX_RATIO)
 
 
 def main() -> int:

@@ -272,7 +272,7 @@ def _preflight(
     warnings = find_warnings(
         trial,
         jumps=not classifier.is_smooth,
-        scaled=settings.scale is not None or is_inherited,
+        scaled=settings.scale is not None or settings.tolerances is not None or is_inherited,
         search_effort=settings.effort if classifier.gradients == "none" else None,
     )
     dataset = replace(dataset, cut=None)  # It holds on to the rows that were left out.

@@ -26,6 +26,7 @@ def bisected_margins(
     """
     lower, tried, upper = np.zeros(len(batch)), np.zeros(len(batch)), np.full(len(batch), np.inf)
     examples, rows, radius = batch.copy(), np.arange(len(batch)), np.ones(len(batch))
+    was_inside = np.zeros(len(batch), bool)
     for _ in range(_STEPS):
         if not len(rows):
             break
@@ -36,6 +37,11 @@ def bisected_margins(
         tried[missed] = radius[~outcome.confirmed]
         lower[rows[outcome.proven]] = radius[outcome.proven]
         may_grow = (tried < _FARTHEST) & ((lower == tried) | (not proves))
+        # An example well inside its radius lies on a step or a threshold, and is often the nearest.
+        is_inside = np.zeros(len(batch), bool)
+        is_inside[rows] = outcome.confirmed & ~was_inside & (upper[rows] < radius * (1 - PRECISION))
         rows = np.flatnonzero(np.where(upper < np.inf, tried < upper * (1 - PRECISION), may_grow))
         radius = np.where(upper < np.inf, (tried + upper) / 2, tried * _GROWTH)[rows]
+        was_inside = is_inside[rows]
+        radius = np.where(was_inside, upper[rows] * (1 - PRECISION), radius)
     return np.minimum(lower, upper), upper, examples

@@ -218,7 +218,8 @@ def measure_by_clever(
         raise GuardError(f"--target is {sampling.target}; give a class from 0 to {classes - 1}")
     if work.problem.classifier.gradients == "none":
         raise GuardError(
-            "CLEVER needs gradients, and this model or its columns have none; give --method attack"
+            "CLEVER needs gradients, and this model or its columns have none; give --method "
+            "attack, or --integer none if whole numbers are the cause"
         )
     task = Clever(threat, sampling)
     remember(work, task, reuse, Score._fields)

@@ -89,6 +89,18 @@ class Frontier:
             self.leaves, self.row[nodes], self.change[nodes], boxes, node, self.leaf[pairs], value
         )
 
+    def within(self, boxes: Boxes, features: Array) -> Self:
+        """With these `features` cut down to their sets in `boxes`, and the leaves that meet them."""
+        is_cut = np.isin(np.arange(len(boxes.low)), features)[:, None]
+        own, theirs = (
+            Boxes(b.low[features], b.high[features], b.bits[features])
+            for b in (boxes, self.leaves.boxes)
+        )
+        meets = (own.take(self.node) & theirs.take(self.leaf)).nonempty().all(axis=0)
+        return replace(self, boxes=boxes.where(is_cut, self.boxes)).with_pairs(
+            np.flatnonzero(meets)
+        )
+
     def ranked(self) -> Self:
         """With each tree's best leaf first, and without those that lie outside their node."""
         rank = np.zeros(len(self.leaf))
@@ -99,9 +111,12 @@ class Frontier:
             order = order[common.nonempty().all(axis=0)]
         return self.with_pairs(order)
 
-    def split(self, cells: Boxes | None = None, chosen: Array | None = None) -> Split:
+    def split(
+        self, tied: Array | None, cells: Boxes | None = None, chosen: Array | None = None
+    ) -> Split:
         """On the feature over which the best leaves disagree most. They must be `ranked`.
 
+        The bound takes the `tied` features as independent, so those go first.
         A node whose `chosen` feature is not -1 is split on that, at the edge of its row's `cells`.
         """
         starts, firsts, own = self.tree_starts, self.node_starts, self.boxes
@@ -126,7 +141,10 @@ class Frontier:
         met = common.nonempty()
         agreed = np.asarray(met.all(axis=0))
         loss = np.where(met, 0, loss + np.float32(1e-12))
-        feature = np.where(agreed, total, loss).argmax(axis=0)
+        weight = np.where(agreed, total, loss)
+        if tied is not None:
+            weight[tied] += total[tied] * np.where(agreed, 1e6, 1 / 4)
+        feature = weight.argmax(axis=0)
         if chosen is not None:
             feature = np.where(chosen < 0, feature, chosen)
 

@@ -12,11 +12,14 @@ from guard.verification.tolerances import Tolerances
 from guard.verification.trees.boxes import GAP_BIT, Boxes, pack
 from guard.verification.trees.cells import Cells
 from guard.verification.trees.forest import Forest
+from guard.verification.trees.frontier import Frontier
 from guard.verification.trees.regrouping import regrouped
 
 
 class Ball:
     """A norm's ball around each row of `x` [features, rows]. A `row` says whose each box is."""
+
+    tied: Array | None = None  # The features that formulas tie together.
 
     def __init__(self, cells: Cells, x: Array, radius: Array, rounded: bool, order: float) -> None:
         self._cells, self._x, self._radius = cells, x, radius
@@ -26,20 +29,20 @@ class Ball:
         """The least boxes that hold these rows' balls."""
         return self._cells.reach(self._x[:, row], self._radius[row], self._rounded)
 
-    def meets(self, row: Array, boxes: Boxes) -> Array | bool:
-        """False for each box that holds no allowed point."""
+    def narrowed(self, frontier: Frontier) -> tuple[Frontier, Array | bool]:
+        """These nodes without some points that are not allowed, and False for any that has none."""
         if self._order == math.inf:
-            return True
-        return self.points(row, boxes)[1]
+            return frontier, True
+        return frontier, self.points(frontier.row, frontier.boxes)[1]
 
-    def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array]:
-        """A point for each box, and whether that is an allowed one, inside it."""
+    def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array, Array | bool]:
+        """A point for each box, whether it is an allowed one, and whether it lies in the box."""
         x = self._x[:, row]
         y = self._cells.nearest(x, boxes)
         if self._order == math.inf:
-            return y, np.ones(len(row), bool)
+            return y, np.ones(len(row), bool), True
         lengths = np.linalg.norm(self._cells.costs(x, y), self._order, axis=0)
-        return y, lengths <= self._radius[row]
+        return y, lengths <= self._radius[row], True
 
 
 class RuledCells(Cells):
@@ -119,6 +122,7 @@ class RuledBox(Ball):
         super().__init__(cells, x, radius, rounded, math.inf)
         self._tolerances = cells.tolerances
         self._has_formulas = cells.tolerances.relations.has_formulas
+        self.tied = cells.tolerances.in_formulas if self._has_formulas else None
         self._reach = [side.T for side in cells.tolerances.reach(x.T, radius[:, None], rounded)]
 
     @property
@@ -135,12 +139,14 @@ class RuledBox(Ball):
     def boxes(self, row: Array) -> Boxes:
         return self._cells.within(self._x[:, row], *(side[:, row] for side in self._reach))
 
-    def meets(self, row: Array, boxes: Boxes) -> Array | bool:
+    def narrowed(self, frontier: Frontier) -> tuple[Frontier, Array | bool]:
+        row, boxes = frontier.row, frontier.boxes
         meets: Array | bool = True
         if self._tolerances.has_long_steps:  # A box may lie between two steps.
-            meets = self._holds(row, boxes, self._cells.nearest(self._x[:, row], boxes))
+            y = self._cells.nearest(self._x[:, row], boxes)
+            meets = self._is_reached(row, y) & self._is_inside(y, boxes, self._tolerances.step > 0)
         if not self._has_formulas:
-            return meets
+            return frontier, meets
         tolerances, x = self._tolerances, self._x[:, row].T
         low, high = self._numbers(row, boxes)
         gaps = (boxes.bits[..., :1] & GAP_BIT != 0).any(axis=2).T
@@ -155,25 +161,31 @@ class RuledBox(Ball):
         least, most = np.maximum(least, low), np.minimum(most, high)
         has_value = (least <= most) | (gaps & may_be_gap)
         meets &= has_value[:, tolerances.is_derived].all(axis=1)
-        return np.asarray(meets & tolerances.may_keep(least, most, may_be_gap))
+        meets &= tolerances.may_keep(least, most, may_be_gap)
+        features = np.flatnonzero(tolerances.is_derived & self._cells.forest.ordered)
+        if len(features):
+            cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
+            frontier = frontier.within(cells.where(np.asarray(meets)[None], boxes), features)
+        return frontier, meets
 
-    def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array]:
+    def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array, Array | bool]:
         tolerances, x = self._tolerances, self._x[:, row]
         y = self._cells.nearest(x, boxes)
-        if not self._has_formulas:
-            holds = self._holds(row, boxes, y) if tolerances.has_long_steps else True
-            return y, tolerances.keeps(x.T, y.T) & holds
-        is_range = (boxes.low <= boxes.high).T
-        low, high = (np.where(is_range, side, y.T) for side in self._numbers(row, boxes))
-        y = repaired(tolerances, x.T, y.T, low, high).T
-        is_inside = (self._cells_of(y) & boxes).nonempty().all(axis=0)
-        return y, is_inside & self._holds(row, boxes, y) & tolerances.keeps(x.T, y.T)
+        if self._has_formulas:
+            is_range = (boxes.low <= boxes.high).T
+            low, high = (np.where(is_range, side, y.T) for side in self._numbers(row, boxes))
+            y = repaired(tolerances, x.T, y.T, low, high).T
+        elif not tolerances.has_long_steps:
+            return y, tolerances.keeps(x.T, y.T), True
+        return y, self._is_reached(row, y) & tolerances.keeps(x.T, y.T), self._is_inside(y, boxes)
 
-    def _holds(self, row: Array, boxes: Boxes, y: Array) -> Array:
-        """Whether the columns that move by steps are within reach at `y`, and in their boxes."""
-        is_past = (y < self._reach[0][:, row]) | (y > self._reach[1][:, row])
-        is_past |= ~(self._cells_of(y) & boxes).nonempty()
-        return np.asarray(~is_past[self._tolerances.step > 0].any(axis=0))
+    def _is_reached(self, row: Array, y: Array) -> Array:
+        least, most, gaps = (side[:, row] for side in self._reach)
+        is_reached = np.where(np.isnan(y), gaps, (least <= y) & (y <= most))
+        return np.asarray(is_reached[~self._tolerances.is_derived].all(axis=0))
+
+    def _is_inside(self, y: Array, boxes: Boxes, features: Array | slice = slice(None)) -> Array:
+        return np.asarray((self._cells_of(y) & boxes).nonempty()[features].all(axis=0))
 
     def _cells_of(self, x: Array) -> Boxes:
         return self._cells.boxes(x, x, np.isnan(x))

@@ -198,9 +198,10 @@ class TreeVerifier:
             terms = self._least_terms(nodes, changes, bounds)
             return ~(self._kind.slack(terms, rows.decision[nodes.row]) > 0)
 
-        kept = rows.is_open[frontier.row] & is_open(frontier, frontier.bounds(ranked))
-        if kept.any():
-            kept &= rows.around.meets(frontier.row, frontier.boxes)
+        meets: Array | bool = True
+        if ranked:  # A root is as narrow as it can be, and holds its own row.
+            frontier, meets = rows.around.narrowed(frontier)
+        kept = rows.is_open[frontier.row] & meets & is_open(frontier, frontier.bounds(ranked))
         if not kept.any():
             return []
         frontier = frontier.only(kept)
@@ -214,9 +215,9 @@ class TreeVerifier:
             if not kept.any():
                 return []
             sparse = sparse.only(kept)
-            frontier, split = sparse.frontier, sparse.split()
+            frontier, split = sparse.frontier, sparse.split(rows.around.tied)
         else:
-            split = frontier.split()
+            split = frontier.split(rows.around.tied)
         self._try(rows, frontier.row, split)
         # A node that cannot be divided has just been tried, and all its rows get one answer.
         kept = split.divisible & ~rows.confirmed[frontier.row]
@@ -231,8 +232,8 @@ class TreeVerifier:
         is_first[1:] = row[1:] != row[:-1]
         tried = order[is_first | split.agreed[order]]
         row = row[tried]
-        y, is_allowed = rows.around.points(row, split.guess.take(tried))
-        rows.in_doubt[row[~is_allowed & ~split.divisible[tried]]] = True
+        y, is_allowed, is_inside = rows.around.points(row, split.guess.take(tried))
+        rows.in_doubt[row[~(is_allowed & is_inside) & ~split.divisible[tried]]] = True
         if not len(row := row[is_allowed]):
             return
         changed = self.cells.into(rows.batch[row], y[:, is_allowed])
