@@ -86,14 +86,14 @@ def judge(case: Case, model: Path, data: Path, rows: int, folder: Path) -> tuple
 def _values(
     row: pd.DataFrame, reach: Mapping[Any, float], whole: Mapping[Any, bool]
 ) -> dict[str, Any]:
-    """Those within reach: every whole number, or a fine grid."""
+    """Those within reach: every whole number, or a fine grid. No column is ever negative."""
     values = {}
     for name, size in reach.items():
         steps = (
             np.arange(-int(size), int(size) + 1) if whole[name] else np.linspace(-size, size, 101)
         )
         if not np.isnan(own := row[name].iloc[0]):
-            values[name] = own + steps
+            values[name] = np.unique((own + steps).clip(0))
     return values
 
 

@@ -142,12 +142,13 @@ def test_the_cpu_extra_serves_without_torch(wheel, programs, linear, tmp_path):
 def test_the_lowest_versions_that_are_allowed_run_the_main_job(wheel, programs, tmp_path):
     """Each bound is installed exactly, so one that no longer installs or works is found out."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [project["optional-dependencies"][name] for name in ("cpu", "data", "calibrate", "hf")]
+    names = ("cpu", "data", "calibrate", "boosters", "hf")
+    extras = [project["optional-dependencies"][name] for name in names]
     ranges = [each for each in chain(project["dependencies"], *extras) if ">=" in each]
     lowest = [re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", each) for each in ranges]
     (folder := tmp_path / "work").mkdir()
     install = ["pip", "install", "--no-cache", "--python", programs.parent]
-    succeed(sys.executable, "-m", "uv", *install, f"{wheel}[cpu,hf]", *lowest)
+    succeed(sys.executable, "-m", "uv", *install, f"{wheel}[cpu,boosters,hf]", *lowest)
     succeed(programs / "python", "-c", THE_USERS_FILES, cwd=folder)
     for model, data, flags in [
         ("table.pt2", "rows.csv", ["--trust-model", "--label-column", "y", "--eps", 0.5]),

@@ -40,7 +40,7 @@ class _Input:
 
     @property
     def is_special(self) -> bool:
-        return self.kind != "f" or self.lookup.encoded
+        return self.kind != "f" or self.lookup.encoded or self.lookup.marker is not None
 
     @property
     def is_tested(self) -> bool:
@@ -189,7 +189,10 @@ class ModelColumns:
         column = msgspec.structs.replace(column, inferred_minimum=option.inferred_minimum)
         if option.frozen or option.scale == 0:
             return _Feature(column, 0.0, bounds)
-        column = msgspec.structs.replace(column, tolerance=option.tolerance, step=option.step)
+        marker = self._inputs[place].lookup.marker
+        column = msgspec.structs.replace(
+            column, tolerance=option.tolerance, step=option.step, marker=marker
+        )
         name = quote(self._survey.names[place])
         if option.key:
             _check_steps(name, option, column, eps)

@@ -16,6 +16,10 @@ def in_data_units(classifier: Classifier, x: Array, changed: Array, decision: Ar
     rows = imported.preprocessing.denormalise(changed).reshape(x.shape)
     rows = np.where(is_same, x, rows.clip(*imported.preprocessing.limits()))
     rows = nudged(rows, lambda each: imported.tensor(each).reshape(x.shape), before, after)
+    if changed.dtype == np.float64 and not imported.preprocessing.normalises:
+        # A report gives each float32 in its fewest digits, which such a model tells from it.
+        origin = np.array(imported.preprocessing.origin or 0)
+        rows = nudged(rows, lambda each: each.astype(str).astype(float) + origin, before, after)
     rows[~_flips(classifier, imported.tensor(rows), decision)] = np.nan
     return rows
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from calibration.inputs.problem import Problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.models.classifier import Classifier
 from calibration.running.margin_file import margin_columns, margin_header, remember
 from calibration.running.measure import (
     UNATTACKED,
@@ -42,9 +42,12 @@ _NEAREST_ROWS = {False: 8, True: 1}
 _PGD_COLUMNS = ("pgd_distance", "pgd_estimate", "pgd_given_up_at")
 
 
-def can_settle(classifier: Classifier) -> bool:
-    """Only true gradients say how far a row is from the boundary."""
-    return classifier.gradients == "exact"
+def can_settle(problem: Problem) -> bool:
+    """Only true gradients say how far a row is from the boundary.
+
+    PGD keeps no examples, and a native model's must all be held to its library.
+    """
+    return problem.classifier.gradients == "exact" and problem.original.library is None
 
 
 def first_task(
@@ -104,7 +107,7 @@ def measure_at_eps(
 
     The keywords are those of `measure_by_attack`.
     """
-    if not can_settle(work.problem.classifier) or work.problem.exempt.all():
+    if not can_settle(work.problem) or work.problem.exempt.all():
         return measure_margins(work, threat, effort, seed, reuse=reuse, check_pilot=check_pilot)
     tasks = attack_tasks(work, threat, effort, seed, reuse)
     task = first = first_task(work, threat, eps, effort)

@@ -122,7 +122,7 @@ def calibrate(
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)
     least = 0 if verified else needed  # Of brittle rows. A proof takes none.
-    chooses_first = settings.only_eps and not verified and can_settle(problem.classifier)
+    chooses_first = settings.only_eps and not verified and can_settle(problem)
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
         check_rows_for_share(len(problem), flag_share, least, chooses_first)

@@ -61,7 +61,7 @@ def forecast(
     classifier = work.problem.classifier
     counted = np.flatnonzero(~work.problem.exempt)
     pilot = pilot_rows(work, counted)
-    if not can_settle(classifier) or not len(pilot) or work.runner.workers is None:
+    if not can_settle(work.problem) or not len(pilot) or work.runner.workers is None:
         return None
     attack, _ = attack_tasks(work, threat, settings.effort, settings.seed, reuse)
     timed = work.pending(attack, pilot)[: _LARGE_ROWS_ATTACKED if classifier.is_large else None]

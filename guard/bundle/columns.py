@@ -40,6 +40,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     missing_cost: float | None = None
     span: tuple[float, float] | None = None  # Where a missing value may appear.
     split: bool = False  # Trees split on its own numbers, with no encoder before them.
+    marker: float | None = None  # An imputer takes this number for a missing value.
     tolerance: Tolerance | None = None  # In the place of its scale, unless that is 0.
     step: float | None = None  # Its changes are multiples of this.
     moves: tuple[tuple[float, float], ...] | None = None  # Its only changes of category: from, to.
@@ -56,8 +57,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def needs_search(self) -> bool:
         """Gradients cannot find its changes, or cannot pass through its values."""
-        costs = (self.category_cost, self.missing_cost)
-        return self.integer or self.gaps or self.texts is not None or costs != (None, None)
+        jumps = (self.texts, self.category_cost, self.missing_cost, self.marker)
+        return self.integer or self.gaps or any(each is not None for each in jumps)
 
     def text(self, value: float) -> str:
         """Of a text column's value. A gap is the empty text."""

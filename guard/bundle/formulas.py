@@ -125,6 +125,10 @@ class Formula:
     names: tuple[str, ...]  # The columns that it reads, each once.
     _term: _Term
 
+    def __post_init__(self) -> None:
+        if not self.names:
+            raise FormulaError("reads no column; name one in it, or leave it out")
+
     @classmethod
     def of_number(cls, text: str) -> "Formula":
         """Parse arithmetic, in which a comparison counts as 1 or 0. Raises `FormulaError`."""

@@ -30,6 +30,11 @@ class RowReader:
         self.input_map = input_map
         self.preprocessing = preprocessing
         self.schema = Schema.of_bundle(preprocessing, input_map)
+        # Trees that compare in float64 may put a value's nearest float32 in another leaf.
+        is_plain = preprocessing.is_table and not preprocessing.normalises
+        self._keeps_digits = is_plain and spec.datatype == "FP64"
+        if self._keeps_digits:
+            self.schema = replace(self.schema, in_float64=True)
         self.framing = preprocessing.framing or Framing()
 
     @property
@@ -46,12 +51,17 @@ class RowReader:
         rows = self.arranged(data, is_framed)
         stored = preprocessing.as_stored(rows)
         numbers = stored[:, ~preprocessing.is_text] if preprocessing.is_text.any() else stored
-        preprocessing.check_range(*finite_range(numbers, gaps=self.schema.gaps))
-        preprocessing.check_features(rows)
+        preprocessing.check_range(
+            *finite_range(numbers.astype(np.float32, copy=False), gaps=self.schema.gaps)
+        )
+        preprocessing.check_features(rows.astype(np.float32, copy=False))
         return self.input_map.prepared(self.spec, preprocessing.normalise(rows))
 
     def arranged(self, data: Any, is_framed: bool = False) -> Array:
-        """Float32 rows in data units and the model's layout, whatever their values."""
+        """Rows in data units and the model's layout, whatever their values.
+
+        They are float32, unless they are a table's and the model takes float64.
+        """
         if (images := as_images(data)) is not None:
             return np.concatenate([self._image(each, row) for row, each in enumerate(images)])
         if (table := as_table(data, wanted=self.schema.columns)) is not None:
@@ -65,7 +75,10 @@ class RowReader:
         is_deep = array.dtype == np.uint16 and self.preprocessing.bounds == (0, 1)
         if self.schema.white is None and is_deep and array.max() > 1:  # An older bundle's images.
             array = in_units(array, DEEP_WHITE)
-        return self.preprocessing.arrange(array)
+        rows = self.preprocessing.arrange(array)
+        if self._keeps_digits and array.dtype == np.float64:
+            return np.asarray(array.reshape(rows.shape) - np.array(self.preprocessing.origin or 0))
+        return rows
 
     def arranged_image(self, picture: Picture) -> Array:
         """Decode and frame one image, as calibration did, into a batch of one arranged row."""

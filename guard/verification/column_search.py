@@ -96,8 +96,10 @@ class ColumnSearch:
         own, end = x[:, place], np.where(self._share < 0, least[:, place], most[:, place])
         partway = tolerances.on_steps(own, own + np.abs(self._share) * (end - own), place)
         numbers = np.where(np.abs(self._share) == 1, end, partway)
-        is_reached = tolerances.costs(own, np.broadcast_to(self._value, own.shape), place) <= radius
-        is_reached &= tolerances.is_listed[place] | np.isnan(own) | np.isnan(self._value)
+        is_reached = tolerances.costs(own, self._value, place) <= radius
+        is_number = (least[:, place] <= self._value) & (self._value <= most[:, place])
+        is_number &= tolerances.on_steps(own, self._value, place) == self._value
+        is_reached &= is_number | tolerances.is_listed[place] | np.isnan(own + self._value)
         options = np.where(np.isnan(self._share), np.where(is_reached, self._value, own), numbers)
         clearance = _CLEARANCE * np.abs(scores).max(axis=1).clip(2 if self.rule.cutoffs else 1e-3)
         decided = self.rule.decide(logits), self.rule.kind.origin(scores), clearance
@@ -241,6 +243,8 @@ def _options(tolerances: Tolerances, place: int) -> list[tuple[int, float, float
     values = []
     if moves or (column.category_cost, column.missing_cost) != (None, None):
         values = [value for value in column.categories or () if low <= np.float32(value) <= high]
+    if shares and column.marker is not None:
+        values.append(column.marker)
     if column.missing_cost is not None:
         has_span = column.categories is None and bool(low <= high)
         values += [

@@ -113,8 +113,7 @@ class Tolerances:
             return "missing"
         if self.columns[place].texts is not None:
             return self.columns[place].text(value)
-        is_narrow = self._normalises or self._dtype.itemsize < 8 or np.float32(value) == value
-        is_narrow &= not self.origin[place]
+        is_narrow = (self._normalises or self._dtype.itemsize < 8) and not self.origin[place]
         return np.format_float_positional(np.float32(value) if is_narrow else value, trim="-")
 
     # Each column by itself

@@ -27,6 +27,7 @@ class Lookup:
     closed: bool = False  # It fails on any other.
     split: bool = False  # Trees split on them as they are.
     thresholds: set[float] = field(default_factory=set)  # Of those splits.
+    marker: float | None = None  # The number that an imputer replaces, where that is not NaN.
     computed_on: str | None = None  # An operator that does more with them than look them up.
 
 
@@ -44,6 +45,11 @@ def trace_columns(
         if not read:
             continue
         is_text = any(texts[column] for column in read)
+        for column, marker in zip(
+            read, () if is_text else _markers(graph, node, len(read)), strict=False
+        ):
+            if np.isfinite(marker):
+                lookups[column].marker = marker
         if node.op_type.startswith("TreeEnsemble"):
             for column in read:
                 lookups[column].split = True
@@ -56,6 +62,21 @@ def trace_columns(
             for column in read:
                 lookups[column].computed_on = node.op_type
     return lookups
+
+
+def _markers(graph: Graph, node: ir.Node, columns: int) -> list[float]:
+    """For each column, the number that a node replaces, if it is an imputer or the test of one."""
+    values: Any = ()
+    if node.op_type == "Imputer":
+        given = attributes_of(node)
+        kind = "int64" if "imputed_value_int64s" in given else "float"
+        values = given.get(f"replaced_value_{kind}", 0)
+    elif node.op_type == "Equal":
+        guides = any(each.op_type in ("Where", "Or") for each in node.outputs[0].consumers())
+        constants = [each for each in map(graph.constant, names(node.inputs)) if each is not None]
+        values = constants[0] if guides and constants else ()
+    markers: list[float] = np.resize(np.array(values, float), columns).tolist()
+    return markers if np.size(values) in (1, columns) else []
 
 
 def _passed_on(

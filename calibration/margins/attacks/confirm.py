@@ -49,7 +49,7 @@ def confirmed_margins(
     Both are NaN for a row where no example was found, or none was confirmed.
     """
     if classifier.preprocessing.has_rules:
-        return ruled_margins(classifier, x, effort)[:2]
+        return ruled_margins(classifier, x, threat.norm_name, effort)[:2]
     rows, logits = _rows(classifier, x, threat)
     if _is_by_columns(classifier, threat):
         return _by_columns(classifier, rows, threat, effort, None)
@@ -67,7 +67,7 @@ def searched_margins(
     neither found an example.
     """
     if classifier.preprocessing.has_rules:
-        margins, examples, could_search = ruled_margins(classifier, x, effort)
+        margins, examples, could_search = ruled_margins(classifier, x, threat.norm_name, effort)
         margins[np.isnan(margins) & could_search] = np.inf
         return margins, examples, np.zeros(len(x), bool)
     others = torch.tensor(anchors)
@@ -118,10 +118,15 @@ def _by_columns(
     columns = Columns.of(threat, rows.x.shape[1])
     examples, found = columnwise_attack(classifier, rows, columns, effort.starts, anchors)
     found &= _changes_class(classifier, rows, examples)
-    margins = columns.length(rows.x.double(), examples.double()).float()
-    return margins.where(found, torch.nan).numpy(), examples.where(
-        found[:, None], torch.nan
-    ).numpy()
+    lengths = columns.length(rows.x.double(), examples.double()).float()
+    margins = lengths.where(found, torch.nan).numpy()
+    nearest = examples.where(found[:, None], torch.nan).numpy()
+    if any(column.marker is not None for column in columns.table):
+        # The model jumps at one number, which only the served search knows to try.
+        theirs, others, _ = ruled_margins(classifier, rows.x.numpy(), threat.norm_name, effort)
+        is_nearer = np.isfinite(theirs) & ~(margins <= theirs)
+        margins[is_nearer], nearest[is_nearer] = theirs[is_nearer], others[is_nearer]
+    return margins, nearest
 
 
 def rows_to_attack(

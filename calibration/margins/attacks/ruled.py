@@ -14,11 +14,13 @@ from guard.verification.slices import finish
 _STARTS_A_RESTART = 5  # Each radius is searched anew, so it gets a share of the effort's starts.
 
 
-def ruled_margins(classifier: Classifier, x: Array, effort: Effort) -> tuple[Array, Array, Array]:
+def ruled_margins(
+    classifier: Classifier, x: Array, norm: str, effort: Effort
+) -> tuple[Array, Array, Array]:
     """Margins and examples, both NaN where none was found, and the rows that could be searched."""
     served, preprocessing = classifier.served, classifier.preprocessing
     restarts = effort.starts // _STARTS_A_RESTART
-    search = ColumnSearch(served, served.imported.spec, preprocessing, "linf", restarts)
+    search = ColumnSearch(served, served.imported.spec, preprocessing, norm, restarts)
     batch = served.imported.tensor(x)
     logits = served(batch)
 

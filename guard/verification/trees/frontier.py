@@ -90,7 +90,7 @@ class Frontier:
         )
 
     def within(self, boxes: Boxes, features: Array) -> Self:
-        """With these `features` cut down to their sets in `boxes`, and the leaves that meet them."""
+        """With these `features` cut down to their sets in `boxes`, and only leaves within them."""
         is_cut = np.isin(np.arange(len(boxes.low)), features)[:, None]
         own, theirs = (
             Boxes(b.low[features], b.high[features], b.bits[features])

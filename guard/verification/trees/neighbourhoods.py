@@ -147,21 +147,21 @@ class RuledBox(Ball):
             meets = self._is_reached(row, y) & self._is_inside(y, boxes, self._tolerances.step > 0)
         if not self._has_formulas:
             return frontier, meets
-        tolerances, x = self._tolerances, self._x[:, row].T
+        tolerances = self._tolerances
         low, high = self._numbers(row, boxes)
         gaps = (boxes.bits[..., :1] & GAP_BIT != 0).any(axis=2).T
-        is_forced = ~(boxes & self.own.take(row)).nonempty().T & ~tolerances.is_derived
-        stays = ~is_forced & (is_forced.sum(axis=1, keepdims=True) >= tolerances.max_changed)
-        parts = (
-            np.where(stays, x, low),
-            np.where(stays, x, high),
-            np.where(stays, np.isnan(x), gaps),
-        )
-        least, most, may_be_gap = tolerances.ranges(x, *parts)
+        x, stays = self._x[:, row].T, self._staying(row, boxes)
+        parts = (np.where(stays, *pair) for pair in ((x, low), (x, high), (np.isnan(x), gaps)))
+        least, most, may_be_gap = tolerances.ranges(np.broadcast_to(x, stays.shape), *parts)
         least, most = np.maximum(least, low), np.minimum(most, high)
         has_value = (least <= most) | (gaps & may_be_gap)
-        meets &= has_value[:, tolerances.is_derived].all(axis=1)
-        meets &= tolerances.may_keep(least, most, may_be_gap)
+        is_possible = has_value[..., tolerances.is_derived].all(axis=2)
+        is_possible &= tolerances.may_keep(least, most, may_be_gap)
+        meets &= is_possible.any(axis=0)
+        counts = is_possible[..., None] & (least <= most)
+        least = least.min(axis=0, where=counts, initial=math.inf)
+        most = most.max(axis=0, where=counts, initial=-math.inf)
+        may_be_gap = may_be_gap.any(axis=0)
         features = np.flatnonzero(tolerances.is_derived & self._cells.forest.ordered)
         if len(features):
             cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
@@ -178,6 +178,21 @@ class RuledBox(Ball):
         elif not tolerances.has_long_steps:
             return y, tolerances.keeps(x.T, y.T), True
         return y, self._is_reached(row, y) & tolerances.keeps(x.T, y.T), self._is_inside(y, boxes)
+
+    def _staying(self, row: Array, boxes: Boxes) -> Array:
+        """[cases, boxes, columns]: the columns that `max_changed` holds still.
+
+        Where one more may change, there is a case for each that formulas read.
+        """
+        tolerances = self._tolerances
+        if self.limit is None:
+            return np.zeros((1, len(row), len(tolerances.names)), bool)
+        is_counted, most = self.limit
+        is_forced = ~(boxes & self.own.take(row)).nonempty().T & is_counted
+        left = most - is_forced.sum(axis=1, keepdims=True)
+        is_chosen = np.flatnonzero(tolerances.in_formulas & is_counted)[:, None, None]
+        is_chosen = is_chosen == np.arange(len(is_counted))
+        return np.asarray(~is_forced & ((left < 1) | ((left == 1) & ~is_chosen)))
 
     def _is_reached(self, row: Array, y: Array) -> Array:
         least, most, gaps = (side[:, row] for side in self._reach)

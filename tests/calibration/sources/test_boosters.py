@@ -9,8 +9,10 @@ import pytest
 import xgboost
 
 import calibration
+from calibration.config import ScoreSettings
 from calibration.inputs.problem import load_problem
 from calibration.sources.native.loading import from_object
+from calibration.workflows.score import score_rows
 from guard import Guard, GuardError
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.folder import read_bundle
@@ -179,12 +181,28 @@ def test_early_stopping_counts_as_it_does_for_the_class_that_saved_the_model(tmp
     assert f"booster[:{model.best_iteration + 1}]" in caplog.text
 
 
-def test_a_value_that_float32_would_carry_over_a_threshold_keeps_its_side():
+def test_a_value_that_float32_would_carry_over_a_threshold_keeps_its_side(tmp_path):
     frame = pd.DataFrame({"rate": np.tile([0.1, 0.2, 0.4, 0.5], 30), "age": np.arange(120) / 7})
     model = lgb().fit(frame, frame["rate"] > 0.3)
     rows = frame.assign(rate=np.tile([0.1, 0.3, 0.4, 0.5], 30))
     assert (model.predict(rows) != model.predict(rows.astype(np.float32))).any()
     verified(model, rows, model.predict, eps=0.1)
+    calibration.calibrate(model, rows, eps=0.1, scale="std", out=tmp_path / "bundle")
+    served = Guard.load(tmp_path / "bundle")
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    scored = score_rows(served, tmp_path / "rows.csv", ScoreSettings())
+    for decisions in (served.predict(served.prepare(rows)).prediction, scored["prediction"]):
+        np.testing.assert_array_equal(decisions, model.predict(rows))
+
+
+def test_an_example_flips_lightgbm_in_the_digits_that_are_written():
+    """Its threshold lies just above 0.3, and the float32 past that is written as 0.3."""
+    frame = pd.DataFrame({"rate": np.tile([0.1, 0.2, 0.4, 0.5], 30), "age": np.arange(120) / 7})
+    model = lgb().fit(frame, frame["rate"] > 0.3)
+    found = calibration.verify(model, frame, eps=0.15)
+    written = pd.DataFrame(found.example[found.confirmed].astype(str).astype(float), None, [*frame])
+    assert len(written) == 60
+    assert (model.predict(written) != found.prediction[found.confirmed]).all()
 
 
 def test_a_file_from_before_xgboost_stored_categories_takes_their_codes(tmp_path):

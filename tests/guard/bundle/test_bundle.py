@@ -89,6 +89,8 @@ def test_the_id_outlasts_an_editor_and_a_copy_but_not_a_change(tmp_path, name):
         (7, "points.npy"),
         ("7-cascade", "points.npy"),
         (8, "photos"),
+        (9, "loans.csv"),
+        ("9-linear", "loans.csv"),
     ],
 )
 def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, table):
@@ -96,6 +98,7 @@ def test_a_stored_bundle_scores_a_table_as_it_did(guard, tmp_path, version, tabl
     assert guard("score", *files, "-o", tmp_path / "now.npz")[0] == 0
     now, then = np.load(tmp_path / "now.npz"), np.load(FIXTURES / f"scores-of-v{version}.npz")
     assert list(now.get("id", ())) == list(then.get("id", ()))
+    assert list(now.get("reasons", ())) == list(then.get("reasons", now.get("reasons", ())))
     for column in ("prediction", "brittle", "margin", "risk", "logit_margin"):
         np.testing.assert_allclose(now[column], then[column], rtol=1e-4, atol=1e-5)
 
@@ -162,7 +165,7 @@ def test_the_probes_are_the_models_logits(linear):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 9}, "format_version is 9.*upgrade"),
+        ({"format_version": 10}, "format_version is 10.*upgrade"),
         ({"scorer": "cascade"}, "band"),
         ({"format_version": 0}, "format_version is 0"),
         ({"format_version": None}, "format_version is missing"),

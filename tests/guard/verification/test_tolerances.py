@@ -5,10 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
+from skl2onnx import to_onnx
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 import calibration
 from calibration.inputs.problem import load_problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
+from guard import Guard
+from guard.detection.coverage import Reason
 from support.graphs import run_onnx, save
 from support.measuring import margins
 from support.tolerances import (
@@ -112,3 +118,43 @@ def test_the_commands_agree_with_enumeration(tmp_path, kind, normalised, formula
 
     found = margins(trial.path, trial.frame, **trial.keywords)
     np.testing.assert_array_equal(found["margin"] <= 1, trial.brittle)
+
+
+def test_a_row_that_breaks_the_tolerances_is_uncovered_and_never_proven(tmp_path):
+    rng = np.random.default_rng(0)
+    file = {"default": "fixed", "columns": {"age": 1, "rate": "10%", "region": "any"}}
+    file |= {"derived": {"mix": "age / rate"}, "constraints": ["rate <= age"]}
+    frame = random_table(rng, file, 120)
+    frame.loc[0, ["rate", "mix"]] = 0  # A division by zero, as a careful pipeline fills it in.
+    path = save(random_trees(rng, frame, 2)[0], tmp_path)
+    keywords = {"tolerances": file, "accept": FALSE_ALARMS}
+    verified = calibration.verify(path, frame, **keywords)
+    assert np.flatnonzero(~verified.proven & ~verified.confirmed).tolist() == [0]
+
+    calibration.calibrate(path, frame, out=tmp_path / "bundle", effort="fast", **keywords)
+    sound = frame[verified.proven].iloc[0]
+    faults = [
+        ({}, 0),
+        ({"rate": 0, "mix": 0}, Reason.UNDEFINED_FORMULA),
+        ({"mix": sound["mix"] * 1.001}, Reason.BROKEN_RELATION),
+        ({"age": 2, "rate": 4, "mix": 0.5}, Reason.BROKEN_RELATION),
+        ({"region_east": 1, "region_west": 1}, Reason.BROKEN_RELATION),
+        ({"age": 9.5, "rate": 2, "mix": 4.75}, Reason.FRACTION),
+        ({"age": 9, "rate": -2, "mix": -4.5}, Reason.OUT_OF_BOUNDS),
+    ]
+    guard = Guard.load(tmp_path / "bundle")
+    verdicts = guard.predict(guard.prepare([dict(sound) | change for change, _ in faults]))
+    assert verdicts.why_uncovered.tolist() == [reason for _, reason in faults]
+    assert verdicts.brittle.tolist() == [False] + [True] * (len(faults) - 1)
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("marker", [0.0, -1.0])
+def test_a_number_that_an_imputer_replaces_is_tried(tmp_path, marker, is_native):
+    """Near the marker the score is far below 0, and the mean that replaces it is far above."""
+    x = np.c_[np.r_[marker + np.arange(1, 11) / 64, np.linspace(50, 60, 20)], np.zeros(30)]
+    model = make_pipeline(SimpleImputer(missing_values=marker), LogisticRegression())
+    model.fit(np.float32(x) + np.float32([0, 0.5]), x[:, 0] > 25)
+    source = model if is_native else save(to_onnx(model, np.float32(x[:1])), tmp_path)
+    found = margins(source, np.float32(x[:10]) + np.float32([0, 0.5]), accept=FALSE_ALARMS)
+    np.testing.assert_allclose(found["margin"], np.arange(1, 11) / 64, rtol=1e-6)
