@@ -161,7 +161,7 @@ class RuledBox(Ball):
         counts = is_possible[..., None] & (least <= most)
         least = least.min(axis=0, where=counts, initial=math.inf)
         most = most.max(axis=0, where=counts, initial=-math.inf)
-        may_be_gap = may_be_gap.any(axis=0)
+        may_be_gap = np.asarray(may_be_gap.any(axis=0))
         features = np.flatnonzero(tolerances.is_derived & self._cells.forest.ordered)
         if len(features):
             cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
