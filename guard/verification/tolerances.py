@@ -75,6 +75,8 @@ class Tolerances:
             np.array([math.inf if cost is None else cost for cost in costs])
             for costs in zip(*((c.category_cost, c.missing_cost) for c in table), strict=True)
         )
+        jumps = np.isfinite(np.minimum(self.category_cost, self.missing_cost))
+        self.may_change = self.can_move | jumps | self.is_derived
         # Complex numbers stand for pairs, which numpy can then look up.
         self._pairs = {n: np.array(c.moves) @ [1, 1j] for n, c in enumerate(table) if c.moves}
         # [2, columns]: the range of the categories, or of the numbers that may fill a gap.

@@ -29,6 +29,9 @@ class Boxes:
     def take(self, index: Array) -> Self:
         return type(self)(*(part.take(index, axis=1) for part in (self.low, self.high, self.bits)))
 
+    def only(self, features: Array | slice) -> Self:
+        return type(self)(self.low[features], self.high[features], self.bits[features])
+
     def __and__(self, other: Self) -> Self:
         low = np.maximum(self.low, other.low)
         high = np.minimum(self.high, other.high)

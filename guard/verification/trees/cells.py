@@ -20,6 +20,8 @@ class Cells:
     A change of exactly the radius, in the decimals that the user typed, is within it.
     """
 
+    searched: Array | slice = slice(None)  # The features that the nodes of a search have.
+
     def __init__(
         self, forest: Forest, preprocessing: Preprocessing, dtype: np.dtype[np.floating]
     ) -> None:

@@ -61,9 +61,9 @@ def leaves_by_tree(left: Array, tree: Array) -> Array:
 
 
 class Leaves:
-    """The box of each leaf, and the leaves that a box can reach."""
+    """The box of each leaf in the `searched` features, and the leaves that a box can reach."""
 
-    def __init__(self, forest: Forest) -> None:
+    def __init__(self, forest: Forest, searched: Array | slice = slice(None)) -> None:
         self.tree = forest.tree[forest.leaves].astype(np.intp)
         self._trees = int(self.tree[-1]) + 1
         self._number = np.zeros(len(forest.left), np.int32)
@@ -74,7 +74,8 @@ class Leaves:
         is_leaf = self._left == np.arange(len(self._left))
         self._cut = np.where(is_leaf, NO_CELL, forest.cut).astype(np.int32)
         self._right_bits = np.where(is_leaf[:, None], np.uint64(0), ~forest.left_bits)
-        self.boxes, self._depth = self._descend(len(forest.columns), is_leaf)
+        boxes, self._depth = self._descend(len(forest.columns), is_leaf)
+        self.boxes = boxes.only(searched)
 
     def __len__(self) -> int:
         return len(self.tree)

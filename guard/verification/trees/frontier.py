@@ -92,10 +92,7 @@ class Frontier:
     def within(self, boxes: Boxes, features: Array) -> Self:
         """With these `features` cut down to their sets in `boxes`, and only leaves within them."""
         is_cut = np.isin(np.arange(len(boxes.low)), features)[:, None]
-        own, theirs = (
-            Boxes(b.low[features], b.high[features], b.bits[features])
-            for b in (boxes, self.leaves.boxes)
-        )
+        own, theirs = boxes.only(features), self.leaves.boxes.only(features)
         meets = (own.take(self.node) & theirs.take(self.leaf)).nonempty().all(axis=0)
         return replace(self, boxes=boxes.where(is_cut, self.boxes)).with_pairs(
             np.flatnonzero(meets)

@@ -58,6 +58,8 @@ class RuledCells(Cells):
         self._span_low = np.where(tolerances.is_listed, -math.inf, tolerances.span[0])[:, None]
         self._missing_cost = tolerances.missing_cost[:, None]
         self._limited = self._limited[~tolerances.is_listed[self._limited]]
+        # Most columns of a wide table are dummies, or fixed.
+        self.searched = np.flatnonzero(tolerances.may_change)
         self._destinations = {}  # For a feature with moves: the bits that each cell can reach.
         for place in self._unordered.tolist():
             if tolerances.columns[place].moves:
@@ -122,14 +124,14 @@ class RuledBox(Ball):
         super().__init__(cells, x, radius, rounded, math.inf)
         self._tolerances = cells.tolerances
         self._has_formulas = cells.tolerances.relations.has_formulas
-        self.tied = cells.tolerances.in_formulas if self._has_formulas else None
+        self.tied = cells.tolerances.in_formulas[cells.searched] if self._has_formulas else None
         self._reach = [side.T for side in cells.tolerances.reach(x.T, radius[:, None], rounded)]
 
     @property
     def limit(self) -> tuple[Array, int] | None:
-        """The features that count as changes, and how many of them may change, if not all."""
+        """The searched features that count as changes, and how many may change, if not all."""
         most = self._tolerances.relations.max_changed
-        return None if most is None else (~self._tolerances.is_derived, most)
+        return None if most is None else (~self._tolerances.is_derived[self._cells.searched], most)
 
     @cached_property
     def own(self) -> Boxes:
@@ -140,7 +142,9 @@ class RuledBox(Ball):
         return self._cells.within(self._x[:, row], *(side[:, row] for side in self._reach))
 
     def narrowed(self, frontier: Frontier) -> tuple[Frontier, Array | bool]:
-        row, boxes = frontier.row, frontier.boxes
+        if not (self._has_formulas or self._tolerances.has_long_steps):
+            return frontier, True
+        row, boxes = frontier.row, self._whole(frontier.row, frontier.boxes)
         meets: Array | bool = True
         if self._tolerances.has_long_steps:  # A box may lie between two steps.
             y = self._cells.nearest(self._x[:, row], boxes)
@@ -162,14 +166,16 @@ class RuledBox(Ball):
         least = least.min(axis=0, where=counts, initial=math.inf)
         most = most.max(axis=0, where=counts, initial=-math.inf)
         may_be_gap = np.asarray(may_be_gap.any(axis=0))
-        features = np.flatnonzero(tolerances.is_derived & self._cells.forest.ordered)
+        searched = self._cells.searched
+        features = np.flatnonzero((tolerances.is_derived & self._cells.forest.ordered)[searched])
         if len(features):
             cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
-            frontier = frontier.within(cells.where(np.asarray(meets)[None], boxes), features)
+            cells = cells.where(np.asarray(meets)[None], boxes)
+            frontier = frontier.within(cells.only(searched), features)
         return frontier, meets
 
     def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array, Array | bool]:
-        tolerances, x = self._tolerances, self._x[:, row]
+        tolerances, x, boxes = self._tolerances, self._x[:, row], self._whole(row, boxes)
         y = self._cells.nearest(x, boxes)
         if self._has_formulas:
             is_range = (boxes.low <= boxes.high).T
@@ -179,15 +185,22 @@ class RuledBox(Ball):
             return y, tolerances.keeps(x.T, y.T), True
         return y, self._is_reached(row, y) & tolerances.keeps(x.T, y.T), self._is_inside(y, boxes)
 
+    def _whole(self, row: Array, boxes: Boxes) -> Boxes:
+        """Some nodes' boxes, with the rows' own cells in the features that are not searched."""
+        whole, searched = self.own.take(row), self._cells.searched
+        whole.low[searched], whole.high[searched] = boxes.low, boxes.high
+        whole.bits[searched] = boxes.bits
+        return whole
+
     def _staying(self, row: Array, boxes: Boxes) -> Array:
         """[cases, boxes, columns]: the columns that `max_changed` holds still.
 
         Where one more may change, there is a case for each that formulas read.
         """
         tolerances = self._tolerances
-        if self.limit is None:
-            return np.zeros((1, len(row), len(tolerances.names)), bool)
-        is_counted, most = self.limit
+        is_counted, most = ~tolerances.is_derived, tolerances.relations.max_changed
+        if most is None:
+            return np.zeros((1, len(row), len(is_counted)), bool)
         is_forced = ~(boxes & self.own.take(row)).nonempty().T & is_counted
         left = most - is_forced.sum(axis=1, keepdims=True)
         is_chosen = np.flatnonzero(tolerances.in_formulas & is_counted)[:, None, None]

@@ -65,7 +65,7 @@ class TreeVerifier:
     ) -> None:
         kind = RuledCells if preprocessing.has_rules else Cells
         self.cells = kind(forest, preprocessing, spec.input.dtype)
-        self._leaves = Leaves(self.cells.forest)
+        self._leaves = Leaves(self.cells.forest, self.cells.searched)
         self._logits = logits
         self._rule = spec.decision
         self._kind = spec.decision.kind
@@ -169,7 +169,7 @@ class TreeVerifier:
         if self._tail is not None:  # The first line guides, and the others bound each sum.
             sums = self._tail.sums[leaf].T
             value = np.vstack([value.mean(axis=0), -sums, sums])
-        numbers = np.arange(len(box))
+        numbers, boxes = np.arange(len(box)), boxes.only(self.cells.searched)
         roots = Frontier(self._leaves, index[box], numbers, boxes.take(box), node, leaf, value)
         if self._tail is not None or not self._kind.is_curved:
             return roots
@@ -205,12 +205,17 @@ class TreeVerifier:
         if not kept.any():
             return []
         frontier = frontier.only(kept)
-        if len(frontier) > 1 and len(frontier.leaf) * len(rows.x) > _VALUES_IN_A_FRONTIER:
+        if (
+            len(frontier) > 1
+            and len(frontier.leaf) * len(frontier.boxes.low) > _VALUES_IN_A_FRONTIER
+        ):
             first = _first_half(frontier.row)
             return [(frontier.only(~first), ranked), (frontier.only(first), ranked)]
         frontier = frontier if ranked else frontier.ranked()
         if isinstance(rows.around, RuledBox) and (limit := rows.around.limit) is not None:
-            sparse = Sparse.of(frontier, rows.around.own.take(frontier.row), *limit)
+            sparse = Sparse.of(
+                frontier, rows.around.own.only(self.cells.searched).take(frontier.row), *limit
+            )
             kept = (sparse.left >= 0) & is_open(frontier, sparse.bounds)
             if not kept.any():
                 return []
