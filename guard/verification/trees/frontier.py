@@ -108,13 +108,10 @@ class Frontier:
             order = order[common.nonempty().all(axis=0)]
         return self.with_pairs(order)
 
-    def split(
-        self, tied: Array | None, cells: Boxes | None = None, chosen: Array | None = None
-    ) -> Split:
+    def split(self, tied: Array | None) -> Split:
         """On the feature over which the best leaves disagree most. They must be `ranked`.
 
         The bound takes the `tied` features as independent, so those go first.
-        A node whose `chosen` feature is not -1 is split on that, at the edge of its row's `cells`.
         """
         starts, firsts, own = self.tree_starts, self.node_starts, self.boxes
         value = self.value[0]
@@ -142,26 +139,16 @@ class Frontier:
         if tied is not None:
             weight[tied] += total[tied] * np.where(agreed, 1e6, 1 / 4)
         feature = weight.argmax(axis=0)
-        if chosen is not None:
-            feature = np.where(chosen < 0, feature, chosen)
 
         side = np.where(up >= down, common.low, common.high)
         side = np.minimum(np.maximum(side, own.low), own.high)
         leaning = Boxes(side, side, own.bits).where(own.low <= own.high, own)
         at = feature, np.arange(len(self))
-        cut = _cut(own, common, at)
-        if cells is not None and chosen is not None:
-            cell = cells.low[at]
-            rises = (cell < own.high[at]) & ((up[at] >= down[at]) | (cell == own.low[at]))
-            cut = np.where(chosen < 0, cut, cell - ~rises)
-        halves = _range_halves(own, at, cut)
+        halves = _range_halves(own, common, at)
         if has_bits:
             weight = excludes[feature[node], np.arange(len(node))]
             weightiest = np.lexsort((-weight, node))[firsts]
-            parted = best.bits[feature, weightiest]
-            if cells is not None and chosen is not None:
-                parted = np.where(chosen[:, None] < 0, parted, cells.bits[at])
-            halves = _bit_halves(halves, own, at, parted)
+            halves = _bit_halves(halves, own, at, best.bits[feature, weightiest])
         return Split(
             agreed=agreed,
             promise=np.add.reduceat(value[starts], firsts) - loss.sum(axis=0),
@@ -210,15 +197,12 @@ def runs(starts: Array, ends: Array) -> tuple[Array, Array]:
     return owner, np.arange(len(owner)) + (ends - sizes.cumsum()).repeat(sizes)
 
 
-def _cut(own: Boxes, common: Boxes, at: tuple[Array, Array]) -> Array:
-    """Midway through the disagreement, or without one, at an edge of what is agreed."""
-    below, above = common.high[at], common.low[at]
-    cut = np.where(above > own.low[at], above - 1, below)
-    return np.where(above > below, below + (above - 1 - below) // 2, cut)
-
-
-def _range_halves(own: Boxes, at: tuple[Array, Array], cut: Array) -> Boxes:
+def _range_halves(own: Boxes, common: Boxes, at: tuple[Array, Array]) -> Boxes:
+    """Cut midway through the disagreement, or without one, at an edge of what is agreed."""
     low, high = own.low[at], own.high[at]
+    below, above = common.high[at], common.low[at]
+    cut = np.where(above > low, above - 1, below)
+    cut = np.where(above > below, below + (above - 1 - below) // 2, cut)
     bits = np.zeros((1, 2 * len(low), own.bits.shape[2]), np.uint64)
     return Boxes(_paired(low, cut + 1), _paired(cut, high), bits)
 

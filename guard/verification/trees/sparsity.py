@@ -53,11 +53,8 @@ class Sparse:
         return type(self)(self.frontier.only(kept), self.own.take(nodes), *parts)
 
     def split(self, tied: Array | None) -> Split:
-        """Where too many columns would gain, on whether the one that gains most changes at all."""
-        is_crowded = (self.gains > 0).sum(axis=0) > self.left
-        split = self.frontier.split(
-            tied, self.own, np.where(is_crowded, self.gains.argmax(axis=0), -1)
-        )
+        """The frontier's own split, with a guess that changes only the columns that gain most."""
+        split = self.frontier.split(tied)
         rank = (-self.gains).argsort(axis=0, kind="stable").argsort(axis=0)
         is_moved = self.is_free & ~(split.guess & self.own).nonempty()
         guess = self.own.where(is_moved & (rank >= self.left), split.guess)
