@@ -20,7 +20,7 @@ def repaired(tolerances: Tolerances, x: Array, y: Array, low: Array, high: Array
     its target. The descent may fail, so the caller checks what it returns.
     """
     y = tolerances.follow(x, y).copy()
-    free = np.flatnonzero(tolerances.in_formulas & tolerances.can_move & ~tolerances.is_listed)
+    free = np.flatnonzero(tolerances.in_formulas & tolerances.may_change & ~tolerances.is_derived)
     if not len(free):
         return y
     left = np.flatnonzero(_violations(tolerances, x, y, low, high).any(axis=-1))
@@ -44,8 +44,9 @@ def _best_move(
         values = np.concatenate(
             [now + (end - now) * _SHARES[::-1] for end in (least, most)], axis=2
         )
-    place = free.repeat(values.shape[2])
+    place, is_number = free.repeat(values.shape[2]), tolerances.can_move & ~tolerances.is_listed
     values = tolerances.on_steps(x[:, 0, place], values.reshape(len(y), -1), place)
+    values = np.where(is_number[place], values, x[:, 0, place])  # Any other is only taken back.
     is_inside = (low[:, 0, place] <= values) & (values <= high[:, 0, place])
     trials = y.repeat(1 + len(place), axis=1)  # The first stays as it is.
     trials[:, 1 + np.arange(len(place)), place] = np.where(is_inside, values, y[:, 0, place])

@@ -14,7 +14,10 @@ from support.graphs import make_model
 
 REGIONS = ["region_east", "region_north", "region_west"]
 FORMULAS = ["age + rate", "age / rate", "debt - age", "rate * debt", "abs(age - 10) * rate"]
-CONSTRAINTS = ["rate <= age", "age + debt >= 4", "rate < 5 or age > 3", "age * rate <= 100"]
+CONSTRAINTS = [
+    *("4 * rate <= age", "age + debt >= 22", "rate < 2 or age > 12", "age * rate <= 20"),
+    "job < 2 or age >= 13",
+]
 _ML = {"domain": "ai.onnx.ml"}
 
 
@@ -25,14 +28,18 @@ def evaluated(formula, columns):
 
 def random_table(rng, file, rows=40):
     """`age` and `debt` are whole, and `debt` has gaps. `rate` has fractions. `job` is a code."""
+    drawn = 50 * rows
     frame = pd.DataFrame(
         {
-            "age": rng.integers(5, 16, rows),
-            "debt": np.where(np.arange(rows) % 5 == 0, np.nan, rng.integers(0, 21, rows)),
-            "rate": rng.integers(2, 10, rows) / 2 + rng.choice([0, 0.1], rows),
-            "job": rng.permutation(np.arange(rows) % 4),
+            "age": rng.integers(5, 16, drawn),
+            "debt": rng.integers(0, 21, drawn).astype(float),
+            "rate": rng.integers(2, 10, drawn) / 2 + rng.choice([0, 0.1], drawn),
+            "job": rng.integers(0, 4, drawn),
         }
     )
+    frame = frame[keeps_the_constraints(file, dict(frame), 0)]
+    frame = frame.groupby("job").head(rows // 4).reset_index(drop=True)
+    frame.loc[::5, "debt"] = np.nan
     regions = rng.permutation(np.arange(rows) % rng.choice([3, 4]))  # The fourth has no column.
     for number, name in enumerate(REGIONS):
         frame[name] = (regions == number).astype(int)
@@ -223,7 +230,7 @@ def keeps_the_constraints(file, columns, slack):
     for formula in file.get("constraints", ()):
         rates = [columns | {"rate": columns["rate"] + way * slack} for way in (-1, 1)]
         holds = np.any([evaluated(formula, each) for each in rates], axis=0)
-        keeps &= holds | (np.isnan(columns["debt"]) & ("debt" in formula))
+        keeps &= holds | (np.isnan(np.asarray(columns["debt"])) & ("debt" in formula))
     return keeps
 
 
