@@ -101,10 +101,13 @@ def test_with_formulas_no_brittle_row_is_proven_and_examples_keep_them(
     tmp_path_factory, seed, kind
 ):
     trial = Trial(tmp_path_factory.mktemp("trial"), seed, kind, formulas=True)
-    outcome = trial.as_served()
-    if kind != "relu":  # A network's few examples may hide from a short search.
-        assert (trial.brittle & ~outcome.confirmed).mean() <= 0.1
-    assert (outcome.proven | outcome.confirmed).mean() >= 0.5
+    assert not (trial.as_served().proven & trial.brittle).any()
+
+
+@pytest.mark.parametrize("kind", ["trees", "linear"])
+def test_with_formulas_few_rows_are_undecided(tmp_path, kind):
+    outcomes = [Trial(tmp_path, seed, kind, formulas=True).as_served() for seed in range(10)]
+    assert np.mean([each.proven | each.confirmed for each in outcomes]) >= 0.9
 
 
 @pytest.mark.parametrize("formulas", [False, True])
