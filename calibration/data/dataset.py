@@ -30,8 +30,8 @@ from guard.tensors import Array
 
 DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Any, Any] | Iterable[Any]
 
-_TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 _ADVICE = {
     (".xlsx", ".xls", ".ods"): "save its sheet as CSV",
     (
@@ -253,9 +253,9 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
         return read_arrays(path, reading, mapped=True)
     if magic.startswith(b"PK\x03\x04") and (advice is None or holds_arrays(path)):
         return read_arrays(path, reading, mapped=False)
-    if magic.startswith(b"PAR1") or suffix in _PARQUET_SUFFIXES:
+    if magic.startswith(b"PAR1") or suffix in PARQUET_SUFFIXES:
         return _read_parquet(path, [path], reading)
-    if suffix in _TEXT_SUFFIXES:
+    if suffix in TEXT_SUFFIXES:
         with needs_extra("data"):
             from calibration.data.tabular.text import read_text
 
@@ -273,7 +273,7 @@ def _read_folder(folder: Path, reading: Reading) -> Source:
         return read_review(folder, files, reading)
     if any(map(is_image, files)):
         return read_images(folder, files, reading)
-    if parts := [each for each in files if each[-1].lower().endswith(_PARQUET_SUFFIXES)]:
+    if parts := [each for each in files if each[-1].lower().endswith(PARQUET_SUFFIXES)]:
         return _read_parquet(folder, [folder.joinpath(*each) for each in parts], reading)
     held = f", only files such as {quote('/'.join(files[0]))}" if files else ""
     raise GuardError(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from calibration.config import DataSettings
-from calibration.data.dataset import Dataset
+from calibration.data.dataset import PARQUET_SUFFIXES, TEXT_SUFFIXES, Dataset
 from calibration.data.folders import visible_files
 from calibration.data.reading import Reading, as_name
 from calibration.data.tabular.columns import read_table
@@ -17,9 +17,6 @@ from guard.bundle.preprocessing import AS_THEY_ARE, Preprocessing
 from guard.errors import GuardError
 from guard.rows.numbers import is_missing, is_number
 from guard.rows.table import Table
-
-_TEXT = (".csv", ".tsv", ".tab", ".txt")
-_PARQUET = (".parquet", ".pq", ".parq")
 
 
 def survey_table(path: Path, settings: DataSettings) -> tuple[Survey, set[str]]:
@@ -48,9 +45,9 @@ def _open(path: Path, reading: Reading) -> Table:
     if not path.exists():
         raise GuardError(f"cannot read {path}: there is no such file; check the path")
     files = [path.joinpath(*each) for each in visible_files(path)] if path.is_dir() else [path]
-    if parts := [file for file in files if file.suffix.lower() in _PARQUET]:
+    if parts := [file for file in files if file.suffix.lower() in PARQUET_SUFFIXES]:
         return read_parquet(path, parts)[0]
-    if path.is_dir() or path.suffix.lower() not in _TEXT:
+    if path.is_dir() or path.suffix.lower() not in TEXT_SUFFIXES:
         raise GuardError(f"{path} is no table; give CSV, TSV or Parquet, with named columns")
     return read_text(path, reading)[0]
 

@@ -8,7 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from calibration.data.dataset import Dataset
-from guard.bundle.preprocessing import FEWEST_PIXELS, Preprocessing
+from calibration.data.tabular.columns import are_named_as_pixels
+from guard.bundle.preprocessing import Preprocessing
 from guard.bundle.relations import OneHot
 from guard.errors import quote
 from guard.tensors import Array
@@ -62,9 +63,7 @@ class Survey:
     @cached_property
     def has_defaults(self) -> bool:
         """Whether defaults follow this data: its columns have names, and are no pixels."""
-        stems = {re.sub("[0-9]+", "", name) for name in self.names}
-        is_numbered = len(self.names) >= FEWEST_PIXELS and len(stems) == 1
-        is_pixels = is_numbered or self.preprocessing.bounds is not None
+        is_pixels = are_named_as_pixels(self.names) or self.preprocessing.bounds is not None
         return self.preprocessing.columns is not None and not is_pixels
 
     def rows(self, stored: Array) -> Array:

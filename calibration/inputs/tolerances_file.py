@@ -137,8 +137,6 @@ def _formula(key: str, text: object, parse: Callable[[str], Formula]) -> Formula
         raise KeyProblem(f"{key} {error}") from error
     if "#" in re.sub("`[^`]+`", "", text):
         raise KeyProblem(f"{key} holds a #; put backticks around a name that has one")
-    if not formula.names:
-        raise KeyProblem(f"{key} reads no column; put backticks around a name that is a number")
     return formula
 
 

@@ -6,15 +6,15 @@ from calibration.models.classifier import Classifier
 from guard.tensors import Array
 from guard.verification.explaining import Explainer, nudged
 from guard.verification.slices import finish
+from guard.verification.tolerances import same
 
 
 def in_data_units(classifier: Classifier, x: Array, changed: Array, decision: Array) -> Array:
     """Like `x`: [rows, features]. NaN for a row that, converted, no longer flips the model."""
     imported = classifier.served.imported
     before, after = (each.reshape(x.shape) for each in (imported.tensor(x), changed))
-    is_same = (before == after) | (np.isnan(before) & np.isnan(after))
     rows = imported.preprocessing.denormalise(changed).reshape(x.shape)
-    rows = np.where(is_same, x, rows.clip(*imported.preprocessing.limits()))
+    rows = np.where(same(before, after), x, rows.clip(*imported.preprocessing.limits()))
     rows = nudged(rows, lambda each: imported.tensor(each).reshape(x.shape), before, after)
     if changed.dtype == np.float64 and not imported.preprocessing.normalises:
         # A report gives each float32 in its fewest digits, which such a model tells from it.

@@ -10,10 +10,11 @@ from calibration.inputs.problem import Problem
 from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.report.explanations import Change, explain
+from calibration.report.explanations import explain
 from calibration.report.templates import image_url
 from calibration.running.proofs import exact_task
 from guard.tensors import Array
+from guard.verification.explaining import Change
 
 _LEAST_SIDE = 4
 

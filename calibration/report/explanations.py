@@ -15,8 +15,13 @@ from calibration.inputs.problem import Problem
 from calibration.margins.gaps import Goal
 from guard.bundle.columns import Column
 from guard.tensors import Array
-from guard.verification.explaining import Change as Change
-from guard.verification.explaining import as_explanation, in_words, of_stored_rows, taken_back
+from guard.verification.explaining import (
+    Change,
+    as_explanation,
+    in_words,
+    of_stored_rows,
+    taken_back,
+)
 from guard.verification.tolerances import Tolerances
 
 _MAX_WEIGHED = 256  # With more changes than this, their sizes rank them.

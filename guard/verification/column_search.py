@@ -15,7 +15,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import ORDERS
+from guard.verification.reach import CLEARANCE, ORDERS, SHORTFALL
 from guard.verification.repair import repaired
 from guard.verification.slices import Work
 from guard.verification.tolerances import Tolerances, same
@@ -24,8 +24,6 @@ _SHARES = (-1, -0.5, 0.5, 1)  # Of the way to each end of a number's range.
 _ROUNDS = 4
 _PLANS = 12
 _RANDOM_PLANS = 64
-_CLEARANCE = 2e-6  # Of the scores' size, so that an example outlasts another batch's rounding.
-_SHORTFALL = 1 - 2.0**-18  # Of a radius that columns share, so that their sum stays within it.
 _VALUES_AT_ONCE = 1 << 18
 
 
@@ -101,7 +99,7 @@ class ColumnSearch:
         is_number &= tolerances.on_steps(own, self._value, place) == self._value
         is_reached &= is_number | tolerances.is_listed[place] | np.isnan(own + self._value)
         options = np.where(np.isnan(self._share), np.where(is_reached, self._value, own), numbers)
-        clearance = _CLEARANCE * np.abs(scores).max(axis=1).clip(2 if self.rule.cutoffs else 1e-3)
+        clearance = CLEARANCE * np.abs(scores).max(axis=1).clip(2 if self.rule.cutoffs else 1e-3)
         decided = self.rule.decide(logits), self.rule.kind.origin(scores), clearance
         return _Rows(
             batch, x, radius, ends, options, *decided, np.zeros(len(x), bool), batch.copy()
@@ -210,7 +208,7 @@ class ColumnSearch:
             (costs**order * m).sum(axis=1, keepdims=True) for m in (~is_number, is_number)
         )
         share = ((radius**order - spent).clip(0) / wanted.clip(1e-300)) ** (1 / order)
-        cut = y.clip(*tolerances.ends(x, costs * share * _SHORTFALL))
+        cut = y.clip(*tolerances.ends(x, costs * share * SHORTFALL))
         return np.where(is_number & (share < 1), cut, y)
 
     def _try(self, rows: _Rows, index: Array, plans: Array) -> Array:

@@ -12,6 +12,10 @@ from guard.tensors import Array
 ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
 # Of the numbers involved: what float32 can lose between data units and the model's, both ways.
 CONVERSION_ERROR = 2.0**-21
+SHORTFALL = 1 - 2.0**-18  # Of eps, so that a length is within it however it is added up.
+# How far a rival must lead, relative to the logits' size, for the change of class to survive
+# another batch size or processor: about 16 roundings of float32.
+CLEARANCE = 2e-6
 _FILLING_STEPS = 12
 
 

@@ -14,7 +14,7 @@ from guard.backends.onnx_runtime import OnnxGraph, runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import ORDERS, Features, steepest_move
+from guard.verification.reach import ORDERS, SHORTFALL, Features, steepest_move
 from guard.verification.slices import Work, finish
 
 RIVALS = 4
@@ -24,7 +24,6 @@ STEPS = 10
 _RIVAL_HOPE = 2.0
 _STEP_HOPE = 0.5
 _MOMENTUM = 0.5
-_SHORTFALL = 1 - 2.0**-18  # Of eps, so that a length is within it however it is added up.
 _VALUES_AT_ONCE = 1 << 16
 
 
@@ -97,7 +96,7 @@ class GradientSteps:
         count = max(1, _VALUES_AT_ONCE // flat.shape[1])
         for start in range(0, len(rows), count):
             some = rows[start : start + count]
-            search = self._start(flat[some], logits[some], eps * _SHORTFALL)
+            search = self._start(flat[some], logits[some], eps * SHORTFALL)
             closed = yield from self._try_rivals(search)
             yield from self._refine(search, closed)
             found[some] = search.found

@@ -1,7 +1,7 @@
 """Telling a table's features from its labels and ids."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -117,9 +117,13 @@ def _may_be_pixels(x: Array, names: tuple[str, ...], reading: Reading) -> bool:
         return x.dtype.kind in "iu" and (reading.white or 0) > AS_THEY_ARE
     if x.dtype != np.uint8:
         return False
+    return reading.has_bundle or are_named_as_pixels(names) or len(reading.row_shape or ()) > 1
+
+
+def are_named_as_pixels(names: Sequence[str]) -> bool:
+    """Whether these are many columns that differ only in a number."""
     stems = {re.sub("[0-9]+", "", name) for name in names}
-    is_numbered = len(names) >= FEWEST_PIXELS and len(stems) == 1
-    return reading.has_bundle or is_numbered or len(reading.row_shape or ()) > 1
+    return len(names) >= FEWEST_PIXELS and len(stems) == 1
 
 
 def _labels(table: Table, column: int, decimal: str | None) -> Array:

@@ -24,10 +24,8 @@ from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from calibration.models.devices import exact_on
 from guard.tensors import Array
+from guard.verification.reach import CLEARANCE
 
-# How far a rival must lead, relative to the logits' size, for the change of class to survive
-# another batch size or processor: about 16 roundings of float32.
-_CLEARANCE = 2e-6
 # An example that ONNX Runtime does not confirm is pushed this much farther, in turn.
 _NUDGES = (0, 1e-4, 1e-3, 1e-2, 1e-1, 1)
 # Where logits move in steps, farther need not be better, so there are more tries.
@@ -138,7 +136,7 @@ def rows_to_attack(
     size = served.abs().amax(1).clamp(min=2 if classifier.rule.cutoffs else 1e-3)
     # A float16 model rounds far more than our float32 copy of it, and that must be cleared too.
     disagreement = (logits.cpu() - served).abs().amax(1)
-    clearance = torch.maximum(_CLEARANCE * size, 2 * disagreement)
+    clearance = torch.maximum(CLEARANCE * size, 2 * disagreement)
     # Where logits move in steps, a search that aimed at less would stop at a tie.
     clearance.clamp_(min=classifier.quantisation_step / 2)
     space = Space.of(threat)

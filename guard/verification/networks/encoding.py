@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from guard.tensors import Array
+from guard.verification.tolerances import same
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +38,3 @@ class Encoding:
         """Its place in the network's input."""
         found = np.flatnonzero((self.column == column) & same(self.value, value) & self.answered)
         return len(self.listed) + int(found[0]) if len(found) else None
-
-
-def same(first: Array, second: Array | float) -> Array:
-    equal: Array = (first == second) | (np.isnan(first) & np.isnan(second))
-    return equal

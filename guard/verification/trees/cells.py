@@ -140,7 +140,7 @@ class Cells:
             y[some] = np.take_along_axis(values, best, axis=2)[..., 0]
             has_value[some] = allowed.any(axis=2)
         has_gap = boxes.bits[..., 0] & GAP_BIT != 0
-        return np.where(self._prefers_gap(x, y, boxes, has_gap) | ~has_value, math.nan, y)
+        return np.where(self._prefers_gap(x, y, has_gap) | ~has_value, math.nan, y)
 
     def costs(self, x: Array, y: Array, features: Array | slice = slice(None)) -> Array:
         """Of each feature's change, in the norm's units. `features` says which each line is."""
@@ -167,7 +167,7 @@ class Cells:
         """The same for the unordered features' cells, and the allowed cells that hold one."""
         return values, allowed
 
-    def _prefers_gap(self, x: Array, y: Array, boxes: Boxes, has_gap: Array) -> Array:
+    def _prefers_gap(self, x: Array, y: Array, has_gap: Array) -> Array:
         return np.asarray(has_gap & (self.costs(x, np.full_like(x, math.nan)) < self.costs(x, y)))
 
     def _ends(self, x: Array, radius: Array, rounded: bool = False) -> tuple[Array, Array]:

@@ -104,7 +104,7 @@ class RuledCells(Cells):
             allowed = allowed & (self._listed[0] <= values) & (values <= self._listed[1])
         return values, allowed
 
-    def _prefers_gap(self, x: Array, y: Array, boxes: Boxes, has_gap: Array) -> Array:
+    def _prefers_gap(self, x: Array, y: Array, has_gap: Array) -> Array:
         """Any change is as good as another, if it is allowed. A step may overshoot its box."""
         if not self.tolerances.has_long_steps:
             return np.asarray(has_gap & np.isnan(x))
