@@ -38,19 +38,38 @@ def random_forest(rng, features, outputs, modes=MODES[:4], trees=5, depth=3, sca
 
     for tree in range(trees):
         grow(tree, 0, depth)
-    attributes = {f"nodes_{key}": [node[key] for node in nodes] for key in nodes[0]}
-    for key, values in zip(
-        ("treeids", "nodeids", "ids", "weights"), zip(*leaves, strict=True), strict=True
-    ):
-        attributes[f"target_{key}"] = values
     scaler = {"offset": [float(scaled)] * features, "scale": [-2.0 if scaled else 1.0] * features}
     operators = [
         helper.make_node("Scaler", ["x"], ["z"], **scaler, **_ML),
-        helper.make_node(
-            "TreeEnsembleRegressor", ["z"], ["y"], n_targets=outputs, **attributes, **_ML
-        ),
+        ensemble_node("z", nodes, leaves, outputs),
     ]
-    model = make_model(operators, ["N", features], ["N", outputs])
+    return ml_model(operators, features, outputs)
+
+
+def stumps(features, mode, splits):
+    """One tree for each split: its feature, its threshold, and its leaves if true and if false."""
+    nodes, leaves = [], []
+    for tree, (feature, value, if_true, if_false) in enumerate(splits):
+        node = {"treeids": tree, "featureids": feature, "values": float(value)}
+        leaf = node | {"modes": "LEAF", "truenodeids": 0, "falsenodeids": 0}
+        nodes.append(node | {"nodeids": 0, "modes": mode, "truenodeids": 1, "falsenodeids": 2})
+        nodes += [leaf | {"nodeids": 1}, leaf | {"nodeids": 2}]
+        leaves += [(tree, 1, 0, float(if_true)), (tree, 2, 0, float(if_false))]
+    return ml_model([ensemble_node("x", nodes, leaves, 1)], features, 1)
+
+
+def ensemble_node(source, nodes, leaves, outputs, **attributes):
+    """Trees from `source` to "y". A leaf is a tree, a node, an output and a weight."""
+    attributes |= {f"nodes_{key}": [node[key] for node in nodes] for key in nodes[0]}
+    keys = ("treeids", "nodeids", "ids", "weights")
+    attributes |= {f"target_{k}": v for k, v in zip(keys, zip(*leaves, strict=True), strict=True)}
+    return helper.make_node(
+        "TreeEnsembleRegressor", [source], ["y"], n_targets=outputs, **attributes, **_ML
+    )
+
+
+def ml_model(operators, features, outputs, **constants):
+    model = make_model(operators, ["N", features], ["N", outputs], **constants)
     model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
     return model
 

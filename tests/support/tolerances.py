@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from onnx import helper
 
-from support.graphs import make_model
+from support.forests import ensemble_node, ml_model
 
 REGIONS = ["region_east", "region_north", "region_west"]
 FORMULAS = ["age + rate", "age / rate", "debt - age", "rate * debt", "abs(age - 10) * rate"]
@@ -110,15 +110,9 @@ def random_trees(rng, frame, outputs, trees=6, depth=3):
 
     for tree in range(trees):
         grow(tree, 0, depth)
-    attributes = {f"nodes_{key}": [node[key] for node in nodes] for key in nodes[0]}
-    keys = ("treeids", "nodeids", "ids", "weights")
-    attributes |= {f"target_{k}": v for k, v in zip(keys, zip(*leaves, strict=True), strict=True)}
-    attributes["base_values"] = _lead(rng, outputs).tolist()
-    operator = helper.make_node(
-        "TreeEnsembleRegressor", ["x"], ["y"], n_targets=outputs, **attributes, **_ML
-    )
+    operator = ensemble_node("x", nodes, leaves, outputs, base_values=_lead(rng, outputs).tolist())
     cuts = [node["values"] for node in nodes if node["featureids"] == 2]
-    return _with_ml([operator], frame, outputs), np.float32(cuts)
+    return ml_model([operator], frame.shape[1], outputs), np.float32(cuts)
 
 
 def random_network(rng, frame, outputs, hidden=0):
@@ -138,18 +132,12 @@ def random_network(rng, frame, outputs, hidden=0):
         nodes.append(helper.make_node("Relu", ["z"], ["h"]))
         nodes.append(helper.make_node("MatMul", ["h", "v"], ["y"]))
     weights = {name: np.float32(each) for name, each in weights.items()}
-    return _with_ml(nodes, frame, outputs, **weights), np.float32([])
+    return ml_model(nodes, frame.shape[1], outputs, **weights), np.float32([])
 
 
 def _lead(rng, outputs):
     """A head start for one class, so that about half of the rows are robust."""
     return np.eye(outputs)[0] * rng.uniform(0, 7)
-
-
-def _with_ml(nodes, frame, outputs, **constants):
-    model = make_model(nodes, ["N", frame.shape[1]], ["N", outputs], **constants)
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
-    return model
 
 
 def _range(entry, value):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from onnx import helper
 
 import calibration
 from calibration.config import CalibrateSettings, ProblemSettings, VerifySettings
@@ -22,7 +21,8 @@ from guard import GuardError
 from guard.bundle.columns import Tolerance
 from guard.bundle.relations import OneHot
 from support.bundles import PLAIN
-from support.graphs import linear_model, make_model, save
+from support.forests import stumps
+from support.graphs import linear_model, save
 from support.outside import ROOT
 from support.tables import applicants, scorecard
 
@@ -70,26 +70,7 @@ def linear_for(frame, folder):
 
 def stump(folder, width, feature, mode="BRANCH_EQ", values=(1, 3)):
     """Two trees that each test `feature`."""
-    trees = helper.make_node(
-        "TreeEnsembleRegressor",
-        ["x"],
-        ["y"],
-        domain="ai.onnx.ml",
-        n_targets=1,
-        nodes_treeids=[0] * 3 + [1] * 3,
-        nodes_nodeids=[0, 1, 2] * 2,
-        nodes_featureids=[feature] * 6,
-        nodes_values=np.repeat(values, 3).astype(float).tolist(),
-        nodes_modes=[mode, "LEAF", "LEAF"] * 2,
-        nodes_truenodeids=[1, 0, 0] * 2,
-        nodes_falsenodeids=[2, 0, 0] * 2,
-        target_treeids=[0, 0, 1, 1],
-        target_nodeids=[1, 2] * 2,
-        target_ids=[0] * 4,
-        target_weights=[3.0, -1.0] * 2,
-    )
-    model = make_model([trees], ["N", width], ["N", 1])
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    model = stumps(width, mode, [(feature, value, 3, -1) for value in values])
     return save(model, folder, "trees.onnx")
 
 

@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 import tritonclient.grpc as triton
 import tritonclient.http as triton_http
-from onnx import helper
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import calibration
@@ -19,7 +18,8 @@ from guard import Client, Guard, GuardError
 from guard.rows.records import Spelling
 from guard.server.core.actions.review_reasons import Reasoner, Reasons
 from support.bundles import PLAIN
-from support.graphs import linear_model, make_model, random_rows, run_onnx, save
+from support.forests import stumps
+from support.graphs import linear_model, random_rows, run_onnx, save
 from support.rest import REST, MockRestUpstream, outputs_of, send
 from support.running import eventually, serving, triton_input
 from support.tables import applicants, logit
@@ -44,27 +44,7 @@ V1, V2 = "/v1/models/loans:predict", "/v2/models/loans/infer"
 
 def trees():
     """Its logit is positive from an age of 30 and a debt of 5.5 on. The rooms do too little."""
-    splits = helper.make_node(
-        "TreeEnsembleRegressor",
-        ["x"],
-        ["y"],
-        domain="ai.onnx.ml",
-        n_targets=1,
-        nodes_treeids=np.arange(3).repeat(3).tolist(),
-        nodes_nodeids=[0, 1, 2] * 3,
-        nodes_featureids=np.arange(3).repeat(3).tolist(),
-        nodes_values=np.repeat([29.5, 5.5, 2.5], 3).tolist(),
-        nodes_modes=["BRANCH_LT", "LEAF", "LEAF"] * 3,
-        nodes_truenodeids=[1, 0, 0] * 3,
-        nodes_falsenodeids=[2, 0, 0] * 3,
-        target_treeids=np.arange(3).repeat(2).tolist(),
-        target_nodeids=[1, 2] * 3,
-        target_ids=[0] * 6,
-        target_weights=[-3.0, 1, -3, 1, 0, 0.1],
-    )
-    model = make_model([splits], ["N", 3], ["N", 1])
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
-    return model
+    return stumps(3, "BRANCH_LT", [(0, 29.5, -3, 1), (1, 5.5, -3, 1), (2, 2.5, 0, 0.1)])
 
 
 @pytest.fixture(scope="module")
