@@ -73,6 +73,7 @@ class Dataset:
     texts: Texts = ()  # The model's, as in `Schema`.
     unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
     reference: Array | None = None  # As in `Part`.
+    segments: Mapping[str, Array] = field(default_factory=dict)  # Likewise.
     accepted: tuple[str, ...] = ()  # The checks that reading it failed, and --accept let pass.
     is_image_files: bool = False
     is_flagged: bool = False  # It holds only inputs that a server flagged.
@@ -124,6 +125,7 @@ class Dataset:
             numbers=self.numbers[index],
             labels=None if self.labels is None else self.labels[index],
             reference=None if self.reference is None else self.reference[index],
+            segments={name: each[index] for name, each in self.segments.items()},
             identifiers={name: each[index] for name, each in self.identifiers.items()},
         )
 
@@ -173,6 +175,7 @@ def load_dataset(
         texts=reading.texts if source.is_table or source.capture is not None else (),
         unknown_texts=part.unknown_texts,
         reference=part.reference,
+        segments=part.segments,
         accepted=source.accepted,
         is_image_files=source.is_image_files,
         is_flagged=source.is_flagged,
@@ -196,6 +199,8 @@ def _check_flags(source: Source, reading: Reading) -> None:
         )
     if not source.is_table and reading.reference_column is not None:
         raise GuardError("--reference-column is for a table; leave it out")
+    if not source.is_table and reading.segments:
+        raise GuardError("--segments names a table's columns; leave it out, or give a table")
     if reading.since is not None and source.capture is None:
         raise GuardError("--since is for a capture, and other data has no days; leave it out")
 

@@ -34,6 +34,7 @@ class Reading(Schema):
     id_column: str | None = None
     reference_column: str | None = None
     drop_columns: tuple[str, ...] = ()
+    segments: tuple[str, ...] = ()  # Columns to report by. The model may take them or not.
     decimal: str | None = None
     encoding: str | None = None
     since: date | None = None  # A capture's first day.
@@ -59,6 +60,7 @@ class Reading(Schema):
             id_column=None if identity is None else str(identity),
             reference_column=None if reference is None else str(reference),
             drop_columns=names_in(options.get("drop_columns")),
+            segments=names_in(options.get("segments")),
             decimal=options.get("decimal"),
             encoding=options.get("encoding"),
             since=None if since is None else first_day(since, datetime.now(UTC)),
@@ -108,6 +110,8 @@ class Part:
     lines: Array | None = None  # In a text file.
     unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
     reference: Array | None = None  # The model of record's answers: float64, or text.
+    # By heading: float64 with NaN for a missing value, or else text, where that is empty.
+    segments: Mapping[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

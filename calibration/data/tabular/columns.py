@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
         dropped = find_columns(reading.drop_columns, table.headings)
         reference = _column(table, reading.reference_column, None)
         taken = {label, given_id, reference, *dropped}
+        segments = find_columns(reading.segments, table.headings)
+        taken |= _not_features(table, reading, taken, segments)
         features = feature_columns(table, reading, taken, label is not None)
         labels = None if label is None else _labels(table, label, reading.decimal)
     others = [n for n in range(len(table.headings)) if n not in (*features, label, reference)]
@@ -61,6 +63,7 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
             lines=None if table.file is None else some.places,
             unknown_texts=unknown,
             reference=None if reference is None else _reference(some, reference, reading.decimal),
+            segments={as_name(table.headings[n]): _values(some, n, reading) for n in segments},
         )
 
     return Source(
@@ -95,6 +98,24 @@ def _column(table: Table, given: str | None, usual: str | None) -> int | None:
         return None if usual is None else find_columns([usual], table.headings)[0]
     except GuardError:
         return None
+
+
+def _not_features(
+    table: Table, reading: Reading, taken: set[int | None], segments: list[int]
+) -> set[int]:
+    """The `segments`, where the model has no names and its width leaves out exactly those."""
+    left = {n for n in range(len(table.headings)) if n not in taken and not table.is_index(n)}
+    are_extra = not reading.columns and len(left - set(segments)) == reading.features
+    return set(segments) if are_extra else set()
+
+
+def _values(table: Table, column: int, reading: Reading) -> Array:
+    """A column as `Part.segments` has it. Numbers that are typed as categories are text."""
+    if table.cells.categories(column) is None and column not in table.categories:
+        with suppress(GuardError):
+            return read_numbers(table, [column], reading.decimal)[:, 0].astype(np.float64)
+    values = table.cells.values(column)
+    return text_array("" if each is None or each != each else as_name(each) for each in values)
 
 
 def _id_column(table: Table, others: list[int], dropped: list[int]) -> int | None:
