@@ -54,6 +54,7 @@ NORM_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 EFFORTS = ("fast", "standard", "thorough")
 _EPS_UNTIL_CHOSEN = 1e-6
 _COLUMN_FLAGS = ("scale", "feature_bounds", "freeze", "integer", "categorical", "may_be_missing")
+_SEGMENTS = "Give the flagged share and the recall for each value, or band, of these columns."
 
 
 def _within(remedy: str, **limits: Any) -> msgspec.Meta:
@@ -414,6 +415,7 @@ class CalibrateSettings(EpsSettings):
     report_examples: _Examples = recorded(
         "Rows of your data that the page beside the bundle shows.", default=6
     )
+    segments: Names = recorded(_SEGMENTS, "COL,...", default=())
     max_nodes: _Nodes = recorded("A served row's budget for a tree proof.", default=1000)
     prove: _Count = recorded(
         "Try proofs on N random rows of a network, for the report. Trees always get them.",
@@ -513,6 +515,7 @@ class AuditSettings(RunSettings):
     prove: _Count = setting(
         "Try proofs on N random rows of a network. Trees always get them.", default=0
     )
+    segments: Names = setting(_SEGMENTS, "COL,...", default=())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -527,6 +530,7 @@ class CompareSettings(RunSettings):
     report_examples: _Examples = setting(
         "Rows of your data that the page shows of each kind. 0 keeps all data out of it.", default=6
     )
+    segments: Names = setting(_SEGMENTS, "COL,...", default=())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,18 @@
-"""An audit as words, as JSON and as Prometheus metrics."""
+"""An audit as words, as a page, as JSON and as Prometheus metrics."""
 
 import json
 import textwrap
 from dataclasses import asdict
+from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from calibration.audit.run import Audit
 from calibration.audit.tally import MAX_LEFT_OUT_RATIO
+from calibration.report import segments
+from calibration.report.gates import gate_text
+from calibration.report.templates import TEMPLATES
+from calibration.stats.segments import Interval, with_segments_last
 from guard.bundle.manifest import VERIFIED
 from guard.capture.audits import PREFIX, TIMESTAMP
 
@@ -15,6 +20,21 @@ FORMAT_VERSION = 1
 
 
 def to_text(audit: Audit) -> str:
+    closing = [*_conclusions(audit), *(f"Gate {gate_text(gate)}." for gate in audit.gates)]
+    paragraphs = (textwrap.fill(text, 96) for text in closing)
+    return "\n\n".join(["\n".join(_figures(audit)), *segments.summary(audit), *paragraphs])
+
+
+def to_page(audit: Audit) -> str:
+    """One self-contained HTML page. It holds no row of the data."""
+    return TEMPLATES.get_template("audit.html").render(
+        audit=audit,
+        created=datetime.fromtimestamp(audit.timestamp, UTC).isoformat(),
+        sentences=[" ".join(_figures(audit)), *_conclusions(audit)],
+    )
+
+
+def _figures(audit: Audit) -> list[str]:
     tally = audit.by_input
     attack = f"the {audit.effort} attack" if audit.triage is None else "the attack described below"
     attack = attack if audit.method == "attack" else audit.method
@@ -39,15 +59,20 @@ def to_text(audit: Audit) -> str:
         "{:,} rows are damaged or of an earlier shape, and were left out.": audit.unreadable_rows,
         "{:,} rows match those that calibration used, and were left out.": audit.calibration_rows,
     }
-    figures += [note.format(count) for note, count in notes.items() if count]
+    return figures + [note.format(count) for note, count in notes.items() if count]
+
+
+def _conclusions(audit: Audit) -> list[str]:
     paragraphs = [*([] if audit.proofs is None else [str(audit.proofs)]), _verdict(audit)]
     if audit.triage is not None:
         paragraphs.insert(0, f"{audit.triage} --full skips none.")
-    return "\n\n".join(["\n".join(figures), *(textwrap.fill(text, 96) for text in paragraphs)])
+    return paragraphs
 
 
 def to_json(audit: Audit) -> str:
-    fields = asdict(audit)
+    fields = with_segments_last(asdict(audit))
+    if not audit.gates:
+        del fields["gates"]
     kind = {"format": "margin-guard-audit", "format_version": FORMAT_VERSION}
     return json.dumps(kind | fields.pop("verdict") | fields.pop("by_input") | fields)
 
@@ -87,13 +112,40 @@ def to_metrics(audit: Audit) -> bytes:
             tally.false_positive_rate_interval,
         ),
     ]
-    for name, kind, estimate, (low, high) in shares:
+    for name, kind, estimate, interval in shares:
         text = f"The share of {kind} that were flagged, with its 95% interval."
         gauge = Gauge(PREFIX + name, text, [*ours, "bound"], registry=registry)
-        for bound, share in (("low", low), ("estimate", estimate), ("high", high)):
-            if share is not None:
-                gauge.labels(**ours, bound=bound).set(share)
+        _set_share(gauge, ours, estimate, interval)
+    if audit.segments:
+        _add_segments(audit, registry, ours)
     return generate_latest(registry)
+
+
+def _add_segments(audit: Audit, registry: CollectorRegistry, ours: dict[str, str]) -> None:
+    def gauge(name: str, text: str, *labels: str) -> Gauge:
+        names = [*ours, "column", *labels, "bound"]
+        text = f"{text}, with its 95% interval."
+        return Gauge(f"{PREFIX}segment_{name}_ratio", text, names, registry=registry)
+
+    gaps = gauge("gap", "The highest flagged share of a segment less the lowest")
+    flagged = gauge("flagged", "The share of a segment's requests that were flagged", "segment")
+    recall = gauge("recall", "The share of its brittle requests that were flagged", "segment")
+    for column, gap in audit.segment_gaps.items():
+        if gap is not None:
+            _set_share(gaps, ours | {"column": column}, gap.gap, gap.interval)
+        for name, each in audit.segments[column].items():
+            labels = ours | {"column": column, "segment": name}
+            _set_share(flagged, labels, each.flagged_ratio, each.flagged_ratio_interval)
+            _set_share(recall, labels, each.recall, each.recall_interval)
+
+
+def _set_share(
+    gauge: Gauge, labels: dict[str, str], estimate: float | None, interval: Interval | None
+) -> None:
+    low, high = interval or (None, None)
+    for bound, share in (("low", low), ("estimate", estimate), ("high", high)):
+        if share is not None:
+            gauge.labels(**labels, bound=bound).set(share)
 
 
 def _share(estimate: float | None, interval: tuple[float, float]) -> str:
@@ -129,6 +181,8 @@ def _verdict(audit: Audit) -> str:
                 "uncovered, so the promise says nothing of much of this traffic. The server's "
                 "guard_uncovered_predictions_total has the reasons."
             )
+        case "gate":
+            return "Failed: a gate did not pass. Nothing here refutes the promise itself."
         case "left_out":
             return (
                 f"Inconclusive: over {MAX_LEFT_OUT_RATIO:.0%} of the rows were left out, so the "

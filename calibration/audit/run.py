@@ -1,6 +1,7 @@
 """An audit from start to end: flag the rows as the server does, attack them, and compare."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,21 +13,26 @@ from calibration.audit.trees import settle_trees
 from calibration.checks import enforce
 from calibration.config import AuditSettings
 from calibration.data.captures import EmptyCaptureError
-from calibration.data.dataset import Dataset, load_dataset
+from calibration.data.dataset import Dataset
+from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.problem import bundle_problem
+from calibration.inputs.segments import group_columns, load_with_segments
 from calibration.inputs.sorted_limit import check_limit
 from calibration.inputs.verifiers import check_provable
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.memory import naming_lack_of_memory
 from calibration.progress import counted
+from calibration.report.gates import AUDIT_GATES, SEGMENT_GAP, check_limits, run_gates
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.proofs import has_tree_proofs, proof_figures
 from calibration.running.provenance import row_digests
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.stats.proofs import ProofFigures
+from calibration.stats.segments import BySegment, JudgedRows, measure_segments
 from calibration.stats.triage import Triage
 from guard.bundle.folder import Bundle, read_bundle, served_name
+from guard.bundle.gates import Gate
 from guard.bundle.manifest import Manifest
 from guard.predictor import Guard, Predictor
 from guard.rows.schema import Schema
@@ -34,7 +40,7 @@ from guard.tensors import Array
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(BySegment):
     model: str
     calibration_id: str
     scorer: str
@@ -53,19 +59,22 @@ class Audit:
     triage: Triage | None  # None where every row got the full attack, or for trees was verified.
     method: str  # By which rows were found brittle: attack, or branch and bound.
     proofs: ProofFigures | None  # Of distinct inputs: all for trees, and --prove N for a network.
+    gates: list[Gate]
 
 
 @naming_lack_of_memory()
-def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
+def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, float]) -> Audit:
     """Measure the recall of the bundle at `path` on `data`, which is usually a capture."""
+    check_limits(limits, AUDIT_GATES, has_labels=False, has_segments=bool(settings.segments))
     place = Place(settings.device, settings.ray)
     bundle = read_bundle(path)
     seen = CalibrationRows.read(bundle.folder or path)  # Before a new bundle can take its place.
+    edges = BaseConfig.read(path).record.segment_edges if settings.segments else {}
     schema = Schema.of_bundle(bundle.manifest.preprocessing, bundle.manifest.model.input_map)
     reading = settings.reading.for_bundle(schema)
     dataset = None
     try:
-        dataset = load_dataset(data, settings.limit, reading)
+        dataset = load_with_segments(data, settings.limit, reading)
         capture, left_out = dataset.capture, dataset.left_out
     except EmptyCaptureError as error:
         capture, left_out = error.header, error.left_out
@@ -76,6 +85,7 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     effort = settings.effort or manifest.effort
 
     flagged = brittle = in_doubt = distinct = np.zeros(0, bool)
+    first_copy = np.zeros(0, int)
     calibration_rows = 0
     masked = False
     triage = proofs = None
@@ -100,7 +110,8 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
             else:
                 margins = _attack(work, manifest, effort, settings.full)
                 bounds, triage, masked = margins.bounds, margins.triage, margins.masked
-            distinct = work.first_copies() == np.arange(len(dataset))
+            first_copy = work.first_copies()
+            distinct = first_copy == np.arange(len(dataset))
             index = np.flatnonzero(distinct)
             proofs = proof_figures(work, manifest, bounds, index, flagged[index], settings.prove)
         brittle = bounds.brittle(manifest.eps)
@@ -111,6 +122,15 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
     doubt: Cause | None = None
     if seen is None or masked:
         doubt = "calibration_unknown" if seen is None else "gradient_masking"
+    columns = dict.fromkeys(settings.segments, np.zeros(0)) if dataset is None else dataset.segments
+    by_segment = measure_segments(
+        group_columns(columns, manifest.preprocessing, first_copy, edges),
+        JudgedRows(flagged, brittle, first_copy),
+    )
+    gates = run_gates(limits, {SEGMENT_GAP: by_segment.widest_gap}, None)
+    verdict = decide(by_input, by_request, left_out, manifest.guarantee, doubt)
+    if verdict.outcome != "failed" and not all(gate.passed for gate in gates):
+        verdict = replace(verdict, outcome="failed", cause="gate")
     return Audit(
         model=settings.name or (served_name(path) if capture is None else capture.model),
         calibration_id=bundle.manifest.calibration_id,
@@ -119,7 +139,7 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
         eps=manifest.eps,
         effort=effort,
         timestamp=time.time(),
-        verdict=decide(by_input, by_request, left_out, manifest.guarantee, doubt),
+        verdict=verdict,
         by_input=by_input,
         by_request=by_request,
         not_found_rows=int(in_doubt[distinct].sum()),
@@ -130,6 +150,8 @@ def audit(path: Path, data: Path, settings: AuditSettings) -> Audit:
         triage=triage,
         method=method,
         proofs=proofs,
+        gates=gates,
+        **vars(by_segment),
     )
 
 

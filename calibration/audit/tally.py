@@ -19,6 +19,7 @@ Cause: TypeAlias = Literal[
     "too_few_rows",
     "calibration_unknown",
     "gradient_masking",
+    "gate",
 ]
 
 MAX_LEFT_OUT_RATIO = 0.05

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import calibration
-from calibration.cli.gates import exit_if_failed, gate_options, take_limits
+from calibration.cli.gates import SEGMENT_GATE, exit_if_failed, gate_options, take_limits
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import CalibrateSettings
 from guard.bundle.folder import PAGE, beside
@@ -18,6 +18,7 @@ _GATES = {
     "max_brittle_ratio": "more of all rows are brittle",
     "min_tau": "the scorer's Kendall's tau is lower",
     "min_robust_accuracy": "robust accuracy is lower",
+    **SEGMENT_GATE,
 }
 
 

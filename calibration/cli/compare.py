@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from calibration.cli.gates import exit_if_failed, gate_options, take_limits
+from calibration.cli.gates import SEGMENT_GATE, exit_if_failed, gate_options, take_limits
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import CompareSettings
 from guard.errors import needs_extra
@@ -17,6 +17,7 @@ _GATES = {
     "max_flagged_increase": "the flagged share rises by more",
     "max_accuracy_drop": "accuracy falls by more",
     "max_robust_accuracy_drop": "robust accuracy falls by more",
+    **SEGMENT_GATE,
 }
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from calibration.cli.values import number
-from calibration.report.gates import gate_text
+from calibration.report.gates import SEGMENT_GAP, gate_text
 from guard.bundle.gates import Gate, gate_flag
 
+SEGMENT_GATE = {SEGMENT_GAP: "the flagged shares of two segments differ by more"}
 _GATE_FAILED = 1
 
 _Command = Callable[..., None]

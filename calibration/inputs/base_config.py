@@ -49,6 +49,7 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)
     budget: float = 3.0
     class_names: tuple[str, ...] | None = None
+    segment_edges: dict[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import numpy as np
 from torch import nn
 
 from calibration.config import ProblemSettings
-from calibration.data.dataset import Dataset, DataSource, load_dataset
+from calibration.data.dataset import Dataset, DataSource
 from calibration.graph.bundled import bundled_file
 from calibration.graph.importing import OnnxFile, describe, read_onnx
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.native import check_codes, native_file, spelt_as_in
+from calibration.inputs.segments import load_with_segments
 from calibration.sources import torch_module
 from calibration.sources.hugging_face import INPUT, OUTPUT, Pretrained
 from calibration.sources.native.table import NativeModel
@@ -35,6 +36,7 @@ def open_both(
     reading = settings.reading if base is None else base.reading(settings.reading)
     if base is not None:  # eps is inherited, and with it the units that it is in.
         reading = replace(reading, white=white_of(base.manifest.preprocessing), has_bundle=True)
+    inherited = () if base is None else base.record.settings.get("segments", ())
 
     def with_data(file: OnnxFile, names: tuple[str, ...] | None = None) -> tuple[OnnxFile, Dataset]:
         row_shape, input_map = file.encoder.row_shape, file.encoder.input_map
@@ -49,7 +51,7 @@ def open_both(
             in_float64=file.encoder.datatype == "FP64",
         )
         try:
-            dataset = load_dataset(data, settings.limit, fitting)
+            dataset = load_with_segments(data, settings.limit, fitting, inherited)
         except GuardError as error:
             if input_map.columns or not input_map.is_joined:
                 raise
@@ -83,7 +85,7 @@ def open_both(
         opened, reading = opened.module, replace(reading, framing=framing)
     elif not isinstance(opened, nn.Module):
         reading = replace(reading, row_shape=torch_module.row_shape(opened))
-    dataset = load_dataset(data, settings.limit, reading)
+    dataset = load_with_segments(data, settings.limit, reading, inherited)
     if framing is not None:
         _check_are_photos(dataset, framing)
         dataset = replace(dataset, framing=framing)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibration.data.dataset import Dataset, DataSource, load_dataset
+from calibration.data.dataset import Dataset, DataSource
 from calibration.data.reading import Reading
 from calibration.data.stored import StoredRows
 from calibration.graph.head.outputs import declared_labels
@@ -14,6 +14,7 @@ from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.decisions import rule_differences, with_matched_labels
 from calibration.inputs.problem import Problem
 from calibration.inputs.relations import renamed
+from calibration.inputs.segments import load_with_segments
 from guard.bundle.columns import Column, Tolerance, encode_texts
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
@@ -73,7 +74,7 @@ def load_for_both(
         split=tuple({*ours.split, *theirs.split}),
         white=theirs.white if ours.white is None else ours.white,
     )
-    dataset = load_dataset(data, limit, new.reading(reading).for_bundle(both))
+    dataset = load_with_segments(data, limit, new.reading(reading).for_bundle(both))
     return _recoded(dataset, ours.texts), _recoded(dataset, theirs.texts)
 
 

@@ -1,8 +1,10 @@
-"""Charts as SVG elements for a page. They hold numbers and our own words, never a user's."""
+"""Charts as SVG elements for a page."""
 
 import io
 import re
+import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
 
 import matplotlib
@@ -17,23 +19,33 @@ BLUE, RED, GREEN, ORANGE, GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#7
 
 def draw_all(drawings: Iterable[Callable[[Axes, _T], None]], figures: _T) -> dict[str, str]:
     """Each under its function's name."""
-    with matplotlib.rc_context():
+
+    def on_axes(draw: Callable[[Axes, _T], None], figure: Figure) -> None:
+        axes = figure.add_axes((0.2, 0.15, 0.75, 0.81))
+        axes.spines[["top", "right"]].set_visible(False)
+        draw(axes, figures)
+
+    return {
+        draw.__name__.lstrip("_"): draw_figure(partial(on_axes, draw), draw.__name__, (4, 3.1))
+        for draw in drawings
+    }
+
+
+def draw_figure(draw: Callable[[Figure], None], prefix: str, inches: tuple[float, float]) -> str:
+    """One chart, whose ids begin with `prefix`. A user's words in it need `parse_math=False`."""
+    file = io.StringIO()
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The browser sets text.
         matplotlib.rcdefaults()
         matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-        return {draw.__name__.lstrip("_"): _svg(draw, figures) for draw in drawings}
+        figure = Figure(figsize=inches)
+        draw(figure)
+        figure.savefig(file, format="svg", transparent=True)
 
-
-def _svg(draw: Callable[[Axes, _T], None], figures: _T) -> str:
-    figure, file = Figure(figsize=(4, 3.1)), io.StringIO()
-    axes = figure.add_axes((0.2, 0.15, 0.75, 0.81))
-    axes.spines[["top", "right"]].set_visible(False)
-    draw(axes, figures)
-    figure.savefig(file, format="svg", transparent=True)
     # In a page it needs no prologue or namespaces, and shares its ids with the other charts.
-    svg = re.sub(
-        r'^.*?(?=<svg)|<metadata>.*?</metadata>| xmlns[:\w]*="[^"]*"',
-        "",
-        file.getvalue(),
-        flags=re.S,
-    )
-    return re.sub(r'( id="|href="#|url\(#)', rf"\1{draw.__name__}", svg)
+    def in_page(tag: re.Match[str]) -> str:
+        plain = re.sub(r' xmlns[:\w]*="[^"]*"', "", tag[0])
+        return re.sub(r'( id="|href="#|url\(#)', rf"\1{prefix}", plain)
+
+    svg = re.sub(r"^.*?(?=<svg)|<metadata>.*?</metadata>", "", file.getvalue(), flags=re.S)
+    return re.sub("<[^>]*>", in_page, svg)

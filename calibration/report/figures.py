@@ -18,7 +18,7 @@ from calibration.report.everyday import EverydayChange
 from calibration.report.examples import Example
 from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
-from calibration.report.gates import MASKED, run_gates
+from calibration.report.gates import MASKED, SEGMENT_GAP, run_gates
 from calibration.report.origin import Origin, now
 from calibration.report.quality import Quality, quality
 from calibration.report.threats import threat_in_words
@@ -33,6 +33,7 @@ from calibration.stats.evaluation import (
 )
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.rules import HeldOut, threshold_at
+from calibration.stats.segments import BySegment, with_segments_last
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.stats.triage import Triage
 from guard.bundle.decision import DecisionRule
@@ -73,7 +74,7 @@ class PerThousand:
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(BySegment):
     calibration_id: str
     created: str  # In ISO 8601, and UTC.
     written_by: str
@@ -147,12 +148,17 @@ class Report:
 
     def to_json(self) -> str:
         fields = {"format": "margin-guard-report", "format_version": FORMAT_VERSION}
-        text = msgspec.json.format(msgspec.json.encode(fields | msgspec.to_builtins(self))).decode()
+        fields |= with_segments_last(msgspec.to_builtins(self))
+        text = msgspec.json.format(msgspec.json.encode(fields)).decode()
         return _LIST_OF_NUMBERS.sub(lambda found: f"[{' '.join(found[0][1:-1].split())}]", text)
 
 
 def make_report(
-    found: Findings, limits: Mapping[str, float], settings: CalibrateSettings, origin: Origin
+    found: Findings,
+    by_segment: BySegment,
+    limits: Mapping[str, float],
+    settings: CalibrateSettings,
+    origin: Origin,
 ) -> Report:
     manifest = found.manifest
     bounds = found.bounds
@@ -174,6 +180,7 @@ def make_report(
         "max_brittle_ratio": brittle_ratio,
         "min_tau": scorers[manifest.scorer].kendall_tau,
         "min_robust_accuracy": robust_accuracy,
+        SEGMENT_GAP: by_segment.widest_gap,
     }
     misled = found.gradient_check and found.gradient_check.warning
     masked = found.gradient_check is not None and found.gradient_check.misleading
@@ -245,6 +252,7 @@ def make_report(
         class_names=found.problem.dataset.classes,
         exempt_rows=int(found.problem.exempt.sum()),
         curves=make_curves(found),
+        **vars(by_segment),
     )
 
 

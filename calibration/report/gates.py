@@ -1,17 +1,20 @@
-"""Limits on the figures of a calibration or a comparison, for a release pipeline."""
+"""Limits on the figures of a calibration, an audit or a comparison, for a release pipeline."""
 
 from collections.abc import Collection, Mapping
 
 from guard.bundle.gates import Gate, gate_flag
 from guard.errors import GuardError, quote
 
+SEGMENT_GAP = "max_segment_gap"
 # What each one limits. Its name is its flag, and says which way.
+AUDIT_GATES = {SEGMENT_GAP: "the widest gap between two segments' flagged shares"}
 GATES = {
     "max_false_positive_rate": "the false-positive rate",
     "max_flagged_ratio": "the flagged share",
     "max_brittle_ratio": "the brittle share",
     "min_tau": "Kendall's tau",
     "min_robust_accuracy": "robust accuracy",
+    **AUDIT_GATES,
 }
 COMPARISON_GATES = {
     "max_changed_ratio": "the share of changed predictions",
@@ -20,6 +23,7 @@ COMPARISON_GATES = {
     "max_flagged_increase": "the rise in the flagged share",
     "max_accuracy_drop": "the fall in accuracy",
     "max_robust_accuracy_drop": "the fall in robust accuracy",
+    **AUDIT_GATES,
 }
 _FIGURES = GATES | COMPARISON_GATES
 # The others rest on measured margins.
@@ -28,6 +32,7 @@ _WITHOUT_MARGINS = {
     "max_changed_ratio",
     "max_flagged_increase",
     "max_accuracy_drop",
+    SEGMENT_GAP,
 }
 MASKED = "a gradient-free search often beat the attack, so margins may be far too large"
 
@@ -36,11 +41,17 @@ def gate_text(gate: Gate) -> str:
     value = "undefined" if gate.value is None else f"{gate.value:.4g}"
     outcome = "passed" if gate.passed else "failed"
     but = "" if gate.why_unreliable is None else f", but {gate.why_unreliable}"
+    if gate.name == SEGMENT_GAP and gate.value is None:
+        but = ", since a column has no two segments that are large enough to compare"
     return f"{gate_flag(gate.name)} {gate.limit:g} {outcome}: {_FIGURES[gate.name]} is {value}{but}"
 
 
 def check_limits(
-    limits: Mapping[str, float], has_labels: bool, known: Collection[str] = GATES
+    limits: Mapping[str, float],
+    known: Collection[str] = GATES,
+    *,
+    has_labels: bool,
+    has_segments: bool,
 ) -> None:
     for name, limit in limits.items():
         if name not in known:
@@ -51,6 +62,8 @@ def check_limits(
             )
         if "accuracy" in name and not has_labels:
             raise GuardError(f"{gate_flag(name)} needs labels; give data that has them")
+        if name == SEGMENT_GAP and not has_segments:
+            raise GuardError(f"{gate_flag(name)} needs segments; name their column with --segments")
 
 
 def run_gates(
@@ -65,4 +78,4 @@ def run_gates(
         passed = value is not None and (value <= limit if upper else value >= limit)
         return Gate(name, limit, value, passed)
 
-    return [gate(name, float(limits[name]), figures[name]) for name in _FIGURES if name in limits]
+    return [gate(name, float(limits[name]), figures[name]) for name in figures if name in limits]

@@ -40,6 +40,8 @@ class Origin:
             for name, each in settings.declared().items()
             if each.inherit == "report" or name == "flag_share"
         }
+        if not settings.segments:  # So a calibration without them keeps its id.
+            del recorded["segments"]
         return recorded | {n: c for n, c in self.inherited_columns.items() if recorded[n] is None}
 
 

@@ -3,12 +3,16 @@
 import base64
 import io
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from calibration.report import segments
 from calibration.report.gates import gate_text
+from guard.atomic import check_writable
 from guard.bundle.framing import in_pillow
+from guard.errors import GuardError
 from guard.tensors import Array
 
 _LARGEST_SIDE = 224
@@ -30,6 +34,14 @@ TEMPLATES = Environment(
 TEMPLATES.filters.update(
     percent="{:.1%}".format, count="{:,}".format, date=_date, gate_text=gate_text
 )
+TEMPLATES.globals.update(by_segment=segments)
+
+
+def check_page_path(path: Path) -> None:
+    """Refuse, before the long work, a place where no page can be written."""
+    if path.suffix.lower() != ".html" or path.is_dir():
+        raise GuardError(f"cannot write {path}; give a file name that ends in .html")
+    check_writable(path)
 
 
 def image_url(pixels: Array, exact: bool = True) -> str:

@@ -4,12 +4,13 @@ import textwrap
 from typing import Protocol
 
 from calibration.checks import CHECKS
-from calibration.report import overview, proof_text
+from calibration.report import overview, proof_text, segments
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
 from calibration.report.gates import gate_text
+from calibration.report.terminal import aligned, paragraphs
 from calibration.report.threats import is_by_column
 from calibration.report.units import Unit, eps_text
 from calibration.stats.threshold import brittle_rows_needed
@@ -52,7 +53,7 @@ def summary(report: Report) -> str:
     ]
     table = aligned(scorer_table(report))
     opening = [*paragraphs(verdict(report)), *_threat_model(report), *_recall_by_class(report)]
-    return "\n\n".join([*opening, table, *paragraphs(closing)])
+    return "\n\n".join([*opening, *segments.summary(report), table, *paragraphs(closing)])
 
 
 def _threat_model(report: Report) -> list[str]:
@@ -64,19 +65,6 @@ def _threat_model(report: Report) -> list[str]:
         textwrap.fill(each, 96, initial_indent="  ", subsequent_indent="    ") for each in others
     )
     return ["\n".join([first, *lines])] if others else []
-
-
-def aligned(rows: list[list[str]]) -> str:
-    """A table whose first column is names, and the others numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  " + "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    )
-
-
-def paragraphs(texts: list[str]) -> list[str]:
-    return [textwrap.fill(text, 96, break_on_hyphens=False) for text in texts if text]
 
 
 def verdict(report: Report) -> list[str]:

@@ -99,10 +99,10 @@ def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
     return max(-1.0, tau - error), min(1.0, tau + error)
 
 
-def share_interval(count: int, rows: int) -> tuple[float, float]:
-    """At 95%, by Clopper and Pearson."""
-    low = betaincinv(count, rows - count + 1, _TAIL) if count else 0
-    high = betaincinv(count + 1, rows - count, 1 - _TAIL) if count < rows else 1
+def share_interval(count: float, rows: float, among: int = 1) -> tuple[float, float]:
+    """At 95%, by Clopper and Pearson. `among` such intervals all hold at once."""
+    low = betaincinv(count, rows - count + 1, _TAIL / among) if count else 0
+    high = betaincinv(count + 1, rows - count, 1 - _TAIL / among) if count < rows else 1
     return float(low), float(high)
 
 

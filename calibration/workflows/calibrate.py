@@ -36,6 +36,7 @@ from calibration.workflows.fit import fit_candidates
 from calibration.workflows.flag_share import choose_eps, choose_eps_first
 from calibration.workflows.forecast import suggest_only_eps
 from calibration.workflows.records import Records, make_records
+from calibration.workflows.segments import segments_of_calibration, with_checked_segments
 from calibration.workflows.verified import assemble_verified, takes_verified
 from guard.atomic import replacing_file
 from guard.bundle.folder import (
@@ -118,6 +119,7 @@ def calibrate(
     accepted = enforce([] if base is None else [base.lost_report], settings.accept)
     problem = open_problem(model, data, settings, base, progress)
     problem = replace(problem, accepted=(*accepted, *problem.accepted))
+    problem = with_checked_segments(problem, settings.segments, gates)
     threat = ThreatModel.of(settings.norm, problem.preprocessing)
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)
@@ -127,7 +129,8 @@ def calibrate(
     if flag_share is not None:
         check_rows_for_share(len(problem), flag_share, least, chooses_first)
     check_row_count(len(problem), least)
-    check_limits(gates, has_labels=problem.dataset.labels is not None)
+    has_labels = problem.dataset.labels is not None
+    check_limits(gates, has_labels=has_labels, has_segments=bool(settings.segments))
     scorer_inputs = gather_scorer_inputs(problem, settings)
     origin = Origin.of(model, data, base, problem.model_name)
 
@@ -177,7 +180,8 @@ def calibrate(
             found = examine(
                 work, scorer_inputs, margins, split, candidates, assembly, settings, reuse
             )
-            report = make_report(found, gates, settings, origin)
+            by_segment = segments_of_calibration(work, assembly.bundle, found, base)
+            report = make_report(found, by_segment, gates, settings, origin)
             calibration = Calibration(make_records(assembly.bundle, margins, found, report, origin))
             if out is not None:
                 calibration.save(out)

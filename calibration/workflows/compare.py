@@ -23,11 +23,13 @@ from calibration.report.comparison.outcomes import Outcome, Outcomes
 from calibration.report.comparison.page import page
 from calibration.report.gates import COMPARISON_GATES, check_limits
 from calibration.report.origin import describe
+from calibration.report.templates import check_page_path
 from calibration.running.journal import open_journal
 from calibration.running.measure import Margins, measure_margins
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
-from guard.atomic import check_writable, replacing_file
+from calibration.workflows.segments import fitted_rows_warnings, segments_of_comparison
+from guard.atomic import replacing_file
 from guard.bundle.folder import margin_files, read_bundle
 from guard.errors import GuardError
 
@@ -76,7 +78,8 @@ def compare(
         with_labels(bundle_problem(bundle, dataset.take(covered), progress), names)
         for bundle, dataset in zip(bundles, datasets, strict=True)
     ]
-    check_limits(gates, all(each.right is not None for each in problems), COMPARISON_GATES)
+    has_labels = all(each.right is not None for each in problems)
+    check_limits(gates, COMPARISON_GATES, has_labels=has_labels, has_segments=bool(asked.segments))
 
     outcomes = []
     with open_journal(rows_file or page_file) as journal:  # One, so that a kill loses neither.
@@ -87,7 +90,9 @@ def compare(
             outcomes.append(Outcome(bundle, problem, margins, brittle, flagged[covered]))
         found = Outcomes(outcomes[0], outcomes[1], problems[1].dataset.numbers, work.first_copies())
         left_out = len(datasets[0]) - len(covered) + datasets[0].left_out.uncovered
-        comparison = make_comparison(found, settings, identity, left_out, gates)
+        by_segment = segments_of_comparison(found)
+        comparison = make_comparison(found, by_segment, settings, identity, left_out, gates)
+        comparison.warnings.extend(fitted_rows_warnings(found))
         if rows_file is not None:
             write_table(rows_file, comparison.table, _header(comparison))
         if page_file is not None:
@@ -102,9 +107,7 @@ def _check_destinations(rows_file: Path | None, page_file: Path | None, data: Da
             raise GuardError(f"-o is for the rows; for a page, give --report {rows_file}")
         check_table_path(rows_file, Path(data if isinstance(data, str | os.PathLike) else ""))
     if page_file is not None:
-        if page_file.suffix.lower() != ".html" or page_file.is_dir():
-            raise GuardError(f"cannot write {page_file}; give a file name that ends in .html")
-        check_writable(page_file)
+        check_page_path(page_file)
 
 
 def _settings(old: BaseConfig, new: BaseConfig, asked: CompareSettings) -> CalibrateSettings:

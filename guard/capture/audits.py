@@ -11,7 +11,7 @@ from prometheus_client.samples import Sample
 
 PREFIX = "guard_audit_"
 TIMESTAMP = f"{PREFIX}timestamp_seconds"
-_MAX_BYTES = 1 << 16
+_MAX_BYTES = 1 << 20  # A column of 50 segments takes about 50 KB.
 
 
 def audit_stamps(folder: Path) -> set[tuple[int, int, int]]:

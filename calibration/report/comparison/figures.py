@@ -12,10 +12,11 @@ from calibration.data.reading import as_name
 from calibration.inputs.base_config import Identity
 from calibration.report.comparison.cautions import find_warnings, why_unreliable
 from calibration.report.comparison.outcomes import Outcome, Outcomes
-from calibration.report.gates import run_gates
+from calibration.report.gates import SEGMENT_GAP, run_gates
 from calibration.report.origin import now
 from calibration.report.threats import threat_in_words
 from calibration.stats.paired import PairedChange
+from calibration.stats.segments import BySegment, with_segments_last
 from calibration.stats.triage import Triage
 from guard.bundle.decision import DecisionRule
 from guard.bundle.decision_kinds import ABSTAIN
@@ -72,7 +73,7 @@ class Transition:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(BySegment):
     """The fields of `guard compare --json`, and in `table` the columns of its `-o`."""
 
     rows: int
@@ -107,11 +108,12 @@ class Comparison:
         fields = asdict(replace(self, table={}))
         del fields["table"]
         kind = {"format": "margin-guard-comparison", "format_version": FORMAT_VERSION}
-        return json.dumps(kind | fields)
+        return json.dumps(kind | with_segments_last(fields))
 
 
 def make_comparison(
     found: Outcomes,
+    by_segment: BySegment,
     settings: CalibrateSettings,
     data: Identity,
     uncovered_rows: int,
@@ -135,6 +137,7 @@ def make_comparison(
         "max_flagged_increase": flagged.change,
         "max_accuracy_drop": _drop(accuracy),
         "max_robust_accuracy_drop": _drop(robust_accuracy),
+        SEGMENT_GAP: by_segment.widest_gap,
     }
     gates = run_gates(limits, gated, why_unreliable(found))
     manifest = new.bundle.manifest
@@ -166,6 +169,7 @@ def make_comparison(
         gates=gates,
         passed=all(gate.passed for gate in gates),
         table=found.columns(),
+        **vars(by_segment),
     )
 
 

@@ -1,8 +1,10 @@
 """A comparison in plain words."""
 
+from calibration.report import segments
 from calibration.report.comparison.figures import ClassChange, Comparison
 from calibration.report.gates import gate_text
-from calibration.report.text import aligned, class_name, paragraphs
+from calibration.report.terminal import aligned, paragraphs
+from calibration.report.text import class_name
 from calibration.report.units import eps_text
 from calibration.stats.paired import PairedChange
 
@@ -30,6 +32,7 @@ def summary(comparison: Comparison) -> str:
             *paragraphs([f"{headline(comparison)} {on_rows(comparison)}"]),
             aligned([["Of all rows", *heading], *overall]),
             aligned([[title, *heading], *classes]),
+            *segments.summary(comparison),
             *paragraphs(closing),
         ]
     )

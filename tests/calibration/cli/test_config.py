@@ -25,7 +25,7 @@ def test_every_flag_is_a_keyword_that_help_shows(name):
     function = getattr(calibration, name)
     flags = {each.name for each in guard.commands[name.replace("_", "-")].params}
     flags = {flag for flag in flags if not flag.endswith(("_ratio", "_rate", "_increase", "_drop"))}
-    flags -= {"as_json", "save_examples", "min_tau", "min_robust_accuracy"}
+    flags -= {"as_json", "save_examples", "min_tau", "min_robust_accuracy", "max_segment_gap"}
     assert flags == inspect.signature(function).parameters.keys() - {"gates", "progress"}
     assert "limit: Use the first N rows." in pydoc.render_doc(function)
 
