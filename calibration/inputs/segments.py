@@ -31,7 +31,7 @@ def load_with_segments(
         dataset = load_dataset(data, limit, replace(reading, segments=()))
         return replace(dataset, segments=_from_inputs(dataset, reading, inherited))
     try:
-        return load_dataset(data, limit, reading)
+        dataset = load_dataset(data, limit, reading)
     except GuardError as error:
         cause = str(error).rpartition("; ")[0]
         lacks = (name for name in reading.segments if f" no column {quote(name)}, only " in cause)
@@ -39,8 +39,10 @@ def load_with_segments(
             raise
         if lacking not in inherited:
             raise GuardError(f"{cause}; check --segments against its header") from error
-    others = tuple(name for name in reading.segments if name != lacking)
-    return load_with_segments(data, limit, replace(reading, segments=others), inherited)
+        others = tuple(name for name in reading.segments if name != lacking)
+        return load_with_segments(data, limit, replace(reading, segments=others), inherited)
+    _check_features_are_known(dataset, reading)
+    return dataset
 
 
 def lacking_segments(dataset: Dataset, names: Sequence[str]) -> list[str]:
@@ -70,6 +72,24 @@ def group_columns(
             edges=() if earlier is None else list(edges.values())[earlier],
         )
     return groupings
+
+
+def _check_features_are_known(dataset: Dataset, reading: Reading) -> None:
+    """Stop where only the model's width says that a column of numbers is no feature.
+
+    The column too many may as well be the labels or an id, which would then take a feature's place.
+    """
+    if reading.columns or reading.features is None:
+        return
+    headings = [*(dataset.columns or map(str, range(reading.features))), *reading.drop_columns]
+    headings += filter(None, (reading.label_column, reading.id_column, reading.reference_column))
+    for name, values in dataset.segments.items():
+        if values.dtype.kind == "f" and _place(name, headings) is None:
+            raise GuardError(
+                f"the table has more columns than the model's {reading.features} unnamed features, "
+                f"and {quote(name)} may be one of those or not; name the columns that are none "
+                "with --label-column, --id-column or --drop-columns"
+            )
 
 
 def _holds_only_inputs(data: DataSource) -> bool:

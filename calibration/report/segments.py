@@ -86,6 +86,7 @@ def _draw(segments: Mapping[str, Segment], figure: Figure) -> None:
     series = _series(segments)
     figure.set_layout_engine("constrained", wspace=0.06)
     panels = figure.subplots(1, len(_SHARES), sharey=True)
+    panels[1].sharex(panels[0])  # So the false flags show, as the step from one to the other.
     for axes, (key, title) in zip(panels, _SHARES.items(), strict=True):
         for order, (side, figures) in enumerate(series.items()):
             shift = 0.32 * (order - (len(series) - 1) / 2)
@@ -98,13 +99,14 @@ def _draw(segments: Mapping[str, Segment], figure: Figure) -> None:
             ratios = [ratio for ratio, _ in shares]
             axes.plot(ratios, places, marker, color=colour, ms=4.5, clip_on=False, label=side)
         axes.set_title(title, loc="left", fontsize=10)
-        axes.set_xlim(0, 1 if key == "recall" else min(1, axes.get_xlim()[1]))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.locator_params(axis="x", nbins=4)
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x", color=GREY, alpha=0.25, lw=0.6)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(segments)), list(map(_short, segments)), parse_math=False)
+    panels[0].set_xlim(0, min(1, panels[0].get_xlim()[1]))
+    panels[2].set_xlim(0, 1)
     panels[0].set_ylim(len(segments) - 0.5, -0.5)
     if len(series) > 1:
         handles, _ = panels[0].get_legend_handles_labels()

@@ -4,6 +4,7 @@ Shares count every request. Intervals are Clopper and Pearson's at 95%, on the e
 rows where inputs repeat (Korn and Graubard, Survey Methodology 24, 1998).
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
@@ -61,7 +62,7 @@ class Gap:
     """A column's highest flagged share less its lowest, and the names of those two segments."""
 
     gap: float
-    interval: Interval  # At 95% or more. It allows for the two being picked among all.
+    interval: Interval  # At 95%. It allows for the two being picked among all.
     highest: str
     lowest: str
 
@@ -152,25 +153,29 @@ def _segment(group: Group, judged: JudgedRows) -> Segment:
 
 
 def _gap(groups: Mapping[str, Group], judged: JudgedRows) -> Gap | None:
-    """The interval follows from the segments' own, made simultaneous by Bonferroni's correction."""
+    """The widest difference of any pair of segments, with an interval from those of all pairs.
+
+    Each pair's is Newcombe's (Statistics in Medicine 17, 1998), with Bonferroni's correction.
+    """
     scored = {name: judged.scored_among(g.rows) for name, g in groups.items() if not g.is_small}
     scored = {name: rows for name, rows in scored.items() if len(rows)}
     if len(scored) < 2:
         return None
-    shares = {name: float(judged.flagged[rows].mean()) for name, rows in scored.items()}
-    lowest, *_, highest = sorted(shares, key=shares.__getitem__)
+    names, pairs = list(scored), math.comb(len(scored), 2)
+    shares = np.array([judged.flagged[rows].mean() for rows in scored.values()])
     lows, highs = np.transpose(
-        [
-            _interval(judged.flagged[rows], judged.first_copy[rows], len(scored))
-            for rows in scored.values()
-        ]
+        [_interval(judged.flagged[r], judged.first_copy[r], pairs) for r in scored.values()]
     )
-    others = ~np.eye(len(scored), dtype=bool)
-    interval = max(0.0, lows.max() - highs.min()), (highs[:, None] - lows)[others].max()
-    gap = shares[highest] - shares[lowest]
-    return Gap(gap, (float(interval[0]), float(interval[1])), highest, lowest)
+    differences = shares[:, None] - shares
+    below = np.hypot((shares - lows)[:, None], highs - shares)  # Its transpose lies above them.
+    others = ~np.eye(len(names), dtype=bool)
+    low, high = (differences - below).max(), (differences + below.T)[others].max()
+    lowest, *_, highest = (names[place] for place in shares.argsort(kind="stable"))
+    return Gap(float(differences.max()), (max(0.0, float(low)), float(high)), highest, lowest)
 
 
 def _interval(marks: Array, first_copy: Array, among: int = 1) -> Interval:
-    effect = design_effect(marks.astype(int), first_copy)
+    # One popular input pulls the mean its way and so hides its own variance. Kish's effect sees it.
+    _, copies = np.unique(first_copy, return_counts=True)
+    effect = max(design_effect(marks.astype(int), first_copy), copies @ copies / len(marks))
     return share_interval(marks.sum() / effect, len(marks) / effect, among)

@@ -122,6 +122,14 @@ def test_the_figures_are_those_of_pandas_and_scipy():
     assert gap.gap == found.widest_gap == pytest.approx(shares.max() - shares.min())
 
 
+def test_the_gaps_interval_is_little_wider_than_walds_on_many_rows():
+    rows = np.arange(4000)
+    flagged = rows // 2 < np.where(rows % 2, 820, 460)
+    found = measure_segments({"": grouped(rows % 2)}, JudgedRows(flagged, flagged, rows))
+    error = 1.96 * np.sqrt((0.41 * 0.59 + 0.23 * 0.77) / 2000)
+    assert found.segment_gaps[""].interval == pytest.approx((0.18 - error, 0.18 + error), abs=1e-3)
+
+
 @pytest.mark.parametrize(("rare", "gap"), [(29, None), (30, 1)])
 def test_the_pool_counts_for_the_gap_once_it_is_large_enough(rare, gap):
     names = ["common"] * 100 + [f"rare{n}" for n in range(rare)]
@@ -131,7 +139,7 @@ def test_the_pool_counts_for_the_gap_once_it_is_large_enough(rare, gap):
 
 
 @pytest.mark.parametrize(
-    ("shares", "most_copies"), [([0.41, 0.23], 1), ([0.41, 0.23], 12), ([0.3] * 12, 1)]
+    ("shares", "most_copies"), [([0.41, 0.23], 1), ([0.41, 0.23], 200), ([0.3] * 12, 1)]
 )
 def test_the_intervals_cover_the_true_shares_and_gap(shares, most_copies):
     rng, runs, inputs = np.random.default_rng(0), 200, 60 * len(shares)
@@ -139,7 +147,7 @@ def test_the_intervals_cover_the_true_shares_and_gap(shares, most_copies):
     for _ in range(runs):
         segment = np.arange(inputs) % len(shares)
         flagged = rng.random(inputs) < np.take(shares, segment)
-        sent = np.repeat(np.arange(inputs), rng.integers(1, most_copies + 1, inputs))
+        sent = np.repeat(np.arange(inputs), rng.zipf(2, inputs).clip(1, most_copies))
         columns = {"": group_rows(segment[sent].astype(float), sent)}
         found = measure_segments(columns, JudgedRows(flagged[sent], flagged[sent], sent))
         intervals = found.segments[""]["0"].flagged_ratio_interval, found.segment_gaps[""].interval

@@ -165,6 +165,15 @@ def test_a_capture_is_split_by_the_models_inputs_with_texts_as_they_are_spelt(
     assert (code, "holds only the model's inputs" in errors) == (2, True)
 
 
+def test_the_gate_fails_on_a_capture_without_a_usable_row(guard, trees, tmp_path):
+    capture = captured(trees / "old", customers(1300, 0)[:40], tmp_path / "kept")
+    flags = ["--segments=age", "--max-segment-gap=1", "--report", tmp_path / "a.html", "--json"]
+    code, out, _ = guard("audit", trees / "old", capture, *flags)
+    found = json.loads(out)
+    assert (code, found["segments"], found["gates"][0]["value"]) == (1, {"age": {}}, None)
+    assert "no two segments" in (tmp_path / "a.html").read_text()
+
+
 def test_float32_fractions_are_named_as_they_were_written(guard, linear, tmp_path):
     x = random_rows(80, seed=3)
     x[:, 2] = np.resize([0.7, 0.1], len(x))
@@ -213,6 +222,18 @@ def test_a_name_stays_text_in_pages_charts_terminals_and_labels(guard, trees, tm
         read_audits(tmp_path, ["old"]),
     ):
         assert {s.labels.get("segment") for f in families for s in f.samples} == {None, *names}
+
+
+@pytest.mark.parametrize("extra", ["id", "label"])
+def test_a_segment_does_not_give_up_its_place_among_unnamed_features(trees, extra):
+    rows = customers(120, 3)[["age", "income"]].assign(**{extra: np.arange(120) % 2})
+    given = {"eps": 3, "score_type": "logit", "segments": "age"}
+    with pytest.raises(GuardError, match="'age' may be one of those or not; name the columns"):
+        calibration.calibrate(trees / "new.onnx", rows, **given)
+    given |= {"segments": ["age", extra], "drop_columns": extra}
+    report = calibration.calibrate(trees / "new.onnx", rows, **given).report
+    truth = is_brittle(rows, "new").groupby(rows[extra]).mean().tolist()
+    assert [each.flagged_ratio for each in report.segments[extra].values()] == truth
 
 
 def test_like_inherits_the_columns_the_bands_and_the_gate(trees):
