@@ -61,7 +61,8 @@ def by_name(segments, key):
 def captured(bundle, frame, folder):
     recorder = Recorder("m", folder, Quota(10_000, 1 << 30), np.random.default_rng(0))
     offer = recorder.follow(read_manifest(bundle), False, date.today())
-    offer(Guard.load(bundle).prepare(frame))
+    if len(frame):
+        offer(Guard.load(bundle).prepare(frame))
     recorder.flush(date.today())
     return folder
 
@@ -165,8 +166,9 @@ def test_a_capture_is_split_by_the_models_inputs_with_texts_as_they_are_spelt(
     assert (code, "holds only the model's inputs" in errors) == (2, True)
 
 
-def test_the_gate_fails_on_a_capture_without_a_usable_row(guard, trees, tmp_path):
-    capture = captured(trees / "old", customers(1300, 0)[:40], tmp_path / "kept")
+@pytest.mark.parametrize("rows", [0, 40])
+def test_the_gate_fails_on_a_capture_without_a_new_row(guard, trees, tmp_path, rows):
+    capture = captured(trees / "old", customers(1300, 0)[:rows], tmp_path / "kept")
     flags = ["--segments=age", "--max-segment-gap=1", "--report", tmp_path / "a.html", "--json"]
     code, out, _ = guard("audit", trees / "old", capture, *flags)
     found = json.loads(out)
@@ -222,6 +224,15 @@ def test_a_name_stays_text_in_pages_charts_terminals_and_labels(guard, trees, tm
         read_audits(tmp_path, ["old"]),
     ):
         assert {s.labels.get("segment") for f in families for s in f.samples} == {None, *names}
+
+
+def test_a_server_exports_every_segment_of_a_long_audit(guard, trees, tmp_path):
+    towns, metrics = [f"{n} {'x' * 90}" for n in range(50)], tmp_path / "audit.prom"
+    customers(1800, 4).assign(town=towns * 36).to_csv(tmp_path / "d.csv", index=False)
+    guard("audit", trees / "new", tmp_path / "d.csv", "--segments=town", "--metrics-file", metrics)
+    exported = [sample for family in read_audits(tmp_path, ["new"]) for sample in family.samples]
+    assert metrics.stat().st_size > 1 << 16
+    assert len(exported) == metrics.read_text().count("\nguard_audit_")
 
 
 @pytest.mark.parametrize("extra", ["id", "label"])
