@@ -177,5 +177,5 @@ def _gap(groups: Mapping[str, Group], judged: JudgedRows) -> Gap | None:
 def _interval(marks: Array, first_copy: Array, among: int = 1) -> Interval:
     # One popular input pulls the mean its way and so hides its own variance. Kish's effect sees it.
     _, copies = np.unique(first_copy, return_counts=True)
-    effect = max(design_effect(marks.astype(int), first_copy), copies @ copies / len(marks))
+    effect = max(design_effect(marks.astype(int), first_copy), int(copies @ copies) / len(marks))
     return share_interval(marks.sum() / effect, len(marks) / effect, among)
