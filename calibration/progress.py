@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-
-from tqdm import tqdm
+from importlib.util import find_spec
 
 from guard.tensors import Array
 
@@ -16,6 +15,11 @@ def progress_bar(
     label: str, total: int, done: int = 0, *, shown: bool, unit: str = "rows", at_once: bool = False
 ) -> Iterator[Callable[[int], object]]:
     """Gives the function that moves it on. Unless `at_once`, a brief step gets none."""
+    if find_spec("tqdm") is None:  # `guard score` runs on arrays without the data extra.
+        yield int
+        return
+    from tqdm import tqdm
+
     with tqdm(
         total=total,
         initial=done,

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import grpc
 
-from guard.detection.verdicts import EXAMPLE, REASONS, UNCOVERED, Verdicts, optional_outputs
+from guard.detection.offer import Offer
+from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
 from guard.protocol.codec import decode_reply, encode_request
-from guard.protocol.description import read_class_names, read_config, read_optional_outputs
+from guard.protocol.description import read_class_names, read_config, read_offer
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.protocol.raw import with_lengths
 from guard.protocol.values import (
@@ -111,8 +112,16 @@ class Client:
         return read_class_names(self._model_config)
 
     @property
-    def _has_reasons(self) -> bool:
-        return REASONS in read_optional_outputs(self._model_config)
+    def _offer(self) -> Offer:
+        return read_offer(self._model_config)
+
+    @staticmethod
+    def _is_refusal(error: Exception) -> bool:
+        """Whether a call failed for what it sent, and not for the state of the server."""
+        cause = error.__cause__
+        if isinstance(cause, grpc.RpcError):
+            return cause.code() == grpc.StatusCode.INVALID_ARGUMENT
+        return isinstance(error, GuardError)
 
     @cached_property
     def _name(self) -> str:

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,11 +13,12 @@ from prometheus_client import CollectorRegistry
 from guard.backends import cuda
 from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
 from guard.bundle.folder import MODEL, Bundle, read_bundle, served_name
-from guard.bundle.manifest import Manifest
-from guard.detection.coverage import Categories, Reason
+from guard.bundle.manifest import Manifest, decode
+from guard.detection.coverage import Reason, Unanswerable
 from guard.detection.detector import Detector
+from guard.detection.offer import Offer
 from guard.detection.probes import StoredProbes
-from guard.detection.proofs import Proofs, has_reasons
+from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
 from guard.detection.verdict_rows import concatenate
 from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
@@ -34,13 +35,13 @@ _ACTIVATION_BYTES = 32 << 20  # Held at once for the gradients. A larger batch g
 class Predictor:
     """A backend and a detector, warmed up. This is the one function that is ever served."""
 
-    def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
+    def __init__(self, bundle: Bundle, device: str = "cpu", threads: int | None = None) -> None:
         self.manifest: Manifest = bundle.manifest
         probes = StoredProbes(bundle)
         self._backend = OnnxGraph(
             bundle.files[MODEL],
             fixed_batch=self.manifest.model.fixed_batch,
-            threads=self.manifest.threads,
+            threads=self.manifest.threads or threads,
             device=device,
             is_half=probes.is_half,
         )
@@ -48,12 +49,10 @@ class Predictor:
         preprocessing = self.manifest.preprocessing
         self._is_text = preprocessing.is_text if preprocessing.is_text.any() else False
         table = preprocessing.table or ()
-        closed = [each.categories if each.closed else None for each in table]
-        self._closed_to_gaps = [n for n, each in enumerate(table) if each.closed and each.texts]
-        self._answerable = Categories(preprocessing, closed) if table else None
+        self._unanswerable = Unanswerable(preprocessing) if table else None
         # Other models refuse only what is not finite, which is never covered.
         self._refuses_covered_rows = bool(table or self.manifest.model.input_map.typed)
-        self._detector = Detector(bundle, device)
+        self._detector = Detector(bundle, device, threads)
         self.rules: Rules = self._detector.rules
         self._most_rows = sys.maxsize
         try:
@@ -88,10 +87,9 @@ class Predictor:
             model.input_map.check_whole(batch)
         if not (self._takes_missing_values or all_finite(batch)):
             self._check_finite(batch)
-        if self._answerable is None:
+        if self._unanswerable is None:
             return
-        unknown = self._answerable.unknown(batch, self._closed_to_gaps)
-        if unknown is not None:
+        if (unknown := self._unanswerable.cells(batch)) is not None:
             row, place = np.argwhere(unknown)[0].tolist()
             raise GuardError(
                 f"the column {quote(self.manifest.preprocessing.feature_name(place))}: expected "
@@ -146,21 +144,21 @@ class Predictor:
 class Guard:
     """A model that flags its own brittle predictions. Get one from `Guard.load`.
 
-    One instance may be shared between threads.
+    One instance may be shared between threads. A pickle or a copy holds the whole bundle, and
+    neither exports metrics nor captures inputs.
     """
 
-    def __init__(
-        self, predictor: Predictor, monitor: Monitor | None = None, stale: bool = False
-    ) -> None:
+    def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
         manifest = predictor.manifest
         self._reader = RowReader(
             manifest.model.input, manifest.model.input_map, manifest.preprocessing
         )
         self._class_names = manifest.class_names
-        self._has_reasons = has_reasons(manifest)
-        self._monitor = monitor
-        self._stale = stale
+        self._offer = Offer.of(manifest)
+        self._monitor: Monitor | None = None
+        self._stale = False
+        self._pickled: Callable[[], tuple[Any, ...]] | None = None  # What `_unpickled` takes.
 
     @classmethod
     def load(
@@ -168,28 +166,49 @@ class Guard:
         bundle: str | os.PathLike[str],
         *,
         device: str = "cpu",
+        threads: int | None = None,
         registry: CollectorRegistry | None = None,
         capture: str | os.PathLike[str] | None = None,
         name: str | None = None,
     ) -> Self:
         """Open the folder that calibration wrote. `device` is cpu or cuda.
 
+        `threads` limits the cores that one call of the model uses, which by default are all.
         With `registry`, it exports the server's metrics there. With `capture`, it keeps a sample of
         its inputs in that folder. Both call the model `name`, by default the bundle folder's.
         """
+        if threads is not None and not (isinstance(threads, int) and threads > 0):
+            raise GuardError(f"threads is {quote(threads)}; give a whole number, 1 or more")
         path = Path(bundle)
         contents = read_bundle(path)
-        predictor = Predictor(contents, device)
-        cause = StoredProbes(contents).mismatch(predictor.logits)
-        if cause is not None:
-            log.error("the calibration is stale, so every row is flagged: %s", cause)
-        monitor = None
+        guard = cls._opened(contents, device, threads)
         if registry is not None or capture is not None:
             baseline = contents.baseline(sidecar=False)
             folder = None if capture is None else Path(capture)
             name = name or served_name(path)
-            monitor = Monitor(name, contents, baseline, cause is not None, registry, folder)
-        return cls(predictor, monitor, cause is not None)
+            guard._monitor = Monitor(name, contents, baseline, guard._stale, registry, folder)
+        return guard
+
+    @classmethod
+    def _opened(cls, bundle: Bundle, device: str, threads: int | None) -> Self:
+        guard, retained = cls(Predictor(bundle, device, threads)), bundle.retained()
+        guard._pickled = lambda: (*retained(), device, threads)
+        if (cause := StoredProbes(bundle).mismatch(guard._predictor.logits)) is not None:
+            log.error("the calibration is stale, so every row is flagged: %s", cause)
+            guard._stale = True
+        return guard
+
+    @classmethod
+    def _unpickled(
+        cls, manifest: bytes, files: dict[str, bytes], device: str, threads: int | None
+    ) -> Self:
+        """The probes run again, since another machine may compute otherwise."""
+        return cls._opened(Bundle(decode(manifest), files), device, threads)
+
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
+        if self._pickled is None:
+            raise TypeError("only a Guard from Guard.load can be pickled")
+        return self._unpickled, self._pickled()
 
     def prepare(self, data: Any) -> Array:
         """Turn rows like the calibration's data into the model's tensor.

@@ -1,45 +1,90 @@
-"""`guard score` and `guard predict`: flags for a file of data, in this process or from a server."""
+"""`guard score` and `guard predict`: flags for data of any size, here or from a server."""
 
 import json
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
-import numpy as np
 
+from calibration.cli import values
 from calibration.cli.options import PATH, json_option, out_option, setting_options
 from calibration.config import ScoreSettings
 from guard.backends.devices import DEVICES
-from guard.bundle.decision import EXEMPT
-from guard.client import Client
+from guard.errors import GuardError
 from guard.predictor import Guard
-from guard.tls import Tls
 
-_OUT_HELP = "An .npz or .csv file. Without it, the rows go to standard output."
-_reasons_option = click.option(
-    "--reasons/--no-reasons",
-    "with_reasons",
-    default=None,
-    help="Name the columns that flip each row.  [default: for a table, if the bundle can]",
+if TYPE_CHECKING:
+    from guard.client import Client
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_OUTPUT_OPTIONS = (
+    out_option(
+        "OUT",
+        "A .parquet, .csv or .npz file. Without it, the rows go to standard output.",
+        required=False,
+    ),
+    click.option(
+        "--keep-columns",
+        metavar="NAME,...",
+        multiple=True,
+        callback=lambda _context, _option, given: tuple(values.names(given)),
+        help="A table's columns to copy to the output.",
+    ),
+    click.option(
+        "--scores/--no-scores", "with_scores", default=True, help="Write the model's own scores."
+    ),
+    click.option(
+        "--reasons/--no-reasons",
+        "with_reasons",
+        default=None,
+        help="Name the columns that flip each row.  [default: for a table, if the bundle can]",
+    ),
+    click.option(
+        "--explain",
+        is_flag=True,
+        help="Also write the changes that flip each row, with their values.",
+    ),
+    click.option(
+        "--verify",
+        is_flag=True,
+        help="Seek an example or a proof for the rows that would be only estimated.",
+    ),
 )
-_explain_option = click.option(
-    "--explain", is_flag=True, help="Also write the changes that flip each row, with their values."
-)
+
+
+def _output_options(command: _Command) -> _Command:
+    for option in reversed(_OUTPUT_OPTIONS):
+        command = option(command)
+    return command
 
 
 @click.command()
 @click.argument("bundle", type=PATH)
 @click.argument("data", type=PATH)
-@out_option("OUT", _OUT_HELP, required=False)
+@_output_options
 @click.option("--device", type=click.Choice(DEVICES), default="cpu")
-@_reasons_option
-@_explain_option
+@click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The processes that score.  [default: one for each core, unless the data is small]",
+)
+@click.option(
+    "--ray", metavar="local|ADDRESS", help="Start Ray on this machine, or join a cluster."
+)
 @setting_options(ScoreSettings)
 @json_option
-def score(bundle: Path, device: str, **job: Any) -> None:
+def score(bundle: Path, device: str, workers: int | None, ray: str | None, **given: Any) -> None:
     """Flag each row of DATA with BUNDLE, without a server."""
-    _run(Guard.load(bundle, device=device), **job)
+    if ray is not None and workers is not None:
+        raise GuardError("--workers and --ray both say where the rows are scored; give only one")
+    if ray is not None and device != "cpu":
+        raise GuardError("--ray scores on CPUs; leave out --device, or --ray to use this GPU")
+    # One thread takes a chunk here as in a worker, so that its result is the same anywhere.
+    model = Guard.load(bundle, device=device, threads=1 if device == "cpu" else None)
+    _run(model, workers=workers if device == "cpu" else workers or 1, ray=ray, **given)
 
 
 @click.command()
@@ -50,48 +95,31 @@ def score(bundle: Path, device: str, **job: Any) -> None:
 @click.option("--tls-ca", type=PATH, help="Who vouches for the server.  [default: the public ones]")
 @click.option("--tls-cert", type=PATH, help="Our own certificate, for mutual TLS.")
 @click.option("--tls-key", type=PATH, help="Its key.")
-@out_option("OUT", _OUT_HELP, required=False)
-@_reasons_option
-@_explain_option
+@_output_options
 @setting_options(ScoreSettings)
 @json_option
-def predict(address: str, name: str | None, tls: bool, **job: Any) -> None:
+def predict(address: str, name: str | None, tls: bool, **given: Any) -> None:
     """Send DATA to a running `guard serve`, normalised as it was in calibration."""
-    files = [job.pop(f"tls_{part}") for part in ("ca", "cert", "key")]
+    from guard.client import Client
+    from guard.tls import Tls
+
+    files = [given.pop(f"tls_{part}") for part in ("ca", "cert", "key")]
     with Client(address, name, tls=Tls(*files) if tls or any(files) else None) as client:
-        _run(client, **job)
+        _run(client, workers=1, **given)
 
 
-def _run(
-    model: Guard | Client,
-    data: Path,
-    out: Path | None,
-    as_json: bool,
-    with_reasons: bool | None,
-    explain: bool,
-    **keywords: Any,
-) -> None:
-    from calibration.data.tables import check_table_path, header, to_csv, write_table
-    from calibration.workflows.score import score_rows
+def _run(model: "Guard | Client", data: Path, **given: Any) -> None:
+    from calibration.workflows.score import Job, score
 
-    if out is not None:
-        check_table_path(out, data)
-    settings = ScoreSettings.of(keywords)
-    columns = score_rows(model, data, settings, with_reasons=with_reasons, explain=explain)
-    rows, flagged = len(columns["brittle"]), int(columns["brittle"].sum())
-    reasons = Counter(columns["reason"][columns["uncovered"]].tolist())
-    counts = {"rows": rows, "flagged_rows": flagged, "uncovered_rows": reasons.total()}
+    settings = {name: given.pop(name) for name in given.keys() & ScoreSettings.declared().keys()}
+    job = Job(**given, progress=True)
+    totals = score(model, data, ScoreSettings.of(settings), job)
+    rows, flagged = totals.counts["rows"], totals.counts["flagged_rows"]
     sentence = f"Flagged {flagged:,} of {rows:,} rows ({flagged / rows:.1%})."
-    if reasons:
+    if reasons := totals.reasons:
         listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
         sentence += f" Of those, {reasons.total():,} are uncovered, and were not judged: {listed}."
-    # JSON has no infinity, so there an exempt row keeps the margin that was served.
-    filed = columns | {"margin": np.where(columns["margin"] >= EXEMPT, np.inf, columns["margin"])}
-    if out is not None:
-        write_table(out, filed, header("scores"))
-        click.echo(json.dumps(counts) if as_json else f"{sentence} Wrote {out}.")
-    elif as_json:
-        click.echo(json.dumps(counts | {name: c.tolist() for name, c in columns.items()}))
-    else:
-        click.echo(to_csv(filed), nl=False)
+    if job.out is not None:
+        click.echo(json.dumps(totals.counts) if job.as_json else f"{sentence} Wrote {job.out}.")
+    elif not job.as_json:
         click.echo(sentence, err=True)

@@ -1,41 +1,62 @@
 """From a text file's bytes to its characters."""
 
-import io
-import math
 from pathlib import Path
-
-import charset_normalizer
+from typing import NamedTuple, TextIO
 
 from guard.errors import GuardError, one_line, quote
 
-MAX_TEXT_BYTES = 1 << 30
+MAX_TEXT_BYTES = 1 << 30  # Of a file that is read into memory whole.
 _WINDOWS = "cp1252"  # What Excel saves in western Europe and the Americas.
-_ENCODINGS = ["utf_8", "utf_16", _WINDOWS]
+# Names and numbers are no prose, so the order of the encodings decides, and not how they look.
+_ENCODINGS = ("utf_8", "utf_16", _WINDOWS)
+_CHARACTERS_AT_ONCE = 1 << 20
 
 
-def read_characters(path: Path, encoding: str | None = None) -> tuple[str, str | None]:
-    """The text with \\n for line ends, and its encoding if that is a guess."""
+class Characters(NamedTuple):
+    """A text file, all of which can be read in that `encoding`."""
+
+    path: Path
+    encoding: str
+    is_guess: bool  # It is not Unicode, and nobody has named an encoding.
+
+    def open(self) -> TextIO:
+        """The file past any byte-order mark, with \\n for line ends."""
+        file = self.path.open(encoding=self.encoding)
+        if file.read(1) != "\ufeff":
+            file.seek(0)
+        return file
+
+
+def find_encoding(path: Path, named: str | None = None) -> Characters:
+    """The encoding that the user `named`, or else the first usual one that fits the whole file."""
+    for encoding in _ENCODINGS if named is None else (named,):
+        try:
+            with path.open(encoding=encoding, newline="") as file:
+                pieces = iter(lambda: file.read(_CHARACTERS_AT_ONCE), "")
+                if not any(named is None and "\0" in piece for piece in pieces):
+                    return Characters(path, encoding, named is None and encoding == _WINDOWS)
+        except (LookupError, ValueError) as error:
+            if named is not None:
+                raise GuardError(
+                    f"cannot read {path} with --encoding {quote(named)} ({one_line(error)}); give "
+                    "the one that it was saved in, such as cp1250 or shift_jis"
+                ) from error
+    raise GuardError(
+        f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark; "
+        "name its encoding with --encoding, or save it as CSV in UTF-8"
+    )
+
+
+def check_size(path: Path) -> None:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise GuardError(
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 30} GiB; save a sample, or Parquet"
         )
-    if encoding is not None:
-        try:
-            return path.read_text(encoding).removeprefix("\ufeff"), None
-        except (LookupError, ValueError) as error:
-            raise GuardError(
-                f"cannot read {path} with --encoding {quote(encoding)} ({one_line(error)}); give "
-                "the one that it was saved in, such as cp1250 or shift_jis"
-            ) from error
-    # Names and numbers are no prose, so the order of the encodings decides, and not how they look.
-    readings = charset_normalizer.from_bytes(
-        path.read_bytes(), threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    first = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
-    if first is None or "\0" in str(first):
-        raise GuardError(
-            f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark; "
-            "name its encoding with --encoding, or save it as CSV in UTF-8"
-        )
-    text = io.StringIO(str(first), newline=None).read()
-    return text, _WINDOWS if first.encoding == _WINDOWS else None
+
+
+def read_characters(path: Path, encoding: str | None = None) -> tuple[str, str | None]:
+    """The text with \\n for line ends, and its encoding if that is a guess."""
+    check_size(path)
+    characters = find_encoding(path, encoding)
+    with characters.open() as file:
+        return file.read(), characters.encoding if characters.is_guess else None

@@ -46,6 +46,13 @@ _ADVICE = {
 
 
 @dataclass(frozen=True)
+class TableOnDisk:
+    """A table that has yet to be opened, to be read whole or in blocks."""
+
+    parts: list[Path] | None  # Of Parquet. None for a text file.
+
+
+@dataclass(frozen=True)
 class Cut:
     """What is known of the rows that --limit left out."""
 
@@ -142,7 +149,7 @@ def load_dataset(
         source = _read_path(Path(data), reading, limit or reading.sample)
     else:
         source = read_object(data, reading, limit)
-    _check_flags(source, reading)
+    check_flags(reading, source.is_table, source.capture is not None)
     labels, classes = class_numbers(source.labels, source.rows)
 
     count = min(limit or reading.sample or source.rows, source.rows)
@@ -151,7 +158,7 @@ def load_dataset(
     index = np.arange(count) if sample is None else sample
     numbers = index if source.numbers is None else source.numbers
     part = source.take(index)
-    x, framing = _framed(part.x, source, reading)
+    x, framing = framed(part.x, source, reading)
     low, high = _span(x, numbers, reading)
 
     is_sample = sample is not None or source.numbers is not None
@@ -183,7 +190,7 @@ def load_dataset(
     )
 
 
-def _framed(x: StoredRows, source: Source, reading: Reading) -> tuple[StoredRows, Framing | None]:
+def framed(x: StoredRows, source: Source, reading: Reading) -> tuple[StoredRows, Framing | None]:
     """The rows in the reading's units, and the framing that they have had."""
     framing = reading.framing
     are_levels = x.dtype.kind in "iu" and len(x.shape) in (3, 4) and not source.is_image_files
@@ -192,16 +199,18 @@ def _framed(x: StoredRows, source: Source, reading: Reading) -> tuple[StoredRows
     return x.in_units(reading.white), source.framing
 
 
-def _check_flags(source: Source, reading: Reading) -> None:
-    if not source.is_table and (reading.label_column or reading.id_column or reading.drop_columns):
+def check_flags(reading: Reading, is_table: bool, is_capture: bool) -> None:
+    """Refuse the flags that are for another kind of data."""
+    if not is_table and (reading.label_column or reading.id_column or reading.drop_columns):
         raise GuardError(
             "--label-column, --id-column and --drop-columns are for a table; leave them out"
         )
-    if not source.is_table and reading.reference_column is not None:
+    if not is_table and reading.reference_column is not None:
         raise GuardError("--reference-column is for a table; leave it out")
-    if not source.is_table and reading.segments:
-        raise GuardError("--segments names a table's columns; leave it out, or give a table")
-    if reading.since is not None and source.capture is None:
+    for flag, names in (("--segments", reading.segments), ("--keep-columns", reading.keep_columns)):
+        if names and not is_table:
+            raise GuardError(f"{flag} names a table's columns; leave it out, or give a table")
+    if reading.since is not None and not is_capture:
         raise GuardError("--since is for a capture, and other data has no days; leave it out")
 
 
@@ -212,7 +221,7 @@ def _cut(source: Source, labels: Array | None, kept: int, reading: Reading) -> C
     def sample(count: int) -> StoredRows:
         rest = source.rows - kept
         index = np.random.default_rng(0).choice(rest, min(count, rest), replace=False)
-        return _framed(source.take(kept + np.sort(index)).x, source, reading)[0]
+        return framed(source.take(kept + np.sort(index)).x, source, reading)[0]
 
     if labels is not None and labels.ndim == 1:
         return Cut(is_lopsided(labels, kept), None)
@@ -232,8 +241,6 @@ def _span(x: StoredRows, numbers: Array, reading: Reading) -> tuple[float, float
     for chunk in x.chunks():
         has_texts = len(numeric) < len(reading.texts) and chunk.shape[1:] == (len(reading.texts),)
         values = to_data_units(chunk[:, numeric] if has_texts else chunk)
-        if reading.any_values:
-            values = np.where(np.isfinite(values), values, np.nan)
         if values.size:
             least, greatest = finite_range(values, numbers[start:], reading.gaps)
             low, high = min(low, least), max(high, greatest)
@@ -242,11 +249,26 @@ def _span(x: StoredRows, numbers: Array, reading: Reading) -> tuple[float, float
 
 
 def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
+    found = open_path(path, reading, limit)
+    if isinstance(found, Source):
+        return found
+    with needs_extra("data"):
+        from calibration.data.tabular.parquet import read_parquet
+        from calibration.data.tabular.text import read_text
+
+    if found.parts is not None:
+        table, index = read_parquet(path, found.parts)
+        return read_table(table, reading, index)
+    table, accepted = read_text(path, reading)
+    return replace(read_table(table, reading), accepted=accepted)
+
+
+def open_path(path: Path, reading: Reading, limit: int | None) -> Source | TableOnDisk:
     """A file's first bytes decide its kind, and for text its name."""
     if is_capture(path):
         return read_capture(path, reading, limit)
     if path.is_dir():
-        return _read_folder(path, reading)
+        return _open_folder(path, reading)
     try:
         with path.open("rb") as file:
             magic = file.read(6)
@@ -259,37 +281,25 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
     if magic.startswith(b"PK\x03\x04") and (advice is None or holds_arrays(path)):
         return read_arrays(path, reading, mapped=False)
     if magic.startswith(b"PAR1") or suffix in PARQUET_SUFFIXES:
-        return _read_parquet(path, [path], reading)
+        return TableOnDisk([path])
     if suffix in TEXT_SUFFIXES:
-        with needs_extra("data"):
-            from calibration.data.tabular.text import read_text
-
-        table, accepted = read_text(path, reading)
-        return replace(read_table(table, reading), accepted=accepted)
+        return TableOnDisk(None)
     raise GuardError(
         f"{path} is not an .npy or .npz file, nor CSV, TSV or Parquet; "
         + (advice or "give one of those, or a folder of images")
     )
 
 
-def _read_folder(folder: Path, reading: Reading) -> Source:
+def _open_folder(folder: Path, reading: Reading) -> Source | TableOnDisk:
     files = visible_files(folder)
     if is_review(files):
         return read_review(folder, files, reading)
     if any(map(is_image, files)):
         return read_images(folder, files, reading)
     if parts := [each for each in files if each[-1].lower().endswith(PARQUET_SUFFIXES)]:
-        return _read_parquet(folder, [folder.joinpath(*each) for each in parts], reading)
+        return TableOnDisk([folder.joinpath(*each) for each in parts])
     held = f", only files such as {quote('/'.join(files[0]))}" if files else ""
     raise GuardError(
         f"{folder} holds no images and no Parquet parts{held}; give a folder of PNG or JPEG "
         "files, or one file of rows"
     )
-
-
-def _read_parquet(path: Path, parts: list[Path], reading: Reading) -> Source:
-    with needs_extra("data"):
-        from calibration.data.tabular.parquet import read_parquet
-
-        table, index = read_parquet(path, parts)
-    return read_table(table, reading, index)

@@ -60,7 +60,7 @@ def read_listed(
         rows = _stored({number: images[number] for number in numbers}, reading)
         return Part(rows, None if ids is None else text_array(as_name(ids[n]) for n in numbers))
 
-    return Source(len(images), take, framing=reading.framing, is_image_files=True)
+    return Source(len(images), take, framing=reading.framing, images=images, ids=ids)
 
 
 def framed_arrays(rows: StoredRows, framing: Framing) -> StoredRows:

@@ -15,7 +15,9 @@ from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing, Interpolation
 from guard.capture.layout import Header
 from guard.errors import GuardError
+from guard.rows.images import ImageSource
 from guard.rows.schema import Schema
+from guard.rows.table import Table
 from guard.tensors import Array
 
 Size: TypeAlias = int | Sequence[int] | None
@@ -35,13 +37,14 @@ class Reading(Schema):
     reference_column: str | None = None
     drop_columns: tuple[str, ...] = ()
     segments: tuple[str, ...] = ()  # Columns to report by. The model may take them or not.
+    keep_columns: tuple[str, ...] = ()  # Columns to copy to the output. Likewise.
     decimal: str | None = None
     encoding: str | None = None
     since: date | None = None  # A capture's first day.
     sample: int | None = None  # That many rows at random, by the seed.
     seed: int = 0
     accept: tuple[str, ...] = ()
-    any_values: bool = False  # Infinity is read too, for a job that marks such rows.
+    marks_bad_rows: bool = False  # The job marks rows that others refuse or leave out.
     has_bundle: bool = False  # The units are a bundle's, even one that does not record them.
     # An earlier calibration's, which count only where the table has them.
     usual_label_column: str | None = None
@@ -127,12 +130,21 @@ class Source:
     capture: Header | None = None
     left_out: LeftOut = LeftOut()
     accepted: tuple[str, ...] = ()  # The checks that it failed, and that --accept let pass.
-    is_table: bool = False
-    is_image_files: bool = False
+    table: Table | None = None  # That the rows are read from.
+    images: Sequence[ImageSource] | None = None  # Likewise.
+    ids: Sequence[object] | Array | None = None  # Of all rows: a frame's index, or files' names.
     is_folder_of_classes: bool = False
     is_flagged: bool = False  # It holds only inputs that a server flagged.
     is_stream: bool = False  # It was read only a little past any limit.
     skips_lines: bool = False
+
+    @property
+    def is_table(self) -> bool:
+        return self.table is not None
+
+    @property
+    def is_image_files(self) -> bool:
+        return self.images is not None
 
     @classmethod
     def of(cls, x: StoredRows, labels: Array | None = None) -> Self:

@@ -130,7 +130,7 @@ def read_review(folder: Path, files: Sequence[tuple[str, ...]], reading: Reading
             f"{folder} holds the inputs of {len(models)} models; give one, such as "
             f"{kept[0].path.parents[1]}"
         )
-    if not reading.any_values:
+    if not reading.marks_bad_rows:
         kept = _covered(folder, kept)
     ids = [each.name for each in kept]
     if all(each.is_image_file for each in kept):

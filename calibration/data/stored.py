@@ -17,6 +17,10 @@ _CHUNK_VALUES = 1 << 19
 _CHUNK_ROWS = 4096
 
 
+def rows_in_a_chunk(values_in_a_row: int) -> int:
+    return min(_CHUNK_ROWS, max(1, _CHUNK_VALUES // values_in_a_row))
+
+
 @dataclass(frozen=True)
 class StoredRows:
     """Like an array [rows, ...], of which only the rows that are asked for are read."""
@@ -62,5 +66,5 @@ class StoredRows:
 
     def chunks(self) -> Iterator[Array]:
         """All rows, in pieces small enough to convert or to send."""
-        step = min(_CHUNK_ROWS, max(1, _CHUNK_VALUES // math.prod(self.shape[1:])))
+        step = rows_in_a_chunk(math.prod(self.shape[1:]))
         return (self[start : start + step] for start in range(0, len(self), step))

@@ -1,16 +1,16 @@
 """Writing one result a row, as .npz or .csv. docs/formats.md describes the columns."""
 
-import csv
 import io
 import json
 import re
 import zipfile
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import orjson
 from numpy.lib import format as npy
 
 from calibration.data.reading import text_array
@@ -22,6 +22,7 @@ from guard.version import __version__
 
 FORMAT_VERSION = 1
 HEADER = "header"
+PARQUET_HEADER = b"margin-guard"  # The key of the header in a Parquet file's metadata.
 _NPZ_ONLY = (
     "example",
     "example_text",
@@ -37,18 +38,37 @@ _NPZ_ONLY = (
 # Where a spreadsheet would see a formula begin. One that splits at semicolons begins a cell there.
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[-+=@\uff0b\uff0d\uff1d\uff20])""")
 _PADDED_BYTES_AT_ONCE = 1 << 22
-_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
+_NEEDS_CARE = re.compile(r'[-+=@\uff0b\uff0d\uff1d\uff20,"\r\n]')
+
+
+class Pieces(NamedTuple):
+    """A column that can be read, in pieces of rows, as often as need be."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read: Callable[[], Iterable[Array]]
+
+    @classmethod
+    def of(cls, value: Any) -> "Pieces":
+        if isinstance(value, StoredRows):
+            return cls(value.dtype, value.shape, value.chunks)
+        if (array := np.asarray(value)).dtype.kind == "O":
+            raise ValueError("an array of objects could be stored only as a pickle")
+        return cls(array.dtype, array.shape, lambda: [array])
 
 
 def is_csv(path: Path) -> bool:
     return path.suffix.lower() == ".csv"
 
 
-def check_table_path(path: Path, data: Path) -> None:
+def check_table_path(path: Path, data: Path, suffixes: Sequence[str] = (".npz", ".csv")) -> None:
     if path.resolve() == data.resolve():
         raise GuardError(f"writing {path} would replace the data; give -o another file name")
-    if path.suffix.lower() not in (".npz", ".csv") or path.is_dir():
-        raise GuardError(f"cannot write {path}; give a file name that ends in .npz or .csv")
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        ends = f"{', '.join(suffixes[:-1])} or {suffixes[-1]}"
+        raise GuardError(f"cannot write {path}; give a file name that ends in {ends}")
     check_writable(path)
 
 
@@ -89,23 +109,50 @@ def table_npz(columns: Mapping[str, Array], table_header: str) -> bytes:
 
 
 def to_csv(columns: Mapping[str, Array | StoredRows], left_out: Collection[str] = _NPZ_ONLY) -> str:
-    """Flags are 0 or 1. A column with several values a row becomes NAME_0, NAME_1 and so on."""
-    flat: dict[str, Array] = {}
-    for name in (name for name in columns if name not in left_out):
-        column = columns[name][:]
-        several = enumerate(column.T if column.ndim > 1 else ())
+    flat = flattened({name: columns[name][:] for name in columns if name not in left_out})
+    return csv_header(flat) + csv_lines(flat)
+
+
+def flattened(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """A column with several values a row becomes NAME_0, NAME_1 and so on."""
+    flat: dict[str, Any] = {}
+    for name, column in columns.items():
+        several = enumerate(column.T if getattr(column, "ndim", 1) > 1 else ())
         flat |= {f"{name}_{number}": each for number, each in several} or {name: column}
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_cells(np.array(list(flat), "T")))
-    writer.writerows(zip(*map(_cells, flat.values()), strict=True))
-    return text.getvalue()
+    return flat
 
 
-def _cells(column: Array) -> Iterable[object]:
-    if column.dtype.kind in "UT":
-        return (t if _NUMBER.fullmatch(t) else _FORMULA.sub("'", t) for t in column.tolist())
-    return column.astype(int) if column.dtype == bool else column
+def csv_header(names: Iterable[str]) -> str:
+    return ",".join(_text_cells(list(names))) + "\n"
+
+
+def csv_lines(columns: Mapping[str, Array]) -> str:
+    """Flags are 0 or 1, and no text can pass for a formula."""
+    rows = zip(*map(_cells, columns.values()), strict=True)
+    return "".join((",".join(row) or '""') + "\n" for row in rows)
+
+
+def _cells(column: Array) -> list[str]:
+    if column.dtype.kind not in "fiub" or not len(column):
+        return _text_cells(["" if each is None else str(each) for each in column.tolist()])
+    # orjson writes a number's shortest digits ten times as fast as numpy does.
+    numbers = np.ascontiguousarray(column, np.uint8 if column.dtype == bool else None)
+    cells = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].decode().split(",")
+    for row in np.flatnonzero(~np.isfinite(numbers)).tolist():
+        cells[row] = str(numbers[row])
+    return cells
+
+
+def _text_cells(texts: list[str]) -> list[str]:
+    """`csv.writer` would leave a carriage return unquoted, where lines end without one."""
+
+    def cell(text: str) -> str:
+        text = text if _NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
+        return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+    if not _NEEDS_CARE.search("".join(texts)):
+        return texts
+    return [text and cell(text) for text in texts]
 
 
 def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_header: str) -> None:
@@ -116,34 +163,23 @@ def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_hea
             _write_npz(file, {**columns, HEADER: table_header})
 
 
-def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
-    """As `numpy.savez` does, but stored rows and texts pass through memory a chunk at a time."""
+def write_pieces(file: BinaryIO, columns: Mapping[str, Pieces]) -> None:
+    """As `numpy.savez` does, but each column passes through memory a piece at a time."""
     with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
-        for name, value in arrays.items():
-            column = value if isinstance(value, StoredRows) else np.asarray(value)
-            is_text = column.dtype.kind == "T"
+        for name, (dtype, shape, pieces) in columns.items():
+            if is_text := dtype.kind == "T":  # numpy stores texts of any length only as a pickle.
+                longest = max((np.strings.str_len(p).max(initial=1) for p in pieces()), default=1)
+                dtype = np.dtype((str, longest))
             # The format pads each text to the longest, and compression takes that out again.
             archive.compression = zipfile.ZIP_DEFLATED if is_text else zipfile.ZIP_STORED
+            described = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+            step = max(1, _PADDED_BYTES_AT_ONCE // max(1, dtype.itemsize))
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                if isinstance(column, StoredRows):
-                    _write_npy(member, column.dtype, column.shape, column.chunks())
-                elif is_text:
-                    _write_texts(member, column)
-                else:
-                    npy.write_array(member, column, allow_pickle=False)
+                npy.write_array_header_1_0(member, described)
+                for flat in map(np.ravel, pieces()):
+                    for start in range(0, len(flat), step):
+                        member.write(flat[start : start + step].astype(dtype).tobytes())
 
 
-def _write_texts(file: IO[bytes], texts: Array) -> None:
-    """At one width, since numpy stores texts of any length only as a pickle."""
-    flat = texts.ravel()
-    dtype = np.dtype((str, np.strings.str_len(flat).max(initial=1)))
-    step = max(1, _PADDED_BYTES_AT_ONCE // dtype.itemsize)
-    chunks = (flat[start : start + step].astype(dtype) for start in range(0, len(flat), step))
-    _write_npy(file, dtype, texts.shape, chunks)
-
-
-def _write_npy(
-    file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...], chunks: Iterable[Array]
-) -> None:
-    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-    file.writelines(chunk.tobytes() for chunk in chunks)
+def _write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
+    write_pieces(file, {name: Pieces.of(value) for name, value in arrays.items()})

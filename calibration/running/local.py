@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from itertools import islice
 
 import torch
 
+from calibration.graph.model import ImportedModel
+from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
+from calibration.models.devices import find_device
 from calibration.running.tasks import Result, Task
+from calibration.running.window import run_ahead
 from guard.backends.cpus import available_cpus
 from guard.tensors import Array
 
@@ -26,20 +29,27 @@ class LocalRunner:
         self.workers = self._cores if classifier.device.type == "cpu" else 1
 
     def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
-        waiting = enumerate(chunks)
-        running: dict[Future[Result], int] = {}
         pool = ThreadPoolExecutor(self._cores, initializer=torch.set_num_threads, initargs=(1,))
+
+        def start(x: Array) -> Future[Result]:
+            return pool.submit(task, self._classifier, x)
+
         with one_torch_thread(), pool:
             try:
-                while True:
-                    for number, x in islice(waiting, 2 * self._cores - len(running)):
-                        running[pool.submit(task, self._classifier, x)] = number
-                    if not running:
-                        return
-                    for future in wait(running, return_when=FIRST_COMPLETED).done:
-                        yield running.pop(future), future.result()
+                for number, job in run_ahead(start, chunks, lambda: 2 * self._cores, _finished):
+                    yield number, job.result()
             finally:
                 pool.shutdown(cancel_futures=True)
+
+
+def classifier_on_one_thread(imported: ImportedModel, device: str) -> Classifier:
+    """For a worker of Ray, which has one core."""
+    torch.set_num_threads(1)
+    return build_classifier(imported, find_device(device))
+
+
+def _finished(jobs: list[Future[Result]]) -> Future[Result]:
+    return wait(jobs, return_when=FIRST_COMPLETED).done.pop()
 
 
 @contextmanager

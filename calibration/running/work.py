@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from calibration.models.devices import find_device
 from calibration.progress import progress_bar
 from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
-from calibration.running.local import LocalRunner
+from calibration.running.local import LocalRunner, classifier_on_one_thread
 from calibration.running.on_ray import RayRunner
 from calibration.running.provenance import Provenance, row_digests
 from calibration.running.tasks import Runner, Search, Task
@@ -145,7 +146,8 @@ def working(
         runner: Runner
         if place.ray is not None:
             stack.enter_context(connected(place.ray))
-            runner = RayRunner(problem.imported, place.device)
+            build = partial(classifier_on_one_thread, problem.imported, place.device)
+            runner = RayRunner(build, place.device, "cpu,calibrate,ray")
         elif place.device == "cpu":
             runner = LocalRunner(problem.classifier)
         else:

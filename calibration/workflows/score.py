@@ -1,117 +1,154 @@
-"""Flags for each row of some data, from a `Guard` or a `Client`. This needs no torch."""
+"""Flags for each row of data of any size, from a `Guard` or a `Client`. This needs no torch."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import logging
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from operator import call
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import grpc
-import numpy as np
-
+from calibration.bulk.judge import Judge, Judged, wanted_outputs
+from calibration.bulk.writers import Columns, check_output, print_csv, print_json, write_file
 from calibration.config import ScoreSettings
-from calibration.data.dataset import load_dataset
-from calibration.data.reading import text_array
-from calibration.data.tables import class_column
-from guard.client import Client
-from guard.detection.coverage import Coverage, Reason
-from guard.detection.verdicts import EXPLANATION, NO_PREDICTION, PREFIX, REASONS, Verdicts
-from guard.errors import GuardError
+from calibration.data.faults import FaultCounts
+from calibration.data.stream import Chunk, Rows, Stream, open_stream
+from calibration.data.tables import HEADER, flattened
+from calibration.memory import naming_lack_of_memory
+from calibration.progress import progress_bar
+from calibration.running.cluster import connected
+from calibration.running.on_ray import RayRunner
+from calibration.running.processes import allowed_cores, map_in_processes
+from guard.errors import quote
 from guard.predictor import Guard
-from guard.tensors import Array
 
-_COLUMNS = ("prediction", "logit_margin", "margin", "risk", "brittle", "uncovered")
-_UNANSWERED = (NO_PREDICTION, 0, 0, 1, True, True)
-_TYPES = (np.int64, np.float32, np.float32, np.float32, bool, bool)
-# By each `Reason`'s code. A reply does not say why a server doubts a row that looks covered.
-_REASONS = text_array(["", *(reason.label for reason in Reason), "unstated"])
+if TYPE_CHECKING:
+    from guard.client import Client
 
+log = logging.getLogger(__name__)
 
-def score_rows(
-    model: Guard | Client,
-    data: Path,
-    settings: ScoreSettings,
-    *,
-    with_reasons: bool | None = None,
-    explain: bool = False,
-) -> dict[str, Array]:
-    """The columns of a score file. A row that cannot be judged is uncovered, with its reason.
-
-    The columns that flip each row are named by default where the bundle can give them.
-    """
-    with_reasons = model._has_reasons if with_reasons is None else with_reasons
-    outputs = [REASONS] * with_reasons + [EXPLANATION] * explain
-    reader = model._reader
-    preprocessing = reader.preprocessing
-    schema = replace(reader.schema, gaps=True)
-    reading = replace(settings.reading.for_bundle(schema), any_values=True)
-    dataset = load_dataset(data, settings.limit, reading)
-    if preprocessing.bounds is None:  # Otherwise rows in other units are uncovered.
-        preprocessing.check_range(dataset.low, dataset.high)
-
-    coverage = Coverage(reader.spec, preprocessing)
-    columns = {
-        name: np.full(len(dataset), value, dtype)
-        for name, value, dtype in zip(_COLUMNS, _UNANSWERED, _TYPES, strict=True)
-    }
-    told = {name.removeprefix(PREFIX): np.full(len(dataset), "", "T") for name in outputs}
-    reasons, start = np.zeros(len(dataset), np.uint8), 0
-    for chunk in dataset.chunks():
-        with np.errstate(over="ignore"):
-            rows = reader.arranged(chunk, dataset.is_framed)
-            batch = preprocessing.normalise(rows).astype(reader.spec.dtype)
-        found = reasons[start : start + len(batch)]
-        if (foreseen := coverage.reasons(batch)) is not None:
-            found[:] = foreseen
-        covered, doubtful = np.flatnonzero(found == 0), np.flatnonzero(found)
-        batch[covered] = reader.input_map.rounded(batch[covered])
-        if not reader.schema.gaps:  # Such a model has no answer for these, so it is not asked.
-            doubtful = doubtful[np.isfinite(batch).reshape(len(batch), -1).all(axis=1)[doubtful]]
-        for rows, verdicts in _answers(model, batch, covered, doubtful, settings.eps, outputs):
-            if verdicts.prediction.ndim > columns["prediction"].ndim:
-                shape = (len(dataset), verdicts.prediction.shape[1])
-                columns["prediction"] = np.full(shape, NO_PREDICTION)
-            for name, column in columns.items():
-                column[start + rows] = getattr(verdicts, name)
-            for name, column in told.items():
-                if (texts := getattr(verdicts, name)) is not None:
-                    column[start + rows] = text_array(texts)
-            if verdicts.why_uncovered is not None:
-                found[rows] = verdicts.why_uncovered
-        start += len(batch)
-
-    uncovered = columns.pop("uncovered")
-    reasons = np.where(uncovered & (reasons == 0), len(_REASONS) - 1, reasons * uncovered)
-    return {
-        **columns,
-        **class_column(columns["prediction"], model._class_names),
-        **dataset.identifiers,
-        **told,
-        "uncovered": uncovered,
-        "reason": _REASONS[reasons],
-    }
+SECONDS_FOR_A_WORKER = 0.5  # The work that makes up for starting one.
+_COUNTS = ("rows", "flagged_rows", "uncovered_rows", "confirmed_rows", "proven_rows")
+_KEPT_PREFIX = "data_"
 
 
-def _answers(
-    model: Guard | Client,
-    batch: Array,
-    covered: Array,
-    uncovered: Array,
-    eps: float | None,
-    outputs: Sequence[str],
-) -> Iterator[tuple[Array, Verdicts]]:
-    """Row numbers with their verdicts. An uncovered row that the model refuses is left out."""
-    if len(covered):
-        yield covered, model.predict(batch[covered], eps=eps, outputs=outputs)
-    waiting = [uncovered]
-    while waiting:
-        if not len(rows := waiting.pop()):
-            continue
-        try:
-            yield rows, model.predict(batch[rows], eps=eps)
-        except GuardError as error:
-            cause = error.__cause__
-            if (
-                isinstance(cause, grpc.RpcError)
-                and cause.code() != grpc.StatusCode.INVALID_ARGUMENT
-            ):
-                raise
-            waiting += np.array_split(rows, 2) if len(rows) > 1 else []
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What is written, and where the work is done."""
+
+    out: Path | None = None  # Without it, the rows go to standard output.
+    as_json: bool = False
+    keep_columns: tuple[str, ...] = ()
+    with_scores: bool = True
+    with_reasons: bool | None = None  # By default, where the bundle can give them.
+    explain: bool = False
+    verify: bool = False
+    workers: int | None = None  # By default, as many as the cores and the work are worth.
+    ray: str | None = None
+    progress: bool = False
+
+
+@dataclass
+class Totals:
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
+    reasons: Counter[str] = field(default_factory=Counter)  # Of the uncovered rows.
+
+    def add(self, columns: Columns) -> None:
+        self.counts["rows"] += len(columns["brittle"])
+        flags = ("brittle", "uncovered", "confirmed", "proven")
+        for key, name in zip(_COUNTS[1:], flags, strict=True):
+            self.counts[key] += int(columns[name].sum())
+        self.reasons.update(columns["reason"][columns["uncovered"]].tolist())
+
+
+@naming_lack_of_memory()
+def score(model: "Guard | Client", data: Path, settings: ScoreSettings, job: Job) -> Totals:
+    """Write a result for each row, in their order. One that cannot be judged is uncovered."""
+    if job.out is not None:
+        check_output(job.out, data)
+    reading = settings.reading.for_bundle(model._reader.schema)
+    stream = open_stream(data, settings.limit, replace(reading, keep_columns=job.keep_columns))
+    outputs = wanted_outputs(model._offer, job.with_reasons, job.explain, job.verify)
+    build = partial(Judge, model, reading.framing, settings.eps, outputs, job.with_scores)
+    totals, faults = Totals(), FaultCounts(stream.rows)
+    pandas_types: dict[str, Any] = {}  # Of the kept columns, by their names in the output.
+
+    def scored() -> Generator[Columns, None, None]:
+        names = None
+        with ExitStack() as stack:
+            advance = stack.enter_context(progress_bar("Scoring", stream.rows, shown=job.progress))
+            for chunk, judged in _judged(stack, build, stream, job):
+                faults.add(judged.faults)
+                ours = {**judged.first, **chunk.identifiers, **judged.last}
+                if names is None:
+                    names = _kept_names(chunk.kept, ours)
+                    noted = names.keys() & stream.pandas_types.keys()
+                    pandas_types.update({names[each]: stream.pandas_types[each] for each in noted})
+                totals.add(ours)
+                advance(len(chunk.rows))
+                yield {names[name]: column for name, column in chunk.kept.items()} | ours
+
+    with closing(scored()) as chunks:
+        if job.out is not None:
+            write_file(job.out, chunks, pandas_types)
+        elif job.as_json:
+            print_json(chunks, totals.counts)
+        else:
+            print_csv(chunks)
+    faults.warn()
+    return totals
+
+
+def _judged(
+    stack: ExitStack, build: Callable[[], Judge], stream: Stream, job: Job
+) -> Iterator[tuple[Chunk, Judged]]:
+    """Each chunk with its result, in order. The `stack` ends any workers."""
+    chunks, workers = stream.chunks, job.workers
+    first = next(chunks)
+    later_chunks = math.ceil(stream.rows / len(first.rows)) - 1
+    if job.ray is None and workers in (None, 1):
+        judge, start = build(), time.process_time()
+        judged = judge(first.rows)
+        worth = int((time.process_time() - start) * later_chunks / SECONDS_FOR_A_WORKER)
+        yield first, judged
+        if (workers := workers or min(allowed_cores(), worth, later_chunks)) <= 1:
+            yield from ((chunk, judge(chunk.rows)) for chunk in chunks)
+            return
+    else:
+        chunks = chain([first], chunks)
+
+    waiting: deque[Chunk] = deque()  # Those that workers have. Only their rows are sent.
+
+    def sent() -> Iterator[Rows]:
+        for chunk in chunks:
+            waiting.append(chunk)
+            yield chunk.rows if job.ray is None else chunk.rows.without_paths()
+
+    results: Iterator[Judged]
+    if job.ray is None:
+        started = map_in_processes(build, call, sent(), min(workers or 1, later_chunks + 1))
+        results = stack.enter_context(closing(started))
+    else:
+        stack.enter_context(connected(job.ray))
+        runner = RayRunner(build, "cpu", "cpu,data,ray")
+        results = (result for _, result in runner.map(call, sent(), in_order=True))
+    for result in results:
+        yield waiting.popleft(), result
+
+
+def _kept_names(kept: Collection[str], ours: Columns) -> dict[str, str]:
+    """Each kept column's name in the output: its own, unless a score file needs that."""
+    reserved = {HEADER, *ours, *flattened(ours)}
+    taken, names = {*reserved, *kept}, {name: name for name in kept}
+    for name in (name for name in kept if name in reserved):
+        while names[name] in taken:
+            names[name] = _KEPT_PREFIX + names[name]
+        taken.add(names[name])
+        message = "The column %s is kept as %s, since a score file has one of that name."
+        log.warning(message, quote(name), quote(names[name]))
+    return names

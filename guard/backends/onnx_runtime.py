@@ -141,6 +141,7 @@ class OnnxGraph:
         is_half: bool = False,
     ) -> None:
         open_one = partial(open_session, graph, device=device, is_half=is_half)
+        self.threads = threads
         self._session = open_one(threads=threads)
         self.inputs: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]

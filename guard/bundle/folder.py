@@ -94,6 +94,11 @@ class Bundle:
         read_model = self._reader(MODEL)
         return lambda: with_weights(read(), read_model())
 
+    def retained(self) -> Callable[[], tuple[bytes, dict[str, bytes]]]:
+        """The manifest's text and the other files, for later. Large ones are as in `deferred`."""
+        text, readers = self.manifest.text, {name: self._reader(name) for name in self.files}
+        return lambda: (text, {name: read() for name, read in readers.items()})
+
     def _reader(self, name: str) -> Callable[[], bytes]:
         content = self.files[name]
         # On Windows, an open file would keep its folder from being replaced.

@@ -116,16 +116,20 @@ class InputMap:
         parts = zip(_split(sent, self.typed), self.typed, strict=True)
         return self.join(tensor, [v if p.datatype == TEXT else v.astype(float) for v, p in parts])
 
-    def check_whole(self, batch: Array) -> None:
-        """Refuse a batch that an integer input could not hold."""
+    def not_whole(self, batch: Array) -> Array | None:
+        """Which values of the integer inputs those could not hold, or None if there is none."""
         if not len(places := self._whole_places):
-            return
+            return None
         values = batch if len(places) == batch.shape[1] else batch.take(places, 1)
         whole = values == self.rounded(np.trunc(values))
-        if all_true(whole) and all_finite(values):
+        return None if all_true(whole) and all_finite(values) else ~whole | ~np.isfinite(values)
+
+    def check_whole(self, batch: Array) -> None:
+        """Refuse a batch that an integer input could not hold."""
+        if (found := self.not_whole(batch)) is None:
             return
-        place, row = np.argwhere((~whole | ~np.isfinite(values)).swapaxes(0, 1))[0, :2]
-        part = self._owners[places[place]]
+        place, row = np.argwhere(found.swapaxes(0, 1))[0, :2]
+        part = self._owners[self._whole_places[place]]
         raise GuardError(
             f"input {part.name!r}: expected whole numbers, got a gap, a fraction or "
             f"one past {part.datatype} in row {row}"

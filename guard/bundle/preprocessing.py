@@ -167,10 +167,14 @@ class Preprocessing:
                 f"{high[feature]:g}]; repair the row, or calibrate with other --feature-bounds"
             )
 
+    def is_far_past_white(self, highest: Array | float) -> Array:
+        """Whether values in data units are too high for the pixels that the model takes."""
+        return np.asarray((highest >= _FAR_PAST_WHITE) & ((self.white or 0) > AS_THEY_ARE))
+
     def check_range(self, low: float, high: float) -> None:
         """Refuse data that spans these values, in data units, if they cannot be in those units."""
         if self.bounds is None:
-            if (self.white or 0) > AS_THEY_ARE and high >= _FAR_PAST_WHITE:
+            if self.is_far_past_white(high):
                 raise GuardError(
                     f"the data reaches {high:.4g}, but the bundle was calibrated on pixels from 0 "
                     f"to 1; give floats in that range, or integer levels up to {self.white:,}"

@@ -128,6 +128,20 @@ class Coverage:
         return reasons
 
 
+class Unanswerable:
+    """The categories, and the gaps among texts, on which a model's own encoder fails."""
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        table = preprocessing.table or ()
+        closed = [each.categories if each.closed else None for each in table]
+        self._categories = Categories(preprocessing, closed)
+        self._gaps = [place for place, each in enumerate(table) if each.closed and each.texts]
+
+    def cells(self, batch: Array) -> Array | None:
+        """[rows, features] for the model's tensor, or None if there is none."""
+        return self._categories.unknown(batch, self._gaps)
+
+
 class Categories:
     """For each feature, the values in data units that it may have, or None for any."""
 

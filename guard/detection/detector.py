@@ -31,13 +31,13 @@ _NO_OVERFLOW = 1e38  # Two float32 of at most this size have a finite difference
 
 
 class Detector:
-    def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
+    def __init__(self, bundle: Bundle, device: str = "cpu", threads: int | None = None) -> None:
         manifest = bundle.manifest
         self._model = manifest.model
         self._outputs = [spec.name for spec in manifest.model.outputs]
         self._is_narrow = manifest.model.classes <= FEW_VALUES
         self.coverage = Coverage(manifest.model.input, manifest.preprocessing)
-        self._scorer = ScorerGraphs.of(bundle).open(manifest.model.fixed_batch, device=device)
+        self._scorer = ScorerGraphs.of(bundle).open(manifest.model.fixed_batch, threads, device)
         self._score = self._scorer.__call__  # A method is quicker to call than an object.
         self.rules = Rules(manifest, bundle.arrays(RULES) if RULES in bundle.files else None)
 

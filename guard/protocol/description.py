@@ -8,6 +8,7 @@ import msgspec
 from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
+from guard.detection.offer import Offer
 from guard.detection.proofs import has_reasons
 from guard.detection.verdicts import IN_WORDS, OPTIONAL_OUTPUTS
 from guard.errors import GuardError
@@ -24,6 +25,7 @@ _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
 _INPUT_MAP = "guard_wiring"
 _CLASS_NAMES = "guard_class_names"
+_OFFER = "guard_offer"
 # They are not listed as outputs, since clients take those for what every reply holds.
 _OPTIONAL_OUTPUTS = "guard_optional_outputs"
 
@@ -79,6 +81,7 @@ class Description:
             _INPUT: self._manifest.model.input,
             _INPUT_MAP: self._manifest.model.input_map,
             _OPTIONAL_OUTPUTS: [name for name in OPTIONAL_OUTPUTS if name not in left_out],
+            _OFFER: Offer.of(self._manifest),
         }
         if self._manifest.class_names is not None:
             parts[_CLASS_NAMES] = self._manifest.class_names
@@ -109,9 +112,13 @@ def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:
     )
 
 
-def read_optional_outputs(config: Any) -> tuple[str, ...]:
-    listed = config.parameters[_OPTIONAL_OUTPUTS].string_value
-    return msgspec.json.decode(listed, type=tuple[str, ...])
+def read_offer(config: Any) -> Offer:
+    if _OFFER not in config.parameters:
+        raise GuardError(
+            f"the server of {config.name!r} is older than this client, and does not say which "
+            "output has the scores; start it with this release's `guard serve`"
+        )
+    return msgspec.json.decode(config.parameters[_OFFER].string_value, type=Offer)
 
 
 def read_class_names(config: Any) -> tuple[str, ...] | None:

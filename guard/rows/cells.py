@@ -26,6 +26,12 @@ class Cells(Protocol):
     def numbers(self, columns: Sequence[int]) -> Array:
         """[rows, columns] of one numeric type, with NaN for a missing value."""
 
+    def plain_numbers(self, column: int, mark: str) -> Array | None:
+        """A column of text as float64, where that is quick and each cell is plain or a gap.
+
+        `mark` is the decimal mark, or empty if no cell may have one.
+        """
+
     def values(self, column: int) -> list[Any]:
         """Python's own objects, with None for a missing value."""
 
@@ -53,6 +59,9 @@ class FrameCells:
     def numbers(self, columns: Sequence[int]) -> Array:
         is_whole_frame = list(columns) == list(range(self.shape[1]))
         return (self._frame if is_whole_frame else self._frame[:, list(columns)]).to_numpy()
+
+    def plain_numbers(self, column: int, mark: str) -> None:
+        return None
 
     def values(self, column: int) -> list[Any]:
         series = self._frame[:, column]
@@ -84,6 +93,9 @@ class ArrayCells:
 
     def numbers(self, columns: Sequence[int]) -> Array:
         return np.column_stack([self._columns[column] for column in columns])
+
+    def plain_numbers(self, column: int, mark: str) -> None:
+        return None
 
     def values(self, column: int) -> list[Any]:
         values = self._columns[column].tolist()

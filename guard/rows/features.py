@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from enum import Enum, auto
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from guard.bundle.columns import encode_texts
 from guard.errors import GuardError, quote
-from guard.rows.numbers import CellError, joined, parse_columns
+from guard.rows.numbers import CellError, joined, parse_columns, without_misfits
 from guard.rows.records import Spelling, as_text
 from guard.rows.schema import Schema
 from guard.rows.table import Table, find_columns
@@ -22,6 +23,24 @@ _NO_GAPS = "is not a number, and the model takes no gaps; fill it in, or remove 
 class Features(NamedTuple):
     x: Array  # [rows, features]: integers where every cell is written as one, and else floats.
     unknown: dict[int, Counter[str]]  # By feature: the texts that the model does not know.
+
+
+class Flaw(Enum):
+    """Why a row of a table cannot be read."""
+
+    SHORT_LINE = auto()
+    LONG_LINE = auto()
+    NO_NUMBER = auto()
+    OTHER_MARK = auto()
+
+
+class Flawed(NamedTuple):
+    """Rows that have one flaw in one place. `error` names the first of them."""
+
+    flaw: Flaw
+    column: int | None
+    rows: Array
+    error: GuardError
 
 
 def feature_columns(
@@ -65,17 +84,25 @@ def _can_find(wanted: Sequence[str], names: Sequence[str]) -> bool:
 
 
 def read_features(
-    table: Table, columns: Sequence[int], schema: Schema, decimal: str | None = None
+    table: Table,
+    columns: Sequence[int],
+    schema: Schema,
+    decimal: str | None = None,
+    flawed: list[Flawed] | None = None,
 ) -> Features:
-    """The cells of `columns`. `decimal` is the decimal mark, where the user has named it."""
-    for column, lines in table.file.short.items() if table.file is not None else ():
-        for row in np.flatnonzero(np.isin(table.places, lines) & (column in columns))[:1].tolist():
-            raise table.refuse(column, row, "")
+    """The cells of `columns`. `decimal` is the decimal mark, where that is known.
+
+    With `flawed`, rows that cannot be read are added to it and not refused, as in `read_numbers`.
+    """
+    for each in _ragged(table, columns):
+        if flawed is None:
+            raise each.error
+        flawed.append(each)
     for place in schema.split:
         _check_codes(table, columns[place])
     texts = {place: known for place, known in enumerate(schema.texts) if known is not None}
     numeric = [place for place in range(len(columns)) if place not in texts]
-    x = read_numbers(table, [columns[place] for place in numeric], decimal)
+    x = read_numbers(table, [columns[place] for place in numeric], decimal, flawed)
     if x.dtype.kind == "f":
         with np.errstate(over="ignore"):
             x = x.astype(np.float64 if schema.in_float64 else np.float32, copy=False)
@@ -96,8 +123,16 @@ def read_features(
     return Features(whole, unknown)
 
 
-def read_numbers(table: Table, columns: Sequence[int], decimal: str | None = None) -> Array:
-    """[rows, columns], with NaN for a missing value. Integers stay integers, if all cells are."""
+def read_numbers(
+    table: Table,
+    columns: Sequence[int],
+    decimal: str | None = None,
+    flawed: list[Flawed] | None = None,
+) -> Array:
+    """[rows, columns], with NaN for a missing value. Integers stay integers, if all cells are.
+
+    With `flawed`, a cell that is no number with the mark `decimal` is added to it, and is NaN.
+    """
     cells = table.cells
     typed = [place for place, column in enumerate(columns) if cells.is_numeric(column)]
     x = np.empty((len(table), len(columns)))
@@ -110,16 +145,25 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None = Non
         are_whole = numbers.dtype.kind in "iu"
     written = {}
     for place in sorted(set(range(len(columns))).difference(typed)):
-        values = cells.values(columns[place])
-        if table.file is None and (floats := _unless_text(values)) is not None:
+        column = columns[place]
+        if are_whole and (floats := cells.plain_numbers(column, "")) is not None:
             x[:, place] = floats
-            are_whole &= all(type(value) is int for value in values)
+        elif decimal and (floats := cells.plain_numbers(column, decimal)) is not None:
+            x[:, place], are_whole = floats, False
+        elif table.file is None and (floats := _unless_text(cells.values(column))) is not None:
+            x[:, place] = floats
+            are_whole = are_whole and all(type(value) is int for value in cells.values(column))
         else:
-            written[place] = joined(values if table.file else list(map(as_text, values)))
-    # A file that commas split has no decimal comma, and so no points between thousands.
-    may_group_by_points = table.file is not None and table.file.delimiter != ","
+            written[place] = as_written(table, column)
+    if flawed is not None:
+        for place, text in written.items():
+            written[place], misfits = without_misfits(text, decimal or ".")
+            for rows, cause, have_other_mark in misfits:
+                flaw = Flaw.OTHER_MARK if have_other_mark else Flaw.NO_NUMBER
+                error = table.refuse(columns[place], rows[0], cause)
+                flawed.append(Flawed(flaw, columns[place], np.array(rows), error))
     try:
-        parsed = parse_columns(written, decimal, may_group_by_points)
+        parsed = parse_columns(written, decimal, table.may_group_by_points)
     except CellError as error:
         raise table.refuse(columns[error.column], error.row, str(error)) from error
     for place, floats in parsed.columns.items():
@@ -127,6 +171,23 @@ def read_numbers(table: Table, columns: Sequence[int], decimal: str | None = Non
     if are_whole and parsed.are_whole and (np.abs(x) < 2**53).all() and (x == np.rint(x)).all():
         return x.astype(np.int64)
     return x
+
+
+def as_written(table: Table, column: int) -> str:
+    """A column's cells as text, `joined`."""
+    values = table.cells.values(column)
+    return joined(values if table.file else list(map(as_text, values)))
+
+
+def _ragged(table: Table, columns: Sequence[int]) -> Iterator[Flawed]:
+    """The lines of a text file that are too long, and those that end before one of `columns`."""
+    if (file := table.file) is None:
+        return
+    if len(rows := np.flatnonzero(np.isin(table.places, file.long))):
+        yield Flawed(Flaw.LONG_LINE, None, rows, table.refuse_long(table.places[rows[0]]))
+    for column in (column for column in file.short if column in columns):
+        if len(rows := np.flatnonzero(np.isin(table.places, file.short[column]))):
+            yield Flawed(Flaw.SHORT_LINE, column, rows, table.refuse(column, rows[0], ""))
 
 
 def _as_floats(numbers: Array) -> Array:
@@ -172,7 +233,7 @@ def _check_encoding(table: Table, column: int, cells: list[str], unknown: Array)
 
 def _check_codes(table: Table, column: int) -> None:
     """XGBoost and LightGBM train on a categorical column's codes, and others on its values."""
-    categories = table.categories.get(column) or table.cells.categories(column)
+    categories = table.cells.categories(column)
     if categories and list(map(as_text, categories)) != list(map(str, range(len(categories)))):
         raise GuardError(
             f"the column {quote(table.headings[column])} has the categories {quote(categories)}, "

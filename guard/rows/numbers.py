@@ -40,7 +40,9 @@ _NUMBER = re.compile(f"{_EITHER}|true|false")
 _WORD = re.compile(rf"\n(?![0-9])({'|'.join(map(re.escape, _WORDS))})$", re.MULTILINE)
 _NO_NUMBER = _other_than(_EITHER)
 _MISFIT = {mark: _other_than(form) for mark, form in _FORMS.items()}
+_MARKED = re.compile(r"\n.*[.,].*")
 _SENTENCE_WORDS = 4
+MISSING_WORDS = frozenset(word for word, meaning in _WORDS.items() if meaning == "nan")
 
 
 class CellError(Exception):
@@ -56,12 +58,20 @@ class Parsed(NamedTuple):
     are_whole: bool  # No cell has a decimal mark.
 
 
+class Misfits(NamedTuple):
+    """Cells of one column that cannot be read. `cause` follows such a cell in a sentence."""
+
+    rows: list[int]
+    cause: str
+    have_other_mark: bool
+
+
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(_plain(cell.strip())))
 
 
 def is_missing(cell: str) -> bool:
-    return _WORDS.get(cell.strip().lower()) == "nan"
+    return cell.strip().lower() in MISSING_WORDS
 
 
 def joined(cells: Sequence[str]) -> str:
@@ -91,6 +101,38 @@ def parse_columns(
     return Parsed(numbers, not any(mark in text for text in columns.values()))
 
 
+def count_marks(column: str) -> dict[str, int]:
+    """The cells of a `joined` column that are numbers only with each decimal mark.
+
+    The empty key counts those that are numbers with either, and not the same ones, such as 1,234.
+    """
+    marked = "".join(_MARKED.findall(column))
+    neither = len(_NO_NUMBER.findall(marked))
+    only = {_OTHER_MARK[m]: len(misfit.findall(marked)) - neither for m, misfit in _MISFIT.items()}
+    return only | {"": marked.count("\n") - neither - sum(only.values())}
+
+
+def without_misfits(column: str, mark: str) -> tuple[str, list[Misfits]]:
+    """A `joined` column with gaps for the cells that are no numbers with that `mark`, and those."""
+    if not _MISFIT[mark].search(column):
+        return column, []
+    cells = column.split("\n")[1:]
+    misfits = [row for row, cell in enumerate(cells) if _MISFIT[mark].match(f"\n{cell}")]
+    texts = [row for row in misfits if _NO_NUMBER.match(f"\n{cells[row]}")]
+    found = [Misfits(texts, _why_no_number(column), False)] if texts else []
+    if others := sorted(set(misfits).difference(texts)):
+        cause = f"does not have the decimal mark '{mark}' of the other cells; use one throughout"
+        found.append(Misfits(others, cause, True))
+    return _MISFIT[mark].sub("\nnan", column), found
+
+
+def refuse_ambiguous(columns: Mapping[int, str], may_group_by_points: bool) -> None:
+    """For `joined` columns that fit either decimal mark: refuse a cell on which that matters."""
+    for mark, name in ((",", "comma"), (".", "point"))[: 1 + may_group_by_points]:
+        cause = f"may have a decimal {name}, or a {name} between thousands"
+        _refuse(columns, re.compile(f"[{mark}]"), f"{cause}; give --decimal , or --decimal .")
+
+
 def _shown_mark(columns: Mapping[int, str], may_group_by_points: bool) -> str:
     fitting = [
         mark for mark, misfit in _MISFIT.items() if not any(map(misfit.search, columns.values()))
@@ -99,9 +141,7 @@ def _shown_mark(columns: Mapping[int, str], may_group_by_points: bool) -> str:
         mark = min(_MISFIT, key=lambda m: sum(len(_MISFIT[m].findall(t)) for t in columns.values()))
         _check_mark(columns, mark, "that other cells have; use one throughout")
     if len(fitting) > 1:
-        for mark, name in ((",", "comma"), (".", "point"))[: 1 + may_group_by_points]:
-            cause = f"may have a decimal {name}, or a {name} between thousands"
-            _refuse(columns, re.compile(f"[{mark}]"), f"{cause}; give --decimal , or --decimal .")
+        refuse_ambiguous(columns, may_group_by_points)
     return fitting[0]
 
 

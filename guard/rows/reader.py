@@ -15,7 +15,7 @@ from guard.bundle.preprocessing import (
     finite_range,
     fits_layout,
 )
-from guard.errors import GuardError
+from guard.errors import GuardError, ShapeError
 from guard.rows.arrays import as_array, as_bytes, check_rows, in_units
 from guard.rows.features import feature_columns, read_features
 from guard.rows.images import ImageSource, Picture, as_images, in_data_units, name_of, open_image
@@ -131,7 +131,7 @@ class RowReader:
             return self.arranged_image(picture)
 
     def _wrong_size(self, picture: Picture) -> GuardError:
-        return GuardError(
+        return ShapeError(
             f"the image in {picture.name} is {picture.width}x{picture.height} pixels, and the "
             f"model takes {list(self.preprocessing.row_shape)}; give that size, or calibrate with "
             "--resize and --crop to take any"

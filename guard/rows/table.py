@@ -25,6 +25,7 @@ class TextFile:
     guessed_encoding: str | None = None  # Where it is not Unicode, and nobody has named one.
     skips_lines: bool = False  # Not every line from the first row to the last is a row.
     short: Mapping[int, Array] = field(default_factory=dict)  # By column: lines that end before it.
+    long: Sequence[int] = ()  # The lines that have more cells than the table has columns.
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,6 @@ class Table:
     cells: Cells
     places: Array  # Each row's line in a text file, or else its number from 0.
     file: TextFile | None = None
-    # By column: the categories that it had in a frame, where its cells no longer tell.
-    categories: Mapping[int, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, title: str, names: list[str] | None, cells: Cells) -> Self:
@@ -49,6 +48,11 @@ class Table:
         """The names of the columns. Without a header, they are their numbers from 0."""
         return self.names or list(map(str, range(self.cells.shape[1])))
 
+    @property
+    def may_group_by_points(self) -> bool:
+        """A file that commas split has no decimal comma, and so no points between thousands."""
+        return self.file is not None and self.file.delimiter != ","
+
     def take(self, rows: Array) -> Self:
         return replace(self, cells=self.cells.take(rows), places=self.places[rows])
 
@@ -57,6 +61,15 @@ class Table:
 
     def is_named_as_id(self, column: int) -> bool:
         return self.names is not None and bool(_ID.fullmatch(self.names[column]))
+
+    def refuse_long(self, line: int) -> GuardError:
+        """The error for a line of a text file that has too many cells."""
+        delimiter = "," if self.file is None else self.file.delimiter
+        return GuardError(
+            f"{self.title}, line {line}: it has more cells than the "
+            f"{'others' if self.names is None else 'header'}; put quotes around a cell that holds "
+            f"{delimiter!r}"
+        )
 
     def refuse(self, column: int, row: int, cause: str) -> GuardError:
         """The error for one cell. `cause` follows the cell in a sentence."""

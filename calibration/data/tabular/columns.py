@@ -1,20 +1,25 @@
 """Telling a table's features from its labels and ids."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
 from guard.bundle.preprocessing import AS_THEY_ARE, FEWEST_PIXELS
-from guard.errors import GuardError
+from guard.errors import GuardError, quote
 from guard.rows.features import feature_columns, read_features, read_numbers
 from guard.rows.numbers import is_number
 from guard.rows.table import Table, find_columns
 from guard.tensors import Array
+
+Tables: TypeAlias = Callable[[Collection[int]], Iterable[Table]]  # In pieces, with those columns.
+
+_ROWS_FOR_AN_ID = 100_000  # A dropped column that has no repeats among these may be the ids.
 
 
 def frame_index(frame: Any) -> Array | None:
@@ -26,22 +31,57 @@ def frame_index(frame: Any) -> Array | None:
     return None if is_count else index
 
 
-def read_table(table: Table, reading: Reading, index: Array | None = None) -> Source:
-    """The table's labels, and its rows as they are asked for. `index` is a frame's own ids."""
-    if not len(table) or not table.headings:
-        raise GuardError(f"{table.title} holds no rows; give one or more")
-    with _naming_the_encoding(table):
+class Roles(NamedTuple):
+    """What a table's columns are for, by their numbers."""
+
+    features: list[int]
+    label: int | None
+    reference: int | None
+    identity: int | None
+    segments: list[int]
+    kept: list[int]
+
+
+def find_roles(table: Table, reading: Reading, tables: Tables) -> Roles:
+    """`table` need only have the headings, since `tables` gives the rows."""
+    if not table.headings:
+        raise no_rows(table)
+    with naming_the_encoding(table):
         label = _column(table, reading.label_column, reading.usual_label_column)
         given_id = _column(table, reading.id_column, reading.usual_id_column)
         dropped = find_columns(reading.drop_columns, table.headings)
         reference = _column(table, reading.reference_column, None)
         taken = {label, given_id, reference, *dropped}
         segments = find_columns(reading.segments, table.headings)
-        taken |= _not_features(table, reading, taken, segments)
+        kept = _kept(table, reading.keep_columns)
+        taken |= _not_features(table, reading, taken, [*segments, *kept])
         features = feature_columns(table, reading, taken, label is not None)
-        labels = None if label is None else _labels(table, label, reading.decimal)
     others = [n for n in range(len(table.headings)) if n not in (*features, label, reference)]
-    identity = _id_column(table, others, dropped) if given_id is None else given_id
+    identity = _id_column(table, others, dropped, tables) if given_id is None else given_id
+    return Roles(features, label, reference, identity, segments, kept)
+
+
+def no_rows(table: Table) -> GuardError:
+    return GuardError(f"{table.title} holds no rows; give one or more")
+
+
+def read_ids(table: Table, roles: Roles, index: Array | None) -> Array | None:
+    """Each row's id as text: its cell in the column of ids, or else its entry in `index`."""
+    ids = None if index is None else index.tolist()
+    ids = ids if roles.identity is None else table.cells.values(roles.identity)
+    return None if ids is None else _as_names(ids)
+
+
+def read_table(table: Table, reading: Reading, index: Array | None = None) -> Source:
+    """The table's labels, and its rows as they are asked for. `index` is a frame's own ids."""
+    if not len(table):
+        raise no_rows(table)
+    roles = find_roles(table, reading, lambda _: [table])
+    features, label, reference, _, segments, _ = roles
+    labels = None
+    if label is not None and not reading.marks_bad_rows:
+        with naming_the_encoding(table):
+            labels = _labels(table, label, reading.decimal)
     names = tuple(as_name(table.headings[number]) for number in features)
     is_named = names == reading.columns or (
         table.names is not None and names != tuple(map(str, range(len(names))))
@@ -49,17 +89,15 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
 
     def take(rows: Array) -> Part:
         some = table if len(rows) == len(table) else table.take(rows)
-        with _naming_the_encoding(table):
+        with naming_the_encoding(table):
             x, unknown = read_features(some, features, reading, reading.decimal)
-        if not _may_be_pixels(x, names, reading):
+        if not may_be_pixels(x.dtype, names, reading):
             x = x.astype(np.float64 if reading.in_float64 else np.float32, copy=False)
-        for row, place in np.argwhere(np.isinf(x) & (not reading.any_values))[:1].tolist():
+        for row, place in np.argwhere(np.isinf(x))[:1].tolist():
             raise some.refuse(features[place], row, "is infinite; repair or remove that row")
-        ids = None if index is None else index[rows].tolist()
-        ids = ids if identity is None else some.cells.values(identity)
         return Part(
             StoredRows.of(x),
-            ids=None if ids is None else text_array("" if i is None else as_name(i) for i in ids),
+            ids=read_ids(some, roles, None if index is None else index[rows]),
             lines=None if table.file is None else some.places,
             unknown_texts=unknown,
             reference=None if reference is None else _reference(some, reference, reading.decimal),
@@ -71,13 +109,14 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
         take,
         labels,
         columns=names if is_named else None,
-        is_table=True,
+        table=table,
+        ids=index,
         skips_lines=table.file is not None and table.file.skips_lines,
     )
 
 
 @contextmanager
-def _naming_the_encoding(table: Table) -> Iterator[None]:
+def naming_the_encoding(table: Table) -> Iterator[None]:
     """Add to an error that quotes other letters than ASCII, where their encoding was guessed."""
     try:
         yield
@@ -100,43 +139,60 @@ def _column(table: Table, given: str | None, usual: str | None) -> int | None:
         return None
 
 
+def _kept(table: Table, names: Sequence[str]) -> list[int]:
+    try:
+        kept = list(dict.fromkeys(find_columns(names, table.headings)))
+    except GuardError as error:
+        cause = str(error).partition("; check its header")[0]
+        raise GuardError(f"{cause}; check --keep-columns") from error
+    for name in (table.headings[number] for number in kept):
+        if (count := table.headings.count(name)) > 1:
+            raise GuardError(f"{table.title} has {count} columns {quote(name)}; rename them")
+    return kept
+
+
 def _not_features(
-    table: Table, reading: Reading, taken: set[int | None], segments: list[int]
+    table: Table, reading: Reading, taken: set[int | None], named: list[int]
 ) -> set[int]:
-    """The `segments`, where the model has no names and its width leaves out exactly those."""
+    """The columns `named`, where the model has no names and its width leaves out exactly those."""
     left = {n for n in range(len(table.headings)) if n not in taken and not table.is_index(n)}
-    are_extra = not reading.columns and len(left - set(segments)) == reading.features
-    return set(segments) if are_extra else set()
+    are_extra = not reading.columns and len(left - set(named)) == reading.features
+    return set(named) if are_extra else set()
 
 
 def _values(table: Table, column: int, reading: Reading) -> Array:
     """A column as `Part.segments` has it. Numbers that are typed as categories are text."""
-    if table.cells.categories(column) is None and column not in table.categories:
+    if table.cells.categories(column) is None:
         with suppress(GuardError):
             return read_numbers(table, [column], reading.decimal)[:, 0].astype(np.float64)
-    values = table.cells.values(column)
-    return text_array("" if each is None or each != each else as_name(each) for each in values)
+    return _as_names(table.cells.values(column))
 
 
-def _id_column(table: Table, others: list[int], dropped: list[int]) -> int | None:
+def _as_names(values: Iterable[object]) -> Array:
+    return np.array(["" if each is None or each != each else as_name(each) for each in values], "T")
+
+
+def _id_column(table: Table, others: list[int], dropped: list[int], tables: Tables) -> int | None:
     """The likeliest, of the columns that are left out."""
 
     def is_unique(column: int) -> bool:
-        return len(set(map(str, table.cells.values(column)))) == len(table)
+        values = chain.from_iterable(each.cells.values(column) for each in tables([column]))
+        texts = list(map(str, islice(values, _ROWS_FOR_AN_ID)))
+        return len(set(texts)) == len(texts)
 
     kinds = (table.is_named_as_id, others), (is_unique, dropped), (table.is_index, others)
     return next((column for fits, columns in kinds for column in columns if fits(column)), None)
 
 
-def _may_be_pixels(x: Array, names: tuple[str, ...], reading: Reading) -> bool:
+def may_be_pixels(dtype: np.dtype[Any], names: Sequence[str], reading: Reading) -> bool:
     """Whether a table's integers may be an image's levels. Otherwise they are numbers as they are.
 
     A bundle says which. Without one, they must be uint8, and either go to a model of images or be
     many columns that differ only in a number, as pixel0 and pixel1 do.
     """
-    if x.dtype.kind not in "iu" or reading.white is not None:
-        return x.dtype.kind in "iu" and (reading.white or 0) > AS_THEY_ARE
-    if x.dtype != np.uint8:
+    if dtype.kind not in "iu" or reading.white is not None:
+        return dtype.kind in "iu" and (reading.white or 0) > AS_THEY_ARE
+    if dtype != np.uint8:
         return False
     return reading.has_bundle or are_named_as_pixels(names) or len(reading.row_shape or ()) > 1
 

@@ -1,64 +1,226 @@
 """Reading a Parquet file, or a folder of Parquet parts, as one table."""
 
-from dataclasses import replace
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-import pyarrow
-import pyarrow.dataset
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from calibration.data.labels import by_their_numbers
-from calibration.data.tabular.columns import frame_index
-from guard.errors import GuardError, one_line, quote
-from guard.rows.table import Table, frame_table
+from calibration.data.tables import PARQUET_HEADER
+from calibration.data.tabular.blocks import INDEX, PLACE, ArrowCells, Block, TableFile
+from guard.errors import GuardError, one_line, printable, quote
+from guard.rows.table import Table
 from guard.tensors import Array
 
-MAX_PARQUET_BYTES = 8 << 30  # Unpacked.
+log = logging.getLogger(__name__)
+
+MAX_PARQUET_BYTES = 8 << 30  # Unpacked, of a table that is read into memory whole.
 # A table format keeps the parts of its earlier versions too, and only its log tells them apart.
 _TABLE_LOGS = {"_delta_log": "Delta Lake", "metadata": "Iceberg", ".hoodie": "Hudi"}
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_BLOCK_ROWS, _BLOCK_VALUES = 8192, 1 << 20
+_BUFFER_BYTES = 1 << 16  # For each column. Without one, a row group is read at once.
 
 
 def read_parquet(path: Path, parts: list[Path]) -> tuple[Table, Array | None]:
-    """The rows of the `parts` at `path` in the order of their names, and any index of pandas."""
+    """The whole table of `open_parquet`, and any index of pandas."""
+    file = open_parquet(path, parts, MAX_PARQUET_BYTES)
+    whole = file.whole()
+    return file.table(whole), file.index(whole)
+
+
+def open_parquet(path: Path, parts: list[Path], most_bytes: int | None = None) -> TableFile:
+    """The rows of the `parts` at `path` in the order of their names, with Hive's partitions."""
     for name in (name for name in _TABLE_LOGS if (path / name).is_dir()):
         raise GuardError(
             f"{path} is a {_TABLE_LOGS[name]} table, whose parts may hold deleted rows; export "
             "it as plain Parquet"
         )
-    try:
-        dataset = pyarrow.dataset.dataset(
-            by_their_numbers(list(map(str, parts))),
-            format="parquet",
-            partitioning="hive" if path.is_dir() else None,
-            partition_base_dir=str(path),
+    parts = _without_results(list(map(Path, by_their_numbers(list(map(str, parts))))))
+    stored, rows, size = _survey(parts)
+    if most_bytes is not None and size > most_bytes:
+        raise GuardError(f"{path} unpacks to more than {most_bytes >> 30} GiB; save a sample")
+    partitions = _partitions(path, parts, stored.names)
+    with _reading(path):
+        noted = stored.pandas_metadata or {}
+        pandas_types = {each["field_name"]: each for each in noted.get("columns", ())}
+        levels = noted.get("index_columns", ())
+        index_names = [each for each in levels if each in stored.names]
+        ranges = [range(e["start"], e["stop"], e["step"]) for e in levels if isinstance(e, dict)]
+    counted = next((each for each in ranges if len(each) == rows and each != range(rows)), None)
+    fields = [each for each in stored if each.name not in index_names]
+    fields += [pa.field(name, values.type) for name, values in partitions.items()]
+    names = [each.name for each in fields]
+    index_columns = {name: f"{INDEX}{level}" for level, name in enumerate(index_names)}
+
+    def wanted(columns: Collection[int] | None) -> dict[str, Any]:
+        """The field for each column of a block."""
+        chosen = {str(n): fields[n] for n in (range(len(names)) if columns is None else columns)}
+        return chosen | {key: stored.field(name) for name, key in index_columns.items()}
+
+    def blocks(columns: Collection[int] | None) -> Iterator[Block]:
+        start, chosen = 0, wanted(columns)
+        for number, part in enumerate(parts):
+            constants = {name: values[number] for name, values in partitions.items()}
+            for block in _blocks(part, chosen, constants, start):
+                yield block
+                start += block.num_rows
+
+    @cache
+    def categories(column: int) -> list[Any] | None:
+        """Parquet keeps a categorical column of numbers as its values alone."""
+        cells = (block[str(column)].combine_chunks() for block in blocks([column]))
+        if pa.types.is_dictionary(fields[column].type):
+            return list({value: None for each in cells for value in each.dictionary.to_pylist()})
+        if pandas_types.get(names[column], {}).get("pandas_type") != "categorical":
+            return None
+        return sorted({value for each in cells for value in each.drop_null().unique().to_pylist()})
+
+    def table(block: Block) -> Table:
+        cells = ArrowCells(block, len(names), categories)
+        return Table(str(path), names, cells, block[PLACE].to_numpy())
+
+    @cache
+    def is_counting() -> bool:
+        """Whether the stored index only counts the rows."""
+        is_whole = len(index_names) == 1 and pa.types.is_integer(stored.field(*index_names).type)
+        return is_whole and all(
+            np.array_equal(block[f"{INDEX}0"].to_numpy(), block[PLACE].to_numpy())
+            for block in blocks(())
         )
-        _check_parts(path, list(dataset.get_fragments()))
-        frame = dataset.to_table().to_pandas()
-        described = (dataset.schema.pandas_metadata or {}).get("columns", ())
-        # Parquet keeps a categorical column of numbers as its values alone.
-        listed = {each["name"] for each in described if each["pandas_type"] == "categorical"}
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
-        raise GuardError(f"{path} is damaged ({one_line(error)}); copy or save it again") from error
-    categories = {
-        number: sorted(column.dropna().unique().tolist())
-        for number, (name, column) in enumerate(frame.items())
-        if name in listed and column.dtype != "category"
-    }
-    return replace(frame_table(frame, str(path)), categories=categories), frame_index(frame)
+
+    def index(block: Block) -> Array | None:
+        if counted is not None:
+            return np.asarray(counted.start + counted.step * block[PLACE].to_numpy())
+        if not index_names or is_counting():
+            return None
+        values = [block[key].to_pylist() for key in index_columns.values()]
+        return np.fromiter(zip(*values, strict=True) if values[1:] else values[0], object)
+
+    types = [*((key, each.type) for key, each in wanted(None).items()), (PLACE, pa.int64())]
+    empty = pa.schema(types).empty_table()
+    return TableFile(
+        rows, blocks, table, empty, (), index, index_columns, pandas_types=pandas_types
+    )
 
 
-def _check_parts(path: Path, parts: list[Any]) -> None:
-    """Refuse too much data, and a part that lacks a column, which would be read as gaps."""
-    names = set(parts[0].physical_schema.names)
+def is_result(path: Path) -> bool:
+    """Whether a Parquet file is one of ours, such as a score file."""
+    with _reading(path):
+        return PARQUET_HEADER in (pq.read_schema(path).metadata or {})
+
+
+def _without_results(parts: list[Path]) -> list[Path]:
+    """A score file that was written into a folder of parts is no part of their table."""
+    if len(parts) == 1 or not (data := [part for part in parts if not is_result(part)]):
+        return parts
+    for part in sorted(set(parts).difference(data))[:1]:
+        log.warning("Passed over as no data: files of scores, such as %s.", printable(part))
+    return data
+
+
+def _survey(parts: list[Path]) -> tuple[Any, int, int]:
+    """The schema that holds every part's values, the rows, and the bytes that they unpack to.
+
+    A part that lacks a column is refused, since that would be read as gaps.
+    """
+    schema, rows, size = None, 0, 0
     for part in parts:
-        if differing := sorted(names.symmetric_difference(part.physical_schema.names)):
+        with _reading(part), pq.ParquetFile(part) as file:
+            own, metadata = file.schema_arrow, file.metadata
+        schema = own if schema is None else schema
+        if differing := sorted(set(schema.names).symmetric_difference(own.names)):
             raise GuardError(
-                f"only one of {parts[0].path} and {part.path} has the column "
-                f"{quote(differing[0])}; give parts of one table"
+                f"only one of {parts[0]} and {part} has the column {quote(differing[0])}; give "
+                "parts of one table"
             )
-    groups = [part.metadata.row_group(n) for part in parts for n in range(part.num_row_groups)]
-    values = sum(g.column(n).num_values for g in groups for n in range(g.num_columns))
-    if max(8 * values, sum(g.total_byte_size for g in groups)) > MAX_PARQUET_BYTES:
+        for name in (name for name in own.names if own.get_field_index(name) < 0):
+            raise GuardError(f"{part} has several columns {quote(name)}; rename them")
+        if not own.equals(schema):
+            fields = [_holding_both(each, own.field(each.name)) for each in schema]
+            schema = pa.schema(fields, schema.metadata)
+        rows += metadata.num_rows
+        stored = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+        size += max(stored, 8 * metadata.num_rows * metadata.num_columns)
+    return schema, rows, size
+
+
+def _holding_both(first: Any, second: Any) -> Any:
+    """The field for a column's types in two parts. It is text if they have nothing in common.
+
+    Where a column of text is empty throughout a part, pandas gives it the type of a number.
+    """
+    schemas = [pa.schema([first]), pa.schema([second])]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0)
+    except pa.ArrowException:
+        return first.with_type(pa.large_string())
+
+
+def _partitions(folder: Path, parts: list[Path], stored: Collection[str]) -> dict[str, Any]:
+    """Each part's value for the columns that folders such as `year=2030` name.
+
+    A column is whole numbers only if that loses nothing of how they are written, such as a zero.
+    """
+    found = []
+    for part in parts:
+        pairs = (name.partition("=") for name in part.relative_to(folder).parts[:-1])
+        found.append({unquote(key): unquote(text) for key, is_pair, text in pairs if is_pair})
+    columns = {}
+    for key in {key: None for each in found for key in each if key not in stored}:
+        texts = [None if each.get(key) == _NULL_PARTITION else each.get(key) for each in found]
+        columns[key] = _as_integers(pa.array(texts, pa.string()))
+    return columns
+
+
+def _as_integers(texts: Any) -> Any:
+    for kind in (pa.int32(), pa.int64()):
+        try:
+            numbers = texts.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        return numbers if numbers.cast(pa.string()).equals(texts) else texts
+    return texts
+
+
+def _blocks(
+    part: Path, fields: Mapping[str, Any], constants: Mapping[str, Any], start: int
+) -> Iterator[Block]:
+    """The rows of one part, whose first is row `start` of the table."""
+    stored = [each.name for each in fields.values() if each.name not in constants]
+    size = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // max(1, len(stored))))
+    with _reading(part), pq.ParquetFile(part, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+        for group in range(file.num_row_groups):  # Arrow keeps what it read of earlier groups.
+            for batch in file.iter_batches(size, [group], stored, use_threads=False):
+                columns = {PLACE: np.arange(start, start := start + batch.num_rows)}
+                for key, field in fields.items():
+                    if field.name in constants:
+                        columns[key] = pa.repeat(constants[field.name], batch.num_rows)
+                    else:
+                        columns[key] = _as_type(batch[field.name], field, part)
+                yield pa.table(columns)
+
+
+def _as_type(cells: Any, field: Any, part: Path) -> Any:
+    try:
+        return cells if cells.type == field.type else cells.cast(field.type)
+    except pa.ArrowException as error:
         raise GuardError(
-            f"{path} unpacks to more than {MAX_PARQUET_BYTES >> 30} GiB; save a sample"
-        )
+            f"the column {quote(field.name)} is {cells.type} in {part}, and another type in other "
+            f"parts ({one_line(error)}); save all parts with one type"
+        ) from error
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        raise GuardError(f"{path} is damaged ({one_line(error)}); copy or save it again") from error

@@ -1,142 +1,207 @@
 """The rows of a spreadsheet that sum up the others: totals, subtotals and notes below the table."""
 
 import re
-from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import NamedTuple, Self
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from guard.rows.numbers import CellError, is_number, joined, parse_columns
+from calibration.data.tabular.blocks import PLACE, Block, chosen_rows
+from calibration.data.tabular.records import RECORD, as_rows, stripped
+from guard.rows.numbers import count_marks, is_number, joined, parse_columns, without_misfits
 from guard.tensors import Array
 
 _TOTAL = (
     r"(?:sub-?|zwischen|gesamt)?(?:total|totals|totale|totaal|sum|summe|somme|suma)|(?:ins)?gesamt"
 )
-_IS_TOTAL = rf"(?:.* )?(?:{_TOTAL})(?:[ :].*)?"
+_IS_TOTAL = rf"^(?:.* )?(?:{_TOTAL})(?:[ :].*)?$"
 _IS_SUMMARY = re.compile(rf"(?:(?:grand )?(?:{_TOTAL})|average|avg|mean|median):?", re.IGNORECASE)
-_EDGE_ROWS = 5  # At the end, among which a summary needs no label.
+_LAST_ROWS = 5  # Among which a summary needs no label.
 _COLUMNS = 8  # Of numbers, by which a row is judged.
-_SNIFFED_ROWS = 200
 _ROUNDING = 5e-3  # A sheet adds up its values before it rounds them.
+EDGE_ROWS = 200  # At either end, which are held in memory.
+
+
+class Sheet(NamedTuple):
+    """A table's records, without the header and the empty ones."""
+
+    blocks: Callable[[], Iterator[Block]]  # They are read only for a suspect row.
+    width: int
+    rows: int
+    head: Block  # The first `EDGE_ROWS` or more.
+    tail: Block  # The last `EDGE_ROWS`.
+    has_totals: bool  # `labelled_totals` marks some row.
 
 
 class Summaries(NamedTuple):
-    """Rows by their place in the table."""
+    """Rows by their lines."""
 
     found: list[int]
     doubtful: int | None  # It is labelled as one or lies below one, and does not add up.
 
 
-def find_summaries(cells: pd.DataFrame, decimal: str | None) -> Summaries:
-    """`cells` are text, without the header and the empty rows. Their index still counts those."""
-    end = len(cells)
-    while end > 1 and _is_note(cells, end - 1):
-        end -= 1
-    notes, sheet = list(range(end, len(cells))), _Sheet(cells.iloc[:end], decimal)
-    if end < 3:
-        return Summaries(notes, None)
+@dataclass(frozen=True)
+class _Group:
+    """What a summary of some rows would be made of, for each column."""
 
-    is_data = np.ones(end, bool)
-    labelled = sheet.labelled_totals()
+    rows: int
+    sums: Array
+    counts: Array  # Of the cells that are numbers.
+    largest: Array  # In size.
 
-    def is_subtotal(pair: tuple[int, int]) -> bool:
-        return sheet.adds_up(pair[1], slice(pair[0] + 1, pair[1]), is_data, is_labelled=True)
+    @classmethod
+    def of(cls, numbers: Array) -> Self:
+        largest = np.abs(np.nan_to_num(numbers)).max(axis=0, initial=0)
+        return cls(len(numbers), np.nansum(numbers, 0), (~np.isnan(numbers)).sum(0), largest)
 
-    # Unless most add up, the word is a category, and the few that do so match by chance.
-    pairs = list(pairwise([-1, *labelled]))
-    if 2 * sum(map(is_subtotal, pairs[:_SNIFFED_ROWS])) > len(pairs[:_SNIFFED_ROWS]):
-        is_data[[row for _, row in filter(is_subtotal, pairs)]] = False
+    def plus(self, numbers: Array) -> Self:
+        other = self.of(numbers)
+        sums, counts = self.sums + other.sums, self.counts + other.counts
+        largest = np.maximum(self.largest, other.largest)
+        return type(self)(self.rows + other.rows, sums, counts, largest)
 
-    doubtful, is_below_a_total = None, False
-    for row in (0, *range(max(2, end - _EDGE_ROWS), end)):
-        others, is_labelled = slice(0, row) if row else slice(1, None), row in labelled
-        if (is_labelled or sheet.stands_out(row)) and sheet.adds_up(
-            row, others, is_data, is_labelled
-        ):
-            is_data[row], is_below_a_total = False, row > 2 * _EDGE_ROWS
-        elif doubtful is None and is_data[row] and (is_below_a_total or sheet.is_named(row)):
-            doubtful = row
-    return Summaries([*np.flatnonzero(~is_data).tolist(), *notes], doubtful)
-
-
-def _is_note(cells: pd.DataFrame, row: int) -> bool:
-    """Whether a row is words in its first cell alone, unlike that column's other cells."""
-    first, *others = cells.iloc[row].tolist()
-    if not others or any(others) or is_number(first):
-        return False
-    column = cells.iloc[: min(row, _SNIFFED_ROWS), 0].tolist()
-    is_apart = cells.index[row] - cells.index[row - 1] > 1 and cells.index[1] - cells.index[0] == 1
-    return " " in first and (is_apart or 2 * sum(" " in cell for cell in column) < len(column))
-
-
-class _Sheet:
-    """A table's first few columns of numbers, which are parsed in full only for a suspect row."""
-
-    def __init__(self, cells: pd.DataFrame, decimal: str | None) -> None:
-        self._cells = cells
-        self._decimal = decimal
-        first = cells.iloc[:_SNIFFED_ROWS]
-        self._edges = pd.concat([first, cells.iloc[max(len(first), len(cells) - _EDGE_ROWS) :]])
-        self._numeric = []
-        for column in range(cells.shape[1]):
-            filled = [cell for cell in first.iloc[:, column].tolist() if cell]
-            if 2 * sum(map(is_number, filled)) > len(filled) and set(filled) != {"0"}:
-                self._numeric.append(column)
-            if len(self._numeric) == _COLUMNS:
-                break
-
-    def labelled_totals(self) -> list[int]:
-        """The rows with a word for a total in one of the first two columns."""
-        first = (column for _, column in self._cells.iloc[:, :2].items())
-        marked = [column.str.fullmatch(_IS_TOTAL, case=False) for column in first]
-        return np.flatnonzero(np.any(marked, axis=0)).tolist()
-
-    def is_named(self, row: int) -> bool:
-        """Whether a cell is a word for a summary, which is no category of its column."""
-        return any(
-            _IS_SUMMARY.fullmatch(cell) and (self._cells.iloc[:, column] == cell).sum() == 1
-            for column, cell in enumerate(self._cells.iloc[row].tolist())
-        )
-
-    def stands_out(self, row: int) -> bool:
-        """Whether a row at either end has a number far above most, as a total would."""
-        sizes = np.abs(self._edge_numbers)
-        own = sizes[row if row < _SNIFFED_ROWS else row - len(self._cells)]
-        usual = np.sort(np.nan_to_num(sizes), axis=0)[max(0, len(sizes) - 1 - _EDGE_ROWS)]
-        return (len(sizes) > 2 * _EDGE_ROWS and bool((own > 3 * usual).any())) or self.is_named(row)
-
-    def adds_up(self, row: int, group: slice, is_data: Array, is_labelled: bool) -> bool:
-        """Whether most of a row's numbers are a group's sums or means, and one is surely a sum."""
-        own, values = self._numbers[row], self._numbers[group][is_data[group]]
-        if len(values) < (2 if is_labelled else 2 * _EDGE_ROWS):
+    def is_summed_by(self, own: Array, is_labelled: bool) -> bool:
+        """Whether most of a row's numbers are the sums or means, and one is surely a sum."""
+        if self.rows < (2 if is_labelled else 2 * _LAST_ROWS):
             return False
-        sums, counts = np.nansum(values, axis=0), (~np.isnan(values)).sum(axis=0).clip(1)
-        is_sum, is_mean = (np.isclose(own, each, _ROUNDING, 0) for each in (sums, sums / counts))
-        tells = ~np.isnan(own) & (sums != 0)
-        is_far = np.abs(own) > np.abs(np.nan_to_num(values)).max(axis=0) * (1 if is_labelled else 3)
+        means = self.sums / self.counts.clip(1)
+        is_sum, is_mean = (np.isclose(own, each, _ROUNDING, 0) for each in (self.sums, means))
+        tells = ~np.isnan(own) & (self.sums != 0)
+        is_far = np.abs(own) > self.largest * (1 if is_labelled else 3)
         is_sure = is_sum & (is_far | (is_labelled & (own != np.rint(own))))
         needed = tells.sum() / 2 + (not is_labelled) / 2
         return bool(is_sure.any() and (tells & (is_sum | is_mean)).sum() >= needed)
 
-    @cached_property
-    def _numbers(self) -> Array:
-        return self._parsed(self._cells)
 
-    @cached_property
-    def _edge_numbers(self) -> Array:
-        return self._parsed(self._edges)
+def labelled_totals(block: Block, width: int) -> Array:
+    """Whether each row has a word for a total in one of the first two columns."""
+    first = (stripped(block, column) for column in range(min(2, width)))
+    marked = [pc.match_substring_regex(each, _IS_TOTAL, ignore_case=True) for each in first]
+    return np.asarray(np.any([each.to_numpy() for each in marked], axis=0))
 
-    def _parsed(self, cells: pd.DataFrame) -> Array:
+
+def find_summaries(sheet: Sheet, decimal: str | None) -> Summaries:
+    count = _count_notes(sheet)
+    end, tail = sheet.rows - count, sheet.tail.slice(0, sheet.tail.num_rows - count)
+    notes = sheet.tail[PLACE].to_pylist()[tail.num_rows :]
+    if end < 3:
+        return Summaries(notes, None)
+    head = sheet.head.slice(0, min(end, EDGE_ROWS))
+    body = sheet._replace(
+        blocks=lambda: chosen_rows(sheet.blocks(), end, None), rows=end, head=head, tail=tail
+    )
+    numbers = _Numbers(body, decimal)
+
+    found: set[int] = set()
+    if sheet.has_totals:
+        # Unless most add up, the word is a category, and the few that do so match by chance.
+        first = [adds_up for _, adds_up in islice(_subtotals(body, numbers), EDGE_ROWS)]
+        if 2 * sum(first) > len(first):
+            found = {line for line, adds_up in _subtotals(body, numbers) if adds_up}
+
+    last = _last_rows(tail, min(_LAST_ROWS, end - 2))
+    edges = pa.concat_tables([head.slice(0, 1), last])
+    places = [0, *range(end - last.num_rows, end)]
+    lines, rows = edges[PLACE].to_pylist(), as_rows(edges, sheet.width)
+    own, labelled = numbers.of(edges), labelled_totals(edges, sheet.width)
+    named = [_is_named(body, row) for row in rows]
+    is_suspect = labelled | named | numbers.stand_out(own)
+    if not is_suspect.any():
+        return Summaries([*sorted(found), *notes], None)
+
+    inner, passed_over = _Group.of(own[:0]), [*found, *lines]
+    for block in body.blocks():
+        inner = inner.plus(numbers.of(block)[~np.isin(block[PLACE].to_numpy(), passed_over)])
+    doubtful, is_below_a_total = None, False
+    for n, line in enumerate(lines):
+        others = [m for m in (range(n) if n else range(1, len(lines))) if lines[m] not in found]
+        if is_suspect[n] and inner.plus(own[others]).is_summed_by(own[n], labelled[n]):
+            found.add(line)
+            is_below_a_total = places[n] > 2 * _LAST_ROWS
+        elif doubtful is None and line not in found and (is_below_a_total or named[n]):
+            doubtful = line
+    return Summaries([*sorted(found), *notes], doubtful)
+
+
+class _Numbers:
+    """Reads a table's first few columns of numbers, each with the decimal mark that it shows."""
+
+    def __init__(self, sheet: Sheet, decimal: str | None) -> None:
+        last = _last_rows(sheet.tail, min(_LAST_ROWS, sheet.rows - sheet.head.num_rows))
+        self._edges = pa.concat_tables([sheet.head, last])
+        self._marks: dict[int, str] = {}
+        for column in range(sheet.width):
+            filled = [cell for cell in stripped(sheet.head, column).to_pylist() if cell]
+            if 2 * sum(map(is_number, filled)) > len(filled) and set(filled) != {"0"}:
+                self._marks[column] = decimal or _mark(self._edges[str(column)].to_pylist())
+            if len(self._marks) == _COLUMNS:
+                break
+
+    def of(self, block: Block) -> Array:
         """[rows, some columns], with NaN for any cell that is no number."""
-        numbers = np.full((len(cells), len(self._numeric)), np.nan)
-        for place, column in enumerate(self._numeric):
-            kept = [cell if is_number(cell) else "" for cell in cells.iloc[:, column].tolist()]
-            for mark in [self._decimal] if self._decimal else [None, ","]:
-                try:
-                    numbers[:, place] = parse_columns({0: joined(kept)}, mark).columns[0]
-                    break
-                except CellError:  # Reading the features names the cell.
-                    continue
+        numbers = np.empty((block.num_rows, len(self._marks)))
+        for place, (column, mark) in enumerate(self._marks.items()):
+            text, _ = without_misfits(joined(block[str(column)].to_pylist()), mark)
+            numbers[:, place] = parse_columns({0: text}, mark).columns[0]
         return numbers
+
+    def stand_out(self, rows: Array) -> Array:
+        """Whether each row has a number far above most at either end, as a total would."""
+        sizes = np.sort(np.nan_to_num(np.abs(self.of(self._edges))), axis=0)
+        usual = sizes[max(0, len(sizes) - 1 - _LAST_ROWS)]
+        with np.errstate(over="ignore"):
+            return np.asarray(
+                (np.abs(rows) > 3 * usual).any(axis=1) & (len(sizes) > 2 * _LAST_ROWS)
+            )
+
+
+def _mark(cells: list[str]) -> str:
+    """The decimal mark that more cells show. Where none does, 1,234 and 1.234 are fractions."""
+    counts = count_marks(text := joined(cells))
+    if counts["."] == counts[","]:
+        return "," if "," in text else "."
+    return "." if counts["."] > counts[","] else ","
+
+
+def _subtotals(sheet: Sheet, numbers: _Numbers) -> Iterable[tuple[int, bool]]:
+    """Each labelled row's line, and whether it adds up the rows since the one before."""
+    group = nothing = _Group.of(numbers.of(sheet.head.slice(0, 0)))
+    for block in sheet.blocks():
+        values, lines, start = numbers.of(block), block[PLACE].to_numpy(), 0
+        for row in np.flatnonzero(labelled_totals(block, sheet.width)).tolist():
+            yield int(lines[row]), group.plus(values[start:row]).is_summed_by(values[row], True)
+            group, start = nothing, row + 1
+        group = group.plus(values[start:])
+
+
+def _count_notes(sheet: Sheet) -> int:
+    """How many rows at the end are words in their first cell alone, unlike that column's others."""
+    rows, records = as_rows(sheet.tail, sheet.width), sheet.tail[RECORD].to_pylist()
+    firsts, numbers = stripped(sheet.head, 0).to_pylist(), sheet.head[RECORD].to_pylist()
+    for count in range(len(rows) - 1):
+        first, *others = rows[-1 - count]
+        if not others or any(others) or is_number(first) or " " not in first:
+            return count
+        column = firsts[: min(sheet.rows - 1 - count, EDGE_ROWS)]
+        is_apart = records[-1 - count] - records[-2 - count] > 1 and numbers[1] - numbers[0] == 1
+        if not is_apart and 2 * sum(" " in cell for cell in column) >= len(column):
+            return count
+    return max(0, len(rows) - 1)
+
+
+def _is_named(sheet: Sheet, row: list[str]) -> bool:
+    """Whether a cell is a word for a summary, which is no category of its column."""
+
+    def is_alone(column: int, cell: str) -> bool:
+        counts = (pc.sum(pc.equal(stripped(b, column), cell)).as_py() for b in sheet.blocks())
+        return all(count <= 1 for count in accumulate(counts))
+
+    return any(_IS_SUMMARY.fullmatch(cell) and is_alone(n, cell) for n, cell in enumerate(row))
+
+
+def _last_rows(block: Block, count: int) -> Block:
+    return block.slice(max(0, block.num_rows - count))

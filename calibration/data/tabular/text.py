@@ -1,23 +1,36 @@
 """Finding the table in a text file, as people and spreadsheets save one."""
 
 import csv
-import io
 import logging
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from calibration.checks import Alarm, enforce
-from calibration.data.characters import read_characters
+from calibration.data.characters import Characters, check_size, find_encoding
 from calibration.data.reading import Reading
-from calibration.data.tabular.summaries import find_summaries
-from guard.errors import GuardError, one_line, quote
+from calibration.data.tabular.blocks import PLACE, ArrowCells, Block, TableFile, chosen_rows
+from calibration.data.tabular.records import (
+    FILLED,
+    RECORD,
+    WIDTH,
+    as_rows,
+    is_filled,
+    read_records,
+    unreadable,
+)
+from calibration.data.tabular.summaries import EDGE_ROWS, Sheet, find_summaries, labelled_totals
+from guard.errors import GuardError, quote
 from guard.rows.numbers import is_missing, is_number
-from guard.rows.table import Table, TextFile, frame_table
+from guard.rows.table import Table, TextFile
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -26,100 +39,131 @@ _DELIMITERS = "\t;|,"  # The comma is last, since it may be a decimal one.
 _SNIFFED_LINES = 200
 
 
+@dataclass(frozen=True)
+class _Survey:
+    """What one pass over the records below the header finds."""
+
+    rows: int
+    tail: Block  # The last few.
+    ends: Counter[int]  # How many records have their last filled cell at each place, from 1.
+    is_used: Array  # By column: whether a cell is filled.
+    has_totals: bool  # Some record is labelled as one.
+
+
 def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[str, ...]]:
-    """The table without its title, empty rows and totals, and any checks that were accepted."""
-    text, guessed_encoding = read_characters(path, reading.encoding)
-    try:
-        delimiter, sniffed = _sniff(text)
-        if not any(map(_filled, sniffed)):
-            raise GuardError(f"{path} holds no table; give one or more rows")
-        start = _first_line(sniffed)
-        width = max(map(len, sniffed[start:]))
-        cells = pd.read_csv(
-            io.StringIO(text),
-            sep=delimiter,
-            header=None,
-            names=range(max(map(len, sniffed))),
-            index_col=False,
-            dtype=str,
-            na_filter=False,
-            skip_blank_lines=False,
-        )
-        lines, widths = _lines(text, delimiter, cells)
-    except (csv.Error, pd.errors.ParserError) as error:
-        raise GuardError(
-            f"cannot read {path} ({one_line(error)}); mend that line, or save the file again"
-        ) from error
+    """The whole table of `open_text`, and any checks that were accepted."""
+    check_size(path)
+    file = open_text(path, reading)
+    table = file.table(file.whole())
+    for line in table.file.long[:1] if table.file is not None else ():
+        raise table.refuse_long(line)
+    return table, file.accepted
+
+
+def open_text(path: Path, reading: Reading) -> TableFile:
+    """The table without its title, empty rows and totals."""
+    characters = find_encoding(path, reading.encoding)
+    delimiter, sniffed = _sniff(characters)
+    if not any(map(_filled, sniffed)):
+        raise GuardError(f"{path} holds no table; give one or more rows")
+    start = _first_line(sniffed)
     if titles := [row for row in sniffed[:start] if _filled(row)]:
         first = quote(" ".join(titles[0]).strip())
         log.warning("Taken as a title in %s: the first %d lines, from %s.", path, start, first)
-    cells = cells.iloc[start:, :width].apply(lambda column: column.str.strip())
-    cells = cells[(cells != "").any(axis=1)]
+    width, heading_width = max(map(len, sniffed[start:])), len(sniffed[start])
+    records = partial(read_records, characters, delimiter, width)
+    head = pa.concat_tables(chosen_rows(records(start), EDGE_ROWS + 1, None))
+    top, *below = as_rows(head, width)
+    names = top if _is_header(top, below[: _SNIFFED_LINES - 1], reading) else None
+    if names is not None:
+        start, head = start + 1, head.slice(1)
+    survey = _survey(records(start), head.slice(0, 0), width)
 
-    names = None
-    if _is_header(cells.iloc[0].tolist(), cells.iloc[1:_SNIFFED_LINES], reading):
-        names, cells = cells.iloc[0].tolist(), cells.iloc[1:]
-        if len(sniffed[start]) == width - 1 and len(cells) and (cells.iloc[:, -1] != "").all():
-            names = ["", *names[:-1]]  # R gives the rows' names no heading.
-        elif len(long := cells.index[(cells.iloc[:, len(sniffed[start]) :] != "").any(axis=1)]):
-            raise GuardError(
-                f"{path}, line {lines[long[0]]}: it has more cells than the header; put quotes "
-                f"around a cell that holds {delimiter!r}"
-            )
-    cells, accepted = _without_summaries(path, cells, lines, reading)
-    used = [n for n in range(width) if (names and names[n]) or (cells.iloc[:, n] != "").any()]
-    records = cells.index.to_numpy()
-    # pandas pads a line that ends early, and a file that was cut off would pass for gaps.
-    short = {
-        place: lines[records[widths[records] <= number]]
-        for place, number in enumerate(used)
-        if widths[records].min(initial=width) <= number
-    }
-    first_record = start + (names is not None)
-    skips_lines = bool(len(records)) and records[-1] - first_record >= len(records)
-    table = replace(
-        frame_table(cells.iloc[:, used], str(path)),
-        names=names and [names[number] for number in used],
-        places=lines[records],
-        file=TextFile(delimiter, guessed_encoding, bool(skips_lines), short),
-    )
-    return table, accepted
+    columns = width
+    if names is None and reading.marks_bad_rows:  # One long line must not make all others short.
+        ((columns, _),) = Counter(head[WIDTH].to_pylist()).most_common(1)
+    elif names is not None:
+        odd = survey.rows // 100 if reading.marks_bad_rows else 0
+        has_row_names = width > heading_width and survey.ends[heading_width + 1] >= max(
+            1, survey.rows - odd
+        )
+        names = [""] * has_row_names + names[:heading_width]  # R gives those no heading.
+        columns = len(names)
+    used = [n for n in range(columns) if (names and names[n]) or survey.is_used[n]]
+
+    sheet = Sheet(partial(records, start), width, survey.rows, head, survey.tail, survey.has_totals)
+    passed_over, accepted = _summaries(path, sheet, reading)
+    rows = survey.rows - len(passed_over)
+    last = survey.tail.filter(~np.isin(survey.tail[PLACE].to_numpy(), passed_over))[RECORD]
+    skips_lines = bool(rows) and (not len(last) or last[-1].as_py() - start >= rows)
+    guessed = characters.encoding if characters.is_guess else None
+
+    def renamed(block: Block, wanted: Collection[int] | None = None) -> Block:
+        numbers = range(len(used)) if wanted is None else wanted
+        own = {str(number): block[str(used[number])] for number in numbers}
+        return pa.table(own | {name: block[name] for name in (PLACE, WIDTH, FILLED)})
+
+    def blocks(wanted: Collection[int] | None) -> Iterator[Block]:
+        for block in records(start):
+            is_data = ~np.isin(block[PLACE].to_numpy(), passed_over)
+            yield renamed(block if is_data.all() else block.filter(is_data), wanted)
+
+    def table(block: Block) -> Table:
+        lines, widths, filled = (block[name].to_numpy() for name in (PLACE, WIDTH, FILLED))
+        # A line that ends early is padded, and a file that was cut off would pass for gaps.
+        least = widths.min(initial=width)
+        short = {place: lines[widths <= n] for place, n in enumerate(used) if least <= n}
+        file = TextFile(delimiter, guessed, skips_lines, short, lines[filled > columns].tolist())
+        cells = ArrowCells(block, len(used), is_padded=True)
+        return Table(str(path), names and [names[n] for n in used], cells, lines, file)
+
+    return TableFile(rows, blocks, table, renamed(head.slice(0, 0)), accepted, as_stored=_as_stored)
 
 
-def _lines(text: str, delimiter: str, cells: pd.DataFrame) -> tuple[Array, Array]:
-    """The line on which each record begins, and its number of cells."""
-    has_line_breaks = text.count("\n", 0, -1) >= len(cells)  # Inside a quoted cell.
-    if not has_line_breaks and text.count(delimiter) == cells.size - len(cells) and '"' not in text:
-        return np.arange(1, len(cells) + 1), np.full(len(cells), cells.shape[1])
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
-    ends, widths = np.array([(reader.line_num, len(row)) for row in reader]).T
-    records = np.arange(len(cells))
-    return np.append(1, ends + 1).take(records, mode="clip"), widths.take(records, mode="clip")
+def _as_stored(block: Block, name: str) -> Any:
+    """A column of text as it is written, with null for an empty cell."""
+    return pc.if_else(pc.equal(block[name], ""), None, block[name])
 
 
-def _without_summaries(
-    path: Path, cells: pd.DataFrame, lines: Array, reading: Reading
-) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    found, doubtful = find_summaries(cells, reading.decimal)
+def _survey(blocks: Iterable[Block], tail: Block, width: int) -> _Survey:
+    rows, ends, is_used, has_totals = 0, Counter[int](), np.zeros(width, bool), False
+    for block in blocks:
+        rows += block.num_rows
+        tail = pa.concat_tables([tail, block])
+        tail = tail.slice(max(0, tail.num_rows - EDGE_ROWS))
+        ends.update(block[FILLED].to_pylist())
+        for column in np.flatnonzero(~is_used).tolist():
+            is_used[column] = is_filled(block, column).any()
+        has_totals = has_totals or bool(labelled_totals(block, width).any())
+    return _Survey(rows, tail, ends, is_used, has_totals)
+
+
+def _summaries(path: Path, sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]]:
+    """The lines to pass over, and any checks that were accepted."""
+    found, doubtful = find_summaries(sheet, reading.decimal)
     accepted: tuple[str, ...] = ()
     if doubtful is not None:
         message = (
-            f"{path}, line {lines[cells.index[doubtful]]}: it looks like a summary of the "
-            "other rows, and its numbers are not their totals; remove it"
+            f"{path}, line {doubtful}: it looks like a summary of the other rows, and its numbers "
+            "are not their totals; remove it"
         )
         accepted = enforce([Alarm("totals", message)], reading.accept)
     if found:
-        shown = ", ".join(map(str, lines[cells.index[found[:10]]])) + ", ..." * (len(found) > 10)
+        shown = ", ".join(map(str, found[:10])) + ", ..." * (len(found) > 10)
         log.warning("Taken as totals or notes in %s, and passed over: line %s.", path, shown)
-        cells = cells.drop(index=cells.index[found])
-    return cells, accepted
+    return np.array(found, int), accepted
 
 
-def _sniff(text: str) -> tuple[str, list[list[str]]]:
+def _sniff(characters: Characters) -> tuple[str, list[list[str]]]:
     """The first delimiter that splits most lines, and the first lines as it splits them."""
     for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text[: 1 << 24]), delimiter=delimiter)
-        rows = list(islice(reader, _SNIFFED_LINES))
+        try:
+            with characters.open() as file:
+                rows = list(islice(csv.reader(file, delimiter=delimiter), _SNIFFED_LINES))
+        except csv.Error as error:  # A cell is too long, as a wide line is by another delimiter.
+            if delimiter == _DELIMITERS[-1]:
+                raise unreadable(characters, error) from error
+            continue
         widths = [len(row) for row in rows if _filled(row)]
         if 2 * sum(width > 1 for width in widths) > len(widths):
             break
@@ -136,13 +180,14 @@ def _first_line(rows: list[list[str]]) -> int:
     )
 
 
-def _is_header(row: list[str], below: pd.DataFrame, reading: Reading) -> bool:
+def _is_header(row: list[str], below: list[list[str]], reading: Reading) -> bool:
     """A row of data with a bad cell must not pass for one, or it would be lost in silence."""
     named = [
         reading.label_column,
         reading.id_column,
         reading.reference_column,
         *reading.drop_columns,
+        *reading.keep_columns,
         *(reading.columns or ()),
     ]
     if any(name in row for name in named if name and not is_number(name)):
@@ -152,7 +197,7 @@ def _is_header(row: list[str], below: pd.DataFrame, reading: Reading) -> bool:
     numbers = [cell for cell in row if is_number(cell)]
     if len(numbers) > 2 and numbers == list(map(str, range(len(numbers)))):  # As pandas names them.
         return True
-    numeric = [n for n in range(len(row)) if 2 * sum(map(is_number, below.iloc[:, n])) > len(below)]
+    numeric = [n for n in range(len(row)) if 2 * sum(is_number(r[n]) for r in below) > len(below)]
     over_numbers = [row[number] for number in numeric if not is_missing(row[number])] or row
     return 2 * sum(map(is_number, over_numbers)) < len(over_numbers) or not numbers
 

@@ -76,9 +76,12 @@ def test_every_form_of_output_holds_the_same_verdicts(guard, linear, server, x, 
         "margin",
         "risk",
         "brittle",
+        *(f"scores_{number}" for number in range(5)),
+        "confirmed",
+        "proven",
         "uncovered",
         "reason",
     ]
-    for name in list(rows[0])[:-1]:
+    for name in (*list(rows[0])[:5], "uncovered"):
         for column in (saved[name], as_json[name], [row[name] for row in rows]):
             np.testing.assert_array_equal(np.float32(column), getattr(verdicts, name))

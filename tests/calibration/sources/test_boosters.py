@@ -12,7 +12,7 @@ import calibration
 from calibration.config import ScoreSettings
 from calibration.inputs.problem import load_problem
 from calibration.sources.native.loading import from_object
-from calibration.workflows.score import score_rows
+from calibration.workflows.score import Job, score
 from guard import Guard, GuardError
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.folder import read_bundle
@@ -190,7 +190,8 @@ def test_a_value_that_float32_would_carry_over_a_threshold_keeps_its_side(tmp_pa
     calibration.calibrate(model, rows, eps=0.1, scale="std", out=tmp_path / "bundle")
     served = Guard.load(tmp_path / "bundle")
     rows.to_csv(tmp_path / "rows.csv", index=False)
-    scored = score_rows(served, tmp_path / "rows.csv", ScoreSettings())
+    score(served, tmp_path / "rows.csv", ScoreSettings(), Job(out=tmp_path / "scores.npz"))
+    scored = np.load(tmp_path / "scores.npz")
     for decisions in (served.predict(served.prepare(rows)).prediction, scored["prediction"]):
         np.testing.assert_array_equal(decisions, model.predict(rows))
 

@@ -1,0 +1,215 @@
+"""From a chunk of rows to its columns of a score file. No row ends the run."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from calibration.data.faults import Fault
+from calibration.data.images import opened
+from calibration.data.reading import text_array
+from calibration.data.stream import Rows
+from calibration.data.tables import class_column
+from calibration.memory import stop_if_out_of_memory
+from guard.backends.onnx_runtime import runtime_errors
+from guard.bundle.framing import Framing
+from guard.detection.coverage import Coverage, Reason, Unanswerable
+from guard.detection.offer import Offer
+from guard.detection.verdicts import (
+    CONFIRMED,
+    EXPLANATION,
+    IN_WORDS,
+    NO_PREDICTION,
+    PREFIX,
+    PROVEN,
+    REASONS,
+    Verdicts,
+)
+from guard.errors import GuardError, ShapeError, one_line
+from guard.predictor import Guard
+from guard.rows.images import ImageSource
+from guard.rows.reader import RowReader
+from guard.tensors import Array
+
+if TYPE_CHECKING:
+    from guard.client import Client
+
+SCORES = "scores"
+# By each `Reason`'s code. A reply does not say why a server doubts a row that looks covered.
+_REASONS = text_array(["", *(reason.label for reason in Reason), "unstated"])
+_MOSTLY = 0.9  # Of the rows: the share that may be damaged images, or that the model may fail on.
+
+
+class Judged(NamedTuple):
+    first: dict[str, Array]  # The columns that come before a row's id.
+    last: dict[str, Array]  # Those that come after it.
+    faults: list[Fault]
+
+
+def wanted_outputs(offer: Offer, reasons: bool | None, explain: bool, verify: bool) -> list[str]:
+    """The optional outputs to ask for. Unless `verify`, none takes a search of its own."""
+    words = [REASONS] * (offer.has_reasons if reasons is None else reasons)
+    words += [EXPLANATION] * explain
+    confirms = offer.has_examples and (verify or offer.is_verified or bool(words))
+    return words + [CONFIRMED] * confirms + [PROVEN] * (verify or offer.is_verified)
+
+
+class Judge:
+    """A model and what is asked of it. `framing` is that of image files."""
+
+    def __init__(
+        self,
+        model: "Guard | Client",
+        framing: Framing | None,
+        eps: float | None,
+        outputs: Sequence[str],
+        with_scores: bool,
+    ) -> None:
+        self._with_scores = with_scores
+        self._model, self._eps, self._outputs = model, eps, outputs
+        self._offer, self._class_names = model._offer, model._class_names
+        self._reader = reader = model._reader
+        framed = replace(reader.preprocessing, framing=framing)
+        self._image_reader = RowReader(reader.spec, reader.input_map, framed)
+        self._coverage = Coverage(reader.spec, reader.preprocessing)
+        self._unanswerable = Unanswerable(reader.preprocessing).cells
+
+    def __call__(self, rows: Rows) -> Judged:
+        batch, faults = self._tensor(rows)
+        reasons, is_asked = self._foreseen(batch)
+        for fault in faults:
+            is_asked[fault.rows] = False
+        covered = np.flatnonzero(is_asked & (reasons == 0))
+        doubtful = np.flatnonzero(is_asked & (reasons > 0))
+        batch[covered] = self._reader.input_map.rounded(batch[covered])
+
+        first, last = self._unanswered(len(batch))
+        answers = [*self._answers(batch, covered, faults), *self._answers(batch, doubtful, None)]
+        for some, verdicts in answers:
+            for name, column in (first | last).items():
+                if (values := self._column(verdicts, name, column)) is not None:
+                    column[some] = values
+            if verdicts.why_uncovered is not None:
+                reasons[some] = verdicts.why_uncovered
+
+        uncovered = last["uncovered"]
+        last["reason"] = _REASONS[np.where(reasons, reasons, len(_REASONS) - 1) * uncovered]
+        for fault in reversed(faults):
+            last["reason"][fault.rows] = fault.reason
+        return Judged(first | class_column(first["prediction"], self._class_names), last, faults)
+
+    def _tensor(self, rows: Rows) -> tuple[Array, list[Fault]]:
+        """The model's own, and the rows of it that mean nothing."""
+        reader, faults = self._reader, [*rows.faults]
+        with np.errstate(over="ignore"):
+            if isinstance(rows.values, dict):
+                arranged = self._decoded(rows.values, faults)
+            else:
+                arranged = reader.arranged(rows.values, rows.is_framed)
+            faults += self._in_other_units(arranged)
+            return reader.preprocessing.normalise(arranged).astype(reader.spec.dtype), faults
+
+    def _decoded(self, images: dict[int, ImageSource], faults: list[Fault]) -> Array:
+        reader = self._image_reader
+        arranged = np.zeros((len(images), *reader.preprocessing.row_shape), np.float32)
+        for row, (number, image) in enumerate(images.items()):
+            try:
+                with opened(image, number, reader.framing) as picture:
+                    arranged[row] = reader.arranged_image(picture)[0]
+            except ShapeError as error:
+                faults.append(Fault(Reason.SHAPE.label, np.array([row]), str(error)))
+            except GuardError as error:
+                faults.append(Fault("unreadable_image", np.array([row]), str(error), _MOSTLY))
+        return arranged
+
+    def _in_other_units(self, arranged: Array) -> list[Fault]:
+        """Rows of pixels far past white. Where there are bounds, `Coverage` finds them."""
+        preprocessing = self._reader.preprocessing
+        if preprocessing.bounds is not None:
+            return []
+        flat = arranged.reshape(len(arranged), -1)
+        highest = np.where(np.isfinite(flat), flat, 0).max(axis=1)
+        rows = np.flatnonzero(preprocessing.is_far_past_white(highest))
+        try:
+            preprocessing.check_range(0, float(highest.max()))
+        except GuardError as error:
+            return [Fault(Reason.OUT_OF_BOUNDS.label, rows, str(error))]
+        return []
+
+    def _foreseen(self, batch: Array) -> tuple[Array, Array]:
+        """Each row's `Reason` as far as its values tell, and whether the model may answer it."""
+        reader, is_asked = self._reader, np.ones(len(batch), bool)
+        found = self._coverage.reasons(batch)
+        reasons = np.zeros(len(batch), np.uint8) if found is None else found
+        if found is not None and not reader.schema.gaps:
+            is_asked &= np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
+        refused = [(Reason.UNKNOWN_CATEGORY, self._unanswerable(batch))]
+        if reader.input_map.levels is None:  # Levels are rounded, and other integers never.
+            refused.append((Reason.FRACTION, reader.input_map.not_whole(batch)))
+        for reason, cells in refused:
+            if cells is not None:
+                rows = cells.reshape(len(batch), -1).any(axis=1)
+                reasons, is_asked = np.where(reasons, reasons, reason.on(rows)), is_asked & ~rows
+        return reasons, is_asked
+
+    def _unanswered(self, rows: int) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The columns, as they are for rows that the model has no answer for."""
+        scores, words = self._offer.scores, [name for name in IN_WORDS if name in self._outputs]
+        first: dict[str, Array] = {
+            "prediction": np.full((rows, *self._offer.prediction_shape), NO_PREDICTION, np.int64),
+            "logit_margin": np.zeros(rows, np.float32),
+            "margin": np.zeros(rows, np.float32),
+            "risk": np.ones(rows, np.float32),
+            "brittle": np.ones(rows, bool),
+        }
+        shape, dtype = (rows, math.prod(scores.row_shape)), np.result_type(scores.dtype, np.float32)
+        last = {
+            **{name.removeprefix(PREFIX): np.full(rows, "", "T") for name in words},
+            **({SCORES: np.full(shape, np.nan, dtype)} if self._with_scores else {}),
+            "confirmed": np.zeros(rows, bool),
+            "proven": np.zeros(rows, bool),
+            "uncovered": np.ones(rows, bool),
+        }
+        return first, last
+
+    def _column(self, verdicts: Verdicts, name: str, column: Array) -> Array | None:
+        if name != SCORES:
+            values: Array | None = getattr(verdicts, name)
+            return values
+        scores = verdicts.outputs.get(self._offer.scores.name)  # An upstream may give others.
+        fits = scores is not None and scores.size == len(verdicts) * column.shape[1]
+        return np.reshape(scores, (len(verdicts), -1)) if scores is not None and fits else None
+
+    def _answers(
+        self, batch: Array, rows: Array, faults: list[Fault] | None
+    ) -> Iterator[tuple[Array, Verdicts]]:
+        """Row numbers with their verdicts. Halving finds the rows that the model refuses.
+
+        Covered rows come with `faults`, to which those are added. Uncovered ones have a reason.
+        """
+        waiting = [rows] if len(rows) else []
+        while waiting:
+            some = waiting.pop()
+            outputs = () if faults is None else self._outputs
+            try:
+                yield some, self._model.predict(batch[some], eps=self._eps, outputs=outputs)
+            except Exception as error:  # Any that is not the fault of a row is raised again.
+                stop_if_out_of_memory(error)
+                if not self._is_refusal(error, are_covered=faults is not None):
+                    raise
+                if len(some) > 1:
+                    waiting += np.array_split(some, 2)[::-1]
+                elif faults is not None:
+                    message = (
+                        f"the model fails on a row ({one_line(error)[:300]}); check its values"
+                    )
+                    faults.append(Fault("model_failure", some, message, _MOSTLY))
+
+    def _is_refusal(self, error: Exception, are_covered: bool) -> bool:
+        """Whether some rows' values caused it. The guard itself refuses no covered row."""
+        if isinstance(self._model, Guard):
+            is_ours = isinstance(error, GuardError)
+            return not are_covered if is_ours else isinstance(error, runtime_errors())
+        return not are_covered and self._model._is_refusal(error)

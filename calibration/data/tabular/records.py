@@ -1,0 +1,120 @@
+"""Splitting a text file into records of cells, a block at a time."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain, zip_longest
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from calibration.data.characters import Characters
+from calibration.data.tabular.blocks import PLACE, Block
+from guard.errors import GuardError, one_line
+from guard.tensors import Array
+
+# A block's columns beside the cells. `PLACE` is the line on which the record begins.
+RECORD = "record"  # Its number from 0, among empty ones too.
+WIDTH = "width"  # How many cells it has.
+FILLED = "filled"  # How many, up to its last that is not empty.
+BLOCK_CHARACTERS = 1 << 21
+
+
+def read_records(characters: Characters, delimiter: str, width: int, start: int) -> Iterator[Block]:
+    """The records from number `start` on that are not empty, cut or padded to `width` cells."""
+    line, record = 1, 0
+    try:
+        with characters.open() as file:
+            while lines := file.readlines(BLOCK_CHARACTERS):
+                block = _regular(lines, delimiter, width)
+                if block is None:
+                    block, lengths = _irregular(lines, file, delimiter, width, line)
+                else:
+                    lengths = np.ones(len(lines), int)
+                numbers = np.arange(record, record := record + block.num_rows)
+                block = block.append_column(PLACE, [line + lengths.cumsum() - lengths])
+                block = block.append_column(RECORD, [numbers])
+                line += int(lengths.sum())
+                is_kept = (numbers >= start) & (block[FILLED].to_numpy() > 0)
+                if is_kept.any():
+                    yield block if is_kept.all() else block.filter(is_kept)
+    except (csv.Error, OSError, UnicodeError) as error:
+        raise unreadable(characters, error) from error
+
+
+def unreadable(characters: Characters, error: Exception) -> GuardError:
+    return GuardError(
+        f"cannot read {characters.path} ({one_line(error)}); mend that line, or save the file again"
+    )
+
+
+def stripped(block: Block, column: int) -> Any:
+    return pc.utf8_trim_whitespace(block[str(column)])
+
+
+def is_filled(block: Block, column: int) -> Array:
+    return np.asarray(pc.binary_length(stripped(block, column)).to_numpy() > 0)
+
+
+def as_rows(block: Block, width: int) -> list[list[str]]:
+    columns = (stripped(block, column).to_pylist() for column in range(width))
+    return list(map(list, zip(*columns, strict=True)))
+
+
+def _regular(lines: list[str], delimiter: str, width: int) -> Block | None:
+    """Arrow is ten times as quick as `csv`, but only takes lines that are each one like record."""
+    own = lines[0].count(delimiter) + 1 if '"' not in lines[0] else width
+    text = "".join(lines).removesuffix("\n").encode() + b"\n"
+    if own > width or text.startswith(b"\xef\xbb\xbf"):  # Arrow would drop a byte-order mark.
+        return None
+    names = list(map(str, range(own)))
+    try:
+        block = pyarrow.csv.read_csv(
+            pa.py_buffer(text),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text), column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if block.num_rows != len(lines) or "\n" in block[names[-1]][-1].as_py():
+        return None
+    filled = np.zeros(len(lines), int)
+    for column in reversed(range(own)):
+        filled[(filled == 0) & is_filled(block, column)] = column + 1
+        if filled.all():
+            break
+    for column in range(own, width):
+        block = block.append_column(str(column), pa.repeat("", len(lines)))
+    return block.append_column(WIDTH, [np.full(len(lines), own)]).append_column(FILLED, [filled])
+
+
+def _irregular(
+    lines: list[str], rest: TextIO, delimiter: str, width: int, first_line: int
+) -> tuple[Block, Array]:
+    """The records that begin in `lines`, and how many lines each takes. The last may go on."""
+
+    def unclosed() -> str:
+        raise csv.Error("a quote is never closed")
+
+    rows, ends = [], [0]
+    reader = csv.reader(chain(lines, rest, iter(unclosed, None)), delimiter=delimiter)
+    while reader.line_num < len(lines):
+        try:
+            rows.append(next(reader))
+        except csv.Error as error:
+            raise csv.Error(f"line {first_line + ends[-1]}: {error}") from error
+        ends.append(reader.line_num)
+    columns = zip_longest([""] * width, *(row[:width] for row in rows), fillvalue="")
+    block = {str(number): pa.array(cells[1:], pa.string()) for number, cells in enumerate(columns)}
+    sizes = {WIDTH: np.array([*map(len, rows)]), FILLED: np.array([*map(_filled, rows)])}
+    return pa.table(block | sizes), np.diff(ends)
+
+
+def _filled(row: list[str]) -> int:
+    count = len(row)
+    while count and not row[count - 1].strip():
+        count -= 1
+    return count

@@ -1,0 +1,29 @@
+"""What a model can say of each row, so that a table of its answers is laid out before any row."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from guard.bundle.manifest import VERIFIED, Manifest
+from guard.detection.proofs import has_reasons
+from guard.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Offer:
+    prediction_shape: tuple[int, ...]  # Of one row.
+    scores: TensorSpec  # The model's own output that ranks the classes.
+    is_verified: bool  # The flag is proven, so `guard_proven` takes no further work.
+    has_examples: bool  # It answers `guard_confirmed`.
+    has_reasons: bool
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        model, verification = manifest.model, manifest.verification
+        (scores,) = (output for output in model.outputs if output.name == model.scores_output)
+        return cls(
+            prediction_shape=model.decision.shape(model.classes),
+            scores=scores,
+            is_verified=manifest.scorer == VERIFIED,
+            has_examples=verification is not None and verification.why_no_examples is None,
+            has_reasons=has_reasons(manifest),
+        )
