@@ -50,11 +50,13 @@ def open_parquet(path: Path, parts: list[Path], most_bytes: int | None = None) -
     partitions = _partitions(path, parts, stored.names)
     with _reading(path):
         noted = stored.pandas_metadata or {}
-        pandas_types = {each["field_name"]: each for each in noted.get("columns", ())}
-        levels = noted.get("index_columns", ())
-        index_names = [each for each in levels if each in stored.names]
-        ranges = [range(e["start"], e["stop"], e["step"]) for e in levels if isinstance(e, dict)]
-    counted = next((each for each in ranges if len(each) == rows and each != range(rows)), None)
+        pandas_types = {each.get("field_name"): each for each in noted.get("columns", ())}
+        index_names = [each for each in noted.get("index_columns", ()) if each in stored.names]
+        range_name, counted = _range_index(stored)
+    if range_name is not None and range_name not in stored.names:
+        stored, index_names = stored.append(pa.field(range_name, pa.int64())), [range_name]
+    if index_names or len(counted) != rows or counted == range(rows):
+        counted = range(0)
     fields = [each for each in stored if each.name not in index_names]
     fields += [pa.field(name, values.type) for name, values in partitions.items()]
     names = [each.name for each in fields]
@@ -97,7 +99,7 @@ def open_parquet(path: Path, parts: list[Path], most_bytes: int | None = None) -
         )
 
     def index(block: Block) -> Array | None:
-        if counted is not None:
+        if counted:
             return np.asarray(counted.start + counted.step * block[PLACE].to_numpy())
         if not index_names or is_counting():
             return None
@@ -164,6 +166,15 @@ def _holding_both(first: Any, second: Any) -> Any:
         return first.with_type(pa.large_string())
 
 
+def _range_index(schema: Any) -> tuple[str | None, range]:
+    """The name and the values of an index of which pandas stored only the ends and the step."""
+    for level in (schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(level, dict):
+            name = None if level["name"] is None else str(level["name"])
+            return name, range(level["start"], level["stop"], level["step"])
+    return None, range(0)
+
+
 def _partitions(folder: Path, parts: list[Path], stored: Collection[str]) -> dict[str, Any]:
     """Each part's value for the columns that folders such as `year=2030` name.
 
@@ -194,17 +205,22 @@ def _blocks(
     part: Path, fields: Mapping[str, Any], constants: Mapping[str, Any], start: int
 ) -> Iterator[Block]:
     """The rows of one part, whose first is row `start` of the table."""
-    stored = [each.name for each in fields.values() if each.name not in constants]
-    size = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // max(1, len(stored))))
     with _reading(part), pq.ParquetFile(part, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+        stored = [each.name for each in fields.values() if each.name in file.schema_arrow.names]
+        size = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // max(1, len(stored))))
+        (_, counted), done = _range_index(file.schema_arrow), 0
         for group in range(file.num_row_groups):  # Arrow keeps what it read of earlier groups.
             for batch in file.iter_batches(size, [group], stored, use_threads=False):
-                columns = {PLACE: np.arange(start, start := start + batch.num_rows)}
+                own = np.arange(done, done := done + batch.num_rows)
+                columns = {PLACE: start + own}
                 for key, field in fields.items():
-                    if field.name in constants:
-                        columns[key] = pa.repeat(constants[field.name], batch.num_rows)
-                    else:
+                    if field.name in stored:
                         columns[key] = _as_type(batch[field.name], field, part)
+                    elif field.name in constants:
+                        columns[key] = pa.repeat(constants[field.name], len(own))
+                    else:
+                        numbers = counted.start + counted.step * own
+                        columns[key] = pa.array(numbers, mask=own >= len(counted))
                 yield pa.table(columns)
 
 

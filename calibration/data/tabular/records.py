@@ -1,6 +1,7 @@
 """Splitting a text file into records of cells, a block at a time."""
 
 import csv
+import io
 from collections.abc import Iterator
 from itertools import chain, zip_longest
 from typing import Any, TextIO
@@ -27,12 +28,11 @@ def read_records(characters: Characters, delimiter: str, width: int, start: int)
     line, record = 1, 0
     try:
         with characters.open() as file:
-            while lines := file.readlines(BLOCK_CHARACTERS):
-                block = _regular(lines, delimiter, width)
-                if block is None:
-                    block, lengths = _irregular(lines, file, delimiter, width, line)
+            while text := file.read(BLOCK_CHARACTERS) + file.readline():
+                if (block := _regular(text, delimiter, width)) is None:
+                    block, lengths = _irregular(text, file, delimiter, width, line)
                 else:
-                    lengths = np.ones(len(lines), int)
+                    lengths = np.ones(block.num_rows, int)
                 numbers = np.arange(record, record := record + block.num_rows)
                 block = block.append_column(PLACE, [line + lengths.cumsum() - lengths])
                 block = block.append_column(RECORD, [numbers])
@@ -63,43 +63,50 @@ def as_rows(block: Block, width: int) -> list[list[str]]:
     return list(map(list, zip(*columns, strict=True)))
 
 
-def _regular(lines: list[str], delimiter: str, width: int) -> Block | None:
-    """Arrow is ten times as quick as `csv`, but only takes lines that are each one like record."""
-    own = lines[0].count(delimiter) + 1 if '"' not in lines[0] else width
-    text = "".join(lines).removesuffix("\n").encode() + b"\n"
-    if own > width or text.startswith(b"\xef\xbb\xbf"):  # Arrow would drop a byte-order mark.
+def _regular(text: str, delimiter: str, width: int) -> Block | None:
+    """The records of `text`, if each is one line and all have as many cells.
+
+    Arrow splits those several times as fast as `csv` does.
+    """
+    try:
+        own = len(next(csv.reader([text.partition("\n")[0]], delimiter=delimiter)))
+    except csv.Error:
         return None
+    if not 0 < own <= width or text.startswith("\ufeff"):  # Arrow would drop a byte-order mark.
+        return None
+    content = (text if text.endswith("\n") else f"{text}\n").encode()
+    rows = np.count_nonzero(np.frombuffer(content, np.uint8) == ord("\n"))
     names = list(map(str, range(own)))
     try:
         block = pyarrow.csv.read_csv(
-            pa.py_buffer(text),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text), column_names=names),
+            pa.py_buffer(content),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content), column_names=names),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
         return None
-    if block.num_rows != len(lines) or "\n" in block[names[-1]][-1].as_py():
+    if block.num_rows != rows or "\n" in block[names[-1]][-1].as_py():
         return None
-    filled = np.zeros(len(lines), int)
+    filled = np.zeros(rows, int)
     for column in reversed(range(own)):
         filled[(filled == 0) & is_filled(block, column)] = column + 1
         if filled.all():
             break
     for column in range(own, width):
-        block = block.append_column(str(column), pa.repeat("", len(lines)))
-    return block.append_column(WIDTH, [np.full(len(lines), own)]).append_column(FILLED, [filled])
+        block = block.append_column(str(column), pa.repeat("", rows))
+    return block.append_column(WIDTH, [np.full(rows, own)]).append_column(FILLED, [filled])
 
 
 def _irregular(
-    lines: list[str], rest: TextIO, delimiter: str, width: int, first_line: int
+    text: str, rest: TextIO, delimiter: str, width: int, first_line: int
 ) -> tuple[Block, Array]:
-    """The records that begin in `lines`, and how many lines each takes. The last may go on."""
+    """The records that begin in `text`, and how many lines each takes. The last may go on."""
 
     def unclosed() -> str:
         raise csv.Error("a quote is never closed")
 
-    rows, ends = [], [0]
+    lines, rows, ends = io.StringIO(text).readlines(), [], [0]
     reader = csv.reader(chain(lines, rest, iter(unclosed, None)), delimiter=delimiter)
     while reader.line_num < len(lines):
         try:

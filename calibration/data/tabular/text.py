@@ -83,10 +83,9 @@ def open_text(path: Path, reading: Reading) -> TableFile:
     if names is None and reading.marks_bad_rows:  # One long line must not make all others short.
         ((columns, _),) = Counter(head[WIDTH].to_pylist()).most_common(1)
     elif names is not None:
-        odd = survey.rows // 100 if reading.marks_bad_rows else 0
-        has_row_names = width > heading_width and survey.ends[heading_width + 1] >= max(
-            1, survey.rows - odd
-        )
+        odd = survey.rows // 100 if reading.marks_bad_rows else 0  # Lines that may be ragged.
+        has_one_more = width == heading_width + 1 or (odd > 0 and width > heading_width)
+        has_row_names = has_one_more and survey.ends[heading_width + 1] >= survey.rows - odd
         names = [""] * has_row_names + names[:heading_width]  # R gives those no heading.
         columns = len(names)
     used = [n for n in range(columns) if (names and names[n]) or survey.is_used[n]]
@@ -156,17 +155,19 @@ def _summaries(path: Path, sheet: Sheet, reading: Reading) -> tuple[Array, tuple
 
 def _sniff(characters: Characters) -> tuple[str, list[list[str]]]:
     """The first delimiter that splits most lines, and the first lines as it splits them."""
+    failure = None
     for delimiter in _DELIMITERS:
         try:
             with characters.open() as file:
                 rows = list(islice(csv.reader(file, delimiter=delimiter), _SNIFFED_LINES))
         except csv.Error as error:  # A cell is too long, as a wide line is by another delimiter.
-            if delimiter == _DELIMITERS[-1]:
-                raise unreadable(characters, error) from error
+            failure = error
             continue
         widths = [len(row) for row in rows if _filled(row)]
         if 2 * sum(width > 1 for width in widths) > len(widths):
-            break
+            return delimiter, rows
+    if failure is not None:
+        raise unreadable(characters, failure) from failure
     return delimiter, rows
 
 
