@@ -89,7 +89,7 @@ def print_json(chunks: Iterable[Columns], counts: Mapping[str, int]) -> None:
             write(b"," + orjson.dumps(name) + b":[")
             for number, piece in enumerate(spool.read(name)):
                 values = piece.tolist() if isinstance(piece, np.ndarray) else piece.to_pylist()
-                write(b"," * bool(number) + orjson.dumps(values, str)[1:-1])
+                write(b"," * bool(number) + orjson.dumps(values, _in_words)[1:-1])
             write(b"]")
     write(b"}\n")
     sys.stdout.flush()
@@ -202,11 +202,16 @@ def _as_text(column: Any) -> Array:
     """A kept column's values in all their digits. A null is the empty text."""
     import pyarrow as pa
 
-    try:
-        values = column.cast(pa.large_string()).to_pylist()
-    except pa.ArrowException:  # Lists, records, and bytes that are no text.
-        values = [None if v is None else orjson.dumps(v, str).decode() for v in column.to_pylist()]
-    return np.array(["" if value is None else value for value in values], "T")
+    if not pa.types.is_duration(column.type):  # Arrow would leave out its unit.
+        with suppress(pa.ArrowException):  # Lists, records, and bytes that are no text.
+            column = column.cast(pa.large_string())
+    return np.array(["" if each is None else _in_words(each) for each in column.to_pylist()], "T")
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, list | dict):
+        return orjson.dumps(value, _in_words).decode()
+    return value.hex() if isinstance(value, bytes) else str(value)
 
 
 class _Spool:

@@ -1,5 +1,6 @@
 """Data of any size as a stream of chunks, in which a row that cannot be read is marked."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -116,7 +117,10 @@ def open_stream(path: Path, limit: int | None, reading: Reading) -> Stream:
     if found.table is not None:
         return _of_table(found.table, found.ids, choice, reading)
     if found.images is not None:
-        choice = replace(choice, size=min(choice.size, _MOST_IMAGES))
+        most = _MOST_IMAGES
+    else:  # Images may be stored far larger than the model takes them.
+        most = rows_in_a_chunk(math.prod(found.take(np.arange(1)).x.shape[1:]))
+    choice = replace(choice, size=min(choice.size, most))
     chunks = (_chunk(found, numbers, choice, reading) for numbers in choice.numbers())
     return Stream(choice.count, chunks)
 

@@ -57,7 +57,12 @@ def map_in_processes(
         stack.callback(threads.shutdown, cancel_futures=True)
         setup = pickle.dumps((build, task), pickle.HIGHEST_PROTOCOL)
         for _ in range(workers):
-            idle.put(worker := _Worker(setup))
+            try:
+                idle.put(worker := _Worker(setup))
+            except OSError as error:
+                raise GuardError(
+                    f"cannot start {workers} workers: {error.strerror}; give fewer --workers"
+                ) from error
             stack.callback(worker.stop)
         del setup
         for _, job in run_ahead(lambda x: threads.submit(run, x), chunks, lambda: 2 * workers + 2):

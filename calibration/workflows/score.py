@@ -86,7 +86,7 @@ def score(model: "Guard | Client", data: Path, settings: ScoreSettings, job: Job
                 faults.add(judged.faults)
                 ours = {**judged.first, **chunk.identifiers, **judged.last}
                 if names is None:
-                    names = _kept_names(chunk.kept, ours)
+                    names = _kept_names(chunk.kept, ours, job)
                     noted = names.keys() & stream.pandas_types.keys()
                     pandas_types.update({names[each]: stream.pandas_types[each] for each in noted})
                 totals.add(ours)
@@ -141,9 +141,9 @@ def _judged(
         yield waiting.popleft(), result
 
 
-def _kept_names(kept: Collection[str], ours: Columns) -> dict[str, str]:
+def _kept_names(kept: Collection[str], ours: Columns, job: Job) -> dict[str, str]:
     """Each kept column's name in the output: its own, unless a score file needs that."""
-    reserved = {HEADER, *ours, *flattened(ours)}
+    reserved = {HEADER, *ours, *flattened(ours), *(_COUNTS if job.as_json and not job.out else ())}
     taken, names = {*reserved, *kept}, {name: name for name in kept}
     for name in (name for name in kept if name in reserved):
         while names[name] in taken:

@@ -19,6 +19,10 @@ Block: TypeAlias = Any  # A table of pyarrow, which has no annotations.
 
 PLACE = "place"  # A block's column for `Table.places`.
 INDEX = "index"  # The start of the names of its columns for an index of pandas.
+_NUMERIC = (
+    *(pa.types.is_floating, pa.types.is_integer),
+    *(pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null),
+)
 _MISSING = sorted({case(word) for word in MISSING_WORDS for case in (str, str.upper, str.title)})
 
 
@@ -65,10 +69,10 @@ class ArrowCells:
 
     def is_numeric(self, column: int) -> bool:
         kind = self._block.schema.field(str(column)).type
-        return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
+        return any(fits(kind) for fits in _NUMERIC)
 
     def numbers(self, columns: Sequence[int]) -> Array:
-        return np.column_stack([self._column(column).to_numpy() for column in columns])
+        return np.column_stack([_in_numpy(self._column(column)) for column in columns])
 
     def plain_numbers(self, column: int, mark: str) -> Array | None:
         cells = self._column(column)
@@ -92,6 +96,15 @@ class ArrowCells:
         if pa.types.is_dictionary(cells.type):
             return cells.cast(cells.type.value_type)
         return pc.utf8_trim_whitespace(cells) if self._is_padded else cells
+
+
+def _in_numpy(cells: Any) -> Array:
+    """A numeric column, with NaN for a null."""
+    if pa.types.is_decimal(cells.type):  # Arrow's own conversion may miss the nearest float.
+        cells = cells.cast(pa.string())
+    if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
+        cells = cells.cast(pa.float64())
+    return np.asarray(cells.to_numpy())
 
 
 def _as_floats(cells: Any, mark: str) -> Array | None:

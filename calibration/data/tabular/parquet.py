@@ -25,6 +25,8 @@ MAX_PARQUET_BYTES = 8 << 30  # Unpacked, of a table that is read into memory who
 # A table format keeps the parts of its earlier versions too, and only its log tells them apart.
 _TABLE_LOGS = {"_delta_log": "Delta Lake", "metadata": "Iceberg", ".hoodie": "Hudi"}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# Arrow cannot take rows from a view. Parquet stores both forms alike.
+_NO_VIEWS = {pa.string_view().id: pa.large_string(), pa.binary_view().id: pa.large_binary()}
 _BLOCK_ROWS, _BLOCK_VALUES = 8192, 1 << 20
 _BUFFER_BYTES = 1 << 16  # For each column. Without one, a row group is read at once.
 
@@ -133,7 +135,8 @@ def _survey(parts: list[Path]) -> tuple[Any, int, int]:
 
     A part that lacks a column is refused, since that would be read as gaps.
     """
-    schema, rows, size = None, 0, 0
+    schema: Any = None
+    rows = size = 0
     for part in parts:
         with _reading(part), pq.ParquetFile(part) as file:
             own, metadata = file.schema_arrow, file.metadata
@@ -151,7 +154,8 @@ def _survey(parts: list[Path]) -> tuple[Any, int, int]:
         rows += metadata.num_rows
         stored = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
         size += max(stored, 8 * metadata.num_rows * metadata.num_columns)
-    return schema, rows, size
+    fields = [each.with_type(_NO_VIEWS.get(each.type.id, each.type)) for each in schema]
+    return pa.schema(fields, schema.metadata), rows, size
 
 
 def _holding_both(first: Any, second: Any) -> Any:
@@ -206,11 +210,11 @@ def _blocks(
 ) -> Iterator[Block]:
     """The rows of one part, whose first is row `start` of the table."""
     with _reading(part), pq.ParquetFile(part, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-        stored = [each.name for each in fields.values() if each.name in file.schema_arrow.names]
+        stored = {each.name for each in fields.values()}.intersection(file.schema_arrow.names)
         size = max(1, min(_BLOCK_ROWS, _BLOCK_VALUES // max(1, len(stored))))
         (_, counted), done = _range_index(file.schema_arrow), 0
         for group in range(file.num_row_groups):  # Arrow keeps what it read of earlier groups.
-            for batch in file.iter_batches(size, [group], stored, use_threads=False):
+            for batch in file.iter_batches(size, [group], sorted(stored), use_threads=False):
                 own = np.arange(done, done := done + batch.num_rows)
                 columns = {PLACE: start + own}
                 for key, field in fields.items():

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -86,6 +87,13 @@ def test_each_form_gives_the_models_own_scores_in_order(scored, tmp_path, conten
     np.testing.assert_allclose(found["scores_0"], PROBABILITY, atol=1e-5)
     np.testing.assert_array_equal(found["prediction"], PROBABILITY > 0.2)
     assert not found["uncovered"].any()
+
+
+def test_decimals_and_booleans_are_numbers(tmp_path):
+    columns = {"a": [Decimal("0.1"), None], "b": [True, None], "c": [None, None]}
+    pq.write_table(pa.table(columns), tmp_path / "rows.parquet")
+    found = streamed(tmp_path / "rows.parquet", Reading(in_float64=True))
+    np.testing.assert_array_equal(found, [[0.1, 1, np.nan], [np.nan] * 3])
 
 
 def test_parts_may_differ_in_type_and_have_a_feature_as_their_partition(scored, tmp_path):

@@ -52,6 +52,8 @@ def test_a_row_that_cannot_be_judged_is_marked_and_the_others_are_scored(
     assert (marked[["brittle", "risk", "margin"]] == [1, 1, 0]).all(axis=None)
     assert marked["prediction"][:3].tolist() == [-1, -1, int(logit(spoilt[5:6])[0] > 0)]
     np.testing.assert_allclose(others["margin"], expected.margin[others.index], rtol=1e-6)
+    probability = 1 / (1 + np.exp(-logit(frame)))
+    np.testing.assert_allclose(others["scores_0"], probability[others.index], atol=1e-6)
 
 
 def test_even_all_rows_may_be_uncovered(guard, linear, tmp_path):
