@@ -24,7 +24,9 @@ from guard.tensors import Array
 from guard.verification.networks.network import Network
 from guard.verification.outcome import UnsupportedError
 from guard.verification.trees.cells import Cells
-from guard.verification.trees.forest import Forest, Leaves
+from guard.verification.trees.forest import Forest
+from guard.verification.trees.layout import Layout
+from guard.verification.trees.walk import Walker
 
 _BISECTIONS = 12
 _ROUNDING = 10  # Times the head's tolerance: two graphs may sum in different orders.
@@ -84,8 +86,9 @@ class Parity:
             batch = self._at_thresholds(forest, cells, _LIBRARY_THRESHOLD_POINTS)
             self.check_library(batch, "points on both sides of its thresholds")
         batch = self._at_thresholds(forest, cells, _THRESHOLD_POINTS)
-        _, leaf = Leaves(forest).reachable(cells.reach(cells.of(batch), np.zeros(len(batch))))
-        starts, theirs = np.flatnonzero(leaf == 0), self._checked_logits(batch)
+        leaves = Walker(Layout(forest)).leaves(cells.reach(cells.of(batch), np.zeros(len(batch))))
+        leaf, starts = leaves.ravel(), np.arange(0, leaves.size, leaves.shape[1])
+        theirs = self._checked_logits(batch)
         if forest.tail is None:
             ours, theirs = self._readable(np.add.reduceat(forest.logits[leaf], starts), theirs)
             lost = _LOST_DIGITS * np.exp(np.abs(ours)) if spec.activation != "none" else 0

@@ -19,7 +19,7 @@ class Boxes:
     It is bits where they also test it for equality or look it up. A missing value is always a bit.
     """
 
-    low: Array  # Int32 [features, boxes]. Cells are numbered through all features.
+    low: Array  # [features, boxes]. Cells are numbered through all features.
     high: Array
     bits: Array  # Uint64 [features, boxes, words]. There is no word if no set ever needs one.
 
@@ -29,19 +29,18 @@ class Boxes:
     def take(self, index: Array) -> Self:
         return type(self)(*(part.take(index, axis=1) for part in (self.low, self.high, self.bits)))
 
-    def only(self, features: Array | slice) -> Self:
-        return type(self)(self.low[features], self.high[features], self.bits[features])
+    def with_some(self, index: Array, others: Self) -> Self:
+        """A copy with the `others` at `index`, which rises."""
+        if len(index) == len(self):
+            return others
+        low, high, bits = self.low.copy(), self.high.copy(), self.bits.copy()
+        low[:, index], high[:, index], bits[:, index] = others.low, others.high, others.bits
+        return type(self)(low, high, bits)
 
     def __and__(self, other: Self) -> Self:
         low = np.maximum(self.low, other.low)
         high = np.minimum(self.high, other.high)
         return type(self)(low, high, self.bits & other.bits)
-
-    def intersections(self, starts: Array) -> Self:
-        """Of each run of boxes."""
-        low = np.maximum.reduceat(self.low, starts, axis=1)
-        high = np.minimum.reduceat(self.high, starts, axis=1)
-        return type(self)(low, high, np.bitwise_and.reduceat(self.bits, starts, axis=1))
 
     def where(self, mask: Array, other: Self) -> Self:
         """These sets where `mask` [features, boxes] holds, and the other's elsewhere."""

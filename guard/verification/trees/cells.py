@@ -12,6 +12,7 @@ from guard.verification.trees.boxes import GAP_BIT, NO_CELL, WORD_BITS, Boxes, p
 from guard.verification.trees.forest import Forest
 
 _TINY = 1e-30  # The least size of a change.
+_WAYS = np.array([-1.0, 1.0]).reshape(2, 1, 1)
 
 
 class Cells:
@@ -19,8 +20,6 @@ class Cells:
 
     A change of exactly the radius, in the decimals that the user typed, is within it.
     """
-
-    searched: Array | slice = slice(None)  # The features that the nodes of a search have.
 
     def __init__(
         self, forest: Forest, preprocessing: Preprocessing, dtype: np.dtype[np.floating]
@@ -61,6 +60,21 @@ class Cells:
         is_limited = forest.end[forest.first_cell[1:] - 1] < np.finfo(dtype).max
         self._limited = np.flatnonzero(is_limited & ~self._is_listed[:, 0])
         self._unordered = np.flatnonzero(~forest.ordered)
+        self._numbers = np.arange(len(forest.columns))[:, None]
+        first, last = forest.first_cell[:-1], forest.first_cell[1:] - 1
+        self._least, self._most = forest.start[first, None], forest.end[last, None]
+        is_inner = self._feature[1:] == self._feature[:-1]
+        ends, starts = forest.end[:-1][is_inner], forest.start[1:][is_inner]
+        is_hole = np.nextafter(ends.astype(dtype), dtype.type(math.inf)) < starts
+        self._with_holes = np.unique(self._feature[1:][is_inner][is_hole])
+        self._end_before = np.append(math.nan, np.where(is_inner, forest.end[:-1], math.nan))
+        self._end_before = np.append(self._end_before, math.nan)
+        self._start_after = np.append(np.where(is_inner, forest.start[1:], math.nan), math.nan)
+        coarsest = np.finfo(np.float16 if dtype == np.float16 else np.float32)
+        self._hair = 8 * float(coarsest.eps) * (~self._is_whole | preprocessing.normalises)
+        self._centre = float(coarsest.tiny) + (0 if self._mean is None else self._mean)
+        self._has_categories = bool(np.isfinite(self._category_cost).any())
+        self._has_bounds = bool(np.isfinite([self._low, self._high]).any())
         bit = np.arange(forest.words * WORD_BITS)
         self._before = pack((bit > 0) & (bit <= bit[:, None]), forest.words)  # By cell.
         cell = forest.first_cell[self._unordered, None, None] + bit[:-1]
@@ -78,8 +92,13 @@ class Cells:
 
     def known(self, x: Array) -> Array:
         """The rows whose every value lies in a cell, or is a gap that the forest has a bit for."""
-        low, high = self._range(x, x)
-        return np.asarray(np.where(np.isnan(x), self.forest.words > 0, low == high).all(axis=0))
+        is_known = (self._least <= x) & (x <= self._most)
+        if len(some := self._with_holes):
+            low, high = self._range(x[some], x[some], some[:, None])
+            is_known[some] = low == high
+        if self.forest.words:
+            is_known |= np.isnan(x)
+        return np.asarray(np.logical_and.reduce(is_known))
 
     def stays_known(self, x: Array, radius: Array) -> Array:
         """The rows that cannot move past the last cell, as where a cast to an integer overflows."""
@@ -95,30 +114,34 @@ class Cells:
 
         If `rounded`, also those that a value just within it is rounded into.
         """
-        least, most = self._ends(
-            x, np.where(self._category_cost <= radius, math.inf, radius), rounded
-        )
+        each = radius
+        if self._has_categories:
+            each = np.where(self._category_cost <= radius, math.inf, radius)
+        # Decimals and rounding move an end by a hair, which seldom takes it into another cell.
+        step = self._steps(each)
+        hair = (np.abs(x) + step + self._centre) * np.where(step > 0, self._hair, 0)
+        ends = self._bounded(x, x + _WAYS * step)
+        low, high = self._range(*ends)
+        beyond = self._bounded(x, ends + _WAYS * hair)
+        is_unsure = (beyond[0] <= self._end_before[low]) | (beyond[1] >= self._start_after[high])
+        if np.count_nonzero(is_unsure):
+            some = is_unsure.any(axis=0).nonzero()[0]
+            ends[..., some] = exact = self._ends(x[:, some], each[..., some], rounded)
+            low[:, some], high[:, some] = self._range(*exact)
         if not self.forest.words:
-            return self.boxes(least, most, np.False_)
-        is_gap = np.isnan(x)
-        swaps = self._missing_cost <= radius
-        least = np.where(is_gap, np.where(swaps, self._span_low, math.inf), least)
-        return self.boxes(least, np.where(is_gap, self._span_high, most), is_gap | swaps)
+            return Boxes(low, high, np.zeros((*x.shape, 0), np.uint64))
+        swaps, has_range = self._missing_cost <= radius, ends[0] <= ends[1]
+        if np.count_nonzero(is_filled := (is_gap := np.isnan(x)) & swaps):
+            span = self._range(self._span_low, self._span_high)
+            low, high = np.where(is_filled, span[0], low), np.where(is_filled, span[1], high)
+            has_range |= is_filled & (self._span_low <= self._span_high)
+        return self._with_bits(low, high, has_range, is_gap | swaps)
 
-    def boxes(self, least: Array, most: Array, gaps: Array | np.bool_) -> Boxes:
+    def boxes(self, least: Array, most: Array, gaps: Array) -> Boxes:
         """The cells between these values, and a missing value where `gaps` is set."""
-        bits = np.zeros((*least.shape, self.forest.words), np.uint64)
         if not self.forest.words:
-            return Boxes(*self._range(least, most), bits)
-        low, high = self._range(least, most)
-        has_range = (low <= high) & (least <= most)
-        some = self._unordered
-        first = self.forest.first_cell[some, None]
-        inside = self._before[high[some] + 1 - first] & ~self._before[low[some] - first]
-        bits[some] = inside * has_range[some, :, None]
-        bits[..., 0] |= gaps * GAP_BIT
-        has_range &= self.forest.ordered[:, None]
-        return Boxes(np.where(has_range, low, NO_CELL), np.where(has_range, high, -1), bits)
+            return Boxes(*self._range(least, most), np.zeros((*least.shape, 0), np.uint64))
+        return self._with_bits(*self._range(least, most), least <= most, gaps)
 
     def nearest(self, x: Array, boxes: Boxes) -> Array:
         """The cheapest row in each box, which lies within a `reach` of its row and is not empty."""
@@ -127,7 +150,7 @@ class Cells:
         start = forest.start.take(boxes.low, mode="clip")
         y = np.minimum(np.maximum(origin, start), forest.end.take(boxes.high, mode="clip"))
         y = self._on_steps(x, y)
-        if not boxes.bits.any():
+        if not np.count_nonzero(boxes.bits):
             return y
 
         has_value = boxes.low <= boxes.high
@@ -170,11 +193,34 @@ class Cells:
     def _prefers_gap(self, x: Array, y: Array, has_gap: Array) -> Array:
         return np.asarray(has_gap & (self.costs(x, np.full_like(x, math.nan)) < self.costs(x, y)))
 
-    def _ends(self, x: Array, radius: Array, rounded: bool = False) -> tuple[Array, Array]:
+    def _with_bits(self, low: Array, high: Array, has_range: Array, gaps: Array) -> Boxes:
+        bits = np.zeros((*low.shape, self.forest.words), np.uint64)
+        has_range = has_range & (low <= high)
+        if len(some := self._unordered):
+            first = self.forest.first_cell[some, None]
+            inside = self._before[high[some] + 1 - first] & ~self._before[low[some] - first]
+            bits[some] = inside * has_range[some, :, None]
+            has_range[some] = False
+        bits[..., 0] |= gaps * GAP_BIT
+        return Boxes(np.where(has_range, low, NO_CELL), np.where(has_range, high, -1), bits)
+
+    def _steps(self, radius: Array) -> Array:
+        if not self._has_categories:
+            return np.asarray(self._unit * radius)
+        with np.errstate(invalid="ignore"):
+            return np.where(np.isinf(radius), math.inf, self._unit * radius)
+
+    def _bounded(self, x: Array, ends: Array) -> Array:
+        """`ends` [2, features, rows], within the bounds or else no further out than `x`."""
+        if self._has_bounds:
+            np.maximum(ends[0], np.minimum(self._low, x), out=ends[0])
+            np.minimum(ends[1], np.maximum(self._high, x), out=ends[1])
+        return ends
+
+    def _ends(self, x: Array, radius: Array, rounded: bool = False) -> Array:
         """The least and the greatest value within `radius` of each, and within the bounds."""
         with np.errstate(invalid="ignore", over="ignore"):
-            step = np.where(np.isinf(radius), math.inf, self._unit * radius)
-            way = np.array([-1, 1]).reshape(2, 1, 1)
+            step, way = self._steps(radius), _WAYS
             if self._mean is not None:
                 ends = x + way * (step + CONVERSION_ERROR * (np.abs(x) + self._mean) * (step > 0))
             else:
@@ -185,8 +231,7 @@ class Cells:
                 if not rounded:
                     moved[~(np.abs(as_typed(moved) - typed) <= step)] = math.nan
                 ends = way * np.fmax(way * x + step, way * moved)
-        least, most = np.minimum(self._low, x), np.maximum(self._high, x)
-        return np.maximum(ends[0], least), np.minimum(ends[1], most)
+        return self._bounded(x, ends)
 
     def _half_step(self, x: Array, step: Array) -> Array:
         moves = ~self._is_whole & (step > 0)
@@ -201,15 +246,15 @@ class Cells:
         typed = np.abs(as_typed(y) - as_typed(x))
         return np.asarray(np.where(self._is_whole[features], plain, np.fmin(plain, typed)))
 
-    def _range(self, least: Array, most: Array) -> tuple[Array, Array]:
-        feature = np.arange(len(least))[:, None]
+    def _range(self, least: Array, most: Array, feature: Array | None = None) -> tuple[Array, Array]:
+        """The first cell that ends at `least` or later, and the last to start by `most`."""
+        feature = self._numbers if feature is None else feature
         low = self._cell_ends.searchsorted(_keys(feature, least))
-        high = self._cell_starts.searchsorted(_keys(feature, most), side="right") - 1
-        return low.astype(np.int32), high.astype(np.int32)
+        return low, self._cell_starts.searchsorted(_keys(feature, most), side="right") - 1
 
 
 def _keys(feature: Array, values: Array) -> Array:
     keys = np.empty(values.shape, np.complex128)
     keys.real = feature
-    keys.imag = np.fmin(values, math.inf)  # NaN would sort past every feature.
+    np.fmin(values, math.inf, out=keys.imag)  # NaN would sort past every feature.
     return keys

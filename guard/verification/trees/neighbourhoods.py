@@ -1,7 +1,7 @@
 """All that some rows may become, as branch and bound asks it: in boxes, and at points of them."""
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from guard.verification.repair import repaired
 from guard.verification.tolerances import Tolerances
 from guard.verification.trees.boxes import GAP_BIT, Boxes, pack
 from guard.verification.trees.cells import Cells
+from guard.verification.trees.choices import Budget
 from guard.verification.trees.forest import Forest
-from guard.verification.trees.frontier import Frontier
 from guard.verification.trees.regrouping import regrouped
 
 
@@ -29,11 +29,19 @@ class Ball:
         """The least boxes that hold these rows' balls."""
         return self._cells.reach(self._x[:, row], self._radius[row], self._rounded)
 
-    def narrowed(self, frontier: Frontier) -> tuple[Frontier, Array | bool]:
-        """These nodes without some points that are not allowed, and False for any that has none."""
+    def narrowed(self, row: Array, boxes: Boxes) -> tuple[Boxes, Array | bool]:
+        """These boxes without some points that are not allowed, and False for any that has none."""
         if self._order == math.inf:
-            return frontier, True
-        return frontier, self.points(frontier.row, frontier.boxes)[1]
+            return boxes, True
+        return boxes, self.points(row, boxes)[1]
+
+    def budget(self, row: Array, boxes: Boxes) -> Budget | None:
+        """What ties the features of these boxes together, if anything does."""
+        if self._order == math.inf:
+            return None
+        x = self._x[:, row]
+        costs = self._cells.costs(x, self._cells.nearest(x, boxes))
+        return Budget(self._of_the_radius(costs, row), partial(self._share, row))
 
     def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array, Array | bool]:
         """A point for each box, whether it is an allowed one, and whether it lies in the box."""
@@ -43,6 +51,15 @@ class Ball:
             return y, np.ones(len(row), bool), True
         lengths = np.linalg.norm(self._cells.costs(x, y), self._order, axis=0)
         return y, lengths <= self._radius[row], True
+
+    def _share(self, row: Array, box: Array, feature: Array, start: Array, end: Array) -> Array:
+        x = self._x[feature, row[box]]
+        y = np.nan_to_num(x).clip(start, end)
+        costs = self._cells.costs(x[:, None], y[:, None], feature)[:, 0]
+        return self._of_the_radius(costs, row[box])
+
+    def _of_the_radius(self, costs: Array, row: Array) -> Array:
+        return np.where(costs > 0, (costs / self._radius[row]) ** self._order, 0)
 
 
 class RuledCells(Cells):
@@ -58,8 +75,6 @@ class RuledCells(Cells):
         self._span_low = np.where(tolerances.is_listed, -math.inf, tolerances.span[0])[:, None]
         self._missing_cost = tolerances.missing_cost[:, None]
         self._limited = self._limited[~tolerances.is_listed[self._limited]]
-        # Most columns of a wide table are dummies, or fixed.
-        self.searched = np.flatnonzero(tolerances.may_change)
         self._destinations = {}  # For a feature with moves: the bits that each cell can reach.
         for place in self._unordered.tolist():
             if tolerances.columns[place].moves:
@@ -124,14 +139,8 @@ class RuledBox(Ball):
         super().__init__(cells, x, radius, rounded, math.inf)
         self._tolerances = cells.tolerances
         self._has_formulas = cells.tolerances.relations.has_formulas
-        self.tied = cells.tolerances.in_formulas[cells.searched] if self._has_formulas else None
+        self.tied = cells.tolerances.in_formulas if self._has_formulas else None
         self._reach = [side.T for side in cells.tolerances.reach(x.T, radius[:, None], rounded)]
-
-    @property
-    def limit(self) -> tuple[Array, int] | None:
-        """The searched features that count as changes, and how many may change, if not all."""
-        most = self._tolerances.relations.max_changed
-        return None if most is None else (~self._tolerances.is_derived[self._cells.searched], most)
 
     @cached_property
     def own(self) -> Boxes:
@@ -141,16 +150,15 @@ class RuledBox(Ball):
     def boxes(self, row: Array) -> Boxes:
         return self._cells.within(self._x[:, row], *(side[:, row] for side in self._reach))
 
-    def narrowed(self, frontier: Frontier) -> tuple[Frontier, Array | bool]:
-        if not (self._has_formulas or self._tolerances.has_long_steps):
-            return frontier, True
-        row, boxes = frontier.row, self._whole(frontier.row, frontier.boxes)
+    def narrowed(self, row: Array, boxes: Boxes) -> tuple[Boxes, Array | bool]:
         meets: Array | bool = True
+        if (most_changed := self._tolerances.relations.max_changed) is not None:
+            meets = self._forced(row, boxes).sum(axis=0) <= most_changed
         if self._tolerances.has_long_steps:  # A box may lie between two steps.
             y = self._cells.nearest(self._x[:, row], boxes)
-            meets = self._is_reached(row, y) & self._is_inside(y, boxes, self._tolerances.step > 0)
+            meets &= self._is_reached(row, y) & self._is_inside(y, boxes, self._tolerances.step > 0)
         if not self._has_formulas:
-            return frontier, meets
+            return boxes, meets
         tolerances = self._tolerances
         low, high = self._numbers(row, boxes)
         gaps = (boxes.bits[..., :1] & GAP_BIT != 0).any(axis=2).T
@@ -166,16 +174,21 @@ class RuledBox(Ball):
         least = least.min(axis=0, where=counts, initial=math.inf)
         most = most.max(axis=0, where=counts, initial=-math.inf)
         may_be_gap = np.asarray(may_be_gap.any(axis=0))
-        searched = self._cells.searched
-        features = np.flatnonzero((tolerances.is_derived & self._cells.forest.ordered)[searched])
-        if len(features):
+        is_cut = tolerances.is_derived & self._cells.forest.ordered
+        if is_cut.any():
             cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
-            cells = cells.where(np.asarray(meets)[None], boxes)
-            frontier = frontier.within(cells.only(searched), features)
-        return frontier, meets
+            boxes = cells.where(is_cut[:, None], boxes)
+        return boxes, meets & boxes.nonempty().all(axis=0)
+
+    def budget(self, row: Array, boxes: Boxes) -> Budget | None:
+        """Each change is a share of `max_changed`, and a range between two steps is barred."""
+        tolerances = self._tolerances
+        if tolerances.relations.max_changed is None and not tolerances.has_long_steps:
+            return None
+        return Budget(self._forced(row, boxes) / tolerances.max_changed, partial(self._share, row))
 
     def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array, Array | bool]:
-        tolerances, x, boxes = self._tolerances, self._x[:, row], self._whole(row, boxes)
+        tolerances, x = self._tolerances, self._x[:, row]
         y = self._cells.nearest(x, boxes)
         if self._has_formulas:
             is_range = (boxes.low <= boxes.high).T
@@ -185,12 +198,19 @@ class RuledBox(Ball):
             return y, tolerances.keeps(x.T, y.T), True
         return y, self._is_reached(row, y) & tolerances.keeps(x.T, y.T), self._is_inside(y, boxes)
 
-    def _whole(self, row: Array, boxes: Boxes) -> Boxes:
-        """Some nodes' boxes, with the rows' own cells in the features that are not searched."""
-        whole, searched = self.own.take(row), self._cells.searched
-        whole.low[searched], whole.high[searched] = boxes.low, boxes.high
-        whole.bits[searched] = boxes.bits
-        return whole
+    def _share(self, row: Array, box: Array, feature: Array, start: Array, end: Array) -> Array:
+        tolerances, x = self._tolerances, self._x[feature, row[box]]
+        is_own = ((start <= x) & (x <= end)) | (np.isnan(x) & np.isnan(start))
+        share = (~is_own & ~tolerances.is_derived[feature]) / tolerances.max_changed
+        if tolerances.has_long_steps:
+            y = tolerances.on_steps(x, x.clip(start, end), feature)
+            share[((y < start) | (y > end)) & ~tolerances.is_derived[feature]] = math.inf
+        return np.asarray(share)
+
+    def _forced(self, row: Array, boxes: Boxes) -> Array:
+        """[columns, boxes]: the changes that count toward `max_changed`, and that a box needs."""
+        stays = (boxes & self.own.take(row)).nonempty()
+        return np.asarray(~stays & ~self._tolerances.is_derived[:, None])
 
     def _staying(self, row: Array, boxes: Boxes) -> Array:
         """[cases, boxes, columns]: the columns that `max_changed` holds still.
@@ -201,7 +221,7 @@ class RuledBox(Ball):
         is_counted, most = ~tolerances.is_derived, tolerances.relations.max_changed
         if most is None:
             return np.zeros((1, len(row), len(is_counted)), bool)
-        is_forced = ~(boxes & self.own.take(row)).nonempty().T & is_counted
+        is_forced = self._forced(row, boxes).T
         left = most - is_forced.sum(axis=1, keepdims=True)
         is_chosen = np.flatnonzero(tolerances.in_formulas & is_counted)[:, None, None]
         is_chosen = is_chosen == np.arange(len(is_counted))

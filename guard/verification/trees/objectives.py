@@ -1,0 +1,192 @@
+"""From a decision rule to sums of trees, whose upper bounds can rule a change of decision out.
+
+An *objective* is one such sum: by how much a score that the change needs leads one that it must
+pass, or for a forest with a tail, one of its sums or the negative. Leaves are rounded to integers,
+and the allowance for rounding covers that too.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from guard.bundle.decision_kinds import Specification
+from guard.bundle.manifest import ModelSpec
+from guard.tensors import Array
+from guard.verification.trees.layout import Layout
+from guard.verification.trees.runs import runs
+from guard.verification.trees.walk import Walk
+
+LARGEST_SUM = 1 << 34  # Of one leaf from each tree.
+
+
+@dataclass(frozen=True)
+class Problems:
+    """Objectives to maximise over each of some boxes. Open splits go by tree, from left to right."""
+
+    box: Array  # [problems]
+    constant: Array  # [objectives, problems]: the sum of the first leaf that each tree reaches.
+    owner: Array  # [open splits], sorted: its problem.
+    is_first: Array  # In its tree.
+    left: Array  # The leaf before it, of those that are reached.
+    right: Array  # The leaf after it.
+    value: Array  # [objectives, open splits]: of the leaf after it, less its tree's first.
+
+    @cached_property
+    def sizes(self) -> Array:
+        """[problems]: how many open splits each has."""
+        return np.bincount(self.owner, minlength=len(self.box))
+
+    def only(self, kept: Array) -> tuple[Self, Array]:
+        """The `kept` problems, and the places of their splits."""
+        places = kept.take(self.owner).nonzero()[0]
+        owner = (kept.cumsum() - 1).take(self.owner.take(places))
+        parts = (self.is_first, self.left, self.right, self.value)
+        splits = (each.take(places, axis=-1) for each in parts)
+        return type(self)(self.box[kept], self.constant[:, kept], owner, *splits), places
+
+    def guide(self) -> Self:
+        """With the first objective alone."""
+        return replace(self, constant=self.constant[:1], value=self.value[:1])
+
+    def flat(self) -> Self:
+        """With a problem for each objective of each, and so without that axis."""
+        box, owner, parts = self.box, self.owner, [self.is_first, self.left, self.right]
+        if (count := len(self.value)) > 1:
+            owner = (owner + len(box) * np.arange(count)[:, None]).ravel()
+            box, *parts = (np.tile(each, count) for each in (box, *parts))
+        return type(self)(box, self.constant.ravel(), owner, *parts, self.value.ravel())
+
+    def best_leaves(self) -> Array:
+        """[objectives, problems]: each tree's best leaf, summed."""
+        firsts, bounds = self.is_first.nonzero()[0], self.constant.copy()
+        for number in range(len(bounds) if len(firsts) else 0):
+            best = np.maximum(np.maximum.reduceat(self.value[number], firsts), 0)
+            np.add.at(bounds[number], self.owner[firsts], best)
+        return bounds
+
+
+class Objectives:
+    """Each objective is one column of the leaves' table less another."""
+
+    def __init__(self, layout: Layout, spec: ModelSpec) -> None:
+        forest, self._trees = layout.forest, layout.trees
+        self.kind, self.tail = spec.decision.kind, forest.tail
+        # No one objective can rule a change out, so a mix of them guides the search.
+        self.is_mixed = self.kind.is_curved or self.tail is not None
+        self.matrix, (self.offset,) = spec.decision.affine(spec.classes)
+        table = forest.logits @ self.matrix
+        table[0] += self.offset
+        if self.tail is not None:
+            table = np.hstack([table, np.zeros((len(table), 1)), self.tail.sums])
+        table, firsts = table[layout.stored], layout.below[: layout.trees, 0]
+        largest = np.maximum.reduceat(np.abs(table).max(axis=1), firsts).sum()
+        self.unit = max(2 * largest, 1e-30) / LARGEST_SUM
+        self.error = len(firsts) * self.unit  # Of an objective, from rounding its leaves.
+        rounding = forest.rounding @ np.abs(self.matrix) + self.error / 2
+        self.rounding = np.ceil(np.fmin(rounding / self.unit, 4 * LARGEST_SUM)).astype(np.int64)
+        self._table = np.rint(table / self.unit).astype(np.int64)
+        # Boosting gives each class its own trees, and the others cannot change a comparison.
+        counts = np.logical_or.reduceat(table != 0, firsts).T
+        self._counts = counts if len(counts) > 2 and self.tail is None else None
+
+    def specification(self, decision: Array) -> Specification:
+        return self.kind.specification(decision, len(self.offset))
+
+    def goals(self, changes: Specification, change: Array, decision: Array) -> "Goals":
+        """For nodes that each search for one of the `changes`, from their row's `decision`."""
+        higher, lower = changes.higher.take(change, 1), changes.lower.take(change, 1)
+        allowance = self.rounding[higher] + self.rounding[lower]
+        if self.tail is not None:
+            zero = np.full((len(self.tail.rounding), len(change)), len(self.offset))
+            sums = zero + 1 + np.arange(len(zero))[:, None]
+            higher, lower = np.vstack([higher, sums, zero]), np.vstack([lower, zero, sums])
+        return Goals(self, higher, lower, allowance, decision)
+
+    def problems(self, walk: Walk, box: Array, goals: "Goals", most: float) -> Problems | None:
+        """One for each of the `goals` in its `box`, or None past the `most` open splits."""
+        trees, width = self._trees, self._table.shape[1]
+        first = walk.leaf[walk.is_first]
+        sums = self._table.take(first.reshape(-1, trees).T, 0).T
+        sums = np.add.reduce(np.ascontiguousarray(sums), 2)
+        constant = sums[goals.lower, box] - sums[goals.higher, box]
+
+        after = (~walk.is_first).nonzero()[0]
+        slot = after - np.arange(1, len(after) + 1)  # Of its tree, in `first`.
+        owner = slot // trees
+        if len(box) * trees > len(first):
+            edges = owner.searchsorted(np.arange(len(first) // trees + 1))
+            if (edges[box + 1] - edges[box]).sum() > most:
+                return None
+            owner, places = runs(edges[box], edges[box + 1])
+            after, slot = after[places], slot[places]
+        higher, lower = goals.higher.take(owner, 1), goals.lower.take(owner, 1)
+        if (counts := self._counts) is not None:
+            tree = slot % trees
+            counted = counts.take(higher * trees + tree) | counts.take(lower * trees + tree)
+            kept = counted.any(axis=0).nonzero()[0]
+            parts = (owner, after, slot, higher, lower)
+            owner, after, slot, higher, lower = (each.take(kept, -1) for each in parts)
+        before, right = after - 1, walk.leaf[after]
+        change = (self._table.take(right, 0) - self._table.take(first[slot], 0))
+        place = np.arange(0, change.size, width)
+        value = change.take(place + lower) - change.take(place + higher)
+        return Problems(box, constant, owner, walk.is_first[before], walk.leaf[before], right, value)
+
+
+@dataclass(frozen=True)
+class Goals:
+    """What some nodes search for. The first objective guides each search.
+
+    Where the rule is curved or the forest has a tail, no one objective can rule a change out, and
+    the guide is a mix of the terms that `guided` adds.
+    """
+
+    objectives: Objectives
+    higher: Array  # [objectives, nodes]: the rule's terms, and then both ways of a tail's sums.
+    lower: Array
+    allowance: Array  # [terms, nodes]: by how much rounding may raise each term's objective.
+    decision: Array
+
+    def only(self, kept: Array) -> Self:
+        parts = (each[:, kept] for each in (self.higher, self.lower, self.allowance))
+        return type(self)(self.objectives, *parts, self.decision[kept])
+
+    def guided(self, problems: Problems, bounds: Array) -> tuple[Problems, Array]:
+        """These nodes' problems and their bounds, with the guide first."""
+        if not self.objectives.is_mixed:
+            return problems, bounds
+        terms, tail = len(self.allowance), self.objectives.tail
+        mix = np.full((terms, len(problems.box)), 1 / terms)
+        if tail is None:
+            mix = self.objectives.kind.emphasis(self._least_terms(bounds), self.decision)
+
+        def with_guide(values: Array, weights: Array) -> Array:
+            guide = (values[:terms] * weights).astype(np.int64).sum(axis=0)
+            return np.vstack([guide, values if tail is None else values[terms:]])
+
+        value = with_guide(problems.value, mix.take(problems.owner, axis=1))
+        problems = replace(problems, constant=with_guide(problems.constant, mix), value=value)
+        return problems, problems.best_leaves()
+
+    def is_open(self, bounds: Array, with_allowance: bool = True) -> Array:
+        """[nodes]: upper bounds [objectives, nodes] do not rule its change out."""
+        if not self.objectives.is_mixed:
+            return np.minimum.reduce(bounds + self.allowance if with_allowance else bounds) >= 0
+        least = self._least_terms(bounds) - with_allowance * self.objectives.unit * self.allowance
+        return ~(self.objectives.kind.slack(least, self.decision) > 0)
+
+    def _least_terms(self, bounds: Array) -> Array:
+        """[terms, nodes]: a lower bound on each term of the rule, in exact arithmetic."""
+        objectives = self.objectives
+        if (tail := objectives.tail) is None:
+            return np.asarray(bounds[-len(self.allowance) :] * -objectives.unit)
+        sums = bounds[-2 * len(tail.rounding) :].T * objectives.unit + objectives.error
+        below, above = np.split(sums, 2, axis=1)
+        least, most = tail.bounds(-below, above)
+        higher, lower = self.higher[: len(self.allowance)], self.lower[: len(self.allowance)]
+        weights = objectives.matrix.T[higher] - objectives.matrix.T[lower]
+        with np.errstate(invalid="ignore"):  # What is not finite rules nothing out.
+            terms = (weights * np.where(weights > 0, least, most)).sum(axis=2, where=weights != 0)
+        return np.asarray(terms + objectives.offset[higher] - objectives.offset[lower])

@@ -1,0 +1,37 @@
+"""Arrays that hold runs of different lengths, end to end."""
+
+import numpy as np
+
+from guard.tensors import Array
+
+_APART = 1 << 42  # Between runs, so that one running maximum serves them all.
+
+
+def is_first_of_run(keys: Array) -> Array:
+    """Where a key differs from the one before it."""
+    is_first = np.empty(len(keys), bool)
+    is_first[:1] = True
+    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
+    return is_first
+
+
+def runs(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """For ranges laid end to end: each place's range, and its number."""
+    sizes = ends - starts
+    owner = np.arange(len(sizes)).repeat(sizes)
+    return owner, np.arange(len(owner)) + (ends - sizes.cumsum()).repeat(sizes)
+
+
+def running_maxima(values: Array, run: Array) -> tuple[Array, Array]:
+    """Each run's maximum up to each place, and from it on, for integers within 2^41 of zero."""
+    offset = run * _APART
+    rising = np.maximum.accumulate(values + offset) - offset
+    return rising, np.maximum.accumulate((values - offset)[::-1])[::-1] + offset
+
+
+def stable_order(keys: Array) -> Array:
+    """A stable `argsort` of integers that are not negative, in a fraction of its time."""
+    bits = len(keys).bit_length()
+    packed = keys << bits | np.arange(len(keys))
+    packed.sort()
+    return np.asarray(packed & (1 << bits) - 1)
