@@ -422,7 +422,8 @@ class CalibrateSettings(EpsSettings):
         default=0,
     )
     only_eps: bool = recorded(
-        "Only decide each row at eps, for a fraction of the time. The bundle serves no other eps.",
+        "Only decide each row at eps, for a fraction of the time. Unless its flag is proven, the "
+        "bundle serves no other eps.",
         default=False,
     )
     adaptive_attack: bool | None = recorded(

@@ -9,7 +9,6 @@ import numpy as np
 
 from calibration.audit.overlap import CalibrationRows
 from calibration.audit.tally import Cause, Tally, Verdict, decide, tally
-from calibration.audit.trees import settle_trees
 from calibration.checks import enforce
 from calibration.config import AuditSettings
 from calibration.data.captures import EmptyCaptureError
@@ -26,6 +25,7 @@ from calibration.report.gates import AUDIT_GATES, SEGMENT_GAP, check_limits, run
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.proofs import has_tree_proofs, proof_figures
 from calibration.running.provenance import row_digests
+from calibration.running.tree_verdicts import verified_bounds
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.stats.proofs import ProofFigures
@@ -37,6 +37,9 @@ from guard.bundle.manifest import Manifest
 from guard.predictor import Guard, Predictor
 from guard.rows.schema import Schema
 from guard.tensors import Array
+
+# Of a tree model's proven rows. Without an attack on some, proofs would be held only to themselves.
+_CHECKED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,9 @@ def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, 
             check_provable(work.problem, settings.prove)
             if has_tree_proofs(work.problem):
                 method = "branch and bound"
-                bounds = settle_trees(work, manifest, effort, settings.full)
+                threat = ThreatModel.of(manifest.norm, manifest.preprocessing)
+                checked = None if settings.full else _CHECKED_ROWS
+                bounds = verified_bounds(work, threat, manifest.eps, effort, manifest.seed, checked)
             else:
                 margins = _attack(work, manifest, effort, settings.full)
                 bounds, triage, masked = margins.bounds, margins.triage, margins.masked

@@ -26,7 +26,7 @@ def find_warnings(trial: Trial, jumps: bool, scaled: bool, search_effort: str | 
         _units(trial),
         None if scaled else _uneven_features(trial),
         _whole_numbers(trial) if jumps else None,
-        search_effort and _loose_search(trial, search_effort),
+        search_effort and loose_search(trial.preprocessing.row_shape, search_effort),
     )
     return [warning for warning in found if warning]
 
@@ -133,8 +133,8 @@ def _whole_numbers(trial: Trial) -> str | None:
     )
 
 
-def _loose_search(trial: Trial, effort: str) -> str | None:
-    count = math.prod(trial.preprocessing.row_shape)
+def loose_search(row_shape: tuple[int, ...], effort: str) -> str | None:
+    count = math.prod(row_shape)
     if count <= _MANY_FEATURES:
         return None
     advice = "." if effort == "thorough" else ": --effort thorough searches longer."

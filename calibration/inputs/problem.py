@@ -269,11 +269,12 @@ def _preflight(
         eps=None if is_inherited else getattr(settings, "eps", None),
     )
     accepted = enforce(chain([lopsided], find_alarms(trial, misordered)), settings.accept)
+    is_solved = problem.imported.has_trees and settings.norm == "linf"
     warnings = find_warnings(
         trial,
         jumps=not classifier.is_smooth,
         scaled=settings.scale is not None or settings.tolerances is not None or is_inherited,
-        search_effort=settings.effort if classifier.gradients == "none" else None,
+        search_effort=settings.effort if classifier.gradients == "none" and not is_solved else None,
     )
     dataset = replace(dataset, cut=None)  # It holds on to the rows that were left out.
     return replace(problem, dataset=dataset, warnings=tuple(warnings), accepted=accepted), tried

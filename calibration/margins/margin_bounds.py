@@ -22,6 +22,7 @@ class MarginBounds:
     flat: Array  # The model has gradients, but none at this row.
     # For a row that was only settled at one eps: a margin on the same side of it. NaN for others.
     estimate: Array | None = None
+    has_margins: bool = True  # False where only each row's side of one eps was found out.
 
     @classmethod
     def from_attack(cls, margin: Array, flat: Array) -> Self:
@@ -81,4 +82,4 @@ class MarginBounds:
     def median(self) -> float | None:
         """Of the rows that have an example or an estimate."""
         found = self.found[np.isfinite(self.found)]
-        return float(np.median(found)) if len(found) else None
+        return float(np.median(found)) if len(found) and self.has_margins else None

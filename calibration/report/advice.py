@@ -42,7 +42,7 @@ def weaknesses(in_use: str, scorers: Mapping[str, Quality], false_positives: flo
 
 
 def is_weak(quality: Quality) -> bool:
-    return (quality.kendall_tau or 0) < _WEAK_CONSISTENCY
+    return quality.kendall_tau is not None and quality.kendall_tau < _WEAK_CONSISTENCY
 
 
 def better_scorer(in_use: str, scorers: Mapping[str, Quality]) -> str | None:

@@ -16,7 +16,8 @@ _COLOURS = {"logit": GREY, "pseudo": BLUE, "gradient": GREEN, "cascade": ORANGE,
 
 
 def draw_charts(report: Report) -> dict[str, str]:
-    return draw_all((_scores, _roc, _precision, _reliability, _robustness, _clever), report)
+    of_margins = (_scores, _robustness, _clever) if report.has_margins else ()
+    return draw_all((_roc, _precision, _reliability, *of_margins), report)
 
 
 def _scores(axes: Axes, report: Report) -> None:

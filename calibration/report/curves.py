@@ -38,15 +38,18 @@ def make_curves(found: Findings) -> Curves:
     for name, score in found.scores.items() if found.brittle.any() else ():
         roc[name] = _thinned(*roc_curve(found.brittle, -score)[:2])
         precision[name] = _thinned(*precision_recall_curve(found.brittle, -score)[1::-1])
-    clever = Points([], [])
+    clever = scatter = robustness = Points([], [])
+    if found.bounds.has_margins:
+        scatter = _points(found.bounds.found[found.held_out[some]], found.score[some])
+        robustness = _points(eps, np.array(list(map(found.robust_ratio, eps.tolist()))))
     if found.clever is not None:
         clever = _points(found.bounds.upper[found.clever_rows], found.clever.columns["margin"])
     return Curves(
-        score_against_margin=_points(found.bounds.found[found.held_out[some]], found.score[some]),
+        score_against_margin=scatter,
         roc=roc,
         precision_against_recall=precision,
         clever_against_attack=clever,
-        robust_against_eps=_points(eps, np.array(list(map(found.robust_ratio, eps.tolist())))),
+        robust_against_eps=robustness,
     )
 
 

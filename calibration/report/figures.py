@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.base_config import Identity
@@ -117,6 +118,7 @@ class Report(BySegment):
     proofs: ProofFigures | None  # Over held-out rows: all for trees, and --prove N for a network.
     verification: Verification | None  # What the bundle holds for proofs and examples.
     exact_margin_rows: int
+    has_margins: bool  # False for trees with --only-eps, whose rows have only a verdict.
     # The rest.
     gates: list[Gate]
     accepted: list[str]  # The checks that failed, and that --accept let pass.
@@ -230,6 +232,7 @@ def make_report(
         proofs=found.proofs,
         verification=manifest.verification,
         exact_margin_rows=int(bounds.exact.sum()),
+        has_margins=bounds.has_margins,
         gates=run_gates(limits, gated, MASKED if masked else None),
         accepted=list(found.problem.accepted),
         robust_accuracy=robust_accuracy,
@@ -272,6 +275,8 @@ def _flags_by_scorer(found: Findings) -> dict[str, Array]:
 
 def _quality(found: Findings, name: str, flagged: Array | None) -> Quality:
     margin = found.bounds.margin[found.held_out]
+    if not found.bounds.has_margins:  # Estimates that are made of the logits would flatter tau.
+        margin = np.where(found.brittle, 0, np.inf)
     ranking = quality(found.scores[name], margin, found.manifest.eps, found.costs[name])
     if flagged is None:
         return ranking

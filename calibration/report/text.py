@@ -106,13 +106,14 @@ def on_brittleness(report: Report) -> str:
     if (share := report.settings["flag_share"]) is not None:
         chosen = f" That eps was chosen to flag about {100 * share:g}% of traffic."
     median = Unit.of(report.eps).text(report.median_margin or 0)
+    median = f" The median margin is {median}." if report.has_margins else ""
     size = f"of at most {eps_text(report.eps)} in the {report.norm.capitalize()} norm"
     if is_by_column(report.threat_model):
         size = f"within the columns' tolerances, at eps {eps_text(report.eps)},"
     return (
         f"{report.brittle_ratio:.1%} of the {report.rows:,} rows are brittle: a change {size} "
         "flips the prediction."
-        f"{chosen} The median margin is {median}.{accuracy}{_on_decision(report)}"
+        f"{chosen}{median}{accuracy}{_on_decision(report)}"
     )
 
 
@@ -145,6 +146,11 @@ def on_accepted(report: Report) -> list[str]:
 
 
 def on_triage(report: Report) -> str:
+    if not report.has_margins:
+        return (
+            "With --only-eps, each row was verified at this eps alone, so there is no median "
+            "margin, no tau and no chart against eps."
+        )
     if report.triage is None:
         return ""
     return (
@@ -302,8 +308,8 @@ def on_margins(report: Report) -> list[str]:
     found = [_NO_GRADIENTS[report.gradients]] if report.gradients in _NO_GRADIENTS else []
     if operators := report.operators_without_derivative:
         found.insert(0, f"We have no useful derivative of {printable(', '.join(operators))}.")
-    if report.exact_margin_rows:
-        found = [proof_text.on_exact_margins(report)]
+    if report.exact_margin_rows or not report.has_margins:
+        found = [proof_text.on_exact_margins(report)] if report.has_margins else []
     if (clever := report.clever) is not None:
         found.append(
             f"CLEVER, an estimated lower bound, is typically {clever.median_ratio:.2f} times the "

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from calibration.data.stored import StoredRows
+from calibration.inputs.advice import loose_search
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.clever import Sampling, Score
@@ -81,6 +82,10 @@ def measure_margins(
         measure_by_attack, work, threat, effort, seed, reuse=reuse, keep_examples=keep_examples
     )
     if exact is None:
+        # Trees in Linf were expected to be solved exactly, so they have had no such warning.
+        is_unsolved = work.problem.imported.has_trees and threat.norm_name == "linf"
+        if is_unsolved and (warning := loose_search(work.problem.preprocessing.row_shape, effort)):
+            log.warning(warning)
         return attack(index=index, check_pilot=check_pilot)
     rows = np.arange(len(work.problem)) if index is None else index
     remember(work, exact, reuse, _EXACT_COLUMNS)

@@ -25,6 +25,7 @@ class Verify:
     parts: VerifierParts
     eps: float
     examples: bool
+    prunes: bool = True  # An example keeps only the changes that it needs, which takes long.
     label: ClassVar[str] = "Verifying"
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
@@ -40,7 +41,7 @@ class Verify:
         confirmed = outcome.confirmed
         examples = None
         if self.examples:
-            examples = _examples(classifier, self.parts, x, outcome.example, confirmed)
+            examples = _examples(classifier, self, x, outcome.example, confirmed)
             confirmed = np.asarray(~np.isnan(examples).all(axis=1))
         return Result(np.stack([confirmed, outcome.proven], axis=1), examples)
 
@@ -51,6 +52,7 @@ class Exact:
 
     parts: VerifierParts
     examples: bool
+    prunes: bool = True  # As in `Verify`.
     label: ClassVar[str] = "Solving for margins"
 
     @property
@@ -85,19 +87,19 @@ class Exact:
         else:
             lower, upper, changed = exact_margins(verifier, batch, decision, max_nodes)
         wanted = np.isfinite(upper) & self.examples
-        examples = _examples(classifier, self.parts, x, changed, wanted)
+        examples = _examples(classifier, self, x, changed, wanted)
         return lower.astype(np.float32), upper.astype(np.float32), examples
 
 
 def _examples(
-    classifier: Classifier, parts: VerifierParts, x: Array, changed: Array, found: Array
+    classifier: Classifier, task: Verify | Exact, x: Array, changed: Array, found: Array
 ) -> Array:
     examples = np.full_like(x, np.nan)
     if found.any():
         served = classifier.served
         batch, changed = served.imported.tensor(x[found]), changed[found]
         decision = classifier.rule.decide(served(batch))
-        if parts.verification.proofs == "trees":
+        if task.prunes and task.parts.verification.proofs == "trees":
             changed = with_needed_changes(classifier, batch, changed, decision)
         examples[found] = in_data_units(classifier, x[found], changed, decision)
     return examples

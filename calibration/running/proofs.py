@@ -90,9 +90,12 @@ def verify_at(
     work: Work, norm: str, eps: float, index: Array, nodes: int = _REPORT_NODES
 ) -> tuple[Array, Array]:
     """Of the rows at `index`, those that are confirmed, and those that are proven."""
-    task = Verify(verifier_parts(work.problem, norm, nodes), eps, examples=False)
-    confirmed, proven = work.run(task, index).T.astype(bool)
+    confirmed, proven = work.run(verify_task(work.problem, norm, eps, nodes), index).T.astype(bool)
     return confirmed, proven
+
+
+def verify_task(problem: Problem, norm: str, eps: float, nodes: int = _REPORT_NODES) -> Verify:
+    return Verify(verifier_parts(problem, norm, nodes), eps, examples=False)
 
 
 def _prove_brittle_rows(work: Work, manifest: Manifest, bounds: MarginBounds) -> None:

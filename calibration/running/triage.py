@@ -23,7 +23,9 @@ from calibration.running.measure import (
     measure_margins,
     pilot_rows,
 )
+from calibration.running.proofs import has_tree_proofs
 from calibration.running.tasks import Settle, Slopes
+from calibration.running.tree_verdicts import measure_trees_at_eps
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, slope_ratios
 from guard.detection.verdicts import logit_margin
@@ -103,10 +105,12 @@ def measure_at_eps(
     reuse: Sequence[Path] = (),
     check_pilot: Callable[[Array], None] | None = None,
 ) -> Margins:
-    """Bounds that tell each row's side of eps, or whole margins where `can_settle` says no.
+    """Bounds that tell each row's side of eps, or whole margins for a model that has no quicker way.
 
     The keywords are those of `measure_by_attack`.
     """
+    if has_tree_proofs(work.problem):
+        return measure_trees_at_eps(work, threat, eps, effort, seed)
     if not can_settle(work.problem) or work.problem.exempt.all():
         return measure_margins(work, threat, effort, seed, reuse=reuse, check_pilot=check_pilot)
     tasks = attack_tasks(work, threat, effort, seed, reuse)

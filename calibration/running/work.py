@@ -116,7 +116,9 @@ def _with_examples(task: Any) -> Any:
     """The same task, which returns any examples that it finds."""
     if isinstance(task, Search):
         return task if task.attack.examples else replace(task, attack=_with_examples(task.attack))
-    return task if getattr(task, "examples", True) else replace(task, examples=True)
+    if getattr(task, "examples", True):
+        return task
+    return replace(task, examples=True, **({"prunes": False} if hasattr(task, "prunes") else {}))
 
 
 def _check_examples(problem: Problem, index: Array, examples: Array) -> int:

@@ -32,10 +32,18 @@ class ScorerInputs:
     why_no_gradients: str | None = None
 
 
-def gather_scorer_inputs(problem: Problem, settings: CalibrateSettings) -> ScorerInputs:
+def gather_scorer_inputs(
+    problem: Problem, settings: CalibrateSettings, is_verified: bool = False
+) -> ScorerInputs:
+    """Beside the verified scorer, only one that reads logits is served, so no other gets inputs."""
     preprocessing, model, spec = problem.preprocessing, problem.model, problem.model.spec
-    sample = problem.imported.tensor(problem.imported.sample)
+    backward = find_backward(problem)
+    verifier = verifier_parts(problem, settings.norm, settings.max_nodes, backward)
     last = find_last_layer(model)
+    if is_verified:
+        return ScorerInputs(None, Geometry.of(spec.decision, spec.classes, last, 0), verifier, None)
+
+    sample = problem.imported.tensor(problem.imported.sample)
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = problem.dataset.spread(_ROWS_FOR_SPREAD)
         gaps = any(column.gaps for column in preprocessing.table or ())
@@ -46,9 +54,6 @@ def gather_scorer_inputs(problem: Problem, settings: CalibrateSettings) -> Score
         features = find_features(model, settings.features, last, sample, with_layers)
     width = features.width if features and last and features.tensor == last.input else 0
     geometry = Geometry.of(spec.decision, spec.classes, last, width)
-
-    backward = find_backward(problem)
-    verifier = verifier_parts(problem, settings.norm, settings.max_nodes, backward)
 
     asked = settings.scorer in ("gradient", "cascade")
     if not asked and model.proto.ByteSize() > _MAX_BYTES_TO_COMPARE:

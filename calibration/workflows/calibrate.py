@@ -23,6 +23,8 @@ from calibration.report.origin import Origin
 from calibration.report.text import summary
 from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_margins
+from calibration.running.proofs import has_tree_proofs
+from calibration.running.tree_verdicts import eps_by_verdicts
 from calibration.running.triage import can_settle, measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.scorers.inputs import gather_scorer_inputs
@@ -125,13 +127,16 @@ def calibrate(
     verified = takes_verified(problem, settings)
     least = 0 if verified else needed  # Of brittle rows. A proof takes none.
     chooses_first = settings.only_eps and not verified and can_settle(problem)
+    only_verdicts = settings.only_eps and has_tree_proofs(problem)
+    if only_verdicts and "min_tau" in gates:
+        raise GuardError("--min-tau needs a tree model's whole margins; leave out --only-eps")
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
         check_rows_for_share(len(problem), flag_share, least, chooses_first)
     check_row_count(len(problem), least)
     has_labels = problem.dataset.labels is not None
     check_limits(gates, has_labels=has_labels, has_segments=bool(settings.segments))
-    scorer_inputs = gather_scorer_inputs(problem, settings)
+    scorer_inputs = gather_scorer_inputs(problem, settings, verified)
     origin = Origin.of(model, data, base, problem.model_name)
 
     with working(problem, place, out=folder, progress=progress) as work:
@@ -139,6 +144,9 @@ def calibrate(
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, least, "distinct rows")
         rng, choice = np.random.default_rng(settings.seed), None
+        if flag_share is not None and verified and only_verdicts:
+            eps = eps_by_verdicts(work, threat, flag_share, settings.effort, settings.seed)
+            settings, flag_share = replace(settings, eps=eps), None
         if flag_share is None:
             pilot = _pilot_check(work.journal, settings.eps, distinct_rows, least)
             margins = _measure(work, threat, settings, reuse, pilot)
@@ -160,7 +168,7 @@ def calibrate(
                     margin,
                     first_copy,
                     settings.eps,
-                    scorer,
+                    "logit" if verified and only_verdicts else scorer,
                     needed,
                     rng,
                     problem.exempt,

@@ -16,8 +16,8 @@ from calibration.report.explanations import FeatureFigures, count_features, expl
 from calibration.report.findings import Findings
 from calibration.running.local import one_torch_thread
 from calibration.running.measure import Margins, measure_by_clever
-from calibration.running.proofs import exact_task, proof_figures
-from calibration.running.tasks import Attack
+from calibration.running.proofs import exact_task, proof_figures, verify_task
+from calibration.running.tasks import Attack, Task
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
@@ -150,7 +150,9 @@ def _flipping_features(
     if not len(rows):
         return []
     exact = exact_task(work.problem, threat, settings.effort, examples=True)
-    task = exact or Attack(threat, settings.effort, settings.seed, examples=True)
+    task: Task = exact or Attack(threat, settings.effort, settings.seed, examples=True)
+    if not margins.bounds.has_margins:
+        task = replace(verify_task(work.problem, threat.norm_name, settings.eps), examples=True)
     work.run(task, rows)
     examples = work.examples(task, rows)
     found = ~np.isnan(examples).all(axis=1)

@@ -30,7 +30,7 @@ class _Changed:
 
 
 def page(comparison: Comparison, found: Outcomes, settings: CalibrateSettings) -> str:
-    has_margins = comparison.old.triage is None and comparison.new.triage is None
+    has_margins = None not in (comparison.old.median_margin, comparison.new.median_margin)
     return TEMPLATES.get_template("comparison/page.html").render(
         comparison=comparison,
         text=text,

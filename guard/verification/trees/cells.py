@@ -246,7 +246,9 @@ class Cells:
         typed = np.abs(as_typed(y) - as_typed(x))
         return np.asarray(np.where(self._is_whole[features], plain, np.fmin(plain, typed)))
 
-    def _range(self, least: Array, most: Array, feature: Array | None = None) -> tuple[Array, Array]:
+    def _range(
+        self, least: Array, most: Array, feature: Array | None = None
+    ) -> tuple[Array, Array]:
         """The first cell that ends at `least` or later, and the last to start by `most`."""
         feature = self._numbers if feature is None else feature
         low = self._cell_ends.searchsorted(_keys(feature, least))

@@ -34,7 +34,9 @@ class Layout:
         self.stored = first[forest.leaves].argsort()  # [leaves]: the place in `Forest.leaves`.
 
         # [nodes, 3]: a split's feature, its cut, and a number that sorts splits by both.
-        cut = np.where(forest.ordered[forest.feature], forest.cut, forest.first_cell[forest.feature])
+        cut = np.where(
+            forest.ordered[forest.feature], forest.cut, forest.first_cell[forest.feature]
+        )
         self.tests = np.column_stack([forest.feature, cut, cut + forest.feature + 1])
 
     def parting(self, left: Array, right: Array) -> Array:

@@ -129,10 +129,12 @@ class Objectives:
             parts = (owner, after, slot, higher, lower)
             owner, after, slot, higher, lower = (each.take(kept, -1) for each in parts)
         before, right = after - 1, walk.leaf[after]
-        change = (self._table.take(right, 0) - self._table.take(first[slot], 0))
+        change = self._table.take(right, 0) - self._table.take(first[slot], 0)
         place = np.arange(0, change.size, width)
         value = change.take(place + lower) - change.take(place + higher)
-        return Problems(box, constant, owner, walk.is_first[before], walk.leaf[before], right, value)
+        return Problems(
+            box, constant, owner, walk.is_first[before], walk.leaf[before], right, value
+        )
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,9 @@ class TreeVerifier:
         is_divisible = problems.sizes > 0
         tried = found.may_flip.nonzero()[0]
         self._try(rows, frontier.row[tried], found.guess.take(tried), is_divisible[tried])
-        if not np.count_nonzero(kept := found.is_open & is_divisible & ~rows.confirmed[frontier.row]):
+        if not np.count_nonzero(
+            kept := found.is_open & is_divisible & ~rows.confirmed[frontier.row]
+        ):
             return []
         np.subtract.at(rows.budget, frontier.row[kept], 2)
         if not (kept := kept & rows.is_open[frontier.row]).any():

@@ -1,19 +1,22 @@
 """Sweeping some nodes' relaxations for as long as that helps, and where to split what is left."""
 
 import os
+
 import numpy as np
 
 from guard.tensors import Array
 from guard.verification.slices import Work
 from guard.verification.trees.boxes import Boxes
-from guard.verification.trees.choices import NEVER, Budget
+from guard.verification.trees.choices import Budget
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.objectives import Goals, Problems
 from guard.verification.trees.relaxation import Relaxation, free_splits
 
 _MOST_SWEEPS = int(os.environ.get("MS", 30))
 _SWEEPS_IN_A_LAP = int(os.environ.get("LAP", 4))
-_LEAST_PROGRESS = float(os.environ.get("LP", 0.2))  # In a lap, of the difference between the bound and what is attained.
+_LEAST_PROGRESS = float(
+    os.environ.get("LP", 0.2)
+)  # In a lap, of the difference between the bound and what is attained.
 _FEW_SPLITS = 2000  # Dropping the finished nodes among so few costs more than it saves.
 STATS = {"sweeps": 0, "nodes": 0}
 

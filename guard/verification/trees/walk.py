@@ -139,7 +139,9 @@ class Walker:
         own = boxes.bits.swapaxes(0, 1).take(self._set_feature, 1)
         on_left = own & self._left_bits
         left, right = np.zeros((2, *own.shape[:2]), bool)
-        return np.hstack([table, with_bits(left, on_left) * _LEFT | with_bits(right, own ^ on_left) * _RIGHT])
+        return np.hstack(
+            [table, with_bits(left, on_left) * _LEFT | with_bits(right, own ^ on_left) * _RIGHT]
+        )
 
 
 def _keys(code: Array, offset: Array | None) -> Array:

@@ -1,0 +1,109 @@
+"""Verifying the rows of a tree model at one eps, which costs a fraction of their whole margins."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from calibration.margins.margin_bounds import MarginBounds
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.running.margin_file import margin_columns, margin_header
+from calibration.running.measure import Margins, measure_by_attack, measure_margins
+from calibration.running.proofs import attack_proven_rows, verify_at
+from calibration.running.work import Work
+from calibration.stats.share import eps_of_quantile
+from guard.detection.verdicts import logit_margin
+from guard.tensors import Array
+
+_PILOT_ROWS = 16
+_WIDENING, _MOST_STEPS = 1.5, 40
+# The search for an eps ends with whole margins for the rows that are this few, or this close.
+_FEW_ROWS, _CLOSE = 16, 1.001
+
+
+def verified_bounds(
+    work: Work, threat: ThreatModel, eps: float, effort: str, seed: int, checked: int | None
+) -> MarginBounds:
+    """Bounds that say only on which side of eps each row lies.
+
+    An attack takes the undecided rows, and the `checked` proven ones with the least logit margin.
+    None stands for all of them.
+    """
+    problem, at_eps = work.problem, np.float32(eps)
+    rows = np.arange(len(problem))
+    confirmed, proven = verify_at(work, threat.norm_name, eps, rows)
+    counted = rows[proven & ~problem.exempt]
+    nearest = counted[logit_margin(problem.decision_scores[counted]).argsort(kind="stable")]
+    attacked = np.union1d(rows[~confirmed & ~proven], nearest[:checked])
+
+    upper = np.where(confirmed, at_eps, np.float32("inf"))
+    searched = confirmed | proven
+    if len(attacked):
+        found = measure_by_attack(work, threat, effort, seed, index=attacked)
+        upper[attacked] = found.bounds.upper
+        searched[attacked] |= found.bounds.searched
+    lower = np.where(proven, np.nextafter(at_eps, np.float32("inf")), 0)
+    return MarginBounds(lower, upper, searched, np.zeros_like(searched), has_margins=False)
+
+
+def measure_trees_at_eps(
+    work: Work, threat: ThreatModel, eps: float, effort: str, seed: int
+) -> Margins:
+    """`verified_bounds`, with estimates that give a scorer its scale, and their margin file."""
+    problem = work.problem
+    bounds = verified_bounds(work, threat, eps, effort, seed, checked=0)
+    attack_proven_rows(work, threat, np.flatnonzero(bounds.lower), eps)
+    counts = bounds.searched & ~problem.exempt
+    estimate = np.full(len(problem), np.nan, np.float32)
+    gaps = logit_margin(problem.decision_scores[counts])
+    estimate[counts] = _estimates(gaps, bounds.brittle(eps)[counts], np.float32(eps))
+    bounds = replace(bounds, estimate=estimate)
+    parts = {"lower_bound": bounds.lower, "upper_bound": bounds.upper}
+    parts |= {"estimate": bounds.margin, "settled": ~problem.exempt}
+    margin = np.where(bounds.searched, bounds.upper, np.float32("nan"))
+    return Margins(
+        bounds,
+        margin_header(work, threat, [], method="attack", effort=effort, seed=seed, only_eps=eps),
+        margin_columns(work, np.arange(len(problem)), margin, parts),
+    )
+
+
+def eps_by_verdicts(work: Work, threat: ThreatModel, share: float, effort: str, seed: int) -> float:
+    """`eps_of_quantile`, by bisection. Only the rows near the answer get their whole margins."""
+    rows = np.flatnonzero(~work.problem.exempt)
+    pilot = measure_margins(work, threat, effort, seed, index=work.subsample(rows, _PILOT_ROWS))
+    found = pilot.bounds.found[np.isfinite(pilot.bounds.found)]
+    eps = float(np.quantile(found, share)) if len(found) else 1.0
+    margin = np.full(len(work.problem), np.inf, np.float32)
+    brittle, low, high = rows[:0], 0.0, np.inf  # Only `rows` can have a margin between the two.
+    for _ in range(_MOST_STEPS):
+        if len(rows) <= _FEW_ROWS or high <= _CLOSE * low:
+            break
+        eps = float(np.float32(eps))
+        proven = verify_at(work, threat.norm_name, eps, rows)[1]
+        if len(brittle) + np.sum(~proven) > share * len(margin):
+            rows, high = rows[~proven], eps
+        else:
+            brittle, rows, low = np.append(brittle, rows[~proven]), rows[proven], eps
+        if high == np.inf:
+            eps = _WIDENING * low
+        else:
+            eps = math.sqrt(low * high) or high / _WIDENING
+    margin[brittle] = low
+    if len(rows):
+        margin[rows] = measure_margins(work, threat, effort, seed, index=rows).bounds.margin
+    return eps_of_quantile(margin, share)
+
+
+def _estimates(gaps: Array, brittle: Array, eps: np.float32) -> Array:
+    """The logit margins, scaled so that as many are within eps as there are `brittle` rows.
+
+    One that lands on the wrong side of eps is mirrored in it.
+    """
+    if not len(gaps):
+        return gaps
+    gaps = gaps.astype(np.float64).clip(1e-12)
+    ratio = gaps / np.quantile(gaps, brittle.mean())
+    ratio = np.where(brittle == (ratio <= 1), ratio, 1 / ratio).clip(1e-6, 1e6)
+    estimate = (eps * ratio).astype(np.float32)
+    return np.where(brittle, estimate, np.maximum(estimate, np.nextafter(eps, np.float32("inf"))))
