@@ -27,6 +27,7 @@ from guard.verification.trees.cells import Cells
 from guard.verification.trees.forest import Forest
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.walk import Walker
+from guard.verification.trees.ways import Ways
 
 _BISECTIONS = 12
 _ROUNDING = 10  # Times the head's tolerance: two graphs may sum in different orders.
@@ -86,7 +87,8 @@ class Parity:
             batch = self._at_thresholds(forest, cells, _LIBRARY_THRESHOLD_POINTS)
             self.check_library(batch, "points on both sides of its thresholds")
         batch = self._at_thresholds(forest, cells, _THRESHOLD_POINTS)
-        leaves = Walker(Layout(forest)).leaves(cells.reach(cells.of(batch), np.zeros(len(batch))))
+        layout = Layout(forest)
+        leaves = Walker(layout, Ways(layout)).leaves(cells.reach(cells.of(batch), np.zeros(len(batch))))
         leaf, starts = leaves.ravel(), np.arange(0, leaves.size, leaves.shape[1])
         theirs = self._checked_logits(batch)
         if forest.tail is None:

@@ -10,6 +10,7 @@ from guard.tensors import Array
 from guard.verification.reach import CONVERSION_ERROR, as_typed
 from guard.verification.trees.boxes import GAP_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
 from guard.verification.trees.forest import Forest
+from guard.verification.trees.runs import SortedRuns
 
 _TINY = 1e-30  # The least size of a change.
 _WAYS = np.array([-1.0, 1.0]).reshape(2, 1, 1)
@@ -53,10 +54,9 @@ class Cells:
         self._span_low = np.where(self._is_listed, self._low, as_taken(spans[:, 0]))
         self._span_high = np.where(self._is_listed, self._high, as_taken(spans[:, 1]))
 
-        # Complex numbers sort by their real part first, so one search serves all features.
         self._feature = np.arange(len(forest.columns)).repeat(np.diff(forest.first_cell))
-        self._cell_starts = _keys(self._feature, forest.start)
-        self._cell_ends = _keys(self._feature, forest.end)
+        self._starts = SortedRuns(forest.start, forest.first_cell)
+        self._cell_ends = SortedRuns(forest.end, forest.first_cell)
         is_limited = forest.end[forest.first_cell[1:] - 1] < np.finfo(dtype).max
         self._limited = np.flatnonzero(is_limited & ~self._is_listed[:, 0])
         self._unordered = np.flatnonzero(~forest.ordered)
@@ -79,6 +79,11 @@ class Cells:
         self._before = pack((bit > 0) & (bit <= bit[:, None]), forest.words)  # By cell.
         cell = forest.first_cell[self._unordered, None, None] + bit[:-1]
         self._listed = forest.start.take(cell, mode="clip"), forest.end.take(cell, mode="clip")
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether `stays_known` can be false."""
+        return len(self._limited) > 0
 
     def of(self, batch: Array) -> Array:
         """From the model's tensor."""
@@ -103,8 +108,6 @@ class Cells:
     def stays_known(self, x: Array, radius: Array) -> Array:
         """The rows that cannot move past the last cell, as where a cast to an integer overflows."""
         forest, some = self.forest, self._limited
-        if not len(some):
-            return np.ones(len(radius), bool)
         least, most = (side[some] for side in self._ends(x, radius))
         first, last = forest.first_cell[some, None], forest.first_cell[some + 1, None] - 1
         return np.asarray(~((least < forest.start[first]) | (most > forest.end[last])).any(axis=0))
@@ -251,12 +254,5 @@ class Cells:
     ) -> tuple[Array, Array]:
         """The first cell that ends at `least` or later, and the last to start by `most`."""
         feature = self._numbers if feature is None else feature
-        low = self._cell_ends.searchsorted(_keys(feature, least))
-        return low, self._cell_starts.searchsorted(_keys(feature, most), side="right") - 1
-
-
-def _keys(feature: Array, values: Array) -> Array:
-    keys = np.empty(values.shape, np.complex128)
-    keys.real = feature
-    np.fmin(values, math.inf, out=keys.imag)  # NaN would sort past every feature.
-    return keys
+        low = self._cell_ends.search(feature, least, "left")
+        return low, self._starts.search(feature, most, "right") - 1

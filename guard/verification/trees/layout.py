@@ -17,7 +17,7 @@ class Layout:
         while len(node := node[left[node] != node]):
             levels.append(node)
             node = np.concatenate([left[node], left[node] + 1])
-        self.depth = len(levels)
+        self.levels = levels  # The splits at each depth.
 
         size = np.ones(len(left), np.intp)
         for splits in reversed(levels):

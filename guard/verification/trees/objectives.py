@@ -155,6 +155,17 @@ class Goals:
         parts = (each[:, kept] for each in (self.higher, self.lower, self.allowance))
         return type(self)(self.objectives, *parts, self.decision[kept])
 
+    def bounds_from(self, least: Array, most: Array) -> Array:
+        """Upper bounds from each node's range of logits [nodes, classes], for a forest with no tail.
+
+        None is below that of `Problems.best_leaves`, however the leaves were rounded.
+        """
+        objectives = self.objectives
+        weights = objectives.matrix.T[self.lower] - objectives.matrix.T[self.higher]
+        bounds = (weights * np.where(weights > 0, most, least)).sum(axis=2)
+        bounds += objectives.offset[self.lower].astype(float) - objectives.offset[self.higher]
+        return np.asarray((bounds + 2 * objectives.error) / objectives.unit)
+
     def guided(self, problems: Problems, bounds: Array) -> tuple[Problems, Array]:
         """These nodes' problems and their bounds, with the guide first."""
         if not self.objectives.is_mixed:

@@ -9,6 +9,7 @@ depends on neither the load, the batch nor the pauses.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -28,8 +29,11 @@ from guard.verification.trees.neighbourhoods import Ball, RuledBox, RuledCells
 from guard.verification.trees.objectives import Goals, Objectives, Problems
 from guard.verification.trees.tightening import Tightening
 from guard.verification.trees.walk import Walker
+from guard.verification.trees.ways import Ways
+from guard.verification.trees.screen import Screen
 
 _VALUES_IN_A_SLICE = 1 << 15  # Of a batch. Each takes some 60 bytes while it is worked on.
+_ROWS_FOR_A_SCREEN = 128
 _MOST_OPEN_SPLITS = 1 << 17  # Of all objectives of a frontier. A larger one is worked in halves.
 
 
@@ -97,7 +101,9 @@ class TreeVerifier:
         kind = RuledCells if preprocessing.has_rules else Cells
         self.cells = kind(forest, preprocessing, spec.input.dtype)
         self._layout = Layout(self.cells.forest)
-        self._walker, self._objectives = Walker(self._layout), Objectives(self._layout, spec)
+        self._ways = Ways(self._layout)
+        self._walker = Walker(self._layout, self._ways)
+        self._objectives = Objectives(self._layout, spec)
         self._logits = logits
         self._rule = spec.decision
         self._order = ORDERS[norm]
@@ -139,29 +145,49 @@ class TreeVerifier:
         return Ball(self.cells, x, radius, rounded, self._order)
 
     def _settling(self, rows: _Rows, proven: Array) -> Work[None]:
-        x, radius = rows.x, rows.radius
-        counted = np.flatnonzero(rows.is_open & ~self._rule.exempt(rows.decision))
-        size = self._walker.most_boxes
+        counted = unsettled = (rows.is_open & ~self._rule.exempt(rows.decision)).nonzero()[0]
         waiting: list[_Frontier] = []
-        begun = 0
         try:
-            while begun < len(counted):
-                if begun:
+            boxes = rows.around.boxes(counted)
+            if len(counted) >= _ROWS_FOR_A_SCREEN and self._screen is not None:
+                kept = yield from self._screening(self._screen, rows.decision[counted], boxes)
+                unsettled, boxes = counted[kept], boxes.take(kept)
+            for start in range(0, len(boxes), size := self._walker.most_boxes):
+                if start:
                     yield
-                index = counted[begun : begun + size]
+                index, unsettled = unsettled[:size], unsettled[size:]
                 changes = self._objectives.specification(rows.decision[index])
                 box, numbers = changes.row, np.arange(len(changes.row))
-                waiting.append(_Frontier(index[box], numbers, box, rows.around.boxes(index)))
-                begun += size
+                own = boxes.take(np.arange(start, start + len(index))) if size < len(boxes) else boxes
+                waiting.append(_Frontier(index[box], numbers, box, own))
                 while waiting:
                     yield
                     waiting[-1:] = yield from self._searching(rows, waiting[-1], changes)
         finally:  # If the work is stopped, only the rows that have no node left are proven.
             for frontier in waiting:
                 rows.budget[frontier.row] = -1
-            rows.budget[counted[begun:]] = -1
-            rows.budget[counted[~self.cells.stays_known(x[:, counted], radius[counted])]] = -1
+            rows.budget[unsettled] = -1
+            if self.cells.has_limits:
+                stays = self.cells.stays_known(rows.x[:, counted], rows.radius[counted])
+                rows.budget[counted[~stays]] = -1
             proven[:] = rows.is_open & ~rows.in_doubt
+
+    @cached_property
+    def _screen(self) -> Screen | None:
+        is_useful = not self._objectives.is_mixed and Screen.suits(self._layout)
+        return Screen(self._layout, self._ways) if is_useful else None
+
+    def _screening(self, screen: Screen, decision: Array, boxes: Boxes) -> Work[Array]:
+        """The places of the rows that the screen leaves open. The search would prove the others."""
+        is_open = np.zeros(len(boxes), bool)
+        for some in np.array_split(np.arange(len(boxes)), -(-len(boxes) // screen.most_boxes)):
+            yield
+            changes = self._objectives.specification(decision[some])
+            row = changes.row
+            goals = self._objectives.goals(changes, np.arange(len(row)), decision[some][row])
+            least, most = screen.logits(boxes.take(some))
+            is_open[some[row[goals.is_open(goals.bounds_from(least[row], most[row]))]]] = True
+        return is_open.nonzero()[0]
 
     def lengths(self, batch: Array, changed: Array) -> Array:
         """Float64 [rows]: the size of each change in the norm."""

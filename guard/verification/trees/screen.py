@@ -1,0 +1,90 @@
+"""Each tree's best and worst reachable leaf, for many boxes at once.
+
+A walk takes a step for each box in each tree. Here each node has a bit for each box that reaches
+it, so one instruction serves 64 boxes. For shallow trees that is several times as quick, though
+it visits every node, and most rows of a large batch need nothing more.
+"""
+
+import numpy as np
+
+from guard.tensors import Array
+from guard.verification.trees.boxes import WORD_BITS, Boxes, unpack
+from guard.verification.trees.layout import Layout
+from guard.verification.trees.ways import Ways
+
+_MOST_LEAVES = 256  # Of a tree, over the classes that it adds to. With more, a walk is quicker.
+_MOST_CLASSES = 32
+_MOST_BITS, _MOST_BOXES = 1 << 25, 1024  # Of all nodes, and of the boxes, in one step.
+
+
+class Screen:
+    """A *list* has one tree's leaves for one class, by rising value. The last pads it."""
+
+    def __init__(self, layout: Layout, ways: Ways) -> None:
+        forest, self._ways, self._trees = layout.forest, ways, layout.trees
+        # Nodes are laid out in the order in which they are reached.
+        place, count = np.arange(len(forest.left)), layout.trees
+        self._levels = []
+        for splits in layout.levels:
+            self._levels.append((place[splits], ways.test[splits], count))
+            place[forest.left[splits, None] + [0, 1]] = count + np.arange(2 * len(splits)).reshape(-1, 2)
+            count += 2 * len(splits)
+        self._nodes = count
+        self.most_boxes = min(_MOST_BOXES, max(1, _MOST_BITS // count // WORD_BITS) * WORD_BITS)
+
+        first, past = layout.below[: layout.trees].T
+        logits = forest.logits[layout.stored]
+        owner, tree = np.logical_or.reduceat(logits != 0, first).T.nonzero()
+        self._classes, self._first_lists = np.unique(owner, return_index=True)
+        self._width = logits.shape[1]
+        self._planes = max(1, int((past - first).max() - 1).bit_length())
+        ranks = np.arange(1 << self._planes)
+        leaves = np.minimum(first[tree, None] + ranks, past[tree, None] - 1)
+        leaves = np.take_along_axis(leaves, logits[leaves, owner[:, None]].argsort(axis=1), axis=1)
+        self._leaves = place[forest.leaves[layout.stored]][leaves.T]  # [ranks, lists]
+        # By the Gray code of the rank, counted from below and from above.
+        by_code = (ranks ^ ranks >> 1).argsort()
+        values = logits[leaves, owner[:, None]]
+        self._values = values[:, by_code].ravel(), values[:, ::-1][:, by_code].ravel()
+        self._offsets = np.arange(0, values.size, len(ranks))[:, None]
+
+    @staticmethod
+    def suits(layout: Layout) -> bool:
+        forest, (first, past) = layout.forest, layout.below[: layout.trees].T
+        if forest.tail is not None or forest.logits.shape[1] > _MOST_CLASSES:
+            return False
+        lists = np.logical_or.reduceat(forest.logits[layout.stored] != 0, first)[1:].sum()
+        return bool(0 < max(lists / (len(first) - 1), 1) * (past - first).max() <= _MOST_LEAVES and lists)
+
+    def logits(self, boxes: Boxes) -> tuple[Array, Array]:
+        """[boxes, classes]: the sum of each tree's least reachable leaf, and of its greatest."""
+        ways = self._ways.by_test(boxes)
+        reached = np.empty((self._nodes, ways.shape[2]), np.uint64)
+        reached[: self._trees] = ~np.uint64(0)
+        for splits, tests, first in self._levels:
+            children = reached[first : first + 2 * len(splits)].reshape(len(splits), 2, -1)
+            ways.take(tests, 0, out=children, mode="clip")
+            children &= reached.take(splits, 0)[:, None]
+        sums = np.zeros((2, len(boxes), self._width))
+        for own, leaves, values in zip(sums, (self._leaves, self._leaves[::-1]), self._values, strict=True):
+            found = values.take(self._first_reached(reached, leaves) + self._offsets)
+            for number, lists in zip(self._classes, np.split(found, self._first_lists[1:]), strict=True):
+                own[:, number] = lists.sum(axis=0)[: len(boxes)]
+        return sums[0], sums[1]
+
+    def _first_reached(self, reached: Array, leaves: Array) -> Array:
+        """Uint8 [lists, boxes]: the Gray code of the first rank whose leaf each box reaches.
+
+        From one rank to the next, one bit of that code turns, for the boxes that have reached none.
+        """
+        so_far = np.zeros((leaves.shape[1], reached.shape[1]), np.uint64)
+        planes = np.zeros((self._planes, *so_far.shape), np.uint64)
+        for rank, own in enumerate(leaves[:-1], start=1):
+            so_far |= reached.take(own, 0)
+            planes[(rank & -rank).bit_length() - 1] ^= so_far
+        planes[-1] ^= ~np.uint64(0)  # It alone turns an odd number of times.
+        code = np.zeros((len(so_far), so_far.shape[1] * WORD_BITS), np.uint8)
+        for plane in planes[::-1]:
+            code += code
+            code += unpack(plane).view(np.uint8)
+        return code
