@@ -88,7 +88,9 @@ class Parity:
             self.check_library(batch, "points on both sides of its thresholds")
         batch = self._at_thresholds(forest, cells, _THRESHOLD_POINTS)
         layout = Layout(forest)
-        leaves = Walker(layout, Ways(layout)).leaves(cells.reach(cells.of(batch), np.zeros(len(batch))))
+        leaves = Walker(layout, Ways(layout)).leaves(
+            cells.reach(cells.of(batch), np.zeros(len(batch)))
+        )
         leaf, starts = leaves.ravel(), np.arange(0, leaves.size, leaves.shape[1])
         theirs = self._checked_logits(batch)
         if forest.tail is None:

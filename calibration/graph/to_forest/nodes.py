@@ -14,12 +14,16 @@ from guard.bundle.decision import DecisionRule
 from guard.tensors import Array
 from guard.verification.outcome import UnsupportedError
 from guard.verification.trees.boxes import WORD_BITS, pack
-from guard.verification.trees.forest import Forest, leaves_by_tree
+from guard.verification.trees.forest import (
+    ROUNDINGS_AFTER_THE_TREES,
+    ROUNDOFF,
+    Forest,
+    leaves_by_tree,
+    rounding_of_sums,
+)
 from guard.verification.trees.tail import Tail
 
-MAX_BYTES = 512 << 20  # Of the leaves' boxes, which a server holds.
-_ROUNDOFF = 2.0**-24
-_ROUNDINGS_AFTER_THE_TREES = 16
+MAX_LEAVES = 4_000_000  # A server holds some 300 bytes for each, and more with many classes.
 _ROUNDING_OF_LINKS = 2.0**-18  # Of a sum, where a sigmoid stands between it and a vote.
 
 
@@ -71,7 +75,6 @@ def build_forest(
     first_cell = np.cumsum([0, *(len(each.start) for each in cells)])
     widths = [each.left.shape[1] for each in cells if each.cut is None or has_gaps]
     words = math.ceil(max(widths, default=0) / WORD_BITS)
-    max_leaves = MAX_BYTES // (8 * len(cells) * (1 + words))
 
     feature, cut = np.zeros((2, len(nodes.mode)), np.int32)
     left_bits = np.zeros((len(nodes.mode), words), np.uint64)
@@ -88,10 +91,11 @@ def build_forest(
     is_split = nodes.mode != LEAF
     _merge_chains(children, left_bits, np.where(is_split & ~ordered[feature], feature, -1))
 
-    source, tree, left = _unfold(nodes.roots, children, is_split, max_leaves)
+    source, tree, left = _unfold(nodes.roots, children, is_split)
     leaves = leaves_by_tree(left, tree)
     logits = nodes.logits(tail.matrix)[source[leaves]]
-    of_sums, monotone = _rounding_of_sums(logits, tree[leaves]), None
+    share, largest = rounding_of_sums(logits, tree[leaves])
+    of_sums, monotone = share * largest, None
     if tail.graph is not None and tail.directions is not None:
         graph = np.frombuffer(tail.graph, np.uint8)
         monotone = Tail(logits, of_sums + _ROUNDING_OF_LINKS, tail.directions, graph)
@@ -112,7 +116,7 @@ def build_forest(
         left_bits=left_bits[source],
         left=left.astype(np.int32),
         logits=logits,
-        rounding=of_sums + _ROUNDINGS_AFTER_THE_TREES * _ROUNDOFF * steepest,
+        rounding=of_sums + ROUNDINGS_AFTER_THE_TREES * ROUNDOFF * steepest,
         tail=monotone,
     )
 
@@ -129,9 +133,7 @@ def _merge_chains(children: Array, left_bits: Array, unordered_feature: Array) -
         children[chained, 1] = children[following, 1]
 
 
-def _unfold(
-    roots: Array, children: Array, is_split: Array, max_leaves: int
-) -> tuple[Array, Array, Array]:
+def _unfold(roots: Array, children: Array, is_split: Array) -> tuple[Array, Array, Array]:
     """Level by level, with shared subtrees copied: each node's source, tree and left child."""
     levels = []
     source, tree = roots, np.arange(len(roots))
@@ -140,19 +142,10 @@ def _unfold(
         splits = is_split[source]
         left = count + np.arange(len(source))
         count += len(source)
-        if count > 2 * max_leaves:
-            raise UnsupportedError(
-                f"the trees have over {max_leaves:,} leaves, the limit for so many features"
-            )
+        if count > 2 * MAX_LEAVES:
+            raise UnsupportedError(f"the trees have over {MAX_LEAVES:,} leaves, which is the limit")
         left[splits] = count + 2 * np.arange(splits.sum())
         levels.append((source, tree, left))
         source, tree = children[source[splits]].ravel(), tree[splits].repeat(2)
     sources, trees, lefts = map(np.concatenate, zip(*levels, strict=True))
     return sources, trees, lefts
-
-
-def _rounding_of_sums(logits: Array, tree: Array) -> Array:
-    """The worst case of a float32 sum in any order (Higham, 2002, section 4.2)."""
-    largest = np.maximum.reduceat(np.abs(logits), np.flatnonzero(np.diff(tree, prepend=-1)))
-    steps = (largest > 0).sum(axis=0) + _ROUNDINGS_AFTER_THE_TREES
-    return np.asarray(steps * _ROUNDOFF / (1 - steps * _ROUNDOFF) * largest.sum(axis=0))

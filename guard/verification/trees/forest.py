@@ -10,6 +10,9 @@ import numpy as np
 from guard.tensors import Array
 from guard.verification.trees.tail import Tail
 
+ROUNDOFF = 2.0**-24
+ROUNDINGS_AFTER_THE_TREES = 16
+
 
 @dataclass(frozen=True)
 class Forest:
@@ -57,3 +60,12 @@ class Forest:
 def leaves_by_tree(left: Array, tree: Array) -> Array:
     nodes = np.flatnonzero(left == np.arange(len(left)))
     return nodes[tree[nodes].argsort(kind="stable")]
+
+
+def rounding_of_sums(logits: Array, tree: Array) -> tuple[Array, Array]:
+    """For leaves [leaves, sums]: the share of its terms' sizes by which a float32 sum in any order
+    may err (Higham, 2002, section 4.2), and the most that those sizes can add up to.
+    """
+    largest = np.maximum.reduceat(np.abs(logits), np.flatnonzero(np.diff(tree, prepend=-1)))
+    error = ((largest > 0).sum(axis=0) + ROUNDINGS_AFTER_THE_TREES) * ROUNDOFF
+    return error / (1 - error), largest.sum(axis=0)

@@ -14,6 +14,7 @@ import numpy as np
 from guard.bundle.decision_kinds import Specification
 from guard.bundle.manifest import ModelSpec
 from guard.tensors import Array
+from guard.verification.trees.forest import rounding_of_sums
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.runs import runs
 from guard.verification.trees.walk import Walk
@@ -84,8 +85,7 @@ class Objectives:
         largest = np.maximum.reduceat(np.abs(table).max(axis=1), firsts).sum()
         self.unit = max(2 * largest, 1e-30) / LARGEST_SUM
         self.error = len(firsts) * self.unit  # Of an objective, from rounding its leaves.
-        rounding = forest.rounding @ np.abs(self.matrix) + self.error / 2
-        self.rounding = np.ceil(np.fmin(rounding / self.unit, 4 * LARGEST_SUM)).astype(np.int64)
+        self._layout, self._rounding = layout, self._in_units(forest.rounding)
         self._table = np.rint(table / self.unit).astype(np.int64)
         # Boosting gives each class its own trees, and the others cannot change a comparison.
         counts = np.logical_or.reduceat(table != 0, firsts).T
@@ -97,12 +97,26 @@ class Objectives:
     def goals(self, changes: Specification, change: Array, decision: Array) -> "Goals":
         """For nodes that each search for one of the `changes`, from their row's `decision`."""
         higher, lower = changes.higher.take(change, 1), changes.lower.take(change, 1)
-        allowance = self.rounding[higher] + self.rounding[lower]
+        allowance = self._rounding[higher] + self._rounding[lower]
         if self.tail is not None:
             zero = np.full((len(self.tail.rounding), len(change)), len(self.offset))
             sums = zero + 1 + np.arange(len(zero))[:, None]
             higher, lower = np.vstack([higher, sums, zero]), np.vstack([lower, zero, sums])
         return Goals(self, higher, lower, allowance, decision)
+
+    def within(self, walk: Walk, box: Array, goals: "Goals") -> "Goals":
+        """With the allowance for only the leaves that each node's `box` reaches.
+
+        That is several times smaller, and few rows are then too near a tie to be settled.
+        """
+        if self.tail is not None:
+            return goals
+        forest, (share, rest) = self._layout.forest, self._parts_of_rounding
+        sizes = np.abs(forest.logits[self._layout.stored[walk.leaf]])
+        sizes = np.maximum.reduceat(sizes, walk.is_first.nonzero()[0])
+        sizes = sizes.reshape(-1, self._trees, sizes.shape[1]).cumsum(axis=1)[:, -1]
+        rounding = self._in_units(rest + share * sizes)
+        return replace(goals, allowance=rounding[box, goals.higher] + rounding[box, goals.lower])
 
     def problems(self, walk: Walk, box: Array, goals: "Goals", most: float) -> Problems | None:
         """One for each of the `goals` in its `box`, or None past the `most` open splits."""
@@ -135,6 +149,18 @@ class Objectives:
         return Problems(
             box, constant, owner, walk.is_first[before], walk.leaf[before], right, value
         )
+
+    @cached_property
+    def _parts_of_rounding(self) -> tuple[Array, Array]:
+        """[classes]: the share of the leaves' sizes in the forest's rounding, and what is left."""
+        forest = self._layout.forest
+        share, largest = rounding_of_sums(forest.logits, forest.tree[forest.leaves])
+        return share, (forest.rounding - share * largest).clip(0)
+
+    def _in_units(self, rounding: Array) -> Array:
+        """From the rounding of the logits [..., classes] to that of the scores, with our own."""
+        of_scores = (rounding[..., None] * np.abs(self.matrix)).sum(axis=-2) + self.error / 2
+        return np.ceil(np.fmin(of_scores / self.unit, 4 * LARGEST_SUM)).astype(np.int64)
 
 
 @dataclass(frozen=True)

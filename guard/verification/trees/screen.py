@@ -27,7 +27,9 @@ class Screen:
         self._levels = []
         for splits in layout.levels:
             self._levels.append((place[splits], ways.test[splits], count))
-            place[forest.left[splits, None] + [0, 1]] = count + np.arange(2 * len(splits)).reshape(-1, 2)
+            place[forest.left[splits, None] + [0, 1]] = count + np.arange(2 * len(splits)).reshape(
+                -1, 2
+            )
             count += 2 * len(splits)
         self._nodes = count
         self.most_boxes = min(_MOST_BOXES, max(1, _MOST_BITS // count // WORD_BITS) * WORD_BITS)
@@ -54,7 +56,9 @@ class Screen:
         if forest.tail is not None or forest.logits.shape[1] > _MOST_CLASSES:
             return False
         lists = np.logical_or.reduceat(forest.logits[layout.stored] != 0, first)[1:].sum()
-        return bool(0 < max(lists / (len(first) - 1), 1) * (past - first).max() <= _MOST_LEAVES and lists)
+        return bool(
+            0 < max(lists / (len(first) - 1), 1) * (past - first).max() <= _MOST_LEAVES and lists
+        )
 
     def logits(self, boxes: Boxes) -> tuple[Array, Array]:
         """[boxes, classes]: the sum of each tree's least reachable leaf, and of its greatest."""
@@ -66,9 +70,13 @@ class Screen:
             ways.take(tests, 0, out=children, mode="clip")
             children &= reached.take(splits, 0)[:, None]
         sums = np.zeros((2, len(boxes), self._width))
-        for own, leaves, values in zip(sums, (self._leaves, self._leaves[::-1]), self._values, strict=True):
+        for own, leaves, values in zip(
+            sums, (self._leaves, self._leaves[::-1]), self._values, strict=True
+        ):
             found = values.take(self._first_reached(reached, leaves) + self._offsets)
-            for number, lists in zip(self._classes, np.split(found, self._first_lists[1:]), strict=True):
+            for number, lists in zip(
+                self._classes, np.split(found, self._first_lists[1:]), strict=True
+            ):
                 own[:, number] = lists.sum(axis=0)[: len(boxes)]
         return sums[0], sums[1]
 

@@ -27,10 +27,10 @@ from guard.verification.trees.forest import Forest
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.neighbourhoods import Ball, RuledBox, RuledCells
 from guard.verification.trees.objectives import Goals, Objectives, Problems
+from guard.verification.trees.screen import Screen
 from guard.verification.trees.tightening import Tightening
 from guard.verification.trees.walk import Walker
 from guard.verification.trees.ways import Ways
-from guard.verification.trees.screen import Screen
 
 _VALUES_IN_A_SLICE = 1 << 15  # Of a batch. Each takes some 60 bytes while it is worked on.
 _ROWS_FOR_A_SCREEN = 128
@@ -45,6 +45,7 @@ class _Frontier:
     change: Array  # The place in the specification of what each searches for.
     box: Array
     boxes: Boxes
+    are_roots: bool = False
 
     def __len__(self) -> int:
         return len(self.row)
@@ -52,7 +53,9 @@ class _Frontier:
     def only(self, kept: Array) -> Self:
         """The `kept` nodes, each with a box of its own."""
         boxes = self.boxes.take(self.box[kept])
-        return type(self)(self.row[kept], self.change[kept], np.arange(len(boxes)), boxes)
+        return type(self)(
+            self.row[kept], self.change[kept], np.arange(len(boxes)), boxes, self.are_roots
+        )
 
     def halves(self) -> list[Self]:
         """The second and the first. A row's nodes are parted only once it is alone."""
@@ -64,7 +67,7 @@ class _Frontier:
     def _run(self, nodes: slice) -> Self:
         box = self.box[nodes]
         boxes = self.boxes.take(np.arange(box[0], box[-1] + 1))
-        return type(self)(self.row[nodes], self.change[nodes], box - box[0], boxes)
+        return type(self)(self.row[nodes], self.change[nodes], box - box[0], boxes, self.are_roots)
 
 
 @dataclass(frozen=True)
@@ -158,8 +161,10 @@ class TreeVerifier:
                 index, unsettled = unsettled[:size], unsettled[size:]
                 changes = self._objectives.specification(rows.decision[index])
                 box, numbers = changes.row, np.arange(len(changes.row))
-                own = boxes.take(np.arange(start, start + len(index))) if size < len(boxes) else boxes
-                waiting.append(_Frontier(index[box], numbers, box, own))
+                own = (
+                    boxes.take(np.arange(start, start + len(index))) if size < len(boxes) else boxes
+                )
+                waiting.append(_Frontier(index[box], numbers, box, own, are_roots=True))
                 while waiting:
                     yield
                     waiting[-1:] = yield from self._searching(rows, waiting[-1], changes)
@@ -202,9 +207,9 @@ class TreeVerifier:
             frontier = frontier.only(is_open)
         if not len(frontier):
             return []
-        goals = self._objectives.goals(changes, frontier.change, rows.decision[frontier.row])
-        if (problems := self._problems(frontier, goals)) is None:
+        if (posed := self._posed(frontier, rows.decision[frontier.row], changes)) is None:
             return frontier.halves()
+        problems, goals = posed
         bounds = problems.best_leaves()
         if not (count := np.count_nonzero(kept := goals.is_open(bounds))):
             return []
@@ -241,13 +246,21 @@ class TreeVerifier:
         boxes, meets = rows.around.narrowed(halves.row, halves.boxes)
         return [replace(halves, boxes=boxes).only(np.broadcast_to(meets, len(halves)))]
 
-    def _problems(self, frontier: _Frontier, goals: Goals) -> Problems | None:
-        """None if these nodes are too many to take together."""
+    def _posed(
+        self, frontier: _Frontier, decision: Array, changes: Specification
+    ) -> tuple[Problems, Goals] | None:
+        """Walk the nodes' boxes. None if they are too many to take together."""
         if len(frontier.boxes) > self._walker.most_boxes:
             return None
+        goals = self._objectives.goals(changes, frontier.change, decision)
         most = _MOST_OPEN_SPLITS // len(goals.higher) if len(frontier) > 1 else math.inf
-        walk = self._walker.walk(frontier.boxes, most)
-        return None if walk is None else self._objectives.problems(walk, frontier.box, goals, most)
+        if (walk := self._walker.walk(frontier.boxes, most)) is None:
+            return None
+        if (problems := self._objectives.problems(walk, frontier.box, goals, most)) is None:
+            return None
+        if not frontier.are_roots:  # Nearly all roots are settled without it.
+            goals = self._objectives.within(walk, frontier.box, goals)
+        return problems, goals
 
     def _try(self, rows: _Rows, row: Array, guess: Boxes, is_divisible: Array) -> None:
         """Run the model at a point of each `guess`."""
