@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ from guard.verification.outcome import Outcome
 from guard.verification.slices import OutOfTimeError, Work, finish
 from guard.verification.verifier import Verifier, VerifierParts
 
-_UNDECIDED_RISK = (0.01, 0.99)  # The ends are kept for rows that are settled.
+# Of an undecided row. The ends are kept for rows that are settled.
+_LEAST_RISK, _MOST_RISK = np.array(0.01, np.float32), np.array(0.99, np.float32)
 _OLD_BUNDLE = Verification(None, has_backward_graph=False, max_nodes=1)
 _IN_WORDS = {REASONS: ("reasons", as_reasons), EXPLANATION: ("explanation", as_explanation)}
 _ROWS_IN_A_STEP = 128  # That are put into words.
@@ -201,10 +202,17 @@ def _flag_unless_proven(
     verdicts: Verdicts, rule: Rule, judged: Array, proven: Array, confirmed: Array
 ) -> dict[str, Array]:
     """The estimated margin is moved, where need be, to its row's side of the threshold."""
-    threshold = np.float32(rule.threshold)
-    above = np.nextafter(threshold, np.float32(np.inf))
+    threshold, above = _around(rule.threshold)
     margin = verdicts.margin
     margin = np.where(proven, np.maximum(margin, above), np.minimum(margin, threshold))
-    risk = np.where(confirmed | ~judged, np.float32(1), verdicts.risk.clip(*_UNDECIDED_RISK))
+    risk = np.minimum(np.maximum(verdicts.risk, _LEAST_RISK), _MOST_RISK)
+    risk[confirmed | ~judged] = 1
     risk[proven] = 0
     return {"brittle": ~proven, "margin": margin, "risk": risk}
+
+
+@lru_cache(maxsize=16)
+def _around(threshold: float) -> tuple[Array, Array]:
+    """A threshold as float32, and the next one up."""
+    own = np.array(threshold, np.float32)
+    return own, np.array(np.nextafter(own, np.float32(np.inf)))

@@ -27,7 +27,9 @@ class Boxes:
         return int(self.low.shape[1])
 
     def take(self, index: Array) -> Self:
-        return type(self)(*(part.take(index, axis=1) for part in (self.low, self.high, self.bits)))
+        return type(self)(
+            self.low.take(index, 1), self.high.take(index, 1), self.bits.take(index, 1)
+        )
 
     def with_some(self, index: Array, others: Self) -> Self:
         """A copy with the `others` at `index`, which rises."""

@@ -9,8 +9,8 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.reach import CONVERSION_ERROR, as_typed
 from guard.verification.trees.boxes import GAP_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
+from guard.verification.trees.edges import Edges
 from guard.verification.trees.forest import Forest
-from guard.verification.trees.runs import SortedRuns
 
 _TINY = 1e-30  # The least size of a change.
 _WAYS = np.array([-1.0, 1.0]).reshape(2, 1, 1)
@@ -55,26 +55,23 @@ class Cells:
         self._span_high = np.where(self._is_listed, self._high, as_taken(spans[:, 1]))
 
         self._feature = np.arange(len(forest.columns)).repeat(np.diff(forest.first_cell))
-        self._starts = SortedRuns(forest.start, forest.first_cell)
-        self._cell_ends = SortedRuns(forest.end, forest.first_cell)
+        self._edges = Edges(forest)
         is_limited = forest.end[forest.first_cell[1:] - 1] < np.finfo(dtype).max
         self._limited = np.flatnonzero(is_limited & ~self._is_listed[:, 0])
         self._unordered = np.flatnonzero(~forest.ordered)
-        self._numbers = np.arange(len(forest.columns))[:, None]
         first, last = forest.first_cell[:-1], forest.first_cell[1:] - 1
         self._least, self._most = forest.start[first, None], forest.end[last, None]
         is_inner = self._feature[1:] == self._feature[:-1]
         ends, starts = forest.end[:-1][is_inner], forest.start[1:][is_inner]
         is_hole = np.nextafter(ends.astype(dtype), dtype.type(math.inf)) < starts
         self._with_holes = np.unique(self._feature[1:][is_inner][is_hole])
-        self._end_before = np.append(math.nan, np.where(is_inner, forest.end[:-1], math.nan))
-        self._end_before = np.append(self._end_before, math.nan)
-        self._start_after = np.append(np.where(is_inner, forest.start[1:], math.nan), math.nan)
         coarsest = np.finfo(np.float16 if dtype == np.float16 else np.float32)
         self._hair = 8 * float(coarsest.eps) * (~self._is_whole | preprocessing.normalises)
+        self._hair *= self._unit > 0
         self._centre = float(coarsest.tiny) + (0 if self._mean is None else self._mean)
         self._has_categories = bool(np.isfinite(self._category_cost).any())
-        self._has_bounds = bool(np.isfinite([self._low, self._high]).any())
+        bounds = _WAYS * [self._low, self._high]
+        self._bounds = bounds if np.isfinite(bounds).any() else None
         bit = np.arange(forest.words * WORD_BITS)
         self._before = pack((bit > 0) & (bit <= bit[:, None]), forest.words)  # By cell.
         cell = forest.first_cell[self._unordered, None, None] + bit[:-1]
@@ -87,19 +84,19 @@ class Cells:
 
     def of(self, batch: Array) -> Array:
         """From the model's tensor."""
-        return batch.reshape(len(batch), -1).T[self.forest.columns].astype(np.float64)
+        return batch.reshape(len(batch), -1).T.take(self.forest.columns, 0).astype(np.float64)
 
     def into(self, batch: Array, y: Array) -> Array:
         """A copy of the model's tensor, with these values."""
         changed = batch.reshape(len(batch), -1).copy()
-        changed[:, self.forest.columns] = y.T
+        changed.T[self.forest.columns] = y
         return changed.reshape(batch.shape)
 
     def known(self, x: Array) -> Array:
         """The rows whose every value lies in a cell, or is a gap that the forest has a bit for."""
         is_known = (self._least <= x) & (x <= self._most)
         if len(some := self._with_holes):
-            low, high = self._range(x[some], x[some], some[:, None])
+            low, high = self._edges.cells(_WAYS * x[some], some)
             is_known[some] = low == high
         if self.forest.words:
             is_known |= np.isnan(x)
@@ -121,19 +118,19 @@ class Cells:
         if self._has_categories:
             each = np.where(self._category_cost <= radius, math.inf, radius)
         # Decimals and rounding move an end by a hair, which seldom takes it into another cell.
-        step = self._steps(each)
-        hair = (np.abs(x) + step + self._centre) * np.where(step > 0, self._hair, 0)
-        ends = self._bounded(x, x + _WAYS * step)
-        low, high = self._range(*ends)
-        beyond = self._bounded(x, ends + _WAYS * hair)
-        is_unsure = (beyond[0] <= self._end_before[low]) | (beyond[1] >= self._start_after[high])
+        step, outward = self._steps(each), _WAYS * x
+        hair = (np.abs(x) + step + self._centre) * self._hair
+        ends = self._bounded(outward, outward + step)
+        ranks = self._edges.ranks(ends)
+        is_unsure = self._bounded(outward, ends + hair) >= self._edges.following[ranks]
         if np.count_nonzero(is_unsure):
-            some = is_unsure.any(axis=0).nonzero()[0]
-            ends[..., some] = exact = self._ends(x[:, some], each[..., some], rounded)
-            low[:, some], high[:, some] = self._range(*exact)
+            some = is_unsure.any(axis=(0, 1)).nonzero()[0]
+            ends[..., some] = _WAYS * self._ends(x[:, some], each[..., some], rounded)
+            ranks[..., some] = self._edges.ranks(ends[..., some])
+        low, high = self._edges.as_cells(ranks)
         if not self.forest.words:
             return Boxes(low, high, np.zeros((*x.shape, 0), np.uint64))
-        swaps, has_range = self._missing_cost <= radius, ends[0] <= ends[1]
+        swaps, has_range = self._missing_cost <= radius, -ends[0] <= ends[1]
         if np.count_nonzero(is_filled := (is_gap := np.isnan(x)) & swaps):
             span = self._range(self._span_low, self._span_high)
             low, high = np.where(is_filled, span[0], low), np.where(is_filled, span[1], high)
@@ -149,7 +146,7 @@ class Cells:
     def nearest(self, x: Array, boxes: Boxes) -> Array:
         """The cheapest row in each box, which lies within a `reach` of its row and is not empty."""
         forest = self.forest
-        origin = np.where(np.isnan(x), self._span_low, x)
+        origin = np.where(np.isnan(x), self._span_low, x) if forest.words else x
         start = forest.start.take(boxes.low, mode="clip")
         y = np.minimum(np.maximum(origin, start), forest.end.take(boxes.high, mode="clip"))
         y = self._on_steps(x, y)
@@ -213,12 +210,11 @@ class Cells:
         with np.errstate(invalid="ignore"):
             return np.where(np.isinf(radius), math.inf, self._unit * radius)
 
-    def _bounded(self, x: Array, ends: Array) -> Array:
-        """`ends` [2, features, rows], within the bounds or else no further out than `x`."""
-        if self._has_bounds:
-            np.maximum(ends[0], np.minimum(self._low, x), out=ends[0])
-            np.minimum(ends[1], np.maximum(self._high, x), out=ends[1])
-        return ends
+    def _bounded(self, outward: Array, ends: Array) -> Array:
+        """Mirrored `ends`, within the bounds or else no further than the mirrored rows."""
+        if self._bounds is None:
+            return ends
+        return np.minimum(ends, np.maximum(self._bounds, outward))
 
     def _ends(self, x: Array, radius: Array, rounded: bool = False) -> Array:
         """The least and the greatest value within `radius` of each, and within the bounds."""
@@ -234,7 +230,7 @@ class Cells:
                 if not rounded:
                     moved[~(np.abs(as_typed(moved) - typed) <= step)] = math.nan
                 ends = way * np.fmax(way * x + step, way * moved)
-        return self._bounded(x, ends)
+        return np.asarray(way * self._bounded(way * x, way * ends))
 
     def _half_step(self, x: Array, step: Array) -> Array:
         moves = ~self._is_whole & (step > 0)
@@ -249,10 +245,5 @@ class Cells:
         typed = np.abs(as_typed(y) - as_typed(x))
         return np.asarray(np.where(self._is_whole[features], plain, np.fmin(plain, typed)))
 
-    def _range(
-        self, least: Array, most: Array, feature: Array | None = None
-    ) -> tuple[Array, Array]:
-        """The first cell that ends at `least` or later, and the last to start by `most`."""
-        feature = self._numbers if feature is None else feature
-        low = self._cell_ends.search(feature, least, "left")
-        return low, self._starts.search(feature, most, "right") - 1
+    def _range(self, least: Array, most: Array) -> tuple[Array, Array]:
+        return self._edges.cells(np.array([-least, most]))

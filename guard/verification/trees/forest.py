@@ -47,7 +47,7 @@ class Forest:
         tail = {name[5:]: part for name, part in arrays.items() if name.startswith("tail.")}
         return cls(**own, tail=Tail(**tail) if tail else None)
 
-    @property
+    @cached_property
     def words(self) -> int:
         return int(self.left_bits.shape[1])
 

@@ -27,7 +27,7 @@ class Ball:
 
     def boxes(self, row: Array) -> Boxes:
         """The least boxes that hold these rows' balls."""
-        return self._cells.reach(self._x[:, row], self._radius[row], self._rounded)
+        return self._cells.reach(self._x.take(row, 1), self._radius[row], self._rounded)
 
     def narrowed(self, row: Array, boxes: Boxes) -> tuple[Boxes, Array | bool]:
         """These boxes without some points that are not allowed, and False for any that has none."""
@@ -45,7 +45,7 @@ class Ball:
 
     def points(self, row: Array, boxes: Boxes) -> tuple[Array, Array, Array | bool]:
         """A point for each box, whether it is an allowed one, and whether it lies in the box."""
-        x = self._x[:, row]
+        x = self._x.take(row, 1)
         y = self._cells.nearest(x, boxes)
         if self._order == math.inf:
             return y, np.ones(len(row), bool), True

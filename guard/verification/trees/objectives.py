@@ -20,6 +20,7 @@ from guard.verification.trees.runs import runs
 from guard.verification.trees.walk import Walk
 
 LARGEST_SUM = 1 << 34  # Of one leaf from each tree.
+_ZERO = np.array(0)  # Numpy takes it up more quickly than a plain one.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Problems:
         """[objectives, problems]: each tree's best leaf, summed."""
         firsts, bounds = self.is_first.nonzero()[0], self.constant.copy()
         for number in range(len(bounds) if len(firsts) else 0):
-            best = np.maximum(np.maximum.reduceat(self.value[number], firsts), 0)
+            best = np.maximum(np.maximum.reduceat(self.value[number], firsts), _ZERO)
             np.add.at(bounds[number], self.owner[firsts], best)
         return bounds
 
@@ -87,6 +88,8 @@ class Objectives:
         self.error = len(firsts) * self.unit  # Of an objective, from rounding its leaves.
         self._layout, self._rounding = layout, self._in_units(forest.rounding)
         self._table = np.rint(table / self.unit).astype(np.int64)
+        if table.shape[1] == 2:  # Both objectives are then one column, up to its sign.
+            self._table = self._table[:, 1] - self._table[:, 0]
         # Boosting gives each class its own trees, and the others cannot change a comparison.
         counts = np.logical_or.reduceat(table != 0, firsts).T
         self._counts = counts if len(counts) > 2 and self.tail is None else None
@@ -120,12 +123,7 @@ class Objectives:
 
     def problems(self, walk: Walk, box: Array, goals: "Goals", most: float) -> Problems | None:
         """One for each of the `goals` in its `box`, or None past the `most` open splits."""
-        trees, width = self._trees, self._table.shape[1]
-        first = walk.leaf[walk.is_first]
-        sums = self._table.take(first.reshape(-1, trees).T, 0).T
-        sums = np.add.reduce(np.ascontiguousarray(sums), 2)
-        constant = sums[goals.lower, box] - sums[goals.higher, box]
-
+        trees, first = self._trees, walk.leaf[walk.is_first]
         after = (~walk.is_first).nonzero()[0]
         slot = after - np.arange(1, len(after) + 1)  # Of its tree, in `first`.
         owner = slot // trees
@@ -135,20 +133,26 @@ class Objectives:
                 return None
             owner, places = runs(edges[box], edges[box + 1])
             after, slot = after[places], slot[places]
-        higher, lower = goals.higher.take(owner, 1), goals.lower.take(owner, 1)
         if (counts := self._counts) is not None:
-            tree = slot % trees
-            counted = counts.take(higher * trees + tree) | counts.take(lower * trees + tree)
-            kept = counted.any(axis=0).nonzero()[0]
-            parts = (owner, after, slot, higher, lower)
-            owner, after, slot, higher, lower = (each.take(kept, -1) for each in parts)
+            is_counted = (counts[goals.higher] | counts[goals.lower]).any(axis=0)
+            kept = is_counted.take(owner * trees + slot % trees).nonzero()[0]
+            owner, after, slot = owner[kept], after[kept], slot[kept]
+
         before, right = after - 1, walk.leaf[after]
-        change = self._table.take(right, 0) - self._table.take(first[slot], 0)
-        place = np.arange(0, change.size, width)
-        value = change.take(place + lower) - change.take(place + higher)
-        return Problems(
-            box, constant, owner, walk.is_first[before], walk.leaf[before], right, value
-        )
+        firsts = self._table.take(first, 0)
+        change = self._table.take(right, 0) - firsts.take(slot, 0)
+        if self._table.ndim == 1:
+            sign = goals.lower - goals.higher
+            constant = sign * np.add.reduce(firsts.reshape(-1, trees), 1)[box]
+            value = sign.take(owner, 1) * change
+        else:
+            sums = np.einsum("btc->cb", firsts.reshape(-1, trees, firsts.shape[1]))
+            constant = sums[goals.lower, box] - sums[goals.higher, box]
+            place = np.arange(0, change.size, len(sums))
+            value = change.take(place + goals.lower.take(owner, 1))
+            value -= change.take(place + goals.higher.take(owner, 1))
+        splits = walk.is_first[before], walk.leaf[before], right
+        return Problems(box, constant, owner, *splits, value)
 
     @cached_property
     def _parts_of_rounding(self) -> tuple[Array, Array]:
@@ -212,7 +216,8 @@ class Goals:
     def is_open(self, bounds: Array, with_allowance: bool = True) -> Array:
         """[nodes]: upper bounds [objectives, nodes] do not rule its change out."""
         if not self.objectives.is_mixed:
-            return np.minimum.reduce(bounds + self.allowance if with_allowance else bounds) >= 0
+            is_open = bounds >= -self.allowance if with_allowance else bounds >= _ZERO
+            return np.asarray(is_open[0] if len(is_open) == 1 else is_open.all(axis=0))
         least = self._least_terms(bounds) - with_allowance * self.objectives.unit * self.allowance
         return ~(self.objectives.kind.slack(least, self.decision) > 0)
 

@@ -161,5 +161,5 @@ class Relaxation:
 def free_splits(problems: Problems) -> Array:
     """Whether each open split's tree has others."""
     is_free = ~problems.is_first
-    is_free[:-1] |= is_free[1:].copy()
+    is_free[:-1] = is_free[:-1] | is_free[1:]
     return np.asarray(is_free)

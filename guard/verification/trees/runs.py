@@ -1,47 +1,10 @@
 """Arrays that hold runs of different lengths, end to end."""
 
-import math
-from typing import Literal
-
 import numpy as np
 
 from guard.tensors import Array
 
 _APART = 1 << 42  # Between runs, so that one running maximum serves them all.
-_MANY_VALUES = 2048
-
-
-class SortedRuns:
-    """Runs of rising floats. `firsts` has the place of each run, and then the number of all."""
-
-    def __init__(self, values: Array, firsts: Array) -> None:
-        sizes = np.diff(firsts)
-        self._values, self._firsts = values, firsts
-        self._keys = _keys(np.arange(len(sizes)).repeat(sizes), values)
-        self._halves = []
-        while sizes.max() > 1:
-            self._halves.append(sizes // 2)
-            sizes = sizes - sizes // 2
-
-    def search(self, run: Array, values: Array, side: Literal["left", "right"]) -> Array:
-        """`searchsorted` for `values` [n, ...], each line in its `run` [n, 1]. NaN goes last."""
-        if values.size < _MANY_VALUES:
-            return self._keys.searchsorted(_keys(run, values), side)
-        # Bisecting all at once has no branch to mispredict, which makes it three times as quick.
-        is_past = np.greater if side == "left" else np.greater_equal
-        values = np.fmin(values, math.inf)
-        place = self._firsts[run].repeat(values.shape[1], 1)
-        for half in self._halves:
-            place += half[run] * is_past(values, self._values.take(place + half[run]))
-        return np.asarray(place + is_past(values, self._values.take(place)))
-
-
-def _keys(run: Array, values: Array) -> Array:
-    """Complex numbers sort by their real part first, so one search serves all runs."""
-    keys = np.empty(values.shape, np.complex128)
-    keys.real = run
-    np.fmin(values, math.inf, out=keys.imag)  # NaN would sort past every run.
-    return keys
 
 
 def is_first_of_run(keys: Array) -> Array:

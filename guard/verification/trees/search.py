@@ -203,7 +203,7 @@ class TreeVerifier:
         self, rows: _Rows, frontier: _Frontier, changes: Specification
     ) -> Work[list[_Frontier]]:
         """Bound these nodes, and return what is left of them. The last is searched first."""
-        if not (is_open := rows.is_open[frontier.row]).all():
+        if np.count_nonzero(is_open := rows.is_open[frontier.row]) < len(is_open):
             frontier = frontier.only(is_open)
         if not len(frontier):
             return []
@@ -226,11 +226,9 @@ class TreeVerifier:
             return []
         # A node that cannot be divided is tried, and all its points get that one answer.
         is_divisible = problems.sizes > 0
-        tried = found.may_flip.nonzero()[0]
-        self._try(rows, frontier.row[tried], found.guess.take(tried), is_divisible[tried])
-        if not np.count_nonzero(
-            kept := found.is_open & is_divisible & ~rows.confirmed[frontier.row]
-        ):
+        self._try(rows, frontier.row, found.guess, found.may_flip, is_divisible)
+        kept = found.is_open & is_divisible & ~rows.confirmed[frontier.row]
+        if not np.count_nonzero(kept):
             return []
         np.subtract.at(rows.budget, frontier.row[kept], 2)
         if not (kept := kept & rows.is_open[frontier.row]).any():
@@ -262,15 +260,21 @@ class TreeVerifier:
             goals = self._objectives.within(walk, frontier.box, goals)
         return problems, goals
 
-    def _try(self, rows: _Rows, row: Array, guess: Boxes, is_divisible: Array) -> None:
-        """Run the model at a point of each `guess`."""
+    def _try(
+        self, rows: _Rows, row: Array, guess: Boxes, tried: Array, is_divisible: Array
+    ) -> None:
+        """Run the model at a point of each `guess` that is to be `tried`."""
+        if not len(some := tried.nonzero()[0]):
+            return
+        if len(some) < len(row):
+            row, guess, is_divisible = row[some], guess.take(some), is_divisible[some]
+        y, is_allowed, is_inside = rows.around.points(row, guess)
+        if np.count_nonzero(is_sure := is_allowed & is_inside) < len(row):
+            rows.in_doubt[row[~is_sure & ~is_divisible]] = True
+            row, y = row[is_allowed], y[:, is_allowed]
         if not len(row):
             return
-        y, is_allowed, is_inside = rows.around.points(row, guess)
-        rows.in_doubt[row[~(is_allowed & is_inside) & ~is_divisible]] = True
-        if not len(row := row[is_allowed]):
-            return
-        changed = self.cells.into(rows.batch[row], y[:, is_allowed])
+        changed = self.cells.into(rows.batch.take(row, 0), y)
         flipped = self._rule.flipped(rows.decision[row], self._rule.decide(self._logits(changed)))
         found = flipped.nonzero()[0][::-1]  # Of a row's several examples, the first stays.
         rows.confirmed[row[found]] = True
