@@ -24,50 +24,18 @@ from guard.verification.slices import Work, finish
 from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.cells import Cells
 from guard.verification.trees.forest import Forest
+from guard.verification.trees.frontier import Bounded, Frontier
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.neighbourhoods import Ball, RuledBox, RuledCells
 from guard.verification.trees.objectives import Goals, Objectives, Problems
 from guard.verification.trees.screen import Screen
-from guard.verification.trees.tightening import Tightening
+from guard.verification.trees.tightening import Tightening, STATS
 from guard.verification.trees.walk import Walker
 from guard.verification.trees.ways import Ways
 
 _VALUES_IN_A_SLICE = 1 << 15  # Of a batch. Each takes some 60 bytes while it is worked on.
 _ROWS_FOR_A_SCREEN = 128
 _MOST_OPEN_SPLITS = 1 << 17  # Of all objectives of a frontier. A larger one is worked in halves.
-
-
-@dataclass(frozen=True)
-class _Frontier:
-    """Nodes, sorted by their row. The roots of one row share a box."""
-
-    row: Array
-    change: Array  # The place in the specification of what each searches for.
-    box: Array
-    boxes: Boxes
-    are_roots: bool = False
-
-    def __len__(self) -> int:
-        return len(self.row)
-
-    def only(self, kept: Array) -> Self:
-        """The `kept` nodes, each with a box of its own."""
-        boxes = self.boxes.take(self.box[kept])
-        return type(self)(
-            self.row[kept], self.change[kept], np.arange(len(boxes)), boxes, self.are_roots
-        )
-
-    def halves(self) -> list[Self]:
-        """The second and the first. A row's nodes are parted only once it is alone."""
-        row, middle = self.row, len(self) // 2
-        if row[0] < row[-1]:
-            middle = int(row.searchsorted(max(row[middle], row[0] + 1)))
-        return [self._run(slice(middle, None)), self._run(slice(middle))]
-
-    def _run(self, nodes: slice) -> Self:
-        box = self.box[nodes]
-        boxes = self.boxes.take(np.arange(box[0], box[-1] + 1))
-        return type(self)(self.row[nodes], self.change[nodes], box - box[0], boxes, self.are_roots)
 
 
 @dataclass(frozen=True)
@@ -110,6 +78,9 @@ class TreeVerifier:
         self._logits = logits
         self._rule = spec.decision
         self._order = ORDERS[norm]
+        relations = preprocessing.relations
+        is_a_box = norm == "linf" and (relations is None or relations.max_changed is None)
+        self._tries_corners = is_a_box and not self._objectives.is_mixed
 
     def settle(
         self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool = False
@@ -149,7 +120,7 @@ class TreeVerifier:
 
     def _settling(self, rows: _Rows, proven: Array) -> Work[None]:
         counted = unsettled = (rows.is_open & ~self._rule.exempt(rows.decision)).nonzero()[0]
-        waiting: list[_Frontier] = []
+        waiting: list[Frontier] = []
         try:
             boxes = rows.around.boxes(counted)
             if len(counted) >= _ROWS_FOR_A_SCREEN and self._screen is not None:
@@ -164,7 +135,7 @@ class TreeVerifier:
                 own = (
                     boxes.take(np.arange(start, start + len(index))) if size < len(boxes) else boxes
                 )
-                waiting.append(_Frontier(index[box], numbers, box, own, are_roots=True))
+                waiting.append(Frontier(index[box], numbers, box, own, are_roots=True))
                 while waiting:
                     yield
                     waiting[-1:] = yield from self._searching(rows, waiting[-1], changes)
@@ -200,33 +171,36 @@ class TreeVerifier:
         return np.asarray(np.linalg.norm(costs, self._order, axis=0))
 
     def _searching(
-        self, rows: _Rows, frontier: _Frontier, changes: Specification
-    ) -> Work[list[_Frontier]]:
+        self, rows: _Rows, frontier: Frontier, changes: Specification
+    ) -> Work[list[Frontier]]:
         """Bound these nodes, and return what is left of them. The last is searched first."""
         if np.count_nonzero(is_open := rows.is_open[frontier.row]) < len(is_open):
             frontier = frontier.only(is_open)
         if not len(frontier):
             return []
-        if (posed := self._posed(frontier, rows.decision[frontier.row], changes)) is None:
+        if (walked := self._walked(frontier, rows.decision[frontier.row], changes)) is None:
             return frontier.halves()
-        problems, goals = posed
-        bounds = problems.best_leaves()
-        if not (count := np.count_nonzero(kept := goals.is_open(bounds))):
+        nodes = walked.only(walked.goals.is_open(walked.bounds))
+        if nodes is not None and frontier.are_roots and self._tries_corners:
+            nodes = self._past_the_corners(rows, nodes)
+        if nodes is None:
             return []
-        if count < len(kept) or count > len(frontier.boxes):
-            frontier, goals, bounds = frontier.only(kept), goals.only(kept), bounds[:, kept]
-            problems = replace(problems.only(kept)[0], box=frontier.box)
-        problems, bounds = goals.guided(problems, bounds)
 
         yield
+        frontier, (problems, bounds) = (
+            nodes.frontier,
+            nodes.goals.guided(nodes.problems, nodes.bounds),
+        )
         budget = rows.around.budget(frontier.row, frontier.boxes)
-        found = Tightening(self._layout, problems, goals, frontier.boxes, budget, bounds)
+        found = Tightening(self._layout, problems, nodes.goals, frontier.boxes, budget, bounds)
         yield from found.sweeping()
         if not np.count_nonzero(found.is_open):
             return []
         # A node that cannot be divided is tried, and all its points get that one answer.
-        is_divisible = problems.sizes > 0
-        self._try(rows, frontier.row, found.guess, found.may_flip, is_divisible)
+        is_divisible, tried = problems.sizes > 0, found.may_flip.nonzero()[0]
+        if len(tried):
+            is_sure = self._try(rows, frontier.row[tried], found.guess.take(tried))
+            rows.in_doubt[frontier.row[tried[~(is_sure | is_divisible[tried])]]] = True
         kept = found.is_open & is_divisible & ~rows.confirmed[frontier.row]
         if not np.count_nonzero(kept):
             return []
@@ -237,16 +211,16 @@ class TreeVerifier:
         yield
         boxes = self._walker.halves(*found.branching(kept, rows.around.tied))
         row, change = frontier.row[kept].repeat(2), frontier.change[kept].repeat(2)
-        halves = _Frontier(row, change, np.arange(len(row)), boxes)
+        halves = Frontier(row, change, np.arange(len(row)), boxes)
         halves = halves.only(boxes.nonempty().all(axis=0))
         if not len(halves):
             return []
         boxes, meets = rows.around.narrowed(halves.row, halves.boxes)
         return [replace(halves, boxes=boxes).only(np.broadcast_to(meets, len(halves)))]
 
-    def _posed(
-        self, frontier: _Frontier, decision: Array, changes: Specification
-    ) -> tuple[Problems, Goals] | None:
+    def _walked(
+        self, frontier: Frontier, decision: Array, changes: Specification
+    ) -> Bounded | None:
         """Walk the nodes' boxes. None if they are too many to take together."""
         if len(frontier.boxes) > self._walker.most_boxes:
             return None
@@ -258,24 +232,27 @@ class TreeVerifier:
             return None
         if not frontier.are_roots:  # Nearly all roots are settled without it.
             goals = self._objectives.within(walk, frontier.box, goals)
-        return problems, goals
+        return Bounded(frontier, goals, problems, problems.best_leaves())
 
-    def _try(
-        self, rows: _Rows, row: Array, guess: Boxes, tried: Array, is_divisible: Array
-    ) -> None:
-        """Run the model at a point of each `guess` that is to be `tried`."""
-        if not len(some := tried.nonzero()[0]):
-            return
-        if len(some) < len(row):
-            row, guess, is_divisible = row[some], guess.take(some), is_divisible[some]
+    def _past_the_corners(self, rows: _Rows, nodes: Bounded) -> Bounded | None:
+        """Try a corner of each node that is clearly open, and return the nodes that are left."""
+        if (clear := nodes.only(nodes.is_clearly_open)) is None:
+            return nodes
+        self._try(rows, clear.frontier.row, clear.corners(self._layout))
+        STATS["c"] += len(clear.frontier)
+        STATS["h"] += rows.confirmed[clear.frontier.row].sum()
+        return nodes.only(~rows.confirmed[nodes.frontier.row])
+
+    def _try(self, rows: _Rows, row: Array, guess: Boxes) -> Array:
+        """Run the model at a point of each `guess`. Returns where that is an allowed point in it."""
         y, is_allowed, is_inside = rows.around.points(row, guess)
-        if np.count_nonzero(is_sure := is_allowed & is_inside) < len(row):
-            rows.in_doubt[row[~is_sure & ~is_divisible]] = True
+        if np.count_nonzero(is_allowed) < len(row):
             row, y = row[is_allowed], y[:, is_allowed]
-        if not len(row):
-            return
-        changed = self.cells.into(rows.batch.take(row, 0), y)
-        flipped = self._rule.flipped(rows.decision[row], self._rule.decide(self._logits(changed)))
-        found = flipped.nonzero()[0][::-1]  # Of a row's several examples, the first stays.
-        rows.confirmed[row[found]] = True
-        rows.example[row[found]] = changed[found]
+        if len(row):
+            changed = self.cells.into(rows.batch.take(row, 0), y)
+            decision = self._rule.decide(self._logits(changed))
+            # Backward, so that the first of a row's examples stays.
+            found = self._rule.flipped(rows.decision[row], decision).nonzero()[0][::-1]
+            rows.confirmed[row[found]] = True
+            rows.example[row[found]] = changed.take(found, 0)
+        return np.asarray(is_allowed & is_inside)

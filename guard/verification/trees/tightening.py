@@ -18,7 +18,7 @@ _LEAST_PROGRESS = float(
     os.environ.get("LP", 0.2)
 )  # In a lap, of the difference between the bound and what is attained.
 _FEW_SPLITS = 2000  # Dropping the finished nodes among so few costs more than it saves.
-STATS = {"sweeps": 0, "nodes": 0}
+STATS = {"sweeps": 0, "nodes": 0, "c": 0, "h": 0}
 
 
 class Tightening:
