@@ -32,6 +32,7 @@ from guard.verification.verifier import Verifier, VerifierParts
 
 # Of an undecided row. The ends are kept for rows that are settled.
 _LEAST_RISK, _MOST_RISK = np.array(0.01, np.float32), np.array(0.99, np.float32)
+_ALL = slice(None)
 _OLD_BUNDLE = Verification(None, has_backward_graph=False, max_nodes=1)
 _IN_WORDS = {REASONS: ("reasons", as_reasons), EXPLANATION: ("explanation", as_explanation)}
 _ROWS_IN_A_STEP = 128  # That are put into words.
@@ -137,31 +138,29 @@ class Proofs:
     def _searching(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
     ) -> Work[Verdicts]:
-        judged = ~verdicts.uncovered
-        proven, confirmed = np.zeros((2, len(batch)), bool)
-        keeps = self._keeps_examples and rule.eps == self._manifest.eps
-        example = batch
         proves = self.set_the_flag or PROVEN in outputs
-        if len(rows := judged.nonzero()[0]):
-            covered, decision = batch[rows], verdicts.prediction[rows]
+        rows = (~verdicts.uncovered).nonzero()[0] if np.count_nonzero(verdicts.uncovered) else _ALL
+        outcome = Outcome.undecided(covered := batch[rows])
+        if len(covered):
             attacked = verdicts.brittle[rows] | self.set_the_flag
-            outcome = Outcome.undecided(covered)
             with suppress(OutOfTimeError):
                 yield from self._verifier.settling(
-                    outcome, covered, decision, rule.eps, attacked, proves
+                    outcome, covered, verdicts.prediction[rows], rule.eps, attacked, proves
                 )
-            proven[rows] = outcome.proven
-            confirmed[rows] = outcome.confirmed
-            example = outcome.example
-        if len(rows) < len(batch):
-            own, example = example[: len(rows)], batch.copy()
-            example[rows] = own
-        found: dict[str, Any] = {"confirmed": confirmed, "found": example if keeps else None}
-        found["example"] = example if EXAMPLE in outputs else None
-        found["proven"] = proven if proves else None
+        if len(covered) < len(batch):
+            own, outcome = outcome, Outcome.undecided(batch)
+            for name, values in vars(own).items():
+                getattr(outcome, name)[rows] = values
+        keeps = self._keeps_examples and rule.eps == self._manifest.eps
+        found: dict[str, Any] = {
+            "confirmed": outcome.confirmed,
+            "proven": outcome.proven if proves else None,
+            "example": outcome.example if EXAMPLE in outputs else None,
+            "found": outcome.example if keeps else None,
+        }
         if self.set_the_flag:
-            found |= _flag_unless_proven(verdicts, rule, judged, proven, confirmed)
-        return replace(verdicts, **found)
+            found |= _flag_unless_proven(verdicts, rule, outcome)
+        return Verdicts(**vars(verdicts) | found)
 
     @cached_property
     def _explainer(self) -> Explainer:
@@ -198,15 +197,13 @@ def _logits(model: OnnxGraph, tensor: str, batch: Array) -> Array:
     return as_logits(model.run(batch)[tensor])
 
 
-def _flag_unless_proven(
-    verdicts: Verdicts, rule: Rule, judged: Array, proven: Array, confirmed: Array
-) -> dict[str, Array]:
+def _flag_unless_proven(verdicts: Verdicts, rule: Rule, outcome: Outcome) -> dict[str, Array]:
     """The estimated margin is moved, where need be, to its row's side of the threshold."""
     threshold, above = _around(rule.threshold)
-    margin = verdicts.margin
+    margin, proven = verdicts.margin, outcome.proven
     margin = np.where(proven, np.maximum(margin, above), np.minimum(margin, threshold))
     risk = np.minimum(np.maximum(verdicts.risk, _LEAST_RISK), _MOST_RISK)
-    risk[confirmed | ~judged] = 1
+    risk[outcome.confirmed | verdicts.uncovered] = 1
     risk[proven] = 0
     return {"brittle": ~proven, "margin": margin, "risk": risk}
 

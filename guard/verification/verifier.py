@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -90,8 +90,7 @@ class _Trees(Verifier):
         attacked: Array,
         proves: bool,
     ) -> Work[None]:
-        # Margins are float32, so a distance that rounds to eps is within it.
-        radius = np.full(len(batch), as_float32(eps) * (1 + 2.0**-24))
+        radius = _radius(eps).repeat(len(batch))
         yield from self.verifier.settling(outcome, batch, decision, radius, self.max_nodes, True)
         if self.search is not None:
             left = ~outcome.proven & ~outcome.confirmed
@@ -151,6 +150,12 @@ class _Network(Verifier):
         parts = self.parts
         network = Network.from_arrays(parts.arrays())
         return NetworkProver(network, parts.spec, parts.preprocessing, parts.norm)
+
+
+@lru_cache(maxsize=16)
+def _radius(eps: float) -> Array:
+    """Margins are float32, so a distance that rounds to eps is within it."""
+    return np.array([as_float32(eps) * (1 + 2.0**-24)])
 
 
 def _attacking(

@@ -20,6 +20,7 @@ from guard.verification.trees.runs import runs
 from guard.verification.trees.walk import Walk
 
 LARGEST_SUM = 1 << 34  # Of one leaf from each tree.
+_FEW_SCORES = 32
 _ZERO = np.array(0)  # Numpy takes it up more quickly than a plain one.
 
 
@@ -87,6 +88,7 @@ class Objectives:
         self.unit = max(2 * largest, 1e-30) / LARGEST_SUM
         self.error = len(firsts) * self.unit  # Of an objective, from rounding its leaves.
         self._layout, self._rounding = layout, self._in_units(forest.rounding)
+        self._of_lone_rows: dict[int, Specification] = {}
         self._table = np.rint(table / self.unit).astype(np.int64)
         if table.shape[1] == 2:  # Both objectives are then one column, up to its sign.
             self._table = self._table[:, 1] - self._table[:, 0]
@@ -95,7 +97,12 @@ class Objectives:
         self._counts = counts if len(counts) > 2 and self.tail is None else None
 
     def specification(self, decision: Array) -> Specification:
-        return self.kind.specification(decision, len(self.offset))
+        """That of a lone row with a class or band is kept for the next such row."""
+        if decision.shape != (1,) or len(self.offset) > _FEW_SCORES:
+            return self.kind.specification(decision, len(self.offset))
+        if (own := decision.item()) not in self._of_lone_rows:
+            self._of_lone_rows[own] = self.kind.specification(decision, len(self.offset))
+        return self._of_lone_rows[own]
 
     def goals(self, changes: Specification, change: Array, decision: Array) -> "Goals":
         """For nodes that each search for one of the `changes`, from their row's `decision`."""

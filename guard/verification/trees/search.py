@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
@@ -27,9 +26,9 @@ from guard.verification.trees.forest import Forest
 from guard.verification.trees.frontier import Bounded, Frontier
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.neighbourhoods import Ball, RuledBox, RuledCells
-from guard.verification.trees.objectives import Goals, Objectives, Problems
+from guard.verification.trees.objectives import Objectives
 from guard.verification.trees.screen import Screen
-from guard.verification.trees.tightening import Tightening, STATS
+from guard.verification.trees.tightening import Tightening
 from guard.verification.trees.walk import Walker
 from guard.verification.trees.ways import Ways
 
@@ -38,7 +37,7 @@ _ROWS_FOR_A_SCREEN = 128
 _MOST_OPEN_SPLITS = 1 << 17  # Of all objectives of a frontier. A larger one is worked in halves.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Rows:
     """Some rows, and what is found out about them so far."""
 
@@ -47,15 +46,11 @@ class _Rows:
     decision: Array
     radius: Array
     around: Ball
-    budget: Array  # The nodes that are left. Below 0, the row is undecided.
+    budget: Array  # The nodes that are left.
+    is_open: Array  # It may yet be proven or confirmed.
     in_doubt: Array  # A box may flip it, and formulas hide whether it holds an allowed point.
     confirmed: Array
     example: Array
-
-    @property
-    def is_open(self) -> Array:
-        is_open: Array = ~self.confirmed & (self.budget >= 0)
-        return is_open
 
 
 class TreeVerifier:
@@ -107,10 +102,11 @@ class TreeVerifier:
         for start in range(0, len(batch), size):
             some = slice(start, start + size)
             x = self.cells.of(batch[some])
-            budget = np.where(self.cells.known(x), max_nodes, -1)
+            is_open = self.cells.known(x)
+            state = np.full(len(is_open), max_nodes), is_open, np.zeros(len(is_open), bool)
             found = outcome.confirmed[some], outcome.example[some]
-            state = self._around(x, radius[some], rounded), budget, np.zeros(len(budget), bool)
-            rows = _Rows(batch[some], x, decision[some], radius[some], *state, *found)
+            around = self._around(x, radius[some], rounded)
+            rows = _Rows(batch[some], x, decision[some], radius[some], around, *state, *found)
             yield from self._settling(rows, outcome.proven[some])
 
     def _around(self, x: Array, radius: Array, rounded: bool) -> Ball:
@@ -119,7 +115,10 @@ class TreeVerifier:
         return Ball(self.cells, x, radius, rounded, self._order)
 
     def _settling(self, rows: _Rows, proven: Array) -> Work[None]:
-        counted = unsettled = (rows.is_open & ~self._rule.exempt(rows.decision)).nonzero()[0]
+        counted = rows.is_open.nonzero()[0]
+        if self._rule.flips:
+            counted = counted[~self._rule.exempt(rows.decision[counted])]
+        unsettled = counted
         waiting: list[Frontier] = []
         try:
             boxes = rows.around.boxes(counted)
@@ -141,11 +140,11 @@ class TreeVerifier:
                     waiting[-1:] = yield from self._searching(rows, waiting[-1], changes)
         finally:  # If the work is stopped, only the rows that have no node left are proven.
             for frontier in waiting:
-                rows.budget[frontier.row] = -1
-            rows.budget[unsettled] = -1
+                rows.is_open[frontier.row] = False
+            rows.is_open[unsettled] = False
             if self.cells.has_limits:
                 stays = self.cells.stays_known(rows.x[:, counted], rows.radius[counted])
-                rows.budget[counted[~stays]] = -1
+                rows.is_open[counted[~stays]] = False
             proven[:] = rows.is_open & ~rows.in_doubt
 
     @cached_property
@@ -201,10 +200,11 @@ class TreeVerifier:
         if len(tried):
             is_sure = self._try(rows, frontier.row[tried], found.guess.take(tried))
             rows.in_doubt[frontier.row[tried[~(is_sure | is_divisible[tried])]]] = True
-        kept = found.is_open & is_divisible & ~rows.confirmed[frontier.row]
+        kept = found.is_open & is_divisible & rows.is_open[frontier.row]
         if not np.count_nonzero(kept):
             return []
         np.subtract.at(rows.budget, frontier.row[kept], 2)
+        rows.is_open[rows.budget < 0] = False
         if not (kept := kept & rows.is_open[frontier.row]).any():
             return []
 
@@ -239,9 +239,7 @@ class TreeVerifier:
         if (clear := nodes.only(nodes.is_clearly_open)) is None:
             return nodes
         self._try(rows, clear.frontier.row, clear.corners(self._layout))
-        STATS["c"] += len(clear.frontier)
-        STATS["h"] += rows.confirmed[clear.frontier.row].sum()
-        return nodes.only(~rows.confirmed[nodes.frontier.row])
+        return nodes.only(rows.is_open[nodes.frontier.row])
 
     def _try(self, rows: _Rows, row: Array, guess: Boxes) -> Array:
         """Run the model at a point of each `guess`. Returns where that is an allowed point in it."""
@@ -253,6 +251,7 @@ class TreeVerifier:
             decision = self._rule.decide(self._logits(changed))
             # Backward, so that the first of a row's examples stays.
             found = self._rule.flipped(rows.decision[row], decision).nonzero()[0][::-1]
-            rows.confirmed[row[found]] = True
-            rows.example[row[found]] = changed.take(found, 0)
+            row = row[found]
+            rows.confirmed[row], rows.is_open[row] = True, False
+            rows.example[row] = changed.take(found, 0)
         return np.asarray(is_allowed & is_inside)
