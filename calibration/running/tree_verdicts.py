@@ -75,7 +75,7 @@ def eps_by_verdicts(work: Work, threat: ThreatModel, share: float, effort: str, 
     found = pilot.bounds.found[np.isfinite(pilot.bounds.found)]
     eps = float(np.quantile(found, share)) if len(found) else 1.0
     margin = np.full(len(work.problem), np.inf, np.float32)
-    brittle, low, high = rows[:0], 0.0, np.inf  # Only `rows` can have a margin between the two.
+    brittle, low, high = rows[:0], 0.0, math.inf  # Only `rows` can have a margin between the two.
     for _ in range(_MOST_STEPS):
         if len(rows) <= _FEW_ROWS or high <= _CLOSE * low:
             break
@@ -85,10 +85,8 @@ def eps_by_verdicts(work: Work, threat: ThreatModel, share: float, effort: str, 
             rows, high = rows[~proven], eps
         else:
             brittle, rows, low = np.append(brittle, rows[~proven]), rows[proven], eps
-        if high == np.inf:
-            eps = _WIDENING * low
-        else:
-            eps = math.sqrt(low * high) or high / _WIDENING
+        middle = math.sqrt(low * high) or high / _WIDENING
+        eps = _WIDENING * low if high == math.inf else middle
     margin[brittle] = low
     if len(rows):
         margin[rows] = measure_margins(work, threat, effort, seed, index=rows).bounds.margin
@@ -106,4 +104,5 @@ def _estimates(gaps: Array, brittle: Array, eps: np.float32) -> Array:
     ratio = gaps / np.quantile(gaps, brittle.mean())
     ratio = np.where(brittle == (ratio <= 1), ratio, 1 / ratio).clip(1e-6, 1e6)
     estimate = (eps * ratio).astype(np.float32)
-    return np.where(brittle, estimate, np.maximum(estimate, np.nextafter(eps, np.float32("inf"))))
+    above = np.maximum(estimate, np.nextafter(eps, np.float32("inf")))
+    return np.asarray(np.where(brittle, estimate, above))

@@ -105,7 +105,7 @@ def measure_at_eps(
     reuse: Sequence[Path] = (),
     check_pilot: Callable[[Array], None] | None = None,
 ) -> Margins:
-    """Bounds that tell each row's side of eps, or whole margins for a model that has no quicker way.
+    """Bounds that tell each row's side of eps, or whole margins where there is no quicker way.
 
     The keywords are those of `measure_by_attack`.
     """

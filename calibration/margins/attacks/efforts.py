@@ -64,7 +64,7 @@ REFINING = (
 # A run toward one class ends past a curved boundary, so each effort then follows that boundary.
 ON_A_CURVE: tuple[Round, ...] = (Round(10, softness=1, boldness=0.3, start="best"),)
 EFFORTS = {
-    "fast": Effort(9, _FAST, 4, 300),
-    "standard": Effort(9, _STANDARD, 15, 2000),
-    "thorough": Effort(19, _THOROUGH, 90, 200_000),
+    "fast": Effort(9, _FAST, 4, 50),
+    "standard": Effort(9, _STANDARD, 15, 200),
+    "thorough": Effort(19, _THOROUGH, 90, 20_000),
 }

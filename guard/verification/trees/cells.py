@@ -124,7 +124,7 @@ class Cells:
         ranks = self._edges.ranks(ends)
         is_unsure = self._bounded(outward, ends + hair) >= self._edges.following[ranks]
         if np.count_nonzero(is_unsure):
-            some = is_unsure.any(axis=(0, 1)).nonzero()[0]
+            some = np.flatnonzero(is_unsure.any(axis=(0, 1)))
             ends[..., some] = _WAYS * self._ends(x[:, some], each[..., some], rounded)
             ranks[..., some] = self._edges.ranks(ends[..., some])
         low, high = self._edges.as_cells(ranks)
@@ -214,7 +214,7 @@ class Cells:
         """Mirrored `ends`, within the bounds or else no further than the mirrored rows."""
         if self._bounds is None:
             return ends
-        return np.minimum(ends, np.maximum(self._bounds, outward))
+        return np.asarray(np.minimum(ends, np.maximum(self._bounds, outward)))
 
     def _ends(self, x: Array, radius: Array, rounded: bool = False) -> Array:
         """The least and the greatest value within `radius` of each, and within the bounds."""

@@ -18,7 +18,7 @@ class Edges:
     def __init__(self, forest: Forest) -> None:
         features, cells = len(forest.columns), len(forest.start)
         first, past = forest.first_cell[:-1, None], forest.first_cell[1:, None]
-        # A run of rising edges for each side of each feature. The last feature's left side is first.
+        # A run of rising edges for each side of each feature, from the last one's left side on.
         self._edges = np.concatenate([-forest.end[::-1], forest.start])
         self._firsts = np.array([cells - past, cells + first])
         self._run = features + np.array([-1 - np.arange(features), np.arange(features)])[..., None]
@@ -33,7 +33,7 @@ class Edges:
             sizes = sizes - sizes // 2
 
     def cells(self, mirrored: Array, features: Array | slice = slice(None)) -> tuple[Array, Array]:
-        """The first cell that ends in each range or later, and the last that starts in it or sooner.
+        """The first and the last cell that each range meets.
 
         The first is past the last where no cell meets the range, as where it is NaN.
         """

@@ -9,6 +9,7 @@ from guard.tensors import Array
 from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.objectives import Goals, Problems
+from guard.verification.trees.tightening import WarmStart
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,21 @@ class Frontier:
     change: Array  # The place in the specification of what each searches for.
     box: Array
     boxes: Boxes
-    are_roots: bool = False
+    start: WarmStart | None = None  # Roots have none.
 
     def __len__(self) -> int:
         return len(self.row)
 
+    @property
+    def row_of_box(self) -> Array:
+        row = np.empty(len(self.boxes), np.intp)
+        row[self.box] = self.row
+        return row
+
     def only(self, kept: Array) -> Self:
         """The `kept` nodes, each with a box of its own."""
         boxes = self.boxes.take(self.box[kept])
-        return type(self)(
-            self.row[kept], self.change[kept], np.arange(len(boxes)), boxes, self.are_roots
-        )
+        return self._some(kept, np.arange(len(boxes)), boxes)
 
     def halves(self) -> list[Self]:
         """The second and the first. A row's nodes are parted only once it is alone."""
@@ -40,8 +45,11 @@ class Frontier:
 
     def _run(self, nodes: slice) -> Self:
         box = self.box[nodes]
-        boxes = self.boxes.take(np.arange(box[0], box[-1] + 1))
-        return type(self)(self.row[nodes], self.change[nodes], box - box[0], boxes, self.are_roots)
+        return self._some(nodes, box - box[0], self.boxes.take(np.arange(box[0], box[-1] + 1)))
+
+    def _some(self, nodes: Array | slice, box: Array, boxes: Boxes) -> Self:
+        start = None if self.start is None else self.start.only(nodes)
+        return type(self)(self.row[nodes], self.change[nodes], box, boxes, start)
 
 
 @dataclass(frozen=True)
@@ -72,12 +80,10 @@ class Bounded:
         return np.asarray(self.bounds[0] > -self.problems.constant[0])
 
     def corners(self, layout: Layout) -> Boxes:
-        """Each box, with each range cut down to the end at which its open splits gain on the whole."""
+        """Each box, with each range cut down to the end toward which its open splits gain."""
         problems, boxes = self.problems, self.frontier.boxes
-        gain = problems.value[0].copy()
-        gain[1:] -= gain[:-1] * ~problems.is_first[1:]
         feature = layout.forest.feature[layout.parting(problems.left, problems.right)]
-        gains = np.bincount(feature * len(boxes) + problems.owner, gain, boxes.low.size)
+        gains = np.bincount(feature * len(boxes) + problems.owner, problems.gains, boxes.low.size)
         gains = gains.reshape(boxes.low.shape)
         low = np.where(gains > 0, np.maximum(boxes.low, boxes.high), boxes.low)
         return Boxes(

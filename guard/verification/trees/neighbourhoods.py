@@ -14,6 +14,7 @@ from guard.verification.trees.cells import Cells
 from guard.verification.trees.choices import Budget
 from guard.verification.trees.forest import Forest
 from guard.verification.trees.regrouping import regrouped
+from guard.verification.trees.walk import ChangeLimit
 
 
 class Ball:
@@ -34,6 +35,10 @@ class Ball:
         if self._order == math.inf:
             return boxes, True
         return boxes, self.points(row, boxes)[1]
+
+    def limit(self, row: Array, boxes: Boxes) -> ChangeLimit | None:
+        """How many features may change, if not all."""
+        return None
 
     def budget(self, row: Array, boxes: Boxes) -> Budget | None:
         """What ties the features of these boxes together, if anything does."""
@@ -125,9 +130,9 @@ class RuledCells(Cells):
             return np.asarray(has_gap & np.isnan(x))
         return np.asarray(has_gap & (y != x))
 
-    def _ends(self, x: Array, radius: Array, rounded: bool = False) -> tuple[Array, Array]:
+    def _ends(self, x: Array, radius: Array, rounded: bool = False) -> Array:
         least, most, _ = self.tolerances.reach(x.T, radius[:, None], rounded)
-        return least.T, most.T
+        return np.array([least.T, most.T])
 
 
 class RuledBox(Ball):
@@ -179,6 +184,12 @@ class RuledBox(Ball):
             cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
             boxes = cells.where(is_cut[:, None], boxes)
         return boxes, meets & boxes.nonempty().all(axis=0)
+
+    def limit(self, row: Array, boxes: Boxes) -> ChangeLimit | None:
+        if (most := self._tolerances.relations.max_changed) is None:
+            return None
+        is_counted = ~self._tolerances.is_derived
+        return ChangeLimit(most, self.own.take(row), self._forced(row, boxes), is_counted)
 
     def budget(self, row: Array, boxes: Boxes) -> Budget | None:
         """Each change is a share of `max_changed`, and a range between two steps is barred."""

@@ -26,7 +26,7 @@ _ZERO = np.array(0)  # Numpy takes it up more quickly than a plain one.
 
 @dataclass(frozen=True)
 class Problems:
-    """Objectives to maximise over each of some boxes. Open splits go by tree, from left to right."""
+    """Objectives to maximise over some boxes. Open splits go by tree, from left to right."""
 
     box: Array  # [problems]
     constant: Array  # [objectives, problems]: the sum of the first leaf that each tree reaches.
@@ -40,6 +40,13 @@ class Problems:
     def sizes(self) -> Array:
         """[problems]: how many open splits each has."""
         return np.bincount(self.owner, minlength=len(self.box))
+
+    @property
+    def gains(self) -> Array:
+        """[open splits]: the guide at the leaf after it, less that at the leaf before it."""
+        gains = self.value[0].copy()
+        gains[1:] -= gains[:-1] * ~self.is_first[1:]
+        return np.asarray(gains)
 
     def only(self, kept: Array) -> tuple[Self, Array]:
         """The `kept` problems, and the places of their splits."""
@@ -59,7 +66,9 @@ class Problems:
         if (count := len(self.value)) > 1:
             owner = (owner + len(box) * np.arange(count)[:, None]).ravel()
             box, *parts = (np.tile(each, count) for each in (box, *parts))
-        return type(self)(box, self.constant.ravel(), owner, *parts, self.value.ravel())
+        is_first, left, right = parts
+        constant, value = self.constant.ravel(), self.value.ravel()
+        return type(self)(box, constant, owner, is_first, left, right, value)
 
     def best_leaves(self) -> Array:
         """[objectives, problems]: each tree's best leaf, summed."""
@@ -171,7 +180,7 @@ class Objectives:
     def _in_units(self, rounding: Array) -> Array:
         """From the rounding of the logits [..., classes] to that of the scores, with our own."""
         of_scores = (rounding[..., None] * np.abs(self.matrix)).sum(axis=-2) + self.error / 2
-        return np.ceil(np.fmin(of_scores / self.unit, 4 * LARGEST_SUM)).astype(np.int64)
+        return np.asarray(np.ceil(np.fmin(of_scores / self.unit, 4 * LARGEST_SUM)), np.int64)
 
 
 @dataclass(frozen=True)
@@ -189,11 +198,11 @@ class Goals:
     decision: Array
 
     def only(self, kept: Array) -> Self:
-        parts = (each[:, kept] for each in (self.higher, self.lower, self.allowance))
-        return type(self)(self.objectives, *parts, self.decision[kept])
+        higher, lower, allowance = (a[:, kept] for a in (self.higher, self.lower, self.allowance))
+        return type(self)(self.objectives, higher, lower, allowance, self.decision[kept])
 
     def bounds_from(self, least: Array, most: Array) -> Array:
-        """Upper bounds from each node's range of logits [nodes, classes], for a forest with no tail.
+        """Upper bounds from each node's range of logits [nodes, classes], where there is no tail.
 
         None is below that of `Problems.best_leaves`, however the leaves were rounded.
         """

@@ -44,7 +44,9 @@ class Relaxation:
         problems = problems.flat()
         self.node = layout.parting(problems.left, problems.right)  # [open splits]
         self.choices = Choices(layout, problems.box, problems.owner, self.node, boxes, budget)
-        self._problems, self.free = problems, free_splits(problems).nonzero()[0]
+        is_free = ~problems.is_first
+        is_free[:-1] = is_free[:-1] | is_free[1:]
+        self._problems, self.free = problems, is_free.nonzero()[0]
         self._fixed = problems.value.copy()
         self._fixed[self.free] = 0
 
@@ -126,7 +128,8 @@ class Relaxation:
 
     def _reached(self, is_right: Array) -> Array:
         """[trees]: the one leaf that lies on no side that the features did not choose."""
-        return (self._paid(np.where(is_right[self.free], -1, 1)) == 0).nonzero()[0]
+        is_reached: Array = self._paid(np.where(is_right[self.free], -1, 1)) == 0
+        return is_reached.nonzero()[0]
 
     def _best_below(self, scores: Array) -> Array:
         """[2, free splits]: the best score on its left, and on its right."""
@@ -145,7 +148,7 @@ class Relaxation:
     @cached_property
     def _beside(self) -> Array:
         """[2, free splits]: its tree's last leaf before it and first after it, or -1."""
-        beside = self._edges[::2] - [[1], [0]]
+        beside: Array = self._edges[::2] - [[1], [0]]
         return np.where(np.append(self._tree_of_leaf, -1)[beside] == self._tree, beside, -1)
 
     @cached_property
@@ -156,10 +159,3 @@ class Relaxation:
     @cached_property
     def _from_tree(self) -> Array:
         return np.asarray(1 / np.bincount(self._tree)[self._tree])
-
-
-def free_splits(problems: Problems) -> Array:
-    """Whether each open split's tree has others."""
-    is_free = ~problems.is_first
-    is_free[:-1] = is_free[:-1] | is_free[1:]
-    return np.asarray(is_free)

@@ -34,7 +34,9 @@ from guard.verification.trees.ways import Ways
 
 _VALUES_IN_A_SLICE = 1 << 15  # Of a batch. Each takes some 60 bytes while it is worked on.
 _ROWS_FOR_A_SCREEN = 128
-_MOST_OPEN_SPLITS = 1 << 17  # Of all objectives of a frontier. A larger one is worked in halves.
+# A frontier with more is worked off in halves. Values are one for each tree and class or objective,
+# and a split counts once for each objective, and for every few categories that it may part.
+_MOST_VALUES, _MOST_OPEN_SPLITS, _FEW_CATEGORIES = 1 << 21, 1 << 17, 8
 
 
 @dataclass(slots=True)
@@ -70,12 +72,14 @@ class TreeVerifier:
         self._ways = Ways(self._layout)
         self._walker = Walker(self._layout, self._ways)
         self._objectives = Objectives(self._layout, spec)
+        values = self._layout.trees * spec.classes
+        self._most_boxes = max(1, min(self._walker.most_boxes, _MOST_VALUES // values))
         self._logits = logits
         self._rule = spec.decision
         self._order = ORDERS[norm]
         relations = preprocessing.relations
-        is_a_box = norm == "linf" and (relations is None or relations.max_changed is None)
-        self._tries_corners = is_a_box and not self._objectives.is_mixed
+        self._is_sparse = relations is not None and relations.max_changed is not None
+        self._tries_corners = norm == "linf" and not (self._is_sparse or self._objectives.is_mixed)
 
     def settle(
         self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool = False
@@ -125,7 +129,7 @@ class TreeVerifier:
             if len(counted) >= _ROWS_FOR_A_SCREEN and self._screen is not None:
                 kept = yield from self._screening(self._screen, rows.decision[counted], boxes)
                 unsettled, boxes = counted[kept], boxes.take(kept)
-            for start in range(0, len(boxes), size := self._walker.most_boxes):
+            for start in range(0, len(boxes), size := self._most_boxes):
                 if start:
                     yield
                 index, unsettled = unsettled[:size], unsettled[size:]
@@ -134,7 +138,7 @@ class TreeVerifier:
                 own = (
                     boxes.take(np.arange(start, start + len(index))) if size < len(boxes) else boxes
                 )
-                waiting.append(Frontier(index[box], numbers, box, own, are_roots=True))
+                waiting.append(Frontier(index[box], numbers, box, own))
                 while waiting:
                     yield
                     waiting[-1:] = yield from self._searching(rows, waiting[-1], changes)
@@ -177,22 +181,20 @@ class TreeVerifier:
             frontier = frontier.only(is_open)
         if not len(frontier):
             return []
-        if (walked := self._walked(frontier, rows.decision[frontier.row], changes)) is None:
+        if (walked := self._walked(rows, frontier, changes)) is None:
             return frontier.halves()
         nodes = walked.only(walked.goals.is_open(walked.bounds))
-        if nodes is not None and frontier.are_roots and self._tries_corners:
+        if nodes is not None and frontier.start is None and self._tries_corners:
             nodes = self._past_the_corners(rows, nodes)
         if nodes is None:
             return []
 
         yield
-        frontier, (problems, bounds) = (
-            nodes.frontier,
-            nodes.goals.guided(nodes.problems, nodes.bounds),
-        )
+        frontier, goals = nodes.frontier, nodes.goals
+        problems, bounds = goals.guided(nodes.problems, nodes.bounds)
         budget = rows.around.budget(frontier.row, frontier.boxes)
-        found = Tightening(self._layout, problems, nodes.goals, frontier.boxes, budget, bounds)
-        yield from found.sweeping()
+        found = Tightening(self._layout, problems, goals, frontier.boxes, budget)
+        yield from found.sweeping(bounds, frontier.start)
         if not np.count_nonzero(found.is_open):
             return []
         # A node that cannot be divided is tried, and all its points get that one answer.
@@ -209,28 +211,33 @@ class TreeVerifier:
             return []
 
         yield
-        boxes = self._walker.halves(*found.branching(kept, rows.around.tied))
+        boxes, split, start = found.branching(kept, rows.around.tied)
+        boxes = self._walker.halves(boxes, split)
         row, change = frontier.row[kept].repeat(2), frontier.change[kept].repeat(2)
-        halves = Frontier(row, change, np.arange(len(row)), boxes)
-        halves = halves.only(boxes.nonempty().all(axis=0))
+        halves = Frontier(row, change, np.arange(len(row)), boxes, start)
+        halves = halves.only(np.asarray(boxes.nonempty().all(axis=0)))
         if not len(halves):
             return []
         boxes, meets = rows.around.narrowed(halves.row, halves.boxes)
         return [replace(halves, boxes=boxes).only(np.broadcast_to(meets, len(halves)))]
 
-    def _walked(
-        self, frontier: Frontier, decision: Array, changes: Specification
-    ) -> Bounded | None:
+    def _walked(self, rows: _Rows, frontier: Frontier, changes: Specification) -> Bounded | None:
         """Walk the nodes' boxes. None if they are too many to take together."""
-        if len(frontier.boxes) > self._walker.most_boxes:
+        if len(frontier.boxes) > self._most_boxes:
             return None
-        goals = self._objectives.goals(changes, frontier.change, decision)
-        most = _MOST_OPEN_SPLITS // len(goals.higher) if len(frontier) > 1 else math.inf
-        if (walk := self._walker.walk(frontier.boxes, most)) is None:
+        goals = self._objectives.goals(changes, frontier.change, rows.decision[frontier.row])
+        most = math.inf
+        if len(frontier) > 1:
+            if goals.higher.size * self._layout.trees > _MOST_VALUES:
+                return None
+            categories = int(np.bitwise_count(frontier.boxes.bits).sum(axis=2).max())
+            most = _MOST_OPEN_SPLITS // (len(goals.higher) * (1 + categories // _FEW_CATEGORIES))
+        limit = rows.around.limit(frontier.row_of_box, frontier.boxes) if self._is_sparse else None
+        if (walk := self._walker.walk(frontier.boxes, most, limit)) is None:
             return None
         if (problems := self._objectives.problems(walk, frontier.box, goals, most)) is None:
             return None
-        if not frontier.are_roots:  # Nearly all roots are settled without it.
+        if frontier.start is not None:  # Nearly all roots are settled without it.
             goals = self._objectives.within(walk, frontier.box, goals)
         return Bounded(frontier, goals, problems, problems.best_leaves())
 
@@ -242,7 +249,7 @@ class TreeVerifier:
         return nodes.only(rows.is_open[nodes.frontier.row])
 
     def _try(self, rows: _Rows, row: Array, guess: Boxes) -> Array:
-        """Run the model at a point of each `guess`. Returns where that is an allowed point in it."""
+        """Run the model at a point of each `guess`. Returns where it is allowed, and inside."""
         y, is_allowed, is_inside = rows.around.points(row, guess)
         if np.count_nonzero(is_allowed) < len(row):
             row, y = row[is_allowed], y[:, is_allowed]

@@ -1,6 +1,7 @@
 """Sweeping some nodes' relaxations for as long as that helps, and where to split what is left."""
 
-import os
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -10,101 +11,109 @@ from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.choices import Budget
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.objectives import Goals, Problems
-from guard.verification.trees.relaxation import Relaxation, free_splits
+from guard.verification.trees.relaxation import Estimate, Relaxation
 
-_MOST_SWEEPS = int(os.environ.get("MS", 30))
-_SWEEPS_IN_A_LAP = int(os.environ.get("LAP", 4))
-_LEAST_PROGRESS = float(
-    os.environ.get("LP", 0.2)
-)  # In a lap, of the difference between the bound and what is attained.
+_SWEEPS_AT_A_ROOT, _SWEEPS_OF_A_CHILD = 20, 8  # At most.
+# Every few sweeps, the bound must have come this much nearer to what is attained.
+_FEW_SWEEPS, _LEAST_PROGRESS = 4, 0.2
 _FEW_SPLITS = 2000  # Dropping the finished nodes among so few costs more than it saves.
-STATS = {"sweeps": 0, "nodes": 0, "c": 0, "h": 0}
+_TIE_BREAK = 1e-3
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """The multipliers that some nodes ended with, for their children to begin with."""
+
+    keys: Array  # [splits], sorted: the number of the search's node, above that of the forest's.
+    multipliers: Array  # [objectives, splits]
+    parent: Array  # [children]
+
+    def only(self, children: Array | slice) -> Self:
+        return replace(self, parent=self.parent[children])
+
+    def of(self, relaxation: Relaxation) -> Array:
+        """For the children's relaxation. Any others would do as well for soundness."""
+        own = slice(len(relaxation.free) // len(self.multipliers))
+        keys = self.parent[relaxation.owner[own]] << 32 | relaxation.node[relaxation.free[own]]
+        return np.ravel(self.multipliers.take(self.keys.searchsorted(keys), 1, mode="clip"))
 
 
 class Tightening:
-    """Each node has a box of its own. When one stops depends on no other."""
+    """Each node has a box of its own. When one stops, and what it finds, depends on no other."""
 
     def __init__(
-        self,
-        layout: Layout,
-        problems: Problems,
-        goals: Goals,
-        boxes: Boxes,
-        budget: Budget | None,
-        bounds: Array,
+        self, layout: Layout, problems: Problems, goals: Goals, boxes: Boxes, budget: Budget | None
     ) -> None:
         self._layout, self._problems, self._goals = layout, problems, goals
-        self._boxes, self._budget, self._bounds = boxes, budget, bounds
+        self._boxes, self._budget = boxes, budget
         self._multipliers = np.zeros(problems.value.shape, np.int64)
+        # [nodes]: the bound does not rule it out, and its `guess` is worth a run of the model.
         self.is_open, self.may_flip = np.zeros((2, len(boxes)), bool)
         self.guess = boxes  # For each open node, a part of its box in which every tree is settled.
 
-    def sweeping(self) -> Work[None]:
-        problems, goals, count = self._problems, self._goals, len(self._bounds)
-        nodes, places = problems.box, np.arange(len(problems.owner))
-        relaxation = Relaxation(self._layout, problems, self._boxes, self._budget)
-        multipliers = move = np.zeros(len(relaxation.free), np.int64)
-        bounds = before = self._bounds
+    def sweeping(self, bounds: Array, start: WarmStart | None) -> Work[None]:
+        """Lower the `bounds` [objectives, nodes], and fill in what is known of each node."""
+        problems, goals, count = self._problems, self._goals, len(bounds)
+        places = np.arange(len(problems.owner))  # Of its splits, among those of all nodes.
+        relaxation = self._relaxation(problems)
+        move = np.zeros(len(relaxation.free), np.int64)
+        multipliers = move if start is None else start.of(relaxation)
+        estimate, before = relaxation.estimate(multipliers), bounds
         is_live: Array | bool = True
-        STATS["nodes"] += len(nodes)
-        estimate = relaxation.estimate(multipliers)
-        for sweep in range(_MOST_SWEEPS + 1):
-            STATS["sweeps"] += len(nodes) if is_live is True else is_live.sum()
+        last = _SWEEPS_AT_A_ROOT if start is None else _SWEEPS_OF_A_CHILD
+        for sweep in range(last + 1):
             bounds = np.minimum(bounds, estimate.bound.reshape(count, -1))
             if not np.count_nonzero(is_open := goals.is_open(bounds)):
                 return
+            # No multipliers can rule out what is attained.
             attained = relaxation.attained(estimate).reshape(count, -1)
-            # What is attained cannot be ruled out by any multipliers.
             is_live = is_live & is_open & ~goals.is_open(attained, with_allowance=False)
             if np.count_nonzero(is_live):
                 apart = np.add.reduce(bounds - attained)
-                is_live &= (apart > problems.sizes) & (sweep < _MOST_SWEEPS)
-                if sweep % _SWEEPS_IN_A_LAP == 0:
-                    if sweep > _SWEEPS_IN_A_LAP:
-                        is_live &= np.add.reduce(before - bounds) > _LEAST_PROGRESS * apart
-                    before = bounds
+                is_live &= (apart > problems.sizes) & (sweep < last)
+                if sweep % _FEW_SWEEPS == 0:
+                    progress, before = np.add.reduce(before - bounds), bounds
+                    is_live &= (progress > _LEAST_PROGRESS * apart) | (sweep <= _FEW_SWEEPS)
+
             live = np.count_nonzero(is_live)
-            if not live or (len(places) > _FEW_SPLITS and 2 * live <= len(nodes)):
-                self.is_open[nodes] = is_open = is_open & ~is_live
-                is_worth = goals.objectives.is_mixed | (attained[0] >= -goals.allowance[0])
-                self.may_flip[nodes] = is_open & is_worth
-                free = free_splits(problems)
+            if not live or (len(places) > _FEW_SPLITS and 2 * live <= len(is_live)):
+                free = relaxation.free[: len(multipliers) // count]
                 self._multipliers[:, places[free]] = multipliers.reshape(count, -1)
-                guess = relaxation.choices.chosen(estimate.choice, self._boxes)
-                guess = guess.take(np.arange(len(nodes))) if count > 1 else guess
-                self.guess = self.guess.with_some(nodes, guess)
+                self._conclude(relaxation, estimate, problems.box, is_open & ~is_live, attained[0])
                 if not live:
                     return
-                some = np.tile(is_live[problems.owner[free]], count)
+                some = np.tile(is_live, count)[relaxation.owner]
                 multipliers, move = multipliers[some], move[some]
                 (problems, some), goals = problems.only(is_live), goals.only(is_live)
-                nodes, places = nodes[is_live], places[some]
-                bounds, before, is_live = bounds[:, is_live], before[:, is_live], True
-                relaxation = Relaxation(self._layout, problems, self._boxes, self._budget)
+                places, bounds, before = places[some], bounds[:, is_live], before[:, is_live]
+                relaxation, is_live = self._relaxation(problems), True
                 estimate = relaxation.estimate(multipliers)
+
             yield
-            step = relaxation.step(multipliers, estimate, is_first=not sweep)
+            step = relaxation.step(multipliers, estimate, is_first=not sweep and start is None)
             move = step + move // 2 if sweep > 1 else step
-            if live < len(nodes):
+            if live < len(problems.box):
                 move *= np.tile(is_live, count)[relaxation.owner]
             multipliers = multipliers + move
             estimate = relaxation.estimate(multipliers)
 
-    def branching(self, kept: Array, tied: Array | None) -> tuple[Boxes, Array]:
-        """For each `kept` node: its box without what the guide rules out, and a split in it.
+    def branching(self, kept: Array, tied: Array | None) -> tuple[Boxes, Array, WarmStart]:
+        """For each `kept` node: its box without the cells that its bound rules out, a split in it,
+        and a start for the two children.
 
-        That is the split on whose feature the trees disagree most. The bound takes the `tied`
+        The split is on the feature over which the trees disagree most. The bound takes the `tied`
         features as independent, so those go first where the guess should have flipped the row.
         """
         problems, places = self._problems.only(kept)
-        relaxation = Relaxation(self._layout, problems.guide(), self._boxes, self._budget)
+        relaxation = self._relaxation(problems.guide())
         multipliers, choices = self._multipliers[0, places[relaxation.free]], relaxation.choices
         estimate = relaxation.estimate(multipliers)
         slack = estimate.bound + self._goals.allowance[0, kept]
-        slack = np.full(len(slack), np.inf) if self._goals.objectives.is_mixed else slack
+        if self._goals.objectives.is_mixed:  # A guide alone rules nothing out.
+            slack = np.full(len(slack), np.inf)
         boxes, stays_open = choices.near_best(estimate.choice, slack, self._boxes)
 
-        own = relaxation.regrets(multipliers, estimate) + 1e-3 * np.abs(problems.value[0]) + 1
+        own = relaxation.regrets(multipliers, estimate) + _TIE_BREAK * np.abs(problems.gains) + 1
         weight = np.bincount(choices.group, own)[choices.group] + own
         weight += choices.regrets(estimate.choice)
         rank = 2 * stays_open
@@ -112,4 +121,28 @@ class Tightening:
             is_tied = tied[self._layout.forest.feature[relaxation.node]]
             rank += is_tied & self.may_flip[kept][problems.owner]
         best = np.lexsort((weight, rank, problems.owner))[problems.sizes.cumsum() - 1]
-        return boxes, relaxation.node[best]
+
+        keys = problems.owner << 32 | relaxation.node
+        order, parent = keys.argsort(), np.arange(len(best)).repeat(2)
+        start = WarmStart(keys[order], self._multipliers[:, places[order]], parent)
+        return boxes, relaxation.node[best], start
+
+    def _relaxation(self, problems: Problems) -> Relaxation:
+        return Relaxation(self._layout, problems, self._boxes, self._budget)
+
+    def _conclude(
+        self,
+        relaxation: Relaxation,
+        estimate: Estimate,
+        nodes: Array,
+        is_open: Array,
+        attained: Array,
+    ) -> None:
+        """Take an estimate as the last word on its `nodes`. `attained` is of their guides."""
+        goals = self._goals
+        self.is_open[nodes] = is_open
+        is_worth = goals.objectives.is_mixed | (attained >= -goals.allowance[0, nodes])
+        self.may_flip[nodes] = is_open & is_worth
+        guess = relaxation.choices.chosen(estimate.choice, self._boxes)
+        guess = guess.take(np.arange(len(nodes))) if len(guess) > len(nodes) else guess
+        self.guess = self.guess.with_some(nodes, guess)

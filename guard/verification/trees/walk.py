@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from guard.tensors import Array
-from guard.verification.trees.boxes import Boxes
+from guard.verification.trees.boxes import WORD_BITS, Boxes
 from guard.verification.trees.layout import Layout
 from guard.verification.trees.runs import is_first_of_run
 from guard.verification.trees.ways import Ways
@@ -30,6 +31,22 @@ class Walk:
     is_first: Array  # In its tree.
 
 
+@dataclass(frozen=True)
+class ChangeLimit:
+    """At most so many features may leave a row's own cells. No leaf that needs more is reached."""
+
+    most: int
+    own: Boxes  # For each box.
+    is_forced: Array  # [features, boxes]: the changes that count, and that the box needs anyway.
+    is_counted: Array  # [features]
+
+    @cached_property
+    def bit(self) -> Array:
+        """Uint64 [features]. Features that share one are counted once, which only keeps more."""
+        places = np.arange(len(self.is_counted), dtype=np.uint64) % np.uint64(WORD_BITS)
+        return np.asarray(self.is_counted.astype(np.uint64) << places)
+
+
 class Walker:
     """Takes all paths of all boxes a level down at a time, and so keeps them in order."""
 
@@ -44,26 +61,37 @@ class Walker:
         self._children = np.empty((len(code), 2), np.int64)
         self._children[place] = code[forest.left[:, None] + [0, 1] * is_split[:, None]]
 
-    def walk(self, boxes: Boxes, most_open: float = math.inf) -> Walk | None:
+    def walk(
+        self, boxes: Boxes, most_open: float = math.inf, limit: ChangeLimit | None = None
+    ) -> Walk | None:
         """None as soon as the boxes leave more than `most_open` splits open. None may be empty."""
         table, trees = self._ways.by_box(boxes), self._layout.trees
         ways, code, offset = table.ravel(), self._roots, None
         if len(table) > 1:
             code = np.tile(code, len(table))
             offset = np.arange(0, table.size, table.shape[1]).repeat(trees)
-        most, ended = len(code) + most_open, []
+        most, ended, changed = len(code) + most_open, [], None
+        if limit is not None:
+            own_ways, bit = self._ways.by_box(limit.own).ravel(), limit.bit[self._ways.feature]
+            changed = np.bitwise_or.reduce(limit.bit[:, None] * limit.is_forced).repeat(trees)
         for level in range(len(self._layout.levels)):
             test = code & _LOWER_HALF
             if level > _SHALLOW and 2 * np.count_nonzero(is_live := test >= trees) < len(code):
                 live = is_live.nonzero()[0]
                 ended.append(_keys(code, offset)[~is_live])
                 code, test, most = code[live], test[live], most - len(ended[-1])
-                offset = None if offset is None else offset[live]
+                offset, changed = (None if a is None else a[live] for a in (offset, changed))
                 if not len(live):
                     break
             if offset is not None:
                 test += offset
             taken = ways.take(test).view(bool).nonzero()[0]
+            if limit is not None and changed is not None:
+                is_own = own_ways.take(test).view(bool).take(taken)
+                changed = changed.take(path := taken >> _ONE)
+                changed |= bit.take(code.take(path) & _LOWER_HALF) * ~is_own
+                fits = (np.bitwise_count(changed) <= limit.most).nonzero()[0]
+                taken, changed = taken.take(fits), changed.take(fits)
             if len(taken) > most:
                 return None
             code = self._children.take(code >> _HALF, 0).take(taken)

@@ -40,9 +40,11 @@ class Ways:
         self._set_feature, self._left_bits = distinct[:, 0].astype(np.intp), distinct[:, 1:]
         self.test[sets] = self._firsts[-1] + number.ravel()
         self.tests = int(self._firsts[-1]) + len(distinct)
+        self.feature = np.zeros(self.tests, np.intp)  # Of each test that a split has.
+        self.feature[self.test[splits]] = forest.feature[splits]
 
     def by_box(self, boxes: Boxes) -> Array:
-        """Uint16 [boxes, tests]. As two booleans, each says whether the box goes left, and right."""
+        """Uint16 [boxes, tests]. Each is two booleans: the box goes left, and it goes right."""
         edges = self._edges.repeat(len(boxes), 0)
         edges.T[2::3], edges.T[3::3] = self._open_cuts(boxes)
         sizes = (edges[:, 1:] - edges[:, :-1]).ravel()
@@ -70,7 +72,7 @@ class Ways:
         return ways
 
     def _open_cuts(self, boxes: Boxes) -> tuple[Array, Array]:
-        """[runs, boxes]: the first test at which a box goes left, and at which it goes only left."""
+        """[runs, boxes]: the first test at which a box goes left, and only left."""
         low, high = boxes.low.take(self._feature, 0), boxes.high.take(self._feature, 0)
         if self._has_gaps:  # A missing value lies past the end of the side that it goes to.
             has_gap = boxes.bits[self._feature, :, 0] & GAP_BIT != 0
