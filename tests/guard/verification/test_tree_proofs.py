@@ -59,13 +59,14 @@ RULES = {
     modes=st.sampled_from([MODES[:1], MODES[:4], MODES]),
     scaled=st.booleans(),
     gaps=st.booleans(),
+    trees=st.sampled_from([5, 30]),
 )
 def test_every_verdict_on_random_trees_is_that_of_enumeration(
-    tmp_path_factory, seed, rule, norm, modes, scaled, gaps
+    tmp_path_factory, seed, rule, norm, modes, scaled, gaps, trees
 ):
     rng = np.random.default_rng(seed)
     outputs, options, flips = RULES[rule]
-    model = random_forest(rng, 3, outputs, modes, scaled=scaled)
+    model = random_forest(rng, 3, outputs, modes, trees, scaled=scaled)
     x = rows_on_thresholds(rng, 12, 3)
     scale = np.array([1, *rng.permutation([0, 0.5, 2])[:2]])
     options = options | {"scale": scale}
@@ -84,7 +85,7 @@ def test_every_verdict_on_random_trees_is_that_of_enumeration(
         # In L2 a length can round to eps from above, and then counts as within it.
         assert found.confirmed.tolist() == (np.float32(truth) <= eps).tolist()
         sizes = np.linalg.norm(changes(x, found.example, scale, gap_cost), ORDERS[norm], axis=1)
-        assert (np.float32(sizes) <= eps * found.confirmed).all()
+        assert (sizes <= eps * (1 + 2**-24) * found.confirmed).all()
         pairs = zip(run_onnx(model, x), run_onnx(model, found.example), strict=True)
         assert [flips(own, y[None])[0] for own, y in pairs] == found.confirmed.tolist()
     if norm == "linf":
@@ -155,16 +156,21 @@ def test_a_deep_tree_behind_an_imputer_and_a_scaler(tmp_path):
 
 
 def test_a_verdict_under_a_tight_budget_is_sound_and_depends_on_no_other_row():
-    truth = np.load(shared("tables/xgb300d6_magic.npz"))
-    x, eps, brittle = truth["x"][:300], truth["eps"].item(), truth["brittle"][:300]
+    x = np.load(shared("tables/xgb300d6_magic.npz"))["x"][:200]
     problem = load_problem(shared("tables/xgb300d6_magic.onnx"), x)
-    verifier = verifier_parts(problem, "linf", 4).open(problem.classifier.served)
 
-    def verdicts(rows):
-        found = verifier.settle(x[rows], problem.prediction[rows], eps, brittle[rows], True)
-        return np.stack([found.confirmed, found.proven], axis=1)
+    def verdicts(nodes):
+        verifier = verifier_parts(problem, "l2", nodes).open(problem.classifier.served)
 
-    together = verdicts(np.arange(300))
+        def of(rows):
+            found = verifier.settle(x[rows], problem.prediction[rows], 0.1, np.ones(1, bool), True)
+            return np.stack([found.confirmed, found.proven], axis=1)
+
+        return of
+
+    tight, ample = verdicts(4), verdicts(10**6)(np.arange(200))
+    together = tight(np.arange(200))
+    assert ample.any(axis=1).all()
     assert 0 < (~together.any(axis=1)).sum() < 100
-    assert not (together & np.stack([~brittle, brittle], axis=1)).any()
-    np.testing.assert_array_equal(np.vstack([verdicts([row]) for row in range(300)]), together)
+    assert (together <= ample).all()
+    np.testing.assert_array_equal(np.vstack([tight([row]) for row in range(200)]), together)

@@ -1,0 +1,106 @@
+"""Calibrating a tree model at one eps, against the whole margins of a full calibration."""
+
+import json
+
+import numpy as np
+import pytest
+
+import calibration
+from guard import Guard, GuardError
+from support.forests import random_forest
+from support.graphs import save
+
+pytestmark = pytest.mark.slow
+
+EPS = 0.02
+X = np.float32(np.random.default_rng(1).uniform(1, 2, (700, 6)))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    forest = random_forest(np.random.default_rng(3), features=6, outputs=3, trees=20, depth=3)
+    return save(forest, tmp_path_factory.mktemp("forest"))
+
+
+@pytest.fixture(scope="module")
+def whole(model, tmp_path_factory):
+    return calibration.calibrate(model, X, eps=EPS, out=tmp_path_factory.mktemp("whole") / "b")
+
+
+@pytest.fixture(scope="module")
+def margin(whole):
+    return np.load(whole.path / "margins.npz")["margin"]
+
+
+@pytest.fixture(scope="module")
+def at_eps(model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("at_eps") / "b"
+    return calibration.calibrate(model, X, eps=EPS, only_eps=True, out=out)
+
+
+def test_it_flags_the_brittle_rows_at_any_eps(at_eps, margin):
+    assert 100 < (margin <= EPS).sum() < 600
+    assert at_eps.report.brittle_ratio == (margin <= EPS).mean()
+    guard = Guard.load(at_eps.path)
+    for eps in (EPS, 3 * EPS):
+        verdicts = guard.predict(X, eps=eps)
+        np.testing.assert_array_equal(verdicts.brittle, margin <= eps)
+        np.testing.assert_array_equal(verdicts.margin <= np.float32(eps), margin <= eps)
+
+
+def test_its_margin_file_holds_true_bounds(at_eps, margin):
+    file = np.load(at_eps.path / "margins.npz")
+    assert ((file["lower_bound"] <= margin) & (margin <= file["upper_bound"])).all()
+    np.testing.assert_array_equal(file["estimate"] <= np.float32(EPS), margin <= EPS)
+
+
+def test_its_report_gives_no_figure_that_needs_margins(at_eps, whole):
+    report = json.loads((at_eps.path / "report.json").read_text())
+    assert (report["has_margins"], report["median_margin"], report["unbroken_rows"]) == (
+        False,
+        None,
+        0,
+    )
+    taus = {name: each["kendall_tau"] for name, each in report["scorers"].items()}
+    assert taus == {"logit": None, "verified": None}
+    assert report["curves"]["robust_against_eps"]["x"] == []
+    assert len(report["examples"]) == 6
+    for page, result in (("without", at_eps), ("with", whole)):
+        text = (result.path / "report.html").read_text()
+        assert ("The median margin is" in text) == ("How robust is" in text) == (page == "with")
+
+
+def test_a_gate_on_tau_is_refused(model):
+    with pytest.raises(GuardError, match=r"--min-tau needs .* leave out --only-eps"):
+        calibration.calibrate(model, X, eps=EPS, only_eps=True, gates={"min_tau": 0.1})
+
+
+@pytest.mark.parametrize("share", [0.05, 0.6])
+def test_flag_share_chooses_the_eps_that_whole_margins_give(model, margin, share):
+    report = calibration.calibrate(model, X, flag_share=share, only_eps=True).report
+    assert report.eps == np.sort(margin)[int(share * len(X)) - 1]
+    assert report.flagged_ratio == int(share * len(X)) / len(X)
+
+
+def test_an_estimated_flag_keeps_its_promise_and_serves_no_other_eps(model, margin, tmp_path):
+    calibration.calibrate(model, X, eps=EPS, only_eps=True, scorer="logit", out=tmp_path / "b")
+    guard = Guard.load(tmp_path / "b")
+    assert 0.95 <= guard.predict(X).brittle[margin <= EPS].mean() < 1
+    with pytest.raises(GuardError, match="--only-eps"):
+        guard.predict(X, eps=2 * EPS)
+
+
+def test_compare_judges_both_bundles_at_eps(at_eps, whole, margin):
+    found = calibration.compare(whole.path, at_eps.path, X, only_eps=True)
+    assert found.brittle.old_ratio == found.brittle.new_ratio == (margin <= EPS).mean()
+    assert found.new.median_margin is None
+
+
+def test_a_proven_flag_fits_no_scorer_on_more_than_logits(model, monkeypatch):
+    def refuse(*_):
+        raise AssertionError("a head was to read the row")
+
+    monkeypatch.setattr("calibration.scorers.inputs.input_as_features", refuse)
+    assert calibration.calibrate(model, X, eps=EPS).report.scorer == "verified"
+    with pytest.raises(AssertionError, match="a head"):
+        calibration.calibrate(model, X, eps=EPS, scorer="pseudo")
