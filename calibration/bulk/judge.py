@@ -13,6 +13,7 @@ from calibration.data.reading import text_array
 from calibration.data.stream import Rows
 from calibration.data.tables import class_column
 from calibration.memory import stop_if_out_of_memory
+from guard.backends.heap import reuse_blocks_up_to
 from guard.backends.onnx_runtime import runtime_errors
 from guard.bundle.framing import Framing
 from guard.detection.coverage import Coverage, Reason, Unanswerable
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 SCORES = "scores"
 # By each `Reason`'s code. A reply does not say why a server doubts a row that looks covered.
 _REASONS = text_array(["", *(reason.label for reason in Reason), "unstated"])
+_BLOCK_BYTES = 16 << 20  # Each chunk needs the same arrays as the last.
 _MOSTLY = 0.9  # Of the rows: the share that may be damaged images, or that the model may fail on.
 
 
@@ -67,6 +69,7 @@ class Judge:
         outputs: Sequence[str],
         with_scores: bool,
     ) -> None:
+        reuse_blocks_up_to(_BLOCK_BYTES)
         self._with_scores = with_scores
         self._model, self._eps, self._outputs = model, eps, outputs
         self._offer, self._class_names = model._offer, model._class_names

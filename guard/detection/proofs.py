@@ -52,7 +52,7 @@ class Proofs:
     def __init__(self, bundle: Bundle, model: OnnxGraph, device: str = "cpu") -> None:
         self._manifest = bundle.manifest
         self._verification = bundle.manifest.verification or _OLD_BUNDLE
-        self._device = device
+        self._device, self._threads = device, model.threads
         self._files = {n: bundle.deferred(n) for n in (PROOF, BACKWARD) if n in bundle.files}
         self._logits = partial(_logits, model, bundle.manifest.model.logits_tensor)
         self.set_the_flag = bundle.manifest.scorer == VERIFIED
@@ -96,7 +96,7 @@ class Proofs:
     def explaining(self, batch: Array, verdicts: Verdicts, rule: Rule) -> Work[list[list[Change]]]:
         """The changes that flip each row of a table. A row that is not confirmed has none."""
         verdicts = yield from self._with_examples(batch, verdicts, rule, ())
-        return (yield from self._explaining(batch, verdicts))[1]
+        return (yield from self._explaining(batch, verdicts, with_values=True))[1]
 
     def _answering(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
@@ -106,8 +106,9 @@ class Proofs:
         verdicts = yield from self._with_examples(batch, verdicts, rule, outputs)
         example, told = verdicts.example, dict[str, Any]()
         if wanted := [_IN_WORDS[name] for name in IN_WORDS if name in outputs]:
-            example, changes = yield from self._explaining(batch, verdicts)
-            told = {field: np.array([*map(join, changes)], object) for field, join in wanted}
+            example, changes = yield from self._explaining(batch, verdicts, EXPLANATION in outputs)
+            for field, join in wanted:
+                told[field] = np.array([join(each) if each else "" for each in changes], object)
         return replace(verdicts, example=example if EXAMPLE in outputs else None, **told)
 
     def _with_examples(
@@ -120,7 +121,7 @@ class Proofs:
         return replace(verdicts, example=example)
 
     def _explaining(
-        self, batch: Array, verdicts: Verdicts
+        self, batch: Array, verdicts: Verdicts, with_values: bool
     ) -> Work[tuple[Array, list[list[Change]]]]:
         """The examples of `verdicts` with only the changes that they need, and those changes."""
         example, explainer = np.array(verdicts.example), self._explainer
@@ -128,10 +129,11 @@ class Proofs:
         if len(rows := np.flatnonzero(np.array(verdicts.confirmed))):
             decision = verdicts.prediction[rows]
             example[rows] = yield from explainer.pruning(batch[rows], example[rows], decision)
+        told = explainer.changes if with_values else explainer.changed_columns
         for start in range(0, len(rows), _ROWS_IN_A_STEP):
             yield
             some = rows[start : start + _ROWS_IN_A_STEP]
-            for row, own in zip(some, explainer.changes(batch[some], example[some]), strict=True):
+            for row, own in zip(some, told(batch[some], example[some]), strict=True):
                 changes[row] = own
         return example, changes
 
@@ -172,7 +174,7 @@ class Proofs:
         files = {name: read() for name, read in self._files.items()}
         model = (manifest.model, manifest.preprocessing, manifest.norm)
         parts = VerifierParts(*model, self._verification, files.get(PROOF), files.get(BACKWARD))
-        return parts.open(self._logits, self._device)
+        return parts.open(self._logits, self._device, self._threads)
 
 
 def _refusal(manifest: Manifest, output: str) -> str | None:

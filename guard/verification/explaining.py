@@ -7,6 +7,8 @@ back until no single one can be. A one-hot group is one change, and a derived co
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
@@ -124,6 +126,16 @@ class Explainer:
             x = np.where(is_number, self._shortest(x, batch), x)
             y = np.where(is_kept, x, np.where(is_number, self._shortest(far + origin, example), y))
         return in_words(tolerances, x, y)
+
+    def changed_columns(self, batch: Array, example: Array) -> list[list[Change]]:
+        """As `changes`, but without the values, which take most of the time."""
+        tolerances = self._tolerances
+        changed = tolerances.changed(tolerances.rows(batch), tolerances.rows(example))
+        return [list(compress(self._bare_changes, row)) for row in changed.tolist()]
+
+    @cached_property
+    def _bare_changes(self) -> list[Change]:
+        return [Change(name, "", "") for name in self._tolerances.names]
 
     def _pruning(self, batch: Array, example: Array, decision: Array) -> Work[None]:
         """In place. A round tries each change alone, then the most of those that can go at once."""

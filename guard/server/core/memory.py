@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from guard.backends.heap import trim_heap
+from guard.backends.heap import reuse_blocks_up_to, trim_heap
 from guard.errors import GuardError, OverloadedError, TooLargeError
 
 # A request's bytes are held this many times at the worst: by the transport, as a message, as a
@@ -23,8 +22,6 @@ _SMALL_SHARE = 0.1
 _SMALL = COPIES << 20
 _MAX_WAITING = 1024
 _SETTLE_SECONDS = 1.0
-_M_MMAP_THRESHOLD = -3  # From glibc's malloc.h.
-_M_TRIM_THRESHOLD = -1
 _OWN_MAPPING_BYTES = 4 << 20
 
 
@@ -63,11 +60,8 @@ class Memory:
         self._own = 0
         self._unclaimed = 0  # Such as the arena of a busy model, which has no size beforehand.
         self._waiting: list[asyncio.Future[None]] = []
-        libc = ctypes.CDLL(None) if limit is not None and sys.platform == "linux" else None
-        # Left to itself, glibc learns to keep large blocks that were freed.
-        if libc is not None and hasattr(libc, "mallopt"):
-            libc.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2 * _OWN_MAPPING_BYTES)
+        if limit is not None:
+            reuse_blocks_up_to(_OWN_MAPPING_BYTES)
 
     def settle(self) -> None:
         """Count what is resident and no request's: as the server's own, if it is idle."""
