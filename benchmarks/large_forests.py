@@ -16,9 +16,9 @@ OTHER_ROWS = 4_000
 
 
 def xgboost_1500(folder: Path, seed: int = 0) -> tuple[Path, pd.DataFrame]:
-    """1,500 trees of depth 7, on 120 standardised features."""
-    frame, y = _table(120, classes=2, seed=seed)
-    settings = {"objective": "binary:logistic", "max_depth": 7, "eta": 0.03, "seed": seed}
+    """1,500 trees of depth 7, on 120 standardised features. Noisy labels keep all trees busy."""
+    frame, y = _table(120, classes=2, seed=seed, noise=0.2)
+    settings = {"objective": "binary:logistic", "max_depth": 7, "eta": 0.1, "seed": seed}
     settings |= {"subsample": 0.8, "colsample_bytree": 0.5}
     fitting = xgboost.DMatrix(frame[:FITTING_ROWS], y[:FITTING_ROWS])
     xgboost.train(settings, fitting, 1500).save_model(path := folder / "xgboost_1500.ubj")
@@ -53,7 +53,9 @@ def _lightgbm(
     return path, frame[FITTING_ROWS:]
 
 
-def _table(features: int, classes: int, seed: int) -> tuple[pd.DataFrame, Array]:
+def _table(
+    features: int, classes: int, seed: int, noise: float = 0.05
+) -> tuple[pd.DataFrame, Array]:
     x, y = make_classification(
         FITTING_ROWS + OTHER_ROWS,
         features,
@@ -61,7 +63,7 @@ def _table(features: int, classes: int, seed: int) -> tuple[pd.DataFrame, Array]
         n_redundant=features // 6,
         n_classes=classes,
         n_clusters_per_class=8 // classes + 1,
-        flip_y=0.05,
+        flip_y=noise,
         random_state=seed,
     )
     x = ((x - x.mean(axis=0)) / x.std(axis=0)).astype(np.float32)

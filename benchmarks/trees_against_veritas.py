@@ -2,8 +2,7 @@
 
 Usage: python benchmarks/trees_against_veritas.py [SHARED]
 
-Veritas (Devos et al., arXiv 2010.13880) stops at its first example, with its default search and
-with the settings of its own robustness search. The faster counts. Exits 1 if a target is missed.
+The faster of Veritas's two searches counts. Exits 1 if a target is missed.
 """
 
 import itertools
@@ -18,7 +17,6 @@ from typing import Any
 
 import grpc
 import numpy as np
-import veritas
 
 import calibration
 from calibration.inputs.problem import load_problem
@@ -31,6 +29,7 @@ from guard.protocol.messages import MODEL_INFER
 from guard.protocol.values import InferRequest, Tensor
 from guard.tensors import Array
 from guard.verification.trees.forest import Forest
+from on_veritas import SEARCHES, by_veritas, for_veritas
 from rig import shared, timed
 from servers.launch import Running, launched, request_for
 from transports import Send
@@ -41,47 +40,6 @@ SERVER_TURNS = 7
 LEAST_SPEED_UP = 3
 MOST_SERVER_CPU = 3
 MOST_MEMORY_GROWTH = 1.5
-SEARCHES: list[dict[str, float]] = [{}, {"focal_eps": 0.2, "max_focal_size": 1000}]
-
-
-def for_veritas(forest: Forest) -> Any:
-    """The same trees, whose sum is the log-odds of class 1. A split there is `x < value`."""
-    trees = veritas.AddTree(1, veritas.AddTreeType.REGR)
-    odds = dict(zip(forest.leaves.tolist(), np.diff(forest.logits).ravel().tolist(), strict=True))
-
-    def grow(tree: Any, place: int, node: int) -> None:
-        if node in odds:
-            tree.set_leaf_value(place, 0, odds[node])
-            return
-        feature = int(forest.columns[forest.feature[node]])
-        tree.split(place, feature, float(forest.start[forest.cut[node] + 1]))
-        grow(tree, tree.left(place), int(forest.left[node]))
-        grow(tree, tree.right(place), int(forest.left[node]) + 1)
-
-    trees.set_base_score(0, odds[0])
-    for root in range(1, forest.tree.max() + 1):
-        tree = trees.add_tree()
-        grow(tree, tree.root(), root)
-    return trees
-
-
-def by_veritas(
-    trees: Any, x: Array, decision: Array, eps: float, search: dict[str, float]
-) -> Array:
-    against = (trees, trees.negate_leaf_values())
-    brittle = []
-    for row, own in zip(x.tolist(), decision.tolist(), strict=True):
-        config = veritas.Config(veritas.HeuristicType.MAX_OUTPUT)
-        config.ignore_state_when_worse_than = 0.0
-        config.stop_when_num_solutions_exceeds = 1
-        for name, value in search.items():
-            setattr(config, name, value)
-        box = [veritas.Interval(value - eps, value + eps) for value in row]
-        state = config.get_search(against[own], box)
-        while state.steps(100) == veritas.StopReason.NONE:
-            pass
-        brittle.append(state.num_solutions() > 0)
-    return np.array(brittle)
 
 
 def offline(name: str, x: Array, eps: float, brittle: Array) -> bool:
@@ -98,7 +56,7 @@ def offline(name: str, x: Array, eps: float, brittle: Array) -> bool:
     for turn in seconds:
         ours, turn[0] = timed(settle, x)
         for number, search in enumerate(SEARCHES, start=1):
-            theirs, turn[number] = timed(by_veritas, trees, x, problem.prediction, eps, search)
+            (theirs, _), turn[number] = timed(by_veritas, trees, x, problem.prediction, eps, search)
     our_time, *their_times = np.median(seconds, axis=0) / len(x)
 
     peaks = []

@@ -41,7 +41,6 @@ def load_with_segments(
             raise GuardError(f"{cause}; check --segments against its header") from error
         others = tuple(name for name in reading.segments if name != lacking)
         return load_with_segments(data, limit, replace(reading, segments=others), inherited)
-    _check_features_are_known(dataset, reading)
     return dataset
 
 
@@ -72,24 +71,6 @@ def group_columns(
             edges=() if earlier is None else list(edges.values())[earlier],
         )
     return groupings
-
-
-def _check_features_are_known(dataset: Dataset, reading: Reading) -> None:
-    """Stop where only the model's width says that a column of numbers is no feature.
-
-    The column too many may as well be the labels or an id, which would then take a feature's place.
-    """
-    if reading.columns or reading.features is None:
-        return
-    headings = [*(dataset.columns or map(str, range(reading.features))), *reading.drop_columns]
-    headings += filter(None, (reading.label_column, reading.id_column, reading.reference_column))
-    for name, values in dataset.segments.items():
-        if values.dtype.kind == "f" and _place(name, headings) is None:
-            raise GuardError(
-                f"the table has more columns than the model's {reading.features} unnamed features, "
-                f"and {quote(name)} may be one of those or not; name the columns that are none "
-                "with --label-column, --id-column or --drop-columns"
-            )
 
 
 def _holds_only_inputs(data: DataSource) -> bool:

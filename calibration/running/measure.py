@@ -34,7 +34,7 @@ _SEARCHED_ROWS = (4, 64)
 _PILOT_ROWS = 24
 # By whether the model is large. A shorter run soon ends, and can then give exact advice.
 _ROWS_FOR_A_PILOT = {False: 400, True: 60}
-_EXACT_COLUMNS = ("lower_bound", "upper_bound")
+EXACT_COLUMNS = ("lower_bound", "upper_bound")
 # The attack's columns, at a row that it did not get.
 UNATTACKED = {"gradient_margin": np.nan, "search_margin": np.nan, "searched": 0, "flat": 0}
 
@@ -88,7 +88,7 @@ def measure_margins(
             log.warning(warning)
         return attack(index=index, check_pilot=check_pilot)
     rows = np.arange(len(work.problem)) if index is None else index
-    remember(work, exact, reuse, _EXACT_COLUMNS)
+    remember(work, exact, reuse, EXACT_COLUMNS)
     lower, upper = work.run(exact, rows).T
     attack_proven_rows(work, threat, rows, lower)
     unsettled = lower < upper * (1 - 2 * PRECISION * exact.is_bisected)
@@ -113,7 +113,7 @@ def measure_margins(
     shape = work.problem.preprocessing.row_shape
     parts = {
         **{name: spread(attacked.columns[name], fill) for name, fill in UNATTACKED.items()},
-        **dict(zip(_EXACT_COLUMNS, (lower, upper), strict=True)),
+        **dict(zip(EXACT_COLUMNS, (lower, upper), strict=True)),
         "attacked": unsettled,
     }
     tasks: list[Task] = [*attack_tasks(work, threat, effort, seed), replace(exact, examples=False)]

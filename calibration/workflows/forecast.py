@@ -10,7 +10,9 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.running.measure import attack_tasks, pilot_rows
+from calibration.running.margin_file import remember
+from calibration.running.measure import EXACT_COLUMNS, attack_tasks, pilot_rows
+from calibration.running.proofs import exact_task, verify_task
 from calibration.running.tasks import Task
 from calibration.running.triage import can_settle, first_task, rows_checked
 from calibration.running.work import Work
@@ -30,12 +32,13 @@ class Forecast:
     rows: int
     full: float
     only_eps: float
+    loss: str = "the bundle would serve this eps alone"
 
     def __str__(self) -> str:
         return (
             f"Measuring the margins of {self.rows:,} rows will take about {duration(self.full)}. "
-            f"With --only-eps it would take about {duration(self.only_eps)}, and the bundle would "
-            "serve this eps alone. To change over, press Ctrl-C and run again with that flag."
+            f"With --only-eps it would take about {duration(self.only_eps)}, and {self.loss}. "
+            "To change over, press Ctrl-C and run again with that flag."
         )
 
 
@@ -61,7 +64,18 @@ def forecast(
     classifier = work.problem.classifier
     counted = np.flatnonzero(~work.problem.exempt)
     pilot = pilot_rows(work, counted)
-    if not can_settle(work.problem) or not len(pilot) or work.runner.workers is None:
+    if not len(pilot) or work.runner.workers is None:
+        return None
+    if (exact := exact_task(work.problem, threat, settings.effort, examples=False)) is not None:
+        remember(work, exact, reuse, EXACT_COLUMNS)
+        rows = len(work.pending(exact, counted))
+        full = rows * _seconds_a_row(work, exact, work.pending(exact, pilot))
+        if full <= least_seconds:
+            return None
+        verify = verify_task(work.problem, threat.norm_name, settings.eps)
+        only_eps = len(counted) * _seconds_a_row(work, verify, work.pending(verify, pilot))
+        return Forecast(rows, full, only_eps, "the report would have no margins")
+    if not can_settle(work.problem):
         return None
     attack, _ = attack_tasks(work, threat, settings.effort, settings.seed, reuse)
     timed = work.pending(attack, pilot)[: _LARGE_ROWS_ATTACKED if classifier.is_large else None]

@@ -20,7 +20,7 @@ spec:
       prometheus.io/port: "8002"
     containers:
       - name: kserve-container
-        image: margin-guard:0.9.0
+        image: margin-guard:0.10.0
         # KServe appends --model_name, --predictor_host and --http_port 8080.
         args:
           - serve

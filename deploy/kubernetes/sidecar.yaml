@@ -32,7 +32,7 @@ spec:
         - name: guard
           # This makes it a native sidecar, which starts first and stops last.
           restartPolicy: Always
-          image: margin-guard:0.9.0
+          image: margin-guard:0.10.0
           args:
             - serve
             - /bundles/model

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +14,7 @@ from calibration.data.stored import StoredRows
 from guard.bundle.preprocessing import AS_THEY_ARE, FEWEST_PIXELS
 from guard.errors import GuardError, quote
 from guard.rows.features import feature_columns, read_features, read_numbers
-from guard.rows.numbers import is_number
+from guard.rows.numbers import is_missing, is_number
 from guard.rows.table import Table, find_columns
 from guard.tensors import Array
 
@@ -54,7 +55,8 @@ def find_roles(table: Table, reading: Reading, tables: Tables) -> Roles:
         taken = {label, given_id, reference, *dropped}
         segments = find_columns(reading.segments, table.headings)
         kept = _kept(table, reading.keep_columns)
-        taken |= _not_features(table, reading, taken, [*segments, *kept])
+        if not reading.columns and not any(reading.texts):  # Such a model takes only numbers.
+            taken |= {n for n in (*segments, *kept) if _is_text(n, tables)}
         features = feature_columns(table, reading, taken, label is not None)
     others = [n for n in range(len(table.headings)) if n not in (*features, label, reference)]
     identity = _id_column(table, others, dropped, tables) if given_id is None else given_id
@@ -151,13 +153,12 @@ def _kept(table: Table, names: Sequence[str]) -> list[int]:
     return kept
 
 
-def _not_features(
-    table: Table, reading: Reading, taken: set[int | None], named: list[int]
-) -> set[int]:
-    """The columns `named`, where the model has no names and its width leaves out exactly those."""
-    left = {n for n in range(len(table.headings)) if n not in taken and not table.is_index(n)}
-    are_extra = not reading.columns and len(left - set(named)) == reading.features
-    return set(named) if are_extra else set()
+def _is_text(column: int, tables: Tables) -> bool:
+    """Whether its first cells have words, and no number."""
+    values = chain.from_iterable(each.cells.values(column) for each in tables([column]))
+    cells = [each for each in islice(values, _ROWS_FOR_AN_ID) if each is not None and each == each]
+    is_word = [isinstance(each, str | date) and not is_number(str(each)) for each in cells]
+    return all(is_word) and not all(is_missing(str(each)) for each in cells)
 
 
 def _values(table: Table, column: int, reading: Reading) -> Array:

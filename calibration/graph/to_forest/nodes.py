@@ -23,7 +23,7 @@ from guard.verification.trees.forest import (
 )
 from guard.verification.trees.tail import Tail
 
-MAX_LEAVES = 4_000_000  # A server holds some 300 bytes for each, and more with many classes.
+MAX_LEAVES = 8_000_000  # A server holds some 300 bytes for each, and more with many classes.
 _ROUNDING_OF_LINKS = 2.0**-18  # Of a sum, where a sigmoid stands between it and a vote.
 
 

@@ -127,3 +127,25 @@ def test_an_output_among_the_parts_is_no_data_and_replaces_none(
         assert json.loads(score(folder, "-o", folder / name, "--json"))["rows"] == ROWS
     code, _, errors = guard("score", scorecard_bundle, folder, "-o", data)
     assert (code, "would replace a part" in errors, data.read_bytes()) == (2, True, before)
+
+
+def test_a_kept_column_does_not_give_up_its_place_among_unnamed_features(guard, linear, tmp_path):
+    x = np.load(linear.data)["x"][:20].reshape(20, -1)
+    frame = pd.DataFrame(x).add_prefix("f").assign(region="north")
+    frame.to_csv(data := tmp_path / "d.csv", index=False)
+    command = [
+        "score",
+        linear.bundle,
+        data,
+        "--keep-columns",
+        "f0,region",
+        "-o",
+        tmp_path / "s.csv",
+    ]
+    assert guard(*command)[0] == 0
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "s.csv")["f0"], x[:, 0], rtol=1e-6)
+
+    frame.drop(columns="region").assign(label=1).to_csv(data, index=False)
+    code, _, said = guard("score", linear.bundle, data, "--keep-columns", "f0")
+    assert code == 2
+    assert "--drop-columns" in said

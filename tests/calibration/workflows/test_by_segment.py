@@ -239,7 +239,7 @@ def test_a_server_exports_every_segment_of_a_long_audit(guard, trees, tmp_path):
 def test_a_segment_does_not_give_up_its_place_among_unnamed_features(trees, extra):
     rows = customers(120, 3)[["age", "income"]].assign(**{extra: np.arange(120) % 2})
     given = {"eps": 3, "score_type": "logit", "segments": "age"}
-    with pytest.raises(GuardError, match="'age' may be one of those or not; name the columns"):
+    with pytest.raises(GuardError, match=r"has 3 columns of features .* --drop-columns"):
         calibration.calibrate(trees / "new.onnx", rows, **given)
     given |= {"segments": ["age", extra], "drop_columns": extra}
     report = calibration.calibrate(trees / "new.onnx", rows, **given).report

@@ -6,6 +6,11 @@ import numpy as np
 import pytest
 
 import calibration
+from calibration.config import CalibrateSettings
+from calibration.inputs.problem import load_problem
+from calibration.margins.threats.threat_model import ThreatModel
+from calibration.running.work import working
+from calibration.workflows.forecast import forecast
 from guard import Guard, GuardError
 from support.forests import random_forest
 from support.graphs import save
@@ -104,3 +109,12 @@ def test_a_proven_flag_fits_no_scorer_on_more_than_logits(model, monkeypatch):
     assert calibration.calibrate(model, X, eps=EPS).report.scorer == "verified"
     with pytest.raises(AssertionError, match="a head"):
         calibration.calibrate(model, X, eps=EPS, scorer="pseudo")
+
+
+def test_a_long_calibration_is_told_what_the_flag_would_save(model):
+    problem = load_problem(model, X)
+    threat, settings = ThreatModel.of("linf", problem.preprocessing), CalibrateSettings(EPS)
+    with working(problem) as work:
+        found = forecast(work, threat, settings, least_seconds=0)
+    assert found.rows == len(X)
+    assert "and the report would have no margins" in str(found)
