@@ -70,7 +70,7 @@ class Judge:
         with_scores: bool,
     ) -> None:
         reuse_blocks_up_to(_BLOCK_BYTES)
-        self._with_scores = with_scores
+        self._scores = model._offer.scores if with_scores else None
         self._model, self._eps, self._outputs = model, eps, outputs
         self._offer, self._class_names = model._offer, model._class_names
         self._reader = reader = model._reader
@@ -159,7 +159,7 @@ class Judge:
 
     def _unanswered(self, rows: int) -> tuple[dict[str, Array], dict[str, Array]]:
         """The columns, as they are for rows that the model has no answer for."""
-        scores, words = self._offer.scores, [name for name in IN_WORDS if name in self._outputs]
+        words = [name for name in IN_WORDS if name in self._outputs]
         first: dict[str, Array] = {
             "prediction": np.full((rows, *self._offer.prediction_shape), NO_PREDICTION, np.int64),
             "logit_margin": np.zeros(rows, np.float32),
@@ -167,10 +167,13 @@ class Judge:
             "risk": np.ones(rows, np.float32),
             "brittle": np.ones(rows, bool),
         }
-        shape, dtype = (rows, math.prod(scores.row_shape)), np.result_type(scores.dtype, np.float32)
+        scores = {}
+        if (spec := self._scores) is not None:
+            dtype = np.result_type(spec.dtype, np.float32)
+            scores[SCORES] = np.full((rows, math.prod(spec.row_shape)), np.nan, dtype)
         last = {
             **{name.removeprefix(PREFIX): np.full(rows, "", "T") for name in words},
-            **({SCORES: np.full(shape, np.nan, dtype)} if self._with_scores else {}),
+            **scores,
             "confirmed": np.zeros(rows, bool),
             "proven": np.zeros(rows, bool),
             "uncovered": np.ones(rows, bool),
@@ -178,10 +181,10 @@ class Judge:
         return first, last
 
     def _column(self, verdicts: Verdicts, name: str, column: Array) -> Array | None:
-        if name != SCORES:
+        if name != SCORES or self._scores is None:
             values: Array | None = getattr(verdicts, name)
             return values
-        scores = verdicts.outputs.get(self._offer.scores.name)  # An upstream may give others.
+        scores = verdicts.outputs.get(self._scores.name)  # An upstream may give others.
         fits = scores is not None and scores.size == len(verdicts) * column.shape[1]
         return np.reshape(scores, (len(verdicts), -1)) if scores is not None and fits else None
 

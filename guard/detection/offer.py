@@ -11,7 +11,7 @@ from guard.tensors import TensorSpec
 @dataclass(frozen=True)
 class Offer:
     prediction_shape: tuple[int, ...]  # Of one row.
-    scores: TensorSpec  # The model's own output that ranks the classes.
+    scores: TensorSpec | None  # The model's own output that ranks the classes, if it has one.
     is_verified: bool  # The flag is proven, so `guard_proven` takes no further work.
     has_examples: bool  # It answers `guard_confirmed`.
     has_reasons: bool
@@ -19,7 +19,7 @@ class Offer:
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         model, verification = manifest.model, manifest.verification
-        (scores,) = (output for output in model.outputs if output.name == model.scores_output)
+        scores = next((each for each in model.outputs if each.name == model.scores_output), None)
         return cls(
             prediction_shape=model.decision.shape(model.classes),
             scores=scores,

@@ -69,7 +69,7 @@ class Cells:
         self._hair = 8 * float(coarsest.eps) * (~self._is_whole | preprocessing.normalises)
         self._hair *= self._unit > 0
         self._centre = float(coarsest.tiny) + (0 if self._mean is None else self._mean)
-        self._has_categories = bool(np.isfinite(self._category_cost).any())
+        self.changes_categories = bool(np.isfinite(self._category_cost).any())
         bounds = _WAYS * [self._low, self._high]
         self._bounds = bounds if np.isfinite(bounds).any() else None
         bit = np.arange(forest.words * WORD_BITS)
@@ -115,7 +115,7 @@ class Cells:
         If `rounded`, also those that a value just within it is rounded into.
         """
         each = radius
-        if self._has_categories:
+        if self.changes_categories:
             each = np.where(self._category_cost <= radius, math.inf, radius)
         # Decimals and rounding move an end by a hair, which seldom takes it into another cell.
         step, outward = self._steps(each), _WAYS * x
@@ -205,7 +205,7 @@ class Cells:
         return Boxes(np.where(has_range, low, NO_CELL), np.where(has_range, high, -1), bits)
 
     def _steps(self, radius: Array) -> Array:
-        if not self._has_categories:
+        if not self.changes_categories:
             return np.asarray(self._unit * radius)
         with np.errstate(invalid="ignore"):
             return np.where(np.isinf(radius), math.inf, self._unit * radius)

@@ -77,6 +77,7 @@ class RuledCells(Cells):
         largest = float(np.finfo(dtype).max)
         super().__init__(regrouped(forest, tolerances, largest), preprocessing, dtype)
         self._has_gaps = forest.words > 0
+        self.changes_categories = bool(np.isfinite(tolerances.category_cost).any())
         self._span_low = np.where(tolerances.is_listed, -math.inf, tolerances.span[0])[:, None]
         self._missing_cost = tolerances.missing_cost[:, None]
         self._limited = self._limited[~tolerances.is_listed[self._limited]]

@@ -27,10 +27,9 @@ class Screen:
         self._levels = []
         for splits in layout.levels:
             self._levels.append((place[splits], ways.test[splits], count))
-            place[forest.left[splits, None] + [0, 1]] = count + np.arange(2 * len(splits)).reshape(
-                -1, 2
-            )
-            count += 2 * len(splits)
+            children = (forest.left[splits, None] + [0, 1]).ravel()
+            place[children] = count + np.arange(len(children))
+            count += len(children)
         self._nodes = count
         self.most_boxes = min(_MOST_BOXES, max(1, _MOST_BITS // count // WORD_BITS) * WORD_BITS)
 
@@ -56,9 +55,8 @@ class Screen:
         if forest.tail is not None or forest.logits.shape[1] > _MOST_CLASSES:
             return False
         lists = np.logical_or.reduceat(forest.logits[layout.stored] != 0, first)[1:].sum()
-        return bool(
-            0 < max(lists / (len(first) - 1), 1) * (past - first).max() <= _MOST_LEAVES and lists
-        )
+        lists_a_tree = max(lists / (len(first) - 1), 1)
+        return bool(lists and lists_a_tree * (past - first).max() <= _MOST_LEAVES)
 
     def logits(self, boxes: Boxes) -> tuple[Array, Array]:
         """[boxes, classes]: the sum of each tree's least reachable leaf, and of its greatest."""
@@ -69,16 +67,17 @@ class Screen:
             children = reached[first : first + 2 * len(splits)].reshape(len(splits), 2, -1)
             ways.take(tests, 0, out=children, mode="clip")
             children &= reached.take(splits, 0)[:, None]
-        sums = np.zeros((2, len(boxes), self._width))
-        for own, leaves, values in zip(
-            sums, (self._leaves, self._leaves[::-1]), self._values, strict=True
-        ):
-            found = values.take(self._first_reached(reached, leaves) + self._offsets)
-            for number, lists in zip(
-                self._classes, np.split(found, self._first_lists[1:]), strict=True
-            ):
-                own[:, number] = lists.sum(axis=0)[: len(boxes)]
-        return sums[0], sums[1]
+        least = self._sums(self._values[0], self._first_reached(reached, self._leaves))
+        most = self._sums(self._values[1], self._first_reached(reached, self._leaves[::-1]))
+        return least[: len(boxes)], most[: len(boxes)]
+
+    def _sums(self, values: Array, codes: Array) -> Array:
+        """[boxes, classes], from each list's `values` and the code of one for each box."""
+        sums = np.zeros((codes.shape[1], self._width))
+        by_class = np.split(values.take(codes + self._offsets), self._first_lists[1:])
+        for number, lists in zip(self._classes, by_class, strict=True):
+            sums[:, number] = lists.sum(axis=0)
+        return sums
 
     def _first_reached(self, reached: Array, leaves: Array) -> Array:
         """Uint8 [lists, boxes]: the Gray code of the first rank whose leaf each box reaches.

@@ -1,9 +1,10 @@
 """Branch and bound over a forest's cells, until a row is proven or an example is confirmed.
 
-A node is a box around one row, in search of one change of its decision. It is first bounded by the
-sum of each tree's best reachable leaf (Chen et al., arXiv 1906.03849), then by the relaxation, and
-split if neither can tell. The budget is in nodes, and rows do not affect each other, so a verdict
-depends on neither the load, the batch nor the pauses.
+A node is a box around one row, in search of one change of its decision. A walk finds the leaves
+that it reaches, and the sum of each tree's best bounds it (Chen et al., arXiv 1906.03849). If that
+cannot tell, the relaxation tightens the bound and offers a point to run the model at. What is still
+open is split. The budget is in nodes, and rows do not affect each other, so a verdict depends on
+neither the load, the batch nor the pauses.
 """
 
 import math
@@ -79,7 +80,9 @@ class TreeVerifier:
         self._order = ORDERS[norm]
         relations = preprocessing.relations
         self._is_sparse = relations is not None and relations.max_changed is not None
-        self._tries_corners = norm == "linf" and not (self._is_sparse or self._objectives.is_mixed)
+        # A corner keeps each category, so its example would often need more changes than another.
+        is_a_range = norm == "linf" and not (self._is_sparse or self.cells.changes_categories)
+        self._tries_corners = is_a_range and not self._objectives.is_mixed
 
     def settle(
         self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool = False
@@ -113,6 +116,11 @@ class TreeVerifier:
             rows = _Rows(batch[some], x, decision[some], radius[some], around, *state, *found)
             yield from self._settling(rows, outcome.proven[some])
 
+    def lengths(self, batch: Array, changed: Array) -> Array:
+        """Float64 [rows]: the size of each change in the norm."""
+        costs = self.cells.costs(self.cells.of(batch), self.cells.of(changed))
+        return np.asarray(np.linalg.norm(costs, self._order, axis=0))
+
     def _around(self, x: Array, radius: Array, rounded: bool) -> Ball:
         if isinstance(self.cells, RuledCells):
             return RuledBox(self.cells, x, radius, rounded)
@@ -135,9 +143,8 @@ class TreeVerifier:
                 index, unsettled = unsettled[:size], unsettled[size:]
                 changes = self._objectives.specification(rows.decision[index])
                 box, numbers = changes.row, np.arange(len(changes.row))
-                own = (
-                    boxes.take(np.arange(start, start + len(index))) if size < len(boxes) else boxes
-                )
+                some = np.arange(start, start + len(index))
+                own = boxes if len(index) == len(boxes) else boxes.take(some)
                 waiting.append(Frontier(index[box], numbers, box, own))
                 while waiting:
                     yield
@@ -167,11 +174,6 @@ class TreeVerifier:
             least, most = screen.logits(boxes.take(some))
             is_open[some[row[goals.is_open(goals.bounds_from(least[row], most[row]))]]] = True
         return is_open.nonzero()[0]
-
-    def lengths(self, batch: Array, changed: Array) -> Array:
-        """Float64 [rows]: the size of each change in the norm."""
-        costs = self.cells.costs(self.cells.of(batch), self.cells.of(changed))
-        return np.asarray(np.linalg.norm(costs, self._order, axis=0))
 
     def _searching(
         self, rows: _Rows, frontier: Frontier, changes: Specification
@@ -211,15 +213,21 @@ class TreeVerifier:
             return []
 
         yield
+        return [self._children(rows, frontier, found, kept)]
+
+    def _children(
+        self, rows: _Rows, frontier: Frontier, found: Tightening, kept: Array
+    ) -> Frontier:
+        """Two for each node that is `kept`, less any that holds no allowed point."""
         boxes, split, start = found.branching(kept, rows.around.tied)
         boxes = self._walker.halves(boxes, split)
         row, change = frontier.row[kept].repeat(2), frontier.change[kept].repeat(2)
         halves = Frontier(row, change, np.arange(len(row)), boxes, start)
         halves = halves.only(np.asarray(boxes.nonempty().all(axis=0)))
         if not len(halves):
-            return []
+            return halves
         boxes, meets = rows.around.narrowed(halves.row, halves.boxes)
-        return [replace(halves, boxes=boxes).only(np.broadcast_to(meets, len(halves)))]
+        return replace(halves, boxes=boxes).only(np.broadcast_to(meets, len(halves)))
 
     def _walked(self, rows: _Rows, frontier: Frontier, changes: Specification) -> Bounded | None:
         """Walk the nodes' boxes. None if they are too many to take together."""

@@ -57,7 +57,7 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_the_margins_are_the_closed_form_and_the_output_is_served_as_it_was(tmp_path, name):
+def test_the_margins_are_the_closed_form_and_the_output_is_served_as_it_was(guard, tmp_path, name):
     model = GRAPHS[name]
     exact = exact_margin(WEIGHT, BIAS, X)
     if "scalar" in name:
@@ -72,6 +72,9 @@ def test_the_margins_are_the_closed_form_and_the_output_is_served_as_it_was(tmp_
         theirs = run_onnx(model, X)[: len(rows)]
         np.testing.assert_allclose(verdicts.outputs["y"].ravel(), theirs.ravel(), 1e-3, 1e-5)
     assert verdicts.brittle[exact <= eps].mean() >= 0.95
+    np.save(tmp_path / "x.npy", X)
+    assert guard("score", out, tmp_path / "x.npy", "-o", tmp_path / "s.npz")[0] == 0
+    assert ("scores" in np.load(tmp_path / "s.npz")) == ("ArgMax" not in name)
 
 
 def test_a_margin_below_the_step_of_a_float16_input_is_found(tmp_path):

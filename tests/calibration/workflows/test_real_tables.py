@@ -205,8 +205,9 @@ def test_no_advice_is_given_that_cannot_help(tmp_path):
     assert load_problem(save(linear_model(np.eye(2), [1.0, 0.0]), tmp_path), x).warnings == ()
     x = random_rows(40, 300)
     tree = save(to_onnx(DecisionTreeClassifier().fit(x, x[:, 0] > 0), x[:1]), tmp_path)
-    assert "thorough" in "".join(load_problem(tree, x).warnings)
-    assert "thorough" not in "".join(load_problem(tree, x, "thorough").warnings)
+    assert load_problem(tree, x).warnings == ()  # Its margins in Linf are exact.
+    assert "thorough" in "".join(load_problem(tree, x, norm="l2").warnings)
+    assert "thorough" not in "".join(load_problem(tree, x, "thorough", norm="l2").warnings)
 
 
 def test_a_cutoff_overrides_a_label_that_no_probe_saw_change():
