@@ -12,7 +12,7 @@ GAP_BIT = np.uint64(1)  # In a feature's first word. Its cell k is bit k + 1.
 WORD_BITS = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Boxes:
     """A set is a range of cells, where the trees only compare a feature with thresholds.
 

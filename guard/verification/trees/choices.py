@@ -18,7 +18,7 @@ from guard.verification.trees.runs import is_first_of_run, running_maxima, runs,
 NEVER = -(1 << 40)  # The score of what cannot be chosen.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     """A limit that a row's features share, such as a norm's, counted in shares of the whole."""
 
@@ -33,7 +33,7 @@ class Budget:
         return np.asarray(1 + 1e-6 - self.spent.cumsum(axis=0)[-1])
 
 
-@dataclass(frozen=True)
+@dataclass
 class Choice:
     bound: Array  # [problems]: the most that the features can earn.
     scores: Array  # [options]: what each earns, less the price of the budget that it takes.

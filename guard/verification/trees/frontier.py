@@ -12,7 +12,7 @@ from guard.verification.trees.objectives import Goals, Problems
 from guard.verification.trees.tightening import WarmStart
 
 
-@dataclass(frozen=True)
+@dataclass
 class Frontier:
     """Nodes, sorted by their row. The roots of one row share a box."""
 
@@ -52,7 +52,7 @@ class Frontier:
         return type(self)(self.row[nodes], self.change[nodes], box, boxes, start)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bounded:
     """Nodes whose boxes have been walked, with the sum of each tree's best leaf."""
 

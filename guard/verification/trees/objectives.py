@@ -24,7 +24,7 @@ _FEW_SCORES = 32
 _ZERO = np.array(0)  # Numpy takes it up more quickly than a plain one.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Problems:
     """Objectives to maximise over some boxes. Open splits go by tree, from left to right."""
 
@@ -183,7 +183,7 @@ class Objectives:
         return np.asarray(np.ceil(np.fmin(of_scores / self.unit, 4 * LARGEST_SUM)), np.int64)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Goals:
     """What some nodes search for. The first objective guides each search.
 

@@ -23,7 +23,7 @@ from guard.verification.trees.runs import running_maxima
 _OVERSHOOT = 1.5  # Of a message from a feature.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Estimate:
     """What some multipliers tell of each problem."""
 

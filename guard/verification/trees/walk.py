@@ -19,7 +19,7 @@ _MOST_WAYS = 1 << 23
 _SHALLOW = 7  # Up to this depth, paths that have ended are not worth setting aside.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Walk:
     """The leaves that some boxes reach, by box, by tree, and from left to right.
 
@@ -31,7 +31,7 @@ class Walk:
     is_first: Array  # In its tree.
 
 
-@dataclass(frozen=True)
+@dataclass
 class ChangeLimit:
     """At most so many features may leave a row's own cells. No leaf that needs more is reached."""
 
