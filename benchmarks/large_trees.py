@@ -4,7 +4,7 @@ Usage: python benchmarks/large_trees.py [SEED]
 
 Each model is trained from the seed, calibrated with --only-eps, and timed on other rows, one at a
 time and on one core. The guard and the bare model take turns in runs of 100 rows, so that each has
-its own caches. Exits 1 if the XGBoost model misses a target. It takes about ten minutes.
+its own caches. A row's time is the median of three. Exits 1 if the XGBoost model misses a target.
 """
 
 import sys
@@ -26,7 +26,7 @@ from on_veritas import SEARCHES, by_veritas, for_veritas
 from rig import ROOT, python, timed, use_cores
 
 EPS, WIDER_EPS = 0.05, 0.1  # In standard deviations.
-ROWS, ROWS_IN_A_RUN = 2000, 100
+ROWS, ROWS_IN_A_RUN, TURNS = 2000, 100, 3
 VERITAS_ROWS, VERITAS_SECONDS = 200, 0.25
 MOST_MEAN, MOST_P99, MOST_PASSES = 6, 20, 250_000  # In plain passes of single rows.
 MOST_UNDECIDED, LEAST_SPEED_UP = 0.005, 50
@@ -88,7 +88,8 @@ def calibrated(model: Path, rows: pd.DataFrame) -> tuple[Path, pd.DataFrame, flo
 def measure(bundle: Path, rows: pd.DataFrame, calibration: float, with_veritas: bool) -> bool:
     guard = Guard.load(bundle, threads=1)
     x = guard.prepare(rows)
-    plain, guarded = seconds_by_row([bare_model(bundle), guard.predict], x)
+    calls = [bare_model(bundle), guard.predict]
+    plain, guarded = np.median([seconds_by_row(calls, x) for _ in range(TURNS)], axis=0)
     one_pass = plain.mean()
     mean, p99 = guarded.mean() / one_pass, np.quantile(guarded, 0.99) / one_pass
     print(f"{bundle.name}: a plain pass takes {1e3 * one_pass:.2f} ms")

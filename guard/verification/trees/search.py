@@ -49,7 +49,8 @@ class _Rows:
     decision: Array
     radius: Array
     around: Ball
-    budget: Array  # The nodes that are left.
+    max_nodes: int
+    nodes: Array  # Those that it has had, besides its roots.
     is_open: Array  # It may yet be proven or confirmed.
     in_doubt: Array  # A box may flip it, and formulas hide whether it holds an allowed point.
     confirmed: Array
@@ -105,15 +106,15 @@ class TreeVerifier:
         rounded: bool,
     ) -> Work[None]:
         """The work of `settle`, which fills in the `outcome`."""
-        size = max(1, _VALUES_IN_A_SLICE // max(1, batch[:1].size))
+        size = max(1, _VALUES_IN_A_SLICE // math.prod(batch.shape[1:]))
         for start in range(0, len(batch), size):
             some = slice(start, start + size)
-            x = self.cells.of(batch[some])
+            x = self.cells.of(own := batch[some])
             is_open = self.cells.known(x)
-            state = np.full(len(is_open), max_nodes), is_open, np.zeros(len(is_open), bool)
+            state = np.zeros(len(own), int), is_open, np.zeros(len(own), bool)
             found = outcome.confirmed[some], outcome.example[some]
             around = self._around(x, radius[some], rounded)
-            rows = _Rows(batch[some], x, decision[some], radius[some], around, *state, *found)
+            rows = _Rows(own, x, decision[some], radius[some], around, max_nodes, *state, *found)
             yield from self._settling(rows, outcome.proven[some])
 
     def lengths(self, batch: Array, changed: Array) -> Array:
@@ -143,8 +144,8 @@ class TreeVerifier:
                 index, unsettled = unsettled[:size], unsettled[size:]
                 changes = self._objectives.specification(rows.decision[index])
                 box, numbers = changes.row, np.arange(len(changes.row))
-                some = np.arange(start, start + len(index))
-                own = boxes if len(index) == len(boxes) else boxes.take(some)
+                is_all = len(index) == len(boxes)
+                own = boxes if is_all else boxes.take(np.arange(start, start + len(index)))
                 waiting.append(Frontier(index[box], numbers, box, own))
                 while waiting:
                     yield
@@ -152,7 +153,8 @@ class TreeVerifier:
         finally:  # If the work is stopped, only the rows that have no node left are proven.
             for frontier in waiting:
                 rows.is_open[frontier.row] = False
-            rows.is_open[unsettled] = False
+            if len(unsettled):
+                rows.is_open[unsettled] = False
             if self.cells.has_limits:
                 stays = self.cells.stays_known(rows.x[:, counted], rows.radius[counted])
                 rows.is_open[counted[~stays]] = False
@@ -207,8 +209,8 @@ class TreeVerifier:
         kept = found.is_open & is_divisible & rows.is_open[frontier.row]
         if not np.count_nonzero(kept):
             return []
-        np.subtract.at(rows.budget, frontier.row[kept], 2)
-        rows.is_open[rows.budget < 0] = False
+        np.add.at(rows.nodes, frontier.row[kept], 2)
+        rows.is_open[rows.nodes > rows.max_nodes] = False
         if not (kept := kept & rows.is_open[frontier.row]).any():
             return []
 
