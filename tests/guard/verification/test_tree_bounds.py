@@ -59,13 +59,15 @@ class Trial:
 
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**32), modes=st.sampled_from([MODES[:4], MODES]))
-def test_any_multipliers_bound_the_best_point_from_above(tmp_path_factory, seed, modes):
+def test_any_multipliers_bound_the_best_point_and_sweeps_lower_that_bound(tmp_path_factory, seed, modes):
     rng = np.random.default_rng(seed)
     trial = Trial(tmp_path_factory.mktemp("forest"), rng, modes)
     relaxation, unit = trial.relaxation()
     multipliers = np.zeros(len(relaxation.free), np.int64)
+    first = relaxation.estimate(multipliers).bound
     for sweep in range(30):
         estimate = relaxation.estimate(multipliers)
+        assert sweep != 20 or (estimate.bound < first).all()
         assert (estimate.bound * unit >= trial.greatest_leads - 1e-4).all()
         for logits, attained in zip(trial.logits, relaxation.attained(estimate), strict=True):
             assert np.abs(np.diff(logits) - attained * unit).min() < 1e-4
