@@ -35,7 +35,7 @@ class ScorerInputs:
 def gather_scorer_inputs(
     problem: Problem, settings: CalibrateSettings, is_verified: bool = False
 ) -> ScorerInputs:
-    """Beside the verified scorer, only one that reads logits is served, so no other gets inputs."""
+    """Beside the verified scorer only the logit margin is served, so no other gets inputs."""
     preprocessing, model, spec = problem.preprocessing, problem.model, problem.model.spec
     backward = find_backward(problem)
     verifier = verifier_parts(problem, settings.norm, settings.max_nodes, backward)

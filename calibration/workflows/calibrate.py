@@ -168,7 +168,9 @@ def calibrate(
                     margin,
                     first_copy,
                     settings.eps,
-                    "logit" if verified and only_verdicts else scorer,
+                    "logit"
+                    if verified
+                    else scorer,  # A proven flag has no use for a learned score.
                     needed,
                     rng,
                     problem.exempt,

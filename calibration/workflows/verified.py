@@ -1,6 +1,6 @@
 """The verified scorer: when it is taken, and its bundle.
 
-Its flag needs no threshold from data. The scorer that reads only logits gives its estimates.
+Its flag needs no threshold from data. The logit margin gives its estimates.
 """
 
 import time

@@ -101,14 +101,9 @@ def test_compare_judges_both_bundles_at_eps(at_eps, whole, margin):
     assert found.new.median_margin is None
 
 
-def test_a_proven_flag_fits_no_scorer_on_more_than_logits(model, monkeypatch):
-    def refuse(*_):
-        raise AssertionError("a head was to read the row")
-
-    monkeypatch.setattr("calibration.scorers.inputs.input_as_features", refuse)
-    assert calibration.calibrate(model, X, eps=EPS).report.scorer == "verified"
-    with pytest.raises(AssertionError, match="a head"):
-        calibration.calibrate(model, X, eps=EPS, scorer="pseudo")
+def test_a_proven_flag_learns_no_score(model, whole):
+    assert (set(whole.report.scorers), whole.report.guarantee.rows) == ({"logit", "verified"}, 700)
+    assert "pseudo" in calibration.calibrate(model, X, eps=EPS, scorer="pseudo").report.scorers
 
 
 def test_a_long_calibration_is_told_what_the_flag_would_save(model):

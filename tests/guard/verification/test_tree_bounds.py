@@ -59,7 +59,9 @@ class Trial:
 
 @settings(max_examples=10)
 @given(seed=st.integers(0, 2**32), modes=st.sampled_from([MODES[:4], MODES]))
-def test_any_multipliers_bound_the_best_point_and_sweeps_lower_that_bound(tmp_path_factory, seed, modes):
+def test_any_multipliers_bound_the_best_point_and_sweeps_lower_that_bound(
+    tmp_path_factory, seed, modes
+):
     rng = np.random.default_rng(seed)
     trial = Trial(tmp_path_factory.mktemp("forest"), rng, modes)
     relaxation, unit = trial.relaxation()
