@@ -48,7 +48,9 @@ def by_pandas(path: Path) -> None:
 
 def by_score(bundle: Path, path: Path) -> None:
     with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
-        guard(["score", str(bundle), str(path), "-o", str(path.with_name("ours.csv"))])
+        guard(
+            ["score", "--no-reasons", str(bundle), str(path), "-o", str(path.with_name("ours.csv"))]
+        )
 
 
 def show(what: str, ours: Callable[[], object], theirs: Callable[[], object]) -> None:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from rig import ROOT, Cost, checkout, python, shared, use_cores
 
-CODES = "term,sub_grade,addr_state,verification_status,emp_length"
+CODES = "term=1,sub_grade=1,addr_state=1,verification_status=1,emp_length=1"
 CUTOFF = 0.1
 FLAGS = ["--label-column", "bad", "--scale", "std", "--eps", "0.1"]
 REAL_COLUMNS = ["--categorical", CODES, "--integer", "auto", "--cutoff", str(CUTOFF)]
