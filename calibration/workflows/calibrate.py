@@ -1,5 +1,6 @@
 """A calibration from start to end."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,6 +52,8 @@ from guard.bundle.folder import (
 )
 from guard.errors import GuardError
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 
 class Calibration:
@@ -129,7 +132,8 @@ def calibrate(
     chooses_first = settings.only_eps and not verified and can_settle(problem)
     only_verdicts = settings.only_eps and has_tree_proofs(problem)
     if only_verdicts and "min_tau" in gates:
-        raise GuardError("--min-tau needs a tree model's whole margins; leave out --only-eps")
+        log.warning("--min-tau needs whole margins, so they are measured in spite of --only-eps.")
+        settings, only_verdicts = replace(settings, only_eps=False), False
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
         check_rows_for_share(len(problem), flag_share, least, chooses_first)
@@ -190,7 +194,7 @@ def calibrate(
             found = examine(
                 work, scorer_inputs, margins, split, candidates, assembly, settings, reuse
             )
-            by_segment = segments_of_calibration(work, assembly.bundle, found, base)
+            by_segment = segments_of_calibration(work, found, base)
             report = make_report(found, by_segment, gates, settings, origin)
             calibration = Calibration(make_records(assembly.bundle, margins, found, report, origin))
             if out is not None:

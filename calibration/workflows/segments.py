@@ -15,8 +15,6 @@ from calibration.report.gates import SEGMENT_GAP
 from calibration.running.provenance import row_digests
 from calibration.running.work import Work
 from calibration.stats.segments import BySegment, JudgedRows, compare_segments, measure_segments
-from calibration.workflows.assemble import served_scores
-from guard.bundle.folder import Bundle
 from guard.bundle.gates import gate_flag
 from guard.errors import GuardError, quote
 
@@ -39,17 +37,13 @@ def with_checked_segments(
     return replace(problem, warnings=(*problem.warnings, warning))
 
 
-def segments_of_calibration(
-    work: Work, bundle: Bundle, found: Findings, base: BaseConfig | None
-) -> BySegment:
-    """An estimated flag counts on the held-out rows. A proven one learned nothing, so on all."""
+def segments_of_calibration(work: Work, found: Findings, base: BaseConfig | None) -> BySegment:
+    """The flag counts on the held-out rows, which for a proven one are all."""
     problem = work.problem
     if not problem.dataset.segments:
         return BySegment()
     flagged, scored = np.zeros((2, len(problem)), bool)
     flagged[found.held_out], scored[found.held_out] = found.flagged, True
-    if found.manifest.guarantee.proven and len(rest := np.flatnonzero(~scored)):
-        flagged[rest], scored[rest] = found.rule.brittle(served_scores(bundle, work, rest)), True
     first_copy = work.first_copies()
     edges = {} if base is None else base.record.segment_edges
     return measure_segments(

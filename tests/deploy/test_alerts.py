@@ -150,7 +150,8 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(guard, resnet_folder, tra
         succeed(program("promtool"), "check", "metrics", input=exported)
         section = (ROOT / "docs/operating.md").read_text().split("## Metrics")[1]
         names = re.findall(r"^\| (`guard_.*?) \|", section, re.MULTILINE)
-        documented = re.findall(r"guard_\w+", " ".join(names))
+        # Images have no segments.
+        documented = re.findall(r"guard_(?!audit_segment)\w+", " ".join(names))
         assert sorted(re.findall(r"# TYPE (\w+)", exported)) == sorted(documented)
         for query in dashboard_queries():
             values = [value for _, value in watchers.query(query)]

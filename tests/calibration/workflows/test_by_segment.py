@@ -19,6 +19,7 @@ from guard.capture.store import Quota
 from support.bundles import NO_CHECKS
 from support.forests import stumps
 from support.graphs import exact_margin, random_rows, save
+from support.outside import ROOT
 from support.tables import applicants
 
 pytestmark = pytest.mark.slow
@@ -91,7 +92,7 @@ def report_of(bundle):
 def test_a_proven_flag_is_counted_on_all_rows(trees):
     report, rows = report_of(trees / "old"), customers(1300, 0)
     found, truth = report["segments"]["region"], is_brittle(rows).groupby(regions(rows))
-    assert report["guarantee"]["rows"] < len(rows)
+    assert report["guarantee"]["rows"] == len(rows)
     assert by_name(found, "rows") == by_name(found, "scored_rows") == truth.size().to_dict()
     assert by_name(found, "flagged_ratio") == pytest.approx(truth.mean().to_dict())
     assert by_name(found, "brittle_ratio") == by_name(found, "flagged_ratio")
@@ -233,6 +234,8 @@ def test_a_server_exports_every_segment_of_a_long_audit(guard, trees, tmp_path):
     exported = [sample for family in read_audits(tmp_path, ["new"]) for sample in family.samples]
     assert metrics.stat().st_size > 1 << 16
     assert len(exported) == metrics.read_text().count("\nguard_audit_")
+    documented = re.findall(r"guard_audit_segment_\w+", (ROOT / "docs/operating.md").read_text())
+    assert {each.name for each in exported if "_segment_" in each.name} == set(documented)
 
 
 @pytest.mark.parametrize("extra", ["id", "label"])

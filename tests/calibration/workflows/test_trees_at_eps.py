@@ -75,9 +75,9 @@ def test_its_report_gives_no_figure_that_needs_margins(at_eps, whole):
         assert ("The median margin is" in text) == ("How robust is" in text) == (page == "with")
 
 
-def test_a_gate_on_tau_is_refused(model):
-    with pytest.raises(GuardError, match=r"--min-tau needs .* leave out --only-eps"):
-        calibration.calibrate(model, X, eps=EPS, only_eps=True, gates={"min_tau": 0.1})
+def test_a_gate_on_tau_gets_the_margins_that_it_needs(model, whole):
+    report = calibration.calibrate(model, X, eps=EPS, only_eps=True, gates={"min_tau": 0}).report
+    assert report.gates[0].value == whole.report.scorers["verified"].kendall_tau > 0
 
 
 @pytest.mark.parametrize("share", [0.05, 0.6])
@@ -103,7 +103,9 @@ def test_compare_judges_both_bundles_at_eps(at_eps, whole, margin):
 
 def test_a_proven_flag_learns_no_score(model, whole):
     assert (set(whole.report.scorers), whole.report.guarantee.rows) == ({"logit", "verified"}, 700)
-    assert "pseudo" in calibration.calibrate(model, X, eps=EPS, scorer="pseudo").report.scorers
+    wider = {"eps": 3 * EPS, "report_examples": 0}
+    assert "pseudo" not in calibration.calibrate(model, X, **wider).report.scorers
+    assert "pseudo" in calibration.calibrate(model, X, scorer="pseudo", **wider).report.scorers
 
 
 def test_a_long_calibration_is_told_what_the_flag_would_save(model):
