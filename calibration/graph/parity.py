@@ -87,18 +87,14 @@ class Parity:
             batch = self._at_thresholds(forest, cells, _LIBRARY_THRESHOLD_POINTS)
             self.check_library(batch, "points on both sides of its thresholds")
         batch = self._at_thresholds(forest, cells, _THRESHOLD_POINTS)
-        layout = Layout(forest)
-        leaves = Walker(layout, Ways(layout)).leaves(
-            cells.reach(cells.of(batch), np.zeros(len(batch)))
-        )
-        leaf, starts = leaves.ravel(), np.arange(0, leaves.size, leaves.shape[1])
-        theirs = self._checked_logits(batch)
+        layout, points = Layout(forest), cells.reach(cells.of(batch), np.zeros(len(batch)))
+        leaves, theirs = Walker(layout, Ways(layout)).leaves(points), self._checked_logits(batch)
         if forest.tail is None:
-            ours, theirs = self._readable(np.add.reduceat(forest.logits[leaf], starts), theirs)
+            ours, theirs = self._readable(forest.logits[leaves].sum(axis=1), theirs)
             lost = _LOST_DIGITS * np.exp(np.abs(ours)) if spec.activation != "none" else 0
             is_same = np.abs(ours - theirs) <= 2 * forest.rounding.max() + lost
         else:  # Its outputs need only rank as the logits do.
-            sums = np.add.reduceat(forest.tail.sums[leaf], starts)
+            sums = forest.tail.sums[leaves].sum(axis=1)
             least, most = forest.tail.bounds(sums, sums)
             is_same = (least <= theirs + 1e-5) & (theirs - 1e-5 <= most)
             if spec.decision.kind.scores_are_logits and not spec.decision.kind.is_curved:

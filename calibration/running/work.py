@@ -18,6 +18,7 @@ from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner, classifier_on_one_thread
 from calibration.running.on_ray import RayRunner
+from calibration.running.proof_tasks import Exact, Verify
 from calibration.running.provenance import Provenance, row_digests
 from calibration.running.tasks import Runner, Search, Task
 from guard.backends.devices import check_device
@@ -118,7 +119,9 @@ def _with_examples(task: Any) -> Any:
         return task if task.attack.examples else replace(task, attack=_with_examples(task.attack))
     if getattr(task, "examples", True):
         return task
-    return replace(task, examples=True, **({"prunes": False} if hasattr(task, "prunes") else {}))
+    if isinstance(task, Verify | Exact):  # The library needs no pruned example to check.
+        return replace(task, examples=True, prunes=False)
+    return replace(task, examples=True)
 
 
 def _check_examples(problem: Problem, index: Array, examples: Array) -> int:

@@ -172,9 +172,7 @@ def calibrate(
                     margin,
                     first_copy,
                     settings.eps,
-                    "logit"
-                    if verified
-                    else scorer,  # A proven flag has no use for a learned score.
+                    "logit" if verified else scorer,  # A proven flag learns no score.
                     needed,
                     rng,
                     problem.exempt,
