@@ -27,6 +27,7 @@ from support.tables import applicants, logit
 
 LOANS = ROOT / "tests/fixtures/bundle-v9"
 EARLIER = b"an earlier output"
+PAGE = "docs/calibration.md"
 
 
 @pytest.fixture(scope="module")
@@ -153,8 +154,9 @@ def test_ray_and_the_docs_examples_give_the_local_result(scorecard_bundle, pictu
         rows = frame[300 * part :][:300]
         rows.to_parquet(tmp_path / f"applications/part-{part}.parquet", index=False)
     shutil.copytree(scorecard_bundle, tmp_path / "loans")
-    (_, *documented), photos = commands("docs/bulk.md", "guard score")[0], pictures.photos[0].parent
+    (_, *documented), photos = commands(PAGE, "guard score")[0], pictures.photos[0].parent
     jobs = [documented[:-2], ["score", str(pictures.bundle), str(photos), "--limit", "70"]]
+    (ray_data_job,) = (block for block in code_blocks(PAGE, "python") if "ray.data" in block)
     # One Ray serves all three, since starting it takes longer than they do.
     script = f"""
 import contextlib
@@ -166,7 +168,7 @@ with connected("local"):
         for name, flags in (("here", []), ("ray", ["--ray", "local"])):
             with contextlib.suppress(SystemExit):
                 main([*job, *flags, "-o", f"{{name}}{{number}}.parquet"])
-    exec({code_blocks("docs/bulk.md", "python")[0]!r})
+    exec({ray_data_job!r})
 """
     variables = os.environ | {"HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     succeed(sys.executable, "-c", script, cwd=tmp_path, env=variables)
