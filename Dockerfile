@@ -1,4 +1,5 @@
-# Targets: serve (the default; CPU, and no torch), serve-gpu, and calibrate, which also audits.
+# There are three targets. `serve`, the default, serves on a CPU and has no torch. `serve-gpu`
+# serves on CUDA. `calibrate` runs the offline commands, such as calibration and audits.
 # docs/operating.md says how to run each.
 
 FROM python:3.11-slim-bookworm AS source
@@ -12,14 +13,15 @@ RUN python -m venv /opt/guard \
     && /opt/guard/bin/pip install --no-cache-dir --constraint constraints.txt '.[cpu]'
 
 FROM source AS build-calibrate
-# The default torch is a CUDA build of several GB. An index that has its CPU build saves most of it.
+# The default torch is a CUDA build of several GB. Set this to an index that has the CPU build, and
+# the image is far smaller.
 ARG PIP_EXTRA_INDEX_URL
 RUN python -m venv /opt/guard \
     && /opt/guard/bin/pip install --no-cache-dir --constraint constraints.txt '.[cpu,boosters,hf]'
 
 # ONNX Runtime's GPU wheel needs CUDA 13 and cuDNN 9.
 FROM nvidia/cuda:13.0.0-cudnn-runtime-ubuntu24.04 AS cuda
-# Ubuntu drops a version once it has a fix, so a pin would break the build.
+# Ubuntu removes a package's version once it publishes a fix, so a pin would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends python3 python3-venv \
@@ -43,7 +45,7 @@ ENTRYPOINT ["guard"]
 CMD ["serve", "/bundles/model"]
 
 FROM python:3.11-slim-bookworm AS runtime
-# A new named volume takes this owner.
+# A new named volume takes its owner from the folder that it is mounted on.
 RUN install -d -m 700 -o 10001 -g 10001 /capture /review
 ENV PATH=/opt/guard/bin:$PATH
 USER 10001:10001
@@ -51,10 +53,11 @@ ENTRYPOINT ["guard"]
 
 FROM runtime AS calibrate
 COPY --from=build-calibrate /opt/guard /opt/guard
-# This user has no home and no name, which matplotlib and torch would look for.
+# matplotlib and torch look for a home and a user name, and user 10001 has neither.
 ENV HOME=/tmp USER=guard
 WORKDIR /work
-# A container's first process ignores a signal for which it has no handler. This one has Ctrl-C's.
+# A container's first process ignores any signal for which it has no handler. These commands handle
+# SIGINT, so stopping the container acts as Ctrl-C does.
 STOPSIGNAL SIGINT
 CMD ["--help"]
 

@@ -1,11 +1,20 @@
-# BUNDLES=/path/to/bundles MODEL=name GRAFANA_PASSWORD=... docker compose -f deploy/compose.yaml up
+# Serves the bundle $BUNDLES/$MODEL, with Prometheus, Alertmanager and Grafana beside it. Every port
+# is published on loopback only.
 #
-# Every port is published on loopback only. With the same variables, this audits the capture:
+#   export BUNDLES=/path/to/bundles MODEL=name GRAFANA_PASSWORD=...
+#   docker compose -f deploy/compose.yaml up
+#
+# These variables are optional:
+#   CAPTURE=1          keeps a sample of live inputs, for audits
+#   REVIEW_LOG=1       logs each flagged row to /review/flagged.jsonl
+#   ON_BRITTLE=reject  refuses requests that have a flagged row
+#
+# With the same variables, this audits the capture:
 #   docker compose -f deploy/compose.yaml run --rm audit
 name: margin-guard
 
-# A mount keeps the folder that it was given, so it takes the parent to see a bundle swapped.
-# BUNDLE, in place of BUNDLES, mounts a single bundle.
+# A mount keeps showing a folder after that folder is replaced, so we mount the bundle's parent.
+# Set BUNDLE in place of BUNDLES to mount one bundle's own folder, which then cannot be swapped.
 x-bundle: &bundle
   type: bind
   source: ${BUNDLES:-${BUNDLE:-/set-BUNDLES-to-the-folder-that-holds-your-bundle}}
@@ -54,7 +63,7 @@ services:
     environment:
       GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set GRAFANA_PASSWORD for the user admin}
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/margin-guard.json
-      # Grafana would otherwise call its makers.
+      # These turn off Grafana's telemetry and its other calls to the internet.
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"

@@ -1,4 +1,5 @@
-# Attacks the capture each day. The servers export the result from the volume that they share.
+# Audits the captured inputs each day. The job writes its metrics to the capture's volume, and the
+# servers export them from there. It needs volumes.yaml, and servers that run with --capture.
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -13,7 +14,7 @@ spec:
       backoffLimit: 2
       podFailurePolicy:
         rules:
-          # 1 is a failed audit and 2 is bad input. Another try would change neither.
+          # Exit code 1 is a failed audit, and 2 is bad input. A retry would change neither.
           - action: FailJob
             onExitCodes: {operator: In, values: [1, 2]}
       template:
@@ -22,7 +23,7 @@ spec:
           automountServiceAccountToken: false
           securityContext:
             fsGroup: 10001
-            # Or each mount would open the capture to the group.
+            # Otherwise each mount would make the captured inputs readable by the group.
             fsGroupChangePolicy: OnRootMismatch
             seccompProfile: {type: RuntimeDefault}
           containers:

@@ -1,4 +1,5 @@
-# The guard stands in front of your model server. It needs volumes.yaml, and Kubernetes 1.29.
+# The guard stands in front of your model server, in the same pod. Apply volumes.yaml first. Native
+# sidecars need Kubernetes 1.29 or later.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,9 +24,9 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
       securityContext:
-        # Many shared volumes ignore it. There, give the capture's folder to user 10001 first.
+        # Many shared volumes ignore fsGroup. On those, give the capture's folder to user 10001.
         fsGroup: 10001
-        # Or each mount would open the capture to the group.
+        # Otherwise each mount would make the captured inputs readable by the group.
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       initContainers:
@@ -36,20 +37,21 @@ spec:
           args:
             - serve
             - /bundles/model
+            # Set this to the model's name on your model server.
             - --name=model
             - --upstream=127.0.0.1:9001
-            # Every address of IPv6 and IPv4.
+            # Listen on every IPv6 and IPv4 address.
             - "--host=::"
             - --http-port=8000
             - --watch
-            # It holds your users' inputs. Leave it out if you run no audits.
+            # The capture holds your users' inputs. Remove this line if you run no audits.
             - --capture=/capture
-            # To act on the flag, add --on-brittle=reject, say, or --review-log=FILE on a volume.
+            # To act on the flag, add --on-brittle=reject, or --review-log=FILE on a volume.
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: guard-metrics, containerPort: 8002}
-          # Not /readyz, which waits for the model server, which waits for this probe.
+          # /readyz cannot work here: it waits for the model server, which waits for this probe.
           startupProbe:
             httpGet: {path: /livez, port: guard-metrics}
             periodSeconds: 2
@@ -62,7 +64,7 @@ spec:
             httpGet: {path: /livez, port: guard-metrics}
             timeoutSeconds: 5
           # The guard reads its memory limit, and makes requests wait to stay under it.
-          # It holds a copy of the model, so allow 100 MB plus six times the bundle.
+          # It also holds a copy of the model, so allow 100 MB plus six times the bundle's size.
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {cpu: "1", memory: 1Gi}
@@ -77,12 +79,13 @@ spec:
             - {name: bundles, mountPath: /bundles, readOnly: true}
             - {name: capture, mountPath: /capture}
       containers:
-        # Replace it with yours. It must serve gRPC on port 9001, and leave 8000 to 8002 free.
-        # If it has only REST, give the guard --upstream=http://127.0.0.1:9001.
+        # Replace this container with your model server, which must serve gRPC on port 9001 and
+        # leave 8000 to 8002 free. If it has only REST, give the guard
+        # --upstream=http://127.0.0.1:9001.
         - name: model-server
           image: your-model-server:1.0
           lifecycle:
-            # It stops before the guard, so it has to outlast the Service's last requests.
+            # The model server stops before the guard, so it must wait for the last requests.
             preStop:
               exec: {command: [sleep, "10"]}
           resources:

@@ -1,4 +1,4 @@
-# The guard runs the model itself. It needs volumes.yaml.
+# The guard runs the model itself. Apply volumes.yaml first.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,9 +23,9 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 40
       securityContext:
-        # Many shared volumes ignore it. There, give the capture's folder to user 10001 yourself.
+        # Many shared volumes ignore fsGroup. On those, give the capture's folder to user 10001.
         fsGroup: 10001
-        # Or each mount would open the capture to the group.
+        # Otherwise each mount would make the captured inputs readable by the group.
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
@@ -34,14 +34,14 @@ spec:
           args:
             - serve
             - /bundles/model
-            # Every address of IPv6 and IPv4.
+            # Listen on every IPv6 and IPv4 address.
             - "--host=::"
             - --http-port=8000
             - --watch
             - --drain-seconds=10
-            # It holds your users' inputs. Leave it out if you run no audits.
+            # The capture holds your users' inputs. Remove this line if you run no audits.
             - --capture=/capture
-            # To act on the flag, add --on-brittle=reject, say, or --review-log=FILE on a volume.
+            # To act on the flag, add --on-brittle=reject, or --review-log=FILE on a volume.
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -59,7 +59,7 @@ spec:
             timeoutSeconds: 5
           # The guard reads its memory limit, and makes requests wait to stay under it.
           resources:
-            # Whole cores: the thread count follows the limit, and a fraction is throttled.
+            # Give whole cores: the thread count follows the limit, and a fraction is throttled.
             requests: {cpu: "2", memory: 1Gi}
             limits: {cpu: "2", memory: 1Gi}
           securityContext:

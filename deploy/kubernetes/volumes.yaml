@@ -1,5 +1,6 @@
-# Copy your bundle into the first, as model/. Replicas and the audit share both, so they need a
-# storage class that several nodes can mount.
+# One volume holds the bundle, and the other the captured inputs. Copy your bundle into the first,
+# as model/. The replicas and the audit share both, so they need a storage class that several nodes
+# can mount. If you apply more than one of the other manifests, give each its own volumes.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,4 +1,5 @@
-# For the Prometheus Operator, which does not read the pods' prometheus.io annotations.
+# Apply this if you use the Prometheus Operator, which does not read the pods' prometheus.io
+# annotations. Also make rules.yml the `spec` of a PrometheusRule, with the same `release` label.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:

@@ -1,4 +1,4 @@
-# For deploy/compose.yaml.
+# The configuration of the Prometheus in deploy/compose.yaml.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

@@ -1,4 +1,4 @@
-# promtool test rules deploy/prometheus/rules.test.yml
+# Tests of rules.yml. Run them with: promtool test rules deploy/prometheus/rules.test.yml
 rule_files: [rules.yml]
 evaluation_interval: 1m
 
@@ -103,7 +103,7 @@ tests:
       - {series: 'guard_calibration_rows{model="same"}', values: 1500x20}
       - {series: 'guard_predictions_total{model="nearer"}', values: 0+10000x20}
       - {series: 'guard_margin_eps_bucket{model="nearer", le="2.0"}', values: 0+5600x20}
-      # As a managed Prometheus has it: the histogram reads as empty.
+      # A managed Prometheus may keep only a histogram's growth, so this one reads as empty.
       - {series: 'guard_calibration_margin_ratio{model="nearer", up_to="2.0"}', values: 0.5x20}
       - {series: 'guard_calibration_margin_eps_bucket{model="nearer", le="2.0"}', values: 0x20}
       - {series: 'guard_calibration_margin_eps_count{model="nearer"}', values: 0x20}

@@ -6,13 +6,14 @@ groups:
   - name: margin-guard
     rules:
       # Set `url` to the address of your copy of docs/operating.md. Each alert links to its own
-      # entry there. An external label would do too, but would be added to all that you store.
+      # entry there. This is a rule because an external label would be added to every series.
       - record: guard:runbook:info
         labels: {url: "https://docs.example/margin-guard/operating.md"}
         expr: vector(1)
 
-      # Two windows: 15 minutes, and 6 hours for traffic too light to fill the first. A window is
-      # judged only if it holds 500 rows, and traffic still flows. The other rules inherit that.
+      # Drift is judged over 15 minutes, and also over 6 hours where traffic averages under 2,000
+      # rows in 15 minutes. A window is judged only if it holds 500 rows and traffic still flows.
+      # The rules below depend on these two, and so have the same conditions.
       - record: model:guard_predictions:increase
         labels: {window: 15m}
         expr: sum by (namespace, model) (increase(guard_predictions_total[15m])) >= 500
@@ -50,8 +51,8 @@ groups:
           / ignoring (le) group_left sum by (namespace, model) (increase(guard_predictions_total[6h]))
           and on (namespace, model) model:guard_predictions:increase{window="6h"}
 
-      # What calibration expects. A window may span a rollout, so each baseline is a range: over
-      # every calibration that any replica served in it.
+      # These are the baselines from calibration. A window may span a rollout, so each baseline is
+      # a range that covers every calibration that any replica served in the window.
       - record: model:guard_expected_brittle_ratio:max
         labels: {window: 15m}
         expr: max by (namespace, model) (max_over_time(guard_expected_brittle_ratio[15m]))
@@ -65,7 +66,8 @@ groups:
         labels: {window: 6h}
         expr: min by (namespace, model) (min_over_time(guard_expected_brittle_ratio[6h]))
 
-      # From the gauges, or from the histogram of a replica that is too old to have them.
+      # The share of held-out margins up to each bound. The gauges come first, since a managed
+      # Prometheus may keep only a histogram's growth. The histogram stands in where they are absent.
       - record: instance_le:guard_calibration_margin_eps:share
         expr: |
           max without (up_to) (
@@ -93,8 +95,9 @@ groups:
           min by (namespace, model, le) (
             min_over_time(instance_le:guard_calibration_margin_eps:share[6h]))
 
-      # Both the window and the held-out rows are samples: sqrt(1/n + 1/m). Replicas share one
-      # calibration, so m is not summed.
+      # The window's n rows and the m held-out rows are both samples, so the limits widen with
+      # sqrt(1/n + 1/m). That takes rows as independent. Replicas share one calibration, so m is
+      # not summed.
       - record: model:guard_sampling_error:scale
         expr: |
           sqrt(
@@ -103,7 +106,7 @@ groups:
             1 / min by (namespace, model) (min_over_time(guard_calibration_rows[6h])))
 
       # asin(sqrt(share)) has a standard error of half that scale, whatever the share. The band is
-      # 3.3 of those to either side, which natural traffic leaves in 1 window of 1,000.
+      # 3.3 standard errors to either side, which unchanged traffic leaves in 1 window of 1,000.
       - record: model:guard_brittle:ratio_upper
         expr: |
           sin(clamp_max(
@@ -171,7 +174,7 @@ groups:
           summary: "{{ $labels.model }} is not the model that was calibrated, so every row is flagged."
           runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardcalibrationstale'
 
-      # A stale model has the alert above.
+      # A stale model is left out, since it raises GuardCalibrationStale.
       - alert: GuardUncoveredRows
         expr: |
           (sum by (namespace, model, reason) (increase(guard_uncovered_predictions_total[15m])) >= 10)
@@ -194,7 +197,7 @@ groups:
           summary: The bundle that serves {{ $labels.model }} failed a gate in calibration.
           runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardgatefailed'
 
-      # An audit speaks only of the calibration that it was run with.
+      # A failed audit counts only while the calibration that it judged is still served.
       - alert: GuardAuditFailed
         expr: |
           max by (namespace, model, calibration_id) (guard_audit_failed) == 1
@@ -234,7 +237,7 @@ groups:
         annotations:
           summary: >-
             The fallback of {{ $labels.model }} fails or is late for
-            {{ $value | humanizePercentage }} of flagged rows, which keep their first answer.
+            {{ $value | humanizePercentage }} of flagged rows.
           runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardfallbackfailing'
 
       - alert: GuardReviewLogFailing
@@ -300,8 +303,8 @@ groups:
           summary: A new bundle for {{ $labels.model }} was refused, and the old one serves on.
           runbook_url: '{{ query "guard:runbook:info" | first | label "url" }}#guardreloadrefused'
 
-      # A model that no replica serves any more, whatever its job is called; or a job of ours that
-      # has served none.
+      # This fires for a model that no replica serves any more, whatever its job is called. It also
+      # fires for a job named guard or margin-guard that is down and has served no model.
       - alert: GuardDown
         expr: |
           (max by (namespace, model) (last_over_time(guard_calibration_info[1d]))

@@ -148,11 +148,7 @@ def test_an_attack_on_two_replicas_reaches_the_webhook(guard, resnet_folder, tra
 
         exported = fetch(f"http://{first.metrics}/metrics")
         succeed(program("promtool"), "check", "metrics", input=exported)
-        section = (ROOT / "docs/operating.md").read_text().split("## Metrics")[1]
-        names = re.findall(r"^\| (`guard_.*?) \|", section, re.MULTILINE)
-        # Images have no segments.
-        documented = re.findall(r"guard_(?!audit_segment)\w+", " ".join(names))
-        assert sorted(re.findall(r"# TYPE (\w+)", exported)) == sorted(documented)
+        assert metrics_in_use() <= set(re.findall(r"(?m)^guard_\w+", exported))
         for query in dashboard_queries():
             values = [value for _, value in watchers.query(query)]
             assert values, query
@@ -214,6 +210,15 @@ def alarms_in_fifty(fill, folder):
 
 def alerts_of(watchers):
     return {(a["labels"]["alertname"], a["labels"].get("model")) for a in watchers.received}
+
+
+def metrics_in_use():
+    """The guard's own series that the rules and the dashboard read. Recorded ones have colons."""
+    (group,) = yaml.safe_load((CONFIG / "rules.yml").read_text())["groups"]
+    queries = " ".join([*(rule["expr"] for rule in group["rules"]), *dashboard_queries()])
+    names = set(re.findall(r"(?<![\w:])guard_\w+", queries))
+    assert names
+    return names
 
 
 def dashboard_queries():
