@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from calibration.data.faults import Fault
 from calibration.data.images import opened
 from calibration.data.reading import text_array
-from calibration.data.stream import Rows
+from calibration.data.stream import Fault, Rows
 from calibration.data.tables import class_column
 from calibration.memory import stop_if_out_of_memory
 from guard.backends.heap import reuse_blocks_up_to

@@ -1,20 +1,20 @@
 """What every reader is told, and what it gives back."""
 
+import contextlib
 import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from calibration.data.since import first_day
 from calibration.data.stored import StoredRows
 from guard.bundle.framing import Framing, Interpolation
 from guard.capture.layout import Header
-from guard.errors import GuardError
+from guard.errors import GuardError, quote
 from guard.rows.images import ImageSource
 from guard.rows.schema import Schema
 from guard.rows.table import Table
@@ -25,6 +25,11 @@ Size: TypeAlias = int | Sequence[int] | None
 _MAX_SIDE = 8192
 # Control characters, line breaks, overrides of the writing direction, and bytes that were no text.
 _NO_TEXT = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+Since: TypeAlias = str | date | timedelta
+
+_SPAN = re.compile(r"([0-9]{1,4}) ?(h|hours?|d|days?|w|weeks?)", re.IGNORECASE)
+_SPAN_UNITS = {"h": timedelta(hours=1), "d": timedelta(days=1), "w": timedelta(weeks=1)}
+_YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})")
 
 
 @dataclass(frozen=True)
@@ -172,6 +177,31 @@ def split_names(text: str) -> list[str]:
 
 def names_in(given: Iterable[object] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))
+
+
+def first_day(since: Since, now: datetime) -> date:
+    """A capture keeps whole UTC days, so it is the one in which that moment lies."""
+    moment = _parse_since(since.strip()) if isinstance(since, str) else since
+    if isinstance(moment, timedelta):
+        moment = now - moment
+    if isinstance(moment, datetime):
+        return (moment if moment.tzinfo is None else moment.astimezone(UTC)).date()
+    if isinstance(moment, date):
+        return moment
+    raise GuardError(
+        f"--since is {quote(since)}; give a span such as 7d, 36h or 2w, or a date with the year "
+        f"first, such as {now:%Y-%m-%d}"
+    )
+
+
+def _parse_since(text: str) -> date | timedelta | None:
+    if span := _SPAN.fullmatch(text):
+        return int(span[1]) * _SPAN_UNITS[span[2][0].lower()]
+    with contextlib.suppress(ValueError):
+        if day := _YEAR_FIRST.fullmatch(text):
+            return date(*map(int, day.groups()))
+        return datetime.fromisoformat(text)
+    return None
 
 
 def _framing(resize: Size, crop: Size) -> Framing | None:

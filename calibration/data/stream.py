@@ -1,7 +1,9 @@
 """Data of any size as a stream of chunks, in which a row that cannot be read is marked."""
 
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +12,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from calibration.data.dataset import TableOnDisk, check_flags, framed, open_path
-from calibration.data.faults import Fault
 from calibration.data.reading import Reading, Source, as_name, text_array
 from calibration.data.stored import rows_in_a_chunk
 from calibration.data.tabular.columns import (
@@ -21,14 +22,16 @@ from calibration.data.tabular.columns import (
     no_rows,
     read_ids,
 )
-from calibration.data.tabular.numerals import are_whole, decimal_mark, stored_type
+from calibration.data.tabular.number_format import are_whole, decimal_mark, stored_type
 from guard.bundle.preprocessing import WHITE
-from guard.errors import needs_extra
+from guard.errors import GuardError, needs_extra, one_line
 from guard.rows.arrays import in_units
 from guard.rows.features import Flaw, Flawed, read_features
 from guard.rows.images import ImageSource
 from guard.rows.table import Table
 from guard.tensors import Array
+
+log = logging.getLogger(__name__)
 
 # Even a few thousand rows come in several chunks, so that a slow model's are shared among cores.
 _FEWEST_CHUNKS, _FEWEST_ROWS = 16, 256
@@ -41,6 +44,41 @@ _FLAWS = {
     Flaw.NO_NUMBER: ("not_a_number", 0.5),
     Flaw.OTHER_MARK: ("not_a_number", 0.01),
 }
+_MOST_WARNINGS = 5
+
+
+class Fault(NamedTuple):
+    """Rows of one chunk that cannot be judged, for one cause."""
+
+    reason: str  # As a score file gives it.
+    rows: Array
+    message: str  # The cause and the remedy, for the first of them.
+    tolerated: float = 0.5  # The share of all rows that may have it.
+    cause: Hashable = None  # It tells apart the faults that have one reason.
+
+
+class FaultCounts:
+    """The faults so far, in a run on that many `rows`."""
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._counts = Counter[Hashable]()
+        self._messages: dict[Hashable, str] = {}
+
+    def add(self, faults: Iterable[Fault]) -> None:
+        """Stop once a fault is in more rows than it may be. A single row never stops a run."""
+        for fault in faults:
+            key = fault.reason, fault.cause
+            message = self._messages.setdefault(key, fault.message)
+            self._counts[key] += len(fault.rows)
+            if (count := self._counts[key]) > max(1, fault.tolerated * self._rows):
+                raise GuardError(f"{message} (at least {count:,} of {self._rows:,} rows are so)")
+
+    def warn(self) -> None:
+        """Say where each of the commonest faults first is."""
+        for key, count in self._counts.most_common(_MOST_WARNINGS):
+            rows = "1 row is" if count == 1 else f"{count:,} rows are"
+            log.warning("%s uncovered for this: %s.", rows, one_line(self._messages[key]))
 
 
 @dataclass(frozen=True)

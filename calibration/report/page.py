@@ -3,7 +3,7 @@
 from functools import partial
 
 from calibration.inputs.base_config import Identity
-from calibration.report import overview, proof_text, text
+from calibration.report import overview, text
 from calibration.report.charts import draw_charts
 from calibration.report.classes import weakest_first
 from calibration.report.examples import Exhibit
@@ -19,7 +19,6 @@ def pages(report: Report, exhibits: list[Exhibit], data: Identity) -> tuple[str,
         report=report,
         text=text,
         overview=overview,
-        proof_text=proof_text,
         weakest_first=weakest_first,
         charts=draw_charts(report),
         unit=Unit.of(report.eps),

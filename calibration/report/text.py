@@ -4,7 +4,7 @@ import textwrap
 from typing import Protocol
 
 from calibration.checks import CHECKS
-from calibration.report import overview, proof_text, segments
+from calibration.report import overview, segments
 from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
@@ -19,6 +19,7 @@ from guard.errors import printable
 
 _CLASSES_IN_SUMMARY = 10
 _SENTENCES_IN_SUMMARY = 30
+_OVER_BUDGET = 1.15  # A scorer's counted cost and its timed cost differ by up to this factor.
 _NO_GRADIENTS = {
     "stand-in": "The model was attacked through a smooth surrogate. Each example was confirmed on "
     "the model itself, but nearer ones may exist: on small networks, such margins were typically "
@@ -27,6 +28,15 @@ _NO_GRADIENTS = {
     "on it, but nearer ones may exist: such margins were typically within 5% for trees on up to 30 "
     "features, but 1.5 to 1.7 times too large for small networks, and may be worse on larger ones.",
 }
+_PROVEN_PROMISE = (
+    "The promise is a proof: an input is flagged unless no change within eps alters its decision. "
+    "So every brittle input is flagged, on any traffic and against any attack. That covers this "
+    "model within this threat model, and does not say that an unflagged decision is right."
+)
+_PROVEN_EVASION = (
+    "No attack within eps can change an unflagged decision. An input that was crafted before it "
+    "arrived goes unflagged if its own decision is robust, so the flag is no detector of those."
+)
 
 
 class _Classes(Protocol):
@@ -36,14 +46,11 @@ class _Classes(Protocol):
     def class_names(self) -> list[str] | None: ...
 
 
-_OVER_BUDGET = 1.15  # Counting and timing differ by up to this.
-
-
 def summary(report: Report) -> str:
     """For a terminal."""
     closing = [
         " ".join(on_scorers(report)),
-        proof_text.on_shares(report),
+        on_proofs(report),
         on_evasion(report),
         " ".join(on_margins(report)),
         on_features(report.features),
@@ -132,7 +139,7 @@ def on_errors(report: Report) -> str:
 def on_promise(report: Report) -> str:
     promise = report.guarantee
     if promise.proven:
-        return proof_text.PROMISE
+        return _PROVEN_PROMISE
     return (
         f"The promise: with {100 * promise.confidence:g}% confidence, at least "
         f"{100 * promise.recall:g}% of brittle inputs are flagged. It covers inputs drawn like "
@@ -287,9 +294,51 @@ def on_scorers(report: Report) -> list[str]:
     return found
 
 
+def on_proofs(report: Report) -> str:
+    """For a terminal."""
+    return " ".join(filter(None, [str(report.proofs or ""), on_missing_proofs(report)]))
+
+
+def on_proven_recall(report: Report) -> str:
+    proofs = report.proofs
+    if proofs is None or proofs.recall_against_any_attack is None:
+        return ""
+    low, high = proofs.recall_against_any_attack_interval
+    return (
+        f"On these rows, recall against any attack is at least "
+        f"{proofs.recall_against_any_attack:.1%} (95% interval {low:.1%} to {high:.1%}). That "
+        "counts each unflagged row that is not proven as a miss."
+    )
+
+
+def on_missing_proofs(report: Report) -> str:
+    verification = report.verification
+    if verification is None:
+        return ""
+    said = []
+    if verification.why_no_proofs is not None:
+        said.append(f"No row can be proven robust, since {verification.why_no_proofs}.")
+    elif report.proofs is None:
+        said.append("No proofs were tried; --prove N tries them on N random rows.")
+    if (why := verification.why_no_examples) is not None:
+        reason = "for the same reason" if why == verification.why_no_proofs else f"since {why}"
+        said.append(f"The bundle serves no adversarial examples, {reason}.")
+    return " ".join(said)
+
+
+def on_exact_margins(report: Report) -> str:
+    others = report.rows - report.exact_margin_rows
+    if not others:
+        return "Every margin is exact, by branch and bound on the trees."
+    return (
+        f"{report.exact_margin_rows:,} margins are exact, by branch and bound on the trees. Its "
+        f"budget ran out on the other {others:,}, whose margins are upper bounds."
+    )
+
+
 def on_evasion(report: Report) -> str:
     if report.guarantee.proven:
-        return proof_text.ON_EVASION
+        return _PROVEN_EVASION
     if report.evasion is None:
         return "The flag is no defence against crafted inputs."
     rows, flipped, evaded = vars(report.evasion).values()
@@ -309,7 +358,7 @@ def on_margins(report: Report) -> list[str]:
     if operators := report.operators_without_derivative:
         found.insert(0, f"We have no useful derivative of {printable(', '.join(operators))}.")
     if report.exact_margin_rows or not report.has_margins:
-        found = [proof_text.on_exact_margins(report)] if report.has_margins else []
+        found = [on_exact_margins(report)] if report.has_margins else []
     if (clever := report.clever) is not None:
         found.append(
             f"CLEVER, an estimated lower bound, is typically {clever.median_ratio:.2f} times the "

@@ -10,8 +10,7 @@ import numpy as np
 from calibration.config import CalibrateSettings
 from calibration.data.reading import as_name
 from calibration.inputs.base_config import Identity
-from calibration.report.comparison.cautions import find_warnings, why_unreliable
-from calibration.report.comparison.outcomes import Outcome, Outcomes
+from calibration.report.comparison.outcomes import Outcome, Outcomes, find_warnings, why_unreliable
 from calibration.report.gates import SEGMENT_GAP, run_gates
 from calibration.report.origin import now
 from calibration.report.threats import threat_in_words

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from calibration.data.dataset import load_dataset
-from calibration.data.reading import Reading
-from calibration.data.since import first_day
+from calibration.data.reading import Reading, first_day
 from guard import GuardError
 from guard.bundle.folder import read_manifest
 from guard.capture.recorder import Recorder, today
