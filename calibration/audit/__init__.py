@@ -1,1 +1,1 @@
-"""The flag's real recall, on rows that calibration never saw. Margins need no labels."""
+"""`guard audit`: measuring the flag's recall on rows that calibration never saw, without labels."""

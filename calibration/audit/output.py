@@ -1,4 +1,4 @@
-"""An audit as words, as a page, as JSON and as Prometheus metrics."""
+"""An audit as text, as an HTML page, as JSON and as Prometheus metrics."""
 
 import json
 import textwrap
@@ -20,13 +20,14 @@ FORMAT_VERSION = 1
 
 
 def to_text(audit: Audit) -> str:
+    """The audit's summary for a terminal."""
     closing = [*_conclusions(audit), *(f"Gate {gate_text(gate)}." for gate in audit.gates)]
     paragraphs = (textwrap.fill(text, 96) for text in closing)
     return "\n\n".join(["\n".join(_figures(audit)), *segments.summary(audit), *paragraphs])
 
 
 def to_page(audit: Audit) -> str:
-    """One self-contained HTML page. It holds no row of the data."""
+    """The audit as one self-contained HTML page, which holds no row of the data."""
     return TEMPLATES.get_template("audit.html").render(
         audit=audit,
         created=datetime.fromtimestamp(audit.timestamp, UTC).isoformat(),
@@ -70,6 +71,11 @@ def _conclusions(audit: Audit) -> list[str]:
 
 
 def to_json(audit: Audit) -> str:
+    """The output of `guard audit --json`, in the format `margin-guard-audit`, version 1.
+
+    The keys are the fields of `Audit`, except that those of `verdict` and `by_input` stand at the
+    top level. `gates` is absent without a gate, and the keys of `BySegment` without --segments.
+    """
     fields = with_segments_last(asdict(audit))
     if not audit.gates:
         del fields["gates"]
@@ -78,7 +84,11 @@ def to_json(audit: Audit) -> str:
 
 
 def to_metrics(audit: Audit) -> bytes:
-    """Prometheus' text format."""
+    """The audit's metrics in Prometheus' text format, for --metrics-file.
+
+    A server exports the `.prom` files that lie directly in its --capture folder. Elsewhere,
+    node_exporter's textfile collector or a Pushgateway can take the file.
+    """
     registry = CollectorRegistry()
     verdict = audit.verdict
     tally = audit.by_input
@@ -142,6 +152,7 @@ def _add_segments(audit: Audit, registry: CollectorRegistry, ours: dict[str, str
 def _set_share(
     gauge: Gauge, labels: dict[str, str], estimate: float | None, interval: Interval | None
 ) -> None:
+    """Set a share and both ends of its interval, which the label `bound` tells apart."""
     low, high = interval or (None, None)
     for bound, share in (("low", low), ("estimate", estimate), ("high", high)):
         if share is not None:

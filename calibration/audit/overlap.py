@@ -1,4 +1,14 @@
-"""Which rows of an audit its bundle was calibrated on. They set the threshold, so they pass it."""
+"""Recognising, among an audit's rows, those that the bundle was calibrated on.
+
+The rows that set the threshold would pass any audit of it, so an audit leaves them out. They are
+known by their digests, which depend on neither their order nor the format of their file.
+
+Where rows could be guessed from their digests (`calibration.stats.disclosure`), the whole digests
+lie beside the bundle, in BUNDLE.margins.npz. The bundle itself then has `digests.npz`, in the
+format `margin-guard-digests`, version 1: a JSON `header`, and the fields of `CalibrationRows`.
+Those digests are so short that up to an eighth of all other rows match too. A hash chooses which,
+so leaving them out widens the audit's intervals and biases nothing.
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +32,7 @@ _UNREADABLE = (OSError, KeyError, TypeError, *DAMAGED)
 
 @dataclass(frozen=True)
 class CalibrationRows:
-    """The first `bits` of each calibration row's digest, sorted."""
+    """The rows of a calibration: `keys` holds the first `bits` of each row's digest, sorted."""
 
     keys: Array
     bits: int
@@ -34,12 +44,16 @@ class CalibrationRows:
 
     @classmethod
     def blurred(cls, digests: Sequence[bytes]) -> Self:
-        """With so few bits that one in 8 to 16 of all other rows matches too."""
+        """The rows by digests so short that one in 8 to 16 of all other rows matches too."""
         return cls.of(digests, math.ceil(math.log2(_SHORT_KEYS_A_ROW * len(set(digests)))))
 
     @classmethod
     def read(cls, bundle: Path) -> Self | None:
-        """By whole digests where the bundle has them, or its own margin file lies beside it."""
+        """The calibration rows of the bundle in that folder, or None if it has lost their record.
+
+        Whole digests are used where the bundle has them, or where its own margin file lies beside
+        it. Otherwise the short ones in `digests.npz` are.
+        """
         if (own := _digests_in(bundle / MARGINS)) is not None:
             return cls.of(own)
         try:
@@ -59,11 +73,13 @@ class CalibrationRows:
         return table_npz(vars(self), header("digests"))
 
     def among(self, digests: Sequence[bytes]) -> Array:
-        """A mask of the rows to leave out.
+        """A mask over `digests` that marks the rows to leave out of an audit.
 
-        Where inputs recur, new traffic equals calibration rows by chance, and an audit without
-        those would judge the rare inputs alone. So rows then go only while more match than chance
-        explains, and each calibration row takes one copy with it.
+        If at most 1% of the calibration rows repeat another, every match is left out. Where inputs
+        recur, new traffic equals calibration rows by chance, and an audit without those would judge
+        the rare inputs alone. So rows then go only while more match than chance explains, and each
+        calibration row takes one copy with it. The price is that some calibration rows can go
+        unnoticed, the more easily the fewer distinct rows there are.
         """
         keys = _keys(digests, self.bits)
         if len(self.keys) - self.distinct_rows <= _RECURRING_SHARE * len(self.keys):
@@ -82,7 +98,7 @@ class CalibrationRows:
 
 
 def _overlap_beyond_chance(first: Array, second: Array) -> bool:
-    """A permutation test at 0.1%, on two samples' counts of each input.
+    """Whether two samples, given as counts of each input, share rows: a permutation test at 0.1%.
 
     Two independent samples of the same traffic are a random split of their union. Samples that
     share rows have more in common than any of many such splits.
@@ -94,7 +110,7 @@ def _overlap_beyond_chance(first: Array, second: Array) -> bool:
     with_singles = np.append(pooled, (first + second)[~repeats].sum())
 
     def common(counts: Array) -> float:
-        """Each input counts alike, so that the noise of popular ones does not hide the rare."""
+        """The overlap, with each input weighted alike so that popular ones do not hide the rare."""
         return float((np.minimum(counts, pooled - counts) / pooled).sum())
 
     rng, seen = np.random.default_rng(0), common(second[repeats])

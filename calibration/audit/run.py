@@ -38,12 +38,14 @@ from guard.predictor import Guard, Predictor
 from guard.rows.schema import Schema
 from guard.tensors import Array
 
-# Of a tree model's proven rows. Without an attack on some, proofs would be held only to themselves.
+# This many of a tree model's proven rows are attacked too, as an independent check of the proofs.
 _CHECKED_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Audit(BySegment):
+    """The result of an audit: what was audited, the verdict, and the counts behind it."""
+
     model: str
     calibration_id: str
     scorer: str
@@ -54,20 +56,29 @@ class Audit(BySegment):
     verdict: Verdict
     by_input: Tally  # Each distinct input counts once.
     by_request: Tally
-    not_found_rows: int  # They count as brittle.
-    repeated_rows: int
+    not_found_rows: int  # No attack could search around these, so they count as brittle.
+    repeated_rows: int  # Copies of an earlier row.
     calibration_rows: int  # Left out, since they set the threshold.
     uncovered_rows: int  # Left out: the server flags them, and they have no margin.
-    unreadable_rows: int  # Left out of a capture.
+    unreadable_rows: int  # Left out of a capture: damaged, or of an earlier shape.
     triage: Triage | None  # None where every row got the full attack, or for trees was verified.
-    method: str  # By which rows were found brittle: attack, or branch and bound.
+    method: str  # How rows were found brittle: "attack", or for trees "branch and bound".
     proofs: ProofFigures | None  # Of distinct inputs: all for trees, and --prove N for a network.
     gates: list[Gate]
 
 
 @naming_lack_of_memory()
 def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, float]) -> Audit:
-    """Measure the recall of the bundle at `path` on `data`, which is usually a capture."""
+    """Measure the recall of the bundle at `path` on `data`, which is usually a capture.
+
+    `limits` has each gate's limit by its name. A sidecar may serve another scorer than a plain
+    server does, so the one that is audited follows the capture, unless `settings.sidecar` says
+    which.
+
+    Like the guarantee, an audit is relative to the attack. By default, rows far from the boundary
+    are skipped. A brittle row among those is likely one that the flag misses too, which is why
+    `settings.full` gives every row the full attack.
+    """
     check_limits(limits, AUDIT_GATES, has_labels=False, has_segments=bool(settings.segments))
     place = Place(settings.device, settings.ray)
     bundle = read_bundle(path)
@@ -124,16 +135,16 @@ def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, 
 
     by_input = tally(flagged[distinct], brittle[distinct])
     by_request = tally(flagged, brittle)
-    doubt: Cause | None = None
+    why_unreliable: Cause | None = None
     if seen is None or masked:
-        doubt = "calibration_unknown" if seen is None else "gradient_masking"
+        why_unreliable = "calibration_unknown" if seen is None else "gradient_masking"
     columns = dict.fromkeys(settings.segments, np.zeros(0)) if dataset is None else dataset.segments
     by_segment = measure_segments(
         group_columns(columns, manifest.preprocessing, first_copy, edges),
         JudgedRows(flagged, brittle, first_copy),
     )
     gates = run_gates(limits, {SEGMENT_GAP: by_segment.widest_gap}, None)
-    verdict = decide(by_input, by_request, left_out, manifest.guarantee, doubt)
+    verdict = decide(by_input, by_request, left_out, manifest.guarantee, why_unreliable)
     if verdict.outcome != "failed" and not all(gate.passed for gate in gates):
         verdict = replace(verdict, outcome="failed", cause="gate")
     return Audit(

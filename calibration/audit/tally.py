@@ -1,4 +1,4 @@
-"""From flags and margins to a verdict on the promise."""
+"""Counting an audit's flags and brittle rows, and deciding whether the promised recall holds."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -22,12 +22,16 @@ Cause: TypeAlias = Literal[
     "gate",
 ]
 
-MAX_LEFT_OUT_RATIO = 0.05
+MAX_LEFT_OUT_RATIO = 0.05  # Of the sample. Rows that calibration used do not count toward it.
 
 
 @dataclass(frozen=True)
 class Tally:
-    """The intervals are at 95%. A share of no rows is None, and may be anything from 0 to 1."""
+    """The flag's recall and false-positive rate on some rows, with the counts behind them.
+
+    The intervals are Clopper-Pearson's, at 95%. A share of no rows is None, with the interval 0 to
+    1.
+    """
 
     recall: float | None
     recall_interval: tuple[float, float]
@@ -41,14 +45,17 @@ class Tally:
 
 @dataclass(frozen=True)
 class Verdict:
+    """An audit's outcome, and the promise that the recall was tested against."""
+
     outcome: Outcome
-    cause: Cause | None  # Of an outcome other than a pass.
+    cause: Cause | None  # None for a pass.
     promise_shown: bool  # Otherwise, a pass says only that the promise is not refuted.
     promised_recall: float
     brittle_rows_needed: int
 
 
 def tally(flagged: Array, brittle: Array) -> Tally:
+    """The counts from two masks [rows]."""
     recall, recall_interval = _share(flagged[brittle])
     false_positive_rate, false_positive_rate_interval = _share(flagged[~brittle])
     return Tally(
@@ -68,14 +75,20 @@ def decide(
     by_request: Tally,
     left_out: LeftOut,
     promise: Guarantee,
-    doubt: Cause | None = None,
+    why_unreliable: Cause | None = None,
 ) -> Verdict:
-    """It fails if a whole interval is below the promise: a kept one does so in 2.5% of audits.
+    """The verdict on the promised recall, from the counts by distinct input and by request.
 
-    A proof fails on one missed row.
+    An audit fails if the whole interval of either recall is below the promise. A promise that is
+    only just kept therefore fails up to 2.5% of audits, or 5% where rows repeat. It also fails if
+    clearly over 5% of the rows are uncovered, or if a proven flag missed even one row.
 
-    It passes only on as many brittle inputs as it takes to make the promise, and only where they
-    stand for nearly all of the sample. `doubt` is a reason why the measured recall may be too high.
+    An audit passes only on as many brittle inputs as it takes to make the promise, and only where
+    the rows stand for nearly all of the sample. A pass says that the promise is not refuted. The
+    promise is shown where both whole intervals lie above it.
+
+    `why_unreliable` is a reason why the measured recall may be too high, and turns a pass into an
+    inconclusive audit.
     """
     needed = brittle_rows_needed(promise.recall, promise.confidence)
     missing = left_out.uncovered + left_out.unreadable
@@ -98,8 +111,8 @@ def decide(
         return verdict("passed", None, shown=True)
     if by_input.brittle_rows < needed:
         return verdict("inconclusive", "too_few_rows")
-    if doubt is not None:
-        return verdict("inconclusive", doubt)
+    if why_unreliable is not None:
+        return verdict("inconclusive", why_unreliable)
     least = min(by_input.recall_interval[0], by_request.recall_interval[0])
     return verdict("passed", None, shown=least >= promise.recall)
 

@@ -1,1 +1,1 @@
-"""Scoring data of any size, a chunk at a time. Nothing here needs torch."""
+"""`guard score` and `guard predict`: scoring data of any size in chunks, without torch."""

@@ -1,4 +1,10 @@
-"""From a chunk of rows to its columns of a score file. No row ends the run."""
+"""Running a `Guard` or a `Client` on one chunk of rows, to get its columns of a score file.
+
+A row that cannot be read, or that the model fails on, raises no error here. It is marked as
+uncovered, and `FaultCounts` decides whether there are too many. Besides the labels of `Reason` and
+the faults in reading a table, a row's `reason` may be `unreadable_image`, `model_failure` or
+`unstated`.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -37,20 +43,27 @@ if TYPE_CHECKING:
     from guard.client import Client
 
 SCORES = "scores"
-# By each `Reason`'s code. A reply does not say why a server doubts a row that looks covered.
+# Indexed by `Reason`. The last is for a row that a server marks as uncovered although its values
+# look covered, since a reply does not say why.
 _REASONS = text_array(["", *(reason.label for reason in Reason), "unstated"])
-_BLOCK_BYTES = 16 << 20  # Each chunk needs the same arrays as the last.
+_BLOCK_BYTES = 16 << 20  # Freed blocks up to this size are reused, since all chunks are alike.
 _MOSTLY = 0.9  # Of the rows: the share that may be damaged images, or that the model may fail on.
 
 
 class Judged(NamedTuple):
+    """One chunk's columns of a score file, and the faults that were found in its rows."""
+
     first: dict[str, Array]  # The columns that come before a row's id.
     last: dict[str, Array]  # Those that come after it.
     faults: list[Fault]
 
 
 def wanted_outputs(offer: Offer, reasons: bool | None, explain: bool, verify: bool) -> list[str]:
-    """The optional outputs to ask for. Unless `verify`, none takes a search of its own."""
+    """The optional outputs to ask the model for.
+
+    Without `verify`, `confirmed` and `proven` are asked for only where they take no further search:
+    with the verified scorer, or for `confirmed` where the reasons need an example anyway.
+    """
     words = [REASONS] * (offer.has_reasons if reasons is None else reasons)
     words += [EXPLANATION] * explain
     confirms = offer.has_examples and (verify or offer.is_verified or bool(words))
@@ -58,7 +71,10 @@ def wanted_outputs(offer: Offer, reasons: bool | None, explain: bool, verify: bo
 
 
 class Judge:
-    """A model and what is asked of it. `framing` is that of image files."""
+    """A callable that turns a chunk of `Rows` into its columns of a score file.
+
+    `framing` says how image files are resized and cropped, and `outputs` is from `wanted_outputs`.
+    """
 
     def __init__(
         self,
@@ -80,15 +96,15 @@ class Judge:
 
     def __call__(self, rows: Rows) -> Judged:
         batch, faults = self._tensor(rows)
-        reasons, is_asked = self._foreseen(batch)
+        reasons, is_asked = self._check_values(batch)
         for fault in faults:
             is_asked[fault.rows] = False
         covered = np.flatnonzero(is_asked & (reasons == 0))
-        doubtful = np.flatnonzero(is_asked & (reasons > 0))
+        suspect = np.flatnonzero(is_asked & (reasons > 0))
         batch[covered] = self._reader.input_map.rounded(batch[covered])
 
         first, last = self._unanswered(len(batch))
-        answers = [*self._answers(batch, covered, faults), *self._answers(batch, doubtful, None)]
+        answers = [*self._answers(batch, covered, faults), *self._answers(batch, suspect, None)]
         for some, verdicts in answers:
             for name, column in (first | last).items():
                 if (values := self._column(verdicts, name, column)) is not None:
@@ -103,17 +119,18 @@ class Judge:
         return Judged(first | class_column(first["prediction"], self._class_names), last, faults)
 
     def _tensor(self, rows: Rows) -> tuple[Array, list[Fault]]:
-        """The model's own, and the rows of it that mean nothing."""
+        """The rows as the model's input tensor, and the faults that mark its meaningless rows."""
         reader, faults = self._reader, [*rows.faults]
         with np.errstate(over="ignore"):
             if isinstance(rows.values, dict):
                 arranged = self._decoded(rows.values, faults)
             else:
                 arranged = reader.arranged(rows.values, rows.is_framed)
-            faults += self._in_other_units(arranged)
+            faults += self._unit_faults(arranged)
             return reader.preprocessing.normalise(arranged).astype(reader.spec.dtype), faults
 
     def _decoded(self, images: dict[int, ImageSource], faults: list[Fault]) -> Array:
+        """The images [rows, ...] in the model's layout. A bad one adds to `faults`, and stays 0."""
         reader = self._image_reader
         arranged = np.zeros((len(images), *reader.preprocessing.row_shape), np.float32)
         for row, (number, image) in enumerate(images.items()):
@@ -126,8 +143,8 @@ class Judge:
                 faults.append(Fault("unreadable_image", np.array([row]), str(error), _MOSTLY))
         return arranged
 
-    def _in_other_units(self, arranged: Array) -> list[Fault]:
-        """Rows of pixels far past white. Where there are bounds, `Coverage` finds them."""
+    def _unit_faults(self, arranged: Array) -> list[Fault]:
+        """A fault for pixels far past white. Where there are bounds, `Coverage` finds those."""
         preprocessing = self._reader.preprocessing
         if preprocessing.bounds is not None:
             return []
@@ -140,8 +157,8 @@ class Judge:
             return [Fault(Reason.OUT_OF_BOUNDS.label, rows, str(error))]
         return []
 
-    def _foreseen(self, batch: Array) -> tuple[Array, Array]:
-        """Each row's `Reason` as far as its values tell, and whether the model may answer it."""
+    def _check_values(self, batch: Array) -> tuple[Array, Array]:
+        """Each row's `Reason` as far as its values tell, and a mask of rows to send the model."""
         reader, is_asked = self._reader, np.ones(len(batch), bool)
         found = self._coverage.reasons(batch)
         reasons = np.zeros(len(batch), np.uint8) if found is None else found
@@ -157,7 +174,7 @@ class Judge:
         return reasons, is_asked
 
     def _unanswered(self, rows: int) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The columns, as they are for rows that the model has no answer for."""
+        """The `first` and `last` columns, filled as for rows that the model has no answer for."""
         words = [name for name in IN_WORDS if name in self._outputs]
         first: dict[str, Array] = {
             "prediction": np.full((rows, *self._offer.prediction_shape), NO_PREDICTION, np.int64),
@@ -190,9 +207,10 @@ class Judge:
     def _answers(
         self, batch: Array, rows: Array, faults: list[Fault] | None
     ) -> Iterator[tuple[Array, Verdicts]]:
-        """Row numbers with their verdicts. Halving finds the rows that the model refuses.
+        """Yield row numbers with their verdicts, and bisect to isolate rows that are refused.
 
-        Covered rows come with `faults`, to which those are added. Uncovered ones have a reason.
+        For covered rows, pass `faults`, which gains one for each row that the model fails on. For
+        uncovered rows pass None, since they have a reason already.
         """
         waiting = [rows] if len(rows) else []
         while waiting:
@@ -213,7 +231,7 @@ class Judge:
                     faults.append(Fault("model_failure", some, message, _MOSTLY))
 
     def _is_refusal(self, error: Exception, are_covered: bool) -> bool:
-        """Whether some rows' values caused it. The guard itself refuses no covered row."""
+        """Whether some rows' values caused the error. The guard itself refuses no covered row."""
         if isinstance(self._model, Guard):
             is_ours = isinstance(error, GuardError)
             return not are_covered if is_ours else isinstance(error, runtime_errors())

@@ -1,6 +1,31 @@
-"""Writing a score file a chunk at a time. docs/formats.md describes its columns.
+"""Score files, which `guard score` and `guard predict` write a chunk at a time.
 
-A chunk's columns are arrays of numpy, but for those that were kept, which are arrays of Arrow.
+A score file is Parquet, CSV or .npz, with one entry for each row of the data, in order. Its format,
+`margin-guard-scores`, and its version are a JSON string: in Parquet under the metadata's key
+`margin-guard`, and in an .npz as `header`. In Parquet and CSV, a column with several values a row
+becomes NAME_0, NAME_1 and so on. Version 2 has these columns:
+
+- Those of --keep-columns. One whose name the score file needs gets the prefix `data_`, except for
+  ids named `id`, which take the place of the file's own.
+- `prediction`, `logit_margin`, `margin`, `risk` and `brittle`: the guard's outputs. The prediction
+  is -1 if the model has no answer, and the margin is infinite for a row that --flips exempts.
+- `class`: the decision's name, where the classes have names.
+- `id`: the row's file name or id. Without ids, where rows were passed over or sampled, there is its
+  `line` in a text file, or else its `row` from 0.
+- `reasons` and `explanation`, for a table: the columns that flip the row, and with --explain their
+  changes. Both are empty for a row that is not confirmed.
+- `scores` [rows, scores]: the model's own output that ranks the classes, unless it gives only
+  labels. They are NaN if the model has no answer, and null in JSON.
+- `confirmed` and `proven`: an adversarial example was found, or a proof that none exists. Both are
+  false for a row that is only estimated.
+- `uncovered` and `reason`: the row could not be judged, and so is flagged, and why.
+
+Version 1 has no Parquet form, and lacks the kept columns, `scores`, `confirmed` and `proven`.
+
+A kept column has its own type and nulls in Parquet. In CSV it has all its digits, dates as in ISO
+8601, and an empty cell for a null. In an .npz it is text wherever numpy has no type for it, as for
+whole numbers with nulls. In a chunk, kept columns are Arrow arrays, and the others are numpy
+arrays.
 """
 
 import json
@@ -42,7 +67,10 @@ _BYTES_IN_MEMORY = 1 << 20  # Of a temporary file. A larger one goes to disk.
 
 
 def check_output(out: Path, data: Path) -> None:
-    """Refuse now what would otherwise fail after the long work, or would destroy data."""
+    """Refuse an output path that would fail after the long work, or would destroy data.
+
+    A Parquet score file may lie among the parts of the data, but may not replace one of them.
+    """
     check_table_path(out, data, (".parquet", ".csv", ".npz"))
     if not _is_parquet(out):
         return
@@ -55,7 +83,11 @@ def check_output(out: Path, data: Path) -> None:
 
 
 def write_file(out: Path, chunks: Iterable[Columns], pandas_types: Mapping[str, Any]) -> None:
-    """The file is in place only once it is whole. `pandas_types` are those of kept columns."""
+    """Write a score file, in the form that the suffix of `out` names.
+
+    The file is moved into place only once it is whole, so a run that stops leaves any earlier one
+    intact. `pandas_types` has what pandas noted of each kept column's type.
+    """
     filed = map(_with_infinity, chunks)
     with replacing_file(out) as file:
         if is_csv(out):
@@ -68,7 +100,7 @@ def write_file(out: Path, chunks: Iterable[Columns], pandas_types: Mapping[str, 
 
 
 def print_csv(chunks: Iterable[Columns]) -> None:
-    """Nothing is printed until the last row is scored, so a run that fails prints no table."""
+    """Print the rows as CSV once the last is scored, so that a run that fails prints no table."""
     with _temporary_file() as file:
         _write_csv(file, map(_with_infinity, chunks))
         file.seek(0)
@@ -77,7 +109,7 @@ def print_csv(chunks: Iterable[Columns]) -> None:
 
 
 def print_json(chunks: Iterable[Columns], counts: Mapping[str, int]) -> None:
-    """One object: the `counts` as they are after the last chunk, then a list for each column.
+    """Print one JSON object: the `counts` after the last chunk, then a list for each column.
 
     JSON has no infinity, so an exempt row keeps the margin that was served.
     """
@@ -105,6 +137,7 @@ def _places(path: Path) -> tuple[Path, Path]:
 
 
 def _with_infinity(columns: Columns) -> Columns:
+    """The columns with an infinite margin for each exempt row, in place of the served `EXEMPT`."""
     return {**columns, "margin": np.where(columns["margin"] >= EXEMPT, np.inf, columns["margin"])}
 
 
@@ -183,6 +216,7 @@ def _write_npz(file: BinaryIO, spool: "_Spool") -> None:
 
 
 def _converted(spool: "_Spool", name: str, is_plain: bool) -> Iterator[Array]:
+    """A kept column's pieces as numpy arrays: of its own type if `is_plain`, or else of text."""
     for piece in spool.read(name):
         yield piece.to_numpy(zero_copy_only=False) if is_plain else _as_text(piece)
 

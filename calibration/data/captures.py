@@ -1,4 +1,9 @@
-"""Reading what `guard serve --capture` kept, even while it goes on."""
+"""Reading the sample of traffic that `guard serve --capture` keeps, even while the server runs.
+
+`guard.capture.layout` defines the files. Rows that are uncovered, damaged, or from before a change
+of the input's shape are left out and counted. A value that only the rounding of normalisation took
+past a bound is clipped.
+"""
 
 import contextlib
 import logging
@@ -36,11 +41,15 @@ _UNCOVERED = {
 
 
 class _Row(NamedTuple):
+    """A captured row in data units, with the columns of the bundle that served it."""
+
     values: Array
     table: tuple[Column, ...]
 
 
 class EmptyCaptureError(GuardError):
+    """A capture has no usable row. An audit still reports on it, from `header` and `left_out`."""
+
     def __init__(self, folder: Path, header: Header, left_out: LeftOut) -> None:
         if left_out.uncovered:
             state = "only rows that are uncovered; check how the clients normalise them"
@@ -56,10 +65,11 @@ def is_capture(path: Path) -> bool:
 
 
 def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
-    """Float32 rows in data units and the model's layout, under the latest header.
+    """A capture's rows as float32, in data units and the model's layout, under its latest header.
 
-    The order is random, so the first few are a uniform sample too. All are read at once, since the
-    server goes on replacing them.
+    The sample is the rows whose random keys are below the lowest cut of all days, in the order of
+    their keys. So the first few are a uniform sample too. All are read at once, since the server
+    goes on replacing them.
     """
     folder, *others = _model_folders(path)
     if others:
@@ -104,7 +114,7 @@ def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
 
 
 def _days_since(since: date, folder: Path, days: Sequence[Path]) -> list[Path]:
-    """A day's folder begins with its date."""
+    """The folders among `days` from that date on. Each one's name begins with its date."""
     filled = []
     for day in days:
         with contextlib.suppress(FileNotFoundError):  # The day has just expired.
@@ -119,23 +129,27 @@ def _days_since(since: date, folder: Path, days: Sequence[Path]) -> list[Path]:
 
 
 def _form(header: Header) -> tuple[object, ...]:
+    """The row's shape and the places of its text features, which all days must agree on."""
     return header.input.row_shape, np.flatnonzero(header.preprocessing.is_text).tolist()
 
 
-def _stacked(rows: Sequence[_Row], known: Texts) -> Array:
-    """Each day's codes are those of the bundle that served it, so texts are coded anew."""
+def _stacked(rows: Sequence[_Row], vocabularies: Texts) -> Array:
+    """The rows as one array, with their text features coded by the model's `vocabularies`.
+
+    Each day's codes are those of the bundle that served it, so they cannot be kept.
+    """
     x = np.stack([row.values for row in rows])
-    texts = [place for place, column in enumerate(rows[0].table) if column.texts is not None]
-    if texts != [place for place, each in enumerate(known) if each is not None]:
+    text_places = [place for place, column in enumerate(rows[0].table) if column.texts is not None]
+    if text_places != [place for place, each in enumerate(vocabularies) if each is not None]:
         raise GuardError("the model's text inputs are not the capture's; give its own capture")
-    for place in texts:
+    for place in text_places:
         cells = [row.table[place].text(row.values[place]) for row in rows]
-        x[:, place] = encode_texts(cells, known[place] or ())
+        x[:, place] = encode_texts(cells, vocabularies[place] or ())
     return x
 
 
 def _model_folders(path: Path) -> list[Path]:
-    """`path` is the folder that --capture named, or one model's inside it."""
+    """Each model's folder, where `path` is the folder that --capture named or one inside it."""
 
     def has_days(folder: Path) -> bool:
         return any((day / layout.HEADER).is_file() for day in layout.day_folders(folder))
@@ -168,14 +182,18 @@ def _header(day: Path) -> Header | None:
         raise GuardError(f"{path} is damaged ({one_line(error)}); remove {day}") from error
 
 
-def _read_day(day: Path, header: Header, known: Texts) -> dict[int, _Row | str]:
+def _read_day(day: Path, header: Header, vocabularies: Texts) -> dict[int, _Row | str]:
+    """One day's rows by their keys. A row that is left out has the cause in its place."""
     preprocessing = header.preprocessing
     coverage = Coverage(header.input, preprocessing)
     limits = preprocessing.limits()
-    # A capture has one code for all texts that the served model lacked. This one may know them.
+    # A capture has one code for all text outside the served model's vocabulary. Where our model
+    # knows more categories, a row with that code could be any of them, and so is left out.
     unnamed = {
         place: len(column.texts)
-        for place, (column, ours) in enumerate(zip(preprocessing.table or (), known, strict=False))
+        for place, (column, ours) in enumerate(
+            zip(preprocessing.table or (), vocabularies, strict=False)
+        )
         if column.texts is not None and not set(ours or ()) <= set(column.texts)
     }
     rows: dict[int, _Row | str] = {}
@@ -202,7 +220,7 @@ def _read_day(day: Path, header: Header, known: Texts) -> dict[int, _Row | str]:
 
 
 def snapped(row: Array, preprocessing: Preprocessing) -> Array:
-    """Without the rounding that normalising left on whole numbers and categories."""
+    """Put whole numbers and categories back on their exact values after denormalising, in place."""
     for place, column in enumerate(preprocessing.table or () if preprocessing.normalises else ()):
         if column.seen and not np.isnan(row[place]):
             row[place] = column.seen[np.abs(np.array(column.seen) - row[place]).argmin()]

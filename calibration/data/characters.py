@@ -1,4 +1,8 @@
-"""From a text file's bytes to its characters."""
+"""Finding a text file's encoding, and reading the file in it.
+
+UTF-8, UTF-16 with a byte-order mark and Windows-1252 are tried in that order, unless --encoding
+names another.
+"""
 
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -13,14 +17,14 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Characters(NamedTuple):
-    """A text file, all of which can be read in that `encoding`."""
+    """A text file, with an encoding in which all of it can be decoded."""
 
     path: Path
     encoding: str
-    is_guess: bool  # It is not Unicode, and nobody has named an encoding.
+    is_guess: bool  # The file is not Unicode, and nobody has named an encoding.
 
     def open(self) -> TextIO:
-        """The file past any byte-order mark, with \\n for line ends."""
+        """Open the file past any byte-order mark, with universal newlines."""
         file = self.path.open(encoding=self.encoding)
         if file.read(1) != "\ufeff":
             file.seek(0)
@@ -28,7 +32,7 @@ class Characters(NamedTuple):
 
 
 def find_encoding(path: Path, named: str | None = None) -> Characters:
-    """The encoding that the user `named`, or else the first usual one that fits the whole file."""
+    """The file with the encoding that the user `named`, or the first usual one that fits it."""
     for encoding in _ENCODINGS if named is None else (named,):
         try:
             with path.open(encoding=encoding, newline="") as file:
@@ -55,7 +59,7 @@ def check_size(path: Path) -> None:
 
 
 def read_characters(path: Path, encoding: str | None = None) -> tuple[str, str | None]:
-    """The text with \\n for line ends, and its encoding if that is a guess."""
+    """A file's whole text with universal newlines, and its encoding if that is only a guess."""
     check_size(path)
     characters = find_encoding(path, encoding)
     with characters.open() as file:

@@ -1,4 +1,8 @@
-"""Checked rows of data, from a file, a folder or Python's own objects."""
+"""Loading a `Dataset`: checked rows, from a file, a folder or a Python object.
+
+Every row must be finite, except for missing values that the model takes. Any other row is refused
+by its number. `calibration.data.stream` marks such rows instead, and goes on.
+"""
 
 import math
 import os
@@ -54,44 +58,49 @@ class TableOnDisk:
 
 @dataclass(frozen=True)
 class Cut:
-    """What is known of the rows that --limit left out."""
+    """What is known of the rows that --limit left out, to tell whether the data is sorted."""
 
     lopsided: bool | None  # Whether their labels differ from the others'. None without labels.
-    sample: Callable[[int], StoredRows] | None  # That many of them at random, unless a stream's.
+    sample: Callable[[int], StoredRows] | None  # Draws that many of them. None for a stream.
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`x` is as it was stored. `low` and `high` are in data units."""
+    """Rows that were checked, with their labels, their ids and what their source says of them.
+
+    `x` holds the rows as they were stored. `low` and `high` are their least and greatest number, in
+    data units.
+    """
 
     x: StoredRows
     numbers: Array  # Each row's number in DATA, from 0.
     labels: Array | None
     low: float
     high: float
-    classes: list[str] | None = None  # Where the labels were text: the one for each number.
-    # What tells each row in an output: its `id`, or its `line` or `row` where some are left out.
+    classes: list[str] | None = None  # Each class number's name, if labels were text.
+    # What names each row in an output: its `id`, or its `line` or `row` where some are left out.
     identifiers: Mapping[str, Array] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None
-    framing: Framing | None = None
-    capture: Header | None = None
-    cut: Cut | None = None
+    framing: Framing | None = None  # The resize and crop that the rows have had.
+    capture: Header | None = None  # Where the rows come from a capture.
+    cut: Cut | None = None  # Where --limit left rows out.
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
-    texts: Texts = ()  # The model's, as in `Schema`.
-    unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
-    reference: Array | None = None  # As in `Part`.
-    segments: Mapping[str, Array] = field(default_factory=dict)  # Likewise.
+    texts: Texts = ()  # Each feature's vocabulary, or None for a number.
+    # By feature: how often each text outside its vocabulary occurs.
+    unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)
+    reference: Array | None = None  # The cells of --reference-column, as in `Part`.
+    segments: Mapping[str, Array] = field(default_factory=dict)  # The columns of --segments.
     accepted: tuple[str, ...] = ()  # The checks that reading it failed, and --accept let pass.
     is_image_files: bool = False
-    is_flagged: bool = False  # It holds only inputs that a server flagged.
-    folders: tuple[str, ...] = ()  # Of the classes, sorted as text, while nothing says their order.
+    is_flagged: bool = False  # The data holds only inputs that a server flagged.
+    folders: tuple[str, ...] = ()  # Class folders, sorted as text, until their order is known.
 
     def __len__(self) -> int:
         return len(self.x)
 
     @property
     def ids(self) -> Array | None:
-        """Text: each row's file name, or its id in a table."""
+        """Each row's file name, or its id in a table, as text."""
         return self.identifiers.get("id")
 
     @property
@@ -100,7 +109,7 @@ class Dataset:
 
     @property
     def only_flagged(self) -> Alarm | None:
-        """For a command that takes its rows as a sample of traffic."""
+        """An alarm if all rows are flagged inputs, for a command that needs a sample of traffic."""
         message = (
             "the data holds only inputs that were flagged, so a result on it would not hold for "
             "traffic; give a sample of all inputs, such as `guard serve --capture` keeps"
@@ -140,7 +149,7 @@ class Dataset:
 def load_dataset(
     data: DataSource, limit: int | None = None, reading: Reading | None = None
 ) -> Dataset:
-    """The first `limit` rows or the reading's sample, all finite but for the model's gaps."""
+    """Read and check the rows of `data`: all, the first `limit`, or the sample of `reading`."""
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
     reading = reading or Reading()
@@ -191,7 +200,10 @@ def load_dataset(
 
 
 def framed(x: StoredRows, source: Source, reading: Reading) -> tuple[StoredRows, Framing | None]:
-    """The rows in the reading's units, and the framing that they have had."""
+    """The rows in the units of `reading`, and the resize and crop that they have had.
+
+    Image files are resized as they are read. An array is resized only for a model of transformers.
+    """
     framing = reading.framing
     are_levels = x.dtype.kind in "iu" and len(x.shape) in (3, 4) and not source.is_image_files
     if are_levels and framing is not None and framing.is_of_transformers:
@@ -264,7 +276,7 @@ def _read_path(path: Path, reading: Reading, limit: int | None) -> Source:
 
 
 def open_path(path: Path, reading: Reading, limit: int | None) -> Source | TableOnDisk:
-    """A file's first bytes decide its kind, and for text its name."""
+    """Open DATA by its kind, which a file's first bytes decide, or for a text file its suffix."""
     if is_capture(path):
         return read_capture(path, reading, limit)
     if path.is_dir():

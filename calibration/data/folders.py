@@ -10,7 +10,10 @@ _SYSTEM_NAMES = ("thumbs.db", "desktop.ini", "__macosx", "_temporary")
 
 
 def visible_files(folder: Path) -> list[tuple[str, ...]]:
-    """Each file's path below `folder`, in parts and sorted. Hidden files are passed over."""
+    """The path of each file below `folder`, as a tuple of its parts, in sorted order.
+
+    Hidden files and the system's own are passed over. Links are followed.
+    """
     return sorted(_walk(folder))
 
 

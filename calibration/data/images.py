@@ -1,4 +1,10 @@
-"""Reading images: a folder, with or without a subfolder for each class, a list, or an array."""
+"""Reading images from a folder, a list or an array.
+
+Images keep their depth. Those of up to 16 bits are read as [0, 1], and those of floats or signed
+numbers are taken as they are, so one set cannot mix the two kinds. They are made grey or RGB as the
+model takes them. Where the model does not say, they are grey if all of them are. All must have one
+size after the resize and crop. `guard.rows.images` decodes each file.
+"""
 
 import logging
 import warnings
@@ -33,11 +39,15 @@ _SNIFFED_FILES = 100
 
 
 def is_image(name: tuple[str, ...]) -> bool:
+    """Whether a path from `visible_files` has the suffix of an image format that is read."""
     return name[-1].lower().endswith(_SUFFIXES)
 
 
 def read_images(folder: Path, files: list[tuple[str, ...]], reading: Reading) -> Source:
-    """The images among `files`, as [rows, height, width, channels] in the order of their paths."""
+    """The images among `files`, as [rows, height, width, channels] in the order of their paths.
+
+    If every image lies in a subfolder, and there are several, the subfolders are the labels.
+    """
     names = list(filter(is_image, files))
     folders = [name[0] for name in names]
     has_classes = all(len(name) > 1 for name in names) and len(set(folders)) > 1
@@ -53,7 +63,7 @@ def read_images(folder: Path, files: list[tuple[str, ...]], reading: Reading) ->
 def read_listed(
     images: Sequence[ImageSource], reading: Reading, ids: Sequence[str] | None = None
 ) -> Source:
-    """Paths, files' bytes or images of Pillow."""
+    """A source of these images, each of which is a path, a file's bytes or an image of Pillow."""
 
     def take(index: Array) -> Part:
         numbers = index.tolist()
@@ -64,7 +74,7 @@ def read_listed(
 
 
 def framed_arrays(rows: StoredRows, framing: Framing) -> StoredRows:
-    """Arrays of levels, as a model of transformers takes them."""
+    """Arrays of pixel levels, resized and cropped as a model of transformers takes them."""
 
     def read(index: Array) -> Array:
         return framing.apply_to_rows(as_bytes(rows[index]))
@@ -78,7 +88,7 @@ def framed_arrays(rows: StoredRows, framing: Framing) -> StoredRows:
 
 @contextmanager
 def opened(source: ImageSource, row: int, framing: Framing) -> Iterator[Picture]:
-    """An image of the data. A decoder's warnings, such as of odd metadata, change no pixel."""
+    """Open the image of a row. A decoder's warnings change no pixel, so they are silenced."""
     with (
         warnings.catch_warnings(action="ignore"),
         open_image(source, name_of(source, row), framing) as picture,
@@ -87,7 +97,10 @@ def opened(source: ImageSource, row: int, framing: Framing) -> Iterator[Picture]
 
 
 def _stored(sources: Mapping[int, ImageSource], reading: Reading) -> StoredRows:
-    """These images, by row number: uint8 if all have 8 bits, or else in data units."""
+    """The images as rows that are decoded on demand: uint8 if all have 8 bits, or else float32.
+
+    `sources` has each image by its row's number. Floats are in data units.
+    """
     numbers, framing = list(sources), reading.framing or Framing()
     whites: dict[int | None, str] = {}  # With the name of the first image that has each.
     are_grey = True

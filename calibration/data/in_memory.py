@@ -1,4 +1,7 @@
-"""Arrays, tensors, frames and DataLoaders. Their libraries are known by their ways alone."""
+"""Reading Python objects: arrays, tensors, frames, lists of images, Datasets and DataLoaders.
+
+Each is recognised by duck typing, so none of their libraries is imported.
+"""
 
 import logging
 import os
@@ -28,6 +31,7 @@ _KINDS = "give a path, a list of images, an array, a tensor, a frame, a pair (x,
 
 
 def read_object(data: Any, reading: Reading, limit: int | None) -> Source:
+    """A source for any such object, or for a pair of one and its labels."""
     if isinstance(data, tuple):
         if len(data) != 2:
             raise GuardError(f"the data is a tuple of {len(data)}; {_KINDS}")
@@ -55,13 +59,13 @@ def _labels(y: Any) -> Array:
 
 
 def _unpadded(values: Array) -> Array:
-    """Texts at their own lengths, so that joining batches does not pad all to the longest."""
+    """An array whose strings have their own lengths, so that joining batches pads none of them."""
     is_text = values.dtype.kind == "U"
     return text_array(values.flat).reshape(values.shape) if is_text else values
 
 
 def _read_items(data: Any, reading: Reading, limit: int | None) -> Source:
-    """A torch Dataset. Where its items have numbers, a sample loads only its own."""
+    """A source for a torch Dataset. If it can be indexed, a sample loads only its own items."""
     numbers, items = None, data
     if not isinstance(data, Iterable):
         numbers = reading.sampled(len(data))
@@ -71,7 +75,7 @@ def _read_items(data: Any, reading: Reading, limit: int | None) -> Source:
 
 
 def _gather(batches: Iterator[list[Any]], reading: Reading, limit: int | None) -> Source:
-    """Up to one row past the limit, which tells that it cut the data."""
+    """Join batches in memory, and stop just past any `limit`, which shows that more rows exist."""
     first = None
     kept: list[list[Array]] = []  # Each batch's rows, then any labels, then any ids.
     unknown: dict[int, Counter[str]] = {}
@@ -115,7 +119,7 @@ def _gather(batches: Iterator[list[Any]], reading: Reading, limit: int | None) -
 
 
 def _joined(parts: tuple[Array, ...]) -> Array:
-    """All as text if one is, as where a file's chunks each guess their labels' type."""
+    """The parts as one array, of text if any part is, since each chunk may guess its own type."""
     has_text = any(part.dtype.kind == "T" for part in parts)
     return np.concatenate([part.astype("T") if has_text else part for part in parts])
 
@@ -125,7 +129,7 @@ def _form(batch: list[Array]) -> list[object]:
 
 
 def _parts(batch: Any) -> list[Any]:
-    """The rows, and their labels if there are any."""
+    """A batch's rows, followed by its labels if it has any."""
     if isinstance(batch, Mapping):
         x, y = ([batch[key] for key in keys if key in batch][:1] for keys in (_X_KEYS, _Y_KEYS))
         if not x:

@@ -1,4 +1,7 @@
-"""From labels as users keep them to the model's class numbers. Margins need none."""
+"""Turning labels, as users keep them, into the model's class numbers.
+
+Margins need no labels. They serve to report accuracy, and to show up mistakes before the attack.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,9 +17,10 @@ _NOTABLE_SHIFT = 0.1  # The share of rows that would have to change class.
 
 
 def class_numbers(y: Array | None, rows: int) -> tuple[Array | None, list[str] | None]:
-    """Text is numbered in sorted order, as scikit-learn and torchvision do, and is returned too.
+    """The labels `y` as int64, and the name of each number if the labels were text.
 
-    Several labels a row stay [rows, labels].
+    Text is numbered in sorted order, as scikit-learn and torchvision do. One-hot rows become class
+    numbers, and several labels a row stay [rows, labels] of 0 and 1.
     """
     if y is None:
         return None, None
@@ -47,6 +51,9 @@ def match_labels(
     """The labels as places in the model's output, or None if that cannot be told.
 
     `names` are from `class_numbers`, and `own` is what the model calls its `classes`, if it says.
+
+    Labels are matched by name where the model has all their names. Otherwise numbers are the
+    classes, and text goes by its sorted order if there is a label for each class.
     """
     values, which = np.unique(labels, return_inverse=True)
     seen = [str(value) if names is None else names[value] for value in values.tolist()]
@@ -64,7 +71,7 @@ def match_labels(
 
 
 def by_their_numbers(names: Sequence[str]) -> list[str]:
-    """Sorted so that class2 comes before class10."""
+    """The names in natural sort order, in which class2 comes before class10."""
 
     def parts(name: str) -> list[str | int]:
         pieces = re.split("([0-9]{1,9})", name)
@@ -74,7 +81,7 @@ def by_their_numbers(names: Sequence[str]) -> list[str]:
 
 
 def is_lopsided(labels: Array, kept: int) -> bool:
-    """Whether the first `kept` hold the classes in other shares than all do, beyond chance."""
+    """Whether the first `kept` labels have other class shares than all do, beyond chance."""
     _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
     expected = counts / len(labels) * kept
     found = np.bincount(which[:kept], minlength=len(counts))

@@ -21,6 +21,7 @@ from guard.tensors import Array
 # An .npz is unpacked into memory. An .npy is mapped, and so has no limit.
 MAX_UNPACKED_BYTES = 16 << 30
 
+# What numpy and zipfile raise for a damaged file.
 DAMAGED = (
     ValueError,
     EOFError,
@@ -36,7 +37,7 @@ DAMAGED = (
 
 
 def read_arrays(path: Path, reading: Reading, mapped: bool) -> Source:
-    """The data and, if there are any, the labels: from an .npy if `mapped`, or else an .npz."""
+    """A source for an .npy if `mapped`, or else for an .npz with rows `x` and any labels `y`."""
     try:
         x, y = (np.load(path, "r", allow_pickle=False), None) if mapped else _read_archive(path)
     except OSError as error:
@@ -61,6 +62,8 @@ def holds_arrays(path: Path) -> bool:
 
 
 def _mapped(array: Any) -> StoredRows:
+    """The rows of a memory-mapped array, whose pages are released after each read."""
+
     def read(index: Array) -> Array:
         rows = np.asarray(array[index])
         if hasattr(mmap, "MADV_DONTNEED"):  # Pages that were read would count as our memory.

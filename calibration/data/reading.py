@@ -1,4 +1,4 @@
-"""What every reader is told, and what it gives back."""
+"""The options that every reader of data takes (`Reading`), and what it returns (`Source`)."""
 
 import contextlib
 import csv
@@ -34,24 +34,24 @@ _YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})")
 
 @dataclass(frozen=True)
 class Reading(Schema):
-    """What the model takes, and what the user says of the data."""
+    """The options for reading data: the model's `Schema`, and the user's flags for the data."""
 
-    interpolation: Interpolation | None = None  # As a flag states it, for whichever framing.
+    interpolation: Interpolation | None = None  # From the flag. It overrides that of `framing`.
     label_column: str | None = None
     id_column: str | None = None
     reference_column: str | None = None
     drop_columns: tuple[str, ...] = ()
     segments: tuple[str, ...] = ()  # Columns to report by. The model may take them or not.
-    keep_columns: tuple[str, ...] = ()  # Columns to copy to the output. Likewise.
+    keep_columns: tuple[str, ...] = ()  # Columns to copy to the output. They may be features too.
     decimal: str | None = None
     encoding: str | None = None
     since: date | None = None  # A capture's first day.
-    sample: int | None = None  # That many rows at random, by the seed.
+    sample: int | None = None  # How many rows to draw at random, by `seed`.
     seed: int = 0
     accept: tuple[str, ...] = ()
-    marks_bad_rows: bool = False  # The job marks rows that others refuse or leave out.
+    marks_bad_rows: bool = False  # Bad rows are passed on to be marked, not refused or left out.
     has_bundle: bool = False  # The units are a bundle's, even one that does not record them.
-    # An earlier calibration's, which count only where the table has them.
+    # The columns that an earlier calibration named. They are used only if the table has them.
     usual_label_column: str | None = None
     usual_id_column: str | None = None
 
@@ -78,19 +78,19 @@ class Reading(Schema):
         )
 
     def sampled(self, rows: int) -> Array | None:
-        """The rising numbers of the sample among that many rows, unless it is all of them."""
+        """The sorted row numbers of the sample among that many rows, or None if it is all."""
         if self.sample is None or self.sample >= rows:
             return None
         return np.sort(np.random.default_rng(self.seed).choice(rows, self.sample, replace=False))
 
     def for_bundle(self, schema: Schema) -> Self:
-        """The reading of a bundle's calibration, wherever the user asked for nothing else."""
+        """These options with a bundle's `schema`. The user's columns, resize and crop prevail."""
         framing, columns = self.framing_over(schema.framing), self.columns or schema.columns
         asked = replace(schema, framing=framing, columns=columns)
         return replace(self, **vars(asked), has_bundle=True)
 
     def framing_over(self, usual: Framing | None) -> Framing | None:
-        """The `usual` framing, with whatever of it the flags state otherwise."""
+        """The `usual` resize and crop, with whatever the flags state in their place."""
         framing = self.framing or usual
         if usual is not None and self.framing is not None:
             framing = replace(usual, resize=self.framing.resize, crop=self.framing.crop)
@@ -103,7 +103,7 @@ class Reading(Schema):
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Rows of a capture that were sampled along with the others, and cannot be used."""
+    """Counts of a capture's rows that were sampled along with the others, and cannot be used."""
 
     uncovered: int = 0
     unreadable: int = 0  # Damaged, or from before a change of the input's shape.
@@ -115,33 +115,33 @@ class Part:
 
     x: StoredRows
     ids: Array | None = None  # Text: each row's file name, or its id in a table.
-    lines: Array | None = None  # In a text file.
-    unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # By feature.
-    reference: Array | None = None  # The model of record's answers: float64, or text.
-    # By heading: float64 with NaN for a missing value, or else text, where that is empty.
+    lines: Array | None = None  # Each row's line in a text file.
+    unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)  # As in `Dataset`.
+    reference: Array | None = None  # The original model's answers, to check ours: float64, or text.
+    # The columns of --segments, by heading: float64 or text. A missing value is NaN, or empty.
     segments: Mapping[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Data that is open. Its rows are parsed and checked only as they are taken."""
+    """Data that has been opened. Its rows are parsed and checked only when `take` is called."""
 
     rows: int
-    take: Callable[[Array], Part]  # From row numbers, which rise.
+    take: Callable[[Array], Part]  # Takes row numbers in ascending order.
     labels: Array | None = None  # Of all rows: numbers or text, not yet checked.
-    numbers: Array | None = None  # Of its rows in DATA, where it is the sample already.
+    numbers: Array | None = None  # Each row's number in DATA, if the source is a sample already.
     columns: tuple[str, ...] | None = None
     framing: Framing | None = None
     capture: Header | None = None
     left_out: LeftOut = LeftOut()
     accepted: tuple[str, ...] = ()  # The checks that it failed, and that --accept let pass.
-    table: Table | None = None  # That the rows are read from.
-    images: Sequence[ImageSource] | None = None  # Likewise.
+    table: Table | None = None  # The table that the rows are read from, if any.
+    images: Sequence[ImageSource] | None = None  # Or else the images.
     ids: Sequence[object] | Array | None = None  # Of all rows: a frame's index, or files' names.
     is_folder_of_classes: bool = False
     is_flagged: bool = False  # It holds only inputs that a server flagged.
     is_stream: bool = False  # It was read only a little past any limit.
-    skips_lines: bool = False
+    skips_lines: bool = False  # Some lines between the rows of its text file were passed over.
 
     @property
     def is_table(self) -> bool:
@@ -157,12 +157,12 @@ class Source:
 
 
 def as_name(text: object) -> str:
-    """A user's name for something, unchanged but for what could drive a terminal."""
+    """A user's name for something, with `?` for each character that could control a terminal."""
     return _NO_TEXT.sub("?", str(text))
 
 
 def text_array(texts: Iterable[object]) -> Array:
-    """Texts that each take their own length. numpy's usual type pads all to the longest.
+    """An array of variable-length strings. numpy's usual type would pad all to the longest.
 
     A lone surrogate, such as a file's name may hold, becomes a question mark as in `as_name`.
     """
@@ -170,17 +170,22 @@ def text_array(texts: Iterable[object]) -> Array:
 
 
 def split_names(text: str) -> list[str]:
-    """The names between commas. One that holds a comma goes in double quotes."""
+    """Split a comma-separated list of names. A name that holds a comma goes in double quotes."""
     cells = next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True), [])
     return [name.strip() for name in cells]
 
 
 def names_in(given: Iterable[object] | None) -> tuple[str, ...]:
+    """A setting's names as a tuple. A lone string is one name."""
     return (given,) if isinstance(given, str) else () if given is None else tuple(map(str, given))
 
 
 def first_day(since: Since, now: datetime) -> date:
-    """A capture keeps whole UTC days, so it is the one in which that moment lies."""
+    """The first day of a capture to read for --since, which is a span back from `now` or a date.
+
+    A capture keeps whole UTC days, so reading starts with the day in which that moment lies: `1d`
+    is yesterday and today.
+    """
     moment = _parse_since(since.strip()) if isinstance(since, str) else since
     if isinstance(moment, timedelta):
         moment = now - moment

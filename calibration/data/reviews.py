@@ -1,4 +1,7 @@
-"""Reading what `guard serve --review-inputs` kept, even while it goes on."""
+"""Reading the flagged inputs that `guard serve --review-inputs` keeps, even while it runs.
+
+`guard.capture.review` defines the files.
+"""
 
 import json
 import logging
@@ -31,8 +34,8 @@ from guard.tensors import Array
 log = logging.getLogger(__name__)
 
 _IMAGE_SUFFIXES = (".jpg", ".png", ".webp")
-# A row with one of these has values that no attack can start from.
-_OF_THE_VALUES = [
+# A row that is uncovered for one of these reasons has values that no attack can start from.
+_BAD_VALUE_REASONS = [
     each.label for each in (Reason.OUT_OF_BOUNDS, Reason.MISSING_VALUE, Reason.UNKNOWN_CATEGORY)
 ]
 
@@ -43,7 +46,7 @@ class KeptInput:
 
     header: ReviewHeader
     record: Record
-    path: Path  # Of the input's file, or for a table's row of its record.
+    path: Path  # The input's file. A table's row has none, so this is its record's.
     name: str  # That path within the folder.
 
     @property
@@ -52,7 +55,7 @@ class KeptInput:
 
     @cached_property
     def cells(self) -> dict[str, Cell]:
-        """A table's row by column, in the units that calibration's data had. Others have none."""
+        """A table's row by column name, in the units of calibration's data. Empty otherwise."""
         preprocessing, cells = self.header.preprocessing, self.record.cells or []
         if cells and preprocessing.normalises:
             sent = [np.nan if each is None or isinstance(each, str) else each for each in cells]
@@ -64,7 +67,7 @@ class KeptInput:
         return {preprocessing.feature_name(place): cell for place, cell in enumerate(cells)}
 
     def values(self, framing: Framing | None = None) -> Array:
-        """One row in data units and the model's layout. An image file may get another `framing`."""
+        """The row in data units and the model's layout. `framing` overrides an image's own."""
         preprocessing = self.header.preprocessing
         if self.is_image_file:
             preprocessing = replace(preprocessing, framing=framing or preprocessing.framing)
@@ -82,7 +85,7 @@ class KeptInput:
     def _in_data_units(self, tensor: Array) -> Array:
         preprocessing = self.header.preprocessing
         values = preprocessing.denormalise(tensor)
-        if self.record.reason not in _OF_THE_VALUES:
+        if self.record.reason not in _BAD_VALUE_REASONS:
             values = snapped(values.clip(*preprocessing.limits()), preprocessing)
         return preprocessing.as_stored(values)
 
@@ -94,7 +97,7 @@ def is_review(files: Sequence[tuple[str, ...]]) -> bool:
 
 
 def kept_inputs(folder: Path, files: Sequence[tuple[str, ...]]) -> list[KeptInput]:
-    """From the oldest on. A record whose input has been taken away is passed over."""
+    """A folder's inputs, oldest first. A record whose input has been taken away is passed over."""
     headers = {
         name[:-1]: _header(folder.joinpath(*name)) for name in files if name[-1] == review.HEADER
     }
@@ -148,7 +151,7 @@ def read_review(folder: Path, files: Sequence[tuple[str, ...]], reading: Reading
 
 
 def _covered(folder: Path, kept: list[KeptInput]) -> list[KeptInput]:
-    covered = [each for each in kept if each.record.reason not in _OF_THE_VALUES]
+    covered = [each for each in kept if each.record.reason not in _BAD_VALUE_REASONS]
     if not covered:
         raise GuardError(f"{folder} holds only rows that are uncovered; `guard review` shows why")
     if left_out := len(kept) - len(covered):
@@ -157,6 +160,7 @@ def _covered(folder: Path, kept: list[KeptInput]) -> list[KeptInput]:
 
 
 def _form(header: ReviewHeader) -> tuple[object, ...]:
+    """What the rows of several calibrations must agree on to be read together."""
     preprocessing = header.preprocessing
     return preprocessing.row_shape, preprocessing.is_table, preprocessing.columns
 
@@ -191,7 +195,7 @@ def _is_record(name: tuple[str, ...]) -> bool:
 
 
 def _record(path: Path, header: ReviewHeader | None) -> Record:
-    """Raises `ValueError`, or msgspec's own, for one that does not fit its header."""
+    """Read a record. One that does not fit its header raises `ValueError`, or msgspec's error."""
     record = msgspec.convert(json.loads(path.read_bytes()), Record)
     if header is None:
         raise ValueError

@@ -1,4 +1,4 @@
-"""Rows that may be too many for memory."""
+"""Rows that are read lazily, since they may be too many for memory."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,13 +23,13 @@ def rows_in_a_chunk(values_in_a_row: int) -> int:
 
 @dataclass(frozen=True)
 class StoredRows:
-    """Like an array [rows, ...], of which only the rows that are asked for are read."""
+    """A lazy array [rows, ...], which reads only the rows that are asked for."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     read: Callable[[Array], Array]  # From row numbers to a copy of those rows.
     white: int | None = None  # For pixels that are floats here: the level that was read as 1.
-    source: Callable[[int], ImageSource] | None = None  # A row's image, before it was framed.
+    source: Callable[[int], ImageSource] | None = None  # A row's image, before its resize and crop.
 
     @classmethod
     def of(cls, array: Array) -> Self:

@@ -1,4 +1,12 @@
-"""Data of any size as a stream of chunks, in which a row that cannot be read is marked."""
+"""Reading data of any size as a stream of chunks, for `guard score` and `guard predict`.
+
+A row that cannot be read is marked with a `Fault`, and the run goes on. Once a fault is in more
+than its tolerated share of the rows, the data is wrong as a whole, and `FaultCounts` stops the run.
+
+The chunks depend on the data alone, so the output is the same for any number of workers. A text
+file is read more than once, since its encoding, its rows of totals and its decimal mark are decided
+for the whole file before any row is scored.
+"""
 
 import logging
 import math
@@ -37,7 +45,7 @@ log = logging.getLogger(__name__)
 _FEWEST_CHUNKS, _FEWEST_ROWS = 16, 256
 _MOST_IMAGES = 32
 # Each flaw's reason in a score file, and the share of rows that may have it in one column. Cells
-# with the other decimal mark put the reading of their neighbours in doubt.
+# with the other decimal mark suggest that their neighbours are misread too, so few are tolerated.
 _FLAWS = {
     Flaw.SHORT_LINE: ("short_line", 0.5),
     Flaw.LONG_LINE: ("long_line", 0.5),
@@ -50,15 +58,15 @@ _MOST_WARNINGS = 5
 class Fault(NamedTuple):
     """Rows of one chunk that cannot be judged, for one cause."""
 
-    reason: str  # As a score file gives it.
-    rows: Array
+    reason: str  # For the score file's column of that name.
+    rows: Array  # Their places in the chunk.
     message: str  # The cause and the remedy, for the first of them.
-    tolerated: float = 0.5  # The share of all rows that may have it.
-    cause: Hashable = None  # It tells apart the faults that have one reason.
+    tolerated: float = 0.5  # The share of all rows that may have this fault.
+    cause: Hashable = None  # Tells apart faults with the same reason, such as by their column.
 
 
 class FaultCounts:
-    """The faults so far, in a run on that many `rows`."""
+    """Counts the rows with each fault, over a run on that many `rows`."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
@@ -66,7 +74,7 @@ class FaultCounts:
         self._messages: dict[Hashable, str] = {}
 
     def add(self, faults: Iterable[Fault]) -> None:
-        """Stop once a fault is in more rows than it may be. A single row never stops a run."""
+        """Count faults, and raise `GuardError` if one passes its share. One row never does."""
         for fault in faults:
             key = fault.reason, fault.cause
             message = self._messages.setdefault(key, fault.message)
@@ -75,7 +83,7 @@ class FaultCounts:
                 raise GuardError(f"{message} (at least {count:,} of {self._rows:,} rows are so)")
 
     def warn(self) -> None:
-        """Say where each of the commonest faults first is."""
+        """Log a warning for each of the commonest faults, with the place of its first row."""
         for key, count in self._counts.most_common(_MOST_WARNINGS):
             rows = "1 row is" if count == 1 else f"{count:,} rows are"
             log.warning("%s uncovered for this: %s.", rows, one_line(self._messages[key]))
@@ -93,26 +101,30 @@ class Rows:
         return len(self.values)
 
     def without_paths(self) -> Self:
-        """The same rows for another machine, with the content of each image file."""
+        """A copy to send to another machine, with each image file's bytes in place of its path."""
         if not isinstance(self.values, dict):
             return self
         return replace(self, values={n: _content(each) for n, each in self.values.items()})
 
 
 class Chunk(NamedTuple):
+    """Some rows for the model, with the columns that pass straight to the output."""
+
     rows: Rows
     identifiers: Mapping[str, Array]  # As in `Dataset`.
-    kept: Mapping[str, Any]  # Arrays of Arrow, by heading.
+    kept: Mapping[str, Any]  # The columns of --keep-columns as Arrow arrays, by heading.
 
 
 class Stream(NamedTuple):
+    """The number of rows to score, and an iterator over their chunks."""
+
     rows: int
     chunks: Iterator[Chunk]  # Their sizes depend on the data alone.
     pandas_types: Mapping[str, Mapping[str, Any]] = {}  # As in `TableFile`.
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Selection:
     """The rows that --limit or --sample leave, and how many make a chunk."""
 
     count: int
@@ -128,7 +140,7 @@ class _Choice:
         return cls(count, reading.sampled(rows) if may_sample else None, size)
 
     def numbers(self) -> Iterator[Array]:
-        """Each chunk's row numbers."""
+        """Yield each chunk's row numbers in DATA."""
         for start in range(0, self.count, self.size):
             places = np.arange(start, min(start + self.size, self.count))
             yield places if self.sample is None else self.sample[places]
@@ -143,7 +155,10 @@ class _Piece(NamedTuple):
 
 
 def open_stream(path: Path, limit: int | None, reading: Reading) -> Stream:
-    """The first `limit` rows or the reading's sample, for the bundle whose reading that is."""
+    """Open DATA as a stream of all its rows, the first `limit`, or the sample of `reading`.
+
+    `reading` comes from `Reading.for_bundle`.
+    """
     reading = replace(reading, marks_bad_rows=True, gaps=True)
     found = open_path(path, reading, limit or reading.sample)
     if isinstance(found, TableOnDisk):
@@ -151,19 +166,19 @@ def open_stream(path: Path, limit: int | None, reading: Reading) -> Stream:
         return _of_file(path, found, limit, reading)
     check_flags(reading, found.is_table, found.capture is not None)
     # A capture's rows are shuffled already, so its first ones are a sample.
-    choice = _Choice.of(found.rows, limit, reading, may_sample=found.capture is None)
+    selection = _Selection.of(found.rows, limit, reading, may_sample=found.capture is None)
     if found.table is not None:
-        return _of_table(found.table, found.ids, choice, reading)
+        return _of_table(found.table, found.ids, selection, reading)
     if found.images is not None:
         most = _MOST_IMAGES
     else:  # Images may be stored far larger than the model takes them.
         most = rows_in_a_chunk(math.prod(found.take(np.arange(1)).x.shape[1:]))
-    choice = replace(choice, size=min(choice.size, most))
-    chunks = (_chunk(found, numbers, choice, reading) for numbers in choice.numbers())
-    return Stream(choice.count, chunks)
+    selection = replace(selection, size=min(selection.size, most))
+    chunks = (_chunk(found, numbers, selection, reading) for numbers in selection.numbers())
+    return Stream(selection.count, chunks)
 
 
-def _chunk(source: Source, numbers: Array, choice: _Choice, reading: Reading) -> Chunk:
+def _chunk(source: Source, numbers: Array, selection: _Selection, reading: Reading) -> Chunk:
     ids = None
     if source.images is not None:
         rows = Rows({number: source.images[number] for number in numbers.tolist()})
@@ -173,11 +188,12 @@ def _chunk(source: Source, numbers: Array, choice: _Choice, reading: Reading) ->
         part = source.take(numbers)
         x, framing = framed(part.x, source, reading)
         rows, ids = Rows(x[:], framing is not None), part.ids
-    places = {} if choice.sample is None else {"row": numbers}
+    places = {} if selection.sample is None else {"row": numbers}
     return Chunk(rows, places if ids is None else {"id": ids}, {})
 
 
 def _of_file(path: Path, found: TableOnDisk, limit: int | None, reading: Reading) -> Stream:
+    """A stream over a text file or Parquet parts, which reads only the columns that it needs."""
     with needs_extra("data"):
         from calibration.data.tabular.blocks import chosen_rows, in_size
         from calibration.data.tabular.parquet import open_parquet
@@ -187,7 +203,7 @@ def _of_file(path: Path, found: TableOnDisk, limit: int | None, reading: Reading
     empty = file.table(file.empty)
     if not file.rows:
         raise no_rows(empty)
-    choice = _Choice.of(file.rows, limit, reading, may_sample=True)
+    selection = _Selection.of(file.rows, limit, reading, may_sample=True)
     of_index = {n: file.index_columns[n] for n in reading.keep_columns if n in file.index_columns}
     others = tuple(name for name in reading.keep_columns if name not in of_index)
     roles = find_roles(empty, replace(reading, keep_columns=others), file.tables)
@@ -202,15 +218,15 @@ def _of_file(path: Path, found: TableOnDisk, limit: int | None, reading: Reading
         )
 
     def pieces(columns: Collection[int]) -> Iterator[_Piece]:
-        blocks = chosen_rows(file.blocks(columns), choice.count, choice.sample)
-        return map(piece, in_size(blocks, choice.size))
+        blocks = chosen_rows(file.blocks(columns), selection.count, selection.sample)
+        return map(piece, in_size(blocks, selection.size))
 
-    chunks = _table_chunks(empty, pieces, roles, choice, reading)
-    return Stream(choice.count, chunks, file.pandas_types)
+    chunks = _table_chunks(empty, pieces, roles, selection, reading)
+    return Stream(selection.count, chunks, file.pandas_types)
 
 
-def _of_table(table: Table, index: Any, choice: _Choice, reading: Reading) -> Stream:
-    """A table that is open already: a structured array, or inputs that were kept for review."""
+def _of_table(table: Table, index: Any, selection: _Selection, reading: Reading) -> Stream:
+    """A stream over a table in memory: a structured array, or inputs that were kept for review."""
     roles = find_roles(table, reading, lambda _: [table])
     kept = {table.headings[number]: _in_arrow(table, number) for number in roles.kept}
 
@@ -222,8 +238,10 @@ def _of_table(table: Table, index: Any, choice: _Choice, reading: Reading) -> St
         )
 
     empty = table.take(np.arange(0))
-    chunks = _table_chunks(empty, lambda _: map(piece, choice.numbers()), roles, choice, reading)
-    return Stream(choice.count, chunks)
+    chunks = _table_chunks(
+        empty, lambda _: map(piece, selection.numbers()), roles, selection, reading
+    )
+    return Stream(selection.count, chunks)
 
 
 def _in_arrow(table: Table, column: int) -> Any:
@@ -241,13 +259,18 @@ def _table_chunks(
     empty: Table,
     pieces: Callable[[Collection[int]], Iterator[_Piece]],
     roles: Roles,
-    choice: _Choice,
+    selection: _Selection,
     reading: Reading,
 ) -> Iterator[Chunk]:
-    """`empty` is the table without its rows, and `pieces` gives them with some columns."""
+    """A table's chunks, with its decimal mark and its units decided first for all rows.
+
+    `empty` is the table without its rows, and `pieces` yields the rows with the given columns.
+    """
     features = roles.features
-    texts = [features[place] for place, known in enumerate(reading.texts) if known is not None]
-    written = [n for n in features if n not in texts and not empty.cells.is_numeric(n)]
+    text_columns = [
+        features[place] for place, known in enumerate(reading.texts) if known is not None
+    ]
+    written = [n for n in features if n not in text_columns and not empty.cells.is_numeric(n)]
 
     def tables() -> Iterator[Table]:
         return (piece.table for piece in (pieces(written) if written else ()))
@@ -257,7 +280,7 @@ def _table_chunks(
     # Whether whole numbers are an image's levels cannot be left to each chunk's own cells.
     white, dtype = None, stored_type(empty, features)
     names = [empty.headings[number] for number in features]
-    if not texts and may_be_pixels(dtype, names, reading) and are_whole(tables(), written):
+    if not text_columns and may_be_pixels(dtype, names, reading) and are_whole(tables(), written):
         in_units(np.zeros(1, dtype), reading.white)  # It refuses levels of another depth.
         white = reading.white or WHITE
 
@@ -271,7 +294,7 @@ def _table_chunks(
             x = read_features(table, features, reading, decimal, flawed).x
         x = x.astype(np.float64 if reading.in_float64 else np.float32, copy=False)
         rows = Rows(x if white is None else x / np.float32(white), faults=[*map(_fault, flawed)])
-        identifiers = {} if choice.sample is None else {"row": numbers}
+        identifiers = {} if selection.sample is None else {"row": numbers}
         if table.file is not None and (identifiers or table.file.skips_lines):
             identifiers = {"line": table.places}
         ids = None
@@ -280,16 +303,16 @@ def _table_chunks(
         return Chunk(rows, identifiers if ids is None else {"id": ids}, piece.kept())
 
     needed = sorted({n for n in (*features, *roles.kept, roles.identity) if n is not None})
-    return map(chunk, pieces(needed), choice.numbers())
+    return map(chunk, pieces(needed), selection.numbers())
 
 
 def _stands_for_ids(heading: str) -> bool:
-    """Whether ids that are kept under this name take the place of their copy as text."""
+    """Whether a kept column of ids with this heading replaces the score file's own `id`."""
     return heading.casefold() == "id"
 
 
 def _content(image: ImageSource) -> ImageSource:
-    """A file that cannot be read is sent empty, and so counts as damaged."""
+    """An image file's bytes. One that cannot be read is empty, and so counts as damaged."""
     if not isinstance(image, Path):
         return image
     with suppress(OSError):

@@ -1,4 +1,16 @@
-"""Writing one result a row, as .npz or .csv. docs/formats.md describes the columns."""
+"""Writing one result for each row, as .npz or CSV: margin files, score files and their like.
+
+An .npz holds an array for each column, and in `header` a JSON string with its `format`, its
+`format_version`, the release that it was `written_by`, and any settings. It never holds a pickle.
+Each column of text has the width of its longest entry, and is compressed. The file stays small, but
+`numpy.load` unpacks the padding, so with a few very long ids CSV is the better choice.
+
+A CSV has a heading line, and no header or column of `_NPZ_ONLY`. Flags are 0 or 1, a column with
+several values a row becomes NAME_0, NAME_1 and so on, and a `'` goes before any text that a
+spreadsheet would run as a formula.
+
+The module that makes each kind of file describes its columns.
+"""
 
 import io
 import json
@@ -64,6 +76,7 @@ def is_csv(path: Path) -> bool:
 
 
 def check_table_path(path: Path, data: Path, suffixes: Sequence[str] = (".npz", ".csv")) -> None:
+    """Refuse an output path that is the data's, has none of the `suffixes`, or is not writable."""
     if path.resolve() == data.resolve():
         raise GuardError(f"writing {path} would replace the data; give -o another file name")
     if path.suffix.lower() not in suffixes or path.is_dir():
@@ -73,7 +86,7 @@ def check_table_path(path: Path, data: Path, suffixes: Sequence[str] = (".npz", 
 
 
 def header(kind: str, **settings: Any) -> str:
-    """What a table is, and what produced it, as JSON."""
+    """The JSON header of a file in the format `margin-guard-KIND`, with the settings behind it."""
     fields = {
         "format": f"margin-guard-{kind}",
         "format_version": FORMAT_VERSION,
@@ -114,7 +127,7 @@ def to_csv(columns: Mapping[str, Array | StoredRows], left_out: Collection[str] 
 
 
 def flattened(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """A column with several values a row becomes NAME_0, NAME_1 and so on."""
+    """The columns, with each that has several values a row split into NAME_0, NAME_1 and so on."""
     flat: dict[str, Any] = {}
     for name, column in columns.items():
         several = enumerate(column.T if getattr(column, "ndim", 1) > 1 else ())
@@ -127,7 +140,7 @@ def csv_header(names: Iterable[str]) -> str:
 
 
 def csv_lines(columns: Mapping[str, Array]) -> str:
-    """Flags are 0 or 1, and no text can pass for a formula."""
+    """The rows as lines of CSV. Flags are 0 or 1, and no text can pass for a formula."""
     rows = zip(*map(_cells, columns.values()), strict=True)
     return "".join((",".join(row) or '""') + "\n" for row in rows)
 
@@ -144,7 +157,10 @@ def _cells(column: Array) -> list[str]:
 
 
 def _text_cells(texts: list[str]) -> list[str]:
-    """`csv.writer` would leave a carriage return unquoted, where lines end without one."""
+    """Strings as CSV cells, quoted where need be, and with any formula escaped.
+
+    `csv.writer` would leave a carriage return unquoted where lines end without one.
+    """
 
     def cell(text: str) -> str:
         text = text if _NUMBER.fullmatch(text) else _FORMULA.sub("'", text)
@@ -156,6 +172,7 @@ def _text_cells(texts: list[str]) -> list[str]:
 
 
 def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_header: str) -> None:
+    """Write the columns atomically: as CSV if the path says so, and otherwise as .npz."""
     with replacing_file(path) as file:
         if is_csv(path):
             file.write(to_csv(columns).encode())
@@ -164,7 +181,7 @@ def write_table(path: Path, columns: Mapping[str, Array | StoredRows], table_hea
 
 
 def write_pieces(file: BinaryIO, columns: Mapping[str, Pieces]) -> None:
-    """As `numpy.savez` does, but each column passes through memory a piece at a time."""
+    """Write an .npz as `numpy.savez` does, but with only a piece of a column in memory at once."""
     with zipfile.ZipFile(file, "w", compresslevel=1) as archive:
         for name, (dtype, shape, pieces) in columns.items():
             if is_text := dtype.kind == "T":  # numpy stores texts of any length only as a pickle.

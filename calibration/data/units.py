@@ -1,4 +1,10 @@
-"""From --mean, --std and --bounds to the preprocessing that fits this data to this model."""
+"""Choosing the data units, and the `Preprocessing` that fits this data to this model.
+
+Eps, bounds and margins are all stated in data units. Pixels are divided by their level of white,
+and get the bounds [0, 1]. Anything else is taken as it is, with no bounds unless the user gives
+them. The model then receives `(data - mean) / std`. The bundle records the units, so the type that
+later data is stored in changes nothing.
+"""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +40,12 @@ def choose_preprocessing(
     bounds: BoundsChoice,
     white: int | None = None,
 ) -> Preprocessing:
-    """`white` is that of an earlier bundle or a capture, in whose units the rows were read."""
+    """The preprocessing for this data and a model whose rows have `model_shape`.
+
+    A size that the model leaves free is taken from the data. A capture supplies its own mean, std
+    and bounds where none are given. `white` is the level of white of an earlier bundle or a
+    capture, if the rows were read in its units.
+    """
     data_shape = dataset.x.shape[1:]
     row_shape, _ = match_layout(data_shape, model_shape)
     if dataset.capture is not None:  # It knows how it was served.
@@ -94,7 +105,7 @@ def _finite(flag: str, numbers: Numbers) -> tuple[float, ...]:
 
 
 def _flatten(values: tuple[float, ...], data_shape: Shape) -> tuple[float, ...]:
-    """Where images feed a flat model, a value for each channel becomes one for each feature."""
+    """For images that feed a flat model, repeat each channel's value for each of its features."""
     if len(values) in (1, math.prod(data_shape)):
         return values
     trailing = len(data_shape) - 1 - _channel_axis(data_shape, {len(values)})

@@ -16,6 +16,7 @@ _COLOURS = {"logit": GREY, "pseudo": BLUE, "gradient": GREEN, "cascade": ORANGE,
 
 
 def draw_charts(report: Report) -> dict[str, str]:
+    """Each chart as an SVG element, by the name that the page's template uses."""
     of_margins = (_scores, _robustness, _clever) if report.has_margins else ()
     return draw_all((_roc, _precision, _reliability, *of_margins), report)
 

@@ -1,4 +1,11 @@
-"""Brittleness and recall for each predicted class. The guarantee covers them only together."""
+"""The brittle share and the recall of each predicted class.
+
+The guarantee covers all classes together, so the inputs that the flag misses may gather in one. A
+class that is clearly below the promise gets a warning, which changes neither the threshold nor the
+exit code. The test is `clearly_below`, on the held-out brittle inputs that fitting never saw, each
+counted once. The intervals are not corrected for the number of classes, so among many a few lie
+below the promise without being named. A class with few brittle inputs may fall short unnoticed.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +25,8 @@ _NAME_LENGTH = 48
 
 @dataclass(frozen=True)
 class ClassRecall:
+    """The recall on one class's brittle rows, with its 95% interval. Both are None without any."""
+
     brittle_rows: int
     recall: float | None
     recall_interval: tuple[float, float] | None
@@ -25,6 +34,8 @@ class ClassRecall:
 
 @dataclass(frozen=True)
 class ClassFigures:
+    """One predicted class's entry under `classes` in report.json."""
+
     number: int  # `ABSTAIN` for the rows whose decision holds no class or label.
     name: str | None
     # Over all rows.
@@ -48,15 +59,16 @@ class ClassFigures:
 
 
 def by_class(found: Findings, flagged: Array) -> list[ClassFigures]:
-    """The figures of each class that is predicted, if the held-out rows are `flagged` so.
+    """The figures of each class that is predicted. `flagged` is a mask of the held-out rows.
 
-    A row counts for each class in its decision.
+    A row counts for each class in its decision: each of its top K, or each label that is on. A row
+    without any counts for "no class" or "no label".
     """
     problem, classes = found.problem, found.manifest.model.decisions
     rule, held_out = problem.rule, problem.prediction[found.held_out]
 
     def count(decisions: Array) -> Array:
-        """[classes + 1]. The last, at the index `ABSTAIN`, counts the decisions without any."""
+        """The rows in each class [classes + 1]. The last, at `ABSTAIN`, counts those in none."""
         row, number = rule.members(decisions)
         empty = len(decisions) - len(np.unique(row))
         return np.append(np.bincount(number, minlength=classes), empty)
@@ -134,7 +146,7 @@ def _in_words(each: ClassFigures, rule: DecisionRule) -> str:
 
 
 def _remedy(found: Findings, below: list[ClassFigures], flags: Mapping[str, Array]) -> str:
-    """The scorer with the fewest false flags that leaves no class below, or else more recall."""
+    """A sentence that recommends a scorer that leaves no class below, or else a higher --recall."""
     weak = {each.number for each in below}
     rates = {name: float(flagged[~found.brittle].mean()) for name, flagged in flags.items()}
     for name in sorted(rates, key=rates.__getitem__):

@@ -1,4 +1,4 @@
-"""Charts as SVG elements for a page."""
+"""Rendering matplotlib's charts as SVG elements that can stand inside an HTML page."""
 
 import io
 import re
@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 
 _T = TypeVar("_T")
 
-# Okabe and Ito's, which readers with any colour vision can tell apart.
+# Okabe and Ito's colours, which readers with any colour vision can tell apart.
 BLUE, RED, GREEN, ORANGE, GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#777777"
 
 
 def draw_all(drawings: Iterable[Callable[[Axes, _T], None]], figures: _T) -> dict[str, str]:
-    """Each under its function's name."""
+    """Draw `figures` with each function, and return each SVG under its function's name."""
 
     def on_axes(draw: Callable[[Axes, _T], None], figure: Figure) -> None:
         axes = figure.add_axes((0.2, 0.15, 0.75, 0.81))
@@ -32,7 +32,10 @@ def draw_all(drawings: Iterable[Callable[[Axes, _T], None]], figures: _T) -> dic
 
 
 def draw_figure(draw: Callable[[Figure], None], prefix: str, inches: tuple[float, float]) -> str:
-    """One chart, whose ids begin with `prefix`. A user's words in it need `parse_math=False`."""
+    """Render one chart as an SVG element whose ids begin with `prefix`.
+
+    `draw` must pass `parse_math=False` with any text that comes from the user.
+    """
     file = io.StringIO()
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The browser sets text.

@@ -1,6 +1,8 @@
-"""How many of the model's errors the flag catches, beside the softmax that anyone has for free.
+"""How many of the model's errors the flag catches, compared with a softmax threshold.
 
-The baseline is the maximum softmax probability (Hendrycks and Gimpel, arXiv 1610.02136).
+The baseline is the maximum softmax probability (Hendrycks and Gimpel, arXiv 1610.02136), at a
+threshold that flags as many rows. The flag is for brittleness, so the baseline can be expected to
+catch about as many errors, or more.
 """
 
 from dataclasses import dataclass
@@ -17,28 +19,29 @@ from guard.tensors import Array
 class Errors:
     """The model's errors among the held-out rows."""
 
-    rows: int  # Those whose decision is not their label.
+    rows: int  # The rows whose decision is not their label.
     flagged_rows: int
-    flagged_interval: tuple[float, float] | None  # Of their share.
+    flagged_interval: tuple[float, float] | None  # At 95%, for flagged_rows / rows.
     softmax_flagged_rows: int  # By a threshold that flags as many of all rows.
     unflagged_error_ratio: float | None  # Among the rows that are not flagged.
 
 
 def count_errors(rule: DecisionRule, logits: Array, wrong: Array, flagged: Array) -> Errors:
+    """Count the rows in the mask `wrong` that the mask `flagged` catches, and that softmax does."""
     rows = int(wrong.sum())
     caught = int((wrong & flagged).sum())
-    sureness = np.where(rule.exempt(rule.decide(logits)), np.inf, _sureness(rule, logits))
+    confidence = np.where(rule.exempt(rule.decide(logits)), np.inf, _confidence(rule, logits))
     return Errors(
         rows=rows,
         flagged_rows=caught,
         flagged_interval=share_interval(caught, rows) if rows else None,
-        softmax_flagged_rows=_among_lowest(sureness, wrong, int(flagged.sum())),
+        softmax_flagged_rows=_among_lowest(confidence, wrong, int(flagged.sum())),
         unflagged_error_ratio=None if flagged.all() else float(wrong[~flagged].mean()),
     )
 
 
-def _sureness(rule: DecisionRule, logits: Array) -> Array:
-    """Ranks rows as the top classes' probability does, or as the distance from a cut-off."""
+def _confidence(rule: DecisionRule, logits: Array) -> Array:
+    """A score [rows] that ranks as the top classes' probability, or the distance to a cut-off."""
     if rule.cutoffs:
         return rule.cutoff_distance(logits)
     others, top = np.hsplit(np.sort(logits.astype(np.float64), axis=1), [-rule.top_k])
@@ -48,7 +51,7 @@ def _sureness(rule: DecisionRule, logits: Array) -> Array:
 
 
 def _among_lowest(score: Array, wrong: Array, count: int) -> int:
-    """Rows that tie with the last are taken in proportion."""
+    """How many of the `count` lowest scores are `wrong`. Ties at the end count in proportion."""
     if not count:
         return 0
     last = np.sort(score)[count - 1]

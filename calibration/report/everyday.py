@@ -1,7 +1,9 @@
-"""What the flag means for photos: how many decisions an everyday change flips, and who foresees it.
+"""How many decisions an everyday change to a photo flips, and how many of those were flagged.
 
-A decision counts as caught if the unchanged image is flagged. These changes are mostly far larger
-than eps, so the guarantee says nothing of them.
+The changes are JPEG compression before the resize, a shift by one pixel after it, another
+interpolation filter, and more brightness. A flip counts as caught if the unchanged image is
+flagged. These changes are mostly far larger than eps, so the guarantee says nothing of them, and a
+softmax threshold may do as well.
 """
 
 import io
@@ -30,7 +32,7 @@ _BRIGHTER = 1.05
 
 @dataclass(frozen=True)
 class EverydayChange:
-    """One change, on a sample of the held-out rows."""
+    """The effect of one change on a sample of the held-out rows, as report.json gives it."""
 
     name: str  # jpeg, shift, interpolation or brightness.
     description: str
@@ -44,7 +46,7 @@ class EverydayChange:
 
 @dataclass(frozen=True)
 class _Photo:
-    """An image [height, width, channels], before and after it is framed."""
+    """An image [height, width, channels]: `pixels` as stored, and `framed` resized and cropped."""
 
     pixels: Array
     framed: Array
@@ -55,7 +57,10 @@ class _Photo:
 def everyday_changes(
     problem: Problem, held_out: Array, flagged: Array, seed: int, progress: bool
 ) -> list[EverydayChange]:
-    """None, unless the rows are images. `flagged` marks the rows at `held_out`."""
+    """Try each change on a sample of the rows at `held_out`, which the mask `flagged` is over.
+
+    The list is empty unless the rows are images that are not normalised already.
+    """
     order, white = pixel_order(problem), _white_in_data_units(problem)
     if order is None or white is None:
         return []
@@ -99,7 +104,7 @@ def everyday_changes(
 
 
 def _white_in_data_units(problem: Problem) -> int | None:
-    """None where the rows are not known to be pixels, as normalised ones are not."""
+    """The value of white in data units, or None where the rows are not known to be pixels."""
     dataset, white = problem.dataset, problem.preprocessing.white or 0
     if white > AS_THEY_ARE:
         return 1 if 0 <= dataset.low <= dataset.high <= 1 else None
@@ -108,7 +113,7 @@ def _white_in_data_units(problem: Problem) -> int | None:
 
 
 def _photos(problem: Problem, index: Array, order: Array, white: int) -> Iterator[_Photo]:
-    """One at a time, since each may be large."""
+    """Yield the images at `index` one at a time, since each may be large."""
     source, framing = problem.dataset.x.source, problem.preprocessing.framing
     if source is None or framing is None:
         shades = problem.rows(index)[:, order] / white
@@ -126,7 +131,7 @@ def _photos(problem: Problem, index: Array, order: Array, white: int) -> Iterato
 
 
 def _changes(framing: Framing) -> dict[str, tuple[str, Callable[[_Photo], Array]]]:
-    """By name: each in words, and as a function that gives a framed image from 0 to 1."""
+    """Each change by name: its description, and a function that gives the image from 0 to 1."""
     resized = "Enlarged bicubically, and reduced again"
     if framing.resize is not None:
         other = _with_other_filter(framing).interpolation
@@ -150,7 +155,7 @@ def _jpeg(photo: _Photo) -> Array:
 
 
 def _shift(photo: _Photo) -> Array:
-    """To the right, by a pixel of the model's input. The left edge is repeated."""
+    """The image moved right by one pixel of the model's input, with its left edge repeated."""
     shifted: Array = np.hstack([photo.framed[:, :1], photo.framed[:, :-1]])
     return shifted / photo.white
 

@@ -21,6 +21,8 @@ _LEAST_SIDE = 4
 
 @dataclass(frozen=True)
 class Example:
+    """One of the most brittle rows as report.json gives it: by its number, without its data."""
+
     row: int  # Its number in DATA, from 0.
     margin: float
     prediction: int | list[int]  # A list holds the top classes, or 0 or 1 for each label.
@@ -45,7 +47,10 @@ def most_brittle(
     threat: ThreatModel,
     settings: CalibrateSettings,
 ) -> list[Exhibit]:
-    """Of the rows at `distinct`. They are attacked again, since no examples are kept."""
+    """Exhibits of the rows with the least `margin`, among those at the indices `distinct`.
+
+    The rows are attacked again, since a calibration keeps no adversarial examples.
+    """
     index = distinct[np.argsort(margin[distinct], kind="stable")[: settings.report_examples]]
     index = index[~problem.exempt[index]]
     if not len(index):
@@ -77,7 +82,7 @@ def most_brittle(
 
 
 def picture(problem: Problem, row: int) -> str | None:
-    """A data URL, if the rows are images."""
+    """A row's image as a data URL, or None if the rows are not images."""
     pixels = pixel_order(problem)
     if pixels is None:
         return None
@@ -85,7 +90,7 @@ def picture(problem: Problem, row: int) -> str | None:
 
 
 def pixel_order(problem: Problem) -> Array | None:
-    """[height, width, channels] of places in a flat row, if the data or the model takes images."""
+    """Indices [height, width, channels] that turn a flat row into an image, if it is one."""
     stored = problem.dataset.x.shape[1:]
     places = np.arange(math.prod(stored), dtype=np.float32)
     as_stored = problem.preprocessing.arrange(places.reshape(1, *stored)).ravel().argsort()
@@ -101,6 +106,7 @@ def pixel_order(problem: Problem) -> Array | None:
 
 
 def _shades(problem: Problem, image: Array) -> Array:
+    """An image scaled from its bounds, or else from the data's range, to [0, 1]."""
     low, high = problem.preprocessing.bounds or (problem.dataset.low, problem.dataset.high)
     return (image - low) / (high - low)
 

@@ -1,4 +1,10 @@
-"""The figures of a calibration, which are also the keys of report.json."""
+"""The figures of a calibration, and the format of report.json.
+
+report.json has the format `margin-guard-report`, version 1. Its other keys are the fields of
+`Report`, and a stored report may lack some of them. Ratios lie between 0 and 1, intervals are at
+95%, and a figure that is undefined is null. One seed gives the same file again, except for
+`created` and each scorer's `cost`. The file is part of the bundle, so it holds no row of the data.
+"""
 
 import re
 from collections.abc import Mapping
@@ -48,7 +54,7 @@ _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,e\d\s]+\]")
 
 @dataclass(frozen=True)
 class LogitsOnly:
-    """The variant that needs no more than a model's reply, at its own threshold."""
+    """The held-out figures of the scorer that reads only logits, which a sidecar serves."""
 
     scorer: str
     recall: float
@@ -57,7 +63,7 @@ class LogitsOnly:
 
 @dataclass(frozen=True)
 class ByInput:
-    """The held-out inputs that fitting never saw, each counted once."""
+    """The figures on the held-out inputs that fitting never saw, each counted once."""
 
     rows: int
     brittle_rows: int
@@ -67,6 +73,8 @@ class ByInput:
 
 @dataclass(frozen=True)
 class PerThousand:
+    """The expected counts among 1,000 requests."""
+
     flags: int  # The sum of the next three.
     brittle_flags: int
     false_flags: int
@@ -76,27 +84,29 @@ class PerThousand:
 
 @dataclass(frozen=True)
 class Report(BySegment):
-    calibration_id: str
-    created: str  # In ISO 8601, and UTC.
-    written_by: str
+    """A calibration's figures. Each field is a key of report.json."""
+
+    calibration_id: str  # From the manifest's digest, so it covers the settings and the gates.
+    created: str  # In ISO 8601, and UTC. The time is no part of the id.
+    written_by: str  # The release.
     model: Identity
-    weights_sha256: str
+    weights_sha256: str  # Of the graph with all its weights.
     data: Identity  # Without its name, which may tell whose data it is.
     norm: str
     eps: float
     effort: str
-    threat_model: list[str]
-    settings: dict[str, Any]  # As they were asked for.
+    threat_model: list[str]  # In sentences.
+    settings: dict[str, Any]  # As they were asked for, and as --like inherits them.
     # Over all rows.
     rows: int
     accuracy: float | None
     brittle_ratio: float
-    median_margin: float | None  # Of those with an adversarial example.
-    not_found_rows: int  # In doubt, and so counted as brittle.
-    unbroken_rows: int
-    flat_rows: int
-    repeated_rows: int
-    uncovered_ratio: float
+    median_margin: float | None  # Of the rows that have an adversarial example.
+    not_found_rows: int  # No attack could search around these, so they count as brittle.
+    unbroken_rows: int  # The attack searched, and found no example at any distance.
+    flat_rows: int  # The gradient is zero there.
+    repeated_rows: int  # Copies of an earlier row.
+    uncovered_ratio: float  # Counting those that a capture left out: an estimate for like traffic.
     uncovered_ratio_interval: tuple[float, float]
     # Over the held-out rows, by request.
     scorer: str
@@ -109,12 +119,12 @@ class Report(BySegment):
     errors: Errors | None  # Only with labels.
     everyday_changes: list[EverydayChange]  # Only for images, over a sample of those rows.
     by_distinct_input: ByInput
-    scorers: dict[str, Quality]
+    scorers: dict[str, Quality]  # Each that was tried, by its name.
     # Over a subsample.
-    clever: CleverCheck | None
+    clever: CleverCheck | None  # None without exact gradients, or for a large model.
     warnings: list[str]
-    gradient_check: GradientCheck | None
-    evasion: Evasion | None
+    gradient_check: GradientCheck | None  # None without gradients.
+    evasion: Evasion | None  # The adaptive attack. None without gradients, or if it was left out.
     proofs: ProofFigures | None  # Over held-out rows: all for trees, and --prove N for a network.
     verification: Verification | None  # What the bundle holds for proofs and examples.
     exact_margin_rows: int
@@ -123,29 +133,31 @@ class Report(BySegment):
     gates: list[Gate]
     accepted: list[str]  # The checks that failed, and that --accept let pass.
     robust_accuracy: float | None
-    eps_range: tuple[float, float] | None  # The verified scorer has any, and --only-eps none.
+    # The least and the greatest eps that a request may name. None for the verified scorer, which
+    # serves any, and with --only-eps, which serves no other.
+    eps_range: tuple[float, float] | None
     triage: Triage | None  # With --only-eps: which rows were skipped, and the check of that.
-    features_tensor: str | None
-    budget: float
+    features_tensor: str | None  # The model's tensor that the scorer reads beside the logits.
+    budget: float  # The cascade's, in passes of the model.
     gradient_ratio: float | None  # The share of held-out rows for which a cascade takes gradients.
-    cascade_probes: bool
-    gradients: str  # The attack's: exact, stand-in or none.
-    operators_without_derivative: list[str]
-    why_no_gradients: str | None
+    cascade_probes: bool  # Whether the scorer in use follows each gradient with a probe.
+    gradients: str  # What the attack had: "exact", "stand-in" (a surrogate's) or "none".
+    operators_without_derivative: list[str]  # They made the surrogate or the search necessary.
+    why_no_gradients: str | None  # Why `scorers` lacks `gradient` and `cascade`.
     logits_only: LogitsOnly | None  # None if too few rows are brittle to set its threshold.
-    risk_calibration_error: float
+    risk_calibration_error: float  # The expected calibration error over `reliability`.
     reliability: list[RiskBin]
     classes: list[ClassFigures]
-    examples: list[Example]
+    examples: list[Example]  # The most brittle rows.
     features: list[FeatureFigures]  # For a table. Those that flip rows most often come first.
     decision: DecisionRule
     class_names: list[str] | None
-    exempt_rows: int  # No flip counts from their decision.
+    exempt_rows: int  # --flips counts no flip from their decision, so they are not brittle.
     curves: Curves
 
     @property
     def passed(self) -> bool:
-        """Whether every gate did."""
+        """Whether every gate passed."""
         return all(gate.passed for gate in self.gates)
 
     def to_json(self) -> str:
@@ -162,6 +174,7 @@ def make_report(
     settings: CalibrateSettings,
     origin: Origin,
 ) -> Report:
+    """Compute a calibration's figures, and check them against the gates' `limits`."""
     manifest = found.manifest
     bounds = found.bounds
     brittle, flagged = found.brittle, found.flagged
@@ -284,7 +297,7 @@ def _quality(found: Findings, name: str, flagged: Array | None) -> Quality:
 
 
 def _recall(flagged: Array, brittle: Array) -> float:
-    """Only the verified scorer can do without brittle rows, and it misses none."""
+    """The flagged share of the brittle rows. It is 1 without any, which only a proof allows."""
     return float(flagged[brittle].mean()) if brittle.any() else 1.0
 
 

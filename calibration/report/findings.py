@@ -22,6 +22,8 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class Findings:
+    """The raw results of a calibration, from which `make_report` computes the figures."""
+
     problem: Problem
     manifest: Manifest
     eps_range: tuple[float, float] | None
@@ -29,17 +31,17 @@ class Findings:
     bounds: MarginBounds  # Of all rows.
     repeated_rows: int
     gradient_check: GradientCheck | None
-    held_out: Array  # Row numbers. Scores are on these.
+    held_out: Array  # Row numbers. Scores and the masks below have an entry for each.
     unseen: Array  # As in `Split`.
-    scores: Mapping[str, Array]
+    scores: Mapping[str, Array]  # By scorer.
     logits_only_score: Array
-    costs: Mapping[str, float]
+    costs: Mapping[str, float]  # By scorer, in passes of the plain model.
     gradient_ratio: float | None
     cascade_probes: bool
     why_no_gradients: str | None
     clever_rows: Array
     clever: Margins | None  # Only where the model has true gradients.
-    evasion: Evasion | None  # Only where it has some.
+    evasion: Evasion | None  # Only where it has gradients, its own or a surrogate's.
     everyday_changes: list[EverydayChange]  # Only for images.
     exhibits: list[Exhibit]
     features: list[FeatureFigures]  # Only for a table.
@@ -59,7 +61,7 @@ class Findings:
 
     @property
     def risk(self) -> Array:
-        """As it is served. The verified scorer's is 0 or 1 for a row that it settles."""
+        """Each held-out row's risk as served. The verified scorer's is 0 or 1 unless undecided."""
         if not self.manifest.guarantee.proven:
             return self.rule.risk(self.score)
         undecided = self.flagged & ~self.brittle
@@ -70,7 +72,7 @@ class Findings:
         return self.rule.brittle(self.score)
 
     def robust_ratio(self, eps: float) -> float:
-        """Of all rows: those that are not brittle, and if there are labels, right."""
+        """The share of all rows that are not brittle at `eps`, and with labels also correct."""
         robust = ~self.bounds.brittle(eps)
         right = self.problem.right
         return float((robust if right is None else robust & right).mean())

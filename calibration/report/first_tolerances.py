@@ -1,4 +1,4 @@
-"""A first tolerances file, written from a table alone for its owner to edit."""
+"""`guard tolerances`: drafting a tolerances file from a table alone, for its owner to edit."""
 
 import logging
 import math
@@ -43,14 +43,16 @@ _COMMENTS_AT = 42
 
 
 class _Line(NamedTuple):
+    """One entry under `[columns]` in the file."""
+
     name: str
     value: str
     comment: str
-    otherwise: str = _FIXED  # Its value where nothing else could change.
+    otherwise: str = _FIXED  # The value to write if every column would otherwise be fixed.
 
 
 def first_tolerances(survey: Survey, named_as_ids: Collection[str] = ()) -> str:
-    """The text of a file that a model of these columns accepts as it is."""
+    """The text of a tolerances file that a model of the surveyed columns accepts as it is."""
     names, dataset = survey.names, survey.dataset
     derived, held = _derivations(survey) if survey.has_defaults else ({}, {})
     groups = {name: group for group in survey.groups for name in group.columns}
@@ -114,27 +116,28 @@ def _derivations(survey: Survey) -> tuple[dict[int, Derivation], dict[int, str]]
 
 
 def _column(survey: Survey, place: int, sample: Array) -> _Line:
-    name, values, texts = survey.names[place], survey.values[place], survey.texts[place]
-    gaps = ", with gaps" * values.has_missing
-    if texts is not None:
-        words = [text for text in texts if not is_number(text) and not is_missing(text)]
-        if 2 * len(words) < len(texts):
+    """A column's entry, guessed from its survey and a `sample` of its values that are present."""
+    name, values, vocabulary = survey.names[place], survey.values[place], survey.texts[place]
+    missing = ", with missing values" * values.has_missing
+    if vocabulary is not None:
+        words = [text for text in vocabulary if not is_number(text) and not is_missing(text)]
+        if 2 * len(words) < len(vocabulary):
             log.warning(
                 "The column %s is written as fixed, since it has %s among its numbers: repair "
                 "those cells if the model takes a number there.",
                 quote(name),
                 _shown(words),
             )
-            return _Line(name, _FIXED, f"Numbers, but also the text {_shown(words)}{gaps}")
-        free = _ANY if len(texts) <= _MANY_CODES else _FIXED
-        return _Line(name, _FIXED, f'Text: {_shown(texts)}{gaps}. Or "any"', free)
+            return _Line(name, _FIXED, f"Numbers, but also the text {_shown(words)}{missing}")
+        free = _ANY if len(vocabulary) <= _MANY_CODES else _FIXED
+        return _Line(name, _FIXED, f'Text: {_shown(vocabulary)}{missing}. Or "any"', free)
     if not values.low < values.high:
         return _Line(
-            name, _FIXED, f"Always {_number(values.low)}{gaps}" if values.count else "Empty"
+            name, _FIXED, f"Always {_number(values.low)}{missing}" if values.count else "Empty"
         )
     if values.is_binary:
-        return _Line(name, _FIXED, f'0 or 1{gaps}. Or "any"', _ANY)
-    span = f"from {_number(values.low)} to {_number(values.high)}{gaps}"
+        return _Line(name, _FIXED, f'0 or 1{missing}. Or "any"', _ANY)
+    span = f"from {_number(values.low)} to {_number(values.high)}{missing}"
     quartiles = np.percentile(sample, [25, 75]) if len(sample) else (0, 0)
     spread = quartiles[1] - quartiles[0] or values.size
     amount = _round_number(_SHARE_OF_SPREAD * float(spread))
@@ -161,7 +164,7 @@ def _number(value: float) -> str:
 
 
 def _shown(texts: Sequence[str]) -> str:
-    """Some texts for a comment, which nothing in them can end."""
+    """The first few strings, quoted so that nothing in them can end a TOML comment."""
     some = (
         text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
         for text in texts[:_SHOWN_TEXTS]

@@ -1,4 +1,9 @@
-"""Limits on the figures of a calibration, an audit or a comparison, for a release pipeline."""
+"""Gates: limits on the figures of a calibration, an audit or a comparison.
+
+A gate compares the measured figure with its limit, with no allowance for sampling error. A figure
+that is undefined fails. So does one that rests on margins that cannot be trusted, as where the
+model masks its gradients.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -6,7 +11,7 @@ from guard.bundle.gates import Gate, gate_flag
 from guard.errors import GuardError, quote
 
 SEGMENT_GAP = "max_segment_gap"
-# What each one limits. Its name is its flag, and says which way.
+# Each gate's figure in words. A gate's name is its flag, and says whether it is a max or a min.
 AUDIT_GATES = {SEGMENT_GAP: "the widest gap between two segments' flagged shares"}
 GATES = {
     "max_false_positive_rate": "the false-positive rate",
@@ -26,7 +31,7 @@ COMPARISON_GATES = {
     **AUDIT_GATES,
 }
 _FIGURES = GATES | COMPARISON_GATES
-# The others rest on measured margins.
+# The gates whose figures do not rest on measured margins.
 _WITHOUT_MARGINS = {
     "max_flagged_ratio",
     "max_changed_ratio",
@@ -38,6 +43,7 @@ MASKED = "a gradient-free search often beat the attack, so margins may be far to
 
 
 def gate_text(gate: Gate) -> str:
+    """A gate's outcome as a clause, with its flag, its limit and the measured value."""
     value = "undefined" if gate.value is None else f"{gate.value:.4g}"
     outcome = "passed" if gate.passed else "failed"
     but = "" if gate.why_unreliable is None else f", but {gate.why_unreliable}"
@@ -53,6 +59,7 @@ def check_limits(
     has_labels: bool,
     has_segments: bool,
 ) -> None:
+    """Refuse a gate that is not `known`, has a limit out of range, or lacks what it measures."""
     for name, limit in limits.items():
         if name not in known:
             raise GuardError(f"there is no gate {quote(name)}; give one of {', '.join(known)}")
@@ -69,7 +76,10 @@ def check_limits(
 def run_gates(
     limits: Mapping[str, float], figures: Mapping[str, float | None], why_unreliable: str | None
 ) -> list[Gate]:
-    """Both go by the gates' names. No gate passes on margins that are unreliable."""
+    """Check each of the `limits` against the figure of the same name.
+
+    With `why_unreliable`, every gate that rests on margins fails, whatever its figure.
+    """
 
     def gate(name: str, limit: float, value: float | None) -> Gate:
         if why_unreliable is not None and name not in _WITHOUT_MARGINS:

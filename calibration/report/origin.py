@@ -17,11 +17,14 @@ from guard.bundle.folder import served_name
 
 @dataclass(frozen=True)
 class Origin:
-    """A report's sources. The manifest names no file and no date, so one seed gives one id."""
+    """The model and the data that a report names.
+
+    The manifest names no file and no date, so that one seed gives one calibration id.
+    """
 
     model: Identity
     data: Identity
-    inherited_columns: dict[str, Any]
+    inherited_columns: dict[str, Any]  # The column settings of the bundle behind --like.
 
     @classmethod
     def of(cls, model: object, data: object, base: BaseConfig | None, name: str | None) -> Self:
@@ -46,6 +49,7 @@ class Origin:
 
 
 def describe(source: object) -> Identity:
+    """A path's name, and a file's SHA-256. Both are None for data that was given in Python."""
     if not isinstance(source, str | os.PathLike):
         return Identity()
     path = Path(source)

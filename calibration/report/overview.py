@@ -13,11 +13,12 @@ _REVIEWABLE_SHARE = 0.1
 
 
 def noun(report: Report) -> str:
+    """The report's word for one row: "image" or "input"."""
     return "image" if report.everyday_changes else "input"
 
 
 def model_name(report: Report) -> str:
-    """Without the commit of a Hub model, which "What was measured" has."""
+    """The model's name without a Hub model's commit, which the page gives further down."""
     return re.sub(r"^(hf:.*)@.*", r"\1", report.model.name or "")
 
 
@@ -37,7 +38,7 @@ def headline(report: Report) -> str:
 
 
 def on_most_flagged(report: Report) -> str:
-    """Nothing, unless it is so."""
+    """Advice to give --flag-share if over half of the traffic is flagged, or else nothing."""
     if not flags_most(report):
         return ""
     remedy = "a smaller --flag-share" if report.settings["flag_share"] else "--flag-share"
@@ -76,7 +77,7 @@ def _in_units(report: Report) -> str:
 
 
 def on_everyday_changes(report: Report) -> str:
-    """One sentence on all of them together. Nothing, for data that is no images."""
+    """A summary of all everyday changes together, or nothing if the rows are not images."""
     changes = report.everyday_changes
     if not changes:
         return ""

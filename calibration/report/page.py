@@ -1,4 +1,4 @@
-"""A report as one self-contained HTML page."""
+"""A calibration's report as one HTML page, with no scripts and no links."""
 
 from functools import partial
 
@@ -13,7 +13,10 @@ from calibration.report.units import Unit
 
 
 def pages(report: Report, exhibits: list[Exhibit], data: Identity) -> tuple[str, str]:
-    """The bundle's page, which holds nothing from the data, and the one that names and shows it."""
+    """The report's two pages: the bundle's report.html, and BUNDLE.report.html beside it.
+
+    A bundle holds no row of the data, so only the second names the data and shows the `exhibits`.
+    """
     render = partial(
         TEMPLATES.get_template("page.html").render,
         report=report,

@@ -1,4 +1,4 @@
-"""The inputs that a server kept for review, as a page or as a table. This needs no torch."""
+"""`guard review`: the inputs that a server kept, as a page or as a table. This needs no torch."""
 
 import math
 from collections import Counter
@@ -35,14 +35,14 @@ class Card:
 
 
 def by_brittleness(kept: Sequence[KeptInput]) -> list[KeptInput]:
-    """The least margin over eps first. Uncovered rows have none, and come last."""
+    """The inputs by margin over eps, least first. Uncovered ones have none, and come last."""
     return sorted(
         kept, key=lambda each: (each.record.uncovered, each.record.margin / each.header.eps)
     )
 
 
 def review_page(kept: Sequence[KeptInput], limit: int) -> str:
-    """One self-contained page of the first `limit`."""
+    """One self-contained HTML page that shows the first `limit` inputs."""
     parts = in_batches("Drawing", np.arange(min(limit, len(kept))), 1, shown=True)
     cards = [_card(kept[place]) for (place,) in parts]
     pairs = Counter(
@@ -85,6 +85,7 @@ def review_table(kept: Sequence[KeptInput]) -> dict[str, Array]:
 
 
 def in_words(kept: KeptInput, decision: str | Decision | None) -> str:
+    """A decision's name, by the decision rule of the bundle that flagged `kept`."""
     if decision is None:
         return "unknown"
     return as_name(
@@ -116,13 +117,14 @@ def _card(kept: KeptInput) -> Card:
 
 
 def _photo(kept: KeptInput) -> str:
-    """All of it, upright, where the model saw only a crop."""
+    """A data URL of the whole image, upright, although the model may have seen only a crop."""
     with opened(kept.path, 0, Framing()) as picture:
         pixels = Framing().apply(picture.decode(False), picture.name)
     return image_url(pixels if picture.white == WHITE else pixels / (picture.white or 1), False)
 
 
 def _shades(image: Array, kept: KeptInput) -> Array:
+    """An image scaled to [0, 1]: pixels as they are, and others by their bounds or their range."""
     preprocessing = kept.header.preprocessing
     if (preprocessing.white or 0) > AS_THEY_ARE:
         return image

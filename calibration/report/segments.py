@@ -33,6 +33,7 @@ def summary(result: BySegment) -> list[str]:
 
 
 def on_gap(result: BySegment, column: str) -> str:
+    """Sentences on a column's most and least flagged segments, and the gap between them."""
     gap, segments = result.segment_gaps[column], result.segments[column]
     if gap is None:
         return f"By {column}, there are no two segments of {LEAST_ROWS} rows or more to compare."
@@ -49,7 +50,7 @@ def on_gap(result: BySegment, column: str) -> str:
 
 
 def on_rows(result: BySegment) -> str:
-    """How the tables are to be read."""
+    """Notes on how to read the tables: their intervals, their rows and the pooled segment."""
     segments = [each for column in result.segments.values() for each in column.values()]
     notes = {
         "In brackets are 95% intervals, each for one segment alone.": bool(segments),
@@ -114,6 +115,7 @@ def _draw(segments: Mapping[str, Segment], figure: Figure) -> None:
 
 
 def _series(segments: Mapping[str, Segment]) -> dict[str, Mapping[str, Segment]]:
+    """The segments' figures by bundle: "old" and "new" in a comparison, and else only "new"."""
     old = {name: each.old for name, each in segments.items() if isinstance(each, ComparedSegment)}
     return {"old": old, "new": segments} if old else {"new": segments}
 
@@ -129,6 +131,6 @@ def _cell(ratio: float | None, interval: Interval | None) -> str:
 
 
 def _short(name: str) -> str:
-    """Cut in the middle, since long names often differ only at one end."""
+    """A name shortened in the middle, since long names often differ only at one end."""
     half = _NAME_LENGTH // 2 - 1
     return printable(name if len(name) <= _NAME_LENGTH else f"{name[:half]}..{name[-half:]}")

@@ -1,4 +1,4 @@
-"""What every page is rendered with. A template escapes everything but the charts."""
+"""The Jinja environment and the helpers of every HTML page. All but the charts is escaped."""
 
 import base64
 import io

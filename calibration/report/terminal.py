@@ -13,4 +13,5 @@ def aligned(rows: list[list[str]]) -> str:
 
 
 def paragraphs(texts: list[str]) -> list[str]:
+    """Each text that is not empty, wrapped to a terminal's width."""
     return [textwrap.fill(text, 96, break_on_hyphens=False) for text in texts if text]

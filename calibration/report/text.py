@@ -1,4 +1,7 @@
-"""A report in plain words."""
+"""A calibration's report in sentences, which the terminal's summary and the page share.
+
+Each `on_` function returns what there is to say on one topic, which may be nothing.
+"""
 
 import textwrap
 from typing import Protocol
@@ -40,6 +43,8 @@ _PROVEN_EVASION = (
 
 
 class _Classes(Protocol):
+    """A report or a comparison, as far as it can name a decision."""
+
     @property
     def decision(self) -> DecisionRule: ...
     @property
@@ -47,7 +52,7 @@ class _Classes(Protocol):
 
 
 def summary(report: Report) -> str:
-    """For a terminal."""
+    """The report's summary for a terminal."""
     closing = [
         " ".join(on_scorers(report)),
         on_proofs(report),
@@ -64,7 +69,7 @@ def summary(report: Report) -> str:
 
 
 def _threat_model(report: Report) -> list[str]:
-    """A sentence a line, where there is more to say than eps and the norm."""
+    """The threat model with a sentence on each line, if it is more than eps and the norm."""
     first, *others = map(printable, report.threat_model)
     if (more := len(others) - _SENTENCES_IN_SUMMARY) > 0:
         others[_SENTENCES_IN_SUMMARY:] = [f"report.html has the other {more:,} sentences."]
@@ -295,7 +300,7 @@ def on_scorers(report: Report) -> list[str]:
 
 
 def on_proofs(report: Report) -> str:
-    """For a terminal."""
+    """The shares that are confirmed, proven and undecided, and why any proofs are missing."""
     return " ".join(filter(None, [str(report.proofs or ""), on_missing_proofs(report)]))
 
 
@@ -312,6 +317,7 @@ def on_proven_recall(report: Report) -> str:
 
 
 def on_missing_proofs(report: Report) -> str:
+    """Why the report has no proofs, or the bundle serves no adversarial examples."""
     verification = report.verification
     if verification is None:
         return ""

@@ -1,4 +1,4 @@
-"""A threat model in plain words."""
+"""A threat model in plain words, with a table's tolerances in sentences that one can sign off."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -23,6 +23,7 @@ _ROUNDING = 1 + 1e-6  # A tolerance of 10 at an eps of 0.1 is a whole step.
 
 
 def threat_in_words(manifest: Manifest, eps: float) -> list[str]:
+    """A bundle's threat model at `eps`, as sentences. The first gives the norm and the size."""
     preprocessing, shown = manifest.preprocessing, eps_text(eps)
     is_scaled = not set(preprocessing.scale or ()) <= {0, 1}
     is_described = preprocessing.scale or preprocessing.feature_bounds or preprocessing.table
@@ -57,7 +58,7 @@ def _features(preprocessing: Preprocessing, is_scaled: bool) -> dict[str, list[s
     table = dict(enumerate(preprocessing.table or ()))
     scales = dict(enumerate(preprocessing.scale or ()))
     categories = {n: c.category_cost for n, c in table.items() if c.category_cost is not None}
-    gaps = {n: c.missing_cost for n, c in table.items() if c.missing_cost is not None}
+    missing = {n: c.missing_cost for n, c in table.items() if c.missing_cost is not None}
     return {
         "Scales": [f"{name(n)} {number(s)}" for n, s in scales.items() if s and is_scaled],
         "Bounds": [
@@ -68,7 +69,7 @@ def _features(preprocessing: Preprocessing, is_scaled: bool) -> dict[str, list[s
         "Frozen": [name(n) for n, s in scales.items() if not s and n not in categories],
         "Whole numbers": [name(n) for n, c in table.items() if c.integer and scales.get(n, 1)],
         "May become any category": [f"{name(n)} (cost {c:g})" for n, c in categories.items()],
-        "May vanish or appear": [f"{name(n)} (cost {c:g})" for n, c in gaps.items()],
+        "May vanish or appear": [f"{name(n)} (cost {c:g})" for n, c in missing.items()],
     }
 
 
@@ -79,7 +80,7 @@ def _range(low: float | None, high: float | None) -> str:
 
 
 def on_columns(preprocessing: Preprocessing, eps: float) -> list[str]:
-    """One sentence for all the columns that may change alike. The fixed ones come last."""
+    """One sentence for each set of columns that may change alike. The fixed ones come last."""
     (count,) = preprocessing.row_shape
     relations = preprocessing.relations or Relations()
     groups = {name: group for group in relations.one_hot for name in group.columns}
@@ -96,6 +97,7 @@ def on_columns(preprocessing: Preprocessing, eps: float) -> list[str]:
 
 
 def on_relations(relations: Relations) -> list[str]:
+    """Sentences on what binds columns together: formulas, constraints, groups and `max_changed`."""
     sentences = []
     if (most := relations.max_changed) is not None:
         count = "1 column changes" if most == 1 else f"{most:,} columns change"
@@ -111,6 +113,7 @@ def on_relations(relations: Relations) -> list[str]:
 
 
 def listed(items: Iterable[str]) -> str:
+    """The items as a list in words, such as "a, b and c". A long list is cut short."""
     items = list(items)
     if (more := len(items) - _MAX_NAMED) > 0:
         return f"{', '.join(items[:_MAX_NAMED])} and {more:,} more, which manifest.json lists,"
@@ -118,7 +121,7 @@ def listed(items: Iterable[str]) -> str:
 
 
 def amounts(tolerance: Tolerance, eps: float = 1, step: float = 0) -> str:
-    """Such as "rise by 2" or "be off by 5% of its value". Nothing, if that is less than a step."""
+    """A tolerance at `eps` as a phrase, such as "only rise, by 2". It is empty below one `step`."""
 
     def side(amount: float, share: float) -> str:
         amount *= eps
@@ -138,6 +141,7 @@ def amounts(tolerance: Tolerance, eps: float = 1, step: float = 0) -> str:
 
 
 def number(value: float) -> str:
+    """A number without an exponent: in full if it is whole, and otherwise to six digits."""
     digits = 15 if float(value).is_integer() else 6
     return np.format_float_positional(value, digits, unique=False, fractional=False, trim="-")
 
@@ -151,10 +155,10 @@ def _of_column(preprocessing: Preprocessing, place: int, eps: float) -> str:
         steps = f"in steps of {number(step)}" if column.step else "in whole steps" * bool(step)
         limits = _limits(preprocessing, place)
         changes.append(", ".join(filter(None, [f"may {by}", steps, limits and f"and {limits}"])))
-    if _counts(column.category_cost, eps):
+    if _is_within_eps(column.category_cost, eps):
         spelt = number if column.texts is None else column.text
         changes.append(_of_moves([(spelt(a), spelt(b)) for a, b in column.moves or ()]))
-    if _counts(column.missing_cost, eps):
+    if _is_within_eps(column.missing_cost, eps):
         changes.append("may vanish or appear")
     could = scale or column.category_cost or column.missing_cost
     return "; and ".join(changes) or _FIXED + " at this eps" * bool(could)
@@ -169,7 +173,7 @@ def _limits(preprocessing: Preprocessing, place: int) -> str:
 
 
 def _of_group(group: OneHot, eps: float) -> str:
-    if not _counts(group.cost, eps):
+    if not _is_within_eps(group.cost, eps):
         return _FIXED + " at this eps" * (group.cost is not None)
     labels = group.labels
     return _of_moves([(labels[start], labels[end]) for start, end in group.moves or ()])
@@ -188,5 +192,6 @@ def _of_moves(moves: Sequence[tuple[str, str]]) -> str:
     return f"may change only {', or '.join([*list(said.values())[:_MAX_NAMED], *rest])}"
 
 
-def _counts(cost: float | None, eps: float) -> bool:
+def _is_within_eps(cost: float | None, eps: float) -> bool:
+    """Whether a discrete change is allowed, and its cost is at most `eps`."""
     return cost is not None and cost <= eps * _ROUNDING

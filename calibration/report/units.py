@@ -19,15 +19,16 @@ class Unit:
 
     @classmethod
     def of(cls, eps: float) -> Self:
-        """That in which eps is a short number."""
+        """The unit in which `eps` is a short number."""
         return cls(_LEVELS if eps < 1 and _is_short(eps * _LEVELS) and not _is_short(eps) else 1)
 
     @classmethod
     def for_data(cls, dataset: Dataset, norm: str) -> Self:
+        """The unit for a distance that is yet to be chosen: pixel levels for 8-bit data in Linf."""
         return cls(_LEVELS if dataset.x.dtype == np.uint8 and norm == "linf" else 1)
 
     def rounded(self, distance: float) -> float:
-        """To three digits, so that the report states it exactly."""
+        """A distance rounded to three digits in this unit, so that a report states it exactly."""
         return float(f"{distance * self.divisor:.3g}") / self.divisor
 
     def text(self, distance: float, digits: int = 3) -> str:
@@ -37,7 +38,7 @@ class Unit:
         return number if self.divisor == 1 else f"{number}/{self.divisor}"
 
     def span(self, low: float, high: float) -> str:
-        """Rounded inward, so that either end can be typed back."""
+        """A range in words, rounded inward so that either end can be typed back."""
         return f"{self.text(low * (1 + _ROUNDING))} to {self.text(high * (1 - _ROUNDING))}"
 
     def axis(self, label: str) -> str:

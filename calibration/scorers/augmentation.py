@@ -1,8 +1,9 @@
-"""More rows to learn from, made of the fitting rows and of no others.
+"""Data augmentation for the pseudo-margin's head, from the fitting rows and no others.
 
 The model itself labels each new row, so none is wrong. A row helps only if traffic could be like
-it, so images are shifted, mirrored and relit, while other data is only mixed (Zhang et al., arXiv
-1710.09412).
+it. So images are shifted, and half of them are mixed with another. They are mirrored only if the
+model's decisions mostly survive that, and relit unless they are drawings on a plain background.
+Other data is only mixed, as in mixup (Zhang et al., arXiv 1710.09412).
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from guard.tensors import Array
 _MOST_CHANNELS = 4
 _LEAST_SIDE = 16
 _SHIFT = 0.1  # The most, as a share of a side.
-_MOST_MIXED = 0.5  # Of the second row.
+_MOST_MIXED = 0.5  # The greatest weight of the second row in a mix.
 _CONTRAST, _BRIGHTNESS = 0.15, 0.05  # Standard deviations: of the log, and of the range.
 _ROWS_TO_TRY = 64
 _KEPT_DECISIONS = 0.6  # Mirroring suits photographs, and changes what digits and signs mean.
@@ -23,7 +24,7 @@ _DARK_SHARE = 0.25  # With this many pixels at a bound, an image is a drawing, w
 
 
 class Augmenter:
-    """Makes rows from those at `index`."""
+    """Makes augmented rows. A sample of the rows at `index` decides which changes suit the data."""
 
     def __init__(self, problem: Problem, index: Array, rng: np.random.Generator) -> None:
         self._problem, self._rng = problem, rng
@@ -41,7 +42,7 @@ class Augmenter:
             self._range = float(np.ptp(mirrored))
 
     def rows(self, index: Array, count: int, size: int) -> Iterator[Array]:
-        """`count` rows [N, features] in data units, `size` at a time, of the rows at `index`."""
+        """Yield `count` rows made from those at `index`, in data units, as [size, features]."""
         rng = self._rng
         for start in range(0, count, size):
             rows = min(size, count - start)
@@ -59,7 +60,7 @@ class Augmenter:
             yield x.clip(*self._limits, out=x)
 
     def _moved(self, index: Array) -> Array:
-        """The rows at `index`. Images all get one shift, with their edges reflected."""
+        """The rows at `index`, flat. Images all get one random shift, with reflected edges."""
         stored = self._problem.dataset.x[index]
         for axis in self._sides:
             side = stored.shape[axis]

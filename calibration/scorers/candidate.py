@@ -1,4 +1,4 @@
-"""A scorer that could be served."""
+"""The scorers that were fitted, any of which could be served."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,15 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class Candidate:
+    """A fitted scorer: its graphs, what it reads of the model, and how it did in validation."""
+
     name: str
     graphs: ScorerGraphs
     exposed: Exposed = Exposed()  # noqa: RUF009 (it is frozen)
-    head: Head | None = None  # Of its free score, if that is learned.
-    validated: Array | None = None  # Its score of each fitting row, as if that had been held out.
+    head: Head | None = None  # The network behind its free score, if that is learned.
+    validated: Array | None = None  # Its cross-validated score of each fitting row.
     sliding: SlidingBand | None = None  # A cascade's. The band in `graphs` is only a first guess.
-    probes: bool = False
+    probes: bool = False  # It follows each gradient with a probe.
 
     @property
     def reads_only_logits(self) -> bool:
@@ -26,6 +28,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Candidates:
+    """All fitted scorers, the one to serve, and the best that reads only logits, for a sidecar."""
+
     by_name: dict[str, Candidate]
     served: Candidate
     logits_only: Candidate

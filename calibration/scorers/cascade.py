@@ -1,9 +1,17 @@
-"""Spending a compute budget: for which pairs of a row and a rival the cascade takes a gradient.
+"""The cascade's band: the free margins for which it spends its compute budget on a gradient.
+
+The cascade takes a gradient for a pair of a row and a rival only if the pair's free margin lies in
+a fixed band, and no other pair flags the row already. So a verdict depends on neither the batch nor
+the load. The band is as wide as the budget allows on rows like the sample. Traffic that crowds into
+it costs up to as much as the gradient scorer does.
 
 The band must hold the threshold, or the gradients decide nothing. But the threshold comes from the
 held-out rows, which must not shape the scorer. So fitting makes a band for every threshold, such
 that a higher one flags all that a lower one does. The least threshold that flags a row is then a
 score like any other, and the guarantee's argument applies to it (Gupta et al., arXiv 1910.10562).
+
+At another eps the band stays where it is. The threshold there holds for any band, and so the
+cascade is no better than its free score.
 """
 
 from dataclasses import dataclass, replace
@@ -26,18 +34,22 @@ _ABOVE_ALL = np.finfo(np.float32).max
 
 
 class Placed(NamedTuple):
-    """A cascade with its band at its threshold. The arrays have one value a row."""
+    """A cascade's results once its band is fixed at the threshold. Arrays have one value a row."""
 
     band: Band
     score: Array  # As it is served.
-    least_threshold: Array
-    highest_score: Array  # With any band.
+    least_threshold: Array  # From `SlidingBand.least_threshold`.
+    highest_score: Array  # The highest that any band could give the row.
     has_gradient: Array
 
 
 @dataclass(frozen=True)
 class SlidingBand:
-    """Each band serves from its threshold up to the next one's. No array falls."""
+    """A band of free margins for every threshold.
+
+    The band from `lows[n]` to `highs[n]` serves from `thresholds[n]` up to the next threshold. All
+    three arrays are non-decreasing.
+    """
 
     thresholds: Array
     lows: Array
@@ -48,9 +60,10 @@ class SlidingBand:
     def each(
         cls, free: Array, rival_ratio: float, pairs_a_row: float, parts_below: Array
     ) -> list[Self]:
-        """One for each part of a band's pairs that may lie below its threshold.
+        """A sliding band for each of `parts_below`, the share of its pairs below the threshold.
 
-        A band takes gradients for at most `pairs_a_row`, of rows with these free margins.
+        A band takes gradients for at most `pairs_a_row` on average, among rows with the margins
+        `free` [rows, rivals].
         """
         free = free[free.min(axis=1).argsort(kind="stable")].astype(np.float32)
         rows, _ = near = chosen_pairs(free, EVERY_SCORE, rival_ratio).nonzero()
@@ -80,7 +93,7 @@ class SlidingBand:
         return Band(float(self.lows[place]), float(self.highs[place]))
 
     def least_threshold(self, pairs: PairMargins) -> Array:
-        """For each row, the least at which the cascade with that threshold's band flags it."""
+        """For each row, the least threshold whose band makes the cascade flag it."""
         thresholds = np.append(self.thresholds, _ABOVE_ALL)
         enters = thresholds[self.highs.searchsorted(pairs.free, side="right")]
         leaves = thresholds[self.lows.searchsorted(pairs.free, side="right")]
@@ -90,7 +103,7 @@ class SlidingBand:
     def place(
         self, pairs: PairMargins, exempt: Array, rows: HeldOut, settings: CalibrateSettings
     ) -> Placed:
-        """From both margins of the held-out rows' pairs."""
+        """Fix the band at the threshold that the held-out `rows` and their `pairs` give."""
         least = np.where(exempt, EXEMPT, self.least_threshold(pairs))
         promise = (settings.eps, settings.recall, settings.confidence)
         band = self.at(threshold_at(replace(rows, score=least), *promise))
@@ -108,7 +121,7 @@ class SlidingBand:
 def best_part_below(
     pairs: PairMargins, brittle: Array, rival_ratio: float, pairs_a_row: float, recall: float
 ) -> tuple[float, float]:
-    """The part of the band under its threshold that leaves the fewest false flags, and those."""
+    """The share of the band below its threshold with the fewest false flags, and their rate."""
     bands = SlidingBand.each(pairs.free, rival_ratio, pairs_a_row, _PARTS_BELOW)
     scores = (band.least_threshold(pairs) for band in bands)
     left = [false_flags(score[brittle], score[~brittle], recall) for score in scores]

@@ -1,4 +1,10 @@
-"""The two scorers that take gradients: for the nearest rivals of every row, or only in a band."""
+"""Fitting the two scorers that take gradients: `gradient` and `cascade`.
+
+`gradient` takes a gradient for each row's nearest rival, and for every other whose free margin is
+within a ratio of that one's. The ratio is the largest that the cost allows. Its probe lies on the
+linearised boundary, so it suits any eps. `cascade` takes only those of these pairs that lie in its
+band, and its probe is a step of eps. Either keeps its probe only if validation shows a gain.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -26,7 +32,7 @@ class _Stage:
     probe: Probe
     link: Link
     pairs: PairMargins  # With the free margins that the rows would have had if held out.
-    served_free: Array  # And those that they have in fact.
+    served_free: Array  # The free margins from the final head, which was trained on these rows.
 
     @property
     def scores(self) -> Array:
@@ -47,7 +53,7 @@ def learn_costly_scores(
     validation: Validation,
     settings: CalibrateSettings,
 ) -> tuple[Candidate, Candidate]:
-    """The gradient scorer and the cascade, from the rows at `index`."""
+    """Fit the gradient scorer and the cascade, in that order, on the rows at `index`."""
     exposed = _exposed(free, gradients)
     every_row = Cost.of(observer, free.by_rival, exposed).with_rule(gradients.spec)
 

@@ -1,4 +1,10 @@
-"""Choosing the free score: the logit margin, or a head with the features that pay their cost."""
+"""Choosing the free scorer: the logit margin, or a head on the features that pay for their cost.
+
+Up to three heads are cross-validated: on the logits alone, on the penultimate features, and on
+summaries of earlier layers too. A richer one is taken if `Validation.pays` says so and it stays
+within `FREE_BUDGET`. `auto` then keeps the head only if `Validation.is_better` prefers it to the
+logit margin.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,10 +32,12 @@ class FreeScore:
 
     candidate: Candidate
     by_rival: bytes  # The graph that gives a margin for each rival.
-    margins: Array  # Those [N, rivals] of the fitting rows, as if they had been held out.
+    margins: Array  # The fitting rows' cross-validated margins [N, rivals].
 
 
 class FreeScores(NamedTuple):
+    """The best head, the best free scorer of either kind, and the best that reads only logits."""
+
     pseudo: FreeScore
     best: FreeScore
     logits_only: FreeScore
@@ -49,7 +57,10 @@ class _Tried(NamedTuple):
 
 
 def logit_score(geometry: Geometry, scores: Array, margin: Array, gaps: Array) -> FreeScore:
-    """Rows with these decision scores and margins give it a scale. `gaps` are the fitting rows'."""
+    """The logit margin as a free scorer, scaled to fit rows with these `scores` and `margin`.
+
+    `scores` are decision scores, and `gaps` [N, rivals] are the fitting rows'.
+    """
     ratio = typical_ratio(scores, margin)
     graphs = ScorerGraphs(fit_logit(scores, margin))
     by_rival = logit_gaps(geometry.rule, len(geometry.basis), geometry.rivals, ratio)
@@ -67,7 +78,10 @@ def learn_free_scores(
     settings: CalibrateSettings,
     progress: bool = False,
 ) -> FreeScores:
-    """`validation` and `logit` are for the original rows of the `lessons`."""
+    """Train the heads, and choose between them and the logit margin.
+
+    `validation` and `logit` cover the fitting rows, without the augmented ones.
+    """
     plain, *richer = _cross_validated(lessons, scorer_inputs, validation, progress)
     if settings.features == "auto":
         best = _best_for_cost([plain, *richer], scorer_inputs, observer, validation)
@@ -92,7 +106,7 @@ def learn_free_scores(
 def _cross_validated(
     lessons: Lessons, scorer_inputs: ScorerInputs, validation: Validation, progress: bool
 ) -> list[_Tried]:
-    """A head on the logits, one on the penultimate features, and one on earlier layers too."""
+    """Try a head on the logits, one on the penultimate features, and one on earlier layers too."""
     kinds = {Exposed(): lessons.with_features(0)}
     if (features := scorer_inputs.features) is not None:
         kinds[Exposed(features.without_layers())] = lessons.with_features(features.width)
@@ -109,7 +123,7 @@ def _cross_validated(
 def _best_for_cost(
     heads: list[_Tried], scorer_inputs: ScorerInputs, observer: Observer, validation: Validation
 ) -> _Tried:
-    """Of heads that each read more than the one before."""
+    """The last head that pays for its added cost, where each reads more than the one before."""
 
     def passes(tried: _Tried) -> float:
         if scorer_inputs.gradients is None:  # Only such a graph is small and plain enough to count.
@@ -129,6 +143,7 @@ def _best_for_cost(
 
 
 def _trained(tried: _Tried, validation: Validation) -> FreeScore:
+    """A kind of head as a scorer, trained on all folds."""
     head = fit_head(tried.lessons, validation.rng)
     link = Link(tried.lessons.distances(head).min(axis=1), validation.margin)
     candidate = Candidate(

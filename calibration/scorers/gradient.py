@@ -3,6 +3,9 @@
 It is DeepFool's first step (Moosavi-Dezfooli et al., arXiv 1511.04599), except that a feature at a
 bound counts only for the way that it can still move. A probe then tries a step that way, as FGSM
 does (Goodfellow et al., arXiv 1412.6572), and reads the distance off the gaps that are left.
+
+The backward pass is part of the graph, so serving needs no torch. A pair with no gradient flags its
+row.
 """
 
 import math
@@ -33,7 +36,7 @@ Probe: TypeAlias = Literal["at eps", "on the boundary"] | None
 
 @dataclass(frozen=True)
 class GradientGraphs:
-    """What a model's graphs of costly margins are written from."""
+    """All that is needed to write a model's graphs of costly margins."""
 
     backward: bytes  # From `backward_graph`.
     activations: tuple[str, ...]  # The tensors that it reads, and the served model can return.
@@ -44,11 +47,17 @@ class GradientGraphs:
     eps: float  # It sets how near a bound counts as at it, and the probe's step.
 
     def write(self, probe: Probe, link: Link | None = None, reuses: bool = False) -> bytes:
-        """With `reuses`, the graph takes the `activations`, and runs no forward pass at the row."""
+        """The serialised graph that gives a margin for each pair.
+
+        With `reuses`, the graph takes the model's `activations`, and runs no forward pass at the
+        row.
+        """
         return _Writer(self).write(probe, link, self.activations if reuses else ())
 
 
 class _Writer:
+    """Writes one graph of costly margins. Its methods take and return the names of tensors."""
+
     def __init__(self, setting: GradientGraphs) -> None:
         spec, preprocessing, threat = setting.spec, setting.preprocessing, setting.threat
         self._setting = setting
@@ -94,9 +103,8 @@ class _Writer:
         gradient = self._scaled(gradient)
         distance = op("Div", op("GatherElements", gaps, RIVAL, axis=1), self._slope(gradient))
 
-        if (
-            probe is not None
-        ):  # Where the first gap would close, if each fell evenly along the step.
+        if probe is not None:
+            # Find where the first gap would close, if each fell evenly along the step.
             length = np.array(setting.eps) if probe == "at eps" else distance
             after, _ = graph.call(setting.backward, self._down_by(gradient, length), own_weights)
             change = op("Reshape", op("Sub", before, after), np.array([0, -1, 1]))
@@ -109,6 +117,7 @@ class _Writer:
         return graph.finish(op("Squeeze", distance, _ALONG_ROWS))
 
     def _down_by(self, gradient: str, length: str | Array) -> str:
+        """The rows after a step of `length` against the gradient, clipped to the bounds."""
         op = self._op
         step = op("Mul", self._direction(gradient), length)
         point = op("Sub", self._rows, self._scaled(step))
@@ -132,14 +141,14 @@ class _Writer:
         return self._graph.op_with_indices("TopK", usable, np.array([count]))[0]
 
     def _slope(self, gradient: str) -> str:
-        """[N, 1]: the dual norm."""
+        """The dual norm [N, 1] of the gradient, without what the bounds rule out."""
         usable = self._usable(gradient)
         if self._order == 1:
             return self._op("ReduceMean", self._steepest(usable, self._l1_features), _ALONG_ROWS)
         return self._op("ReduceL2" if self._order == 2 else "ReduceSum", usable, _ALONG_ROWS)
 
     def _direction(self, gradient: str) -> str:
-        """The steepest way up, of length 1."""
+        """The direction of steepest ascent, with length 1 in the threat model's norm."""
         op, signs = self._op, self._op("Sign", gradient)
         if self._order == math.inf:
             return signs

@@ -9,7 +9,7 @@ from guard.tensors import Array, TensorSpec
 
 
 def scorer_graph(*sources: TensorSpec, result: tuple[int, ...] = ()) -> GraphWriter:
-    """A graph from this evidence to the margin, of which a row has the shape `result`."""
+    """Begin a graph from the inputs `sources` to the margin, which has the row shape `result`."""
     return GraphWriter("guard_scorer", sources, TensorSpec(MARGIN, "FP32", result))
 
 
@@ -51,13 +51,13 @@ class Rivals:
         self.gaps, self._weights = op("Transpose", gaps), op("Transpose", weights, perm=[1, 0, 2])
 
     def scores(self) -> str:
-        """[N, width]: the decision scores."""
+        """The name of the decision scores [N, width], which become an input on first use."""
         if LOGITS not in self._graph.graph.inputs:
             self._graph.input(LOGITS, DataType.FLOAT, ["N", self.width])
         return LOGITS
 
     def weights(self) -> str:
-        """[count, N, classes]."""
+        """Write each gap's gradient by the logits, [count, N, classes]."""
         if self._ranked is None:
             return self._weights
         if self._by_score is not None:
@@ -67,7 +67,7 @@ class Rivals:
         return self._first_minus_each(self._graph.as_float(is_ranked))
 
     def weights_times(self, table: Array) -> str:
-        """[count, N, columns], for a table [classes, columns]."""
+        """Write the weights times `table` [classes, columns], which gives [count, N, columns]."""
         op = self._graph.op
         if self._ranked is None:
             return op("MatMul", self._weights, table)

@@ -1,4 +1,7 @@
-"""What scorers can be made of for one model. It is gathered before the attack, to refuse early."""
+"""What one model offers to build scorers from.
+
+This is gathered before the attack, so that a scorer that cannot be built is refused early.
+"""
 
 from dataclasses import dataclass
 
@@ -25,6 +28,8 @@ _ROWS_FOR_SPREAD = 256
 
 @dataclass(frozen=True)
 class ScorerInputs:
+    """A model's features, last layer, gradient graphs and verifier, as far as it has them."""
+
     features: Features | None  # All that a head could read.
     geometry: Geometry
     verifier: VerifierParts
@@ -35,7 +40,11 @@ class ScorerInputs:
 def gather_scorer_inputs(
     problem: Problem, settings: CalibrateSettings, is_verified: bool = False
 ) -> ScorerInputs:
-    """Beside the verified scorer only the logit margin is served, so no other gets inputs."""
+    """Find what the model offers, and refuse a --scorer that it cannot support.
+
+    With `is_verified`, only the logit margin is served beside the proofs, so neither features nor
+    gradients are sought.
+    """
     preprocessing, model, spec = problem.preprocessing, problem.model, problem.model.spec
     backward = find_backward(problem)
     verifier = verifier_parts(problem, settings.norm, settings.max_nodes, backward)

@@ -1,6 +1,6 @@
-"""Putting a score in data units: each of its quantiles stands for that quantile of the margins.
+"""Quantile mapping, which puts a score in data units: its quantiles become the margins' own.
 
-The link never falls, so it changes no ranking. It lets scorers be mixed, as the cascade mixes them.
+The map is non-decreasing, so it changes no ranking. It lets the cascade mix two kinds of score.
 """
 
 import numpy as np
@@ -13,7 +13,7 @@ _KNOTS = np.array([1, 3, 6, 10, 15, 20, 30, 40, 50, 60, 70, 80, 90, 97]) / 100
 
 
 class Link:
-    """A broken line through the origin, fitted to the scores and margins of the same rows."""
+    """A piecewise linear map through the origin, fitted to the same rows' scores and margins."""
 
     def __init__(self, score: Array, margin: Array) -> None:
         usable = (score > 0) & np.isfinite(score) & is_measured(margin)
@@ -31,7 +31,7 @@ class Link:
         return margin
 
     def write(self, graph: NodeWriter, score: str, is_column: bool = True) -> str:
-        """From [N, 1], or else from [1, N], to [N]."""
+        """Write the map's nodes, from `score` [N, 1] if `is_column`, or else [1, N], to [N]."""
         ones, starts = np.ones((len(self._starts), 1)), self._starts[:, None]
         past = graph.op("Gemm", ones, score, -starts, transB=int(is_column))
         return graph.op("MatMul", self._bends, graph.op("Relu", past))

@@ -18,7 +18,7 @@ def typical_ratio(logits: Array, margin: Array) -> float:
 
 
 def fit_logit(logits: Array, margin: Array) -> bytes:
-    """The logit margin, scaled into data units. The scale changes no ranking, and so no flag."""
+    """The graph of the logit margin, scaled into data units. The scale changes no flag."""
     graph = scorer_graph(TensorSpec(LOGITS, "FP32", logits.shape[1:]))
     top_two, _ = graph.op_with_indices("TopK", LOGITS, np.array([2]))
     first, second = (graph.op("Gather", top_two, np.array(rank), axis=1) for rank in (0, 1))
@@ -27,7 +27,7 @@ def fit_logit(logits: Array, margin: Array) -> bytes:
 
 
 def logit_gaps(rule: DecisionRule, classes: int, rivals: int, ratio: float) -> bytes:
-    """The logit margin for a cascade: the gap to each of the nearest rivals, times `ratio`."""
+    """The graph that a costly scorer starts from: each near rival's gap, times `ratio`."""
     graph = scorer_graph(result=(rivals,))
     gaps = Rivals(graph, rule, classes, rivals, signed=False).gaps
     return graph.finish(graph.op("Transpose", graph.op("Mul", gaps, np.array(float(ratio)))))

@@ -46,14 +46,14 @@ class Exposed(NamedTuple):
 
 @dataclass(frozen=True)
 class PairMargins:
-    """Both margins [N, rivals] of each pair. One that gets no gradient has its free one twice."""
+    """Each pair's free and costly margin, as [N, rivals]. Without a gradient, both are the free."""
 
     free: Array
     costly: Array
 
 
 class Observer:
-    """Runs scorers on a problem's rows."""
+    """Runs the model and a scorer's graphs on a problem's rows, and counts or times their work."""
 
     def __init__(self, problem: Problem, progress: bool = False) -> None:
         self._problem = problem
@@ -68,6 +68,7 @@ class Observer:
         return evidence[MODEL_LOGITS], evidence.get(FEATURES, evidence[MODEL_LOGITS][:, :0])
 
     def scores(self, graphs: ScorerGraphs, exposed: Exposed, index: Array) -> Array:
+        """The served score of each row at `index`."""
         scorer = graphs.open(self._spec.fixed_batch)
         if graphs.gradient is None and exposed == Exposed():  # The model need not run again.
             evidence = iter([logit_evidence(self._problem.logits[index], self._problem.rule)])
@@ -76,7 +77,7 @@ class Observer:
         return np.concatenate([brittle_in_doubt(scorer(each), each[LOGITS]) for each in evidence])
 
     def pair_margins(self, graphs: ScorerGraphs, exposed: Exposed, index: Array) -> PairMargins:
-        """As a cascade with these graphs has them, whatever its band."""
+        """Both margins of the rows at `index`, as a cascade has them, but without any band."""
         cascade = cast(Cascade, replace(graphs, band=None).open(self._spec.fixed_batch))
         free, costly = [], []
         for evidence in self._evidence(exposed, index):
@@ -85,7 +86,7 @@ class Observer:
         return PairMargins(np.concatenate(free), np.concatenate(costly))
 
     def model_work(self, exposed: Exposed) -> Count:
-        """It is counted, not timed, so that one seed gives one bundle."""
+        """The model's work with these tensors exposed: counted, so one seed gives one bundle."""
         if exposed not in self._counted:
             model = exposing(self._problem.model, *exposed).SerializeToString()
             outputs = [self._spec.logits_tensor, *exposed.activations]
@@ -95,6 +96,7 @@ class Observer:
         return self._counted[exposed]
 
     def scorer_work(self, graph: bytes, exposed: Exposed) -> Count:
+        """The counted work of one of a scorer's graphs."""
         batch = self._sample()
         evidence = self._gather(batch, exposed)
         activations = [ACTIVATION + name for name in exposed.activations]
@@ -124,7 +126,10 @@ class Observer:
         return self._problem.batch(np.zeros(self._spec.fixed_batch or 1, int))
 
     def _model(self, exposed: Exposed, threads: int | None = None) -> OnnxGraph:
-        """Only the last is kept open, since each holds the weights."""
+        """A session of the model with these tensors exposed.
+
+        Only the latest is kept open, since each holds a copy of the weights.
+        """
         problem = self._problem
         if exposed == Exposed():
             return problem.classifier.served.graph if threads else problem.model.runtime

@@ -1,6 +1,8 @@
-"""Whether a row's digest gives the row away.
+"""Testing whether a row's digest gives the row away.
 
 Where few rows are possible, as in a narrow table, someone can hash them all, and keep the matches.
+Rows count as guessable if the entropies of their columns add up to less than 128 bits. Their bundle
+then holds only the short digests of `calibration.audit.overlap`.
 """
 
 import numpy as np

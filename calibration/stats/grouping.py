@@ -1,7 +1,13 @@
-"""Which segment each row is in, by its value in one column.
+"""Assigning each row to a segment, by its value in one column.
+
+Text, category codes and up to 20 distinct numbers get a segment for each value. Other numbers fall
+into up to five bands of about equal size, and missing values into `(missing)`. A segment is too
+small to report if it has under 30 rows, or if all are copies of one input. Such segments go into
+`(pooled)`, as do the values past the 50 most common.
 
 A segment's name may go into a bundle, so only a value that many rows share becomes one, and the
-edges of bands are round numbers.
+edges of bands are round numbers that give away no row's own digits. Rows are not people, though:
+someone with 30 different rows makes a segment of their own.
 """
 
 import math
@@ -31,12 +37,12 @@ class Group:
 
     kind: Kind
     rows: Array  # Their numbers.
-    is_small: bool = False  # Only the pool can be.
+    is_small: bool = False  # Too small to compare with others. Only the pooled segment can be.
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """Every row is in exactly one group."""
+    """The segments of one column. Every row is in exactly one of them."""
 
     groups: dict[str, Group]  # By the segment's name.
     edges: tuple[float, ...]  # Between bands, rising. Empty where there are none.
@@ -45,10 +51,11 @@ class Grouping:
 def group_rows(
     values: Array, first_copy: Array, *, is_category: bool = False, edges: Sequence[float] = ()
 ) -> Grouping:
-    """Split the rows by `values`: float64 with NaN for a missing one, or text where that is empty.
+    """Split the rows into segments by `values`, which are float64 or text.
 
-    Rows with one `first_copy` are the same input. Numbers that are a category's codes get no bands.
-    Others take these `edges`, of an earlier run, unless that leaves no two bands to compare.
+    A missing value is NaN, or the empty text. Rows with one `first_copy` are the same input.
+    Numbers that are a category's codes get no bands. Others take the `edges` of an earlier run, so
+    that the names match, unless that leaves no two bands to compare.
     """
     is_text = values.dtype.kind != "f"
     present = np.flatnonzero(values != "" if is_text else ~np.isnan(values))
@@ -138,5 +145,6 @@ def _shortened(text: str) -> str:
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
+    """The name, with a number after it if it is taken, as when a real value is `(pooled)`."""
     numbered = (f"{name} {number}" for number in count(2))
     return next(each for each in numbered if each not in taken) if name in taken else name

@@ -9,7 +9,10 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class ProofFigures:
-    """The intervals are at 95%."""
+    """The shares of some rows that are confirmed, proven and undecided, with 95% intervals.
+
+    A confirmed row has an adversarial example within eps, and a proven one is known to have none.
+    """
 
     rows: int
     confirmed_ratio: float
@@ -25,7 +28,7 @@ class ProofFigures:
 
     @classmethod
     def of(cls, confirmed: Array, proven: Array, flagged: Array) -> Self:
-        """For one or more rows. An example outweighs a proof."""
+        """The figures from three masks of one or more rows. An example outweighs a proof."""
         proven = proven & ~confirmed
         caught = int((flagged & confirmed).sum())
         at_worst = caught + int((~flagged & ~proven).sum())

@@ -1,4 +1,7 @@
-"""Fitting the curve that turns an estimated margin into the probability of being brittle."""
+"""Fitting the curve that turns an estimated margin into the probability of being brittle.
+
+The curve is fitted on the held-out rows. It is an estimate, and no part of the guarantee.
+"""
 
 import numpy as np
 from scipy.optimize import minimize

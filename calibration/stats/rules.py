@@ -1,6 +1,13 @@
 """The threshold and the risk curve, at the calibrated eps and at every other that has support.
 
-The promise holds by request and by distinct input: each gives a threshold, and the higher is taken.
+Traffic repeats itself, so the guarantee is kept in two ways, and the higher threshold is served. By
+request, the threshold comes from every held-out request. By distinct input, it comes from the
+held-out inputs that fitting never saw, each once.
+
+The same held-out rows give a threshold for any eps: from where enough of them are brittle for the
+guarantee, to where ten are not. The guarantee holds for each eps alone, not for all at once, and a
+slightly larger eps can have a slightly lower threshold. The rows were split in proportion at the
+calibrated eps, so for another they are a stratified sample.
 """
 
 from dataclasses import astuple, dataclass
@@ -23,7 +30,7 @@ _ABOVE_ZERO = 1e-30
 
 @dataclass(frozen=True)
 class HeldOut:
-    """One value in each array for each held-out request."""
+    """The score and the measured margin of each held-out request."""
 
     score: Array
     margin: Array
@@ -31,6 +38,7 @@ class HeldOut:
 
 
 def threshold_at(rows: HeldOut, eps: float, recall: float, confidence: float) -> float:
+    """The threshold to serve at `eps`: the highest of the two guaranteed and the zero-FPR one."""
     brittle = rows.margin <= eps
     by_request = guaranteed_threshold(rows.score[brittle], recall, confidence)
     by_input = guaranteed_threshold(rows.score[brittle & rows.unseen], recall, confidence)

@@ -21,7 +21,7 @@ Interval: TypeAlias = tuple[float, float]
 
 @dataclass(frozen=True)
 class JudgedRows:
-    """One value a row in each array."""
+    """Masks [rows] of the flagged and the brittle rows, from which segments get their figures."""
 
     flagged: Array
     brittle: Array
@@ -29,18 +29,23 @@ class JudgedRows:
     scored: Array | None = None  # Marks the rows whose flag counts, where some fitted the scorer.
 
     def scored_among(self, rows: Array) -> Array:
+        """The row numbers among `rows` whose flag counts."""
         return rows if self.scored is None else rows[self.scored[rows]]
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A share of no rows is None, and so is its interval."""
+    """One segment's figures, which JSON holds as `segments[COLUMN][NAME]`.
+
+    Each interval is for this segment alone. A share of no rows is None, and so is its interval.
+    Uncovered rows are in no segment, although the server flags them.
+    """
 
     kind: Kind
     rows: int
     brittle_ratio: float | None
     brittle_ratio_interval: Interval | None
-    scored_rows: int  # Those that the flagged share is taken on.
+    scored_rows: int  # The rows whose flag counts. The flagged share is taken on these.
     flagged_ratio: float | None
     flagged_ratio_interval: Interval | None
     brittle_rows: int  # Among the scored ones. The recall is taken on these.
@@ -69,12 +74,19 @@ class Gap:
 
 @dataclass(frozen=True)
 class ComparedGap(Gap):
+    """The new bundle's gap in a comparison, with the old bundle's."""
+
     old: Gap | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class BySegment:
-    """What --segments adds to a result, by column. Without that flag, each is empty."""
+    """The figures that --segments adds to a result, by column. Without that flag, each is empty.
+
+    `segments` has each segment's figures by its name. `segment_gaps` has a column's highest flagged
+    share less its lowest, or None if it has no two segments to compare. `segment_edges` has the
+    edges of a column that is split into bands, which later runs use again.
+    """
 
     segments: Mapping[str, Mapping[str, Segment]] = field(default_factory=dict)
     segment_gaps: Mapping[str, Gap | None] = field(default_factory=dict)
@@ -82,7 +94,7 @@ class BySegment:
 
     @property
     def widest_gap(self) -> float | None:
-        """Of all columns. None if any of them has no two segments to compare."""
+        """The widest gap of all columns, or None if any has no two segments to compare."""
         gaps = [each.gap for each in self.segment_gaps.values() if each is not None]
         return max(gaps) if gaps and len(gaps) == len(self.segment_gaps) else None
 
@@ -95,6 +107,7 @@ def with_segments_last(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure_segments(columns: Mapping[str, Grouping], judged: JudgedRows) -> BySegment:
+    """The figures of each column's segments, and the gap between them."""
     return BySegment(
         segments={
             column: {name: _segment(group, judged) for name, group in each.groups.items()}
@@ -175,6 +188,7 @@ def _gap(groups: Mapping[str, Group], judged: JudgedRows) -> Gap | None:
 
 
 def _interval(marks: Array, first_copy: Array, among: int = 1) -> Interval:
+    """The 95% interval of the share in the mask `marks`, widened where inputs repeat."""
     # One popular input pulls the mean its way and so hides its own variance. Kish's effect sees it.
     _, copies = np.unique(first_copy, return_counts=True)
     effect = max(design_effect(marks.astype(int), first_copy), int(copies @ copies) / len(marks))

@@ -3,6 +3,15 @@
 The requests are split, copies and all, so a popular input is held out as often as it comes. The
 split looks at which rows are brittle and which are equal, and never at a score. So the held-out
 brittle rows are still a fair sample of brittle traffic, which is all that the guarantee needs.
+
+Only the threshold needs many attacked rows, so it is served first. For a model with gradients, a
+quarter of the rows fit the scorer, or fewer if the guarantee could not spare them. Once the
+held-out rows have eight times the brittle ones that it needs, the rest go to fitting too, up to
+half of all rows and 8,000. A model without gradients learns from its margins, so half of the rows
+fit, once there are 400 and twice the brittle ones that are needed.
+
+The fitting rows are attacked too. Validation needs their margins to notice misleading gradients,
+and the report covers every row.
 """
 
 import math
@@ -14,7 +23,7 @@ from calibration.stats.evaluation import is_measured
 from guard.errors import GuardError
 from guard.tensors import Array
 
-MIN_OTHER_ROWS = 10  # Not brittle. Fewer say nothing of false flags or of the risk.
+MIN_OTHER_ROWS = 10  # Rows that are not brittle. Fewer say nothing of false flags or the risk.
 # By whether the model has gradients. With them a head learns without the attack, from new rows too.
 _LEAST_ROWS_TO_FIT = {True: 30, False: 200}
 _LEAST_SHARE_TO_FIT = 0.25
@@ -28,6 +37,8 @@ _MUST_LEARN = ("pseudo", "cascade")
 
 @dataclass(frozen=True)
 class Split:
+    """The rows that fit the scorer, and those that are held out to set its threshold."""
+
     fit: Array  # Row numbers, one for each distinct input. Empty where nothing is learned.
     held_out: Array  # Row numbers, one for each request.
     unseen: Array  # Marks one held-out request of each distinct input that fitting never saw.
@@ -105,10 +116,12 @@ def check_split(
 
 
 def fitting_share(rows: int) -> float:
+    """The largest share of that many rows that may be set aside for fitting."""
     return min(0.5, _MAX_ROWS_TO_FIT / rows)
 
 
 def split_off(fitting: Array, first_copy: Array) -> Split:
+    """The split that fits on the inputs of the rows at `fitting`, and holds out all other rows."""
     fit = np.unique(first_copy[fitting])
     held_out = np.setdiff1d(np.arange(len(first_copy)), fitting)
     unseen = (first_copy[held_out] == held_out) & ~np.isin(held_out, fit)
@@ -147,7 +160,7 @@ def check_pilot(margin: Array, eps: float, rows: int, needed: int) -> None:
 
 
 def check_found(margin: Array) -> None:
-    """Refuse to make a promise on many rows in doubt."""
+    """Refuse data in which no attack could search around over 5% of the rows, whose margin is 0."""
     in_doubt = int(np.sum(margin == 0))
     if in_doubt > _MAX_NOT_FOUND_RATIO * len(margin):
         raise GuardError(
@@ -187,7 +200,10 @@ def _check_margins(margin: Array, eps: float, needed: int) -> None:
 
 
 def rows_for(needed: int, brittle_ratio: float) -> int:
-    """Two standard deviations above the mean need, rounded up to two digits."""
+    """How many rows to ask for, so that `needed` are brittle at that ratio.
+
+    That is two standard deviations above the mean need, rounded up to two digits.
+    """
     rows = (needed + 2 * math.sqrt(needed)) / brittle_ratio
     unit: int = 10 ** max(0, math.floor(math.log10(rows)) - 1)
     return math.ceil(rows / unit) * unit

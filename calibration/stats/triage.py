@@ -1,4 +1,8 @@
-"""Which rows an attack at one eps may skip, and what the full attack says of that choice."""
+"""Which rows an attack at one eps may skip, and what the full attack says of that choice.
+
+A row is skipped, and taken to be robust, if its estimated margin is past a cut, which is a multiple
+of eps. `calibration.running.triage` runs the attacks, and widens a cut that fails its check.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +13,7 @@ import numpy as np
 from calibration.stats.evaluation import is_measured, share_interval
 from guard.tensors import Array
 
-_WIDENING = 2  # Of the cut's width over eps.
+_WIDENING = 2  # A cut that fails its check moves this many times as far beyond eps.
 _USUAL = 0.75  # The cut must cover the estimates' error on this share of the rows.
 _LEAST_SLOPE_RATIOS = (2.5, 1.5, 1.25)  # For the second rival and on, however few rows show it.
 _RATIO_STEP = 0.25  # So that a few more rows seldom change it, and their results are reused.
@@ -33,7 +37,7 @@ class CutCheck:
     """The full attack on a random sample of the rows that one cut skipped, and on its nearest."""
 
     cut: float  # In multiples of eps.
-    skipped_rows: int  # From which the sample was drawn.
+    skipped_rows: int  # The rows that the sample was drawn from.
     sampled_rows: int
     brittle_rows: int  # Of the sample.
     brittle_ratio_interval: tuple[float, float]  # At 95%, for all that it was drawn from.
@@ -45,7 +49,11 @@ class CutCheck:
     def of(
         cls, cut: float, skipped_rows: int, estimate: Array, sample: Array, nearest: Array
     ) -> Self:
-        """The arrays are in multiples of eps: the sample's estimates and margins, then margins."""
+        """The check from three arrays, all in multiples of eps.
+
+        `estimate` and `sample` are the sampled rows' estimated and attacked margins. `nearest` has
+        the attacked margins of the skipped rows that lie nearest to the cut.
+        """
         brittle_rows = int(np.sum(sample <= 1))
         known = is_measured(sample) & np.isfinite(estimate)
         errors = estimate[known] / sample[known]
@@ -72,7 +80,7 @@ class CutCheck:
 
 @dataclass(frozen=True)
 class Triage:
-    """Counts are of distinct rows."""
+    """How many distinct rows a short PGD broke, the full attack took, and both skipped."""
 
     effort: str  # Of the full attack.
     confirmed_rows: int  # PGD found an example within eps.

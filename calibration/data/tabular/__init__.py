@@ -1,1 +1,1 @@
-"""Tables: their files, their labels and their ids. `guard.rows` reads their features."""
+"""Reading tables: their files, their labels and their ids. `guard.rows` reads their features."""

@@ -28,12 +28,12 @@ _MISSING = sorted({case(word) for word in MISSING_WORDS for case in (str, str.up
 
 @dataclass(frozen=True)
 class TableFile:
-    """An open file of which everything that holds for all rows has been decided."""
+    """An open text or Parquet table, whose headings, types and row count are already known."""
 
     rows: int
-    blocks: Callable[[Collection[int] | None], Iterator[Block]]  # With those columns, or with all.
+    blocks: Callable[[Collection[int] | None], Iterator[Block]]  # Takes the columns, or None.
     table: Callable[[Block], Table]
-    empty: Block  # With all columns.
+    empty: Block  # A block with all columns and no rows.
     accepted: tuple[str, ...] = ()  # The checks that it failed, and that --accept let pass.
     index: Callable[[Block], Array | None] = lambda _: None  # The ids that pandas gave its rows.
     index_columns: Mapping[str, str] = field(default_factory=dict)  # A block's name for each.
@@ -49,7 +49,7 @@ class TableFile:
 
 
 class ArrowCells:
-    """The cells of a block. `categories` are those of the whole file, by column.
+    """A block's cells, as `Table` reads them. `categories` gives a column's for the whole file.
 
     `is_padded` says that the cells are text, with spaces around them that do not count.
     """
@@ -99,7 +99,7 @@ class ArrowCells:
 
 
 def _in_numpy(cells: Any) -> Array:
-    """A numeric column, with NaN for a null."""
+    """A numeric Arrow column as a numpy array, with NaN for a null."""
     if pa.types.is_decimal(cells.type):  # Arrow's own conversion may miss the nearest float.
         cells = cells.cast(pa.string())
     if not (pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type)):
@@ -108,7 +108,10 @@ def _in_numpy(cells: Any) -> Array:
 
 
 def _as_floats(cells: Any, mark: str) -> Array | None:
-    """None unless each cell is null or a plain number. Arrow knows more spellings of NaN."""
+    """Text cells as float64, or None unless each is null or a plain number.
+
+    A cell that Arrow reads as NaN gives None too, since Arrow accepts more spellings than we do.
+    """
     try:
         numbers = (pc.replace_substring(cells, ",", ".") if mark == "," else cells).cast("float64")
     except pa.ArrowInvalid:
@@ -117,7 +120,7 @@ def _as_floats(cells: Any, mark: str) -> Array | None:
 
 
 def chosen_rows(blocks: Iterable[Block], count: int, sample: Array | None) -> Iterator[Block]:
-    """The rows whose rising numbers `sample` has, or else the first `count`."""
+    """Yield blocks of the rows with the sorted numbers in `sample`, or else the first `count`."""
     start, end = 0, count if sample is None else sample[-1] + 1
     for block in blocks:
         if sample is None:
@@ -130,7 +133,7 @@ def chosen_rows(blocks: Iterable[Block], count: int, sample: Array | None) -> It
 
 
 def in_size(blocks: Iterable[Block], size: int) -> Iterator[Block]:
-    """The same rows in blocks of `size`, but for the last."""
+    """Regroup blocks into blocks of `size` rows. The last may have fewer."""
     held, count = [], 0
     for block in blocks:
         if block.num_rows:

@@ -1,4 +1,9 @@
-"""Telling a table's features from its labels and ids."""
+"""Telling a table's features from its labels and ids, and reading the table as a `Source`.
+
+Every column is a feature, in the file's order, except for the labels, the ids, the dropped columns
+and an index. Where the user or the bundle names the features, they are found by name, in any order
+and among others. Without a header, columns are named by their numbers from 0.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -44,7 +49,7 @@ class Roles(NamedTuple):
 
 
 def find_roles(table: Table, reading: Reading, tables: Tables) -> Roles:
-    """`table` need only have the headings, since `tables` gives the rows."""
+    """Find each column's role. `table` need only have the headings: `tables` gives the rows."""
     if not table.headings:
         raise no_rows(table)
     with naming_the_encoding(table):
@@ -75,7 +80,7 @@ def read_ids(table: Table, roles: Roles, index: Array | None) -> Array | None:
 
 
 def read_table(table: Table, reading: Reading, index: Array | None = None) -> Source:
-    """The table's labels, and its rows as they are asked for. `index` is a frame's own ids."""
+    """A source of the table's rows and labels. `index` holds a frame's own ids, if it has any."""
     if not len(table):
         raise no_rows(table)
     roles = find_roles(table, reading, lambda _: [table])
@@ -119,7 +124,7 @@ def read_table(table: Table, reading: Reading, index: Array | None = None) -> So
 
 @contextmanager
 def naming_the_encoding(table: Table) -> Iterator[None]:
-    """Add to an error that quotes other letters than ASCII, where their encoding was guessed."""
+    """Add a hint about --encoding to an error that quotes non-ASCII text of a guessed encoding."""
     try:
         yield
     except GuardError as error:
@@ -142,6 +147,7 @@ def _column(table: Table, given: str | None, usual: str | None) -> int | None:
 
 
 def _kept(table: Table, names: Sequence[str]) -> list[int]:
+    """The numbers of the columns of --keep-columns, each of which must have a unique heading."""
     try:
         kept = list(dict.fromkeys(find_columns(names, table.headings)))
     except GuardError as error:
@@ -154,7 +160,7 @@ def _kept(table: Table, names: Sequence[str]) -> list[int]:
 
 
 def _is_text(column: int, tables: Tables) -> bool:
-    """Whether its first cells have words, and no number."""
+    """Whether a column's first cells hold words, and no number."""
     values = chain.from_iterable(each.cells.values(column) for each in tables([column]))
     cells = [each for each in islice(values, _ROWS_FOR_AN_ID) if each is not None and each == each]
     is_word = [isinstance(each, str | date) and not is_number(str(each)) for each in cells]
@@ -174,7 +180,10 @@ def _as_names(values: Iterable[object]) -> Array:
 
 
 def _id_column(table: Table, others: list[int], dropped: list[int], tables: Tables) -> int | None:
-    """The likeliest, of the columns that are left out."""
+    """The column that is likeliest to hold ids, among the `others` that have no role.
+
+    That is one that is named like an id, or else a dropped one without repeats, or else an index.
+    """
 
     def is_unique(column: int) -> bool:
         values = chain.from_iterable(each.cells.values(column) for each in tables([column]))
@@ -218,7 +227,7 @@ def _reference(table: Table, column: int, decimal: str | None) -> Array:
 
 
 def _filled(table: Table, column: int, decimal: str | None, cause: str) -> Array:
-    """A column as numbers if all its cells are, and else as text. `cause` refuses a gap."""
+    """A column as numbers if all its cells are, or else as text. `cause` refuses an empty cell."""
     values = table.cells.values(column)
     text = text_array("" if each is None or each != each else each for each in values)
     for row in np.flatnonzero(text == "")[:1].tolist():

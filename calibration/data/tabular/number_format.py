@@ -1,4 +1,4 @@
-"""How a table writes its numbers. That is decided for all its rows, before any is read."""
+"""How a table writes its numbers, which is decided for all its rows before any is read."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,14 +11,19 @@ from guard.rows.features import as_written
 from guard.rows.numbers import CellError, count_marks, refuse_ambiguous, without_misfits
 from guard.rows.table import Table
 
-_ENOUGH_CELLS = 100  # That show a decimal mark, after which no more are looked at.
-_CLEAR_LEAD = 5  # Times as many as show the other mark.
+_ENOUGH_CELLS = 100  # The search stops once this many cells show one decimal mark.
+_CLEAR_LEAD = 5  # A mark wins if this many times as many cells show it as show the other.
 
 
 def decimal_mark(tables: Iterable[Table], columns: Sequence[int]) -> str:
-    """The mark that clearly more cells show. Where it matters and none does, this stops the run."""
+    """The decimal mark, `.` or `,`, that clearly more cells of these columns show.
+
+    If neither clearly leads, a cell such as `1,234` could be read in two ways, and raises
+    `GuardError`. So does `1.234`, if the table may group digits by points.
+    """
     counts, may_group_by_points = Counter[str](), False
-    doubts: dict[bool, GuardError] = {}  # By whether points count: the first cell like 1,234.
+    # The error for the first cell like 1,234, by whether one like 1.234 counts as ambiguous too.
+    ambiguous: dict[bool, GuardError] = {}
     most, other = ".", ","
     for table, column, text in _with_fractions(tables, columns):
         counts.update(own := count_marks(text))
@@ -26,20 +31,20 @@ def decimal_mark(tables: Iterable[Table], columns: Sequence[int]) -> str:
         if counts[most] >= max(_ENOUGH_CELLS, _CLEAR_LEAD * counts[other]):
             return most
         may_group_by_points = table.may_group_by_points
-        for points_count in {False, True}.difference(doubts) if own[""] else ():
+        for points_count in {False, True}.difference(ambiguous) if own[""] else ():
             either = without_misfits(without_misfits(text, ".")[0], ",")[0]
             try:
                 refuse_ambiguous({column: either}, points_count)
             except CellError as error:
-                doubts[points_count] = table.refuse(column, error.row, str(error))
+                ambiguous[points_count] = table.refuse(column, error.row, str(error))
     is_clear = counts[most] >= max(1, _CLEAR_LEAD * counts[other])
-    if not is_clear and (doubt := doubts.get(may_group_by_points or counts[most] > 0)):
-        raise doubt
+    if not is_clear and (refusal := ambiguous.get(may_group_by_points or counts[most] > 0)):
+        raise refusal
     return most
 
 
 def stored_type(empty: Table, columns: Sequence[int]) -> np.dtype[Any]:
-    """The type that holds the `columns`, if those of text are whole. `empty` has no rows."""
+    """The type that holds all the `columns`, if those of text are whole. `empty` has no rows."""
     cells = empty.cells
     typed = [column for column in columns if cells.is_numeric(column)]
     types = [cells.numbers(typed).dtype] if typed else []
@@ -57,7 +62,7 @@ def are_whole(tables: Iterable[Table], columns: Sequence[int]) -> bool:
 def _with_fractions(
     tables: Iterable[Table], columns: Sequence[int]
 ) -> Iterator[tuple[Table, int, str]]:
-    """Each piece of a column that may have a decimal mark, with its cells `joined`."""
+    """Yield each piece's columns that may have a decimal mark, with their cells as one string."""
     for table in tables:
         for column in columns:
             if not table.cells.is_numeric(column) and table.cells.plain_numbers(column, "") is None:

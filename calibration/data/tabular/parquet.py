@@ -1,4 +1,10 @@
-"""Reading a Parquet file, or a folder of Parquet parts, as one table."""
+"""Reading a Parquet file, or a folder of Parquet parts, as one table.
+
+Parts are read in the natural order of their names, with any Hive partitions as columns. A column
+whose type differs between parts gets one that holds them all, which is text if no other does. Score
+files among the parts are passed over. The folder of a Delta Lake, Iceberg or Hudi table is refused,
+since its parts may hold deleted rows.
+"""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
@@ -39,7 +45,7 @@ def read_parquet(path: Path, parts: list[Path]) -> tuple[Table, Array | None]:
 
 
 def open_parquet(path: Path, parts: list[Path], most_bytes: int | None = None) -> TableFile:
-    """The rows of the `parts` at `path` in the order of their names, with Hive's partitions."""
+    """Open the `parts` at `path` as one table. Refuse it if it unpacks to over `most_bytes`."""
     for name in (name for name in _TABLE_LOGS if (path / name).is_dir()):
         raise GuardError(
             f"{path} is a {_TABLE_LOGS[name]} table, whose parts may hold deleted rows; export "
@@ -79,7 +85,11 @@ def open_parquet(path: Path, parts: list[Path], most_bytes: int | None = None) -
 
     @cache
     def categories(column: int) -> list[Any] | None:
-        """Parquet keeps a categorical column of numbers as its values alone."""
+        """A categorical column's categories, or None for another column.
+
+        Parquet stores a categorical column of numbers as its values alone, so only pandas' metadata
+        tells that it is one.
+        """
         cells = (block[str(column)].combine_chunks() for block in blocks([column]))
         if pa.types.is_dictionary(fields[column].type):
             return list({value: None for each in cells for value in each.dictionary.to_pylist()})
@@ -122,7 +132,7 @@ def is_result(path: Path) -> bool:
 
 
 def _without_results(parts: list[Path]) -> list[Path]:
-    """A score file that was written into a folder of parts is no part of their table."""
+    """The parts without any score file that was written into their folder."""
     if len(parts) == 1 or not (data := [part for part in parts if not is_result(part)]):
         return parts
     for part in sorted(set(parts).difference(data))[:1]:
@@ -133,7 +143,7 @@ def _without_results(parts: list[Path]) -> list[Path]:
 def _survey(parts: list[Path]) -> tuple[Any, int, int]:
     """The schema that holds every part's values, the rows, and the bytes that they unpack to.
 
-    A part that lacks a column is refused, since that would be read as gaps.
+    A part that lacks a column is refused, since that would be read as missing values.
     """
     schema: Any = None
     rows = size = 0
@@ -196,6 +206,7 @@ def _partitions(folder: Path, parts: list[Path], stored: Collection[str]) -> dic
 
 
 def _as_integers(texts: Any) -> Any:
+    """Strings as the narrower of int32 and int64 that spells them the same, or else unchanged."""
     for kind in (pa.int32(), pa.int64()):
         try:
             numbers = texts.cast(kind)

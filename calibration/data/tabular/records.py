@@ -17,9 +17,9 @@ from guard.errors import GuardError, one_line
 from guard.tensors import Array
 
 # A block's columns beside the cells. `PLACE` is the line on which the record begins.
-RECORD = "record"  # Its number from 0, among empty ones too.
+RECORD = "record"  # The record's number from 0, counting empty records too.
 WIDTH = "width"  # How many cells it has.
-FILLED = "filled"  # How many, up to its last that is not empty.
+FILLED = "filled"  # How many cells it has, up to its last that is not empty.
 BLOCK_CHARACTERS = 1 << 21
 
 
@@ -51,6 +51,7 @@ def unreadable(characters: Characters, error: Exception) -> GuardError:
 
 
 def stripped(block: Block, column: int) -> Any:
+    """A column's cells without the white space around them."""
     return pc.utf8_trim_whitespace(block[str(column)])
 
 
@@ -64,7 +65,7 @@ def as_rows(block: Block, width: int) -> list[list[str]]:
 
 
 def _regular(text: str, delimiter: str, width: int) -> Block | None:
-    """The records of `text`, if each is one line and all have as many cells.
+    """The records of `text` if each is one line and all have as many cells, or else None.
 
     Arrow splits those several times as fast as `csv` does.
     """
@@ -101,7 +102,7 @@ def _regular(text: str, delimiter: str, width: int) -> Block | None:
 def _irregular(
     text: str, rest: TextIO, delimiter: str, width: int, first_line: int
 ) -> tuple[Block, Array]:
-    """The records that begin in `text`, and how many lines each takes. The last may go on."""
+    """The records that begin in `text`, and their line counts. The last may go on in `rest`."""
 
     def unclosed() -> str:
         raise csv.Error("a quote is never closed")

@@ -1,4 +1,8 @@
-"""The rows of a spreadsheet that sum up the others: totals, subtotals and notes below the table."""
+"""Finding the rows of a spreadsheet that are no data: totals, subtotals and notes below it.
+
+A row counts as a total only if its numbers add up, since a word such as "Total" may also be a
+category. One that looks like a total and does not add up is reported, for the check `totals`.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -20,10 +24,10 @@ _TOTAL = (
 )
 _IS_TOTAL = rf"^(?:.* )?(?:{_TOTAL})(?:[ :].*)?$"
 _IS_SUMMARY = re.compile(rf"(?:(?:grand )?(?:{_TOTAL})|average|avg|mean|median):?", re.IGNORECASE)
-_LAST_ROWS = 5  # Among which a summary needs no label.
-_COLUMNS = 8  # Of numbers, by which a row is judged.
+_LAST_ROWS = 5  # A summary among this many last rows needs no label.
+_JUDGED_COLUMNS = 8  # A row is judged by up to this many columns of numbers.
 _ROUNDING = 5e-3  # A sheet adds up its values before it rounds them.
-EDGE_ROWS = 200  # At either end, which are held in memory.
+EDGE_ROWS = 200  # This many rows at either end are held in memory.
 
 
 class Sheet(NamedTuple):
@@ -38,15 +42,15 @@ class Sheet(NamedTuple):
 
 
 class Summaries(NamedTuple):
-    """Rows by their lines."""
+    """The line numbers of the summary rows that were found."""
 
     found: list[int]
-    doubtful: int | None  # It is labelled as one or lies below one, and does not add up.
+    unexplained: int | None  # Labelled as a summary or below one, but it does not add up.
 
 
 @dataclass(frozen=True)
 class _Group:
-    """What a summary of some rows would be made of, for each column."""
+    """Some rows' count, and each column's sum, to compare with a row that may be their total."""
 
     rows: int
     sums: Array
@@ -85,6 +89,7 @@ def labelled_totals(block: Block, width: int) -> Array:
 
 
 def find_summaries(sheet: Sheet, decimal: str | None) -> Summaries:
+    """Find the totals, subtotals and notes. Without `decimal`, each column shows its own mark."""
     count = _count_notes(sheet)
     end, tail = sheet.rows - count, sheet.tail.slice(0, sheet.tail.num_rows - count)
     notes = sheet.tail[PLACE].to_pylist()[tail.num_rows :]
@@ -116,15 +121,15 @@ def find_summaries(sheet: Sheet, decimal: str | None) -> Summaries:
     inner, passed_over = _Group.of(own[:0]), [*found, *lines]
     for block in body.blocks():
         inner = inner.plus(numbers.of(block)[~np.isin(block[PLACE].to_numpy(), passed_over)])
-    doubtful, is_below_a_total = None, False
+    unexplained, is_below_a_total = None, False
     for n, line in enumerate(lines):
         others = [m for m in (range(n) if n else range(1, len(lines))) if lines[m] not in found]
         if is_suspect[n] and inner.plus(own[others]).is_summed_by(own[n], labelled[n]):
             found.add(line)
             is_below_a_total = places[n] > 2 * _LAST_ROWS
-        elif doubtful is None and line not in found and (is_below_a_total or named[n]):
-            doubtful = line
-    return Summaries([*sorted(found), *notes], doubtful)
+        elif unexplained is None and line not in found and (is_below_a_total or named[n]):
+            unexplained = line
+    return Summaries([*sorted(found), *notes], unexplained)
 
 
 class _Numbers:
@@ -138,11 +143,11 @@ class _Numbers:
             filled = [cell for cell in stripped(sheet.head, column).to_pylist() if cell]
             if 2 * sum(map(is_number, filled)) > len(filled) and set(filled) != {"0"}:
                 self._marks[column] = decimal or _mark(self._edges[str(column)].to_pylist())
-            if len(self._marks) == _COLUMNS:
+            if len(self._marks) == _JUDGED_COLUMNS:
                 break
 
     def of(self, block: Block) -> Array:
-        """[rows, some columns], with NaN for any cell that is no number."""
+        """The block's numbers [rows, judged columns], with NaN for any cell that is no number."""
         numbers = np.empty((block.num_rows, len(self._marks)))
         for place, (column, mark) in enumerate(self._marks.items()):
             text, _ = without_misfits(joined(block[str(column)].to_pylist()), mark)
@@ -179,7 +184,7 @@ def _subtotals(sheet: Sheet, numbers: _Numbers) -> Iterable[tuple[int, bool]]:
 
 
 def _count_notes(sheet: Sheet) -> int:
-    """How many rows at the end are words in their first cell alone, unlike that column's others."""
+    """How many last rows are notes: words in the first cell alone, unlike that column's others."""
     rows, records = as_rows(sheet.tail, sheet.width), sheet.tail[RECORD].to_pylist()
     firsts, numbers = stripped(sheet.head, 0).to_pylist(), sheet.head[RECORD].to_pylist()
     for count in range(len(rows) - 1):

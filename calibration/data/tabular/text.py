@@ -1,4 +1,9 @@
-"""Finding the table in a text file, as people and spreadsheets save one."""
+"""Finding the table in a text file, as people and spreadsheets save one.
+
+The delimiter is a tab, a semicolon, a bar or a comma, and the header is optional. A title above the
+table, empty rows, totals that add up and notes below it are passed over. All but the empty rows get
+a warning that says where they are.
+"""
 
 import csv
 import logging
@@ -61,7 +66,7 @@ def read_text(path: Path, reading: Reading) -> tuple[Table, tuple[str, ...]]:
 
 
 def open_text(path: Path, reading: Reading) -> TableFile:
-    """The table without its title, empty rows and totals."""
+    """Open the table in a text file, without its title, empty rows and totals."""
     characters = find_encoding(path, reading.encoding)
     delimiter, sniffed = _sniff(characters)
     if not any(map(_filled, sniffed)):
@@ -109,7 +114,8 @@ def open_text(path: Path, reading: Reading) -> TableFile:
 
     def table(block: Block) -> Table:
         lines, widths, filled = (block[name].to_numpy() for name in (PLACE, WIDTH, FILLED))
-        # A line that ends early is padded, and a file that was cut off would pass for gaps.
+        # Short lines are noted, or the padding of a file that was cut off would pass for missing
+        # values.
         least = widths.min(initial=width)
         short = {place: lines[widths <= n] for place, n in enumerate(used) if least <= n}
         file = TextFile(delimiter, guessed, skips_lines, short, lines[filled > columns].tolist())
@@ -139,12 +145,12 @@ def _survey(blocks: Iterable[Block], tail: Block, width: int) -> _Survey:
 
 def _summaries(path: Path, sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]]:
     """The lines to pass over, and any checks that were accepted."""
-    found, doubtful = find_summaries(sheet, reading.decimal)
+    found, unexplained = find_summaries(sheet, reading.decimal)
     accepted: tuple[str, ...] = ()
-    if doubtful is not None:
+    if unexplained is not None:
         message = (
-            f"{path}, line {doubtful}: it looks like a summary of the other rows, and its numbers "
-            "are not their totals; remove it"
+            f"{path}, line {unexplained}: it looks like a summary of the other rows, and its "
+            "numbers are not their totals; remove it"
         )
         accepted = enforce([Alarm("totals", message)], reading.accept)
     if found:
@@ -172,7 +178,7 @@ def _sniff(characters: Characters) -> tuple[str, list[list[str]]]:
 
 
 def _first_line(rows: list[list[str]]) -> int:
-    """Of the table, below any title: the first that is about as full as most, or holds data."""
+    """The index of the first row below any title: it is about as full as most, or holds data."""
     ((usual, _),) = Counter(_filled(row) for row in reversed(rows) if _filled(row)).most_common(1)
     return next(
         number
@@ -182,7 +188,10 @@ def _first_line(rows: list[list[str]]) -> int:
 
 
 def _is_header(row: list[str], below: list[list[str]], reading: Reading) -> bool:
-    """A row of data with a bad cell must not pass for one, or it would be lost in silence."""
+    """Whether `row` holds the headings of the rows `below` it.
+
+    A row of data with a bad cell must not pass for a header, or it would be lost in silence.
+    """
     named = [
         reading.label_column,
         reading.id_column,

@@ -1,1 +1,1 @@
-"""Two bundles on the same rows: figures, then words, charts and the page."""
+"""The report of `guard compare`, which attacks two bundles' models on the same rows."""

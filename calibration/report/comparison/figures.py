@@ -1,4 +1,8 @@
-"""A comparison's figures. docs/releases.md describes them."""
+"""The figures of a comparison, and the format of `guard compare --json`.
+
+The JSON has the format `margin-guard-comparison`, version 1. Its other keys are the fields of
+`Comparison`, without `table`.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -30,13 +34,15 @@ _MOST_TRANSITIONS = 10
 
 @dataclass(frozen=True)
 class Side:
+    """One of the two bundles in a comparison, and how the attack on its model went."""
+
     name: str  # Of the bundle's folder.
     calibration_id: str
     model: Identity
     weights_sha256: str
     scorer: str
-    median_margin: float | None
-    not_found_rows: int  # They count as brittle.
+    median_margin: float | None  # None where rows were attacked only at eps.
+    not_found_rows: int  # No attack could search around these, so they count as brittle.
     triage: Triage | None  # None where every row got the full attack.
 
     @classmethod
@@ -57,6 +63,8 @@ class Side:
 
 @dataclass(frozen=True)
 class ClassChange:
+    """How the rows of one class changed."""
+
     number: int
     name: str | None
     rows: int
@@ -66,6 +74,8 @@ class ClassChange:
 
 @dataclass(frozen=True)
 class Transition:
+    """A change from the `old` prediction to the `new` one, and how many rows made it."""
+
     old: int | list[int]  # With several labels, 0 or 1 for each.
     new: int | list[int]
     rows: int
@@ -73,37 +83,83 @@ class Transition:
 
 @dataclass(frozen=True)
 class Comparison(BySegment):
-    """The fields of `guard compare --json`, and in `table` the columns of its `-o`."""
+    """How a new bundle differs from an old one on the same rows, as `compare` returns it.
+
+    Each model is judged against its own prediction, so no labels are needed. A row counts as robust
+    if the attack found no adversarial example within eps, which is no proof.
+
+    `brittle`, `flagged`, `accuracy` and `robust_accuracy` each describe a share of the rows. Each
+    has the counts `old_rows`, `new_rows`, `gained_rows` and `lost_rows`, the shares `old_ratio` and
+    `new_ratio`, their difference `change`, and that difference's 95% `interval`. The interval
+    covers the choice of rows, and says nothing of another training run.
+
+    If you asked for segments, `segments[column][name]` has both bundles' figures for each one,
+    `segment_gaps[column]` the gap between the most and the least flagged, and
+    `segment_edges[column]` the edges of a numeric column's bands.
+    """
 
     rows: int
+    """The number of rows that were compared. Every copy of an input counts."""
     changed_rows: int
+    """The number of rows for which the two models predict differently."""
     newly_brittle_rows: int
+    """The number of rows that are brittle for the new model, and not for the old one."""
     newly_robust_rows: int
+    """The number of rows that are brittle for the old model, and not for the new one."""
     repeated_rows: int
-    uncovered_rows: int  # By either bundle. They are in no other figure.
+    """The number of rows that are copies of an earlier row. They widen the intervals."""
+    uncovered_rows: int
+    """The number of rows that were left out because either bundle does not cover them."""
     brittle: PairedChange
+    """The change in the share of rows that are brittle."""
     flagged: PairedChange
+    """The change in the share of rows that are flagged, by each bundle at its own eps."""
     accuracy: PairedChange | None
+    """The change in accuracy, or None without labels."""
     robust_accuracy: PairedChange | None
-    classes: list[ClassChange]  # By label where there is accuracy, and else by the old prediction.
-    transitions: list[Transition]  # The most frequent changes of the prediction.
+    """The change in the share of rows that are correct and robust, or None without labels."""
+    classes: list[ClassChange]
+    """The changes for each label, or without labels for each prediction of the old model."""
+    transitions: list[Transition]
+    """The ten most frequent changes of the prediction, each with `old`, `new` and `rows`."""
     old: Side
+    """The old bundle's `name`, `calibration_id`, `model`, `scorer` and `median_margin`."""
     new: Side
+    """The new bundle, described as `old` is."""
     data: Identity
+    """The `name` and `sha256` of the data's file. Both are None for data in memory."""
     norm: str
+    """The norm in which both models were attacked."""
     eps: float
+    """The size of change, in data units, within which a flip makes a row brittle."""
     effort: str
+    """The effort of the attack on both models."""
     threat_model: list[str]
-    decision: DecisionRule  # The new bundle's.
+    """What the attack was allowed to change, as sentences."""
+    decision: DecisionRule
+    """The new bundle's decision rule."""
     class_names: list[str] | None
+    """A name for each class, or None if the classes have only numbers."""
     created: str
+    """When the comparison was made, in ISO 8601 and UTC."""
     written_by: str
+    """The release of margin-guard that made the comparison."""
     warnings: list[str]
+    """Sentences on what could make the comparison mislead, or break the old bundle's clients."""
     gates: list[Gate]
+    """Each gate that you set, with its `name`, `limit`, `value` and whether it `passed`."""
     passed: bool
+    """Whether every gate passed. It is True if you set none."""
     table: dict[str, Array] = field(repr=False, compare=False)
+    """An array for each column that `guard compare -o` writes, with an entry for each row.
+
+    `row` is the row's place in the data, from 0. `changed`, `newly_brittle` and `newly_robust`
+    follow. Then come each bundle's `prediction`, `class`, `margin`, `brittle` and `flagged`, as
+    `old_margin`, `new_margin` and so on, and last any `label`, `id` or `line`.
+    """
 
     def to_json(self) -> str:
+        """The text that `guard compare --json` prints, which has every field but `table`."""
         fields = asdict(replace(self, table={}))
         del fields["table"]
         kind = {"format": "margin-guard-comparison", "format_version": FORMAT_VERSION}
@@ -118,6 +174,7 @@ def make_comparison(
     uncovered_rows: int,
     limits: Mapping[str, float],
 ) -> Comparison:
+    """Compute a comparison's figures, and check them against the gates' `limits`."""
     old = found.old
     new = found.new
     rows = len(found.numbers)

@@ -1,4 +1,4 @@
-"""What two bundles made of each row."""
+"""What two bundles made of each row, and what could make their comparison mislead."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _ATTACKS = {
 
 @dataclass(frozen=True)
 class Outcome:
-    """One bundle's. A row is brittle if its own prediction flips, whatever the other's is."""
+    """One bundle's results. A row is brittle if this model's own prediction can be flipped."""
 
     bundle: BaseConfig
     problem: Problem
@@ -35,12 +35,12 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """On the rows that both bundles cover."""
+    """Both bundles' results, on the rows that both cover."""
 
     old: Outcome
     new: Outcome
     numbers: Array  # Each row's place in the data.
-    first_copy: Array
+    first_copy: Array  # For each row, the index of the first that equals it.
 
     @property
     def class_names(self) -> list[str] | None:
@@ -61,7 +61,7 @@ class Outcomes:
         return np.logical_and(self.old.brittle, ~self.new.brittle)
 
     def columns(self) -> dict[str, Array]:
-        """For -o."""
+        """The columns that `guard compare -o` writes, which `Comparison.table` describes."""
         columns = {
             "row": self.numbers,
             "changed": self.changed,
@@ -84,11 +84,12 @@ class Outcomes:
 
 
 def find_warnings(found: Outcomes, eps: float) -> list[str]:
+    """Sentences on what could make the comparison mislead, or the new bundle break its clients."""
     warnings = [
         *found.new.problem.warnings,
-        *_of_one("old", found.old, eps),
-        *_of_one("new", found.new, eps),
-        *_of_contracts(found.old.bundle.manifest, found.new.bundle.manifest),
+        *_model_warnings("old", found.old, eps),
+        *_model_warnings("new", found.new, eps),
+        *_interface_warnings(found.old.bundle.manifest, found.new.bundle.manifest),
     ]
     if (unequal := _unequal_attacks(found)) is not None:
         warnings.append(
@@ -98,7 +99,7 @@ def find_warnings(found: Outcomes, eps: float) -> list[str]:
 
 
 def why_unreliable(found: Outcomes) -> str | None:
-    """Why the two models' margins cannot be held against each other, if they cannot."""
+    """Why the two models' margins cannot be compared, or None if they can."""
     if found.old.margins.masked or found.new.margins.masked:
         return MASKED
     if count := int(np.sum(found.old.margins.bounds.in_doubt & ~found.new.brittle)):
@@ -107,6 +108,7 @@ def why_unreliable(found: Outcomes) -> str | None:
 
 
 def _unequal_attacks(found: Outcomes) -> str | None:
+    """A clause that says how the two attacks differed in kind, or None if they did not."""
     old, new = (
         "exactly"
         if each.margins.bounds.exact.any()
@@ -116,7 +118,7 @@ def _unequal_attacks(found: Outcomes) -> str | None:
     return None if old == new else f"the old model was attacked {old}, and the new one {new}"
 
 
-def _of_one(side: str, outcome: Outcome, eps: float) -> Iterator[str]:
+def _model_warnings(side: str, outcome: Outcome, eps: float) -> Iterator[str]:
     check = outcome.margins.gradient_check
     if check is not None and check.misleading:
         yield f"For the {side} model: {check.warning}"
@@ -126,7 +128,7 @@ def _of_one(side: str, outcome: Outcome, eps: float) -> Iterator[str]:
         yield f"The {side} bundle's flags are those that it serves, at eps {eps_text(own)}."
 
 
-def _of_contracts(old: Manifest, new: Manifest) -> Iterator[str]:
+def _interface_warnings(old: Manifest, new: Manifest) -> Iterator[str]:
     ours, theirs = (each.model.decision.cutoffs for each in (old, new))
     if ours != theirs:
         before, after = (", ".join(f"{c:.4g}" for c in each) or "none" for each in (ours, theirs))

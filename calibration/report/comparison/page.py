@@ -17,11 +17,13 @@ from calibration.report.units import Unit
 from calibration.running.local import one_torch_thread
 from guard.tensors import Array
 
-_CHANGED_AN_EXHIBIT = 2  # They take less room.
+_CHANGED_AN_EXHIBIT = 2  # Changed predictions take less room on the page than exhibits.
 
 
 @dataclass(frozen=True)
 class _Changed:
+    """A row whose prediction changed, as the page shows it."""
+
     name: str
     old: int | list[int]
     new: int | list[int]
@@ -30,6 +32,7 @@ class _Changed:
 
 
 def page(comparison: Comparison, found: Outcomes, settings: CalibrateSettings) -> str:
+    """The comparison as HTML. It shows rows of the data, unless --report-examples is 0."""
     has_margins = None not in (comparison.old.median_margin, comparison.new.median_margin)
     return TEMPLATES.get_template("comparison/page.html").render(
         comparison=comparison,
@@ -47,7 +50,7 @@ def page(comparison: Comparison, found: Outcomes, settings: CalibrateSettings) -
 def _exhibits(
     found: Outcomes, weak: Outcome, strong: Outcome, settings: CalibrateSettings
 ) -> list[Exhibit]:
-    """Of the rows that only `weak` lets flip, those whose margins differ most."""
+    """Examples for rows that are brittle only for `weak`, where the two margins differ most."""
     upper = weak.margins.bounds.upper
     rows = _distinct(found, (upper <= settings.eps) & ~strong.brittle)
     gain = np.zeros(len(upper))
@@ -58,7 +61,7 @@ def _exhibits(
 
 
 def _changed(found: Outcomes, most: int) -> list[_Changed]:
-    """A random sample."""
+    """A random sample of up to `most` distinct rows whose prediction changed."""
     rows = np.random.default_rng(0).permutation(_distinct(found, found.changed))[:most]
     problem = found.new.problem
     ids = problem.dataset.ids

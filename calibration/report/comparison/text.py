@@ -12,7 +12,7 @@ _MOST_CLASSES = 12
 
 
 def summary(comparison: Comparison) -> str:
-    """For a terminal."""
+    """The comparison's summary for a terminal."""
     heading = ["Old", "New", "Change, in points", "95% interval"]
     overall = [[name, *cells(change)] for name, change in shares(comparison).items()]
     classes = [
@@ -91,7 +91,7 @@ def grouping(comparison: Comparison) -> str:
 
 
 def worst_classes(comparison: Comparison, most: int) -> list[ClassChange]:
-    """All in their order, or if there are more, those whose rise is surest."""
+    """All classes in order, or if there are over `most`, those with the surest rise."""
     if len(comparison.classes) <= most:
         return comparison.classes
     return sorted(comparison.classes, key=lambda each: -each.brittle.interval[0])[:most]
@@ -107,4 +107,5 @@ def cells(change: PairedChange) -> list[str]:
 
 
 def points(change: float) -> str:
+    """A change of a share in percentage points, with its sign."""
     return f"{100 * change:+.1f}" if change else "0"
