@@ -29,7 +29,7 @@ Tensors: TypeAlias = Mapping[str, Array]
 
 
 class Graph:
-    """Tensors go by their names. The nodes are in an order in which they can run."""
+    """An ONNX model whose tensors are addressed by name, and whose nodes are in running order."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
@@ -37,7 +37,10 @@ class Graph:
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> Self:
-        """The weights stay in `proto`. Inner shapes are dropped, since they may fix the batch."""
+        """Wrap a model without copying its weights.
+
+        The shapes of inner tensors are dropped, since they may fix the batch size.
+        """
         for declared in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
             kinds = declared.type, declared.type.sequence_type.elem_type
             if any(kind.HasField("map_type") for kind in kinds):  # onnx_ir has no such type.
@@ -98,13 +101,16 @@ class Graph:
         return [node for node in nodes if not varying.isdisjoint(names(node.outputs))]
 
     def branching(self) -> set[str]:
-        """The operators whose course depends on the inputs' values. A batch takes one course."""
+        """The types of the If and Loop nodes whose control flow depends on the inputs' values.
+
+        All the rows of a batch take the same branch, so such a graph cannot be batched freely.
+        """
         return _branching(self.ancestors(self.outputs), self.inputs)
 
     def proto(
         self, outputs: Iterable[str] | None = None, given: Tensors | None = None
     ) -> onnx.ModelProto:
-        """The part that computes `outputs`. Each `given` tensor that it reads becomes an input."""
+        """The subgraph that computes `outputs`. Each `given` tensor that it reads is an input."""
         outputs = list(dict.fromkeys(self.outputs if outputs is None else outputs))
         nodes = self.ancestors(outputs, given or ())
         read = dict.fromkeys([*(name for node in nodes for name in reads(node)), *outputs])
@@ -127,11 +133,15 @@ class Graph:
         return proto
 
     def content(self, outputs: Iterable[str] | None = None) -> bytes:
+        """The serialised subgraph that computes `outputs`, or else all of the outputs."""
         content: bytes = self.proto(outputs).SerializeToString()
         return content
 
     def function(self, given: Tensors, outputs: Iterable[str]) -> Callable[[Tensors], Tensors]:
-        """From tensors like the `given` ones to `outputs`, in ONNX Runtime on one thread."""
+        """Compile the subgraph from tensors like the `given` ones to `outputs`.
+
+        The function runs in ONNX Runtime on one thread, and returns its feed with those outputs.
+        """
         computed = [name for name in dict.fromkeys(outputs) if name and name not in given]
         if not computed:
             return dict
@@ -145,7 +155,7 @@ class Graph:
         return run
 
     def tracer(self, given: Tensors, nodes: Iterable[ir.Node]) -> Callable[[Tensors], Tensors]:
-        """A `function` that gives every tensor which these nodes read or write."""
+        """Compile a function that returns every tensor which `nodes` read or write."""
         touched = [name for node in nodes for name in (*reads(node), *names(node.outputs)) if name]
         stored = {name: self.constant(name) for name in touched}
         constants = {name: value for name, value in stored.items() if value is not None}
@@ -154,13 +164,13 @@ class Graph:
 
 
 def operator_errors() -> tuple[type[Exception], ...]:
-    """What one of our operators raises, itself or through a library, on a form that it lacks."""
+    """The exceptions that one of our operators may raise on a form that it does not implement."""
     in_python = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
     return (GuardError, *in_python, *runtime_errors())
 
 
 def names(values: Iterable[ir.Value | None]) -> list[str]:
-    """An optional tensor that is left out has the empty name."""
+    """The names of tensors. An optional tensor that is left out has the empty name."""
     return [(value and value.name) or "" for value in values]
 
 
@@ -169,7 +179,7 @@ def operator_name(node: ir.Node) -> str:
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    """As numbers, texts, lists, arrays and subgraphs."""
+    """A node's attributes as plain numbers, strings, lists, arrays and subgraphs."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -203,7 +213,7 @@ def reads_values(node: ir.Node) -> list[str]:
 
 
 def carried(node: ir.Node) -> list[str]:
-    """The inputs whose values a node only moves. Its other inputs say where to."""
+    """The inputs whose values a node only rearranges, without those that give axes or indices."""
     count = len(node.inputs) if node.op_type == "Concat" else int(node.op_type in MOVES)
     return names(node.inputs[:count])
 

@@ -13,7 +13,7 @@ _INITIAL_STATES = {"RNN": [5], "GRU": [5], "LSTM": [5, 6]}  # Their places among
 
 
 def put_rows_first(graph: Graph, shown: Tensors, rows: int) -> bool:
-    """Give the rows' axis to the outputs that lose it for one row, or that have it second.
+    """Put the axis of rows first in the outputs that squeeze it away, or that have it second.
 
     `shown` has each output for a batch of that many `rows`. Returns whether any has changed.
     """
@@ -34,7 +34,10 @@ def put_rows_first(graph: Graph, shown: Tensors, rows: int) -> bool:
 
 
 def with_a_free_batch(original: Graph, own_batch: int) -> Iterator[Graph]:
-    """Copies that take any number of rows, from the least changed."""
+    """Yield rewrites of a graph that declare any number of rows, the least changed first.
+
+    None is sure to keep the graph's outputs, so the caller has to test each.
+    """
     graph = original.copy()
     for tensor in (graph.values[name] for name in (*graph.inputs, *graph.outputs)):
         if tensor.shape is not None and len(tensor.shape):
@@ -55,7 +58,7 @@ def with_a_free_batch(original: Graph, own_batch: int) -> Iterator[Graph]:
 
 
 def _free_reshape(writer: NodeWriter, node: ir.Node, shape: np.ndarray, own_batch: int) -> None:
-    """Let a Reshape to a constant shape with the batch size infer that size."""
+    """Let a Reshape whose constant shape holds the batch size infer that size."""
     # A recurrent layer's output has the steps first, and the rows second.
     for place in np.flatnonzero(shape[:2] == own_batch)[:1]:
         shape[place] = 0 if -1 in shape else -1  # Only one size can be inferred; 0 copies the old.

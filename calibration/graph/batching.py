@@ -1,4 +1,8 @@
-"""Freeing a model's batch size, and proving on sample rows that this mixed no rows."""
+"""Giving a graph a free batch size, and checking on sample rows that the rewrite mixes no rows.
+
+Where no rewrite gives the original's outputs, the graph runs at its own batch size, which is slower
+to serve. Clients may send any number of rows either way.
+"""
 
 from dataclasses import dataclass
 
@@ -18,7 +22,7 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class BatchedModel:
-    """The graph that goes into the bundle."""
+    """The graph that goes into the bundle, with its description and an open session."""
 
     proto: onnx.ModelProto
     spec: ModelSpec
@@ -30,7 +34,7 @@ class BatchedModel:
         return cls(proto, spec, OnnxGraph(proto.SerializeToString(), fixed_batch=spec.fixed_batch))
 
     def logits(self, batch: Array) -> Array:
-        """ONNX Runtime's [N, classes], for normalised rows."""
+        """The logits [rows, classes] that ONNX Runtime computes for normalised rows."""
         return as_logits(self.outputs(batch)[self.spec.logits_tensor])
 
     def outputs(self, batch: Array) -> dict[str, Array]:
@@ -49,7 +53,11 @@ def run(graph: OnnxGraph, rows: Array) -> dict[str, Array]:
 
 
 def freed(graph: Graph, own_batch: int, sample: Array, expected: Tensors) -> Graph | None:
-    """The first copy for any number of rows that gives the `expected` outputs on `sample`."""
+    """The first rewrite for any number of rows that gives the `expected` outputs on `sample`.
+
+    Returns None if there is none, and for a graph that branches on its input or quantises
+    dynamically, since a row's answer would then depend on the rest of its batch.
+    """
     # A whole batch sets that scale, or takes one branch, though a few rows may not show it.
     if graph.branching() or any(n.op_type.startswith("DynamicQuantize") for n in graph.nodes):
         return None
@@ -58,7 +66,7 @@ def freed(graph: Graph, own_batch: int, sample: Array, expected: Tensors) -> Gra
 
 
 def gives(graph: Graph, fixed_batch: int | None, sample: Array, expected: Tensors) -> bool:
-    """Whether a graph gives the `expected` outputs on `sample`, in any order and company."""
+    """Check that a graph gives the `expected` outputs on `sample`, however the rows are batched."""
     precision = precision_of(graph)
     try:
         runtime = OnnxGraph(graph.content(), fixed_batch=fixed_batch)

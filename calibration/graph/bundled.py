@@ -1,4 +1,4 @@
-"""The model in a bundle, as it was before its inner tensors were exposed."""
+"""Reading the model back out of a bundle, without the outputs that were added for its scorer."""
 
 from dataclasses import replace
 
@@ -26,12 +26,15 @@ def bundled_model(bundle: Bundle) -> BatchedModel:
 
 
 def served_original(model: BatchedModel) -> Original:
-    """The graph that is served, as the model of record."""
+    """Wrap the served graph as the parity check's reference, for want of the user's own file."""
     return onnx_original(model.proto, model.spec.fixed_batch or 1, is_joined=True)
 
 
 def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
-    """The model, to have its head read again. `labels` are those that a ZipMap had."""
+    """A bundle's model as if it were the user's file, so that its head can be read again.
+
+    `labels` are the class labels of the original's ZipMap, which the bundle's graph has lost.
+    """
     spec = bundle.manifest.model
     table = bundle.manifest.preprocessing.table
     proto = _without(bundle, LOGITS).proto()
@@ -51,7 +54,10 @@ def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
 
 
 def _with_own_texts(input_map: InputMap, proto: onnx.ModelProto) -> InputMap:
-    """Before format version 6, the texts that only the data had followed the model's own."""
+    """Cut each column's vocabulary back to the strings that the model itself lists.
+
+    A bundle before format version 6 appends the strings that only the data had.
+    """
     lists = [
         [text.decode(errors="replace") for text in each.string_data]
         for each in proto.graph.initializer
@@ -67,6 +73,7 @@ def _with_own_texts(input_map: InputMap, proto: onnx.ModelProto) -> InputMap:
 
 
 def _without(bundle: Bundle, *outputs: str) -> Graph:
+    """The bundle's graph without the outputs that its scorer reads, and without `outputs`."""
     graph = Graph.of(onnx.load_model_from_string(bundle.files[MODEL]))
     for name in {FEATURES_TENSOR, *bundle.manifest.activations, *outputs}.intersection(
         graph.outputs
@@ -76,7 +83,7 @@ def _without(bundle: Bundle, *outputs: str) -> Graph:
 
 
 def _lookup(column: Column) -> Lookup:
-    """The graph's own inputs are gone, so the manifest says what was traced from them."""
+    """Rebuild a column's `Lookup` from the manifest, since the graph's own inputs are gone."""
     if column.categories is None:
         return Lookup(split=column.split)
     if column.texts is None:

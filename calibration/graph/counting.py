@@ -1,7 +1,8 @@
-"""Counting a graph's work from the shapes of its tensors. Unlike a timing, it never varies.
+"""A cost model that estimates a graph's work from the shapes of its tensors.
 
-The unit is one multiply-add of a dense layer. The weights of other work are round figures for ONNX
-Runtime on a CPU, which `benchmarks/scorers.py` holds against timings.
+Unlike a timing, the estimate never varies. Its unit is one multiply-add of a dense layer. The
+weights of other work are round figures for ONNX Runtime on a CPU, which `benchmarks/scorers.py`
+compares with timings.
 """
 
 import math
@@ -31,7 +32,7 @@ _FREE = VIEWS | {"Shape", "Size", "Cast", "BatchNormalization", "Relu"}  # These
 
 @dataclass(frozen=True)
 class Count:
-    """A graph's work for each row, and for each run whatever its rows."""
+    """A graph's work in multiply-adds: a part for each row, and a fixed part for each run."""
 
     per_row: float = 0
     per_run: float = 0
@@ -40,11 +41,15 @@ class Count:
         return type(self)(self.per_row + other.per_row, self.per_run + other.per_run)
 
     def of(self, rows: float) -> float:
+        """The work of one run on that many rows."""
         return self.per_run + rows * self.per_row
 
 
 def count_work(content: bytes, outputs: Collection[str], feed: Tensors) -> Count:
-    """To compute `outputs` for rows like those of `feed`, which may have more inputs."""
+    """Estimate the work of computing `outputs` of a serialised model.
+
+    `feed` is a sample batch, which may hold tensors that the model does not read.
+    """
     graph = Graph.of(onnx.load_model_from_string(content))
     varying = set(feed)
     nodes = []

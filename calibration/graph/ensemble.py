@@ -1,4 +1,8 @@
-"""One operator of trees, in any of its three forms, as ONNX Runtime computes it."""
+"""Reading a tree ensemble operator into arrays, with the meaning that ONNX Runtime gives it.
+
+The operators are TreeEnsembleClassifier, TreeEnsembleRegressor and opset 5's TreeEnsemble, with any
+depth, any number of classes, every node mode and the branch for missing values.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +27,7 @@ _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 @dataclass(frozen=True)
 class Ensemble:
-    """One value a node in each array, unless it says otherwise."""
+    """The trees of one operator. An array has one value for each node, unless it says otherwise."""
 
     mode: Array
     column: Array  # Of the operator's input.
@@ -39,7 +43,10 @@ class Ensemble:
 
 
 def read_ensemble(node: ir.Node, dtype: np.dtype[Any]) -> Ensemble:
-    """`dtype` is that of the operator's input. Raises `UnsupportedError`."""
+    """Read the trees of a node whose input has the type `dtype`.
+
+    Raises `UnsupportedError` for an aggregate or a transform that proofs do not cover.
+    """
     given = attributes_of(node)
     aggregate = given.get("aggregate_function", "SUM")
     aggregate = aggregate if isinstance(aggregate, str) else _AGGREGATES[aggregate]
@@ -57,7 +64,7 @@ def read_ensemble(node: ir.Node, dtype: np.dtype[Any]) -> Ensemble:
 
 
 def write_outputs(writer: NodeWriter, trees: Ensemble, sums: str) -> list[str]:
-    """The operator's label, if it has one, and its scores, from its sums [rows, sums]."""
+    """Write the nodes from leaf sums [rows, sums] to the operator's label, if any, and scores."""
     op, scores = writer.op, sums
     are_votes = bool((trees.weights >= 0).all())
     if trees.is_binary:
@@ -72,7 +79,7 @@ def write_outputs(writer: NodeWriter, trees: Ensemble, sums: str) -> list[str]:
 
 
 def holds(mode: Array, values: Array, threshold: Array) -> Array:
-    """The tests of split nodes, without their way for a missing value."""
+    """Evaluate the tests of split nodes on `values`, ignoring their branch for a missing value."""
     return np.asarray(np.choose(mode - 1, [test(values, threshold) for test in _TESTS]))
 
 
@@ -90,7 +97,7 @@ def splits_of(node: ir.Node) -> Iterator[tuple[int, float, bool]]:
 
 
 def _from_lists(given: dict[str, Any], precision: type[np.floating]) -> Ensemble:
-    """TreeEnsembleClassifier and TreeEnsembleRegressor."""
+    """Read the attributes of a TreeEnsembleClassifier or a TreeEnsembleRegressor."""
 
     def numbers(name: str) -> Array:
         values = given.get(f"{name}_as_tensor", given.get(name, ()))
@@ -138,7 +145,10 @@ def _from_lists(given: dict[str, Any], precision: type[np.floating]) -> Ensemble
 
 
 def _from_opset_5(given: dict[str, Any]) -> Ensemble:
-    """TreeEnsemble. Its leaves follow its splits, and a test for a set becomes a chain of tests."""
+    """Read the attributes of a TreeEnsemble.
+
+    The leaves are numbered after the splits, and a test for a set becomes a chain of equalities.
+    """
     splits, leaves = len(given["nodes_splits"]), len(given["leaf_weights"])
     sides = [
         np.add(given[f"nodes_{side}nodeids"], np.multiply(given[f"nodes_{side}leafs"], splits))

@@ -1,7 +1,11 @@
-"""The one import: an ONNX model, split into an encoder, a core and a head.
+"""Importing an ONNX model, in two steps.
 
-The encoder takes the model's inputs to one tensor of rows, and is read before the data, which must
-fit it. The head takes the logits to every output. The core lies between: see `ImportedModel`.
+`read_onnx` loads the file and reads its encoder. That comes before the data is read, since the data
+must fit the model's input. `import_model` then uses sample rows to read the head and free the batch
+size, and returns the graph that a bundle serves.
+
+No classifier is refused for an operator before its logits. Only a file that ONNX Runtime cannot run
+is refused, or one whose input or decision cannot be read.
 """
 
 import hashlib
@@ -58,7 +62,10 @@ class OnnxFile:
 
 
 def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
-    """`measured` and `hold` choose among several inputs."""
+    """Load an ONNX file, and give it one input.
+
+    `measured` names the input to measure, and `hold` has a value for each other one.
+    """
     advice = next((text for ends, text in _ADVICE.items() if path.suffix.lower() in ends), None)
     not_onnx = GuardError(
         f"{path} is not an ONNX model; {advice}"
@@ -88,7 +95,10 @@ def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> On
 
 
 def describe(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
-    """`read_onnx`, for a model in memory."""
+    """Give a model in memory one input, as `read_onnx` does for a file.
+
+    The hash is taken before any rewrite, and covers the inlined weights.
+    """
     content = proto.SerializeToString(deterministic=True)
     weights_sha256 = hashlib.sha256(content).hexdigest()
     takes_gaps = takes_missing_values(content)
@@ -172,7 +182,11 @@ def import_model(
 
 
 def _first_run(graph: Graph, own_batch: int, sample: Array) -> tuple[Tensors, list[str]]:
-    """The outputs, and those that are no tensor [rows, ...], which callers could not share."""
+    """Run a graph on `sample`, and check that its outputs are repeatable and finite.
+
+    Returns the outputs, and the names of those that are no tensor [rows, ...], which could not be
+    split among the requests of a batch.
+    """
     runtime = OnnxGraph(graph.content(), fixed_batch=own_batch)
     batches = np.resize(sample, (-(-len(sample) // own_batch), own_batch, *sample.shape[1:]))
     runs = [run(runtime, batch) for batch in batches]
@@ -196,7 +210,10 @@ def _first_run(graph: Graph, own_batch: int, sample: Array) -> tuple[Tensors, li
 
 
 def _is_whole(proto: onnx.ModelProto) -> bool:
-    """Protobuf parses many damaged files, and hands over a name that is not UTF-8 as bytes."""
+    """Whether a parsed model has nodes, outputs, opsets and readable names.
+
+    Protobuf parses many damaged files, and hands over a name that is not UTF-8 as bytes.
+    """
     has_parts = proto.graph.node and proto.graph.output and proto.opset_import
     return bool(has_parts) and all(map(_has_text_names, (proto.graph, *proto.opset_import)))
 

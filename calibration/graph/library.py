@@ -27,7 +27,7 @@ class Answers:
 
     @classmethod
     def of(cls, probabilities: Array) -> Self:
-        """From a booster, which for two classes gives the probability of the second."""
+        """Wrap a booster's probabilities, which for two classes are only those of the second."""
         is_single = probabilities.ndim == 1
         return cls(np.stack([1 - probabilities, probabilities], 1) if is_single else probabilities)
 
@@ -43,9 +43,10 @@ class Library:
     def check(
         self, spec: ModelSpec, batch: Array, outputs: Callable[[Array], dict[str, Array]], what: str
     ) -> Array:
-        """The library's decisions on `batch`. Stops unless the graph's `outputs` agree with it.
+        """Return the library's decisions on `batch`, and stop unless the graph's `outputs` match.
 
-        `what` says in the error what the rows are.
+        A probability may differ by `ROUNDING`, and a class only within rounding of the boundary. No
+        flag accepts more. `what` says in the error what the rows are.
         """
         parts = np.array_split(batch, -(-batch.size // _VALUES_PER_CALL))
         found = [self._compare(spec, part, outputs(part)) for part in parts]
@@ -61,7 +62,7 @@ class Library:
     def _compare(
         self, spec: ModelSpec, batch: Array, ours: dict[str, Array]
     ) -> tuple[Array, Array]:
-        """The library's decisions, and the rows on which it differs by more than rounding."""
+        """The library's decisions, and a mask of the rows where the graph differs from it."""
         theirs, rule = self._ask(spec, batch), spec.decision
         logits = as_logits(ours[spec.logits_tensor])
         is_wrong = np.zeros(len(batch), bool)

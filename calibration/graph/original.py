@@ -1,4 +1,9 @@
-"""The user's own model as a black box, to which each of our readings is held."""
+"""The user's own model as a black box, which is the reference for the parity check.
+
+A model of XGBoost, LightGBM or scikit-learn has two references: the ONNX graph that we wrote of it,
+and its library's own predictions. A bundle does not hold the library, so only the commands that are
+given the native model can ask it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,7 +22,7 @@ Run = Callable[[Tensors], Tensors]  # From a model's own inputs to its own outpu
 
 @dataclass(frozen=True)
 class Original:
-    """The user's model as a black box, opened for each use so that it holds no memory between."""
+    """The user's model, which is opened anew for each use so that it holds no memory between."""
 
     open: Callable[[], Run]
     batch: int = 1  # The rows that it takes at a time.
@@ -26,7 +31,7 @@ class Original:
     library: Library | None = None  # Where the graph is our conversion of a native model.
 
     def feeds(self, spec: ModelSpec, rows: Array) -> Iterator[Tensors]:
-        """The model's inputs for each of these rows by itself, in its own types."""
+        """Yield the model's own inputs for each row, which is repeated to fill a batch."""
         for row in rows:
             batch = row[None].repeat(self.batch, axis=0)
             yield (
@@ -39,9 +44,9 @@ class Original:
 def onnx_original(
     proto: onnx.ModelProto, batch: int, takes_batches: bool = True, is_joined: bool = False
 ) -> Original:
-    """An ONNX model as a black box. Its outputs come back as those of the first row.
+    """Wrap an ONNX model as a black box that returns the outputs for a batch's first row.
 
-    The one change to `proto` is that a ZipMap, which only names its input's columns, passes it on.
+    The one change to `proto` is that a ZipMap, which only names columns, becomes an Identity.
     """
     for node in (node for node in proto.graph.node if node.op_type == "ZipMap"):
         node.op_type, node.domain = "Identity", ""
@@ -64,7 +69,7 @@ def onnx_original(
 
 
 def _as_array(output: Array | list[Array]) -> Array:
-    """A model with several labels may give a sequence of tensors."""
+    """An output as one array. A model with several labels may give a sequence of tensors."""
     if not isinstance(output, list):
         return np.asarray(output)
     return np.hstack([each.reshape(len(each), -1) for each in output] or [np.empty((1, 0))])

@@ -1,6 +1,16 @@
-"""The parity check: each of our readings is held to the user's own model, as a black box.
+"""The parity check, which compares what is attacked, proven and served with the user's own model.
 
-It comes before any promise or proof, and nothing overrides it.
+It comes before any guarantee or proof, and no flag overrides it.
+
+- The decision is compared with each label output and the scores, on real rows and on points that
+  close in on the boundary from both sides. A mismatch stops the run.
+- The layers or trees that proofs read are compared with the model's logits and decision, on corners
+  and inner points of boxes around the rows, and on both sides of the trees' thresholds. A mismatch
+  withdraws the proofs.
+- A native model's library is asked at the same kinds of point. A mismatch stops the run.
+
+Points within rounding of the boundary do not count. The check takes a sample, so it cannot show
+that the two agree everywhere.
 """
 
 from collections.abc import Sequence
@@ -43,7 +53,7 @@ _READABLE = 12  # Past this logit, a probability has too few digits left to give
 
 @dataclass(frozen=True)
 class Parity:
-    """The graph that we serve beside the model of record. `rows` are real, in data units."""
+    """Compares the served graph with the user's own model. `rows` are real, in data units."""
 
     model: BatchedModel
     imported: ImportedModel
@@ -52,7 +62,11 @@ class Parity:
     rows: Array
 
     def check_decisions(self, batch: Array, logits: Array, pairs: int) -> None:
-        """Compare them on the sample's `batch`, and across the boundary between some `pairs`."""
+        """Stop unless both models decide alike on `batch`, and near the decision boundary.
+
+        `logits` are the served graph's on `batch`. The boundary is sought between up to `pairs`
+        pairs of rows.
+        """
         near = self.imported.tensor(self._across_the_boundary(pairs))
         self.check_library(np.concatenate([near, self.imported.tensor(self._in_boxes())]))
         answers = self._ask(np.concatenate([batch, near]), len(batch))
@@ -69,7 +83,7 @@ class Parity:
             library.check(self.imported.spec, batch, self.model.outputs, what)
 
     def check_network(self, network: Network) -> None:
-        """Compare its logits at points in the rows' boxes. Raises `UnsupportedError`."""
+        """Raise `UnsupportedError` unless `network` gives the model's logits around the rows."""
         batch = self.imported.tensor(self._in_boxes())
         for row, logits in zip(batch, self._checked_logits(batch), strict=True):
             encoded = network.encoding.encode(row.ravel())
@@ -80,7 +94,10 @@ class Parity:
                 raise UnsupportedError("our reading of the network disagrees with the model")
 
     def check_forest(self, forest: Forest) -> None:
-        """Compare its logits in the rows' boxes, and on both sides of its thresholds."""
+        """Raise `UnsupportedError` unless `forest` gives the model's logits.
+
+        They are compared around the rows, and on both sides of the trees' thresholds.
+        """
         spec = self.imported.spec
         cells = Cells(forest, self.imported.preprocessing, spec.input.dtype)
         if self.original.library is not None:
@@ -104,7 +121,7 @@ class Parity:
             raise UnsupportedError("our reading of the trees disagrees with the model")
 
     def _at_thresholds(self, forest: Forest, cells: Cells, count: int) -> Array:
-        """A batch of points in the rows' boxes, and `count` with half their values at an edge."""
+        """A batch of points around the rows, and `count` more with half their values at a split."""
         rng, inside = np.random.default_rng(0), self.imported.tensor(self._in_boxes())
         batch = np.resize(inside, (count, *inside.shape[1:]))
         first, past = forest.first_cell[:-1, None], forest.first_cell[1:, None]
@@ -118,7 +135,7 @@ class Parity:
         return np.asarray(batch[cells.known(cells.of(batch))])
 
     def _checked_logits(self, batch: Array) -> Array:
-        """The served logits, where their decisions are the model's own."""
+        """The served logits. Raises `UnsupportedError` if the user's model decides otherwise."""
         logits, top_k = self._logits(batch), self.imported.spec.decision.top_k
         if top_k > 1 and self.imported.is_logged and np.sort(logits)[:, -top_k].min() < _UNDERFLOW:
             raise UnsupportedError("the probabilities of some of the highest classes round to 0")
@@ -127,7 +144,7 @@ class Parity:
         return logits
 
     def _readable(self, *logits: Array) -> list[Array]:
-        """Without a shift that all classes share, and the digits that probabilities have lost."""
+        """Logits without the shift that all classes share, and clipped where they lost digits."""
         spec = self.imported.spec
         if spec.decision.link == "softmax":
             logits = tuple(each - each.max(axis=1, keepdims=True) for each in logits)
@@ -140,7 +157,10 @@ class Parity:
         return self.model.logits(batch)
 
     def _ask(self, batch: Array, real_rows: int) -> tuple[Array, Array, dict[str, list[Array]]]:
-        """The batch, the places in it that the model answers, and its outputs there."""
+        """Run the user's model on each row. It may fail only past the first `real_rows`.
+
+        Returns the batch, the indices of the rows that were answered, and the outputs for those.
+        """
         spec, run = self.imported.spec, self.original.open()
         shown = [spec.scores_output] * any(o.name == spec.scores_output for o in spec.outputs)
         values: dict[str, list[Array]] = {name: [] for name in (*self.labels, *shown)}
@@ -174,7 +194,7 @@ class Parity:
         return [(name, int(each.sum())) for name, each in wrong.items() if each.any()]
 
     def _is_wrong(self, name: str, values: dict[str, list[Array]], logits: Array) -> Array:
-        """The points at which one output shows another decision than our `logits` do."""
+        """A mask of the points at which one output shows another decision than `logits` do."""
         spec, rule = self.imported.spec, self.imported.spec.decision
         logits = np.where(np.isfinite(logits).all(axis=1, keepdims=True), logits, 0)
         tolerance = _ROUNDING * tolerance_of(logits, precision_of(self.imported.graph))
@@ -192,7 +212,7 @@ class Parity:
         return np.asarray(differs & is_told & evidence.clear(rule))
 
     def _across_the_boundary(self, pairs: int) -> Array:
-        """Points that close in on the boundary from both sides, between rows that it parts."""
+        """The points of bisections between pairs of rows that have different decisions."""
         rule, rng = self.imported.spec.decision, np.random.default_rng(0)
 
         def decide(rows: Array) -> Array:

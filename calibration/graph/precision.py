@@ -12,7 +12,11 @@ _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
 def agree(actual: Array, expected: Array, datatype: str) -> bool:
-    """Whether two tensors are equal but for rounding, in a model that computes in `datatype`."""
+    """Whether two tensors are equal but for rounding, in a model that computes in `datatype`.
+
+    Floats may differ by 1e-4, or by 2e-2 for FP16, times the largest `expected` value if that is
+    over 1.
+    """
     if actual.shape != expected.shape:
         return False
     if expected.dtype.kind != "f":
@@ -23,7 +27,7 @@ def agree(actual: Array, expected: Array, datatype: str) -> bool:
 
 
 def precision_of(graph: Graph) -> str:
-    """FP16 if the graph computes in that anywhere, and otherwise FP32."""
+    """The precision of a graph: FP16 if it computes in that anywhere, and otherwise FP32."""
     kinds: set[int | None] = {value.dtype for value in graph.values.values()}
     kinds.update(kind for _, _, kind in _typed_attributes(graph))
     return "FP16" if ir.DataType.FLOAT16 in kinds else "FP32"

@@ -22,7 +22,10 @@ _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip":
 
 
 def unfused(graph: Graph) -> Iterator[Graph]:
-    """Rewrites that may give the graph's outputs. There are none if nothing is fused."""
+    """Yield rewrites in standard operators, or nothing if the graph has no fused ones.
+
+    The file does not state its block size, so the caller has to test each rewrite's outputs.
+    """
     is_blocked = any(node.domain == _BLOCKED for node in graph.nodes)
     if not is_blocked and not any(operator_name(node) in _FUSED for node in graph.nodes):
         return
@@ -34,7 +37,7 @@ def unfused(graph: Graph) -> Iterator[Graph]:
 
 
 class _Rewriter(NodeWriter):
-    """A blocked tensor becomes a plain one that keeps the padding of its channels."""
+    """Replaces fused nodes. A blocked tensor becomes a plain one with the same padded channels."""
 
     def __init__(self, graph: Graph, block: int) -> None:
         super().__init__(graph, f"{PREFIX}unfused/")
@@ -82,7 +85,7 @@ class _Rewriter(NodeWriter):
         return self.op("Pad", x, pads)
 
     def _plain_kernel(self, x: str, name: str) -> Array:
-        """From blocks of outputs, and of inputs too where those come in blocks."""
+        """Reorder a blocked convolution's weight as [outputs, inputs, height, width]."""
         if (stored := self.graph.constant(name)) is None:
             raise LookupError(name)
         outputs, inputs, *window = stored.shape

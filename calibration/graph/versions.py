@@ -14,7 +14,10 @@ _SAFE_OPSET, _SAFE_IR_VERSION = 21, 10  # Every ONNX Runtime that pyproject.toml
 
 
 def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model in versions that ONNX Runtime loads, if onnx can convert it. Else as it was."""
+    """Convert a model down to an opset and an IR version that ONNX Runtime loads, if onnx can.
+
+    The onnx package's newest versions run ahead of the runtime's.
+    """
     _list_each_opset_once(model)
     opset = own = max((o.version for o in model.opset_import if not o.domain), default=1)
     if _SAFE_OPSET < opset <= onnx.defs.onnx_opset_version():
@@ -31,7 +34,7 @@ def for_the_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _list_each_opset_once(model: onnx.ModelProto) -> None:
-    """ONNX Runtime goes by the last entry for a domain. The onnx package's tools fail on two."""
+    """Keep each domain's last opset entry, as ONNX Runtime does. onnx's tools fail on two."""
     versions = {
         "" if each.domain in _STANDARD_DOMAINS else each.domain: each.version
         for each in model.opset_import
@@ -42,6 +45,7 @@ def _list_each_opset_once(model: onnx.ModelProto) -> None:
 
 @cache
 def _loads(opset: int, ir_version: int) -> bool:
+    """Whether the installed ONNX Runtime loads a model of these versions."""
     x, y = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [1])] for name in "xy")
     graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "trial", x, y)
     opsets = [helper.make_opsetid("", opset)]

@@ -18,9 +18,11 @@ def too_large(path: Path) -> GuardError:
 
 
 def inline_weights(model: onnx.ModelProto, path: Path) -> None:
-    """Unlike the onnx package's loader, this follows links, of which model caches are made.
+    """Read a model's external weights into it, and make its sparse weights dense.
 
-    A link is the user's own doing. A location comes with the file, and must stay in its folder.
+    Unlike the onnx package's loader, this follows links, of which model caches are made. A link is
+    the user's own doing. A location comes with the file, so one that is absolute or holds `..` is
+    refused.
     """
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     tensors = [*model.graph.initializer, *_tensors(nodes)]
@@ -56,6 +58,7 @@ def _densify(graph: onnx.GraphProto) -> None:
 
 
 def _span(tensor: TensorProto, model: Path) -> tuple[Path, int, int]:
+    """The file, the offset and the length in bytes of a tensor that is stored externally."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = PureWindowsPath(entries.get("location", ""))  # It takes both kinds of slash.
     if location.anchor or ".." in location.parts:

@@ -28,13 +28,14 @@ class NodeWriter:
         self._count = 0
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
+        """Add a node, and return the name of its one output."""
         return self.node(op_type, inputs, attributes)[0]
 
     def as_float(self, name: str) -> str:
         return self.op("Cast", name, to=ir.DataType.FLOAT)
 
     def op_with_indices(self, op_type: str, *inputs: Operand, **attributes: Any) -> list[str]:
-        """Both outputs of TopK or MaxPool."""
+        """Add a TopK or a MaxPool, and return the names of its values and its indices."""
         return self.node(op_type, inputs, attributes, 2)
 
     def node(
@@ -53,12 +54,12 @@ class NodeWriter:
         return names(results)
 
     def like(self, node: ir.Node, inputs: Sequence[Operand], **changed: Any) -> list[str]:
-        """The outputs of a copy of `node`, on other inputs and with some attributes changed."""
+        """Add a copy of `node` with other inputs and `changed` attributes. Returns its outputs."""
         attributes = {**node.attributes, **changed}
         return self.node(node.op_type, inputs, attributes, len(node.outputs), node.domain)
 
     def weight(self, constant: Operand) -> str:
-        """The name of a constant, for several nodes to share."""
+        """Add a constant that several nodes can share, and return its name."""
         return names([self._value(constant)])[0]
 
     def input(self, name: str, dtype: ir.DataType, shape: Sequence[Any] | None = None) -> str:
@@ -78,7 +79,7 @@ class NodeWriter:
         return name
 
     def reshow(self, name: str, source: str) -> None:
-        """The output `name` is now `source`, which may be computed from what it was."""
+        """Make `source` the output `name`. Unlike with `replace`, it may read the old tensor."""
         outputs, old = self.graph.model.graph.outputs, self.graph.values[name]
         self._rename(name, self._free_name("inner"))
         outputs[outputs.index(old)] = new = self._rename(source, name)
@@ -88,7 +89,7 @@ class NodeWriter:
         self.graph.model.graph.outputs.remove(self.graph.values[name])
 
     def interpose(self, name: str, write: Callable[[], str]) -> None:
-        """The nodes that read the tensor `name` now read the one that `write` makes of it."""
+        """Make the readers of the tensor `name` read the one that `write` computes from it."""
         readers = list(self.graph.values[name].uses())
         result = write()
         for node, place in readers:
@@ -96,7 +97,7 @@ class NodeWriter:
         self.sort()
 
     def replace(self, name: str, source: str) -> None:
-        """From now on the tensor `name` is `source`. Follow the last such call with `sort`."""
+        """Make `source` the tensor `name` for all its readers. Call `sort` after the last one."""
         old = self.graph.values[name]
         if old.is_graph_input():
             self.graph.model.graph.inputs.remove(old)
@@ -107,6 +108,7 @@ class NodeWriter:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def rewire(self, node: ir.Node, place: int, source: Operand) -> None:
+        """Make `source` the input of `node` at the index `place`."""
         node.replace_input_with(place, self._value(source))
 
     def sort(self) -> None:
@@ -153,10 +155,11 @@ class GraphWriter(NodeWriter):
         self._called: dict[tuple[object, ...], list[str]] = {}
 
     def call(self, model: bytes, *arguments: str, known: Mapping[str, str] = {}) -> list[str]:
-        """Inline `model`, whose opset the graph takes on. It must be the same one each time.
+        """Inline the serialised `model` on `arguments`, and return the names of its outputs.
 
-        Calls share the weights, and whatever they would compute from the same tensors. `known`
-        has our name for each of the model's inner tensors that need not be computed.
+        Every call must give the same model, whose opset the graph takes on. Calls share the
+        weights, and whatever they would compute from the same tensors. `known` has our name for
+        each of the model's inner tensors that need not be computed.
         """
         if self._callee is None:
             self._callee = Graph.of(onnx.load_model_from_string(model))
@@ -175,6 +178,7 @@ class GraphWriter(NodeWriter):
         return [ours[name] for name in self._callee.outputs]
 
     def finish(self, result: str) -> bytes:
+        """Make `result` the graph's output, and return the serialised model."""
         name = self.declare(result, self._result.name, ir.DataType.from_numpy(self._result.dtype))
         self.graph.values[name].shape = ir.Shape(["N", *self._result.row_shape])
         return self.graph.content()

@@ -1,1 +1,1 @@
-"""From a model as its owner has it to ONNX."""
+"""Converting a user's model to ONNX, from torch, transformers, boosters or scikit-learn."""

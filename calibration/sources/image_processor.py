@@ -1,6 +1,8 @@
-"""An image processor of transformers as a framing, a mean, a std and an order of colours.
+"""Reading an image processor of transformers as a resize, a crop, a mean, a std and a colour order.
 
-This is only a reading. `calibration.inputs.pretrained` holds it to the processor itself.
+`calibration.inputs.pretrained` checks the reading against the processor itself. The reference is
+the processor's Pillow backend, since the server resizes with Pillow, and the torchvision backend
+rounds differently.
 """
 
 import io
@@ -24,6 +26,8 @@ _LEVIT_ENLARGES = 256 / 224
 
 @dataclass(frozen=True)
 class ImageProcessor:
+    """The `original` processor of transformers, with the steps by which a server reproduces it."""
+
     original: Any
     framing: Framing
     mean: tuple[float, ...]  # In the model's order of colours.
@@ -32,7 +36,7 @@ class ImageProcessor:
 
     @classmethod
     def of(cls, processor: Any, model: str) -> Self:
-        """Sizes come from its settings, and what becomes of a pixel from plain colours.
+        """Read a processor's sizes from its settings, and its arithmetic from plain colours.
 
         Processors rescale, offset, normalise and reorder under many names, and some do so twice.
         """
@@ -47,7 +51,7 @@ class ImageProcessor:
         return cls(processor, framing, mean, std, "bgr" if red[0] == black[0] else "rgb")
 
     def tensor(self, source: ImageSource) -> Array:
-        """[3, height, width], as transformers' pipeline makes it."""
+        """The tensor [3, height, width] that transformers' own pipeline makes of an image."""
         from transformers.image_utils import load_image
 
         if isinstance(source, Image.Image):
@@ -98,7 +102,7 @@ def _framing(processor: Any, model: str) -> Framing:
 
 
 def _resize(processor: Any, model: str) -> tuple[tuple[int, ...], tuple[int, int] | None]:
-    """The size that it resizes to, and a crop that is part of that step."""
+    """The size that a processor resizes to, and any crop that is part of that step."""
     size, kind = processor.size, type(processor).__name__
     shorter, sides = size.get("shortest_edge"), _sides(size)
     if size.get("longest_edge") or not (shorter or sides):

@@ -1,1 +1,1 @@
-"""From the inputs of a model, as its clients send them, to one tensor of rows."""
+"""The encoder: the part of a model that maps the inputs of its clients to one tensor of rows."""

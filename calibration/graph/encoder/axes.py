@@ -24,7 +24,7 @@ def sizes(tensor: ir.Value) -> list[int | None]:
 
 
 def with_channels(graph: Graph, tensor: ir.Value) -> list[int | None]:
-    """An input's `sizes`, with the number of channels that the first convolution takes."""
+    """An input's declared shape, with free channels taken from the first convolution."""
     shape = sizes(tensor)
     for node, axes in _first_convolutions(graph, tensor):
         weight = names(node.inputs)[_WEIGHT_PLACES[node.op_type]]
@@ -42,14 +42,14 @@ def lacks_batch_axis(graph: Graph, tensor: ir.Value) -> bool:
 
 
 def add_batch_axis(graph: Graph, tensor: ir.Value) -> None:
-    """Make the input a batch of one row."""
+    """Give an input without a batch axis one of size 1."""
     writer, name = NodeWriter(graph, f"{PREFIX}inputs/"), str(tensor.name)
     writer.interpose(name, lambda: writer.op("Gather", name, np.array(0), axis=0))
     tensor.shape = ir.Shape([1, *(tensor.shape or ())])
 
 
 def _first_convolutions(graph: Graph, tensor: ir.Value) -> Iterator[tuple[ir.Node, Axes]]:
-    """The convolutions that the input reaches with its axes intact, and their new order."""
+    """Yield each convolution that the input reaches with its axes intact, and their order there."""
     reached: dict[str, Axes] = {str(tensor.name): list(range(len(sizes(tensor))))}
     for node in graph.nodes:
         axes = next((reached[name] for name in reads_values(node) if name in reached), None)

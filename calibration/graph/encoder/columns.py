@@ -1,7 +1,7 @@
-"""The front of a table's model, in which each value depends on one column alone.
+"""Tracing a table model's preprocessing, as far as each value depends on one column alone.
 
-Its scalers, imputers and encoders are never imitated. This only finds which column each value comes
-from, and how. Proofs then ask ONNX Runtime what the value is.
+Scalers, imputers and encoders are never imitated. The trace only finds which column each value
+comes from, and how. Proofs then ask ONNX Runtime what the value is.
 """
 
 import math
@@ -57,7 +57,7 @@ class Mixed:
 
 
 def columns_of(imported: ImportedModel) -> tuple[Column, ...]:
-    """One for each value of a row, also where the rows are no table."""
+    """A `Column` for each value of a row. Where the rows are no table, all are plain numbers."""
     preprocessing = imported.preprocessing
     return preprocessing.table or (Column(),) * math.prod(preprocessing.row_shape)
 
@@ -75,6 +75,7 @@ def trace_sources(imported: ImportedModel, nodes: Iterable[ir.Node], real: Tenso
 
 
 def _through(node: ir.Node, inputs: list[Array], real: Array) -> Array:
+    """The rule for `trace` that gives each output value of a node its `Source` or `Mixed`."""
     is_table = node.op_type == "Gather" and not node.attributes.get_int("axis")
     if node.op_type == "OneHotEncoder" or (is_table and not _varies(inputs[0])):
         codes = elementwise(lambda code: _combined(node, Form.ANY, code), inputs[-1])
@@ -96,6 +97,7 @@ def _varies(tensor: Array) -> bool:
 
 
 def _combined(node: ir.Node, form: Form, *operands: object) -> Source | Mixed | None:
+    """The symbol for a value that a node computes from `operands`, or None if all are constant."""
     sources = [each for each in operands if isinstance(each, Source)]
     mixed = [each for each in operands if isinstance(each, Mixed)]
     if mixed or len({each.column for each in sources}) > 1:
@@ -110,6 +112,7 @@ def _combined(node: ir.Node, form: Form, *operands: object) -> Source | Mixed | 
 
 
 def _form(node: ir.Node, attributes: dict[str, Any], operands: tuple[object, ...]) -> Form:
+    """How the result of an element-wise node depends on the one column behind its operands."""
     varying = {
         place: each
         for place, each in enumerate(operands)

@@ -1,4 +1,14 @@
-"""Leaving a graph with the one input whose small changes are measured."""
+"""Rewriting a graph to take one float input, whose small changes are measured.
+
+- A table's inputs, one for each column or for each block of columns, are joined side by side.
+- Whole numbers that are no table, such as uint8 pixels or int16 audio, are taken as floats, and
+  move by whole levels.
+- An input without a batch axis, such as [3, 224, 224], gets one.
+- Every other input is held at the value that `--hold` gives, and a calibration covers only that
+  value.
+
+Token ids and free text have no small changes to measure, and are refused.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +55,10 @@ class Encoder:
 
 
 def read_encoder(graph: Graph, name: str | None, hold: Mapping[str, float]) -> Encoder:
-    """Edit `graph` to take one float input. Held inputs become part of the graph."""
+    """Edit `graph` to take one float input, and return how the model's inputs map onto that.
+
+    `name` chooses the input to measure. Each input in `hold` becomes a constant of that value.
+    """
     inputs = {each: graph.values[each] for each in graph.inputs}
     for flag, given in [("--input", name), *(("--hold", each) for each in hold)]:
         if given is not None and given not in inputs:
@@ -93,7 +106,7 @@ def _trace(graph: Graph, inputs: Sequence[ir.Value]) -> list[Lookup]:
 
 
 def _is_table(inputs: Sequence[ir.Value], lookups: Sequence[Lookup]) -> bool:
-    """Whether these are a table's columns, or blocks of them that each have a type of their own."""
+    """Whether the inputs are a table's columns, or blocks of columns with a type each."""
     kinds = {each.dtype for each in inputs}
     if not lookups or not kinds <= _COLUMN_KINDS:
         return False
@@ -104,6 +117,7 @@ def _is_table(inputs: Sequence[ir.Value], lookups: Sequence[Lookup]) -> bool:
 
 
 def _measurable_type(tensor: ir.Value) -> str:
+    """The protocol's name for the type of an input, which must be floats with a batch axis."""
     if not isinstance(tensor.type, ir.TensorType) or tensor.dtype not in FLOATS:
         raise GuardError(
             f"the model's input {quote(tensor.name)} is not floating-point, nor pixels or a table. "
@@ -121,7 +135,11 @@ def _measurable_type(tensor: ir.Value) -> str:
 def _hold(
     writer: NodeWriter, tensor: ir.Value, measured: ir.Value, value: float | None
 ) -> HeldInput:
-    """Fill an input with `value`. A free size is the `measured` input's of that name or place."""
+    """Replace an input with a tensor that is filled with `value`.
+
+    A free size follows the `measured` input's axis of the same name, or else of the same place, as
+    that of an attention mask does.
+    """
     name, shape = str(tensor.name), sizes(tensor)
     is_used = bool(tensor.uses()) or tensor.is_graph_output()
     if is_used and value is None:

@@ -13,16 +13,21 @@ _WIDE = (ir.DataType.UINT32, *INTEGERS)
 
 
 def holds_levels(graph: Graph, tensor: ir.Value) -> bool:
-    """Wide integers are a table if they are flat, and tokens if they are looked up."""
+    """Whether an input holds integer levels of a signal, such as pixels or audio.
+
+    Narrow integers always do. Wide ones are a table if their rows are flat, and token ids if the
+    graph looks them up.
+    """
     if tensor.dtype not in _WIDE or len(tensor.shape or ()) <= 2:
         return tensor.dtype in _NARROW
     return all(node.op_type != "Gather" for node in _follow(graph, str(tensor.name))[1])
 
 
 def take_as_floats(graph: Graph, tensor: ir.Value) -> None:
-    """Most graphs only move the numbers and then cast them, so that floats do as well.
+    """Change an input of integer levels to float32.
 
-    Any other gets them back as its own type. An attack then passes through that rounding.
+    Most graphs only move the numbers and then cast them, so floats do as well. Any other graph gets
+    them rounded back to its own type, and an attack then passes through that rounding.
     """
     name, kind = str(tensor.name), tensor.dtype or ir.DataType.INT64
     tensor.type = ir.TensorType(ir.DataType.FLOAT)

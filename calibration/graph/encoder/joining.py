@@ -22,7 +22,7 @@ _NAN_KEY_OPSET = 4  # Of ai.onnx.ml: the first in which LabelEncoder can look Na
 
 
 def as_part(tensor: ir.Value) -> TensorSpec:
-    """An input as clients send it. A free size is given as 1."""
+    """Describe an input as clients send it. A free size is given as 1."""
     datatype = DATATYPES[(tensor.dtype or ir.DataType.FLOAT).numpy()]
     return TensorSpec(str(tensor.name), datatype, tuple(size or 1 for size in sizes(tensor)[1:]))
 
@@ -30,7 +30,11 @@ def as_part(tensor: ir.Value) -> TensorSpec:
 def join(
     writer: NodeWriter, inputs: Sequence[ir.Value], lookups: Sequence[Lookup]
 ) -> tuple[ir.Value, InputMap]:
-    """Give the graph one input [rows, columns] in the place of these, which lie side by side."""
+    """Replace a table's inputs with one input [rows, columns], which has them side by side.
+
+    Returns the new input, and the map to it from the old ones. A string is held as its index in the
+    column's vocabulary.
+    """
     kinds = {each.dtype for each in inputs}
     parts = list(map(as_part, inputs))
     is_typed = len(kinds) > 1 or not kinds <= FLOATS.keys()
@@ -86,7 +90,7 @@ def _gather_at_once(writer: NodeWriter, inputs: Sequence[ir.Value]) -> None:
 
 
 def _vocabulary(name: str, lookup: Lookup) -> tuple[str, ...]:
-    """To the model, any other text is like `UNKNOWN_TEXT`, since it only looks them up."""
+    """The strings that the graph lists for a column. It treats any other like `UNKNOWN_TEXT`."""
     if lookup.computed_on is not None:
         raise GuardError(
             f"the model reads its input {quote(name)} as free text, by "
@@ -116,7 +120,7 @@ def _look_up_codes(writer: NodeWriter, name: str, place: int, texts: Sequence[st
 
 
 def _write_text(writer: NodeWriter, place: int, texts: Sequence[str]) -> str:
-    """One column's texts, from their places in its vocabulary."""
+    """Write the nodes that turn a column's codes back into strings, with "" for a missing one."""
     op, unknown = writer.op, np.array(float(len(texts)))
     opsets = writer.graph.model.opset_imports
     opsets[""] = max(opsets[""], _TEXT_OPSET)

@@ -34,9 +34,10 @@ class Lookup:
 def trace_columns(
     graph: Graph, inputs: Mapping[str, Sequence[int]], texts: Sequence[bool]
 ) -> list[Lookup]:
-    """One for each column. `inputs` has each input's columns, and `texts` marks those of text.
+    """Find a `Lookup` for each of a table's columns.
 
-    An encoder that fails on unknown values is made to answer, so that no search can crash it.
+    `inputs` has the columns of each input, and `texts` marks the columns of strings. An encoder
+    that fails on unknown values is edited to answer, so that no search can crash it.
     """
     lookups = [Lookup() for _ in texts]
     held = {name: list(columns) for name, columns in inputs.items()}
@@ -65,7 +66,7 @@ def trace_columns(
 
 
 def _markers(graph: Graph, node: ir.Node, columns: int) -> list[float]:
-    """For each column, the number that a node replaces, if it is an imputer or the test of one."""
+    """For each column, the number that a node takes as missing, if the node imputes."""
     values: Any = ()
     if node.op_type == "Imputer":
         given = attributes_of(node)
@@ -82,7 +83,7 @@ def _markers(graph: Graph, node: ir.Node, columns: int) -> list[float]:
 def _passed_on(
     graph: Graph, node: ir.Node, held: Mapping[str, list[int]], is_text: bool
 ) -> list[int] | None:
-    """The columns of a node's output, if it only moves them."""
+    """The columns in a node's output, or None if the node does more than move them."""
     inputs, attributes = names(node.inputs), attributes_of(node)
     first = held.get(inputs[0])
     if node.op_type == "Cast" and is_text and attributes["to"] != ir.DataType.STRING:
@@ -109,7 +110,7 @@ def _passed_on(
 
 
 def _note_lookup(graph: Graph, node: ir.Node, lookups: list[Lookup], is_text: bool) -> bool:
-    """Whether the node looks its input up in a list."""
+    """If a node looks its input up in a list, record that list in `lookups` and return True."""
     attributes = attributes_of(node)
     first, *others = map(graph.constant, names(node.inputs))
     constants = [each for each in (first, *others) if each is not None]

@@ -1,1 +1,1 @@
-"""From the logits to every output: a decision rule that explains them all, or a refusal."""
+"""The head: the part of a model between its logits and its outputs. Start with `reading`."""

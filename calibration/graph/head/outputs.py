@@ -53,9 +53,10 @@ _TAME = (
 
 
 def as_tensors(graph: Graph) -> None:
-    """The protocol has no maps or sequences, so the outputs that hold scores become tensors.
+    """Turn the maps and sequences of scores among a graph's outputs into tensors.
 
-    A ZipMap gives [rows, classes], and a sequence of probabilities [rows, labels, classes].
+    The protocol has only tensors. A ZipMap gives [rows, classes], and a sequence of probabilities,
+    as from MultiOutputClassifier, [rows, labels, classes]. Each keeps its name.
     """
     writer = NodeWriter(graph, f"{PREFIX}outputs/")
     has_floats = any(_holds_floats(graph.values[name]) for name in graph.outputs)
@@ -103,7 +104,7 @@ def score_outputs(graph: Graph, shown: Tensors) -> list[str]:
 
 
 def expose_scores(graph: Graph, label: str) -> bool:
-    """Add the output `SCORES`, with the scores behind `label`, if that is a decision."""
+    """Add the scores behind `label` as the output `SCORES`. Returns whether there are any."""
     found = _deciders(graph, label)
     node = min(found, key=lambda node: not _ranks(node), default=None)
     if node is None:
@@ -127,7 +128,7 @@ def expose_scores(graph: Graph, label: str) -> bool:
 
 
 def are_related(graph: Graph, scores: str, name: str) -> bool:
-    """Whether an output follows from the scores, or from what they follow from without weights."""
+    """Whether the output `name` follows from the scores, or from their weightless ancestors."""
     return name in graph.varying(_family(graph, scores) - _echoes(graph))
 
 
@@ -142,9 +143,10 @@ class Dependents:
 
     @classmethod
     def of(cls, graph: Graph, scores: str, others: Iterable[str], chosen: str | None) -> Self:
-        """`others` are the outputs that may be the scores of other decisions.
+        """Sort the outputs that depend on `scores` into labels, numbers and unreadable ones.
 
-        `chosen` is the output that the user named.
+        `others` are the outputs that may be the scores of other decisions, and `chosen` is the
+        output that the user named.
         """
         varying, core = graph.varying(), set(graph.ancestors([scores]))
         outputs = [name for name in graph.outputs if name != scores and name in varying]
@@ -189,7 +191,7 @@ class Dependents:
 
     @property
     def watched(self) -> list[str]:
-        """The tensors at whose every change an output may change."""
+        """The tensors to bisect, since an output may change whenever one of them does."""
         return list(dict.fromkeys([*self.labels, *map(_result, self.deciding)]))
 
     @property
@@ -208,7 +210,7 @@ class Dependents:
 
 
 def one_vs_one_classes(node: ir.Node) -> int:
-    """The classes of an SVM without probabilities, which scores each pair of them. Otherwise 0."""
+    """The number of classes of an SVM that scores each pair of them, and 0 for any other node."""
     is_svm = node.op_type == "SVMClassifier" and not node.attributes.get_floats("prob_a")
     return len(node.attributes.get_ints("vectors_per_class", ())) if is_svm else 0
 
@@ -241,7 +243,7 @@ def _decided(nodes: Iterable[ir.Node], varying: set[str]) -> set[str]:
 
 
 def _decides(node: ir.Node, smooth: set[str]) -> bool:
-    """Whether a node makes one of a few values out of `smooth` tensors."""
+    """Whether a node makes a discrete value, such as a class, out of `smooth` tensors."""
     if node.op_type == "Cast" and node.attributes.get_int("to") in FLOATS:
         return False
     is_kind = _ranks(node) or node.op_type in _THRESHOLDS or node.op_type in _STAIRS
@@ -249,7 +251,10 @@ def _decides(node: ir.Node, smooth: set[str]) -> bool:
 
 
 def _deciders(graph: Graph, name: str, direct: bool = False) -> list[ir.Node]:
-    """The last nodes before a tensor that decide. If `direct`, it must only rename one decision."""
+    """The last nodes before a tensor that make a discrete value.
+
+    With `direct`, a node counts only if the tensor just renames its one decision.
+    """
     varying, echoes = graph.varying(), _echoes(graph)
     undecided = varying - _decided(graph.computing(), varying)
     found, waiting, seen = [], [name], set()
@@ -301,7 +306,7 @@ def _is_by_choice(graph: Graph, name: str) -> bool:
 
 
 def _beside_a_class(graph: Graph, name: str, decided: set[str]) -> list[str]:
-    """Where a tensor packs a decision with numbers, as in [class, confidence], those numbers."""
+    """The numbers that a tensor packs beside a decision, as in [class, confidence]."""
     node = graph.producer(behind_views(graph, name))
     if node is None or node.op_type != "Concat":
         return []
@@ -312,7 +317,7 @@ def _beside_a_class(graph: Graph, name: str, decided: set[str]) -> list[str]:
 
 
 def _family(graph: Graph, name: str) -> set[str]:
-    """A tensor, and those from which it follows without weights."""
+    """A tensor, and the tensors from which it follows without passing a layer with weights."""
     family = {name}
     for node in reversed(graph.computing([name])):
         if not family.isdisjoint(names(node.outputs)):

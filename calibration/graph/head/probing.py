@@ -1,6 +1,7 @@
-"""Running a graph's head by itself, on made-up scores that lie on both sides of each decision.
+"""Running a graph's head by itself, on synthetic scores on both sides of each decision boundary.
 
-Real rows may never come near a cut-off. Here every comparison is bisected, wherever it turns.
+Real rows may never come near a cut-off. So the head is run along lines through the space of scores,
+and the places where an output changes are found by bisection.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +33,10 @@ _ADJACENT = 1e-6
 
 @dataclass(frozen=True)
 class Runs:
-    """A graph on real rows. Each row fills a batch of its own, so no axis need be told apart."""
+    """Runs a graph on real rows.
+
+    Each row fills a batch of its own, so the axis of rows need not be known in any tensor.
+    """
 
     graph: Graph
     rows: Array
@@ -56,7 +60,7 @@ class Runs:
 
 @dataclass(frozen=True)
 class Probes:
-    """What a model gives at some points."""
+    """A model's logits and other tensors at some real and synthetic points."""
 
     logits: Array  # [points, classes]
     values: dict[str, list[Array]]  # Of each tensor, at each point.
@@ -76,19 +80,23 @@ def tolerance_of(logits: Array, precision: str, real: int | None = None) -> Arra
 
 
 class _Line(NamedTuple):
+    """A line through two inputs of the head. A stop of 0 is `start`, and one of 1 is `end`."""
+
     start: Tensors
     end: Tensors
     stops: Sequence[float]
 
 
 class _Visit(NamedTuple):
+    """The head's logits and watched tensors at one stop on a line."""
+
     stop: float
     logits: Array
     values: Tensors
 
 
 def probe(runs: Runs, logits: str, dependents: Dependents) -> Probes:
-    """The logits, the `dependents` and what they watch: on real rows, and along lines."""
+    """Record the logits and the `dependents` on real rows, along lines, and around each change."""
     wanted = [*dependents.watched, *dependents.numbers]
     head = _Head(runs, logits, wanted)
     real = list(filter(None, map(head.visit, head.real)))
@@ -115,7 +123,10 @@ def probe(runs: Runs, logits: str, dependents: Dependents) -> Probes:
 def _bisected(
     head: "_Head", line: _Line, first: _Visit, second: _Visit, name: str, column: int
 ) -> list[_Visit]:
-    """The two points between which one value of a tensor changes, and then some on the way."""
+    """Bisect for the place where one value of a tensor changes.
+
+    Returns the two points on either side of it, and then those that were passed on the way.
+    """
     passed = []
     for _ in range(_BISECTIONS):
         stop = (first.stop + second.stop) / 2
@@ -169,6 +180,7 @@ class _Head:
         return _Visit(stop, logits, values) if np.isfinite(logits).all() else None
 
     def at(self, line: _Line, stop: float) -> Tensors:
+        """The head's inputs at a stop on a line. Probabilities stay on the simplex."""
         point = dict(line.start if stop < 0.5 else line.end)
         for name in self._stacked:
             with np.errstate(all="ignore"):
@@ -180,7 +192,7 @@ class _Head:
         return point
 
     def lines(self, real: Sequence[_Visit], dependents: Dependents) -> Iterator[_Line]:
-        """Between real rows, from class to class, and for thresholds, far out in any direction."""
+        """Yield lines between real rows, from class to class, and for thresholds, far out."""
         rng = np.random.default_rng(0)
         kinds = [str([each.values[n].tolist() for n in dependents.labels]) for each in real]
         firsts = [self.real[n] for n in np.unique(kinds, return_index=True)[1][: _LINES + 1]]
@@ -209,7 +221,7 @@ class _Head:
             yield _Line(point(start), point(_swapped(start, first, second)), _ACROSS)
 
     def _direction(self, name: str, rng: np.random.Generator) -> Array:
-        """A random one that keeps each total which is the same on all real rows."""
+        """A random direction for a tensor, which keeps each sum that all real rows share."""
         values = np.nan_to_num(self._stacked[name])
         size = float(values.std()) or float(np.abs(values).max()) or 1
         direction = rng.normal(0, size, values.shape[1:])

@@ -1,4 +1,14 @@
-"""Reading a graph's head: each output that depends on the scores is explained, or the run stops."""
+"""Reading a model's decision rule off its head.
+
+Every output that depends on the scores must follow from the rule, or be the scores in other units.
+That is tested on real rows and on synthetic logits. If no rule explains the outputs, the run stops,
+and the error names the flag that would say what the user acts on.
+
+Besides the highest class, a label may show cut-offs on a probability, an abstention below some
+confidence, or a cut-off for each of several labels. A rule that the user states overrides a label
+that is only the highest class or the cut at 0.5, but not a rule of the graph's own. Once `--output`
+names the scores, other smooth outputs go unchecked, since they decide nothing.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +34,8 @@ from guard.errors import GuardError, quote
 
 @dataclass(frozen=True)
 class Head:
+    """What was read of a model's head: its scores, its logits and its decision rule."""
+
     scores: str  # The output that ranks the classes.
     logits: Logits
     classes: int
@@ -34,7 +46,10 @@ class Head:
 
 
 def read_head(runs: Runs, shown: Tensors, stated: Stated) -> Head:
-    """The first reading that explains the outputs, which `shown` has on a few rows."""
+    """Find the first reading that explains the outputs, or raise `GuardError`.
+
+    `shown` has each output on a few rows.
+    """
     numbers = score_outputs(runs.graph, shown)
     errors = []
     if stated.output is None and len(numbers) > 1:
@@ -64,7 +79,10 @@ def read_head(runs: Runs, shown: Tensors, stated: Stated) -> Head:
 def _candidates(
     graph: Graph, shown: Tensors, numbers: list[str], chosen: str | None
 ) -> Iterator[tuple[Graph, str]]:
-    """The scores that are shown, the widest and last of them, then those behind a decision."""
+    """Yield graphs with an output to try as the scores.
+
+    The widest and last of the model's own comes first, and then the scores behind a label.
+    """
     order = graph.nodes
     if chosen in numbers or chosen == SCORES:
         yield graph, chosen
@@ -80,6 +98,7 @@ def _candidates(
 
 
 def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
+    """Read the head with the output `name` as its scores. `numbers` are all that could be."""
     graph = runs.graph
     others = [each for each in numbers if each != name]
     dependents = Dependents.of(graph, name, others, stated.output)
@@ -115,7 +134,7 @@ def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
 def _readings(
     scores: Scores, stated: Stated, has_labels: bool
 ) -> Iterator[tuple[Logits, DecisionRule]]:
-    """Each way to read the logits, with their rule where nobody states one."""
+    """Yield each candidate for the logits, with the rule that it has if the user states none."""
     are_labels = stated.multi_label or scores.are_pairs
     for logits in () if are_labels else scores.of_classes():
         yield logits, DecisionRule(link=logits.link)
@@ -132,7 +151,10 @@ def _explain(
     dependents: Dependents,
     stated: Stated,
 ) -> Head:
-    """The head under one reading of the logits. `usual` is their rule where nobody states one."""
+    """Find the rule that explains the outputs under one candidate for the logits, or raise.
+
+    `usual` is the rule that these logits have if the user states none.
+    """
     classes = max(2, own_logits)
     # Sigmoids of their own are not the probabilities of one choice.
     are_apart = stated.min_confidence is not None and logits.link == "sigmoid" and own_logits > 1
@@ -190,6 +212,7 @@ def _explain(
 
 
 def _count_logits(shape: tuple[int, ...], scores: str, rows: int) -> int:
+    """The number of logits a row. Raises unless `shape` is that of a classifier's scores."""
     if shape[:1] != (rows,) or 0 in shape:
         raise GuardError(
             f"the model's output {quote(scores)} is not a tensor of shape [rows, ...]; export it "

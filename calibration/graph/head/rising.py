@@ -18,7 +18,7 @@ _KEEPS_POSITIVE = MOVES | {"Cast", "ReduceSum", "ReduceMean", "ReduceMax", "Sqrt
 
 @dataclass(frozen=True)
 class Step:
-    """One node on the way back from the scores."""
+    """One order-preserving or order-reversing node on the way back from the scores."""
 
     node: ir.Node
     source: str  # The tensor whose order it keeps.
@@ -27,7 +27,7 @@ class Step:
 
 
 def steps_behind(graph: Graph, name: str) -> list[Step]:
-    """From a tensor backward, as far as each node keeps the order of a row's values."""
+    """The nodes before a tensor, last first, as far as each keeps or reverses a row's order."""
     varying = graph.varying()
     steps = []
     while (node := graph.producer(name)) and (step := _step(graph, node, varying)):
@@ -37,7 +37,7 @@ def steps_behind(graph: Graph, name: str) -> list[Step]:
 
 
 def behind_views(graph: Graph, name: str) -> str:
-    """The first tensor that holds the same values, in another shape or type."""
+    """The earliest tensor that holds the values of `name`, perhaps in another shape or type."""
     while (node := graph.producer(name)) and node.op_type in VIEWS | {"Cast"}:
         name = names(node.inputs)[0]
     return name
@@ -67,7 +67,10 @@ def _step(graph: Graph, node: ir.Node, varying: set[str]) -> Step | None:
 
 
 def _arithmetic(graph: Graph, node: ir.Node, varying: set[str]) -> Step | None:
-    """With one number for all classes: a constant, or a total of the row's own scores."""
+    """The step for arithmetic with one number for all classes, or None for any other.
+
+    That number is a constant, or a reduction of the row's own scores.
+    """
     op, (first, second) = node.op_type, names(node.inputs)
     if first in varying and second in varying:
         is_shared = op in ("Add", "Sub") or (op == "Div" and is_positive(graph, second))
@@ -86,7 +89,7 @@ def _arithmetic(graph: Graph, node: ir.Node, varying: set[str]) -> Step | None:
 
 
 def _scalar(graph: Graph, name: str) -> float | None:
-    """The one number that a constant holds, however often."""
+    """The number that fills a constant, or None if the tensor is no such constant."""
     value = graph.constant(behind_views(graph, name))
     is_one = value is not None and value.size and value.dtype.kind in "fiu" and not np.ptp(value)
     return float(value.flat[0]) if is_one and value is not None else None
@@ -115,7 +118,7 @@ def is_positive(graph: Graph, name: str) -> bool:
 
 
 def _is_pair(graph: Graph, columns: list[str]) -> bool:
-    """Whether these are the two columns 1 - p and p."""
+    """Whether the inputs of a Concat are the two columns 1 - p and p."""
     rest = graph.producer(behind_views(graph, columns[0]))
     if len(columns) != 2 or rest is None or rest.op_type != "Sub":
         return False

@@ -1,4 +1,4 @@
-"""What the user states about a model's decision, and the rule that this makes."""
+"""The options in which the user states a model's decision, and the rule that they make."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from guard.errors import GuardError, quote
 
 @dataclass(frozen=True)
 class Stated:
-    """The settings of the same names. By default the graph has to tell."""
+    """The values of the flags of the same names. What is left out is read off the graph."""
 
     output: str | None = None
     cutoffs: tuple[float, ...] = ()
@@ -45,7 +45,11 @@ class Stated:
     def rule(
         self, usual: DecisionRule, classes: int, has_probabilities: bool, scores: str
     ) -> DecisionRule:
-        """The `usual` rule of the output `scores`, with what is stated."""
+        """The `usual` rule with the user's options applied. Raises if they do not fit the model.
+
+        `scores` is the output's name, for errors. A cut-off or a confidence needs probabilities: a
+        network's bare scores count as logits, but an SVM's are on no known scale.
+        """
         if self.ranks and usual.multi_label:
             raise GuardError(
                 "--top-k and --min-confidence rank classes, but this model gives several labels "

@@ -1,4 +1,11 @@
-"""ONNX operators in torch. Each takes its node and its inputs, as the ONNX specification does."""
+"""ONNX operators in torch. Each takes its node and its inputs, as the ONNX specification does.
+
+A node that is missing here, or whose form is not implemented, gets its slopes from
+`to_torch.surrogate`. Such forms are: training modes; the optional outputs of MaxPool, Dropout,
+Attention and LayerNormalization; AveragePool with dilations; Attention with a cache or a window;
+ConvTranspose with implied padding; Resize that crops or keeps the aspect ratio; and ScatterND that
+does more than add.
+"""
 
 from calibration.graph.ops import (
     arithmetic,

@@ -50,7 +50,7 @@ def scan(node: Node, *inputs: Tensor) -> list[Tensor]:
 
 
 def _walks(node: Node, side: str) -> "zip[tuple[int, int]]":
-    """The axis of each sequence, and -1 where it runs backward."""
+    """For each of a Scan's inputs or outputs, its axis and its step: 1, or -1 for backward."""
     axes = node.get(f"scan_{side}_axes", itertools.repeat(0))
     reverse = node.get(f"scan_{side}_directions", itertools.repeat(0))
     return zip(axes, (-1 if each else 1 for each in reverse), strict=False)

@@ -1,4 +1,7 @@
-"""What ONNX Runtime's optimiser makes of a transformer. `unfusing` undoes its other fusions."""
+"""The fused operators that ONNX Runtime's optimiser makes of a transformer.
+
+Its fused convolutions and dense layers are rewritten by `unfusing` instead.
+"""
 
 import torch
 from torch import Tensor
@@ -85,7 +88,7 @@ def multi_head_attention(
 
 
 def _attend(node: Node, parts: tuple[Tensor, ...], masks: tuple[Tensor | None, ...]) -> Tensor:
-    """`masks` may start with one that is 1 for each key that counts."""
+    """Attention on (query, key, value). `masks` may start with one that is 0 for padded keys."""
     keys, *others = masks or [None]
     is_plain = all(each is None for each in others) and (keys is None or keys.ndim == 2)
     if not is_plain or node.get("do_rotary"):

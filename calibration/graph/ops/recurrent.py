@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 @dataclass(frozen=True)
 class _Direction:
-    """One direction's share of a node."""
+    """The weights and activations of a recurrent node in one direction."""
 
     node: Node
     recurrence: Tensor  # [hidden, gates * hidden]
@@ -50,7 +50,7 @@ class _Direction:
 
 
 def _rnn_cell(part: _Direction) -> tuple[_Cell, Tensor]:
-    """The cell, and the bias that it wants added to its input."""
+    """An RNN's cell, and the bias that the caller has to add to its input."""
     (activation,) = part.activations
 
     def cell(given: Tensor, states: _States) -> _States:
@@ -118,7 +118,7 @@ def recurrent(
     memory: Tensor | None = None,
     peepholes: Tensor | None = None,
 ) -> list[Tensor]:
-    """The output at every step, and each of the last states."""
+    """Run an RNN, a GRU or an LSTM. Returns the output at every step, then each last state."""
     make_cell, usual = _KINDS[kind]
     directions, width, size = recurrence.shape
     activations = list(_activations(node, usual * directions))
@@ -179,7 +179,7 @@ def _torchs_lstm(
 def _unroll(
     cell: _Cell, given: Tensor, states: _States, lengths: Tensor | None, backward: bool
 ) -> list[Tensor]:
-    """Past its length, a row's output is 0 and its states stay."""
+    """Run a cell over a sequence. Past its length, a row's output is 0 and its states stay."""
     order = -1 if backward else 1
     outputs = []
     for step, each in list(enumerate(given.unbind()))[::order]:
@@ -195,7 +195,7 @@ def _unroll(
 
 
 def _activations(node: Node, usual: list[str]) -> Iterator[_Activation]:
-    """The alphas and betas go, in turn, to those that take one."""
+    """Yield a node's activations. Its alphas and betas go, in turn, to those that take one."""
     given = [iter(node.get(f"activation_{name}", ())) for name in ("alpha", "beta")]
     for name in node.get("activations") or usual:
         function, defaults = _ACTIVATIONS[name.lower()]

@@ -1,4 +1,4 @@
-"""What an operator is given, and how it is listed."""
+"""The node that each operator receives, and the table in which operators are registered."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _F = TypeVar("_F", bound=Operator)
 
 
 class Registry(dict[str, Operator]):
+    """Operators by name. A name outside the standard domain starts with its domain."""
+
     def add(self, name: str) -> Callable[[_F], _F]:
         def register(operator: _F) -> _F:
             self[name] = operator
@@ -27,6 +29,8 @@ class Registry(dict[str, Operator]):
 
 @dataclass(frozen=True)
 class Node:
+    """What an operator needs of its ONNX node, besides the inputs."""
+
     attributes: Mapping[str, Any]
     opset: int
     output_count: int
@@ -39,11 +43,12 @@ class Node:
         return self.attributes.get(name, default)
 
     def argument(self, name: str, given: Tensor | None, default: Any = None) -> Any:
-        """Plain numbers that are an attribute in old opsets and an input in new ones."""
+        """Read plain numbers that are an attribute in old opsets and an input in new ones."""
         return self.get(name, default) if given is None else given.tolist()
 
 
 def from_array(array: Array) -> Tensor:
+    """An array as a tensor. Integers and booleans keep their type, and all else is float32."""
     with np.errstate(over="ignore"):
         # Torch lacks the narrowest types, such as 4-bit integers.
         kept = array.dtype.kind in "iub"

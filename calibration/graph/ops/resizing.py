@@ -1,4 +1,4 @@
-"""Resize. It is linear along each axis, so each axis is one matrix product."""
+"""Resize and Upsample, which are linear along each axis, and so one matrix product for each."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -66,7 +66,7 @@ def _resized(
 
 
 def _weights(node: Node, old: int, new: int, factor: float) -> Array:
-    """[new, old]"""
+    """The interpolation matrix [new, old] for one axis."""
     places, mode = _places(node, old, new, factor), node.get("mode", "nearest")
     if mode == "nearest":
         nearest = _NEAREST[node.get("nearest_mode", "round_prefer_floor")](places)

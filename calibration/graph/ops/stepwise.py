@@ -1,7 +1,8 @@
-"""Quantisation and Sign. Their values are the real ones, and their slopes a smooth surrogate's.
+"""Piecewise constant operators: quantisation, Round and Sign.
 
-Rounding passes the gradient straight through (Bengio et al., arXiv 1308.3432; Athalye et al., arXiv
-1802.00420). A quantised tensor is held as floats, so that autograd can follow it.
+Their values are the real ones, and their slopes a smooth surrogate's. Rounding passes the gradient
+straight through (Bengio et al., arXiv 1308.3432; Athalye et al., arXiv 1802.00420). A quantised
+tensor is held as floats, so that autograd can follow it.
 """
 
 import math
@@ -46,7 +47,11 @@ def soft_relu(sharpness: Tensor, x: Tensor) -> Tensor:
 
 
 def soft_sign(sharpness: Tensor | None, x: Tensor) -> Tensor:
-    """Steepest for the inputs nearest 0, and on average as steep as it is for normal ones."""
+    """A Sign with a surrogate slope, which is steepest for the inputs nearest 0.
+
+    A row's mean slope is that of a Sign on normal inputs of the same size. `sharpness` [rows]
+    narrows the peak.
+    """
     fixed, row = x.detach(), list(range(min(1, x.ndim - 1), x.ndim))
     size = fixed.square().mean(row, keepdim=True).sqrt().clamp(min=1e-20)
     width = _SIGN_WIDTH * size
@@ -58,7 +63,7 @@ def soft_sign(sharpness: Tensor | None, x: Tensor) -> Tensor:
 
 
 def _spread(node: Node, x: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
-    """Scales or zero points, for all of `x`, for each index along an axis, or for each block."""
+    """Broadcast scales or zero points to `x`. They are per tensor, per axis or per block."""
     if values.numel() == 1:
         return values.reshape(()).float()
     axis = node.get("axis", 1) if axis is None else axis
@@ -112,7 +117,10 @@ def conv_integer(
 
 @operators.add("com.microsoft.DynamicQuantizeLSTM")
 def quantised_lstm(node: Node, x: Tensor, *inputs: Tensor) -> list[Tensor]:
-    """Only its weights are rounded here. Their scales and zero points come last."""
+    """An LSTM on dequantised weights, whose scales and zero points are the last inputs.
+
+    Unlike ONNX Runtime, it does not round the activations.
+    """
 
     def weights(values: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         shape = (len(values), 1, -1)

@@ -15,7 +15,10 @@ operators = Registry()
 
 @dataclass(frozen=True)
 class Window:
-    """One entry for each spatial axis. `overhang` is what ceil_mode adds past the padding."""
+    """The geometry of a convolution or a pool, with one entry for each spatial axis.
+
+    `before` and `after` are the padding, and `overhang` is what ceil_mode adds past that.
+    """
 
     kernel: list[int]
     strides: list[int]

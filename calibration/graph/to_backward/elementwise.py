@@ -24,7 +24,7 @@ def _elu(alpha: float, gamma: float, tape: Tape, step: Step) -> str:
 
 
 def _ramp_slope(tape: Tape, ramp: str, alpha: float) -> str:
-    """Of a HardSigmoid, from its output."""
+    """The slope of a HardSigmoid, from its output `ramp`."""
     inside = tape.op("Sign", tape.op("Mul", ramp, tape.op("Sub", _ONE, ramp)))
     return tape.op("Mul", inside, np.array(alpha))
 
@@ -55,7 +55,7 @@ def _tanh_slope(tape: Tape, tanh: str) -> str:
 
 
 def _bell(tape: Tape, x: str, exponent: float, height: float) -> str:
-    """`height * exp(exponent * x**2)`"""
+    """Write `height * exp(exponent * x**2)`."""
     power = tape.op("Mul", tape.op("Mul", x, x), np.array(exponent))
     return tape.op("Mul", tape.op("Exp", power), np.array(height))
 
@@ -118,6 +118,7 @@ _SLOPES: dict[str, Callable[[Tape, Step], str]] = {
 def _unary(
     slope: Callable[[Tape, Step], str], tape: Tape, step: Step, index: int, gradient: str
 ) -> str:
+    """The chain rule for an element-wise operator that varies only with its first input."""
     if index:
         raise NoRuleError(f"{step.op_type} by a later input")
     return tape.op("Mul", gradient, slope(tape, step))

@@ -28,10 +28,10 @@ def sharpness_input(number: int) -> str:
 
 
 class Differentiator:
-    """Writes graphs whose input `ROWS` is [N, features] in data units.
+    """Writes a core's forward and backward graphs, whose input `ROWS` is [N, features].
 
-    They compute in float32, at the model's own batch size if that is fixed. Where an operator has
-    no rule, this raises `NoRuleError`.
+    The rows are in data units. The graphs compute in float32, at the model's own batch size if that
+    is fixed. An operator without a rule raises `NoRuleError`.
     """
 
     def __init__(
@@ -49,14 +49,15 @@ class Differentiator:
         ]
 
     def tensors(self, names: Sequence[str]) -> bytes:
-        """The graph from `ROWS` to these tensors of the model."""
+        """The serialised graph from `ROWS` to the model's tensors of these `names`."""
         return _finish(self._tape(), names)
 
     def gradient(self, softened: Sequence[str] = ()) -> bytes:
-        """From `ROWS` and `WEIGHTS` [N, logits], to the logits and their weighted sum's gradient.
+        """The serialised graph that gives the logits, and the gradient of their weighted sum.
 
-        The Relus whose outputs are `softened` get the slope `clip(0.5 + sharpness * input, 0, 1)`,
-        each with a `sharpness_input` [N] of its own.
+        Its inputs are `ROWS` and `WEIGHTS` [N, logits]. The Relus whose outputs are `softened` get
+        the slope `clip(0.5 + sharpness * input, 0, 1)`, each with a `sharpness_input` [N] of its
+        own.
         """
         tape = self._tape(WEIGHTS, *map(sharpness_input, range(len(softened))))
         forward = self._forward
@@ -90,7 +91,7 @@ class Differentiator:
         return _finish(tape, [forward.output, result])
 
     def _outline(self, batch: Tensor) -> dict[str, Tensor]:
-        """Every tensor by name. Those that have a gradient keep only their shapes."""
+        """Run the core, and return every tensor. One that has a gradient keeps only its shape."""
         forward = self._forward
         values = {**forward.constants, forward.input: batch}
         last_reader = {name: step for step in forward.steps for name in step.reads}
@@ -118,6 +119,7 @@ class Differentiator:
 
 
 def _hollow(value: Tensor) -> Tensor:
+    """A tensor of the same shape that takes no memory, if `value` has a gradient."""
     if not value.requires_grad:
         return value
     return value.new_zeros((), requires_grad=True).expand(value.shape)

@@ -42,7 +42,7 @@ def _conv(tape: Tape, step: Step, _: int, gradient: str) -> str:
 
 
 def _foldable(tape: Tape, weight: str) -> str:
-    """An 8-bit weight by plain arithmetic, since ONNX Runtime folds no DequantizeLinear."""
+    """Dequantise an 8-bit weight by plain arithmetic. ONNX Runtime folds no DequantizeLinear."""
     node = tape.graph.producer(weight)
     if node is None or node.op_type != "DequantizeLinear":
         return weight
@@ -79,7 +79,7 @@ def _spread(
     window: Window,
     group: int,
 ) -> str:
-    """The transpose of a convolution whose weight has this shape."""
+    """Write the transpose of a convolution whose weight has this `shape`."""
     reach = (np.array(window.kernel) - 1) * window.dilations
     pads = window.before + window.after
     rest = (np.tile(reach, 2) - pads).tolist()
@@ -101,7 +101,7 @@ def _spread(
 
 
 def _reversed_kernel(tape: Tape, weight: Operand, shape: Sequence[int], group: int) -> str:
-    """Mirrored, and from each group's outputs to its inputs.
+    """Mirror a convolution's weight, and swap each group's inputs with its outputs.
 
     Operators on the weight add no weight to the file, and ONNX Runtime folds them at load.
     """
@@ -114,7 +114,10 @@ def _reversed_kernel(tape: Tape, weight: Operand, shape: Sequence[int], group: i
 
 
 def max_pool(tape: Tape, step: Step, _: int, gradient: str, *, with_relu: bool = False) -> str:
-    """`with_relu` also goes through a Relu before it, whose slope only the winners need."""
+    """The gradient through a MaxPool, which goes to the highest value of each window.
+
+    `with_relu` also goes through a Relu before the pool, whose slope only those values need.
+    """
     x, flat = step.inputs[0], np.array([FREE])
     attributes = {**step.node.attributes, "storage_order": 0}
     highest, winners = tape.op_with_indices("MaxPool", x, **attributes)

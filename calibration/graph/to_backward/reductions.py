@@ -33,7 +33,7 @@ def _sum_or_mean(tape: Tape, step: Step, _: int, gradient: str) -> str:
 
 
 def _extreme(tape: Tape, step: Step, _: int, gradient: str) -> str:
-    """Ties share it."""
+    """The gradient through a maximum or a minimum. Tied values share it evenly."""
     won = tape.equal(step.inputs[0], _with_kept_axes(tape, step, step.outputs[0]))
     winners = tape.op("ReduceSum", won, np.array(_axes(tape, step)))
     return tape.op("Mul", won, tape.op("Div", _with_kept_axes(tape, step, gradient), winners))

@@ -1,1 +1,1 @@
-"""Reading tree ensembles for `guard.verification`, and their exact margins."""
+"""Converting a tree model to the `Forest` that proofs search. Start with `reading`."""

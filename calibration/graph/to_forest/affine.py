@@ -1,7 +1,7 @@
-"""What follows the trees, as far as it is an affine function of the leaves' sums.
+"""Tracing the nodes after the trees, as far as they are an affine function of the leaves' sums.
 
 A model's logits are often the logs of its probabilities, so a sigmoid or a softmax is carried along
-until a log undoes it. Any other value is None.
+until a log undoes it. The symbol of any other value is None.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +18,10 @@ _FLOOR = 1e-6  # A probability may be kept above this, which matters at no usabl
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`weights` are on 1 and then on each of the sums. The link is applied to that."""
+    """An affine function of the leaves' sums, perhaps under a link and then a log.
+
+    `weights` holds the intercept, and then a coefficient for each sum.
+    """
 
     weights: Array
     link: Literal["none", "sigmoid", "softmax"] = "none"
@@ -36,7 +39,7 @@ class Term:
 
 
 def through(node: ir.Node, inputs: list[Array], real: Array) -> Array:
-    """A rule for `trace`."""
+    """The rule for `trace` that gives each output value of a node its `Term`, or None."""
     varying = [each for each in inputs if each.dtype == object]
     if all(map(is_affine, varying)) and (found := linear(node, inputs, real)) is not None:
         return found
@@ -56,12 +59,15 @@ def is_affine(tensor: Array) -> bool:
 
 
 def weights_of(tensor: Array, size: int) -> Array:
-    """[1 + sums, values] for the affine terms and the constants in a tensor."""
+    """The weights [1 + sums, values] of the affine terms and the constants in a tensor."""
     return np.stack([(Term(np.zeros(size)) + each).weights for each in tensor.flat], axis=1)
 
 
 def affine_logits(terms: Array, size: int) -> Array | None:
-    """[1 + sums, classes], which gives one row's logits but for a shift that all classes share."""
+    """The matrix [1 + sums, classes] that gives one row's logits, or None if there is none.
+
+    It may be off by a shift that all classes share.
+    """
     if is_affine(terms):
         weights = weights_of(terms, size)
         return np.hstack([0 * weights, weights]) if len(terms) == 1 else weights
@@ -84,6 +90,7 @@ def _are_opposite(first: Term, second: Term) -> bool:
 
 
 def _linked(node: ir.Node, operands: tuple[Any, ...]) -> Term | None:
+    """Apply an element-wise node to terms with a link. Returns None if the result is no term."""
     match node.op_type, operands:
         case "Cast", [Term() as term]:
             is_kept = node.attributes.get_int("to") in (ir.DataType.FLOAT, ir.DataType.DOUBLE)

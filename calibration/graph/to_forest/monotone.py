@@ -1,7 +1,8 @@
-"""What follows the trees where it is not affine: the way in which each value moves with each sum.
+"""Tracing whether each value after the trees rises or falls with each sum of leaves.
 
-A calibration, a vote and an average of probabilities are all monotone. Their bounds then lie at the
-ends of the sums' own bounds, so the graph itself can be asked for them.
+This serves where those nodes are not affine. A calibration, a vote and an average of probabilities
+are all monotone. Their bounds then lie at the ends of the sums' own bounds, so the graph itself can
+be asked for them.
 """
 
 from dataclasses import dataclass, replace
@@ -52,7 +53,7 @@ class Monotone:
 
 
 def through(graph: Graph, node: ir.Node, inputs: list[Array], real: Array) -> Array:
-    """A rule for `trace`."""
+    """The rule for `trace` that gives each output value of a node its `Monotone`."""
     found = linear(node, inputs, real)
     found = _monotone(graph, node, inputs) if found is None else found
     if found is not None:
@@ -62,6 +63,7 @@ def through(graph: Graph, node: ir.Node, inputs: list[Array], real: Array) -> Ar
 
 
 def _monotone(graph: Graph, node: ir.Node, inputs: list[Array]) -> Array | None:
+    """The symbols for a nonlinear node's output, or None if it is not known to be monotone."""
     op, (first, *others), given = node.op_type, inputs, names(node.inputs)
     axis = node.attributes.get_int("axis", 0 if op.startswith("Arg") else -1)
     is_last_axis = axis in (-1, first.ndim - 1)
@@ -112,12 +114,12 @@ def _either_way(value: Monotone, operator: str) -> Monotone:
 
 
 def _lead(options: Array | tuple[Monotone, ...], number: int) -> Monotone:
-    """What rises with one of the options, and falls with the others."""
+    """A value that rises with the option `number`, and falls with the others."""
     return sum((each * (1 if n == number else -1) for n, each in enumerate(options)), Monotone())
 
 
 def _choice(options: tuple[Monotone, ...], values: Array) -> Monotone:
-    """The value of the highest option. It is monotone if all values but one are the same."""
+    """The entry of `values` for the highest option. It is monotone if all but one are equal."""
     found = _either_way(sum(options, Monotone()), "ArgMax")
     for number, value in enumerate(values):
         if len(rest := set(np.delete(values, number))) == 1:
@@ -141,7 +143,7 @@ def _look_up(table: Array, index: Monotone) -> Monotone:
 
 
 def _is_nearest_knot(graph: Graph, distances: str) -> bool:
-    """Whether these are |x - knots| for rising knots, as an isotonic map is exported."""
+    """Whether `distances` is |x - knots| for rising knots, as an isotonic map is exported."""
     size = graph.producer(behind_views(graph, distances))
     difference = size and size.op_type == "Abs" and graph.producer(names(size.inputs)[0])
     if not difference or difference.op_type != "Sub":

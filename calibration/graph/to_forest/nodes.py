@@ -29,7 +29,10 @@ _ROUNDING_OF_LINKS = 2.0**-18  # Of a sum, where a sigmoid stands between it and
 
 @dataclass(frozen=True)
 class Nodes:
-    """As in an `Ensemble`, with columns and sums numbered through all. The last is a bare leaf."""
+    """The arrays of several `Ensemble`s end to end, with their columns and sums renumbered.
+
+    The last node is a tree of one leaf, which holds the intercept.
+    """
 
     mode: Array
     column: Array
@@ -55,7 +58,7 @@ class Nodes:
         )
 
     def logits(self, matrix: Array) -> Array:
-        """[nodes, classes], from the `matrix` on 1 and the sums. The last has the intercept."""
+        """Each node's part in the logits, [nodes, classes], from `matrix` [1 + sums, classes]."""
         sizes = np.cumsum([len(each.base) for each in self.ensembles])
         parts = zip(self.ensembles, np.split(matrix[1:], sizes[:-1]), strict=True)
         return np.concatenate([*(each.weights @ part for each, part in parts), matrix[:1]])
@@ -68,7 +71,11 @@ def build_forest(
     has_gaps: bool,
     rule: DecisionRule,
 ) -> Forest:
-    """`partitions` has, by its place in a row, a feature's cells, its nodes and their tests."""
+    """Lay out the trees for proofs, with the allowance for the model's rounding.
+
+    `partitions` maps a feature's place in a row to its cells, the nodes that split on it, and the
+    index of each of those nodes' test.
+    """
     if not partitions:
         raise UnsupportedError("the trees have no split")
     cells = [partition for partition, _, _ in partitions.values()]
@@ -122,7 +129,10 @@ def build_forest(
 
 
 def _merge_chains(children: Array, left_bits: Array, unordered_feature: Array) -> None:
-    """A test for a set of categories is exported as one for each, all with the same true child."""
+    """Merge each chain of tests on one category into a single test for a set, in place.
+
+    A test for a set is exported as one for each member, all with the same true child.
+    """
     chained = np.flatnonzero(unordered_feature >= 0)
     while len(chained):
         following = children[chained, 1]
@@ -134,7 +144,10 @@ def _merge_chains(children: Array, left_bits: Array, unordered_feature: Array) -
 
 
 def _unfold(roots: Array, children: Array, is_split: Array) -> tuple[Array, Array, Array]:
-    """Level by level, with shared subtrees copied: each node's source, tree and left child."""
+    """Number the nodes level by level, and copy any shared subtree.
+
+    Returns each new node's old index, its tree and its left child. A leaf is its own child.
+    """
     levels = []
     source, tree = roots, np.arange(len(roots))
     count = 0

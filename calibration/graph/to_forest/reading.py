@@ -1,4 +1,13 @@
-"""From a core with trees in it to a `Forest`."""
+"""Reading a core with trees in it as a `Forest`, or saying why it has no proofs.
+
+Before the trees may come scalers, imputers, encoders and whatever else works on one feature at a
+time, if each number reaches them in order. That rules out PCA and KBinsDiscretizer.
+
+After them may come sums and averages, a sigmoid or a softmax, hard and soft voting, and any
+monotone calibration, such as Platt's or an isotonic one. More trees may not, nor another kind of
+model beside them, nor a map that is not monotone in each sum of leaves. For more than two classes,
+that rules out stacking, and calibrations that are averaged over folds.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +37,7 @@ _ROWS_PER_RUN = 4096
 
 
 def read_trees(imported: ImportedModel) -> Forest:
-    """Raises `UnsupportedError`."""
+    """Read the model's trees for proofs. Raises `UnsupportedError` with the reason if it cannot."""
     core = imported.core
     operators = [node for node in core.computing() if node.op_type.startswith("TreeEnsemble")]
     tensors = [names(node.inputs)[0] for node in operators]
@@ -87,6 +96,7 @@ class _TreeInputs:
         return cls(imported, run, [s if isinstance(s, Source) else constant for s in found])
 
     def partition(self, place: int, tests: Tests) -> Partition:
+        """Cut the feature at `place` into cells, within which none of its `tests` changes."""
         imported = self.imported
         column = columns_of(imported)[place]
         name = quote(imported.preprocessing.feature_name(place))
@@ -107,6 +117,7 @@ class _TreeInputs:
         return partition_line(tests, read, imported.spec.input.dtype, is_whole, limit)
 
     def _read(self, place: int, values: Array, columns: Array) -> Array:
+        """The trees' inputs `columns` [N, K], with the feature at `place` set to `values` [N]."""
         row = self.imported.tensor(self.imported.sample[:1])
         parts = []
         for start in range(0, len(values), _ROWS_PER_RUN):

@@ -23,7 +23,7 @@ class Tests:
     missing_is_true: Array
 
     def passed(self, values: Array) -> Array:
-        """From what each test reads, [..., tests]."""
+        """Evaluate the tests on the values that they read, [..., tests], missing ones included."""
         passed = holds(self.mode, values, self.threshold) | (
             np.isnan(values) & self.missing_is_true
         )
@@ -32,7 +32,10 @@ class Tests:
 
 @dataclass(frozen=True)
 class Partition:
-    """One feature's cells, and the side of each for each test. A test may send true rightward."""
+    """One feature's cells, and the side to which each test sends each cell.
+
+    A cell is a range from `start` to `end`, inclusive, within which no test changes.
+    """
 
     start: Array
     end: Array
@@ -46,13 +49,14 @@ Front = Callable[[Array, Array], Array]
 
 
 def partition_categories(tests: Tests, front: Front, categories: Array) -> Partition:
+    """Partition a categorical feature, with one cell for each category."""
     return _unordered(tests, front, categories, categories, categories)
 
 
 def partition_line(
     tests: Tests, front: Front, dtype: np.dtype[np.floating], whole: bool, limit: float
 ) -> Partition:
-    """For a feature on which every input of the trees is monotone, up to the size `limit`."""
+    """Partition a numeric feature, on which the trees' inputs are monotone up to ±`limit`."""
     limit = min(limit, float(np.finfo(dtype).max))
     # A test for equality turns twice, where those for less and for at most do.
     is_equality = tests.mode >= EQ
@@ -86,12 +90,16 @@ def _unordered(tests: Tests, front: Front, start: Array, end: Array, samples: Ar
 def _turning_points(
     test: Callable[[Array], Array], count: int, limits: Sequence[float] | Array
 ) -> tuple[Array, Array]:
-    """For monotone tests: the least value with another result than the first, and the first's."""
+    """Bisect over the floats for the least value at which each monotone test changes.
+
+    Returns those values, which are infinite where a test never changes, and each test's result at
+    the lower limit.
+    """
     ends = np.asarray(limits)
     integers = np.dtype(f"i{ends.itemsize}")
 
     def ordinals(bits: Array) -> Array:
-        """A float's bits as its rank, and back again. Negative floats' bits run backward."""
+        """Map a float's bits to its rank, or back again. Negative floats' bits run backward."""
         return np.where(bits < 0, np.iinfo(integers).min - bits, bits)
 
     low, high = (np.full(count, side) for side in ordinals(ends.view(integers)))

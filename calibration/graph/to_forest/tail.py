@@ -1,4 +1,4 @@
-"""From the trees' leaves to the logits: sums of leaves, and what the graph makes of those."""
+"""Reading a tree model's tail, which is the nodes between its sums of leaves and its logits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +24,11 @@ _SUMS = f"{PREFIX}sums"
 
 @dataclass(frozen=True)
 class TailReading:
-    """The logits are `matrix` on 1 and the ensembles' sums, or else `graph` of what that gives."""
+    """How the logits follow from the ensembles' sums of leaves.
+
+    `matrix` [1 + sums, values] is an affine map of the sums. Its values are the logits, or else the
+    inputs of the serialised monotone `graph` that gives them.
+    """
 
     ensembles: Sequence[Ensemble]
     matrix: Array
@@ -35,7 +39,10 @@ class TailReading:
 def read_tail(
     imported: ImportedModel, operators: Sequence[ir.Node], ensembles: Sequence[Ensemble]
 ) -> TailReading:
-    """`operators` are the core's, and `ensembles` their trees. Raises `UnsupportedError`."""
+    """Read the tail as an affine map, or else as a monotone one. Raises `UnsupportedError`.
+
+    `operators` are the core's tree nodes, and `ensembles` their trees.
+    """
     graph, logits = imported.core.copy(), imported.spec.logits_tensor
     writer, rows = NodeWriter(graph, f"{PREFIX}tail/"), imported.spec.fixed_batch or 1
     feed = {graph.inputs[0]: imported.tensor(imported.sample[:1].repeat(rows, axis=0))}
@@ -72,7 +79,7 @@ _Group = tuple[list[str], Ensemble]  # Some tensors, and the trees whose sums th
 
 
 def _trace_affine(graph: Graph, groups: Sequence[_Group], real: Tensors) -> tuple[Tensors, int]:
-    """Each tensor as terms on 1 and all sums, and how many those are."""
+    """Trace each tensor as affine terms. Returns those, and the length of their weights."""
     base = np.concatenate([trees.base for _, trees in groups])
     weights = iter(np.hstack([base[:, None], np.eye(len(base))]))
     symbols = {}
@@ -88,7 +95,7 @@ def _trace_affine(graph: Graph, groups: Sequence[_Group], real: Tensors) -> tupl
 def _with_leaf_tables(
     graph: Graph, starts: dict[str, Ensemble], real: Tensors, rows: int
 ) -> list[_Group]:
-    """Whatever follows from a single tree alone, such as its vote, is a table of its leaves."""
+    """Fold whatever follows from a single tree alone, such as its vote, into that tree's leaves."""
     owners = {name: {name} for name in starts}
     shared: dict[str, dict[str, None]] = {name: {} for name in starts}
     for node in graph.ancestors(graph.outputs):
@@ -119,7 +126,7 @@ def _with_leaf_tables(
 
 
 def _ranked_alike(graph: Graph, name: str, real: Tensors) -> str | None:
-    """The scores before they are shifted or divided by one number for all classes, if they are."""
+    """The scores before they are normalised by a number that a row's classes share, or None."""
     if name not in real or real[name].size < 2:
         return None
     first = None
@@ -137,7 +144,10 @@ def _ranked_alike(graph: Graph, name: str, real: Tensors) -> str | None:
 def _monotone_tail(
     writer: NodeWriter, end: str, terms: Tensors, size: int, feed: Tensors, real: Tensors
 ) -> tuple[Array, bytes, Array]:
-    """The last affine tensors as a matrix, the graph from those to `end`, and its directions."""
+    """Split the tail into an affine part, and a monotone part that ends at the tensor `end`.
+
+    Returns the `matrix`, the `graph` and the `directions` of a `TailReading`.
+    """
     graph = writer.graph
     known = {name for name, each in terms.items() if affine.is_affine(each)}
     nodes = graph.ancestors([end], known)

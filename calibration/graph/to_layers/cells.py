@@ -1,6 +1,7 @@
-"""The front of a table's model as a dense layer on the network's input.
+"""A table model's imputers and encoders as one dense layer on the network's input.
 
-ONNX Runtime is asked what each imputer and encoder gives at each level of its column.
+A column's levels are its categories, and the missing value if it may have one. ONNX Runtime is
+asked what each imputer and encoder gives at each level.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,11 +19,15 @@ from guard.verification.networks.encoding import Encoding
 
 @dataclass(frozen=True)
 class Cells:
+    """A tensor of the preprocessing, in which each value depends on one column alone."""
+
     columns: Array  # The one on which each value of a tensor depends.
     is_number: Array  # Between its levels, the value is that column's own number, and not 0.
 
 
 class Levels:
+    """The levels of all of a table's columns, and the network's input `encoding` for them."""
+
     def __init__(self, imported: ImportedModel) -> None:
         preprocessing = imported.preprocessing
         features = imported.sample.shape[1]
@@ -43,7 +48,10 @@ class Levels:
         return rows
 
     def cells(self, sources: Array) -> Cells | None:
-        """For a tensor of which each value has levels, marks a gap, or is its column's number."""
+        """Describe a traced tensor, or return None unless a dense layer can compute it.
+
+        Each value must come from a category, mark a missing value, or be its column's number.
+        """
         listed = self.encoding.listed
         if not all(
             isinstance(each, Source)
@@ -55,7 +63,10 @@ class Levels:
         return Cells(columns, np.array([not each.marks_gap for each in sources.flat], bool))
 
     def weight(self, cells: Cells, name: str, probed: Sequence[Mapping[str, Array]]) -> Array:
-        """[values, inputs] for the tensor `name`. A level at which it has a gap is unanswered."""
+        """The dense layer's weight [values, inputs] for the tensor `name`.
+
+        A level at which the tensor is not finite is marked as unanswered in the encoding.
+        """
         encoding, columns = self.encoding, cells.columns.ravel()
         values = np.stack([run[name].ravel()[: len(columns)] for run in probed], dtype=np.float64)
         at_levels = np.where(columns[:, None] == encoding.column, values[self._rank].T, 0)
@@ -67,6 +78,6 @@ class Levels:
 
 
 def _levels(column: Column) -> list[float]:
-    """A text's last code is for any that the guard does not know."""
+    """A column's levels. A column of strings has one more, for any string that is not known."""
     named = column.categories or () if column.texts is None else range(len(column.texts) + 1)
     return [*named, *[np.nan] * (column.gaps or column.missing_cost is not None)]

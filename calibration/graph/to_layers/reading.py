@@ -1,4 +1,9 @@
-"""Reading a ReLU network for proofs, or saying quickly why there are none."""
+"""Reading a ReLU network as layers for proofs, or saying quickly why it has none.
+
+Dense, convolutional and residual layers are taken, with batch normalisation, average and max
+pooling, ReLU, LeakyReLU, PReLU and Clip, and a table's scalers, imputers and encoders. The limits
+are `MAX_WEIGHTS`, `MAX_VALUES` and `MAX_CLASSES`, and a model in float16 has no proofs.
+"""
 
 import math
 
@@ -21,7 +26,7 @@ _MAX_PROBED_VALUES = 1 << 24
 
 
 def read_network(imported: ImportedModel) -> Network:
-    """The core as layers. Raises `UnsupportedError`."""
+    """Read the core as layers. Raises `UnsupportedError` with the reason if it cannot."""
     spec, core = imported.spec, imported.core
     nodes, is_table = core.computing(), imported.preprocessing.table is not None
     _check_scope(imported, nodes, is_table)

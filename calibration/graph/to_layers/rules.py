@@ -1,4 +1,4 @@
-"""Each operator that computes, as layers. Tensors have a first axis of one row."""
+"""The rules that rewrite each arithmetic operator as layers. Tensors hold a batch of one row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ _OPEN = 2.0**126  # No proof holds for larger values, so such a bound is none.
 
 
 class UnboundedError(Exception):
-    """An operator is used in a way that has no rule. The message follows the operator's name."""
+    """Raised for a use of an operator that has no rule. The message follows the operator's name."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """Where a rule is applied."""
+    """The node that a rule rewrites, and the stack to which the rule adds its layers."""
 
     stack: Stack
     node: Node
@@ -66,7 +66,7 @@ def _unchanged(_: Site, x: Computed) -> Computed:
 
 @_rule("Imputer")
 def _imputer(site: Site, x: Computed) -> Computed:
-    """No missing value gets this far in a row that is proven."""
+    """Pass numbers through, since no missing value gets this far in a row that is proven."""
     if not np.isnan(site.node.get("replaced_value_float", 0.0)):
         raise UnboundedError("that replaces a number")
     return x

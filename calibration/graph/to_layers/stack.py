@@ -1,4 +1,4 @@
-"""The layers so far, and arithmetic that adds to them."""
+"""A network under construction, with arithmetic that appends layers to it."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ ZERO = 0  # The id of a value that is always 0.
 
 @dataclass(frozen=True)
 class Computed:
-    """A tensor for one row, as the id of each value. To rearrange the ids adds no layer."""
+    """A tensor for one row, as the id of each value. Rearranging the ids adds no layer."""
 
     ids: Array
 
@@ -25,6 +25,8 @@ Operand: TypeAlias = Computed | Array
 
 
 class Stack:
+    """The layers so far. Each of their values has an id, counted on from those of the input."""
+
     def __init__(self, inputs: int) -> None:
         self.layers: list[Layer] = []
         # The first id of each tensor, and of the next.
@@ -71,7 +73,7 @@ class Stack:
         return self.add(self.times(shortfall, -1), other)
 
     def dense(self, x: Computed, weight: Array) -> Computed:
-        """On the last axis, for a weight [outputs, inputs]."""
+        """Apply a weight [outputs, inputs] to the last axis of `x`."""
         *others, inputs = x.ids.shape
         if math.prod(others) == 1:
             layer = Dense((self._tensor(x.ids),), len(weight), np.ascontiguousarray(weight))
@@ -81,7 +83,7 @@ class Stack:
         return Computed(result.ids[:, :, 0].T.reshape(*others, len(weight)))
 
     def sum_rows(self, x: Computed) -> Computed:
-        """Of a matrix."""
+        """Sum each row of the matrix `x`."""
         ones = np.ones((*x.ids.shape, 1, 1), np.float32)
         return Computed(self.convolve(Computed(x.ids.reshape(-1, 1, 1)), ones, (1, 1)).ids.ravel())
 
@@ -94,14 +96,14 @@ class Stack:
         dilations: Sequence[int] = (1, 1),
         padding: Sequence[int] = (0, 0),
     ) -> Computed:
-        """From [channels, height, width] to [outputs, *sizes]."""
+        """Convolve an image [channels, height, width] to [outputs, *sizes]."""
         result = (len(weight), *sizes)
         geometry = map(tuple, (image.ids.shape, result, strides, dilations, padding))
         layer = Convolution((self._tensor(image.ids),), math.prod(result), weight, *geometry)
         return self._push(layer, result)
 
     def _tensor(self, ids: Array) -> int:
-        """The number of one that holds just these values, in this order."""
+        """The number of a tensor that holds just these `ids` in order, which may be new."""
         flat = ids.ravel()
         if flat[0] in self._starts:
             number = self._starts.index(flat[0])

@@ -19,14 +19,17 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class _Layout:
-    """Where a tensor has its rows: along `axis`, `each` at a time. Without one, it is one row."""
+    """Where a tensor has its rows: along `axis`, with `each` entries a row.
+
+    A tensor without such an axis counts as one row.
+    """
 
     axis: int | None
     each: int = 1
 
     @classmethod
     def of(cls, more: Array, fewer: Array) -> Self:
-        """From its values for batches that differ by one row, or not at all."""
+        """Infer the layout from a tensor's values for batches that differ by one row, or none."""
         growth = np.subtract(more.shape, fewer.shape)
         if not growth.any():
             return cls(None)
@@ -46,7 +49,11 @@ class _Layout:
 
 
 class BlackBox:
-    """From `inputs` to one tensor. Its slopes are taken by the inputs that `moving` names."""
+    """The subgraph from `inputs` to `output`, with slopes from finite differences.
+
+    Slopes are taken only by the inputs that `moving` names. `runs` has every tensor for two
+    batches, which differ by one row unless the batch size is fixed.
+    """
 
     def __init__(
         self,
@@ -77,6 +84,7 @@ class BlackBox:
 
     @property
     def jumps(self) -> bool:
+        """Whether the output moves in steps, so that only a wide difference shows a slope."""
         return any(each.jumps for each in self._slopes.values())
 
     def __call__(self, _: Node, *inputs: Tensor) -> Tensor:
@@ -99,7 +107,7 @@ class BlackBox:
             )
 
     def pull_back(self, inputs: Sequence[Array], gradient: Array) -> list[Array | None]:
-        """The gradient at each input."""
+        """The gradient at each input, from that at the output. An input without slopes has None."""
         rows = self._result.to_rows(gradient)
         rows = rows.reshape(len(rows), -1)
         found: list[Array | None] = [None] * len(inputs)

@@ -26,11 +26,15 @@ _GROUPS_FOR_THE_WIDTH = 8
 
 
 class TooDenseError(ValueError):
-    """One gradient would take too many runs."""
+    """Raised where one gradient would take too many runs, or too much memory."""
 
 
 class Differences:
-    """`sample` is a few rows of input. Each `function` given later has the same structure."""
+    """Estimates a function's vector-Jacobian products.
+
+    The Jacobian's sparsity and the width of a difference are found once, on the rows of `sample`.
+    Each `function` that is given later must have the same structure.
+    """
 
     def __init__(self, function: RowFunction, sample: Array) -> None:
         self._shape = sample.shape[1:]
@@ -49,7 +53,7 @@ class Differences:
         return self._share > _SMOOTH_WIDTH
 
     def pull_back(self, function: RowFunction, x: Array, gradient: Array) -> Array:
-        """From the gradient at the outputs, to that at `x`."""
+        """The gradient at `x`, from the `gradient` at the function's outputs."""
         total: Array = np.zeros((len(x), math.prod(self._shape)), np.float32)
         for moved, sources in self._groups():
             change, span = self._difference(function, x, moved, self._share)
@@ -70,7 +74,7 @@ class Differences:
     ) -> tuple[Array, Array]:
         """The change of the outputs, and that of the inputs, which is infinite in place of 0.
 
-        It stays among the values that were seen, since a table has no entries past its ends.
+        The inputs stay within the range that was seen, since a table has no entries past its ends.
         """
         step = moved * np.float32(share * self._spread)
         above = np.minimum(x + step, np.maximum(x, self._high))
@@ -93,7 +97,7 @@ class Differences:
             yield moved, np.where(np.min(owners, axis=0) < 0, -1, places)
 
     def _changed(self, function: RowFunction, x: Array, base: Array, moved: Array) -> Array:
-        """The outputs that depend on these inputs."""
+        """A mask of the outputs that depend on the `moved` inputs."""
         changed = np.zeros(base.shape[1], bool)
         for _ in range(_TRIALS):
             other = self._rng.uniform(self._low, self._high, x.shape).astype(np.float32)
@@ -124,7 +128,10 @@ class Differences:
         return axes
 
     def _choose_width(self, function: RowFunction, x: Array) -> float:
-        """The narrowest at which the slopes have settled. Across steps, that is several of them."""
+        """The narrowest width at which the slopes converge, in standard deviations of the input.
+
+        For a function with steps, that width spans several of them.
+        """
         groups = [moved for moved, _ in itertools.islice(self._groups(), _GROUPS_FOR_THE_WIDTH)]
 
         def slopes(share: float) -> Array:
@@ -143,7 +150,10 @@ class Differences:
 
 
 def _colour(reached: Sequence[Array]) -> list[tuple[Array, Array]]:
-    """Groups of indices that reach no output in common, each with the index that reaches each."""
+    """Greedily group the indices that reach no output in common.
+
+    Each group is its indices, and for each output the index that reaches it, or -1.
+    """
     members: list[list[int]] = []
     owners: list[Array] = []
     for index, mask in enumerate(reached):

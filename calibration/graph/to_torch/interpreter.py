@@ -50,12 +50,13 @@ class Step:
 
     @property
     def plain_reads(self) -> list[str]:
-        """The tensors that it, or one of its subgraphs, reads as plain numbers."""
+        """The tensors that the step or its subgraphs read as plain numbers, such as sizes."""
         places = PLAIN_INPUTS.get(self.op_type, ())
         own = [name for place, name in enumerate(self.inputs) if place in places]
         return own + [name for body in self.bodies.values() for name in body.sizes]
 
     def run(self, values: dict[str, Tensor], device: torch.device = CPU) -> None:
+        """Read the step's inputs from `values`, and write its outputs there."""
         node, inputs = self.node, [values[name] if name else None for name in self.inputs]
         if device != CPU:
             if self.makes_sizes and all(values[name].is_cpu for name in self.reads_values):
@@ -75,9 +76,9 @@ class Step:
 
 
 class Interpreter:
-    """A graph's first output, as a function of its input. Every float is float32.
+    """A graph's first output, as a torch function of its input. Every float is float32.
 
-    `foreign` has other steps to take for some tensors, by their names.
+    `foreign` has, by a tensor's name, a step that computes it in place of its own node.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Interpreter:
 
     @property
     def is_stepwise(self) -> bool:
+        """Whether the graph has quantisation, Round or Sign, whose slopes are a surrogate's."""
         return any(step.op_type in STEPWISE for step in self.steps)
 
     def __call__(self, batch: Tensor) -> Tensor:
@@ -101,7 +103,7 @@ class Interpreter:
     def run(
         self, batch: Tensor, sharpness: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """Every tensor by name. The `kinks` that have a `sharpness` [rows] get a softer slope."""
+        """Compute every tensor. The `kinks` that have a `sharpness` [rows] get a softer slope."""
         values = {**self.constants, self.input: batch}
         device = batch.device
         # Operators make tensors of their own, such as masks. This puts them beside the batch.
@@ -115,7 +117,7 @@ class Interpreter:
 
 
 class _Body:
-    """A subgraph. It reads the tensors around it too."""
+    """The subgraph of an If, a Loop or a Scan, which may read the tensors around it."""
 
     def __init__(self, graph: ir.Graph, opset: int) -> None:
         self._inputs, self._outputs = names(graph.inputs), names(graph.outputs)
@@ -158,7 +160,7 @@ def _placed(
 def _fold(
     graph: ir.Graph, outputs: Iterable[str], opset: int, foreign: Mapping[str, Step]
 ) -> tuple[list[Step], dict[str, Tensor]]:
-    """The steps toward `outputs` that cannot be run in advance, and the constants they read."""
+    """Fold constants. Returns the remaining steps toward `outputs`, and their constants."""
     read = set(outputs)
     every = []
     for node in reversed(graph):

@@ -38,7 +38,7 @@ _DECIDING = COMPARISONS | {*_FLAT, "Equal", "ArgMax", "ArgMin", "TopK"}
 
 @dataclass(frozen=True)
 class Surrogate:
-    """What an interpreter takes from black boxes. By default, nothing."""
+    """The steps that an interpreter takes from black boxes. By default there are none."""
 
     steps: dict[str, Step] = field(default_factory=dict)  # By the tensor that each gives.
     estimated: frozenset[str] = frozenset()  # The operators whose slopes are.
@@ -46,7 +46,7 @@ class Surrogate:
 
 
 def may_hide_slopes(core: Graph) -> bool:
-    """Whether the way from the input leads through whole numbers or truth values."""
+    """Whether the input passes through whole numbers or truth values, which have no gradient."""
     return any(
         node.op_type in _DECIDING
         or (node.op_type == "Cast" and node.attributes.get_int("to") not in FLOATS)
@@ -55,7 +55,10 @@ def may_hide_slopes(core: Graph) -> bool:
 
 
 def find_surrogate(core: Graph, batches: tuple[Array, Array]) -> Surrogate:
-    """`batches` differ by one row, unless the batch size is fixed."""
+    """Find the tensors of a core that need black boxes, and build those.
+
+    The two `batches` differ by one row, unless the batch size is fixed.
+    """
     nodes = core.ancestors(core.outputs)
     feeds = [{core.inputs[0]: batch} for batch in batches]
     more, fewer = map(core.tracer(feeds[0], nodes), feeds)
@@ -89,7 +92,7 @@ class _Survey:
         self.moving = set(core.inputs)  # The varying tensors that a gradient passes through.
 
     def visit(self, node: ir.Node, needed: set[str]) -> list[str]:
-        """The outputs of a node that have to come from black boxes."""
+        """Check a node, and return its outputs that have to come from black boxes."""
         ours = self._ours(node)
         is_stepwise = operator_name(node) in STEPWISE
         varies = not self._varying.isdisjoint(reads_values(node))
@@ -124,6 +127,7 @@ class _Survey:
         return parts, [each for each in read if each in edge - made]
 
     def _ours(self, node: ir.Node) -> dict[str, Tensor]:
+        """Run our operator for a node, and return its tensors, or none if it fails."""
         try:
             values = {name: self._tensor(name) for name in reads(node)}
             with torch.enable_grad():
@@ -143,7 +147,7 @@ class _Survey:
         return is_stepwise or agree(ours.detach().numpy(), true, self._precision)
 
     def _is_continuous(self, value: Any, node: ir.Node) -> bool:
-        """Floats are, and so are the levels that a quantised operator makes of others."""
+        """Whether a value should have a gradient: floats do, and so do requantised levels."""
         if not isinstance(value, np.ndarray):
             return False
         return value.dtype.kind == "f" or (

@@ -1,4 +1,8 @@
-"""LightGBM's models, read from the text that the library itself writes of them."""
+"""LightGBM's models, read from the text that the library itself writes of them.
+
+Boosting, dart and random forests are read, with `multiclassova`, `sigmoid` and `zero_as_missing`.
+The graph compares features in float64, as the library does.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -29,7 +33,7 @@ _END = "\nend of trees"
 
 
 def load_lightgbm(path: Path, names: Sequence[str] | None) -> NativeModel:
-    """`names` count if the model has none."""
+    """Load a file of LightGBM. `names` name its columns if the model itself does not."""
     text = path.read_text("utf-8", errors="replace")
     try:
         if not text.startswith("tree") or _END not in text:
@@ -94,7 +98,7 @@ def _fields(block: str) -> dict[str, str]:
 
 
 def _tree(dump: dict[str, str], first_sum: int, slope: float) -> Tree:
-    """Its leaves follow its splits."""
+    """Read one tree, with its leaves numbered after its splits and multiplied by `slope`."""
     leaves = np.array(dump["leaf_value"].split(), float)
     splits = len(leaves) - 1
 
@@ -159,7 +163,10 @@ def _levels(
         return place in declared and fits(place, levels)
 
     def is_filled(place: int, levels: Sequence[Any]) -> bool:
-        """A wrong place for texts would show once the data is read, and one for numbers not."""
+        """Whether the levels fit, and if they are strings, the feature's codes use them all.
+
+        A wrong place for strings would show once the data is read, and one for numbers would not.
+        """
         is_text = any(isinstance(each, str) for each in levels)
         is_tight = place in declared or values[place].max(initial=0) == len(levels) - 1
         return fits(place, levels) and (is_tight or not is_text)
@@ -181,7 +188,10 @@ def _levels(
 def _earliest(
     places: range, stored: Sequence[Sequence[Any]], fits: Callable[[int, Sequence[Any]], bool]
 ) -> list[int] | None:
-    """The first of `places` that fit the lists in their order, if all find one."""
+    """Match each list of categories, in order, to the next of `places` that it fits.
+
+    Returns None if one of the lists finds no place.
+    """
     left = iter(places)
     found = [next((place for place in left if fits(place, levels)), -1) for levels in stored]
     return None if -1 in found else found

@@ -39,7 +39,7 @@ _FORESTS = (
 
 
 def from_estimator(model: Any, names: Sequence[str] | None) -> NativeModel:
-    """`names` count if the model has none."""
+    """Convert a fitted classifier or pipeline. `names` name its columns if it does not."""
     steps = _steps(model)
     last = steps.pop()
     _check(model, last)
@@ -78,12 +78,13 @@ def _steps(model: Any) -> list[Any]:
 
 
 def _is_named(step: Any) -> bool:
-    """LightGBM makes up names for an array's columns."""
+    """Whether a step was fitted on named columns. LightGBM makes up names for an array's."""
     names = list(getattr(step, "feature_names_in_", ()))
     return names != [f"Column_{place}" for place in range(len(names))]
 
 
 def _check(model: Any, last: Any) -> None:
+    """Stop unless the model is fitted, and its `last` step is a classifier that we can read."""
     name = type(last).__name__
     if not is_classifier(last):
         raise GuardError(
@@ -109,7 +110,7 @@ def _check(model: Any, last: Any) -> None:
 def _classify(
     writer: TableWriter, model: Any, features: Features, classes: list[Any]
 ) -> tuple[str, str]:
-    """The label and the scores."""
+    """Write the classifier's nodes, and return the names of its label and its scores."""
     if (trees := _trees(model, features.is_sparse)) is not None:
         outputs = write_trees(writer, trees, features.columns, classes)
         if library_of(model) == "sklearn":  # Its own encoder takes the column as it is.
@@ -140,7 +141,11 @@ def _trees(model: Any, is_sparse: bool) -> Trees | None:
 
 
 def _forest(model: Any) -> Trees:
-    """It rounds features to float32, and compares them with thresholds in float64."""
+    """Read a decision tree, a random forest or extra trees.
+
+    scikit-learn rounds features to float32 and compares them with thresholds in float64, so each
+    threshold is rounded down.
+    """
     trees = []
     for nodes in (each.tree_ for each in getattr(model, "estimators_", [model])):
         threshold = nodes.threshold.astype(np.float32)
@@ -160,7 +165,10 @@ def _forest(model: Any) -> Trees:
 
 
 def _histogram_boosting(model: Any) -> Trees:
-    """scikit-learn has no public view of these trees. They count categorical features first."""
+    """Read a HistGradientBoostingClassifier from its private fields, since it has no public ones.
+
+    Its trees number the categorical features first.
+    """
     order, levels = np.arange(model.n_features_in_), {}
     if model.is_categorical_ is not None:
         order = np.argsort(~model.is_categorical_, kind="stable")

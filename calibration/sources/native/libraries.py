@@ -4,6 +4,6 @@ _LIBRARIES = ("xgboost", "lightgbm", "sklearn")
 
 
 def library_of(model: object) -> str | None:
-    """The package of the nearest class among the object's own and its bases that is a library's."""
+    """The package that a model's class derives from: xgboost, lightgbm, sklearn or None."""
     packages = (each.__module__.partition(".")[0] for each in type(model).__mro__)
     return next((name for name in packages if name in _LIBRARIES), None)

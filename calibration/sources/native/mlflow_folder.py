@@ -1,4 +1,8 @@
-"""The folder that MLflow saves a model in, read from its MLmodel file and without MLflow."""
+"""Reading the folder in which MLflow saved a model.
+
+Only its MLmodel file is parsed, so MLflow need not be installed, and none of the folder's code
+runs. The model's own file must lie inside the folder.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path

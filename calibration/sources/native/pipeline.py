@@ -42,7 +42,7 @@ _MOST_TABLE_VALUES = 1 << 25  # Of what an encoder gives for all the categories 
 
 @dataclass(frozen=True)
 class Features:
-    """What one step hands to the next."""
+    """The columns that one step of a pipeline hands to the next."""
 
     columns: list[Column]
     is_sparse: bool = False  # The library holds them as a sparse matrix.
@@ -91,6 +91,7 @@ def _clipping(scaler: Any, limits: tuple[float, float]) -> list[tuple[str, Any]]
 
 
 def _side_by_side(writer: TableWriter, step: Any, given: Features) -> Features:
+    """Write a ColumnTransformer, whose parts' features lie side by side."""
     count = len(given.columns)
     places = pd.Series(range(count), getattr(step, "feature_names_in_", range(count)))
     columns: list[Column] = []
@@ -110,7 +111,10 @@ def _side_by_side(writer: TableWriter, step: Any, given: Features) -> Features:
 
 
 def _imputed(writer: TableWriter, step: Any, columns: list[Column]) -> list[Column]:
-    """Filling in waits for the next step, which tells whether a column is text."""
+    """Mark the columns that a SimpleImputer fills, and append its indicators.
+
+    The filling itself is written by the next step, which tells whether a column holds strings.
+    """
     if any(each.imputed for each in columns):
         columns = columns_of(writer.numbers(columns), len(columns))
     marker = np.nan if pd.isna(step.missing_values) else step.missing_values
@@ -133,7 +137,7 @@ def _imputed(writer: TableWriter, step: Any, columns: list[Column]) -> list[Colu
 
 
 def _encoded(writer: TableWriter, step: Any, columns: list[Column]) -> list[Column]:
-    """Each column is looked up in a table of what the encoder itself makes of its categories."""
+    """Write an encoder as a table for each column, of what it makes of each category."""
     with warnings.catch_warnings(action="ignore"):
         ends = np.cumsum(_widths(step))
         found: list[Column] = []
@@ -188,7 +192,10 @@ def _encodings(step: Any, place: int, values: list[Any]) -> Array:
 
 
 def converted(writer: TableWriter, step: Any, x: str, width: int) -> list[str]:
-    """The outputs of skl2onnx's graph for a step on `x`: in float64, where that runs."""
+    """Inline skl2onnx's graph for a step on `x`, and return the names of its outputs.
+
+    The graph is in float64 where that runs, and otherwise in float32.
+    """
     with needs_extra("boosters"):
         from skl2onnx import to_onnx
 

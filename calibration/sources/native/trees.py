@@ -25,7 +25,7 @@ _NODE_FIELDS = (
 
 @dataclass(frozen=True)
 class Tree:
-    """One value a node in each array. Node 0 is the root, and a leaf's `left` is negative."""
+    """One tree, as arrays over its nodes. Node 0 is the root, and a leaf's `left` is negative."""
 
     feature: Array
     threshold: Array
@@ -64,7 +64,7 @@ class Trees:
 def write_trees(
     writer: TableWriter, model: Trees, columns: Sequence[Column], classes: Sequence[Any]
 ) -> tuple[str, str]:
-    """The label and the probabilities, from a column for each feature."""
+    """Write the trees on a column for each feature. Returns the label and the probabilities."""
     if not 0 < sum(len(tree.left) for tree in model.trees) <= MAX_NODES:
         raise GuardError(
             f"the model has no trees, or over {MAX_NODES:,} nodes; give a trained one within that "
@@ -109,9 +109,10 @@ def _feature(writer: TableWriter, model: Trees, place: int, column: Column) -> C
 
 
 def _off_the_marker(writer: TableWriter, model: Trees, x: str, exact: str) -> str:
-    """Zero just where a feature is the marker. It never falls with the feature, as proofs need.
+    """Write a tensor that is 0 just where a feature is the marker of a missing value.
 
-    `exact` is `x` before it was rounded for the trees.
+    It never falls as the feature rises, which proofs need. `exact` is `x` before it was rounded for
+    the trees.
     """
     if model.is_sparse:
         return writer.as_float(writer.op("Sign", exact))
