@@ -1,7 +1,8 @@
-"""docs/examples.md, as it is written."""
+"""The examples of docs/images.md and docs/tables.md, and the README's table, as they are written."""
 
 import json
-import shlex
+import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,31 +13,52 @@ from scipy.optimize import brentq
 from sklearn.datasets import load_sample_image
 
 from guard.cli import guard as commands_of_guard
-from support.docs import code_blocks, commands
-from support.outside import absent
-from support.rest import REST, send
-from support.running import serving
+from support import photos
+from support.docs import code_block, code_blocks, commands, curl, on_free_ports
+from support.graphs import exact_margin, linear_model, random_linear, random_rows, save
+from support.outside import ROOT, absent
+from support.rest import outputs_of
+from support.running import eventually, serving
 
 pytestmark = pytest.mark.slow
 
-PAGE = "docs/examples.md"
+IMAGES, TABLES = "docs/images.md", "docs/tables.md"
 
 
-def test_the_pipeline_on_a_csv_file(guard, tmp_path, monkeypatch):
+@pytest.fixture
+def run(guard, tmp_path, monkeypatch):
+    """Run lines of a page in an empty folder. Each must succeed without a warning."""
     monkeypatch.chdir(tmp_path)
-    exec(code_blocks(PAGE, "python")[1], names := {})
-    for _, *arguments in commands(PAGE, "pipeline.onnx"):
-        code, _, err = guard(*arguments)
-        assert (code, "WARNING" in err) == (0, False), err
+
+    def run_lines(*lines):
+        for _, *arguments in lines:
+            code, out, err = guard(*arguments)
+            assert (code, "WARNING" in err) == (0, False), err
+        return out
+
+    return run_lines
+
+
+@pytest.fixture
+def credit(run):
+    """The variables of the credit example's script, whose files are in the working folder."""
+    exec(code_block(TABLES, "python", "XGBClassifier"), names := {})
+    Path("tolerances.toml").write_text(code_blocks(TABLES, "toml")[0])
+    return names
+
+
+def test_the_pipeline_on_a_csv_file(run, tmp_path):
+    exec(code_block(TABLES, "python", "make_pipeline"), names := {})
+    run(*commands(TABLES, "pipeline.joblib"))
 
     scores, aside = pd.read_csv("scores.csv"), names["aside"].drop(columns="target")
     assert scores["id"].tolist() == aside.index.tolist()
     scaler, model = names["pipeline"]
     slopes = np.abs(model.coef_[0]) / scaler.scale_ * aside.std(ddof=0)
-    gaps = np.abs(names["pipeline"].decision_function(aside.to_numpy()))
+    gaps = np.abs(names["pipeline"].decision_function(aside))
     slopes["mean texture"] = 0
     # No feature is negative in the data, so one that the attack lowers stops at 0.
-    falls = np.outer(2 * names["pipeline"].predict(aside.to_numpy()) - 1, model.coef_[0]) > 0
+    falls = np.outer(2 * names["pipeline"].predict(aside) - 1, model.coef_[0]) > 0
     rooms = np.where(falls, aside / aside.std(ddof=0), np.inf)
     exact = np.array(
         [
@@ -51,27 +73,74 @@ def test_the_pipeline_on_a_csv_file(guard, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "tumours/report.json").read_text())["accuracy"] > 0.9
 
 
-def test_the_credit_model_from_a_csv_file_to_a_flag_over_rest(guard, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(code_blocks(PAGE, "python")[2], names := {})
-    (tmp_path / "tolerances.toml").write_text(code_blocks(PAGE, "toml")[0])
-    (_, *calibrate), (_, _, bundle, *flags) = commands(PAGE, "credit.json")
-    code, _, err = guard(*calibrate)
-    assert (code, "WARNING" in err) == (0, False), err
-    _, url, _, body = shlex.split(next(b for b in code_blocks(PAGE, "sh") if "curl" in b))
-    assert flags[-2:] == [REST[0], "8000"]
-    with serving(bundle, *flags[:-2], *REST) as server:
-        _, reply = send(server.http, url.partition(":8000")[2], body.encode())
-    shown = json.loads(code_blocks(PAGE, "json")[0])
+def test_the_credit_model_from_a_csv_file_to_a_flag_over_rest(run, credit):
+    calibrate, serve = commands(TABLES, "guard serve")
+    run(calibrate)
+    with serving(*on_free_ports(serve)) as server:
+        reply = curl(TABLES, server)
+    shown = json.loads(code_blocks(TABLES, "json")[0])
     assert {name: reply[name] for name in shown} == shown
 
-    sent = json.loads(body)["instances"][:2]
+    sent = json.loads(code_block(TABLES, "sh", "curl").split("'")[1])["instances"][:2]
     column, _, _, value = reply["guard_explanation"][0].split()
     loans = pd.DataFrame([*sent, sent[0] | {column: float(value)}]).drop(columns="id")
-    risk = names["model"].predict_proba(loans.astype({"home": names["loans"]["home"].dtype}))[:, 1]
+    loans = loans.astype({"home": credit["loans"]["home"].dtype})
+    risk = credit["model"].predict_proba(loans)[:, 1]
     first, second, explained = (risk > 0.2).tolist()
     assert reply["guard_prediction"][:2] == [first, second]
     assert explained != first
+
+
+def test_the_credit_models_segments(run, credit):
+    run(*commands(TABLES, "--segments"))
+    segments = json.loads(Path("credit/report.json").read_text())["segments"]
+    homes = credit["loans"]["home"][1500:].value_counts().to_dict()
+    assert {home: each["rows"] for home, each in segments["home"].items()} == homes
+    assert sorted(each["kind"] for each in segments["income"].values()) == [
+        *["band"] * 5,
+        "missing",
+    ]
+
+
+def test_the_readmes_table_goes_from_drafted_tolerances_to_an_audit(run, credit):
+    Path("tolerances.toml").unlink()
+    draft, calibrate, serve = commands("README.md", "guard tolerances")
+    assert commands(TABLES, "guard tolerances") == [draft]
+    run(draft, calibrate)
+    with serving(*on_free_ports(serve)) as server:
+        assert curl("README.md", server)["guard_brittle"] == [False]
+        eventually(lambda: server.metric("guard_capture_rows") == 1)
+    (audit,) = re.findall(r"`(guard audit .+?)`", (ROOT / "README.md").read_text())
+    assert "Passed" in run(audit.split())
+
+
+def test_a_model_of_transformers_flags_a_jpeg(run):
+    """A small ResNet in a folder stands for the one on Hugging Face."""
+    paths = photos.write_photos(Path("photos"), 500)
+    hub = photos.save_pretrained(Path("hub"), photos.small_resnet(), photos.processor(), paths)
+    calibrate, serve = commands(IMAGES, "guard serve")
+    run([hub if word.startswith("hf:") else word for word in calibrate])
+    report = json.loads(Path("r50/report.json").read_text())
+    assert report["flagged_ratio"] == pytest.approx(0.2, abs=0.07)
+
+    photos.photo(np.random.default_rng(1)).save("photo.jpg")
+    with serving(*on_free_ports(serve)) as server:
+        reply = outputs_of(curl(IMAGES, server))
+    expected = photos.pipeline_logits(hub, ["photo.jpg"])
+    np.testing.assert_allclose(reply["logits"], expected, atol=1e-3)
+    assert reply["guard_prediction"] == expected.argmax()
+    assert reply["guard_brittle"].shape == (1,)
+
+
+def test_signals_are_measured_in_l2(run):
+    (weight, bias), x = random_linear(classes=3), random_rows(600)
+    x /= 4 * np.abs(x).max()  # So that no nearest example lies past the bounds.
+    bias = bias - (x @ weight + bias).mean(0)
+    save(linear_model(weight, bias), Path(), "signals.onnx")
+    np.save("signals.npy", x)
+    run(*commands(IMAGES, "signals.onnx"))
+    margin = np.load("signals/margins.npz")["margin"]
+    np.testing.assert_allclose(margin, exact_margin(weight, bias, x, "l2"), rtol=2e-3, atol=1e-4)
 
 
 @pytest.mark.install
@@ -79,7 +148,7 @@ def test_the_credit_model_from_a_csv_file_to_a_flag_over_rest(guard, tmp_path, m
 def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     """Its margins, on one image. The calibration would take an hour, so it is only parsed."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "my_model.py").write_text(source := code_blocks(PAGE, "python")[0])
+    (tmp_path / "my_model.py").write_text(source := code_blocks(IMAGES, "python")[0])
     try:
         exec(f"{source}\nmodule = resnet50()", names := {})
     except OSError:
@@ -87,7 +156,7 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     (tmp_path / "photos").mkdir()
     Image.fromarray(load_sample_image("flower.jpg")).save("photos/Flower.JPG")
     monkeypatch.setattr("calibration.margins.attacks.square.MAX_ROUNDS", 0)  # For time.
-    ((_, *margins),) = commands(PAGE, "guard margins")
+    ((_, *margins),) = commands(IMAGES, "guard margins")
     assert guard(*margins)[0] == 0
     ((prediction, margin, name),) = pd.read_csv("margins.csv").itertuples(index=False)
     pixels = np.array(Image.open("photos/Flower.JPG").resize((383, 256), Image.BICUBIC))
@@ -95,6 +164,6 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     logits = names["module"](torch.tensor(pixels).float().permute(2, 0, 1)[None]).logits
     assert (prediction, name) == (logits.argmax(), "Flower.JPG")
     assert 0 < margin < 1 / 255
-    for _, command, *arguments in commands(PAGE, "-o resnet50"):
+    for _, command, *arguments in commands(IMAGES, "-o resnet50"):
         settings = commands_of_guard.context_settings  # Click keeps the first names of --help.
         commands_of_guard.commands[command].make_context(command, arguments, **settings)

@@ -8,12 +8,14 @@ import tomllib
 from importlib.metadata import distribution
 from itertools import chain
 
+import numpy as np
 import pytest
 
 from guard import Client
+from support.docs import code_blocks, commands
 from support.graphs import random_rows
-from support.outside import ROOT, absent, program
-from support.running import run, serving, succeed
+from support.outside import ROOT, absent, program, shared
+from support.running import on_every_core, run, serving, succeed
 
 pytestmark = pytest.mark.install
 PINNED = ["--constraint", ROOT / "constraints.txt"]
@@ -101,7 +103,22 @@ def assert_the_demo_runs(programs, folder):
     assert [path.name for path in folder.iterdir()] == ["venv"]
 
 
-def test_the_wheel_runs_the_demo_and_so_does_an_install_from_git(
+def assert_the_readmes_job_runs(programs, folder):
+    """Calibrate the README's ResNet, serve it, and call it, all with the installed programs."""
+    (folder / "resnet.onnx").symlink_to(shared("models/resnet_2b.onnx"))
+    (folder / "cifar10.npz").symlink_to(shared("data/cifar10_test.npz"))
+    (_, *calibrate), (_, _, *serve) = commands("README.md", "guard calibrate")
+    succeed(programs / "guard", *calibrate, cwd=folder, env=on_every_core())
+    with serving(*serve, guard=[programs / "guard"], cwd=folder) as server:
+        client = code_blocks("README.md", "python")[0].replace("127.0.0.1:8001", server.grpc)
+        client += "np.save('flags.npy', verdicts.brittle)"
+        succeed(programs / "python", "-c", client, cwd=folder)
+    truth = np.load(shared("truth/resnet_2b_linf.npz"))
+    assert truth["rows"][-8:].tolist() == list(range(9992, 10000))
+    assert np.load(folder / "flags.npy").tolist() == (truth["margin"][-8:] <= 2 / 255).tolist()
+
+
+def test_the_wheel_runs_the_demo_and_the_readme_and_so_does_an_install_from_git(
     wheel, programs, tmp_path, tmp_path_factory
 ):
     lend(LARGE, programs, tmp_path_factory.mktemp("lent"))
@@ -109,6 +126,7 @@ def test_the_wheel_runs_the_demo_and_so_does_an_install_from_git(
     required = re.findall(r"already satisfied: ([\w-]+)", out.lower())
     assert set(required) >= set(LARGE)  # So the loan hides no dependency that the wheel forgot.
     assert_the_demo_runs(programs, tmp_path)
+    assert_the_readmes_job_runs(programs, tmp_path_factory.mktemp("wheel"))
 
     if run(program("git"), "-C", ROOT, "rev-parse", "HEAD").returncode:
         absent("needs a git checkout")
@@ -117,7 +135,7 @@ def test_the_wheel_runs_the_demo_and_so_does_an_install_from_git(
     url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips need a host.
     pip(programs, "install", "--no-compile", f"margin-guard[cpu,calibrate] @ {url}", *PINNED)
     if installed_files(programs) != from_the_wheel:  # Otherwise these very files have just run it.
-        assert_the_demo_runs(programs, tmp_path)
+        assert_the_readmes_job_runs(programs, tmp_path_factory.mktemp("git"))
 
 
 def test_the_cpu_extra_serves_without_torch(wheel, programs, linear, tmp_path):

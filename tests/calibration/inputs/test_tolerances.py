@@ -21,9 +21,9 @@ from guard import GuardError
 from guard.bundle.columns import Tolerance
 from guard.bundle.relations import OneHot
 from support.bundles import PLAIN
+from support.docs import code_block
 from support.forests import stumps
 from support.graphs import linear_model, save
-from support.outside import ROOT
 from support.tables import applicants, scorecard
 
 REGIONS = ("region_north", "region_south", "region_west")
@@ -127,8 +127,8 @@ def test_each_kind_of_entry_is_stored_in_the_models_own_names(fit):
 
 
 def test_the_docs_example_gives_the_sentences_that_they_show(fit):
-    page = (ROOT / "docs/tolerances.md").read_text()
-    text, shown = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("toml", "text"))
+    text = code_block("docs/tables.md", "toml", "max_changed")
+    shown = code_block("docs/tables.md", "text", "may be off")
     frame = LOANS.rename(columns={"loan amount": "amount", "state": "job", "balance": "inq_6"})
     frame = frame.assign(price=50000, debt=frame["income"] ** 0.5, home=frame["job"] % 3)
     stored = fit(frame, text.replace('"rent", "parents"', "0, 1")).stored
