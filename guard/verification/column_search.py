@@ -1,9 +1,10 @@
-"""An adversarial example on a table without gradients. It tries only rows that could occur.
+"""An attack on tables that needs no gradients, and tries only rows that could occur.
 
 Each round sets one column at a time to a few values, to see what that gains, and then tries the
-best few changes together. For a linear model the gains add up, so one round finds an example if
-there is one, unless formulas tie the columns. For others the next round starts from the best trial.
-Rows share the random numbers, so what is found for one does not depend on the others.
+best few changes together. A change that breaks a constraint is moved back until it keeps it. For a
+linear model the gains add up, so one round finds an example if there is one, unless formulas tie
+the columns. For others the next round starts from the best trial. Rows share the random numbers, so
+what is found for one does not depend on the others.
 """
 
 import math
@@ -44,7 +45,7 @@ class _Rows:
 
 
 class ColumnSearch:
-    """The attack on tables. `restarts` is the number of random starts after the row itself."""
+    """Coordinate search over a table's columns, from the row and `restarts` random points."""
 
     def __init__(
         self,
@@ -162,9 +163,10 @@ class ColumnSearch:
         return gains, at_base + np.nan_to_num(taken_back - at_base[:, None], False, 0, 0, 0).sum(1)
 
     def _plans(self, rows: _Rows, index: Array, base: Array, gains: Array, gap: Array) -> Array:
-        """[rows, plans, columns]: the best few changes toward the likeliest rival, for each few.
+        """The rows to try next, [rows, plans, columns].
 
-        The last plan is `base` with its one best change, for where gains do not add up.
+        Each plan makes another number of the best changes toward the likeliest rival. The last is
+        `base` with its one best change, for where gains do not add up.
         """
         tolerances, each = self.tolerances, np.arange(len(index))
         best = np.maximum.reduceat(gains, self._starts, axis=1)
@@ -187,7 +189,7 @@ class ColumnSearch:
         )
 
     def _assembled(self, rows: _Rows, index: Array, values: Array, is_taken: Array) -> Array:
-        """[rows, plans, columns], from the `values` [rows, plans, free columns] that are taken."""
+        """Whole rows [rows, plans, columns] with the taken `values` [rows, plans, free columns]."""
         tolerances, row = self.tolerances, index.repeat(values.shape[1])
         x, plans = rows.x[row], rows.x[row]
         values = np.where(is_taken, values, rows.x[index][:, None, self._free])
@@ -200,7 +202,7 @@ class ColumnSearch:
         return plans.reshape(len(index), -1, plans.shape[1])
 
     def _within_the_ball(self, x: Array, y: Array, radius: Array) -> Array:
-        """In L1 and L2, numbers share what the changes of category leave of the radius."""
+        """Shrink `y` into an L1 or L2 ball. Numbers share what changes of category leave of it."""
         tolerances, order = self.tolerances, self._order
         costs = tolerances.costs(x, y)
         is_number = ~tolerances.is_listed & ~np.isnan(x - y)
@@ -212,7 +214,7 @@ class ColumnSearch:
         return np.where(is_number & (share < 1), cut, y)
 
     def _try(self, rows: _Rows, index: Array, plans: Array) -> Array:
-        """Keep each row's first plan that is an example. Returns the leads, [rows, plans]."""
+        """Keep each row's first plan that is an example. Returns the least gaps [rows, plans]."""
         row, y = index.repeat(plans.shape[1]), plans.reshape(-1, plans.shape[2])
         gaps, changed, logits = self._gaps(rows, row, y)
         is_allowed = self.tolerances.keeps(rows.x[row], y)

@@ -1,4 +1,4 @@
-"""What flips a confirmed row: the changes that its example needs, in the user's own words.
+"""Explains a confirmed row of a table: the changes that its example needs, in the user's units.
 
 A search in Linf moves columns for free, so an example has changes that do nothing. They are taken
 back until no single one can be. A one-hot group is one change, and a derived column is none.
@@ -19,7 +19,7 @@ from guard.verification.slices import Work
 from guard.verification.tolerances import Tolerances, same
 
 _ROUNDS = 64
-# Of one row in one round. A row with more changes than trials takes back several in each trial.
+# The limits for one row in one round. With more changes than trials, a trial takes back several.
 _VALUES_IN_A_ROUND, _FEWEST_TRIALS = 1 << 20, 16
 _VALUES_IN_A_STEP, _TRIALS_IN_A_STEP = 1 << 16, 512
 _NUDGES = 8
@@ -28,6 +28,8 @@ _DIGITS = 9  # They tell any two float32 apart.
 
 @dataclass(frozen=True)
 class Change:
+    """One column's change, with its values as the user would write them."""
+
     feature: str
     before: str
     after: str
@@ -37,10 +39,12 @@ class Change:
 
 
 def as_reasons(changes: Iterable[Change]) -> str:
+    """A row's `guard_reasons`, such as "age, job"."""
     return ", ".join(change.feature for change in changes)
 
 
 def as_explanation(changes: Iterable[Change]) -> str:
+    """A row's `guard_explanation`, such as "age 29 to 30; job fixed to part-time"."""
     return "; ".join(map(str, changes))
 
 
@@ -138,7 +142,10 @@ class Explainer:
         return [Change(name, "", "") for name in self._tolerances.names]
 
     def _pruning(self, batch: Array, example: Array, decision: Array) -> Work[None]:
-        """In place. A round tries each change alone, then the most of those that can go at once."""
+        """Prune `example` in place.
+
+        Each round tries taking back each change alone, and then as many as can go together.
+        """
         tolerances, rule = self._tolerances, self._rule
         origin = rule.kind.origin(rule.scores(self._logits(batch.reshape(-1, *self._shape))))
         x = tolerances.rows(batch)

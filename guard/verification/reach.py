@@ -1,4 +1,4 @@
-"""How far each feature of a row may move within the threat model, and the best way to do so."""
+"""How far each feature may move within a norm's ball and the bounds, and the steepest move."""
 
 import math
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 
 ORDERS = {"linf": math.inf, "l2": 2.0, "l1": 1.0}
-# Of the numbers involved: what float32 can lose between data units and the model's, both ways.
+# The relative error that float32 can add between data units and the model's, there and back.
 CONVERSION_ERROR = 2.0**-21
-SHORTFALL = 1 - 2.0**-18  # Of eps, so that a length is within it however it is added up.
+SHORTFALL = 1 - 2.0**-18  # A factor on eps, so that a length is within eps however it is summed.
 # How far a rival must lead, relative to the logits' size, for the change of class to survive
 # another batch size or processor: about 16 roundings of float32.
 CLEARANCE = 2e-6
@@ -20,8 +20,8 @@ _FILLING_STEPS = 12
 
 
 @dataclass(frozen=True)
-class Features:
-    """The preprocessing of each feature of a flat row, in data units."""
+class FeatureLimits:
+    """Each feature's normalisation, scale and bounds, as [features] for a flat row."""
 
     mean: Array
     std: Array
@@ -57,7 +57,7 @@ class Features:
         return error
 
     def room(self, data: Array, eps: float) -> tuple[Array, Array]:
-        """How far each may fall, and rise. A gap stays where it is."""
+        """How far each value may fall, and rise, in data units. A missing value cannot move."""
         most = eps * self.scale
         down, up = (
             np.fmax(np.minimum(far, most), 0) for far in (data - self.low, self.high - data)
@@ -66,7 +66,10 @@ class Features:
 
 
 def as_typed(x: Array) -> Array:
-    """The number of up to 7 digits that float32 stores as each value, or NaN where none is."""
+    """The decimal of up to 7 digits that float32 stores as each value, or NaN if none is.
+
+    This recovers what the user typed: 0.3 from 0.30000001192.
+    """
     with np.errstate(all="ignore"):
         unit = 10.0 ** (5 - np.floor(np.log10(np.where(x == 0, 1, np.abs(x)))))
         short, long = np.rint(x * unit) / unit, np.rint(x * unit * 10) / (unit * 10)

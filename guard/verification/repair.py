@@ -1,4 +1,4 @@
-"""Moving a changed row until it keeps the constraints, and its derived columns reach a target."""
+"""Moves a changed row until it keeps the constraints, and its derived columns reach a target."""
 
 import math
 

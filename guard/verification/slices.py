@@ -1,7 +1,11 @@
-"""Work that can be paused: a generator that yields between short steps, and returns its result.
+"""Pausable work, which a server runs in time slices so that a hard row delays no other.
 
-Floating-point warnings are off while it runs, since what is not finite settles nothing. They are
-set here because a generator cannot carry `np.errstate` from one thread to another.
+`Work` is a generator that yields between short steps and returns its result. Most functions that
+make one end in -ing, such as `proving`. The pauses decide only when a result comes, never what it
+is. A slice ends between two steps, so a large model's may run over.
+
+Floating-point warnings are off while work runs, since a value that is not finite decides nothing.
+They are turned off here because a generator cannot carry `np.errstate` between threads.
 """
 
 from collections.abc import Generator
@@ -16,10 +20,11 @@ Work: TypeAlias = Generator[None, None, _Result]
 
 
 class OutOfTimeError(Exception):
-    """Thrown into work that will not be resumed. It may catch this, and return what it has."""
+    """Thrown into work that will not be resumed, which may catch it and return what it has."""
 
 
 def finish(work: Work[_Result]) -> _Result:
+    """Run `work` to its end, and return its result."""
     with np.errstate(all="ignore"):
         try:
             while True:
@@ -30,7 +35,10 @@ def finish(work: Work[_Result]) -> _Result:
 
 
 def advance(work: Work[_Result], seconds: float) -> _Result | None:
-    """Run one slice: at least a step, and none begins after `seconds`. None if there is more."""
+    """Run one time slice of `work`. Returns its result, or None if there is more to do.
+
+    At least one step runs, and no step begins after `seconds`.
+    """
     stop = perf_counter() + seconds
     with np.errstate(all="ignore"):
         try:
@@ -44,7 +52,10 @@ def advance(work: Work[_Result], seconds: float) -> _Result | None:
 
 
 def cut_short(work: Work[_Result]) -> _Result:
-    """The result so far, of work that has begun and that catches `OutOfTimeError`."""
+    """Stop `work`, and return its result so far. It must catch `OutOfTimeError`.
+
+    The work must also have begun, or it has no chance to catch anything.
+    """
     with np.errstate(all="ignore"):
         try:
             while True:

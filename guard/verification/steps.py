@@ -14,11 +14,11 @@ from guard.backends.onnx_runtime import OnnxGraph, runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import ORDERS, SHORTFALL, Features, steepest_move
+from guard.verification.reach import ORDERS, SHORTFALL, FeatureLimits, steepest_move
 from guard.verification.slices import Work, finish
 
 RIVALS = 4
-LINEAR_RIVALS = 64  # One step settles a rival of a linear model, so none is passed over.
+LINEAR_RIVALS = 64  # One step is exact for a linear model, so no rival is passed over.
 STEPS = 10
 # A rival is tried unless its gap is over this many times the most that a step has closed.
 _RIVAL_HOPE = 2.0
@@ -29,7 +29,7 @@ _VALUES_AT_ONCE = 1 << 16
 
 @dataclass
 class _Search:
-    """The state of some rows. Features are flat, and a step is in units of the norm."""
+    """The attack's state for some rows. Features are flat, and a step is in units of the norm."""
 
     batch: Array
     data: Array
@@ -41,14 +41,17 @@ class _Search:
     eps: float
     found: Array
     example: Array
-    # Of the point that came nearest so far.
+    # The step that came nearest to a flip so far, with its scores and its least gap.
     step: Array
     scores: Array
     lead: Array
 
 
 class GradientSteps:
-    """The served attack. A row costs one gradient and one pass for each rival and step."""
+    """The gradient attack that a server runs.
+
+    A row costs one gradient and one pass of the model for each rival and step.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class GradientSteps:
         self._spec = spec
         self.rule = spec.decision
         self._order = ORDERS[norm]
-        self._features = Features.of(preprocessing, np.float32)
+        self._features = FeatureLimits.of(preprocessing, np.float32)
         self._per_scale = np.divide(
             1,
             self._features.scale,
@@ -83,11 +86,11 @@ class GradientSteps:
         self._first_own_logit = spec.classes - self._own_logits()
 
     def examples(self, batch: Array, logits: Array, eps: float) -> tuple[Array, Array]:
-        """Which rows have one, and the batch with those rows replaced by theirs."""
+        """Which rows have an example within `eps`, and the batch with those rows replaced."""
         return finish(self.seeking(batch, logits, eps))
 
     def seeking(self, batch: Array, logits: Array, eps: float) -> Work[tuple[Array, Array]]:
-        """The work of `examples`. It pauses before each run of a graph."""
+        """`examples` as work that pauses before each run of a graph."""
         found = np.zeros(len(batch), bool)
         example = batch.copy()
         flat = example.reshape(len(batch), len(self._features.mean))
@@ -218,7 +221,7 @@ class GradientSteps:
         return scaled
 
     def _own_logits(self) -> int:
-        """A model of two classes may have one logit z, which stands for the pair (0, z)."""
+        """How many logits the graph has. Two classes may have one, z, which stands for (0, z)."""
         if self._spec.classes > 2:
             return self._spec.classes
         data = self._features.mean[None]

@@ -1,8 +1,11 @@
-"""A table's threat model as arithmetic on rows. Attacks, proofs and the server all ask it.
+"""A table's threat model as arithmetic on rows, which attacks, proofs and the server all share.
 
 Rows `x` and their changed copies `y` are float64 [..., columns] in the user's own units, with NaN
 for a missing value. A one-hot group that may change is one category: its first column holds the
-category's number, and its others hold 0. A radius is a multiple of each column's tolerance.
+category's number, and its others hold 0.
+
+A radius multiplies each column's amounts and percents. It does not scale steps, bounds or
+`max_changed`.
 """
 
 import math
@@ -17,14 +20,14 @@ from guard.bundle.relations import OneHot, Relations
 from guard.tensors import Array
 from guard.verification.reach import CONVERSION_ERROR, as_typed
 
-_WAYS = (-1.0, 1.0)
+_DIRECTIONS = (-1.0, 1.0)
 _WHOLE_STEPS = 1e-9  # A tolerance of 0.3 is three steps of 0.1.
-_CODE_ROUNDING = 1e-3  # Of a whole number or a category, where a client normalises them.
-_FORMULA_ROUNDING = 1e-5  # Of a derived value that was written with six digits.
+_CODE_ROUNDING = 1e-3  # The error allowed in a count or a code that a client has normalised.
+_FORMULA_ROUNDING = 1e-5  # The relative error of a derived value that has six digits.
 
 
 class Tolerances:
-    """The threat model of a `Preprocessing` with flat rows. `dtype` is the model's input's."""
+    """The threat model of a `Preprocessing` with flat rows, for a model that takes `dtype`."""
 
     def __init__(self, preprocessing: Preprocessing, dtype: np.dtype[np.floating]) -> None:
         (count,) = preprocessing.row_shape
@@ -75,11 +78,11 @@ class Tolerances:
             np.array([math.inf if cost is None else cost for cost in costs])
             for costs in zip(*((c.category_cost, c.missing_cost) for c in table), strict=True)
         )
-        jumps = np.isfinite(np.minimum(self.category_cost, self.missing_cost))
-        self.may_change = self.can_move | jumps | self.is_derived
+        is_discrete = np.isfinite(np.minimum(self.category_cost, self.missing_cost))
+        self.may_change = self.can_move | is_discrete | self.is_derived
         # Complex numbers stand for pairs, which numpy can then look up.
         self._pairs = {n: np.array(c.moves) @ [1, 1j] for n, c in enumerate(table) if c.moves}
-        # [2, columns]: the range of the categories, or of the numbers that may fill a gap.
+        # [2, columns]: the range of the categories, or of the numbers that may replace a NaN.
         spans = np.array(list(map(_span, table))).T + self.origin
         self.span = np.array([np.maximum(spans[0], self.low), np.minimum(spans[1], self.high)])
 
@@ -89,7 +92,7 @@ class Tolerances:
     # Between the model's tensor and rows
 
     def rows(self, batch: Array) -> Array:
-        """From the model's tensor. A one-hot group that is no category gets the number -1."""
+        """The rows `x` in the model's tensor. An invalid one-hot group gets the category -1."""
         x = batch.astype(np.float64)
         if self._normalises:
             x = x * self._std + self._mean
@@ -127,10 +130,12 @@ class Tolerances:
         """
         typed, error = self._typed(x), self._error(x)
         ends = []
-        for way, unit, limit in zip(_WAYS, self._units(typed), (self.low, self.high), strict=True):
-            room = np.minimum(radius * unit, np.maximum(way * (limit - x), 0))
+        for sign, unit, limit in zip(
+            _DIRECTIONS, self._units(typed), (self.low, self.high), strict=True
+        ):
+            room = np.minimum(radius * unit, np.maximum(sign * (limit - x), 0))
             # A bound is float32 too, so a step that ends on it may seem to pass it.
-            leeway = error + CONVERSION_ERROR * np.abs(x + way * room) * (room < radius * unit)
+            leeway = error + CONVERSION_ERROR * np.abs(x + sign * room) * (room < radius * unit)
             steps = np.floor((room + leeway * ~self.is_whole) / self._step + _WHOLE_STEPS)
             if rounded:  # Of a value with more digits, we know only where it was rounded to.
                 spacing = np.abs(np.spacing(x.astype(self._dtype))) * np.isnan(as_typed(x))
@@ -138,39 +143,39 @@ class Tolerances:
             else:
                 free = np.maximum(room - error, 0)
             room = np.where(self._has_step, steps * self._step, free)
-            end = self._stored(typed + way * room)
+            end = self._stored(typed + sign * room)
             if not rounded:
-                is_past = ~self._has_step & (way * (self._typed(end) - typed) > room * (1 + 1e-12))
-                back = np.nextafter(end.astype(self._dtype), self._dtype.type(-way * math.inf))
+                is_past = ~self._has_step & (sign * (self._typed(end) - typed) > room * (1 + 1e-12))
+                back = np.nextafter(end.astype(self._dtype), self._dtype.type(-sign * math.inf))
                 end = np.where(is_past, back, end)
             ends.append(np.where(room > 0, end, x))
         least, most = np.maximum(ends[0], self.low), np.minimum(ends[1], self.high)
         return np.minimum(least, x), np.maximum(most, x)
 
-    def reach(self, x: Array, radius: Array, rounded: bool) -> tuple[Array, Array, Array]:
-        """A box around all that the rows may become: its ends, and where a value may be missing.
+    def bounding_box(self, x: Array, radius: Array, rounded: bool) -> tuple[Array, Array, Array]:
+        """The least and greatest value that each column may take, and where it may be missing.
 
         The least is above the greatest where a column can only be missing.
         """
         least, most = self.ends(x, radius, rounded)
-        is_gap, swaps = np.isnan(x), self.missing_cost <= radius
-        is_anywhere = np.where(is_gap, swaps, self.category_cost <= radius)
+        is_missing, swaps = np.isnan(x), self.missing_cost <= radius
+        is_anywhere = np.where(is_missing, swaps, self.category_cost <= radius)
         least = np.fmin(np.where(is_anywhere, self.span[0], math.inf), least)
         most = np.fmax(np.where(is_anywhere, self.span[1], -math.inf), most)
-        box = least, most, is_gap | swaps
+        box = least, most, is_missing | swaps
         return self.ranges(x, *box) if self.relations.derived else box
 
     def on_steps(self, x: Array, y: Array, places: Array | slice = slice(None)) -> Array:
-        """For each of `y`: the nearest value that is at least as far, and that `x` can step to."""
+        """Round each of `y` away from `x`, to the nearest value that `x` can step to."""
         step, has_step = self._step[places], self._has_step[places]
         if not has_step.any():
             return self._stored(y)
-        typed, way = self._typed(x), np.sign(y - x)
+        typed, sign = self._typed(x), np.sign(y - x)
         steps = np.rint(np.abs(y - typed) / step)
-        steps += way * (self._stored(typed + way * steps * step) - y) < 0
-        stepped = self._stored(typed + way * np.maximum(steps, 1) * step)
+        steps += sign * (self._stored(typed + sign * steps * step) - y) < 0
+        stepped = self._stored(typed + sign * np.maximum(steps, 1) * step)
         y = np.where(self.is_whole[places] & np.isnan(x), np.rint(y), self._stored(y))
-        return np.where(has_step & (np.abs(way) > 0), stepped, y)
+        return np.where(has_step & (np.abs(sign) > 0), stepped, y)
 
     def costs(self, x: Array, y: Array, places: Array | slice = slice(None)) -> Array:
         """The least radius that allows each change. `places` says which columns the last axis has.
@@ -202,7 +207,7 @@ class Tolerances:
         return np.where(np.isnan(typed), x, typed)
 
     def _stored(self, x: Array) -> Array:
-        """As the model's type holds these values, unless it takes others in their place."""
+        """These values rounded to the model's type, unless the model takes them normalised."""
         with np.errstate(over="ignore"):
             return x if self._normalises else x.astype(self._dtype).astype(np.float64)
 
@@ -213,7 +218,7 @@ class Tolerances:
     # Columns together
 
     def changed(self, x: Array, y: Array) -> Array:
-        """The changes that count toward `max_changed`."""
+        """Bool [..., columns]: the changes that count toward `max_changed`."""
         return np.asarray(~same(x, y) & ~self.is_derived)
 
     def follow(self, x: Array, y: Array) -> Array:
@@ -236,7 +241,7 @@ class Tolerances:
         for formula in self.relations.conditions:
             slack = self._value(formula, y) - np.fmin(self._value(formula, x), 0)
             slack = np.where(np.isnan(slack), -math.inf, slack)
-            slacks.append(np.where(self._reads_a_gap(formula, y), 0, slack))
+            slacks.append(np.where(self._reads_missing(formula, y), 0, slack))
         return slacks
 
     def keeps(self, x: Array, y: Array) -> Array:
@@ -247,15 +252,17 @@ class Tolerances:
         for name, formula in self.relations.formulas.items():
             value = y[..., self._places[name]]
             is_valid = np.isfinite(value) & ~(self.is_whole[self._places[name]] & (value % 1 > 0))
-            keeps &= is_valid | self._reads_a_gap(formula, y)
+            keeps &= is_valid | self._reads_missing(formula, y)
         return keeps
 
-    def ranges(self, x: Array, low: Array, high: Array, gaps: Array) -> tuple[Array, Array, Array]:
-        """The same three arrays, with the derived columns' worked out from their parts'.
+    def ranges(
+        self, x: Array, low: Array, high: Array, missing: Array
+    ) -> tuple[Array, Array, Array]:
+        """Copies of `low`, `high` and `missing`, with the derived columns' worked out.
 
-        Each column lies between `low` and `high`, or is missing where `gaps` is set.
+        Each column lies between `low` and `high`, or may be missing where `missing` is set.
         """
-        low, high, gaps = low.copy(), high.copy(), gaps.copy()
+        low, high, missing = low.copy(), high.copy(), missing.copy()
         for name, formula in self.relations.formulas.items():
             place, parts = self._places[name], self.places(formula.names)
             own, theirs = x[..., place], x[..., parts]
@@ -266,22 +273,22 @@ class Tolerances:
             own = np.where(may_stay, own, math.nan)
             low[..., place] = np.fmin(np.where(is_open, least, math.inf), own)
             high[..., place] = np.fmax(np.where(is_open, most, -math.inf), own)
-            gaps[..., place] = gaps[..., parts].any(axis=-1)
-        return low, high, gaps
+            missing[..., place] = missing[..., parts].any(axis=-1)
+        return low, high, missing
 
-    def may_keep(self, low: Array, high: Array, gaps: Array) -> Array:
-        """False where no row in these ranges keeps the constraints."""
+    def may_keep(self, low: Array, high: Array, missing: Array) -> Array:
+        """Whether each box may hold a row that keeps the constraints. False is certain."""
         may_keep = np.ones(low.shape[:-1], bool)
         for formula in self.relations.conditions:
-            may_be_gap = gaps[..., self.places(formula.names)].any(axis=-1)
-            may_keep &= may_be_gap | (self._range(formula, low, high)[1] >= 0)
+            may_be_missing = missing[..., self.places(formula.names)].any(axis=-1)
+            may_keep &= may_be_missing | (self._range(formula, low, high)[1] >= 0)
         return may_keep
 
     def undefined(self, x: Array) -> Array:
         """The rows for which a formula has no value though its parts have, as in 1 / 0."""
         undefined = np.zeros(len(x), bool)
         for formula in (*self.relations.conditions, *self.relations.formulas.values()):
-            undefined |= np.isnan(self._value(formula, x)) & ~self._reads_a_gap(formula, x)
+            undefined |= np.isnan(self._value(formula, x)) & ~self._reads_missing(formula, x)
         return undefined
 
     def broken(self, x: Array) -> dict[tuple[str, str], Array]:
@@ -298,7 +305,7 @@ class Tolerances:
             own, error = (each[:, self._places[name]] for each in (x, self._error(x)))
             is_off = ~((least - error <= own) & (own <= most + error))
             is_off &= ~np.isnan(self._value(formula, x))
-            broken["derived", name] = is_off | (self._reads_a_gap(formula, x) & ~np.isnan(own))
+            broken["derived", name] = is_off | (self._reads_missing(formula, x) & ~np.isnan(own))
         for group, places in self.groups:
             broken["one_hot", group.name] = x[:, places[0]] < 0
         for group, places in self._fixed_groups:
@@ -306,7 +313,7 @@ class Tolerances:
         return broken
 
     def covers(self, x: Array) -> Array:
-        """The rows of which this threat model says anything."""
+        """Bool [rows]: the row is valid itself, so that this threat model applies to it."""
         has_fraction = (x[:, self.is_whole] % 1 > 0).any(axis=1)
         return np.asarray(~np.any([has_fraction, self.undefined(x), *self.broken(x).values()], 0))
 
@@ -315,18 +322,21 @@ class Tolerances:
         return formula.value(dict(zip(formula.names, parts, strict=True)))
 
     def _range(self, formula: Formula, low: Array, high: Array) -> Interval:
-        """A whole number is exact. Any other stands for all that would be rounded to it."""
+        """A formula's range over a box.
+
+        A whole number is exact. Any other end stands for all numbers that would be rounded to it.
+        """
         parts = self.places(formula.names)
         sides = []
-        for way, side in zip(_WAYS, (low[..., parts], high[..., parts]), strict=True):
+        for sign, side in zip(_DIRECTIONS, (low[..., parts], high[..., parts]), strict=True):
             size = np.abs(side) + np.abs(self._mean[parts])
             is_exact = (side == np.rint(side)) & (size < 2**24) | np.isinf(side)
             sides.append(
-                np.moveaxis(side + way * CONVERSION_ERROR * np.where(is_exact, 0, size), -1, 0)
+                np.moveaxis(side + sign * CONVERSION_ERROR * np.where(is_exact, 0, size), -1, 0)
             )
         return formula.range(dict(zip(formula.names, zip(*sides, strict=True), strict=True)))
 
-    def _reads_a_gap(self, formula: Formula, x: Array) -> Array:
+    def _reads_missing(self, formula: Formula, x: Array) -> Array:
         return np.asarray(np.isnan(x[..., self.places(formula.names)]).any(axis=-1))
 
 

@@ -1,4 +1,4 @@
-"""One way in for trees and networks: from a model's stored parts to what is known of each row."""
+"""The common interface to the verifiers of trees and of networks."""
 
 import io
 from abc import ABC, abstractmethod
@@ -24,11 +24,15 @@ Logits = Callable[[Array], Array]  # The model itself: from its input to float32
 
 
 class Verifier(ABC):
+    """Proves rows, or confirms them with an example. `VerifierParts.open` makes one."""
+
     def settle(
         self, batch: Array, decision: Array, eps: float, attacked: Array, proves: bool
     ) -> Outcome:
-        """`decision` is the model's. A network attacks only the rows that `attacked` marks, and
-        tries proofs only if `proves`. For trees the two are one search, which every row gets.
+        """Verify each row of `batch` within `eps`. `decision` is the model's on that batch.
+
+        A network attacks only the rows that `attacked` marks, and tries proofs only if `proves`.
+        For trees the two are one search, which every row gets.
         """
         outcome = Outcome.undecided(batch)
         finish(self.settling(outcome, batch, decision, eps, attacked, proves))
@@ -44,12 +48,12 @@ class Verifier(ABC):
         attacked: Array,
         proves: bool,
     ) -> Work[None]:
-        """The work of `settle`, which fills in the `outcome`."""
+        """`settle` as pausable work, which fills in `outcome`."""
 
 
 @dataclass(frozen=True)
 class VerifierParts:
-    """Plain values, as a bundle holds them and a worker gets them."""
+    """What a verifier is built from, as plain values that can be sent to a worker."""
 
     spec: ModelSpec
     preprocessing: Preprocessing
@@ -99,9 +103,10 @@ class _Trees(Verifier):
 
 @dataclass(frozen=True)
 class _Network(Verifier):
-    """By gradients, an example costs a few passes and a proof thousands, so the attack goes first.
+    """Verifies a model that is no forest, by an attack and by bound propagation.
 
-    The column search costs about as much as a table's proof, which settles most rows.
+    By gradients, an example costs a few passes and a proof thousands, so the attack goes first. The
+    column search costs about as much as a table's proof, which decides most rows, so it goes last.
     """
 
     parts: VerifierParts
@@ -154,7 +159,7 @@ class _Network(Verifier):
 
 @lru_cache(maxsize=16)
 def _radius(eps: float) -> Array:
-    """Margins are float32, so a distance that rounds to eps is within it."""
+    """The radius [1] for `eps`. Margins are float32, so a distance that rounds to eps counts."""
     return np.array([as_float32(eps) * (1 + 2.0**-24)])
 
 

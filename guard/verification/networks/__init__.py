@@ -1,1 +1,1 @@
-"""Proofs for ReLU networks. Start with prover.py."""
+"""Proofs for ReLU networks and linear models, by bound propagation. Start with prover.py."""

@@ -1,4 +1,14 @@
-"""CROWN (Zhang et al., arXiv 1811.00866): a line below and above each ReLU, followed backward."""
+"""Bounds on a network's tensors: intervals, CROWN and alpha-CROWN.
+
+Intervals (Gowal et al., arXiv 1810.12715) are the cheapest. CROWN (Zhang et al., arXiv 1811.00866)
+puts a line below and above each ReLU, and follows those lines backward. Alpha-CROWN (Xu et al.,
+arXiv 2011.13824) tunes the slopes of the lower lines for each form.
+
+All three allow for the served model's rounding. Between two ReLUs a value is a sum of products. In
+whatever order float32 works it out, and whatever constants it folds, it errs by at most `n u / (1 -
+n u)` times the sum of their absolute values, where n counts the roundings that one term meets and u
+is 2^-24 (Higham, Accuracy and Stability of Numerical Algorithms, section 3.1).
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,15 +17,51 @@ from typing import Self
 import numpy as np
 
 from guard.tensors import Array
-from guard.verification.networks.forms import Forms, total
-from guard.verification.networks.intervals import Interval
-from guard.verification.networks.layers import Affine, Relu, Shift
+from guard.verification.networks.layers import Affine, Forms, Relu, Shift, sum_forms
 from guard.verification.networks.network import Network
 from guard.verification.networks.region import Region
 from guard.verification.slices import Work, finish
 
+_UNIT_ROUNDOFF = 2.0**-24
+_SPARE_ROUNDINGS = 4  # For the decision rule, and for our own arithmetic, which is float64.
+_UNDERFLOW = 2.0**-100  # So large that its share of error covers a term flushed to zero.
+_OVERFLOW = 2.0**126
 _FORMS_A_PASS = 96
-_VALUES_A_PASS = 1 << 20  # In the weights on one tensor.
+_VALUES_A_PASS = 1 << 20  # The most weights that the forms of one tensor hold.
+ALPHA_STEPS = 12
+_FIRST_STEP = 0.4
+_DECAY = 0.8
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Bounds on one tensor, as exact arithmetic would compute it from the ReLUs before it."""
+
+    centre: Array
+    radius: Array
+    magnitude: Array  # The most that the absolute values of its terms add up to.
+
+    @classmethod
+    def between(cls, low: Array, high: Array) -> Self:
+        return cls((low + high) / 2, (high - low) / 2, np.maximum(-low, high) + _UNDERFLOW)
+
+    @classmethod
+    def after(cls, layer: Affine, sources: list["Interval"]) -> Self:
+        centre = layer.forward(*(each.centre[:, None] for each in sources))[:, 0]
+        sizes = [np.stack([each.radius, each.magnitude], axis=1) for each in sources]
+        radius, magnitude = layer.absolute(*sizes).T
+        if isinstance(layer, Shift):
+            magnitude = magnitude + np.abs(layer.offset)
+        return cls(centre, radius, magnitude + _UNDERFLOW)
+
+    @property
+    def overflows(self) -> bool:
+        return not self.magnitude.max() < _OVERFLOW
+
+    def error(self, roundings: int) -> Array:
+        """The most by which the served model's value differs from the exact one."""
+        share = (roundings + _SPARE_ROUNDINGS) * _UNIT_ROUNDOFF
+        return self.magnitude * (share / (1 - share) if share < 1 else np.inf)
 
 
 @dataclass(frozen=True)
@@ -25,7 +71,7 @@ class Relaxation:
     They are `below * (z - error)` and `above * z + intercept`.
     """
 
-    low: Array  # Of the served input.
+    low: Array  # The bounds on the ReLU's input as it is served.
     high: Array
     error: Array
     below: Array
@@ -45,9 +91,10 @@ class Relaxation:
         return unstable
 
     def backward(self, forms: Forms, below: Array | None = None) -> tuple[Forms, Array]:
-        """Forms of the input and constants, whose sums are at most these forms of the result.
+        """Carry `forms` of the ReLU's result back to its input, as a lower bound.
 
-        `below` is [size, forms], where each form has its own slopes in [0, 1].
+        Returns forms of the input and constants, whose sums are at most `forms`. `below` [size,
+        forms] gives each form its own lower slopes in [0, 1].
         """
         live = self.high[forms.places] > 0
         places, weights = forms.places[live], forms.weights[live]
@@ -62,7 +109,7 @@ class Relaxation:
 
 
 class Bounds:
-    """Of a network's tensors over one region."""
+    """Bounds on a network's tensors over one region of its input."""
 
     def __init__(self, network: Network, region: Region) -> None:
         self.network = network
@@ -74,14 +121,14 @@ class Bounds:
         self.forms_a_pass = max(2, min(_FORMS_A_PASS, _VALUES_A_PASS // widest))
 
     def propagate(self, budget: int = 0) -> None:
-        """By intervals, and by CROWN for each ReLU whose sign they leave open.
+        """Bound every layer by intervals, and then by CROWN where a ReLU's sign stays open.
 
         CROWN skips a layer that could take more multiplications than `budget` has left.
         """
         finish(self.propagating(budget))
 
     def propagating(self, budget: int = 0) -> Work[None]:
-        """The work of `propagate`."""
+        """`propagate` as pausable work."""
         self._budget = budget
         intervals = self._intervals
         del intervals[1:]
@@ -104,7 +151,7 @@ class Bounds:
         return exact - self._rounding(weights)
 
     def by_crown(self, weights: Array) -> Array:
-        """The same, by a backward pass."""
+        """Lower bounds by CROWN on forms of the served logits, for weights [classes, forms]."""
         return finish(self.backward_pass(weights))
 
     def backward_pass(
@@ -113,7 +160,7 @@ class Bounds:
         slopes: dict[int, Array] | None = None,
         trail: dict[int, Forms] | None = None,
     ) -> Work[Array]:
-        """The work of `by_crown`. `trail` gets its forms at each ReLU and at the input."""
+        """`by_crown` as pausable work. `trail` gets the forms at each ReLU and at the input."""
         forms = Forms(np.arange(len(weights)), weights)
         exact = yield from self._lowest(len(self.network.layers), forms, True, slopes, trail)
         return exact - self._rounding(weights)
@@ -159,7 +206,7 @@ class Bounds:
         while waiting:
             yield
             number = max(waiting)
-            forms = total(waiting.pop(number))
+            forms = sum_forms(waiting.pop(number))
             if trail is not None and (number == 0 or number in self.relaxations):
                 trail[number] = forms
             if number == 0:
@@ -177,3 +224,44 @@ class Bounds:
                 if len(part.places):
                     waiting[source].append(part)
         return constant
+
+
+def alpha_crown(bounds: Bounds, weights: Array, level: float) -> Work[bool]:
+    """Whether tuning the ReLUs' lower slopes lifts one form's bound above `level`.
+
+    The tuning is signed gradient ascent. Any slope in [0, 1] gives a valid bound, so it has no
+    bearing on soundness.
+    """
+    slopes = {number: each.below[:, None] for number, each in bounds.relaxations.items()}
+    for step in range(ALPHA_STEPS):
+        trail: dict[int, Forms] = {}
+        if (yield from bounds.backward_pass(weights[:, None], slopes, trail))[0] > level:
+            return True
+        if 0 not in trail or not slopes:
+            break
+        for number, rise in _gradients(bounds, slopes, trail).items():
+            moved = slopes[number] + _FIRST_STEP * _DECAY**step * np.sign(rise)
+            slopes[number] = moved.clip(0, 1)
+    return False
+
+
+def _gradients(
+    bounds: Bounds, slopes: dict[int, Array], trail: dict[int, Forms]
+) -> dict[int, Array]:
+    """The gradient of the bound by each ReLU's lower slopes, up to positive factors.
+
+    It is the ReLU's input at the point where the relaxed network's form is lowest.
+    """
+    tensors = [bounds.region.corner(trail[0])]
+    gradients = {}
+    for number, layer in enumerate(bounds.network.layers, start=1):
+        sources = [tensors[n] for n in layer.sources]
+        if isinstance(layer, Affine):
+            tensors.append(layer.forward(*sources))
+            continue
+        lines, (value,) = bounds.relaxations[number], sources
+        is_below = trail[number].spread(layer.size) > 0 if number in trail else value > np.inf
+        above = lines.above[:, None] * value + lines.intercept[:, None]
+        tensors.append(np.where(is_below, slopes[number] * value, above))
+        gradients[number] = value * (is_below & lines.unstable[:, None])
+    return gradients

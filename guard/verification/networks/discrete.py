@@ -1,4 +1,4 @@
-"""A table's changes that are not small moves: to another category, to a gap, and out of one."""
+"""A table's discrete perturbations: a change of category, or a value that vanishes or appears."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.networks.encoding import Encoding
+from guard.verification.networks.network import Encoding
 
 TERMS = 4  # A change within a one-hot group turns two levels off, and two on.
 _NO_LEVEL = -1
@@ -23,7 +23,7 @@ class DiscreteChanges:
     cost: Array
     places: Array  # [changes, TERMS]: the network's inputs that each alters.
     steps: Array  # [changes, TERMS]: by how much.
-    known: bool  # Whether the network is, after each.
+    known: bool  # Whether the `Network` still matches the model after every change.
 
     @classmethod
     def joined(cls, parts: Sequence["DiscreteChanges"]) -> "DiscreteChanges | None":
@@ -39,13 +39,14 @@ class DiscreteChanges:
         return gains
 
     def widen(self, centre: Array, low: Array, high: Array) -> None:
+        """Widen the box from `low` to `high` in place, to hold `centre` after each change."""
         after = centre[self.places] + self.steps
         np.minimum.at(low, self.places, after)
         np.maximum.at(high, self.places, after)
 
 
 class DiscreteTable:
-    """Every value that a column can change to."""
+    """Lists every value that a column of a table can take by a discrete change."""
 
     def __init__(self, encoding: Encoding, preprocessing: Preprocessing, dtype: np.dtype) -> None:
         table = preprocessing.table or ()
@@ -79,7 +80,11 @@ class DiscreteTable:
     def within(
         self, centre: Array, data: Array, error: Array, eps: float
     ) -> DiscreteChanges | None:
-        """For a row as the network takes it, and in data units with their rounding error."""
+        """The changes that one row can afford within `eps`, or None if there are none.
+
+        `centre` is the row as the network takes it. `data` is the row in data units, and `error`
+        bounds the rounding of that.
+        """
         if not len(self._column):
             return None
         now = data[self._column]
@@ -108,7 +113,7 @@ class DiscreteTable:
 
 
 def as_taken(preprocessing: Preprocessing, columns: Array, data: Array, dtype: np.dtype) -> Array:
-    """Values of these columns of a table, from data units to the model's."""
+    """Convert values of these columns of a table from data units to the model's."""
     count = preprocessing.row_shape[0]
     mean, std = (
         np.broadcast_to(values, count)[columns]
@@ -119,7 +124,10 @@ def as_taken(preprocessing: Preprocessing, columns: Array, data: Array, dtype: n
 
 
 def _destinations(column: Column, low: float, high: float) -> Iterator[float]:
-    """A linear form is lowest at an end of a span, so the ends stand for all of it."""
+    """The values that a column may change to.
+
+    A linear form is lowest at an end of a span, so the two ends stand for all of it.
+    """
     yield from (value for value in column.categories or () if low <= np.float32(value) <= high)
     if column.missing_cost is not None:
         yield math.nan

@@ -1,4 +1,9 @@
-"""A ReLU network as plain arrays, as a bundle stores it."""
+"""A ReLU network as plain arrays, as a bundle's proof.npz stores it.
+
+The file has `version`, which is 1, and `kinds`, which names the class of each layer. Each field of
+layer N is the array `N.FIELD`, and each field of the `Encoding` is `encoding.FIELD`. The weights
+are copies of the model's.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -10,10 +15,9 @@ import numpy as np
 
 from guard.errors import GuardError, one_line
 from guard.tensors import Array
-from guard.verification.networks.convolution import Convolution
-from guard.verification.networks.encoding import Encoding
 from guard.verification.networks.layers import (
     Affine,
+    Convolution,
     Dense,
     Layer,
     Relu,
@@ -22,6 +26,7 @@ from guard.verification.networks.layers import (
     Sum,
     Take,
 )
+from guard.verification.tolerances import same
 
 FORMAT_VERSION = 1
 _KINDS: dict[str, type[Layer]] = {
@@ -37,14 +42,47 @@ _NAMES = {kind: name for name, kind in _KINDS.items()}
 
 
 @dataclass(frozen=True, eq=False)
+class Encoding:
+    """Maps the model's input to the network's, in which imputers and encoders are linear.
+
+    The network takes each feature's number, and then 0 or 1 for each *level*. A level is a missing
+    value in one column, or one of its categories. Images have none.
+    """
+
+    listed: Array  # For each feature: whether the model is known only at its levels.
+    column: Array  # For each level: its column.
+    value: Array  # For each level: its value as the model takes it. NaN is a missing value.
+    answered: Array  # For each level: whether the model's arithmetic gets numbers there.
+
+    @property
+    def size(self) -> int:
+        return len(self.listed) + len(self.column)
+
+    def encode(self, row: Array) -> Array | None:
+        """The network's input [size] for a flat row, or None if it has a value with no encoding."""
+        held = same(row[self.column], self.value) & self.answered
+        is_number = np.isfinite(row) & ~self.listed
+        known = is_number.copy()
+        known[self.column[held]] = True
+        if not known.all():
+            return None
+        return np.concatenate([np.where(is_number, row, 0), held], dtype=np.float64)
+
+    def level(self, column: int, value: float) -> int | None:
+        """The index in the network's input of a column's level, or None if it has no such level."""
+        found = np.flatnonzero((self.column == column) & same(self.value, value) & self.answered)
+        return len(self.listed) + int(found[0]) if len(found) else None
+
+
+@dataclass(frozen=True, eq=False)
 class Network:
-    """Its last layer gives the logits, one for each class."""
+    """A graph of layers in topological order, whose last gives one logit for each class."""
 
     encoding: Encoding
     layers: tuple[Layer, ...]
 
     def evaluate(self, inputs: Array) -> Array:
-        """[classes, count] for encoded inputs [size, count], in float64."""
+        """The float64 logits [classes, count] of encoded inputs [size, count]."""
         tensors = [inputs]
         for layer in self.layers:
             sources = [tensors[number] for number in layer.sources]
@@ -53,7 +91,7 @@ class Network:
 
     @cached_property
     def roundings(self) -> list[int]:
-        """For each tensor, the most that any term of it has met since the input or a ReLU."""
+        """For each tensor, the most roundings that a term has met since the input or a ReLU."""
         counts = [1]
         for layer in self.layers:
             earlier = [counts[number] for number in layer.sources]

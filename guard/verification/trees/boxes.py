@@ -1,4 +1,7 @@
-"""Sets of rows that trees can tell apart: for each feature, a set of its cells."""
+"""Boxes: the sets of rows that branch and bound works on.
+
+A box has a set of cells for each feature. `Forest` says what a cell is.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,16 +10,18 @@ import numpy as np
 
 from guard.tensors import Array
 
-NO_CELL = np.iinfo(np.int32).max  # As `low`, with -1 as `high`, it is an empty range.
-GAP_BIT = np.uint64(1)  # In a feature's first word. Its cell k is bit k + 1.
+NO_CELL = np.iinfo(np.int32).max  # An empty range has this as `low`, and -1 as `high`.
+MISSING_BIT = np.uint64(1)  # In a feature's first word. Its cell k is bit k + 1.
 WORD_BITS = 64
 
 
 @dataclass
 class Boxes:
-    """A set is a range of cells, where the trees only compare a feature with thresholds.
+    """A batch of boxes.
 
-    It is bits where they also test it for equality or look it up. A missing value is always a bit.
+    A feature's set is a range of cells if the trees only compare that feature with thresholds. It
+    is a bit set if they also test the feature for equality or look it up. A missing value is always
+    a bit.
     """
 
     low: Array  # [features, boxes]. Cells are numbered through all features.
@@ -32,7 +37,7 @@ class Boxes:
         )
 
     def with_some(self, index: Array, others: Self) -> Self:
-        """A copy with the `others` at `index`, which rises."""
+        """A copy in which `others` replace the boxes at `index`, which is ascending."""
         if len(index) == len(self):
             return others
         low, high, bits = self.low.copy(), self.high.copy(), self.bits.copy()
@@ -51,24 +56,25 @@ class Boxes:
         return type(self)(low, high, np.where(mask[..., None], self.bits, other.bits))
 
     def nonempty(self) -> Array:
-        """[features, boxes]."""
+        """Bool [features, boxes]: whether each feature's set holds a cell or a missing value."""
         return with_bits(self.low <= self.high, self.bits)
 
 
 def with_bits(mask: Array, bits: Array) -> Array:
-    """`mask`, also set where any bit of `bits` [..., words] is. It is changed in place."""
+    """Set `mask` in place wherever `bits` [..., words] has a bit set, and return it."""
     for word in range(bits.shape[-1]):
         mask |= bits[..., word] != 0
     return mask
 
 
 def pack(members: Array, words: int) -> Array:
-    """Uint64 [..., words] from booleans [..., at most 64 a word]."""
+    """Pack the last axis of the booleans `members` into uint64 [..., words]."""
     padded = np.zeros((*members.shape[:-1], words * WORD_BITS), bool)
     padded[..., : members.shape[-1]] = members
     return np.packbits(padded, axis=-1, bitorder="little").view("<u8")
 
 
 def unpack(bits: Array) -> Array:
+    """The inverse of `pack`: bool [..., 64 * words]."""
     as_bytes = np.ascontiguousarray(bits, "<u8").view(np.uint8)
     return np.unpackbits(as_bytes, axis=-1, bitorder="little").view(bool)

@@ -1,4 +1,4 @@
-"""The threat model on a forest's cells: which a row can reach, and at what cost."""
+"""The threat model on a forest's cells: which cells a row can reach, and at what cost."""
 
 import math
 
@@ -8,18 +8,76 @@ from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.reach import CONVERSION_ERROR, as_typed
-from guard.verification.trees.boxes import GAP_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
-from guard.verification.trees.edges import Edges
+from guard.verification.trees.boxes import MISSING_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
 from guard.verification.trees.forest import Forest
 
+_MANY_VALUES = 2048
 _TINY = 1e-30  # The least size of a change.
-_WAYS = np.array([-1.0, 1.0]).reshape(2, 1, 1)
+_DIRECTIONS = np.array([-1.0, 1.0]).reshape(2, 1, 1)
+
+
+class Edges:
+    """An index of the cells' edges, which finds the cells that a range of values meets.
+
+    Ranges are given *mirrored*, as [2, features, rows]: the negative of each least value, and then
+    each greatest value. Both ends then grow outward, so one search serves both.
+    """
+
+    def __init__(self, forest: Forest) -> None:
+        features, cells = len(forest.columns), len(forest.start)
+        first, past = forest.first_cell[:-1, None], forest.first_cell[1:, None]
+        # A run of rising edges for each side of each feature, from the last one's left side on.
+        self._edges = np.concatenate([-forest.end[::-1], forest.start])
+        self._firsts = np.array([cells - past, cells + first])
+        self._run = features + np.array([-1 - np.arange(features), np.arange(features)])[..., None]
+        sizes = np.diff(forest.first_cell)
+        self._keys = _keys(np.arange(2 * features).repeat([*sizes[::-1], *sizes]), self._edges)
+        # By rank: the next edge outward, or NaN past a feature's last.
+        self.following = np.append(self._edges, math.nan)
+        self.following[self._firsts] = math.nan
+        self._cells, self._halves = cells, []
+        while sizes.max() > 1:
+            self._halves.append(sizes[:, None] // 2)
+            sizes = sizes - sizes // 2
+
+    def cells(self, mirrored: Array, features: Array | slice = slice(None)) -> tuple[Array, Array]:
+        """The first and the last cell that each range meets.
+
+        The first is past the last where no cell meets the range, as where it is NaN.
+        """
+        return self.as_cells(self.ranks(mirrored, features))
+
+    def ranks(self, mirrored: Array, features: Array | slice = slice(None)) -> Array:
+        """For each end of the mirrored ranges, the index of the first edge beyond it."""
+        values = np.fmax(mirrored, -math.inf)  # NaN would sort past every run.
+        if values.size < _MANY_VALUES:
+            return self._keys.searchsorted(_keys(self._run[:, features], values), "right")
+        # Bisecting all at once has no branch to mispredict, which makes it three times as quick.
+        place = self._firsts[:, features].repeat(values.shape[2], 2)
+        for half in (each[features] for each in self._halves):
+            place += half * (values >= self._edges.take(place + half))
+        return np.asarray(place + (values >= self._edges.take(place)))
+
+    def as_cells(self, ranks: Array) -> tuple[Array, Array]:
+        """Convert `ranks` to the first and the last cell of each range."""
+        return self._cells - ranks[0], ranks[1] - (self._cells + 1)
+
+
+def _keys(run: Array, values: Array) -> Array:
+    """Keys that sort by `run` and then by value, as complex numbers do."""
+    keys = np.empty(values.shape, np.complex128)
+    keys.real, keys.imag = run, values
+    return keys
 
 
 class Cells:
-    """Rows `x` and `y` are float64 [features, rows], as the model takes them. NaN is a gap.
+    """Converts between rows, radii and boxes for one forest and threat model.
 
-    A change of exactly the radius, in the decimals that the user typed, is within it.
+    Rows `x` and their changed copies `y` are float64 [features, rows] in the model's units, with
+    NaN for a missing value.
+
+    A change of exactly the radius is within it, in the decimals that the user typed. At a radius of
+    0.1, the value 0.3 reaches a split at 0.4, however the three numbers round.
     """
 
     def __init__(
@@ -66,11 +124,11 @@ class Cells:
         is_hole = np.nextafter(ends.astype(dtype), dtype.type(math.inf)) < starts
         self._with_holes = np.unique(self._feature[1:][is_inner][is_hole])
         coarsest = np.finfo(np.float16 if dtype == np.float16 else np.float32)
-        self._hair = 8 * float(coarsest.eps) * (~self._is_whole | preprocessing.normalises)
-        self._hair *= self._unit > 0
+        self._rounding = 8 * float(coarsest.eps) * (~self._is_whole | preprocessing.normalises)
+        self._rounding *= self._unit > 0
         self._centre = float(coarsest.tiny) + (0 if self._mean is None else self._mean)
         self.changes_categories = bool(np.isfinite(self._category_cost).any())
-        bounds = _WAYS * [self._low, self._high]
+        bounds = _DIRECTIONS * [self._low, self._high]
         self._bounds = bounds if np.isfinite(bounds).any() else None
         bit = np.arange(forest.words * WORD_BITS)
         self._before = pack((bit > 0) & (bit <= bit[:, None]), forest.words)  # By cell.
@@ -83,68 +141,75 @@ class Cells:
         return len(self._limited) > 0
 
     def of(self, batch: Array) -> Array:
-        """From the model's tensor."""
+        """The rows `x` in the model's tensor."""
         return batch.reshape(len(batch), -1).T.take(self.forest.columns, 0).astype(np.float64)
 
     def into(self, batch: Array, y: Array) -> Array:
-        """A copy of the model's tensor, with these values."""
+        """A copy of the model's tensor `batch`, with its features set to `y`."""
         changed = batch.reshape(len(batch), -1).copy()
         changed.T[self.forest.columns] = y
         return changed.reshape(batch.shape)
 
     def known(self, x: Array) -> Array:
-        """The rows whose every value lies in a cell, or is a gap that the forest has a bit for."""
+        """Bool [rows]: every value lies in a cell, or is missing where the forest allows that."""
         is_known = (self._least <= x) & (x <= self._most)
         if len(some := self._with_holes):
-            low, high = self._edges.cells(_WAYS * x[some], some)
+            low, high = self._edges.cells(_DIRECTIONS * x[some], some)
             is_known[some] = low == high
         if self.forest.words:
             is_known |= np.isnan(x)
         return np.asarray(np.logical_and.reduce(is_known))
 
     def stays_known(self, x: Array, radius: Array) -> Array:
-        """The rows that cannot move past the last cell, as where a cast to an integer overflows."""
+        """Bool [rows]: no change within `radius` takes a value past its last cell.
+
+        A feature's cells end early where, for example, a cast to an integer would overflow.
+        """
         forest, some = self.forest, self._limited
         least, most = (side[some] for side in self._ends(x, radius))
         first, last = forest.first_cell[some, None], forest.first_cell[some + 1, None] - 1
         return np.asarray(~((least < forest.start[first]) | (most > forest.end[last])).any(axis=0))
 
     def reach(self, x: Array, radius: Array, rounded: bool = False) -> Boxes:
-        """The cells within each row's finite `radius` in Linf.
+        """The box of the cells within each row's finite `radius` in Linf.
 
-        If `rounded`, also those that a value just within it is rounded into.
+        If `rounded`, the box also has the cells into which the model's type would round a value
+        just within the radius.
         """
         each = radius
         if self.changes_categories:
             each = np.where(self._category_cost <= radius, math.inf, radius)
-        # Decimals and rounding move an end by a hair, which seldom takes it into another cell.
-        step, outward = self._steps(each), _WAYS * x
-        hair = (np.abs(x) + step + self._centre) * self._hair
+        # Decimals and rounding move an end a little, which seldom takes it into another cell.
+        step, outward = self._steps(each), _DIRECTIONS * x
+        rounding = (np.abs(x) + step + self._centre) * self._rounding
         ends = self._bounded(outward, outward + step)
         ranks = self._edges.ranks(ends)
-        is_unsure = self._bounded(outward, ends + hair) >= self._edges.following[ranks]
+        is_unsure = self._bounded(outward, ends + rounding) >= self._edges.following[ranks]
         if np.count_nonzero(is_unsure):
             some = np.flatnonzero(is_unsure.any(axis=(0, 1)))
-            ends[..., some] = _WAYS * self._ends(x[:, some], each[..., some], rounded)
+            ends[..., some] = _DIRECTIONS * self._ends(x[:, some], each[..., some], rounded)
             ranks[..., some] = self._edges.ranks(ends[..., some])
         low, high = self._edges.as_cells(ranks)
         if not self.forest.words:
             return Boxes(low, high, np.zeros((*x.shape, 0), np.uint64))
         swaps, has_range = self._missing_cost <= radius, -ends[0] <= ends[1]
-        if np.count_nonzero(is_filled := (is_gap := np.isnan(x)) & swaps):
+        if np.count_nonzero(is_filled := (is_missing := np.isnan(x)) & swaps):
             span = self._range(self._span_low, self._span_high)
             low, high = np.where(is_filled, span[0], low), np.where(is_filled, span[1], high)
             has_range |= is_filled & (self._span_low <= self._span_high)
-        return self._with_bits(low, high, has_range, is_gap | swaps)
+        return self._with_bits(low, high, has_range, is_missing | swaps)
 
-    def boxes(self, least: Array, most: Array, gaps: Array) -> Boxes:
-        """The cells between these values, and a missing value where `gaps` is set."""
+    def boxes(self, least: Array, most: Array, missing: Array) -> Boxes:
+        """The boxes from `least` to `most`, with a missing value where `missing` is set."""
         if not self.forest.words:
             return Boxes(*self._range(least, most), np.zeros((*least.shape, 0), np.uint64))
-        return self._with_bits(*self._range(least, most), least <= most, gaps)
+        return self._with_bits(*self._range(least, most), least <= most, missing)
 
     def nearest(self, x: Array, boxes: Boxes) -> Array:
-        """The cheapest row in each box, which lies within a `reach` of its row and is not empty."""
+        """The point of each box that is cheapest for its row of `x` to change to.
+
+        No box may be empty, and each must lie within some radius of its row.
+        """
         forest = self.forest
         origin = np.where(np.isnan(x), self._span_low, x) if forest.words else x
         start = forest.start.take(boxes.low, mode="clip")
@@ -162,21 +227,27 @@ class Cells:
             best = np.where(allowed, np.abs(values - own), math.inf).argmin(axis=2, keepdims=True)
             y[some] = np.take_along_axis(values, best, axis=2)[..., 0]
             has_value[some] = allowed.any(axis=2)
-        has_gap = boxes.bits[..., 0] & GAP_BIT != 0
-        return np.where(self._prefers_gap(x, y, has_gap) | ~has_value, math.nan, y)
+        has_missing = boxes.bits[..., 0] & MISSING_BIT != 0
+        return np.where(self._prefers_missing(x, y, has_missing) | ~has_value, math.nan, y)
 
     def costs(self, x: Array, y: Array, features: Array | slice = slice(None)) -> Array:
-        """Of each feature's change, in the norm's units. `features` says which each line is."""
+        """The size of each feature's change from `x` to `y`, in the norm's units.
+
+        `features` says which features the first axis holds.
+        """
         with np.errstate(divide="ignore", invalid="ignore"):
             moved = self._moves(x, y, features) / self._unit[features]
         category_cost = self._category_cost[features]
         costs = np.where(np.isfinite(category_cost), category_cost, moved)
-        is_gap, becomes_gap = np.isnan(x), np.isnan(y)
-        costs = np.where(is_gap | becomes_gap, self._missing_cost[features], costs)
-        return np.where((x == y) | (is_gap & becomes_gap), 0, costs)
+        is_missing, goes_missing = np.isnan(x), np.isnan(y)
+        costs = np.where(is_missing | goes_missing, self._missing_cost[features], costs)
+        return np.where((x == y) | (is_missing & goes_missing), 0, costs)
 
     def distances(self, row: Array) -> Array:
-        """For one row [features]: 0, and each radius at which it may reach another cell, rising."""
+        """The candidates for the Linf margin of one row [features], ascending.
+
+        They are 0, and each radius at which the row may reach another cell.
+        """
         x = row[self._feature, None]
         y = np.nan_to_num(x).clip(self.forest.start[:, None], self.forest.end[:, None])
         costs = np.concatenate([[[0]], self.costs(x, y, self._feature), self._missing_cost])
@@ -187,13 +258,15 @@ class Cells:
         return y
 
     def _listed_on_steps(self, x: Array, values: Array, allowed: Array) -> tuple[Array, Array]:
-        """The same for the unordered features' cells, and the allowed cells that hold one."""
+        """`_on_steps` for the unordered features' cells, and the cells that stay allowed."""
         return values, allowed
 
-    def _prefers_gap(self, x: Array, y: Array, has_gap: Array) -> Array:
-        return np.asarray(has_gap & (self.costs(x, np.full_like(x, math.nan)) < self.costs(x, y)))
+    def _prefers_missing(self, x: Array, y: Array, has_missing: Array) -> Array:
+        return np.asarray(
+            has_missing & (self.costs(x, np.full_like(x, math.nan)) < self.costs(x, y))
+        )
 
-    def _with_bits(self, low: Array, high: Array, has_range: Array, gaps: Array) -> Boxes:
+    def _with_bits(self, low: Array, high: Array, has_range: Array, missing: Array) -> Boxes:
         bits = np.zeros((*low.shape, self.forest.words), np.uint64)
         has_range = has_range & (low <= high)
         if len(some := self._unordered):
@@ -201,7 +274,7 @@ class Cells:
             inside = self._before[high[some] + 1 - first] & ~self._before[low[some] - first]
             bits[some] = inside * has_range[some, :, None]
             has_range[some] = False
-        bits[..., 0] |= gaps * GAP_BIT
+        bits[..., 0] |= missing * MISSING_BIT
         return Boxes(np.where(has_range, low, NO_CELL), np.where(has_range, high, -1), bits)
 
     def _steps(self, radius: Array) -> Array:
@@ -211,7 +284,7 @@ class Cells:
             return np.where(np.isinf(radius), math.inf, self._unit * radius)
 
     def _bounded(self, outward: Array, ends: Array) -> Array:
-        """Mirrored `ends`, within the bounds or else no further than the mirrored rows."""
+        """Clip mirrored `ends` to the bounds, or to the mirrored row where it is outside them."""
         if self._bounds is None:
             return ends
         return np.asarray(np.minimum(ends, np.maximum(self._bounds, outward)))
@@ -219,18 +292,18 @@ class Cells:
     def _ends(self, x: Array, radius: Array, rounded: bool = False) -> Array:
         """The least and the greatest value within `radius` of each, and within the bounds."""
         with np.errstate(invalid="ignore", over="ignore"):
-            step, way = self._steps(radius), _WAYS
+            step, sign = self._steps(radius), _DIRECTIONS
             if self._mean is not None:
-                ends = x + way * (step + CONVERSION_ERROR * (np.abs(x) + self._mean) * (step > 0))
+                ends = x + sign * (step + CONVERSION_ERROR * (np.abs(x) + self._mean) * (step > 0))
             else:
                 typed = np.where(self._is_whole | (step == 0), math.nan, as_typed(x))
                 if rounded:  # Of a value with more digits, we know only where it was rounded to.
-                    typed = np.where(np.isnan(typed), x + way * self._half_step(x, step), typed)
-                moved = (typed + way * step).astype(self._dtype).astype(np.float64)
+                    typed = np.where(np.isnan(typed), x + sign * self._half_step(x, step), typed)
+                moved = (typed + sign * step).astype(self._dtype).astype(np.float64)
                 if not rounded:
                     moved[~(np.abs(as_typed(moved) - typed) <= step)] = math.nan
-                ends = way * np.fmax(way * x + step, way * moved)
-        return np.asarray(way * self._bounded(way * x, way * ends))
+                ends = sign * np.fmax(sign * x + step, sign * moved)
+        return np.asarray(sign * self._bounded(sign * x, sign * ends))
 
     def _half_step(self, x: Array, step: Array) -> Array:
         moves = ~self._is_whole & (step > 0)

@@ -1,6 +1,19 @@
-"""All that some rows may become, as branch and bound asks it: in boxes, and at points of them."""
+"""The set of rows that each row may be changed to, as branch and bound queries it.
+
+A box can only approximate that set under L1, L2 or a table's tolerances. These classes narrow a box
+toward it, and find allowed points in a box. Tolerances are kept as follows:
+
+- Values that no step or allowed move reaches are left out of the bound.
+- A one-hot group becomes one categorical feature.
+- Under `max_changed`, a leaf that needs more changes is dropped, and the columns share a budget.
+- A derived column's range in each box comes from interval arithmetic.
+- A box in which the constraints cannot hold is dropped.
+
+The last two keep more than the tolerances allow, so with formulas a row may stay undecided.
+"""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,16 +22,18 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.repair import repaired
 from guard.verification.tolerances import Tolerances
-from guard.verification.trees.boxes import GAP_BIT, Boxes, pack
+from guard.verification.trees.boxes import MISSING_BIT, WORD_BITS, Boxes, pack, unpack
 from guard.verification.trees.cells import Cells
-from guard.verification.trees.choices import Budget
 from guard.verification.trees.forest import Forest
-from guard.verification.trees.regrouping import regrouped
+from guard.verification.trees.relaxation import Budget
 from guard.verification.trees.walk import ChangeLimit
 
 
 class Ball:
-    """A norm's ball around each row of `x` [features, rows]. A `row` says whose each box is."""
+    """A norm's ball around each row of `x` [features, rows].
+
+    The methods take `row` [boxes], the number of the row that each box belongs to.
+    """
 
     tied: Array | None = None  # The features that formulas tie together.
 
@@ -27,21 +42,21 @@ class Ball:
         self._rounded, self._order = rounded, order
 
     def boxes(self, row: Array) -> Boxes:
-        """The least boxes that hold these rows' balls."""
+        """The smallest boxes that hold these rows' balls."""
         return self._cells.reach(self._x.take(row, 1), self._radius[row], self._rounded)
 
     def narrowed(self, row: Array, boxes: Boxes) -> tuple[Boxes, Array | bool]:
-        """These boxes without some points that are not allowed, and False for any that has none."""
+        """The boxes cut down toward their allowed points, and whether each may still have one."""
         if self._order == math.inf:
             return boxes, True
         return boxes, self.points(row, boxes)[1]
 
     def limit(self, row: Array, boxes: Boxes) -> ChangeLimit | None:
-        """How many features may change, if not all."""
+        """The limit on how many features may change, or None if all may."""
         return None
 
     def budget(self, row: Array, boxes: Boxes) -> Budget | None:
-        """What ties the features of these boxes together, if anything does."""
+        """The budget that the features of these boxes share, or None if they are independent."""
         if self._order == math.inf:
             return None
         x = self._x[:, row]
@@ -67,8 +82,11 @@ class Ball:
         return np.where(costs > 0, (costs / self._radius[row]) ** self._order, 0)
 
 
-class RuledCells(Cells):
-    """`Cells` for a table that `has_rules`, in Linf. Its features are all the columns."""
+class ToleranceCells(Cells):
+    """`Cells` for a table whose tolerances go beyond plain amounts, in Linf.
+
+    Its features are all of the table's columns, and its rows are as `Tolerances` has them.
+    """
 
     def __init__(
         self, forest: Forest, preprocessing: Preprocessing, dtype: np.dtype[np.floating]
@@ -76,7 +94,7 @@ class RuledCells(Cells):
         self.tolerances = tolerances = Tolerances(preprocessing, dtype)
         largest = float(np.finfo(dtype).max)
         super().__init__(regrouped(forest, tolerances, largest), preprocessing, dtype)
-        self._has_gaps = forest.words > 0
+        self._takes_missing = forest.words > 0
         self.changes_categories = bool(np.isfinite(tolerances.category_cost).any())
         self._span_low = np.where(tolerances.is_listed, -math.inf, tolerances.span[0])[:, None]
         self._missing_cost = tolerances.missing_cost[:, None]
@@ -98,11 +116,11 @@ class RuledCells(Cells):
 
     def known(self, x: Array) -> Array:
         known = super().known(x) & self.tolerances.covers(x.T)
-        return np.asarray(known & (self._has_gaps | ~np.isnan(x).any(axis=0)))
+        return np.asarray(known & (self._takes_missing | ~np.isnan(x).any(axis=0)))
 
-    def within(self, x: Array, least: Array, most: Array, gaps: Array) -> Boxes:
-        """The cells of `Tolerances.reach`, as far as the allowed moves lead from `x`."""
-        boxes = self.boxes(least, most, gaps)
+    def within(self, x: Array, least: Array, most: Array, missing: Array) -> Boxes:
+        """The cells of `Tolerances.bounding_box`, less the categories that `x` cannot move to."""
+        boxes = self.boxes(least, most, missing)
         for place, destinations in self._destinations.items():
             first, past = self.forest.first_cell[place : place + 2]
             cell = self.forest.end[first:past].searchsorted(x[place])
@@ -125,28 +143,30 @@ class RuledCells(Cells):
             allowed = allowed & (self._listed[0] <= values) & (values <= self._listed[1])
         return values, allowed
 
-    def _prefers_gap(self, x: Array, y: Array, has_gap: Array) -> Array:
-        """Any change is as good as another, if it is allowed. A step may overshoot its box."""
+    def _prefers_missing(self, x: Array, y: Array, has_missing: Array) -> Array:
+        """Where to choose a missing value: to keep one, or since a step may overshoot its box."""
         if not self.tolerances.has_long_steps:
-            return np.asarray(has_gap & np.isnan(x))
-        return np.asarray(has_gap & (y != x))
+            return np.asarray(has_missing & np.isnan(x))
+        return np.asarray(has_missing & (y != x))
 
     def _ends(self, x: Array, radius: Array, rounded: bool = False) -> Array:
-        least, most, _ = self.tolerances.reach(x.T, radius[:, None], rounded)
+        least, most, _ = self.tolerances.bounding_box(x.T, radius[:, None], rounded)
         return np.array([least.T, most.T])
 
 
-class RuledBox(Ball):
-    """What a table's tolerances allow around each row."""
+class ToleranceBox(Ball):
+    """The neighbourhood that a table's tolerances allow around each row."""
 
-    _cells: RuledCells
+    _cells: ToleranceCells
 
-    def __init__(self, cells: RuledCells, x: Array, radius: Array, rounded: bool) -> None:
+    def __init__(self, cells: ToleranceCells, x: Array, radius: Array, rounded: bool) -> None:
         super().__init__(cells, x, radius, rounded, math.inf)
         self._tolerances = cells.tolerances
         self._has_formulas = cells.tolerances.relations.has_formulas
         self.tied = cells.tolerances.in_formulas if self._has_formulas else None
-        self._reach = [side.T for side in cells.tolerances.reach(x.T, radius[:, None], rounded)]
+        self._box = [
+            side.T for side in cells.tolerances.bounding_box(x.T, radius[:, None], rounded)
+        ]
 
     @cached_property
     def own(self) -> Boxes:
@@ -154,7 +174,7 @@ class RuledBox(Ball):
         return self._cells_of(self._x)
 
     def boxes(self, row: Array) -> Boxes:
-        return self._cells.within(self._x[:, row], *(side[:, row] for side in self._reach))
+        return self._cells.within(self._x[:, row], *(side[:, row] for side in self._box))
 
     def narrowed(self, row: Array, boxes: Boxes) -> tuple[Boxes, Array | bool]:
         meets: Array | bool = True
@@ -167,22 +187,22 @@ class RuledBox(Ball):
             return boxes, meets
         tolerances = self._tolerances
         low, high = self._numbers(row, boxes)
-        gaps = (boxes.bits[..., :1] & GAP_BIT != 0).any(axis=2).T
+        missing = (boxes.bits[..., :1] & MISSING_BIT != 0).any(axis=2).T
         x, stays = self._x[:, row].T, self._staying(row, boxes)
-        parts = (np.where(stays, *pair) for pair in ((x, low), (x, high), (np.isnan(x), gaps)))
-        least, most, may_be_gap = tolerances.ranges(np.broadcast_to(x, stays.shape), *parts)
+        parts = (np.where(stays, *pair) for pair in ((x, low), (x, high), (np.isnan(x), missing)))
+        least, most, may_be_missing = tolerances.ranges(np.broadcast_to(x, stays.shape), *parts)
         least, most = np.maximum(least, low), np.minimum(most, high)
-        has_value = (least <= most) | (gaps & may_be_gap)
+        has_value = (least <= most) | (missing & may_be_missing)
         is_possible = has_value[..., tolerances.is_derived].all(axis=2)
-        is_possible &= tolerances.may_keep(least, most, may_be_gap)
+        is_possible &= tolerances.may_keep(least, most, may_be_missing)
         meets &= is_possible.any(axis=0)
         counts = is_possible[..., None] & (least <= most)
         least = least.min(axis=0, where=counts, initial=math.inf)
         most = most.max(axis=0, where=counts, initial=-math.inf)
-        may_be_gap = np.asarray(may_be_gap.any(axis=0))
+        may_be_missing = np.asarray(may_be_missing.any(axis=0))
         is_cut = tolerances.is_derived & self._cells.forest.ordered
         if is_cut.any():
-            cells = self._cells.boxes(least.T, most.T, may_be_gap.T) & boxes
+            cells = self._cells.boxes(least.T, most.T, may_be_missing.T) & boxes
             boxes = cells.where(is_cut[:, None], boxes)
         return boxes, meets & boxes.nonempty().all(axis=0)
 
@@ -193,7 +213,10 @@ class RuledBox(Ball):
         return ChangeLimit(most, self.own.take(row), self._forced(row, boxes), is_counted)
 
     def budget(self, row: Array, boxes: Boxes) -> Budget | None:
-        """Each change is a share of `max_changed`, and a range between two steps is barred."""
+        """A budget in which each change takes a share of `max_changed`.
+
+        It also bars any range of values that lies between two steps.
+        """
         tolerances = self._tolerances
         if tolerances.relations.max_changed is None and not tolerances.has_long_steps:
             return None
@@ -240,8 +263,8 @@ class RuledBox(Ball):
         return np.asarray(~is_forced & ((left < 1) | ((left == 1) & ~is_chosen)))
 
     def _is_reached(self, row: Array, y: Array) -> Array:
-        least, most, gaps = (side[:, row] for side in self._reach)
-        is_reached = np.where(np.isnan(y), gaps, (least <= y) & (y <= most))
+        least, most, missing = (side[:, row] for side in self._box)
+        is_reached = np.where(np.isnan(y), missing, (least <= y) & (y <= most))
         return np.asarray(is_reached[~self._tolerances.is_derived].all(axis=0))
 
     def _is_inside(self, y: Array, boxes: Boxes, features: Array | slice = slice(None)) -> Array:
@@ -252,9 +275,65 @@ class RuledBox(Ball):
 
     def _numbers(self, row: Array, boxes: Boxes) -> tuple[Array, Array]:
         """[boxes, columns]: the least and the greatest number that a row can have in each box."""
-        forest, (least, most) = self._cells.forest, (side[:, row] for side in self._reach[:2])
+        forest, (least, most) = self._cells.forest, (side[:, row] for side in self._box[:2])
         is_range, is_ordered = boxes.low <= boxes.high, forest.ordered[:, None]
         start = np.where(is_range, forest.start.take(boxes.low, mode="clip"), math.inf)
         end = np.where(is_range, forest.end.take(boxes.high, mode="clip"), -math.inf)
         low = np.where(is_ordered, np.maximum(least, start), least)
         return low.T, np.where(is_ordered, np.minimum(most, end), most).T
+
+
+def regrouped(forest: Forest, tolerances: Tolerances, largest: float) -> Forest:
+    """The same trees over all columns of `tolerances`, with each one-hot group as one category.
+
+    A column that the trees do not read gets one cell, from `-largest` to `largest`.
+    """
+    everything = np.array([-largest]), np.array([largest])
+    cells = dict.fromkeys(range(len(tolerances.names)), everything)
+    ordered = np.ones(len(cells), bool)
+    ordered[forest.columns] = forest.ordered
+    for feature, place in enumerate(forest.columns.tolist()):
+        own = slice(*forest.first_cell[feature : feature + 2])
+        cells[place] = forest.start[own], forest.end[own]
+
+    widths = (1 + len(group.labels) for group, _ in tolerances.groups)
+    words = max(forest.words, math.ceil(max(widths, default=0) / WORD_BITS))
+    left_bits = np.pad(forest.left_bits, ((0, 0), (0, words - forest.words)))
+    place = forest.columns[forest.feature]
+    is_split = forest.left != np.arange(len(forest.left))
+    for group, members in tolerances.groups:
+        numbers = np.arange(len(group.labels))
+        for number, member in enumerate(members):
+            nodes = np.flatnonzero(is_split & (forest.columns[forest.feature] == member))
+            if len(nodes):
+                off, on = (_goes_left(forest, nodes, value)[:, None] for value in (0, 1))
+                is_left = np.where(numbers == number, on, off)
+                left_bits[nodes] = pack(np.pad(is_left, ((0, 0), (1, 0))), words)
+                place[nodes] = members[0]
+            cells[member], ordered[member] = everything, True
+        cells[members[0]], ordered[members[0]] = (numbers, numbers), False
+
+    starts, ends = zip(*cells.values(), strict=True)
+    first_cell = np.cumsum([0, *map(len, starts)])
+    cut = forest.cut - forest.first_cell[forest.feature] + first_cell[place]
+    return replace(
+        forest,
+        columns=np.arange(len(cells)),
+        ordered=ordered,
+        first_cell=first_cell,
+        start=np.concatenate(starts, dtype=np.float64),
+        end=np.concatenate(ends, dtype=np.float64),
+        feature=place.astype(np.int32),
+        cut=np.where(ordered[place], cut, 0).astype(np.int32),
+        left_bits=left_bits,
+    )
+
+
+def _goes_left(forest: Forest, nodes: Array, value: float) -> Array:
+    """Whether `value` goes left at each of `nodes`, which all split on one feature."""
+    feature = forest.feature[nodes[0]]
+    first, past = forest.first_cell[feature : feature + 2]
+    cell = min(int(forest.end[first:past].searchsorted(value)), past - first - 1)
+    if forest.ordered[feature]:
+        return np.asarray(first + cell <= forest.cut[nodes])
+    return unpack(forest.left_bits[nodes])[:, 1 + cell]

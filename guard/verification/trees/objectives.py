@@ -1,8 +1,12 @@
-"""From a decision rule to sums of trees, whose upper bounds can rule a change of decision out.
+"""From a decision rule to sums of trees, whose upper bounds can rule out a change of decision.
 
-An *objective* is one such sum: by how much a score that the change needs leads one that it must
-pass, or for a forest with a tail, one of its sums or the negative. Leaves are rounded to integers,
-and the allowance for rounding covers that too.
+An *objective* is one such sum. Usually it is a rival's score minus the score that the rival must
+pass, so a negative upper bound rules that rival out. A forest with a `Tail` also has each of the
+tail's sums, and its negative.
+
+A node of the search may have several objectives. The first is its *guide*, which chooses the points
+to try and the splits. Leaves are rounded to integers, and the allowance for the model's own
+rounding covers that too.
 """
 
 from dataclasses import dataclass, replace
@@ -14,36 +18,39 @@ import numpy as np
 from guard.bundle.decision_kinds import Specification
 from guard.bundle.manifest import ModelSpec
 from guard.tensors import Array
-from guard.verification.trees.forest import rounding_of_sums
-from guard.verification.trees.layout import Layout
-from guard.verification.trees.runs import runs
+from guard.verification.trees.forest import Layout, rounding_of_sums
+from guard.verification.trees.ragged import flat_ranges
 from guard.verification.trees.walk import Walk
 
 LARGEST_SUM = 1 << 34  # Of one leaf from each tree.
 _FEW_SCORES = 32
-_ZERO = np.array(0)  # Numpy takes it up more quickly than a plain one.
+_ZERO = np.array(0)  # Numpy compares with this more quickly than with a plain 0.
 
 
 @dataclass
 class Problems:
-    """Objectives to maximise over some boxes. Open splits go by tree, from left to right."""
+    """Maximisation problems: some objectives over one box each.
+
+    Each tree is reduced to the leaves that the box reaches, with an open split between each two.
+    Open splits are listed by tree, from left to right.
+    """
 
     box: Array  # [problems]
     constant: Array  # [objectives, problems]: the sum of the first leaf that each tree reaches.
     owner: Array  # [open splits], sorted: its problem.
-    is_first: Array  # In its tree.
-    left: Array  # The leaf before it, of those that are reached.
-    right: Array  # The leaf after it.
-    value: Array  # [objectives, open splits]: of the leaf after it, less its tree's first.
+    is_first: Array  # [open splits]: whether it is the first in its tree.
+    left: Array  # [open splits]: the last reached leaf before it.
+    right: Array  # [open splits]: the first reached leaf after it.
+    value: Array  # [objectives, open splits]: the value of `right`, minus its tree's first leaf's.
 
     @cached_property
     def sizes(self) -> Array:
-        """[problems]: how many open splits each has."""
+        """[problems]: the number of open splits in each problem."""
         return np.bincount(self.owner, minlength=len(self.box))
 
     @property
     def gains(self) -> Array:
-        """[open splits]: the guide at the leaf after it, less that at the leaf before it."""
+        """[open splits]: the guide's value at the leaf after each, minus that at the one before."""
         gains = self.value[0].copy()
         gains[1:] -= gains[:-1] * ~self.is_first[1:]
         return np.asarray(gains)
@@ -57,11 +64,11 @@ class Problems:
         return type(self)(self.box[kept], self.constant[:, kept], owner, *splits), places
 
     def guide(self) -> Self:
-        """With the first objective alone."""
+        """These problems with only their first objective."""
         return replace(self, constant=self.constant[:1], value=self.value[:1])
 
     def flat(self) -> Self:
-        """With a problem for each objective of each, and so without that axis."""
+        """These problems split into one for each objective, so that no array has that axis."""
         box, owner, parts = self.box, self.owner, [self.is_first, self.left, self.right]
         if (count := len(self.value)) > 1:
             owner = (owner + len(box) * np.arange(count)[:, None]).ravel()
@@ -71,7 +78,7 @@ class Problems:
         return type(self)(box, constant, owner, is_first, left, right, value)
 
     def best_leaves(self) -> Array:
-        """[objectives, problems]: each tree's best leaf, summed."""
+        """Upper bounds [objectives, problems]: the sum of each tree's best leaf."""
         firsts, bounds = self.is_first.nonzero()[0], self.constant.copy()
         for number in range(len(bounds) if len(firsts) else 0):
             best = np.maximum(np.maximum.reduceat(self.value[number], firsts), _ZERO)
@@ -80,7 +87,11 @@ class Problems:
 
 
 class Objectives:
-    """Each objective is one column of the leaves' table less another."""
+    """The objectives of one forest and decision rule.
+
+    A table holds each leaf's scores as integer multiples of `unit`, and an objective is one of its
+    columns minus another.
+    """
 
     def __init__(self, layout: Layout, spec: ModelSpec) -> None:
         forest, self._trees = layout.forest, layout.trees
@@ -106,39 +117,41 @@ class Objectives:
         self._counts = counts if len(counts) > 2 and self.tail is None else None
 
     def specification(self, decision: Array) -> Specification:
-        """That of a lone row with a class or band is kept for the next such row."""
+        """The changes to rule out for these decisions. A single row's are cached."""
         if decision.shape != (1,) or len(self.offset) > _FEW_SCORES:
             return self.kind.specification(decision, len(self.offset))
         if (own := decision.item()) not in self._of_lone_rows:
             self._of_lone_rows[own] = self.kind.specification(decision, len(self.offset))
         return self._of_lone_rows[own]
 
-    def goals(self, changes: Specification, change: Array, decision: Array) -> "Goals":
-        """For nodes that each search for one of the `changes`, from their row's `decision`."""
+    def targets(self, changes: Specification, change: Array, decision: Array) -> "Targets":
+        """The targets of nodes that each search for one of `changes` to a `decision`."""
         higher, lower = changes.higher.take(change, 1), changes.lower.take(change, 1)
         allowance = self._rounding[higher] + self._rounding[lower]
         if self.tail is not None:
             zero = np.full((len(self.tail.rounding), len(change)), len(self.offset))
             sums = zero + 1 + np.arange(len(zero))[:, None]
             higher, lower = np.vstack([higher, sums, zero]), np.vstack([lower, zero, sums])
-        return Goals(self, higher, lower, allowance, decision)
+        return Targets(self, higher, lower, allowance, decision)
 
-    def within(self, walk: Walk, box: Array, goals: "Goals") -> "Goals":
-        """With the allowance for only the leaves that each node's `box` reaches.
+    def within(self, walk: Walk, box: Array, targets: "Targets") -> "Targets":
+        """`targets` with a rounding allowance for only the leaves that each box reaches.
 
-        That is several times smaller, and few rows are then too near a tie to be settled.
+        That allowance is several times smaller, so few rows stay too near a tie to be decided.
         """
         if self.tail is not None:
-            return goals
+            return targets
         forest, (share, rest) = self._layout.forest, self._parts_of_rounding
         sizes = np.abs(forest.logits[self._layout.stored[walk.leaf]])
         sizes = np.maximum.reduceat(sizes, walk.is_first.nonzero()[0])
         sizes = sizes.reshape(-1, self._trees, sizes.shape[1]).cumsum(axis=1)[:, -1]
         rounding = self._in_units(rest + share * sizes)
-        return replace(goals, allowance=rounding[box, goals.higher] + rounding[box, goals.lower])
+        return replace(
+            targets, allowance=rounding[box, targets.higher] + rounding[box, targets.lower]
+        )
 
-    def problems(self, walk: Walk, box: Array, goals: "Goals", most: float) -> Problems | None:
-        """One for each of the `goals` in its `box`, or None past the `most` open splits."""
+    def problems(self, walk: Walk, box: Array, targets: "Targets", most: float) -> Problems | None:
+        """A problem for each target in its `box`, or None if over `most` splits are open."""
         trees, first = self._trees, walk.leaf[walk.is_first]
         after = (~walk.is_first).nonzero()[0]
         slot = after - np.arange(1, len(after) + 1)  # Of its tree, in `first`.
@@ -147,10 +160,10 @@ class Objectives:
             edges = owner.searchsorted(np.arange(len(first) // trees + 1))
             if (edges[box + 1] - edges[box]).sum() > most:
                 return None
-            owner, places = runs(edges[box], edges[box + 1])
+            owner, places = flat_ranges(edges[box], edges[box + 1])
             after, slot = after[places], slot[places]
         if (counts := self._counts) is not None:
-            is_counted = (counts[goals.higher] | counts[goals.lower]).any(axis=0)
+            is_counted = (counts[targets.higher] | counts[targets.lower]).any(axis=0)
             kept = is_counted.take(owner * trees + slot % trees).nonzero()[0]
             owner, after, slot = owner[kept], after[kept], slot[kept]
 
@@ -158,15 +171,15 @@ class Objectives:
         firsts = self._table.take(first, 0)
         change = self._table.take(right, 0) - firsts.take(slot, 0)
         if self._table.ndim == 1:
-            sign = goals.lower - goals.higher
+            sign = targets.lower - targets.higher
             constant = sign * np.add.reduce(firsts.reshape(-1, trees), 1)[box]
             value = sign.take(owner, 1) * change
         else:
             sums = np.einsum("btc->cb", firsts.reshape(-1, trees, firsts.shape[1]))
-            constant = sums[goals.lower, box] - sums[goals.higher, box]
+            constant = sums[targets.lower, box] - sums[targets.higher, box]
             place = np.arange(0, change.size, len(sums))
-            value = change.take(place + goals.lower.take(owner, 1))
-            value -= change.take(place + goals.higher.take(owner, 1))
+            value = change.take(place + targets.lower.take(owner, 1))
+            value -= change.take(place + targets.higher.take(owner, 1))
         splits = walk.is_first[before], walk.leaf[before], right
         return Problems(box, constant, owner, *splits, value)
 
@@ -178,17 +191,17 @@ class Objectives:
         return share, (forest.rounding - share * largest).clip(0)
 
     def _in_units(self, rounding: Array) -> Array:
-        """From the rounding of the logits [..., classes] to that of the scores, with our own."""
+        """Convert the logits' rounding error [..., classes] to the scores', with our own added."""
         of_scores = (rounding[..., None] * np.abs(self.matrix)).sum(axis=-2) + self.error / 2
         return np.asarray(np.ceil(np.fmin(of_scores / self.unit, 4 * LARGEST_SUM)), np.int64)
 
 
 @dataclass
-class Goals:
-    """What some nodes search for. The first objective guides each search.
+class Targets:
+    """The change of decision that each node searches for, as objectives and their allowances.
 
-    Where the rule is curved or the forest has a tail, no one objective can rule a change out, and
-    the guide is a mix of the terms that `guided` adds.
+    Where the rule is curved or the forest has a tail, no single objective can rule a change out.
+    `guided` then adds a mix of the rule's terms as the guide.
     """
 
     objectives: Objectives
@@ -230,7 +243,7 @@ class Goals:
         return problems, problems.best_leaves()
 
     def is_open(self, bounds: Array, with_allowance: bool = True) -> Array:
-        """[nodes]: upper bounds [objectives, nodes] do not rule its change out."""
+        """Bool [nodes]: the upper `bounds` [objectives, nodes] do not rule the target out."""
         if not self.objectives.is_mixed:
             is_open = bounds >= -self.allowance if with_allowance else bounds >= _ZERO
             return np.asarray(is_open[0] if len(is_open) == 1 else is_open.all(axis=0))

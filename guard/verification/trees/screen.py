@@ -1,16 +1,16 @@
-"""Each tree's best and worst reachable leaf, for many boxes at once.
+"""A quick first bound for large batches: each tree's best and worst reachable leaf.
 
-A walk takes a step for each box in each tree. Here each node has a bit for each box that reaches
-it, so one instruction serves 64 boxes. For shallow trees that is several times as quick, though
-it visits every node, and most rows of a large batch need nothing more.
+A `Walker` takes a step for each box in each tree. Here each node has a bit for each box that
+reaches it, so one instruction serves 64 boxes. For shallow trees that is several times as quick,
+though it visits every node, and it proves most rows of a large batch.
 """
 
 import numpy as np
 
 from guard.tensors import Array
 from guard.verification.trees.boxes import WORD_BITS, Boxes, unpack
-from guard.verification.trees.layout import Layout
-from guard.verification.trees.ways import Ways
+from guard.verification.trees.forest import Layout
+from guard.verification.trees.walk import SplitTable
 
 _MOST_LEAVES = 256  # Of a tree, over the classes that it adds to. With more, a walk is quicker.
 _MOST_CLASSES = 32
@@ -18,15 +18,19 @@ _MOST_BITS, _MOST_BOXES = 1 << 25, 1024  # Of all nodes, and of the boxes, in on
 
 
 class Screen:
-    """A *list* has one tree's leaves for one class, by rising value. The last pads it."""
+    """Bounds a forest's logits over many boxes at once, with bit sets.
 
-    def __init__(self, layout: Layout, ways: Ways) -> None:
-        forest, self._ways, self._trees = layout.forest, ways, layout.trees
+    A *list* has one tree's leaves for one class, by rising value. It is padded with copies of a
+    leaf to a power of two.
+    """
+
+    def __init__(self, layout: Layout, table: SplitTable) -> None:
+        forest, self._table, self._trees = layout.forest, table, layout.trees
         # Nodes are laid out in the order in which they are reached.
         place, count = np.arange(len(forest.left)), layout.trees
         self._levels = []
         for splits in layout.levels:
-            self._levels.append((place[splits], ways.test[splits], count))
+            self._levels.append((place[splits], table.test[splits], count))
             children = (forest.left[splits, None] + [0, 1]).ravel()
             place[children] = count + np.arange(len(children))
             count += len(children)
@@ -51,6 +55,7 @@ class Screen:
 
     @staticmethod
     def suits(layout: Layout) -> bool:
+        """Whether the trees are small enough for a screen to be quicker than a walk."""
         forest, (first, past) = layout.forest, layout.below[: layout.trees].T
         if forest.tail is not None or forest.logits.shape[1] > _MOST_CLASSES:
             return False
@@ -60,12 +65,12 @@ class Screen:
 
     def logits(self, boxes: Boxes) -> tuple[Array, Array]:
         """[boxes, classes]: the sum of each tree's least reachable leaf, and of its greatest."""
-        ways = self._ways.by_test(boxes)
-        reached = np.empty((self._nodes, ways.shape[2]), np.uint64)
+        sides = self._table.by_test(boxes)
+        reached = np.empty((self._nodes, sides.shape[2]), np.uint64)
         reached[: self._trees] = ~np.uint64(0)
         for splits, tests, first in self._levels:
             children = reached[first : first + 2 * len(splits)].reshape(len(splits), 2, -1)
-            ways.take(tests, 0, out=children, mode="clip")
+            sides.take(tests, 0, out=children, mode="clip")
             children &= reached.take(splits, 0)[:, None]
         least = self._sums(self._values[0], self._first_reached(reached, self._leaves))
         most = self._sums(self._values[1], self._first_reached(reached, self._leaves[::-1]))

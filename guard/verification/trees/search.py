@@ -1,16 +1,26 @@
 """Branch and bound over a forest's cells, until a row is proven or an example is confirmed.
 
-A node is a box around one row, in search of one change of its decision. A walk finds the leaves
-that it reaches, and the sum of each tree's best bounds it (Chen et al., arXiv 1906.03849). If that
-cannot tell, the relaxation tightens the bound and offers a point to run the model at. What is still
-open is split. The budget is in nodes, and rows do not affect each other, so a verdict depends on
-neither the load, the batch nor the pauses.
+A node is a box around one row, in search of one change of its decision. It goes through these steps
+until one of them decides it:
+
+1. A walk finds the leaves that the box reaches. The sum of each tree's best one is a bound (Chen et
+   al., arXiv 1906.03849), which proves most rows.
+2. If that bound is far past the boundary, the model is run at one corner of the box, which then
+   nearly always confirms the row.
+3. Dual decomposition tightens the bound, and gives a point at which the model is run.
+4. The cells that the bound rules out are cut from the box. The rest is split where the trees
+   disagree most, and both children start from the parent's multipliers.
+
+A tie within rounding is put to the model itself. So with enough nodes the answer is exact in each
+norm, unless formulas tie the columns. The budget is in nodes and not in time, and rows do not
+affect each other, so a verdict depends on neither the load, the batch nor the pauses.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -23,26 +33,102 @@ from guard.verification.reach import ORDERS
 from guard.verification.slices import Work, finish
 from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.cells import Cells
-from guard.verification.trees.forest import Forest
-from guard.verification.trees.frontier import Bounded, Frontier
-from guard.verification.trees.layout import Layout
-from guard.verification.trees.neighbourhoods import Ball, RuledBox, RuledCells
-from guard.verification.trees.objectives import Objectives
+from guard.verification.trees.forest import Forest, Layout
+from guard.verification.trees.neighbourhoods import Ball, ToleranceBox, ToleranceCells
+from guard.verification.trees.objectives import Objectives, Problems, Targets
 from guard.verification.trees.screen import Screen
-from guard.verification.trees.tightening import Tightening
-from guard.verification.trees.walk import Walker
-from guard.verification.trees.ways import Ways
+from guard.verification.trees.tightening import Tightening, WarmStart
+from guard.verification.trees.walk import SplitTable, Walker
 
-_VALUES_IN_A_SLICE = 1 << 15  # Of a batch. Each takes some 60 bytes while it is worked on.
+_VALUES_IN_A_SLICE = 1 << 15  # Input values at once. Each takes some 60 bytes meanwhile.
 _ROWS_FOR_A_SCREEN = 128
 # A frontier with more is worked off in halves. Values are one for each tree and class or objective,
 # and a split counts once for each objective, and for every few categories that it may part.
 _MOST_VALUES, _MOST_OPEN_SPLITS, _FEW_CATEGORIES = 1 << 21, 1 << 17, 8
 
 
+@dataclass
+class Frontier:
+    """Open nodes of the search, sorted by their row. The roots of one row share a box."""
+
+    row: Array
+    change: Array  # The index in the specification of what each node searches for.
+    box: Array
+    boxes: Boxes
+    start: WarmStart | None = None  # Roots have none.
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    @property
+    def row_of_box(self) -> Array:
+        row = np.empty(len(self.boxes), np.intp)
+        row[self.box] = self.row
+        return row
+
+    def only(self, kept: Array) -> Self:
+        """The `kept` nodes, each with a box of its own."""
+        boxes = self.boxes.take(self.box[kept])
+        return self._some(kept, np.arange(len(boxes)), boxes)
+
+    def halves(self) -> list[Self]:
+        """Split the nodes in two, the second half first. Only a lone row's nodes are parted."""
+        row, middle = self.row, len(self) // 2
+        if row[0] < row[-1]:
+            middle = int(row.searchsorted(max(row[middle], row[0] + 1)))
+        return [self._run(slice(middle, None)), self._run(slice(middle))]
+
+    def _run(self, nodes: slice) -> Self:
+        box = self.box[nodes]
+        return self._some(nodes, box - box[0], self.boxes.take(np.arange(box[0], box[-1] + 1)))
+
+    def _some(self, nodes: Array | slice, box: Array, boxes: Boxes) -> Self:
+        start = None if self.start is None else self.start.only(nodes)
+        return type(self)(self.row[nodes], self.change[nodes], box, boxes, start)
+
+
+@dataclass
+class Bounded:
+    """Nodes whose boxes have been walked, with the sum of each tree's best leaf."""
+
+    frontier: Frontier
+    targets: Targets
+    problems: Problems
+    bounds: Array  # [objectives, nodes]
+
+    def only(self, kept: Array) -> Self | None:
+        """The `kept` nodes, each with a box of its own. None if there are none."""
+        if not (count := np.count_nonzero(kept)):
+            return None
+        if count == len(kept) == len(self.frontier.boxes):
+            return self
+        frontier = self.frontier.only(kept)
+        problems = replace(self.problems.only(kept)[0], box=frontier.box)
+        return type(self)(frontier, self.targets.only(kept), problems, self.bounds[:, kept])
+
+    @property
+    def is_clearly_open(self) -> Array:
+        """Bool [nodes]: the bound is further above 0 than the box's lowest corner is below it.
+
+        Some corner then nearly always flips the row, and trying one costs less than a relaxation.
+        """
+        return np.asarray(self.bounds[0] > -self.problems.constant[0])
+
+    def corners(self, layout: Layout) -> Boxes:
+        """Each box, with each range cut down to the end toward which its open splits gain."""
+        problems, boxes = self.problems, self.frontier.boxes
+        feature = layout.forest.feature[layout.common_ancestors(problems.left, problems.right)]
+        gains = np.bincount(feature * len(boxes) + problems.owner, problems.gains, boxes.low.size)
+        gains = gains.reshape(boxes.low.shape)
+        low = np.where(gains > 0, np.maximum(boxes.low, boxes.high), boxes.low)
+        return Boxes(
+            low, np.where(gains < 0, np.minimum(boxes.low, boxes.high), boxes.high), boxes.bits
+        )
+
+
 @dataclass(slots=True)
 class _Rows:
-    """Some rows, and what is found out about them so far."""
+    """The state of the search for some rows."""
 
     batch: Array
     x: Array  # [features, rows]
@@ -50,8 +136,8 @@ class _Rows:
     radius: Array
     around: Ball
     max_nodes: int
-    nodes: Array  # Those that it has had, besides its roots.
-    is_open: Array  # It may yet be proven or confirmed.
+    nodes: Array  # How many nodes each row has used, besides its roots.
+    is_open: Array  # The row may yet be proven or confirmed.
     in_doubt: Array  # A box may flip it, and formulas hide whether it holds an allowed point.
     confirmed: Array
     example: Array
@@ -68,11 +154,11 @@ class TreeVerifier:
         preprocessing: Preprocessing,
         norm: str,
     ) -> None:
-        kind = RuledCells if preprocessing.has_rules else Cells
+        kind = ToleranceCells if preprocessing.has_rules else Cells
         self.cells = kind(forest, preprocessing, spec.input.dtype)
         self._layout = Layout(self.cells.forest)
-        self._ways = Ways(self._layout)
-        self._walker = Walker(self._layout, self._ways)
+        self._table = SplitTable(self._layout)
+        self._walker = Walker(self._layout, self._table)
         self._objectives = Objectives(self._layout, spec)
         values = self._layout.trees * spec.classes
         self._most_boxes = max(1, min(self._walker.most_boxes, _MOST_VALUES // values))
@@ -105,7 +191,7 @@ class TreeVerifier:
         max_nodes: int,
         rounded: bool,
     ) -> Work[None]:
-        """The work of `settle`, which fills in the `outcome`."""
+        """`settle` as pausable work, which fills in `outcome`."""
         size = max(1, _VALUES_IN_A_SLICE // math.prod(batch.shape[1:]))
         for start in range(0, len(batch), size):
             some = slice(start, start + size)
@@ -123,25 +209,25 @@ class TreeVerifier:
         return np.asarray(np.linalg.norm(costs, self._order, axis=0))
 
     def _around(self, x: Array, radius: Array, rounded: bool) -> Ball:
-        if isinstance(self.cells, RuledCells):
-            return RuledBox(self.cells, x, radius, rounded)
+        if isinstance(self.cells, ToleranceCells):
+            return ToleranceBox(self.cells, x, radius, rounded)
         return Ball(self.cells, x, radius, rounded, self._order)
 
     def _settling(self, rows: _Rows, proven: Array) -> Work[None]:
         counted = rows.is_open.nonzero()[0]
         if self._rule.flips:
             counted = counted[~self._rule.exempt(rows.decision[counted])]
-        unsettled = counted
+        unsearched = counted
         waiting: list[Frontier] = []
         try:
             boxes = rows.around.boxes(counted)
             if len(counted) >= _ROWS_FOR_A_SCREEN and self._screen is not None:
                 kept = yield from self._screening(self._screen, rows.decision[counted], boxes)
-                unsettled, boxes = counted[kept], boxes.take(kept)
+                unsearched, boxes = counted[kept], boxes.take(kept)
             for start in range(0, len(boxes), size := self._most_boxes):
                 if start:
                     yield
-                index, unsettled = unsettled[:size], unsettled[size:]
+                index, unsearched = unsearched[:size], unsearched[size:]
                 changes = self._objectives.specification(rows.decision[index])
                 box, numbers = changes.row, np.arange(len(changes.row))
                 is_all = len(index) == len(boxes)
@@ -153,8 +239,8 @@ class TreeVerifier:
         finally:  # If the work is stopped, only the rows that have no node left are proven.
             for frontier in waiting:
                 rows.is_open[frontier.row] = False
-            if len(unsettled):
-                rows.is_open[unsettled] = False
+            if len(unsearched):
+                rows.is_open[unsearched] = False
             if self.cells.has_limits:
                 stays = self.cells.stays_known(rows.x[:, counted], rows.radius[counted])
                 rows.is_open[counted[~stays]] = False
@@ -163,18 +249,18 @@ class TreeVerifier:
     @cached_property
     def _screen(self) -> Screen | None:
         is_useful = not self._objectives.is_mixed and Screen.suits(self._layout)
-        return Screen(self._layout, self._ways) if is_useful else None
+        return Screen(self._layout, self._table) if is_useful else None
 
     def _screening(self, screen: Screen, decision: Array, boxes: Boxes) -> Work[Array]:
-        """The places of the rows that the screen leaves open. The search would prove the others."""
+        """The indices of the rows that the screen cannot prove."""
         is_open = np.zeros(len(boxes), bool)
         for some in np.array_split(np.arange(len(boxes)), -(-len(boxes) // screen.most_boxes)):
             yield
             changes = self._objectives.specification(decision[some])
             row = changes.row
-            goals = self._objectives.goals(changes, np.arange(len(row)), decision[some][row])
+            targets = self._objectives.targets(changes, np.arange(len(row)), decision[some][row])
             least, most = screen.logits(boxes.take(some))
-            is_open[some[row[goals.is_open(goals.bounds_from(least[row], most[row]))]]] = True
+            is_open[some[row[targets.is_open(targets.bounds_from(least[row], most[row]))]]] = True
         return is_open.nonzero()[0]
 
     def _searching(
@@ -187,17 +273,17 @@ class TreeVerifier:
             return []
         if (walked := self._walked(rows, frontier, changes)) is None:
             return frontier.halves()
-        nodes = walked.only(walked.goals.is_open(walked.bounds))
+        nodes = walked.only(walked.targets.is_open(walked.bounds))
         if nodes is not None and frontier.start is None and self._tries_corners:
             nodes = self._past_the_corners(rows, nodes)
         if nodes is None:
             return []
 
         yield
-        frontier, goals = nodes.frontier, nodes.goals
-        problems, bounds = goals.guided(nodes.problems, nodes.bounds)
+        frontier, targets = nodes.frontier, nodes.targets
+        problems, bounds = targets.guided(nodes.problems, nodes.bounds)
         budget = rows.around.budget(frontier.row, frontier.boxes)
-        found = Tightening(self._layout, problems, goals, frontier.boxes, budget)
+        found = Tightening(self._layout, problems, targets, frontier.boxes, budget)
         yield from found.sweeping(bounds, frontier.start)
         if not np.count_nonzero(found.is_open):
             return []
@@ -220,7 +306,7 @@ class TreeVerifier:
     def _children(
         self, rows: _Rows, frontier: Frontier, found: Tightening, kept: Array
     ) -> Frontier:
-        """Two for each node that is `kept`, less any that holds no allowed point."""
+        """The two children of each `kept` node, less any that holds no allowed point."""
         boxes, split, start = found.branching(kept, rows.around.tied)
         boxes = self._walker.halves(boxes, split)
         row, change = frontier.row[kept].repeat(2), frontier.change[kept].repeat(2)
@@ -235,21 +321,21 @@ class TreeVerifier:
         """Walk the nodes' boxes. None if they are too many to take together."""
         if len(frontier.boxes) > self._most_boxes:
             return None
-        goals = self._objectives.goals(changes, frontier.change, rows.decision[frontier.row])
+        targets = self._objectives.targets(changes, frontier.change, rows.decision[frontier.row])
         most = math.inf
         if len(frontier) > 1:
-            if goals.higher.size * self._layout.trees > _MOST_VALUES:
+            if targets.higher.size * self._layout.trees > _MOST_VALUES:
                 return None
             categories = int(np.bitwise_count(frontier.boxes.bits).sum(axis=2).max())
-            most = _MOST_OPEN_SPLITS // (len(goals.higher) * (1 + categories // _FEW_CATEGORIES))
+            most = _MOST_OPEN_SPLITS // (len(targets.higher) * (1 + categories // _FEW_CATEGORIES))
         limit = rows.around.limit(frontier.row_of_box, frontier.boxes) if self._is_sparse else None
         if (walk := self._walker.walk(frontier.boxes, most, limit)) is None:
             return None
-        if (problems := self._objectives.problems(walk, frontier.box, goals, most)) is None:
+        if (problems := self._objectives.problems(walk, frontier.box, targets, most)) is None:
             return None
-        if frontier.start is not None:  # Nearly all roots are settled without it.
-            goals = self._objectives.within(walk, frontier.box, goals)
-        return Bounded(frontier, goals, problems, problems.best_leaves())
+        if frontier.start is not None:  # Nearly all roots are decided without it.
+            targets = self._objectives.within(walk, frontier.box, targets)
+        return Bounded(frontier, targets, problems, problems.best_leaves())
 
     def _past_the_corners(self, rows: _Rows, nodes: Bounded) -> Bounded | None:
         """Try a corner of each node that is clearly open, and return the nodes that are left."""
@@ -259,7 +345,10 @@ class TreeVerifier:
         return nodes.only(rows.is_open[nodes.frontier.row])
 
     def _try(self, rows: _Rows, row: Array, guess: Boxes) -> Array:
-        """Run the model at a point of each `guess`. Returns where it is allowed, and inside."""
+        """Run the model at a point of each `guess`, and record the examples.
+
+        Returns whether each point was allowed and lay inside its box.
+        """
         y, is_allowed, is_inside = rows.around.points(row, guess)
         if np.count_nonzero(is_allowed) < len(row):
             row, y = row[is_allowed], y[:, is_allowed]

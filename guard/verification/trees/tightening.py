@@ -1,4 +1,4 @@
-"""Sweeping some nodes' relaxations for as long as that helps, and where to split what is left."""
+"""Tightens the bounds of some nodes by sweeps of message passing, and chooses where to branch."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,10 +8,9 @@ import numpy as np
 from guard.tensors import Array
 from guard.verification.slices import Work
 from guard.verification.trees.boxes import Boxes
-from guard.verification.trees.choices import Budget
-from guard.verification.trees.layout import Layout
-from guard.verification.trees.objectives import Goals, Problems
-from guard.verification.trees.relaxation import Estimate, Relaxation
+from guard.verification.trees.forest import Layout
+from guard.verification.trees.objectives import Problems, Targets
+from guard.verification.trees.relaxation import Budget, Estimate, Relaxation
 
 _SWEEPS_AT_A_ROOT, _SWEEPS_OF_A_CHILD = 20, 8  # At most.
 # Every few sweeps, the bound must have come this much nearer to what is attained.
@@ -32,28 +31,36 @@ class WarmStart:
         return replace(self, parent=self.parent[children])
 
     def of(self, relaxation: Relaxation) -> Array:
-        """For the children's relaxation. Any others would do as well for soundness."""
+        """The starting multipliers for the children's relaxation. Any others would be sound too."""
         own = slice(len(relaxation.free) // len(self.multipliers))
         keys = self.parent[relaxation.owner[own]] << 32 | relaxation.node[relaxation.free[own]]
         return np.ravel(self.multipliers.take(self.keys.searchsorted(keys), 1, mode="clip"))
 
 
 class Tightening:
-    """Each node has a box of its own. When one stops, and what it finds, depends on no other."""
+    """Optimises the relaxations of some nodes, each of which has a box of its own.
+
+    When a node stops, and what it finds, depends on no other node.
+    """
 
     def __init__(
-        self, layout: Layout, problems: Problems, goals: Goals, boxes: Boxes, budget: Budget | None
+        self,
+        layout: Layout,
+        problems: Problems,
+        targets: Targets,
+        boxes: Boxes,
+        budget: Budget | None,
     ) -> None:
-        self._layout, self._problems, self._goals = layout, problems, goals
+        self._layout, self._problems, self._targets = layout, problems, targets
         self._boxes, self._budget = boxes, budget
         self._multipliers = np.zeros(problems.value.shape, np.int64)
         # [nodes]: the bound does not rule it out, and its `guess` is worth a run of the model.
         self.is_open, self.may_flip = np.zeros((2, len(boxes)), bool)
-        self.guess = boxes  # For each open node, a part of its box in which every tree is settled.
+        self.guess = boxes  # For each open node, a part of its box that reaches one leaf a tree.
 
     def sweeping(self, bounds: Array, start: WarmStart | None) -> Work[None]:
         """Lower the `bounds` [objectives, nodes], and fill in what is known of each node."""
-        problems, goals, count = self._problems, self._goals, len(bounds)
+        problems, targets, count = self._problems, self._targets, len(bounds)
         places = np.arange(len(problems.owner))  # Of its splits, among those of all nodes.
         relaxation = self._relaxation(problems)
         move = np.zeros(len(relaxation.free), np.int64)
@@ -63,11 +70,11 @@ class Tightening:
         last = _SWEEPS_AT_A_ROOT if start is None else _SWEEPS_OF_A_CHILD
         for sweep in range(last + 1):
             bounds = np.minimum(bounds, estimate.bound.reshape(count, -1))
-            if not np.count_nonzero(is_open := goals.is_open(bounds)):
+            if not np.count_nonzero(is_open := targets.is_open(bounds)):
                 return
             # No multipliers can rule out what is attained.
             attained = relaxation.attained(estimate).reshape(count, -1)
-            is_live = is_live & is_open & ~goals.is_open(attained, with_allowance=False)
+            is_live = is_live & is_open & ~targets.is_open(attained, with_allowance=False)
             if np.count_nonzero(is_live):
                 apart = np.add.reduce(bounds - attained)
                 is_live &= (apart > problems.sizes) & (sweep < last)
@@ -84,7 +91,7 @@ class Tightening:
                     return
                 some = np.tile(is_live, count)[relaxation.owner]
                 multipliers, move = multipliers[some], move[some]
-                (problems, some), goals = problems.only(is_live), goals.only(is_live)
+                (problems, some), targets = problems.only(is_live), targets.only(is_live)
                 places, bounds, before = places[some], bounds[:, is_live], before[:, is_live]
                 relaxation, is_live = self._relaxation(problems), True
                 estimate = relaxation.estimate(multipliers)
@@ -98,18 +105,18 @@ class Tightening:
             estimate = relaxation.estimate(multipliers)
 
     def branching(self, kept: Array, tied: Array | None) -> tuple[Boxes, Array, WarmStart]:
-        """For each `kept` node: its box without the cells that its bound rules out, a split in it,
-        and a start for the two children.
+        """Each `kept` node's pruned box, the split to branch on, and a start for its children.
 
-        The split is on the feature over which the trees disagree most. The bound takes the `tied`
-        features as independent, so those go first where the guess should have flipped the row.
+        The box loses the cells that its bound rules out. The split is on the feature over which the
+        trees disagree most. The bound takes the `tied` features as independent, so those go first
+        where the guess should have flipped the row.
         """
         problems, places = self._problems.only(kept)
         relaxation = self._relaxation(problems.guide())
         multipliers, choices = self._multipliers[0, places[relaxation.free]], relaxation.choices
         estimate = relaxation.estimate(multipliers)
-        slack = estimate.bound + self._goals.allowance[0, kept]
-        if self._goals.objectives.is_mixed:  # A guide alone rules nothing out.
+        slack = estimate.bound + self._targets.allowance[0, kept]
+        if self._targets.objectives.is_mixed:  # A guide alone rules nothing out.
             slack = np.full(len(slack), np.inf)
         boxes, stays_open = choices.near_best(estimate.choice, slack, self._boxes)
 
@@ -138,10 +145,10 @@ class Tightening:
         is_open: Array,
         attained: Array,
     ) -> None:
-        """Take an estimate as the last word on its `nodes`. `attained` is of their guides."""
-        goals = self._goals
+        """Record the final `estimate` of `nodes`. `attained` has their guides' values."""
+        targets = self._targets
         self.is_open[nodes] = is_open
-        is_worth = goals.objectives.is_mixed | (attained >= -goals.allowance[0, nodes])
+        is_worth = targets.objectives.is_mixed | (attained >= -targets.allowance[0, nodes])
         self.may_flip[nodes] = is_open & is_worth
         guess = relaxation.choices.chosen(estimate.choice, self._boxes)
         guess = guess.take(np.arange(len(nodes))) if len(guess) > len(nodes) else guess

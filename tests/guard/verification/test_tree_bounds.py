@@ -13,13 +13,11 @@ from scipy.optimize import linprog
 from calibration.inputs.problem import load_problem
 from calibration.inputs.verifiers import verifier_parts
 from guard.verification.trees.cells import Cells
-from guard.verification.trees.forest import Forest
-from guard.verification.trees.layout import Layout
+from guard.verification.trees.forest import Forest, Layout
 from guard.verification.trees.objectives import LARGEST_SUM, Objectives
 from guard.verification.trees.relaxation import Relaxation
 from guard.verification.trees.screen import Screen
-from guard.verification.trees.walk import Walker
-from guard.verification.trees.ways import Ways
+from guard.verification.trees.walk import SplitTable, Walker
 from support.forests import LEVELS, MODES, random_forest, rows_on_thresholds, stumps
 from support.graphs import run_onnx, save
 
@@ -47,9 +45,9 @@ class Trial:
     def relaxation(self):
         """Of class 1's lead over class 0, and the size of its unit."""
         objectives, rows = Objectives(self.layout, self.problem.model.spec), np.arange(len(self.x))
-        goals = objectives.goals(objectives.specification(0 * rows), rows, 0 * rows)
-        walk = Walker(self.layout, Ways(self.layout)).walk(self.boxes)
-        problems = objectives.problems(walk, rows, goals, np.inf)
+        targets = objectives.targets(objectives.specification(0 * rows), rows, 0 * rows)
+        walk = Walker(self.layout, SplitTable(self.layout)).walk(self.boxes)
+        problems = objectives.problems(walk, rows, targets, np.inf)
         return Relaxation(self.layout, problems, self.boxes, None), objectives.unit
 
     @property
@@ -122,8 +120,8 @@ def test_sweeps_take_the_bound_most_of_the_way_to_the_linear_relaxation(tmp_path
 def test_the_screen_sums_the_least_and_the_greatest_leaves_that_a_walk_reaches(tmp_path, modes):
     trial = Trial(tmp_path, np.random.default_rng(1), modes, rows=70)
     layout = trial.layout
-    least, most = Screen(layout, Ways(layout)).logits(trial.boxes)
-    walk = Walker(layout, Ways(layout)).walk(trial.boxes)
+    least, most = Screen(layout, SplitTable(layout)).logits(trial.boxes)
+    walk = Walker(layout, SplitTable(layout)).walk(trial.boxes)
     leaves, firsts = layout.forest.logits[layout.stored[walk.leaf]], np.flatnonzero(walk.is_first)
     for found, pick in ((least, np.minimum), (most, np.maximum)):
         expected = pick.reduceat(leaves, firsts).reshape(70, -1, 2).sum(axis=1)
