@@ -1,4 +1,13 @@
-"""Writing files and folders so that a reader, or a crash, finds the old one or the new one."""
+"""Writes files and folders so that a reader, or a crash, finds the old one or the new one.
+
+The new one is written beside its destination, as a hidden entry that ends in `.tmp`, and then
+swapped in. On Linux that is one step even for a folder. On other systems, and on file systems that
+cannot swap, a folder takes two renames. A kill between them leaves the old folder beside its place,
+hidden and ending in `.old`, and the next write moves it back.
+
+Each writer locks a hidden `.lck` file while it lives. That tells the next one which entries a
+killed writer left, and it removes those.
+"""
 
 import ctypes
 import os
@@ -23,7 +32,7 @@ _STAGED, _OLD, _LOCK = ".tmp", ".old", ".lck"
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now what would otherwise fail after the long work. Missing parents are fine."""
+    """Refuse a path that cannot be written, before any long work. Missing parents are fine."""
     parent = next(folder for folder in path.resolve().parents if os.path.lexists(folder))
     if not parent.is_dir():
         raise GuardError(f"cannot write {path}: {parent} is not a folder; choose another path")
@@ -147,7 +156,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _exchange_in_steps(staged: Path, target: Path) -> None:
-    """For an instant there is no `target`, and the old folder lies whole beside it as `.old`."""
+    """Swap two folders by renames. For an instant `target` is absent, and lies at `.old`."""
     aside = staged.with_suffix(_OLD)
     target.rename(aside)
     try:

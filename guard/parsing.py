@@ -6,7 +6,7 @@ _MAX_LENGTH = 100
 
 
 def parse_number(text: str) -> float | None:
-    """A finite decimal, or a fraction such as 0.25/255. None for anything else."""
+    """Parse a finite decimal, or a fraction such as 0.25/255. None for anything else."""
     if len(text) > _MAX_LENGTH:
         return None
     top, slash, bottom = text.partition("/")

@@ -1,4 +1,4 @@
-"""What a model's tensors look like, in the Open Inference Protocol's terms."""
+"""The types and shapes of tensors, in the Open Inference Protocol's terms, and quick checks."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ FLOAT32 = DTYPES["FP32"]
 # Up to this many values, plain floats are quicker than a call of numpy, above all on cold caches.
 FEW_VALUES = 64
 _QUICK_TO_COPY = 1 << 16  # In bytes.
-TEXT = "BYTES"  # Its array holds `str`.
+TEXT = "BYTES"  # The datatype of text, whose arrays hold `str`.
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()} | {np.dtype(object): TEXT}
 
 
@@ -88,7 +88,7 @@ class TensorSpec:
 
 
 def filled(batch: Array, rows: int) -> Array:
-    """That many rows, by repeating the batch's own."""
+    """`batch` with exactly `rows` rows, by repeating its own or cutting it short."""
     return batch if len(batch) == rows else np.resize(batch, (rows, *batch.shape[1:]))
 
 
@@ -114,6 +114,6 @@ def first_non_finite_row(batch: Array) -> int | None:
 
 
 def as_float32(value: float) -> float:
-    """What a margin is compared with, where it is compared with this."""
+    """`value` rounded to float32, as numpy rounds it to compare it with a margin."""
     with np.errstate(over="ignore"):
         return float(np.float32(value))

@@ -1,1 +1,1 @@
-"""Where the classifier runs."""
+"""Runs ONNX graphs in this process, and manages the cores, GPU and memory that they use."""

@@ -15,7 +15,7 @@ _shrinkers: list[tuple[Any, Any]] = []
 
 
 def share(runtime: ModuleType) -> None:
-    """For the sessions that this process opens from now on."""
+    """Create the shared arena, which the sessions that are opened from now on use."""
     if _shrinkers:
         return
     kind, memory = runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, runtime.OrtMemType.DEFAULT

@@ -1,4 +1,4 @@
-"""How many cores this process may use. ONNX Runtime and torch would count the host's."""
+"""Counts the cores that this process may use. ONNX Runtime and torch would count the host's."""
 
 import math
 import os

@@ -15,7 +15,7 @@ _OUT_OF_MEMORY = ("failed to allocate", "out of memory", "alloc_failed")
 
 
 def provider(runtime: ModuleType, is_half: bool) -> tuple[str, dict[str, str]]:
-    """Its name and options. `is_half` says that the graph computes in float16."""
+    """The CUDA provider's name and options. `is_half` says that the graph computes in float16."""
     if PROVIDER not in runtime.get_available_providers():
         raise GuardError(
             "--device is cuda, but this ONNX Runtime has no CUDA; uninstall onnxruntime and run "

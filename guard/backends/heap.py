@@ -1,4 +1,4 @@
-"""Giving freed memory back to the system. glibc keeps it otherwise, and it counts as resident."""
+"""Gives freed memory back to the system. glibc keeps it otherwise, and it counts as resident."""
 
 import ctypes
 import sys

@@ -1,4 +1,4 @@
-"""A graph on rows, run in this process by ONNX Runtime."""
+"""Runs an ONNX graph on batches of rows with ONNX Runtime."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ _MAX_VALUES_PER_RUN = 1 << 20
 _BRIEF_SECONDS = 0.0003
 _SMALL_GRAPH_BYTES = 8 << 20  # A larger one is not worth a second copy, and is seldom that quick.
 _TIMINGS = 4
-_MOST_BYTES_TO_COPY = 256 << 20  # Of weights on a GPU, for each size of run.
+_MOST_BYTES_TO_COPY = 256 << 20  # The largest model that a GPU holds once for each size of run.
 _LOG_FATAL_ONLY = 4
 _OP_TYPE_FIELD = b"\x22"  # The tag of NodeProto.op_type. Serving has no onnx package to parse with.
 _TREES = (b"TreeEnsembleClassifier", b"TreeEnsembleRegressor", b"TreeEnsemble")
@@ -61,7 +61,7 @@ def runtime_errors() -> tuple[type[Exception], ...]:
 def open_session(
     graph: bytes, *, threads: int | None = None, device: str = "cpu", is_half: bool = False
 ) -> Any:
-    """An `InferenceSession` on that device, and never on another in silence.
+    """An `InferenceSession` on `device`. It raises where it would fall back to another.
 
     `is_half` says that the graph computes in float16.
     """
@@ -125,7 +125,7 @@ def _unchecked_run(session: Any) -> Callable[..., list[Array]]:
 
 
 class OnnxGraph:
-    """Runs any number of rows, even where the graph takes exactly `fixed_batch`.
+    """An ONNX graph that runs any number of rows, even if it takes exactly `fixed_batch`.
 
     On a GPU a convolution keeps its plan only for the last shape that it saw. So runs are padded to
     a few sizes there, and `warm_up` gives each size a session of its own.
@@ -149,9 +149,9 @@ class OnnxGraph:
         self._most_rows = _MAX_ROWS_PER_RUN
         self._options = import_onnxruntime().RunOptions()  # A run takes longer to start without.
         self._on_gpu = device == "cuda"
-        # By the count of rows: the session for a run of that size, where it is settled.
+        # By the count of rows: the session for a run of that size, where one was chosen.
         self._sessions = {fixed_batch or 1: self._session}
-        # Likewise: what takes such a batch as it is, in one run.
+        # By the count of rows: a function that runs such a batch unpadded and unsliced.
         self._direct = {} if self._on_gpu else {fixed_batch or 1: _unchecked_run(self._session)}
         self._pads = self._on_gpu and any(_operator(name) in graph for name in _CONVOLUTIONS)
         if self._on_gpu:
@@ -162,7 +162,7 @@ class OnnxGraph:
         self._open_another = partial(open_one, threads=1) if wants_more else None
 
     def without(self, outputs: Collection[str]) -> Self:
-        """The same sessions, which no longer return these outputs. Warm them up first."""
+        """A view that shares these sessions and omits `outputs`. Call `warm_up` before this."""
         view = copy.copy(self)
         view._outputs = [name for name in self._outputs if name not in outputs]
         return view
@@ -176,7 +176,7 @@ class OnnxGraph:
             self._keep_brief_runs_on(open_another(), batches)
 
     def run(self, *batches: Array) -> dict[str, Array]:
-        """One batch for each of `inputs`, all with the same number of rows."""
+        """All outputs by name, from one batch for each of `inputs`, all with the same rows."""
         if len(batches) == 1 and (run := self._direct.get(len(batches[0]))) is not None:
             outputs = run(self._outputs, {self.inputs[0]: batches[0]}, self._options)
             return dict(zip(self._outputs, outputs))  # noqa: B905 (a keyword makes it slow)
@@ -220,7 +220,7 @@ class OnnxGraph:
         return outputs if size == rows else [output[:rows] for output in outputs]
 
     def _keep_brief_runs_on(self, session: Any, batches: Sequence[Array]) -> None:
-        """`session` has no pool of threads."""
+        """Time `session`, which has one thread, and give it the batches too small to need more."""
         rows, seconds = self._fixed_batch or 1, math.inf
         feed = dict(zip(self.inputs, (filled(batch, rows) for batch in batches), strict=True))
         for _ in range(_TIMINGS):

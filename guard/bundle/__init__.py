@@ -1,1 +1,4 @@
-"""The folder that calibration writes and serving reads. docs/formats.md describes it."""
+"""The bundle: the folder that calibration writes and serving reads.
+
+folder.py describes its files, and manifest.py its manifest and the format's versions.
+"""

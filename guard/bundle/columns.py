@@ -1,6 +1,7 @@
-"""A table's columns as they really are: whole numbers, categories, text and gaps.
+"""What is known of each column of a table: its kind of values, and how it may change.
 
-A row is numbers all the same. A text is its place in a list, and a gap is NaN.
+A row is numbers whatever its columns hold. A text is its index in the column's vocabulary, and a
+missing value is NaN.
 """
 
 import math
@@ -12,13 +13,13 @@ import numpy as np
 
 from guard.tensors import Array
 
-UNKNOWN_TEXT = "<unknown to the guard>"  # It stands for any text that is in no list.
+UNKNOWN_TEXT = "<unknown to the guard>"  # Stands for any text outside a vocabulary.
 
 
 class Tolerance(msgspec.Struct, frozen=True, omit_defaults=True):
     """How far a number may fall and rise at an eps of 1.
 
-    Each way, that is the greater of an amount and a share of the row's own value.
+    In each direction, that is the greater of an amount and a fraction of the row's own value.
     """
 
     down: float = 0
@@ -28,20 +29,23 @@ class Tolerance(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
-    """By default a continuous one. A cost is a change's size in the norm; None forbids it."""
+    """One column of a table, as a manifest stores it. The default is a continuous number.
+
+    A cost is the size of a change in the norm, and a cost of None forbids that change.
+    """
 
     integer: bool = False
-    gaps: bool = False  # Calibration saw some.
+    gaps: bool = False  # Calibration saw missing values.
     texts: tuple[str, ...] | None = None
     categories: tuple[float, ...] | None = None  # The only values that it can be given.
-    closed: bool = False  # The model has no answer for any other.
-    seen: tuple[float, ...] | None = None  # In calibration. Any other value is uncovered.
+    closed: bool = False  # The model has no answer for a value outside `categories`.
+    seen: tuple[float, ...] | None = None  # The values in calibration. Any other is uncovered.
     category_cost: float | None = None
     missing_cost: float | None = None
-    span: tuple[float, float] | None = None  # Where a missing value may appear.
+    span: tuple[float, float] | None = None  # The range in which a missing value may be filled in.
     split: bool = False  # Trees split on its own numbers, with no encoder before them.
     marker: float | None = None  # An imputer takes this number for a missing value.
-    tolerance: Tolerance | None = None  # In the place of its scale, unless that is 0.
+    tolerance: Tolerance | None = None  # Replaces the column's scale, unless that is 0.
     step: float | None = None  # Its changes are multiples of this.
     moves: tuple[tuple[float, float], ...] | None = None  # Its only changes of category: from, to.
     # Where only the data said that it is whole numbers, or never negative. A row that is otherwise
@@ -51,17 +55,17 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_own_rules(self) -> bool:
-        """Whether a scale and two costs fall short of saying how it may change."""
+        """Whether the column has a tolerance, a step or moves, beyond a scale and its costs."""
         return (self.tolerance, self.step, self.moves) != (None, None, None)
 
     @property
     def needs_search(self) -> bool:
-        """Gradients cannot find its changes, or cannot pass through its values."""
-        jumps = (self.texts, self.category_cost, self.missing_cost, self.marker)
-        return self.integer or self.gaps or any(each is not None for each in jumps)
+        """Whether gradients cannot find the column's changes, or cannot pass through its values."""
+        discrete = (self.texts, self.category_cost, self.missing_cost, self.marker)
+        return self.integer or self.gaps or any(each is not None for each in discrete)
 
     def text(self, value: float) -> str:
-        """Of a text column's value. A gap is the empty text."""
+        """The text that a code of this column stands for. NaN is the empty text."""
         texts = self.texts or ()
         if math.isnan(value):
             return ""
@@ -69,12 +73,12 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def encode_texts(cells: Iterable[object], texts: Sequence[str]) -> Array:
-    """Each one's place among `texts`, or the place past their end. An empty one is NaN."""
+    """The code of each cell in a vocabulary, as `Vocabulary.encode` gives it."""
     return np.array(Vocabulary(texts).encode(cells), np.float64)
 
 
 class Vocabulary:
-    """A text column's list, indexed once for whoever encodes many batches with it."""
+    """A text column's vocabulary, indexed once to encode many batches."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._places: dict[object, float] = {text: float(n) for n, text in enumerate(texts)}
@@ -82,4 +86,5 @@ class Vocabulary:
         self._unknown = repeat(float(len(texts)))
 
     def encode(self, cells: Iterable[object]) -> list[float]:
+        """Each cell's index. An unknown text gets the vocabulary's length, an empty one NaN."""
         return list(map(self._places.get, cells, self._unknown))

@@ -24,7 +24,7 @@ from guard.tensors import Array
 
 EXEMPT = float(np.finfo(np.float32).max)  # The served margin of a row from which no flip counts.
 ABSTAIN_NAME = "no class"
-_OFFSET_ERROR = 2.0**-21  # Of the largest, for each that float32 has added up.
+_OFFSET_ERROR = 2.0**-21  # Relative to the largest offset, for each that float32 has added up.
 
 # How a probability follows from the logits: by the softmax of two, by the sigmoid of one, as they
 # are, or not at all.
@@ -33,15 +33,16 @@ Link: TypeAlias = Literal["softmax", "sigmoid", "votes", "none"]
 
 @dataclass(frozen=True)
 class DecisionRule:
-    """A rule as a bundle stores it: by default the highest class, where every change counts.
+    """A decision rule as a bundle stores it. The default is the highest class.
 
-    `logits` are [rows, classes]. The arithmetic of each rule is in its `kind`.
+    `logits` are [rows, classes]. The arithmetic of each rule is in its `kind`, and
+    decision_kinds.py defines scores, rivals and gaps.
     """
 
     # On the probability of class 1, rising. With `multi_label`, one for all labels or one for each.
     cutoffs: tuple[float, ...] = ()
     multi_label: bool = False
-    flips: tuple[tuple[int, int], ...] = ()  # From one decision to another.
+    flips: tuple[tuple[int, int], ...] = ()  # If any, only these changes (from, to) count.
     link: Link = "softmax"
     top_k: int = 1  # The decision is the set of this many highest classes.
     min_confidence: float | None = None  # Unless the highest probability exceeds it, `ABSTAIN`.
@@ -79,11 +80,11 @@ class DecisionRule:
 
     @cached_property
     def _is_plain(self) -> bool:
-        """The highest class takes no arithmetic, which could warn of logits that are not finite."""
+        """Whether the rule is just the highest class, which needs no `np.errstate`."""
         return type(self.kind) is Highest and not self.flips
 
     def fits(self, classes: int) -> bool:
-        """Whether a model with this many classes can be decided so."""
+        """Whether the rule can be applied to a model with this many classes."""
         ends = [number for flip in self.flips for number in flip]
         return self.kind.fits(classes) and all(0 <= n < self.decisions(classes) for n in ends)
 
@@ -96,14 +97,14 @@ class DecisionRule:
         return self.kind.shape(classes)
 
     def decide(self, logits: Array) -> Array:
-        """Int64 [rows], or [rows, top_k] of classes, or [rows, labels] of 0 and 1."""
+        """Each row's decision, as int64: [rows], [rows, top_k] of classes, or [rows, labels]."""
         if self._is_plain:
             return self.kind.decide(logits)
         with np.errstate(all="ignore"):
             return self.kind.decide(logits).astype(np.int64, copy=False)
 
     def scores(self, logits: Array) -> Array:
-        """[rows, width], affine in the logits: what the gaps to other decisions are made of."""
+        """The scores [rows, width] that gaps are made of, which are affine in the logits."""
         return self.kind.scores(logits)
 
     def affine(self, classes: int) -> tuple[Array, Array]:
@@ -112,7 +113,10 @@ class DecisionRule:
         return (self.scores(np.eye(classes, dtype=np.float32)) - offset).round(), offset
 
     def decision_scores(self, logits: Array) -> Array:
-        """What scorers read: the top one is the decision, and the next is a change that counts."""
+        """The scores that scorers read, in which any rule looks like "the highest class".
+
+        The highest one stands for the decision, and the next for the nearest change that counts.
+        """
         if self._is_plain:
             return logits
         with np.errstate(all="ignore"):
@@ -143,7 +147,7 @@ class DecisionRule:
         return np.take_along_axis(gaps, rivals, axis=1), weights.reshape(*rivals.shape, -1)
 
     def rivals(self, logits: Array) -> Array:
-        """As `decide`, but each row's other decision with the least gap, of those that count."""
+        """Each row's nearest other decision among those that count, in the form of `decide`."""
         with np.errstate(all="ignore"):
             scores = self.scores(logits)
             origin = self.kind.origin(scores)
@@ -165,21 +169,21 @@ class DecisionRule:
         return error + (log_odds_error(self.cutoffs or (0.5,)) if self.link == "sigmoid" else 0)
 
     def exempt(self, decision: Array) -> Array:
-        """The rows from whose decision no change counts."""
+        """Bool [rows]: under `flips`, no change from the row's decision counts."""
         exempt = np.full(len(decision), bool(self.flips))
         for source in {source for source, _ in self.flips}:
             exempt &= decision != source
         return exempt
 
     def flipped(self, before: Array, after: Array) -> Array:
-        """The rows whose decision changed in a way that counts."""
+        """Bool [rows]: the decision changed in a way that counts."""
         changed: Array = (before != after).reshape(len(before), -1).any(axis=1)
         if self.flips:
             changed &= np.any([(before == a) & (after == b) for a, b in self.flips], axis=0)
         return changed
 
     def right(self, decision: Array, labels: Array) -> Array:
-        """The rows whose decision is their label, or holds it under `top_k`."""
+        """Bool [rows]: the decision is the row's label, or holds it under `top_k`."""
         return self.kind.right(decision, labels)
 
     def members(self, decision: Array) -> tuple[Array, Array]:

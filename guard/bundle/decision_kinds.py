@@ -15,8 +15,8 @@ import numpy as np
 from guard.tensors import Array
 
 ABSTAIN = -1  # The decision of a row whose highest class is not probable enough.
-SIGMOID_ERROR = 2.0**-20  # Of a probability, where the served logit may be worked out from one.
-_EVEN_SHARE = 0.02  # Of the probability that other classes may take, which is split evenly.
+SIGMOID_ERROR = 2.0**-20  # A probability's error, where the served logit may be derived from one.
+_EVEN_SHARE = 0.02  # The part of the other classes' probability that is split evenly.
 
 Flips = tuple[tuple[int, int], ...]
 
@@ -34,7 +34,10 @@ class Specification(NamedTuple):
 
 
 class Kind(ABC):
-    """What every rule provides. An `origin` has a row for each row whose gaps are measured."""
+    """The interface of a kind of decision rule.
+
+    An `origin` encodes the decisions of the unchanged rows, in whatever form the rule's gaps need.
+    """
 
     noun = "class"  # What the numbers in a decision count.
     scores_are_logits = True
@@ -44,19 +47,22 @@ class Kind(ABC):
 
     @abstractmethod
     def decide(self, logits: Array) -> Array:
-        """Integers: [rows], or [rows, *shape]."""
+        """Each row's decision, as integers [rows, *shape]."""
 
     @abstractmethod
     def decision_scores(self, logits: Array) -> Array:
-        """What scorers read: the top one is the decision, and each other trails it by a gap."""
+        """The scores that scorers read: the highest is the decision, and others trail by a gap."""
 
     @abstractmethod
     def origin(self, scores: Array) -> Array:
-        """What the gaps need to know of the decisions of unchanged rows with these scores."""
+        """The `origin` of unchanged rows that have these scores."""
 
     @abstractmethod
     def gaps(self, origin: Array, scores: Array) -> Array:
-        """[rows, rivals], and infinite for a change that does not count. One origin broadcasts."""
+        """The gap to each rival, [rows, rivals]. It is infinite for a change that does not count.
+
+        An `origin` of one row broadcasts.
+        """
 
     @abstractmethod
     def weights(self, origin: Array, rival: Array, scores: Array) -> Array:
@@ -119,9 +125,10 @@ class Kind(ABC):
         return _one_hot(least.argmax(axis=0), len(least)).T
 
     def conditions(self, least: Array, decision: Array) -> tuple[Array, Array]:
-        """Linear conditions that together rule out one change, and are near its bounds [terms, 1].
+        """Linear conditions that together rule out one change, chosen near its bounds `least`.
 
-        They are `mix.T @ terms > level`, for the mix [terms, conditions] and levels returned.
+        `least` is [terms, 1]. The conditions are `mix.T @ terms > level`, for the mix [terms,
+        conditions] and the levels that are returned.
         """
         return self.emphasis(least, decision), np.zeros(1)
 
@@ -187,7 +194,10 @@ class Highest(Kind):
 
 
 class Bands(Highest):
-    """How many of some rising levels class 1 exceeds. That band has the highest score."""
+    """Cut-offs: the decision is how many of some rising levels class 1 exceeds.
+
+    The scores are built so that the decided band has the highest.
+    """
 
     scores_are_logits = False
 
@@ -215,10 +225,10 @@ class Bands(Highest):
 
 
 class Labels(Kind):
-    """Each label whose logit exceeds its level: [rows, labels] of 0 and 1.
+    """Multi-label: the decision is [rows, labels], with 1 where a logit exceeds its level.
 
-    The first score is 0, and each other is a label's excess. A rival is a label, and the origin
-    has the sign that makes its score a gap.
+    The first score is 0, and each other is a label's excess. A rival is a label, and the origin has
+    the sign that makes its score a gap.
     """
 
     noun = "label"
@@ -288,7 +298,10 @@ class TopK(Kind):
         return np.sort(self.origin(logits)[:, : self._k], axis=1)
 
     def decision_scores(self, logits: Array) -> Array:
-        """The last member has 0. Other members face the first outsider, and outsiders face it."""
+        """Minus each class's gap, and 0 for the last member.
+
+        An outsider's gap is to the last member, and another member's is to the first outsider.
+        """
         order = self.origin(logits)
         last, first = np.take_along_axis(logits, order[:, self._k - 1 : self._k + 1], axis=1).T
         scores = np.where(logits > first[:, None], first[:, None] - logits, logits - last[:, None])
@@ -435,7 +448,7 @@ class MinConfidence(Kind):
 
 
 def nearest_rivals(gaps: Array, count: int) -> Array:
-    """[rows, count], from the least gap up. A row with fewer rivals repeats its first."""
+    """The rivals with the least gaps, [rows, count]. A row with fewer repeats its first."""
     order = np.fmax(gaps, -np.inf).argsort(axis=1, kind="stable")[:, :count]  # NaN comes first.
     return np.where(np.take_along_axis(gaps, order, axis=1) != np.inf, order, order[:, :1])
 
@@ -448,7 +461,7 @@ def log_odds_error(probabilities: tuple[float, ...]) -> float:
 
 
 def _log_odds(logits: Array, subject: Array) -> Array:
-    """Float64 [rows]: of one class for each row, under the softmax."""
+    """Float64 [rows]: the log odds of each row's `subject` class under the softmax."""
     rows = np.arange(len(logits))
     others = logits.astype(np.float64)
     others[rows, subject] = -np.inf
@@ -457,7 +470,7 @@ def _log_odds(logits: Array, subject: Array) -> Array:
 
 
 def _all_log_odds(logits: Array) -> Array:
-    """Float64 [rows, classes]."""
+    """Float64 [rows, classes]: the log odds of each class under the softmax."""
     rows, top = np.arange(len(logits)), logits.argmax(axis=1)
     shifted = logits.astype(np.float64) - logits[rows, top, None]
     odds = np.exp(shifted)
@@ -485,6 +498,7 @@ def _difference(higher: Array, lower: Array, width: int) -> Array:
 
 
 def _after(first: float, columns: Array) -> Array:
+    """`columns` with a column of the constant `first` before them."""
     both = np.empty((len(columns), 1 + columns.shape[1]), np.promote_types(columns.dtype, "f4"))
     both[:, 0] = np.float32(first)
     both[:, 1:] = columns

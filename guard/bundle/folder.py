@@ -1,4 +1,39 @@
-"""Reading and writing a bundle's folder."""
+"""Reads and writes a bundle's folder.
+
+Serving reads these files, and refuses one whose hash differs from the manifest's:
+
+    manifest.json    The settings, the threshold and the guarantee. See manifest.py.
+    model.onnx       The classifier, with its weights inlined, one input, its batch size freed
+                     where the graph allows it, and its logits exposed.
+    scorer.onnx      The scorer that needs no gradients. See detection/scorers.py.
+    gradient.onnx, gradient_from_activations.onnx
+                     The costly part of the gradient and cascade scorers. See the same module.
+    rules.npz        The threshold and the risk curve at each eps. See detection/rules.py.
+    logits_only.onnx, logits_only_rules.npz
+                     A scorer that reads only logits and its rules, for a sidecar. They are absent
+                     if scorer.onnx alone is such a scorer.
+    proof.npz        The trees or the layers as arrays, if the model has proofs. See
+                     verification/trees/forest.py and verification/networks/network.py.
+    backward.onnx    A network's backward pass, for adversarial examples on request.
+    probes.npz       Rows by which to recognise the model. See detection/probes.py.
+
+The two gradient graphs and backward.onnx take their weights from model.onnx, as shared_weights.py
+describes. No file holds a pickle. The other files have no hash, and a bundle is served without
+them:
+
+    held_out.npz     What each held-out row was given: the alerts' baseline. See held_out.py.
+    margins.npz      A margin file for all calibration rows, without their ids.
+    clever.npz       A margin file for CLEVER's rows, if the model has true gradients.
+    digests.npz      Only where rows could be guessed from their digests, which the margin files
+                     then lack: the first `bits` of each digest as sorted `keys`, and the number of
+                     `distinct_rows`.
+    report.json, report.html
+                     The report, without examples.
+
+A bundle holds no row and no id from the data. Whatever shows those is written `beside` it.
+
+A bundle is replaced in one step (guard/atomic.py), and a reader never gets parts of two.
+"""
 
 import hashlib
 import io
@@ -47,10 +82,10 @@ DIGESTS = "digests.npz"
 PAGE = "report.html"
 # The graphs that take their weights from the model.
 _SHARING = (GRADIENT, GRADIENT_FROM_ACTIVATIONS, BACKWARD)
-_OPTIONAL = (MARGINS, CLEVER, DIGESTS)  # An old bundle's must not pass for the new one's.
-LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # What stands in.
+_OPTIONAL = (MARGINS, CLEVER, DIGESTS)  # Never carried over from a bundle that is replaced.
+LOGITS_ONLY = {SCORER: "logits_only.onnx", RULES: "logits_only_rules.npz"}  # Their substitutes.
 _MAX_BYTES_KEPT = 16 << 20
-_MAX_READS = 20  # Of a folder that is replaced each time. Writing one takes longer than reading it.
+_MAX_READS = 20  # How often a folder is read again if it is replaced each time.
 
 _T = TypeVar("_T")
 
@@ -61,7 +96,7 @@ class Bundle:
 
     manifest: Manifest
     files: Mapping[str, bytes] = field(repr=False)
-    failed_gates: tuple[str, ...] = ()  # Their flags.
+    failed_gates: tuple[str, ...] = ()  # The flags of the gates that calibration failed.
     folder: Path | None = None  # Where it was read from, with links resolved.
     held_out: bytes = field(default=b"", repr=False)  # That folder's held_out.npz, if any.
 
@@ -75,7 +110,7 @@ class Bundle:
         return with_weights(content, self.files[MODEL]) if content and name in _SHARING else content
 
     def baseline(self, sidecar: bool) -> Baseline:
-        """The held-out rows' scores, as they were when the bundle was read."""
+        """The held-out rows' scores and predictions, for the scorer that a server would use."""
         return parse_baseline(self.held_out, self.manifest, sidecar)
 
     def as_stored(self) -> "Bundle":
@@ -84,9 +119,11 @@ class Bundle:
         return Bundle(manifest, {name: self.files[name] for name in _served_files(manifest)})
 
     def deferred(self, name: str) -> Callable[[], bytes]:
-        """A file that may never be needed. A large one takes no memory until it is read again.
+        """A function that returns the file `name` later. A graph comes with all its weights.
 
-        A graph comes with all its weights.
+        A file over `_MAX_BYTES_KEPT` is held open instead of in memory, so that it outlasts its
+        folder. If someone writes into that file in place, as `cp` does, the function raises
+        `GuardError`.
         """
         read = self._reader(name)
         if name not in _SHARING or not has_external_data(self.files[name]):
@@ -95,7 +132,7 @@ class Bundle:
         return lambda: with_weights(read(), read_model())
 
     def retained(self) -> Callable[[], tuple[bytes, dict[str, bytes]]]:
-        """The manifest's text and the other files, for later. Large ones are as in `deferred`."""
+        """A function that returns the manifest's text and all files later, as `deferred` does."""
         text, readers = self.manifest.text, {name: self._reader(name) for name in self.files}
         return lambda: (text, {name: read() for name, read in readers.items()})
 
@@ -108,7 +145,7 @@ class Bundle:
         return lambda: content
 
     def logits_only(self) -> "Bundle":
-        """The bundle with its scorer that needs only a model's reply, and has its guarantee."""
+        """This bundle with the scorer that reads only logits in place of its own."""
         variant = self.manifest.logits_only
         if variant is None:
             return self
@@ -125,7 +162,10 @@ class Bundle:
         return Bundle(manifest, files, folder=self.folder)
 
     def for_sidecar(self) -> "Bundle":
-        """A sidecar sees only logits, but it can prove rows on the bundle's copy of the model."""
+        """The bundle that a sidecar serves, which sees only the model's logits.
+
+        The verified scorer stays, since it proves rows on the bundle's own copy of the model.
+        """
         return self if self.manifest.scorer == VERIFIED else self.logits_only()
 
 
@@ -163,12 +203,15 @@ def sharing_weights(files: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def served_name(path: Path) -> str:
-    """Not `resolve`: a link such as `resnet -> resnet-v7` keeps its name as its target changes."""
+    """The name under which the bundle at `path` is served: its folder's.
+
+    Links are not resolved, so that `resnet -> resnet-v7` keeps its name as its target changes.
+    """
     return Path(os.path.abspath(path)).name  # noqa: PTH100
 
 
 def beside(path: Path, name: str) -> Path:
-    """Where a bundle's file lies that must not travel with it, since it tells of the data."""
+    """The path `BUNDLE.name`, for a file that shows the data and must not travel with a bundle."""
     folder = path.resolve()
     return folder.with_name(f"{folder.name}.{name}")
 
@@ -191,7 +234,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_folder(path: Path, read: Callable[[Path, Manifest], _T]) -> _T:
-    """What `read` makes of one bundle's folder and manifest, and never of parts of two.
+    """Return `read(folder, manifest)` for one whole bundle, and never for parts of two.
 
     A link is resolved once. If the folder itself is replaced meanwhile, it is read again.
     """
@@ -229,7 +272,7 @@ def read_bundle(path: Path) -> Bundle:
 
 
 def check_destination(path: Path) -> None:
-    """Only a bundle or an empty folder may be replaced, and only where it can be done whole."""
+    """Refuse a `path` that holds anything but a bundle, or cannot be replaced in one step."""
     target = path.resolve()
     if os.path.ismount(target) or Path.cwd().is_relative_to(target):
         raise GuardError(
@@ -268,7 +311,7 @@ def _loading(path: Path) -> Iterator[None]:
 
 
 def _identity(folder: Path) -> tuple[int, int, int] | None:
-    """It differs once another folder is in this one's place, even one that reuses its inode."""
+    """A key that changes once another folder is in this one's place, even with the same inode."""
     try:
         stat = folder.stat()
     except OSError:

@@ -21,7 +21,7 @@ from guard.tensors import Array
 
 MAX_LENGTH = 2000
 MAX_DEPTH = 100
-_ROUNDING = 1e-12  # Of two sides that are compared: 0.1 + 0.2 is at most 0.3.
+_ROUNDING = 1e-12  # The relative slack in a comparison, so that 0.1 + 0.2 <= 0.3 holds.
 _TINY = 1e-300
 _QUOTED = re.compile(r"`([^`]+)`")
 
@@ -144,7 +144,10 @@ class Formula:
         return cls(text, tuple(parser.names), term)
 
     def value(self, columns: Mapping[str, Array]) -> Array:
-        """From float64 arrays that broadcast. NaN for a missing value, or a division by zero."""
+        """The formula's value on float64 columns that broadcast.
+
+        It is NaN where a part is missing, and for a division by zero.
+        """
 
         def of(term: _Term) -> Array:
             if isinstance(term, tuple):
@@ -169,7 +172,7 @@ class Formula:
 
 
 class _Parser:
-    """Python's own parser reads the text. Only the nodes that are named here are taken from it."""
+    """Turns a formula into terms. Python parses the text, and only known nodes are accepted."""
 
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:

@@ -1,4 +1,4 @@
-"""Bringing images to one size. Files and arrays both come through here, so they cannot disagree."""
+"""Resizes and crops images. Files and arrays both come through here, so they cannot disagree."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
@@ -24,7 +24,7 @@ class Framing:
 
     `convention` names the library that is followed where the two differ. torchvision rounds a
     crop's offset to the nearest even pixel, and transformers rounds it down. transformers also
-    reads every file with 8 bits and three colours, and frames an array that has the model's size.
+    reads every file with 8 bits and three colours, and resizes even an array of the model's size.
     """
 
     resize: tuple[int, ...] | None = None  # One number is the shorter side.
@@ -37,7 +37,7 @@ class Framing:
         return self.convention == "transformers"
 
     def apply(self, pixels: Pixels, name: str) -> Array:
-        """[height, width, 1 or 3], from one image that errors call `name`."""
+        """Resize and crop one image, to [height, width, 1 or 3]. Errors call it `name`."""
         size = pixels.shape[:2] if isinstance(pixels, np.ndarray) else pixels.size[::-1]
         height, width = self.resized(size[0], size[1])
         check_pixels(height, width, f"{name}, once it is resized,")
@@ -56,7 +56,7 @@ class Framing:
         return pixels[top : top + self.crop[0], left : left + self.crop[1]]
 
     def apply_to_rows(self, images: Array) -> Array:
-        """To images with their channels first, last or absent. They come back last."""
+        """Resize and crop a batch whose channels are first, last or absent. They come back last."""
         images = channels_last(images)
         if images.shape[-1] not in (1, 3):
             return images  # They are no images, and their shape is refused later.
@@ -73,7 +73,7 @@ class Framing:
         return self.resize[0] * height // shorter, self.resize[0] * width // shorter
 
     def pixels(self, height: int, width: int) -> int:
-        """How many an image of that size has in the end."""
+        """How many pixels an image of that size has after the resize and the crop."""
         height, width = self.crop or self.resized(height, width)
         return height * width
 
@@ -98,7 +98,7 @@ def too_many_pixels(name: str) -> GuardError:
 
 
 def in_pillow(pixels: Pixels) -> "Image":
-    """An image of 8 bits, or one plane of floats."""
+    """`pixels` as an image of Pillow. They must have 8 bits, or be one plane of floats."""
     from PIL import Image
 
     if not isinstance(pixels, np.ndarray):
@@ -107,7 +107,7 @@ def in_pillow(pixels: Pixels) -> "Image":
 
 
 def _resize(pixels: Pixels, height: int, width: int, interpolation: Interpolation) -> Array:
-    """Whole levels stay whole. No filter overshoots their range, or the range of floats."""
+    """Resize with Pillow. Integers stay integers, and no filter overshoots the pixels' range."""
     from PIL.Image import Resampling
 
     def resized(image: Pixels) -> Array:

@@ -1,4 +1,8 @@
-"""What a bundle's held-out rows were given: the baseline that live traffic is held against."""
+"""A bundle's held_out.npz: the baseline that alerts compare live traffic with.
+
+The file has the `row` number, `prediction`, `margin`, served `score` and `logits_only_score` of
+each held-out request. `unseen` marks one request for each input that fitting never saw.
+"""
 
 import io
 import zipfile
@@ -16,7 +20,10 @@ HELD_OUT = "held_out.npz"
 
 @dataclass(frozen=True)
 class Baseline:
-    """One value a row. No verdict depends on these, so a bundle that lacks them is still served."""
+    """The held-out rows' scores and predictions, or None where a bundle has lost them.
+
+    No verdict depends on them, so such a bundle is still served.
+    """
 
     score: Array | None = None
     prediction: Array | None = None

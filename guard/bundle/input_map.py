@@ -1,4 +1,4 @@
-"""Models that take several inputs. The guard measures and runs them on one batch all the same."""
+"""Maps between a model's own inputs and the one tensor, the batch, that the guard works on."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -37,14 +37,14 @@ class HeldInput:
 
 @dataclass(frozen=True)
 class InputMap:
-    """The inputs that clients send, where they are not just the calibrated one."""
+    """The inputs that clients send, where they differ from the batch. It is stored as `wiring`."""
 
     columns: tuple[str, ...] = ()  # Inputs of shape [rows, 1], which side by side are the batch.
     held: tuple[HeldInput, ...] = ()
-    # Those inputs again, where they are not all of the batch's type. Or blocks of several columns
-    # each, or one input of whole numbers.
+    # Each input's type and width, where those are not implied: for `columns` of other types than
+    # the batch's, for inputs of several columns each, and for a single input of integers.
     typed: tuple[TensorSpec, ...] = ()
-    texts: tuple[tuple[str, ...] | None, ...] = ()  # For each of their columns, as in `Column`.
+    texts: tuple[tuple[str, ...] | None, ...] = ()  # Each column's vocabulary, if it is text.
 
     @property
     def is_joined(self) -> bool:
@@ -53,7 +53,7 @@ class InputMap:
 
     @cached_property
     def levels(self) -> tuple[int, int] | None:
-        """The least and the greatest, where the one input is whole numbers and no table."""
+        """The range of the input's type, if the one input is integers and no table. Else None."""
         if len(self.typed) != 1:
             return None
         (part,) = self.typed
@@ -63,7 +63,7 @@ class InputMap:
         return limits.min, limits.max
 
     def rounded(self, batch: Array) -> Array:
-        """To the nearest `levels`, if it has any."""
+        """`batch` rounded and clipped to the `levels`, if there are any."""
         return batch if self.levels is None else np.rint(batch).clip(*self.levels)
 
     def prepared(self, tensor: TensorSpec, batch: Array) -> Array:
@@ -72,7 +72,7 @@ class InputMap:
         return self.rounded(batch).astype(dtype, copy=False)
 
     def coerce(self, tensor: TensorSpec, batch: Any) -> Array:
-        """A Python caller's batch, which may have the model's own integer type."""
+        """Check and convert a Python caller's batch, which may have the model's integer type."""
         array = np.asarray(batch)
         is_own = len(self.typed) == 1 and array.dtype == self.typed[0].dtype
         return tensor.coerce(array.astype(tensor.dtype) if is_own else array)
@@ -100,7 +100,10 @@ class InputMap:
         return carried | {each.name: each.filled(len(batch)) for each in self.held}
 
     def as_one(self, tensor: TensorSpec, batch: Array) -> Array:
-        """As one tensor for a client. Several inputs lie side by side: all as text, if one is."""
+        """The batch as one tensor for a client, with several inputs side by side.
+
+        If one input is text, all become text.
+        """
         if self.is_joined and not any(texts is not None for texts in self.texts):
             return batch
         inputs = self.inputs(tensor, batch)
@@ -117,7 +120,7 @@ class InputMap:
         return self.join(tensor, [v if p.datatype == TEXT else v.astype(float) for v, p in parts])
 
     def not_whole(self, batch: Array) -> Array | None:
-        """Which values of the integer inputs those could not hold, or None if there is none."""
+        """A mask of the values that an integer input could not hold, or None if there are none."""
         if not len(places := self._whole_places):
             return None
         values = batch if len(places) == batch.shape[1] else batch.take(places, 1)
@@ -131,7 +134,7 @@ class InputMap:
         place, row = np.argwhere(found.swapaxes(0, 1))[0, :2]
         part = self._owners[self._whole_places[place]]
         raise GuardError(
-            f"input {part.name!r}: expected whole numbers, got a gap, a fraction or "
+            f"input {part.name!r}: expected whole numbers, got NaN, a fraction or "
             f"one past {part.datatype} in row {row}"
         )
 
@@ -146,7 +149,7 @@ class InputMap:
 
     @cached_property
     def _vocabularies(self) -> list[list[Vocabulary]]:
-        """For each of `typed`: one for each column, or none if it holds numbers."""
+        """For each of `typed`: a vocabulary for each column, or none if it holds numbers."""
         return [
             [Vocabulary(each or ()) for each in texts] if texts and texts[0] is not None else []
             for texts in self._texts_by_part()

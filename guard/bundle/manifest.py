@@ -1,4 +1,24 @@
-"""`manifest.json`: everything about a calibration that is not a graph or an array."""
+"""`manifest.json`: everything about a calibration that is not a graph or an array.
+
+The file is `Manifest` as JSON, with a key for each field of it and of the classes that it holds, so
+renaming a field changes the format. It also has `format`, and `model.input_map` is stored as
+`model.wiring`. A key that an older version lacks takes its field's default. Every version is read,
+and an unknown one is refused. Each version added the following:
+
+    1  The model, the logit margin and its threshold. Such a bundle serves only its own eps.
+    2  rules.npz, learned and gradient scorers, `features_tensor`, `band` and `logits_only`.
+    3  `model.wiring`, for models with several inputs. Features' scales, bounds and names, and the
+       resize and crop of image files.
+    4  `model.decision`, `class_names`, `preprocessing.table`, and `verification` with its files.
+    5  `top_k` and `min_confidence` in the decision rule, `only_eps` and `preprocessing.origin`.
+    6  `gates`, `settings` and `label_names`, which only report.json had, and `accepted`. The
+       preprocessing's `white` and `channels`. The reports no longer hold rows or ids.
+    7  Graphs share the model's weights. Gradients are for pairs of a row and a rival, under
+       `rival_ratio`; before, they scored whole rows, and the gradient scorer had no scorer.onnx.
+    8  `interpolation` and `convention` for image files.
+    9  Tolerances: `preprocessing.relations`, and each column's `tolerance`, `step`, `moves`,
+       `marker`, `inferred_integer` and `inferred_minimum`.
+"""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -43,7 +63,7 @@ _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
 class ModelSpec:
     """The classifier's contract, and how to run the bundle's copy of it."""
 
-    weights_sha256: str
+    weights_sha256: str  # Of the user's own model, with any external weights inlined.
     input: TensorSpec
     outputs: tuple[TensorSpec, ...]
     scores_output: str  # The output that ranks the classes.
@@ -65,9 +85,10 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class RiskCurve:
-    """The probability of being brittle, where r is the estimated margin over eps:
+    """The estimated probability that a row is brittle, which is no part of the guarantee.
 
-    `sigmoid(intercept + slope * log(r) + linear * (r - 1))`
+    It is `sigmoid(intercept + slope * log(r) + linear * (r - 1))`, where r is the estimated margin
+    over eps.
     """
 
     slope: float
@@ -88,11 +109,14 @@ class Guarantee:
 
 @dataclass(frozen=True)
 class Verification:
-    """What the bundle holds for proofs and examples. A reason ends a sentence after "since"."""
+    """What the bundle holds for proofs and examples.
+
+    Each `why_no_...` completes a sentence after "since".
+    """
 
     proofs: Literal["trees", "network"] | None
     has_backward_graph: bool
-    max_nodes: _Count  # Of branch and bound, for each row.
+    max_nodes: _Count  # Each row's budget in branch and bound.
     why_no_proofs: str | None = None
     why_no_examples: str | None = None
     has_column_search: bool = False  # A table's examples come from a search without gradients.
@@ -100,24 +124,26 @@ class Verification:
 
 @dataclass(frozen=True)
 class Band:
-    """The free scores for which a cascade takes gradients."""
+    """The range of free scores, those without gradients, in which a cascade takes gradients."""
 
     low: float
-    high: float  # It lies outside.
+    high: float  # Exclusive.
 
 
 @dataclass(frozen=True)
 class Variant:
-    """What differs for another scorer under the same guarantee. The fields are the manifest's."""
+    """The fields of `Manifest` that differ for another scorer under the same guarantee."""
 
     scorer: str
-    threshold: Annotated[float, msgspec.Meta(ge=0)]
+    threshold: Annotated[float, msgspec.Meta(ge=0)]  # A margin up to this is flagged.
     risk: RiskCurve
     expected_brittle_ratio: _Share
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A calibration's settings and results, as manifest.json stores them."""
+
     model: ModelSpec
     preprocessing: Preprocessing
     norm: str
@@ -125,12 +151,12 @@ class Manifest:
     effort: str
     seed: int
     scorer: str
-    threshold: Annotated[float, msgspec.Meta(ge=0)]
+    threshold: Annotated[float, msgspec.Meta(ge=0)]  # A margin up to this is flagged.
     risk: RiskCurve
     guarantee: Guarantee
     expected_brittle_ratio: _Share  # The share of the held-out rows that were flagged.
     sha256: dict[str, str]  # Of each file that serving reads.
-    written_by: str
+    written_by: str  # The release that wrote it.
     features_tensor: str | None = None  # The tensor of the user's model that the scorer reads.
     band: Band | None = None
     # A rival gets a gradient only if its free margin is at most this many times the row's least.
@@ -139,7 +165,7 @@ class Manifest:
     logits_only: Variant | None = None  # Set unless the scorer itself reads only logits.
     class_names: tuple[str, ...] | None = None  # The user's, one for each decision or label.
     verification: Verification | None = None
-    only_eps: bool = False  # Rows were settled at eps, so there is no promise at another.
+    only_eps: bool = False  # Rows were attacked or verified only at eps, so no other is served.
     gates: tuple[Gate, ...] = ()
     accepted: tuple[str, ...] = ()  # The checks on the data that --accept let pass.
     settings: dict[str, Any] = field(default_factory=dict)  # As asked for. --like inherits them.
@@ -160,24 +186,30 @@ class Manifest:
 
     @property
     def needs_report(self) -> bool:
-        """Whether its gates, settings and label names are in report.json alone."""
+        """Whether the gates, settings and label names are in report.json alone."""
         return self.format_version < 6
 
     @property
     def threads(self) -> int | None:
-        """For the model. Several would sum trees in an order that changes with the batch's size."""
+        """How many threads the model may use, or None for any number.
+
+        Trees get one, since several would sum them in an order that changes with the batch's size.
+        """
         return 1 if self.verification is not None and self.verification.proofs == "trees" else None
 
     @cached_property
     def text(self) -> bytes:
-        """The content of manifest.json. One that was read keeps its own, until it is replaced."""
+        """The content of manifest.json. A manifest that was read keeps the text that it had."""
         fields = {"format": FORMAT, "format_version": None, **msgspec.to_builtins(self)}
         fields["model"][_INPUT_MAP_KEY] = fields["model"].pop("input_map")
         return _laid_out(msgspec.json.encode(fields))
 
     @property
     def calibration_id(self) -> str:
-        """A hash of the manifest, which changes whenever a verdict could."""
+        """The first 12 digits of the manifest's SHA-256, which change whenever a verdict could.
+
+        White space and a byte order mark do not change it.
+        """
         return hashlib.sha256(self.text).hexdigest()[:12]
 
 

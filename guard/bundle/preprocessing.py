@@ -1,4 +1,9 @@
-"""From rows of numbers to the model's tensor: units, layout, normalisation."""
+"""From the user's rows to the model's tensor: units, layout and normalisation.
+
+Rows pass through three forms. *As stored*, they are as the user has them. *Arranged*, they are
+float32 in the model's layout and in data units, in which eps, bounds and margins are stated.
+*Normalised*, they are what the model receives.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +22,8 @@ Bounds: TypeAlias = tuple[float, float]
 FeatureRanges: TypeAlias = tuple[tuple[float | None, float | None], ...]
 Shape: TypeAlias = tuple[int, ...]
 
-# Values of `Preprocessing.white`. `NO_PIXELS` is as `AS_THEY_ARE`, but refuses 8-bit pixels.
+# Values of `Preprocessing.white`: 8-bit pixels, 16-bit pixels, and plain numbers. `NO_PIXELS` is
+# for images that were normalised already. It is as `AS_THEY_ARE`, but refuses 8-bit pixels.
 WHITE, DEEP_WHITE, AS_THEY_ARE, NO_PIXELS = 255, 65535, 1, 0
 FEWEST_PIXELS = 64  # A flat row with fewer values is not taken for an image.
 _FAR_PAST_WHITE = 16
@@ -25,9 +31,10 @@ _FAR_PAST_WHITE = 16
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The model receives `(data - mean) / std`, in rows of `row_shape`.
+    """How a bundle turns data into the model's input, and how each feature may change.
 
-    `mean` and `std` hold one value, or one for each index along `axis` of a row.
+    The model receives `(data - mean) / std`, in rows of `row_shape`. `mean` and `std` hold one
+    value, or one for each index along `axis` of a row. The fields' names are keys of the manifest.
     """
 
     row_shape: Shape
@@ -40,8 +47,8 @@ class Preprocessing:
     scale: tuple[float, ...] | None = None
     feature_bounds: FeatureRanges | None = None
     columns: tuple[str, ...] | None = None
-    framing: Framing | None = None
-    # One for each feature, where the model takes gaps or some features are not continuous.
+    framing: Framing | None = None  # How image files are resized and cropped.
+    # One for each feature, where the model takes missing values or some are not continuous.
     table: tuple[Column, ...] | None = None
     # For a float64 model with values that float32 would round, such as dates like 20240115: the
     # number from which each feature's data units count. Bounds are on the values as stored.
@@ -91,12 +98,12 @@ class Preprocessing:
 
     @property
     def needs_search(self) -> bool:
-        """Whether gradients cannot find its changes."""
+        """Whether an attack must search without gradients, as for categories."""
         return self.has_rules or any(column.needs_search for column in self.table or ())
 
     @property
     def has_rules(self) -> bool:
-        """Whether the threat model is more than a norm's ball over the features' scales."""
+        """Whether tolerances make the threat model more than a norm's ball over scaled features."""
         couples = self.relations is not None and self.relations.couples_changes
         return couples or any(column.has_own_rules for column in self.table or ())
 
@@ -119,14 +126,14 @@ class Preprocessing:
         return self.swap_channels(rows if self.origin is None else rows + np.array(self.origin))
 
     def swap_channels(self, rows: Array) -> Array:
-        """Rows in the model's layout, from RGB to the model's order of colours, or back."""
+        """Convert rows in the model's layout from RGB to its order of colours, or back."""
         if self.channels != "bgr":
             return rows
         swapped = rows.reshape(-1, 3, self.channel_stride)[:, ::-1]
         return np.ascontiguousarray(swapped).reshape(rows.shape)
 
     def arrange(self, data: Array) -> Array:
-        """Rows as they are stored, to float32 rows in data units and the model's layout."""
+        """Convert stored rows to float32 in data units and the model's layout."""
         _, order = match_layout(data.shape[1:], self.row_shape)
         if order is not None:
             data = data.transpose(0, *(axis + 1 for axis in order))
@@ -135,7 +142,7 @@ class Preprocessing:
         return self.swap_channels(to_data_units(data).reshape(len(data), *self.row_shape))
 
     def normalise(self, rows: Array) -> Array:
-        """Arranged rows, to what the model receives."""
+        """Convert arranged rows to what the model receives."""
         with np.errstate(all="ignore"):  # Whoever runs the model refuses what is not finite.
             centred = rows - self.centre
             # This gives whole pixel levels back, where dividing would miss some by a rounding.
@@ -144,13 +151,13 @@ class Preprocessing:
         return normalised
 
     def denormalise(self, batch: Array) -> Array:
-        """What the model receives, to float32 in data units."""
+        """Convert what the model receives to float32 in data units."""
         with np.errstate(all="ignore"):
             rows: Array = batch * self.broadcast(self.std) + self.centre
             return rows.astype(np.float32, copy=False)
 
     def prepare(self, data: Array) -> Array:
-        """Rows as they are stored, to what the model receives."""
+        """Convert stored rows to what the model receives."""
         return self.normalise(self.arrange(data))
 
     def check_features(self, rows: Array, numbers: Array | None = None) -> None:
@@ -172,7 +179,7 @@ class Preprocessing:
         return np.asarray((highest >= _FAR_PAST_WHITE) & ((self.white or 0) > AS_THEY_ARE))
 
     def check_range(self, low: float, high: float) -> None:
-        """Refuse data that spans these values, in data units, if they cannot be in those units."""
+        """Refuse data whose range, from `low` to `high`, cannot be in the bundle's data units."""
         if self.bounds is None:
             if self.is_far_past_white(high):
                 raise GuardError(
@@ -201,10 +208,13 @@ def value_limits(
 
 
 def finite_range(
-    rows: Array, numbers: Array | None = None, gaps: bool = False
+    rows: Array, numbers: Array | None = None, takes_missing: bool = False
 ) -> tuple[float, float]:
-    """The least and greatest value, beside any `gaps`. An error calls rows by their `numbers`."""
-    if gaps:
+    """The least and the greatest value. Infinity is refused, and NaN unless `takes_missing`.
+
+    An error calls the rows by their `numbers`.
+    """
+    if takes_missing:
         missing = np.isnan(rows)
         if missing.all():
             return math.inf, -math.inf

@@ -17,12 +17,12 @@ class OneHot:
     name: str
     columns: tuple[str, ...]
     may_be_empty: bool = False  # All may be 0, as where the first category was dropped.
-    cost: float | None = None  # Of a change. None forbids it.
+    cost: float | None = None  # The size of a change of category. None forbids it.
     moves: tuple[tuple[int, int], ...] | None = None  # From and to. None allows any.
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The name of each category: its column's, without the group's own name in front."""
+        """The name of each category, which is its column's without the group's name in front."""
         starts = [f"{self.name}{mark}" for mark in "_=.:- "]
         start = next((s for s in starts if all(c.startswith(s) for c in self.columns)), "")
         labels = tuple(column.removeprefix(start) or column for column in self.columns)
@@ -31,7 +31,7 @@ class OneHot:
 
 @dataclass(frozen=True)
 class Relations:
-    """Columns go by their names, as `Preprocessing.feature_name` gives them."""
+    """The relations among a table's columns, which go by their `Preprocessing.feature_name`."""
 
     max_changed: int | None = None  # Derived columns do not count.
     constraints: tuple[str, ...] = ()  # One that reads a missing value holds.

@@ -1,7 +1,13 @@
 """Graphs that take their weights from a bundle's model.onnx, as ONNX external data.
 
-Serving has no onnx package, and parsing a model would copy its weights. So this edits the bytes.
-ONNX Runtime gets only whole graphs, since it would read external data unchecked from the disk.
+From format version 7, each tensor of `MIN_SHARED_BYTES` or more whose bytes model.onnx holds too is
+stored as the `location` model.onnx, an `offset` and a `length`. So `onnx.load` opens these graphs
+inside the bundle's folder. Float16 and integer weights are shared only if the model stores them as
+`raw_data`. Sharing saves disk space; in memory, each open graph has its own copy.
+
+Serving has no onnx package, and parsing a model would copy its weights, so this module edits the
+bytes. ONNX Runtime gets only whole graphs, made from bytes whose hash was checked, since it would
+read external data unchecked from the disk.
 """
 
 import hashlib
@@ -90,7 +96,7 @@ def _size(text: str) -> int:
 
 
 def _large_tensors(graph: bytes) -> Iterator[tuple[_Span, _Span, bytes]]:
-    """Each one, where its values lie, and their digest."""
+    """For each large tensor of a graph: its span, the span of its values, and their digest."""
     for tensor in _tensors(graph, lambda start, end: end - start >= MIN_SHARED_BYTES):
         for number, _, start, end in fields(graph, *tensor):
             if number in _VALUES and end - start >= MIN_SHARED_BYTES:

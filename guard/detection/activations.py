@@ -19,10 +19,10 @@ def scores_width(model: ModelSpec) -> int:
 
 
 def recover_logits(scores: Array, activation: Activation, error: float = 0) -> Array:
-    """Float32, from the output that a client gets. Behind a softmax, only their gaps are right.
+    """Undo `activation` on the scores in a reply, for float32 logits.
 
-    Where a probability has saturated, the gap comes out too small, which errs toward brittle.
-    So it does where a probability may be off by `error`, as a rounded one is.
+    Behind a softmax, only their differences are right. Where a probability has saturated, or may be
+    off by `error` as a rounded one is, the gap comes out too small, which errs toward brittle.
     """
     if activation == "negation":
         return -scores.astype(np.float32)
@@ -58,7 +58,7 @@ def one_vs_one_leads(classes: int) -> Array:
 
 
 def _from_one_vs_one(scores: Array) -> Array:
-    """The class with the most wins, or the first of those, leads by its closest pair."""
+    """Logits from one-vs-one scores. The first class of most wins leads by its closest pair."""
     classes = (1 + math.isqrt(1 + 8 * scores.shape[1])) // 2
     leads = one_vs_one_leads(classes)
     if leads.shape[1] != scores.shape[1]:

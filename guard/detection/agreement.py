@@ -1,7 +1,7 @@
-"""Whether the scores in a reply are those of the bundle's model, but for rounding.
+"""Checks that the scores in an upstream's reply are those of the bundle's model, but for rounding.
 
-Scores are compared as they were sent. A probability near 0 or 1 has lost its logit, so the room
-that the logits get is carried over to it by the activation's slope.
+Scores are compared as they were sent. A probability near 0 or 1 has lost its logit, so the
+tolerance on the logits is carried over to it by the activation's slope.
 """
 
 from typing import NamedTuple
@@ -12,19 +12,19 @@ from guard.bundle.manifest import Activation
 from guard.detection.probes import HALF_PRECISION_FACTOR
 from guard.tensors import Array
 
-# Of any probability: ONNX Runtime's sigmoid is off by up to 1e-6, and six places lose 5e-7.
+# Allowed in any probability. ONNX Runtime's sigmoid errs by 1e-6, and six places lose 5e-7.
 PROBABILITY_ERROR = 2e-6
 _PROBABILITIES = ("softmax", "sigmoid", "sigmoid_pair")
 _SHIFTED = ("softmax", "log_softmax")  # Only the gaps between their logits show.
 _PAIRS = ("pair", "sigmoid_pair", "probability")
-_SUM_ERROR = {False: 2.0**-18, True: 2.0**-9}  # Of a row's largest logit, by whether it is float16.
+_SUM_ERROR = {False: 2.0**-18, True: 2.0**-9}  # Times the largest logit. The key is "float16".
 _TYPICAL_QUANTILE = 0.75  # Half of the probes lie on the boundary.
 _LARGEST_TYPICAL = 4.0  # Probes around a guessed centre may lie further apart than real rows.
-_PLACES = range(3, 8)  # Fewer would hide a change of the model.
+_PLACES = range(3, 8)  # Decimals that a reply may keep. Fewer would hide a changed model.
 
 
 class Outputs(NamedTuple):
-    """What the bundle's model gives some rows."""
+    """The logits and scores of the bundle's model on some rows."""
 
     logits: Array  # [rows, classes]
     scores: Array  # [rows, width], as in a reply.
@@ -34,9 +34,10 @@ class Outputs(NamedTuple):
 
 
 class Agreement:
-    """A difference is a share of the logits' size, which is how far they vary among the `probes`.
+    """Measures how far replied scores are from the model's, relative to the logits' size.
 
-    A row whose logits lie further out than that has its own size.
+    That size is how far the logits vary among the `probes`. A row whose logits lie further out has
+    its own size.
     """
 
     def __init__(self, activation: Activation, probes: Outputs, is_half: bool) -> None:
@@ -51,9 +52,9 @@ class Agreement:
         self._typical = float(np.clip(typical, 1e-30, _LARGEST_TYPICAL))
 
     def difference(self, replied: Array, own: Outputs, error: Array | float = 0) -> Array:
-        """[rows], from the `replied` scores, each of which may be off by `error` besides.
+        """[rows]: the relative difference of `replied` from `own`, beyond an allowed `error`.
 
-        It is 0 where the model itself has no finite answer, and infinite where only it has one.
+        It is 0 where the model has no finite answer, and infinite where only the reply has none.
         """
         scores = own.scores.astype(np.float64)
         if self._activation in _PAIRS and 2 * replied.shape[1] == scores.shape[1]:
@@ -79,7 +80,7 @@ class Agreement:
         return np.where(np.isfinite(logits).all(axis=1), shares, 0)
 
     def _logits(self, outputs: Outputs) -> Array:
-        """What the tolerance is on: the logits behind probabilities, or else the scores."""
+        """The values that the tolerance applies to: the logits behind probabilities, or scores."""
         if self._activation not in (*_PROBABILITIES, *_SHIFTED):
             return outputs.scores.astype(np.float64)
         logits = outputs.logits.astype(np.float64)

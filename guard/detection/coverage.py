@@ -10,8 +10,8 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array, TensorSpec, all_finite, all_true
 from guard.verification.tolerances import Tolerances
 
-# Of a feature's range, or of its unit where a side is open. That is half a level of an 8-bit image,
-# and more than a client loses by normalising in float16.
+# The slack at a bound, as a share of the feature's range, or of its unit where a side is open.
+# That is half a level of an 8-bit image, and more than a client loses by normalising in float16.
 _ROUNDING = 2e-3
 _ROUNDINGS_OF_THE_TENSOR = 4
 _CATEGORY_ROUNDING = 1e-3  # In data units, where a client normalises the codes.
@@ -45,7 +45,7 @@ class Reason(IntEnum):
 
 
 class Coverage:
-    """The values that the model's input can have, if it was made as in calibration."""
+    """Finds the rows whose values are unlike any that calibration allowed for."""
 
     def __init__(self, tensor: TensorSpec, preprocessing: Preprocessing) -> None:
         low, high = (side.astype(np.float64) for side in preprocessing.limits())
@@ -68,8 +68,8 @@ class Coverage:
             self._high = limit(high, 1)
 
         table = preprocessing.table or ()
-        gaps = np.array([column.gaps for column in table], bool)
-        self._gaps = gaps if gaps.any() else None
+        may_be_missing = np.array([column.gaps for column in table], bool)
+        self._may_be_missing = may_be_missing if may_be_missing.any() else None
         seen = [column.seen for column in table]
         self._categories = Categories(preprocessing, seen) if table else None
         self._whole = np.flatnonzero([column.inferred_integer for column in table])
@@ -79,7 +79,7 @@ class Coverage:
             self._tolerances = Tolerances(preprocessing, tensor.dtype)
 
     def reasons(self, batch: Array) -> Array | None:
-        """One for each row of the model's tensor, or None if all are covered."""
+        """Each row's `Reason`, or 0, for the model's tensor. None if all rows are covered."""
         reasons = self._of_numbers(batch)
         if self._categories is None:
             return reasons
@@ -118,32 +118,32 @@ class Coverage:
         else:
             inside = np.isfinite(batch)
         missing = np.isnan(batch)
-        if self._gaps is not None:
-            inside |= missing & self._gaps
+        if self._may_be_missing is not None:
+            inside |= missing & self._may_be_missing
             if all_true(inside):
                 return None
-            missing &= ~self._gaps
+            missing &= ~self._may_be_missing
         reasons = Reason.OUT_OF_BOUNDS.on(~inside.reshape(len(batch), -1).all(axis=1))
         reasons[missing.reshape(len(batch), -1).any(axis=1)] = Reason.MISSING_VALUE
         return reasons
 
 
 class Unanswerable:
-    """The categories, and the gaps among texts, on which a model's own encoder fails."""
+    """Finds the cells on which a model's own encoder fails: unknown or missing categories."""
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         table = preprocessing.table or ()
         closed = [each.categories if each.closed else None for each in table]
         self._categories = Categories(preprocessing, closed)
-        self._gaps = [place for place, each in enumerate(table) if each.closed and each.texts]
+        self._required = [place for place, each in enumerate(table) if each.closed and each.texts]
 
     def cells(self, batch: Array) -> Array | None:
-        """[rows, features] for the model's tensor, or None if there is none."""
-        return self._categories.unknown(batch, self._gaps)
+        """A mask [rows, features] of such cells in the model's tensor, or None if it has none."""
+        return self._categories.unknown(batch, self._required)
 
 
 class Categories:
-    """For each feature, the values in data units that it may have, or None for any."""
+    """Finds unknown categories. `allowed` has each feature's values in data units, or None."""
 
     def __init__(
         self, preprocessing: Preprocessing, allowed: Sequence[Sequence[float] | None]
@@ -156,10 +156,10 @@ class Categories:
         self._slack = np.float32(_CATEGORY_ROUNDING if preprocessing.normalises else 0)
         self._sets = [frozenset(each.tolist()) for each in self._allowed]
 
-    def unknown(self, batch: Array, gaps: Sequence[int] = ()) -> Array | None:
-        """[rows, features] for the model's tensor, or None if there is none.
+    def unknown(self, batch: Array, required: Sequence[int] = ()) -> Array | None:
+        """A mask [rows, features] of the unknown values in the model's tensor, or None if none is.
 
-        A gap is unknown only in the features at `gaps`, all of which have a list.
+        A missing value is unknown only in the `required` features, all of which must have a list.
         """
         if not self._allowed:
             return None
@@ -176,6 +176,6 @@ class Categories:
         unknown = np.zeros(rows.shape, bool)
         for place, allowed, low, high in zip(self._places, self._allowed, lows, highs, strict=True):
             unknown[:, place] = allowed.take(allowed.searchsorted(low), mode="clip") > high
-        for place in gaps:
+        for place in required:
             unknown[:, place] |= np.isnan(rows[:, place])
         return unknown if unknown.any() else None

@@ -1,7 +1,4 @@
-"""From one run of the model to verdicts: a bundle's scorer, then its rules.
-
-It does not know where the model ran, so it serves any backend.
-"""
+"""From one run of the model to verdicts: a bundle's scorer, and then its threshold."""
 
 import math
 from collections.abc import Mapping
@@ -31,6 +28,8 @@ _NO_OVERFLOW = 1e38  # Two float32 of at most this size have a finite difference
 
 
 class Detector:
+    """Gives verdicts from a model's outputs, wherever the model ran."""
+
     def __init__(self, bundle: Bundle, device: str = "cpu", threads: int | None = None) -> None:
         manifest = bundle.manifest
         self._model = manifest.model

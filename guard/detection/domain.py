@@ -17,7 +17,7 @@ _OCTAVES = 3
 
 
 class Domain:
-    """Each feature's bounds, and whether it takes whole numbers, categories or gaps."""
+    """The valid values of each feature: its bounds, whole numbers, categories or NaN."""
 
     def __init__(
         self, model: ModelSpec, preprocessing: Preprocessing, forest: Forest | None = None
@@ -32,9 +32,9 @@ class Domain:
         self._mean = each(preprocessing.centre)
         self._std = each(preprocessing.broadcast(preprocessing.std))
         table = preprocessing.table or ()
-        self.whole, self.gaps = np.zeros((2, self.size), bool)
+        self.whole, self.may_be_missing = np.zeros((2, self.size), bool)
         self.whole[: len(table)] = [column.integer for column in table]
-        self.gaps[: len(table)] = [column.gaps for column in table]
+        self.may_be_missing[: len(table)] = [column.gaps for column in table]
         low, high = map(each, preprocessing.limits())
         self.low = (np.where(self.whole, np.ceil(low), low) - self._mean) / self._std
         self.high = (np.where(self.whole, np.floor(high), high) - self._mean) / self._std
@@ -49,7 +49,7 @@ class Domain:
                 self.categories[place] = (values - self._mean[place]) / self._std[place]
 
     def valid(self, rows: Array) -> Array:
-        """The model's tensor of the nearest valid rows. A gap stays one."""
+        """The model's tensor of the valid rows nearest to `rows`. A missing value stays missing."""
         tensor = self._model.input
         rows = rows.reshape(len(rows), self.size).clip(self.low, self.high)
         mean, std = self._mean[self.whole], self._std[self.whole]

@@ -1,4 +1,4 @@
-"""The bundle's copy of a model that runs elsewhere, and what it says that model must answer."""
+"""The bundle's own copy of a model that runs elsewhere, which a sidecar checks replies against."""
 
 import time
 from typing import NamedTuple
@@ -17,13 +17,13 @@ from guard.tensors import Array
 from guard.verification.reach import CONVERSION_ERROR
 from guard.verification.trees.forest import Forest
 
-CHEAP_SECONDS = 0.001  # For one row.
+CHEAP_SECONDS = 0.001  # A copy that takes at most this for one row is cheap.
 _SEARCH_SECONDS = 1.5
 _TIMINGS = 5
 _VALUES_A_RUN = 1 << 16  # ONNX Runtime keeps the memory of its largest batch.
-_NUDGE = {False: CONVERSION_ERROR, True: 2.0**-10}  # Of a value, by whether the model is float16.
+_NUDGE = {False: CONVERSION_ERROR, True: 2.0**-10}  # Relative, by whether the model is float16.
 _NUDGE_PAIRS = {False: 1, True: 8}  # By whether the copy is cheap.
-_LARGEST_WHOLE = 2**20  # Of a count. Not far past this, every float32 is a whole number.
+_LARGEST_WHOLE = 2**20  # The largest count. Not far past it, every float32 is a whole number.
 _STEP_ASIDE = 8, 32  # In nudges.
 _EXTREME = 1e4  # Times a feature's usual size. Past it, libraries overflow in different ways.
 
@@ -37,7 +37,11 @@ class Reference(NamedTuple):
 
 
 class ModelCopy:
-    """Opening one makes the probes: about two seconds of the model's time, or else 50 rows'."""
+    """Runs the bundle's model, to predict what an upstream must answer.
+
+    Opening one makes the probes, which takes about two seconds of the model's time, or for a slow
+    model that of 50 rows.
+    """
 
     def __init__(self, bundle: Bundle, tolerance: float = DEFAULT_TOLERANCE) -> None:
         manifest = bundle.manifest
@@ -71,7 +75,7 @@ class ModelCopy:
         self._is_cast = np.repeat(is_integer, [np.prod(part.row_shape) for part in parts])
 
     def outputs(self, batch: Array) -> Outputs:
-        """On the model's tensor. A row that the model fails on gets NaN."""
+        """Run the copy on the model's tensor. A row that the model fails on gets NaN."""
         rows, model = len(batch), self.model
         if rows <= self._rows_a_run:
             try:
@@ -114,7 +118,10 @@ class ModelCopy:
         return Reference(row, outputs.take(slice(1)), error[None])
 
     def reference_near(self, row: Array) -> Reference | None:
-        """For a client's row, which may be invalid or sit on a split. None for an extreme one."""
+        """A reference at or near a client's row, which may be invalid or sit on a split.
+
+        It is None for a row with extreme values.
+        """
         flat = row.reshape(1, -1).astype(np.float64)
         if (np.abs(flat) > _EXTREME * self._usual_size).any():
             return None
@@ -127,7 +134,7 @@ class ModelCopy:
         return self.reference(self._domain.valid(flat + steps * self._nudges(flat)))
 
     def difference(self, replied: Array, reference: Reference, error: float) -> float:
-        """Of the scores [1, width] that were `replied` to its row, each off by up to `error`."""
+        """How far the `replied` scores [1, width] are from the reference's, beyond `error`."""
         return float(self.agreement.difference(replied, reference.own, reference.error + error)[0])
 
     def _nudges(self, flat: Array) -> Array:
@@ -139,7 +146,7 @@ class ModelCopy:
         return np.asarray(nudges)
 
     def _time(self, row: Array) -> float:
-        """The least that one row takes, in seconds."""
+        """The least time that the model takes for one row, in seconds."""
         times: list[float] = []
         while len(times) < _TIMINGS and sum(times) < _SEARCH_SECONDS / 10:
             start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""What a model can say of each row, so that a table of its answers is laid out before any row."""
+"""Which outputs a bundle can give, so that a caller can lay out its results before any row."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +10,8 @@ from guard.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class Offer:
+    """The outputs that a bundle can give. A server sends this to its clients as JSON."""
+
     prediction_shape: tuple[int, ...]  # Of one row.
     scores: TensorSpec | None  # The model's own output that ranks the classes, if it has one.
     is_verified: bool  # The flag is proven, so `guard_proven` takes no further work.

@@ -1,4 +1,4 @@
-"""Making the probes by which a sidecar knows its model, from that model alone.
+"""Makes the probes by which a sidecar recognises its model, from that model alone.
 
 Another model shows itself where probabilities have not saturated, so half of the probes lie near
 the decision boundary. Trees change only at their splits, so theirs also lie on both sides of those.
@@ -29,7 +29,7 @@ _CONE_MISFIT = 0.1  # Of the logits.
 _SPLITS_A_PROBE = 6
 _TRIES_A_SPLIT = 3
 _CLEARANCE = 8 * CONVERSION_ERROR  # From a split, which a native library may hold in float64.
-_SHARE_WITH_GAPS = 8  # One probe in this many.
+_SHARE_WITH_MISSING = 8  # One probe in this many.
 
 
 class Scales(NamedTuple):
@@ -40,7 +40,7 @@ class Scales(NamedTuple):
 
 
 class ProbeSearch:
-    """`logits_of` runs the model on its own tensor, for about `passes` rows in all."""
+    """Makes probes with `logits_of`, which runs the model, on about `passes` rows in all."""
 
     def __init__(
         self,
@@ -61,9 +61,10 @@ class ProbeSearch:
         self.scales = self._find_scales()
 
     def probes(self) -> Array:
-        """The model's tensor: the stored probes, the others in random order, then those with gaps.
+        """The probes as the model's tensor: the stored ones, and then the others in random order.
 
-        So any first few are a fair sample, and an upstream that refuses gaps answers the rest.
+        So any first few are a fair sample. Those with missing values come last, so that an upstream
+        that refuses them answers the rest.
         """
         rng, domain = self._rng, self._domain
         affordable = min(self._passes // _PASSES_A_PROBE, _MOST_VALUES // domain.size)
@@ -73,13 +74,13 @@ class ProbeSearch:
             count = max(_LEAST_PROBES, min(affordable, _MOST_FOR_SPLITS))
             rows = np.vstack([rows, self._beside_splits(self._forest, rows, count)])
         rows = rng.permutation(rows)
-        with_gaps = rows[-(len(rows) // _SHARE_WITH_GAPS) :]
-        share = rng.uniform(0.1, 0.6, (len(with_gaps), 1))
-        with_gaps[(rng.random(with_gaps.shape) < share) & domain.gaps] = np.nan
+        with_missing = rows[-(len(rows) // _SHARE_WITH_MISSING) :]
+        share = rng.uniform(0.1, 0.6, (len(with_missing), 1))
+        with_missing[(rng.random(with_missing.shape) < share) & domain.may_be_missing] = np.nan
         return domain.valid(np.vstack([self._stored.inputs.reshape(-1, domain.size), rows]))
 
     def _find_scales(self) -> Scales:
-        """From the best source that knows each: the data, the splits, the bounds, or the logits."""
+        """Each feature's centre and spread: from the data, the splits, the bounds or the logits."""
         domain, stored = self._domain, self._stored
         known = np.empty((2, domain.size))
         known[0], known[1] = stored.centre, stored.spread
@@ -97,7 +98,7 @@ class ProbeSearch:
         largest = float(np.nanmax(np.abs(stored.inputs), initial=1))
         affordable = min(self._passes, 2 * _MOST_VALUES // domain.size)
         if 0 < len(unknown := np.flatnonzero(np.isnan(known[1]))) * len(_LADDER) <= affordable:
-            known[1, unknown] = self._telling_steps(known[0], unknown, largest * _LADDER)
+            known[1, unknown] = self._sensitive_steps(known[0], unknown, largest * _LADDER)
         scales = Scales(known[0], np.nan_to_num(known[1], nan=largest / 2))
         guessed = np.flatnonzero(is_guessed)
         if 0 < _POINTS_A_FEATURE * len(guessed) ** 2 <= affordable:
@@ -134,7 +135,7 @@ class ProbeSearch:
         fits = misfit < _CONE_MISFIT * np.median(np.abs(logits[:, 0]))
         return shift * spread[features] if fits and np.abs(shift).max() > _LEAST_SHIFT else 0
 
-    def _telling_steps(self, centre: Array, features: Array, steps: Array) -> Array:
+    def _sensitive_steps(self, centre: Array, features: Array, steps: Array) -> Array:
         """For each feature, the least of the rising `steps` that moves a logit by about 1.
 
         Where none does, it is the least that has half of the largest effect.
@@ -202,7 +203,7 @@ class ProbeSearch:
 
 
 class _Paths:
-    """What it takes for a row to reach each node. Splits on categories are left to chance."""
+    """Moves rows so that they reach given nodes. Splits on categories are left to chance."""
 
     def __init__(self, forest: Forest) -> None:
         nodes = np.arange(len(forest.left))
@@ -242,7 +243,7 @@ class _Paths:
 
 
 def _ordered_splits(forest: Forest) -> Array:
-    """The nodes that part two ranges of values. Others part categories, or gaps from the rest."""
+    """The nodes that split on a threshold, and not on categories or on missing values."""
     splits = np.flatnonzero(forest.left != np.arange(len(forest.left)))
     feature, cut = forest.feature[splits], forest.cut[splits]
     is_inner = (cut >= forest.first_cell[feature]) & (cut + 1 < forest.first_cell[feature + 1])

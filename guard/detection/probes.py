@@ -1,4 +1,13 @@
-"""A bundle's probes.npz: a few rows of noise, and the logits that calibration got for them."""
+"""A bundle's probes.npz: a few rows by which to recognise its model.
+
+The file has four rows of noise as `input`, and the `logits` that calibration got for them. Older
+bundles lack its other arrays:
+
+- `centre` and `spread` say where the data lies, as the model takes it, so that a sidecar can aim
+  more probes. They are each feature's winsorised mean and standard deviation to two digits, or one
+  pair for a whole image. They are NaN for a feature with under 20 values.
+- `half_inside` marks a model that casts to float16 itself.
+"""
 
 from collections.abc import Callable
 
@@ -19,7 +28,7 @@ _LOWER_PRECISION = 0.05  # Up to here, a difference may be the rounding of bfloa
 
 
 class StoredProbes:
-    """They tell whether the bundle's own model computes here as it did in calibration."""
+    """Checks that the bundle's own model computes here as it did in calibration."""
 
     def __init__(self, bundle: Bundle, tolerance: float = DEFAULT_TOLERANCE) -> None:
         arrays = bundle.arrays(PROBES)

@@ -1,4 +1,13 @@
-"""From estimated verdicts to ones that are confirmed by an example, or proven."""
+"""Adds proofs, adversarial examples and explanations to a batch's estimated verdicts.
+
+Under the verified scorer the proofs set the flag: a row is flagged unless it is proven. Its margin
+is the estimate, moved where need be to the row's side of eps, so that the flag is still `margin <=
+threshold`. Its risk is 1 if it is confirmed, 0 if it is proven, and else an estimate. An uncovered
+row is never proven.
+
+Under any other scorer they are made only on request. Trees then verify every row, and a network
+seeks examples only for the flagged rows.
+"""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -30,12 +39,12 @@ from guard.verification.outcome import Outcome
 from guard.verification.slices import OutOfTimeError, Work, finish
 from guard.verification.verifier import Verifier, VerifierParts
 
-# Of an undecided row. The ends are kept for rows that are settled.
+# The range of an undecided row's risk. 0 and 1 are kept for proven and confirmed rows.
 _LEAST_RISK, _MOST_RISK = np.array(0.01, np.float32), np.array(0.99, np.float32)
 _ALL = slice(None)
 _OLD_BUNDLE = Verification(None, has_backward_graph=False, max_nodes=1)
 _IN_WORDS = {REASONS: ("reasons", as_reasons), EXPLANATION: ("explanation", as_explanation)}
-_ROWS_IN_A_STEP = 128  # That are put into words.
+_ROWS_IN_A_STEP = 128  # Rows whose changes are put into words between two pauses.
 
 
 def has_reasons(manifest: Manifest) -> bool:
@@ -67,7 +76,7 @@ class Proofs:
                 raise GuardError(refusal)
 
     def adds_to(self, outputs: Collection[str], is_calibrated_eps: bool) -> bool:
-        """Whether these take more work than the served verdicts did."""
+        """Whether these `outputs` take more work than the served verdicts did."""
         if self.set_the_flag:
             return any(name in outputs for name in OF_EXAMPLES) or not is_calibrated_eps
         return any(name in outputs for name in VERIFICATION_OUTPUTS)
@@ -85,7 +94,7 @@ class Proofs:
     def settling(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str] = ()
     ) -> Work[Verdicts]:
-        """The work of `settled`.
+        """`settled` as pausable work.
 
         Without `outputs` it may be cut short, and then each row is final or else undecided.
         """
@@ -114,7 +123,7 @@ class Proofs:
     def _with_examples(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
     ) -> Work[Verdicts]:
-        """Rows that were searched for their flag at this eps are not searched again."""
+        """`verdicts` with their examples. Those found for the flag at this eps are reused."""
         if verdicts.found is None or verdicts.confirmed is None or rule.eps != self._manifest.eps:
             return (yield from self._searching(batch, verdicts, rule, (*outputs, EXAMPLE)))
         example = np.where(verdicts.confirmed[:, None], verdicts.found, batch)
@@ -195,12 +204,15 @@ def _refusal(manifest: Manifest, output: str) -> str | None:
 
 
 def _logits(model: OnnxGraph, tensor: str, batch: Array) -> Array:
-    """No method of `Proofs`: a cycle would keep a replaced model's weights in memory."""
+    """Run the model for its logits.
+
+    This is no method of `Proofs`, since that cycle would keep a replaced model's weights in memory.
+    """
     return as_logits(model.run(batch)[tensor])
 
 
 def _flag_unless_proven(verdicts: Verdicts, rule: Rule, outcome: Outcome) -> dict[str, Array]:
-    """The estimated margin is moved, where need be, to its row's side of the threshold."""
+    """The verified scorer's `brittle`, `margin` and `risk`."""
     threshold, above = _around(rule.threshold)
     margin, proven = verdicts.margin, outcome.proven
     margin = np.where(proven, np.maximum(margin, above), np.minimum(margin, threshold))

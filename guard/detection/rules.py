@@ -1,4 +1,9 @@
-"""From an estimated margin to the flag and the risk, at any eps that calibration supports."""
+"""From an estimated margin to the flag and the risk, at any eps that calibration supports.
+
+A bundle's rules.npz has one array for each of `RULE_COLUMNS`, sorted by `eps`. Each row holds from
+its eps up to the next row's. Format version 1 and the verified scorer have no such file, and under
+`--only-eps` it is empty.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,6 +36,8 @@ _ON_FLOATS: tuple[Any, ...] = _clip, math.log, math.exp
 
 @dataclass(frozen=True)
 class Rule:
+    """The threshold and the risk curve at one eps."""
+
     eps: float
     threshold: float
     curve: RiskCurve
@@ -40,7 +47,7 @@ class Rule:
     @overload
     def brittle(self, margin: float) -> bool: ...
     def brittle(self, margin: Array | float) -> Array | bool:
-        """`margin` is an array, or a lone row's float32 as a plain float."""
+        """The flag, for an array of margins or for a lone row's float32 as a plain float."""
         return margin <= (self._as_float32 if type(margin) is float else self.threshold)
 
     @overload
@@ -48,9 +55,10 @@ class Rule:
     @overload
     def risk(self, margin: float) -> float: ...
     def risk(self, margin: Any) -> Any:
-        """A margin of 0, which a row in doubt gets too, has a risk of 1. An exempt row's is 0.
+        """The risk for an array of margins, or for a lone row's as a plain float.
 
-        It is worked out in float64, so that a plain float gets what it would get in an array.
+        A margin of 0, which a row without an estimate gets too, has a risk of 1. An exempt row's is
+        0. The arithmetic is float64, so that a plain float gets what it would get in an array.
         """
         curve, is_float = self.curve, type(margin) is float
         clip, log, exp = _ON_FLOATS if is_float else _ON_ARRAYS
@@ -71,7 +79,7 @@ class Rule:
 
 
 class Rules:
-    """`table` has the `RULE_COLUMNS`. Each row holds from its eps up to the next row's."""
+    """A bundle's `Rule` for each eps. `table` has the arrays of its rules.npz, if it has one."""
 
     def __init__(self, manifest: Manifest, table: Mapping[str, Array] | None) -> None:
         self.calibrated = Rule(manifest.eps, manifest.threshold, manifest.risk)

@@ -1,6 +1,15 @@
-"""Scorers as they are served: from what one inference shows, to an estimated margin for each row.
+"""Scorers as they are served: from one inference to an estimated margin for each row.
 
-Each is made of ONNX graphs whose inputs say, by their names, which evidence they read.
+A scorer is made of ONNX graphs. Their inputs are named by the constants below, and their output is
+`margin`:
+
+- scorer.onnx is the *free* graph, which needs no further pass of the model. It reads `logits`, or
+  `gaps` and `gap_weights`, and perhaps `features`. It gives [rows], or [rows, rivals] for the
+  gradient and cascade scorers.
+- gradient.onnx is the *costly* graph, which gives [pairs] for pairs of a row and a rival. It reads
+  the same of the logits, the model's `input`, and each pair's `rival`.
+- gradient_from_activations.onnx is the costly graph without a forward pass at the row. It reads
+  each of the manifest's `activations` as `activation/NAME`. On a GPU, gradient.onnx runs instead.
 """
 
 import math
@@ -76,7 +85,7 @@ def gather_evidence(batch: Array, tensors: Mapping[str, Array], model: ModelSpec
 
 class Scorer(Protocol):
     def __call__(self, evidence: Evidence) -> Array:
-        """A row's score depends on that row alone. One that is not finite means "no estimate"."""
+        """Each row's estimated margin, from that row alone. It is not finite if there is none."""
 
     def warm_up(self, evidence: Evidence) -> None:
         """Prepare each of its graphs for serving, on rows like these."""
@@ -110,7 +119,7 @@ class Cascade:
         return score
 
     def free_margins(self, evidence: Evidence) -> Array:
-        """[N, rivals]. Before format version 7, a row is one pair."""
+        """The free graph's margins, [rows, rivals]. Before format version 7, a row is one pair."""
         margins = self._free.output(MARGIN, evidence)
         return margins.reshape(len(margins), -1)
 
@@ -162,7 +171,7 @@ class ScorerGraphs:
     def open(
         self, fixed_batch: int | None = None, threads: int | None = None, device: str = "cpu"
     ) -> Scorer:
-        """The arguments are the model's, and hold for its gradients. Free graphs are small."""
+        """Open the scorer. The arguments apply to the gradient graph, since free ones are small."""
         graphs = [] if self.free is None else [OnnxGraph(self.free, threads=1)]
         if self.gradient is not None:
             graph = (device == "cpu" and self.from_activations) or self.gradient

@@ -1,4 +1,4 @@
-"""Taking some rows of a batch's verdicts, and joining those of several batches."""
+"""Selects rows from a batch's verdicts, and joins the verdicts of several batches."""
 
 from collections.abc import Sequence
 from dataclasses import fields, replace

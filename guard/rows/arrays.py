@@ -20,7 +20,9 @@ def as_array(value: Any) -> Array:
     if isinstance(value, Mapping):
         raise GuardError("the data is a dictionary; give a list with one for each row, or a frame")
     if hasattr(value, "toarray"):
-        raise GuardError("the data is a sparse matrix; give its toarray(), with NaN for any gap")
+        raise GuardError(
+            "the data is a sparse matrix; give its toarray(), with NaN for missing values"
+        )
     try:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -39,7 +41,7 @@ def check_rows(data: Array) -> None:
 
 
 def as_bytes(levels: Array) -> Array:
-    """Whole numbers of any type as 8-bit pixels."""
+    """Convert integer pixel levels of any type to uint8. Levels outside 0 to 255 are refused."""
     if levels.dtype != np.uint8 and not 0 <= levels.min() <= levels.max() <= WHITE:
         raise GuardError(
             f"the data spans [{levels.min()}, {levels.max()}], and the model takes 8-bit images; "

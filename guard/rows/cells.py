@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Cells(Protocol):
-    """Columns go by their number."""
+    """A table's cells, whose columns are addressed by their number."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -21,22 +21,22 @@ class Cells(Protocol):
     def take(self, rows: Array) -> Self: ...
 
     def is_numeric(self, column: int) -> bool:
-        """Whether its type is a number's, so that `numbers` can read it."""
+        """Whether the column has a numeric type, so that `numbers` can read it."""
 
     def numbers(self, columns: Sequence[int]) -> Array:
-        """[rows, columns] of one numeric type, with NaN for a missing value."""
+        """The cells of `columns` as [rows, columns] of one type, with NaN for a missing value."""
 
     def plain_numbers(self, column: int, mark: str) -> Array | None:
-        """A column of text as float64, where that is quick and each cell is plain or a gap.
+        """A column of text as float64, or None unless each cell is missing or quick to parse.
 
         `mark` is the decimal mark, or empty if no cell may have one.
         """
 
     def values(self, column: int) -> list[Any]:
-        """Python's own objects, with None for a missing value."""
+        """A column's cells as Python objects, with None for a missing value."""
 
     def categories(self, column: int) -> list[Any] | None:
-        """For a column of a categorical type: its values, in the order of their codes."""
+        """A categorical column's values in the order of their codes, or None for another type."""
 
 
 class FrameCells:

@@ -17,7 +17,9 @@ from guard.rows.schema import Schema
 from guard.rows.table import Table, find_columns
 from guard.tensors import Array
 
-_NO_GAPS = "is not a number, and the model takes no gaps; fill it in, or remove that row"
+_NO_MISSING = (
+    "is not a number, and the model takes no missing values; fill it in, or remove that row"
+)
 
 
 class Features(NamedTuple):
@@ -35,7 +37,7 @@ class Flaw(Enum):
 
 
 class Flawed(NamedTuple):
-    """Rows that have one flaw in one place. `error` names the first of them."""
+    """The rows that share one flaw in one column. `error` names the first of them."""
 
     flaw: Flaw
     column: int | None
@@ -76,7 +78,10 @@ def feature_columns(
 
 
 def _can_find(wanted: Sequence[str], names: Sequence[str]) -> bool:
-    """Columns that are merely numbered name nothing, unless those numbers are what is wanted."""
+    """Whether the `wanted` columns can be looked up by name among `names`.
+
+    Columns that are merely numbered name nothing, unless those numbers are what is wanted.
+    """
     if not all(map(str.isdecimal, names)):
         return True
     is_counted = list(names) == list(map(str, range(len(wanted))))
@@ -90,7 +95,7 @@ def read_features(
     decimal: str | None = None,
     flawed: list[Flawed] | None = None,
 ) -> Features:
-    """The cells of `columns`. `decimal` is the decimal mark, where that is known.
+    """Read the cells of `columns` as features. `decimal` is the decimal mark, if it is known.
 
     With `flawed`, rows that cannot be read are added to it and not refused, as in `read_numbers`.
     """
@@ -107,7 +112,7 @@ def read_features(
         with np.errstate(over="ignore"):
             x = x.astype(np.float64 if schema.in_float64 else np.float32, copy=False)
         for row, place in np.argwhere(np.isnan(x) & (not schema.gaps))[:1].tolist():
-            raise table.refuse(columns[numeric[place]], row, _NO_GAPS)
+            raise table.refuse(columns[numeric[place]], row, _NO_MISSING)
     if not texts:
         return Features(x, {})
 
@@ -129,9 +134,10 @@ def read_numbers(
     decimal: str | None = None,
     flawed: list[Flawed] | None = None,
 ) -> Array:
-    """[rows, columns], with NaN for a missing value. Integers stay integers, if all cells are.
+    """Read `columns` as [rows, columns], with NaN for a missing value.
 
-    With `flawed`, a cell that is no number with the mark `decimal` is added to it, and is NaN.
+    The result is integers if all cells are. With `flawed`, a cell that is no number with the mark
+    `decimal` is added to it, and is NaN.
     """
     cells = table.cells
     typed = [place for place, column in enumerate(columns) if cells.is_numeric(column)]
@@ -191,7 +197,7 @@ def _ragged(table: Table, columns: Sequence[int]) -> Iterator[Flawed]:
 
 
 def _as_floats(numbers: Array) -> Array:
-    """pandas gives nullable types of several kinds as objects, with its own mark for a gap."""
+    """Convert the objects that pandas gives for mixed nullable types to floats and NaN."""
     if numbers.dtype != object:
         return numbers
     floats = [float(each) if isinstance(each, Real) else math.nan for each in numbers.flat]
@@ -209,7 +215,7 @@ def _unless_text(values: list[Any]) -> Array | None:
 
 
 def _texts(table: Table, column: int, known: tuple[str, ...]) -> list[str]:
-    """Only an empty cell is a gap: NA may be a country."""
+    """A text column's cells as the model spells them. Only an empty one is missing, not "NA"."""
     values = table.cells.values(column)
     if table.file is None:
         return list(map(Spelling(known), values))
@@ -219,7 +225,7 @@ def _texts(table: Table, column: int, known: tuple[str, ...]) -> list[str]:
 
 
 def _check_encoding(table: Table, column: int, cells: list[str], unknown: Array) -> None:
-    """A text that the model does not know may be one of its own, read in the wrong encoding."""
+    """Refuse an unknown text that may be a known one, read in a wrongly guessed encoding."""
     if table.file is None or (encoding := table.file.guessed_encoding) is None:
         return
     for row in (row for row in unknown.tolist() if not cells[row].isascii()):
@@ -232,7 +238,10 @@ def _check_encoding(table: Table, column: int, cells: list[str], unknown: Array)
 
 
 def _check_codes(table: Table, column: int) -> None:
-    """XGBoost and LightGBM train on a categorical column's codes, and others on its values."""
+    """Refuse a categorical column whose values are not its codes, where trees split on it.
+
+    XGBoost and LightGBM train on the codes, and other libraries on the values.
+    """
     categories = table.cells.categories(column)
     if categories and list(map(as_text, categories)) != list(map(str, range(len(categories)))):
         raise GuardError(

@@ -1,6 +1,9 @@
-"""The one decoder of images, for calibration and for serving: from a file to its framed pixels.
+"""The one decoder of images, for calibration and for serving, so that a file gives one tensor.
 
-An image keeps its full depth, which takes other libraries where Pillow would cut it to 8 bits.
+Each image is turned as its EXIF tag says, loses any alpha channel, and is made grey or RGB. It
+keeps its full depth, which takes other libraries where Pillow would cut it to 8 bits. AVIF is the
+exception, and is decoded to 8 bits. So is every file for a model of transformers, which reads them
+that way itself.
 """
 
 import io
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 # A file's path or its bytes, or an image that Pillow holds.
 ImageSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Image"
 
-SENT_FORMATS = ("JPEG", "PNG", "WEBP")  # A request's. Each further decoder is one more to trust.
+SENT_FORMATS = ("JPEG", "PNG", "WEBP")  # In requests. Each further decoder is one more to trust.
 _FORMATS = (*SENT_FORMATS, "BMP", "GIF", "TIFF", "AVIF", "PPM")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_MAGIC = b"\x89PNG"
@@ -56,7 +59,7 @@ class Picture:
     bytes_a_pixel: int = _BYTES_A_PIXEL["deep"]
 
     def peak_bytes(self, framing: Framing) -> int:
-        """A bound on the memory that decoding and framing it take."""
+        """A bound on the memory that decoding, resizing and cropping the image take."""
         height, width = framing.resized(self.height, self.width)
         check_pixels(height, width, f"{self.name}, once it is resized,")
         between = max(height * self.width, width * self.height)  # One axis is resized at a time.
@@ -68,7 +71,10 @@ class Picture:
 def open_image(
     source: ImageSource, name: str, framing: Framing, formats: Sequence[str] = _FORMATS
 ) -> Iterator[Picture]:
-    """Whatever a decoder raises, here or in the block, becomes a `GuardError` with its `name`."""
+    """Open an image and read its header.
+
+    Whatever a decoder raises, here or in the block, becomes a `GuardError` with the image's `name`.
+    """
     try:
         with ExitStack() as stack:
             picture = _open(stack, source, name, formats, framing.is_of_transformers)
@@ -111,7 +117,7 @@ def sent_suffix(start: bytes) -> str | None:
 
 
 def in_data_units(pixels: Array, white: int | None, bundle_white: int | None) -> Array:
-    """Float32, from an image with that `white`. A bundle that has plain levels gets them so."""
+    """Pixels as float32 over their `white`, or as levels if the bundle takes plain numbers."""
     if white is not None and bundle_white == NO_PIXELS:
         raise unlike_calibration(NO_PIXELS)
     values = pixels.astype(np.float32)
@@ -150,7 +156,7 @@ def _open(
 
 
 def _in_pillow(image: "Image", name: str, has_8_bits: bool, is_ours: bool) -> Picture:
-    """An image that is not `ours` is left as it is."""
+    """A `Picture` that Pillow decodes. Unless `is_ours`, the caller's image is not modified."""
     from PIL import ImageOps
 
     if image.mode.startswith(("I", "F")):
@@ -202,7 +208,7 @@ def _deep(
 
 
 def _deep_tiff(stack: ExitStack, file: BinaryIO, name: str) -> Picture | None:
-    """Its first page, if it has anything but 8 unsigned bits or fewer."""
+    """A TIFF's first page, or None if it has 8 unsigned bits or fewer, which Pillow reads."""
     with needs_extra("data"):
         import tifffile
 
@@ -231,7 +237,7 @@ def _content(file: BinaryIO) -> bytes:
 
 
 def _ppm_white(image: Any) -> int:
-    """Pillow gives the greatest level to its decoder, unless that is 255."""
+    """A PPM's greatest level, which Pillow shows only in its decoder's arguments."""
     arguments = image.tile[0].args
     return int(arguments[-1]) if image.tile[0].codec_name == "ppm" else WHITE
 

@@ -102,9 +102,9 @@ def parse_columns(
 
 
 def count_marks(column: str) -> dict[str, int]:
-    """The cells of a `joined` column that are numbers only with each decimal mark.
+    """Count the cells of a `joined` column that are numbers only with each decimal mark.
 
-    The empty key counts those that are numbers with either, and not the same ones, such as 1,234.
+    The empty key counts those that are a different number with each, such as 1,234.
     """
     marked = "".join(_MARKED.findall(column))
     neither = len(_NO_NUMBER.findall(marked))
@@ -113,7 +113,10 @@ def count_marks(column: str) -> dict[str, int]:
 
 
 def without_misfits(column: str, mark: str) -> tuple[str, list[Misfits]]:
-    """A `joined` column with gaps for the cells that are no numbers with that `mark`, and those."""
+    """Blank the cells of a `joined` column that are no numbers with that decimal `mark`.
+
+    Returns the column with NaN in those cells, and which they were.
+    """
     if not _MISFIT[mark].search(column):
         return column, []
     cells = column.split("\n")[1:]
@@ -127,7 +130,7 @@ def without_misfits(column: str, mark: str) -> tuple[str, list[Misfits]]:
 
 
 def refuse_ambiguous(columns: Mapping[int, str], may_group_by_points: bool) -> None:
-    """For `joined` columns that fit either decimal mark: refuse a cell on which that matters."""
+    """Refuse a cell whose value depends on the decimal mark, in columns that fit both."""
     for mark, name in ((",", "comma"), (".", "point"))[: 1 + may_group_by_points]:
         cause = f"may have a decimal {name}, or a {name} between thousands"
         _refuse(columns, re.compile(f"[{mark}]"), f"{cause}; give --decimal , or --decimal .")

@@ -25,6 +25,8 @@ from guard.tensors import Array, TensorSpec
 
 
 class RowReader:
+    """Converts arrays, frames, records and image files to the tensor of one bundle's model."""
+
     def __init__(self, spec: TensorSpec, input_map: InputMap, preprocessing: Preprocessing) -> None:
         self.spec = spec
         self.input_map = input_map
@@ -52,7 +54,7 @@ class RowReader:
         stored = preprocessing.as_stored(rows)
         numbers = stored[:, ~preprocessing.is_text] if preprocessing.is_text.any() else stored
         preprocessing.check_range(
-            *finite_range(numbers.astype(np.float32, copy=False), gaps=self.schema.gaps)
+            *finite_range(numbers.astype(np.float32, copy=False), takes_missing=self.schema.gaps)
         )
         preprocessing.check_features(rows.astype(np.float32, copy=False))
         return self.input_map.prepared(self.spec, preprocessing.normalise(rows))
@@ -81,7 +83,7 @@ class RowReader:
         return rows
 
     def arranged_image(self, picture: Picture) -> Array:
-        """Decode and frame one image, as calibration did, into a batch of one arranged row."""
+        """Decode, resize and crop an image as calibration did, for a batch of one arranged row."""
         schema, framing = self.schema, self.framing
         pixels = framing.pixels(picture.height, picture.width)
         if schema.features not in (pixels, 3 * pixels):  # Its header tells, so nothing is decoded.
@@ -99,7 +101,7 @@ class RowReader:
             )
 
     def tensor(self, batch: Any) -> Array:
-        """A caller's own tensor for the model, checked, or that of a table or of image files."""
+        """The model's tensor for `predict`: the caller's own, checked, or a table's or images'."""
         if type(batch) is np.ndarray:  # A subclass may hold a mask.
             spec = self.spec
             is_ready = batch.dtype is spec.dtype and batch.shape[1:] == spec.row_shape
@@ -138,7 +140,10 @@ class RowReader:
         )
 
     def _framed(self, data: Array) -> Array:
-        """Images that have the model's size are framed already, but for transformers' levels."""
+        """Resize and crop a batch of images, unless they have the model's size already.
+
+        For a model of transformers, integer levels are resized and cropped whatever their size.
+        """
         row_shape, framing = self.preprocessing.row_shape, self.schema.framing
         if self.framing.is_of_transformers and data.dtype.kind in "iu":
             data = as_bytes(data)
@@ -161,7 +166,7 @@ class RowReader:
 
 
 def _has_several_sizes(data: object) -> bool:
-    """Whether it is a list of arrays that differ in shape."""
+    """Whether `data` is a list of arrays that differ in shape."""
     if not isinstance(data, list | tuple):
         return False
     sizes = {getattr(each, "shape", None) for each in data}

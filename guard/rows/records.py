@@ -20,7 +20,7 @@ _TRUTHS = {"false": False, "true": True}
 
 
 def as_text(cell: object) -> str:
-    """A frame holds codes such as 7 as numbers, and beside a gap as 7.0."""
+    """A cell as text. A missing one is empty, and 7.0 is "7", since frames widen codes so."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
@@ -34,13 +34,13 @@ def missing_key(row: int, name: str) -> str:
 
 
 class Spelling:
-    """A text column's categories, for cells that come as numbers or booleans."""
+    """Spells a cell that comes as a number or a boolean as a text column's vocabulary does."""
 
     def __init__(self, known: Sequence[str]) -> None:
         self._known = known
 
     def __call__(self, cell: object) -> str:
-        """36 is "36", or else the only category that is that number, such as "36.0"."""
+        """The cell as text: 36 is "36", or else the only category of that value, such as "36.0"."""
         if isinstance(cell, str):
             return cell
         if (text := as_text(cell)) in self._texts or (meant := _meaning(text)) is None:
@@ -68,14 +68,14 @@ class Key:
     spelling: Spelling | None
 
     def cells(self, sent: list[Any]) -> list[Any]:
-        """As Python's values of the column's type, with None for a missing number.
+        """Convert sent cells to Python values of the column's type, with None for a missing one.
 
         Raises `ValueError` for a cell that the column cannot hold.
         """
         return list(map(self._cell, sent))
 
     def array(self, sent: Array) -> Array:
-        """Of the column's type, from any other. Raises `ValueError` or `OverflowError`."""
+        """Convert an array to the column's type. Raises `ValueError` or `OverflowError`."""
         dtype = self.spec.dtype
         with np.errstate(all="ignore"):
             if not (dtype.hasobject or sent.dtype.hasobject):
@@ -100,7 +100,9 @@ class Key:
             return None if number is None else float(number)
         if number is None or number % 1 or (kind == "b" and number not in (0, 1)):
             wanted = "true or false" if kind == "b" else "a whole number"
-            raise ValueError(f"expected {wanted} in each row, got a gap or another number")
+            raise ValueError(
+                f"expected {wanted} in each row, got a missing value or another number"
+            )
         return bool(number) if kind == "b" else int(number)
 
 
@@ -137,7 +139,7 @@ class Records:
 
     @classmethod
     def of(cls, spec: TensorSpec, input_map: InputMap, preprocessing: Preprocessing) -> Self | None:
-        """None for a model whose rows are no table's."""
+        """The records of a model, or None if its rows are not a table's."""
         is_table = len(spec.row_shape) == 1 and (preprocessing.is_table or input_map.is_joined)
         return cls(spec, input_map, preprocessing) if is_table else None
 

@@ -17,7 +17,7 @@ class Schema:
 
     row_shape: tuple[int | None, ...] | None = None
     columns: tuple[str, ...] | None = None
-    texts: Texts = ()  # A text is read as its place here, and any other as the place past the end.
+    texts: Texts = ()  # A text is read as its index, and an unknown one as the length.
     gaps: bool = False  # A number may be missing.
     split: tuple[int, ...] = ()  # The features on whose own numbers trees split.
     in_float64: bool = False  # A table's numbers keep all their digits.
@@ -45,7 +45,7 @@ class Schema:
         return math.prod(size or 1 for size in self.row_shape)
 
     def takes_grey(self, pixels: int) -> bool | None:
-        """Whether a framed image of that many pixels must be grey. None if no shape tells."""
+        """Whether the model takes an image of that many pixels in grey. None if no shape tells."""
         shape = self.row_shape or ()
         if self.features in (pixels, 3 * pixels):
             return self.features == pixels
@@ -54,7 +54,11 @@ class Schema:
 
 
 def white_of(preprocessing: Preprocessing) -> int | None:
-    """A bundle's units. Before version 6, they are known only where it rules out pixels."""
+    """What a bundle divides integers by, or None if the data's type decides.
+
+    Bundles before format version 6 do not store it. They divide uint8 by 255, unless the rows are a
+    table's or the bounds reach 2.
+    """
     if preprocessing.white is not None or preprocessing.bounds == (0, 1):
         return preprocessing.white
     shape = preprocessing.row_shape

@@ -50,7 +50,7 @@ class Table:
 
     @property
     def may_group_by_points(self) -> bool:
-        """A file that commas split has no decimal comma, and so no points between thousands."""
+        """Whether points may separate thousands, which they cannot in a file that commas split."""
         return self.file is not None and self.file.delimiter != ","
 
     def take(self, rows: Array) -> Self:
