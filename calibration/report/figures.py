@@ -146,7 +146,7 @@ class Report(BySegment):
     why_no_gradients: str | None  # Why `scorers` lacks `gradient` and `cascade`.
     logits_only: LogitsOnly | None  # None if too few rows are brittle to set its threshold.
     risk_calibration_error: float  # The expected calibration error over `reliability`.
-    reliability: list[RiskBin]
+    reliability: list[RiskBin]  # The held-out rows in ten bins of their risk, less empty ones.
     classes: list[ClassFigures]
     examples: list[Example]  # The most brittle rows.
     features: list[FeatureFigures]  # For a table. Those that flip rows most often come first.

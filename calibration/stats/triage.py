@@ -2,6 +2,9 @@
 
 A row is skipped, and taken to be robust, if its estimated margin is past a cut, which is a multiple
 of eps. `calibration.running.triage` runs the attacks, and widens a cut that fails its check.
+
+A small check proves little: no brittle row in a sample of 100 still allows 3.6% of the skipped rows
+to be brittle, at 95%. The report says how many that is.
 """
 
 import math

@@ -101,7 +101,7 @@ class Comparison(BySegment):
     rows: int
     """The number of rows that were compared. Every copy of an input counts."""
     changed_rows: int
-    """The number of rows for which the two models predict differently."""
+    """The number of rows whose prediction changed. They may be in the next two counts too."""
     newly_brittle_rows: int
     """The number of rows that are brittle for the new model, and not for the old one."""
     newly_robust_rows: int
