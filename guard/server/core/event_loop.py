@@ -126,6 +126,18 @@ class Heartbeat:
             await asyncio.sleep(STUCK_SECONDS / 10)
 
 
+def is_on_the_loop() -> bool:
+    """Whether the caller runs on the event loop, and so holds up every request while it works.
+
+    A thread's id cannot tell, since gRPC's threads take turns in running the loop.
+    """
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 def run(main: Coroutine[Any, Any, _Result]) -> _Result:
     """`asyncio.run`, on a `SharedLoop`."""
     with asyncio.Runner(loop_factory=SharedLoop) as runner:

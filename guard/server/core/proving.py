@@ -9,7 +9,6 @@ begun again, since it finds the same whenever and with whichever rows it runs.
 
 import asyncio
 import math
-import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from guard.errors import OverloadedError
 from guard.server.core.admission import Pace
 from guard.server.core.batching import INLINE_SECONDS, yield_to_requests
 from guard.server.core.deadlines import by_deadline, check_deadline
+from guard.server.core.event_loop import is_on_the_loop
 from guard.tensors import Array
 from guard.verification.slices import Work, advance, cut_short
 
@@ -128,15 +128,13 @@ class Proving:
     def __init__(self, proofs: Proofs, calibrated: Rule) -> None:
         self._proofs = proofs
         self._calibrated = calibrated
-        self._loop_thread = threading.get_ident()
         self._thread = ThreadPoolExecutor(1, "verification", yield_to_requests)
         self._levels = [_Level(seconds) for seconds in _LEVELS]
         self._pace = Pace(serial=True)  # Of the first level, the only queue that all wait in.
 
     def first_slice(self, batch: Array, estimates: Verdicts) -> Scored:
         """The verified scorer's verdicts on a shared batch, as far as a short time allows."""
-        is_inline = threading.get_ident() == self._loop_thread
-        most = _MOST_ON_THE_LOOP if is_inline else _MOST_ON_A_THREAD
+        most = _MOST_ON_THE_LOOP if is_on_the_loop() else _MOST_ON_A_THREAD
         search = self._proofs.settling(batch, estimates, self._calibrated)
         verdicts = advance(search, min(most, INLINE_SECONDS * len(batch)))
         return Scored(batch, estimates, search) if verdicts is None else Scored(batch, verdicts)

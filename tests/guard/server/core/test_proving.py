@@ -1,4 +1,4 @@
-"""Whose proofs run when, on a stand-in whose rows say how long they take."""
+"""Whose proofs run when, on a fake verifier whose rows say how long they take."""
 
 import asyncio
 import threading
@@ -10,6 +10,7 @@ import pytest
 
 from guard.detection.verdicts import Verdicts
 from guard.errors import DeadlineError, OverloadedError
+from guard.server.core import event_loop
 from guard.server.core.proving import MAX_WAITING, Proving
 from guard.verification.slices import OutOfTimeError
 
@@ -67,6 +68,32 @@ def test_easy_rows_are_settled_with_no_change_of_thread():
         assert steps.threads == {threading.get_ident()}
 
     run(scenario)
+
+
+def test_the_first_slice_is_short_on_whichever_thread_runs_the_loop(monkeypatch):
+    steps = Steps()
+    monkeypatch.setattr("guard.verification.slices.perf_counter", lambda: steps.taken / 1024)
+
+    async def scenario():
+        loop, proving, lengths = asyncio.get_running_loop(), Proving(steps, None), []
+
+        def first_slice(_=None):
+            steps.taken = 0
+            proving.first_slice(*rows(*[ENDLESS] * 16))
+            lengths.append(steps.taken)
+
+        def as_grpc_does():
+            loop.join()
+            loop.borrow(first_slice, None)
+
+        first_slice()
+        for target in (as_grpc_does, first_slice):
+            (thread := threading.Thread(target=target)).start()
+            await asyncio.to_thread(thread.join)
+        return lengths
+
+    on_the_loops_own_thread, on_grpcs_thread, off_the_loop = event_loop.run(scenario())
+    assert on_the_loops_own_thread == on_grpcs_thread < off_the_loop
 
 
 def test_a_request_that_has_its_batch_to_itself_repeats_no_step():
