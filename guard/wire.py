@@ -38,13 +38,13 @@ def read_varint(data: Piece, at: int) -> tuple[int, int]:
 
 
 def integer_field(number: int, value: int) -> bytes:
-    return _varint(number << 3 | VARINT) + _varint(value)
+    return varint(number << 3 | VARINT) + varint(value)
 
 
 def delimited_field(number: int, pieces: Sequence[Piece]) -> list[Piece]:
     """The field whose value is these pieces, as pieces again."""
-    return [_varint(number << 3 | DELIMITED) + _varint(sum(map(len, pieces))), *pieces]
+    return [varint(number << 3 | DELIMITED) + varint(sum(map(len, pieces))), *pieces]
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+def varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)

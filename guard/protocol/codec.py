@@ -10,9 +10,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from guard.errors import GuardError, quote
+from guard.protocol.grpc_templates import RequestTemplate, id_field, reply_template
 from guard.protocol.messages import Message, ModelInferRequest, ModelInferResponse
 from guard.protocol.raw import Bytes, count_values, split_texts, with_lengths
-from guard.protocol.templates import RequestTemplate, id_field, reply_template
 from guard.protocol.values import (
     NO_PARAMETERS,
     InferReply,

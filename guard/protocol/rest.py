@@ -9,7 +9,7 @@ import msgspec
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
 from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList
-from guard.protocol.json_values import read_data
+from guard.protocol.json_tensors import read_data
 from guard.protocol.json_writing import (
     LongJson,
     Outgoing,

@@ -12,7 +12,7 @@ from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 from guard.protocol.json_reading import JsonReader, LongList
-from guard.protocol.json_values import Values
+from guard.protocol.json_tensors import TensorBuilder
 from guard.protocol.json_writing import (
     NamedRows,
     Outgoing,
@@ -95,8 +95,10 @@ def write_request(request: InferRequest) -> list[Outgoing]:
         request.reserve(sum(map(Tensor.array_bytes, request.inputs)))
         arrays = _arrays(request.inputs)
         document = {INSTANCES: _rows(arrays, named=len(arrays) > 1)}
-        has_gaps = not all(all_finite(each) for each in arrays.values() if each.dtype.kind == "f")
-        styles = [Style(write_with_nan), Style()] if has_gaps else [Style()]
+        has_missing = not all(
+            all_finite(each) for each in arrays.values() if each.dtype.kind == "f"
+        )
+        styles = [Style(write_with_nan), Style()] if has_missing else [Style()]
         return [Outgoing(style.text_of(document, _size(document))) for style in styles]
     if not request.edited:
         return [Outgoing(source.content)]
@@ -138,8 +140,8 @@ async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
     key = _OUTPUTS if _OUTPUTS in document and PREDICTIONS not in document else PREDICTIONS
     given = document.get(key)
 
-    def any_type(_: str | None) -> Values:
-        return Values(reader, None)
+    def any_type(_: str | None) -> TensorBuilder:
+        return TensorBuilder(reader, None)
 
     columns = {} if given is None else await _read_columns(reader, given, any_type, ())
     outputs = [
@@ -208,21 +210,21 @@ class _Inputs:
             tensors.append(_tensor(name, values, None))
         return tensors
 
-    def _values(self, name: str | None) -> Values:
+    def _values(self, name: str | None) -> TensorBuilder:
         if name is None:
-            return Values(self._reader, self._parts[0].datatype)
+            return TensorBuilder(self._reader, self._parts[0].datatype)
         if name in self._keys:
             return _Cells(self._reader, self._keys[name])
         if name == IMAGE_INPUT and name not in self._datatypes:
             return _Files(self._reader, TEXT)
-        return Values(self._reader, self._datatypes.get(name))
+        return TensorBuilder(self._reader, self._datatypes.get(name))
 
-    async def _by_name(self, given: Any, records: Records) -> dict[str | None, Values]:
+    async def _by_name(self, given: Any, records: Records) -> dict[str | None, TensorBuilder]:
         """From records, or from named columns. Empty if the model takes none of the names.
 
         A sidecar keeps each other key that makes a tensor, for an upstream of another protocol.
         """
-        found: dict[str | None, Values] = {}
+        found: dict[str | None, TensorBuilder] = {}
         needed: set[str] = set()
 
         def begin(names: Mapping[str, Any]) -> None:
@@ -275,12 +277,12 @@ def _has_names(given: Any) -> bool:
 async def _read_columns(
     reader: JsonReader,
     given: Any,
-    new_values: Callable[[str | None], Values],
+    new_values: Callable[[str | None], TensorBuilder],
     table: Sequence[str],
     takes_images: bool = False,
-) -> dict[str | None, Values]:
+) -> dict[str | None, TensorBuilder]:
     """Each tensor by its name, or the only one under None. `table` names the cells of a list."""
-    found: dict[str | None, Values] = {}
+    found: dict[str | None, TensorBuilder] = {}
 
     async def add(columns: Mapping[Any, Any]) -> bool:
         """Whether there is any use in reading on."""
@@ -307,7 +309,7 @@ async def _read_columns(
     return found
 
 
-class _Cells(Values):
+class _Cells(TensorBuilder):
     """A table's column. A cell may come in another type than the model's, as 36 for "36"."""
 
     def __init__(self, reader: JsonReader, key: Key) -> None:
@@ -323,7 +325,7 @@ class _Cells(Values):
             super()._append(self._key.cells(flat))
 
 
-class _Files(Values):
+class _Files(TensorBuilder):
     """Texts in base 64, each of which may be wrapped as `{"b64": ...}`."""
 
     def _append(self, flat: list[Any]) -> None:
@@ -346,7 +348,7 @@ def _columns(rows: Any, table: Sequence[str]) -> Mapping[Any, Any]:
     return {None: rows}
 
 
-def _tensor(name: str, values: Values, source: Any) -> Tensor:
+def _tensor(name: str, values: TensorBuilder, source: Any) -> Tensor:
     return Tensor(name, values.datatype, values.shape, values.content(), source=source)
 
 

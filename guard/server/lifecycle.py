@@ -21,7 +21,7 @@ from guard.errors import GuardError
 from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.server.core import event_loop
 from guard.server.core.actions.policy import Policy
-from guard.server.core.admission import Limits
+from guard.server.core.admission import InFlightLimit
 from guard.server.core.lookups import Lookups
 from guard.server.core.memory import Memory, container_limit
 from guard.server.core.models import Models
@@ -126,12 +126,12 @@ async def running(
             memory.check_start()
         max_bytes = min(max_bytes, memory.largest_request())
         _in_background(stack, models.keep_probing())
-        _in_background(stack, memory.keep_settling(lambda: models.is_loading))
+        _in_background(stack, memory.keep_measuring(lambda: models.is_loading))
         watching = asyncio.create_task(models.keep_watching())
         stack.callback(watching.cancel)
 
-        limits = Limits(settings.max_in_flight)
-        service = Service(models, metrics, limits, memory, upstream, bool(policy.backlogs))
+        in_flight = InFlightLimit(settings.max_in_flight)
+        service = Service(models, metrics, in_flight, memory, upstream, bool(policy.backlogs))
         lookups = Lookups(models, upstream)
         listening = listen(host, settings.metrics_port, "--metrics-port")
         heartbeat = event_loop.Heartbeat()
@@ -162,7 +162,7 @@ async def running(
             await asyncio.sleep(settings.drain_seconds)
             grpc.stop_reading()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(limits.close(), _GRACE_SECONDS)
+                await asyncio.wait_for(in_flight.close(), _GRACE_SECONDS)
             await grpc.stop(_FLUSH_SECONDS)
             answered = sum(model.requests["OK"] for model in metrics.models.values())
             log.info("stopped", extra={"answered": answered})

@@ -22,17 +22,17 @@ _TRIAL_SECONDS = 0.1
 _PAUSE_SECONDS, _MOST_PAUSES = 0.05, 5
 
 
-class Limits:
+class InFlightLimit:
     """On the number of requests that the server holds at once."""
 
     def __init__(self, max_in_flight: int) -> None:
         self._most = max_in_flight
         self._requests = 0
-        self._closed = self._knocked = False
+        self._closed = self._was_called = False
 
     def enter(self) -> None:
         if self._closed:
-            self._knocked = True
+            self._was_called = True
             raise StoppingError
         if self._requests >= self._most:
             raise OverloadedError(
@@ -50,9 +50,9 @@ class Limits:
         """
         self._closed = True
         for _ in range(_MOST_PAUSES):
-            self._knocked = False
+            self._was_called = False
             await asyncio.sleep(_PAUSE_SECONDS)
-            if not self._knocked:
+            if not self._was_called:
                 break
         while self._requests:
             await asyncio.sleep(_PAUSE_SECONDS)
@@ -62,10 +62,10 @@ class Ticket(NamedTuple):
     start: float
     was_idle: bool
     # For a trial, the seconds within which its reply shows that there is no queue. Otherwise 0.
-    proof: float
+    trial_seconds: float
 
 
-class Pace:
+class QueueDelay:
     """How fast one model answers, and from that, whether a caller can afford the queue.
 
     The wait is the rows in flight, times the busy time that each finished row has lately taken.
@@ -79,8 +79,8 @@ class Pace:
         self._rows = 0
         self._since = perf_counter()
         self._busy_seconds = self._finished_rows = 0.0  # Both fade with busy time.
-        self._unloaded = self._lately = 0.0  # A reply's time: with no queue, and of late.
-        self._wary_until = self._last_admitted = self._proof = 0.0
+        self._unloaded = self._recent = 0.0  # A reply's time: with no queue, and of late.
+        self._wary_until = self._last_admitted = self._trial_seconds = 0.0
 
     @contextmanager
     def admitting(self, rows: int, seconds_left: float | None) -> Iterator[None]:
@@ -98,7 +98,7 @@ class Pace:
 
         An idle model takes anything, so the estimates always recover.
         """
-        self._proof = 0.0
+        self._trial_seconds = 0.0
         if not (self._rows and self._finished_rows):
             return None
         wait = self._rows * self._busy_seconds / self._finished_rows - self._unloaded
@@ -107,29 +107,29 @@ class Pace:
             return None
         if not self._serial:
             now = perf_counter()
-            if self._lately - self._unloaded <= _SEEN_SHARE * room and now >= self._wary_until:
+            if self._recent - self._unloaded <= _SEEN_SHARE * room and now >= self._wary_until:
                 return None
             if now >= self._last_admitted + max(_TRIAL_SECONDS, 2 * self._unloaded):
-                self._proof = self._unloaded + _SEEN_SHARE * room
+                self._trial_seconds = self._unloaded + _SEEN_SHARE * room
                 return None
             self._wary_until = now + _MEMORY_SECONDS
         return _too_long(int(1e3 * wait))
 
     def check(self, seconds_left: float) -> float:
-        """Raise the `refusal`, if there is one. The result is a ticket's `proof`."""
+        """Raise the `refusal`, if there is one. The result is a ticket's `trial_seconds`."""
         if (refusal := self.refusal(seconds_left)) is not None:
             raise OverloadedError(refusal)
-        return self._proof
+        return self._trial_seconds
 
     def enter(self, rows: int, seconds_left: float | None) -> Ticket:
         """A ticket for `leave`."""
-        proof = 0.0 if seconds_left is None else self.check(seconds_left)
+        trial_seconds = 0.0 if seconds_left is None else self.check(seconds_left)
         now = perf_counter()
         if idle := not self._rows:
             self._since = now
         self._rows += rows
         self._last_admitted = now
-        return Ticket(now, idle, proof)
+        return Ticket(now, idle, trial_seconds)
 
     def leave(self, rows: int, ticket: Ticket, answered: bool) -> None:
         now = perf_counter()
@@ -141,11 +141,11 @@ class Pace:
         self._rows -= rows
         if not self._serial:
             seconds = now - ticket.start
-            if answered and seconds < ticket.proof:
-                self._lately = seconds
+            if answered and seconds < ticket.trial_seconds:
+                self._recent = seconds
                 self._wary_until = 0.0
                 self._busy_seconds = self._finished_rows = 0.0
-            self._lately += _SMOOTHING * (seconds - self._lately)
+            self._recent += _SMOOTHING * (seconds - self._recent)
             if answered and (seconds < self._unloaded or not self._unloaded):
                 self._unloaded = seconds
             elif answered and ticket.was_idle:

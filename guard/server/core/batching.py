@@ -34,17 +34,17 @@ _NICENESS = 5
 _CHUNK_SECONDS = 0.25
 
 
-class _Share(asyncio.Future[tuple[Any, int]]):
+class _Pending(asyncio.Future[tuple[Any, int]]):
     """A request's part in a batch. If it is cancelled, its rows leave the queue at once."""
 
-    queue: dict["_Share", Array]
+    queue: dict["_Pending", Array]
 
     def cancel(self, msg: Any = None) -> bool:
         self.queue.pop(self, None)
         return super().cancel(msg)
 
 
-_Jobs: TypeAlias = dict[_Share, Array]  # In the order of arrival.
+_Jobs: TypeAlias = dict[_Pending, Array]  # In the order of arrival.
 
 
 class Batcher(Generic[_Result]):
@@ -67,16 +67,16 @@ class Batcher(Generic[_Result]):
 
     def submit(self, batch: Array) -> asyncio.Future[tuple[_Result, int]]:
         """The result of the batch that these rows join, and where in it they start."""
-        share = _Share(loop=self._loop)
-        share.queue = self._queue
-        self._queue[share] = batch
+        pending = _Pending(loop=self._loop)
+        pending.queue = self._queue
+        self._queue[pending] = batch
         if not self._is_working:
             self._is_working = True
             if self._loop.has_work():  # It may be other requests, which can join this one.
                 self._loop.call_soon(self._start)
             else:
                 self._start()
-        return share
+        return pending
 
     async def in_chunks(self, batch: Array) -> AsyncIterator[tuple[_Result, slice]]:
         """For any number of rows: the result that each chunk joins, and the chunk's rows in it."""
@@ -115,13 +115,13 @@ class Batcher(Generic[_Result]):
         full = min(_FULL_BATCH_ROWS, inline if inline >= _QUICK_ROWS else full)
         jobs: _Jobs = {}
         rows = 0
-        for share, batch in self._queue.items():
+        for pending, batch in self._queue.items():
             rows += len(batch)
             if jobs and rows > full:
                 break
-            jobs[share] = batch
-        for share in jobs:
-            del self._queue[share]
+            jobs[pending] = batch
+        for pending in jobs:
+            del self._queue[pending]
         return jobs
 
     def _collect(self, jobs: _Jobs, run: asyncio.Future[_Result]) -> None:
@@ -133,19 +133,19 @@ class Batcher(Generic[_Result]):
     def _finish(self, jobs: _Jobs, result: _Result) -> None:
         self._count(result)
         start = 0
-        for share, batch in jobs.items():
-            if not share.done():
-                share.set_result((result, start))
+        for pending, batch in jobs.items():
+            if not pending.done():
+                pending.set_result((result, start))
             start += len(batch)
         self._go_on()
 
     def _fail(self, jobs: _Jobs, error: Exception) -> None:
         """A valid tensor can still break a model. Only the request that does so may fail."""
-        for share, batch in reversed(jobs.items()):
+        for pending, batch in reversed(jobs.items()):
             if len(jobs) > 1:
-                self._alone.append({share: batch})
-            elif not share.done():
-                share.set_exception(error)
+                self._alone.append({pending: batch})
+            elif not pending.done():
+                pending.set_exception(error)
         self._go_on()
 
     def _go_on(self) -> None:

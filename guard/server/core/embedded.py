@@ -12,31 +12,29 @@ from guard.detection.verdict_rows import concatenate, take
 from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, guard_outputs, with_uncovered
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.predictor import Predictor
-from guard.protocol.values import MODEL_VERSION, InferReply, InferRequest, Tensor
-from guard.server.core.admission import Pace
-from guard.server.core.asked import TOP_CLASSES, Asked
+from guard.protocol.values import MODEL_VERSION, NO_PARAMETERS, InferReply, InferRequest, Tensor
+from guard.server.core.admission import QueueDelay
 from guard.server.core.batching import Batcher
 from guard.server.core.deadlines import by_deadline, check_deadline
 from guard.server.core.inputs import Inputs
 from guard.server.core.memory import COPIES
-from guard.server.core.proving import Proving, Scored
-from guard.server.core.runner import Answer, Record
-from guard.server.core.slicer import Slicer
-from guard.server.core.staleness import Staleness
+from guard.server.core.proving import ProofScheduler, Scored
+from guard.server.core.request_options import TOP_CLASSES, RequestOptions
+from guard.server.core.runner import Answer, OnScored, Staleness, as_tensors
 from guard.server.core.top_classes import column_names, top_classes
-from guard.tensors import TEXT, Array
+from guard.tensors import DATATYPES, TEXT, Array
 
 
 class EmbeddedRunner:
     ready = True
 
     def __init__(
-        self, name: str, predictor: Predictor, probes: StoredProbes, record: Record
+        self, name: str, predictor: Predictor, probes: StoredProbes, record: OnScored
     ) -> None:
         model = predictor.manifest.model
         self.rules = predictor.rules
         self.proofs = predictor.proofs
-        self.proving = Proving(self.proofs, self.rules.calibrated)
+        self.scheduler = ProofScheduler(self.proofs, self.rules.calibrated)
         self._name = name
         self._record = record
         self._predictor = predictor
@@ -47,17 +45,17 @@ class EmbeddedRunner:
         self._reply_bytes = COPIES * sum(spec.row_bytes for spec in replied)
         self._column_names = column_names(predictor.manifest)
         self._staleness = Staleness(name)
-        self.pace = Pace(serial=True)
-        self._slicer = Slicer()
-        score = partial(_score, predictor, self.proving, self._staleness)
+        self.queue_delay = QueueDelay(serial=True)
+        self._slicer = _Slicer()
+        score = partial(_score, predictor, self.scheduler, self._staleness)
         self._batcher = Batcher(score, partial(_count, record))
 
     @property
     def stale(self) -> bool:
         return self._staleness.stale
 
-    async def answer(self, request: InferRequest, asked: Asked) -> Answer:
-        request = self.inputs.own(request)
+    async def answer(self, request: InferRequest, options: RequestOptions) -> Answer:
+        request = self.inputs.from_records(request)
         batch = self._read(request)
         if len(batch) <= self._batcher.chunk_rows:
             verdicts, start = await self._submit(batch, request.deadline)
@@ -70,7 +68,7 @@ class EmbeddedRunner:
         return Answer(request, reply, ours, verdicts, rows, batch)
 
     async def run(self, request: InferRequest) -> InferReply:
-        chunks = self._plain.in_chunks(self._read(self.inputs.own(request)))
+        chunks = self._plain.in_chunks(self._read(self.inputs.from_records(request)))
         parts = [{n: outputs[n][rows] for n in self._outputs} async for outputs, rows in chunks]
         tensors = [Tensor.of(n, np.concatenate([p[n] for p in parts])) for n in self._outputs]
         return InferReply(self._name, tensors, MODEL_VERSION, request.id)
@@ -109,7 +107,7 @@ class EmbeddedRunner:
                 raise GuardError(
                     f"{output.name!r} is text, so it has no {TOP_CLASSES}; leave it out"
                 )
-        batch = self.inputs.exactly(request)
+        batch = self.inputs.read_strictly(request)
         self._predictor.check(batch)
         request.reserve(len(batch) * self._reply_bytes)
         return batch
@@ -119,19 +117,19 @@ class EmbeddedRunner:
     ) -> tuple[Verdicts, int]:
         """Final verdicts, which have been counted, and where in them these rows start."""
         seconds_left = None if deadline is None or is_admitted else deadline - time.monotonic()
-        ticket = self.pace.enter(len(batch), seconds_left)
+        ticket = self.queue_delay.enter(len(batch), seconds_left)
         answered = False
         try:
-            share = self._batcher.submit(batch)
+            pending = self._batcher.submit(batch)
             # With nothing ahead of it, it runs at once, and a timer could not stop it.
             needs_no_timer = deadline is None or ticket.was_idle
-            scored, start = await (share if needs_no_timer else by_deadline(share, deadline))
+            scored, start = await (pending if needs_no_timer else by_deadline(pending, deadline))
             answered = True
         finally:
-            self.pace.leave(len(batch), ticket, answered)
+            self.queue_delay.leave(len(batch), ticket, answered)
         if scored.search is None:
             return scored.verdicts, start
-        verdicts = await self.proving.final(scored, slice(start, start + len(batch)), deadline)
+        verdicts = await self.scheduler.final(scored, slice(start, start + len(batch)), deadline)
         self._record(batch, verdicts)
         return verdicts, 0
 
@@ -148,17 +146,46 @@ class EmbeddedRunner:
         return concatenate(parts)
 
 
-def _score(predictor: Predictor, proving: Proving, staleness: Staleness, batch: Array) -> Scored:
+class _Slicer:
+    """A batch's requests come one after another, so it is turned into bytes once for them all."""
+
+    def __init__(self) -> None:
+        self._verdicts: Verdicts | None = None
+        self._columns: list[tuple[str, str, tuple[int, ...], bytes, int]] = []
+
+    def tensors(self, verdicts: Verdicts, rows: slice) -> dict[str, Tensor]:
+        start, stop = rows.start, rows.stop
+        if verdicts is not self._verdicts:
+            if stop - start == len(verdicts.brittle):
+                return as_tensors(verdicts)
+            arrays = verdicts.tensors().items()
+            if any(array.dtype.hasobject for _, array in arrays):
+                return {name: Tensor.of(name, array[rows]) for name, array in arrays}
+            self._verdicts = verdicts
+            self._columns = [
+                (name, DATATYPES[a.dtype], a.shape[1:], a.tobytes(), a.nbytes // len(a))
+                for name, a in arrays
+            ]
+        count, tensors = (stop - start,), {}
+        for name, kind, shape, raw, size in self._columns:
+            fields = name, kind, count + shape, raw[start * size : stop * size], NO_PARAMETERS, None
+            tensors[name] = tuple.__new__(Tensor, fields)  # Its constructor takes twice as long.
+        return tensors
+
+
+def _score(
+    predictor: Predictor, scheduler: ProofScheduler, staleness: Staleness, batch: Array
+) -> Scored:
     """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
     verdicts = predictor.estimate(batch)
     if staleness.stale:
         verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
     if predictor.proofs.set_the_flag:
-        return proving.first_slice(batch, verdicts)
+        return scheduler.first_slice(batch, verdicts)
     return Scored(batch, verdicts)
 
 
-def _count(record: Record, scored: Scored) -> None:
+def _count(record: OnScored, scored: Scored) -> None:
     """Where some proofs are unfinished, each request counts its own rows when they are final."""
     if scored.search is None:
         record(scored.batch, scored.verdicts)

@@ -31,7 +31,7 @@ class Inputs:
         self._is_text = dict.fromkeys(self._names, False)
         self._is_text |= {name: datatype == TEXT for name, datatype in self._types}
 
-    def own(self, request: InferRequest, limits_rows: bool = True) -> InferRequest:
+    def from_records(self, request: InferRequest, limits_rows: bool = True) -> InferRequest:
         """A table's request with only the model's own inputs, from its records by name."""
         tensors, records = request.inputs, self.records
         if records is None or [tensor[:2] for tensor in tensors] == self._types:
@@ -61,7 +61,7 @@ class Inputs:
         held = [each.name for each in self._held if each.name not in names]
         return replace(request, inputs=[*own, *(t for t in tensors if t.name in held)], source=None)
 
-    def exactly(self, request: InferRequest) -> Array:
+    def read_strictly(self, request: InferRequest) -> Array:
         """For the bundle's own graph, which has no answer to anything else."""
         for tensor in (tensors := request.inputs):
             check_rows(tensor.name, tensor.shape)
@@ -78,7 +78,9 @@ class Inputs:
             raise GuardError(f"{other}; send that, or calibrate with another --hold")
         return batch
 
-    def loosely(self, request: InferRequest) -> tuple[Array | Reason, int | None, InferRequest]:
+    def read_leniently(
+        self, request: InferRequest
+    ) -> tuple[Array | Reason, int | None, InferRequest]:
         """For an upstream, which may take more.
 
         The result is the batch or why there is none, its rows if known, and the `own` request.
@@ -87,7 +89,7 @@ class Inputs:
             if self._is_as_stored(tensors := request.inputs):
                 batch = _converted(tensors[0], self._parts[0])
                 return batch, len(batch), request
-            own = self.own(request, limits_rows=False)
+            own = self.from_records(request, limits_rows=False)
             by_name = self._by_name(own.inputs)
             batch = self._joined(by_name, _converted, request)
             is_held = self._other_held(by_name) is None

@@ -21,7 +21,7 @@ _LEAST_ROOM = 16 << 20
 _SMALL_SHARE = 0.1
 _SMALL = COPIES << 20
 _MAX_WAITING = 1024
-_SETTLE_SECONDS = 1.0
+_MEASURE_SECONDS = 1.0
 _OWN_MAPPING_BYTES = 4 << 20
 
 
@@ -63,7 +63,7 @@ class Memory:
         if limit is not None:
             reuse_blocks_up_to(_OWN_MAPPING_BYTES)
 
-    def settle(self) -> None:
+    def measure(self) -> None:
         """Count what is resident and no request's: as the server's own, if it is idle."""
         if self.limit is None:
             return
@@ -75,11 +75,11 @@ class Memory:
         self._unclaimed = max(0, resident_bytes() - self._own - self.held)
         self.give_back(0)
 
-    async def keep_settling(self, is_loading: Callable[[], bool]) -> None:
+    async def keep_measuring(self, is_loading: Callable[[], bool]) -> None:
         while self.limit is not None:
-            await asyncio.sleep(_SETTLE_SECONDS)
+            await asyncio.sleep(_MEASURE_SECONDS)
             if not is_loading():
-                self.settle()
+                self.measure()
 
     def trim(self) -> None:
         if self.limit is not None:

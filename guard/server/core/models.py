@@ -19,13 +19,13 @@ from guard.metrics import Calibrated, Metrics
 from guard.predictor import Predictor
 from guard.protocol.values import Headers
 from guard.server.core.actions.policy import Policy
+from guard.server.core.aliases import Aliases
 from guard.server.core.embedded import EmbeddedRunner
 from guard.server.core.failures import ForbiddenError
 from guard.server.core.images import Decoders
 from guard.server.core.memory import Memory, resident_bytes
-from guard.server.core.other_names import OtherNames
 from guard.server.core.probing import Prober
-from guard.server.core.runner import ModelRunner, Record
+from guard.server.core.runner import ModelRunner, OnScored
 from guard.server.core.served import ServedModel
 from guard.server.core.sidecar import SidecarRunner, check_has_scores
 from guard.server.core.upstream import Upstream
@@ -82,10 +82,10 @@ class Models:
         self._reloading = asyncio.Lock()
         self._connected = upstream is None
         self._sidecars: dict[str, SidecarRunner] = {}
-        self._other_names = None
+        self._aliases = None
         if upstream is not None and policy.acts:
             headers = settings.probe_headers
-            self._other_names = OtherNames(self._sidecars, policy.fallback, upstream, headers)
+            self._aliases = Aliases(self._sidecars, policy.fallback, upstream, headers)
 
     @property
     def ready(self) -> bool:
@@ -101,9 +101,9 @@ class Models:
 
     async def guarding(self, name: str, version: str) -> ServedModel | None:
         """The model that guards a sidecar's request, or None if it passes as it is."""
-        if name in self.by_name or self._other_names is None:
+        if name in self.by_name or self._aliases is None:
             return self.by_name.get(name)
-        own_name = await self._other_names.stands_for(name, version)
+        own_name = await self._aliases.resolve(name, version)
         return None if own_name is None else self.by_name[own_name]
 
     @contextlib.contextmanager
@@ -122,7 +122,7 @@ class Models:
     async def load(self) -> None:
         for name in self._paths:
             await self._load(name)
-        self._memory.settle()
+        self._memory.measure()
 
     @property
     def is_loading(self) -> bool:
@@ -137,21 +137,21 @@ class Models:
         self._connected = self._connected if connected is None else connected
         for model in self.by_name.values():
             model.runner.forget()
-        if self._other_names is not None:
-            self._other_names.forget()
+        if self._aliases is not None:
+            self._aliases.forget()
 
     async def keep_probing(self) -> None:
         while True:
             await asyncio.sleep(self._settings.probe_seconds)
             await asyncio.gather(*map(_check, self.by_name.values()))
-            if self._other_names is not None:
-                self._other_names.forget()
+            if self._aliases is not None:
+                self._aliases.forget()
 
     async def keep_watching(self) -> None:
         """With --watch, for ever: reload the bundles that change, and retry those that failed."""
         while self._settings.watch:
             await asyncio.sleep(_WATCH_SECONDS)
-            for name, mark in (await asyncio.to_thread(self._marks)).items():
+            for name, mark in (await asyncio.to_thread(self._read_fingerprints)).items():
                 refusal = self._refusals.get(name)
                 if mark != self._fingerprints[name]:
                     await self._reload(name)
@@ -162,7 +162,7 @@ class Models:
         for model in self.by_name.values():
             await model.runner.close()
 
-    def _marks(self) -> dict[str, object]:
+    def _read_fingerprints(self) -> dict[str, object]:
         return {name: _fingerprint(path) for name, path in self._paths.items()}
 
     async def _reload(self, name: str, earlier: _Refusal | None = None) -> None:
@@ -243,7 +243,7 @@ class Models:
         if old is not None:
             await old.runner.close()
 
-    async def _start_runner(self, name: str, bundle: Bundle, record: Record) -> ModelRunner:
+    async def _start_runner(self, name: str, bundle: Bundle, record: OnScored) -> ModelRunner:
         tolerance, upstream = self._settings.probe_tolerance, self._upstream
         if upstream is None:
             predictor = await asyncio.to_thread(Predictor, bundle, self._settings.device)

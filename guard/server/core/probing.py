@@ -14,8 +14,7 @@ from guard.bundle.manifest import Manifest
 from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import Headers, InferReply, InferRequest, Tensor
 from guard.rows.records import Records
-from guard.server.core.scores import name_scores, read_scores
-from guard.server.core.upstream import Lookup, Upstream
+from guard.server.core.upstream import Lookup, Upstream, name_scores, read_scores
 from guard.tensors import Array
 
 _PROBE_ID = "guard-probe"

@@ -22,7 +22,7 @@ from guard.detection.rules import Rule
 from guard.detection.verdict_rows import concatenate, take
 from guard.detection.verdicts import Verdicts
 from guard.errors import OverloadedError
-from guard.server.core.admission import Pace
+from guard.server.core.admission import QueueDelay
 from guard.server.core.batching import INLINE_SECONDS, yield_to_requests
 from guard.server.core.deadlines import by_deadline, check_deadline
 from guard.server.core.event_loop import is_on_the_loop
@@ -122,7 +122,7 @@ class _Level:
             )
 
 
-class Proving:
+class ProofScheduler:
     """One model's. Build it on the event loop that it serves."""
 
     def __init__(self, proofs: Proofs, calibrated: Rule) -> None:
@@ -130,7 +130,8 @@ class Proving:
         self._calibrated = calibrated
         self._thread = ThreadPoolExecutor(1, "verification", yield_to_requests)
         self._levels = [_Level(seconds) for seconds in _LEVELS]
-        self._pace = Pace(serial=True)  # Of the first level, the only queue that all wait in.
+        # The first level's delay is measured, since that is the only queue that all wait in.
+        self._queue_delay = QueueDelay(serial=True)
 
     def first_slice(self, batch: Array, estimates: Verdicts) -> Scored:
         """The verified scorer's verdicts on a shared batch, as far as a short time allows."""
@@ -163,9 +164,9 @@ class Proving:
         """Refuse a request that could not get its first turn in time."""
         self._levels[0].check()
         if seconds_left is not None:
-            self._pace.check(seconds_left)
+            self._queue_delay.check(seconds_left)
 
-    async def settled(
+    async def verify(
         self,
         batch: Array,
         verdicts: Verdicts,
@@ -189,7 +190,7 @@ class Proving:
 
     async def _take_turns(self, job: _Job, is_limited: bool) -> None:
         first, *lower = self._levels
-        with self._pace.admitting(1, None):
+        with self._queue_delay.admitting(1, None):
             await self._run_at(first, job, is_limited)
         for level in lower:
             if not job.is_done:

@@ -1,5 +1,6 @@
 """The seam between a served model and where it runs: in this process, or in an upstream."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
@@ -9,14 +10,15 @@ from guard.detection.rules import Rules
 from guard.detection.verdict_rows import take
 from guard.detection.verdicts import Verdicts
 from guard.protocol.values import InferReply, InferRequest, Tensor
-from guard.server.core.admission import Pace
-from guard.server.core.asked import Asked
+from guard.server.core.admission import QueueDelay
 from guard.server.core.inputs import Inputs
-from guard.server.core.proving import Proving
+from guard.server.core.proving import ProofScheduler
+from guard.server.core.request_options import RequestOptions
 from guard.tensors import Array
 
 # It is told of each batch that is scored. There is no batch where it could not be read.
-Record: TypeAlias = Callable[[Array | None, Verdicts], None]
+OnScored: TypeAlias = Callable[[Array | None, Verdicts], None]
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -46,12 +48,26 @@ def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
     return dict(zip(arrays, map(Tensor.of, arrays, arrays.values())))  # noqa: B905
 
 
+class Staleness:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self.stale = False
+
+    def set(self, cause: str | None) -> None:
+        if cause is not None and not self.stale:
+            message = "the calibration is stale, so every row is flagged"
+            log.error(message, extra={"model": self._model, "cause": cause})
+        elif cause is None and self.stale:
+            log.info("the model passes its probes again", extra={"model": self._model})
+        self.stale = cause is not None
+
+
 class ModelRunner(Protocol):
     inputs: Inputs
     rules: Rules
     proofs: Proofs
-    proving: Proving
-    pace: Pace
+    scheduler: ProofScheduler
+    queue_delay: QueueDelay
 
     @property
     def ready(self) -> bool: ...
@@ -59,7 +75,7 @@ class ModelRunner(Protocol):
     @property
     def stale(self) -> bool: ...
 
-    async def answer(self, request: InferRequest, asked: Asked) -> Answer:
+    async def answer(self, request: InferRequest, options: RequestOptions) -> Answer:
         """Run the model and score its rows. `request` holds nothing of the guard's."""
 
     async def run(self, request: InferRequest) -> InferReply:

@@ -1,24 +1,37 @@
 """One bundle under one name: the same steps wherever its model runs, and on every transport."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from operator import itemgetter
+from typing import Protocol
 
 import numpy as np
 
-from guard.bundle.manifest import Manifest
+from guard.bundle.manifest import Manifest, ModelSpec
 from guard.detection.coverage import Reason
-from guard.detection.verdicts import guard_outputs
+from guard.detection.rules import Rule
+from guard.detection.verdicts import EXAMPLE, EXPLANATION, OF_EXAMPLES, Verdicts, guard_outputs
+from guard.errors import GuardError
 from guard.metrics import ModelMetrics
 from guard.protocol.description import Description
 from guard.protocol.values import InferReply, InferRequest, Tensor
-from guard.server.core.actions.action import Action
-from guard.server.core.asked import USUAL, Asked, read_asked, without_ours
 from guard.server.core.images import Decoders, ImageInput
+from guard.server.core.memory import COPIES
+from guard.server.core.request_options import NO_OPTIONS, RequestOptions, read_options, without_ours
 from guard.server.core.runner import Answer, ModelRunner, as_tensors
 from guard.server.core.top_classes import ranking_bytes
-from guard.server.core.verifying import Verifying
+from guard.tensors import Array, TensorSpec
 
 _OF_THE_MODEL = [Reason.STALE_MODEL, Reason.UNPROBED_VERSION]
+
+
+class Action(Protocol):
+    """One for each served model. They run in turn, after the rows are counted."""
+
+    outputs: Sequence[TensorSpec]  # Those that it adds to every reply.
+
+    async def act(self, answer: Answer, rows: list[int]) -> None:
+        """On every answer, with the numbers of its flagged `rows`. It may edit it, or raise."""
 
 
 class ServedModel:
@@ -42,7 +55,7 @@ class ServedModel:
         self.runner = runner
         self._actions = actions
         self._fail_closed = fail_closed
-        self._verifying = Verifying(manifest.model, runner, metrics, allows_examples)
+        self._requested_proofs = _RequestedProofs(manifest.model, runner, metrics, allows_examples)
         of_actions = (spec for action in actions for spec in action.outputs)
         ours = [*guard_outputs(manifest.model), *of_actions]
         self._usual = [spec.name for spec in ours]
@@ -50,36 +63,36 @@ class ServedModel:
         self.description = Description(name, manifest, ours)
 
     async def infer(self, request: InferRequest) -> InferReply:
-        asked = read_asked(request, self._usual)
+        options = read_options(request, self._usual)
         if self.images.is_in(request):
             request = await self.images.as_tensor(request)
         usual = self._answer if self._actions else self.runner.answer
-        answer = await (usual if asked is USUAL else self._special)(request, asked)
-        answer.reply.outputs = self._outputs(answer, asked)
+        answering = usual if options is NO_OPTIONS else self._answer_with_options
+        answer = await answering(request, options)
+        answer.reply.outputs = self._outputs(answer, options)
         return answer.reply
 
-    async def _answer(self, request: InferRequest, asked: Asked) -> Answer:
-        answer = await self.runner.answer(request, asked)
+    async def _answer(self, request: InferRequest, options: RequestOptions) -> Answer:
+        answer = await self.runner.answer(request, options)
         if self._actions:
             rows = self._rows_to_act_on(answer)
             for action in self._actions:
                 await action.act(answer, rows)
         return answer
 
-    async def _special(self, request: InferRequest, asked: Asked) -> Answer:
+    async def _answer_with_options(self, request: InferRequest, options: RequestOptions) -> Answer:
         """For a request that names outputs, or another eps."""
-        rule = self.runner.rules.at(asked.eps)
+        rule = self.runner.rules.at(options.eps)
         is_calibrated = rule is self.runner.rules.calibrated
-        named = {*asked.named, *asked.extra}
-        verifying = self._verifying
-        verifying.check(named)
+        named = {*options.named, *options.extra}
+        self._requested_proofs.check(named)
         verifies = self.runner.proofs.adds_to(named, is_calibrated)
         if verifies:  # Before any work, so that a refusal costs the model nothing.
-            self.runner.proving.check(request.seconds_left())
-        answer = await self._answer(without_ours(request), asked)
+            self.runner.scheduler.check(request.seconds_left())
+        answer = await self._answer(without_ours(request), options)
         if verifies:
             verdicts = answer.verdicts() if is_calibrated else rule.applied_to(answer.verdicts())
-            answer.ours |= await verifying.outputs(answer, verdicts, rule, named)
+            answer.ours |= await self._requested_proofs.outputs(answer, verdicts, rule, named)
         elif not is_calibrated:
             answer.ours |= as_tensors(rule.applied_to(answer.verdicts()))
         return answer
@@ -92,16 +105,71 @@ class ServedModel:
         rows: list[int] = flagged.nonzero()[0].tolist()
         return rows
 
-    def _outputs(self, answer: Answer, asked: Asked) -> list[Tensor]:
+    def _outputs(self, answer: Answer, options: RequestOptions) -> list[Tensor]:
         ours = answer.ours
         theirs = [tensor for tensor in answer.reply.outputs if tensor.name not in ours]
-        if not asked.named and not asked.extra:
+        if not options.named and not options.extra:
             return [*theirs, *self._usual_of(ours)]
         offered = {tensor.name: tensor for tensor in theirs}
-        names = dict.fromkeys([*(asked.named or [*offered, *self._usual]), *asked.extra])
-        for name in offered.keys() & asked.top_classes.keys():
-            count = asked.top_classes[name]
+        names = dict.fromkeys([*(options.named or [*offered, *self._usual]), *options.extra])
+        for name in offered.keys() & options.top_classes.keys():
+            count = options.top_classes[name]
             answer.request.reserve(ranking_bytes(offered[name], count))
             offered[name] = self.runner.top_classes(offered[name], count)
         offered |= ours
         return [offered[name] for name in names if name in offered]
+
+
+class _RequestedProofs:
+    def __init__(
+        self, model: ModelSpec, runner: ModelRunner, metrics: ModelMetrics, allows_examples: bool
+    ) -> None:
+        self._model = model
+        self._runner = runner
+        self._metrics = metrics
+        self._allows_examples = allows_examples
+
+    def check(self, outputs: Collection[str]) -> None:
+        for name in (EXAMPLE, EXPLANATION):
+            if name in outputs and not self._allows_examples:
+                raise GuardError(
+                    f"{name} hands out adversarial examples, so it is off; leave it out, or start "
+                    "the server with --allow-examples"
+                )
+        self._runner.proofs.check(outputs)
+
+    async def outputs(
+        self, answer: Answer, verdicts: Verdicts, rule: Rule, named: Collection[str]
+    ) -> dict[str, Tensor]:
+        """All of the guard's. `verdicts` are the request's own, at the rule's eps."""
+        if answer.batch is None:
+            return as_tensors(self._unverified(verdicts))
+        if any(name in named for name in OF_EXAMPLES):
+            answer.request.reserve(COPIES * answer.batch.nbytes)
+        deadline = answer.request.deadline
+        verified = await self._runner.scheduler.verify(
+            answer.batch, verdicts, rule, named, deadline
+        )
+        self._metrics.count_verified(verified)
+        if verified.example is not None:
+            example = self._as_sent(verified.example, answer.own_request)
+            verified = replace(verified, example=example)
+        return as_tensors(verified)
+
+    def _unverified(self, verdicts: Verdicts) -> Verdicts:
+        """For a request that only an upstream could read. It has no example's shape either."""
+        nowhere = np.zeros(len(verdicts), bool)
+        example = np.zeros((len(verdicts), 0), np.float32)
+        empty = np.full(len(verdicts), "", object)
+        verdicts = replace(verdicts, reasons=empty, explanation=empty)
+        return replace(verdicts, confirmed=nowhere, proven=nowhere, example=example)
+
+    def _as_sent(self, example: Array, request: InferRequest) -> Array:
+        """An upstream may take a wider type than the bundle's copy, or a row without its axis."""
+        spec, input_map = self._model.input, self._model.input_map
+        example = input_map.as_one(spec, example)
+        if input_map.is_joined:
+            return example
+        (sent,) = (each for each in request.inputs if each.name == input_map.parts(spec)[0].name)
+        own = sent.array()
+        return example.astype(np.promote_types(own.dtype, example.dtype)).reshape(own.shape)

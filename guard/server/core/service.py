@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from guard.metrics import UNKNOWN_MODEL, Metrics
 from guard.protocol.values import InferReply, InferRequest
-from guard.server.core.admission import Limits
+from guard.server.core.admission import InFlightLimit
 from guard.server.core.failures import OVERLOADED, status_code
 from guard.server.core.memory import Claim, Memory
 from guard.server.core.models import Models
@@ -37,7 +37,7 @@ class Service:
         self,
         models: Models,
         metrics: Metrics,
-        limits: Limits,
+        in_flight: InFlightLimit,
         memory: Memory,
         upstream: Upstream | None,
         reviews: bool = False,
@@ -47,7 +47,7 @@ class Service:
         self.memory = memory
         self.upstream = upstream
         self._metrics = metrics.models
-        self._limits = limits
+        self._in_flight = in_flight
 
     async def infer(self, exchange: Exchange[_Written_co], claim: Claim) -> _Written_co:
         """Admit, answer and count one request. It ends with one reply, or one exception.
@@ -60,12 +60,12 @@ class Service:
         code = "INTERNAL"
         try:
             if deadline is not None and (model := self.models.by_name.get(name)) is not None:
-                model.runner.pace.check(deadline - start)
+                model.runner.queue_delay.check(deadline - start)
             request = await exchange.read(claim)
             request.reserve = claim.add
             name = request.model_name
             deadline = request.deadline
-            self._limits.enter()
+            self._in_flight.enter()
             try:
                 reply = await (
                     self.models.find(name).infer(request)
@@ -73,7 +73,7 @@ class Service:
                     else self._through(self.upstream, request)
                 )
             finally:
-                self._limits.leave()
+                self._in_flight.leave()
             written = exchange.write(request, reply)
             code = "OK"
             return written
@@ -94,10 +94,11 @@ class Service:
         """
         models, refusal = self.models.by_name, None
         if name is not None:
-            refusal = models[name].runner.pace.refusal(seconds_left) if name in models else None
+            if name in models:
+                refusal = models[name].runner.queue_delay.refusal(seconds_left)
         elif self.upstream is None:  # An upstream may have any number of other models.
             for model in models.values():
-                if (refusal := model.runner.pace.refusal(seconds_left)) is None:
+                if (refusal := model.runner.queue_delay.refusal(seconds_left)) is None:
                     break
         if refusal is not None:
             self.count_unread(OVERLOADED, 0, name)

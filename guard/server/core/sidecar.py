@@ -24,18 +24,17 @@ from guard.detection.verdicts import (
 )
 from guard.errors import GuardError, UpstreamError
 from guard.protocol.values import InferReply, InferRequest, RequestedOutput, Tensor
-from guard.server.core.admission import Pace
-from guard.server.core.asked import TOP_CLASSES, Asked
+from guard.server.core.admission import QueueDelay
 from guard.server.core.batching import INLINE_SECONDS, Batcher
 from guard.server.core.deadlines import by_deadline, check_deadline
 from guard.server.core.inputs import Inputs, guess_rows
 from guard.server.core.probing import Prober
-from guard.server.core.proving import Proving, Scored
+from guard.server.core.proving import ProofScheduler, Scored
 from guard.server.core.reply_checks import Checked, ReplyChecks
-from guard.server.core.runner import Answer, Record, as_tensors
-from guard.server.core.scores import name_scores, read_scores, scores_error
+from guard.server.core.request_options import TOP_CLASSES, RequestOptions
+from guard.server.core.runner import Answer, OnScored, as_tensors
 from guard.server.core.top_classes import first_classes
-from guard.server.core.upstream import Upstream
+from guard.server.core.upstream import Upstream, name_scores, read_scores, scores_error
 from guard.server.core.versions import Versions
 from guard.tensors import TEXT, Array
 
@@ -59,7 +58,7 @@ class SidecarRunner:
         name: str,
         bundle: Bundle,
         copy: ModelCopy,
-        record: Record,
+        record: OnScored,
         upstream: Upstream,
         prober: Prober,
         acts: bool,
@@ -70,17 +69,17 @@ class SidecarRunner:
         self._detector = Detector(bundle)
         self.rules = self._detector.rules
         self.proofs = Proofs(bundle, copy.graph)
-        self.proving = Proving(self.proofs, self.rules.calibrated)
+        self.scheduler = ProofScheduler(self.proofs, self.rules.calibrated)
         self.copy = copy
         self._record = record
         self._upstream = upstream
         self._prober = prober
         self._acts = acts
         self.inputs = Inputs(bundle.manifest)
-        self.pace = Pace(serial=False)
+        self.queue_delay = QueueDelay(serial=False)
         self._versions = Versions(name, copy, prober, acts)
         self._checks = ReplyChecks(copy, acts)
-        score = partial(_score, self._model, self._detector, self.proving)
+        score = partial(_score, self._model, self._detector, self.scheduler)
         self._batcher = Batcher(score, lambda _: None)
 
     def warm_up(self) -> None:
@@ -101,23 +100,23 @@ class SidecarRunner:
     async def found(self) -> bool:
         return await self._versions.found()
 
-    async def answer(self, request: InferRequest, asked: Asked) -> Answer:
+    async def answer(self, request: InferRequest, options: RequestOptions) -> Answer:
         if self._acts:
             _refuse_shared_memory(request)
-        batch, rows, own = self.inputs.loosely(request)
-        ticket, answered = self.pace.enter(rows or 1, request.seconds_left()), False
+        batch, rows, own = self.inputs.read_leniently(request)
+        ticket, answered = self.queue_delay.enter(rows or 1, request.seconds_left()), False
         try:
-            request, reply = await self._forward(request, asked)
+            request, reply = await self._forward(request, options)
             answered = True
         finally:
-            self.pace.leave(rows or 1, ticket, answered)
+            self.queue_delay.leave(rows or 1, ticket, answered)
         name_scores(reply, self._model)
         try:
             scores = read_scores(reply, self._model, rows)
         except GuardError:
-            verdicts = self._unjudged(rows or guess_rows(request))
+            verdicts = self._unreadable(rows or guess_rows(request))
         else:
-            verdicts = await self._judge(request, asked, batch, reply, scores)
+            verdicts = await self._score_reply(request, options, batch, reply, scores)
         read = None if isinstance(batch, Reason) else batch
         self._record(read, verdicts)
         every = slice(0, len(verdicts))
@@ -140,16 +139,16 @@ class SidecarRunner:
         """Stop probing. Requests in flight need only the upstream, which stays open."""
         self._versions.close()
 
-    async def _judge(
+    async def _score_reply(
         self,
         request: InferRequest,
-        asked: Asked,
+        options: RequestOptions,
         batch: Array | Reason,
         reply: InferReply,
         scores: Array,
     ) -> Verdicts:
         versions, version = self._versions, reply.model_version or request.model_version
-        await versions.meet(version, request)
+        await versions.ensure_probed(version, request)
         error = max(versions.error(version), scores_error(reply, self._model))
         if isinstance(batch, Reason):
             return self._detector.detect_from_logits(self._checks.recovered(scores, error), batch)
@@ -159,7 +158,7 @@ class SidecarRunner:
         of_the_model = versions.reason(version)
         if of_the_model is not None and self._model.activation != "other":
             rows = rows[:0]
-        elif not (self._checks.checks_every_row or self._needs_the_copy(request, asked)):
+        elif not (self._checks.checks_every_row or self._needs_the_copy(request, options)):
             rows = self._checks.sample(rows, request.seconds_left())
         checking = self._checks.check(batch, scores, error, rows)
         if request.deadline is None or len(rows) * self.copy.seconds <= INLINE_SECONDS:
@@ -178,10 +177,10 @@ class SidecarRunner:
         async for scored, own in chunks:
             if parts:
                 check_deadline(request.deadline)
-            parts.append(await self.proving.final(scored, own, request.deadline))
+            parts.append(await self.scheduler.final(scored, own, request.deadline))
         return parts[0] if len(parts) == 1 else concatenate(parts)
 
-    def _needs_the_copy(self, request: InferRequest, asked: Asked) -> bool:
+    def _needs_the_copy(self, request: InferRequest, options: RequestOptions) -> bool:
         """Whether every row must be checked, whatever that costs.
 
         Proofs are about the copy. And the probes do not vouch for what a request may choose beside
@@ -189,7 +188,7 @@ class SidecarRunner:
         """
         if self.proofs.set_the_flag or self._model.activation == "other":
             return True
-        if any(name in VERIFICATION_OUTPUTS for name in (*asked.named, *asked.extra)):
+        if any(name in VERIFICATION_OUTPUTS for name in (*options.named, *options.extra)):
             return True
         if request.has_other_fields or request.model_name != self._name:
             return True
@@ -200,20 +199,20 @@ class SidecarRunner:
         )
 
     async def _forward(
-        self, request: InferRequest, asked: Asked
+        self, request: InferRequest, options: RequestOptions
     ) -> tuple[InferRequest, InferReply]:
         """Ask for the scores of every class, along with whatever the caller named."""
         name = self._model.scores_output
         typed = bool(request.images) and self._prober.needs_typed  # We made that tensor.
-        if name in asked.top_classes:
-            every = {TOP_CLASSES: max(asked.top_classes[name], scores_width(self._model))}
+        if name in options.top_classes:
+            every = {TOP_CLASSES: max(options.top_classes[name], scores_width(self._model))}
             outputs = [
                 each._replace(parameters={**each.parameters, **every})
                 if each.name == name
                 else each
                 for each in request.outputs
             ]
-        elif asked.named and name not in asked.named:
+        elif options.named and name not in options.named:
             outputs = [*request.outputs, RequestedOutput(name)]
         else:
             return request, await self._upstream.infer(request, typed=typed)
@@ -226,7 +225,7 @@ class SidecarRunner:
         # It may be our addition that it refuses.
         return request, await self._upstream.infer(replace(request, edited=True), typed=typed)
 
-    def _unjudged(self, rows: int) -> Verdicts:
+    def _unreadable(self, rows: int) -> Verdicts:
         logits: Array = np.zeros((rows, self._model.classes), np.float32)
         verdicts = self._detector.detect_from_logits(logits, Reason.UNREADABLE)
         return replace(verdicts, prediction=np.full_like(verdicts.prediction, NO_PREDICTION))
@@ -258,10 +257,10 @@ def _side_by_side(batch: Array, logits: Array, reasons: Array | None) -> Array:
     return np.hstack([batch.reshape(len(batch), -1), logits, reasons[:, None]])
 
 
-def _score(model: ModelSpec, detector: Detector, proving: Proving, rows: Array) -> Scored:
+def _score(model: ModelSpec, detector: Detector, scheduler: ProofScheduler, rows: Array) -> Scored:
     """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
     flat, logits, reasons = np.hsplit(rows, [-model.classes - 1, -1])
     batch = flat.reshape(len(rows), *model.input.row_shape).astype(model.input.dtype)
     uncovered = reasons[:, 0].astype(np.uint8) if reasons.any() else None
     verdicts = detector.detect_from_logits(logits.astype(np.float32), uncovered)
-    return proving.first_slice(batch, verdicts)
+    return scheduler.first_slice(batch, verdicts)

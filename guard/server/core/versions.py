@@ -29,7 +29,7 @@ from guard.server.core.probing import (
     Target,
     UnscorableError,
 )
-from guard.server.core.staleness import Staleness
+from guard.server.core.runner import Staleness
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -92,13 +92,13 @@ class Versions:
             await asyncio.wait([self._probing], timeout=CALL_SECONDS)
         return self._found
 
-    async def meet(self, version: str, request: InferRequest) -> None:
+    async def ensure_probed(self, version: str, request: InferRequest) -> None:
         """Probe a version that has answered `request`, if that is due, and wait if it is new."""
         known = self._versions.get(version)
         if known is not None and known.passed and known.due == math.inf:
             known.has_answered = True
             return
-        end = _patience(request)
+        end = _end_of_wait(request)
         while (task := self._needed_for(version, request.model_version)) is not None:
             is_own = task is not self._probing
             await _wait([task], end)
@@ -115,7 +115,7 @@ class Versions:
             task = asyncio.create_task(self._replay(version, request.model_version, rows))
             self._replays.add(task)
             task.add_done_callback(self._replays.discard)
-        await _wait(self._replays, _patience(request))
+        await _wait(self._replays, _end_of_wait(request))
 
     async def check(self) -> None:
         """Other versions are probed again when they next answer, and dropped if they did not."""
@@ -295,8 +295,8 @@ class Versions:
             fields = {"model": self._name, "version": version[:100], "cause": cause}
             log.warning("this version is not the calibrated one, so it is flagged", extra=fields)
         known.passed = cause is None
-        is_settled = known.passed or version == self._default
-        known.due = math.inf if is_settled else time.monotonic() + _LAST_RETRY_SECONDS
+        needs_no_retry = known.passed or version == self._default
+        known.due = math.inf if needs_no_retry else time.monotonic() + _LAST_RETRY_SECONDS
 
     def _unanswered(self, error: UpstreamError) -> None:
         cause = f"the probes got {error.code}: {one_line(error)[:500]}"
@@ -323,7 +323,7 @@ def _is_running(task: asyncio.Task[None] | None) -> bool:
     return task is not None and not task.done()
 
 
-def _patience(request: InferRequest) -> float:
+def _end_of_wait(request: InferRequest) -> float:
     """Until when a request waits for our own calls, by `time.monotonic`."""
     left = request.seconds_left()
     return time.monotonic() + (CALL_SECONDS if left is None else _SHARE_OF_TIME * left)

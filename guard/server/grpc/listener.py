@@ -8,8 +8,7 @@ from guard.server.core.lookups import Lookups
 from guard.server.core.service import Service
 from guard.server.grpc.calls import streaming, unary
 from guard.server.grpc.health import Health
-from guard.server.grpc.lookups import lookup_methods
-from guard.server.grpc.proxy import Proxy
+from guard.server.grpc.lookups import Proxy, lookup_methods
 from guard.server.grpc.reflection import reflection_handlers
 from guard.server.grpc.service import Inference
 from guard.server.grpc.streams import Streams

@@ -100,7 +100,7 @@ class StreamReceiver:
     """A `Receiver` apart from that of unary calls, which an idle stream must not hold up."""
 
     def __init__(self, memory: Memory) -> None:
-        self._receiver = Receiver(memory, self._settle, self._refused)
+        self._receiver = Receiver(memory, self._resolve, self._refused)
         self._reads: dict[Call, asyncio.Future[bytes | None]] = {}
 
     def read(self, call: Call) -> asyncio.Future[bytes | None]:
@@ -109,12 +109,12 @@ class StreamReceiver:
         self._receiver.read(call)
         return read
 
-    def _settle(self, call: Call, payload: bytes | None) -> None:
+    def _resolve(self, call: Call, payload: bytes | None) -> None:
         if not (read := self._reads.pop(call)).done():
             read.set_result(payload)
 
     def _refused(self, call: Call, error: GuardError) -> None:
         if isinstance(error, UnreadError):
-            self._settle(call, None)
+            self._resolve(call, None)
         elif not (read := self._reads.pop(call)).done():
             read.set_exception(error)

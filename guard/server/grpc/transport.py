@@ -80,13 +80,13 @@ class Call:
 
     async def read(self) -> bytes | None:
         received: asyncio.Future[bytes | None] = self._server.loop.create_future()
-        self.receive(lambda _, payload: _settle(received, payload))
+        self.receive(lambda _, payload: _resolve(received, payload))
         return await received
 
     async def write(self, payload: bytes | None) -> None:
         """Send a message, or else only the headers. It returns once the client has made room."""
         sent: asyncio.Future[None] = self._server.loop.create_future()
-        self._send(self._opening(payload), partial(_settle, sent, None))
+        self._send(self._opening(payload), partial(_resolve, sent, None))
         await sent
 
     def finish(
@@ -163,7 +163,7 @@ class Server:
 
     def start(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
         """The port that it took, or 0 if it could take none."""
-        port: int = self._native.add_http2_port(address.encode(), _secrets(credentials))
+        port: int = self._native.add_http2_port(address.encode(), _native_credentials(credentials))
         if port:
             self._native.start()
             for _ in range(_CALLS_AWAITED):
@@ -313,7 +313,9 @@ class Channel:
         options: Mapping[str, int | str],
     ) -> None:
         self.loop = cast(SharedLoop, asyncio.get_running_loop())
-        self._native = cygrpc.Channel(address.encode(), _arguments(options), _secrets(credentials))
+        self._native = cygrpc.Channel(
+            address.encode(), _arguments(options), _native_credentials(credentials)
+        )
         self._batches = 0  # That have started, and not completed.
         self._is_closing = False
         threading.Thread(target=self._poll, name="upstream", daemon=True).start()
@@ -373,7 +375,7 @@ class Channel:
 
     def _complete(self, done: asyncio.Future[None]) -> None:
         self._batches -= 1
-        _settle(done, None)
+        _resolve(done, None)
         self.loop.run_due(_TURN_SECONDS)
 
 
@@ -381,10 +383,10 @@ def _arguments(options: Mapping[str, int | str]) -> tuple[tuple[bytes, int | str
     return tuple((key.encode(), value) for key, value in options.items())
 
 
-def _secrets(credentials: object) -> Any:
+def _native_credentials(credentials: object) -> Any:
     return None if credentials is None else vars(credentials)["_credentials"]
 
 
-def _settle(future: asyncio.Future[Any], result: object) -> None:
+def _resolve(future: asyncio.Future[Any], result: object) -> None:
     if not future.done():
         future.set_result(result)

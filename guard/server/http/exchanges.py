@@ -65,9 +65,8 @@ class RestExchange:
 
     def write(self, request: InferRequest, reply: InferReply) -> Reply:
         body = self._encode(request, reply)
-        if not isinstance(
-            self._service.upstream, RestUpstream
-        ):  # Its reply was claimed as it came.
+        # The reply of a REST upstream was claimed as it came.
+        if not isinstance(self._service.upstream, RestUpstream):
             if isinstance(body.json, bytes):
                 size = len(body.json) + sum(map(len, body.binary))
             else:

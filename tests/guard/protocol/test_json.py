@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from guard import GuardError
 from guard.protocol.json_reading import PIECE_BYTES, JsonReader, LongList
-from guard.protocol.json_values import Values
+from guard.protocol.json_tensors import TensorBuilder
 from guard.protocol.json_writing import LongJson, NamedRows, values_of, write_json
 from guard.protocol.values import Tensor
 from guard.tensors import DATATYPES, DTYPES
@@ -53,7 +53,7 @@ def parsed(text, *options):
 def as_array(text, datatype, piece_bytes=PIECE_BYTES):
     async def read():
         reader = reader_of(text, piece_bytes)
-        values = Values(reader, datatype)
+        values = TensorBuilder(reader, datatype)
         await values.add(await reader.read())
         return Tensor("t", values.datatype, values.shape, values.content()).array()
 

@@ -85,7 +85,7 @@ def check(x, eps, brittle, confirmed, proven, example):
 
 
 @pytest.mark.parametrize("transport", [over_grpc, over_a_stream, over_rest, over_rest_v1])
-def test_a_thousand_rows_are_settled_on_every_transport(served, transport):
+def test_a_thousand_rows_are_verified_on_every_transport(served, transport):
     names = ["guard_brittle", *NAMED]
     reply = transport(served, X, names)
     check(X, EPS, *(reply[name] for name in names))

@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import calibration
 from guard import Client, Guard, GuardError
 from guard.rows.records import Spelling
-from guard.server.core.actions.review_reasons import Reasoner, Reasons
+from guard.server.core.actions.review_reasons import ReasonFinder, Reasons
 from support.bundles import PLAIN
 from support.forests import stumps
 from support.graphs import linear_model, random_rows, run_onnx, save
@@ -302,7 +302,7 @@ def test_reasons_that_fail_do_not_hold_up_the_review(loans, fault, caplog):
             raise ValueError("age is 29")
 
     reasons = Reasons(Faulty(), SimpleNamespace(), X, Guard.load(loans).predict(X))
-    Reasoner().fill_in([reasons])
+    ReasonFinder().fill_in([reasons])
     released.set()
     eventually(lambda: "without reasons" in caplog.text)
     assert reasons.names == {}

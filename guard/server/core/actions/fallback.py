@@ -17,7 +17,7 @@ from guard.protocol.rest_v1 import records_at
 from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.failures import UnavailableError, status_code
 from guard.server.core.runner import Answer
-from guard.server.core.scores import name_scores
+from guard.server.core.upstream import name_scores
 from guard.tensors import TensorSpec
 
 log = logging.getLogger(__name__)

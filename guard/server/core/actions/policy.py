@@ -12,18 +12,17 @@ from guard.detection.probes import StoredProbes
 from guard.errors import GuardError, UpstreamError, quote
 from guard.metrics import ModelMetrics
 from guard.protocol.values import Headers, InferReply, InferRequest
-from guard.server.core.actions import fallback_fit
-from guard.server.core.actions.action import Action
+from guard.server.core.actions import fallback_checks
 from guard.server.core.actions.fallback import Fallback
 from guard.server.core.actions.reject import Reject
 from guard.server.core.actions.review import Backlog, Review
 from guard.server.core.actions.review_inputs import ReviewInputs
 from guard.server.core.actions.review_log import ReviewLog
-from guard.server.core.actions.review_reasons import Reasoner
+from guard.server.core.actions.review_reasons import ReasonFinder
 from guard.server.core.failures import UnavailableError
 from guard.server.core.probing import Prober
 from guard.server.core.runner import ModelRunner
-from guard.server.core.served import ServedModel
+from guard.server.core.served import Action, ServedModel
 from guard.server.core.upstream import Upstream
 
 log = logging.getLogger(__name__)
@@ -62,14 +61,14 @@ class Policy:
         self.acts = settings.on_brittle != "flag"
         self.fail_closed = settings.fail_closed
         self.backlogs: list[Backlog] = []
-        reasoner = Reasoner()
+        finder = ReasonFinder()
         if settings.review_log is not None:
-            self.backlogs.append(Backlog(ReviewLog(settings.review_log), reasoner))
+            self.backlogs.append(Backlog(ReviewLog(settings.review_log), finder))
         if settings.review_inputs is not None:
             inputs = ReviewInputs(settings.review_inputs, settings.review_mb)
-            self.backlogs.append(Backlog(inputs, reasoner))
+            self.backlogs.append(Backlog(inputs, finder))
         self._fallback_is_served = self.fallback in names
-        self._contracts: dict[str, fallback_fit.Contract] = {}
+        self._contracts: dict[str, fallback_checks.Contract] = {}
         if self.fallback is not None and list(names) == [self.fallback]:
             raise GuardError(f"--fallback is {quote(self.fallback)}, the only model; give another")
         if self.fallback is not None and not self._fallback_is_served and upstream is None:
@@ -83,11 +82,11 @@ class Policy:
         if self.fallback is None:
             return
         if self._fallback_is_served:
-            contract = await asyncio.to_thread(fallback_fit.Contract.of, bundle)
+            contract = await asyncio.to_thread(fallback_checks.Contract.of, bundle)
             contracts = self._contracts | {name: contract}
             if (theirs := contracts.get(self.fallback)) is not None:
                 for other, ours in contracts.items():
-                    fallback_fit.check_served(other, ours, self.fallback, theirs)
+                    fallback_checks.check_served(other, ours, self.fallback, theirs)
             self._contracts = contracts
         elif self._upstream is not None:
             await self._check_upstream(name, bundle, self._upstream, self.fallback)
@@ -134,8 +133,8 @@ class Policy:
         except (UpstreamError, TimeoutError) as error:
             code = error.code if isinstance(error, UpstreamError) else "DEADLINE_EXCEEDED"
             if first is not None and code in ("INVALID_ARGUMENT", "NOT_FOUND"):
-                raise fallback_fit.refusal(name, other, error) from error
+                raise fallback_checks.refusal(name, other, error) from error
             message = "the fallback does not answer yet, so its tensors are checked as it is used"
             log.warning(message, extra={"model": other, "cause": code})
             return
-        fallback_fit.check_replies(name, first, other, second)
+        fallback_checks.check_replies(name, first, other, second)

@@ -26,7 +26,7 @@ from guard.detection.verdicts import NO_PREDICTION, Verdicts
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
 from guard.protocol.values import Headers
-from guard.server.core.actions.review_reasons import Reasoner, Reasons
+from guard.server.core.actions.review_reasons import ReasonFinder, Reasons
 from guard.server.core.runner import Answer, ModelRunner
 from guard.tensors import TensorSpec
 
@@ -109,8 +109,8 @@ class Destination(Protocol):
 class Backlog:
     """The rows that wait for one destination, and the thread that writes them."""
 
-    def __init__(self, destination: Destination, reasoner: Reasoner) -> None:
-        self._reasoner = reasoner
+    def __init__(self, destination: Destination, finder: ReasonFinder) -> None:
+        self._finder = finder
         self.destination = destination
         self._waiting: deque[Flagged] = deque()
         self._bytes: Counter[str] = Counter()  # Each thread counts under a key of its own.
@@ -129,7 +129,7 @@ class Backlog:
                 raise GuardError(
                     f"cannot write {error.filename}: {error.strerror}; {self.destination.remedy}"
                 ) from error
-            self._note(error)
+            self._log_failure(error)
         stop = threading.Event()
         thread = threading.Thread(target=self._work, args=[stop], name="review", daemon=True)
         thread.start()
@@ -155,14 +155,14 @@ class Backlog:
                 self._write([self._waiting.popleft() for _ in range(len(self._waiting))])
 
     def _write(self, requests: list[Flagged]) -> None:
-        self._reasoner.fill_in([each.reasons for each in requests if each.reasons is not None])
+        self._finder.fill_in([each.reasons for each in requests if each.reasons is not None])
         try:
-            self._note(self.destination.write(requests))
+            self._log_failure(self.destination.write(requests))
         except Exception:  # The thread must outlive a fault of ours.
             log.exception("flagged rows were lost", extra={"flag": self.destination.flag})
         self._bytes["taken"] += sum(each.size for each in requests)
 
-    def _note(self, error: OSError | None) -> None:
+    def _log_failure(self, error: OSError | None) -> None:
         if error is not None and not self._failing:
             message = "flagged rows cannot be written for review; requests are not affected"
             log.error(message, extra={"flag": self.destination.flag, "cause": error.strerror})

@@ -90,7 +90,7 @@ class ReviewInputs:
 
     def _keep(self, action: Review, record: Record, sent: bytes | _Row) -> None:
         header = action.header
-        record, content = _filed(action, record, sent)
+        record, content = _with_input(action, record, sent)
         name = review.new_name(record)
         files = {} if record.suffix is None else {name + record.suffix: content}
         files[name + review.RECORD] = record.line()
@@ -138,7 +138,7 @@ def _exact(request: InferRequest, count: int, rows: list[int]) -> dict[str, Arra
     return exact
 
 
-def _filed(action: Review, record: Record, sent: bytes | _Row) -> tuple[Record, bytes]:
+def _with_input(action: Review, record: Record, sent: bytes | _Row) -> tuple[Record, bytes]:
     """The record with its input, or with the suffix of a file that has this content."""
     if isinstance(sent, bytes):
         return msgspec.structs.replace(record, suffix=sent_suffix(sent)), sent

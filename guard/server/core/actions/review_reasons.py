@@ -43,7 +43,7 @@ class Reasons:
     has_had_its_turn: bool = False
 
 
-class Reasoner:
+class ReasonFinder:
     """Works out `Reasons` for all of a server's models and destinations."""
 
     def __init__(self) -> None:

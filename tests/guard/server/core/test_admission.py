@@ -14,14 +14,14 @@ def simulate(monkeypatch, rate, slots, seconds, deadline, serial=False):
     """Poisson arrivals at a model that works on `slots` requests at once, for `seconds` each."""
     clock, outcomes = [0.0], Counter()
     monkeypatch.setattr(admission, "perf_counter", lambda: clock[0])
-    pace, free, running = admission.Pace(serial=serial), [0.0] * slots, []
+    delay, free, running = admission.QueueDelay(serial=serial), [0.0] * slots, []
     for now in np.cumsum(np.random.default_rng(0).exponential(1 / rate, 20_000)).tolist():
         while running and running[0][0] <= now:
             clock[0], ticket, in_time = heapq.heappop(running)
-            pace.leave(1, ticket, in_time)
+            delay.leave(1, ticket, in_time)
         clock[0] = now
         try:
-            ticket = pace.enter(1, deadline)
+            ticket = delay.enter(1, deadline)
         except OverloadedError:
             outcomes["refused"] += 1
             continue

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2 as pb
 import calibration
 from guard import Guard, GuardError
 from guard.bundle.folder import read_bundle
-from guard.server.core.actions.fallback_fit import Contract, check_served
+from guard.server.core.actions.fallback_checks import Contract, check_served
 from support.bundles import NO_CHECKS, save_bundle
 from support.graphs import random_rows, save
 from support.rest import PREDICT, REST, MockRestUpstream, send, v2_body

@@ -11,7 +11,7 @@ import pytest
 from guard.detection.verdicts import Verdicts
 from guard.errors import DeadlineError, OverloadedError
 from guard.server.core import event_loop
-from guard.server.core.proving import MAX_WAITING, Proving
+from guard.server.core.proving import MAX_WAITING, ProofScheduler
 from guard.verification.slices import OutOfTimeError
 
 ENDLESS = 10**9
@@ -49,22 +49,22 @@ def rows(*steps):
     )
 
 
-def ask(proving, *steps, deadline=None):
-    return asyncio.create_task(proving.settled(*rows(*steps), None, (), deadline))
+def ask(scheduler, *steps, deadline=None):
+    return asyncio.create_task(scheduler.verify(*rows(*steps), None, (), deadline))
 
 
 def run(scenario):
     async def bounded():
         steps = Steps()
-        await asyncio.wait_for(scenario(Proving(steps, None), steps), 30)
+        await asyncio.wait_for(scenario(ProofScheduler(steps, None), steps), 30)
 
     asyncio.run(bounded())
 
 
-def test_easy_rows_are_settled_with_no_change_of_thread():
-    async def scenario(proving, steps):
-        scored = proving.first_slice(*rows(0, 0))
-        assert (await proving.final(scored, slice(1, 2), None)).proven.tolist() == [True]
+def test_easy_rows_are_verified_with_no_change_of_thread():
+    async def scenario(scheduler, steps):
+        scored = scheduler.first_slice(*rows(0, 0))
+        assert (await scheduler.final(scored, slice(1, 2), None)).proven.tolist() == [True]
         assert steps.threads == {threading.get_ident()}
 
     run(scenario)
@@ -75,11 +75,11 @@ def test_the_first_slice_is_short_on_whichever_thread_runs_the_loop(monkeypatch)
     monkeypatch.setattr("guard.verification.slices.perf_counter", lambda: steps.taken / 1024)
 
     async def scenario():
-        loop, proving, lengths = asyncio.get_running_loop(), Proving(steps, None), []
+        loop, scheduler, lengths = asyncio.get_running_loop(), ProofScheduler(steps, None), []
 
         def first_slice(_=None):
             steps.taken = 0
-            proving.first_slice(*rows(*[ENDLESS] * 16))
+            scheduler.first_slice(*rows(*[ENDLESS] * 16))
             lengths.append(steps.taken)
 
         def as_grpc_does():
@@ -97,19 +97,19 @@ def test_the_first_slice_is_short_on_whichever_thread_runs_the_loop(monkeypatch)
 
 
 def test_a_request_that_has_its_batch_to_itself_repeats_no_step():
-    async def scenario(proving, steps):
-        scored = proving.first_slice(*rows(2, 21))
-        assert (await proving.final(scored, slice(0, 2), None)).proven.tolist() == [True, False]
+    async def scenario(scheduler, steps):
+        scored = scheduler.first_slice(*rows(2, 21))
+        assert (await scheduler.final(scored, slice(0, 2), None)).proven.tolist() == [True, False]
         assert steps.taken == 23
 
     run(scenario)
 
 
 def test_easy_rows_do_not_wait_for_a_hard_one_in_their_batch():
-    async def scenario(proving, _):
-        scored = proving.first_slice(*rows(0, ENDLESS, 0, 3, 30, 1))
-        hard = asyncio.create_task(proving.final(scored, slice(0, 2), None))
-        own = await proving.final(scored, slice(2, 6), None)
+    async def scenario(scheduler, _):
+        scored = scheduler.first_slice(*rows(0, ENDLESS, 0, 3, 30, 1))
+        hard = asyncio.create_task(scheduler.final(scored, slice(0, 2), None))
+        own = await scheduler.final(scored, slice(2, 6), None)
         assert own.proven.tolist() == (~own.confirmed).tolist() == [True, False, True, False]
         assert not hard.done()
 
@@ -117,11 +117,11 @@ def test_easy_rows_do_not_wait_for_a_hard_one_in_their_batch():
 
 
 def test_a_short_request_is_neither_refused_for_long_ones_nor_kept_behind_them():
-    async def scenario(proving, steps):
-        long = [ask(proving, *[10] * 5000) for _ in range(3)]
-        assert (await ask(proving, *[2] * 5)).proven.all()
-        proving.check(5.0)
-        assert (await ask(proving, 110, deadline=time.monotonic() + 20)).proven.all()
+    async def scenario(scheduler, steps):
+        long = [ask(scheduler, *[10] * 5000) for _ in range(3)]
+        assert (await ask(scheduler, *[2] * 5)).proven.all()
+        scheduler.check(5.0)
+        assert (await ask(scheduler, 110, deadline=time.monotonic() + 20)).proven.all()
         assert not any(each.done() for each in long)
 
     run(scenario)
@@ -129,16 +129,16 @@ def test_a_short_request_is_neither_refused_for_long_ones_nor_kept_behind_them()
 
 @pytest.mark.parametrize("error", [DeadlineError, asyncio.CancelledError])
 def test_the_work_ends_with_its_deadline_or_its_caller(error):
-    async def scenario(proving, steps):
+    async def scenario(scheduler, steps):
         deadline = time.monotonic() + 0.2 if error is DeadlineError else None
-        request = ask(proving, ENDLESS, deadline=deadline)
+        request = ask(scheduler, ENDLESS, deadline=deadline)
         while deadline is None and steps.taken < 120:  # Until it is at the last level.
             await asyncio.sleep(0.001)
         if deadline is None:
             request.cancel()
         with pytest.raises(error):
             await request
-        await ask(proving, 0)  # On the same thread, so the last slice is over.
+        await ask(scheduler, 0)  # On the same thread, so the last slice is over.
         taken = steps.taken
         await asyncio.sleep(0.05)
         assert steps.taken == taken
@@ -147,15 +147,15 @@ def test_the_work_ends_with_its_deadline_or_its_caller(error):
 
 
 def test_a_full_queue_refuses_proofs_on_request_and_never_a_flag():
-    async def scenario(proving, _):
-        scored = proving.first_slice(*rows(20))
-        waiting = [ask(proving, 0) for _ in range(MAX_WAITING)]
-        refused = ask(proving, 0)
-        flag = asyncio.create_task(proving.final(scored, slice(0, 1), None))
+    async def scenario(scheduler, _):
+        scored = scheduler.first_slice(*rows(20))
+        waiting = [ask(scheduler, 0) for _ in range(MAX_WAITING)]
+        refused = ask(scheduler, 0)
+        flag = asyncio.create_task(scheduler.final(scored, slice(0, 1), None))
         with pytest.raises(OverloadedError, match="waiting for proofs"):
             await refused
         for each in await asyncio.gather(flag, *waiting):
             assert each.proven.tolist() == [True]
-        proving.check(None)
+        scheduler.check(None)
 
     run(scenario)

@@ -242,7 +242,7 @@ BAD = {
     "deep data": (INFER, changed(data=json.loads("[" * 90 + "]" * 90)), {}, 400, "tensor 'x'"),
     "text": (INFER, changed(data=["1"] * 24), {}, 400, "got a str"),
     "too few": (INFER, changed(data=[1]), {}, 400, "24 values"),
-    "a gap": (INFER, changed(data=[None] * 24), {}, 400, "NaN"),
+    "a missing value": (INFER, changed(data=[None] * 24), {}, 400, "NaN"),
     "a huge shape": (INFER, changed(shape=[2**62, 12]), {}, 400, "at most 65536"),
     "binary cut": (INFER, *binary(96, 95), 400, "96 bytes of binary data"),
     "binary left over": (INFER, *binary(96, 97), 400, "got 97"),

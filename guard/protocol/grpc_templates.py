@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from guard.protocol.messages import ModelInferRequest, ModelInferResponse
+from guard.wire import varint
 
 # The tags of fields, each of which a length follows.
 _ID, _RAW_OUTPUT, _RAW_INPUT = b"\x1a", b"\x32", b"\x3a"
@@ -26,7 +27,7 @@ class RequestTemplate(NamedTuple):
         """`head` is the request as protobuf serialises it without its id and its raw content."""
         names = ModelInferRequest(model_name=name, model_version=version).SerializeToString()
         split = len(names) if head.startswith(names) else 0
-        return cls(head[:split], head[split:] + _RAW_INPUT + _varint(content_bytes), content_bytes)
+        return cls(head[:split], head[split:] + _RAW_INPUT + varint(content_bytes), content_bytes)
 
     def read(self, payload: bytes) -> tuple[str, bytes] | None:
         """The id and the content of a request that fits this template. Any other gets None."""
@@ -56,17 +57,11 @@ def reply_template(
     head = ModelInferResponse(model_name=name, model_version=version)
     for output, datatype, shape, _ in outputs:
         head.outputs.add(name=output, datatype=datatype, shape=shape)
-    fixed = [head.SerializeToString(), *(_RAW_OUTPUT + _varint(size) for *_, size in outputs)]
+    fixed = [head.SerializeToString(), *(_RAW_OUTPUT + varint(size) for *_, size in outputs)]
     escaped = [part.replace(b"%", b"%%") for part in fixed]
     return b"%b" + escaped[0] + b"".join(part + b"%b" for part in escaped[1:])
 
 
 def id_field(name: str) -> bytes:
     encoded = name.encode()
-    return _ID + _varint(len(encoded)) + encoded
-
-
-def _varint(number: int) -> bytes:
-    if number < _SHORT:
-        return bytes([number])
-    return bytes([number % _SHORT + _SHORT]) + _varint(number // _SHORT)
+    return _ID + varint(len(encoded)) + encoded

@@ -34,7 +34,7 @@ _PACK = msgspec.msgpack.Encoder().encode
 _PACKED_FLOAT = b"\xcb"
 
 
-class Values:
+class TensorBuilder:
     """One tensor, gathered from its rows. Without a `datatype`, it takes the type that they show.
 
     What is wrong with them is kept as the `fault`, since a sidecar passes on what it cannot read.
@@ -106,7 +106,7 @@ class Values:
 
 async def read_data(reader: JsonReader, datatype: str, shape: Shape, data: Any) -> Content:
     """Of a tensor that states its type and its shape. `data` is flat, or nested."""
-    values = Values(reader, datatype)
+    values = TensorBuilder(reader, datatype)
     try:
         count = count_values(shape)
     except ValueError as error:

@@ -13,23 +13,23 @@ TOP_CLASSES = "classification"  # Triton's parameter, which tritonclient calls c
 _OUR_PARAMETERS = (EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER)
 
 
-class Asked(NamedTuple):
+class RequestOptions(NamedTuple):
     eps: float | None = None
     named: tuple[str, ...] = ()  # The outputs, the model's and ours. Empty for the usual ones.
     extra: tuple[str, ...] = ()
     top_classes: Mapping[str, int] = {}  # By output.
 
 
-USUAL = Asked()
+NO_OPTIONS = RequestOptions()
 
 
-def read_asked(request: InferRequest, ours: list[str]) -> Asked:
+def read_options(request: InferRequest, ours: list[str]) -> RequestOptions:
     """`ours` are the guard's usual outputs."""
     for tensor in request.inputs:
         for key in tensor.parameters:
             _check_not_ours(key)
     if not request.parameters and not request.outputs:
-        return USUAL
+        return NO_OPTIONS
     for key in request.parameters:
         if key not in _OUR_PARAMETERS:
             _check_not_ours(key)
@@ -49,7 +49,7 @@ def read_asked(request: InferRequest, ours: list[str]) -> Asked:
                     raise GuardError(f"{key}: expected a number of classes, got {quote(value)}")
                 top_classes[output.name] = value
     named = tuple(dict.fromkeys(output.name for output in request.outputs))
-    return Asked(_read_eps(request), named, _read_extra(request), top_classes)
+    return RequestOptions(_read_eps(request), named, _read_extra(request), top_classes)
 
 
 def without_ours(request: InferRequest) -> InferRequest:

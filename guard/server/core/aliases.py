@@ -25,7 +25,7 @@ _MAX_STEPS = 64  # Of an ensemble and those inside it.
 _DENIED = ("UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
-class OtherNames:
+class Aliases:
     """`guarded` is kept up to date by its owner. The `fallback` is the operator's own choice."""
 
     def __init__(
@@ -40,9 +40,9 @@ class OtherNames:
         self._upstream = upstream
         self._headers = headers
         # For each name and version: the guarded models that it resembles, and whether it is each.
-        self._likenesses: dict[Target, asyncio.Task[dict[str, bool]]] = {}
+        self._matches: dict[Target, asyncio.Task[dict[str, bool]]] = {}
 
-    async def stands_for(self, name: str, version: str) -> str | None:
+    async def resolve(self, name: str, version: str) -> str | None:
         """The guarded model that answers under this name, or None if the request may pass."""
         found = {each: await runner.found() for each, runner in list(self._guarded.items())}
         if not any(found.values()):
@@ -54,10 +54,10 @@ class OtherNames:
         if name == self._fallback:
             return None
         target = Target(name, version)
-        if (task := self._likenesses.get(target)) is None or _has_failed(task):
-            if len(self._likenesses) >= _MAX_NAMES:
-                del self._likenesses[next(iter(self._likenesses))]
-            task = self._likenesses[target] = asyncio.create_task(self._compare(target))
+        if (task := self._matches.get(target)) is None or _has_failed(task):
+            if len(self._matches) >= _MAX_NAMES:
+                del self._matches[next(iter(self._matches))]
+            task = self._matches[target] = asyncio.create_task(self._compare(target))
             task.add_done_callback(_has_failed)  # Or asyncio would log what nobody waited for.
         for own_name, is_same in (await asyncio.shield(task)).items():
             # While the guarded model is not the copy, its alias would not be either.
@@ -66,11 +66,11 @@ class OtherNames:
         return None
 
     def forget(self) -> None:
-        self._likenesses.clear()
+        self._matches.clear()
 
     async def _compare(self, target: Target) -> dict[str, bool]:
         await self._refuse_ensemble(target)
-        likenesses = {}
+        matches = {}
         for name, runner in list(self._guarded.items()):
             copy = runner.copy
             prober = Prober(runner.manifest, self._upstream, self._headers)
@@ -86,8 +86,8 @@ class OtherNames:
             differences = copy.agreement.difference(answers.scores, own, rounding)
             if np.isfinite(differences).any():
                 agreeing = float(np.mean(differences <= copy.tolerance))
-                likenesses[name] = agreeing >= _SHARE_THAT_AGREES
-        return dict(sorted(likenesses.items(), key=lambda pair: not pair[1]))
+                matches[name] = agreeing >= _SHARE_THAT_AGREES
+        return dict(sorted(matches.items(), key=lambda pair: not pair[1]))
 
     async def _refuse_ensemble(self, target: Target) -> None:
         """Triton's configuration lists an ensemble's steps."""
