@@ -2,8 +2,9 @@
 
 A field of a class below is a flag of the commands that take that class, a keyword of their Python
 functions and, if it is `recorded` or `derived`, something that `--like` inherits. Its annotation
-gives its type and range, and tells `calibration.cli.options` how to parse it. The command line
-imports this module, so it must load without torch or onnx.
+gives its type and range, and tells `calibration.cli.options` how to parse it. Its help is its only
+description, from which docs/reference.md is generated. The command line imports this module, so it
+must load without torch or onnx.
 """
 
 import inspect
@@ -11,6 +12,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from enum import Enum
 from functools import partial
 from types import NoneType, UnionType
 from typing import (
@@ -54,7 +56,35 @@ NORM_ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 EFFORTS = ("fast", "standard", "thorough")
 _EPS_UNTIL_CHOSEN = 1e-6
 _COLUMN_FLAGS = ("scale", "feature_bounds", "freeze", "integer", "categorical", "may_be_missing")
-_SEGMENTS = "Give the flagged share and the recall for each value, or band, of these columns."
+_SEGMENTS = (
+    "Also give the flagged share and the recall for each value of these columns. A column with "
+    "many numbers is cut into up to five bands, and segments of under 30 rows are pooled. The "
+    "model need not take the column. Its common values appear in the results."
+)
+_PROVE = (
+    "Try proofs on N random rows of a network, to bound the recall against any attack. Trees "
+    "always get proofs."
+)
+
+
+class Group(Enum):
+    """The headings under which a command's help lists its flags, in their order."""
+
+    COMMON = "Common options"
+    FLAG = "The flag and its guarantee"
+    THREAT = "Threat model"
+    COLUMNS = "Threat model for each feature"
+    DECISION = "The decision to guard"
+    MODEL = "Loading the model"
+    TABLES = "Reading tables"
+    IMAGES = "Reading images"
+    ROWS = "Choosing and checking rows"
+    SEARCH = "Attacks and proofs"
+    CLEVER = "With --method clever"
+    OUTPUT = "Reports and output"
+    GATES = "Gates for a release pipeline"
+    HARDWARE = "Hardware"
+    TLS = "TLS"
 
 
 def _within(remedy: str, **limits: Any) -> msgspec.Meta:
@@ -75,8 +105,9 @@ _Examples = Annotated[int, _within("0 to 100", ge=0, le=100)]
 
 @dataclass(frozen=True)
 class Setting:
-    """One declaration. `Settings.declared` fills in the name and the annotation."""
+    """The declaration of one setting. `Settings.declared` fills in its name and annotation."""
 
+    group: Group
     help: str
     metavar: str | None = None
     _: KW_ONLY
@@ -105,7 +136,7 @@ class Setting:
         return value is not None and not (isinstance(value, list | tuple | dict) and not value)
 
     def checked(self, value: Any) -> Any:
-        """`value` as the declared type, if that is simple. Others are checked against the data."""
+        """Check `value` and convert it to the declared type, unless that check needs the data."""
         if self.annotation == Names:
             return names_in(value)
         if value is None:
@@ -156,7 +187,7 @@ def _remedy(annotation: Any) -> str | None:
 
 @dataclass(frozen=True)
 class Settings:
-    """What every group of settings can do. A bad value raises `GuardError` as it is made."""
+    """The base of each command's settings. A bad value raises `GuardError` at construction."""
 
     def __post_init__(self) -> None:
         for name, each in self.declared().items():
@@ -186,7 +217,7 @@ class Settings:
 
     @classmethod
     def as_keywords(cls, function: _Function) -> _Function:
-        """Decorate a function that takes these as `**keywords`, so that `help` lists them."""
+        """Decorate a function that takes settings as `**keywords`, so that `help` lists them."""
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
         lines = [inspect.cleandoc(function.__doc__ or ""), "", "Settings:"]
@@ -204,29 +235,73 @@ class Settings:
 class DataSettings(Settings):
     """How to read DATA, for every command that takes it."""
 
-    label_column: str | None = recorded("A table's labels.", "NAME")
-    id_column: str | None = recorded("A table's ids, for the output.", "NAME")
-    columns: Names = derived(
-        "A table's features, in the model's order.  [default: all]", default=()
+    label_column: str | None = recorded(
+        Group.COMMON,
+        "Read the true classes from this column of a table. Labels are optional, except for "
+        "robust accuracy. They give the model's accuracy, and help to catch mistakes in the "
+        "setup.",
+        "NAME",
     )
-    drop_columns: Names = setting("A table's columns that are no features.", default=())
+    id_column: str | None = recorded(
+        Group.TABLES,
+        "Read each row's id from this column of a table, and copy it to the output.",
+        "NAME",
+    )
+    columns: Names = derived(
+        Group.TABLES,
+        "Give the model these columns of a table, in this order. By default it gets every column "
+        "but the labels, the ids, an index and those of --drop-columns.",
+        default=(),
+    )
+    drop_columns: Names = setting(
+        Group.TABLES,
+        "Leave out these columns, which the model does not take. Put a name that holds a comma in "
+        "double quotes.",
+        default=(),
+    )
     decimal: str | None = recorded(
-        "A table's decimal mark.  [default: the one that its cells show]", choices=(".", ",")
+        Group.TABLES,
+        "Read a table's numbers with this decimal mark. By default it is the one that the cells "
+        "show.",
+        choices=(".", ","),
     )
     encoding: str | None = setting(
-        "A text file's, such as cp1250.  [default: UTF-8, UTF-16 or Windows-1252]", "NAME"
+        Group.TABLES,
+        "Read a text file in this encoding, such as cp1250. By default it is the first of UTF-8, "
+        "UTF-16 and Windows-1252 that fits.",
+        "NAME",
     )
-    resize: Size = derived("Resize image files. One number is the shorter side.")
-    crop: Size = derived("Then keep their centre.")
+    resize: Size = derived(
+        Group.IMAGES,
+        "Resize image files. One number sets the shorter side, and HxW sets the height and the "
+        "width. Give the size that the model is served with.",
+    )
+    crop: Size = derived(
+        Group.IMAGES, "After any resize, keep a centre of this size, as torchvision does."
+    )
     interpolation: str | None = derived(
-        "Pillow's filter for --resize.  [default: bilinear]", choices=INTERPOLATIONS
+        Group.IMAGES,
+        "Resize with this filter of Pillow's, which is bilinear by default. Give the one that the "
+        "model is served with.",
+        choices=INTERPOLATIONS,
     )
-    since: Since | None = setting("Read a capture from that UTC day on.", "7d|DATE")
-    limit: _Positive | None = setting("Use the first N rows.")
-    sample: _Positive | None = setting("Use N rows at random.")
-    seed: _Count = setting("For --sample.", default=0)
+    since: Since | None = setting(
+        Group.ROWS,
+        "Read a capture only from this time on. Give a span such as 36h, 7d or 2w, or a date with "
+        "the year first. A capture keeps whole UTC days, so 1d is yesterday and today.",
+        "7d|DATE",
+    )
+    limit: _Positive | None = setting(
+        Group.ROWS, "Use only the first N rows. If the data may be sorted, give --sample instead."
+    )
+    sample: _Positive | None = setting(Group.ROWS, "Use only N rows, chosen at random.")
+    seed: _Count = setting(Group.ROWS, "Seed the random choice of --sample.", default=0)
     accept: Names = setting(
-        "Go on past these checks on the data, which can be false alarms.", "CHECK,...", default=()
+        Group.ROWS,
+        "Go on past these checks on the data, which can raise false alarms. When a check stops a "
+        "run, the message gives its name. --like does not inherit this.",
+        "CHECK,...",
+        default=(),
     )
 
     def __post_init__(self) -> None:
@@ -245,8 +320,18 @@ class DataSettings(Settings):
 class RunSettings(DataSettings):
     """Where the work is done, for every command that attacks."""
 
-    device: str = setting("Where gradients are computed.", default="cpu", choices=DEVICES)
-    ray: str | None = setting("Start Ray on this machine, or join a cluster.", "local|ADDRESS")
+    device: str = setting(
+        Group.HARDWARE,
+        "Compute gradients on this device. cuda needs a CUDA build of torch.",
+        default="cpu",
+        choices=DEVICES,
+    )
+    ray: str | None = setting(
+        Group.HARDWARE,
+        "Spread the work over Ray, which needs the ray extra. local starts Ray on this machine. "
+        "HOST:PORT or auto joins a cluster, and the command must then run on one of its nodes.",
+        "local|ADDRESS",
+    )
 
 
 @dataclass(frozen=True)
@@ -255,76 +340,174 @@ class ProblemSettings(RunSettings):
 
     makes_promise: ClassVar[bool] = False  # The command takes its rows as a sample of traffic.
 
-    norm: str = recorded("How a change is measured.", default="linf", choices=NORM_ORDERS)
-    effort: str = recorded("How hard the attack searches.", default="standard", choices=EFFORTS)
+    norm: str = recorded(
+        Group.THREAT,
+        "Measure the size of a change in this norm. linf is the largest change of any one value, "
+        "l2 is the Euclidean length, and l1 is the sum of all changes.",
+        default="linf",
+        choices=NORM_ORDERS,
+    )
+    effort: str = recorded(
+        Group.SEARCH,
+        "Set how hard the attack searches. Try thorough if standard draws a warning, or for l2 "
+        "and l1 on a model that was adversarially trained in linf.",
+        default="standard",
+        choices=EFFORTS,
+    )
     _: KW_ONLY
-    seed: _Count = recorded("For everything that is random.", default=0)
+    seed: _Count = recorded(
+        Group.SEARCH,
+        "Seed everything that is random: --sample, the split of the rows, the scorer's training, "
+        "CLEVER's samples, the restarts of --effort thorough and the bundle's probes.",
+        default=0,
+    )
     like: FilePath | None = setting(
-        "Take this bundle's settings, unless a flag says otherwise.", "BUNDLE"
+        Group.COMMON,
+        "Take this bundle's settings as the defaults, as for a retrained model. A flag that you "
+        "give replaces the bundle's value. Flags that belong to one run, such as --limit, "
+        "--sample, --encoding, --device and --ray, are not inherited.",
+        "BUNDLE",
     )
     mean: Numbers | None = derived(
-        "The model receives (data - mean) / std. One value, or one for each channel.  [default: 0]",
+        Group.COMMON,
+        "Normalise the data, so that the model receives (data - mean) / std. Give one value, or "
+        "one for each channel in the model's order. The default is 0.",
         "M[,M...]",
     )
-    std: Numbers | None = derived("See --mean.  [default: 1]", "S[,S...]")
+    std: Numbers | None = derived(
+        Group.COMMON,
+        "Divide by this after subtracting --mean. The default is 1. Pixels are read as 0 to 1, so "
+        "give 1/255 for a model that takes floats from 0 to 255.",
+        "S[,S...]",
+    )
     channels: str | None = setting(
-        "The order in which the model takes colours.  [default: as its file declares, else rgb]",
+        Group.IMAGES,
+        "Give the model its colours in this order. The data itself is RGB. By default the order "
+        "is the one that the model's file declares, or else rgb.",
         choices=("rgb", "bgr"),
     )
     bounds: BoundsChoice = derived(
-        "The range of valid data. auto is 0,1 for uint8 images, and otherwise none.", default="auto"
+        Group.THREAT,
+        "Keep every change within this range of valid data. auto means 0,1 for pixels, and no "
+        "bounds for other data.",
+        default="auto",
     )
     tolerances: TolerancesChoice | None = derived(
-        "A TOML file that says how far each column of a table may be off, in place of the next six "
-        "flags. With it, eps is 1 unless given. `guard tolerances DATA` writes a first one.",
+        Group.COMMON,
+        "Read how far each column of a table may be off from this TOML file, which `guard "
+        "tolerances` can draft. The norm is then linf, and eps multiplies the file's amounts and "
+        "is 1 by default. The file replaces --scale, --feature-bounds, --freeze, --integer, "
+        "--categorical and --may-be-missing.",
         "FILE",
     )
-    scale: ScaleChoice = derived("Each feature's unit for eps and margins.  [default: 1]")
-    feature_bounds: FeatureBounds = derived("Each feature's valid range. A side may be left open.")
-    freeze: Names = derived("Features that cannot change.", default=())
+    scale: ScaleChoice = derived(
+        Group.COLUMNS,
+        "Divide each feature's change by its scale before the norm is taken, so that eps and "
+        "margins are in those units. Give a value for every feature, or some by name, as in "
+        "age=5,income=1000. std and range measure the scales on the data. The default is 1.",
+    )
+    feature_bounds: FeatureBounds = derived(
+        Group.COLUMNS,
+        "Keep each feature within its own range, as in age=18:120,income=0:, where an empty side "
+        "is open. A feature without a name goes by its number, from 0.",
+    )
+    freeze: Names = derived(
+        Group.COLUMNS,
+        "Never change these features, whatever the other flags say of them.",
+        default=(),
+    )
     integer: Names = derived(
-        "Features that move by whole numbers, auto to find them, or none.  [default: auto for a "
-        "table with named columns]",
+        Group.COLUMNS,
+        "Move these features only by whole numbers. auto takes every feature that holds only "
+        "whole numbers, and is the default for a table with named columns. none lets them take "
+        "fractions.",
         default=(),
     )
     categorical: Costs | None = derived(
-        "Features that may become any of their categories. COST is that change's size, 1 by "
-        "default."
+        Group.COLUMNS,
+        "Let these features, or one-hot groups, change to any of their categories. COST is the "
+        "size of that change, and is 1 by default. A change counts only if its cost is at most "
+        "eps, so give a cost if eps is below 1 or --flag-share chooses it.",
     )
     may_be_missing: Costs | None = derived(
-        "Features whose value may vanish, or appear. COST is that change's size, 1 by default."
+        Group.COLUMNS,
+        "Let a value of these features go missing, or a missing one appear. COST is the size of "
+        "that change, as for --categorical.",
     )
     cutoff: Numbers | None = recorded(
-        "Guard these cut-offs on the probability of class 1.  [default: the top class]", "P[,P...]"
+        Group.DECISION,
+        "For a model of two classes, guard these cut-offs on the probability of class 1. The "
+        "decision is then the number of cut-offs that the probability exceeds. By default the "
+        "decision is the one that the model's graph makes, or else the highest class.",
+        "P[,P...]",
     )
-    multi_label: bool = derived("Each output is a label, cut at 0.5 or --cutoff.", default=False)
-    top_k: _Positive | None = recorded("The decision is the set of the K highest classes.", "K")
+    multi_label: bool = derived(
+        Group.DECISION,
+        "Treat each score as a label of its own, which is on if its probability exceeds 0.5 or "
+        "--cutoff. A change of any label is then a flip, and --cutoff may have a value for each "
+        "label.",
+        default=False,
+    )
+    top_k: _Positive | None = recorded(
+        Group.DECISION,
+        "Guard the set of the K highest classes, where K is below the number of classes. A new "
+        "order within the set is no flip. This cannot go with --cutoff, --multi-label or "
+        "--min-confidence, nor with --flips unless K is 1.",
+        "K",
+    )
     min_confidence: _Probability | None = recorded(
-        "The decision is the highest class if its probability exceeds P, and otherwise -1.", "P"
+        Group.DECISION,
+        "Guard a model that abstains when it is unsure. The decision is the highest class if its "
+        "probability exceeds P, and otherwise -1. This cannot go with --cutoff, --multi-label, "
+        "--top-k or --flips.",
+        "P",
     )
-    flips: Flips | None = derived("Only these changes of the decision count.")
+    flips: Flips | None = derived(
+        Group.DECISION,
+        "Count only these changes of the decision, with classes by number or name. With 1:0, only "
+        "a change from class 1 to class 0 counts, so rows of other classes are not brittle.",
+    )
     class_names: ClassNames | None = derived(
-        "A name for each class, in their order.", "NAME,...|FILE"
+        Group.DECISION,
+        "Name the classes in their order, in a list such as good,bad or in a file with one name "
+        "on each line. By default the names are the model's or the labels'.",
+        "NAME,...|FILE",
     )
-    input: str | None = derived("The input to measure, among several.", "NAME")
-    hold: Mapping[str, float] | None = derived("The value of each other input.")
-    output: str | None = derived("The class scores, among several outputs.", "NAME")
+    input: str | None = derived(
+        Group.MODEL, "For a model with several inputs, measure changes of this one.", "NAME"
+    )
+    hold: Mapping[str, float] | None = derived(
+        Group.MODEL, "Hold each of the model's other inputs at a fixed value, as in mask=1."
+    )
+    output: str | None = derived(
+        Group.MODEL,
+        "For a model with several outputs, take the class scores from this one. If it is a label, "
+        "the scores behind that label are guarded.",
+        "NAME",
+    )
     drop_output: Names = recorded(
-        "Outputs that nobody acts on. They are left out of the bundle, and the decision rule need "
-        "not explain them.",
+        Group.MODEL,
+        "Leave these outputs out of the bundle. Use it for outputs that nobody acts on, and that "
+        "would stop the run because the decision does not explain them.",
         default=(),
     )
     score_type: str | None = recorded(
-        "What a model's one bare score is, where its values do not tell.",
+        Group.MODEL,
+        "For a model with a single score, say whether that score is a logit or a probability. "
+        "This is needed only where neither the graph nor the values show it.",
         choices=("logit", "probability"),
     )
     reference_column: str | None = setting(
-        "A table's column with the probability of class 1, or the class, that the model of record "
-        "gave each row. The run stops if MODEL differs from it.",
+        Group.MODEL,
+        "Check a converted model against the original. This column of a table holds the "
+        "probability of class 1, or the class, that the original gave each row. The run stops if "
+        "the model differs from it by more than rounding.",
         "NAME",
     )
     trust_model: bool = setting(
-        "Load a pickle, a .pt2 file or a Hugging Face model's own code. Each can run any code.",
+        Group.MODEL,
+        "Allow a pickle, a .pt2 file or a Hugging Face model's own code to be loaded. Each can "
+        "run any code on this machine, so use this only if you trust the author.",
         default=False,
     )
 
@@ -348,7 +531,7 @@ class ProblemSettings(RunSettings):
 
     @property
     def column_flags(self) -> list[str]:
-        """Those that are given, of the six flags that a tolerances file replaces."""
+        """The flags that were given, among the six that a tolerances file replaces."""
         given = self.given({name: getattr(self, name) for name in _COLUMN_FLAGS})
         return [self.declared()[name].flag for name in given]
 
@@ -361,7 +544,11 @@ class ProblemSettings(RunSettings):
 @dataclass(frozen=True)
 class _Eps(Settings):
     eps: _Distance = recorded(
-        "A row is brittle if a change this large, in data units, flips it. Such as 2/255."
+        Group.COMMON,
+        "Call a row brittle if a change of this size or less flips its decision. It is in the "
+        "data's units, before --mean and --std, where pixels run from 0 to 1. Like other such "
+        "numbers, it may be a fraction, such as 2/255. It is required, unless another flag or a "
+        "bundle supplies it.",
     )
 
 
@@ -389,48 +576,82 @@ class EpsSettings(ProblemSettings, _Eps):
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrateSettings(EpsSettings):
-    """`guard calibrate`. With `flag_share`, `eps` is a placeholder until it is chosen."""
+    """The settings of `guard calibrate`. With `flag_share`, `eps` starts as a placeholder."""
 
     makes_promise = True
 
     flag_share: _FlagShare | None = setting(
-        "In place of --eps: take the largest that flags about this share of traffic."
+        Group.COMMON,
+        "In place of --eps, choose the largest eps that flags about this share of traffic, such "
+        "as 0.1. Add --max-flagged-ratio for a hard limit.",
     )
-    recall: _Share = recorded("The share of brittle inputs to flag.", default=0.95)
-    confidence: _Share = recorded("How sure that promise is.", default=0.95)
+    recall: _Share = recorded(
+        Group.FLAG,
+        "Promise to flag at least this share of the brittle inputs. A higher recall needs more "
+        "brittle rows, and raises more false flags.",
+        default=0.95,
+    )
+    confidence: _Share = recorded(
+        Group.FLAG,
+        "Make the promise of --recall hold with this probability, over the draw of the "
+        "calibration rows.",
+        default=0.95,
+    )
     scorer: str = recorded(
-        "auto takes verified for trees in Linf, and otherwise the better of logit and pseudo, "
-        "which are free. gradient and cascade cost gradients.",
+        Group.FLAG,
+        "Choose how a served row's margin is estimated. logit and pseudo cost about one pass of "
+        "the model. gradient costs about five and is more exact, and cascade takes gradients only "
+        "for some rows, within --budget. verified flags every row that it cannot prove robust. "
+        "auto takes verified for trees in linf, and otherwise the better of logit and pseudo.",
         default="auto",
         choices=("auto", "logit", "pseudo", "gradient", "cascade", VERIFIED),
     )
     features: str = recorded(
-        "What the pseudo-margin reads beside the logits. auto tries the model's inner layers.",
+        Group.FLAG,
+        "Choose what the pseudo scorer reads beside the logits: none, or the name of a tensor "
+        "with up to 8,192 values a row. auto tries the penultimate layer and earlier ones.",
         "auto|none|TENSOR",
         default="auto",
     )
     budget: _Budget = recorded(
-        "The cascade's mean compute, as a multiple of the plain model's.", default=3.0
+        Group.FLAG,
+        "Limit the cascade scorer's mean compute to this multiple of the plain model's, in "
+        "batches of 32. It must be at least 1.25.",
+        default=3.0,
     )
     report_examples: _Examples = recorded(
-        "Rows of your data that the page beside the bundle shows.", default=6
+        Group.OUTPUT,
+        "Show this many rows of your data, up to 100, on the page that is written beside the "
+        "bundle. The page inside the bundle shows none.",
+        default=6,
     )
-    segments: Names = recorded(_SEGMENTS, "COL,...", default=())
-    max_nodes: _Nodes = recorded("A served row's budget for a tree proof.", default=1000)
+    segments: Names = recorded(Group.OUTPUT, _SEGMENTS, "COL,...", default=())
+    max_nodes: _Nodes = recorded(
+        Group.FLAG,
+        "For trees, let the proof of a served row search this many nodes. The verified scorer "
+        "flags a row that is still undecided then.",
+        default=1000,
+    )
     prove: _Count = recorded(
-        "Try proofs on N random rows of a network, for the report. Trees always get them.",
+        Group.SEARCH,
+        _PROVE,
         default=0,
     )
     only_eps: bool = recorded(
-        "Only decide each row at eps, for a fraction of the time. Unless its flag is proven, the "
-        "bundle serves no other eps.",
+        Group.SEARCH,
+        "Find only whether each row is brittle at eps, which takes a fraction of the time that "
+        "whole margins take. The bundle then serves no other eps, unless its scorer is verified.",
         default=False,
     )
     adaptive_attack: bool | None = recorded(
-        "The report's attack on the flag.  [default: on, unless --only-eps]"
+        Group.OUTPUT,
+        "Attack the flag itself, and report how often an attacker gets past it. This is on by "
+        "default, except with --only-eps.",
     )
     clever: bool | None = recorded(
-        "The report's cross-check by CLEVER.  [default: on, unless --only-eps]"
+        Group.OUTPUT,
+        "Cross-check the attack's margins in the report against CLEVER's estimates. This is on by "
+        "default, except with --only-eps.",
     )
 
     @classmethod
@@ -454,40 +675,64 @@ class CalibrateSettings(EpsSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class VerifySettings(EpsSettings):
-    """`guard verify`"""
+    """The settings of `guard verify`."""
 
-    max_nodes: _Nodes = setting("Each row's budget, for trees.", default=1_000_000)
+    max_nodes: _Nodes = setting(
+        Group.SEARCH,
+        "For trees, let each row's proof search this many nodes before it gives up.",
+        default=1_000_000,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RobustAccuracySettings(EpsSettings):
-    """`guard robust-accuracy`"""
+    """The settings of `guard robust-accuracy`."""
 
     makes_promise = True
 
     attack_rows: Annotated[int, _within("20 or more", ge=20)] = setting(
-        "How many rows to attack.", default=500
+        Group.SEARCH,
+        "Attack this many rows, and at least 20. More rows give a narrower interval.",
+        default=500,
     )
-    confidence: _Share = setting("The confidence of the interval.", default=0.95)
+    confidence: _Share = setting(
+        Group.SEARCH, "Give the interval around the estimate at this confidence.", default=0.95
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class MarginsSettings(ProblemSettings):
-    """`guard margins`"""
+    """The settings of `guard margins`."""
 
-    method: str = setting("How margins are found.", default="attack", choices=("attack", "clever"))
+    method: str = setting(
+        Group.COMMON,
+        "Choose how margins are found. attack gives upper bounds, or exact margins for trees in "
+        "linf. clever gives CLEVER's estimates of lower bounds, which prove nothing.",
+        default="attack",
+        choices=("attack", "clever"),
+    )
     save_examples: bool = setting(
-        "Keep the attack's examples too, and for a table what they change.", default=False
+        Group.OUTPUT,
+        "Keep the attack's adversarial examples in the .npz file. For a table, also say which "
+        "changes flip each row, which works in a .csv file too.",
+        default=False,
     )
     radius: _Distance | None = setting(
-        "CLEVER's ball, in data units.  [default: twice each row's first-order distance]"
+        Group.CLEVER,
+        "Sample gradients within this distance of each row, in data units. The radius also caps "
+        "the estimate. By default it is twice the row's first-order distance to the boundary.",
     )
-    target: str | None = setting("CLEVER's distance to this class alone.", "CLASS")
+    target: str | None = setting(
+        Group.CLEVER,
+        "Estimate the distance to this class, by number or name, and not to the nearest one. Rows "
+        "that already have this class get NaN.",
+        "CLASS",
+    )
     batches: Annotated[int, _within("5 to 10,000", ge=5, le=10_000)] = setting(
-        "CLEVER's batches.", default=50
+        Group.CLEVER, "Sample this many batches for each row, from 5 to 10,000.", default=50
     )
     batch_samples: Annotated[int, _within("1 to 4,096", ge=1, le=4096)] = setting(
-        "Points in each of CLEVER's batches.", default=64
+        Group.CLEVER, "Sample this many points in each batch, up to 4,096.", default=64
     )
 
     def __post_init__(self) -> None:
@@ -501,41 +746,69 @@ class MarginsSettings(ProblemSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class AuditSettings(RunSettings):
-    """`guard audit`"""
+    """The settings of `guard audit`."""
 
     name: str | None = setting(
-        "The model's name.  [default: the capture's, or the bundle folder's]"
+        Group.OUTPUT,
+        "Give the model this name in the results and the metrics. It must be the served name for "
+        "a server to export them. By default it is the capture's, or else the bundle folder's.",
     )
     sidecar: bool | None = setting(
-        "Audit the scorer that a sidecar serves.  [default: as the capture was served]"
+        Group.SEARCH,
+        "Audit the scorer that a sidecar serves, which reads only the logits. By default a "
+        "capture is audited as it was served.",
     )
-    effort: str | None = setting("The attack's.  [default: the bundle's]", choices=EFFORTS)
+    effort: str | None = setting(
+        Group.SEARCH,
+        "Set how hard the full attack searches. By default the effort is the bundle's.",
+        choices=EFFORTS,
+    )
     full: bool = setting(
-        "Give every row the full attack. By default each is only decided at eps.", default=False
+        Group.SEARCH,
+        "Give every row the full attack. By default the audit finds only whether each row is "
+        "brittle at eps, and skips rows that look far from the boundary.",
+        default=False,
     )
-    prove: _Count = setting(
-        "Try proofs on N random rows of a network. Trees always get them.", default=0
-    )
-    segments: Names = setting(_SEGMENTS, "COL,...", default=())
+    prove: _Count = setting(Group.SEARCH, _PROVE, default=0)
+    segments: Names = setting(Group.OUTPUT, _SEGMENTS, "COL,...", default=())
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(RunSettings):
-    """`guard compare`"""
+    """The settings of `guard compare`."""
 
-    eps: _Distance | None = setting("Judge both at this eps.  [default: the bundles']")
+    eps: _Distance | None = setting(
+        Group.COMMON,
+        "Judge both models at this eps. By default it is the bundles' own, so it is required if "
+        "they differ. Each bundle still flags at its own eps.",
+    )
     effort: str | None = setting(
-        "The attack's.  [default: the higher of the bundles']", choices=EFFORTS
+        Group.SEARCH,
+        "Set how hard the attack searches on both models. By default the effort is the higher of "
+        "the two bundles'.",
+        choices=EFFORTS,
     )
-    only_eps: bool = setting("Only decide each row at eps, which costs far less.", default=False)
+    only_eps: bool = setting(
+        Group.SEARCH,
+        "Find only whether each row is brittle at eps. That costs far less than whole margins, "
+        "and gives no charts.",
+        default=False,
+    )
     report_examples: _Examples = setting(
-        "Rows of your data that the page shows of each kind. 0 keeps all data out of it.", default=6
+        Group.OUTPUT,
+        "Show this many rows of your data that became brittle or robust on the page of --report, "
+        "and twice as many that changed their prediction. 0 keeps all data off the page.",
+        default=6,
     )
-    segments: Names = setting(_SEGMENTS, "COL,...", default=())
+    segments: Names = setting(Group.OUTPUT, _SEGMENTS, "COL,...", default=())
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreSettings(DataSettings):
-    """`guard score` and `guard predict`"""
+    """The settings of `guard score` and `guard predict`."""
 
-    eps: float | None = setting("Flag at this eps.  [default: the calibrated one]")
+    eps: float | None = setting(
+        Group.COMMON,
+        "Flag at this eps in place of the calibrated one. It must lie within the range that the "
+        "calibration supports.",
+    )

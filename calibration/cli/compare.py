@@ -6,35 +6,57 @@ from typing import Any
 import click
 
 from calibration.cli.gates import SEGMENT_GATE, exit_if_failed, gate_options, take_limits
-from calibration.cli.options import PATH, json_option, out_option, setting_options
-from calibration.config import CompareSettings
+from calibration.cli.options import (
+    PATH,
+    argument,
+    data_argument,
+    json_option,
+    option,
+    out_option,
+    setting_options,
+)
+from calibration.config import CompareSettings, Group
+from guard.cli.commands import Command
 from guard.errors import needs_extra
 
 _GATES = {
-    "max_changed_ratio": "more of the rows change their prediction",
-    "max_newly_brittle_ratio": "more of the rows become brittle",
-    "max_brittle_increase": "the brittle share rises by more",
-    "max_flagged_increase": "the flagged share rises by more",
-    "max_accuracy_drop": "accuracy falls by more",
-    "max_robust_accuracy_drop": "robust accuracy falls by more",
+    "max_changed_ratio": "the share of rows that change their prediction is above LIMIT",
+    "max_newly_brittle_ratio": "the share of rows that become brittle is above LIMIT",
+    "max_brittle_increase": "the share of brittle rows rises by more than LIMIT",
+    "max_flagged_increase": "the share of flagged rows rises by more than LIMIT",
+    "max_accuracy_drop": "accuracy, which needs labels, falls by more than LIMIT",
+    "max_robust_accuracy_drop": "robust accuracy, which needs labels, falls by more than LIMIT",
     **SEGMENT_GATE,
 }
 
 
-@click.command()
-@click.argument("old", type=PATH)
-@click.argument("new", type=PATH)
-@click.argument("data", type=PATH)
+@click.command(
+    cls=Command,
+    examples={
+        "Fail a release whose brittle share rises by over one point.": (
+            "guard compare resnet resnet-2 test.npz --report comparison.html "
+            "--max-brittle-increase 0.01"
+        ),
+    },
+)
+@argument("old", meaning="The bundle of the model in use.")
+@argument("new", meaning="The bundle of the model that is to replace it.")
+@data_argument
 @out_option("OUT", "Write each row's outcome to this .npz or .csv file.", required=False)
-@click.option("--report", type=PATH, metavar="FILE.html", help="Write a page, with pictures.")
+@option(
+    "--report",
+    group=Group.COMMON,
+    type=PATH,
+    metavar="FILE.html",
+    help="Also write the result as a page, with charts and a few rows of your data.",
+)
 @setting_options(CompareSettings)
 @gate_options(_GATES)
 @json_option
 def compare(old: Path, new: Path, data: Path, as_json: bool, **settings: Any) -> None:
-    """Attack the bundles OLD and NEW on the same DATA, and say what changed.
-
-    It counts the rows that changed their prediction, became brittle or became robust. DATA is a
-    capture, or anything that calibration takes.
+    """The command counts the rows that changed their prediction, became brittle or became robust.
+    It needs no labels. The bundles must have the same features, classes and threat model, so
+    calibrate NEW with --like OLD.
     """
 
     with needs_extra("calibrate"):

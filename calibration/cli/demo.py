@@ -9,15 +9,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import numpy as np
 
 from guard.backends.onnx_runtime import import_onnxruntime
-from guard.client import Client
+from guard.cli.commands import Command
 from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
+
+if TYPE_CHECKING:
+    from guard.client import Client
 
 _EPS = 0.1
 _SHOWN_ROWS = 3
@@ -29,9 +33,18 @@ _SHOWN_METRICS = (
 )
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    examples={
+        "See the whole job on a small model.": ("guard demo"),
+    },
+)
 def demo() -> None:
-    """Train, calibrate, serve and attack a small model."""
+    """The command adversarially trains a small network on handwritten digits, calibrates it, and
+    starts a server on free loopback ports. It sends clean and attacked digits, and prints their
+    flags and the server's metrics. It downloads nothing and leaves nothing behind.
+    """
+    from guard.client import Client
 
     import_onnxruntime()
     with needs_extra("calibrate"):
@@ -66,7 +79,7 @@ def demo() -> None:
     click.echo("\nNext, your own model: guard calibrate --help")
 
 
-def _send_clean(client: Client, clean: Array, margin: Array) -> None:
+def _send_clean(client: "Client", clean: Array, margin: Array) -> None:
     verdicts = client.predict(clean)
     click.echo("  class  brittle  risk  estimated margin  margin by attack")
     for flag in (True, False):
@@ -80,7 +93,7 @@ def _send_clean(client: Client, clean: Array, margin: Array) -> None:
     _count("Clean, and not brittle", verdicts, margin > _EPS)
 
 
-def _send_attacked(client: Client, clean: Array, examples: Array, margin: Array) -> None:
+def _send_attacked(client: "Client", clean: Array, examples: Array, margin: Array) -> None:
     _count("Moved just across the boundary", client.predict(examples))
     pushed = np.clip(clean + (examples - clean) * (_EPS / margin)[:, None], 0, 1)
     _count("Pushed on to the full eps", client.predict(pushed))

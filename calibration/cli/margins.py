@@ -8,22 +8,40 @@ from typing import Any
 import click
 import numpy as np
 
-from calibration.cli.options import PATH, json_option, out_option, setting_options
+from calibration.cli.options import (
+    check_settings,
+    data_argument,
+    json_option,
+    model_argument,
+    out_option,
+    setting_options,
+)
 from calibration.config import MarginsSettings
 from calibration.memory import naming_lack_of_memory
+from guard.cli.commands import Command
 from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
 
 
-@click.command()
-@click.argument("model", type=PATH)
-@click.argument("data", type=PATH)
-@out_option("OUT", "An .npz or .csv file.")
+@click.command(
+    cls=Command,
+    examples={
+        "Measure the margins of 100 random rows in the L2 norm.": (
+            "guard margins model.onnx test.npz --norm l2 --sample 100 -o margins.csv"
+        ),
+    },
+)
+@model_argument
+@data_argument
+@out_option("OUT", "Write each row's prediction and margin to this .npz or .csv file.")
 @setting_options(MarginsSettings)
 @json_option
 @naming_lack_of_memory()
 def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) -> None:
-    """Measure how far each row of DATA lies from MODEL's decision boundary."""
+    """A row's margin is the size of the smallest change that flips its decision, in the data's
+    units. The command writes no bundle, and a killed run resumes.
+    """
+    check_settings(MarginsSettings, model, keywords)
     from calibration.data.tables import check_table_path, is_csv, write_table
 
     check_table_path(out, data)

@@ -4,19 +4,39 @@ from pathlib import Path
 
 import click
 
-from calibration.cli.options import PATH, out_option
+from calibration.cli.options import argument, option, out_option
+from calibration.config import Group
 from guard.atomic import check_writable, replacing_file
+from guard.cli.commands import Command
 from guard.errors import GuardError, needs_extra
 
 
-@click.command()
-@click.argument("folder", metavar="DIR", type=PATH)
-@out_option("PAGE", "An .html page to look through, or a .csv table of all inputs to label.")
-@click.option(
-    "--limit", type=click.IntRange(min=1), default=300, help="The most that the page shows."
+@click.command(
+    cls=Command,
+    examples={
+        "Make a page of the flagged inputs to look through.": (
+            "guard review flagged -o review.html"
+        ),
+    },
+)
+@argument("folder", metavar="DIR", meaning="The folder that `guard serve --review-inputs` wrote.")
+@out_option(
+    "PAGE",
+    "Write to this file. An .html file is a page to look through, and a .csv file lists all "
+    "inputs, to label and to retrain on.",
+)
+@option(
+    "--limit",
+    group=Group.COMMON,
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=300,
+    help="Show at most this many inputs on an .html page.",
 )
 def review(folder: Path, out: Path, limit: int) -> None:
-    """Show the inputs that `guard serve --review-inputs DIR` kept, the most brittle first."""
+    """The most brittle inputs come first, and those that the calibration does not cover come last.
+    A table's rows come with the columns whose change flips them.
+    """
     with needs_extra("data"):
         from calibration.data.folders import visible_files
         from calibration.data.reviews import kept_inputs

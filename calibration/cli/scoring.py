@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from calibration.cli import values
-from calibration.cli.options import PATH, json_option, out_option, setting_options
-from calibration.config import ScoreSettings
+from calibration.cli.options import (
+    PATH,
+    argument,
+    data_argument,
+    json_option,
+    option,
+    out_option,
+    setting_options,
+)
+from calibration.config import Group, ScoreSettings
 from guard.backends.devices import DEVICES
+from guard.cli.commands import Command
 from guard.errors import GuardError
 from guard.predictor import Guard
 
@@ -22,62 +31,95 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 _OUTPUT_OPTIONS = (
     out_option(
         "OUT",
-        "A .parquet, .csv or .npz file. Without it, the rows go to standard output.",
+        "Write the rows to this .parquet, .csv or .npz file. By default they go to standard "
+        "output, as CSV, or with --json as JSON.",
         required=False,
     ),
-    click.option(
+    option(
         "--keep-columns",
+        group=Group.OUTPUT,
         metavar="NAME,...",
         multiple=True,
         callback=lambda _context, _option, given: tuple(values.names(given)),
-        help="A table's columns to copy to the output.",
+        help="Copy these columns of a table to the front of the output, so that it needs no join.",
     ),
-    click.option(
-        "--scores/--no-scores", "with_scores", default=True, help="Write the model's own scores."
+    option(
+        "--scores/--no-scores",
+        "with_scores",
+        group=Group.OUTPUT,
+        default=True,
+        help="Write the model's own class scores too.",
     ),
-    click.option(
+    option(
         "--reasons/--no-reasons",
         "with_reasons",
+        group=Group.OUTPUT,
         default=None,
-        help="Name the columns that flip each row.  [default: for a table, if the bundle can]",
+        help="Name the columns whose change flips each row. This is on by default for a table, if "
+        "the bundle can find adversarial examples.",
     ),
-    click.option(
+    option(
         "--explain",
+        group=Group.OUTPUT,
         is_flag=True,
-        help="Also write the changes that flip each row, with their values.",
+        help="Also write the changes that flip each row of a table, such as 'age 29 to 30'.",
     ),
-    click.option(
+    option(
         "--verify",
+        group=Group.OUTPUT,
         is_flag=True,
-        help="Seek an example or a proof for the rows that would be only estimated.",
+        help="Seek an adversarial example or a proof for rows that would get only an estimate. "
+        "For a network, that takes far longer than the flag does.",
     ),
 )
 
 
 def _output_options(command: _Command) -> _Command:
-    for option in reversed(_OUTPUT_OPTIONS):
-        command = option(command)
+    for add_option in reversed(_OUTPUT_OPTIONS):
+        command = add_option(command)
     return command
 
 
-@click.command()
-@click.argument("bundle", type=PATH)
-@click.argument("data", type=PATH)
+@click.command(
+    cls=Command,
+    examples={
+        "Flag a large table, and keep each row's customer beside its flag.": (
+            "guard score loans applications.parquet --keep-columns customer -o scores.parquet"
+        ),
+    },
+)
+@argument("bundle", meaning="The folder that `guard calibrate` wrote.")
+@data_argument
 @_output_options
-@click.option("--device", type=click.Choice(DEVICES), default="cpu")
-@click.option(
+@option(
+    "--device",
+    group=Group.HARDWARE,
+    type=click.Choice(DEVICES),
+    default="cpu",
+    help="Run the model on this device. cuda needs the gpu extra.",
+)
+@option(
     "--workers",
+    group=Group.HARDWARE,
     type=click.IntRange(min=1),
     metavar="N",
-    help="The processes that score.  [default: one for each core, unless the data is small]",
+    help="Score in this many processes, each with its own copy of the model. By default there is "
+    "one for each core, or a single one for small data or a GPU.",
 )
-@click.option(
-    "--ray", metavar="local|ADDRESS", help="Start Ray on this machine, or join a cluster."
+@option(
+    "--ray",
+    group=Group.HARDWARE,
+    metavar="local|ADDRESS",
+    help="Score on Ray's CPUs, in place of --workers. local starts Ray on this machine, and an "
+    "address joins a cluster.",
 )
 @setting_options(ScoreSettings)
 @json_option
 def score(bundle: Path, device: str, workers: int | None, ray: str | None, **given: Any) -> None:
-    """Flag each row of DATA with BUNDLE, without a server."""
+    """Give DATA in the form that calibration took, since it is normalised for you. It may be larger
+    than memory. A row that cannot be read or judged is flagged as uncovered, and the command says
+    how many such rows there were.
+    """
     if ray is not None and workers is not None:
         raise GuardError("--workers and --ray both say where the rows are scored; give only one")
     if ray is not None and device != "cpu":
@@ -87,19 +129,56 @@ def score(bundle: Path, device: str, workers: int | None, ray: str | None, **giv
     _run(model, workers=workers if device == "cpu" else workers or 1, ray=ray, **given)
 
 
-@click.command()
-@click.argument("address", metavar="HOST:PORT")
-@click.argument("data", type=PATH)
-@click.option("--name", help="The model, where the server has several.")
-@click.option("--tls", is_flag=True, help="Use TLS. The next three imply it.")
-@click.option("--tls-ca", type=PATH, help="Who vouches for the server.  [default: the public ones]")
-@click.option("--tls-cert", type=PATH, help="Our own certificate, for mutual TLS.")
-@click.option("--tls-key", type=PATH, help="Its key.")
+@click.command(
+    cls=Command,
+    examples={
+        "Flag a folder of images through a server on this machine.": (
+            "guard predict 127.0.0.1:8001 photos -o flags.csv"
+        ),
+    },
+)
+@argument(
+    "address", type=str, metavar="HOST:PORT", meaning="The gRPC address of a running `guard serve`."
+)
+@data_argument
+@option(
+    "--name",
+    group=Group.COMMON,
+    metavar="NAME",
+    help="Call this model. It is required if the server has several.",
+)
+@option(
+    "--tls",
+    group=Group.TLS,
+    is_flag=True,
+    help="Connect over TLS. Each of the other TLS flags implies this.",
+)
+@option(
+    "--tls-ca",
+    group=Group.TLS,
+    type=PATH,
+    help="Trust the certificate authority in this PEM file, in place of the public ones.",
+)
+@option(
+    "--tls-cert",
+    group=Group.TLS,
+    type=PATH,
+    help="Show the server this PEM certificate, for mutual TLS.",
+)
+@option(
+    "--tls-key",
+    group=Group.TLS,
+    type=PATH,
+    help="Read the private key of --tls-cert from this PEM file.",
+)
 @_output_options
 @setting_options(ScoreSettings)
 @json_option
 def predict(address: str, name: str | None, tls: bool, **given: Any) -> None:
-    """Send DATA to a running `guard serve`, normalised as it was in calibration."""
+    """The output is the same as that of `guard score`. Give DATA in the form that calibration took,
+    since it is normalised for you. It may be larger than memory. A row that cannot be read or
+    judged is flagged as uncovered, and the command says how many such rows there were.
+    """
     from guard.client import Client
     from guard.tls import Tls
 

@@ -5,20 +5,36 @@ from typing import Any
 
 import click
 
-from calibration.cli.options import PATH, out_option, setting_options
+from calibration.cli.options import argument, out_option, setting_options
 from calibration.config import DataSettings
 from calibration.memory import naming_lack_of_memory
 from guard.atomic import check_writable, replacing_file
+from guard.cli.commands import Command
 from guard.errors import GuardError, needs_extra
 
 
-@click.command()
-@click.argument("data", type=PATH)
-@out_option("FILE", "A new .toml file.  [default: standard output]", required=False)
+@click.command(
+    cls=Command,
+    examples={
+        "Draft tolerances for every column but the labels.": (
+            "guard tolerances loans.csv --label-column bad -o tolerances.toml"
+        ),
+    },
+)
+@argument("data", meaning="A CSV, TSV or Parquet table with named columns.")
+@out_option(
+    "FILE",
+    "Write to this .toml file, and not to standard output. A file that already holds something "
+    "else is never overwritten.",
+    required=False,
+)
 @setting_options(DataSettings)
 @naming_lack_of_memory()
 def tolerances(data: Path, out: Path | None, **keywords: Any) -> None:
-    """Write a first file for --tolerances from the table DATA, for you to edit."""
+    """Edit the file's amounts, and then give it to `guard calibrate` as --tolerances. This command
+    reads no model, so leave out the columns that the model does not take with --label-column,
+    --id-column and --drop-columns.
+    """
     with needs_extra("data"):
         from calibration.inputs.bare_table import survey_table
         from calibration.report.first_tolerances import first_tolerances

@@ -1,4 +1,4 @@
-"""The values of flags, as people type them."""
+"""Parsers for the values of flags, such as fractions, sizes and lists of names."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -9,45 +9,48 @@ from typing import NoReturn
 
 import click
 
+from guard.cli.commands import BAD_INPUT, COMMANDS, DONE, HEADINGS, INTERRUPTED
 from guard.errors import GuardError, one_line
 from guard.version import __version__
 
-_BAD_INPUT = 2
-_INTERRUPTED = 130
-# Each is the function of that name, with _ for -, in its module.
-_COMMANDS = {
-    "audit": "calibration.cli.audit",
-    "calibrate": "calibration.cli.calibrate",
-    "compare": "calibration.cli.compare",
-    "demo": "calibration.cli.demo",
-    "margins": "calibration.cli.margins",
-    "predict": "calibration.cli.scoring",
-    "review": "calibration.cli.review",
-    "robust-accuracy": "calibration.cli.robust_accuracy",
-    "score": "calibration.cli.scoring",
-    "serve": "guard.cli.serve",
-    "tolerances": "calibration.cli.tolerances",
-    "verify": "calibration.cli.verify",
-}
-
 
 class _ByName(Mapping[str, click.Command]):
+    """The commands, each of which is imported when it is looked up."""
+
     def __getitem__(self, name: str) -> click.Command:
-        module = importlib.import_module(_COMMANDS[name])
+        module = importlib.import_module(COMMANDS[name].module)
         command: click.Command = getattr(module, name.replace("-", "_"))
         return command
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_COMMANDS)
+        return iter(COMMANDS)
 
     def __len__(self) -> int:
-        return len(_COMMANDS)
+        return len(COMMANDS)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+class _Guard(click.Group):
+    """The top command. Click's own list of commands would import each one for its summary."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, listed in HEADINGS.items():
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name.ljust(width), each.summary) for name, each in listed.items()]
+                )
+
+
+@click.group(
+    cls=_Guard, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(__version__, prog_name="margin-guard")
 def guard() -> None:
-    """Flag a classifier's brittle predictions. Start with `guard demo`."""
+    """Flag a classifier's brittle predictions, which a small change of the input would flip.
+
+    Start with `guard demo`. `guard COMMAND --help` shows a command's examples and flags. Results go
+    to standard output, and progress and warnings to standard error.
+    """
 
 
 guard.commands = _ByName()  # type: ignore[assignment]  # Nothing adds to it.
@@ -55,6 +58,7 @@ guard.commands = _ByName()  # type: ignore[assignment]  # Nothing adds to it.
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Loading the server takes a moment, in which a request to reload must not kill it.
+    """Run a command and exit. An error of the user's becomes one line on standard error."""
     if arguments is None and sys.argv[1:2] == ["serve"] and sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     logging.basicConfig(format="guard: %(levelname)s: %(message)s")
@@ -62,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         guard.main(arguments, prog_name="guard", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(_BAD_INPUT)
+        sys.exit(BAD_INPUT)
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "guard"
         _refuse(f"{error.format_message().rstrip('.')}; see `{command} --help`")
@@ -71,10 +75,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except OSError as error:
         _refuse(f"{error}; check the path and its permissions")
     except click.Abort:
-        sys.exit(_INTERRUPTED)
-    sys.exit(0)
+        sys.exit(INTERRUPTED)
+    sys.exit(DONE)
 
 
 def _refuse(message: str) -> NoReturn:
     click.echo(f"guard: error: {one_line(message)}", err=True)
-    sys.exit(_BAD_INPUT)
+    sys.exit(BAD_INPUT)

@@ -5,6 +5,8 @@ arguments, unless they are there already. It adds `--workers` for a `containerCo
 `--protocol` under ModelMesh. The rest are those that users give to KServe's own transformers.
 """
 
+from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,6 +14,7 @@ from urllib.parse import urlsplit
 import click
 from click.core import ParameterSource
 
+from guard.cli.commands import Option
 from guard.errors import GuardError, quote
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -20,36 +23,67 @@ _DEFAULT_PROTOCOL = "v1"  # KServe's. Its controller does not say which one the 
 _GRPC = "grpc-v2"
 _HTTP_PORT, _HTTPS_PORT = 8080, 8443
 
-# None reads a GUARD_ variable: Kubernetes sets GUARD_PREDICTOR_* for an InferenceService "guard".
-OPTIONS = [
-    click.Option(["--model_name"], help="KServe's name for --name."),
-    click.Option(["--predictor_host"], metavar="HOST[:PORT]", help="KServe's name for --upstream."),
-    click.Option(
-        ["--predictor_protocol", "--protocol"],
-        type=click.Choice([_DEFAULT_PROTOCOL, "v2", _GRPC]),
-        help=f"What that predictor speaks.  [default: {_DEFAULT_PROTOCOL}]",
-    ),
-    click.Option(["--predictor_use_ssl"], type=bool, help="Reach it over TLS."),
-    click.Option(["--http_port", "rest_port"], type=_PORT, help="KServe's name for --http-port."),
-    click.Option(["--grpc_port"], type=_PORT, help="KServe's name for --port."),
-    click.Option(
-        ["--ssl_certfile"],
-        type=_FILE,
-        envvar="KSERVE_TLS_CERT_FILE",
-        help="KServe's name for --tls-cert.",
-    ),
-    click.Option(
-        ["--ssl_keyfile"],
-        type=_FILE,
-        envvar="KSERVE_TLS_KEY_FILE",
-        help="KServe's name for --tls-key.",
-    ),
-    # One process serves all requests, and its readiness always follows the predictor's.
-    click.Option(["--workers"], type=int, hidden=True, expose_value=False),
-    click.Option(
-        ["--enable_predictor_health_check"], is_flag=True, hidden=True, expose_value=False
-    ),
-]
+
+def options(group: Enum) -> list[Option]:
+    """KServe's arguments, under the heading `group`.
+
+    None reads a GUARD_ variable: Kubernetes sets GUARD_PREDICTOR_* for an InferenceService "guard".
+    """
+    option = partial(Option, group=group, show_envvar=True)
+    return [
+        option(
+            ["--model_name"],
+            metavar="NAME",
+            help="This is --name. Several bundles keep their folders' names.",
+        ),
+        option(
+            ["--predictor_host"],
+            metavar="HOST[:PORT]",
+            help="Be a sidecar for this predictor, as with --upstream. The default port is 80, or "
+            "443 with TLS.",
+        ),
+        option(
+            ["--predictor_protocol", "--protocol"],
+            type=click.Choice([_DEFAULT_PROTOCOL, "v2", _GRPC]),
+            help="Speak this protocol to the predictor. The default is v1, as in KServe, so give "
+            "v2 for Triton or MLServer.",
+        ),
+        option(
+            ["--predictor_use_ssl"],
+            type=bool,
+            help="If true, reach the predictor over TLS, as with --upstream-tls.",
+        ),
+        option(
+            ["--http_port", "rest_port"],
+            type=_PORT,
+            metavar="N",
+            help="This is --http-port. As in KServe, --ssl_certfile moves a port of 8080 to 8443.",
+        ),
+        option(["--grpc_port"], type=_PORT, metavar="N", help="This is --port."),
+        option(
+            ["--ssl_certfile"],
+            type=_FILE,
+            envvar="KSERVE_TLS_CERT_FILE",
+            help="This is --tls-cert.",
+        ),
+        option(
+            ["--ssl_keyfile"], type=_FILE, envvar="KSERVE_TLS_KEY_FILE", help="This is --tls-key."
+        ),
+        option(
+            ["--workers"],
+            type=int,
+            metavar="N",
+            expose_value=False,
+            help="This changes nothing, since one process serves every request.",
+        ),
+        option(
+            ["--enable_predictor_health_check"],
+            is_flag=True,
+            expose_value=False,
+            help="This changes nothing, since a sidecar is always ready only while its predictor "
+            "answers.",
+        ),
+    ]
 
 
 def translated(context: click.Context) -> dict[str, Any]:
@@ -106,7 +140,7 @@ def translated(context: click.Context) -> dict[str, Any]:
 
 
 def _address(host: str, protocol: str, secure: bool) -> str:
-    """As `--upstream` has it. A predictor's Service has HTTP's usual ports, for gRPC too."""
+    """The predictor's address for `--upstream`. Its Service has HTTP's ports, even for gRPC."""
     refusal = GuardError(
         f"--predictor_host is {quote(host)}; give HOST or HOST:PORT, without http://"
     )

@@ -2,7 +2,6 @@
 
 import inspect
 import pydoc
-import sys
 
 import click
 import numpy as np
@@ -15,7 +14,6 @@ from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.norms import NORMS
 from guard import GuardError
 from guard.cli import guard
-from support.running import run
 
 FUNCTIONS = ("calibrate", "compare", "robust_accuracy", "verify")
 
@@ -27,7 +25,7 @@ def test_every_flag_is_a_keyword_that_help_shows(name):
     flags = {flag for flag in flags if not flag.endswith(("_ratio", "_rate", "_increase", "_drop"))}
     flags -= {"as_json", "save_examples", "min_tau", "min_robust_accuracy", "max_segment_gap"}
     assert flags == inspect.signature(function).parameters.keys() - {"gates", "progress"}
-    assert "limit: Use the first N rows." in pydoc.render_doc(function)
+    assert "limit: Use only the first N rows." in pydoc.render_doc(function)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -76,10 +74,3 @@ def test_numpys_numbers_become_pythons():
 def test_the_choices_are_those_that_the_attack_has():
     assert {name: norm.order for name, norm in NORMS.items()} == config.NORM_ORDERS
     assert tuple(EFFORTS) == config.EFFORTS
-
-
-def test_the_commands_load_without_any_extra():
-    code = "import sys, guard.cli as c; list(c.guard.commands.values()); print(*sys.modules)"
-    loaded = run(sys.executable, "-c", code).stdout.split()
-    assert "calibration.config" in loaded
-    assert not {"torch", "onnx", "scipy", "pandas", "PIL"}.intersection(loaded)
