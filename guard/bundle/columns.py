@@ -35,7 +35,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     integer: bool = False
-    gaps: bool = False  # Calibration saw missing values.
+    gaps: bool = False  # Seen in calibration.
     texts: tuple[str, ...] | None = None
     categories: tuple[float, ...] | None = None  # The only values that it can be given.
     closed: bool = False  # The model has no answer for a value outside `categories`.

@@ -44,7 +44,7 @@ class InputMap:
     # Each input's type and width, where those are not implied: for `columns` of other types than
     # the batch's, for inputs of several columns each, and for a single input of integers.
     typed: tuple[TensorSpec, ...] = ()
-    texts: tuple[tuple[str, ...] | None, ...] = ()  # Each column's vocabulary, if it is text.
+    texts: tuple[tuple[str, ...] | None, ...] = ()  # Each column's vocabulary, or None.
 
     @property
     def is_joined(self) -> bool:

@@ -47,7 +47,7 @@ class Preprocessing:
     scale: tuple[float, ...] | None = None
     feature_bounds: FeatureRanges | None = None
     columns: tuple[str, ...] | None = None
-    framing: Framing | None = None  # How image files are resized and cropped.
+    framing: Framing | None = None  # For image files. The name is a stored key.
     # One for each feature, where the model takes missing values or some are not continuous.
     table: tuple[Column, ...] | None = None
     # For a float64 model with values that float32 would round, such as dates like 20240115: the

@@ -1,4 +1,7 @@
-"""The common interface to the verifiers of trees and of networks."""
+"""The common interface to the verifiers of trees and of networks.
+
+The package's docstring says what a proof assumes of the runtime's arithmetic.
+"""
 
 import io
 from abc import ABC, abstractmethod

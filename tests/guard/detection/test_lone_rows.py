@@ -92,7 +92,7 @@ def test_categories_are_known_in_batches_of_any_size(mean, rows):
         ~np.isin(rows[:, 2], [7, 1]),
     ]
     for some in ([0], [1], np.arange(4), np.arange(400) % 4):
-        found = categories.unknown(preprocessing.normalise(rows[some]), gaps=[2])
+        found = categories.unknown(preprocessing.normalise(rows[some]), required=[2])
         assert np.array_equal(found, expected[some]) if expected[some].any() else found is None
 
 
