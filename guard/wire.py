@@ -11,8 +11,10 @@ Piece: TypeAlias = bytes | memoryview
 
 
 def fields(data: Piece, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field of the message `data[start:end]`: its number, its wire type, and where its value
-    starts and ends. What is malformed is left for the parser to refuse.
+    """Yield each field of the message `data[start:end]`.
+
+    A field is its number, its wire type, and where its value starts and ends. A malformed message
+    raises nothing here, and is left for protobuf's parser to refuse.
     """
     while start < end:
         tag, start = read_varint(data, start)
@@ -38,13 +40,15 @@ def read_varint(data: Piece, at: int) -> tuple[int, int]:
 
 
 def integer_field(number: int, value: int) -> bytes:
+    """The encoding of a field that holds a non-negative integer."""
     return varint(number << 3 | VARINT) + varint(value)
 
 
 def delimited_field(number: int, pieces: Sequence[Piece]) -> list[Piece]:
-    """The field whose value is these pieces, as pieces again."""
+    """The encoding of a length-delimited field, in pieces, so that its value is not copied."""
     return [varint(number << 3 | DELIMITED) + varint(sum(map(len, pieces))), *pieces]
 
 
 def varint(value: int) -> bytes:
+    """The encoding of a non-negative integer: 7 bits a byte, the lowest first."""
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)

@@ -1,4 +1,9 @@
-"""An audit's metrics. The job that makes them ends, so the server exports them in its place."""
+"""Reading audits' metrics, which the server exports because an audit's own job ends too soon.
+
+`guard audit --metrics-file` writes them in Prometheus' text format. The server looks only at the
+`.prom` files that lie directly in its `--capture` folder, and takes from them only the gauges named
+`guard_audit_*` whose `model` label is a name that it serves.
+"""
 
 import contextlib
 import os
@@ -26,7 +31,7 @@ def audit_stamps(folder: Path) -> set[tuple[int, int, int]]:
 
 
 def read_audits(folder: Path, models: Collection[str]) -> list[Metric]:
-    """The latest for each of these models, from the `.prom` files that can be read."""
+    """The metrics of each model's latest audit. A file that cannot be read is skipped."""
     audits = []
     with contextlib.suppress(OSError):
         audits = [_read(path) for path in folder.glob("*.prom") if path.is_file()]

@@ -1,4 +1,20 @@
-"""The names and the header in a capture, which its writers and its reader share."""
+"""The format of a capture: the folder that `guard serve --capture` fills, and any command reads.
+
+A capture has a folder for each model, and in it one for each UTC day and form of input, such as
+`resnet/2030-01-31-d953a0c4`. The last eight digits are a digest of the header. A day's folder
+holds:
+
+    capture.json  `Header` as JSON, with `format_version`
+    KEY.npy       one row, as the client sent it, with texts as their codes
+    KEY.cut       empty; the day kept no row with this key or a higher one
+    KEY.tmp       a row whose writing did not finish; it is never read
+
+KEY is a random number below 2^53, in 14 hexadecimal digits. The sample is the rows whose keys are
+below the lowest cut of all days, in the order of their keys. The rows are not encrypted, so only
+the server's user may read the files.
+
+Version 2 is written. Version 1 differs only in having no `table` in its `preprocessing`.
+"""
 
 import hashlib
 import os
@@ -26,7 +42,10 @@ _MAX_FOLDER_NAME = 200
 
 @dataclass(frozen=True)
 class Header:
-    """What a day's rows are. They are stored as clients sent them, with texts as their codes."""
+    """The content of `capture.json`: the model, and the form of a day's rows.
+
+    `sidecar` says whether a sidecar served them, since an audit must use the same scorer.
+    """
 
     model: str
     input: TensorSpec
@@ -39,19 +58,23 @@ class Header:
         return msgspec.json.encode(msgspec.to_builtins(self) | {"format_version": FORMAT_VERSION})
 
     def folder_name(self, day: date) -> str:
-        """A reload that changes the rows' form starts a new folder."""
+        """The name of a day's folder. A reload that changes the rows' form starts a new one."""
         return f"{day}-{_digest(replace(self, created=0).encode())}"
 
 
 @dataclass(frozen=True)
 class Listing:
-    """One day's folder. A row that a kill left unfinished keeps its place, and so is bounded."""
+    """The files in a day's folder.
+
+    A row that a kill left unfinished still counts toward the quota, so such files cannot pile up.
+    """
 
     rows: dict[int, str]  # The files' suffixes, by their keys.
     cuts: list[int]
 
     @property
     def cut(self) -> int:
+        """The lowest key that the day turned away, or `KEYS` if it kept every row."""
         return min(self.cuts, default=KEYS)
 
     @property
@@ -61,7 +84,7 @@ class Listing:
 
 
 def model_folder(root: Path, model: str) -> Path:
-    """A model's name may hold anything that is printable."""
+    """A model's folder under `root`. Its name is escaped, since it may hold any character."""
     name = re.sub(r"^\.", "%2E", quote(model, safe=""))
     if len(name) > _MAX_FOLDER_NAME:
         name = f"{name[:_MAX_FOLDER_NAME]}-{_digest(name.encode())}"
@@ -69,7 +92,7 @@ def model_folder(root: Path, model: str) -> Path:
 
 
 def day_folders(folder: Path) -> list[Path]:
-    """One model's folders of days, from the oldest day on."""
+    """The folders of days in one model's folder, from the oldest day on."""
     return sorted(path for path in folder.iterdir() if _DAY.fullmatch(path.name) and path.is_dir())
 
 

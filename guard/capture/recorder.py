@@ -1,4 +1,12 @@
-"""Moving sampled rows to the disk, on a thread that no request waits for."""
+"""Writing sampled rows to a capture, on a thread that no request waits for.
+
+A request only draws random numbers, and copies the few rows that are chosen. The thread writes each
+second while the day has few rows, and at least once a minute when it has thousands. It does not
+wait that long after a burst, and it writes what is left when the server stops.
+
+A slow disk makes the sample smaller. A full disk or a kill loses the rows that were not yet
+written. Neither fails a request, or harms the rows that are stored.
+"""
 
 import logging
 import math
@@ -38,13 +46,19 @@ _MAX_WAITING_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class CaptureSettings:
+    """The values of --capture, --capture-rows and --capture-mb."""
+
     folder: Path
     rows: int = 4000  # For each model and day.
     megabytes: int = 1024  # For the whole folder.
 
 
 class Recorder:
-    """One model's, through all its reloads. Only `flush` and `create` touch the disk."""
+    """The writer of one model's capture, which lasts through that model's reloads.
+
+    Only `flush` and `create` touch the disk. `rows` is the number of stored rows as of the last
+    flush, even one that failed, and includes those of other replicas.
+    """
 
     def __init__(self, name: str, root: Path, quota: Quota, rng: np.random.Generator) -> None:
         self._name, self._quota, self._rng = name, quota, rng
@@ -58,9 +72,10 @@ class Recorder:
         self._failing = False
 
     def create(self) -> None:
-        """A folder that cannot be written is refused. A full disk must stop no server.
+        """Make the model's folder, and refuse one that cannot be written.
 
-        Each flush then tries again, and logs and counts its failure.
+        A full disk must stop no server. Each flush then tries again, and logs and counts its
+        failure.
         """
         try:
             self._store.check()
@@ -72,7 +87,7 @@ class Recorder:
                 ) from error
 
     def follow(self, manifest: Manifest, sidecar: bool, today: date) -> Callable[[Array], None]:
-        """Take this bundle's rows from now on, through the function that is returned."""
+        """Start sampling for this bundle. Returns the function to call with each scored batch."""
         tensor = manifest.model.input
         if not self._quota.rows_of(tensor):
             raise GuardError(f"--capture-mb has no room for a row of {self._name!r}; raise it")
@@ -99,6 +114,7 @@ class Recorder:
         return waited > _EXPIRE_SECONDS or sampler.holds(needed)
 
     def flush(self, today: date) -> None:
+        """Write the waiting rows and remove expired days. A failure is logged and counted."""
         if not self._samplers:
             return
         self._flushed = (today, time.monotonic())
@@ -116,6 +132,7 @@ class Recorder:
         self.rows = self._store.rows
 
     def _switch(self, today: date, header: Header | None = None) -> None:
+        """Start a new sampler if the day or the form of the rows has changed."""
         with self._switching:
             header = header or self._samplers[-1].header
             name = header.folder_name(today)
@@ -151,6 +168,7 @@ class Capture(Collector):
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Run the writing thread inside the block, and flush once more on leaving it."""
         for recorder in self.recorders.values():
             recorder.create()
         stop = threading.Event()
@@ -186,4 +204,5 @@ class Capture(Collector):
 
 
 def today() -> date:
+    """The date in UTC."""
     return datetime.now(UTC).date()

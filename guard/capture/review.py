@@ -1,10 +1,16 @@
-"""The format of a flagged row's record, and of the folder that --review-inputs fills.
+"""The format of the review log, and of the folder that --review-inputs fills.
 
-    DIR/MODEL/CALIBRATION_ID/review.json   the header
-    DIR/MODEL/CALIBRATION_ID/NAME.json     a record, which is written last
-    DIR/MODEL/CALIBRATION_ID/NAME.jpg      its input: .jpg, .png, .webp or .npy. A table's has none.
+The review log has one `Record` a line, as JSON. It holds no input, so users join it to their own
+records by `id` or `trace_id`. The folder is at version 1:
 
-NAME is the time and a random number, so that nothing a client sends chooses a path.
+    DIR/MODEL/CALIBRATION_ID/review.json   `ReviewHeader`, as JSON
+    DIR/MODEL/CALIBRATION_ID/NAME.json     a `Record`, with `suffix`, or for a table `cells`
+    DIR/MODEL/CALIBRATION_ID/NAME.jpg      an image file as it was sent; or .png, or .webp
+    DIR/MODEL/CALIBRATION_ID/NAME.npy      or else one row of the model's tensor
+
+NAME is the time and a random number, so that nothing a client sends chooses a path. A record is
+written after its input, and a reader skips one whose input has been taken away. The files hold
+clients' data, so only the server's user may read them.
 """
 
 import json
@@ -33,7 +39,7 @@ NAME = re.compile(r"\d{8}T\d{9}Z-[0-9a-f]{12}")
 
 @dataclass(frozen=True)
 class ReviewHeader:
-    """What the inputs of one calibration are, and what their verdicts mean."""
+    """The content of `review.json`: the form of the inputs, and what their decisions mean."""
 
     model: str
     calibration_id: str
@@ -55,7 +61,7 @@ class ReviewHeader:
         )
 
     def name(self, decision: Decision) -> str | Decision:
-        """A decision in words, unless its classes have no names, as another model's have not."""
+        """A decision's name, or the decision itself if the bundle has no name for it."""
         names = self.class_names
         is_named = names is not None and np.max(decision) < len(names)
         return self.decision.name(decision, names) if is_named else decision
@@ -64,32 +70,35 @@ class ReviewHeader:
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """One flagged row: a line of the review log, or a file beside its input."""
 
-    time: str
+    time: str  # ISO 8601, in UTC.
     model: str
     calibration_id: str
     id: str
-    row: int
+    row: int  # The row's place in its request.
     prediction: Decision
     brittle: bool
     margin: float
     risk: float
     logit_margin: float
     uncovered: bool
-    reason: str | None
+    reason: str | None  # Why the row is uncovered.
     # Decisions by name where the bundle has names, and otherwise as `prediction` is.
     class_name: str | Decision | None = msgspec.field(name="class")
-    rival: str | Decision | None  # The other decision with the least gap in the logits.
-    trace_id: str | None
-    # The columns that flip a table's row. It is empty where no example was found.
+    # The other decision with the least gap in the logits. An uncovered row has none.
+    rival: str | Decision | None
+    trace_id: str | None  # From the request's W3C `traceparent` header.
+    # The columns that flip a table's row. The list is empty if the row is uncovered or no example
+    # was found. The key is left out if the bundle has no reasons, or the search did not finish.
     reasons: list[str] | None = None
     suffix: str | None = None  # Of the file that holds its input.
     cells: list[Cell] | None = None  # A table's row as it was sent, in the model's order.
 
     def line(self) -> bytes:
-        """ASCII, so that no id can end a line, or pass for anything but text."""
+        """The record as a line of JSON. It is ASCII, so that no client's id can end the line."""
         return json.dumps(msgspec.to_builtins(self)).encode() + b"\n"
 
 
 def new_name(record: Record) -> str:
+    """A new NAME for a record's files."""
     stamp = re.sub(r"[-:.]", "", record.time.partition("+")[0])
     return f"{stamp}Z-{secrets.token_hex(6)}"

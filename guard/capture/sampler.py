@@ -1,4 +1,4 @@
-"""Choosing rows, in memory. This is all that a request ever waits for."""
+"""Choosing the rows of a capture, in memory. This is the only part that a request waits for."""
 
 import heapq
 import random
@@ -9,13 +9,14 @@ import numpy as np
 from guard.capture.layout import KEYS, Header
 from guard.tensors import Array
 
-_ROOM_IN_USE = 8  # One part in this many.
+_ROOM_IN_USE = 8  # A flush is due once one part in this many of the room is in use.
 
 
 class Sampler:
-    """One day's, for rows of one form. At most `room` rows wait for the disk.
+    """A bottom-k sample of one day's rows of one form, while they wait for the disk.
 
-    Past that it lowers its cut, so a slow disk makes the sample smaller, and no less uniform.
+    At most `room` rows wait. Past that the sampler lowers its cut, so a slow disk makes the sample
+    smaller, and no less uniform.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Sampler:
         self._lock = threading.Lock()
 
     def offer(self, batch: Array) -> None:
+        """Draw a key for each row, and keep a copy of the rows whose keys are below the cut."""
         for number in range(len(batch)):
             if (key := self._draw()) < self._cut:
                 with self._lock:
@@ -42,12 +44,12 @@ class Sampler:
         return len(self._waiting) >= max(1, min(rows, self._room // _ROOM_IN_USE))
 
     def take(self) -> tuple[dict[int, bytes], int]:
-        """The waiting rows by their keys, and the cut."""
+        """Remove the waiting rows, and return them by their keys, with the cut."""
         with self._lock:
             waiting, self._waiting, cut = self._waiting, [], self._cut
         return {int(-key * KEYS): row for key, row in waiting}, int(cut * KEYS)
 
     def lower_cut(self, cut: int) -> None:
-        """To what the disk has, which other replicas write to as well."""
+        """Adopt the cut that the disk has, which other replicas may have lowered."""
         with self._lock:
             self._cut = min(self._cut, cut / KEYS)

@@ -1,4 +1,13 @@
-"""One model's capture on disk. Replicas share it without locks: a row is a file, made by rename."""
+"""One model's capture on disk: adding rows, and keeping the folder within its quota.
+
+Replicas share the folder without locks, since a row is a file that is made by a rename. They must
+run as one user and with the same flags. Replicas that write at the same moment can pass the quota
+by one write's rows each, until the next write.
+
+The days before today are kept, the latest first, while they fit one day's quota together, and for
+`KEPT_DAYS` at most. So busy traffic is audited on the last 24 to 48 hours, and light traffic adds
+up. Only a running server deletes old days.
+"""
 
 import bisect
 import contextlib
@@ -31,12 +40,13 @@ _NAME_BYTES = 64  # For a row's entry in that folder.
 
 @dataclass(frozen=True)
 class Quota:
-    """Today may hold this much, and so may the days before it together."""
+    """How much today may hold of one model's rows. The days before it may hold as much together."""
 
     rows: int
     size: int  # In bytes.
 
     def rows_of(self, tensor: TensorSpec) -> int:
+        """How many rows of this tensor fit."""
         return self.rows_of_size(_NPY_HEADER_BYTES + tensor.row_bytes)
 
     def rows_of_size(self, file_size: int) -> int:
@@ -44,7 +54,7 @@ class Quota:
 
 
 class Store:
-    """Its methods raise `OSError`, and leave a readable capture wherever they stop."""
+    """One model's folder. Its methods raise `OSError`, and leave it readable wherever they stop."""
 
     def __init__(self, folder: Path, quota: Quota) -> None:
         self._folder, self._quota = folder, quota
@@ -83,7 +93,7 @@ class Store:
         return cut
 
     def expire(self, current: str, today: date) -> None:
-        """Keep the latest days that fit the quota together, so that light traffic adds up."""
+        """Remove the days before the `current` one that are too old or do not fit the quota."""
         oldest, left = str(today - timedelta(KEPT_DAYS)), self._quota
         self._counts = {current: self.rows_on(current)}
         for folder in reversed(layout.day_folders(self._folder)):
@@ -111,7 +121,7 @@ class Store:
                     self._count(folder.name, layout.list_day(folder))
 
     def rows_on(self, day: str) -> int:
-        """That day's readable rows, as of its last listing. This touches no file."""
+        """The number of a day's readable rows, as of its last listing. This touches no file."""
         return self._counts.get(day, 0)
 
     @property
@@ -142,7 +152,7 @@ def _thin(folder: Path, listing: Listing, new: Collection[int], cut: int, rows: 
 
 
 def _npy_header(tensor: TensorSpec) -> bytes:
-    """What an .npy file of one row has before the row's own bytes."""
+    """The bytes that come before the row in an .npy file of one row."""
     file = io.BytesIO()
     fields = {"descr": tensor.dtype.str, "fortran_order": False, "shape": tuple(tensor.row_shape)}
     np.lib.format.write_array_header_1_0(file, fields)
@@ -150,7 +160,7 @@ def _npy_header(tensor: TensorSpec) -> bytes:
 
 
 def write_file(folder: Path, name: str, staged_name: str, content: bytes) -> None:
-    """Whole or not at all, and for this user alone."""
+    """Write a file whole or not at all, readable by this user alone."""
     staged = f"{folder}/{staged_name}"
     try:
         file = os.open(staged, _NEW_FILE, 0o600)  # A file object would add system calls.
@@ -172,4 +182,5 @@ def _row_file_size(folder: Path, listing: Listing) -> int:
 
 
 def on_disk(file_size: int) -> int:
+    """An estimate of the bytes that a file takes, in whole blocks and with its folder's entry."""
     return -(-file_size // _BLOCK_BYTES) * _BLOCK_BYTES + _NAME_BYTES

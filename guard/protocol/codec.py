@@ -1,4 +1,8 @@
-"""gRPC's ModelInfer messages."""
+"""gRPC's ModelInfer messages, to and from `InferRequest` and `InferReply`.
+
+A request may hold raw or typed contents. A message that passes from gRPC to gRPC keeps its bytes,
+with any fields that we do not know.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -44,7 +48,7 @@ _HEADS_KEPT, _LARGEST_HEAD_KEPT = 32, 4096  # In bytes, which describe about 150
 
 
 class Original(NamedTuple):
-    """The `source` of what came over gRPC."""
+    """The `source` of a request or a reply that came over gRPC."""
 
     payload: bytes
     tensors: Sequence[Tensor]
@@ -67,7 +71,11 @@ _last_template: deque[tuple[RequestTemplate, _Head]] = deque(maxlen=1)
 
 
 def parse(message_type: Any, payload: bytes) -> Message:
-    """Messages arrive as bytes: gRPC's own parsing would call a malformed one our error."""
+    """Parse a message, or raise `GuardError`.
+
+    gRPC is left to deliver bytes, since its own parsing would report a client's malformed message
+    as the server's error.
+    """
     try:
         return message_type.FromString(payload)
     except DecodeError as error:
@@ -77,6 +85,7 @@ def parse(message_type: Any, payload: bytes) -> Message:
 
 
 def decode_request(payload: bytes) -> InferRequest:
+    """Read a ModelInferRequest. One like the last is matched to its template, and not parsed."""
     for template, head in (*_last_template,):
         if (found := template.read(payload)) is not None:
             name, content = found
@@ -99,7 +108,7 @@ def decode_request(payload: bytes) -> InferRequest:
 
 
 def encode_request(request: InferRequest, typed: bool = False) -> bytes:
-    """`typed` is for a peer that reads no raw contents."""
+    """Write a ModelInferRequest. `typed` is for a peer that reads no raw contents."""
     if not isinstance(request.source, Original):
         message = ModelInferRequest(id=request.id)
         for tensor in request.inputs:
@@ -121,6 +130,7 @@ def encode_request(request: InferRequest, typed: bool = False) -> bytes:
 
 
 def decode_reply(payload: bytes) -> InferReply:
+    """Read a ModelInferResponse."""
     head, name, source = _decode(ModelInferResponse, payload)
     outputs = [*source.tensors]
     return InferReply(
@@ -129,7 +139,11 @@ def decode_reply(payload: bytes) -> InferReply:
 
 
 def encode_reply(reply: InferReply, request: InferRequest) -> bytes:
-    """Raw, since tritonclient reads no typed BOOL, unless caller and upstream both wrote typed."""
+    """Write the ModelInferResponse to `request`.
+
+    Its contents are raw, since tritonclient cannot read a typed BOOL. They stay typed only if the
+    caller and the upstream both wrote typed contents.
+    """
     source, outputs, typed = reply.source, reply.outputs, False
     if source is None and not reply.parameters:
         start = id_field(reply.id) if reply.id else b""
@@ -153,7 +167,7 @@ def encode_reply(reply: InferReply, request: InferRequest) -> bytes:
 
 
 def _joined(start: bytes, outputs: Sequence[Tensor], model: str = "", version: str = "") -> bytes:
-    """The start of a reply, with more outputs in raw form. Messages merge when they are joined."""
+    """`start` followed by more outputs in raw form. Protobuf merges messages that are joined."""
     described, contents = [], [start]
     for name, datatype, shape, content, _, _ in cast(Any, outputs):
         described.append((name, datatype, shape, len(content)))
@@ -237,6 +251,7 @@ def _typed_to_raw(message: Message) -> Bytes:
 
 
 def _append(messages: Message, raw_contents: Message, tensor: Tensor, typed: bool) -> None:
+    """Add a tensor to a message's inputs or outputs, with typed or raw contents."""
     if hasattr(tensor.source, "DESCRIPTOR"):  # It keeps the fields that we do not know.
         messages.append(tensor.source)
         if typed:
@@ -269,7 +284,7 @@ def _parameters(message: Message) -> Parameters:
 
 
 def _set_parameters(message: Message, parameters: Parameters) -> None:
-    """Those that it has keep their types. One that gRPC has no type for is left empty."""
+    """Add the parameters that a message lacks. One that gRPC has no type for is left empty."""
     for key, value in parameters.items():
         if key in message.parameters:
             continue

@@ -1,4 +1,14 @@
-"""ModelMetadata and ModelConfig, as their JSON: what a client can learn about a served model."""
+"""ModelMetadata and ModelConfig, as their JSON: what a client can learn about a served model.
+
+ModelConfig carries the guard's own facts as parameters, each a string of JSON:
+
+    guard_preprocessing     the manifest's preprocessing
+    guard_input             the one tensor that the bundle's model takes
+    guard_wiring            the inputs that clients send in its place
+    guard_class_names       the classes' names, if the bundle has them
+    guard_optional_outputs  the outputs that a reply has only if its request names them
+    guard_offer             which output has the scores, and whether there are proofs and examples
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
@@ -20,18 +30,21 @@ Fields: TypeAlias = dict[str, Any]
 _PLATFORM = "onnxruntime_onnx"
 _FORMATS = {0: "FORMAT_NCHW", 2: "FORMAT_NHWC"}  # By the axis of a row that has the channels.
 _CHANNELS = (1, 3, 4)
-# It travels in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
+# These travel in ModelConfig, since servers disagree on the type of ModelMetadata's own map.
 _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
 _INPUT_MAP = "guard_wiring"
 _CLASS_NAMES = "guard_class_names"
 _OFFER = "guard_offer"
-# They are not listed as outputs, since clients take those for what every reply holds.
+# The metadata does not list optional outputs, since clients expect every listed one in each reply.
 _OPTIONAL_OUTPUTS = "guard_optional_outputs"
 
 
 class Description:
-    """Of one model. `ours` are the outputs that the guard adds to each of its replies."""
+    """The metadata and the configuration of one served model.
+
+    `ours` are the outputs that the guard adds to each reply. They follow the model's own.
+    """
 
     def __init__(self, name: str, manifest: Manifest, ours: Sequence[TensorSpec]) -> None:
         self._name = name
@@ -41,6 +54,7 @@ class Description:
         self._outputs = (*manifest.model.outputs, *ours)
 
     def index(self) -> Fields:
+        """The model's entry in RepositoryIndex."""
         return {"name": self._name, "version": MODEL_VERSION, "state": "READY"}
 
     def metadata(self) -> Fields:
@@ -67,14 +81,18 @@ class Description:
         }
 
     def metadata_outputs(self, present: Collection[str]) -> list[Fields]:
-        """Ours, to add to an upstream's."""
+        """The guard's outputs that an upstream's metadata lacks, given those that are `present`."""
         return [_in_metadata(spec) for spec in self._ours if spec.name not in present]
 
     def config_outputs(self, present: Collection[str], batches: bool) -> list[Fields]:
-        """Our outputs that a config lacks. Without `max_batch_size`, its dims count the rows."""
+        """The guard's outputs that an upstream's configuration lacks.
+
+        `batches` says that it has a `max_batch_size`. Without one, its dims include the rows.
+        """
         return [_in_config(spec, batches) for spec in self._ours if spec.name not in present]
 
     def parameters(self) -> Fields:
+        """The `guard_*` parameters of ModelConfig."""
         left_out = () if has_reasons(self._manifest) else IN_WORDS
         parts: Fields = {
             _PREPROCESSING: self._manifest.preprocessing,
@@ -98,7 +116,7 @@ class Description:
 
 
 def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:
-    """What a client needs to build a request from data, from gRPC's message."""
+    """What a client needs to build a request from data, read from gRPC's ModelConfig."""
     parameters = {key: value.string_value for key, value in config.parameters.items()}
     if not parameters.keys() >= {_PREPROCESSING, _INPUT, _INPUT_MAP, _OPTIONAL_OUTPUTS}:
         raise GuardError(

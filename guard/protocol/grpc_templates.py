@@ -1,4 +1,4 @@
-"""ModelInfer messages that differ only in their id and their raw contents.
+"""A fast path for ModelInfer messages that differ only in their id and their raw contents.
 
 Nearly all of a client's requests do, and so do our replies. Protobuf's encoding of such a message
 is the same bytes around those fields, so it is read or written without the protobuf library.
@@ -24,7 +24,10 @@ class RequestTemplate(NamedTuple):
 
     @classmethod
     def of(cls, head: bytes, name: str, version: str, content_bytes: int) -> "RequestTemplate":
-        """`head` is the request as protobuf serialises it without its id and its raw content."""
+        """The template of the requests that have this `head` and this size of content.
+
+        `head` is the request as protobuf serialises it without its id and its raw content.
+        """
         names = ModelInferRequest(model_name=name, model_version=version).SerializeToString()
         split = len(names) if head.startswith(names) else 0
         return cls(head[:split], head[split:] + _RAW_INPUT + varint(content_bytes), content_bytes)
@@ -50,7 +53,7 @@ class RequestTemplate(NamedTuple):
 def reply_template(
     name: str, version: str, *outputs: tuple[str, str, tuple[int, ...], int]
 ) -> bytes:
-    """For the operator %, with earlier bytes of the reply and then each output's raw content.
+    """A format for the operator %, which takes a reply's earlier bytes and then each raw output.
 
     An output is given by its name, its type, its shape and its size in bytes.
     """

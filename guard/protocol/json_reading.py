@@ -1,8 +1,11 @@
-"""Reading JSON as the standard library would, but faster, and never for long at a time.
+"""Reading JSON as the standard library would, but faster, and without holding up the event loop.
 
 A text of up to `PIECE_BYTES` is parsed at once. A longer one is cut at its commas, and other tasks
-get a turn after each piece. Its long lists stay text until they are asked for, so their lengths
-are known before they are parsed, and their items never all exist as Python objects.
+get a turn after each piece. Its long lists stay text until they are asked for, so their lengths are
+known before they are parsed, and their items never all exist as Python objects.
+
+`NaN` and `Infinity` are read too. They are not standard JSON, so a piece that has them falls back
+to the standard library, which takes several times longer.
 """
 
 import asyncio
@@ -62,18 +65,19 @@ class LongList:
         return bytes(self._text[1:_SMALL_BYTES]).lstrip().startswith(b"{")
 
     def as_it_came(self) -> Iterator[Bytes]:
+        """The list's own text, in pieces."""
         for start in range(0, len(self._text), PIECE_BYTES):
             yield self._text[start : start + PIECE_BYTES]
 
 
 class JsonReader:
-    """Of one text.
+    """The reader of one JSON text, which counts the memory that it takes through `reserve`.
 
     `passes_on` says that what is read will be written again, so that an integer past 64 bits must
     not become a float. `unique_keys` refuses an object with the same key twice: parsers differ in
-    which value they take, so an upstream could be given a row that the guard has not seen.
-    Each of the `row_keys` holds a list of rows, or an object of such lists. Reading stops where
-    one of those passes the limit on rows.
+    which value they take, so an upstream could be given a row that the guard has not seen. Each of
+    the `row_keys` holds a list of rows, or an object of such lists. Reading stops where one of
+    those passes the limit on rows.
     """
 
     def __init__(
@@ -99,6 +103,7 @@ class JsonReader:
         self._unread: set[LongList] = set()
 
     async def read(self) -> Any:
+        """The text's value, with a `LongList` in place of each list that is longer than a piece."""
         if not self.is_long:
             return self._parse_to_keep(self._text)
         start = len(codecs.BOM_UTF8) * self._text.startswith(codecs.BOM_UTF8)
@@ -121,7 +126,10 @@ class JsonReader:
         return [item async for run in self.runs(values, to_keep=True) for item in run]
 
     def keep(self, value: dict[str, Any]) -> None:
-        """Count a part that outlives the rest. Python can parse some that are too deep to print."""
+        """Count the memory of an object that outlives the text, and refuse one that is too deep.
+
+        Python can parse some objects that are too deep for it to print.
+        """
         level: list[Any] = list(value.values())
         for _ in range(MAX_DEPTH):
             if not self._keeps_all:
@@ -267,12 +275,12 @@ class JsonReader:
 
 
 def parse_json(text: bytes) -> Any:
-    """At once, for a text that holds no tensors."""
+    """Parse a text that holds no tensors, all at once."""
     return JsonReader(text, reserve_nothing, passes_on=True, unique_keys=False)._parse(text)
 
 
 def _whole_items(piece: bytes) -> tuple[int, int]:
-    """For a piece that starts with an item: the bytes that its whole items take, and how many."""
+    """The size in bytes and the number of the whole items at the start of a piece."""
     codes = np.frombuffer(_without_escapes(piece), np.uint8)
     folded = codes | 0x20  # Square brackets become braces.
     is_mark = (folded == ord("{")) | (folded == ord("}")) | (codes == _COMMA) | (codes == _QUOTE)
@@ -290,7 +298,7 @@ def _whole_items(piece: bytes) -> tuple[int, int]:
 
 
 def _without_escapes(piece: bytes) -> bytes:
-    """Of the same length, with only those quotes that start or end a string."""
+    """A piece with its escaped quotes blanked out, so that each quote starts or ends a string."""
     return piece.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in piece else piece
 
 

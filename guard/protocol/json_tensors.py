@@ -1,4 +1,8 @@
-"""From a tensor's values in JSON to its raw form."""
+"""Turning a tensor's values in JSON into its raw form.
+
+Nested lists must have equal lengths. Integers are read exactly, and `null` is a missing value: NaN
+among floats, and the empty string among texts.
+"""
 
 import asyncio
 import contextlib
@@ -35,9 +39,10 @@ _PACKED_FLOAT = b"\xcb"
 
 
 class TensorBuilder:
-    """One tensor, gathered from its rows. Without a `datatype`, it takes the type that they show.
+    """One tensor, built from its rows. Without a `datatype`, it takes the type that they show.
 
-    What is wrong with them is kept as the `fault`, since a sidecar passes on what it cannot read.
+    An error in the values is kept as the `fault` and not raised, since a sidecar passes on what it
+    cannot read.
     """
 
     def __init__(self, reader: JsonReader, datatype: str | None) -> None:
@@ -49,7 +54,7 @@ class TensorBuilder:
         self._raw: bytes | bytearray = b""
 
     async def add(self, values: Any) -> None:
-        """All of them, or the next few rows."""
+        """Append all of the tensor's values, or its next few rows."""
         shape = await self._read(values)
         self.shape = self._stacked(self.shape, shape) if self.shape else shape
 
@@ -105,7 +110,7 @@ class TensorBuilder:
 
 
 async def read_data(reader: JsonReader, datatype: str, shape: Shape, data: Any) -> Content:
-    """Of a tensor that states its type and its shape. `data` is flat, or nested."""
+    """The raw content of a tensor that states its type and its shape. `data` is flat or nested."""
     values = TensorBuilder(reader, datatype)
     try:
         count = count_values(shape)
@@ -123,7 +128,10 @@ async def read_data(reader: JsonReader, datatype: str, shape: Shape, data: Any) 
 
 
 def _flattened(values: Any) -> tuple[Shape, list[Any]]:
-    """Where the lists are ragged or too deep, some of the values are lists."""
+    """The shape and the flat values of nested lists.
+
+    Where the lists are ragged or too deep, some of the values are still lists.
+    """
     shape: list[int] = []
     level = [values]
     while level and type(first := level[0]) is list and len(shape) < MAX_AXES:
@@ -157,10 +165,10 @@ def _to_raw(datatype: str, flat: list[Any]) -> bytes:
 
 
 def _as_doubles(flat: list[Any]) -> Array | None:
-    """None unless all are numbers.
+    """The values as an array of float64, or None unless all are numbers.
 
-    MessagePack writes a float as a tag and eight bytes, which numpy reads in place. That checks
-    the types and converts the values in a tenth of the time that `set` and `np.array` take.
+    MessagePack writes a float as a tag and eight bytes, which numpy reads in place. That checks the
+    types and converts the values far faster than `set` and `np.array` do.
     """
     size = 9 * len(flat)
     with contextlib.suppress(

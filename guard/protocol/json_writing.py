@@ -44,7 +44,7 @@ class NamedRows:
 
 @dataclass(frozen=True)
 class LongJson:
-    """Its text is written anew each time that it is iterated, so it is never held whole."""
+    """A long JSON text. It is written anew each time that it is iterated, and never held whole."""
 
     value: Any
     write: Write
@@ -62,14 +62,14 @@ class LongJson:
 
 
 class Outgoing(NamedTuple):
-    """A body: its JSON, and any binary data that follows."""
+    """A body to be sent: its JSON, and any binary data that follows."""
 
     json: bytes | LongJson
     binary: Sequence[Bytes] = ()
 
 
 def values_of(tensor: Tensor, *, flat: bool) -> Any:
-    """An array, or for a few finite numbers their list, which takes less time to make and write."""
+    """A tensor's values for JSON: an array, or a list where a few finite numbers make it faster."""
     raw, shape = tensor.raw(), tensor.shape
     if len(raw) <= _FEW_BYTES and (form := _FORMATS.get(tensor.datatype)) is not None:
         try:
@@ -84,7 +84,7 @@ def values_of(tensor: Tensor, *, flat: bool) -> Any:
 
 
 def write_json(value: Any) -> bytes:
-    """JSON has no NaN or infinity, so they become null."""
+    """Standard JSON, in which NaN and infinity become null."""
     try:
         return _ENCODER.encode(value)
     except (UnicodeError, RecursionError):
@@ -92,12 +92,12 @@ def write_json(value: Any) -> bytes:
 
 
 def write_as_python(value: Any) -> bytes:
-    """For what was read with NaN in it, which stays. In arrays it still becomes null."""
+    """JSON that keeps the NaN of a document that was read with it. In arrays, NaN becomes null."""
     return _write_slowly(_with_nulls, value)
 
 
 def write_with_nan(value: Any) -> bytes:
-    """NaN and Infinity are written as such, in arrays too."""
+    """JSON with NaN and Infinity written as such, in arrays too."""
     return _write_slowly(np.ndarray.tolist, value)
 
 
@@ -105,16 +105,16 @@ class Style(NamedTuple):
     """How a document is to be written."""
 
     write: Write = write_json
-    is_long: bool = False  # Whatever its arrays hold.
+    is_long: bool = False  # Write it in pieces, however small its arrays.
 
     def text_of(self, document: Any, values: int) -> bytes | LongJson:
-        """`values` is the number of them in its arrays."""
+        """A document's text, at once or in pieces. `values` counts the values in its arrays."""
         is_long = self.is_long or values > 4 * _PIECE_VALUES
         return LongJson(document, self.write) if is_long else self.write(document)
 
 
 def style_of(reader: JsonReader) -> Style:
-    """For a document that holds what this reader has read."""
+    """The style in which to write again what this reader has read."""
     return Style(write_json if reader.is_standard else write_as_python, reader.is_long)
 
 
@@ -142,6 +142,7 @@ _ENCODER = msgspec.json.Encoder(enc_hook=partial(_listed, np.ndarray.tolist))
 
 
 def _texts(value: Any, write: Write, depth: int = 0) -> Iterator[Bytes]:
+    """Yield the JSON of a value in short pieces."""
     if isinstance(value, LongList):
         yield from value.as_it_came()
     elif isinstance(value, np.ndarray | NamedRows) and value.size > _PIECE_VALUES:
@@ -168,7 +169,7 @@ def _texts(value: Any, write: Write, depth: int = 0) -> Iterator[Bytes]:
 
 
 def _may_be_long(value: Any) -> bool:
-    """Any other Python list was parsed at once, so it is short."""
+    """Whether a value may hold an array or a long list. A list of plain values is always short."""
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], dict)
     return isinstance(value, dict) and bool(value)

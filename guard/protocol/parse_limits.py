@@ -1,4 +1,4 @@
-"""What a ModelInferRequest will take once it is parsed, told from its bytes beforehand.
+"""Estimating from its bytes how much memory a ModelInferRequest will take once it is parsed.
 
 Two bytes on the wire can be a whole tensor, and one byte a 64-bit number. So a message far under
 the limit on size could fill the memory, or keep the event loop for minutes.

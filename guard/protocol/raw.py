@@ -25,10 +25,12 @@ def to_raw(array: Array) -> bytes:
 
 
 def with_lengths(values: Iterable[bytes]) -> bytes:
+    """The raw form of texts or files: each value after its length."""
     return b"".join(len(value).to_bytes(4, "little") + value for value in values)
 
 
 def count_values(shape: tuple[int, ...]) -> int:
+    """The number of values in a shape. Raises `ValueError` for a shape that no array can have."""
     if len(shape) > MAX_AXES or (shape and min(shape) < 0):
         raise ValueError(
             f"expected at most {MAX_AXES} sizes, none negative, got {quote(list(shape))}"
@@ -37,7 +39,10 @@ def count_values(shape: tuple[int, ...]) -> int:
 
 
 def from_raw(datatype: str, shape: tuple[int, ...], raw: Bytes) -> Array:
-    """Texts become `str`. Bytes in them that are not UTF-8 are escaped, as in file names."""
+    """The array of a raw tensor. Raises `ValueError` if the bytes do not fit its type and shape.
+
+    Texts become `str`. Bytes in them that are not UTF-8 are escaped, as in file names.
+    """
     count = count_values(shape)
     if (dtype := DTYPES.get(datatype)) is not None:
         if len(raw) != (size := count * dtype.itemsize):
@@ -52,6 +57,7 @@ def from_raw(datatype: str, shape: tuple[int, ...], raw: Bytes) -> Array:
 
 
 def split_texts(raw: Bytes, count: int) -> list[bytes]:
+    """The inverse of `with_lengths`. Raises `ValueError` unless there are just `count` values."""
     values: list[bytes] = []
     start = 0
     while start < len(raw) and len(values) < count:

@@ -1,4 +1,9 @@
-"""The Open Inference Protocol over REST: JSON, and Triton's binary extension after it."""
+"""The Open Inference Protocol over REST, to and from `InferRequest` and `InferReply`.
+
+A body is JSON, in which a tensor's `data` is flat or nested. In Triton's binary extension, a tensor
+has the parameter `binary_data_size` in place of `data`, its raw bytes follow the JSON, and the
+header `Inference-Header-Content-Length` gives the length of the JSON.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -81,7 +86,7 @@ class Body(NamedTuple):
 
 
 class Original(NamedTuple):
-    """The `source` of what came in this format."""
+    """The `source` of a request or a reply that came in this format."""
 
     body: Body
     document: dict[str, Any]  # Empty unless it is passed on.
@@ -92,7 +97,10 @@ class Original(NamedTuple):
 async def decode_request(
     model: str, version: str, body: Body, reserve: Reserve, *, passes_on: bool
 ) -> InferRequest:
-    """`passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream."""
+    """Read a request's body.
+
+    `passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream.
+    """
     reader = JsonReader(_json_of(body), reserve, passes_on=passes_on, unique_keys=passes_on)
     document, fields = await _read(reader, _Request, "inputs")
     parameters = _parameters(reader, fields.parameters)
@@ -127,7 +135,11 @@ async def decode_request(
 def decode_raw_request(
     name: str, version: str, content: bytes, model: ModelSpec | None
 ) -> InferRequest:
-    """Triton's form without JSON: one row of the only input. Every output is to be binary."""
+    """Read Triton's form without JSON: the bytes of one row of the model's only input.
+
+    Every output of the reply is then binary. Without a `model`, the request has no inputs, and only
+    an upstream can read it.
+    """
     inputs = []
     if model is not None:
         spec, *others = model.input_map.parts(model.input)
@@ -143,14 +155,17 @@ def decode_raw_request(
 
 
 def decode_image_request(name: str, version: str, content: bytes, identity: str) -> InferRequest:
-    """A body that is one image file. It is answered in JSON."""
+    """Read a body that is one image file. It is answered in JSON."""
     image = Tensor(IMAGE_INPUT, TEXT, (1,), with_lengths([content]))
     source = Original(Body(content), {}, Style())
     return InferRequest(name, [image], model_version=version, id=identity, source=source)
 
 
 def write_request(request: InferRequest, binary: bool) -> Outgoing:
-    """`binary` says that the peer has that extension. What came as JSON stays JSON."""
+    """The body of a request to an upstream.
+
+    `binary` says that the upstream has that extension. What came as JSON stays JSON.
+    """
     document: dict[str, Any] = {"id": request.id} if request.id else {}
     style = Style()
     if isinstance(source := request.source, Original):
@@ -175,7 +190,7 @@ def write_request(request: InferRequest, binary: bool) -> Outgoing:
 
 
 def encode_request(request: InferRequest, binary: bool) -> Body:
-    """`write_request`, in one piece."""
+    """The body that `write_request` gives, joined into one piece."""
     text, contents = write_request(request, binary)
     header = b"".join(text) if isinstance(text, LongJson) else text
     return Body(b"".join([header, *contents]), len(header) if contents else None)
@@ -197,6 +212,7 @@ async def decode_reply(body: Body, reserve: Reserve) -> InferReply:
 
 
 def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
+    """The body of the reply to `request`, with each output in the form that it asked for."""
     wants_binary = request.source.wants_binary or (lambda _: False)
     outputs = reply.outputs
     if isinstance(source := reply.source, Original):

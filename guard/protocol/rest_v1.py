@@ -1,6 +1,14 @@
-"""`:predict`, as TensorFlow Serving and KServe's v1 have it.
+"""The v1 protocol, `:predict`, as TensorFlow Serving and KServe have it.
 
-By rows, `instances` go in and `predictions` come out. By columns, `inputs` and `outputs`.
+By rows, `instances` go in and `predictions` come out. A row is a list, or an object by the names of
+the model's inputs or of a table's columns. Records may differ in the keys that the model does not
+take. For a model with several outputs, each prediction is an object by output name.
+
+By columns, `inputs` go in and `outputs` come out. Each is the only tensor's rows, or an object with
+each tensor's rows by name.
+
+Either reply has each of the guard's outputs as a list under its own key. A request gives the
+guard's parameters in `parameters`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +41,7 @@ _KNOWN_KEYS = frozenset(("id", "parameters", "signature_name"))
 
 
 class Original(NamedTuple):
-    """The `source` of what came in this format."""
+    """The `source` of a request or a reply that came in this format."""
 
     content: bytes
     document: dict[str, Any]  # Empty unless it is passed on.
@@ -53,10 +61,11 @@ async def decode_request(
     takes_images: bool = False,
     records: Records | None = None,
 ) -> InferRequest:
-    """The format has no types, so they are the `model`'s, where that is known.
+    """Read a request's body. The format has no types, so the tensors get the `model`'s.
 
-    `passes_on` is for a sidecar, which keeps all that came and leaves limits to its upstream.
-    With `takes_images`, rows of `{"b64": ...}` become the image input. `records` are a table's.
+    Without a `model`, the request has no inputs, and only a v1 upstream can read it. `passes_on` is
+    for a sidecar, which keeps all that came and leaves limits to its upstream. With `takes_images`,
+    rows of `{"b64": ...}` become the image input. `records` describes a table's columns.
     """
     rows = () if passes_on else (INSTANCES, INPUTS)
     reader = JsonReader(content, reserve, passes_on=passes_on, unique_keys=passes_on, row_keys=rows)
@@ -90,7 +99,11 @@ async def decode_request(
 
 
 def write_request(request: InferRequest) -> list[Outgoing]:
-    """The forms to try in turn. Of a gap, TensorFlow Serving takes only NaN, and KServe null."""
+    """The bodies to try on an upstream, in turn.
+
+    A converted request with a missing value has two: TensorFlow Serving takes only NaN, and KServe
+    only null.
+    """
     if not isinstance(source := request.source, Original):
         request.reserve(sum(map(Tensor.array_bytes, request.inputs)))
         arrays = _arrays(request.inputs)
@@ -109,9 +122,10 @@ def write_request(request: InferRequest) -> list[Outgoing]:
 
 
 async def records_at(request: InferRequest, rows: list[int], total: int) -> Original | None:
-    """The source of a sidecar's request with only those of its records, and all their keys.
+    """The source of a sidecar's request, cut down to the records at `rows`, with all their keys.
 
-    None unless it came in this format, as `total` rows by name.
+    The result is None unless the request came in this format, with its rows by name. `total` is the
+    number of rows that it has.
     """
     if not isinstance(source := request.source, Original):
         return None
@@ -135,6 +149,7 @@ async def records_at(request: InferRequest, rows: list[int], total: int) -> Orig
 
 
 async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
+    """Read an upstream's reply. Its tensors take the types that their values show."""
     reader = JsonReader(content, request.reserve, passes_on=True, unique_keys=False)
     document = _object(await reader.read())
     key = _OUTPUTS if _OUTPUTS in document and PREDICTIONS not in document else PREDICTIONS
@@ -154,7 +169,7 @@ async def decode_reply(request: InferRequest, content: bytes) -> InferReply:
 
 
 def write_reply(reply: InferReply, request: InferRequest) -> Outgoing:
-    """Each of the guard's outputs is a key beside the model's."""
+    """The body of the reply to `request`, with each of the guard's outputs as a key of its own."""
     request.reserve(sum(map(Tensor.array_bytes, reply.outputs)))
     theirs = [tensor for tensor in reply.outputs if not tensor.name.startswith(PREFIX)]
     ours = {t.name: values_of(t, flat=False) for t in reply.outputs if t.name.startswith(PREFIX)}
@@ -220,9 +235,10 @@ class _Inputs:
         return TensorBuilder(self._reader, self._datatypes.get(name))
 
     async def _by_name(self, given: Any, records: Records) -> dict[str | None, TensorBuilder]:
-        """From records, or from named columns. Empty if the model takes none of the names.
+        """Read records, or named columns. The result is empty if the model takes none of the names.
 
-        A sidecar keeps each other key that makes a tensor, for an upstream of another protocol.
+        A sidecar also keeps each other key that makes a tensor, for an upstream of another
+        protocol. A key that makes none, such as a nested object, is left out.
         """
         found: dict[str | None, TensorBuilder] = {}
         needed: set[str] = set()
@@ -236,7 +252,7 @@ class _Inputs:
                 found.update({n: self._values(n) for n in names if self._passes_on or n in needed})
 
         async def add(rows: list[Any], start: int) -> bool:
-            """Whether there is any use in reading on."""
+            """Add the next records, and return whether there is any use in reading on."""
             if not start:
                 begin(rows[0])
             for name, values in found.items():
@@ -281,11 +297,14 @@ async def _read_columns(
     table: Sequence[str],
     takes_images: bool = False,
 ) -> dict[str | None, TensorBuilder]:
-    """Each tensor by its name, or the only one under None. `table` names the cells of a list."""
+    """Read each tensor under its name, or the only one under None.
+
+    `table` has the names of the inputs that a row's cells stand for, where a row is a list.
+    """
     found: dict[str | None, TensorBuilder] = {}
 
     async def add(columns: Mapping[Any, Any]) -> bool:
-        """Whether there is any use in reading on."""
+        """Add the next rows, and return whether there is any use in reading on."""
         if takes_images and len(columns) == 1 and _are_files(*next(iter(columns.items()))):
             columns = {IMAGE_INPUT: next(iter(columns.values()))}
         if found and columns.keys() != found.keys():
@@ -339,7 +358,7 @@ def _are_files(name: str | None, rows: Any) -> bool:
 
 
 def _columns(rows: Any, table: Sequence[str]) -> Mapping[Any, Any]:
-    """Of rows that are objects with the same keys, or lists with a table's cells."""
+    """Regroup rows by column, if they are objects with the same keys or lists of cells."""
     if type(rows) is list and rows and type(first := rows[0]) is dict and first:
         if all(type(row) is dict and row.keys() == first.keys() for row in rows):
             return {name: [row[name] for row in rows] for name in first}
@@ -357,6 +376,7 @@ def _arrays(tensors: Sequence[Tensor]) -> dict[str, Array]:
 
 
 def _laid_out(key: str, tensors: Sequence[Tensor], named: bool) -> Any:
+    """The value of a reply's `predictions` or `outputs`."""
     if not named and tensors and tensors[0].shape:
         return values_of(tensors[0], flat=False)
     arrays = _arrays(tensors)
@@ -364,7 +384,7 @@ def _laid_out(key: str, tensors: Sequence[Tensor], named: bool) -> Any:
 
 
 def _rows(arrays: Mapping[str, Array], named: bool) -> Any:
-    """A tensor without a value for each row, such as a held input, is repeated in each."""
+    """Arrays by row. One that has no rows, such as a held input, is repeated in each row."""
     if not arrays:
         return []
     name, first = next(iter(arrays.items()))
@@ -382,7 +402,7 @@ def _rows(arrays: Mapping[str, Array], named: bool) -> Any:
 
 
 def _size(document: Mapping[str, Any]) -> int:
-    """The number of values in its arrays, and in those of its outputs by name."""
+    """The number of values in a document's arrays, with those of its outputs by name."""
     outputs = document.get(_OUTPUTS)
     values = [*document.values(), *(outputs.values() if type(outputs) is dict else ())]
     return sum([each.size for each in values if isinstance(each, np.ndarray | NamedRows)])

@@ -1,4 +1,4 @@
-"""A request and its reply, as every transport has them."""
+"""The types of a request, a reply and their tensors, which are the same on every transport."""
 
 import math
 import time
@@ -17,22 +17,25 @@ Parameters: TypeAlias = Mapping[str, Any]
 Content: TypeAlias = Bytes | Callable[[], Bytes]
 Reserve: TypeAlias = Callable[[int], None]
 
-MODEL_VERSION = "1"  # An embedded model's only one.
+MODEL_VERSION = "1"  # The only version of an embedded model.
 MAX_REQUEST_ROWS = 65_536
-BYTES_A_TEXT = 128  # What Python takes for a short one, as bytes and as a string.
+BYTES_A_TEXT = 128  # What Python takes for a short text, as bytes and as a string.
 EPS_PARAMETER = f"{PREFIX}eps"
-EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional ones, on top of the usual.
+EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional outputs, on top of the usual ones.
 IMAGE_INPUT = f"{PREFIX}image"  # A file for each row, in place of the model's own input.
 NO_PARAMETERS: Parameters = MappingProxyType({})
 
 
 class Tensor(NamedTuple):
-    """Its content is checked only when it is read: a sidecar passes on what it cannot read."""
+    """A named tensor in its raw form.
+
+    The content is checked only when it is read, since a sidecar passes on what it cannot read.
+    """
 
     name: str
     datatype: str
     shape: tuple[int, ...]
-    content: Content  # In the raw form. The function raises `ValueError`.
+    content: Content  # The raw form, or a function that makes it or raises `ValueError`.
     parameters: Parameters = NO_PARAMETERS
     source: Any = None  # What it was decoded from, for an encoder of the same format.
 
@@ -42,17 +45,21 @@ class Tensor(NamedTuple):
         return tuple.__new__(cls, fields)  # Its constructor takes twice as long.
 
     def raw(self) -> Bytes:
+        """The raw content. Raises `GuardError` if what was sent makes none."""
         try:
             return self.content() if callable(self.content) else self.content
         except (ValueError, OverflowError) as error:
             raise GuardError(f"tensor {quote(self.name)}: {error}") from error
 
     def with_raw(self) -> "Tensor":
-        """The same, for a reader that will ask for its raw form more than once."""
+        """A tensor with the raw content worked out, for a reader that needs it repeatedly."""
         return self._replace(content=self.raw()) if callable(self.content) else self
 
     def array(self) -> Array:
-        """Read-only. The shape is compared with what arrived, and nothing is allocated from it."""
+        """The content as a read-only array.
+
+        The shape is compared with the bytes that arrived, and nothing is allocated from it.
+        """
         try:
             return from_raw(self.datatype, self.shape, self.raw())
         except ValueError as error:
@@ -72,7 +79,7 @@ class RequestedOutput(NamedTuple):
 
 
 def faulty(fault: str) -> Content:
-    """The content of a tensor that cannot be read, which raises this when it is asked for."""
+    """The content of a tensor that cannot be read. Reading it raises `fault` as a `ValueError`."""
 
     def refuse() -> Bytes:
         raise ValueError(fault)
@@ -90,11 +97,13 @@ def check_rows(name: str, shape: Sequence[int]) -> None:
 
 
 def reserve_nothing(size: int) -> None:
-    """For a request that no server's memory limit applies to."""
+    """The `Reserve` of a request that no server's memory limit applies to."""
 
 
 @dataclass(slots=True)
 class InferRequest:
+    """An inference request, whichever transport and format it came in."""
+
     model_name: str
     inputs: Sequence[Tensor]
     outputs: Sequence[RequestedOutput] = ()  # Empty for all.
@@ -119,6 +128,8 @@ class InferRequest:
 
 @dataclass(slots=True)
 class InferReply:
+    """A model's reply, whichever transport and format it came in or will leave in."""
+
     model_name: str
     outputs: list[Tensor]
     model_version: str = ""

@@ -1,1 +1,5 @@
-"""The server: `lifecycle` starts it, `grpc` and `http` speak, and `core` does the rest."""
+"""The server behind `guard serve`.
+
+`lifecycle` starts and stops it. `grpc` and `http` are the transports, which turn calls into an
+`InferRequest`, and `core` answers that.
+"""

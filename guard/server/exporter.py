@@ -1,4 +1,9 @@
-"""The metrics port. It has its own threads and no TLS, so scrapes and probes always get through."""
+"""The metrics port. It has its own threads and no TLS, so scrapes and probes always get through.
+
+/metrics           Prometheus' text format
+/livez             200 while the event loop turns, and otherwise 503
+/readyz, /healthz  200 while the server is also ready, and otherwise 503
+"""
 
 import contextlib
 import socket
@@ -31,7 +36,7 @@ class _Handler(WSGIRequestHandler):
 
 
 class _Server(ThreadingWSGIServer):
-    """At the limit, the oldest connection makes way for a new one, a silent one first."""
+    """A WSGI server whose oldest connection is closed at the limit, a silent one first."""
 
     def __init__(self, listening: socket.socket) -> None:
         super().__init__(listening.getsockname(), _Handler, bind_and_activate=False)
@@ -91,7 +96,10 @@ def exporting(
     is_live: Callable[[], bool],
     is_ready: Callable[[], bool],
 ) -> Iterator[int]:
-    """Its port. Liveness never waits for an upstream, which Kubernetes starts after its sidecar."""
+    """Serve the metrics port inside the block, and yield its number.
+
+    Liveness never waits for an upstream, which Kubernetes starts after its sidecar.
+    """
     scrapes = _Scrapes(registry)
 
     def application(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:

@@ -1,4 +1,10 @@
-"""Binding the ports, serving until a signal, and stopping without dropping a request."""
+"""Binding the ports, serving until a signal, and stopping without dropping a request.
+
+On SIGTERM the server reports not ready, and serves on for --drain-seconds, so that load balancers
+can notice. Then it refuses new requests with UNAVAILABLE, and gives accepted ones 20 seconds. A
+stream ends with UNAVAILABLE after the replies to all that was read from it. gRPC itself may give
+CANCELLED to a call that arrives as the port closes; that call was never run.
+"""
 
 import asyncio
 import contextlib
@@ -88,9 +94,9 @@ def serve(
 async def running(
     paths: Mapping[str, Path], settings: Settings
 ) -> AsyncIterator[tuple[Addresses, Models]]:
-    """Every listener is up inside the block. On leaving it, accepted requests are answered.
+    """Run the server inside the block. On leaving it, accepted requests are answered first.
 
-    It needs the loop of `event_loop.run`.
+    This needs the loop of `event_loop.run`.
     """
     host = settings.host.strip("[]")
     max_bytes = settings.max_message_mb << 20
@@ -169,13 +175,14 @@ async def running(
 
 
 async def _reload_on(asked: asyncio.Event, models: Models) -> None:
-    """All the signals that come during one reload make one more."""
+    """Reload whenever `asked` is set. All the signals that come during a reload cause one more."""
     while await asked.wait():
         asked.clear()
         await models.reload()
 
 
 def _check_listeners(host: str, settings: Settings) -> None:
+    """Refuse bad certificates and busy ports before the long work of loading."""
     if settings.tls is not None:
         settings.tls.for_server()
     check_free(host, settings.metrics_port, "--metrics-port")
@@ -193,9 +200,10 @@ def _open_upstream(settings: UpstreamSettings, max_bytes: int, connections: int)
 
 
 def _stop_preempting() -> None:
-    """gRPC's threads wake each other for every message. On Linux, let each finish its turn first.
+    """Use Linux's batch scheduling policy, so that a thread that wakes does not preempt another.
 
-    That takes about a fifth off a request's CPU, and changes no share of it.
+    gRPC's threads wake each other for every message, so letting each finish its turn saves CPU. The
+    process's share of the CPU does not change.
     """
     if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):

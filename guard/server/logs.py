@@ -1,4 +1,12 @@
-"""The server's log: one JSON object a line, on standard error. It never holds input data."""
+"""The server's log: one JSON object a line, on standard error. It never holds input data.
+
+A line has `time`, `level` and `message`, and fields such as `model` and `cause`. Requests are not
+logged. An exception appears as its type and its stack, without its text. The native warnings of
+gRPC and ONNX Runtime are not JSON.
+
+No request waits for the log's reader. Past `MAX_WAITING_LINES`, new lines are dropped, and a later
+line gives their number as `dropped`.
+"""
 
 import json
 import logging
@@ -69,7 +77,10 @@ class _Lines(logging.Handler):
         self.waiting.put(self.format(record))
 
     def write(self, descriptor: int) -> None:
-        """Not through `sys.stderr`: Python could not exit while this thread held its lock."""
+        """Write lines until None comes.
+
+        This avoids `sys.stderr`, since Python could not exit while this thread held its lock.
+        """
         for line in iter(self.waiting.get, None):
             unwritten = f"{line}\n".encode()
             with suppress(OSError):  # There is nowhere else to say so.
@@ -80,7 +91,7 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def _without_waiting() -> Iterator[None]:
-    """Native libraries write to standard error themselves. Let that fail where a pipe is full.
+    """Make native libraries' writes to standard error fail, and not block, on a full pipe.
 
     The pipe is opened anew, since other processes may share the flags of the inherited one.
     """
@@ -99,6 +110,7 @@ def _without_waiting() -> Iterator[None]:
 
 @contextmanager
 def logging_as_json() -> Iterator[None]:
+    """Send all logging and warnings to standard error as JSON, inside the block."""
     root, ours, lines = logging.getLogger(), logging.getLogger("guard"), _Lines()
     writer = threading.Thread(
         target=lines.write, args=[os.dup(_STANDARD_ERROR)], name="log", daemon=True

@@ -17,7 +17,10 @@ def address_of(host: str, port: int) -> str:
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`::` is every address of both families, or of IPv4 on a machine without IPv6, as in gRPC."""
+    """A listening socket. An error names the `flag` that sets the port.
+
+    `::` is every address of both families, or of IPv4 on a machine without IPv6, as in gRPC.
+    """
     both = host == _EVERY_ADDRESS and socket.has_dualstack_ipv6()
     usable = "0.0.0.0" if host == _EVERY_ADDRESS and not both else host  # noqa: S104
     try:
@@ -46,5 +49,5 @@ def connections_for_each(users: int) -> int:
 
 
 def check_free(host: str, port: int, flag: str) -> None:
-    """Before the long work of loading. And gRPC does not say why it could not bind."""
+    """Raise `GuardError` if a port cannot be bound. gRPC itself does not say why it could not."""
     listen(host, port, flag).close()

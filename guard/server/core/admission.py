@@ -1,4 +1,8 @@
-"""Which requests to take. One that is refused at once can go elsewhere; one that is late is lost.
+"""Admission control: refusing requests early when the server is overloaded.
+
+A request that is refused at once can go to another replica, while one that is answered late is
+lost. So a request with a deadline is refused if the queue would take over half of the time that it
+has left. One without a deadline meets only --max-in-flight, and health checks are never refused.
 
 Everything here is used from the event loop only, so it needs no lock.
 """
@@ -15,15 +19,15 @@ from guard.errors import OverloadedError, StoppingError
 
 # Of the time that a caller has left, the share that it may be expected to spend in the queue.
 _QUEUE_SHARE = 0.5
-_SEEN_SHARE = 0.25
-_MEMORY_SECONDS = 0.5
+_SEEN_SHARE = 0.25  # An upstream's replies must have slowed by this share before any is refused.
+_MEMORY_SECONDS = 0.5  # The time constant with which old measurements fade.
 _SMOOTHING = 0.1
 _TRIAL_SECONDS = 0.1
 _PAUSE_SECONDS, _MOST_PAUSES = 0.05, 5
 
 
 class InFlightLimit:
-    """On the number of requests that the server holds at once."""
+    """The limit on the number of requests that the server holds at once."""
 
     def __init__(self, max_in_flight: int) -> None:
         self._most = max_in_flight
@@ -59,6 +63,8 @@ class InFlightLimit:
 
 
 class Ticket(NamedTuple):
+    """What `QueueDelay.leave` needs to know of a request that was admitted."""
+
     start: float
     was_idle: bool
     # For a trial, the seconds within which its reply shows that there is no queue. Otherwise 0.
@@ -66,12 +72,12 @@ class Ticket(NamedTuple):
 
 
 class QueueDelay:
-    """How fast one model answers, and from that, whether a caller can afford the queue.
+    """An estimate of the wait in one model's queue, and whether a caller can afford it.
 
     The wait is the rows in flight, times the busy time that each finished row has lately taken.
     That holds for a `serial` model, which runs one batch at a time. An upstream may have room to
-    work in parallel, so it gets the benefit of the doubt until its replies do slow down. It may
-    also hold a request for ever, so when it has been given nothing for a while, it gets a trial.
+    work in parallel, so its callers are refused only once its replies do slow down. It may also
+    hold a request for ever, so after a while of refusals one request is let through as a trial.
     """
 
     def __init__(self, *, serial: bool) -> None:
@@ -84,7 +90,7 @@ class QueueDelay:
 
     @contextmanager
     def admitting(self, rows: int, seconds_left: float | None) -> Iterator[None]:
-        """Around the wait for a reply. The rows count as answered unless it raises."""
+        """`enter` and `leave` around a block. The rows count as answered unless it raises."""
         ticket = self.enter(rows, seconds_left)
         answered = False
         try:
@@ -94,9 +100,9 @@ class QueueDelay:
             self.leave(rows, ticket, answered)
 
     def refusal(self, seconds_left: float) -> str | None:
-        """Why a caller cannot afford the queue, if it cannot.
+        """Why a caller cannot afford the queue, or None if it can.
 
-        An idle model takes anything, so the estimates always recover.
+        An idle model takes any request, so the estimates always recover.
         """
         self._trial_seconds = 0.0
         if not (self._rows and self._finished_rows):
@@ -116,13 +122,13 @@ class QueueDelay:
         return _too_long(int(1e3 * wait))
 
     def check(self, seconds_left: float) -> float:
-        """Raise the `refusal`, if there is one. The result is a ticket's `trial_seconds`."""
+        """Raise the `refusal`, if there is one. Returns a ticket's `trial_seconds`."""
         if (refusal := self.refusal(seconds_left)) is not None:
             raise OverloadedError(refusal)
         return self._trial_seconds
 
     def enter(self, rows: int, seconds_left: float | None) -> Ticket:
-        """A ticket for `leave`."""
+        """Admit a request's rows or raise `OverloadedError`. Returns the ticket for `leave`."""
         trial_seconds = 0.0 if seconds_left is None else self.check(seconds_left)
         now = perf_counter()
         if idle := not self._rows:
@@ -132,6 +138,7 @@ class QueueDelay:
         return Ticket(now, idle, trial_seconds)
 
     def leave(self, rows: int, ticket: Ticket, answered: bool) -> None:
+        """Take a request's rows out of the queue, and update the estimates from its time."""
         now = perf_counter()
         busy = now - self._since
         self._since = now

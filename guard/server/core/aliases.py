@@ -1,7 +1,19 @@
-"""Under an action, a sidecar passes another name on only once it is known to be another model.
+"""Finding the other names under which an upstream runs a guarded model, so none skips an action.
 
-An upstream may ignore case, serve an alias, or call the guarded model from an ensemble. So each new
-name is asked for its configuration, and gets a few of each guarded model's probes.
+An upstream may ignore case, serve an alias, or call the guarded model from an ensemble. So under
+`reject` or `fallback`, each other name that a client calls is asked for its configuration, and gets
+a few of each guarded model's probes, once every --probe-seconds. Its requests then:
+
+- are guarded as a model's own, if it answers the probes as that model does;
+- are guarded too if it has the tensors of a model that is stale or absent, since it may be an
+  alias;
+- get PERMISSION_DENIED, if it is a Triton ensemble with a guarded model among its steps;
+- pass through, otherwise.
+
+Until the upstream has answered for a guarded model, they get UNAVAILABLE.
+
+A model whose own code calls the guarded one, and which takes other inputs, looks like any other
+model. The operator must keep such a model off the upstream.
 """
 
 import asyncio
@@ -26,7 +38,10 @@ _DENIED = ("UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
 class Aliases:
-    """`guarded` is kept up to date by its owner. The `fallback` is the operator's own choice."""
+    """Tells which guarded model, if any, answers under another name.
+
+    The owner keeps `guarded` up to date. The `fallback` always passes, as the operator chose it.
+    """
 
     def __init__(
         self,
@@ -69,6 +84,7 @@ class Aliases:
         self._matches.clear()
 
     async def _compare(self, target: Target) -> dict[str, bool]:
+        """The guarded models whose tensors the target has, each with whether the scores agree."""
         await self._refuse_ensemble(target)
         matches = {}
         for name, runner in list(self._guarded.items()):
@@ -90,7 +106,7 @@ class Aliases:
         return dict(sorted(matches.items(), key=lambda pair: not pair[1]))
 
     async def _refuse_ensemble(self, target: Target) -> None:
-        """Triton's configuration lists an ensemble's steps."""
+        """Raise `ForbiddenError` if the target's configuration has a guarded model as a step."""
         names = [target.name]
         for name in names:
             if name in self._guarded or len(names) > _MAX_STEPS:
@@ -115,7 +131,10 @@ def _steps(fields: Any) -> set[str]:
 
 
 def _raise_unless_refusal(target: Target, error: UpstreamError) -> None:
-    """A model that refuses a guarded model's inputs is another. Other failures show nothing."""
+    """Raise unless the error shows that the target is another model.
+
+    A model that refuses a guarded model's inputs is another one. Other failures show nothing.
+    """
     if error.code in _DENIED:
         raise UnavailableError(
             f"the upstream denies our probes of {quote(target.name)}, so it may be a guarded "

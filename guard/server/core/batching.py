@@ -1,7 +1,11 @@
-"""Running queued requests together, in batches.
+"""Dynamic batching: running queued requests together.
 
 No request waits for another. Those that are at hand when a batch starts join it, so batches grow by
 themselves, from the requests that arrive during the previous run.
+
+A quick batch runs on the event loop, where its requests were read and their replies are sent. A
+slower one runs on the model's own thread, so it holds up neither health checks nor other models. A
+long request runs in chunks, and stops at the next one if it is cancelled.
 """
 
 import asyncio
@@ -35,7 +39,7 @@ _CHUNK_SECONDS = 0.25
 
 
 class _Pending(asyncio.Future[tuple[Any, int]]):
-    """A request's part in a batch. If it is cancelled, its rows leave the queue at once."""
+    """The future of a queued request. If it is cancelled, its rows leave the queue at once."""
 
     queue: dict["_Pending", Array]
 
@@ -48,7 +52,10 @@ _Jobs: TypeAlias = dict[_Pending, Array]  # In the order of arrival.
 
 
 class Batcher(Generic[_Result]):
-    """`run` may be called on another thread, and `count` then gets its result on the event loop."""
+    """One model's queue, which joins rows into batches and calls `run` on each.
+
+    `run` may be called on another thread. `count` then gets its result on the event loop.
+    """
 
     def __init__(self, run: Callable[[Array], _Result], count: Callable[[_Result], None]) -> None:
         self._run, self._count = run, count
@@ -62,11 +69,11 @@ class Batcher(Generic[_Result]):
 
     @property
     def chunk_rows(self) -> int:
-        """The most that should be submitted at once: a batch cannot be stopped while it runs."""
+        """The most rows to submit at once, since a batch cannot be stopped while it runs."""
         return max(_LEAST_FULL_ROWS, int(_CHUNK_SECONDS * self._rows_a_second))
 
     def submit(self, batch: Array) -> asyncio.Future[tuple[_Result, int]]:
-        """The result of the batch that these rows join, and where in it they start."""
+        """Queue rows. The future has the result of the batch that they join, and their offset."""
         pending = _Pending(loop=self._loop)
         pending.queue = self._queue
         self._queue[pending] = batch
@@ -79,7 +86,7 @@ class Batcher(Generic[_Result]):
         return pending
 
     async def in_chunks(self, batch: Array) -> AsyncIterator[tuple[_Result, slice]]:
-        """For any number of rows: the result that each chunk joins, and the chunk's rows in it."""
+        """Submit any number of rows, and yield each chunk's batch result and its rows in that."""
         while len(batch):
             chunk, batch = batch[: self.chunk_rows], batch[self.chunk_rows :]
             result, start = await self.submit(chunk)
@@ -108,6 +115,7 @@ class Batcher(Generic[_Result]):
             self._fail(jobs, error)
 
     def _take(self) -> _Jobs:
+        """Remove the next batch's requests from the queue, oldest first."""
         if len(self._queue) == 1:
             return dict([self._queue.popitem()])
         inline = self._inline_rows
@@ -140,7 +148,10 @@ class Batcher(Generic[_Result]):
         self._go_on()
 
     def _fail(self, jobs: _Jobs, error: Exception) -> None:
-        """A valid tensor can still break a model. Only the request that does so may fail."""
+        """Run the requests of a failed batch again, one by one.
+
+        A valid tensor can still break a model, and only the request that does so may fail.
+        """
         for pending, batch in reversed(jobs.items()):
             if len(jobs) > 1:
                 self._alone.append({pending: batch})
@@ -165,7 +176,7 @@ class Batcher(Generic[_Result]):
 
 
 def yield_to_requests() -> None:
-    """Where they share a core, refusals and health checks must not wait behind the model."""
+    """Lower this thread's priority, so that refusals and health checks get a shared core first."""
     if sys.platform == "linux":  # Elsewhere, this would be for the whole process.
         with contextlib.suppress(OSError):
             os.nice(_NICENESS)

@@ -1,4 +1,7 @@
-"""Ending a request at its deadline. A transport may not, and REST never does."""
+"""Ending a request at its deadline, which gRPC does not always do and HTTP never does.
+
+A deadline is a time by `time.monotonic`, or None.
+"""
 
 import asyncio
 import math
@@ -47,7 +50,7 @@ _sweeper_of = lru_cache(1)(_Sweeper)
 
 
 async def by_deadline(future: asyncio.Future[_Result], deadline: float | None) -> _Result:
-    """The future's result, unless the deadline comes first and cancels it."""
+    """Await a future. If the deadline comes first, cancel it and raise `DeadlineError`."""
     if deadline is None:
         return await future
     sweeper = _sweeper_of(future.get_loop())

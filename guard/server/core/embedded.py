@@ -1,4 +1,4 @@
-"""A model that runs in this process."""
+"""The runner of an embedded model: one that runs in this process, from its bundle."""
 
 import asyncio
 import time
@@ -26,6 +26,8 @@ from guard.tensors import DATATYPES, TEXT, Array
 
 
 class EmbeddedRunner:
+    """The `ModelRunner` that batches requests for a `Predictor`."""
+
     ready = True
 
     def __init__(
@@ -77,11 +79,14 @@ class EmbeddedRunner:
         return top_classes(output, count, self._column_names.get(output.name))
 
     async def check(self) -> None:
-        """The hash vouches for the file. This catches a runtime or a device that computes amiss."""
+        """Run the bundle's stored probes, and set `stale` if their logits have moved.
+
+        The hash vouches for the model's file. This catches a runtime or a device that miscomputes.
+        """
         self._staleness.set(await asyncio.to_thread(self._probes.mismatch, self._predictor.logits))
 
     def forget(self) -> None:
-        """It changes only by a reload, which makes a new runner."""
+        """Do nothing: an embedded model changes only by a reload, which makes a new runner."""
 
     async def close(self) -> None:
         await self._batcher.close()
@@ -90,10 +95,11 @@ class EmbeddedRunner:
 
     @cached_property
     def _plain(self) -> Batcher[dict[str, Array]]:
+        """The queue of rows that come to this model as another's fallback, and get no verdicts."""
         return Batcher(self._predictor.outputs, lambda _: None)
 
     def _read(self, request: InferRequest) -> Array:
-        """A request that passes cannot fail the batch that it joins."""
+        """A request's rows, checked so that a bad request never harms the batch it would join."""
         check_version(self._name, request.model_version)
         for part in (request, *request.inputs, *request.outputs):
             for key in part.parameters:  # type: ignore[attr-defined]
@@ -115,7 +121,7 @@ class EmbeddedRunner:
     async def _submit(
         self, batch: Array, deadline: float | None, is_admitted: bool = False
     ) -> tuple[Verdicts, int]:
-        """Final verdicts, which have been counted, and where in them these rows start."""
+        """Queue rows. Returns final verdicts, already counted, and the rows' offset in them."""
         seconds_left = None if deadline is None or is_admitted else deadline - time.monotonic()
         ticket = self.queue_delay.enter(len(batch), seconds_left)
         answered = False
@@ -134,7 +140,7 @@ class EmbeddedRunner:
         return verdicts, 0
 
     async def _in_chunks(self, batch: Array, deadline: float | None) -> Verdicts:
-        """So that it stops when its caller gives up, and others get a turn meanwhile."""
+        """Score a long request in chunks, so that it can be stopped and others get a turn."""
         parts = []
         done = 0
         while done < len(batch):
@@ -147,7 +153,10 @@ class EmbeddedRunner:
 
 
 class _Slicer:
-    """A batch's requests come one after another, so it is turned into bytes once for them all."""
+    """Cuts each request's outputs from a batch's verdicts, as tensors.
+
+    A batch's requests come one after another, so it is turned into bytes once for them all.
+    """
 
     def __init__(self) -> None:
         self._verdicts: Verdicts | None = None
@@ -176,7 +185,10 @@ class _Slicer:
 def _score(
     predictor: Predictor, scheduler: ProofScheduler, staleness: Staleness, batch: Array
 ) -> Scored:
-    """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
+    """Score a batch.
+
+    As a method, it would make a cycle through the batcher that kept a replaced model in memory.
+    """
     verdicts = predictor.estimate(batch)
     if staleness.stale:
         verdicts = with_uncovered(verdicts, Reason.STALE_MODEL)
@@ -186,7 +198,7 @@ def _score(
 
 
 def _count(record: OnScored, scored: Scored) -> None:
-    """Where some proofs are unfinished, each request counts its own rows when they are final."""
+    """Count a batch's rows. If proofs are unfinished, each request counts its own rows later."""
     if scored.search is None:
         record(scored.batch, scored.verdicts)
 

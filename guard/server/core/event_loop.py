@@ -1,4 +1,4 @@
-"""An asyncio event loop that a second thread may run while it sleeps.
+"""An asyncio event loop that other threads may run while it sleeps.
 
 The loop sleeps on its sockets, and gRPC's completion queue is none. A thread that waited on that
 queue only to wake the loop would add a change of thread to every request. So that thread takes the
@@ -48,7 +48,7 @@ class _Selector(selectors.DefaultSelector):
 
 
 class SharedLoop(asyncio.SelectorEventLoop):
-    """A thread calls `join` once, and then enters the loop by `borrow`."""
+    """An event loop that another thread can run. That thread calls `join` once, then `borrow`."""
 
     _ready: deque[asyncio.Handle]  # The base class's callbacks that are due.
 
@@ -93,7 +93,7 @@ class SharedLoop(asyncio.SelectorEventLoop):
                 return
 
     def call_soon(self, callback: Any, *arguments: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
-        """Without the base class's checks, since each request comes through here."""
+        """Schedule a callback without the base class's checks, which each request would pay for."""
         self._ready.append(handle := asyncio.Handle(callback, arguments, self, context))
         return handle
 
@@ -139,6 +139,6 @@ def is_on_the_loop() -> bool:
 
 
 def run(main: Coroutine[Any, Any, _Result]) -> _Result:
-    """`asyncio.run`, on a `SharedLoop`."""
+    """Run a coroutine as `asyncio.run` does, on a `SharedLoop`."""
     with asyncio.Runner(loop_factory=SharedLoop) as runner:
         return runner.run(main)

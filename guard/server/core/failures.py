@@ -1,4 +1,7 @@
-"""The status that each failure gets, by gRPC's names. Our own exceptions never reach a client."""
+"""The status of each failure, by gRPC's names, which REST and the metrics also go by.
+
+The text of an unexpected exception never reaches a client. Its stack goes to the log.
+"""
 
 import logging
 
@@ -31,6 +34,7 @@ _CODES = {
 
 
 def status_code(error: Exception) -> str:
+    """The name of an error's gRPC status. A `GuardError` is the caller's fault unless listed."""
     if isinstance(error, errors.UpstreamError):
         return error.code
     if isinstance(error, errors.GuardError):
@@ -39,7 +43,7 @@ def status_code(error: Exception) -> str:
 
 
 def details(error: Exception) -> str:
-    """An upstream's are passed on as they came. A failure of ours is logged here."""
+    """The message for the client. A fault of ours is logged here, and gets a fixed message."""
     if isinstance(error, errors.GuardError):
         return str(error)
     log.error("a request failed", exc_info=error)

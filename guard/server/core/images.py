@@ -30,7 +30,7 @@ from guard.tensors import TEXT
 
 _MOST_THREADS = 8
 _USUAL_BYTES = 48 << 20  # Enough for about three megapixels, and claimed before a header is read.
-_USUAL_SHARE = 1 / 16  # Of a tight memory's room, in its place.
+_USUAL_SHARE = 1 / 16  # Of the room for requests, where that is less.
 _KEPT_BYTES = 128 << 20  # Of pixels, from one large image to the next. Or that share, if less.
 _TURN_SECONDS = 0.005  # Then a request with many images lets the others have a turn.
 _WAIT_FOR_MEMORY_SECONDS = 10.0
@@ -38,7 +38,10 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Decoders:
-    """The threads of all models. Large images have their own, so that they delay no small one."""
+    """The threads that decode images for all models.
+
+    Large images take turns apart from small ones, so that they delay no small one.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
@@ -72,7 +75,7 @@ class Decoders:
 
 
 class ImageInput:
-    """One model's."""
+    """Turns the `guard_image` input of one model's requests into that model's own input."""
 
     def __init__(self, manifest: Manifest, decoders: Decoders) -> None:
         model = manifest.model
@@ -141,7 +144,7 @@ class _Decoding:
 
 
 def _keep_blocks(size: int) -> None:
-    """Let Pillow reuse that much. Fresh pages would cost a quarter as much as the decoding."""
+    """Let Pillow reuse `size` bytes between images, since fresh pages slow the decoding."""
     from PIL import Image
 
     core = Image.core  # type: ignore[attr-defined]
@@ -149,7 +152,7 @@ def _keep_blocks(size: int) -> None:
 
 
 def _count(sent: Tensor) -> int:
-    """One image may come without an axis, and several as a column."""
+    """The number of images in a tensor. One may come without an axis, and several as a column."""
     check_rows(sent.name, sent.shape)
     if sent.datatype != TEXT or sent.shape[1:] not in ((), (1,)) or min(sent.shape, default=1) < 1:
         raise GuardError(
@@ -160,7 +163,10 @@ def _count(sent: Tensor) -> int:
 
 
 def _file(sent: bytes) -> bytes:
-    """JSON holds no bytes, so a file may come in base 64. No format starts as its own text does."""
+    """An image file from what was sent, which may be base 64, since JSON holds no bytes.
+
+    The two cannot be confused: no format's file starts as its own base 64 does.
+    """
     if sent_suffix(sent) is not None:
         return sent
     try:

@@ -1,4 +1,12 @@
-"""From a request's tensors to the batch that the bundle's model takes."""
+"""From a request's tensors to the batch that the bundle's model takes.
+
+An input of shape [rows, 1] may also come with the shape [rows], as a data frame holds a column.
+
+A table's rows may come as records: one input for each column, under its exact name and in the
+user's own units, which are then normalised. Names that the model does not take are ignored, and a
+missing one is an error. An input under the model's own name for it is always taken as the model
+takes it.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,6 +26,8 @@ _BYTES_A_CONVERTED_VALUE = 8
 
 
 class Inputs:
+    """Reads requests for one model: strictly for an embedded one, and leniently for a sidecar."""
+
     def __init__(self, manifest: Manifest) -> None:
         model = manifest.model
         self.records = Records.of(model.input, model.input_map, manifest.preprocessing)
@@ -32,7 +42,7 @@ class Inputs:
         self._is_text |= {name: datatype == TEXT for name, datatype in self._types}
 
     def from_records(self, request: InferRequest, limits_rows: bool = True) -> InferRequest:
-        """A table's request with only the model's own inputs, from its records by name."""
+        """The request with a table's records turned into the model's own inputs."""
         tensors, records = request.inputs, self.records
         if records is None or [tensor[:2] for tensor in tensors] == self._types:
             return request
@@ -62,7 +72,7 @@ class Inputs:
         return replace(request, inputs=[*own, *(t for t in tensors if t.name in held)], source=None)
 
     def read_strictly(self, request: InferRequest) -> Array:
-        """For the bundle's own graph, which has no answer to anything else."""
+        """The batch for an embedded model. Any other name, type or shape raises `GuardError`."""
         for tensor in (tensors := request.inputs):
             check_rows(tensor.name, tensor.shape)
         if self._is_as_stored(tensors):
@@ -81,9 +91,10 @@ class Inputs:
     def read_leniently(
         self, request: InferRequest
     ) -> tuple[Array | Reason, int | None, InferRequest]:
-        """For an upstream, which may take more.
+        """Read a request for an upstream, which may take more forms than the bundle's model.
 
-        The result is the batch or why there is none, its rows if known, and the `own` request.
+        Returns the batch or the reason that there is none, the number of rows if it is known, and
+        the request as `from_records` gives it.
         """
         try:
             if self._is_as_stored(tensors := request.inputs):
@@ -102,7 +113,7 @@ class Inputs:
             return Reason.UNREADABLE, None, request
 
     def knows(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether the model takes each of these, as text or as numbers like them."""
+        """Whether the model has an input of each tensor's name and kind, text or numbers."""
         return all(self._is_text.get(each.name) == (each.datatype == TEXT) for each in tensors)
 
     def _is_as_stored(self, tensors: Sequence[Tensor]) -> bool:
@@ -130,6 +141,7 @@ class Inputs:
         return {tensor.name: tensor for tensor in tensors}
 
     def _other_held(self, by_name: dict[str, Tensor]) -> str | None:
+        """A message for the first held input that was sent with another value, or None."""
         for held in self._held:
             is_sent = held.value is not None and held.name in by_name
             if is_sent and (by_name[held.name].array() != held.filled(1).flat[0]).any():
@@ -153,7 +165,7 @@ def _side_by_side(
 
 
 def _as_its_key(tensor: Tensor, key: Key | None, request: InferRequest) -> Tensor:
-    """A column in the type that the model takes it in. An input of several has no `key`."""
+    """A column, converted to the type of its `key`. An input with several columns has no key."""
     if key is None or tensor.datatype == key.spec.datatype:
         return tensor
     key.spec.check_shape((*tensor.shape, 1) if len(tensor.shape) == 1 else tensor.shape)
@@ -167,7 +179,7 @@ def _as_its_key(tensor: Tensor, key: Key | None, request: InferRequest) -> Tenso
 
 
 def _conversion_bytes(tensor: Tensor) -> int:
-    """The memory that it takes as an array, and again as float32 in the batch."""
+    """The memory that a tensor takes as an array, and again as float32 in the batch."""
     if tensor.datatype not in DTYPES:
         return tensor.array_bytes()
     return _BYTES_A_CONVERTED_VALUE * len(tensor.raw()) // DTYPES[tensor.datatype].itemsize
@@ -185,7 +197,7 @@ def _exact(tensor: Tensor, spec: TensorSpec) -> Array:
 
 
 def _converted(tensor: Tensor, spec: TensorSpec) -> Array:
-    """From any type of number, a single row without its batch axis, or a flat column."""
+    """A tensor's rows, from any type of number, a row without its batch axis, or a flat column."""
     if (tensor.datatype == TEXT) != (spec.datatype == TEXT):
         raise GuardError(f"input {spec.name!r}: expected {spec.datatype}")
     array = tensor.array()
@@ -199,6 +211,9 @@ def _converted(tensor: Tensor, spec: TensorSpec) -> Array:
 
 
 def guess_rows(request: InferRequest) -> int:
-    """A shape that nothing confirms must not size our outputs without a limit."""
+    """The number of rows in a request that could not be read, by its first input's shape.
+
+    Nothing confirms that shape, so it must not size our outputs without a limit.
+    """
     shape = request.inputs[0].shape if request.inputs else ()
     return shape[0] if len(shape) > 1 and 0 < shape[0] <= MAX_REQUEST_ROWS else 1

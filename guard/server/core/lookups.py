@@ -18,7 +18,11 @@ _EXTENSIONS = [BINARY_EXTENSION, "classification", "model_configuration"]
 
 
 class Lookups:
-    """A sidecar gives its upstream's answers, with our outputs added, or ours where it has none."""
+    """Answers lookups.
+
+    A sidecar gives its upstream's answer with the guard's outputs added, or its own answer where
+    the upstream lacks the method. Liveness never depends on the upstream.
+    """
 
     def __init__(self, models: Models, upstream: Upstream | None) -> None:
         self._models = models
@@ -50,6 +54,7 @@ class Lookups:
             ) from error
 
     def own(self, lookup: Lookup) -> Fields:
+        """The answer from the bundles alone, without asking an upstream."""
         match lookup.method:
             case "ServerLive":
                 return {"live": True}
@@ -69,6 +74,7 @@ class Lookups:
         return {"config": model.description.config()}
 
     def unlisted(self, listed: list[str]) -> list[Fields]:
+        """The index entries of the ready models that are not among the `listed` names."""
         models = self._models.by_name.values()
         return [m.description.index() for m in models if m.name not in listed and m.runner.ready]
 

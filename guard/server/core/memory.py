@@ -1,4 +1,18 @@
-"""Keeping the process under a limit on its resident memory, by what requests may hold at once."""
+"""Keeping the process under a limit on its resident memory, by what requests may hold at once.
+
+The limit is --max-memory-mb, or else the container's. What the loaded models leave of 85% of it is
+the room for requests. Each request has a `Claim` on that room, which grows before the memory is
+taken:
+
+- by `COPIES` times the request's size, before it is parsed;
+- for parsed JSON, typed integers, texts and conversions, before each is made;
+- by `COPIES` times the size of its outputs, before the model runs or when an upstream replies.
+
+The reply stays claimed until its caller has read it. A run's activations cannot be known
+beforehand, so they come from the other 15% until `Memory.measure` sees them. All models share one
+arena of ONNX Runtime for those, so it grows with the runs under way and not with the number of
+models.
+"""
 
 import asyncio
 import contextlib
@@ -26,7 +40,7 @@ _OWN_MAPPING_BYTES = 4 << 20
 
 
 def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """In bytes, under either version of control groups."""
+    """The container's memory limit in bytes, under either version of cgroups, or None."""
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # No such controller, or the limit "max".
             limit = int((cgroup / name).read_text())
@@ -36,12 +50,12 @@ def container_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int | None:
 
 @cache
 def _statm() -> int:
-    """A descriptor that stays open, since there may be none to spare later."""
+    """A descriptor of /proc/self/statm that stays open, since there may be none to spare later."""
     return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def resident_bytes() -> int:
-    """Where there is no /proc, the peak so far."""
+    """The process's resident memory, or its peak so far where there is no /proc."""
     if sys.platform == "linux":
         return int(os.pread(_statm(), 64, 0).split()[1]) * os.sysconf("SC_PAGE_SIZE")
     import resource
@@ -50,7 +64,10 @@ def resident_bytes() -> int:
 
 
 class Memory:
-    """Used from the event loop only. Sizes are in bytes of memory, copies included."""
+    """The `room` for requests, and how much of it is `held`. For the event loop only.
+
+    Sizes are in bytes of memory, copies included.
+    """
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
@@ -64,7 +81,11 @@ class Memory:
             reuse_blocks_up_to(_OWN_MAPPING_BYTES)
 
     def measure(self) -> None:
-        """Count what is resident and no request's: as the server's own, if it is idle."""
+        """Free what the heap no longer uses, and measure the resident memory that is unclaimed.
+
+        While no request is in flight, that is the server's own, and sets the `room`. Otherwise the
+        excess is taken from the room for large requests.
+        """
         if self.limit is None:
             return
         if resident_bytes() > self._own + self.held + _LEAST_ROOM:
@@ -86,6 +107,7 @@ class Memory:
             trim_heap()
 
     def check_start(self) -> None:
+        """Refuse to start if the loaded models leave no room for requests."""
         if self.limit is not None and (own := resident_bytes()) + _LEAST_ROOM > self.limit:
             raise GuardError(
                 f"the server takes {own >> 20} MiB before any request, which leaves no room "
@@ -99,10 +121,14 @@ class Memory:
         return resident_bytes() + self.held // 2 > _USABLE_SHARE * self.limit
 
     def largest_request(self) -> int:
-        """In bytes on the wire."""
+        """The size on the wire, in bytes, of the largest request that can ever fit."""
         return int(self.room * (1 - _SMALL_SHARE)) // COPIES
 
     def take(self, size: int, instead_of: int = 0) -> None:
+        """Hold `size` bytes, in place of `instead_of` that the caller holds.
+
+        Raises `OverloadedError` if they do not fit now, or `TooLargeError` if they never could.
+        """
         if not self._fits(size, instead_of):
             self._check_ever_fits(size)
             raise OverloadedError(
@@ -112,7 +138,7 @@ class Memory:
         self.held += size - instead_of
 
     async def wait_for(self, size: int, seconds: float) -> None:
-        """`take`, after waiting that long at most for it to fit."""
+        """Wait at most `seconds` for `size` bytes to fit, and then `take` them."""
         if not self._fits(size, 0) and len(self._waiting) < _MAX_WAITING:
             self._check_ever_fits(size)
             with contextlib.suppress(TimeoutError):
@@ -145,7 +171,7 @@ class Memory:
 
 
 class Claim:
-    """The memory of one request."""
+    """The memory that is reserved for one request. Growing it raises as `Memory.take` does."""
 
     __slots__ = ("_memory", "size")
 
@@ -155,7 +181,7 @@ class Claim:
         memory.claims += 1
 
     async def wait_for(self, size: int, seconds: float) -> None:
-        """Before anything is read."""
+        """Reserve a request's first `size` bytes, and wait at most `seconds` for them."""
         await self._memory.wait_for(size, seconds)
         self.size = size
 
@@ -169,7 +195,7 @@ class Claim:
         self.size += size
 
     def keep_only(self, size: int) -> None:
-        """The request is answered, and a reply of this size waits for its caller to read it."""
+        """Shrink to the `size` of the reply, which waits for its caller to read it."""
         self._memory.give_back(self.size - size)
         self.size = size
 

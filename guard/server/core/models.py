@@ -1,4 +1,8 @@
-"""The served models: loading them, keeping them checked, and swapping them under load."""
+"""The served models: loading them, keeping them checked, and swapping them under load.
+
+A bundle's hashes are checked, and its model is warmed up, before it takes a request. In a reload,
+requests in flight finish on the old bundle, so both are in memory for a moment.
+"""
 
 import asyncio
 import contextlib
@@ -42,6 +46,8 @@ _COPIES_TO_OPEN_GRADIENTS = 5  # Their graph is made whole, and each kernel is a
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """The flags of `guard serve` that apply to each of its models."""
+
     device: str = "cpu"
     probe_seconds: float = 30
     probe_tolerance: float = DEFAULT_TOLERANCE
@@ -52,12 +58,16 @@ class ModelSettings:
 
 
 class _Refusal(NamedTuple):
+    """Why a reload failed, and when --watch will try it again."""
+
     cause: str
     pause: float  # In seconds.
     retry_at: float
 
 
 class Models:
+    """Every `ServedModel` by its name, with the tasks that probe and reload them."""
+
     def __init__(
         self,
         paths: Mapping[str, Path],
@@ -89,7 +99,7 @@ class Models:
 
     @property
     def ready(self) -> bool:
-        """One model that the upstream lacks must not take the others out of service."""
+        """Whether any model is ready. One that the upstream lacks must not stop the others."""
         return self._connected and any(model.runner.ready for model in self.by_name.values())
 
     def find(self, name: str) -> ServedModel:
@@ -108,7 +118,10 @@ class Models:
 
     @contextlib.contextmanager
     def controlling(self) -> Iterator[None]:
-        """Around a client's call that loads or unloads a model of the upstream."""
+        """Wrap a client's call that loads or unloads a model of the upstream.
+
+        The call is refused without --allow-model-control. After it, every model is probed again.
+        """
         if not self._settings.allow_model_control:
             raise ForbiddenError(
                 "loading and unloading could swap a guarded model, so it is off; call the "
@@ -133,7 +146,7 @@ class Models:
             await self._reload(name)
 
     def upstream_changed(self, connected: bool | None = None) -> None:
-        """It connected, or went away, or was told to load a model. So it is probed again."""
+        """Probe again, since the upstream connected, went away, or was told to load a model."""
         self._connected = self._connected if connected is None else connected
         for model in self.by_name.values():
             model.runner.forget()
@@ -148,7 +161,7 @@ class Models:
                 self._aliases.forget()
 
     async def keep_watching(self) -> None:
-        """With --watch, for ever: reload the bundles that change, and retry those that failed."""
+        """With --watch, keep reloading the bundles that change, and retry those that failed."""
         while self._settings.watch:
             await asyncio.sleep(_WATCH_SECONDS)
             for name, mark in (await asyncio.to_thread(self._read_fingerprints)).items():
@@ -166,9 +179,10 @@ class Models:
         return {name: _fingerprint(path) for name, path in self._paths.items()}
 
     async def _reload(self, name: str, earlier: _Refusal | None = None) -> None:
-        """A bundle that cannot be loaded leaves the old one serving.
+        """Reload a bundle. One that cannot be loaded is logged, and leaves the old one serving.
 
-        The cause may lie outside its folder, and pass. A retry reports only a new cause.
+        The cause may be a permission or a shortage that passes, so a retry is set, after a pause
+        that doubles. A retry reports only a new cause.
         """
         reloads = self._metrics.models[name].reloads
         async with self._reloading:
@@ -188,7 +202,7 @@ class Models:
                 reloads["loaded"] += 1
 
     async def _load(self, name: str) -> None:
-        """The slow parts run on another thread, and the swap is one step of the event loop."""
+        """Load a bundle on another thread, and swap it in within one step of the event loop."""
         path = self._paths[name]
         metrics = self._metrics.models[name]
         self._fingerprints[name] = await asyncio.to_thread(_fingerprint, path)
@@ -261,7 +275,7 @@ class Models:
         return sidecar
 
     def _check_room(self, path: Path) -> None:
-        """A reload holds the new bundle's files, and more copies of its weights."""
+        """Refuse a reload if the new files and the copies of their weights would not fit."""
         if self._memory.limit is None or not (path / MODEL).is_file():
             return
         files = (MODEL, GRADIENT, BACKWARD, PROOF)
@@ -285,7 +299,7 @@ async def _check(model: ServedModel) -> None:
 
 
 def _fingerprint(folder: Path) -> object:
-    """It changes when a file in the folder does, or the folder that a link leads to."""
+    """A value that changes when a file in the folder does, or the folder that a link leads to."""
     try:
         paths = sorted(folder.iterdir())
     except OSError:

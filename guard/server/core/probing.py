@@ -1,4 +1,11 @@
-"""Sending rows of our own to an upstream, in whichever form it takes.
+"""Sending probes and replays to an upstream, in whichever form it takes.
+
+Probes are synthetic rows, which `ModelCopy` makes from the bundle. They go in batches of 64, 8 or
+1, whichever the upstream takes. If it refuses the tensor of a table's model, they go by the names
+of the columns, in the user's own units.
+
+Our requests carry the id `guard-probe` or `guard-replay`, only the inputs that the bundle knows,
+and no client's headers. So a model that cannot answer without further inputs fails its probes.
 
 A reply says which version gave it, or else is from the one that its request named.
 """
@@ -32,7 +39,7 @@ _TRIES_TO_MEET_A_VERSION = 64  # Where a router picks the version for each call.
 
 
 class Target(NamedTuple):
-    """Whom rows go to."""
+    """The model and the version of the upstream that rows are sent to."""
 
     name: str
     route: str = ""  # The version that the requests name.
@@ -40,8 +47,10 @@ class Target(NamedTuple):
 
 
 class Answers(NamedTuple):
+    """The scores that one version gave for some of the probes."""
+
     version: str
-    rows: Array  # The numbers of those that were answered.
+    rows: Array  # The indices of the probes that were answered.
     scores: Array  # [rows, width]
 
 
@@ -54,6 +63,8 @@ class UnscorableError(GuardError):
 
 
 class _Form(NamedTuple):
+    """One way to write a request: its number of rows, and its encoding."""
+
     rows: int
     typed: bool
     bare: bool  # A single row without its batch axis, or columns without their second.
@@ -61,7 +72,7 @@ class _Form(NamedTuple):
 
 
 class Prober:
-    """Its calls raise `UpstreamError` or `UnscorableError`."""
+    """Sends rows to an upstream's model. Its calls raise `UpstreamError` or `UnscorableError`."""
 
     def __init__(self, manifest: Manifest, upstream: Upstream, headers: Headers) -> None:
         self._model = model = manifest.model
@@ -93,7 +104,7 @@ class Prober:
         """The scores of the model's tensor `rows`, as far as time and `most_calls` allow.
 
         The first batch must be answered. The others take turns from one call to the next, and one
-        that the upstream refuses, as it may for gaps, is left out.
+        that the upstream refuses, as it may for missing values, is left out.
         """
         if most_calls is None:  # It may take more by now.
             self._form = next(
@@ -152,7 +163,11 @@ class Prober:
     async def _in_any_form(
         self, target: Target, rows: Array, identity: str
     ) -> tuple[_Form, str, Array]:
-        """Too many rows can fail in any way, so the failure on the fewest is raised."""
+        """Try each form, the last that worked first. Returns it, the version and the scores.
+
+        Too many rows can fail in any way, so if all forms fail, the failure on the fewest is
+        raised.
+        """
         failures: dict[int, GuardError] = {}
         for form in dict.fromkeys([self._form, *self._forms]):
             earlier = failures.get(form.rows)

@@ -1,6 +1,6 @@
 """Running proofs so that no request waits behind a harder or a longer one.
 
-The verified scorer gets a first slice in the shared batch, which settles the easy rows. The rest,
+The verified scorer gets a first slice in the shared batch, which decides the easy rows. The rest,
 and all that is verified on request, takes turns on one thread in a multilevel feedback queue: a
 request moves down a level as it uses up time, and only a few of each level run at once. So a new
 request waits for a few slices, and few paused searches hold memory. A search may be dropped and
@@ -29,11 +29,11 @@ from guard.server.core.event_loop import is_on_the_loop
 from guard.tensors import Array
 from guard.verification.slices import Work, advance, cut_short
 
-# At each level, so that requests which ask for proofs cannot take all of --max-in-flight.
+# Requests at each level, so that those which ask for proofs cannot take all of --max-in-flight.
 MAX_WAITING = 256
 _SLICE_SECONDS = 0.004
 _LEVELS = (_SLICE_SECONDS, 0.1, math.inf)  # The time that a request may have had, by level.
-_RUNNING = 2  # Requests of each level.
+_RUNNING = 2  # How many requests of each level run at once.
 # The first slice has `INLINE_SECONDS` a row, up to these.
 _MOST_ON_THE_LOOP, _MOST_ON_A_THREAD = 2 * INLINE_SECONDS, 0.02
 # A request's rows are searched a chunk at a time, and each chunk is sized by the time of the last.
@@ -52,7 +52,7 @@ class Scored:
 
     @cached_property
     def so_far(self) -> Verdicts:
-        """What the search has found, which ends it. Its undecided rows are not final."""
+        """End the search, and return what it has found. Its undecided rows are not final."""
         return self.verdicts if self.search is None else cut_short(self.search)
 
 
@@ -92,7 +92,7 @@ class _Job:
             self._run_a_slice()
 
     def _run_a_slice(self) -> None:
-        """It ends early with its chunk."""
+        """Search for one slice of time, or until this chunk is done."""
         start, rows = thread_time(), self._rows
         if self.search is None:
             self._began = self.seconds
@@ -110,6 +110,8 @@ class _Job:
 
 
 class _Level:
+    """One level of the feedback queue, for requests that have had under `most_seconds`."""
+
     def __init__(self, most_seconds: float) -> None:
         self.most_seconds = most_seconds
         self.running = asyncio.Semaphore(_RUNNING)
@@ -123,7 +125,7 @@ class _Level:
 
 
 class ProofScheduler:
-    """One model's. Build it on the event loop that it serves."""
+    """Runs one model's proofs and searches for examples, in slices, on a thread of its own."""
 
     def __init__(self, proofs: Proofs, calibrated: Rule) -> None:
         self._proofs = proofs
@@ -134,14 +136,17 @@ class ProofScheduler:
         self._queue_delay = QueueDelay(serial=True)
 
     def first_slice(self, batch: Array, estimates: Verdicts) -> Scored:
-        """The verified scorer's verdicts on a shared batch, as far as a short time allows."""
+        """The verified scorer's verdicts on a shared batch, as far as a short time allows.
+
+        That time is shorter on the event loop, where it holds up every other request.
+        """
         most = _MOST_ON_THE_LOOP if is_on_the_loop() else _MOST_ON_A_THREAD
         search = self._proofs.settling(batch, estimates, self._calibrated)
         verdicts = advance(search, min(most, INLINE_SECONDS * len(batch)))
         return Scored(batch, estimates, search) if verdicts is None else Scored(batch, verdicts)
 
     async def final(self, scored: Scored, rows: slice, deadline: float | None) -> Verdicts:
-        """The verdicts on one request's `rows`, with what the first slice left of them settled."""
+        """The final verdicts on one request's `rows`, after the search that they still need."""
         if scored.search is not None and rows == slice(0, len(scored.batch)):
             job = _Job(self._proofs, scored.batch, scored.verdicts, self._calibrated, ())
             job.resume(scored.search)
@@ -174,12 +179,18 @@ class ProofScheduler:
         named: Collection[str],
         deadline: float | None,
     ) -> Verdicts:
-        """As `Proofs.settled`. The work stops within a slice of a cancellation or the deadline."""
+        """The `verdicts` with the proofs, examples or reasons that a request has `named`.
+
+        The work stops within a slice of a cancellation or the deadline.
+        """
         job = _Job(self._proofs, batch, verdicts, rule, named)
         return await self._finished(job, deadline, is_limited=True)
 
     async def _finished(self, job: _Job, deadline: float | None, *, is_limited: bool) -> Verdicts:
-        """Work that is not `is_limited` may wait at a full level: every reply needs its flag."""
+        """Run a job to its end.
+
+        A job that is not `is_limited` may wait at a full level, since every reply needs its flag.
+        """
         check_deadline(deadline)
         turns = self._take_turns(job, is_limited)
         try:

@@ -1,6 +1,11 @@
-"""Holding an upstream's replies to the bundle's copy of its model.
+"""Comparing an upstream's replies with those of the bundle's copy of the model.
 
-A cheap copy runs on every covered row. A costly one gets a share of the time, and so a sample.
+A cheap copy runs on every covered row. A costly one gets a share of the time, and so checks a
+random sample; light traffic fits in that time whole. A request that is sampled waits for its check.
+
+A row that agrees is scored from the copy's logits. A row outside the sample is scored from the
+reply, where a saturated or rounded probability errs toward brittle. A row that differs is
+uncovered, as `reply_mismatch`.
 """
 
 import time
@@ -25,7 +30,7 @@ _NO_ROWS = np.empty(0, np.intp)
 
 
 class Checked(NamedTuple):
-    """A reply's logits, and the numbers of the rows on which it is not the copy's."""
+    """A reply's logits, and the indices of the rows on which it differs from the copy."""
 
     logits: Array  # The copy's where the two agree, since a rounded probability loses them.
     mismatched: Array = _NO_ROWS
@@ -33,6 +38,8 @@ class Checked(NamedTuple):
 
 
 class ReplyChecks:
+    """Checks one model's replies. `acts` says that flagged rows are rejected or replaced."""
+
     def __init__(self, copy: ModelCopy, acts: bool) -> None:
         self.checks_every_row = copy.seconds <= _EVERY_ROW_SECONDS[acts]
         self._share = _SHARE_OF_TIME[acts]
@@ -44,7 +51,7 @@ class ReplyChecks:
         self._credited = time.monotonic()
 
     def sample(self, rows: Array, seconds_left: float | None) -> Array:
-        """Those of the `rows` that a costly copy has time for."""
+        """A random choice among `rows`, of as many as a costly copy has time for."""
         now = time.monotonic()
         self._credit = min(self._most_credit, self._credit + self._share * (now - self._credited))
         self._credited = now

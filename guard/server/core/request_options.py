@@ -1,4 +1,8 @@
-"""What a request asks of the guard, and the request without that."""
+"""Reading what a request asks of the guard, and removing that before the model gets the request.
+
+An unknown parameter or output whose name starts with `guard_` is refused. Other parameters are left
+for the model.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +18,8 @@ _OUR_PARAMETERS = (EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER)
 
 
 class RequestOptions(NamedTuple):
+    """A request's `guard_eps`, its outputs, its `guard_extra_outputs` and `classification`."""
+
     eps: float | None = None
     named: tuple[str, ...] = ()  # The outputs, the model's and ours. Empty for the usual ones.
     extra: tuple[str, ...] = ()
@@ -24,7 +30,7 @@ NO_OPTIONS = RequestOptions()
 
 
 def read_options(request: InferRequest, ours: list[str]) -> RequestOptions:
-    """`ours` are the guard's usual outputs."""
+    """A request's options, or `NO_OPTIONS` itself. `ours` are the guard's usual outputs."""
     for tensor in request.inputs:
         for key in tensor.parameters:
             _check_not_ours(key)
@@ -53,7 +59,10 @@ def read_options(request: InferRequest, ours: list[str]) -> RequestOptions:
 
 
 def without_ours(request: InferRequest) -> InferRequest:
-    """As the model is to get it. It may name no output, where the caller named only ours."""
+    """The request without the guard's outputs and parameters.
+
+    If the caller named only the guard's outputs, the result names none.
+    """
     outputs = [output for output in request.outputs if not output.name.startswith(PREFIX)]
     parameters = {k: v for k, v in request.parameters.items() if k not in _OUR_PARAMETERS}
     if len(outputs) == len(request.outputs) and len(parameters) == len(request.parameters):

@@ -1,4 +1,4 @@
-"""The seam between a served model and where it runs: in this process, or in an upstream."""
+"""What both kinds of runner share: the model runs in this process, or in an upstream."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from guard.server.core.proving import ProofScheduler
 from guard.server.core.request_options import RequestOptions
 from guard.tensors import Array
 
-# It is told of each batch that is scored. There is no batch where it could not be read.
+# Called with each scored batch and its verdicts. The batch is None if it could not be read.
 OnScored: TypeAlias = Callable[[Array | None, Verdicts], None]
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,24 @@ class Answer:
 
 
 def as_tensors(verdicts: Verdicts) -> dict[str, Tensor]:
+    """The outputs that verdicts hold, as tensors by name."""
     arrays = verdicts.tensors()
     return dict(zip(arrays, map(Tensor.of, arrays, arrays.values())))  # noqa: B905
 
 
 class Staleness:
+    """Whether a model has stopped giving the calibrated logits. Each change is logged.
+
+    While a model is stale, every row is flagged as uncovered. The server stays ready, and recovers
+    by itself once the model passes its probes again.
+    """
+
     def __init__(self, model: str) -> None:
         self._model = model
         self.stale = False
 
     def set(self, cause: str | None) -> None:
+        """Record why the model is stale, or with None that it is not."""
         if cause is not None and not self.stale:
             message = "the calibration is stale, so every row is flagged"
             log.error(message, extra={"model": self._model, "cause": cause})
@@ -63,6 +71,8 @@ class Staleness:
 
 
 class ModelRunner(Protocol):
+    """Runs a served model and scores its rows."""
+
     inputs: Inputs
     rules: Rules
     proofs: Proofs
@@ -88,7 +98,7 @@ class ModelRunner(Protocol):
         """Send the probes, and set `stale` and `ready`."""
 
     def forget(self) -> None:
-        """The model may be another by now."""
+        """Discard what the probes have shown, since the model may have been replaced."""
 
     async def close(self) -> None:
-        """Let the requests that it has taken finish."""
+        """Stop, and let the requests that were taken finish."""

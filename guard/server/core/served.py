@@ -22,20 +22,21 @@ from guard.server.core.runner import Answer, ModelRunner, as_tensors
 from guard.server.core.top_classes import ranking_bytes
 from guard.tensors import Array, TensorSpec
 
+# The reasons for which --fail-open only flags a row.
 _OF_THE_MODEL = [Reason.STALE_MODEL, Reason.UNPROBED_VERSION]
 
 
 class Action(Protocol):
-    """One for each served model. They run in turn, after the rows are counted."""
+    """Something that is done about flagged rows. A model's actions run in turn, after counting."""
 
     outputs: Sequence[TensorSpec]  # Those that it adds to every reply.
 
     async def act(self, answer: Answer, rows: list[int]) -> None:
-        """On every answer, with the numbers of its flagged `rows`. It may edit it, or raise."""
+        """Edit the answer, or raise. It is called for every answer, with its flagged `rows`."""
 
 
 class ServedModel:
-    """A reload makes a new one, and lets the old one finish."""
+    """A bundle's runner and actions. A reload makes a new one, and lets the old one finish."""
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class ServedModel:
         self.description = Description(name, manifest, ours)
 
     async def infer(self, request: InferRequest) -> InferReply:
+        """Decode any images, run and score the rows, act on them, and pick the outputs."""
         options = read_options(request, self._usual)
         if self.images.is_in(request):
             request = await self.images.as_tensor(request)
@@ -81,7 +83,11 @@ class ServedModel:
         return answer
 
     async def _answer_with_options(self, request: InferRequest, options: RequestOptions) -> Answer:
-        """For a request that names outputs, or another eps."""
+        """Answer a request that names outputs or another eps.
+
+        The metrics and the actions still see the verdicts at the calibrated eps, so that the counts
+        stay comparable with the calibration's.
+        """
         rule = self.runner.rules.at(options.eps)
         is_calibrated = rule is self.runner.rules.calibrated
         named = {*options.named, *options.extra}
@@ -98,7 +104,7 @@ class ServedModel:
         return answer
 
     def _rows_to_act_on(self, answer: Answer) -> list[int]:
-        """At the calibrated eps, so that no caller can dodge an action."""
+        """The rows that are flagged at the calibrated eps, which no caller can change."""
         flagged = answer.shared.brittle[answer.rows]
         if answer.shared.why_uncovered is not None and not self._fail_closed:
             flagged = flagged & ~np.isin(answer.shared.why_uncovered[answer.rows], _OF_THE_MODEL)
@@ -106,6 +112,7 @@ class ServedModel:
         return rows
 
     def _outputs(self, answer: Answer, options: RequestOptions) -> list[Tensor]:
+        """The outputs that the request named, or else the model's and then the guard's."""
         ours = answer.ours
         theirs = [tensor for tensor in answer.reply.outputs if tensor.name not in ours]
         if not options.named and not options.extra:
@@ -121,6 +128,8 @@ class ServedModel:
 
 
 class _RequestedProofs:
+    """Proofs, examples and reasons for the requests that name them."""
+
     def __init__(
         self, model: ModelSpec, runner: ModelRunner, metrics: ModelMetrics, allows_examples: bool
     ) -> None:
@@ -130,6 +139,7 @@ class _RequestedProofs:
         self._allows_examples = allows_examples
 
     def check(self, outputs: Collection[str]) -> None:
+        """Refuse the outputs that the server's flags forbid, or that the bundle cannot give."""
         for name in (EXAMPLE, EXPLANATION):
             if name in outputs and not self._allows_examples:
                 raise GuardError(
@@ -141,7 +151,10 @@ class _RequestedProofs:
     async def outputs(
         self, answer: Answer, verdicts: Verdicts, rule: Rule, named: Collection[str]
     ) -> dict[str, Tensor]:
-        """All of the guard's. `verdicts` are the request's own, at the rule's eps."""
+        """Verify a request's rows, and return all of the guard's outputs.
+
+        `verdicts` are the request's own, at the rule's eps.
+        """
         if answer.batch is None:
             return as_tensors(self._unverified(verdicts))
         if any(name in named for name in OF_EXAMPLES):
@@ -157,7 +170,7 @@ class _RequestedProofs:
         return as_tensors(verified)
 
     def _unverified(self, verdicts: Verdicts) -> Verdicts:
-        """For a request that only an upstream could read. It has no example's shape either."""
+        """Verdicts with nothing proven or confirmed, for a request that we could not read."""
         nowhere = np.zeros(len(verdicts), bool)
         example = np.zeros((len(verdicts), 0), np.float32)
         empty = np.full(len(verdicts), "", object)
@@ -165,7 +178,10 @@ class _RequestedProofs:
         return replace(verdicts, confirmed=nowhere, proven=nowhere, example=example)
 
     def _as_sent(self, example: Array, request: InferRequest) -> Array:
-        """An upstream may take a wider type than the bundle's copy, or a row without its axis."""
+        """Examples in the type and the shape of the request's own input.
+
+        An upstream may take a wider type than the bundle's copy, or a row without its axis.
+        """
         spec, input_map = self._model.input, self._model.input_map
         example = input_map.as_one(spec, example)
         if input_map.is_joined:

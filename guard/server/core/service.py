@@ -27,12 +27,14 @@ class Exchange(Protocol[_Written_co]):
     deadline: float | None
 
     async def read(self, claim: Claim) -> InferRequest:
-        """It claims the request's memory as early as it can tell how much."""
+        """Read the request, and claim its memory as soon as its size is known."""
 
     def write(self, request: InferRequest, reply: InferReply) -> _Written_co: ...
 
 
 class Service:
+    """Admits, routes and counts inference requests. `reviews` says that flagged rows are kept."""
+
     def __init__(
         self,
         models: Models,
@@ -88,9 +90,10 @@ class Service:
             metrics.count_request(code, time.monotonic() - start)
 
     def shed(self, name: str | None, seconds_left: float) -> str | None:
-        """Why a request that is not read yet would wait too long, if it would. That is counted.
+        """Why a request that is not read yet should be refused, or None. A refusal is counted.
 
-        Over gRPC the model's name is in the message. Without it, every model must be that busy.
+        Refusing costs least before the request is read. Over gRPC the model's name is inside the
+        message, so without a `name`, every model must be that busy.
         """
         models, refusal = self.models.by_name, None
         if name is not None:
@@ -105,7 +108,7 @@ class Service:
         return refusal
 
     def count_unread(self, code: str, seconds: float, name: str | None = None) -> None:
-        """Count a request. One that named no model goes under the only one that it can mean."""
+        """Count a request that was never read. Without a `name`, it is the only model's, if any."""
         names = self.models.by_name
         if name is None:
             name = next(iter(names)) if len(names) == 1 and self.upstream is None else UNKNOWN_MODEL
@@ -117,6 +120,7 @@ class Service:
 
 
 def _has_passed(start: float, deadline: float | None) -> bool:
+    """Whether a cancellation came so near the deadline that the deadline caused it."""
     if deadline is None:
         return False
     return deadline - time.monotonic() < _EARLY_SECONDS + _EARLY_SHARE * (deadline - start)

@@ -1,6 +1,10 @@
-"""A model that runs in the upstream, and is scored here from its replies.
+"""The runner of a sidecar: the model runs in the upstream, and is scored here from its replies.
 
-Whatever the upstream would answer is answered. What we cannot judge is uncovered.
+Whatever the upstream would answer is answered, and what we cannot judge is uncovered. So a request
+with NaN, another shape or another held value is forwarded all the same, and a reply without scores
+for each row passes. Only the guard's own parameters and outputs are taken out of a request.
+
+`versions` probes the upstream, and `reply_checks` compares its replies with the bundle's copy.
 """
 
 import asyncio
@@ -43,6 +47,7 @@ _HARMLESS_PARAMETERS = frozenset(("timeout", "priority", "content_type"))
 
 
 def check_has_scores(name: str, model: ModelSpec) -> None:
+    """Refuse a model whose replies show no scores, since a sidecar has nothing else to read."""
     if all(output.name != model.scores_output for output in model.outputs):
         raise GuardError(
             f"model {name!r} gives only its class, and a sidecar needs the scores; serve it "
@@ -51,7 +56,10 @@ def check_has_scores(name: str, model: ModelSpec) -> None:
 
 
 class SidecarRunner:
-    """`bundle` is from `for_sidecar`. `acts` says that flagged rows are rejected or replaced."""
+    """The `ModelRunner` that forwards requests to an upstream.
+
+    `bundle` is from `for_sidecar`. `acts` says that flagged rows are rejected or replaced.
+    """
 
     def __init__(
         self,
@@ -98,6 +106,7 @@ class SidecarRunner:
         return self._versions.staleness.stale
 
     async def found(self) -> bool:
+        """Whether the upstream answers under this model's name."""
         return await self._versions.found()
 
     async def answer(self, request: InferRequest, options: RequestOptions) -> Answer:
@@ -126,7 +135,10 @@ class SidecarRunner:
         return await self._upstream.infer(request)
 
     def top_classes(self, output: Tensor, count: int) -> Tensor:
-        """The upstream's own, with its labels or none. If it cannot rank, it has sent numbers."""
+        """The first `count` of the upstream's own ranking, with its labels or none.
+
+        An upstream that cannot rank has sent numbers, which pass as they are.
+        """
         return first_classes(output, count) if output.datatype == TEXT else output
 
     async def check(self) -> None:
@@ -147,6 +159,7 @@ class SidecarRunner:
         reply: InferReply,
         scores: Array,
     ) -> Verdicts:
+        """The verdicts on a reply, once its version is probed and its rows are checked."""
         versions, version = self._versions, reply.model_version or request.model_version
         await versions.ensure_probed(version, request)
         error = max(versions.error(version), scores_error(reply, self._model))
@@ -181,10 +194,12 @@ class SidecarRunner:
         return parts[0] if len(parts) == 1 else concatenate(parts)
 
     def _needs_the_copy(self, request: InferRequest, options: RequestOptions) -> bool:
-        """Whether every row must be checked, whatever that costs.
+        """Whether every row must be checked against the copy, whatever that costs.
 
-        Proofs are about the copy. And the probes do not vouch for what a request may choose beside
-        its rows, which would be a way around an action.
+        Proofs are about the copy, and some scores do not give the logits back. The probes also do
+        not vouch for what a request may choose beside its rows, which would be a way around an
+        action. Headers are not looked at: if one routes to another model that states no other
+        version, that shows only in the sample.
         """
         if self.proofs.set_the_flag or self._model.activation == "other":
             return True
@@ -201,7 +216,7 @@ class SidecarRunner:
     async def _forward(
         self, request: InferRequest, options: RequestOptions
     ) -> tuple[InferRequest, InferReply]:
-        """Ask for the scores of every class, along with whatever the caller named."""
+        """Call the upstream for the scores of every class, and whatever the caller named."""
         name = self._model.scores_output
         typed = bool(request.images) and self._prober.needs_typed  # We made that tensor.
         if name in options.top_classes:
@@ -226,13 +241,14 @@ class SidecarRunner:
         return request, await self._upstream.infer(replace(request, edited=True), typed=typed)
 
     def _unreadable(self, rows: int) -> Verdicts:
+        """Uncovered verdicts without a prediction, for a reply that has no scores."""
         logits: Array = np.zeros((rows, self._model.classes), np.float32)
         verdicts = self._detector.detect_from_logits(logits, Reason.UNREADABLE)
         return replace(verdicts, prediction=np.full_like(verdicts.prediction, NO_PREDICTION))
 
 
 def _refuse_shared_memory(request: InferRequest) -> None:
-    """The upstream would write there before we could act."""
+    """Refuse an output in shared memory, where the upstream would write before we could act."""
     for output in request.outputs:
         if any(key.startswith("shared_memory_") for key in output.parameters):
             raise GuardError(
@@ -243,7 +259,7 @@ def _refuse_shared_memory(request: InferRequest) -> None:
 def _with_mismatches(
     reasons: Array | None, of_the_model: Reason | None, checked: Checked
 ) -> Array | None:
-    """A row keeps its own reason, or else gets the model's, or else its reply's."""
+    """Why each row is uncovered: its own reason, or else the model's, or else its reply's."""
     if of_the_model is None and not len(checked.mismatched):
         return reasons
     found = np.full(len(checked.logits), of_the_model or 0, np.uint8)
@@ -258,7 +274,10 @@ def _side_by_side(batch: Array, logits: Array, reasons: Array | None) -> Array:
 
 
 def _score(model: ModelSpec, detector: Detector, scheduler: ProofScheduler, rows: Array) -> Scored:
-    """No method: a cycle through the batcher would keep a replaced model's weights in memory."""
+    """Score the rows that `_side_by_side` has packed, with the verified scorer.
+
+    As a method, it would make a cycle through the batcher that kept a replaced model in memory.
+    """
     flat, logits, reasons = np.hsplit(rows, [-model.classes - 1, -1])
     batch = flat.reshape(len(rows), *model.input.row_shape).astype(model.input.dtype)
     uncovered = reasons[:, 0].astype(np.uint8) if reasons.any() else None

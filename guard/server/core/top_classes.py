@@ -46,7 +46,7 @@ def ranking_bytes(tensor: Tensor, count: int) -> int:
 
 
 def top_classes(tensor: Tensor, count: int, names: Sequence[str] | None) -> Tensor:
-    """[rows, count], from a tensor of numbers with a row axis. `names` are those of its columns."""
+    """Each row's `count` highest scores, as texts [rows, count]. `names` names the columns."""
     scores = tensor.array().reshape(tensor.shape[0], -1)
     order = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :count]
     form = "{:f}:{}{}" if scores.dtype.kind == "f" else "{:d}:{}{}"
@@ -58,7 +58,7 @@ def top_classes(tensor: Tensor, count: int, names: Sequence[str] | None) -> Tens
 
 
 def first_classes(tensor: Tensor, count: int) -> Tensor:
-    """Of a tensor that is in that form already."""
+    """The first `count` entries of each row, for a tensor that is a ranking already."""
     if not tensor.shape or tensor.shape[-1] <= count:
         return tensor
     return Tensor.of(tensor.name, tensor.array()[..., :count])._replace(
@@ -67,7 +67,7 @@ def first_classes(tensor: Tensor, count: int) -> Tensor:
 
 
 def read_all_classes(texts: Array) -> Array:
-    """The scores [rows, classes], from such texts for every class."""
+    """The scores [rows, classes], from a ranking of every class."""
     scores = np.full(texts.shape, np.nan, np.float32)
     try:
         for (row, _), text in np.ndenumerate(texts):

@@ -1,4 +1,4 @@
-"""The model server behind a sidecar, whatever it speaks."""
+"""The interface to the model server behind a sidecar, and finding the scores in its replies."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -24,15 +24,18 @@ class Lookup(NamedTuple):
 
 
 class Upstream(Protocol):
-    """Its calls raise `UpstreamError`. Build it on the event loop that it serves."""
+    """A model server, over any transport.
+
+    Its calls raise `UpstreamError`. Build it on the event loop that it serves.
+    """
 
     speaks_v1: bool  # Its requests have no types, so it can be sent one that we cannot read.
 
     async def infer(self, request: InferRequest, *, typed: bool = False) -> InferReply:
-        """`typed` asks for the format's plainer form, for an upstream that reads no other."""
+        """Run a request. `typed` asks for the plainer form: gRPC's typed contents, or JSON."""
 
     async def look_up(self, lookup: Lookup) -> Fields:
-        """The reply, with the fields that it has in gRPC."""
+        """The reply to a lookup, with the fields that it has in gRPC."""
 
     async def watch(self, on_change: Callable[[bool], None]) -> None:
         """Keep connecting, for ever, and say each time that the connection comes or goes."""
@@ -41,12 +44,13 @@ class Upstream(Protocol):
 
 
 def malformed(error: GuardError) -> UpstreamError:
+    """The error for a reply of the upstream that cannot be read."""
     message = f"the upstream's reply is malformed: {error}; check what --upstream points at"
     return UpstreamError("UNKNOWN", message)
 
 
 def name_scores(reply: InferReply, model: ModelSpec) -> None:
-    """A v1 reply gives its one output no name."""
+    """Give the one output of a v1 reply, which has no name, that of the model's scores."""
     if len(reply.outputs) == 1 and reply.outputs[0].name == PREDICTIONS:
         is_own_name = any(output.name == PREDICTIONS for output in model.outputs)
         if not is_own_name:
@@ -54,7 +58,10 @@ def name_scores(reply: InferReply, model: ModelSpec) -> None:
 
 
 def read_scores(reply: InferReply, model: ModelSpec, rows: int | None) -> Array:
-    """[rows, scores]. Without `rows`, the reply's own shape tells how many there are."""
+    """A reply's scores [rows, scores], or `GuardError` if it has none for each row.
+
+    Without `rows`, the reply's own shape tells how many there are.
+    """
     found = [tensor for tensor in reply.outputs if tensor.name == model.scores_output]
     if len(found) != 1:
         names = [tensor.name for tensor in reply.outputs]
@@ -72,6 +79,6 @@ def read_scores(reply: InferReply, model: ModelSpec, rows: int | None) -> Array:
 
 
 def scores_error(reply: InferReply, model: ModelSpec) -> float:
-    """How far the reply's form may have moved each score."""
+    """How far each score may have been moved by being printed as text."""
     printed = (each.name for each in reply.outputs if each.datatype == TEXT)
     return PRINTING_ERROR if model.scores_output in printed else 0

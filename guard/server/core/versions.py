@@ -1,4 +1,13 @@
-"""Which of an upstream's versions are the calibrated model.
+"""Tracking which of an upstream's versions are the calibrated model.
+
+Each version is probed on its own, whether a request names it or a reply states it, as a canary's
+does. Its rows are uncovered until it has passed. All probes are sent at the start, after each new
+connection, and after each load or unload. Every --probe-seconds some are sent again, in turns.
+
+A client's row whose reply differs from the copy's is replayed, without the client's parameters and
+headers, and moved just off any split that it sits on. If the answer still differs, the version is
+stale. That one row is kept in memory as a counterexample, and the version must agree on it and on
+the probes to pass again. So a model that differs on few rows stays stale.
 
 Only the answer to a request of our own passes or fails a version, so no client can do either. A
 call that fails is tried again, and undoes no pass.
@@ -38,7 +47,7 @@ _SHARE_OF_TIME = 0.8  # Of a caller's, which it may spend waiting for probes.
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 1.0
 _MAX_VERSIONS = 64
-# After a round's first, by whether the version passed last time. A new one gets all probes, and so
+# The calls after a round's first, by whether the version last passed. A new one gets all, and so
 # does one that failed, once it agrees on its counterexample.
 _MORE_CALLS = {None: None, True: 16, False: 0}
 _MAX_REPLAYS = 4  # At once.
@@ -47,16 +56,22 @@ _ROWS_REPLAYED = {False: 1, True: 4}  # Of one reply, by whether the copy is che
 
 @dataclass
 class _Version:
+    """What is known of one version of the upstream's model."""
+
     passed: bool | None = None  # None until its probes have come back.
     due: float = 0  # When a request may have it probed again.
-    has_answered: bool = True  # A client, since the last check.
-    error: float = 0  # By which it rounds its scores.
-    counterexample: Reference | None = None  # Where it differs. It must agree there to pass again.
+    has_answered: bool = True  # Whether it has answered a client since the last check.
+    error: float = 0  # How far its rounding may move a score.
+    counterexample: Reference | None = None  # A row on which it must agree to pass again.
     probing: asyncio.Task[None] | None = None
 
 
 class Versions:
-    """The default route decides `ready` and `stale`, and a timer probes it until it passes."""
+    """The versions of one model of the upstream.
+
+    The default route, which names no version, decides `ready` and `staleness`. A timer probes it
+    until it passes.
+    """
 
     def __init__(self, name: str, copy: ModelCopy, prober: Prober, acts: bool) -> None:
         self._name = name
@@ -68,7 +83,7 @@ class Versions:
         self.staleness = Staleness(name)
         self._versions: dict[str, _Version] = {}
         self._default: str | None = None  # The version that last answered on the default route.
-        self._probing: asyncio.Task[None] | None = None  # That route.
+        self._probing: asyncio.Task[None] | None = None  # The probing of that route.
         self._one_at_a_time = asyncio.Lock()  # Clients can name any number of other versions.
         self._replays: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
@@ -76,7 +91,7 @@ class Versions:
         self._silent = self._closed = False
 
     def reason(self, version: str) -> Reason | None:
-        """Why the replies of that version are uncovered, if they are."""
+        """Why the replies of that version are uncovered, or None if it has passed."""
         known = self._versions.get(version)
         if known is None or known.passed is None:
             return Reason.UNPROBED_VERSION
@@ -106,7 +121,7 @@ class Versions:
                 return
 
     async def replay(self, version: str, request: InferRequest, rows: Array) -> None:
-        """Ask again for `rows`, on which its reply to `request` was not the copy's.
+        """Send `rows` again, on which a version's reply to `request` differed from the copy's.
 
         The client's parameters, headers or other rows may have caused that, so they are left out.
         """
@@ -118,7 +133,11 @@ class Versions:
         await _wait(self._replays, _end_of_wait(request))
 
     async def check(self) -> None:
-        """Other versions are probed again when they next answer, and dropped if they did not."""
+        """Probe the default route.
+
+        Other versions are probed again when they next answer, and dropped if they have not answered
+        since the last check.
+        """
         for version, known in list(self._versions.items()):
             if version == self._default or _is_running(known.probing):
                 continue
@@ -128,7 +147,7 @@ class Versions:
         await asyncio.wait([self._start_default()])
 
     def forget(self) -> None:
-        """The upstream may have changed, so nothing has passed."""
+        """Undo every pass and probe again, since the upstream may have changed."""
         self._stop()
         self._found = False
         for known in self._versions.values():
@@ -136,7 +155,7 @@ class Versions:
         self._start_default()
 
     def close(self) -> None:
-        """Requests in flight may still have a version probed, but no timer starts again."""
+        """Stop the timers for good. Requests in flight may still have a version probed."""
         self._closed = True
         self._stop()
 
@@ -149,7 +168,7 @@ class Versions:
             known.probing = None
 
     def _needed_for(self, version: str, requested: str) -> asyncio.Task[None] | None:
-        """The probes that a reply of this version should wait for. It starts those that are due."""
+        """Start a version's probes if they are due. Returns those that its reply must wait for."""
         known = self._versions.get(version)
         is_new = known is None or known.passed is None
         if is_new and _is_running(self._probing) and not self._silent:
@@ -176,7 +195,7 @@ class Versions:
         return False
 
     def _start_default(self) -> asyncio.Task[None]:
-        """Callers that come meanwhile share it."""
+        """The task that probes the default route. Callers that come meanwhile share it."""
         if self._probing is None or self._probing.done():
             self._probing = asyncio.create_task(self._probe_default())
         return self._probing
@@ -195,7 +214,11 @@ class Versions:
         self._set(self._default, cause)
 
     async def _probe_if_loaded(self, known: _Version | None) -> tuple[str, str | None]:
-        """MLServer refuses a model that is loading with the status of a malformed request."""
+        """Probe the default route, and raise UNAVAILABLE while the model is still loading.
+
+        MLServer opens its ports first, and refuses a model that is loading with the status of a
+        malformed request. So after a refusal, the upstream is asked whether the model is ready.
+        """
         try:
             return await self._probe(Target(self._name), known)
         except UpstreamError as error:
@@ -216,7 +239,7 @@ class Versions:
         known.due = time.monotonic() + _LAST_RETRY_SECONDS
 
     def _targets(self, version: str, requested: str) -> list[Target]:
-        """By its own name, or else on the route by which it was met."""
+        """The ways to reach a version: by its own name, or on the route where it answered."""
         return [Target(self._name, each, version) for each in dict.fromkeys([version, requested])]
 
     async def _probe(self, target: Target, last: _Version | None) -> tuple[str, str | None]:
@@ -242,7 +265,7 @@ class Versions:
         return answers.version, await self._still_differs(target, known, error)
 
     async def _still_differs(self, target: Target, known: _Version, error: float) -> str | None:
-        """Why it cannot pass, whatever it gives the probes."""
+        """Why a version cannot pass whatever it gives the probes, or None."""
         if self._copy.fault is not None:
             return f"the bundle's own copy computes otherwise here: {self._copy.fault}"
         while (reference := known.counterexample) is not None:
@@ -286,6 +309,7 @@ class Versions:
                     break
 
     def _set(self, version: str, cause: str | None) -> None:
+        """Record that a version has passed, or the `cause` for which it has failed."""
         known = self._versions.setdefault(version, _Version())
         if version == self._default:
             self.staleness.set(cause)
@@ -299,6 +323,7 @@ class Versions:
         known.due = math.inf if needs_no_retry else time.monotonic() + _LAST_RETRY_SECONDS
 
     def _unanswered(self, error: UpstreamError) -> None:
+        """Handle probes of the default route that got an error, and set a time to retry."""
         cause = f"the probes got {error.code}: {one_line(error)[:500]}"
         if not self._silent:
             log.warning("the upstream does not answer", extra={"model": self._name, "cause": cause})
@@ -324,12 +349,12 @@ def _is_running(task: asyncio.Task[None] | None) -> bool:
 
 
 def _end_of_wait(request: InferRequest) -> float:
-    """Until when a request waits for our own calls, by `time.monotonic`."""
+    """The time until which a request waits for our own calls, by `time.monotonic`."""
     left = request.seconds_left()
     return time.monotonic() + (CALL_SECONDS if left is None else _SHARE_OF_TIME * left)
 
 
 async def _wait(tasks: Collection[asyncio.Task[None]], end: float) -> None:
-    """The tasks go on if the caller gives up."""
+    """Wait for tasks until the `end`. They go on if the caller gives up."""
     if tasks:
         await asyncio.wait(tasks, timeout=max(0, end - time.monotonic()))

@@ -18,10 +18,12 @@ _HOP_HEADERS = frozenset(
 
 
 def end_to_end(headers: Iterable[tuple[str, str | bytes]] | None) -> Headers:
+    """The headers that pass through a proxy: all but those that each hop sets."""
     return [(key, value) for key, value in headers if key not in _HOP_HEADERS] if headers else ()
 
 
 def fail(call: Call, error: Exception) -> None:
+    """End a call with an error's status, and with any headers that an upstream sent with it."""
     if isinstance(error, UpstreamError):
         call.headers, call.trailers = error.headers, error.trailers
     call.finish(None, status_code(error), details(error))
@@ -42,6 +44,8 @@ def streaming(work: Callable[[Call], Awaitable[bytes | None]]) -> Handler:
 
 
 def unary(method: Method) -> Handler:
+    """The handler of a method with one request and one reply."""
+
     async def answer(call: Call) -> bytes:
         return await method(await only_request(call), call)
 

@@ -1,4 +1,9 @@
-"""The gRPC port."""
+"""The gRPC port: its methods, and its limits on connections and messages.
+
+At the limit on connections, a new one is closed at once. Under a memory limit, gRPC's flow control
+window stays small, which slows messages of over 64 KiB on long links. gRPC itself refuses a message
+that is too large, so the metrics do not count those.
+"""
 
 import asyncio
 
@@ -48,7 +53,7 @@ class GrpcListener:
         self._server = Server(self._handlers(service, lookups), options)
 
     def start(self, host: str, port: int, tls: Tls | None) -> int:
-        """The port that it took."""
+        """Start listening, and return the port that was taken."""
         check_free(host, port, "--port")  # Another of our listeners may have just taken it.
         address = address_of(host, port)
         if port := self._server.start(address, None if tls is None else tls.for_server()):
@@ -56,7 +61,7 @@ class GrpcListener:
         raise GuardError(f"cannot listen on {address}; choose another --port or --host")
 
     async def keep_dropping(self) -> None:
-        """For ever: while memory is short, take it back from clients that leave replies unread."""
+        """Keep ending the calls whose clients leave replies unread, while memory is short."""
         while True:
             await asyncio.sleep(UNREAD_SECONDS / 10)
             if self._memory.held > self._memory.room // 2:

@@ -1,4 +1,4 @@
-"""The inference service's other methods, as the core answers them."""
+"""The inference service's methods that carry no prediction: answered by the core, or proxied."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -29,6 +29,7 @@ _UNTOUCHED = (
 
 
 def lookup_methods(lookups: Lookups) -> dict[str, Method]:
+    """The methods that the core answers, by name."""
     return {name: partial(_answer, lookups, name) for name in METHODS}
 
 
@@ -45,13 +46,18 @@ async def _answer(lookups: Lookups, method: str, payload: bytes, call: Call) -> 
 
 
 class Proxy:
+    """Passes calls from a gRPC client to a gRPC upstream, with any fields that we do not know.
+
+    Only methods that are known to carry no prediction pass. Any other is UNIMPLEMENTED.
+    """
+
     def __init__(self, upstream: GrpcUpstream, models: Models, lookups: Lookups) -> None:
         self._upstream = upstream
         self._models = models
         self._lookups = lookups
 
     def methods(self) -> dict[str, Method]:
-        """By path."""
+        """The proxied methods, by path."""
         passing = [f"/{INFERENCE_SERVICE}/{name}" for name in (*_UNTOUCHED, *_LOADING)]
         passing += [f"/{_REPOSITORY_SERVICE}/{name}" for name in ("RepositoryIndex", *_LOADING)]
         edits = {
@@ -71,7 +77,7 @@ class Proxy:
     async def _edited(
         self, method: str, edit: Callable[[str, Message], None], payload: bytes, call: Call
     ) -> bytes:
-        """Where the upstream lacks the method, we answer for our own models."""
+        """Forward a call and `edit` its reply. If the upstream lacks it, answer for our models."""
         request_type, reply_type = method_types(INFERENCE_SERVICE, method)
         name = getattr(parse(request_type, payload), "name", "")
         try:

@@ -25,7 +25,10 @@ _FULL = "the server's memory is full of requests that are being received; retry 
 
 
 class Receiver:
-    """Each call that it is given goes to `received` with its message, or else to `refused`."""
+    """Receives calls' messages, a few at a time.
+
+    Each call goes to `received` with its message, or else to `refused`.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,10 @@ class Receiver:
         self._received(call, payload)
 
     def _watch(self, seen: set[Call]) -> None:
-        """A small message is received at once, so it is never `seen` twice."""
+        """Refuse slow calls if memory is tight, and let more in if the others have stalled.
+
+        A call is slow if it was `seen` on the last watch too, which a small message never is.
+        """
         slow = [call for call in self._reading if call in seen]
         if slow and self._memory.is_tight():
             self._memory.trim()
@@ -97,14 +103,14 @@ class Receiver:
 
 
 class StreamReceiver:
-    """A `Receiver` apart from that of unary calls, which an idle stream must not hold up."""
+    """Receives streams' messages apart from unary calls, which an idle stream must not hold up."""
 
     def __init__(self, memory: Memory) -> None:
         self._receiver = Receiver(memory, self._resolve, self._refused)
         self._reads: dict[Call, asyncio.Future[bytes | None]] = {}
 
     def read(self, call: Call) -> asyncio.Future[bytes | None]:
-        """As `Call.read`, but it may raise `OverloadedError`, and the stream must then end."""
+        """A stream's next message. If this raises `OverloadedError`, the stream must end."""
         read = self._reads[call] = asyncio.get_running_loop().create_future()
         self._receiver.read(call)
         return read

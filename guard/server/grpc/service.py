@@ -48,6 +48,8 @@ class GrpcExchange:
 
 
 class Inference:
+    """The handler of ModelInfer, which sheds, receives and answers each call."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._receiver = Receiver(service.memory, self._received, self._refused)
@@ -64,7 +66,7 @@ class Inference:
         fail(call, error)
 
     def _received(self, call: Call, payload: bytes) -> None:
-        """Its memory is claimed at once, since more may be received before its task starts."""
+        """Claim a message's memory at once, since more may arrive before its task starts."""
         claim = Claim(self._service.memory)
         try:
             claim.add(request_bytes(payload))

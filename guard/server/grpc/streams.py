@@ -1,4 +1,9 @@
-"""ModelStreamInfer, as Triton has it: a request's failure is a message, and the stream goes on."""
+"""ModelStreamInfer, as Triton has it.
+
+Replies come in order, and the requests of all streams and calls share batches. A request that fails
+gets an `error_message` that starts with its status, and the stream goes on. A sidecar sends each
+request for a guarded model on as a single call, so its upstream needs no streaming.
+"""
 
 import asyncio
 import contextlib
@@ -31,6 +36,8 @@ _FINAL = ModelStreamInferResponse(
 
 
 class Streams:
+    """The handler of ModelStreamInfer."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self._models = service.models
@@ -59,7 +66,7 @@ class Streams:
             return holds_much or len(claims) >= MAX_AHEAD
 
         async def read() -> bytes | None:
-            """To the end, or if the stream opens with another model, only that request."""
+            """Start answering each request. A first one for another model is returned."""
             # A message that may be large waits its turn to be received. It may then be refused,
             # which ends the stream, so all earlier replies are sent first.
             first = may_be_large = True
@@ -121,7 +128,7 @@ class Streams:
             raise
 
     async def _passes(self, payload: bytes) -> bool:
-        """Whether a request is for another model. What we cannot parse or tell, is not."""
+        """Whether a request is for another model. False if that cannot be told."""
         try:
             request = _parsed(payload)
             return await self._models.guarding(request.model_name, request.model_version) is None
@@ -129,7 +136,10 @@ class Streams:
             return False
 
     async def _pass_through(self, upstream: GrpcUpstream, first: bytes, call: Call) -> None:
-        """A stream that opens with another model is the upstream's own, whatever form it has."""
+        """Relay a stream that opens with another model, whatever its form. It is not counted.
+
+        A later request for a guarded model ends the stream, since it would not be guarded.
+        """
         refused = False
 
         async def payloads() -> AsyncIterator[bytes]:

@@ -30,7 +30,7 @@ _COMPLETED = cygrpc.CompletionType.operation_complete
 _SHUT_DOWN = cygrpc.CompletionType.queue_shutdown
 _STARTED = cygrpc.CallError.ok
 _LONGEST_DEADLINE = 1e8  # In seconds. A call without one has the latest time that gRPC can hold.
-_CALLS_AWAITED = 32  # Others wait inside gRPC, until one of these has come.
+_CALLS_AWAITED = 32  # How many new calls are asked for at once. Others wait inside gRPC.
 # Neither events nor the loop's callbacks may keep the other waiting for more than this.
 _EVENTS_SECONDS, _TURN_SECONDS = 0.01, 0.002
 _UNWATCHED_SECONDS = 0.02
@@ -147,7 +147,10 @@ class Call:
 
 
 class Server:
-    """`handlers` are by path, such as /package.Service/Method. `options` are channel arguments."""
+    """A gRPC server.
+
+    `handlers` are by path, such as /package.Service/Method. `options` are channel arguments.
+    """
 
     def __init__(self, handlers: Mapping[str, Handler], options: Mapping[str, int]) -> None:
         self.loop = cast(SharedLoop, asyncio.get_running_loop())
@@ -162,7 +165,7 @@ class Server:
         self._thread = threading.Thread(target=self._poll, name="grpc", daemon=True)
 
     def start(self, address: str, credentials: grpc.ServerCredentials | None) -> int:
-        """The port that it took, or 0 if it could take none."""
+        """Start listening. Returns the port that was taken, or 0 if none could be."""
         port: int = self._native.add_http2_port(address.encode(), _native_credentials(credentials))
         if port:
             self._native.start()
@@ -283,7 +286,7 @@ class OutgoingCall:
 
     @property
     def status(self) -> tuple[str, str, Headers]:
-        """The name of its code, its details and the trailers."""
+        """The name of the call's status code, its details and its trailers."""
         status = self._status
         return _NAMES.get(status.code(), "UNKNOWN"), status.details(), status.trailing_metadata()
 
@@ -304,7 +307,7 @@ class OutgoingCall:
 
 
 class Channel:
-    """To another server. `options` are channel arguments."""
+    """A gRPC channel to another server. `options` are channel arguments."""
 
     def __init__(
         self,
@@ -316,7 +319,7 @@ class Channel:
         self._native = cygrpc.Channel(
             address.encode(), _arguments(options), _native_credentials(credentials)
         )
-        self._batches = 0  # That have started, and not completed.
+        self._batches = 0  # Those that have started, and not completed.
         self._is_closing = False
         threading.Thread(target=self._poll, name="upstream", daemon=True).start()
 
@@ -354,7 +357,7 @@ class Channel:
             await asyncio.to_thread(self._wait_for_change, state)
 
     async def close(self) -> None:
-        """Cancel its calls. The thread ends with the last, so there has to be one."""
+        """Cancel the channel's calls. Its thread ends with the last call, so one is made first."""
         OutgoingCall(self, "/", b"", 0, ())
         self._is_closing = True
         await asyncio.to_thread(self._native.close, _CODES["CANCELLED"], "the server is stopping")

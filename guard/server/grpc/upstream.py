@@ -21,6 +21,8 @@ _SIZES = ("shape", "dims")
 
 
 class GrpcUpstream:
+    """The `Upstream` at a gRPC address. It keeps reconnecting, at least twice a second."""
+
     speaks_v1 = False
 
     def __init__(self, settings: UpstreamSettings, max_message_bytes: int) -> None:
@@ -68,7 +70,7 @@ class GrpcUpstream:
         return fields
 
     async def forward(self, method: str, payload: bytes, call: Call) -> bytes:
-        """With the caller's headers and deadline. The reply's headers are handed back."""
+        """Make a call with the caller's headers and deadline, and hand the reply's headers back."""
         reply, call.headers, call.trailers = await self._call(
             method, payload, call.seconds_left(), end_to_end(call.metadata)
         )
@@ -120,7 +122,7 @@ class GrpcUpstream:
 
 
 def _trailers(call: OutgoingCall) -> Headers:
-    """Those of a call that has ended. If it has failed, that is raised."""
+    """The trailers of a call that has ended. Raises `UpstreamError` if it has failed."""
     code, details, trailers = call.status
     if code != "OK":
         raise UpstreamError(code, details, end_to_end(call.headers), end_to_end(trailers))
@@ -128,7 +130,7 @@ def _trailers(call: OutgoingCall) -> Headers:
 
 
 def _with_numbers(value: Any, key: str = "") -> Any:
-    """Protobuf's JSON has 64-bit integers as strings, and the protocol's has them as numbers."""
+    """A reply with its shapes as numbers, since protobuf's JSON has 64-bit integers as strings."""
     if isinstance(value, dict):
         return {name: _with_numbers(item, name) for name, item in value.items()}
     if isinstance(value, list):

@@ -34,7 +34,7 @@ class Measured(NamedTuple):
 
 
 class _Sent(web.StreamResponse):
-    """It tells aiohttp that the reply is written already."""
+    """A response that tells aiohttp that the reply is written already."""
 
     keep_alive = True
 
@@ -49,7 +49,11 @@ _SENT = _Sent()
 
 
 async def read_body(request: web.BaseRequest, claim: Claim, max_bytes: int) -> bytes:
-    """A large one waits for its memory before it is read. It may be compressed, or chunked."""
+    """Read a request's body, which may be chunked, or compressed with gzip or deflate.
+
+    A large one waits for its memory before it is read. One that pauses for `STALL_SECONDS`, or
+    comes at under 64 KiB a second, raises `UnreadError`.
+    """
     declared = request.content_length or 0
     if declared > max_bytes:
         raise _too_large(max_bytes)
@@ -76,11 +80,13 @@ async def read_body(request: web.BaseRequest, claim: Claim, max_bytes: int) -> b
 
 
 def waits_for_continue(request: web.BaseRequest) -> bool:
+    """Whether the caller waits for "100 Continue" before it sends its body."""
     expects = request.headers.get("Expect", "").lower() == "100-continue"
     return expects and not request.content.is_eof()
 
 
 async def measure(body: Outgoing) -> Measured:
+    """Work out a body's length and headers, without holding a long one in memory."""
     text, binary = body
     if isinstance(text, LongJson):
         text, length = await _write_once(text)
@@ -96,7 +102,7 @@ async def measure(body: Outgoing) -> Measured:
 async def send(
     request: web.BaseRequest, status: int, headers: Headers, body: Measured, *, close: bool
 ) -> web.StreamResponse:
-    """It returns when the reply has left the process, or its caller has."""
+    """Send a reply, and return once it has left the process or its caller has gone."""
     is_usual = status == 200 and request.method == "POST" and not (headers or close)
     stays_open = request.keep_alive and request.version == HttpVersion11
     if is_usual and stays_open and isinstance(body.content, bytes):  # Quicker without a response.
@@ -124,7 +130,7 @@ async def send(
 
 
 async def _write_once(text: LongJson) -> tuple[bytes | LongJson, int]:
-    """The text if it turns out to be short, and its length."""
+    """Write a text to learn its length. Returns the text, as bytes if it is short, and that."""
     kept = []
     length = 0
     for piece in text:
@@ -162,7 +168,7 @@ async def _read_as_it_comes(request: web.BaseRequest, claim: Claim, max_bytes: i
 
 
 async def _decompress(body: bytes, encoding: str, claim: Claim, max_bytes: int) -> bytes:
-    """A piece at a time. Some clients send deflate without zlib's header."""
+    """Decompress a body, a piece at a time. Some clients send deflate without zlib's header."""
     has_header = body[:1] and body[0] & 0xF == zlib.DEFLATED
     form = _GZIP if encoding == "gzip" else _ZLIB if has_header else _BARE
     chunks: list[bytes] = []

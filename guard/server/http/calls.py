@@ -55,6 +55,7 @@ _VALUE = re.compile(r"[ -~]*")
 
 
 def status_of(error: Exception) -> int:
+    """An error's HTTP status. One that came from a REST upstream keeps its own."""
     if isinstance(error, TooLargeError):
         return 413
     if isinstance(error, UnreadError):
@@ -65,6 +66,7 @@ def status_of(error: Exception) -> int:
 
 
 def code_of(status: int) -> str:
+    """The name of the gRPC status that stands for an upstream's HTTP status."""
     return _CODES.get(status, "UNKNOWN")
 
 
@@ -82,6 +84,7 @@ def from_http(headers: Iterable[tuple[str, str]]) -> Headers:
 
 
 def to_http(headers: Headers) -> list[tuple[str, str]]:
+    """The core's headers as HTTP's, with binary values in base 64."""
     return [
         (key, base64.b64encode(value).decode() if isinstance(value, bytes) else value)
         for key, value in headers
@@ -90,13 +93,14 @@ def to_http(headers: Headers) -> list[tuple[str, str]]:
 
 
 def headers_of(body: Body) -> list[tuple[str, str]]:
+    """The headers that say whether a body is JSON alone, or has binary data after it."""
     if body.header_length is None:
         return [("Content-Type", JSON)]
     return [("Content-Type", "application/octet-stream"), (HEADER_LENGTH, str(body.header_length))]
 
 
 def whole_reply(status: int, headers: Iterable[tuple[str, str]], body: bytes) -> bytes:
-    """In HTTP/1.1, on a connection that stays open. Nothing in the headers is checked."""
+    """The bytes of an HTTP/1.1 reply on a connection that stays open. Headers are not checked."""
     start = _reply_start(status, int(time.time()), *headers)
     return b"%bContent-Length: %d\r\n\r\n%b" % (start, len(body), body)
 
@@ -110,7 +114,7 @@ def _reply_start(status: int, second: int, *headers: tuple[str, str]) -> bytes:
 
 @lru_cache(64)
 def envoy_seconds(text: str) -> float | None:
-    """None for 0, which to Envoy is no timeout, and for what is no time."""
+    """The seconds in Envoy's timeout header. None if it is malformed, or 0 for no timeout."""
     milliseconds = parse_number(text) or 0
     return milliseconds / 1e3 if 0 < milliseconds < 1 << 36 else None
 

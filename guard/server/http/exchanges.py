@@ -29,9 +29,11 @@ class Reply(NamedTuple):
 
 
 class RestExchange:
-    """The Open Inference Protocol.
+    """The `Exchange` of one request in the Open Inference Protocol.
 
-    HTTP has no deadlines of its own. A timeout of 0 means none, to Triton and to Envoy.
+    HTTP has no deadlines of its own. The deadline is the earlier of Envoy's header
+    `x-envoy-expected-rq-timeout-ms` and Triton's parameter `timeout`, and to both, 0 means none.
+    Only the header lets an overloaded server refuse before it reads the body.
     """
 
     def __init__(
@@ -103,7 +105,7 @@ class RestExchange:
 
 
 class V1Exchange(RestExchange):
-    """`:predict`"""
+    """The `Exchange` of one request to v1's `:predict`."""
 
     async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
         name, served = self.model_name, self._service.models.by_name.get(self.model_name)

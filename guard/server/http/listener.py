@@ -33,9 +33,10 @@ _ACCEPTS_AT_ONCE = 64
 
 
 class HttpListener:
-    """At the limit, the connection that has been idle the longest makes way for a new caller.
+    """An HTTP/1.1 server with a limit on its connections.
 
-    If none is idle, callers wait in the backlog, and each reply closes its connection.
+    At the limit, the connection that has been idle the longest is closed for a new caller. If none
+    is idle, callers wait in the backlog, and each reply closes its connection.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class HttpListener:
         self._pause: asyncio.TimerHandle | None = None
 
     async def start(self, host: str, port: int, tls: Tls | None) -> int:
-        """The port that it took."""
+        """Start listening, and return the port that was taken."""
         self._context = None if tls is None else tls._ssl_context(ssl.Purpose.CLIENT_AUTH)
         self._listening = listen(host, port, "--http-port")
         self._listening.setblocking(False)
@@ -83,7 +84,11 @@ class HttpListener:
             self._loop.add_reader(self._listening, self._accept, self._listening)
 
     def _accept(self, listening: socket.socket) -> None:
-        """Only the first time round is a caller known to be waiting."""
+        """Accept the waiting callers, up to the limit.
+
+        Only the first time round is a caller known to be waiting, so only then is room made for
+        one.
+        """
         for number in range(_ACCEPTS_AT_ONCE):
             try:
                 if len(self._open) < self._max_connections:
@@ -98,7 +103,7 @@ class HttpListener:
             return
 
     def _make_way(self, listening: socket.socket) -> None:
-        """And accept no more until a connection has closed, or for a moment."""
+        """Close the longest idle connection, and pause accepting until one closes or briefly."""
         self._loop.remove_reader(listening)
         self._pause = self._loop.call_later(_PAUSE_SECONDS, self._resume)
         oldest = next(iter(self._idle), None)
@@ -142,7 +147,7 @@ class HttpListener:
 
 
 class _Connection(web.RequestHandler):
-    """It is dropped if its first request does not come, or if its caller stops reading."""
+    """One connection. It is dropped if no first request comes, or if its caller stops reading."""
 
     def __init__(
         self,
@@ -189,7 +194,7 @@ class _Connection(web.RequestHandler):
             self.opening.cancel()
 
     def is_backed_up(self) -> bool:
-        """Whether its caller has yet to take an earlier reply."""
+        """Whether the caller has yet to read an earlier reply."""
         return self._wire is None or self._wire.get_write_buffer_size() > 0
 
     def stop_timer(self) -> None:
@@ -227,7 +232,7 @@ class _Connection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        """What is not HTTP is its caller's fault, so it is answered, and not logged."""
+        """Answer a request that is not HTTP, and do not log it, since the fault is its caller's."""
         if not isinstance(exc, HttpProcessingError):
             return super().handle_error(request, status, exc, message)
         error = f"the request is not valid HTTP ({one_line(message)[:200]})"

@@ -22,7 +22,7 @@ from guard.server.http.calls import envoy_seconds, from_http, status_of
 from guard.server.http.exchanges import Reply, RestExchange, V1Exchange
 from guard.server.http.upstream import RestUpstream
 
-# It is given the request, its claim, and the name and the version in its path.
+# A handler is given the request, its claim, and the name and the version in its path.
 _Handler: TypeAlias = Callable[[web.BaseRequest, Claim, str, str], Awaitable[Reply]]
 
 _NAME = r"/models/(?P<name>[^/]+?)"
@@ -33,7 +33,7 @@ _KNOWN_PATHS = 256
 
 
 class Routes:
-    """`is_crowded` says that callers are waiting for a connection."""
+    """Answers each REST request by its path. `is_crowded` says that callers wait to connect."""
 
     def __init__(
         self, service: Service, lookups: Lookups, max_bytes: int, is_crowded: Callable[[], bool]
@@ -66,7 +66,7 @@ class Routes:
         self._routes = [(verb, re.compile(f"{path}/?"), each) for verb, path, each in routes]
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        """The request's memory stays claimed until its reply has left the process."""
+        """Answer one request. Its memory stays claimed until its reply has left the process."""
         handler, name, version = self._route(request.method, request.raw_path.partition("?")[0])
         claim = Claim(self._service.memory)
         try:
@@ -85,7 +85,7 @@ class Routes:
             claim.release()
 
     def refusal(self, target: str, timeout: str) -> bytes | None:
-        """The body of a 429, for a POST with this timeout in its header that would be late."""
+        """The body of a 429 if a POST with this timeout in its header would be late, or None."""
         handler, name, _ = self._route("POST", target.partition("?")[0])
         if handler not in self._inferring or (seconds := envoy_seconds(timeout)) is None:
             return None
@@ -137,7 +137,7 @@ class Routes:
         return _json({"models": list(dict.fromkeys(model["name"] for model in models))})
 
     async def _v1_ready(self, request: web.BaseRequest, _: Claim, name: str, version: str) -> Reply:
-        """With KServe's keys, and TensorFlow Serving's."""
+        """A model's readiness in v1, under KServe's keys and TensorFlow Serving's."""
         ready = bool((await self._fields("ModelReady", request, name, version)).get("ready"))
         status: dict[str, Any] = {"state": "AVAILABLE" if ready else "LOADING"}
         if version or self._service.upstream is None:
@@ -176,7 +176,7 @@ async def _fixed(reply: Reply, *_: object) -> Reply:
 
 
 def _failure(error: Exception) -> Reply:
-    """A REST upstream's own body is passed on as it came."""
+    """The reply for an error: `{"error": ...}`, or a REST upstream's own body as it came."""
     if not isinstance(error, UpstreamError):
         return _json({"error": details(error)}, status_of(error))
     body = write_json({"error": details(error)}) if error.http is None else error.http[1]

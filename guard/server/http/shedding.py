@@ -31,7 +31,11 @@ class _Head(NamedTuple):
 
 
 class Shedder:
-    """Of one connection. `refusal` takes a target and a timeout, and may give an error's body."""
+    """Sheds the requests of one connection.
+
+    `refusal` takes a request's target and timeout, and gives the body of a 429, or None to let the
+    request pass.
+    """
 
     def __init__(
         self, refusal: Callable[[str, str], bytes | None], write: Callable[[bytes], None]
@@ -44,7 +48,7 @@ class Shedder:
         self._passed = self._answered = 0
 
     def feed(self, data: bytes) -> bytes:
-        """What is left for aiohttp of the bytes that have come."""
+        """Take the bytes that have arrived, and return those that aiohttp is to get."""
         if self._is_on and self._to_come:
             used = min(self._to_come, len(data))
             self._to_come -= used
@@ -71,13 +75,13 @@ class Shedder:
         return b""
 
     def count_reply(self) -> None:
-        """aiohttp has written the whole of one."""
+        """Note that aiohttp has written the whole of a reply."""
         self._answered += 1
 
 
 @lru_cache(64)
 def _read_head(data: bytes) -> _Head | None:
-    """None unless it is whole, has a deadline, and leaves no doubt of where its request ends."""
+    """Parse a request's head. None unless it is whole, has a deadline, and has a plain length."""
     if (head := _HEAD.match(data)) is None:
         return None
     found = _FIELDS.findall(head[0].lower())

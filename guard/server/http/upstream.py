@@ -1,4 +1,8 @@
-"""An upstream over REST, in the Open Inference Protocol or in v1."""
+"""An upstream over REST, in the Open Inference Protocol or in v1.
+
+Binary data goes to an upstream that lists that extension, and JSON to any other. A path in the
+upstream's address is put before each of the protocol's paths.
+"""
 
 import asyncio
 import contextlib
@@ -35,6 +39,8 @@ class _Response(NamedTuple):
 
 
 class RestUpstream:
+    """The `Upstream` at an http:// or https:// address."""
+
     def __init__(
         self, settings: UpstreamSettings, max_message_bytes: int, *, max_connections: int
     ) -> None:
@@ -112,12 +118,12 @@ class RestUpstream:
         return fields
 
     async def load(self, action: str, name: str, body: bytes, headers: Headers) -> bytes:
-        """The repository extension's `load` or `unload`."""
+        """Call the repository extension's `load` or `unload`, and return the reply's body."""
         path = f"/v2/repository{_model_path(name, '')}/{action}"
         return (await self._send("POST", path, Outgoing(body), None, headers)).body.content
 
     async def watch(self, on_change: Callable[[bool], None]) -> None:
-        """HTTP holds no connection, so it makes one now and then. That fills no access log."""
+        """Keep trying a bare connection, since HTTP holds none open. That fills no access log."""
         connected = False
         while True:
             was_lost, self._lost = self._lost, False
@@ -146,6 +152,7 @@ class RestUpstream:
         }[lookup.method]
 
     async def _takes_binary(self, request: InferRequest) -> bool:
+        """Whether the upstream lists the binary extension. It is asked again after a reconnect."""
         if self._binary is None:
             lookup = Lookup("ServerMetadata", "", "", request.seconds_left(), request.headers)
             try:
@@ -218,7 +225,11 @@ class RestUpstream:
 
 
 def _model_path(name: str, version: str) -> str:
-    """Servers decode a path before they route it, so a name with / could reach a guarded model."""
+    """A model's part of a path.
+
+    Servers decode a path before they route it, so a name with / is refused: it could reach a
+    guarded model.
+    """
     for part in (name, version or "1"):
         if part in ("", ".", "..") or "/" in part or not part.isprintable():
             raise GuardError(f"{quote(part)} cannot name a model or a version over REST")

@@ -49,7 +49,7 @@ NAMES = [*ESTIMATORS, *(f"{name}-stored" for name in ESTIMATORS)]
 
 
 def natively(pipeline):
-    """In float64, and rounded to six places."""
+    """Probabilities that are computed in float64, and rounded to six places."""
     return lambda x: pipeline.predict_proba(np.float64(x)).round(6)
 
 

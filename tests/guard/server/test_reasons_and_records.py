@@ -43,7 +43,7 @@ V1, V2 = "/v1/models/loans:predict", "/v2/models/loans/infer"
 
 
 def trees():
-    """Its logit is positive from an age of 30 and a debt of 5.5 on. The rooms do too little."""
+    """A model whose logit is positive from an age of 30 and a debt of 5.5. Rooms barely count."""
     return stumps(3, "BRANCH_LT", [(0, 29.5, -3, 1), (1, 5.5, -3, 1), (2, 2.5, 0, 0.1)])
 
 
@@ -204,7 +204,7 @@ def test_a_number_for_a_text_column_is_a_category_and_no_code(served):
 
 
 class RecordsUpstream(MockRestUpstream):
-    """It takes only records with plain cells. Its model `other` answers with each one's id."""
+    """An upstream that takes only plain records. Its model `other` answers with each one's id."""
 
     def answer(self, path, headers, body):
         if not path.endswith(":predict"):

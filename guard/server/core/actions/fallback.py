@@ -1,4 +1,9 @@
-"""--on-brittle fallback: flagged rows get another model's outputs."""
+"""--on-brittle fallback: another model's outputs replace the first model's for the flagged rows.
+
+The reply gains `guard_fallback`, which is true for each replaced row. The guard's other outputs,
+`guard_prediction` among them, still describe the first model, and the guarantee says nothing of the
+fallback's answer.
+"""
 
 import asyncio
 import logging
@@ -25,13 +30,17 @@ log = logging.getLogger(__name__)
 Run: TypeAlias = Callable[[InferRequest], Awaitable[InferReply]]
 
 FALLBACK = TensorSpec("guard_fallback", "BOOL", ())
-_MAX_SECONDS = 5  # For a caller without a deadline, who is to get the first answer otherwise.
+_MAX_SECONDS = 5  # The longest wait under --fail-open, for a caller without a deadline.
 _SHARE_OF_TIME = 0.8  # Of the time that a caller has left. The rest is for the reply to reach it.
 _SPARE_SECONDS = 0.005
 
 
 class Fallback:
-    """If the other model fails or is late, so does the request, unless it fails open."""
+    """The action that sends flagged rows to the model `name`, by calling `run`.
+
+    If that model fails, is late or is stale, the request fails with UNAVAILABLE. Without
+    `fail_closed`, the first model's flagged answer stands.
+    """
 
     outputs: Sequence[TensorSpec] = (FALLBACK,)
 
@@ -60,6 +69,7 @@ class Fallback:
         answer.ours[FALLBACK.name] = Tensor.of(FALLBACK.name, replaced)
 
     async def _replace(self, answer: Answer, rows: list[int], total: int) -> str:
+        """Put the fallback's outputs into the reply. Returns "answered", "late" or "failed"."""
         seconds = answer.request.seconds_left()
         if seconds is not None:
             seconds = _SHARE_OF_TIME * seconds - _SPARE_SECONDS
@@ -101,7 +111,7 @@ class Fallback:
 
 
 async def _only(request: InferRequest, rows: list[int], total: int) -> InferRequest:
-    """An input without a value for each row goes whole."""
+    """The request with only these `rows`. An input without a value for each row goes whole."""
     if len(rows) == total:
         return request
     inputs = [
@@ -116,7 +126,10 @@ async def _only(request: InferRequest, rows: list[int], total: int) -> InferRequ
 def _merged(
     first: Tensor, second: Tensor | None, rows: list[int], total: int, has_rows: bool
 ) -> Tensor:
-    """An output that is not known to have rows, and shows none, stays unless all are replaced."""
+    """The `first` model's output, with these `rows` from the `second`.
+
+    An output that is not known to have rows, and shows none, stays unless all rows are replaced.
+    """
     if len(rows) < total and first.shape[:1] != (total,):
         if has_rows:
             raise GuardError(

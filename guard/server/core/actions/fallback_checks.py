@@ -1,4 +1,8 @@
-"""Refusing a fallback that would misread a model's rows, or whose answers mean something else."""
+"""Refusing a fallback that would misread a model's rows, or whose answers mean something else.
+
+The fallback gets the rows as the client sent them, so two bundles must agree in their tensors,
+their units and their classes. An upstream's model without a bundle shows only its tensors.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -22,7 +26,7 @@ class Contract(NamedTuple):
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self:
-        """It runs a model that has a label output, on the surest probe of each class."""
+        """The contract of a bundle. Labels come from running the surest probe of each class."""
         model = bundle.manifest.model
         names = [
             spec.name
@@ -48,7 +52,7 @@ class Contract(NamedTuple):
 
 
 def check_served(name: str, first: Contract, fallback_name: str, fallback: Contract) -> None:
-    """Compare two bundles."""
+    """Raise `GuardError` unless the bundle `fallback` can answer in place of the `first`."""
     ours, theirs = first.manifest, fallback.manifest
     cause = (
         _other_tensors(ours.model, theirs.model)
@@ -61,7 +65,10 @@ def check_served(name: str, first: Contract, fallback_name: str, fallback: Contr
 
 
 def check_replies(name: str, first: InferReply, fallback_name: str, second: InferReply) -> None:
-    """For an upstream's model without a bundle, compare the two replies to one request."""
+    """Raise `GuardError` unless the fallback's reply has each output of the `first` reply.
+
+    Both are replies to one request. This is for an upstream's model without a bundle.
+    """
     theirs = {tensor[:3] for tensor in second.outputs}
     for tensor in first.outputs:
         if tensor[:3] not in theirs:
@@ -70,6 +77,7 @@ def check_replies(name: str, first: InferReply, fallback_name: str, second: Infe
 
 
 def refusal(name: str, fallback_name: str, error: Exception) -> GuardError:
+    """The error for a fallback that refuses a request which the first model answers."""
     return _mismatch(name, fallback_name, f"it refuses the same input ({one_line(error)[:300]})")
 
 
@@ -86,7 +94,11 @@ def _other_tensors(first: ModelSpec, fallback: ModelSpec) -> str | None:
 
 
 def _other_units(first: Preprocessing, fallback: Preprocessing, model: ModelSpec) -> str | None:
-    """Rows are not converted: other settings may only mean that its data was stored otherwise."""
+    """How two bundles' units differ, or None.
+
+    Rows are never converted, since other settings may only mean that the fallback's data was stored
+    in another way.
+    """
     for setting in ("mean", "std"):
         ours, theirs = getattr(first, setting), getattr(fallback, setting)
         if not np.allclose(first.broadcast(ours), fallback.broadcast(theirs), atol=0):

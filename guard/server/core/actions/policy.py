@@ -32,6 +32,13 @@ _CHECK_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class ActionSettings:
+    """The flags of `guard serve` that say what happens to flagged rows.
+
+    With `fail_closed`, actions also apply while a model is stale or unprobed, and a request fails
+    if its fallback does. A client can bring about either, by naming new versions or by a short
+    deadline, so failing open is only for trusted clients.
+    """
+
     on_brittle: str = "flag"
     fallback: str | None = None
     review_log: Path | None = None
@@ -47,6 +54,8 @@ class ActionSettings:
 
 
 class Policy:
+    """Builds each model's actions. `acts` says that flagged rows are rejected or replaced."""
+
     def __init__(
         self,
         settings: ActionSettings,
@@ -100,7 +109,7 @@ class Policy:
         runner: ModelRunner,
         served: Mapping[str, ServedModel],
     ) -> list[Action]:
-        """The review comes first, so that it has the rejected rows too."""
+        """One model's actions, in order. The review is first, so that it has rejected rows too."""
 
         async def run(request: InferRequest) -> InferReply:
             if self._upstream is not None and not self._fallback_is_served:
@@ -122,7 +131,10 @@ class Policy:
     async def _check_upstream(
         self, name: str, bundle: Bundle, upstream: Upstream, other: str
     ) -> None:
-        """Both get one probe. A sidecar often starts first, so silence refuses nothing."""
+        """Send one probe to a model and to its fallback, and compare the replies.
+
+        A sidecar often starts before its upstream, so getting no answer is not an error.
+        """
         prober = Prober(bundle.manifest, upstream, self._probe_headers)
         rows = StoredProbes(bundle).inputs
         first = None

@@ -1,4 +1,4 @@
-"""--on-brittle reject"""
+"""--on-brittle reject: a request with a flagged row fails whole."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,11 @@ _NAMED_ROWS = 100  # A gRPC status has to fit in a header.
 
 
 class Reject:
+    """The action that raises `RejectedError`, with the flagged rows and why any are uncovered.
+
+    A rejection tells an attacker that an input is near the boundary, just as the flag does.
+    """
+
     outputs: Sequence[TensorSpec] = ()
 
     def __init__(self, metrics: ModelMetrics) -> None:

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _FLUSH_SECONDS = 0.25
 _STOP_SECONDS = 3.0  # A disk that hangs must not keep the server from stopping.
 _MAX_WAITING_BYTES = 64 << 20
-_SHARE_OF_MEMORY = 0.05  # Of a limit. It is part of the slack that requests leave.
+_SHARE_OF_MEMORY = 0.05  # Of the memory limit. It comes from the slack that requests leave.
 _BYTES_A_ROW = 320  # Beside its logits and its input.
 _COPIES_FOR_REASONS = 4  # Of a row: itself and its example, alone and joined with others.
 _MAX_ID_LENGTH = 1024
@@ -91,23 +91,26 @@ class Destination(Protocol):
     """Where flagged rows are written."""
 
     flag: str
-    remedy: str  # Where it cannot be written at all.
+    remedy: str  # What to tell the user if it cannot be written at all.
 
     def open(self) -> None:
-        """Try it at the start. Raises `OSError`."""
+        """Check at the start that it can be written, or raise `OSError`."""
 
     def counts(self, metrics: ModelMetrics) -> dict[str, int]:
-        """A model's rows, by what became of them here."""
+        """The counters of a model's rows, by their outcome at this destination."""
 
     def inputs(self, answer: Answer, rows: list[int]) -> tuple[Sequence[Any], int]:
-        """On the event loop: a copy of what it keeps of those rows, and the bytes that takes."""
+        """A copy of what is kept of those rows, and its size in bytes. Runs on the event loop."""
 
     def write(self, requests: Sequence[Flagged]) -> OSError | None:
-        """On the thread. It counts each row's outcome, and returns any failure."""
+        """Write the rows, count their outcomes, and return any failure. Runs on the thread."""
 
 
 class Backlog:
-    """The rows that wait for one destination, and the thread that writes them."""
+    """The flagged rows that wait for one destination, and the thread that writes them.
+
+    Rows that arrive while the backlog `is_full` are dropped and counted.
+    """
 
     def __init__(self, destination: Destination, finder: ReasonFinder) -> None:
         self._finder = finder
@@ -119,7 +122,10 @@ class Backlog:
 
     @contextmanager
     def running(self, memory_limit: int | None) -> Iterator[None]:
-        """A place that cannot be written is refused. A full disk must stop no server."""
+        """Run the writing thread inside the block.
+
+        A destination that cannot be written is refused, unless its disk is only full.
+        """
         if memory_limit is not None:
             self._most_bytes = min(_MAX_WAITING_BYTES, int(_SHARE_OF_MEMORY * memory_limit))
         try:
@@ -170,7 +176,7 @@ class Backlog:
 
 
 class Review:
-    """One model's action."""
+    """The action that hands one model's flagged rows to each backlog."""
 
     outputs: Sequence[TensorSpec] = ()
 

@@ -1,4 +1,9 @@
-"""--review-inputs: each flagged input as it came, under a quota. Nothing is ever removed."""
+"""--review-inputs: keeping each flagged input as it came, in the format of `guard.capture.review`.
+
+The server never removes a file. Once the folder is at its quota, new inputs are counted and not
+kept, until someone moves files out. The folder is measured only now and then, so replicas that
+share it may pass the quota by what they write meanwhile.
+"""
 
 import contextlib
 import errno
@@ -34,13 +39,18 @@ _RECOUNT_SHARE = 0.02  # Or later, so that measuring takes at most this share of
 
 @dataclass(frozen=True)
 class _Row:
-    """A row of the model's tensor. Texts are codes there, and long integers are rounded."""
+    """A row of the model's tensor, with the cells that this tensor does not hold exactly.
+
+    In the tensor, texts are codes and long integers are rounded.
+    """
 
     values: Array
-    exact: dict[str, list[Cell]]  # So those come along, by the name of their input.
+    exact: dict[str, list[Cell]]  # By the name of their input.
 
 
 class ReviewInputs:
+    """The `Destination` that writes each flagged row's input and record as files."""
+
     flag = "--review-inputs"
     remedy = f"give {flag} a folder that this user may write to"
 
@@ -59,7 +69,7 @@ class ReviewInputs:
         return metrics.review_inputs
 
     def inputs(self, answer: Answer, rows: list[int]) -> tuple[Sequence[bytes | _Row], int]:
-        """None of them, where a sidecar could not read the request."""
+        """Each row's image file or values. There are none if a sidecar could not read them."""
         if images := answer.request.images:
             return [images[row] for row in rows], sum(len(images[row]) for row in rows)
         if answer.batch is None:
@@ -129,17 +139,17 @@ class _OverQuotaError(OSError):
 
 
 def _exact(request: InferRequest, count: int, rows: list[int]) -> dict[str, Array]:
-    """[rows, columns] of each input that is text or whole numbers."""
+    """The cells [rows, columns] of each input that is text or whole numbers."""
     exact = {}
     for tensor in request.inputs:
         if tensor.datatype == TEXT or "INT" in tensor.datatype:
-            with contextlib.suppress(GuardError, ValueError):  # It is only an upstream's.
+            with contextlib.suppress(GuardError, ValueError):  # An input for the upstream alone.
                 exact[tensor.name] = tensor.array().reshape(count, -1)[rows]
     return exact
 
 
 def _with_input(action: Review, record: Record, sent: bytes | _Row) -> tuple[Record, bytes]:
-    """The record with its input, or with the suffix of a file that has this content."""
+    """The record with a table's cells or a file's suffix added, and that file's content."""
     if isinstance(sent, bytes):
         return msgspec.structs.replace(record, suffix=sent_suffix(sent)), sent
     if not action.header.preprocessing.is_table:

@@ -14,7 +14,10 @@ _LINES_A_WRITE = 1000
 
 
 class ReviewLog:
-    """The file is opened for each write, so it may be rotated or removed at any time."""
+    """The `Destination` that appends each flagged row's record to a file.
+
+    The file is opened for each write, so it may be rotated or removed at any time.
+    """
 
     flag = "--review-log"
     remedy = f"give {flag} a file in a folder that exists, and that this user may write to"
@@ -46,7 +49,10 @@ class ReviewLog:
         return failure
 
     def _append(self, content: bytes) -> None:
-        """In one write, so that replicas can share the file. A line that was cut gets its end."""
+        """Append in one write, so that replicas can share the file.
+
+        If the last write was cut short, a newline goes first.
+        """
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
         descriptor = os.open(self._path, flags, 0o600)
         try:

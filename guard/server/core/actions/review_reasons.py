@@ -1,6 +1,7 @@
 """The reasons of flagged rows, for review. They are worked out while the rows wait to be written.
 
-That takes a bounded share of one core, and a row whose turn does not come is written without them.
+A table's row has as its reasons the columns that flip it. The search takes a bounded share of one
+core, and a row whose turn does not come, or whose search fails, is written without them.
 """
 
 import logging
@@ -24,16 +25,19 @@ from guard.verification.slices import advance
 log = logging.getLogger(__name__)
 
 _SHARE_OF_TIME = 0.1
-_MOST_SECONDS = 1.0  # That can be saved up, and spent at once.
+_MOST_SECONDS = 1.0  # The most time that can be saved up, and spent at once.
 _WAIT_SECONDS = 1.2  # Then the rows are written, even if a step of the work has not ended.
 _SLICE_SECONDS = 0.004
-_FIRST_ROWS, _MOST_ROWS = 16, 512  # That are searched together.
+_FIRST_ROWS, _MOST_ROWS = 16, 512  # How many rows are searched together.
 _WARNING_SECONDS = 60
 
 
 @dataclass(eq=False)
 class Reasons:
-    """Those of one request's flagged rows. `batch` and `verdicts` have those rows alone."""
+    """The search for the reasons of one request's flagged rows.
+
+    `batch` and `verdicts` have those rows alone.
+    """
 
     proofs: Proofs
     rule: Rule
@@ -52,7 +56,7 @@ class ReasonFinder:
         self._warned_at = -math.inf
 
     def fill_in(self, requests: Sequence[Reasons]) -> None:
-        """Give each its `names`, as far as time allows. It raises nothing, and soon returns."""
+        """Fill in the requests' `names`, as far as time allows. This never raises."""
         end = monotonic() + _WAIT_SECONDS
         if not requests or not self._working.acquire(timeout=_WAIT_SECONDS):
             return
@@ -92,7 +96,7 @@ class ReasonFinder:
 
 
 def _work_out(requests: Sequence[Reasons], end: float) -> bool:
-    """For one model's requests. Whether all of their rows were done before the `end`."""
+    """Find the reasons of one model's requests. Returns whether all were done by the `end`."""
     proofs, rule = requests[0].proofs, requests[0].rule
     batch = np.concatenate([each.batch for each in requests])
     # An upstream that has changed may have given some of them logits of another width.
