@@ -1,4 +1,4 @@
-"""The examples of docs/images.md and docs/tables.md, and the README's table, as they are written."""
+"""The examples of docs/images.md and docs/tables.md, and the README's table model, as written."""
 
 import json
 import re
@@ -96,10 +96,8 @@ def test_the_credit_models_segments(run, credit):
     segments = json.loads(Path("credit/report.json").read_text())["segments"]
     homes = credit["loans"]["home"][1500:].value_counts().to_dict()
     assert {home: each["rows"] for home, each in segments["home"].items()} == homes
-    assert sorted(each["kind"] for each in segments["income"].values()) == [
-        *["band"] * 5,
-        "missing",
-    ]
+    kinds = sorted(each["kind"] for each in segments["income"].values())
+    assert kinds == [*["band"] * 5, "missing"]
 
 
 def test_the_readmes_table_goes_from_drafted_tolerances_to_an_audit(run, credit):

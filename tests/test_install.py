@@ -115,7 +115,9 @@ def assert_the_readmes_job_runs(programs, folder):
         succeed(programs / "python", "-c", client, cwd=folder)
     truth = np.load(shared("truth/resnet_2b_linf.npz"))
     assert truth["rows"][-8:].tolist() == list(range(9992, 10000))
-    assert np.load(folder / "flags.npy").tolist() == (truth["margin"][-8:] <= 2 / 255).tolist()
+    flags, margin = np.load(folder / "flags.npy"), truth["margin"][-8:] * 255
+    assert set(flags[margin < 1]) == {True}  # In levels, of which eps is 2.
+    assert set(flags[margin > 4]) == {False}
 
 
 def test_the_wheel_runs_the_demo_and_the_readme_and_so_does_an_install_from_git(

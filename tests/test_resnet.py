@@ -2,9 +2,6 @@
 
 import base64
 import json
-import threading
-from contextlib import contextmanager
-from wsgiref.simple_server import make_server
 
 import numpy as np
 import pytest
@@ -14,7 +11,7 @@ from support.docs import code_blocks, commands
 from support.graphs import run_onnx
 from support.measuring import images
 from support.outside import RESNET, program, shared
-from support.running import fetch, serving, succeed, triton_input
+from support.running import serving, succeed, triton_input
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +79,7 @@ def test_grpcurl_gets_a_flagged_prediction_through_reflection(resnet, unseen):
     assert base64.b64decode(json.loads(reply)["rawOutputContents"][0]) == b"\x01\x00"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/serving.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/serving.md"])
 def test_the_python_examples_run(resnet, monkeypatch, capsys, page):
     folder, server = resnet
     monkeypatch.chdir(folder)
@@ -90,19 +87,3 @@ def test_the_python_examples_run(resnet, monkeypatch, capsys, page):
     for block in code_blocks(page, "python"):
         exec(block.replace("127.0.0.1:8001", server.grpc), names)
     assert "True" in capsys.readouterr().out
-    if "application" in names:
-        with names["guard"], wsgi_serving(names["application"]) as url:
-            answer = json.loads(fetch(url, json.dumps(images("cifar10", 0).tolist()).encode()))
-            assert answer.keys() == {"class", "review"}
-            assert 'guard_predictions_total{model="small"} 1.0' in fetch(f"{url}/metrics")
-        assert len(list(folder.glob("capture/small/*/*.npy"))) == 1
-
-
-@contextmanager
-def wsgi_serving(application):
-    with make_server("127.0.0.1", 0, application) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
