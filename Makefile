@@ -7,7 +7,7 @@ PIP_INSTALL := $(BIN)/python $(INSTALL)
 # A module is compiled once, when it is first imported. Most of those installed never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo check test release-check gpu-check lint bench peers lirpa proto clean
+.PHONY: demo check test release-check gpu-check lint bench peers lirpa proto reference clean
 
 demo: .venv/.product
 	$(BIN)/guard demo
@@ -41,6 +41,9 @@ bench: .venv/.bench peers
 
 proto: .venv/.dev
 	$(BIN)/python proto/compile.py
+
+reference: .venv/.product
+	$(BIN)/python docs/reference.py
 
 clean:
 	rm -rf .venv .venv-gpu .tools .peers

@@ -1,4 +1,4 @@
-"""Measure margins, fit a scorer and set its threshold. Needs the `calibrate` extra."""
+"""Calibrate, compare and verify models. This package needs the `calibrate` extra."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from guard.errors import GuardError
 
-# By name: what a check has found, in words that hold nothing of the data.
+# What each check has found when it stops a run. Reports quote these, so they hold no data.
 CHECKS = {
     "accuracy": "the accuracy is near chance",
     "channels": "the other order of the colour channels is clearly more accurate",
@@ -27,6 +27,8 @@ CHECKS = {
 
 
 class Alarm(NamedTuple):
+    """A check that has failed."""
+
     check: str  # One of `CHECKS`.
     message: str  # The cause and the remedy, as in an error.
 

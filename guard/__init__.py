@@ -1,4 +1,4 @@
-"""Flag brittle predictions at serving time. Nothing here imports torch."""
+"""Flag brittle predictions at serving time. This package never imports torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

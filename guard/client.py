@@ -30,10 +30,11 @@ from guard.tls import Tls
 
 
 class Client:
-    """A served model, with the same `prepare` and `predict` as `Guard`.
+    """A gRPC client for `guard serve`, with the same `prepare` and `predict` as `Guard`.
 
-    `address` is HOST:PORT. `model` may be left out where the server has only one. `timeout` is in
-    seconds, for each call. A failed call raises `GuardError`, with gRPC's error as its cause.
+    `address` is HOST:PORT. `model` may be left out if the server has only one. `timeout` is in
+    seconds, for each call. With `tls`, the connection uses TLS. A failed call raises `GuardError`,
+    with gRPC's error as its `__cause__`.
     """
 
     def __init__(
@@ -55,9 +56,9 @@ class Client:
         )
 
     def prepare(self, data: Any) -> Array:
-        """Turn rows like the calibration's data into the model's tensor.
+        """Turn a batch in the form that calibration took into the tensor that the model takes.
 
-        Images may be arrays, paths, files' bytes or images of Pillow, of any sizes.
+        The server supplies the preprocessing, and `data` is as for `Guard.prepare`.
         """
         return self._reader.prepare(data)
 
@@ -69,13 +70,11 @@ class Client:
         outputs: Collection[str] = (),
         request_id: str | None = None,
     ) -> Verdicts:
-        """Classify and flag `batch`, the tensor that the model itself takes, in one request.
+        """Classify and flag `batch` in one request. `eps` and `outputs` are as for `Guard.predict`.
 
-        Frames and lists of dicts are read by name. JPEG, PNG and WebP files are sent as they are.
-        With `eps`, the flag and the risk are for that eps in place of the calibrated one.
-        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work,
-        and for a table `guard_reasons` and `guard_explanation`.
-        `request_id` names the request in the server's review log, and is by default a random one.
+        `batch` is the tensor that the model takes, a data frame, a list of dicts or image files.
+        JPEG, PNG and WebP files are sent as they are, and other images are prepared here.
+        `request_id` names the request in the server's review log, and is random by default.
         """
         spec, input_map = self._reader.spec, self._reader.input_map
         parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
@@ -92,6 +91,7 @@ class Client:
         return replace(Verdicts.from_tensors(tensors), request_id=request.id)
 
     def close(self) -> None:
+        """Close the connection. A `with` block does this at its end."""
         self._channel.close()
 
     def __enter__(self) -> Self:

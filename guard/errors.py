@@ -23,11 +23,15 @@ class OverloadedError(GuardError):
 
 
 class StoppingError(GuardError):
+    """The server is shutting down, and did not take the request."""
+
     def __init__(self) -> None:
         super().__init__("the server is stopping, and did not take this request; retry it")
 
 
 class DeadlineError(GuardError):
+    """The caller's deadline passed before the answer was ready."""
+
     def __init__(self) -> None:
         super().__init__(
             "the deadline passed before the answer was ready; allow more time, or send fewer rows"
@@ -65,11 +69,12 @@ class UpstreamError(GuardError):
 
 
 def printable(text: object) -> str:
+    """Replace each character that a terminal would not show with a question mark."""
     return "".join(c if c.isprintable() else "?" for c in str(text))
 
 
 def one_line(text: object) -> str:
-    """Another program's message, with its line breaks and control characters flattened."""
+    """Flatten the line breaks and control characters in another program's message."""
     return printable(" ".join(str(text).split()))
 
 
@@ -81,7 +86,7 @@ def quote(value: object) -> str:
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around imports: turn a library that is missing into the command that installs it."""
+    """Turn a missing library, in the block's imports, into the command that installs it."""
     try:
         yield
     except ModuleNotFoundError as error:

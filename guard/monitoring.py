@@ -20,7 +20,7 @@ from guard.tensors import Array
 
 
 class _Guards(Collector):
-    """All the guards of one registry, which may hold each family of metrics only once."""
+    """The collector for all guards of one registry, which may hold each metric only once."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, list[Collector]] = {}
@@ -39,7 +39,10 @@ _registering = threading.Lock()
 
 
 class Monitor:
-    """It may be shared between threads. A later one of the same name takes its series over."""
+    """One `Guard`'s metrics and capture, which threads may share.
+
+    A later monitor with the same name and registry takes this one's series over.
+    """
 
     def __init__(
         self,
@@ -72,7 +75,7 @@ class Monitor:
 
     @contextmanager
     def request(self) -> Iterator[None]:
-        """Counts the block as one, under the status that the server would give it."""
+        """Count the block as one request, under the status that the server would give it."""
         start = perf_counter()
         code = "INTERNAL"
         try:
@@ -86,7 +89,7 @@ class Monitor:
                 self._metrics.count_request(code, perf_counter() - start)
 
     def record(self, batch: Array, verdicts: Verdicts) -> None:
-        """`verdicts` are at the calibrated eps."""
+        """Count a batch's verdicts, which are at the calibrated eps, and offer it for capture."""
         self._metrics.count_rows(verdicts, self._eps)
         if self._offer is not None:
             self._offer(batch)

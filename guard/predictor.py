@@ -1,4 +1,4 @@
-"""A calibrated model in this process."""
+"""A calibrated model in this process: `Guard` for users, on the server's own `Predictor`."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ _ACTIVATION_BYTES = 32 << 20  # Held at once for the gradients. A larger batch g
 
 
 class Predictor:
-    """A backend and a detector, warmed up. This is the one function that is ever served."""
+    """A model and its detector, warmed up. The server and `Guard` both predict through it."""
 
     def __init__(self, bundle: Bundle, device: str = "cpu", threads: int | None = None) -> None:
         self.manifest: Manifest = bundle.manifest
@@ -109,9 +109,9 @@ class Predictor:
             )
 
     def predict(self, batch: Array, is_checked: bool = True) -> Verdicts:
-        """At the calibrated eps. `batch` has the model's type and shape.
+        """Return the verdicts at the calibrated eps, for a batch of the model's type and shape.
 
-        `is_checked` says that it has passed `check`.
+        `is_checked` says that the batch has passed `check`.
         """
         verdicts = self.estimate(batch, is_checked)
         if self.proofs.set_the_flag:
@@ -133,7 +133,7 @@ class Predictor:
         return detector.detect(batch, self._backend.run(batch), reasons)
 
     def outputs(self, batch: Array) -> dict[str, Array]:
-        """The model's own, with no verdict."""
+        """Return the model's own outputs, with no verdict."""
         tensors = self._plain.run(batch)
         return {spec.name: tensors[spec.name] for spec in self.manifest.model.outputs}
 
@@ -142,10 +142,12 @@ class Predictor:
 
 
 class Guard:
-    """A model that flags its own brittle predictions. Get one from `Guard.load`.
+    """A model that flags its own brittle predictions, in your process. Get one from `Guard.load`.
 
-    One instance may be shared between threads. A pickle or a copy holds the whole bundle, and
-    neither exports metrics nor captures inputs.
+    One instance may be shared between threads. It can be pickled and copied, so Spark, Ray and Dask
+    can send it to their workers. The pickle holds the whole bundle, and so needs no folder, but a
+    copy neither exports metrics nor captures inputs. To store a guard, keep the bundle's folder and
+    not a pickle.
     """
 
     def __init__(self, predictor: Predictor) -> None:
@@ -171,11 +173,20 @@ class Guard:
         capture: str | os.PathLike[str] | None = None,
         name: str | None = None,
     ) -> Self:
-        """Open the folder that calibration wrote. `device` is cpu or cuda.
+        """Open the folder that calibration wrote.
 
-        `threads` limits the cores that one call of the model uses, which by default are all.
-        With `registry`, it exports the server's metrics there. With `capture`, it keeps a sample of
-        its inputs in that folder. Both call the model `name`, by default the bundle folder's.
+        `device` is "cpu" or "cuda". `threads` limits the cores that one call of the model uses,
+        which by default are all. If the model does not give the calibrated logits on this machine,
+        an error is logged and every row is flagged.
+
+        With a Prometheus `registry`, the guard exports the server's metrics there, so the same
+        alerts and dashboard work. Several guards may share a registry. With several worker
+        processes, load the guard in each after the fork, and scrape each, since prometheus_client's
+        multiprocess mode does not see these metrics.
+
+        With `capture`, the guard keeps a sample of its inputs in that folder for `guard audit`,
+        within the server's default limits. The metrics and the capture call the model `name`, which
+        by default is the name of the bundle's folder.
         """
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise GuardError(f"threads is {quote(threads)}; give a whole number, 1 or more")
@@ -202,7 +213,7 @@ class Guard:
     def _unpickled(
         cls, manifest: bytes, files: dict[str, bytes], device: str, threads: int | None
     ) -> Self:
-        """The probes run again, since another machine may compute otherwise."""
+        """Rebuild a pickled guard. The probes run again, since another machine may differ."""
         return cls._opened(Bundle(decode(manifest), files), device, threads)
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
@@ -211,21 +222,28 @@ class Guard:
         return self._unpickled, self._pickled()
 
     def prepare(self, data: Any) -> Array:
-        """Turn rows like the calibration's data into the model's tensor.
+        """Turn a batch in the form that calibration took into the tensor that the model takes.
 
-        Images may be arrays, paths, files' bytes or images of Pillow, of any sizes.
+        The rows are scaled and normalised as in calibration. Images may be arrays, paths, files'
+        bytes or Pillow images, of any sizes, and are resized and cropped as the calibration's were.
+        A table may be a data frame or a list of dicts. Its columns are matched by name, those that
+        the model does not take are ignored, and `None` is a missing value. Each text becomes a
+        code. Put a single array in a list, to make it a batch.
         """
         return self._reader.prepare(data)
 
     def predict(
         self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
     ) -> Verdicts:
-        """Classify and flag `batch`: the tensor that the model itself takes, [N, ...].
+        """Classify and flag `batch`, which is the tensor that the model takes, as [rows, ...].
 
-        Frames and lists of dicts are read by name, and image files are prepared.
-        With `eps`, the flag and the risk are for that eps in place of the calibrated one.
-        `outputs` may name `guard_confirmed`, `guard_proven` and `guard_example`, which take work,
-        and for a table `guard_reasons` and `guard_explanation`.
+        An array is not normalised for you, so pass raw data through `prepare` first. Image files
+        are prepared here, and so are data frames and lists of dicts, unless the bundle normalises
+        its rows.
+
+        With `eps`, the flag and the risk are for that eps in place of the calibrated one. `outputs`
+        may name `guard_confirmed`, `guard_proven` and `guard_example`, and for a table
+        `guard_reasons` and `guard_explanation`. Each of those takes extra work.
         """
         if self._monitor is None:
             return self._predict(batch, eps, outputs)
@@ -254,7 +272,10 @@ class Guard:
         return verdicts
 
     def close(self) -> None:
-        """Write out the capture's last rows, and take the metrics off their registry."""
+        """Write the capture's last rows, and take the metrics off their registry.
+
+        A `with` block does this at its end.
+        """
         if self._monitor is not None:
             self._monitor.close()
 

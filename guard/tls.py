@@ -12,26 +12,29 @@ from guard.errors import GuardError
 
 @dataclass(frozen=True)
 class Tls:
-    """One side of a connection. `ca` vouches for the other side; `cert` and `key` for this one."""
+    """The paths of the PEM files for one side of a TLS connection, as `Client` takes them."""
 
     ca: str | PathLike[str] | None = None
+    """The certificate of the authority that vouches for the other side."""
     cert: str | PathLike[str] | None = None
+    """This side's own certificate, which a client needs only for mutual TLS."""
     key: str | PathLike[str] | None = None
+    """The private key of `cert`, with no passphrase."""
 
     def for_server(self) -> grpc.ServerCredentials:
-        """With `ca`, clients must show a certificate."""
+        """Return a gRPC server's credentials. With `ca`, clients must show a certificate."""
         ca, cert, key = self._read()
         if cert is None or key is None:
             raise GuardError("TLS needs the server's certificate; give --tls-cert and --tls-key")
         return grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=ca is not None)
 
     def for_client(self) -> grpc.ChannelCredentials:
-        """Without `ca`, the usual public authorities are trusted."""
+        """Return a gRPC client's credentials. Without `ca`, the public authorities are trusted."""
         ca, cert, key = self._read()
         return grpc.ssl_channel_credentials(ca, key, cert)
 
     def _ssl_context(self, purpose: ssl.Purpose) -> ssl.SSLContext:
-        """For REST, with the same meaning as for gRPC."""
+        """Return the context for REST, in which the files mean the same as for gRPC."""
         self._read()
         context = ssl.create_default_context(purpose, cafile=self.ca)
         if self.cert is not None:

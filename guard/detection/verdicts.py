@@ -1,4 +1,7 @@
-"""What the guard says about each row, and the arithmetic on logits behind it."""
+"""What the guard says about each row, and the arithmetic on logits behind it.
+
+The docstrings of the fields of `Verdicts` also describe the server's outputs in docs/reference.md.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -42,40 +45,58 @@ def guard_outputs(model: ModelSpec) -> tuple[TensorSpec, ...]:
 
 @dataclass(eq=False)  # Freezing it would cost a lone row 3% of its time.
 class Verdicts:
-    """The guard's answers for a batch, with one entry for each row in each array."""
+    """The guard's answers for a batch, with one entry for each row in each array.
+
+    Each array is the server's output of the same name with `guard_` in front. `confirmed`,
+    `proven`, `example`, `reasons` and `explanation` are set where `predict` is asked for them in
+    its `outputs`.
+    """
 
     prediction: NDArray[np.int64]
-    """The decision: a class, -1 below `min_confidence`, the number of cut-offs exceeded,
-    [rows, top_k] of classes in ascending order, or [rows, labels] of 0 and 1."""
+    """The decision. It is the class, or -1 below --min-confidence, or with --cutoff the number of
+    cut-offs exceeded. With --top-k it has the shape [rows, K], with the classes in ascending order,
+    and with --multi-label it has the shape [rows, labels], with 0 or 1 for each label."""
     brittle: NDArray[np.bool_]
-    """The flag."""
+    """The flag, which is true if the row may be brittle or is uncovered."""
     margin: NDArray[np.float32]
-    """The estimated distance to the decision boundary, in data units."""
+    """The estimated distance to the decision boundary, in data units. Unless the scorer is
+    verified, a row is flagged when this is at most the bundle's threshold, which is usually a
+    little above eps. It is 0 for an uncovered row, and the largest float32 for a row that --flips
+    exempts."""
     risk: NDArray[np.float32]
-    """The calibrated probability that the row is brittle."""
+    """The calibrated probability that the row is brittle. It is 1 for an uncovered row."""
     logit_margin: NDArray[np.float32]
-    """The least gap to another decision: by default, the top logit minus the runner-up."""
+    """The gap in the logits to the nearest other decision. That is the top logit minus the
+    runner-up, the K-th minus the next, or the gap to the nearest cut-off or minimum confidence."""
     outputs: Mapping[str, Array]
     """The model's own outputs, by name."""
     uncovered: NDArray[np.bool_]
-    """Flagged because the calibration says nothing of the row."""
+    """True if the row is flagged because the calibration does not cover it, as with a value out of
+    bounds or a stale model."""
     why_uncovered: Array | None = field(default=None, repr=False)
     """Internal: each row's `Reason`, where this process judged them and some are uncovered."""
     confirmed: NDArray[np.bool_] | None = None
-    """An example within eps changes the model's decision. Set where `outputs` names it."""
+    """True if an adversarial example within eps was found, and the served model confirms it. A
+    network seeks examples only for flagged rows."""
     proven: NDArray[np.bool_] | None = None
-    """No change within eps alters the decision. Set where `outputs` names it."""
+    """True if it is proven that no change within eps alters the decision. A bundle without proofs
+    always gives false."""
     example: Array | None = None
-    """The batch, with each confirmed row replaced by its example. Set where `outputs` names it."""
+    """The input, in the units and layout that were sent, with each confirmed row replaced by its
+    adversarial example. For a model with an input for each column, the shape is [rows, columns]. A
+    server gives it only with --allow-examples."""
     reasons: Array | None = None
-    """For each confirmed row of a table, the columns that flip it, as "age, job". It is empty for
-    other rows. Set where `outputs` names it."""
+    """For each confirmed row of a table with named columns, a text that names the columns whose
+    change flips it, such as 'age, job'. It is empty for other rows. Each of those changes is
+    needed, but other columns may flip the row too."""
     explanation: Array | None = None
-    """As `reasons`, but with the values, as "age 29 to 30; job fixed to partime"."""
+    """For each confirmed row of a table with named columns, a text with the changes that flip it,
+    such as 'age 29 to 30; job fixed to partime'. It is empty for other rows. A server gives it only
+    with --allow-examples."""
     found: Array | None = field(default=None, repr=False)
     """Internal: the examples that a table's verified scorer found as it set the flags."""
     logits: Array | None = field(default=None, repr=False)
-    """Internal: [rows, classes], where this process judged them."""
+    """Internal: the logits as [rows, classes], where this process judged the rows."""
     request_id: str | None = None
     """The id of the request that a `Client` sent, as the server's review log has it."""
 
@@ -83,7 +104,7 @@ class Verdicts:
         return len(self.prediction)
 
     def tensors(self) -> dict[str, Array]:
-        """Everything, under its name on the wire: the model's outputs, then the guard's."""
+        """Return the model's outputs and then the guard's, under their names in a reply."""
         tensors = {**self.outputs}
         for name, attribute in _ALL_FIELDS:
             if (array := getattr(self, attribute)) is not None:
@@ -92,7 +113,7 @@ class Verdicts:
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Array]) -> Self:
-        """The inverse of `tensors`."""
+        """Build verdicts from a reply's arrays by name, which is the inverse of `tensors`."""
         outputs = dict(tensors)
         ours: dict[str, Any] = {attribute: outputs.pop(name) for name, attribute in _FIELDS.items()}
         ours |= {a: outputs.pop(name) for name, a in _OPTIONAL_FIELDS.items() if name in outputs}
@@ -100,7 +121,7 @@ class Verdicts:
 
 
 def optional_outputs(names: Collection[str], source: str) -> tuple[str, ...]:
-    """Checked, from a list or from text with commas."""
+    """Check the names of optional outputs, given as a list or as a text with commas."""
     listed = tuple(names.split(",") if isinstance(names, str) else names)
     if unknown := [name for name in listed if name not in OPTIONAL_OUTPUTS]:
         raise GuardError(
@@ -110,7 +131,7 @@ def optional_outputs(names: Collection[str], source: str) -> tuple[str, ...]:
 
 
 def as_logits(tensor: Array) -> Array:
-    """Float32 [N, classes]. A binary model's single logit z stands for the pair (0, z)."""
+    """Scores as float32 [N, classes]. A binary model's single logit z becomes (0, z)."""
     logits = tensor if tensor.ndim == 2 else tensor.reshape(len(tensor), -1)
     if logits.dtype is not FLOAT32:
         with np.errstate(over="ignore"):
@@ -123,7 +144,7 @@ def as_logits(tensor: Array) -> Array:
 
 
 def logit_margin(logits: Array) -> Array:
-    """[N] from [N, classes]."""
+    """The top logit minus the runner-up, as [N] from [N, classes]."""
     top = logits if logits.shape[1] == 2 else np.partition(logits, -2, axis=1)
     with np.errstate(all="ignore"):
         gap: Array = np.abs(top[:, -1] - top[:, -2])

@@ -1,4 +1,4 @@
-"""What `guard serve` was told. docs/commands.md explains each."""
+"""The server's settings, checked against each other. `guard serve --help` describes each."""
 
 from dataclasses import dataclass, field
 from urllib.parse import SplitResult, urlsplit
@@ -22,6 +22,8 @@ _LOCAL_NAMES = {
 
 @dataclass(frozen=True)
 class UpstreamSettings:
+    """How a sidecar reaches the model server that it stands in front of."""
+
     address: str
     tls: Tls | None = None
     server_name: str | None = None
@@ -43,7 +45,7 @@ class UpstreamSettings:
         return self.address.lower().startswith(_REST_SCHEMES)
 
     def is_at(self, host: str, port: int) -> bool:
-        """Whether it is a listener of this machine, as far as that shows without a resolver."""
+        """Whether the upstream is this local listener, as far as shows without a resolver."""
         if self.address.startswith("unix:"):
             return False
         parts = self._parts()
@@ -68,6 +70,8 @@ class UpstreamSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything that `guard serve` was told, apart from its bundles."""
+
     host: str = "127.0.0.1"
     port: int = 8001
     http_port: int | None = None

@@ -234,7 +234,7 @@ def test_a_server_exports_every_segment_of_a_long_audit(guard, trees, tmp_path):
     exported = [sample for family in read_audits(tmp_path, ["new"]) for sample in family.samples]
     assert metrics.stat().st_size > 1 << 16
     assert len(exported) == metrics.read_text().count("\nguard_audit_")
-    documented = re.findall(r"guard_audit_segment_\w+", (ROOT / "docs/operating.md").read_text())
+    documented = re.findall(r"guard_audit_segment_\w+", (ROOT / "docs/reference.md").read_text())
     assert {each.name for each in exported if "_segment_" in each.name} == set(documented)
 
 
