@@ -8,9 +8,9 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import click
@@ -25,8 +25,8 @@ from guard.cli import guard as top_command
 from guard.cli.commands import COMMANDS, EXIT_CODES, Command
 from guard.detection import verdicts
 from guard.metrics import AUDIT_METRICS, SERVER_METRICS, Declaration
-from guard.protocol import values
-from guard.server.core.actions import fallback
+from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, IMAGE_INPUT
+from guard.server.core.actions.fallback import FALLBACK
 
 PAGE = Path(__file__).with_suffix(".md")
 _SECTIONS = (
@@ -112,22 +112,22 @@ def _command_of(context: click.Context) -> Command:
 
 
 def _requests_and_replies() -> Iterator[str]:
-    constants = _constants(values)
+    constants = _constants("guard.protocol.values")
+    constants |= _constants("guard.server.core.actions.fallback")
     yield "## Inputs"
     yield "A request to the server holds the model's own inputs, and may also use these names."
     yield _table(
         ["Name", "Kind", "Meaning"],
         [
-            (values.IMAGE_INPUT, "input", constants["IMAGE_INPUT"]),
-            (values.EPS_PARAMETER, "parameter", constants["EPS_PARAMETER"]),
-            (values.EXTRA_OUTPUTS_PARAMETER, "parameter", constants["EXTRA_OUTPUTS_PARAMETER"]),
+            (IMAGE_INPUT, "input", constants["IMAGE_INPUT"]),
+            (EPS_PARAMETER, "parameter", constants["EPS_PARAMETER"]),
+            (EXTRA_OUTPUTS_PARAMETER, "parameter", constants["EXTRA_OUTPUTS_PARAMETER"]),
         ],
     )
 
     fields = {verdicts.PREFIX + each.name: each for each in _fields(verdicts.Verdicts)}
     usual = [(each.name, each.datatype, fields[each.name].text) for each in verdicts.GUARD_OUTPUTS]
-    replaced = fallback.FALLBACK
-    usual.append((replaced.name, replaced.datatype, _constants(fallback)["FALLBACK"]))
+    usual.append((FALLBACK.name, FALLBACK.datatype, constants["FALLBACK"]))
     datatypes = {verdicts.EXAMPLE: "the input's", **dict.fromkeys(verdicts.IN_WORDS, "BYTES")}
     yield "## Outputs"
     yield (
@@ -137,7 +137,7 @@ def _requests_and_replies() -> Iterator[str]:
     yield _table(["Output", "Type", "Meaning"], usual)
     yield (
         "A reply has the next ones only if its request names them, among its outputs or in the "
-        f"parameter `{values.EXTRA_OUTPUTS_PARAMETER}`."
+        f"parameter `{EXTRA_OUTPUTS_PARAMETER}`."
     )
     yield _table(
         ["Output", "Type", "Meaning"],
@@ -238,7 +238,7 @@ class _Attribute(NamedTuple):
 
 def _fields(kind: type) -> list[_Attribute]:
     """The public attributes that a class or its bases declare, or that its constructor sets."""
-    found = []
+    found: list[_Attribute] = []
     for base in (each for each in kind.__mro__ if each.__module__ != "builtins"):
         body = _definition(base).body
         found += _attributes(body)
@@ -251,9 +251,10 @@ def _fields(kind: type) -> list[_Attribute]:
     return [each for each in found if each.name[0] != "_" and not each.text.startswith("Internal")]
 
 
-def _constants(module: ModuleType) -> dict[str, str]:
+def _constants(module: str) -> dict[str, str]:
     """The docstring of each of a module's constants."""
-    return {each.name: each.text for each in _attributes(ast.parse(inspect.getsource(module)).body)}
+    tree = ast.parse(inspect.getsource(import_module(module)))
+    return {each.name: each.text for each in _attributes(tree.body)}
 
 
 def _attributes(statements: list[ast.stmt]) -> Iterator[_Attribute]:

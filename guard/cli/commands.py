@@ -133,7 +133,7 @@ class Command(click.Command):
             row = argument.human_readable_name, argument.meaning
             sections.setdefault("Arguments", []).append(row)
         options = [each for each in self.params if isinstance(each, Option)]
-        for option in sorted(options, key=lambda each: list(type(each.group)).index(each.group)):
+        for option in sorted(options, key=lambda each: _place(each.group)):
             if record := option.get_help_record(context):
                 sections.setdefault(option.group.value, []).append(record)
         return sections
@@ -148,6 +148,10 @@ class Command(click.Command):
             with formatter.section(heading):
                 for spelling, text in rows:
                     formatter.write(f"  {spelling}\n{_filled(text, formatter.width, indent=6)}\n")
+
+
+def _place(group: Enum) -> int:
+    return list(type(group)).index(group)
 
 
 def _filled(text: str, width: int, indent: int) -> str:
