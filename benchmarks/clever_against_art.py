@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from calibration.inputs.problem import Problem, load_problem
-from calibration.margins.bounds.clever import Sampling
+from calibration.margins.bounds.sampling import Sampling
 from calibration.margins.threats.norms import NORMS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_clever

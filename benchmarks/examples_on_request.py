@@ -13,7 +13,7 @@ import sys
 import numpy as np
 
 from calibration.inputs.problem import load_problem
-from calibration.models.building import backward_graph
+from calibration.models.gradients import backward_graph
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 from guard.verification.steps import GradientSteps

@@ -49,7 +49,7 @@ def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) 
         from calibration.inputs.base_config import resolve
         from calibration.inputs.decisions import class_places
         from calibration.inputs.problem import open_problem
-        from calibration.margins.bounds.clever import Sampling
+        from calibration.margins.bounds.sampling import Sampling
         from calibration.margins.threats.threat_model import ThreatModel
         from calibration.report import explanations
         from calibration.running.measure import measure_by_clever, measure_margins

@@ -19,9 +19,8 @@ from calibration.graph.analysis import (
     reads_values,
 )
 from calibration.graph.batching import BatchedModel
-from calibration.graph.lower import BEFORE_ROUNDING
+from calibration.graph.lower import BACKWARD_PREFIX, BEFORE_ROUNDING
 from calibration.graph.precision import agree, precision_of
-from calibration.graph.to_backward.tape import BACKWARD_PREFIX
 from calibration.graph.writer import NodeWriter
 from calibration.memory import stop_if_out_of_memory
 from guard.detection.scorers import FEATURES_TENSOR

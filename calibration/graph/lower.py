@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from calibration.graph.analysis import ML, Graph, attributes_of, carried, names, operator_name
-from calibration.graph.ops import OPERATORS
 from calibration.graph.writer import NodeWriter
 from guard.detection.verdicts import PREFIX
 
 LOGITS = f"{PREFIX}logits"  # The output that is added where the scores are not the logits.
 # Where the scores are rounded, so that `LOGITS` follow their ties: the logits before that.
 BEFORE_ROUNDING = f"{LOGITS}/before_rounding"
+BACKWARD_PREFIX = f"{PREFIX}backward/"  # Of each tensor that the forward pass lacks.
 _ZERO = 1e-7  # SOFTMAX_ZERO gives no probability to a score this small.
 
 # From a node's attributes and its inputs to its outputs, or to none where it stays as it is.
@@ -44,13 +44,17 @@ def lower(graph: Graph, logits: str) -> Graph:
 
 def unknown_operators(core: Graph) -> set[str]:
     """The operators of a lowered graph that have no copy in torch."""
+    from calibration.graph.ops import OPERATORS
+
     return set(map(operator_name, core.ancestors(core.outputs))) - OPERATORS.keys()
 
 
 def is_classical(graph: Graph, scores: str) -> bool:
     """Trees, SVMs and nearest neighbours are. They have few features, and no use for slopes."""
-    is_for_tables = any(node.domain == ML for node in graph.ancestors([scores]))
-    return is_for_tables and bool(unknown_operators(lower(graph, scores)))
+    for_tables = [node.op_type for node in graph.ancestors([scores]) if node.domain == ML]
+    if any(name.startswith("TreeEnsemble") for name in for_tables):  # Known without loading torch.
+        return True
+    return bool(for_tables and unknown_operators(lower(graph, scores)))
 
 
 def write_label(writer: NodeWriter, labels: Sequence[int | str], scores: str) -> str:

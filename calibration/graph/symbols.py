@@ -4,20 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
 import numpy as np
+import onnx
 import onnx_ir as ir
-import torch
 
 from calibration.graph.analysis import (
+    ML,
+    VIEWS,
     Tensors,
     attributes_of,
     carried,
     names,
-    operator_name,
     reads_values,
 )
-from calibration.graph.ops import OPERATORS
-from calibration.graph.ops.registry import Node
+from guard.backends.onnx_runtime import open_session
 from guard.tensors import Array
+from guard.verification.outcome import UnsupportedError
+
+_WHOLE_IN_FLOAT32 = 1 << 24
+_IR_VERSION = 8
 
 # From a node, its inputs and the real value of its first output, to that output's symbols.
 Rule = Callable[[ir.Node, list[Array], Array], Array]
@@ -47,12 +51,36 @@ def trace(
 
 
 def move(node: ir.Node, opset: int, numbers: Sequence[Array], real: Tensors) -> list[Array]:
-    """Run an operator that only moves values on `numbers`, which stand for its first inputs."""
+    """Run an operator that only moves values on `numbers`, which stand for its first inputs.
+
+    A view is a reshape. ONNX Runtime runs any other, in float32, which all its kernels take.
+    """
+    outputs = names(node.outputs)
+    if node.op_type in VIEWS:
+        return [numbers[0].reshape(real[outputs[0]].shape)]
+    if max(each.max(initial=0) for each in numbers) > _WHOLE_IN_FLOAT32:
+        raise UnsupportedError(f"a {node.op_type} moves too many values")
+    feed = {f"moved_{n}": each.astype(np.float32) for n, each in enumerate(numbers)}
     settings = names(node.inputs)[len(numbers) :]
-    inputs = [*numbers, *(real[name] if name else None for name in settings)]
-    tensors = [None if each is None else torch.from_numpy(each.copy()) for each in inputs]
-    results = OPERATORS[operator_name(node)](Node.of(node, opset), *tensors)
-    return [each.numpy() for each in ([results] if isinstance(results, torch.Tensor) else results)]
+    if node.op_type == "Pad" and settings[1:]:
+        settings[1] = ""  # Callers pad only with 0, the default, in whatever type.
+    alone = ir.serde.serialize_node(node)
+    alone.input[:], alone.output[:] = [*feed, *settings], outputs
+    feed |= {name: real[name] for name in settings if name}
+    declared = [
+        onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), None
+        )
+        for name, x in feed.items()
+    ]
+    results = [onnx.ValueInfoProto(name=name) for name in outputs if name]
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([alone], "move", declared, results),
+        opset_imports=[onnx.helper.make_opsetid(*each) for each in (("", opset), (ML, 1))],
+        ir_version=_IR_VERSION,
+    )
+    moved = open_session(model.SerializeToString(), threads=1).run(None, feed)
+    return [each.astype(np.int64) for each in moved]
 
 
 def linear(node: ir.Node, inputs: list[Array], real: Array) -> Array | None:

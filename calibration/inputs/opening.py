@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from torch import nn
 
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource
@@ -12,7 +11,6 @@ from calibration.graph.importing import OnnxFile, describe, read_onnx
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.native import check_codes, native_file, spelt_as_in
 from calibration.inputs.segments import load_with_segments
-from calibration.sources import torch_module
 from calibration.sources.hugging_face import INPUT, OUTPUT, Pretrained
 from calibration.sources.native.table import NativeModel
 from calibration.sources.opening import OnnxPath, OpenModel
@@ -24,7 +22,7 @@ from guard.rows.schema import white_of
 
 
 def open_both(
-    opened: OpenModel | BaseConfig,
+    opened: "OpenModel | BaseConfig",
     data: DataSource,
     settings: ProblemSettings,
     base: BaseConfig | None,
@@ -78,6 +76,10 @@ def open_both(
         file, dataset = with_data(native_file(opened), opened.columns)
         check_codes(opened, dataset)
         return spelt_as_in(file, dataset), dataset
+
+    from torch import nn
+
+    from calibration.sources import torch_module
 
     names, framing = torch_module.Names(), None
     if isinstance(opened, Pretrained):

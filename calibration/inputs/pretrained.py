@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TypeVar, cast
 
 import numpy as np
-import torch
 from PIL import Image
 
 from calibration.config import ProblemSettings
@@ -102,6 +101,8 @@ def _compare(
 
 
 def _logits(model: Pretrained, batch: Array) -> Array:
+    import torch
+
     with torch.no_grad():
         logits: Array = model.module(torch.tensor(batch, dtype=torch.float32))[OUTPUT].numpy()
     return as_logits(logits)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import expit, softmax
 
 from calibration.data.dataset import Dataset
 from calibration.graph.batching import BatchedModel
 from calibration.graph.library import ROUNDING
+from calibration.graph.links import expit, softmax
 from calibration.inputs.decisions import class_places
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import logit_margin
@@ -71,7 +71,7 @@ def _probabilities(
         raise GuardError(
             f"{flag} holds probabilities, and MODEL gives none; give a column of classes"
         )
-    links = {"sigmoid": expit(logits), "softmax": softmax(logits, axis=1), "votes": logits}
+    links = {"sigmoid": expit(logits), "softmax": softmax(logits), "votes": logits}
     return np.asarray(links[spec.decision.link][:, 1])
 
 

@@ -17,7 +17,6 @@ from guard.tensors import Array
 _T = TypeVar("_T")
 
 _EXACT = 2**24  # Float32 holds each whole number up to here.
-_NO_WEIGHT = 1e-12
 _COARSE = 1e-3  # Of a feature's range.
 
 
@@ -65,19 +64,18 @@ def bounds_of(preprocessing: Preprocessing, bounds: FeatureBounds) -> list[Range
 def _spreads(preprocessing: Preprocessing, dataset: Dataset, kind: str) -> Array:
     """Each feature's standard deviation or range, over all rows that have a value for it."""
     low, high = np.full((2, *preprocessing.row_shape), np.nan)
+    count, total, squares = np.zeros((3, *preprocessing.row_shape))
     for rows in map(preprocessing.arrange, dataset.chunks()):
         low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+        count += (~np.isnan(rows)).sum(axis=0)
+        total += np.nansum(rows, axis=0, dtype=np.float64)
     extent: Array = np.nan_to_num(high - low)
     if kind == "range":
         return extent
-    from sklearn.preprocessing import StandardScaler
-
-    scaler = StandardScaler()
+    # A second pass keeps the digits of a column that lies far from 0.
     for rows in map(preprocessing.arrange, dataset.chunks()):
-        # A chunk with no value in a column would make it NaN, so each gets a row of no weight.
-        weights = np.append(np.ones(len(rows)), _NO_WEIGHT)
-        scaler.partial_fit(np.vstack([rows, np.nan_to_num(low)]), sample_weight=weights)
-    return np.where(extent > 0, np.sqrt(scaler.var_), 0)
+        squares += np.nansum((rows - total / count.clip(1)) ** 2, axis=0)
+    return np.where(extent > 0, np.sqrt(squares / count.clip(1)), 0)
 
 
 def _for_each(

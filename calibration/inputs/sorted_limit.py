@@ -12,7 +12,6 @@ from calibration.data.labels import is_lopsided
 from calibration.data.stored import StoredRows
 from guard.bundle.folder import Bundle
 from guard.errors import GuardError
-from guard.predictor import Guard, Predictor
 from guard.tensors import Array
 
 _FEWEST_ROWS = 50
@@ -34,6 +33,8 @@ def sorted_limit(
 
 def check_limit(bundle: Bundle, dataset: Dataset, accept: Collection[str]) -> None:
     """Stop where `sorted_limit` raises an alarm for a bundle's decisions."""
+    from guard.predictor import Guard, Predictor  # `sorted_limit` alone needs none of it.
+
     load = cache(lambda: Guard(Predictor(bundle)))  # Labels often settle it without the model.
 
     def decide(rows: StoredRows) -> Array:

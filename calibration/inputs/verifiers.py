@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from calibration.graph.to_backward.tape import NoRuleError
 from calibration.inputs.problem import Problem
-from calibration.models.building import backward_graph
 from guard.bundle.manifest import Verification
 from guard.errors import GuardError
 from guard.verification.verifier import VerifierParts
@@ -29,6 +27,9 @@ def find_backward(problem: Problem) -> Backward:
         )
     if problem.classifier.gradients != "exact":
         return Backward(why_not="the model has no true gradients")
+    from calibration.graph.to_backward.tape import NoRuleError
+    from calibration.models.gradients import backward_graph
+
     try:
         return Backward(backward_graph(problem.imported, problem.classifier))
     except NoRuleError as error:

@@ -9,7 +9,7 @@ from torch import Tensor
 from calibration.margins.gaps import Goal
 from calibration.margins.threats.norms import Norm, dot
 from calibration.margins.threats.space import Space
-from calibration.margins.threats.threat_model import ThreatModel
+from calibration.margins.threats.threat_model import ThreatModel, spread_features
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
@@ -79,8 +79,3 @@ def _steps(norm: Norm, gradient: Tensor, eps: float, space: Space, x: Tensor) ->
         most = box.room(direction).clamp_(max=eps / spread_features(x.shape[1]))
         chosen = (gradient.abs() * most).topk(spread_features(x.shape[1])).indices
         yield torch.zeros_like(x).scatter_(1, chosen, (direction * most).gather(1, chosen))
-
-
-def spread_features(features: int) -> int:
-    """How many of that many features a spread step in L1 moves."""
-    return math.isqrt(features)

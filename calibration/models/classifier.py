@@ -1,22 +1,30 @@
-"""The one view of a model that attacks and CLEVER need."""
+"""The one view of a model that attacks, CLEVER and proofs need.
+
+Proofs use only its methods on arrays, so torch is imported by the methods on tensors alone.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
-
-import torch
-from torch import Tensor
-from torch.nn import functional
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from calibration.graph.model import ImportedModel
-from calibration.models.engines import Engine
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.decision import DecisionRule
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import as_logits
 from guard.errors import GuardError
 from guard.tensors import Array
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from calibration.models.engines import Engine
+
+Device: TypeAlias = "torch.device | str"
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,31 @@ class Served:
 
     def __call__(self, batch: Array) -> Array:
         return as_logits(self.graph.run(batch)[self.imported.spec.logits_tensor])
+
+
+class ServedEngine:
+    """The served graph's own logits, with a surrogate's gradients, or with none.
+
+    One rounding the other way changes all that follows it, so no copy gives such a model's logits.
+    """
+
+    def __init__(self, served: Callable[[Array], Array], surrogate: Engine | None) -> None:
+        self._served, self._surrogate = served, surrogate
+
+    def logits(self, x: Tensor) -> Tensor:
+        import torch
+
+        return torch.from_numpy(self._served(x.cpu().numpy())).to(x.device)
+
+    def gradient(
+        self, x: Tensor, weights: Tensor, sharpness: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if self._surrogate is None:
+            return self.logits(x), x.new_zeros(x.shape)
+        return self.logits(x), self._surrogate.gradient(x, weights, sharpness)[1]
+
+    def relu_inputs(self, x: Tensor) -> list[Tensor]:
+        return [] if self._surrogate is None else self._surrogate.relu_inputs(x)
 
 
 @dataclass
@@ -42,7 +75,7 @@ class Classifier:
     rule: DecisionRule
     single_logit: bool  # The model's one logit z stands for the pair (0, z).
     rows_per_pass: int
-    device: torch.device
+    device: Device
     gradients: Literal["exact", "stand-in", "none"]
     quantisation_step: float = 0  # The step in which a quantised model's logits move.
     is_smooth: bool = True  # Its logits do not jump, as those of trees do.
@@ -90,6 +123,7 @@ class Classifier:
 
     def relu_shifts(self, x: Tensor, moved: Tensor) -> Tensor:
         """[N, relus]: by how much each Relu's inputs differ between `x` and `moved`, on average."""
+        import torch
 
         def one_pass(rows: slice) -> tuple[Tensor]:
             pairs = zip(*(self.engine.relu_inputs(v[rows]) for v in (x, moved)), strict=True)
@@ -100,6 +134,8 @@ class Classifier:
 
     def as_logits(self, own: Tensor) -> Tensor:
         """[N, classes], from the engine's own logits."""
+        from torch.nn import functional
+
         return functional.pad(own, (1, 0)) if self.single_logit else own
 
     def scores(self, logits: Tensor) -> Tensor:
@@ -112,16 +148,22 @@ class Classifier:
 
     @cached_property
     def _affine(self) -> list[Tensor]:
+        import torch
+
         return [torch.from_numpy(each).to(self.device) for each in self.rule.affine(self.classes)]
 
     @cached_property
     def _scale(self) -> Tensor | None:
+        import torch
+
         scale = self.preprocessing.scale
         return None if scale is None else torch.tensor(scale, dtype=torch.float32).to(self.device)
 
     def _in_passes(
         self, one_pass: Callable[[slice], tuple[Tensor, ...]], rows: int
     ) -> tuple[Tensor, ...]:
+        import torch
+
         while True:
             size = self.rows_per_pass
             try:

@@ -36,13 +36,13 @@ def values_per_pass(device: torch.device) -> int:
 
 
 @contextmanager
-def exact_on(device: torch.device) -> Iterator[None]:
+def exact_on(device: torch.device | str) -> Iterator[None]:
     """Have a GPU to this thread alone, in true float32. On the CPU this does nothing.
 
     cuDNN rounds to TF32 by default, which moves logits, and may sum in any order. The switches are
     the whole process's, and a pass is sized to the whole memory, so threads take turns.
     """
-    if device.type == "cpu":
+    if torch.device(device).type == "cpu":
         yield
         return
     backends: Any = torch.backends

@@ -5,7 +5,7 @@ Both can soften Relus: the forward pass stays exact, and the backward pass takes
 In torch, Signs are softened along with them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +17,6 @@ from calibration.memory import stop_if_out_of_memory
 from calibration.models.devices import exact_on
 from guard.backends.onnx_runtime import open_session
 from guard.bundle.preprocessing import Preprocessing
-from guard.tensors import Array
 
 
 class Engine(Protocol):
@@ -113,29 +112,6 @@ def _can_be_mapped(graph: Interpreter, groups: Tensor) -> bool:
         stop_if_out_of_memory(error)
         return False
     return True
-
-
-class ServedEngine:
-    """The served graph's own logits, with a surrogate's gradients, or with none.
-
-    One rounding the other way changes all that follows it, so no copy gives such a model's logits.
-    """
-
-    def __init__(self, served: Callable[[Array], Array], surrogate: Engine | None) -> None:
-        self._served, self._surrogate = served, surrogate
-
-    def logits(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self._served(x.cpu().numpy())).to(x.device)
-
-    def gradient(
-        self, x: Tensor, weights: Tensor, sharpness: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        if self._surrogate is None:
-            return self.logits(x), torch.zeros_like(x)
-        return self.logits(x), self._surrogate.gradient(x, weights, sharpness)[1]
-
-    def relu_inputs(self, x: Tensor) -> list[Tensor]:
-        return [] if self._surrogate is None else self._surrogate.relu_inputs(x)
 
 
 class OnnxEngine:

@@ -7,7 +7,6 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import Problem
-from calibration.margins.attacks.confirm import confirmed_margins
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.report.explanations import explain
@@ -57,6 +56,8 @@ def most_brittle(
         return []
     x = problem.rows(index)
     if (exact := exact_task(problem, threat, settings.effort, examples=True)) is None:
+        from calibration.margins.attacks.confirm import confirmed_margins  # It loads torch.
+
         effort = EFFORTS["fast" if settings.only_eps else settings.effort]
         distances, examples = confirmed_margins(
             problem.classifier, x, threat, effort, settings.seed

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-import torch
 
 from calibration.data.reading import text_array
 from calibration.data.stored import StoredRows
 from calibration.inputs.problem import Problem
-from calibration.margins.gaps import Goal
 from guard.bundle.columns import Column
 from guard.tensors import Array
 from guard.verification.explaining import (
@@ -95,8 +93,9 @@ def _changes(
         row, example = (each.repeat(len(changed), axis=0) for each in stored)
         trials = taken_back(tolerances, row, example, np.arange(len(x)) == changed[:, None])
         scores = problem.classifier.served_logits((trials - origin).astype(x.dtype))
-        goal = Goal.of(problem.rule, torch.tensor(problem.rule.scores(logits[None])))
-        effect = goal.lead(torch.from_numpy(scores)).numpy()
+        kind = problem.rule.kind
+        with np.errstate(all="ignore"):
+            effect = kind.lead(kind.origin(problem.rule.scores(logits[None])), scores)
     (changes,) = in_words(tolerances, before, after)
     return [changes[n] for n in np.argsort(-effect, kind="stable")]
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
-from unittest import mock
 from urllib.parse import urlsplit
 
 from guard.backends.cpus import available_cpus
@@ -40,6 +39,8 @@ def connected(address: str) -> Iterator[None]:
         stack.callback(ray.shutdown)
         try:
             if address == "local":
+                from unittest import mock  # It loads asyncio, which no other run needs.
+
                 with mock.patch.dict(os.environ, stack.enter_context(offline())):
                     ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **_QUIET)
             else:

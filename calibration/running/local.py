@@ -1,18 +1,17 @@
 """Running tasks in this process, one chunk on each core."""
 
+import importlib
+import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
-import torch
-
 from calibration.graph.model import ImportedModel
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
-from calibration.models.devices import find_device
+from calibration.running.processes import allowed_cores
 from calibration.running.tasks import Result, Task
 from calibration.running.window import run_ahead
-from guard.backends.cpus import available_cpus
 from guard.tensors import Array
 
 
@@ -24,12 +23,15 @@ class LocalRunner:
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
-        # A caller's lower limit on torch, such as OMP_NUM_THREADS, is respected.
-        self._cores = min(available_cpus(), torch.get_num_threads())
-        self.workers = self._cores if classifier.device.type == "cpu" else 1
+        self._cores = allowed_cores()
+        if torch := sys.modules.get("torch"):  # A caller's lower limit on it is respected too.
+            self._cores = min(self._cores, torch.get_num_threads())
+        self.workers = self._cores if str(classifier.device) == "cpu" else 1
 
     def map(self, task: Task, chunks: Iterable[Array]) -> Iterator[tuple[int, Result]]:
-        pool = ThreadPoolExecutor(self._cores, initializer=torch.set_num_threads, initargs=(1,))
+        if task.needs_torch:
+            importlib.import_module("torch")  # Before the threads start, so that each can limit it.
+        pool = ThreadPoolExecutor(self._cores, initializer=_limit_torch)
 
         def start(x: Array) -> Future[Result]:
             return pool.submit(task, self._classifier, x)
@@ -44,8 +46,15 @@ class LocalRunner:
 
 def classifier_on_one_thread(imported: ImportedModel, device: str) -> Classifier:
     """For a worker of Ray, which has one core."""
-    torch.set_num_threads(1)
+    from calibration.models.devices import find_device
+
+    _limit_torch()
     return build_classifier(imported, find_device(device))
+
+
+def _limit_torch(threads: int = 1) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
 
 
 def _finished(jobs: list[Future[Result]]) -> Future[Result]:
@@ -54,9 +63,11 @@ def _finished(jobs: list[Future[Result]]) -> Future[Result]:
 
 @contextmanager
 def one_torch_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
+    """Keep torch to one thread, if it is loaded."""
+    torch = sys.modules.get("torch")
+    before = torch.get_num_threads() if torch else allowed_cores()
+    _limit_torch()
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        _limit_torch(before)

@@ -13,7 +13,7 @@ from calibration.data.stored import StoredRows
 from calibration.inputs.advice import loose_search
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.efforts import EFFORTS
-from calibration.margins.bounds.clever import Sampling, Score
+from calibration.margins.bounds.sampling import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.radii import PRECISION
 from calibration.margins.threats.threat_model import ThreatModel

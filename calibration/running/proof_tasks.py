@@ -27,6 +27,7 @@ class Verify:
     examples: bool
     prunes: bool = True  # An example keeps only the changes that it needs, which takes long.
     label: ClassVar[str] = "Verifying"
+    needs_torch: ClassVar[bool] = False
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         is_trees = self.parts.verification.proofs == "trees"
@@ -54,6 +55,7 @@ class Exact:
     examples: bool
     prunes: bool = True  # As in `Verify`.
     label: ClassVar[str] = "Solving for margins"
+    needs_torch: ClassVar[bool] = False
 
     @property
     def is_bisected(self) -> bool:

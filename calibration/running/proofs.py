@@ -16,11 +16,15 @@ from guard.bundle.manifest import Manifest
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError
 from guard.tensors import Array
+from guard.verification.column_search import ColumnSearch
+from guard.verification.slices import finish
 
 _REPORT_NODES = OFFLINE_NODES // 50  # A report may leave a row undecided, sooner than stall.
 _ATTACKED_ROWS = 8
 _BRITTLE_ROWS = 2
 _CLEARLY_WITHIN = 1 - 1e-5
+_SEARCHED_ROWS, _RESTARTS = 48, 2
+_WIDEST_RADIUS = 1e6  # It stands for the infinite one of a row that nothing can flip.
 
 
 def exact_task(problem: Problem, threat: ThreatModel, effort: str, examples: bool) -> Exact | None:
@@ -75,15 +79,26 @@ def attack_proven_rows(
 ) -> None:
     """Stop if an attack, which owes nothing to proofs, breaks a row that is proven up to `radius`.
 
-    It takes the rows at `index` that have the least logit margin.
+    It takes the rows at `index` that have the least logit margin. Trees on a table get the search
+    by columns at just that radius, which needs no torch. That finds fewer of the examples that lie
+    barely within a radius than the attack for a margin does, and is cheap enough for more rows.
     """
     problem, radius = work.problem, np.broadcast_to(radius, len(index))
     counted = np.flatnonzero(~problem.exempt[index] & (radius > 0))
-    if len(counted):
-        gaps = logit_margin(problem.decision_scores[index[counted]])
-        some = counted[gaps.argsort(kind="stable")[:_ATTACKED_ROWS]]
-        margin = work.run(Attack(threat, "fast", 0, examples=False), index[some])[:, 0]
-        _check_none(index[some][margin < radius[some] * _CLEARLY_WITHIN])
+    if not len(counted):
+        return
+    is_table = problem.preprocessing.is_table and problem.imported.level is None
+    by_columns = is_table and has_tree_proofs(problem)
+    nearest = logit_margin(problem.decision_scores[index[counted]]).argsort(kind="stable")
+    some = counted[nearest[: _SEARCHED_ROWS if by_columns else _ATTACKED_ROWS]]
+    index, radius = index[some], radius[some] * _CLEARLY_WITHIN
+    if by_columns:
+        served, spec, batch = problem.classifier.served, problem.imported.spec, problem.batch(index)
+        search = ColumnSearch(served, spec, problem.preprocessing, threat.norm_name, _RESTARTS)
+        flipped, _ = finish(search.seeking(batch, served(batch), radius.clip(0, _WIDEST_RADIUS)))
+    else:
+        flipped = work.run(Attack(threat, "fast", 0, examples=False), index)[:, 0] < radius
+    _check_none(index[flipped])
 
 
 def verify_at(

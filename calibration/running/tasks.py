@@ -1,4 +1,7 @@
-"""What is measured on a chunk of rows. A task holds plain values, which are part of its key."""
+"""What is measured on a chunk of rows. A task holds plain values, which are part of its key.
+
+Each imports its attack when it runs, so that a job which needs none does not load torch.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,11 +10,8 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from calibration.margins.attacks.confirm import confirmed_margins, searched_margins
 from calibration.margins.attacks.efforts import EFFORTS
-from calibration.margins.attacks.pgd import settle
-from calibration.margins.bounds.clever import Sampling, clever
-from calibration.margins.slopes import rival_slopes, step_slopes
+from calibration.margins.bounds.sampling import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
@@ -27,6 +27,7 @@ class Result(NamedTuple):
 
 class Task(Protocol):
     label: ClassVar[str]  # Of its progress bar.
+    needs_torch: ClassVar[bool]
 
     def rows_per_chunk(self, rows_per_pass: int, /) -> int: ...
 
@@ -40,12 +41,15 @@ class Attack:
     seed: int
     examples: bool
     label: ClassVar[str] = "Attacking"
+    needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         # With many runs for each row, few rows fill a pass, and more cores get a share.
         return max(1, rows_per_pass // (3 if self.effort == "thorough" else 1))
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        from calibration.margins.attacks.confirm import confirmed_margins
+
         effort = EFFORTS[self.effort]
         margins, examples = confirmed_margins(classifier, x, self.threat, effort, self.seed)
         return Result(margins[:, None], examples if self.examples else None)
@@ -61,11 +65,14 @@ class Search:
     attack: Attack
     anchors: Array
     label: ClassVar[str] = "Searching without gradients"
+    needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return min(_SEARCHED_TOGETHER, rows_per_pass)
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        from calibration.margins.attacks.confirm import searched_margins
+
         attack = self.attack
         margins, examples, flat = searched_margins(
             classifier, x, attack.threat, EFFORTS[attack.effort], attack.seed, self.anchors
@@ -82,11 +89,14 @@ class Settle:
     cut: float
     slope_ratios: tuple[float, ...]
     label: ClassVar[str] = "Settling at eps"
+    needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return _PASSES_SETTLED_TOGETHER * rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        from calibration.margins.attacks.pgd import settle
+
         settled = settle(classifier, x, self.threat, self.eps, self.cut, self.slope_ratios)
         return Result(np.stack(settled, axis=1), None)
 
@@ -98,11 +108,14 @@ class Clever:
     threat: ThreatModel
     sampling: Sampling
     label: ClassVar[str] = "CLEVER"
+    needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, _: int) -> int:
         return 1
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        from calibration.margins.bounds.clever import clever
+
         scores = [clever(classifier, row, self.threat, self.sampling) for row in x]
         return Result(np.array(scores, np.float32), None)
 
@@ -114,11 +127,14 @@ class Slopes:
     threat: ThreatModel
     rivals: int
     label: ClassVar[str] = "Measuring slopes"
+    needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        from calibration.margins.slopes import rival_slopes
+
         return Result(rival_slopes(classifier, x, self.threat.norm, self.rivals), None)
 
 
@@ -131,11 +147,14 @@ class StepSlopes:
     rivals: int
     reach: float = math.inf
     label: ClassVar[str] = "Measuring slopes"
+    needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         return rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
+        from calibration.margins.slopes import step_slopes
+
         slopes = step_slopes(classifier, x, self.threat, self.eps, self.rivals, self.reach)
         return Result(slopes, None)
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from calibration.inputs.problem import Problem
 from calibration.models.building import build_classifier
-from calibration.models.devices import find_device
 from calibration.progress import progress_bar
 from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
@@ -40,7 +39,9 @@ class Place:
 
     def __post_init__(self) -> None:
         check_device(self.device)
-        if self.ray in (None, "local"):
+        if self.ray in (None, "local") and self.device != "cpu":
+            from calibration.models.devices import find_device
+
             find_device(self.device)
         if self.ray is not None:
             import_ray(self.ray)
@@ -67,10 +68,13 @@ class Work:
         problem, ties = self.problem, 0
         is_native = problem.original.library is not None
         asked = _with_examples(task) if is_native else task
+        if not chunks:
+            return self.journal.read(key, rows)
         trim_heap()
-        shown = self.progress and bool(chunks)
         done = len(rows) - len(todo)
-        with progress_bar(task.label, len(rows), done, shown=shown, at_once=True) as advance:
+        with progress_bar(
+            task.label, len(rows), done, shown=self.progress, at_once=True
+        ) as advance:
             for number, (figures, examples) in self.runner.map(asked, map(problem.rows, chunks)):
                 if is_native and examples is not None:
                     ties += _check_examples(problem, chunks[number], examples)
@@ -156,5 +160,5 @@ def working(
         elif place.device == "cpu":
             runner = LocalRunner(problem.classifier)
         else:
-            runner = LocalRunner(build_classifier(problem.imported, find_device(place.device)))
+            runner = LocalRunner(build_classifier(problem.imported, place.device))
         yield Work(problem, digests, Provenance(problem.imported), runner, journal, rows, progress)

@@ -1,12 +1,15 @@
 """The scorers that were fitted, any of which could be served."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from calibration.scorers.cascade import SlidingBand
-from calibration.scorers.head import Head
 from calibration.scorers.observer import Exposed
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
+
+if TYPE_CHECKING:
+    from calibration.scorers.head import Head
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Candidate:
     name: str
     graphs: ScorerGraphs
     exposed: Exposed = Exposed()  # noqa: RUF009 (it is frozen)
-    head: Head | None = None  # The network behind its free score, if that is learned.
+    head: "Head | None" = None  # The network behind its free score, if that is learned.
     validated: Array | None = None  # Its cross-validated score of each fitting row.
     sliding: SlidingBand | None = None  # A cascade's. The band in `graphs` is only a first guess.
     probes: bool = False  # It follows each gradient with a probe.
@@ -33,3 +36,12 @@ class Candidates:
     by_name: dict[str, Candidate]
     served: Candidate
     logits_only: Candidate
+
+
+@dataclass(frozen=True)
+class FreeScore:
+    """A free scorer, and what a costly one needs to build on it."""
+
+    candidate: Candidate
+    by_rival: bytes  # The graph that gives a margin for each rival.
+    margins: Array  # The fitting rows' cross-validated margins [N, rivals].

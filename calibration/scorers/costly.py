@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibration.config import CalibrateSettings
-from calibration.scorers.candidate import Candidate
+from calibration.scorers.candidate import Candidate, FreeScore
 from calibration.scorers.cascade import SlidingBand, best_part_below
 from calibration.scorers.choose import Validation
 from calibration.scorers.costs import Cost
-from calibration.scorers.free import FreeScore
 from calibration.scorers.gradient import GradientGraphs, Probe
 from calibration.scorers.link import Link
 from calibration.scorers.observer import Exposed, Observer, PairMargins

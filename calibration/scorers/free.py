@@ -6,33 +6,22 @@ within `FREE_BUDGET`. `auto` then keeps the head only if `Validation.is_better` 
 logit margin.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.progress import progress_bar
-from calibration.scorers.candidate import Candidate
+from calibration.scorers.candidate import Candidate, FreeScore
 from calibration.scorers.choose import Validation
 from calibration.scorers.costs import FREE_BUDGET, Cost
-from calibration.scorers.head import Geometry, Head
+from calibration.scorers.head import Head
 from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.link import Link
-from calibration.scorers.logit import fit_logit, logit_gaps, typical_ratio
 from calibration.scorers.observer import Exposed, Observer
 from calibration.scorers.pseudo import FOLDS, Lessons, cross_validate, fit_head
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
-
-
-@dataclass(frozen=True)
-class FreeScore:
-    """A free scorer, and what a costly one needs to build on it."""
-
-    candidate: Candidate
-    by_rival: bytes  # The graph that gives a margin for each rival.
-    margins: Array  # The fitting rows' cross-validated margins [N, rivals].
 
 
 class FreeScores(NamedTuple):
@@ -54,19 +43,6 @@ class _Tried(NamedTuple):
     def scores(self) -> Array:
         scores: Array = self.margins.min(axis=1)
         return scores
-
-
-def logit_score(geometry: Geometry, scores: Array, margin: Array, gaps: Array) -> FreeScore:
-    """The logit margin as a free scorer, scaled to fit rows with these `scores` and `margin`.
-
-    `scores` are decision scores, and `gaps` [N, rivals] are the fitting rows'.
-    """
-    ratio = typical_ratio(scores, margin)
-    graphs = ScorerGraphs(fit_logit(scores, margin))
-    by_rival = logit_gaps(geometry.rule, len(geometry.basis), geometry.rivals, ratio)
-    return FreeScore(
-        Candidate("logit", graphs, validated=ratio * gaps[:, 0]), by_rival, ratio * gaps
-    )
 
 
 def learn_free_scores(

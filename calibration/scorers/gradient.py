@@ -15,8 +15,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from calibration.graph.writer import DataType
-from calibration.margins.slopes import spread_features
-from calibration.margins.threats.threat_model import ThreatModel
+from calibration.margins.threats.threat_model import ThreatModel, spread_features
 from calibration.scorers.graph import Rivals, scorer_graph
 from calibration.scorers.link import Link
 from guard.bundle.manifest import ModelSpec

@@ -8,7 +8,6 @@ gives the gate, from the features. The score is the least distance, which is zer
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,18 +16,15 @@ from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 from torch.nn import functional
 
-from calibration.graph.features import LastLayer, mask_slope
+from calibration.graph.features import mask_slope
 from calibration.graph.writer import DataType, GraphWriter
+from calibration.scorers.geometry import Geometry
 from calibration.scorers.graph import Rivals, scorer_graph
 from calibration.scorers.link import Link
-from guard.bundle.decision import DecisionRule
-from guard.detection.scorers import FEATURES, gap_count
+from guard.detection.scorers import FEATURES
 from guard.tensors import Array
 
-_RIVALS = 3
 _RANK = 64  # Of A, and the gate's hidden units.
-_MOST_DIRECTIONS = 128  # More classes share this many, so the head stays small.
-_MOST_MASKED_WEIGHTS = 1 << 19
 _MOST_INPUTS, _COMPONENTS = 768, 128  # A wider input teaches through its principal components.
 # With many classes most pairs are never seen, so a part of the slope is the same for all.
 _MANY_CLASSES, _CONSTANT_UNITS = 32, 32
@@ -46,50 +42,17 @@ class Observed(NamedTuple):
     scores: Tensor  # [N, decision scores]
     features: Tensor  # [N, features], with no columns where there are none.
 
-    def take(self, index: Tensor | Array | slice) -> Self:
-        return type(self)(*(each[index] for each in self))
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """What is known of the gaps' gradients before anything is learned."""
-
-    rule: DecisionRule
-    rivals: int  # How many of the least gaps are looked at.
-    basis: Array  # [classes, directions]
-    # [directions, features], where the basis times it is the last layer's weights, and the
-    # features start with that layer's input.
-    to_features: Array | None = None
-    has_mask: bool = False  # That input comes from a Relu.
-
     @classmethod
-    def of(cls, rule: DecisionRule, classes: int, last: LastLayer | None, width: int) -> Self:
-        """`width` is that of the features' first part, if it is the last layer's input, or 0."""
-        rivals = min(_RIVALS, gap_count(rule, classes))
-        weight = None if last is None else last.weight
-        if weight is not None and len(weight) == 1:
-            weight = np.vstack([0 * weight, weight])
-        if last is None or weight is None or len(weight) != classes or not weight.any():
-            if classes <= _MOST_DIRECTIONS:
-                return cls(rule, rivals, np.eye(classes, dtype=np.float32))
-            random = np.random.default_rng(0).normal(size=(classes, _MOST_DIRECTIONS))
-            return cls(rule, rivals, (random / math.sqrt(_MOST_DIRECTIONS)).astype(np.float32))
-        count = min(*weight.shape, _MOST_DIRECTIONS)
-        left, sizes, right = randomized_svd(weight, count, random_state=0)
-        basis = left * sizes
-        basis /= np.sqrt(basis.var(axis=0).sum()) or 1
-        is_whole = count == min(weight.shape) and weight.size <= _MOST_MASKED_WEIGHTS
-        if is_whole and weight.shape[1] == width:
-            return cls(rule, rivals, basis, right, last.follows_relu)
-        return cls(rule, rivals, basis)
-
-    def observe(self, logits: Tensor, features: Tensor) -> Observed:
+    def of(cls, geometry: Geometry, logits: Tensor, features: Tensor) -> Self:
         """From the model's logits [N, classes]. Gradients flow through gaps and features."""
         plain = logits.detach().numpy()
-        gaps, weights = map(torch.from_numpy, self.rule.nearest_gaps(plain, self.rivals))
+        gaps, weights = map(torch.from_numpy, geometry.rule.nearest_gaps(plain, geometry.rivals))
         gaps = gaps + (weights @ (logits - logits.detach())[:, :, None])[:, :, 0]
-        scores = torch.tensor(self.rule.decision_scores(plain))
-        return Observed(gaps.float(), weights @ torch.from_numpy(self.basis), scores, features)
+        scores = torch.tensor(geometry.rule.decision_scores(plain))
+        return cls(gaps.float(), weights @ torch.from_numpy(geometry.basis), scores, features)
+
+    def take(self, index: Tensor | Array | slice) -> Self:
+        return type(self)(*(each[index] for each in self))
 
 
 class Encoded(NamedTuple):

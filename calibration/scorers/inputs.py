@@ -16,8 +16,8 @@ from calibration.graph.features import (
 from calibration.inputs.problem import Problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.scorers.geometry import Geometry
 from calibration.scorers.gradient import GradientGraphs
-from calibration.scorers.head import Geometry
 from guard.errors import GuardError
 from guard.verification.verifier import VerifierParts
 

@@ -68,7 +68,7 @@ def gather_lessons(
                 tensors = observer.logits_and_features(
                     problem.imported.tensor(x), scorer_inputs.features
                 )
-                observed.append(geometry.observe(*map(torch.from_numpy, tensors)))
+                observed.append(Observed.of(geometry, *map(torch.from_numpy, tensors)))
                 advance(len(x))
                 yield x
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from calibration.scorers.head import Geometry, Head, Observed
+from calibration.scorers.geometry import Geometry
+from calibration.scorers.head import Head, Observed
 from guard.tensors import Array
 
 FOLDS = 3

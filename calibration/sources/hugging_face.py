@@ -12,15 +12,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from calibration.data.reading import as_name
 from calibration.memory import stop_if_out_of_memory
 from calibration.sources.image_processor import ImageProcessor
 from guard.errors import GuardError, needs_extra, one_line, quote
+
+if TYPE_CHECKING:
+    from torch import nn
 
 INPUT, OUTPUT = "pixel_values", "logits"
 
@@ -37,7 +37,7 @@ class Pretrained:
     """A model with all that its own files say of it."""
 
     name: str  # With its commit, where it came from the Hub.
-    module: nn.Module
+    module: "nn.Module"
     processor: ImageProcessor
     class_names: tuple[str, ...] | None
     is_multi_label: bool
@@ -53,6 +53,7 @@ def is_pretrained(model: str) -> bool:
 def open_pretrained(model: str, trusted: bool) -> Pretrained:
     """Whatever is no image classifier is refused from its configuration, before its weights."""
     with needs_extra("hf"):
+        import torch
         import transformers
 
     files = _Folder(model) if os.path.lexists(model) else _Repository(model)

@@ -1,9 +1,15 @@
 """From a torch module, or an exported program, to the ONNX model that is measured and served."""
 
+import contextlib
+import importlib
 import io
+import logging
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +22,6 @@ from calibration.graph.analysis import Tensors
 from calibration.graph.original import Original
 from calibration.graph.precision import agree
 from calibration.memory import stop_if_out_of_memory
-from calibration.sources.opening import quietly
 from guard.backends.onnx_runtime import OnnxGraph
 from guard.bundle.preprocessing import Preprocessing, match_layout
 from guard.errors import GuardError, one_line, quote
@@ -145,7 +150,7 @@ def _export(
     datatype, causes = "FP16" if batch.dtype == torch.half else "FP32", []
     for exporter in exporters:
         try:
-            with quietly():
+            with _quietly():
                 content = exporter(module, batch.clone())
             graph = OnnxGraph(content)
             actual = [graph.run(rows.cpu().numpy())[names.output] for rows in (batch, other)]
@@ -234,3 +239,55 @@ def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
         else f"the module cannot classify rows of shape {list(rows.shape[1:])} ({failures[0]}); "
         "check that the data belongs to it"
     )
+
+
+def load_program(path: Path, trusted: bool) -> ExportedProgram:
+    if not path.is_file():
+        raise GuardError(f"cannot read {path}: it is no file; check the path")
+    if not trusted:
+        raise GuardError(
+            f"{path} can run code when it is loaded; give --trust-model if you trust its author"
+        )
+    with _quietly():
+        try:
+            with path.open("rb") as file:
+                return torch.export.load(file)
+        except Exception as error:  # Whatever the file's pickles raise.
+            raise GuardError(
+                f"torch {torch.__version__} cannot load {path} ({one_line(error)[:300]}); "
+                "save it again with torch.export.save"
+            ) from error
+
+
+def call_factory(module: str, name: str) -> nn.Module | ExportedProgram:
+    """As `python -m` does, it looks in the working folder too, but last: nothing is shadowed."""
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output is for our result.
+            found = reduce(getattr, name.split("."), importlib.import_module(module))
+            model = found() if callable(found) and not isinstance(found, nn.Module) else found
+    except Exception as error:  # The user's own code runs here.
+        raise GuardError(
+            f"cannot get a model from {module}:{name} ({type(error).__name__}: {one_line(error)}); "
+            "give package.module:factory, importable from here and callable without arguments, or "
+            "hf:ORG/NAME"
+        ) from error
+    finally:
+        sys.path.remove(here)
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise GuardError(
+            f"{module}:{name} gives a {quote(type(model).__name__)}; return a torch.nn.Module"
+        )
+    return model
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch's exporters warn and log at length, on matters that the user cannot act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(before)

@@ -8,8 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaincinv
-from scipy.stats import binom, kendalltau
+import scipy  # It loads each submodule at its first use, and most commands use none.
 
 from guard.tensors import Array
 
@@ -84,7 +83,11 @@ def false_positive_rate(brittle_scores: Array, other_scores: Array, recall: floa
 def kendall_tau(score: Array, margin: Array) -> float | None:
     """Tau-b over the rows with a margin; None where either side is constant."""
     found = is_measured(margin)
-    tau = float(kendalltau(score[found], margin[found]).statistic) if found.sum() > 1 else math.nan
+    tau = (
+        float(scipy.stats.kendalltau(score[found], margin[found]).statistic)
+        if found.sum() > 1
+        else math.nan
+    )
     return None if math.isnan(tau) else tau
 
 
@@ -101,8 +104,10 @@ def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
 
 def share_interval(count: float, rows: float, among: int = 1) -> tuple[float, float]:
     """At 95%, by Clopper and Pearson. `among` such intervals all hold at once."""
-    low = betaincinv(count, rows - count + 1, _TAIL / among) if count else 0
-    high = betaincinv(count + 1, rows - count, 1 - _TAIL / among) if count < rows else 1
+    low = scipy.special.betaincinv(count, rows - count + 1, _TAIL / among) if count else 0
+    high = (
+        scipy.special.betaincinv(count + 1, rows - count, 1 - _TAIL / among) if count < rows else 1
+    )
     return float(low), float(high)
 
 
@@ -116,7 +121,7 @@ def clearly_below(counts: Array, rows: Array, share: float) -> Array:
     least_p_values = np.sort((1 - share) ** rows)
     tests = np.arange(1, len(rows) + 1)
     enough = least_p_values.searchsorted(_TAIL / tests, side="right") <= tests
-    return np.asarray(binom.cdf(counts, rows, share) <= _TAIL / tests[enough][0])
+    return np.asarray(scipy.stats.binom.cdf(counts, rows, share) <= _TAIL / tests[enough][0])
 
 
 def reliability(risk: Array, brittle: Array) -> list[RiskBin]:

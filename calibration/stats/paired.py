@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Self
 
 import numpy as np
-from scipy.stats import norm
 
 from guard.tensors import Array
 
-_Z = float(norm.ppf(0.975))
+_Z = NormalDist().inv_cdf(0.975)
 _BISECTIONS = 40
 
 

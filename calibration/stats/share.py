@@ -5,7 +5,7 @@ held-out half it is then as fixed as one that the user named, so the promise is 
 """
 
 import numpy as np
-from scipy.stats import beta
+import scipy
 
 from calibration.stats.split import (
     MIN_OTHER_ROWS,
@@ -68,7 +68,9 @@ def expected_shares(
     for count in margin[by_margin].searchsorted(eps, side="right").tolist():
         held_out = max(needed, round(count * held_out_rows / len(score)))
         rank = int(threshold_ranks(np.array(held_out), recall, confidence))
-        weights = np.diff(beta.cdf(np.linspace(0, 1, count + 1), rank, held_out - rank + 1))
+        weights = np.diff(
+            scipy.special.betainc(rank, held_out - rank + 1, np.linspace(0, 1, count + 1))
+        )
         shares.append(max(weights @ np.sort(own_share[:count]), zero_fpr_share[count - 1]))
     return np.array(shares)
 

@@ -10,7 +10,7 @@ import heapq
 import math
 
 import numpy as np
-from scipy.stats import binom
+import scipy
 
 from guard.bundle.decision import EXEMPT
 from guard.tensors import Array
@@ -68,5 +68,7 @@ def zero_fpr_thresholds(scores: Array) -> Array:
 
 def threshold_ranks(counts: Array, recall: float, confidence: float) -> Array:
     """Which of that many brittle rows' scores is the threshold, from the lowest as 1."""
-    ranks: Array = np.minimum(counts, binom.ppf(confidence, counts, recall).astype(int) + 1)
+    ranks: Array = np.minimum(
+        counts, scipy.stats.binom.ppf(confidence, counts, recall).astype(int) + 1
+    )
     return ranks

@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from calibration.config import CalibrateSettings
-from calibration.margins.bounds.clever import Sampling
+from calibration.margins.bounds.sampling import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.report.evasion import Attacker
 from calibration.report.everyday import everyday_changes
 from calibration.report.examples import most_brittle
 from calibration.report.explanations import FeatureFigures, count_features, explain
@@ -80,6 +79,8 @@ def examine(
             and not is_verified
             and settings.wants(settings.adaptive_attack)
         ):
+            from calibration.report.adaptive_attack import Attacker  # It loads torch.
+
             guard = Predictor(assembly.bundle)
             attacker = Attacker(problem, candidates.served, guard, threat)
             brittle = held_out[margins.bounds.brittle(manifest.eps)[held_out]]

@@ -5,13 +5,14 @@ import numpy as np
 from calibration.config import CalibrateSettings
 from calibration.running.local import one_torch_thread
 from calibration.running.work import Work
-from calibration.scorers.candidate import Candidate, Candidates
+from calibration.scorers.candidate import Candidate, Candidates, FreeScore
 from calibration.scorers.choose import Validation
 from calibration.scorers.costly import learn_costly_scores, unlearned_gradient
-from calibration.scorers.free import FreeScore, learn_free_scores, logit_score
+from calibration.scorers.geometry import Geometry
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.lessons import gather_lessons
+from calibration.scorers.logit import fit_logit, logit_gaps, typical_ratio
 from calibration.scorers.observer import Observer
+from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 
 
@@ -36,17 +37,21 @@ def fit_candidates(
         )
 
     if not len(fit):
-        logit = logit_score(geometry, problem.decision_scores, margin, np.empty((0, 1)))
+        logit = _logit_score(geometry, problem.decision_scores, margin, np.empty((0, 1)))
         made = [logit.candidate]
         made += [] if gradients is None else [unlearned_gradient(logit, gradients)]
         return candidates(made, logit, logit)
+
+    # Only learning needs torch, so a proven flag never loads it.
+    from calibration.scorers.free import learn_free_scores
+    from calibration.scorers.lessons import gather_lessons
 
     observer = Observer(problem, work.progress)
     validation = Validation(margin[fit], settings.eps, settings.recall, rng)
     with one_torch_thread():  # The head is too small to gain from more.
         lessons = gather_lessons(work, observer, scorer_inputs, fit, margin[fit], settings, rng)
         rows = lessons.rows.take(slice(len(fit)))
-        logit = logit_score(lessons.geometry, rows.scores.numpy(), margin[fit], rows.gaps.numpy())
+        logit = _logit_score(lessons.geometry, rows.scores.numpy(), margin[fit], rows.gaps.numpy())
         free = learn_free_scores(
             lessons, logit, scorer_inputs, observer, validation, settings, work.progress
         )
@@ -54,3 +59,16 @@ def fit_candidates(
     if gradients is not None:
         made += learn_costly_scores(free.best, gradients, fit, observer, validation, settings)
     return candidates(made, free.best, free.logits_only)
+
+
+def _logit_score(geometry: Geometry, scores: Array, margin: Array, gaps: Array) -> FreeScore:
+    """The logit margin as a free scorer, scaled to fit rows with these `scores` and `margin`.
+
+    `scores` are decision scores, and `gaps` [N, rivals] are the fitting rows'.
+    """
+    ratio = typical_ratio(scores, margin)
+    graphs = ScorerGraphs(fit_logit(scores, margin))
+    by_rival = logit_gaps(geometry.rule, len(geometry.basis), geometry.rivals, ratio)
+    return FreeScore(
+        Candidate("logit", graphs, validated=ratio * gaps[:, 0]), by_rival, ratio * gaps
+    )

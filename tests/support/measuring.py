@@ -4,7 +4,7 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
-from calibration.margins.bounds.clever import Sampling
+from calibration.margins.bounds.sampling import Sampling
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.measure import measure_by_attack, measure_by_clever, measure_margins
 from calibration.running.work import working

@@ -8,7 +8,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from calibration.graph.to_layers.reading import read_network
 from calibration.inputs.problem import load_problem
-from calibration.models.building import backward_graph
+from calibration.models.gradients import backward_graph
 from guard.verification.networks.network import Network
 from guard.verification.networks.prover import NetworkProver
 from guard.verification.steps import GradientSteps

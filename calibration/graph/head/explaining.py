@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import compress
 
 import numpy as np
-from scipy.special import expit, logit, softmax
 
 from calibration.graph.head.outputs import ClassLabels
 from calibration.graph.head.probing import Probes
+from calibration.graph.links import expit, logit, softmax
 from guard.bundle.decision import DecisionRule
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
@@ -84,7 +84,7 @@ class Evidence:
             clear = self.clear(DecisionRule())[usable]
             at_the_top = values[np.arange(len(values)), logits.argmax(axis=1)][clear]
             return any((at_the_top == end(values[clear], 1)).all() for end in (np.max, np.min))
-        scales = (logits, softmax(logits, axis=1))
+        scales = (logits, softmax(logits))
         some = [part[:, :_MAX_COLUMNS] for each in scales for part in (each, -np.sort(-each))]
         # A runtime's sigmoid wavers in its last digit, which at an edge is a whole step.
         step = np.diff(np.unique(values)).min(initial=np.inf) if in_steps else 0
@@ -130,7 +130,7 @@ class Evidence:
                 yield replace(usual, cutoffs=cutoffs[:1] if len(set(cutoffs)) == 1 else cutoffs)
             return
         is_votes = usual.link == "votes"
-        top = scores.max(axis=1) if is_votes else logit(softmax(scores, axis=1).max(axis=1))
+        top = scores.max(axis=1) if is_votes else logit(softmax(scores).max(axis=1))
         within = [edge for edge, *_ in changes if np.ptp(scores[edge].argmax(axis=1)) == 0]
         for least in self._cutoffs(top, within, usual)[:1]:
             yield replace(usual, min_confidence=least)
@@ -181,7 +181,7 @@ def _cutoff(levels: Array, rule: DecisionRule) -> float:
     slack = _ROUNDOFF / max(middle * (1 - middle), _STEEPEST)
     rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 17))
     low, high = levels.min() - slack, levels.max() + slack
-    return next((each for each in rounded if low <= logit(each) <= high), middle)
+    return next((each for each in rounded if low <= logit(np.array(each)) <= high), middle)
 
 
 def _codes(values: Array) -> Array:

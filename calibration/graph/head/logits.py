@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
-from scipy.special import expit, log_softmax, softmax
 
 from calibration.graph.analysis import Graph, attributes_of, names
 from calibration.graph.head.outputs import Dependents, one_vs_one_classes
 from calibration.graph.head.probing import Runs, tolerance_of
 from calibration.graph.head.rising import QUANTISERS, SOFTMAXES, steps_behind
 from calibration.graph.head.stated import Stated
+from calibration.graph.links import expit, log_softmax, softmax
 from calibration.graph.lower import BEFORE_ROUNDING, LOGITS, is_classical
 from calibration.graph.writer import NodeWriter
 from calibration.memory import stop_if_out_of_memory
@@ -304,7 +304,7 @@ def _activation(logits: Array, scores: Array, rounding: float) -> Activation:
     if logits.shape[1] == 1:
         forms["sigmoid_pair"] = expit(np.hstack([-logits, logits]))
     else:
-        forms = {"softmax": softmax(logits, 1), "log_softmax": log_softmax(logits, 1), **forms}
+        forms = {"softmax": softmax(logits), "log_softmax": log_softmax(logits), **forms}
     for name, form in forms.items():
         if form.shape == scores.shape and np.allclose(scores, form, 10 * rounding, rounding / 100):
             return name

@@ -7,13 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from calibration.graph.analysis import Graph
+from calibration.graph.lower import BACKWARD_PREFIX
 from calibration.graph.to_torch.interpreter import Step
 from calibration.graph.writer import NodeWriter
-from guard.detection.verdicts import PREFIX
 from guard.errors import quote
 from guard.tensors import Array
 
-BACKWARD_PREFIX = f"{PREFIX}backward/"  # Of each tensor that the forward pass lacks.
 FREE = -1  # The size of an axis that grows with the number of rows.
 
 

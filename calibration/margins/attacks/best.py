@@ -34,7 +34,7 @@ class Rows:
     def moved(self, step: Tensor) -> Tensor:
         return self.space.move(self.x, step)
 
-    def to(self, device: torch.device) -> "Rows":
+    def to(self, device: torch.device | str) -> "Rows":
         box = Box(self.box.low.to(device), self.box.high.to(device))
         space = self.space.to(device)
         return Rows(self.x.to(device), box, self.goal, self.clearance.to(device), space)

@@ -4,13 +4,12 @@ It is no certificate. Sampling can miss the steepest point of the ball, and an a
 """
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from calibration.margins.bounds.sampling import Sampling, Score
 from calibration.margins.bounds.weibull import fit_reverse_weibull
 from calibration.margins.gaps import Goal
 from calibration.margins.threats.balls import row_generator, sample_ball
@@ -27,23 +26,6 @@ _SAMPLED = 9  # The nearest of those, which for up to ten classes is all.
 _SURPRISE = 0.5
 SAMPLES_TO_DROP = 32  # Fewer say too little of that range.
 _RADIUS_OVER_FIRST_ORDER = 2
-
-
-@dataclass(frozen=True)
-class Sampling:
-    radius: float | None  # In data units. None gives each row twice its first-order distance.
-    batches: int
-    batch_samples: int
-    seed: int
-    target: int | None = None  # The one rival class, for the targeted score.
-
-
-class Score(NamedTuple):
-    """NaN where there is no gradient to go by, or the row already has the target class."""
-
-    margin: float = math.nan
-    capped: bool = False  # By the radius.
-    fit_p_value: float = math.nan  # For the rival that gave the score.
 
 
 def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Sampling) -> Score:

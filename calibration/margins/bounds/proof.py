@@ -6,7 +6,6 @@ from typing import Literal
 from calibration.data.tables import to_npz
 from calibration.graph.parity import Parity
 from calibration.graph.to_forest.reading import read_trees
-from calibration.graph.to_layers.reading import read_network
 from calibration.memory import stop_if_out_of_memory
 from guard.verification.outcome import UnsupportedError
 
@@ -34,6 +33,8 @@ def read_proof_model(parity: Parity) -> ProofModel:
                 )
             parity.check_forest(forest := read_trees(imported))
             return ProofModel(True, "trees", to_npz(forest.arrays()))
+        from calibration.graph.to_layers.reading import read_network  # It loads torch.
+
         parity.check_network(network := read_network(imported))
         return ProofModel(False, "network", to_npz(network.arrays()))
     except UnsupportedError as error:

@@ -29,7 +29,7 @@ class Space:
         scale = None if threat.scale is None else torch.tensor(threat.scale, dtype=torch.float32)
         return cls(low, high, scale)
 
-    def to(self, device: torch.device) -> "Space":
+    def to(self, device: torch.device | str) -> "Space":
         scale = None if self.scale is None else self.scale.to(device)
         return Space(self.low.to(device), self.high.to(device), scale)
 

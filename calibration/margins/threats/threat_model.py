@@ -1,12 +1,15 @@
 """What a perturbation may change, and how its size is measured."""
 
+import math
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from calibration.margins.threats.norms import NORMS, Norm
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Bounds, FeatureRanges, Preprocessing, value_limits
 from guard.tensors import Array
+
+if TYPE_CHECKING:
+    from calibration.margins.threats.norms import Norm
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,10 @@ class ThreatModel:
         )
 
     @property
-    def norm(self) -> Norm:
+    def norm(self) -> "Norm":
+        """The norm's arithmetic on tensors, which loads torch."""
+        from calibration.margins.threats.norms import NORMS
+
         return NORMS[self.norm_name]
 
     @property
@@ -46,3 +52,8 @@ class ThreatModel:
 
     def limits(self) -> tuple[Array, Array]:
         return value_limits(self.bounds, self.feature_bounds, self.origin)
+
+
+def spread_features(features: int) -> int:
+    """How many of that many features a spread step in L1 moves."""
+    return math.isqrt(features)

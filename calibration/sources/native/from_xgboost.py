@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xgboost
-from scipy.special import logit, softmax
 
 from calibration.graph.library import Answers
+from calibration.graph.links import logit, softmax
 from calibration.sources.native.table import Link, NativeModel, Rows, TableWriter
 from calibration.sources.native.trees import Tree, Trees, write_trees
 from guard.errors import GuardError, one_line, quote
@@ -57,7 +57,7 @@ def from_booster(
         scores = booster.predict(
             matrix, output_margin=is_softmax, iteration_range=(0, used), validate_features=False
         )
-        return Answers.of(softmax(scores, axis=1) if is_softmax else scores)
+        return Answers.of(softmax(scores) if is_softmax else scores)
 
     outputs = write_trees(writer, model, writer.columns, model.classes)
     return writer.finish("XGBoost", outputs, model.classes, predict)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import joblib
-
 from calibration.graph.weights import MAX_BYTES, too_large
 from calibration.sources.native.libraries import library_of
 from calibration.sources.native.table import NativeModel
 from guard.errors import GuardError, needs_extra, one_line, quote
+from guard.process import hiding
 
 _XGBOOST = (".json", ".ubj", ".xgb", ".bst")
 _LIGHTGBM = (".txt", ".lgb")
@@ -35,12 +34,13 @@ def load_native(path: Path, trusted: bool, names: Sequence[str] | None = None) -
     try:
         if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
             raise too_large(path) if size else GuardError(f"{path} is empty; save the model again")
+        # Each library imports scikit-learn if it can, for wrappers that its own file never needs.
         if suffix in _XGBOOST:
-            with needs_extra("boosters"):
+            with needs_extra("boosters"), hiding("sklearn"):
                 from calibration.sources.native.from_xgboost import load_xgboost
             return load_xgboost(path, names)
         if suffix in _LIGHTGBM:
-            with needs_extra("boosters"):
+            with needs_extra("boosters"), hiding("sklearn"):
                 from calibration.sources.native.from_lightgbm import load_lightgbm
             return load_lightgbm(path, names)
     except OSError as error:
@@ -77,6 +77,8 @@ def _unpickled(path: Path, trusted: bool) -> Any:
             f"{path} is a pickle, which can run code when it is loaded; give --trust-model if you "
             "trust its author, or a file that XGBoost's or LightGBM's save_model wrote"
         )
+    import joblib
+
     try:
         with warnings.catch_warnings(action="ignore"):
             return joblib.load(path)

@@ -1,14 +1,15 @@
 """The ONNX graph of a native model: an input for each column, its categories, and its outputs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import pandas as pd
 
 from calibration.graph.analysis import ML, Graph
 from calibration.graph.library import Answers
@@ -18,6 +19,9 @@ from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
 from guard.tensors import Array
 
+if TYPE_CHECKING:  # A run on an ONNX file imports this module too, and needs no pandas.
+    import pandas as pd
+
 OPSETS = {"": 17, ML: 4}  # From 4 on, LabelEncoder can look NaN up.
 _IR_VERSION = 8
 _UNNAMED = "input"
@@ -25,7 +29,7 @@ _OUTPUTS = ("label", "probabilities")
 
 # What turns a model's sums into probabilities. With "labels", each sum is a label of its own.
 Link: TypeAlias = Literal["sigmoid", "softmax", "one_vs_rest", "labels", "votes"]
-Rows: TypeAlias = pd.DataFrame | Array  # As the library takes them: an array if it has no names.
+Rows: TypeAlias = "pd.DataFrame | Array"  # As the library takes them: an array if it has no names.
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class TableWriter(NodeWriter):
 
         Without `missing`, the model has no answer for a missing value.
         """
+        import pandas as pd
+
         places = {level: float(place) for place, level in enumerate(levels)}
         if any(isinstance(level, str) for level in levels):
             source, keys = self._as_text(column), "keys_strings"
@@ -163,6 +169,8 @@ class TableWriter(NodeWriter):
         def on_inputs(arrays: Sequence[Array]) -> Answers:
             if not is_named:
                 return predict(arrays[0])
+            import pandas as pd
+
             cells = zip(names, arrays, strict=True)
             return predict(pd.DataFrame({n: _series(a, categoricals.get(n)) for n, a in cells}))
 
@@ -222,6 +230,8 @@ def class_labels(classes: Sequence[Any]) -> list[int] | list[str]:
 
 def _series(values: Array, levels: pd.Index | None) -> Any:
     """An input [rows, 1] as the column of a frame. An empty text is missing."""
+    import pandas as pd
+
     cells = values[:, 0]
     if levels is not None:
         known = levels.astype(str) if cells.dtype.hasobject else levels.astype(np.float32)

@@ -11,7 +11,7 @@ from onnx.helper import make_graph, make_node, make_tensor_value_info
 
 from calibration.graph.to_torch.interpreter import Interpreter
 from calibration.inputs.problem import load_problem
-from calibration.margins.bounds.clever import Sampling
+from calibration.margins.bounds.sampling import Sampling
 from calibration.margins.threats.norms import NORMS
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.building import build_classifier
@@ -197,7 +197,7 @@ def test_a_model_is_as_large_on_a_gpu_as_on_the_cpu(tmp_path, monkeypatch, side,
     x = random_rows(4, side * side).reshape(4, 1, side, side)
     problem = load_problem(save(model, tmp_path), x)
     monkeypatch.setattr(
-        "calibration.models.building.values_per_pass",
+        "calibration.models.gradients.values_per_pass",
         lambda device: values_per_pass(device) * (1000 if device == DEVICE else 1),
     )
     with PretendedDevice():

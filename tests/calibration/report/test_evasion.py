@@ -6,7 +6,7 @@ import pytest
 import calibration
 from calibration.inputs.problem import load_problem
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.report.evasion import Attacker
+from calibration.report.adaptive_attack import Attacker
 from calibration.scorers.candidate import Candidate
 from guard.bundle.folder import read_bundle
 from guard.detection.scorers import ScorerGraphs

@@ -10,7 +10,8 @@ from calibration.graph.features import LastLayer
 from calibration.inputs.problem import load_problem
 from calibration.margins.slopes import step_slopes
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.scorers.head import Geometry, Head
+from calibration.scorers.geometry import Geometry
+from calibration.scorers.head import Head, Observed
 from calibration.scorers.link import Link
 from guard import Guard
 from guard.bundle.decision import DecisionRule
@@ -52,7 +53,7 @@ def test_the_graph_gives_what_was_trained(rule, reads):
     logits = np.float32(rng.normal(size=(200, classes)))
     width = {"logits": 0, "more layers": 30}.get(reads, 20)
     features = np.float32(rng.normal(size=(200, width)).clip(0))
-    rows = geometry.observe(torch.tensor(logits), torch.tensor(features))
+    rows = Observed.of(geometry, torch.tensor(logits), torch.tensor(features))
     head = Head(geometry, rows, torch.tensor([0.01, 1, 100]), rng)
     for each in (*head.weights, *head.biases):
         each += torch.tensor(rng.normal(0, 0.2, each.shape))

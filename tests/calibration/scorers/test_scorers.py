@@ -6,7 +6,8 @@ from scipy.stats import binomtest
 import calibration
 from calibration.report.quality import quality
 from calibration.scorers.choose import Validation
-from calibration.scorers.head import Geometry
+from calibration.scorers.geometry import Geometry
+from calibration.scorers.head import Observed
 from calibration.scorers.lessons import slopes_from_margins
 from calibration.scorers.link import Link
 from calibration.scorers.logit import fit_logit
@@ -44,7 +45,7 @@ def lessons(logits, margin, features=None):
     logits, margin = np.float32(logits), np.float32(margin)
     geometry = Geometry.of(DecisionRule(), logits.shape[1], None, 0)
     features = np.float32(logits[:, :0] if features is None else features)
-    rows = geometry.observe(torch.tensor(logits), torch.tensor(features))
+    rows = Observed.of(geometry, torch.tensor(logits), torch.tensor(features))
     slopes = slopes_from_margins(rows.gaps, margin, float(np.median(margin)))
     return Lessons(geometry, rows, slopes, np.arange(len(margin)) % FOLDS, len(margin))
 

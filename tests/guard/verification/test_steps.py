@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calibration.inputs.problem import load_problem
-from calibration.models.building import backward_graph
+from calibration.models.gradients import backward_graph
 from guard.verification.steps import RIVALS, STEPS, GradientSteps
 from support.graphs import (
     ORDERS,

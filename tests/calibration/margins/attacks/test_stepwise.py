@@ -7,7 +7,7 @@ from onnxruntime import quantization
 from torch import nn
 
 from calibration.inputs.problem import load_problem
-from calibration.models.building import torch_engine
+from calibration.models.gradients import torch_engine
 from support.graphs import run_onnx
 from support.measuring import attack
 

@@ -9,7 +9,7 @@ from scipy.stats import kendalltau, kstest, weibull_max
 
 from calibration.inputs.problem import load_problem
 from calibration.margins.bounds import clever as module
-from calibration.margins.bounds.clever import Sampling
+from calibration.margins.bounds.sampling import Sampling
 from calibration.margins.bounds.weibull import fit_reverse_weibull
 from calibration.margins.threats.norms import NORMS
 from calibration.margins.threats.threat_model import ThreatModel
