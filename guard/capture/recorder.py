@@ -6,6 +6,8 @@ wait that long after a burst, and it writes what is left when the server stops.
 
 A slow disk makes the sample smaller. A full disk or a kill loses the rows that were not yet
 written. Neither fails a request, or harms the rows that are stored.
+
+A sidecar does not capture rows that have another shape, or another value for a held input.
 """
 
 import logging

@@ -6,6 +6,7 @@ A table's rows may come as records: one input for each column, under its exact n
 user's own units, which are then normalised. Names that the model does not take are ignored, and a
 missing one is an error. An input under the model's own name for it is always taken as the model
 takes it.
+`guard_example` comes in the form of the model's own input, even for a request that sent records.
 """
 
 from collections import Counter
