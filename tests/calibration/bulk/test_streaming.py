@@ -173,7 +173,7 @@ def test_data_that_is_wrong_as_a_whole_stops_and_writes_nothing(scored, tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["rows.csv"]
 
 
-def test_the_last_row_can_settle_the_decimal_mark_and_the_encoding_of_the_first(tmp_path):
+def test_the_last_row_can_decide_the_decimal_mark_and_the_encoding_of_the_first(tmp_path):
     content = "a;b\n" + "1.234;x\n" * ROWS + "0,5;é\n"
     reading = Reading(texts=(None, ("x", "é")))
     found = streamed(written(tmp_path, content.encode("cp1252")), reading)
@@ -181,7 +181,7 @@ def test_the_last_row_can_settle_the_decimal_mark_and_the_encoding_of_the_first(
 
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
-def test_a_gap_among_pixel_levels_leaves_its_chunk_as_levels(tmp_path, name):
+def test_a_missing_value_among_pixel_levels_leaves_its_chunk_as_levels(tmp_path, name):
     frame = pd.DataFrame({"p0": [51] * ROWS, "p1": [None, *[255] * (ROWS - 1)]}, dtype="Int64")
     path = written(tmp_path, frame.to_csv(index=False) if "csv" in name else frame.to_parquet())
     np.testing.assert_allclose(streamed(path, Reading(white=255))[1:], [[0.2, 1]] * (ROWS - 1))
@@ -280,7 +280,7 @@ def test_a_row_on_which_the_model_fails_is_uncovered(scored, tmp_path):
     np.testing.assert_array_equal(found["prediction"].drop(7), np.delete(x, 7, 0).argmax(1))
 
 
-def test_verify_settles_a_linear_models_rows_as_their_exact_margins_say(scored, linear):
+def test_verify_decides_a_linear_models_rows_as_their_exact_margins_say(scored, linear):
     margins = exact_margin(linear.weight, linear.bias, np.load(linear.data)["x"][:60])
     plain = scored(linear.data, "--limit", 60, bundle=linear.bundle)
     assert not plain[["confirmed", "proven"]].any(axis=None)

@@ -116,11 +116,13 @@ def test_a_fault_is_named_with_its_place(tmp_path, content, cause):
 
 
 @pytest.mark.parametrize(
-    "gap", ["", " ", "NA", "n/a", "NaN", "NULL", "None", "#N/A", "?", ".", "\\N"]
+    "spelling", ["", " ", "NA", "n/a", "NaN", "NULL", "None", "#N/A", "?", ".", "\\N"]
 )
 @pytest.mark.parametrize("content", [CLEAN, GERMAN], ids=["point", "comma"])
-def test_each_spelling_of_a_gap_is_one_where_the_model_takes_gaps(tmp_path, content, gap):
-    content = content.replace("41.0", gap).replace("41,0", gap)
+def test_each_spelling_of_a_missing_value_is_read_if_the_model_takes_one(
+    tmp_path, content, spelling
+):
+    content = content.replace("41.0", spelling).replace("41,0", spelling)
     dataset = read(tmp_path, content, replace(READING, gaps=True))
     np.testing.assert_array_equal(dataset.x[:], np.where(X == 41, np.nan, X))
     assert (dataset.low, dataset.high) == (-0.25, 1234.5)
@@ -134,7 +136,7 @@ def test_each_spelling_of_a_gap_is_one_where_the_model_takes_gaps(tmp_path, cont
         ("a,b,c\n1,2,3\n4,owner,6\n", "line 3, column 'b': 'owner' is not a number; repair"),
     ],
 )
-def test_other_faults_do_not_pass_for_gaps(tmp_path, content, cause):
+def test_other_faults_do_not_pass_for_missing_values(tmp_path, content, cause):
     with pytest.raises(GuardError, match=cause):
         read(tmp_path, content, Reading(gaps=True))
 
@@ -143,11 +145,11 @@ def test_one_row_needs_no_header(tmp_path):
     assert read(tmp_path, "1,2.5,3\n", Reading()).x[:].tolist() == [[1, 2.5, 3]]
 
 
-def test_a_first_row_with_gaps_is_no_header(tmp_path):
+def test_a_first_row_with_missing_values_is_no_header(tmp_path):
     assert len(read(tmp_path, "1,NA,NA\n4,5,6\n7,8,9\n", Reading(gaps=True))) == 3
 
 
-def test_texts_keep_the_models_codes_and_only_an_empty_one_is_a_gap(tmp_path):
+def test_texts_keep_the_models_codes_and_only_an_empty_one_is_missing(tmp_path):
     reading = Reading(texts=(None, (" Private", "007")))
     dataset = read(tmp_path, "a,b\n1, Private\n2,NA\n3,\n4,007\n", reading)
     assert (dataset.texts, dataset.unknown_texts) == (reading.texts, {1: {"NA": 1}})
