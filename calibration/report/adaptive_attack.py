@@ -1,7 +1,9 @@
-"""An adaptive attack: knowing the guard, it seeks a wrong class with a high score within eps.
+"""An adaptive attack, which knows the guard and seeks a wrong class with a high score within eps.
 
-It climbs the free score by projected gradient ascent, through the model and the learned head, and
-the served guard judges what it finds. A stronger attacker can only get more through.
+The score is low near the decision boundary, so an input that is pushed far past it can go
+unflagged. The attack takes 20 steps of projected gradient ascent on the free score, through the
+model and the learned head, toward each of a row's two nearest rivals. The served guard judges three
+points of each ascent. A stronger attacker can only get more rows through.
 """
 
 from dataclasses import replace
@@ -21,7 +23,7 @@ from calibration.models.gradients import torch_engine
 from calibration.progress import in_batches
 from calibration.report.evasion import Evasion
 from calibration.scorers.candidate import Candidate
-from calibration.scorers.head import Observed
+from calibration.scorers.head import HeadInputs
 from guard.predictor import Predictor
 from guard.tensors import Array
 
@@ -57,14 +59,14 @@ class Attacker:
             scores = torch.tensor(rule.scores(logits))
             goal = Goal.of(rule, scores)
             for target in goal.rivals(scores, _TARGETS).T:
-                for point in self._climb(x, goal, target):
+                for point in self._ascend(x, goal, target):
                     verdicts = self._guard.predict(self._problem.imported.tensor(point.numpy()))
                     wrong = rule.flipped(rule.decide(logits), verdicts.prediction)
                     flipped[part] |= wrong
                     evaded[part] |= wrong & ~verdicts.brittle
         return Evasion(len(index), int(flipped.sum()), int(evaded.sum()))
 
-    def _climb(self, x: Tensor, goal: Goal, target: Tensor) -> list[Tensor]:
+    def _ascend(self, x: Tensor, goal: Goal, target: Tensor) -> list[Tensor]:
         """Ascend the score within eps, and return a few points along the way."""
         norm = self._threat.norm
         space = Space.of(self._threat)
@@ -75,8 +77,8 @@ class Attacker:
         for count, stride in enumerate(np.geomspace(*schedule.strides, _STEPS).tolist()):
             with torch.enable_grad():
                 tracked = step.clone().requires_grad_()
-                height = self._height(space.move(x, tracked), goal, target)
-                (gradient,) = torch.autograd.grad(height.sum(), tracked)
+                objective = self._objective(space.move(x, tracked), goal, target)
+                (gradient,) = torch.autograd.grad(objective.sum(), tracked)
             gradient = gradient.nan_to_num_(0, 0, 0)
             gradient *= quotient(radius, norm.length(gradient))[:, None]
             heading.lerp_(gradient, 1 - schedule.momentum)
@@ -88,15 +90,15 @@ class Attacker:
                 points.append(space.clip(space.move(x, step)))
         return points
 
-    def _height(self, x: Tensor, goal: Goal, target: Tensor) -> Tensor:
-        """The target's lead until it wins, and from there the free score."""
+    def _objective(self, x: Tensor, goal: Goal, target: Tensor) -> Tensor:
+        """What the attack maximises: the target's lead until it wins, and then the free score."""
         both = self._engine.logits(x)
         features, logits = both[:, : self._features], both[:, self._features :]
         classifier = self._problem.classifier
         ahead = _lead(classifier.scores(logits), goal, target)
         if self._head is None:
             return ahead
-        rows = Observed.of(self._head.geometry, classifier.as_logits(logits), features)
+        rows = HeadInputs.of(self._head.geometry, classifier.as_logits(logits), features)
         return torch.where(ahead > 0, self._head.distances(rows).amin(1), ahead)
 
 

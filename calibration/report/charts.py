@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
-from calibration.report.advice import SCORER_NAMES
 from calibration.report.curves import Points
 from calibration.report.drawing import BLUE, GREEN, GREY, ORANGE, RED, draw_all
 from calibration.report.figures import Report
+from calibration.report.quality import SCORER_NAMES
 from calibration.report.units import Unit
 
 _COLOURS = {"logit": GREY, "pseudo": BLUE, "gradient": GREEN, "cascade": ORANGE, "verified": RED}

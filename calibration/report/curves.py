@@ -22,7 +22,7 @@ class Points:
 
 @dataclass(frozen=True)
 class Curves:
-    """Each is named as y against x."""
+    """The points of each chart, which is named as its y against its x."""
 
     score_against_margin: Points
     roc: dict[str, Points]
@@ -54,7 +54,7 @@ def make_curves(found: Findings) -> Curves:
 
 
 def _thinned(x: Array, y: Array) -> Points:
-    """Evenly along the curve. Roots stretch the corner where a good scorer does all its turning."""
+    """A few points spread along a curve, most densely in the corner where a good scorer turns."""
     warped = [np.sqrt(values) - np.sqrt(1 - values) for values in (x, y)]
     along = np.append(0, np.cumsum(np.hypot(*map(np.diff, warped))))
     kept = np.unique(along.searchsorted(np.linspace(0, along[-1], _CURVE_POINTS)))

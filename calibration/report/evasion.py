@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Evasion:
-    """Counts over brittle rows, since no others can be given a wrong class within eps."""
+    """The adaptive attack's counts, over brittle rows: no others can be flipped within eps."""
 
     rows: int
     flipped_rows: int

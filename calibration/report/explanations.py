@@ -28,21 +28,22 @@ _NAMED_FEATURES = 3
 
 @dataclass(frozen=True)
 class FeatureFigures:
-    """Shares of the adversarial examples."""
+    """The shares of the adversarial examples in which one feature changes."""
 
     name: str
-    main_ratio: float  # Its change does most to flip the row.
-    changed_ratio: float
+    main_ratio: float  # Its change is the one that does most to flip the row.
+    changed_ratio: float  # It changes at all.
 
 
 def explain(problem: Problem, index: Array, examples: Array) -> list[list[Change]]:
-    """For the rows at `index`: each one's changes, from the one that does most to flip it down."""
+    """The changes from each row at `index` to its example, with the most effective first."""
     rows = zip(problem.rows(index), examples, problem.logits[index], strict=True)
     tolerances = of_stored_rows(problem.preprocessing)
     return [_changes(problem, tolerances, *row) for row in rows]
 
 
 def count_features(explained: Sequence[Sequence[Change]]) -> list[FeatureFigures]:
+    """Each changed feature's figures, with those that most often make the main change first."""
     found = [changes for changes in explained if changes]
     main = Counter(changes[0].feature for changes in found)
     changed = Counter(change.feature for changes in found for change in changes)
@@ -62,7 +63,7 @@ def on_features(features: Sequence[FeatureFigures]) -> str:
 def explanation_columns(
     problem: Problem, examples: StoredRows, margin: Array
 ) -> tuple[dict[str, Array], list[FeatureFigures]]:
-    """For a margin file of all rows."""
+    """A margin file's `explanation` and `example_text` for all rows, and the features' figures."""
     moved = examples[:]
     found = np.flatnonzero(np.isfinite(margin))
     explained = explain(problem, found, moved[found]) if len(found) else []
@@ -80,6 +81,7 @@ def explanation_columns(
 def _changes(
     problem: Problem, tolerances: Tolerances, x: Array, moved: Array, logits: Array
 ) -> list[Change]:
+    """One example's changes, ranked by how far undoing each alone restores the row's decision."""
     preprocessing = problem.preprocessing
     origin = np.array(preprocessing.origin or 0)
     stored = [each[None] + origin for each in (x, moved)]
@@ -101,7 +103,7 @@ def _changes(
 
 
 def _cell(column: Column, value: float) -> str:
-    """A number is written in full, since a rounded one might not flip the row."""
+    """A cell as text. A number is written in full, since a rounded one might not flip the row."""
     if column.texts is not None:
         return column.text(value)
     return "" if math.isnan(value) else np.format_float_positional(value, trim="-")

@@ -16,7 +16,6 @@ import numpy as np
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.base_config import Identity
-from calibration.report.advice import weaknesses
 from calibration.report.classes import ClassFigures, by_class, shortfalls
 from calibration.report.curves import Curves, make_curves
 from calibration.report.errors import Errors, count_errors
@@ -27,7 +26,7 @@ from calibration.report.explanations import FeatureFigures
 from calibration.report.findings import Findings
 from calibration.report.gates import MASKED, SEGMENT_GAP, run_gates
 from calibration.report.origin import Origin, now
-from calibration.report.quality import Quality, quality
+from calibration.report.quality import Quality, quality, weaknesses
 from calibration.report.threats import threat_in_words
 from calibration.stats.evaluation import (
     CleverCheck,

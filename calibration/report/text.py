@@ -8,11 +8,11 @@ from typing import Protocol
 
 from calibration.checks import CHECKS
 from calibration.report import overview, segments
-from calibration.report.advice import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
 from calibration.report.figures import Report
 from calibration.report.gates import gate_text
+from calibration.report.quality import SCORER_NAMES, better_scorer, is_weak
 from calibration.report.terminal import aligned, paragraphs
 from calibration.report.threats import is_by_column
 from calibration.report.units import Unit, eps_text

@@ -1,4 +1,8 @@
-"""Comparing scorers on the rows that made them. Learning can hurt, so it has to show a gain."""
+"""Comparing scorers by their cross-validated scores of the fitting rows.
+
+Learning can hurt, so a learned or costlier scorer has to show a gain. "Clearly" means with 90%
+confidence.
+"""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +21,7 @@ _GAIN_FOR_COST = 0.2  # A tenth more cost must cut the error in rank by a fiftie
 
 
 def false_flags(brittle_scores: Array, other_scores: Array, recall: float) -> float:
-    """The share of the other rows that is flagged, at recalls around this one."""
+    """The false-positive rate, averaged over thresholds for recalls around `recall`."""
     if not (len(brittle_scores) and len(other_scores)):
         return 0
     thresholds = np.quantile(brittle_scores, np.maximum(0, 1 - (1 - recall) * _MISSES))
@@ -26,7 +30,7 @@ def false_flags(brittle_scores: Array, other_scores: Array, recall: float) -> fl
 
 @dataclass(frozen=True)
 class Validation:
-    """Judges scores of the rows that have these margins."""
+    """Compares two scorers by their scores of the fitting rows, whose margins are `margin`."""
 
     margin: Array
     eps: float
@@ -34,12 +38,16 @@ class Validation:
     rng: np.random.Generator
 
     def rank_errors(self, scores: Array) -> Array:
-        """How far each row's rank is from that of its margin. It is steadier than false flags."""
+        """How far each score's rank is from its margin's, which is steadier than false flags."""
         errors: Array = np.abs(rankdata(scores) - rankdata(self.margin))
         return errors
 
     def is_better(self, ours: Array, theirs: Array) -> bool:
-        """In both false flags and ranks, or clearly in false flags, or clearly in ranks alone."""
+        """Whether the scores `ours` beat `theirs`.
+
+        They do if they are better in both false flags and ranks, or clearly in false flags, or
+        clearly in ranks without clearly more false flags.
+        """
         gains = self.rank_errors(theirs) - self.rank_errors(ours)
         fewer, more = self._wins(ours, theirs)
         if fewer >= _CERTAINTY or (fewer > more and gains.mean() > 0):
@@ -48,7 +56,10 @@ class Validation:
         return bool(gains.mean() > norm.ppf(_CERTAINTY) * error and more < _CERTAINTY)
 
     def pays(self, ours: Array, theirs: Array, added_cost: float) -> bool:
-        """Whether our scores are better by enough for a cost that is higher by that share."""
+        """Whether `ours` rank better by enough to pay for a cost that is higher by that share.
+
+        They must not clearly add false flags either.
+        """
         error, other = (self.rank_errors(each).mean() for each in (ours, theirs))
         gains_enough = error < other * (1 - _GAIN_FOR_COST * added_cost)
         return bool(gains_enough and self._wins(ours, theirs)[1] < _CERTAINTY)

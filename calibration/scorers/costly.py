@@ -16,8 +16,8 @@ from calibration.scorers.cascade import SlidingBand, best_part_below
 from calibration.scorers.choose import Validation
 from calibration.scorers.costs import Cost
 from calibration.scorers.gradient import GradientGraphs, Probe
-from calibration.scorers.link import Link
 from calibration.scorers.observer import Exposed, Observer, PairMargins
+from calibration.scorers.quantile_map import QuantileMap
 from guard.detection.scorers import EVERY_SCORE, ScorerGraphs, chosen_pairs
 from guard.tensors import Array
 
@@ -29,7 +29,7 @@ class _Stage:
     """A costly margin, tried on the pairs of the fitting rows."""
 
     probe: Probe
-    link: Link
+    quantile_map: QuantileMap
     pairs: PairMargins  # With the free margins that the rows would have had if held out.
     served_free: Array  # The free margins from the final head, which was trained on these rows.
 
@@ -65,9 +65,11 @@ def learn_costly_scores(
         graphs = ScorerGraphs(free.by_rival, gradients.write(probe, reuses=True), None, ratio)
         found = observer.pair_margins(graphs, exposed, index)
         is_costly = chosen_pairs(found.free, EVERY_SCORE, ratio)
-        link = Link(np.where(is_costly, found.costly, np.inf).min(axis=1), validation.margin)
-        costly = np.where(is_costly, link(found.costly), free.margins)
-        return _Stage(probe, link, PairMargins(free.margins, costly), found.free)
+        quantile_map = QuantileMap(
+            np.where(is_costly, found.costly, np.inf).min(axis=1), validation.margin
+        )
+        costly = np.where(is_costly, quantile_map(found.costly), free.margins)
+        return _Stage(probe, quantile_map, PairMargins(free.margins, costly), found.free)
 
     plain_cost, probing_cost = cost(None), cost("at eps")
     ratio = probing_cost.rival_ratio(free.margins)
@@ -75,7 +77,7 @@ def learn_costly_scores(
 
     # A probe mostly helps, but misleads where the boundary is a cliff. It has to show a gain.
     stage = on_boundary if validation.is_better(on_boundary.scores, plain.scores) else plain
-    gradient = _candidate("gradient", free, gradients, ratio, stage.probe, stage.link)
+    gradient = _candidate("gradient", free, gradients, ratio, stage.probe, stage.quantile_map)
     gradient = replace(gradient, validated=stage.scores)
 
     plans = []
@@ -89,7 +91,7 @@ def learn_costly_scores(
         SlidingBand.each(margins, ratio, pairs_a_row, np.array([below]))
         for margins in (free.margins, stage.served_free)
     )
-    cascade = _candidate("cascade", free, gradients, ratio, stage.probe, stage.link)
+    cascade = _candidate("cascade", free, gradients, ratio, stage.probe, stage.quantile_map)
     return gradient, replace(
         cascade,
         graphs=replace(cascade.graphs, band=sliding.at(settings.eps)),
@@ -108,10 +110,12 @@ def _candidate(
     gradients: GradientGraphs,
     rival_ratio: float,
     probe: Probe,
-    link: Link | None = None,
+    quantile_map: QuantileMap | None = None,
 ) -> Candidate:
-    shorter = gradients.write(probe, link, reuses=True) if gradients.activations else None
-    graphs = ScorerGraphs(free.by_rival, gradients.write(probe, link), None, rival_ratio, shorter)
+    shorter = gradients.write(probe, quantile_map, reuses=True) if gradients.activations else None
+    graphs = ScorerGraphs(
+        free.by_rival, gradients.write(probe, quantile_map), None, rival_ratio, shorter
+    )
     return Candidate(
         name, graphs, _exposed(free, gradients), free.candidate.head, probes=bool(probe)
     )

@@ -17,9 +17,9 @@ from calibration.scorers.choose import Validation
 from calibration.scorers.costs import FREE_BUDGET, Cost
 from calibration.scorers.head import Head
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.link import Link
 from calibration.scorers.observer import Exposed, Observer
-from calibration.scorers.pseudo import FOLDS, Lessons, cross_validate, fit_head
+from calibration.scorers.pseudo import FOLDS, TrainingSet, cross_validate, fit_head
+from calibration.scorers.quantile_map import QuantileMap
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 
@@ -36,7 +36,7 @@ class _Tried(NamedTuple):
     """A kind of head, and its cross-validated margins [N, rivals]."""
 
     exposed: Exposed
-    lessons: Lessons
+    training_set: TrainingSet
     margins: Array
 
     @property
@@ -46,7 +46,7 @@ class _Tried(NamedTuple):
 
 
 def learn_free_scores(
-    lessons: Lessons,
+    training_set: TrainingSet,
     logit: FreeScore,
     scorer_inputs: ScorerInputs,
     observer: Observer,
@@ -58,7 +58,7 @@ def learn_free_scores(
 
     `validation` and `logit` cover the fitting rows, without the augmented ones.
     """
-    plain, *richer = _cross_validated(lessons, scorer_inputs, validation, progress)
+    plain, *richer = _cross_validated(training_set, scorer_inputs, validation, progress)
     if settings.features == "auto":
         best = _best_for_cost([plain, *richer], scorer_inputs, observer, validation)
     else:  # A tensor that the user named needs no proof.
@@ -80,19 +80,19 @@ def learn_free_scores(
 
 
 def _cross_validated(
-    lessons: Lessons, scorer_inputs: ScorerInputs, validation: Validation, progress: bool
+    training_set: TrainingSet, scorer_inputs: ScorerInputs, validation: Validation, progress: bool
 ) -> list[_Tried]:
     """Try a head on the logits, one on the penultimate features, and one on earlier layers too."""
-    kinds = {Exposed(): lessons.with_features(0)}
+    kinds = {Exposed(): training_set.with_features(0)}
     if (features := scorer_inputs.features) is not None:
-        kinds[Exposed(features.without_layers())] = lessons.with_features(features.width)
-        kinds[Exposed(features)] = lessons
+        kinds[Exposed(features.without_layers())] = training_set.with_features(features.width)
+        kinds[Exposed(features)] = training_set
     tried = []
     with progress_bar("Validating", FOLDS * len(kinds), unit="heads", shown=progress) as advance:
         for exposed, each in kinds.items():
             distances = np.nan_to_num(cross_validate(each, validation.rng, advance), posinf=0)
-            link = Link(distances.min(axis=1), validation.margin)
-            tried.append(_Tried(exposed, each, link(distances)))
+            quantile_map = QuantileMap(distances.min(axis=1), validation.margin)
+            tried.append(_Tried(exposed, each, quantile_map(distances)))
     return tried
 
 
@@ -104,10 +104,10 @@ def _best_for_cost(
     def passes(tried: _Tried) -> float:
         if scorer_inputs.gradients is None:  # Only such a graph is small and plain enough to count.
             return 1
-        lessons = tried.lessons
-        some = lessons.rows.take(slice(lessons.originals))
-        head = Head(lessons.geometry, some, lessons.slopes, validation.rng)
-        graph = head.export(Link(tried.scores, validation.margin))
+        training_set = tried.training_set
+        some = training_set.rows.take(slice(training_set.originals))
+        head = Head(training_set.geometry, some, training_set.slopes, validation.rng)
+        graph = head.export(QuantileMap(tried.scores, validation.margin))
         return Cost.of(observer, graph, tried.exposed).free_passes()
 
     best, best_cost = heads[0], passes(heads[0])
@@ -120,9 +120,9 @@ def _best_for_cost(
 
 def _trained(tried: _Tried, validation: Validation) -> FreeScore:
     """A kind of head as a scorer, trained on all folds."""
-    head = fit_head(tried.lessons, validation.rng)
-    link = Link(tried.lessons.distances(head).min(axis=1), validation.margin)
+    head = fit_head(tried.training_set, validation.rng)
+    quantile_map = QuantileMap(tried.training_set.distances(head).min(axis=1), validation.margin)
     candidate = Candidate(
-        "pseudo", ScorerGraphs(head.export(link)), tried.exposed, head, tried.scores
+        "pseudo", ScorerGraphs(head.export(quantile_map)), tried.exposed, head, tried.scores
     )
-    return FreeScore(candidate, head.export(link, by_rival=True), tried.margins)
+    return FreeScore(candidate, head.export(quantile_map, by_rival=True), tried.margins)

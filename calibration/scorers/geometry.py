@@ -30,7 +30,11 @@ class Geometry:
 
     @classmethod
     def of(cls, rule: DecisionRule, classes: int, last: LastLayer | None, width: int) -> Self:
-        """`width` is that of the features' first part, if it is the last layer's input, or 0."""
+        """The geometry of a model with that `last` layer, or of one whose last layer is unknown.
+
+        `width` is that of the features' first part, if it is the last layer's input, and otherwise
+        0.
+        """
         rivals = min(_RIVALS, gap_count(rule, classes))
         weight = None if last is None else last.weight
         if weight is not None and len(weight) == 1:

@@ -17,7 +17,7 @@ import numpy as np
 from calibration.graph.writer import DataType
 from calibration.margins.threats.threat_model import ThreatModel, spread_features
 from calibration.scorers.graph import Rivals, scorer_graph
-from calibration.scorers.link import Link
+from calibration.scorers.quantile_map import QuantileMap
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.scorers import ACTIVATION, INPUT, RIVAL, gap_count
@@ -45,13 +45,15 @@ class GradientGraphs:
     threat: ThreatModel
     eps: float  # It sets how near a bound counts as at it, and the probe's step.
 
-    def write(self, probe: Probe, link: Link | None = None, reuses: bool = False) -> bytes:
+    def write(
+        self, probe: Probe, quantile_map: QuantileMap | None = None, reuses: bool = False
+    ) -> bytes:
         """The serialised graph that gives a margin for each pair.
 
         With `reuses`, the graph takes the model's `activations`, and runs no forward pass at the
         row.
         """
-        return _Writer(self).write(probe, link, self.activations if reuses else ())
+        return _Writer(self).write(probe, quantile_map, self.activations if reuses else ())
 
 
 class _Writer:
@@ -88,7 +90,9 @@ class _Writer:
             self._down = op("HardSigmoid", self._rows, alpha=rate, beta=-low * rate)
             self._up = op("Neg", op("HardSigmoid", self._rows, alpha=-rate, beta=high * rate))
 
-    def write(self, probe: Probe, link: Link | None, activations: tuple[str, ...]) -> bytes:
+    def write(
+        self, probe: Probe, quantile_map: QuantileMap | None, activations: tuple[str, ...]
+    ) -> bytes:
         op, graph, setting = self._op, self._graph, self._setting
         rule, classes = setting.spec.decision, setting.spec.classes
         rivals = Rivals(graph, rule, classes, gap_count(rule, classes))
@@ -111,8 +115,8 @@ class _Writer:
             most, _ = graph.op_with_indices("TopK", closed, np.array([1]))
             # If none fell, the step showed nothing, and the first-order distance stands.
             distance = op("Where", op("Greater", most, _ZERO), op("Div", length, most), distance)
-        if link is not None:
-            return graph.finish(link.write(graph, distance))
+        if quantile_map is not None:
+            return graph.finish(quantile_map.write(graph, distance))
         return graph.finish(op("Squeeze", distance, _ALONG_ROWS))
 
     def _down_by(self, gradient: str, length: str | Array) -> str:

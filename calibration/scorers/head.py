@@ -20,12 +20,12 @@ from calibration.graph.features import mask_slope
 from calibration.graph.writer import DataType, GraphWriter
 from calibration.scorers.geometry import Geometry
 from calibration.scorers.graph import Rivals, scorer_graph
-from calibration.scorers.link import Link
+from calibration.scorers.quantile_map import QuantileMap
 from guard.detection.scorers import FEATURES
 from guard.tensors import Array
 
 _RANK = 64  # Of A, and the gate's hidden units.
-_MOST_INPUTS, _COMPONENTS = 768, 128  # A wider input teaches through its principal components.
+_MOST_INPUTS, _COMPONENTS = 768, 128  # A wider input is reduced to its principal components.
 # With many classes most pairs are never seen, so a part of the slope is the same for all.
 _MANY_CLASSES, _CONSTANT_UNITS = 32, 32
 _FIRST_WEIGHTS = 0.3
@@ -34,8 +34,8 @@ _SLOPES_SEEN = (0.001, 0.999)
 _PAST_SEEN = 2  # However strange the evidence, no slope is further than this from those seen.
 
 
-class Observed(NamedTuple):
-    """What a head reads of some rows."""
+class HeadInputs(NamedTuple):
+    """What a head reads of some rows, as torch tensors."""
 
     gaps: Tensor  # [N, rivals], from the least up.
     directions: Tensor  # [N, rivals, directions]: each gap's weights in the `Geometry`'s basis.
@@ -44,7 +44,7 @@ class Observed(NamedTuple):
 
     @classmethod
     def of(cls, geometry: Geometry, logits: Tensor, features: Tensor) -> Self:
-        """From the model's logits [N, classes]. Gradients flow through gaps and features."""
+        """A head's inputs from logits [N, classes]. Gradients flow through gaps and features."""
         plain = logits.detach().numpy()
         gaps, weights = map(torch.from_numpy, geometry.rule.nearest_gaps(plain, geometry.rivals))
         gaps = gaps + (weights @ (logits - logits.detach())[:, :, None])[:, :, 0]
@@ -67,10 +67,13 @@ class Encoded(NamedTuple):
 
 
 class Head:
-    """An untrained head, shaped and scaled for rows like `seen`, which have the `slopes`."""
+    """The network that predicts the slope toward each rival.
+
+    It starts untrained, with its shapes and scales taken from the rows `seen` and their `slopes`.
+    """
 
     def __init__(
-        self, geometry: Geometry, seen: Observed, slopes: Tensor, rng: np.random.Generator
+        self, geometry: Geometry, seen: HeadInputs, slopes: Tensor, rng: np.random.Generator
     ) -> None:
         def normal(rows: int, columns: int, size: float) -> Tensor:
             return torch.tensor(rng.normal(0, size, (rows, columns)), dtype=torch.float32)
@@ -119,7 +122,8 @@ class Head:
             math.log(middle) - self.log_slopes(self.encode(seen.take(slice(512)))).median()
         )
 
-    def encode(self, rows: Observed) -> Encoded:
+    def encode(self, rows: HeadInputs) -> Encoded:
+        """Standardise the rows for the learned layers. This has no learned weights itself."""
         mask = rows.features[:, None, : self._masked] * self._mask_slope
         inputs = (self._inputs(rows) - self._mean) * self._scale
         return Encoded(
@@ -129,7 +133,7 @@ class Head:
         )
 
     def log_slopes(self, rows: Encoded) -> Tensor:
-        """[N, rivals]."""
+        """The log of the predicted slope toward each rival, [N, rivals]."""
         mixed = rows.directions @ self._on_directions
         if self._masked:
             mixed = mixed + (rows.directions @ self._to_features * rows.mask) @ self._on_masked
@@ -140,12 +144,12 @@ class Head:
         gate = torch.addmm(self._gate_bias, hidden, self._gate).sigmoid()
         return ((units * gate[:, None]).sum(2) + 1e-12).log() + self._log_size
 
-    def distances(self, rows: Observed) -> Tensor:
-        """[N, rivals], in the units that the slopes had."""
+    def distances(self, rows: HeadInputs) -> Tensor:
+        """Each rival's gap over its predicted slope, [N, rivals], in the slopes' unit of length."""
         return rows.gaps / self.log_slopes(self.encode(rows)).exp().clamp(*self._limits)
 
-    def export(self, link: Link, by_rival: bool = False) -> bytes:
-        """The graph of the score, or `by_rival` that of each rival's distance."""
+    def export(self, quantile_map: QuantileMap, by_rival: bool = False) -> bytes:
+        """The ONNX graph of the score, or with `by_rival` that of each rival's distance."""
         geometry = self.geometry
         graph = scorer_graph(result=(geometry.rivals,) if by_rival else ())
         if self.features:
@@ -156,15 +160,15 @@ class Head:
         slopes = op("ReduceSum", gated, np.array([2]), keepdims=0)
         distances = op("Div", rivals.gaps, op("Clip", slopes, *map(np.array, self._limits)))
         if by_rival:
-            linked = link.write(graph, op("Flatten", distances, axis=0), is_column=False)
-            by_rank = op("Reshape", linked, np.array([geometry.rivals, -1]))
+            mapped = quantile_map.write(graph, op("Flatten", distances, axis=0), is_column=False)
+            by_rank = op("Reshape", mapped, np.array([geometry.rivals, -1]))
             return graph.finish(op("Transpose", by_rank))
         if geometry.rivals > 1:
             distances = op("ReduceMin", distances, axes=[0])
-        return graph.finish(link.write(graph, distances, is_column=False))
+        return graph.finish(quantile_map.write(graph, distances, is_column=False))
 
-    def _inputs(self, rows: Observed) -> Tensor:
-        """The gate's. The last layer's input already holds all that the scores say."""
+    def _inputs(self, rows: HeadInputs) -> Tensor:
+        """The gate's inputs. Where they hold the last layer's input, the scores add nothing."""
         if self._masked:
             return rows.features
         top = functional.one_hot(rows.scores.argmax(1), rows.scores.shape[1])
@@ -172,7 +176,7 @@ class Head:
 
     @torch.no_grad()
     def _write_units(self, graph: GraphWriter, rivals: Rivals) -> str:
-        """[rivals, N, units]. What is linear goes into the weights, since each node costs time."""
+        """Write `|A v|` [rivals, N, units], with all that is linear folded into the weights."""
         op, size = graph.op, float(self._log_size.exp())
         basis, on_directions = self.geometry.basis, self._on_directions.numpy() * size
         if not self._masked:
@@ -195,7 +199,7 @@ class Head:
 
     @torch.no_grad()
     def _write_gate(self, graph: GraphWriter, rivals: Rivals) -> str:
-        """[N, units]."""
+        """Write the gate, [N, units]."""
         op, inputs = graph.op, FEATURES
         hidden = self._hidden if self._axes is None else self._axes @ self._hidden
         weight = (self._scale[:, None] * hidden).numpy()

@@ -1,7 +1,8 @@
-"""Gathering what the pseudo-margin learns from: rows, and the slope toward each one's rivals.
+"""Building the pseudo-margin's training set: rows, labelled with the slope toward each rival.
 
-A slope is measured by one step of eps, so a row needs no attack, and new rows can be made. Only
-where the model has no gradients, or misleading ones, do the slopes come from the attack's margins.
+A slope is measured by one steepest step of eps, so a row needs no attack, and augmented rows are
+cheap to label. Where the model has no gradients, or where those slopes rank the margins worse than
+the logit margin does, the labels come from the attack's margins instead, and nothing is augmented.
 """
 
 import math
@@ -19,10 +20,10 @@ from calibration.progress import progress_bar
 from calibration.running.tasks import StepSlopes
 from calibration.running.work import Work
 from calibration.scorers.augmentation import Augmenter
-from calibration.scorers.head import Observed
+from calibration.scorers.head import HeadInputs
 from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.observer import Observer
-from calibration.scorers.pseudo import FOLDS, Lessons
+from calibration.scorers.pseudo import FOLDS, TrainingSet
 from calibration.stats.evaluation import is_measured, kendall_tau
 from guard.detection.scorers import gap_count
 from guard.tensors import Array
@@ -37,7 +38,7 @@ _CHUNK_ROWS = 64
 _REACH, _STEEP = 1.8, 0.9
 _ROWS_FOR_RIVALS = 200
 _MISJUDGED, _MOST_MISJUDGED_ROWS = 1.15, 0.01  # Too far by that factor, on that share of the rows.
-_TAU_ERROR = 0.3  # Over the root of the number of rows: about that of a difference of two.
+_TAU_ERROR = 0.3  # Over the root of the row count, this is about the error of two taus' difference.
 
 
 def gather_lessons(
@@ -48,8 +49,8 @@ def gather_lessons(
     margin: Array,
     settings: CalibrateSettings,
     rng: np.random.Generator,
-) -> Lessons:
-    """From the rows at `fit`, whose margins are `margin`."""
+) -> TrainingSet:
+    """The training set from the rows at `fit`, whose margins are `margin`, and from no others."""
     problem, geometry = work.problem, scorer_inputs.geometry
     threat = ThreatModel.of(settings.norm, problem.preprocessing)
     if problem.has_gradients and not problem.classifier.is_large:
@@ -60,15 +61,15 @@ def gather_lessons(
 
     def measure(
         task: StepSlopes | None, chunks: Iterable[Array], rows: int
-    ) -> tuple[Observed, Tensor]:
-        observed: list[Observed] = []
+    ) -> tuple[HeadInputs, Tensor]:
+        observed: list[HeadInputs] = []
 
         def observing() -> Iterator[Array]:
             for x in chunks:
                 tensors = observer.logits_and_features(
                     problem.imported.tensor(x), scorer_inputs.features
                 )
-                observed.append(Observed.of(geometry, *map(torch.from_numpy, tensors)))
+                observed.append(HeadInputs.of(geometry, *map(torch.from_numpy, tensors)))
                 advance(len(x))
                 yield x
 
@@ -83,26 +84,26 @@ def gather_lessons(
     task = StepSlopes(threat, settings.eps, geometry.rivals) if problem.has_gradients else None
     chunks = (problem.rows(fit[start : start + size]) for start in range(0, len(fit), size))
     rows, slopes = measure(task, chunks, len(fit))
-    if not _explain(rows.gaps, slopes, margin):
+    if not _slopes_rank_well(rows.gaps, slopes, margin):
         slopes = slopes_from_margins(rows.gaps, margin, settings.eps)
-        return Lessons(geometry, rows, slopes, folds, len(fit))
+        return TrainingSet(geometry, rows, slopes, folds, len(fit))
 
-    count = _count(problem.classifier.rows_per_pass, rows, settings.only_eps) // FOLDS
+    count = _augmented_count(problem.classifier.rows_per_pass, rows, settings.only_eps) // FOLDS
     if not count:
-        return Lessons(geometry, rows, slopes, folds, len(fit))
+        return TrainingSet(geometry, rows, slopes, folds, len(fit))
     augmenter = Augmenter(problem, fit, rng)
     made = chain(*(augmenter.rows(fit[folds == fold], count, size) for fold in range(FOLDS)))
     reach = _REACH * float(np.quantile(slopes[slopes > 0].numpy(), _STEEP))
     task = StepSlopes(threat, settings.eps, geometry.rivals, reach)
     more_rows, more_slopes = measure(task, made, FOLDS * count)
     folds = np.append(folds, np.arange(FOLDS).repeat(count))
-    return Lessons(
+    return TrainingSet(
         geometry, _joined([rows, more_rows]), torch.cat([slopes, more_slopes]), folds, len(fit)
     )
 
 
 def _rivals_needed(work: Work, threat: ThreatModel, eps: float, least: int, fit: Array) -> int:
-    """More than `least` where a class with a lower score is often the nearest, by its slope."""
+    """How many rivals the head looks at: `least`, or more if a later one is often the nearest."""
     problem = work.problem
     most = gap_count(problem.rule, problem.model.spec.classes)
     if most == least:
@@ -116,18 +117,18 @@ def _rivals_needed(work: Work, threat: ThreatModel, eps: float, least: int, fit:
     return max(least, 1 + int(np.sum(misjudged > _MOST_MISJUDGED_ROWS)))
 
 
-def _count(rows_per_pass: int, rows: Observed, only_eps: bool) -> int:
-    """How many rows to make of these."""
+def _augmented_count(rows_per_pass: int, rows: HeadInputs, only_eps: bool) -> int:
+    """How many augmented rows to make of these."""
     count = min(_COPIES * len(rows.gaps), _PASSES * rows_per_pass, _MOST_ROWS)
     values = sum(each[0].numel() for each in rows)
     return min(int(count * (_SHORT_ATTACK if only_eps else 1)), _MOST_VALUES // values)
 
 
-def _joined(parts: list[Observed]) -> Observed:
-    return Observed(*map(torch.cat, zip(*parts, strict=True)))
+def _joined(parts: list[HeadInputs]) -> HeadInputs:
+    return HeadInputs(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _explain(gaps: Tensor, slopes: Tensor, margin: Array) -> bool:
+def _slopes_rank_well(gaps: Tensor, slopes: Tensor, margin: Array) -> bool:
     """Whether the gaps rank the margins about as well with these slopes as without, or better."""
     if not slopes.any():
         return False

@@ -1,7 +1,7 @@
-"""How well a score tracks the margin, and how well it picks out brittle rows.
+"""Statistics of how well a score tracks the margin, and how well it picks out brittle rows.
 
-A score is an estimated margin, so a low one means brittle. A margin is 0 for a row in doubt, and
-infinite for an unbroken one.
+A score is an estimated margin, so a low one means brittle. A margin is 0 for a row that no attack
+could search around, and infinite for one that has no adversarial example at any distance.
 """
 
 import math
@@ -12,7 +12,8 @@ import scipy  # It loads each submodule at its first use, and most commands use 
 
 from guard.tensors import Array
 
-# Gradients mislead if the search cuts the margin to under the first share, on the second of rows.
+# Gradients mislead if the search cuts the margin to under `_CLEAR_WIN` of the attack's, on at least
+# the share `_MISLEADING` of the rows.
 _CLEAR_WIN = 0.9
 _MISLEADING = 0.25
 _MISLEADING_SURROGATE = 0.5  # Its gradients are known to be rough, so the mean must fall to this.
@@ -23,6 +24,8 @@ _TAIL = 0.025  # Of a 95% interval.
 
 @dataclass(frozen=True)
 class RiskBin:
+    """One bin of a reliability diagram: its rows' mean risk, and the share that is brittle."""
+
     rows: int
     mean_risk: float
     brittle_ratio: float
@@ -30,23 +33,23 @@ class RiskBin:
 
 @dataclass(frozen=True)
 class CleverCheck:
-    """CLEVER beside the attack, on the rows where both gave a number."""
+    """CLEVER compared with the attack, on the rows where both gave a number."""
 
     rows: int
     kendall_tau: float | None
     median_ratio: float  # CLEVER over the attack's margin.
-    above_attack_ratio: float  # Here CLEVER is certainly no lower bound.
-    capped_ratio: float
+    above_attack_ratio: float  # On these rows, CLEVER is certainly no lower bound.
+    capped_ratio: float  # CLEVER's sampling radius limited its score.
     poor_fit_ratio: float  # No reverse Weibull fits the maxima, at the 5% level.
 
 
 @dataclass(frozen=True)
 class GradientCheck:
-    """The gradient-free search beside the attack, on a subsample."""
+    """The test for gradient masking: a gradient-free search against the attack, on a subsample."""
 
     rows: int
     beaten_rows: int
-    misleading: bool  # It won so often and so clearly that it went on to the other rows.
+    misleading: bool  # The search won so often and so clearly that it went on to all rows.
 
     @property
     def warning(self) -> str | None:
@@ -69,19 +72,19 @@ class GradientCheck:
 
 
 def is_measured(margin: Array) -> Array:
-    """The rows whose margin is the distance to an adversarial example."""
+    """A mask of the rows whose margin is the distance to an adversarial example."""
     measured: Array = (margin != 0) & np.isfinite(margin)
     return measured
 
 
 def false_positive_rate(brittle_scores: Array, other_scores: Array, recall: float) -> float:
-    """At the lowest threshold that flags `recall` of these brittle rows."""
+    """The false-positive rate at the lowest threshold that flags `recall` of these brittle rows."""
     threshold = np.quantile(brittle_scores, recall, method="inverted_cdf")
     return float(np.mean(other_scores <= threshold))
 
 
 def kendall_tau(score: Array, margin: Array) -> float | None:
-    """Tau-b over the rows with a margin; None where either side is constant."""
+    """Kendall's tau-b over the rows with a margin, or None where either side is constant."""
     found = is_measured(margin)
     tau = (
         float(scipy.stats.kendalltau(score[found], margin[found]).statistic)
@@ -92,7 +95,7 @@ def kendall_tau(score: Array, margin: Array) -> float | None:
 
 
 def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
-    """At 95%, by the normal approximation for a U-statistic (Hoeffding, 1948)."""
+    """Tau's 95% interval, by the normal approximation for a U-statistic (Hoeffding, 1948)."""
     if (tau := kendall_tau(score, margin)) is None:
         return None
     found = np.flatnonzero(is_measured(margin))
@@ -103,7 +106,10 @@ def tau_interval(score: Array, margin: Array) -> tuple[float, float] | None:
 
 
 def share_interval(count: float, rows: float, among: int = 1) -> tuple[float, float]:
-    """At 95%, by Clopper and Pearson. `among` such intervals all hold at once."""
+    """The 95% Clopper-Pearson interval for `count` out of `rows`, which need not be whole.
+
+    With `among`, Bonferroni's correction widens it so that that many intervals all hold at once.
+    """
     low = scipy.special.betaincinv(count, rows - count + 1, _TAIL / among) if count else 0
     high = (
         scipy.special.betaincinv(count + 1, rows - count, 1 - _TAIL / among) if count < rows else 1
@@ -111,21 +117,21 @@ def share_interval(count: float, rows: float, among: int = 1) -> tuple[float, fl
     return float(low), float(high)
 
 
-def clearly_below(counts: Array, rows: Array, share: float) -> Array:
-    """Marks the groups whose true share is below `share`, from `counts` of independent `rows`.
+def clearly_below(counts: Array, rows: Array, probability: float) -> Array:
+    """A mask of the groups whose `counts` of independent `rows` show a rate below `probability`.
 
     Each group gets an exact one-sided binomial test. The chance of any wrong mark is at most 2.5%,
     however many groups there are, and even if they overlap. The correction is Bonferroni's, over
     only those groups that have enough rows to be marked at all (Tarone, 1990).
     """
-    least_p_values = np.sort((1 - share) ** rows)
+    least_p_values = np.sort((1 - probability) ** rows)
     tests = np.arange(1, len(rows) + 1)
     enough = least_p_values.searchsorted(_TAIL / tests, side="right") <= tests
-    return np.asarray(scipy.stats.binom.cdf(counts, rows, share) <= _TAIL / tests[enough][0])
+    return np.asarray(scipy.stats.binom.cdf(counts, rows, probability) <= _TAIL / tests[enough][0])
 
 
 def reliability(risk: Array, brittle: Array) -> list[RiskBin]:
-    """Of ten bins of equal width, those that hold a row."""
+    """The reliability diagram of `risk`: those of ten bins of equal width that hold a row."""
     bins = np.minimum((risk * _RISK_BINS).astype(int), _RISK_BINS - 1)
     return [
         RiskBin(int(inside.sum()), float(risk[inside].mean()), float(brittle[inside].mean()))
@@ -155,7 +161,7 @@ def check_clever(clever: Array, capped: Array, p_value: Array, margin: Array) ->
 
 
 def check_gradients(searched: Array, attacked: Array, is_surrogate: bool = False) -> GradientCheck:
-    """From the margins of the same rows by each; NaN where one has none."""
+    """Compare the same rows' margins by the search and by the attack. NaN is no example."""
     attacked = np.where(np.isnan(attacked), np.inf, attacked)
     if is_surrogate:
         nearest = np.fmin(searched, attacked)

@@ -1,4 +1,4 @@
-"""How a share changes from one model to another, where both were judged on the same rows."""
+"""Paired comparisons of two models, or two ways to run one, that were judged on the same rows."""
 
 import math
 from dataclasses import dataclass
@@ -11,16 +11,17 @@ from guard.tensors import Array
 
 _Z = NormalDist().inv_cdf(0.975)
 _BISECTIONS = 40
+_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
 class PairedChange:
-    """Of the rows that have some property, such as being brittle."""
+    """How the share of rows with some property, such as being brittle, changes between models."""
 
     old_rows: int
     new_rows: int
-    gained_rows: int
-    lost_rows: int
+    gained_rows: int  # The rows that have the property only under the new model.
+    lost_rows: int  # The rows that have it only under the old one.
     old_ratio: float
     new_ratio: float
     change: float
@@ -28,7 +29,7 @@ class PairedChange:
 
     @classmethod
     def of(cls, old: Array, new: Array, first_copy: Array) -> Self:
-        """`old` and `new` are one flag a row. Rows with one `first_copy` are the same input."""
+        """The change between two masks [rows]. Rows with one `first_copy` are the same input."""
         rows = len(old)
         gained = int(np.sum(new & ~old))
         lost = int(np.sum(old & ~new))
@@ -52,7 +53,7 @@ class PairedChange:
 
 
 def paired_interval(gained: float, lost: float, rows: float) -> tuple[float, float]:
-    """At 95%, for (gained - lost) / rows: the changes that Tango's score test accepts.
+    """The 95% interval for (gained - lost) / rows: the changes that Tango's score test accepts.
 
     Tango, Statistics in Medicine 17, 1998. Unlike Wald's, it holds where few rows differ, or none.
     """
@@ -75,9 +76,32 @@ def paired_interval(gained: float, lost: float, rows: float) -> tuple[float, flo
 
 
 def design_effect(values: Array, first_copy: Array) -> float:
-    """By how much repeated inputs inflate the variance of the mean (Rao and Scott, 1992)."""
+    """The factor by which repeated inputs inflate the mean's variance (Rao and Scott, 1992)."""
     _, inputs, copies = np.unique(first_copy, return_inverse=True, return_counts=True)
     squares = (values - values.mean()) ** 2
     if not squares.any():
         return len(values) / len(copies)
     return float(np.average(copies[inputs], weights=squares))
+
+
+def clearly_more_accurate(ours: Array, theirs: Array) -> bool:
+    """Whether `ours` clearly leads by McNemar's test. Each mask marks the rows that are right."""
+    gained, lost = (ours & ~theirs).sum(), (theirs & ~ours).sum()
+    return bool(gained - lost > _STANDARD_ERRORS * math.sqrt(gained + lost))
+
+
+def balanced_accuracy(right: Array, labels: Array) -> float:
+    """The mean of the accuracies in each class that has rows."""
+    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return float((right / counts[which]).sum() / len(counts))
+
+
+def clearly_fairer(ours: Array, theirs: Array, labels: Array) -> bool:
+    """Whether `ours` clearly leads in balanced accuracy. Each mask marks the rows that are right.
+
+    The test allows for one loss in each class that the sample happens not to show.
+    """
+    _, which, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    gains = (ours.astype(float) - theirs) / counts[which]
+    variance = np.square(gains).sum() + np.square(1 / counts).sum()
+    return bool(gains.sum() > _STANDARD_ERRORS * math.sqrt(variance))

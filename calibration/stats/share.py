@@ -2,6 +2,9 @@
 
 The rows are split at random before eps is known, and eps is chosen on the fitting half. To the
 held-out half it is then as fixed as one that the user named, so the promise is the same.
+
+The share is an aim, and no promise: the threshold hangs on the few highest scores of the held-out
+brittle rows. It comes closer with more rows and a sharper scorer.
 """
 
 import numpy as np
@@ -35,7 +38,7 @@ _NO_EPS = (
 def split_at_random(
     first_copy: Array, exempt: Array, rng: np.random.Generator, held_out: int = 0
 ) -> Split:
-    """In halves, but with `held_out` rows held out where a quarter of them still fit."""
+    """Split the rows in halves, or hold out `held_out` of them, up to three quarters of all."""
     rows = len(first_copy)
     count = round(min(fitting_share(rows) * rows, max(_LEAST_TO_FIT * rows, rows - held_out)))
     split = split_off(rng.permutation(len(first_copy))[:count], first_copy)
@@ -43,7 +46,7 @@ def split_at_random(
 
 
 def held_out_for(share: float, needed: int) -> int:
-    """The held-out rows that have `needed` brittle ones, if half of the flags are right."""
+    """How many rows to hold out for `needed` brittle ones, if half of the flags are right."""
     return rows_for(needed, share / 2)
 
 
@@ -78,7 +81,7 @@ def expected_shares(
 def eps_for_share(
     score: Array, margin: Array, share: float, held_out_rows: int, recall: float, confidence: float
 ) -> float:
-    """The largest whose promise flags about `share` of these rows."""
+    """The largest eps whose guaranteed threshold flags about `share` of these rows."""
     check_found(margin)
     steps = np.sort(margin[score < EXEMPT])[: -MIN_OTHER_ROWS - 1]
     steps = steps[: int(share * len(margin)) + 1]  # More cannot be brittle and yet be flagged.
@@ -92,7 +95,7 @@ def eps_for_share(
 
 
 def eps_of_quantile(margin: Array, share: float) -> float:
-    """The largest at which at most `share` of the rows are brittle. A proof flags only those."""
+    """The largest eps at which at most `share` of the rows are brittle, for a proven flag."""
     check_found(margin)
     steps, counts = np.unique(margin, return_counts=True)
     steps = steps[(counts.cumsum() <= share * len(margin)) & (steps > 0) & np.isfinite(steps)]
@@ -102,7 +105,11 @@ def eps_of_quantile(margin: Array, share: float) -> float:
 
 
 def check_rows_for_share(rows: int, share: float, needed: int, only_eps: bool = False) -> None:
-    """Whole margins serve a later run with more rows too. Work at one eps would be lost."""
+    """Refuse data with too few rows to choose eps by, before any is attacked.
+
+    The check is stricter with `only_eps`. Whole margins can serve a later run with more rows, while
+    the work at one eps would be lost.
+    """
     if not needed and rows * share < _LEAST_FLAGGED_ROWS:
         raise GuardError(
             f"--flag-share {share:g} flags about {rows * share:.0f} of the {rows:,} rows, too few "
@@ -141,7 +148,7 @@ def check_held_out(margin: Array, split: Split, eps: float, share: float, needed
 
 
 def _too_few(share: float, eps: float, brittle: str, needed: int, ratio: float) -> GuardError:
-    """`ratio` is the share of all rows that would be held out and brittle."""
+    """The error for too few brittle rows. `ratio` is the share that is held out and brittle."""
     return GuardError(
         f"--flag-share {share:g} leads to eps {eps:.3g}, at which {brittle} of the held-out rows "
         f"are brittle, and the guarantee needs {needed}; give about "

@@ -2,8 +2,14 @@
 
 Take the k-th smallest of n brittle rows' scores as the threshold. The share of all brittle inputs
 that score at or below it is at least Beta(k, n - k + 1) distributed, whatever the scores'
-distribution, and ties only raise it. So it is below `recall` with probability at most
-P(Binomial(n, recall) >= k).
+distribution, and ties only raise it. So it is below `recall` with probability at most P(Binomial(n,
+recall) >= k).
+
+This is split conformal prediction on the brittle rows, with the score as the measure of
+nonconformity. The usual conformal quantile covers `recall` only on average over calibration
+samples, so about half of all bundles would fall short. This is the training-conditional form (Vovk,
+arXiv 1209.2673), which holds for the one bundle that is served, with the stated confidence. It no
+longer holds for the lowest threshold of several seeds.
 """
 
 import heapq
@@ -22,7 +28,7 @@ _ROWS_FOR_ZERO_FPR = 200  # Flagging none of this many means about 0.5% of false
 
 
 def brittle_rows_needed(recall: float, confidence: float) -> int:
-    """The fewest with which even the largest score will do: 59 for 95% and 95%."""
+    """The fewest brittle rows whose largest score gives the guarantee: 59 for 95% and 95%."""
     return math.ceil(math.log1p(-confidence) / math.log(recall))
 
 
@@ -54,10 +60,12 @@ def running_thresholds(scores: Array, recall: float, confidence: float) -> Array
 
 
 def zero_fpr_thresholds(scores: Array) -> Array:
-    """If the first n rows are the brittle ones, the highest score below all the others'. Or 0.
+    """For each n, the highest score below all those after the first n, which are the brittle ones.
 
     A sharp scorer meets its promise with room to spare, and would leave rows unflagged that are
     plainly brittle. A higher threshold keeps the promise, and up to here it adds no false flag.
+
+    It is 0 where too few rows are left to show that.
     """
     lowest_other = np.append(np.minimum.accumulate(scores[::-1])[-2::-1], 0)
     ordered = np.append(0, np.sort(scores))
@@ -67,7 +75,7 @@ def zero_fpr_thresholds(scores: Array) -> Array:
 
 
 def threshold_ranks(counts: Array, recall: float, confidence: float) -> Array:
-    """Which of that many brittle rows' scores is the threshold, from the lowest as 1."""
+    """For each count of brittle rows, the rank of the score that is the threshold, from 1."""
     ranks: Array = np.minimum(
         counts, scipy.stats.binom.ppf(confidence, counts, recall).astype(int) + 1
     )

@@ -12,8 +12,7 @@ from onnx.helper import make_node
 from PIL import Image
 
 import calibration
-from calibration.report.advice import weaknesses
-from calibration.report.quality import Quality
+from calibration.report.quality import Quality, weaknesses
 from guard import Guard
 from guard.bundle.folder import beside, read_manifest
 from support.bundles import PLAIN

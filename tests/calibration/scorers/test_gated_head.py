@@ -11,8 +11,8 @@ from calibration.inputs.problem import load_problem
 from calibration.margins.slopes import step_slopes
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.scorers.geometry import Geometry
-from calibration.scorers.head import Head, Observed
-from calibration.scorers.link import Link
+from calibration.scorers.head import Head, HeadInputs
+from calibration.scorers.quantile_map import QuantileMap
 from guard import Guard
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import SCORER, read_bundle
@@ -53,15 +53,17 @@ def test_the_graph_gives_what_was_trained(rule, reads):
     logits = np.float32(rng.normal(size=(200, classes)))
     width = {"logits": 0, "more layers": 30}.get(reads, 20)
     features = np.float32(rng.normal(size=(200, width)).clip(0))
-    rows = Observed.of(geometry, torch.tensor(logits), torch.tensor(features))
+    rows = HeadInputs.of(geometry, torch.tensor(logits), torch.tensor(features))
     head = Head(geometry, rows, torch.tensor([0.01, 1, 100]), rng)
     for each in (*head.weights, *head.biases):
         each += torch.tensor(rng.normal(0, 0.2, each.shape))
-    link = Link(rng.random(100), rng.random(100))
+    quantile_map = QuantileMap(rng.random(100), rng.random(100))
     evidence = logit_evidence(logits, rule)
     evidence[FEATURES] = features
-    score, by_rival = (ScorerGraphs(head.export(link, each)).open()(evidence) for each in (0, 1))
-    expected = link(head.distances(rows).numpy())
+    score, by_rival = (
+        ScorerGraphs(head.export(quantile_map, each)).open()(evidence) for each in (0, 1)
+    )
+    expected = quantile_map(head.distances(rows).numpy())
     np.testing.assert_allclose(by_rival, expected, rtol=2e-3, atol=1e-5)
     np.testing.assert_allclose(score, expected.min(axis=1), rtol=2e-3, atol=1e-5)
 

@@ -12,9 +12,9 @@ from calibration.running.work import working
 from calibration.scorers.augmentation import Augmenter
 from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.scorers.lessons import gather_lessons
-from calibration.scorers.link import Link
 from calibration.scorers.observer import Exposed, Observer
 from calibration.scorers.pseudo import fit_head
+from calibration.scorers.quantile_map import QuantileMap
 from calibration.stats.rules import HeldOut, threshold_at
 from calibration.stats.split import split_rows
 from calibration.stats.threshold import brittle_rows_needed
@@ -44,10 +44,12 @@ def short_of_the_promise(tmp_path_factory):
         own = margin[drawn]
         split = split_rows(own, np.arange(SAMPLE), eps, "auto", needed, rng, has_gradients=True)
         with working(sample) as work:
-            lessons = gather_lessons(work, served, inputs, split.fit, own[split.fit], settings, rng)
-        head = fit_head(lessons, rng)
-        link = Link(lessons.distances(head).min(axis=1), own[split.fit])
-        score = served.scores(ScorerGraphs(head.export(link)), exposed, np.arange(TRAFFIC))
+            training_set = gather_lessons(
+                work, served, inputs, split.fit, own[split.fit], settings, rng
+            )
+        head = fit_head(training_set, rng)
+        quantile_map = QuantileMap(training_set.distances(head).min(axis=1), own[split.fit])
+        score = served.scores(ScorerGraphs(head.export(quantile_map)), exposed, np.arange(TRAFFIC))
         rows = HeldOut(score[drawn[split.held_out]], own[split.held_out], split.unseen)
         return np.mean(score[margin <= eps] <= threshold_at(rows, eps, RECALL, CONFIDENCE))
 

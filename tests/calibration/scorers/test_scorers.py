@@ -7,11 +7,11 @@ import calibration
 from calibration.report.quality import quality
 from calibration.scorers.choose import Validation
 from calibration.scorers.geometry import Geometry
-from calibration.scorers.head import Observed
+from calibration.scorers.head import HeadInputs
 from calibration.scorers.lessons import slopes_from_margins
-from calibration.scorers.link import Link
 from calibration.scorers.logit import fit_logit
-from calibration.scorers.pseudo import FOLDS, Lessons, cross_validate, fit_head
+from calibration.scorers.pseudo import FOLDS, TrainingSet, cross_validate, fit_head
+from calibration.scorers.quantile_map import QuantileMap
 from calibration.stats.evaluation import (
     calibration_error,
     kendall_tau,
@@ -40,19 +40,19 @@ def free_scores(graph, logits, features=None):
     return GraphScorer(OnnxGraph(graph))({LOGITS: np.float32(logits), FEATURES: features})
 
 
-def lessons(logits, margin, features=None):
+def training_set(logits, margin, features=None):
     """As for a model without gradients."""
     logits, margin = np.float32(logits), np.float32(margin)
     geometry = Geometry.of(DecisionRule(), logits.shape[1], None, 0)
     features = np.float32(logits[:, :0] if features is None else features)
-    rows = Observed.of(geometry, torch.tensor(logits), torch.tensor(features))
+    rows = HeadInputs.of(geometry, torch.tensor(logits), torch.tensor(features))
     slopes = slopes_from_margins(rows.gaps, margin, float(np.median(margin)))
-    return Lessons(geometry, rows, slopes, np.arange(len(margin)) % FOLDS, len(margin))
+    return TrainingSet(geometry, rows, slopes, np.arange(len(margin)) % FOLDS, len(margin))
 
 
 def learned(rows, margin, rng):
     head = fit_head(rows, rng)
-    return head.export(Link(rows.distances(head).min(axis=1), margin))
+    return head.export(QuantileMap(rows.distances(head).min(axis=1), margin))
 
 
 def test_quality_on_a_case_worked_out_on_paper():
@@ -90,7 +90,7 @@ def test_the_logit_scorer_is_the_logit_margin_in_data_units():
 def test_from_margins_alone_the_head_learns_from_features_what_logits_do_not_show(rng):
     logits, features = rng.normal(size=(2000, 3)), np.float32(rng.normal(5, 3, size=(2000, 20)))
     margin = logit_margin(logits) * np.exp(features[:, 0] / 5)
-    rows = lessons(logits[:1000], margin[:1000], features[:1000])
+    rows = training_set(logits[:1000], margin[:1000], features[:1000])
     graphs = (learned(each, margin[:1000], rng) for each in (rows.with_features(0), rows))
     plain, rich = (
         kendall_tau(free_scores(g, logits, features)[1000:], margin[1000:]) for g in graphs
@@ -101,7 +101,7 @@ def test_from_margins_alone_the_head_learns_from_features_what_logits_do_not_sho
 def test_margins_far_from_proportional_to_the_logit_margin_are_learned_too(rng):
     logits = rng.normal(size=(2000, 4))
     margin = logit_margin(logits) ** 0.15
-    graph = learned(lessons(logits[:1000], margin[:1000]), margin[:1000], rng)
+    graph = learned(training_set(logits[:1000], margin[:1000]), margin[:1000], rng)
     scores = free_scores(graph, logits[1000:])
     assert kendall_tau(scores, margin[1000:]) > 0.97
     assert np.median(np.abs(scores / margin[1000:] - 1)) < 0.01
@@ -110,7 +110,7 @@ def test_margins_far_from_proportional_to_the_logit_margin_are_learned_too(rng):
 
 def test_the_head_is_kept_only_where_it_helps(rng):
     def kept(margin):
-        scores = cross_validate(lessons(logits, margin), rng).min(axis=1)
+        scores = cross_validate(training_set(logits, margin), rng).min(axis=1)
         validation = Validation(margin, np.quantile(margin, 0.3), 0.95, rng)
         return validation.is_better(scores, logit_margin(logits))
 

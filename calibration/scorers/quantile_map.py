@@ -12,7 +12,7 @@ from guard.tensors import Array
 _KNOTS = np.array([1, 3, 6, 10, 15, 20, 30, 40, 50, 60, 70, 80, 90, 97]) / 100
 
 
-class Link:
+class QuantileMap:
     """A piecewise linear map through the origin, fitted to the same rows' scores and margins."""
 
     def __init__(self, score: Array, margin: Array) -> None:
