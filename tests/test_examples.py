@@ -1,7 +1,8 @@
-"""The examples of docs/images.md and docs/tables.md, and the README's table model, as written."""
+"""The manual's examples of calibration, and the README's table model, as they are written."""
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -139,6 +140,21 @@ def test_signals_are_measured_in_l2(run):
     run(*commands(IMAGES, "signals.onnx"))
     margin = np.load("signals/margins.npz")["margin"]
     np.testing.assert_allclose(margin, exact_margin(weight, bias, x, "l2"), rtol=2e-3, atol=1e-4)
+
+
+def test_calibrating_and_comparing_from_python(run):
+    (weight, bias), x = random_linear(classes=3), random_rows(1200) / 20
+    bias = -(x @ weight).mean(0)
+    save(linear_model(weight, bias), Path())
+    np.savez("data.npz", x=x[:600])
+    np.savez("test.npz", x=x[600:])
+    exec(code_block("docs/calibration.md", "python", "calibration.calibrate("), names := {})
+    brittle = exact_margin(weight, bias, x[:600]) <= 2 / 255
+    assert names["result"].report.flagged_ratio == pytest.approx(brittle.mean(), abs=0.06)
+
+    shutil.copytree("bundle", "bundle-2")
+    exec(code_block("docs/calibration.md", "python", "calibration.compare("), names)
+    assert (names["comparison"].newly_brittle_rows, names["comparison"].passed) == (0, True)
 
 
 @pytest.mark.install

@@ -11,7 +11,7 @@ import pytest
 from support.docs import code_block, code_blocks, commands, curl, on_free_ports
 from support.outside import ROOT, program
 from support.rest import outputs_of
-from support.running import eventually, free_port, serving
+from support.running import eventually, free_port, run, serving
 from support.watching import Watchers
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def assert_shown(out, part):
 def test_the_tutorial_leads_to_a_flag_an_alert_and_an_audit(guard, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(part):
+    def step(part):
         ((_, *arguments),) = commands(PAGE, part)
         code, out, err = guard(*(server.grpc if a == "127.0.0.1:8001" else a for a in arguments))
         assert (code, "WARNING" in err) == (0, False), err
@@ -47,7 +47,7 @@ def test_the_tutorial_leads_to_a_flag_an_alert_and_an_audit(guard, tmp_path, mon
     ((_, script),) = commands(PAGE, "python train")
     Path(script).write_text(code_blocks(PAGE, "python")[0])
     runpy.run_path(script)
-    assert_shown(run("guard calibrate"), "The promise")
+    assert_shown(step("guard calibrate"), "The promise")
     assert Path("digits.report.html").exists()
 
     ((_, *flags),) = commands(PAGE, "prometheus --config")
@@ -55,8 +55,10 @@ def test_the_tutorial_leads_to_a_flag_an_alert_and_an_audit(guard, tmp_path, mon
     start = [program("prometheus"), *(flag.replace("127.0.0.1:9099", address) for flag in flags)]
     prometheus = Watchers(address, [])
 
-    def alerts(selector):
-        return {labels["alertname"] for labels, _ in prometheus.query(selector)}
+    def ask(series):
+        ((_, *arguments),) = commands(PAGE, f"9099 {series}")
+        words = (word.replace("127.0.0.1:9099", address) for word in arguments)
+        return run(program("promtool"), *words).stdout
 
     with serving(*on_free_ports(commands(PAGE, "guard serve")[0])) as server:
         reply = outputs_of(curl(PAGE, server))
@@ -67,20 +69,21 @@ def test_the_tutorial_leads_to_a_flag_an_alert_and_an_audit(guard, tmp_path, mon
         Path("prometheus.yml").write_text(config)
         with subprocess.Popen(start) as process:
             try:
-                eventually(lambda: prometheus.query("up == 1"), 60)
-                run("live.csv")
+                eventually(lambda: "=> 1" in ask("up"), 60)
+                step("live.csv")
                 assert pd.read_csv("live.csv")["brittle"].mean() == pytest.approx(0.15, abs=0.04)
                 judged = "count_over_time(model:guard_margin_shift:limit[1h]) >= 2"
                 eventually(lambda: prometheus.query(judged))
-                assert not alerts("last_over_time(ALERTS[1h])")
+                assert not prometheus.query("last_over_time(ALERTS[1h])")
 
-                run("faded.csv")
+                step("faded.csv")
                 assert 0.4 < pd.read_csv("faded.csv")["brittle"].mean() < 0.55
-                expected = {"GuardBrittleRateHigh", "GuardMarginShift"}
-                eventually(lambda: alerts('ALERTS{alertstate="firing"}') == expected)
+                expected = ["GuardBrittleRateHigh"] * 2 + ["GuardMarginShift"] * 2
+                firing = re.compile(r'alertname="(\w+)", alertstate="firing"')
+                eventually(lambda: sorted(firing.findall(ask("ALERTS"))) == expected)
 
                 eventually(lambda: server.metric("guard_capture_rows") == 1 + 2 * 597, 90)
-                assert_shown(run("guard audit"), "Passed")
+                assert_shown(step("guard audit"), "Passed")
                 eventually(lambda: prometheus.query("guard_audit_failed == 0"))
             finally:
                 process.terminate()
