@@ -38,15 +38,15 @@ _MASK_STEEPNESS = 10
 
 
 def mask_slope(activations: Array) -> float:
-    """The factor after which activations, clipped to [0, 1], tell which units are on.
+    """The factor that turns activations, once clipped to [0, 1], into a mask of active units.
 
-    A step in its place would let rounding, and so the batch, change a score.
+    A step function in its place would let rounding, and so the batch, change a score.
     """
     return _MASK_STEEPNESS / max(float(np.abs(activations).mean()), 1e-12)
 
 
 class Layer(NamedTuple):
-    """An inner tensor, and how it is summed up in one number for each channel."""
+    """An inner tensor, and how it is pooled to one number for each channel."""
 
     tensor: str
     pooling: Literal["mean", "share on", "sharpness", "none"]
@@ -56,7 +56,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Features:
-    """The `width` values of one tensor of the user's model, and then the summaries of `layers`."""
+    """A scorer's features: the `width` values of one tensor, and then the pooled `layers`."""
 
     tensor: str
     width: int
@@ -72,7 +72,7 @@ class Features:
 
 @dataclass(frozen=True)
 class LastLayer:
-    """The last layer with weights. Its input is the penultimate features."""
+    """A model's last layer with weights, whose input is the penultimate features."""
 
     input: str
     weight: Array | None  # [outputs, features], where the layer is a plain product.
@@ -80,7 +80,7 @@ class LastLayer:
 
 
 def find_last_layer(model: BatchedModel) -> LastLayer | None:
-    """None where there is no such layer, or where it reads the model's input itself."""
+    """Find the last layer with weights. Returns None if there is none, or it is the only one."""
     graph, name = Graph.of(model.proto), model.spec.logits_tensor
     varying = graph.varying()
     name = BEFORE_ROUNDING if BEFORE_ROUNDING in varying else name
@@ -97,7 +97,11 @@ def find_last_layer(model: BatchedModel) -> LastLayer | None:
 def find_features(
     model: BatchedModel, choice: str, last: LastLayer | None, sample: Array, with_layers: bool
 ) -> Features | None:
-    """`choice` is auto, none or a tensor's name. `sample` is a batch for the model."""
+    """Choose the inner tensors that a learned scorer reads, or None for the logits alone.
+
+    `choice` is auto, none or a tensor's name. Auto takes the input of the `last` layer, and
+    `with_layers` adds up to eight earlier ones. `sample` is a batch for the model.
+    """
     if choice == "none":
         return None
     graph = Graph.of(model.proto)
@@ -127,7 +131,11 @@ def find_features(
 
 
 def input_as_features(model: BatchedModel, rows: Array, gaps: bool) -> Features | None:
-    """For a model with no layers to read, such as trees. `rows` is a batch, to show its spread."""
+    """Use the input itself as the features, for a model without layers, such as trees.
+
+    The batch `rows` gives each value's spread, and with `gaps`, the mean that fills in for a
+    missing value. Returns None if a row is too wide.
+    """
     if rows[0].size > MAX_FEATURES:
         return None
     known = np.ma.masked_invalid(rows.reshape(len(rows), -1))
@@ -141,7 +149,7 @@ def input_as_features(model: BatchedModel, rows: Array, gaps: bool) -> Features 
 
 
 def _by_rows(model: BatchedModel, tensors: Iterable[str], sample: Array) -> dict[str, Array]:
-    """Those of the tensors that have the shape [rows, ...], with their values on a row or two."""
+    """The values on a row or two of each of the `tensors` that has the shape [rows, ...]."""
     size, name = model.spec.fixed_batch, model.spec.input.name
     graph, tensors = Graph.of(model.proto), list(dict.fromkeys(tensors))
 
@@ -200,7 +208,7 @@ def features_beside_logits(model: BatchedModel, features: Features) -> BatchedMo
 
 
 def _write(writer: NodeWriter, features: Features) -> str:
-    """The features, in operators that mean the same in every opset. Each node costs time."""
+    """Write the features in few nodes, and in operators that mean the same in every opset."""
     op = writer.op
     first = writer.as_float(features.tensor)
     if not (features.is_flat and features.layers):
@@ -229,13 +237,14 @@ def _write(writer: NodeWriter, features: Features) -> str:
 
 
 def _behind_views(graph: Graph, name: str) -> ir.Node | None:
-    """The node that computes a tensor's values. None for the model's input."""
+    """The node that computes a tensor's values before any reshaping, or None for an input."""
     while (node := graph.producer(name)) and node.op_type in VIEWS:
         name = names(node.inputs)[0]
     return node
 
 
 def _weight(graph: Graph, node: ir.Node, varying: set[str]) -> Array | None:
+    """A layer's weight as [outputs, features], or None if it is no constant matrix."""
     name = names(node.inputs)[1]
     if name in varying or (weight := graph.constant(name)) is None or weight.ndim < 2:
         return None
@@ -259,7 +268,7 @@ def _layer_inputs(graph: Graph, logits: str) -> dict[str, str]:
 
 
 def _layer(name: str, operator: str, values: Array) -> Layer | None:
-    """None for a tensor that is too wide, or that says little of the gradient."""
+    """Choose a tensor's pooling. Returns None if it is too wide, or says little of the gradient."""
     if operator == "Softmax":
         return Layer(name, "sharpness") if values.ndim == 4 else None
     if operator == "Conv":
@@ -274,6 +283,7 @@ def _layer(name: str, operator: str, values: Array) -> Layer | None:
 
 
 def _width(model: BatchedModel, graph: Graph, name: str, sample: Array) -> int:
+    """The number of values a row in the tensor `name`. Raises if it cannot serve as features."""
     if name not in graph.values or graph.producer(name) is None:
         raise GuardError("the model computes no such tensor")
     if name not in (found := _by_rows(model, [name], sample)):

@@ -24,7 +24,7 @@ Pattern = Callable[..., list[str]]
 
 
 def lower(graph: Graph, logits: str) -> Graph:
-    """A copy whose one output is `logits`."""
+    """A copy of a graph in plain operators, whose one output is `logits`."""
     core = graph.copy()
     core.model.graph.outputs[:] = [core.values[logits]]
     writer = NodeWriter(core, f"{PREFIX}lowered/")
@@ -50,7 +50,7 @@ def unknown_operators(core: Graph) -> set[str]:
 
 
 def is_classical(graph: Graph, scores: str) -> bool:
-    """Trees, SVMs and nearest neighbours are. They have few features, and no use for slopes."""
+    """Whether the scores come from a table model without gradients, such as trees or an SVM."""
     for_tables = [node.op_type for node in graph.ancestors([scores]) if node.domain == ML]
     if any(name.startswith("TreeEnsemble") for name in for_tables):  # Known without loading torch.
         return True
@@ -58,7 +58,7 @@ def is_classical(graph: Graph, scores: str) -> bool:
 
 
 def write_label(writer: NodeWriter, labels: Sequence[int | str], scores: str) -> str:
-    """The label of each row's highest score."""
+    """Write the nodes that give the label of each row's highest score."""
     listed = np.array(labels, object if isinstance(labels[0], str) else int)
     return writer.op("Gather", listed, writer.op("ArgMax", scores, axis=1, keepdims=0))
 
@@ -79,7 +79,7 @@ def _vectorizer(writer: NodeWriter, _: dict[str, Any], *parts: str) -> list[str]
 
 
 def _linear(writer: NodeWriter, given: dict[str, Any], x: str) -> list[str]:
-    """LinearClassifier and LinearRegressor."""
+    """Lower a LinearClassifier or a LinearRegressor to a Gemm and its transform."""
     op, transform = writer.op, given.get("post_transform", "NONE")
     labels = given.get("classlabels_ints") or given.get("classlabels_strings", ())
     bias = np.array(given.get("intercepts") or [0.0] * given.get("targets", 1))
@@ -111,7 +111,7 @@ _PATTERNS: dict[str, Pattern] = {
 
 
 def _log_odds_undone(writer: NodeWriter, logits: str) -> str | None:
-    """Where the logits are log(p) - log(1 - p) of sigmoids' outputs: what those sigmoids took."""
+    """Where the logits are log(p) - log(1 - p) of sigmoids, write those sigmoids' inputs."""
     name = logits
     for op_type in ("Cast", "Sub", "Log", "Max"):  # As the head writes them.
         node = writer.graph.producer(name)
@@ -122,7 +122,7 @@ def _log_odds_undone(writer: NodeWriter, logits: str) -> str | None:
 
 
 def _without_sigmoids(writer: NodeWriter, name: str) -> str | None:
-    """A tensor that only arranges sigmoids' outputs, as the same arrangement of their inputs."""
+    """Rewrite a tensor that only arranges sigmoids' outputs, to arrange their inputs instead."""
     node = writer.graph.producer(name)
     if node is None:
         return None

@@ -1,4 +1,4 @@
-"""Following each value of a row through a graph, as a symbol in an array of objects."""
+"""Symbolic tracing, which follows each value of a row through a graph as an object in an array."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
@@ -30,7 +30,11 @@ Rule = Callable[[ir.Node, list[Array], Array], Array]
 def trace(
     nodes: Iterable[ir.Node], opset: int, real: Tensors, symbols: Tensors, rule: Rule
 ) -> dict[str, Array]:
-    """The symbols of all that follows from `symbols`. Other tensors keep their `real` values."""
+    """Propagate `symbols` through `nodes`, and return those of every tensor that they reach.
+
+    Other tensors keep their `real` values. An operator that only moves values moves the symbols,
+    and `rule` gives the result of any other.
+    """
     found = dict(symbols)
     for node in nodes:
         if found.keys().isdisjoint(reads_values(node)):
@@ -84,7 +88,7 @@ def move(node: ir.Node, opset: int, numbers: Sequence[Array], real: Tensors) -> 
 
 
 def linear(node: ir.Node, inputs: list[Array], real: Array) -> Array | None:
-    """A linear operator's output, on symbols that can be added and scaled. None for any other."""
+    """Apply a linear operator to symbols that can be added and scaled. Any other gives None."""
     op, (first, *others) = node.op_type, inputs
     is_constant = [each.dtype != object for each in inputs]
     if op in ("Add", "Sum", "Mean"):

@@ -34,7 +34,7 @@ _OWN_CLASSES = ("AutoConfig", "AutoModelForImageClassification", "AutoImageProce
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A model with all that its own files say of it."""
+    """A model of transformers, with the preprocessing and the classes that its files state."""
 
     name: str  # With its commit, where it came from the Hub.
     module: "nn.Module"
@@ -44,14 +44,18 @@ class Pretrained:
 
 
 def is_pretrained(model: str) -> bool:
-    """Whether MODEL names one. `hf:function` is a factory in a module hf, as any other is."""
+    """Whether MODEL names a model of transformers. `hf:function` is a factory in a module hf."""
     if os.path.lexists(model):
         return Path(model, _CONFIG).is_file()
     return model.startswith(_PREFIX) and not re.fullmatch(r"hf:\w[\w.]*", model)
 
 
 def open_pretrained(model: str, trusted: bool) -> Pretrained:
-    """Whatever is no image classifier is refused from its configuration, before its weights."""
+    """Load an image classifier in float32, however its weights were saved.
+
+    Any other kind of model is refused from its configuration, before its weights are fetched. Code
+    of its own, and weights that are only a pickle, need `trusted`.
+    """
     with needs_extra("hf"):
         import torch
         import transformers
@@ -95,6 +99,8 @@ def open_pretrained(model: str, trusted: bool) -> Pretrained:
 
 
 class _Folder:
+    """A local folder that `save_pretrained` wrote, which has nothing to fetch."""
+
     def __init__(self, model: str) -> None:
         self._path = Path(model)
         self.name = as_name(self._path.absolute().name)
@@ -104,7 +110,10 @@ class _Folder:
 
 
 class _Repository:
-    """A model on the Hub. All of its files come from the commit that the first ones did."""
+    """A model on the Hub. All of its files come from the commit that the first ones did.
+
+    Downloads go through the Hub's own client, so its cache, its login and `HF_HUB_OFFLINE` apply.
+    """
 
     def __init__(self, model: str) -> None:
         if (found := _NAME.fullmatch(model)) is None:
@@ -119,7 +128,10 @@ class _Repository:
         return f"{_PREFIX}{self._id}@{self._revision}"
 
     def fetch(self, *patterns: str) -> Path:
-        """The folder in the Hub's cache, which serves alone where the Hub cannot be reached."""
+        """Download the files that match, and return their folder in the Hub's cache.
+
+        The cache serves alone where the Hub cannot be reached.
+        """
         from huggingface_hub import errors, snapshot_download
 
         try:
@@ -155,7 +167,10 @@ def _settings(path: Path, model: str) -> dict[str, Any]:
 
 
 def _check_code(model: str, folder: Path, config: Mapping[str, Any], trusted: bool) -> bool:
-    """Whether it has code of its own. transformers' class of that name might decide otherwise."""
+    """Return whether the model has code of its own, and stop if that is not `trusted`.
+
+    Such code cannot be skipped, since transformers' class of the same name might decide otherwise.
+    """
     others = (_settings(folder / n, model) for n in _PROCESSOR_CONFIGS if (folder / n).is_file())
     named = str([each.get("auto_map") for each in (config, *others)])
     has_code = any(name in named for name in _OWN_CLASSES)
@@ -196,7 +211,7 @@ def _check_is_classifier(model: str, config: Mapping[str, Any], has_code: bool) 
 
 
 def _fetch_weights(model: str, files: _Folder | _Repository, trusted: bool) -> bool:
-    """Whether they are safetensors."""
+    """Fetch the weights, and return whether they are safetensors. A pickle needs `trusted`."""
     if any(files.fetch(_SAFE_WEIGHTS).glob(_SAFE_WEIGHTS)):
         return True
     if not trusted:
@@ -210,7 +225,10 @@ def _fetch_weights(model: str, files: _Folder | _Repository, trusted: bool) -> b
 
 @contextmanager
 def _loading(model: str) -> Iterator[None]:
-    """Without transformers' own reports and progress bars. What matters in them is checked here."""
+    """Silence transformers' reports and progress bars, and turn its errors into `GuardError`.
+
+    What matters in those reports, such as missing weights, is checked by the caller.
+    """
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -233,7 +251,10 @@ def _loading(model: str) -> Iterator[None]:
 
 
 def _class_names(id2label: Mapping[int, str]) -> tuple[str, ...] | None:
-    """None for transformers' placeholders. A name that two classes share gets their numbers."""
+    """The class names in `id2label`, or None for placeholders such as LABEL_0.
+
+    A name that several classes share gains each one's number.
+    """
     names = [as_name(id2label.get(number, "")).strip() for number in range(len(id2label))]
     if len(names) < 2 or names == [f"LABEL_{number}" for number in range(len(names))]:
         return None

@@ -29,6 +29,8 @@ class Predicts(Protocol):
 
 @dataclass(frozen=True)
 class OnnxPath:
+    """An ONNX file that is still to be read."""
+
     path: Path
     columns: tuple[str, ...] | None = None  # As an MLflow signature names them.
 
@@ -40,7 +42,11 @@ _FACTORY = re.compile(r"(?P<module>\w[\w.]*):(?P<name>\w[\w.]*)")
 
 
 def open_model(model: ModelSource, trusted: bool) -> OpenModel:
-    """Open MODEL by its kind. Only a model of torch's own imports torch."""
+    """Find out what kind of model MODEL is, and load it unless it is an ONNX file.
+
+    Only a model of torch imports torch. A file that can run code as it loads, such as a pickle or a
+    .pt2 file, needs `trusted`. torch's own pickles, such as .pth files, are never loaded.
+    """
     if "torch" in sys.modules:
         from torch import export, nn
 

@@ -1,4 +1,4 @@
-"""From a torch module, or an exported program, to the ONNX model that is measured and served."""
+"""Exporting a torch module, or an exported program, to ONNX."""
 
 import contextlib
 import importlib
@@ -32,7 +32,7 @@ _OPSET = 17
 
 
 class Names(NamedTuple):
-    """Of the export's tensors."""
+    """The names of the export's input and output tensors."""
 
     input: str = "input"
     output: str = "output"
@@ -43,7 +43,11 @@ class Names(NamedTuple):
 
 
 class _Scores(nn.Module):
-    """The module, returning only its class scores. Many return a tuple or a mapping."""
+    """Wraps a module to return only its class scores.
+
+    Of a tuple or a mapping, they are the tensor that `output` names by key or place, or else the
+    only one, or else the one named logits.
+    """
 
     def __init__(self, module: nn.Module, output: str | None) -> None:
         super().__init__()
@@ -71,10 +75,11 @@ class _Scores(nn.Module):
 def export(
     model: nn.Module | ExportedProgram, sample: Array, output: str | None, names: Names
 ) -> tuple[onnx.ModelProto, Original]:
-    """The ONNX model with those `names`, and torch's own beside it to hold it to.
+    """Export a model to ONNX, and wrap torch's own as the reference for the parity check.
 
-    `sample` is a few rows in data units. A module is taken in eval mode. A program keeps the batch
-    size and the mode that it was exported in.
+    `sample` is a few rows in data units. A module is exported in eval mode, and gets its own mode
+    back. A program keeps the batch size and the mode that it was exported in. The run stops unless
+    the export gives the module's outputs.
     """
     size = None
     in_mode: Callable[[], AbstractContextManager[None]]
@@ -210,7 +215,7 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
 
 
 def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
-    """The rows in the first layout that the module takes. It declares no shape."""
+    """The rows in the first layout that the module accepts, since it declares no input shape."""
     if (weight := next(module.parameters(), None)) is not None:
         rows = rows.to(weight)
     layouts = [rows, rows[:, None], rows.flatten(1)]
@@ -260,7 +265,10 @@ def load_program(path: Path, trusted: bool) -> ExportedProgram:
 
 
 def call_factory(module: str, name: str) -> nn.Module | ExportedProgram:
-    """As `python -m` does, it looks in the working folder too, but last: nothing is shadowed."""
+    """Import `module`, and return the torch module that `name` is, or that calling it gives.
+
+    As with `python -m`, the working folder is searched too, but last, so it shadows nothing.
+    """
     sys.path.append(here := str(Path.cwd()))
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for our result.
@@ -283,7 +291,7 @@ def call_factory(module: str, name: str) -> nn.Module | ExportedProgram:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch's exporters warn and log at length, on matters that the user cannot act on."""
+    """Silence torch's exporters, which warn and log on matters that the user cannot act on."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""Whether a decision rule explains what a model gives, and the rules that might."""
+"""Testing whether a decision rule explains a model's outputs, and inferring rules that might."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -25,7 +25,10 @@ _PINNED = 10  # Times the tolerance. A cut-off is known once it lies between log
 
 
 class Evidence:
-    """A model's logits and its outputs at some points. `tolerance` is each point's, in logits."""
+    """A model's logits and outputs at some points, against which decision rules are tested.
+
+    `tolerance` has, for each point, the gap between logits below which rounding may decide.
+    """
 
     def __init__(self, probes: Probes, tolerance: Array, exact_ties: int = 0) -> None:
         self._probes, self._logits = probes, probes.logits
@@ -33,14 +36,17 @@ class Evidence:
         self._exact_ties = exact_ties  # At this many first points, a tie is not rounding.
 
     def clear(self, rule: DecisionRule) -> Array:
-        """The points whose decision is not a matter of rounding."""
+        """A mask of the points whose decision is not a matter of rounding."""
         gap = logit_margin(replace(rule, flips=()).decision_scores(self._logits))
         # Votes do tie, with each other and with a cut-off, and then the model's side must be ours.
         is_tie = (gap == 0) & (rule.link == "votes") & (np.arange(len(gap)) < self._exact_ties)
         return np.asarray((gap > self._tolerance) | is_tie)
 
     def unexplained(self, labels: Collection[str], rule: DecisionRule) -> list[str]:
-        """The `labels` that are no function of the decision. If they tell less, then all."""
+        """The `labels` that are no function of the rule's decision.
+
+        If each is one, but together they do not determine the decision, all of them are returned.
+        """
         decisions = _codes(rule.decide(self._logits))[clear := self.clear(rule)]
         codes = {name: self._codes(name)[clear] for name in labels}
         if found := [name for name in labels if not _is_function(decisions, codes[name])]:
@@ -54,10 +60,11 @@ class Evidence:
         return _is_function(_codes(rule.decide(self._logits))[clear], self._codes(name)[clear])
 
     def changes(self, name: str) -> bool:
+        """Whether a tensor takes more than one value over the points."""
         return len(np.unique(self._codes(name))) > 1
 
     def outliers(self, name: str, rule: DecisionRule) -> Array:
-        """The points at which a tensor is not what it mostly is for their decision."""
+        """A mask of the points where a tensor differs from its usual value for their decision."""
         decisions, clear = _codes(rule.decide(self._logits)), self.clear(rule)
         pairs = list(zip(decisions.tolist(), self._codes(name).tolist(), strict=True))
         usual = dict(pair for pair, _ in Counter(compress(pairs, clear)).most_common()[::-1])
@@ -71,7 +78,10 @@ class Evidence:
         return _is_function(order[clear], self._codes(name)[clear])
 
     def is_score(self, name: str, in_steps: bool = False) -> bool:
-        """Whether a tensor is the scores in other units, some of them, or the top ones."""
+        """Whether a tensor is the scores in other units, some of them, or the top ones.
+
+        With `in_steps`, they may be rounded, but only finely.
+        """
         given = self._probes.values[name]
         if given[0].dtype.kind not in "fiu" or len({each.shape for each in given}) > 1:
             return False
@@ -93,7 +103,7 @@ class Evidence:
         )
 
     def class_labels(self, labels: Collection[str], rule: DecisionRule) -> ClassLabels | None:
-        """What an output calls each class, if every class was seen."""
+        """The name of each class in a label output, or None unless every class was seen."""
         decisions = rule.decide(self._logits)[clear := self.clear(rule)]
         seen, first = np.unique(decisions, return_index=True)
         if decisions.ndim > 1 or seen[seen >= 0].size != self._logits.shape[1]:
@@ -108,7 +118,7 @@ class Evidence:
         return None
 
     def suggested(self, labels: Collection[str], usual: DecisionRule) -> Iterator[DecisionRule]:
-        """The rules whose boundaries lie where the `labels` change, in the place of `usual`."""
+        """Yield variants of the `usual` rule whose boundaries lie where the `labels` change."""
         if usual.link == "none":
             return
         changes = []
@@ -144,7 +154,7 @@ class Evidence:
                 yield replace(usual, cutoffs=cutoffs)
 
     def _has_fine_steps(self, values: Array) -> bool:
-        """Whether `values` [points, columns] are a score that is rounded, and no rating."""
+        """Whether `values` [points, columns] are a finely rounded score, and not a few bands."""
         if len(np.unique(values)) <= _MANY_VALUES:
             return False
         if self._logits.shape[1] > 2:
@@ -157,7 +167,7 @@ class Evidence:
     def _cutoffs(
         self, levels: Array, edges: list[list[int]], rule: DecisionRule
     ) -> tuple[float, ...]:
-        """The distinct probabilities at these edges, rising."""
+        """The distinct probabilities at which these edges lie, in ascending order."""
         found: list[float] = []
         last = -np.inf
         edges = [edge for edge in edges if np.isfinite(levels[edge]).all()]
@@ -168,6 +178,7 @@ class Evidence:
         return tuple(each for each in found if 0 < each < 1)
 
     def _codes(self, name: str) -> Array:
+        """A number for each point, which is the same where the tensor `name` has the same value."""
         known: dict[str, int] = {}
         values = self._probes.values[name]
         return np.array([known.setdefault(str(each.tolist()), len(known)) for each in values])

@@ -1,4 +1,14 @@
-"""The logits behind a model's scores. Probabilities saturate, and so hide the margin."""
+"""Finding the logits behind a model's scores. Probabilities saturate, and so hide the margin.
+
+- Behind an order-preserving map, such as a Softmax, a temperature, percentages or a Log, the logits
+  are that map's input.
+- A forest's votes serve as they are.
+- A single score is the probability of class 1 if it stays in [0, 1] on real rows and far from them,
+  and otherwise a binary logit.
+- An SVM with a score for each pair of classes decides for the class with the most wins.
+- Where scores are rounded so that they can tie, the first of the highest wins, as in ArgMax. Such a
+  model has no proofs.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -40,7 +50,7 @@ _LINKS: dict[str, Link] = {
 
 @dataclass(frozen=True)
 class Logits:
-    """One way to read the scores."""
+    """One candidate for a model's logits, and how its scores follow from them."""
 
     graph: Graph  # A copy of the model's, with the logits among its outputs.
     tensor: str
@@ -65,7 +75,7 @@ class Scores:
         self._rounding = _HALF_ROUNDING if runs.precision == "FP16" else _ROUNDING
 
     def of_classes(self) -> Iterator[Logits]:
-        """The readings under which a row has one class, from the deepest logits on."""
+        """Yield the candidates under which a row has one class, the deepest logits first."""
         if not self._dependents.labels and not self._stated.ranks:
             self._check_one_class()
         end = self._graph.producer(self._steps[-1].source if self._steps else self._name)
@@ -77,7 +87,7 @@ class Scores:
         yield self._as_they_are()
 
     def of_labels(self) -> Iterator[Logits]:
-        """The readings under which each score is a label's. There are none of a Softmax."""
+        """Yield the candidates under which each score is a label of its own. A Softmax has none."""
         if self._is_single or (not self.are_pairs and self._choose_one):
             return
         last = next((n for n, step in enumerate(self._steps) if step.saturates), None)
@@ -95,7 +105,7 @@ class Scores:
         return logits.graph.function(known, [logits.tensor])(known)[logits.tensor].shape
 
     def _behind(self, depth: int, one_class: bool = True) -> Iterator[Logits]:
-        """What the step at `depth` takes, if the scores' own decision is the one at its logits."""
+        """Yield the input of the step at `depth` as logits, if it decides as the scores do."""
         steps = self._steps[: depth + 1]
         sign = -1 if sum(step.falls for step in steps) % 2 else 1
         writer, source = self._writer(), steps[-1].source
@@ -138,7 +148,7 @@ class Scores:
             yield replace(found, activation="other")
 
     def _inside(self, node: ir.Node) -> Logits | None:
-        """For the classifiers of scikit-learn that do not show what they decide by."""
+        """Rebuild the logits of a scikit-learn SVM or linear classifier, which hides them."""
         writer, is_last = self._writer(), not any(step.saturates for step in self._steps)
         if (classes := one_vs_one_classes(node)) and is_last:
             if classes == 2:  # Its own label gets the lower score.
@@ -168,6 +178,7 @@ class Scores:
         return replace(found, is_probability=activation != "other")
 
     def _as_they_are(self) -> Logits:
+        """Take the scores themselves as the logits, or their logs if they are probabilities."""
         stated = self._stated.score_type
         if self._is_single and (stated == "probability" or (not stated and self._is_probability)):
             return self._from_probabilities()
@@ -190,7 +201,10 @@ class Scores:
         return replace(found, graph=writer.graph, tensor=writer.output(self._name, LOGITS))
 
     def _from_probabilities(self) -> Logits:
-        """For the probability of class 1 or of each label, perhaps in pairs with its complement."""
+        """Derive logits from the probability of class 1, or from that of each label.
+
+        Each probability may come in a pair with its complement.
+        """
         writer = self._writer()
         op, shown = writer.op, writer.as_float(self._name)
         shown = op("Gather", shown, np.array(1), axis=2) if self.are_pairs else op("Flatten", shown)
@@ -205,6 +219,7 @@ class Scores:
         return self._exposed(writer, op("Concat", rest, shown, axis=1), "probability", "votes")
 
     def _check_one_class(self) -> None:
+        """Stop if each class has a probability of its own, since several may then apply."""
         last = next((step.node.op_type for step in self._steps if step.saturates), None)
         if self._is_single or self._choose_one:
             return
@@ -216,7 +231,7 @@ class Scores:
             )
 
     def _check_logit(self) -> None:
-        """A single score that is no probability is cut at 0, so it must be able to be a logit."""
+        """Stop unless a single score that is no probability can be a logit, which is cut at 0."""
         name, cut = quote(self._name), min(self._stated.cutoffs, default=0.5)
 
         def strays(values: Array) -> bool:
@@ -249,7 +264,10 @@ class Scores:
 
     @cached_property
     def _is_smooth(self) -> bool:
-        """A forest's votes are often 0 or 1, and tie with a cut-off, so they serve as logits."""
+        """Whether the scores vary smoothly, so that their logs can serve as logits.
+
+        A forest's votes do not: they are often 0 or 1, and tie with a cut-off.
+        """
         return not self._is_classical or any(
             node.op_type in ("Sigmoid", "Softmax")
             or getattr(node.attributes.get("post_transform"), "value", 0) not in (0, "NONE")
@@ -279,6 +297,7 @@ class Scores:
         return np.asarray(every[np.isfinite(every).all(axis=1)])
 
     def _scores_at(self, source: str, sign: int) -> "_ScoresAt":
+        """Compile the function from one row's logits, as the tensor `source`, to its scores."""
         given = {source: self._real[0][source], **self._runs.feed(self._runs.rows[0])}
         run = self._graph.function(given, [self._name])
 
@@ -299,7 +318,7 @@ _ScoresAt = Callable[[Array], Array]  # From one row's logits to its scores.
 
 
 def _activation(logits: Array, scores: Array, rounding: float) -> Activation:
-    """The usual function that gives these scores, if one does."""
+    """The name of the standard function that maps `logits` to `scores`, or "other"."""
     forms: dict[Activation, Array] = {"sigmoid": expit(logits)}
     if logits.shape[1] == 1:
         forms["sigmoid_pair"] = expit(np.hstack([-logits, logits]))
@@ -319,7 +338,7 @@ def _is_centred(scores_at: _ScoresAt) -> bool:
 
 
 def _follows_closely(scores_at: _ScoresAt, logits: Array, runs: Runs) -> bool:
-    """Whether the scores show each row's runner-up as the winner, once it barely leads."""
+    """Whether the scores rank a row's top two classes rightly, however slightly one leads."""
     for row, gap in zip(logits[:32], tolerance_of(logits, runs.precision), strict=False):
         second, first = row.argsort()[-2:]
         for winner, loser in ((first, second), (second, first)):
@@ -331,7 +350,7 @@ def _follows_closely(scores_at: _ScoresAt, logits: Array, runs: Runs) -> bool:
 
 
 def _with_ties(writer: NodeWriter, logits: str, scores: str) -> str:
-    """Where the scores are rounded to a tie, the first of those wins, so it is raised to lead."""
+    """Write logits in which the first of the highest `scores` leads, even where those tie."""
     op, logits = writer.op, writer.op("Flatten", logits)
     wins = op("Hardmax", op("Flatten", writer.as_float(scores)), axis=1)
     top = op("Flatten", op("GlobalMaxPool", op("Reshape", logits, np.array([0, 1, -1]))))
@@ -340,7 +359,7 @@ def _with_ties(writer: NodeWriter, logits: str, scores: str) -> str:
 
 
 def _from_one_vs_one(writer: NodeWriter, scores: str, classes: int) -> str:
-    """An SVM's logits, as `guard.detection.activations` recovers them."""
+    """Write the logits of a one-vs-one SVM, as `guard.detection.activations` recovers them."""
     op, leads = writer.op, one_vs_one_leads(classes)
     sides = leads.sum(axis=0)
     won = writer.as_float(op("Greater", scores, np.array(0.0)))

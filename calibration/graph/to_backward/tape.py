@@ -1,4 +1,4 @@
-"""What a derivative rule is given."""
+"""The writer on which derivative rules put the nodes of the backward pass."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -17,7 +17,7 @@ FREE = -1  # The size of an axis that grows with the number of rows.
 
 
 class NoRuleError(Exception):
-    """A graph has no backward graph. The message names what stands in the way."""
+    """Raised for a graph that has no backward graph. The message names the obstacle."""
 
 
 class Tape(NodeWriter):
@@ -30,21 +30,22 @@ class Tape(NodeWriter):
         self._first, self._second = first, second
 
     def shape(self, name: str) -> list[int]:
+        """The shape of a forward tensor, with `FREE` for an axis that grows with the rows."""
         pairs = zip(self._first[name].shape, self._second[name].shape, strict=True)
         return [size if size == other else FREE for size, other in pairs]
 
     def array(self, name: str) -> Array:
-        """A tensor that does not depend on the rows."""
+        """The value of a forward tensor. Raises `NoRuleError` if it depends on the rows."""
         if not self._first[name].equal(self._second[name]):
             raise NoRuleError(f"a computed {quote(name)} in place of a constant")
         return self._first[name].detach().numpy()
 
     def equal(self, first: str, second: str) -> str:
-        """1 where they are equal, and 0 elsewhere."""
+        """Write a float mask that is 1 where two tensors are equal, and 0 elsewhere."""
         return self.as_float(self.op("Equal", first, second))
 
     def is_positive(self, name: str) -> str:
-        """A step function that, unlike a comparison, keeps ONNX Runtime's blocked channels."""
+        """Write a step function that, unlike a comparison, keeps ONNX Runtime's blocked layout."""
         return self.op("HardSigmoid", name, alpha=1e30, beta=0.0)
 
     def reshape_like(self, gradient: str, name: str) -> str:

@@ -17,9 +17,10 @@ OPERATORS = MOVES | RULES.keys() | {"Pad"}
 
 
 class Walk:
-    """`values` holds every tensor for a batch of one row, and `probed` for each of the probes.
+    """Rewrites a core as layers, node by node, with ONNX Runtime's shapes and constants.
 
-    `sources` has the front of a table's model, from `trace_sources`.
+    `values` holds every tensor for a batch of one row, and `probed` for each row of
+    `Levels.probes`. `sources` is a table's preprocessing, from `trace_sources`.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class Walk:
         self._lost: set[str] = set()  # Other results of a node, such as a pool's indices.
 
     def visit(self, node: ir.Node, opset: int) -> None:
-        """A node that depends on the input. Raises `UnboundedError`."""
+        """Add the layers for a node that depends on the input. Raises `UnboundedError`."""
         inputs, outputs = names(node.inputs), names(node.outputs)
         if outputs[0] in self._known:
             return
@@ -62,12 +63,13 @@ class Walk:
         self._lost.update(filter(None, outputs[len(results) :]))
 
     def finish(self, logits: str) -> Network:
+        """The network that ends in the tensor `logits`. A single logit z becomes (0, z)."""
         ids = self._computed(logits).ids.ravel()
         pair = np.array([ZERO, *ids]) if len(ids) == 1 else ids
         return Network(self._levels.encoding, self._stack.finish(Computed(pair)))
 
     def _move(self, node: ir.Node, opset: int) -> list[np.ndarray]:
-        """The operator itself rearranges the ids."""
+        """Rearrange the ids for a node that only moves values, by running its operator on them."""
         moved = carried(node) or names(node.inputs[:1])
         settings = names(node.inputs)[len(moved) :]
         if any(name in self._known for name in settings):

@@ -1,4 +1,8 @@
-"""XGBoost's models, read from the JSON that the library itself writes of them."""
+"""XGBoost's models, read from the JSON that the library itself writes of them.
+
+Boosting, dart and random forests are read, with several labels and vector leaves. XGBoost's own
+files do not store `missing=`, so that counts only for an XGBClassifier from Python or a pickle.
+"""
 
 import json
 import warnings
@@ -23,7 +27,11 @@ _SOFTMAX = ("multi:softprob", "multi:softmax")
 
 
 def load_xgboost(path: Path, names: Sequence[str] | None) -> NativeModel:
-    """A saved model decides as the class that saved it does. `names` count if it has none."""
+    """Load a file of XGBoost. `names` name its columns if the model itself does not.
+
+    The model decides as the class that saved it does: after early stopping, an XGBClassifier stops
+    at the best round, and a Booster does not.
+    """
     booster = xgboost.Booster()
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -40,7 +48,7 @@ def load_xgboost(path: Path, names: Sequence[str] | None) -> NativeModel:
 def from_booster(
     booster: xgboost.Booster, names: Sequence[str] | None, stops_early: bool = False
 ) -> NativeModel:
-    """With `stops_early`, the rounds after the best one are left out, as XGBClassifier does."""
+    """Convert a Booster. With `stops_early`, the rounds after the best one are left out."""
     rounds, best = booster.num_boosted_rounds(), _best_rounds(booster)
     used = best if stops_early else rounds
     model = _read(booster, used)

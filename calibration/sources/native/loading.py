@@ -1,4 +1,4 @@
-"""From a library's file or object to a `NativeModel`. Each library is imported only for its own."""
+"""Loading a library's file or object as a `NativeModel`. Only that library is imported."""
 
 import warnings
 import zipfile
@@ -29,7 +29,7 @@ def is_native_file(path: Path) -> bool:
 
 
 def load_native(path: Path, trusted: bool, names: Sequence[str] | None = None) -> NativeModel:
-    """The model in a file. `names` are its columns', and count if it has none."""
+    """Load the model in a file. `names` name its columns if the model itself does not."""
     suffix = path.suffix.lower()
     try:
         if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
@@ -55,7 +55,7 @@ def load_native(path: Path, trusted: bool, names: Sequence[str] | None = None) -
 
 
 def from_object(model: Any, names: Sequence[str] | None = None) -> NativeModel:
-    """A booster, or an estimator in scikit-learn's manner."""
+    """Convert a booster, or an estimator in scikit-learn's manner."""
     if hasattr(model, "get_params"):
         from calibration.sources.native.from_sklearn import from_estimator
 
@@ -87,7 +87,10 @@ def _unpickled(path: Path, trusted: bool) -> Any:
 
 
 def _from_skops(path: Path, trusted: bool) -> Any:
-    """skops stores no code, and builds only the types that it is told to trust."""
+    """Load a skops file. It needs `trusted` only for types that neither skops nor we trust.
+
+    skops stores no code, and builds only the types that it is told to trust.
+    """
     with needs_extra("boosters"):
         from skops import io
 

@@ -44,7 +44,7 @@ class Column:
 
 @dataclass(frozen=True)
 class NativeModel:
-    """A library's model as ONNX, with the library's own answers to hold that to."""
+    """A library's model as ONNX, with the library's own `predict` for the parity check."""
 
     library: str
     proto: onnx.ModelProto
@@ -66,7 +66,10 @@ class _Notes:
 
 
 class TableWriter(NodeWriter):
-    """Writes a model of a table. An input holds numbers, unless it is looked up among texts."""
+    """Writes a table model's graph. An input holds numbers, unless it is looked up as strings.
+
+    With `names`, each column is an input [rows, 1]. Without, there is one input [rows, count].
+    """
 
     def __init__(self, names: Sequence[str] | None, count: int, dtype: type[np.floating]) -> None:
         empty = ir.Graph([], [], nodes=[], opset_imports=dict(OPSETS), name="model")
@@ -86,7 +89,7 @@ class TableWriter(NodeWriter):
             )
 
     def constant(self, values: Any) -> ir.TensorProtocol:
-        """Numbers in the type that the model computes in."""
+        """A constant tensor in the type that the model computes in."""
         return ir.tensor(np.array(values, self.dtype))
 
     def numbers(self, columns: Sequence[Column]) -> str:
@@ -100,7 +103,7 @@ class TableWriter(NodeWriter):
     def look_up(
         self, column: Column, levels: Sequence[Any], missing: float | None, other: float
     ) -> str:
-        """Float32 [rows, 1]: a value's place among `levels`, or else `missing` or `other`.
+        """Write a value's index among `levels`, or else `missing` or `other`, as float32 [rows, 1].
 
         Without `missing`, the model has no answer for a missing value.
         """
@@ -128,12 +131,15 @@ class TableWriter(NodeWriter):
         return self.node("LabelEncoder", [source], attributes, domain=ML)[0]
 
     def coded(self, column: Column, levels: pd.Index) -> Column:
-        """A category's code, as a pandas column of these `levels` has it. Any other is missing."""
+        """Write a category's code, as a pandas column of these `levels` has it.
+
+        A category that training never had is therefore missing.
+        """
         codes = self.look_up(column, levels.tolist(), np.nan, np.nan)
         return Column(self.op("Cast", codes, to=self.kind))
 
     def ending(self, sums: str, link: Link, classes: Sequence[Any]) -> tuple[str, str]:
-        """The label and the probabilities. For "sigmoid", `sums` is the logit of class 1."""
+        """Write the label and the probabilities. For "sigmoid", `sums` is the logit of class 1."""
         if link == "sigmoid":
             sums = self.op("Concat", self.op("Neg", sums), sums, axis=1)
         scores = sums
@@ -154,7 +160,10 @@ class TableWriter(NodeWriter):
         predict: Callable[[Rows], Answers],
         keeps_inputs: bool = True,
     ) -> NativeModel:
-        """The model with its label and scores. Inputs that nothing reads may be left out."""
+        """Declare the label and the scores in `outputs`, and return the finished model.
+
+        Without `keeps_inputs`, the inputs that nothing reads are left out.
+        """
         inputs = self.graph.model.graph.inputs
         inputs[:] = [each for each in inputs if keeps_inputs or each.uses()]
         names = self.graph.inputs
