@@ -174,6 +174,11 @@ def names(values: Iterable[ir.Value | None]) -> list[str]:
     return [(value and value.name) or "" for value in values]
 
 
+def sizes(tensor: ir.Value) -> list[int | None]:
+    """An input's declared shape, with None where a size is free."""
+    return [size if isinstance(size, int) and size > 0 else None for size in tensor.shape or ()]
+
+
 def operator_name(node: ir.Node) -> str:
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
@@ -212,7 +217,7 @@ def reads_values(node: ir.Node) -> list[str]:
     return names(node.inputs[:1]) if node.op_type == "CastLike" else reads(node)
 
 
-def carried(node: ir.Node) -> list[str]:
+def moved_inputs(node: ir.Node) -> list[str]:
     """The inputs whose values a node only rearranges, without those that give axes or indices."""
     count = len(node.inputs) if node.op_type == "Concat" else int(node.op_type in MOVES)
     return names(node.inputs[:count])

@@ -44,7 +44,11 @@ def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
     return OnnxFile(
         graph,
         Encoder(
-            tensor.name, tensor.datatype, *shape, _with_own_texts(spec.input_map, proto), lookups
+            tensor.name,
+            tensor.datatype,
+            *shape,
+            _with_model_vocabularies(spec.input_map, proto),
+            lookups,
         ),
         onnx_original(proto, spec.fixed_batch or 1, is_joined=True),
         spec.weights_sha256,
@@ -53,7 +57,7 @@ def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
     )
 
 
-def _with_own_texts(input_map: InputMap, proto: onnx.ModelProto) -> InputMap:
+def _with_model_vocabularies(input_map: InputMap, proto: onnx.ModelProto) -> InputMap:
     """Cut each column's vocabulary back to the strings that the model itself lists.
 
     A bundle before format version 6 appends the strings that only the data had.

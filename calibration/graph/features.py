@@ -49,8 +49,8 @@ class Layer(NamedTuple):
     """An inner tensor, and how it is pooled to one number for each channel."""
 
     tensor: str
-    pooling: Literal["mean", "share on", "sharpness", "none"]
-    tokens: int = 0  # These two are for the share of tokens at which a unit is on.
+    pooling: Literal["mean", "active fraction", "sharpness", "none"]
+    tokens: int = 0  # This and the slope are for the fraction of tokens at which a unit is active.
     mask_slope: float = 0
 
 
@@ -221,7 +221,7 @@ def _write(writer: NodeWriter, features: Features) -> str:
     by_pooling: dict[str, list[str]] = {}
     for layer in features.layers:
         pooled = writer.as_float(layer.tensor)
-        if layer.pooling == "share on":
+        if layer.pooling == "active fraction":
             mask = op("HardSigmoid", pooled, alpha=layer.mask_slope, beta=0.0)
             pooled = op("MatMul", np.full((1, layer.tokens), 1 / layer.tokens), mask)
         elif layer.pooling == "sharpness":
@@ -231,7 +231,7 @@ def _write(writer: NodeWriter, features: Features) -> str:
         by_pooling.setdefault(layer.pooling, []).append(pooled)
     parts = [first]
     for pooling, alike in by_pooling.items():
-        axis = 2 if pooling == "share on" else 1
+        axis = 2 if pooling == "active fraction" else 1
         parts.append(op("Flatten", op("Concat", *alike, axis=axis) if alike[1:] else alike[0]))
     return op("Concat", *parts, axis=1) if parts[1:] else first
 
@@ -278,7 +278,7 @@ def _layer(name: str, operator: str, values: Array) -> Layer | None:
         return Layer(name, "none") if values.shape[1] <= _MOST_DENSE_UNITS else None
     is_activation = -values.min() <= _ONE_SIDED * values.max()
     if values.ndim == 3 and is_activation and values.shape[2] <= 4 * _MOST_CHANNELS:
-        return Layer(name, "share on", values.shape[1], mask_slope(values))
+        return Layer(name, "active fraction", values.shape[1], mask_slope(values))
     return None
 
 

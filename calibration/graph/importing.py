@@ -20,17 +20,21 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from calibration.graph.analysis import Graph, Tensors
-from calibration.graph.batch_axis import put_rows_first
-from calibration.graph.batching import BatchedModel, freed, gives, run
+from calibration.graph.batching import (
+    BatchedModel,
+    matches_outputs,
+    put_rows_first,
+    run,
+    with_free_batch,
+)
 from calibration.graph.encoder.inputs import Encoder, read_encoder
 from calibration.graph.head.outputs import ClassLabels, as_tensors, declared_labels
 from calibration.graph.head.probing import Runs
 from calibration.graph.head.reading import Head, read_head
 from calibration.graph.head.stated import Stated
+from calibration.graph.onnx_file import MAX_BYTES, inline_weights, to_supported_versions, too_large
 from calibration.graph.original import Original, onnx_original
 from calibration.graph.unfusing import unfused
-from calibration.graph.versions import for_the_runtime
-from calibration.graph.weights import MAX_BYTES, inline_weights, too_large
 from calibration.graph.writer import NodeWriter
 from guard.backends.onnx_runtime import OnnxGraph, open_session, takes_missing_values
 from guard.bundle.manifest import ModelSpec
@@ -105,7 +109,7 @@ def describe(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, fl
     del content
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
-    proto = for_the_runtime(proto)
+    proto = to_supported_versions(proto)
     if all(opset.domain for opset in proto.opset_import):
         proto.opset_import.add(domain="", version=_ANY_OPSET)  # For the nodes that we add.
     open_session(proto.SerializeToString(), threads=1)  # So that only sound graphs are read.
@@ -143,8 +147,10 @@ def import_model(
         NodeWriter(graph, PREFIX).remove_output(name)
     shown, unfit = _first_run(graph, own_batch, sample)
     expected = {name: value for name, value in shown.items() if name not in unfit}
-    graph = next((g for g in unfused(graph) if gives(g, own_batch, sample, expected)), graph)
-    if own_batch > 1 and not unfit and not gives(graph, own_batch, sample, expected):
+    graph = next(
+        (g for g in unfused(graph) if matches_outputs(g, own_batch, sample, expected)), graph
+    )
+    if own_batch > 1 and not unfit and not matches_outputs(graph, own_batch, sample, expected):
         raise GuardError(
             "the model's answer for a row depends on the others in its batch; "
             "export it in eval mode"
@@ -160,7 +166,7 @@ def import_model(
         )
     if graph.outputs != list(expected):
         expected = run(OnnxGraph(graph.content(), fixed_batch=own_batch), sample)
-    free = freed(graph, own_batch, sample, expected)
+    free = with_free_batch(graph, own_batch, sample, expected)
     spec = ModelSpec(
         weights_sha256=file.weights_sha256,
         input=tensor,

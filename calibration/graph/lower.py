@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from calibration.graph.analysis import ML, Graph, attributes_of, carried, names, operator_name
+from calibration.graph.analysis import ML, Graph, attributes_of, moved_inputs, names, operator_name
 from calibration.graph.writer import NodeWriter
 from guard.detection.verdicts import PREFIX
 
@@ -129,7 +129,7 @@ def _without_sigmoids(writer: NodeWriter, name: str) -> str | None:
     inputs = names(node.inputs)
     if node.op_type == "Sigmoid":
         return inputs[0]
-    moved = inputs if node.op_type == "Cast" else carried(node)
+    moved = inputs if node.op_type == "Cast" else moved_inputs(node)
     sources = [source for each in moved if (source := _without_sigmoids(writer, each))]
     if not moved or len(sources) < len(moved):
         return None

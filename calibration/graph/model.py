@@ -14,7 +14,7 @@ from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 
 MAX_WEIGHTS = 1 << 23  # Of a network that gets proofs.
-_JUMPING = ("TreeEnsemble", "TopK", "Sign", "Round", "Binarizer")
+_DISCONTINUOUS = ("TreeEnsemble", "TopK", "Sign", "Round", "Binarizer")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ImportedModel:
         return BEFORE_ROUNDING in self.graph.values
 
     @property
-    def is_logged(self) -> bool:
+    def logits_from_probabilities(self) -> bool:
         """Whether the logits are worked out from probabilities."""
         return any(n.op_type == "Log" and LOGITS in names(n.outputs)[0] for n in self._path)
 
@@ -60,7 +60,7 @@ class ImportedModel:
     @property
     def is_smooth(self) -> bool:
         """Whether the logits move without jumps, as those of trees do not."""
-        return not any(node.op_type.startswith(_JUMPING) for node in self._path)
+        return not any(node.op_type.startswith(_DISCONTINUOUS) for node in self._path)
 
     @property
     def _path(self) -> list[ir.Node]:

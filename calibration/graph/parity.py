@@ -48,7 +48,7 @@ _THRESHOLD_POINTS = 256
 _LIBRARY_THRESHOLD_POINTS = 4096  # A library takes them all in one call.
 _LOST_DIGITS = 1e-6  # In the log of a probability that was rounded near 1, over that of 1 - p.
 _UNDERFLOW = -60
-_READABLE = 12  # Past this logit, a probability has too few digits left to give it back.
+_MAX_LOGIT = 12  # Past this logit, a probability has too few digits left to give it back.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Parity:
         """
         near = self.imported.tensor(self._across_the_boundary(pairs))
         self.check_library(np.concatenate([near, self.imported.tensor(self._in_boxes())]))
-        answers = self._ask(np.concatenate([batch, near]), len(batch))
+        answers = self._run_original(np.concatenate([batch, near]), len(batch))
         for name, count in self._differing(*answers, np.concatenate([logits, self._logits(near)])):
             raise GuardError(
                 f"the model's own output {quote(name)} differs from the decision that would be "
@@ -89,7 +89,7 @@ class Parity:
             encoded = network.encoding.encode(row.ravel())
             if encoded is None or not np.isfinite(logits).all():
                 continue
-            ours, theirs = self._readable(network.evaluate(encoded[:, None]).T, logits[None])
+            ours, theirs = self._comparable(network.evaluate(encoded[:, None]).T, logits[None])
             if not agree(ours, theirs, "FP32"):
                 raise UnsupportedError("our reading of the network disagrees with the model")
 
@@ -107,7 +107,7 @@ class Parity:
         layout, points = Layout(forest), cells.reach(cells.of(batch), np.zeros(len(batch)))
         leaves, theirs = Walker(layout, Ways(layout)).leaves(points), self._checked_logits(batch)
         if forest.tail is None:
-            ours, theirs = self._readable(forest.logits[leaves].sum(axis=1), theirs)
+            ours, theirs = self._comparable(forest.logits[leaves].sum(axis=1), theirs)
             lost = _LOST_DIGITS * np.exp(np.abs(ours)) if spec.activation != "none" else 0
             is_same = np.abs(ours - theirs) <= 2 * forest.rounding.max() + lost
         else:  # Its outputs need only rank as the logits do.
@@ -137,26 +137,32 @@ class Parity:
     def _checked_logits(self, batch: Array) -> Array:
         """The served logits. Raises `UnsupportedError` if the user's model decides otherwise."""
         logits, top_k = self._logits(batch), self.imported.spec.decision.top_k
-        if top_k > 1 and self.imported.is_logged and np.sort(logits)[:, -top_k].min() < _UNDERFLOW:
+        if (
+            top_k > 1
+            and self.imported.logits_from_probabilities
+            and np.sort(logits)[:, -top_k].min() < _UNDERFLOW
+        ):
             raise UnsupportedError("the probabilities of some of the highest classes round to 0")
-        for name, _ in self._differing(*self._ask(batch, 0), logits):
+        for name, _ in self._differing(*self._run_original(batch, 0), logits):
             raise UnsupportedError(f"the output {quote(name)} differs from the guarded decision")
         return logits
 
-    def _readable(self, *logits: Array) -> list[Array]:
+    def _comparable(self, *logits: Array) -> list[Array]:
         """Logits without the shift that all classes share, and clipped where they lost digits."""
         spec = self.imported.spec
         if spec.decision.link == "softmax":
             logits = tuple(each - each.max(axis=1, keepdims=True) for each in logits)
-        is_logged = spec.activation != "none" and self.imported.is_logged
-        return [each.clip(-_READABLE, _READABLE) if is_logged else each for each in logits]
+        are_lossy = spec.activation != "none" and self.imported.logits_from_probabilities
+        return [each.clip(-_MAX_LOGIT, _MAX_LOGIT) if are_lossy else each for each in logits]
 
     def _logits(self, batch: Array) -> Array:
         if not len(batch):
             return np.empty((0, self.model.spec.classes), np.float32)
         return self.model.logits(batch)
 
-    def _ask(self, batch: Array, real_rows: int) -> tuple[Array, Array, dict[str, list[Array]]]:
+    def _run_original(
+        self, batch: Array, real_rows: int
+    ) -> tuple[Array, Array, dict[str, list[Array]]]:
         """Run the user's model on each row. It may fail only past the first `real_rows`.
 
         Returns the batch, the indices of the rows that were answered, and the outputs for those.

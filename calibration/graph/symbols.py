@@ -12,7 +12,7 @@ from calibration.graph.analysis import (
     VIEWS,
     Tensors,
     attributes_of,
-    carried,
+    moved_inputs,
     names,
     reads_values,
 )
@@ -39,7 +39,7 @@ def trace(
     for node in nodes:
         if found.keys().isdisjoint(reads_values(node)):
             continue
-        given, outputs, count = names(node.inputs), names(node.outputs), len(carried(node))
+        given, outputs, count = names(node.inputs), names(node.outputs), len(moved_inputs(node))
         if count and found.keys().isdisjoint(given[count:]):
             moved = [found.get(name, real[name]) for name in given[:count]]
             pool = np.concatenate([each.astype(object).ravel() for each in moved])

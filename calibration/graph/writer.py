@@ -78,7 +78,7 @@ class NodeWriter:
         self.graph.model.graph.outputs.append(value)
         return name
 
-    def reshow(self, name: str, source: str) -> None:
+    def replace_output(self, name: str, source: str) -> None:
         """Make `source` the output `name`. Unlike with `replace`, it may read the old tensor."""
         outputs, old = self.graph.model.graph.outputs, self.graph.values[name]
         self._rename(name, self._free_name("inner"))

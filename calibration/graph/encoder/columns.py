@@ -19,7 +19,7 @@ from calibration.graph.symbols import elementwise, trace
 from guard.bundle.columns import Column
 from guard.tensors import Array
 
-# In one operand, while the others are constant. Rounding keeps them so.
+# Monotone in one operand while the others are constant, even after rounding.
 _MONOTONE = COMPARISONS | {
     *("Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Relu", "Floor", "Ceil", "Round"),
     *("Sign", "Not", "Imputer", "Cast", "Where", "QuantizeLinear", "DequantizeLinear"),
@@ -46,7 +46,7 @@ class Source:
     form: Form
     is_whole: bool = False  # The column holds whole numbers, so a cast to an integer keeps them.
     limit: float = math.inf  # Past this size, such a cast overflows.
-    marks_gap: bool = False  # It is 1 where the column is missing, and otherwise 0.
+    marks_missing: bool = False  # It is 1 where the column is missing, and otherwise 0.
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,9 @@ def _combined(node: ir.Node, form: Form, *operands: object) -> Source | Mixed | 
         return None
     to: Any = node.attributes.get_int("to") if node.op_type == "Cast" else None
     limit = min(_WHOLE_LIMITS.get(to, math.inf), *(each.limit for each in sources))
-    is_gap_test = node.op_type == "IsNaN" and sources[0].form == Form.SAME
-    marks_gap = is_gap_test or (to in FLOATS and sources[0].marks_gap)
-    return replace(sources[0], form=form, limit=limit, marks_gap=marks_gap)
+    tests_missing = node.op_type == "IsNaN" and sources[0].form == Form.SAME
+    marks_missing = tests_missing or (to in FLOATS and sources[0].marks_missing)
+    return replace(sources[0], form=form, limit=limit, marks_missing=marks_missing)
 
 
 def _form(node: ir.Node, attributes: dict[str, Any], operands: tuple[object, ...]) -> Form:
@@ -128,7 +128,7 @@ def _form(node: ir.Node, attributes: dict[str, Any], operands: tuple[object, ...
             return Form.CONSTANT
         case "Div":
             return Form.ANY if place else Form.MONOTONE
-        case "Where" if place == 2 and getattr(operands[0], "marks_gap", False):
+        case "Where" if place == 2 and getattr(operands[0], "marks_missing", False):
             keeps = True  # An imputer in plain operators, as one in float64 has to be.
         case "Imputer":
             keeps = bool(np.isnan(attributes.get("replaced_value_float", 0)))

@@ -10,15 +10,22 @@
 Token ids and free text have no small changes to measure, and are refused.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graph.analysis import FLOATS, INTEGERS, Graph
-from calibration.graph.encoder.axes import add_batch_axis, lacks_batch_axis, sizes, with_channels
-from calibration.graph.encoder.integer_input import holds_levels, take_as_floats
+from calibration.graph.analysis import (
+    FLOATS,
+    INTEGERS,
+    Graph,
+    attributes_of,
+    moved_inputs,
+    names,
+    reads_values,
+    sizes,
+)
 from calibration.graph.encoder.joining import as_part, join
 from calibration.graph.encoder.lookups import Lookup, trace_columns
 from calibration.graph.writer import NodeWriter
@@ -28,6 +35,16 @@ from guard.errors import GuardError, quote
 from guard.tensors import DATATYPES, DTYPES
 
 _COLUMN_KINDS = {*FLOATS, *INTEGERS, ir.DataType.BOOL, ir.DataType.STRING}
+_KEEPS_AXES = (
+    *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Clip", "Pad", "Resize", "Round"),
+    *("QuantizeLinear", "DequantizeLinear", "BatchNormalization"),
+)
+_WEIGHT_PLACES = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
+
+Axes = list[int | None]  # For each axis of a tensor, that of the input. None is one that was added.
+_BYTES = (ir.DataType.UINT8, ir.DataType.INT8)
+_NARROW = (*_BYTES, ir.DataType.UINT16, ir.DataType.INT16)
+_WIDE = (ir.DataType.UINT32, *INTEGERS)
 
 
 @dataclass(frozen=True)
@@ -68,14 +85,14 @@ def read_encoder(graph: Graph, name: str | None, hold: Mapping[str, float]) -> E
         raise GuardError("the model has no input left to measure; check --input and --hold")
     writer = NodeWriter(graph, f"{PREFIX}inputs/")
     tensor, input_map, lookups = chosen[0], InputMap(), []
-    takes_batches = len(chosen) > 1 or not lacks_batch_axis(graph, tensor)
-    declared = with_channels(graph, tensor)
+    takes_batches = len(chosen) > 1 or not _lacks_batch_axis(graph, tensor)
+    declared = _with_channels(graph, tensor)
     if not takes_batches:
-        add_batch_axis(graph, tensor)
+        _add_batch_axis(graph, tensor)
         declared.insert(0, 1)
-    if len(chosen) == 1 and holds_levels(graph, tensor):
+    if len(chosen) == 1 and _holds_levels(graph, tensor):
         input_map = InputMap(typed=(as_part(tensor),), texts=(None,))
-        take_as_floats(graph, tensor)
+        _take_as_floats(graph, tensor)
     elif _is_table(chosen, lookups := _trace(graph, chosen)):
         tensor, input_map = join(writer, chosen, lookups)
         declared = sizes(tensor)
@@ -175,3 +192,100 @@ def _hold(
     # Until the data tells, a size below `ROWS` stands for that many axes past the rows'.
     fixed = (ROWS - axes[axis] if axis in axes else size or 1 for axis, size in enumerate(shape))
     return HeldInput(name, datatype, tuple(fixed), value if is_used else None)
+
+
+def _with_channels(graph: Graph, tensor: ir.Value) -> list[int | None]:
+    """An input's declared shape, with free channels taken from the first convolution."""
+    shape = sizes(tensor)
+    for node, axes in _first_convolutions(graph, tensor):
+        weight = names(node.inputs)[_WEIGHT_PLACES[node.op_type]]
+        while (source := graph.producer(weight)) and source.op_type in ("DequantizeLinear", "Cast"):
+            weight = names(source.inputs)[0]
+        if (kernel := graph.constant(weight)) is not None and (axis := axes[1]):
+            shape[axis] = shape[axis] or kernel.shape[1] * node.attributes.get_int("group", 1)
+    return shape
+
+
+def _lacks_batch_axis(graph: Graph, tensor: ir.Value) -> bool:
+    """Whether the graph takes one image, and adds the batch axis itself."""
+    firsts = [axes[0] for _, axes in _first_convolutions(graph, tensor)]
+    return sizes(tensor)[:1] != [1] and firsts != [] and set(firsts) == {None}
+
+
+def _add_batch_axis(graph: Graph, tensor: ir.Value) -> None:
+    """Give an input without a batch axis one of size 1."""
+    writer, name = NodeWriter(graph, f"{PREFIX}inputs/"), str(tensor.name)
+    writer.interpose(name, lambda: writer.op("Gather", name, np.array(0), axis=0))
+    tensor.shape = ir.Shape([1, *(tensor.shape or ())])
+
+
+def _first_convolutions(graph: Graph, tensor: ir.Value) -> Iterator[tuple[ir.Node, Axes]]:
+    """Yield each convolution that the input reaches with its axes intact, and their order there."""
+    reached: dict[str, Axes] = {str(tensor.name): list(range(len(sizes(tensor))))}
+    for node in graph.nodes:
+        axes = next((reached[name] for name in reads_values(node) if name in reached), None)
+        if axes is None:
+            continue
+        if node.op_type in _WEIGHT_PLACES and len(axes) > 2:
+            yield node, axes
+        elif node.op_type in _KEEPS_AXES:
+            reached[names(node.outputs)[0]] = axes
+        elif node.op_type == "Transpose":
+            order = attributes_of(node).get("perm", range(len(axes))[::-1])
+            reached[names(node.outputs)[0]] = [axes[n] for n in order if n < len(axes)]
+        elif node.op_type == "Unsqueeze":
+            given = graph.constant(names(node.inputs)[-1])
+            added = np.ravel(attributes_of(node).get("axes", []) if given is None else given)
+            axes = list(axes)
+            for place in sorted(added % (len(axes) + len(added))):
+                axes.insert(place, None)
+            reached[names(node.outputs)[0]] = axes
+
+
+def _holds_levels(graph: Graph, tensor: ir.Value) -> bool:
+    """Whether an input holds integer levels of a signal, such as pixels or audio.
+
+    Narrow integers always do. Wide ones are a table if their rows are flat, and token ids if the
+    graph looks them up.
+    """
+    if tensor.dtype not in _WIDE or len(tensor.shape or ()) <= 2:
+        return tensor.dtype in _NARROW
+    return all(node.op_type != "Gather" for node in _follow_integers(graph, str(tensor.name))[1])
+
+
+def _take_as_floats(graph: Graph, tensor: ir.Value) -> None:
+    """Change an input of integer levels to float32.
+
+    Most graphs only move the numbers and then cast them, so floats do as well. Any other graph gets
+    them rounded back to its own type, and an attack then passes through that rounding.
+    """
+    name, kind = str(tensor.name), tensor.dtype or ir.DataType.INT64
+    tensor.type = ir.TensorType(ir.DataType.FLOAT)
+    widenings, readers = _follow_integers(graph, name)
+    writer = NodeWriter(graph, f"{PREFIX}levels/")
+    if not readers:
+        for cast in widenings:
+            cast.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
+    elif kind in _BYTES:
+        zero = ir.tensor(np.zeros((), kind.numpy()))
+        writer.interpose(name, lambda: writer.op("QuantizeLinear", name, np.array(1.0), zero))
+    else:
+        writer.interpose(name, lambda: writer.op("Cast", writer.op("Round", name), to=kind))
+
+
+def _follow_integers(graph: Graph, name: str) -> tuple[list[ir.Node], list[ir.Node]]:
+    """The casts to wider integers on the way to floats, and the nodes that need whole numbers."""
+    whole = {name}
+    widenings = []
+    readers = []
+    for node in graph.nodes:
+        read = whole.intersection(reads_values(node))
+        to = node.attributes.get_int("to") if node.op_type == "Cast" else None
+        if not read or to in FLOATS:
+            continue
+        if to in _WIDE or read == set(moved_inputs(node)):
+            whole.update(names(node.outputs))
+            widenings += [node] if to else []
+        else:
+            readers.append(node)
+    return widenings, readers

@@ -6,8 +6,7 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
-from calibration.graph.analysis import FLOATS, INTEGERS, ML, attributes_of, names
-from calibration.graph.encoder.axes import sizes
+from calibration.graph.analysis import FLOATS, INTEGERS, ML, attributes_of, names, sizes
 from calibration.graph.encoder.lookups import Lookup
 from calibration.graph.writer import NodeWriter
 from guard.bundle.columns import UNKNOWN_TEXT

@@ -22,10 +22,10 @@ _KEYS = (
 class Lookup:
     """What a graph shows of one column's values."""
 
-    values: set[Any] = field(default_factory=set)  # Those that it names: texts, or numbers.
-    encoded: bool = False  # They are codes, with no meaning between them.
-    closed: bool = False  # It fails on any other.
-    split: bool = False  # Trees split on them as they are.
+    values: set[Any] = field(default_factory=set)  # The strings or numbers that the graph lists.
+    encoded: bool = False  # The values are codes, with no meaning between them.
+    closed: bool = False  # The graph fails on a value that it does not list.
+    split: bool = False  # Trees split on the column's own values.
     thresholds: set[float] = field(default_factory=set)  # Of those splits.
     marker: float | None = None  # The number that an imputer replaces, where that is not NaN.
     computed_on: str | None = None  # An operator that does more with them than look them up.

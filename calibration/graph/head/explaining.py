@@ -21,7 +21,7 @@ _MANY_VALUES = 20  # An output with more, which follows a score, is that score i
 _FINE_STEP = 0.5  # Of a binary logit. Wider steps are bands, however many there are.
 _SATURATED = 8  # Past this logit, the steps of a clipped probability crowd together.
 _MAX_COLUMNS = 64
-_PINNED = 10  # Times the tolerance. A cut-off is known once it lies between logits this close.
+_MAX_BRACKET = 10  # Times the tolerance. A cut-off is known once it lies between logits this close.
 
 
 class Evidence:
@@ -124,7 +124,7 @@ class Evidence:
         changes = []
         for edge in map(list, self._probes.edges):
             first, second = (self._logits[n].astype(np.float64) for n in edge)
-            if np.abs(first - second).max() <= _PINNED * self._tolerance[edge[0]]:
+            if np.abs(first - second).max() <= _MAX_BRACKET * self._tolerance[edge[0]]:
                 sides = [[self._probes.values[name][n] for n in edge] for name in labels]
                 changes += [(edge, a, b) for a, b in sides if not np.array_equal(a, b)]
         scores = self._logits.astype(np.float64)

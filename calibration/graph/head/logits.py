@@ -18,9 +18,9 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph.analysis import Graph, attributes_of, names
+from calibration.graph.head.order_preserving import QUANTISERS, SOFTMAXES, steps_behind
 from calibration.graph.head.outputs import Dependents, one_vs_one_classes
 from calibration.graph.head.probing import Runs, tolerance_of
-from calibration.graph.head.rising import QUANTISERS, SOFTMAXES, steps_behind
 from calibration.graph.head.stated import Stated
 from calibration.graph.links import expit, log_softmax, softmax
 from calibration.graph.lower import BEFORE_ROUNDING, LOGITS, is_classical
@@ -36,7 +36,7 @@ from guard.tensors import Array
 _LEAST_PROBABILITY = 1e-37
 _ROUNDING = 1e-4
 _HALF_ROUNDING = 1e-2
-_FAR = (3, 1000)  # Times a row's own size.
+_FAR = (3, 1000)  # The sizes of the noise that tests a score's range, in units of a row's own.
 _STRAY = 0.3  # A regression on 0 and 1 passes them by less than this.
 _ROWS_TO_TELL = 20
 _SAMPLE_ROWS = 7
@@ -79,16 +79,16 @@ class Scores:
         if not self._dependents.labels and not self._stated.ranks:
             self._check_one_class()
         end = self._graph.producer(self._steps[-1].source if self._steps else self._name)
-        if end is not None and (inside := self._inside(end)) is not None:
+        if end is not None and (inside := self._hidden_logits(end)) is not None:
             yield inside
         for depth in reversed(range(len(self._steps))):
             if self._steps[depth].saturates:
                 yield from self._behind(depth)
-        yield self._as_they_are()
+        yield self._from_scores()
 
     def of_labels(self) -> Iterator[Logits]:
         """Yield the candidates under which each score is a label of its own. A Softmax has none."""
-        if self._is_single or (not self.are_pairs and self._choose_one):
+        if self._is_single or (not self.are_pairs and self._are_exclusive):
             return
         last = next((n for n, step in enumerate(self._steps) if step.saturates), None)
         if last is not None and not self.are_pairs:
@@ -135,7 +135,9 @@ class Scores:
             logits, found = _second(writer, logits), replace(found, activation="sigmoid_pair")
         found = replace(found, activation="other") if rounding else found
         ranks = one_class and values.shape[1] > 1
-        is_coarse = not _follows_closely(scores_at, values, self._runs) if ranks else bool(rounding)
+        is_coarse = (
+            not _resolves_near_ties(scores_at, values, self._runs) if ranks else bool(rounding)
+        )
         if not is_coarse or self._dependents.labels:
             plain = NodeWriter(writer.graph.copy(), f"{LOGITS}/")
             plain.output(logits, LOGITS)
@@ -147,7 +149,7 @@ class Scores:
             writer.output(_with_ties(writer, exact, self._name) if is_ranked else exact, LOGITS)
             yield replace(found, activation="other")
 
-    def _inside(self, node: ir.Node) -> Logits | None:
+    def _hidden_logits(self, node: ir.Node) -> Logits | None:
         """Rebuild the logits of a scikit-learn SVM or linear classifier, which hides them."""
         writer, is_last = self._writer(), not any(step.saturates for step in self._steps)
         if (classes := one_vs_one_classes(node)) and is_last:
@@ -177,7 +179,7 @@ class Scores:
         found = self._exposed(writer, logits, activation, _LINKS.get(activation, "softmax"))
         return replace(found, is_probability=activation != "other")
 
-    def _as_they_are(self) -> Logits:
+    def _from_scores(self) -> Logits:
         """Take the scores themselves as the logits, or their logs if they are probabilities."""
         stated = self._stated.score_type
         if self._is_single and (stated == "probability" or (not stated and self._is_probability)):
@@ -221,7 +223,7 @@ class Scores:
     def _check_one_class(self) -> None:
         """Stop if each class has a probability of its own, since several may then apply."""
         last = next((step.node.op_type for step in self._steps if step.saturates), None)
-        if self._is_single or self._choose_one:
+        if self._is_single or self._are_exclusive:
             return
         if last == "Sigmoid" or (self._is_probability and self._far.sum(axis=1).max() > 1.01):
             raise GuardError(
@@ -249,7 +251,7 @@ class Scores:
             )
 
     @cached_property
-    def _choose_one(self) -> bool:
+    def _are_exclusive(self) -> bool:
         """Whether a row's scores share one total."""
         sums = self.values.sum(axis=1)
         is_even = (
@@ -337,7 +339,7 @@ def _is_centred(scores_at: _ScoresAt) -> bool:
     return bool(abs(middle - cut) <= (_HALF_ROUNDING if middle > 1 else _ROUNDING) * abs(middle))
 
 
-def _follows_closely(scores_at: _ScoresAt, logits: Array, runs: Runs) -> bool:
+def _resolves_near_ties(scores_at: _ScoresAt, logits: Array, runs: Runs) -> bool:
     """Whether the scores rank a row's top two classes rightly, however slightly one leads."""
     for row, gap in zip(logits[:32], tolerance_of(logits, runs.precision), strict=False):
         second, first = row.argsort()[-2:]

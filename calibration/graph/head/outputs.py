@@ -17,7 +17,7 @@ from calibration.graph.analysis import (
     names,
     reads_values,
 )
-from calibration.graph.head.rising import (
+from calibration.graph.head.order_preserving import (
     QUANTISERS,
     RISING,
     SATURATING,
@@ -34,8 +34,8 @@ SCORES = f"{PREFIX}scores"  # An output of the bundle's graph, where the model s
 _LABEL_ATTRIBUTES = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
 _RANKING = ("ArgMax", "ArgMin", "TopK", "Hardmax")
 _THRESHOLDS = COMPARISONS | {"Binarizer", "Sign", "Equal"}
-_STAIRS = ("Round", "Floor", "Ceil", "Cast", "QuantizeLinear")
-_LEVELS = (*_STAIRS, "Sign")
+_ROUNDINGS = ("Round", "Floor", "Ceil", "Cast", "QuantizeLinear")
+_LEVELS = (*_ROUNDINGS, "Sign")
 _AVERAGING = ("ReduceMean", "Mean", "Div")
 # Parts of the names of operators that have weights.
 _LAYERS = (
@@ -43,7 +43,7 @@ _LAYERS = (
     *("Classifier", "Regressor", "TreeEnsemble"),
 )
 # What may stand between the scores and a decision. None of it can hide a narrow band from a probe.
-_TAME = (
+_SAFE_TO_PROBE = (
     *(MOVES | RISING | SATURATING | SOFTMAXES | QUANTISERS),
     *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "Neg", "Abs", "Pow", "Reciprocal", "Min", "Max"),
     *("Clip", "Relu", "LeakyRelu", "HardSigmoid", "Cast", "Where", "TopK", "GatherElements"),
@@ -92,13 +92,13 @@ def score_outputs(graph: Graph, shown: Tensors) -> list[str]:
         op = source.op_type if source else ""
         if not isinstance(value, np.ndarray) or _is_confidence(graph, name, value):
             continue
-        if _beside_a_class(graph, name, decided):
+        if _packed_numbers(graph, name, decided):
             continue
         if value.dtype.kind == "f":
             found += [] if name in decided and _is_label(graph, name, value, decided) else [name]
         elif value.dtype in (np.uint8, np.int8) and op.startswith("Q"):
             found.append(name)
-    own = varying - _echoes(graph)
+    own = varying - _input_copies(graph)
     computed = [name for name in found if name in own]
     return computed or ([] if any(map(decided.__contains__, graph.outputs)) else found)
 
@@ -129,7 +129,7 @@ def expose_scores(graph: Graph, label: str) -> bool:
 
 def are_related(graph: Graph, scores: str, name: str) -> bool:
     """Whether the output `name` follows from the scores, or from their weightless ancestors."""
-    return name in graph.varying(_family(graph, scores) - _echoes(graph))
+    return name in graph.varying(_weightless_ancestors(graph, scores) - _input_copies(graph))
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Dependents:
             labels |= dict.fromkeys(_labels(graph, name, own, deciders, decided), name)
             for node in graph.ancestors(each for n in deciders for each in reads_values(n)):
                 is_smooth = decided.isdisjoint(names(node.outputs))
-                if node in own and is_smooth and node.op_type not in _TAME:
+                if node in own and is_smooth and node.op_type not in _SAFE_TO_PROBE:
                     unread[name] = node.op_type
             is_tensor = isinstance(graph.values[name].type, ir.TensorType)
             if is_tensor and name not in decided and not _holds_floats(graph.values[name]):
@@ -186,7 +186,7 @@ class Dependents:
                 if node.op_type == "Equal" and not varying.issuperset(names(node.inputs)):
                     unread[name] = node.op_type
         smooth = (name for name in related if name not in decided)
-        numbers = [n for name in smooth for n in _beside_a_class(graph, name, decided) or [name]]
+        numbers = [n for name in smooth for n in _packed_numbers(graph, name, decided) or [name]]
         return cls(labels, numbers, list(deciding), unread)
 
     @property
@@ -219,7 +219,7 @@ def _labels(
     graph: Graph, output: str, nodes: list[ir.Node], deciders: list[ir.Node], decided: set[str]
 ) -> Iterator[str]:
     """The tensors on the way to an output that must follow from the decision."""
-    yield from (_result(node) for node in deciders if node.op_type in _STAIRS)
+    yield from (_result(node) for node in deciders if node.op_type in _ROUNDINGS)
     if output in decided:
         yield output
         return
@@ -246,7 +246,7 @@ def _decides(node: ir.Node, smooth: set[str]) -> bool:
     """Whether a node makes a discrete value, such as a class, out of `smooth` tensors."""
     if node.op_type == "Cast" and node.attributes.get_int("to") in FLOATS:
         return False
-    is_kind = _ranks(node) or node.op_type in _THRESHOLDS or node.op_type in _STAIRS
+    is_kind = _ranks(node) or node.op_type in _THRESHOLDS or node.op_type in _ROUNDINGS
     return is_kind and not smooth.isdisjoint(reads_values(node))
 
 
@@ -255,12 +255,12 @@ def _deciders(graph: Graph, name: str, direct: bool = False) -> list[ir.Node]:
 
     With `direct`, a node counts only if the tensor just renames its one decision.
     """
-    varying, echoes = graph.varying(), _echoes(graph)
+    varying, copies = graph.varying(), _input_copies(graph)
     undecided = varying - _decided(graph.computing(), varying)
     found, waiting, seen = [], [name], set()
     while waiting:
         name = waiting.pop()
-        if name in seen or name in echoes or (node := graph.producer(name)) is None:
+        if name in seen or name in copies or (node := graph.producer(name)) is None:
             continue
         seen.add(name)
         moving = [each for each in reads_values(node) if each in varying]
@@ -293,30 +293,32 @@ def _is_label(graph: Graph, name: str, value: np.ndarray, decided: set[str]) -> 
     own = (node for node in graph.computing([name]) if not decided.isdisjoint(names(node.outputs)))
     if any(node.op_type in _AVERAGING for node in own):
         return False  # A share of votes.
-    return (value.size == len(value) and not (value % 1).any()) or _is_by_choice(graph, name)
+    return (value.size == len(value) and not (value % 1).any()) or _follows_from_a_decision(
+        graph, name
+    )
 
 
-def _is_by_choice(graph: Graph, name: str) -> bool:
+def _follows_from_a_decision(graph: Graph, name: str) -> bool:
     """Whether a tensor follows from rankings and thresholds of the same scores, as votes do not."""
     found = _deciders(graph, name)
     if not found or any(node.op_type in _LEVELS for node in found):
         return False
-    shared = set.intersection(*(_family(graph, _result(node)) for node in found))
+    shared = set.intersection(*(_weightless_ancestors(graph, _result(node)) for node in found))
     return any(node and _has_weights(node) for node in map(graph.producer, shared))
 
 
-def _beside_a_class(graph: Graph, name: str, decided: set[str]) -> list[str]:
+def _packed_numbers(graph: Graph, name: str, decided: set[str]) -> list[str]:
     """The numbers that a tensor packs beside a decision, as in [class, confidence]."""
     node = graph.producer(behind_views(graph, name))
     if node is None or node.op_type != "Concat":
         return []
     varying = graph.varying()
     parts = [part for part in names(node.inputs) if part in varying]
-    has_class = any(part in decided and _is_by_choice(graph, part) for part in parts)
+    has_class = any(part in decided and _follows_from_a_decision(graph, part) for part in parts)
     return [part for part in parts if part not in decided] if has_class else []
 
 
-def _family(graph: Graph, name: str) -> set[str]:
+def _weightless_ancestors(graph: Graph, name: str) -> set[str]:
     """A tensor, and the tensors from which it follows without passing a layer with weights."""
     family = {name}
     for node in reversed(graph.computing([name])):
@@ -325,16 +327,16 @@ def _family(graph: Graph, name: str) -> set[str]:
     return family & graph.varying()
 
 
-def _echoes(graph: Graph) -> set[str]:
+def _input_copies(graph: Graph) -> set[str]:
     """The tensors that only repeat an input, or a part of it."""
-    echoes = set(graph.inputs)
+    copies = set(graph.inputs)
     varying = graph.varying()
     for node in graph.computing():
         is_ours = all(name.startswith(f"{PREFIX}inputs/") for name in names(node.outputs))
         repeats = is_ours or node.op_type in MOVES | {"Cast"}
-        if repeats and varying.intersection(reads_values(node)) <= echoes:
-            echoes.update(names(node.outputs))
-    return echoes
+        if repeats and varying.intersection(reads_values(node)) <= copies:
+            copies.update(names(node.outputs))
+    return copies
 
 
 def _result(node: ir.Node) -> str:

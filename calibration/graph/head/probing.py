@@ -87,7 +87,7 @@ class _Line(NamedTuple):
     stops: Sequence[float]
 
 
-class _Visit(NamedTuple):
+class _Sample(NamedTuple):
     """The head's logits and watched tensors at one stop on a line."""
 
     stop: float
@@ -99,12 +99,14 @@ def probe(runs: Runs, logits: str, dependents: Dependents) -> Probes:
     """Record the logits and the `dependents` on real rows, along lines, and around each change."""
     wanted = [*dependents.watched, *dependents.numbers]
     head = _Head(runs, logits, wanted)
-    real = list(filter(None, map(head.visit, head.real)))
-    changes: dict[tuple[str, int], list[tuple[_Line, _Visit, _Visit]]] = {}
-    visits = list(real)
+    real = list(filter(None, map(head.evaluate, head.real)))
+    changes: dict[tuple[str, int], list[tuple[_Line, _Sample, _Sample]]] = {}
+    samples = list(real)
     for line in head.lines(real, dependents):
-        along = list(filter(None, (head.visit(head.at(line, stop), stop) for stop in line.stops)))
-        visits += along
+        along = list(
+            filter(None, (head.evaluate(head.at(line, stop), stop) for stop in line.stops))
+        )
+        samples += along
         for first, second in pairwise(along):
             for name in dependents.watched:
                 for column in _differing(first.values[name], second.values[name]):
@@ -114,15 +116,15 @@ def probe(runs: Runs, logits: str, dependents: Dependents) -> Probes:
     for (name, column), found in changes.items():
         for number in rng.permutation(len(found))[: max(1, 2 * _BISECTED // len(changes))]:
             line, first, second = found[int(number)]
-            edges.append((len(visits), len(visits) + 1))
-            visits += _bisected(head, line, first, second, name, column)
-    values = {name: [each.values[name] for each in visits] for name in wanted}
-    return Probes(np.array([each.logits for each in visits]), values, len(real), edges)
+            edges.append((len(samples), len(samples) + 1))
+            samples += _bisected(head, line, first, second, name, column)
+    values = {name: [each.values[name] for each in samples] for name in wanted}
+    return Probes(np.array([each.logits for each in samples]), values, len(real), edges)
 
 
 def _bisected(
-    head: "_Head", line: _Line, first: _Visit, second: _Visit, name: str, column: int
-) -> list[_Visit]:
+    head: "_Head", line: _Line, first: _Sample, second: _Sample, name: str, column: int
+) -> list[_Sample]:
     """Bisect for the place where one value of a tensor changes.
 
     Returns the two points on either side of it, and then those that were passed on the way.
@@ -130,7 +132,7 @@ def _bisected(
     passed = []
     for _ in range(_BISECTIONS):
         stop = (first.stop + second.stop) / 2
-        if (middle := head.visit(head.at(line, stop), stop)) is None:
+        if (middle := head.evaluate(head.at(line, stop), stop)) is None:
             break
         is_past = column in _differing(first.values[name], middle.values[name])
         is_new = not np.array_equal(middle.logits, (second if is_past else first).logits)
@@ -168,7 +170,7 @@ class _Head:
             if values.ndim > 2 and values.min() >= 0 and np.allclose(values.sum(axis=-1), 1, 1e-4)
         }
 
-    def visit(self, point: Tensors, stop: float = 0) -> _Visit | None:
+    def evaluate(self, point: Tensors, stop: float = 0) -> _Sample | None:
         """The logits and outputs at a point, or None where the model has no answer."""
         try:
             found = self._run(point)
@@ -177,7 +179,7 @@ class _Head:
             return None
         logits = as_logits(found[self._logits].reshape(self._runs.batch, -1))[0]
         values = {name: self._first_row(found[name]) for name in self._wanted}
-        return _Visit(stop, logits, values) if np.isfinite(logits).all() else None
+        return _Sample(stop, logits, values) if np.isfinite(logits).all() else None
 
     def at(self, line: _Line, stop: float) -> Tensors:
         """The head's inputs at a stop on a line. Probabilities stay on the simplex."""
@@ -191,7 +193,7 @@ class _Head:
                 point[name] = np.asarray(value, self.real[0][name].dtype)
         return point
 
-    def lines(self, real: Sequence[_Visit], dependents: Dependents) -> Iterator[_Line]:
+    def lines(self, real: Sequence[_Sample], dependents: Dependents) -> Iterator[_Line]:
         """Yield lines between real rows, from class to class, and for thresholds, far out."""
         rng = np.random.default_rng(0)
         kinds = [str([each.values[n].tolist() for n in dependents.labels]) for each in real]

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.head.explaining import Evidence
 from calibration.graph.head.logits import Logits, Scores
+from calibration.graph.head.order_preserving import behind_views
 from calibration.graph.head.outputs import (
     SCORES,
     ClassLabels,
@@ -25,7 +26,6 @@ from calibration.graph.head.outputs import (
     score_outputs,
 )
 from calibration.graph.head.probing import Runs, probe, tolerance_of
-from calibration.graph.head.rising import behind_views
 from calibration.graph.head.stated import Stated
 from calibration.memory import stop_if_out_of_memory
 from guard.bundle.decision import DecisionRule

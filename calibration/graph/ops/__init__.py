@@ -9,25 +9,25 @@ does more than add.
 
 from calibration.graph.ops import (
     arithmetic,
-    control,
+    control_flow,
+    convolution,
+    fourier,
     fused,
     indexing,
     layers,
     recurrent,
     resizing,
     shapes,
-    signals,
     stepwise,
     tabular,
-    windows,
 )
 from calibration.graph.ops.registry import Operator
 
 OPERATORS: dict[str, Operator] = {
     name: operator
     for group in (
-        *(arithmetic, control, fused, indexing, layers, recurrent, resizing),
-        *(shapes, signals, stepwise, tabular, windows),
+        *(arithmetic, control_flow, fused, indexing, layers, recurrent, resizing),
+        *(shapes, fourier, stepwise, tabular, convolution),
     )
     for name, operator in group.operators.items()
 }

@@ -33,11 +33,11 @@ def quick_gelu(node: Node, x: Tensor) -> Tensor:
 
 @operators.add("com.microsoft.FusedMatMul")
 def fused_matmul(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    def turned(x: Tensor, side: str) -> Tensor:
+    def transposed(x: Tensor, side: str) -> Tensor:
         x = x.movedim(0, -2) if node.get(f"transBatch{side}") else x
         return x.mT if node.get(f"trans{side}") and x.ndim > 1 else x
 
-    product: Tensor = turned(a, "A") @ turned(b, "B") * node.get("alpha", 1.0)
+    product: Tensor = transposed(a, "A") @ transposed(b, "B") * node.get("alpha", 1.0)
     return product
 
 

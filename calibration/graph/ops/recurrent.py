@@ -85,16 +85,18 @@ def _lstm_cell(part: _Direction) -> tuple[_Cell, Tensor]:
 
     def cell(given: Tensor, states: _States) -> _States:
         hidden, memory = states
-        write, show, keep, new = given.addmm(hidden, part.recurrence).chunk(4, 1)
+        input_gate, output_gate, forget_gate, new = given.addmm(hidden, part.recurrence).chunk(4, 1)
         if peepholes is not None:
-            write = write.addcmul(memory, peepholes[0])
-            keep = keep.addcmul(memory, peepholes[2])
-        write = gate(part.clip(write))
-        keep = 1 - write if part.node.get("input_forget") else gate(part.clip(keep))
-        memory = (keep * memory).addcmul(write, squash(part.clip(new)))
+            input_gate = input_gate.addcmul(memory, peepholes[0])
+            forget_gate = forget_gate.addcmul(memory, peepholes[2])
+        input_gate = gate(part.clip(input_gate))
+        forget_gate = (
+            1 - input_gate if part.node.get("input_forget") else gate(part.clip(forget_gate))
+        )
+        memory = (forget_gate * memory).addcmul(input_gate, squash(part.clip(new)))
         if peepholes is not None:
-            show = show.addcmul(memory, peepholes[1])
-        return [gate(part.clip(show)) * shape_output(memory), memory]
+            output_gate = output_gate.addcmul(memory, peepholes[1])
+        return [gate(part.clip(output_gate)) * shape_output(memory), memory]
 
     return cell, part.bias
 
@@ -167,8 +169,8 @@ def _torchs_lstm(
     x: Tensor, weights: Sequence[Tensor], states: _States, backward: bool
 ) -> list[Tensor]:
     """An LSTM by torch's kernel, which is twice as fast as `_unroll` and reorders the gates."""
-    gates = (each.chunk(4) for each in weights)
-    ordered = [torch.cat([write, keep, new, show]) for write, show, keep, new in gates]
+    gates = (each.chunk(4) for each in weights)  # Input, output, forget and cell.
+    ordered = [torch.cat([i, f, c, o]) for i, o, f, c in gates]
     first = [each[None].contiguous() for each in states]
     x = x.flip(0) if backward else x
     # Only in training does cuDNN keep what a gradient needs. Without dropout, nothing else differs.

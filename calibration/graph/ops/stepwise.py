@@ -14,7 +14,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from calibration.graph.ops import arithmetic, layers, recurrent, windows
+from calibration.graph.ops import arithmetic, convolution, layers, recurrent
 from calibration.graph.ops.registry import Node, Registry
 
 operators = Registry()
@@ -62,7 +62,7 @@ def soft_sign(sharpness: Tensor | None, x: Tensor) -> Tensor:
     return fixed.sign() + (x - fixed) * slope
 
 
-def _spread(node: Node, x: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
+def _broadcast(node: Node, x: Tensor, values: Tensor, axis: int | None = None) -> Tensor:
     """Broadcast scales or zero points to `x`. They are per tensor, per axis or per block."""
     if values.numel() == 1:
         return values.reshape(()).float()
@@ -78,19 +78,19 @@ def quantise(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -
         kind = node.get("output_dtype") or onnx.TensorProto.UINT8
         zero = torch.from_numpy(np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(kind)))
     levels = torch.iinfo(zero.dtype)
-    rounded = _straight_through(torch.round, x / _spread(node, x, scale))
-    return (rounded + _spread(node, x, zero)).clamp(levels.min, levels.max)
+    rounded = _straight_through(torch.round, x / _broadcast(node, x, scale))
+    return (rounded + _broadcast(node, x, zero)).clamp(levels.min, levels.max)
 
 
 @operators.add("DequantizeLinear")
 def dequantise(
     node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int | None = None
 ) -> Tensor:
-    return _centred(node, x, zero, axis) * _spread(node, x, scale, axis)
+    return _centred(node, x, zero, axis) * _broadcast(node, x, scale, axis)
 
 
 def _centred(node: Node, x: Tensor, zero: Tensor | None, axis: int | None) -> Tensor:
-    return x.float() if zero is None else x.float() - _spread(node, x, zero, axis)
+    return x.float() if zero is None else x.float() - _broadcast(node, x, zero, axis)
 
 
 @operators.add("DynamicQuantizeLinear")
@@ -112,7 +112,7 @@ def matmul_integer(
 def conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    return windows.conv(node, _centred(node, x, x_zero, 1), _centred(node, w, w_zero, 0))
+    return convolution.conv(node, _centred(node, x, x_zero, 1), _centred(node, w, w_zero, 0))
 
 
 @operators.add("com.microsoft.DynamicQuantizeLSTM")
@@ -138,7 +138,7 @@ def qlinear_conv(node: Node, *inputs: Tensor) -> Tensor:
     x, weight = dequantise(node, *inputs[:3]), dequantise(node, *inputs[3:6], axis=0)
     has_bias = len(inputs) > 8 and inputs[8] is not None
     bias = inputs[8] * inputs[1] * inputs[4] if has_bias else None
-    return quantise(node, windows.conv(node, x, weight, bias), *inputs[6:8])
+    return quantise(node, convolution.conv(node, x, weight, bias), *inputs[6:8])
 
 
 @operators.add("QLinearMatMul")
@@ -171,8 +171,8 @@ def _in_floats(function: Callable[..., Tensor], arity: int, node: Node, *inputs:
 
 _IN_FLOATS: dict[str, tuple[Callable[..., Tensor], int]] = {
     "Add": (lambda _, a, b: a + b, 2),
-    "AveragePool": (windows.average_pool, 1),
-    "GlobalAveragePool": (windows.global_average_pool, 1),
+    "AveragePool": (convolution.average_pool, 1),
+    "GlobalAveragePool": (convolution.global_average_pool, 1),
     "LeakyRelu": (arithmetic.leaky_relu, 1),
     "Mul": (lambda _, a, b: a * b, 2),
     "Sigmoid": (lambda _, x: x.sigmoid(), 1),

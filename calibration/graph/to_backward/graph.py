@@ -10,14 +10,13 @@ from torch import Tensor
 
 from calibration.graph.analysis import Graph
 from calibration.graph.precision import to_float32, weights_in_other_floats
-from calibration.graph.to_backward import elementwise, layers, reductions, shapes
+from calibration.graph.to_backward.rules import RULES, max_pool, split_gradient
 from calibration.graph.to_backward.tape import FREE, NoRuleError, Tape
 from calibration.graph.to_torch.interpreter import Interpreter
 from guard.backends.heap import trim_heap
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import PREFIX
 
-RULES = {**elementwise.rules, **layers.rules, **reductions.rules, **shapes.rules}
 ROWS, WEIGHTS = f"{PREFIX}rows", f"{PREFIX}weights"
 _OPSET = 18  # The rules read and write operators as they are from here on.
 _IR_VERSION = 8
@@ -44,7 +43,7 @@ class Differentiator:
         to_float32(self._core)
         self._forward = Interpreter(self._core)
         self._runs = [
-            self._outline(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
+            self._trace_shapes(torch.zeros(rows, *preprocessing.row_shape, requires_grad=True))
             for rows in (fixed_batch or 2, fixed_batch or 3)
         ]
 
@@ -69,7 +68,9 @@ class Differentiator:
             if step.op_type not in RULES:
                 raise NoRuleError(step.op_type)
             if step.op_type == "Split":
-                gradient = shapes.joined(tape, step, [gradients.pop(n, None) for n in step.outputs])
+                gradient = split_gradient(
+                    tape, step, [gradients.pop(n, None) for n in step.outputs]
+                )
             else:
                 gradient = gradients.pop(step.outputs[0])
             for index, name in enumerate(step.inputs):
@@ -79,7 +80,7 @@ class Differentiator:
                     slope = _soft_slope(tape, name, softened.index(step.outputs[0]))
                     part = tape.op("Mul", gradient, slope)
                 elif step.op_type == "MaxPool" and name in relus and name not in softened:
-                    part = layers.max_pool(tape, step, index, gradient, with_relu=True)
+                    part = max_pool(tape, step, index, gradient, with_relu=True)
                     name = relus[name]
                 else:
                     part = RULES[step.op_type](tape, step, index, gradient)
@@ -90,7 +91,7 @@ class Differentiator:
         result = tape.op("Flatten", tape.op("Mul", gradients[forward.input], np.asarray(1 / std)))
         return _finish(tape, [forward.output, result])
 
-    def _outline(self, batch: Tensor) -> dict[str, Tensor]:
+    def _trace_shapes(self, batch: Tensor) -> dict[str, Tensor]:
         """Run the core, and return every tensor. One that has a gradient keeps only its shape."""
         forward = self._forward
         values = {**forward.constants, forward.input: batch}
@@ -99,8 +100,8 @@ class Differentiator:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda saved: saved):
             for step in forward.steps:
                 step.run(values)
-                values |= {n: _hollow(values[n]) for n in step.reads if last_reader[n] is step}
-        return {name: _hollow(value) for name, value in values.items()}
+                values |= {n: _shape_only(values[n]) for n in step.reads if last_reader[n] is step}
+        return {name: _shape_only(value) for name, value in values.items()}
 
     def _tape(self, *inputs: str) -> Tape:
         """A copy of the core to write on, which takes `ROWS` and these inputs."""
@@ -118,7 +119,7 @@ class Differentiator:
         return tape
 
 
-def _hollow(value: Tensor) -> Tensor:
+def _shape_only(value: Tensor) -> Tensor:
     """A tensor of the same shape that takes no memory, if `value` has a gradient."""
     if not value.requires_grad:
         return value

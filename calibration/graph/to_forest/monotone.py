@@ -11,17 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph.analysis import COMPARISONS, Graph, names
-from calibration.graph.head.rising import RISING, SATURATING, behind_views, is_positive
+from calibration.graph.head.order_preserving import RISING, SATURATING, behind_views, is_positive
 from calibration.graph.symbols import elementwise, linear
 from guard.tensors import Array
 
-_NEVER_FALLING = (
-    RISING
-    | SATURATING
-    | {
-        *("Relu", "HardSigmoid", "Clip", "Max", "Min", "Floor", "Ceil", "Round", "Sign", "Cast"),
-    }
-)
+_NEVER_FALLING = {
+    *(RISING | SATURATING),
+    *("Relu", "HardSigmoid", "Clip", "Max", "Min", "Floor", "Ceil", "Round", "Sign", "Cast"),
+}
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def build_forest(
     nodes: Nodes,
     partitions: Mapping[int, tuple[Partition, Array, Array]],
     tail: TailReading,
-    has_gaps: bool,
+    takes_missing: bool,
     rule: DecisionRule,
 ) -> Forest:
     """Lay out the trees for proofs, with the allowance for the model's rounding.
@@ -80,7 +80,7 @@ def build_forest(
         raise UnsupportedError("the trees have no split")
     cells = [partition for partition, _, _ in partitions.values()]
     first_cell = np.cumsum([0, *(len(each.start) for each in cells)])
-    widths = [each.left.shape[1] for each in cells if each.cut is None or has_gaps]
+    widths = [each.left.shape[1] for each in cells if each.cut is None or takes_missing]
     words = math.ceil(max(widths, default=0) / WORD_BITS)
 
     feature, cut = np.zeros((2, len(nodes.mode)), np.int32)

@@ -41,20 +41,20 @@ class Partition:
     end: Array
     true_is_left: Array  # [tests]
     cut: Array | None  # [tests]: the last cell on the left, from -1. None if they are unordered.
-    left: Array  # [tests, 1 + unordered cells], where the first is a gap.
+    left: Array  # [tests, 1 + unordered cells], where the first is the missing value.
 
 
 # From some of a feature's values [N] and places among the trees' inputs [N, K], to those inputs.
-Front = Callable[[Array, Array], Array]
+Preprocess = Callable[[Array, Array], Array]
 
 
-def partition_categories(tests: Tests, front: Front, categories: Array) -> Partition:
+def partition_categories(tests: Tests, preprocess: Preprocess, categories: Array) -> Partition:
     """Partition a categorical feature, with one cell for each category."""
-    return _unordered(tests, front, categories, categories, categories)
+    return _unordered(tests, preprocess, categories, categories, categories)
 
 
 def partition_line(
-    tests: Tests, front: Front, dtype: np.dtype[np.floating], whole: bool, limit: float
+    tests: Tests, preprocess: Preprocess, dtype: np.dtype[np.floating], whole: bool, limit: float
 ) -> Partition:
     """Partition a numeric feature, on which the trees' inputs are monotone up to ±`limit`."""
     limit = min(limit, float(np.finfo(dtype).max))
@@ -65,7 +65,7 @@ def partition_line(
     mode = np.concatenate([mode, np.full(is_equality.sum(), LT)])
 
     def is_below(values: Array) -> Array:
-        read = front(values, tests.column[twice, None])[:, 0]
+        read = preprocess(values, tests.column[twice, None])[:, 0]
         return holds(mode, read, tests.threshold[twice])
 
     turn, at_first = _turning_points(is_below, len(twice), np.array([-limit, limit], dtype))
@@ -75,15 +75,17 @@ def partition_line(
     end = np.concatenate([np.nextafter(edges, dtype.type(-np.inf)), [limit]])
     end = np.floor(end) if whole else end
     if is_equality.any():
-        return _unordered(tests, front, start, end, np.clip(0, start, end))
+        return _unordered(tests, preprocess, start, end, np.clip(0, start, end))
     true_is_left = at_first != np.isin(tests.mode, (GT, GTE))
-    gap = tests.passed(front(np.array([np.nan]), tests.column[None]))[0] == true_is_left
-    return Partition(start, end, true_is_left, edges.searchsorted(turn), gap[:, None])
+    missing = tests.passed(preprocess(np.array([np.nan]), tests.column[None]))[0] == true_is_left
+    return Partition(start, end, true_is_left, edges.searchsorted(turn), missing[:, None])
 
 
-def _unordered(tests: Tests, front: Front, start: Array, end: Array, samples: Array) -> Partition:
+def _unordered(
+    tests: Tests, preprocess: Preprocess, start: Array, end: Array, samples: Array
+) -> Partition:
     values = np.concatenate([[np.nan], samples])
-    read = front(values, np.broadcast_to(tests.column, (len(values), len(tests.column))))
+    read = preprocess(values, np.broadcast_to(tests.column, (len(values), len(tests.column))))
     return Partition(start, end, np.ones(len(tests.mode), bool), None, tests.passed(read).T)
 
 

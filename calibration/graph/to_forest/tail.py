@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from calibration.graph.analysis import Graph, Tensors, names, reads_values
 from calibration.graph.ensemble import LEAF, Ensemble, write_outputs
-from calibration.graph.head.rising import is_positive
+from calibration.graph.head.order_preserving import is_positive
 from calibration.graph.model import ImportedModel
 from calibration.graph.symbols import trace
 from calibration.graph.to_forest import affine, monotone
@@ -70,7 +70,7 @@ def read_tail(
     if imported.spec.fixed_batch:
         raise UnsupportedError("the trees' sums are not the logits, and the batch size is fixed")
     ranks = not imported.spec.decision.cutoffs and imported.spec.decision.min_confidence is None
-    end = _ranked_alike(graph, imported.spec.scores_output, real) if ranks else None
+    end = _before_normalisation(graph, imported.spec.scores_output, real) if ranks else None
     found = _monotone_tail(writer, end or logits, terms, size, feed, real)
     return TailReading([trees for _, trees in groups], *found)
 
@@ -125,7 +125,7 @@ def _with_leaf_tables(
     return groups
 
 
-def _ranked_alike(graph: Graph, name: str, real: Tensors) -> str | None:
+def _before_normalisation(graph: Graph, name: str, real: Tensors) -> str | None:
     """The scores before they are normalised by a number that a row's classes share, or None."""
     if name not in real or real[name].size < 2:
         return None

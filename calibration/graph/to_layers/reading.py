@@ -6,15 +6,19 @@ are `MAX_WEIGHTS`, `MAX_VALUES` and `MAX_CLASSES`, and a model in float16 has no
 """
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
-from calibration.graph.analysis import ML, Tensors, names, reads
+from calibration.graph.analysis import ML, MOVES, Tensors, moved_inputs, names, reads
 from calibration.graph.encoder.columns import COLUMN_OPERATORS, trace_sources
 from calibration.graph.model import MAX_WEIGHTS, ImportedModel
-from calibration.graph.to_layers.cells import Levels
-from calibration.graph.to_layers.rules import UnboundedError
-from calibration.graph.to_layers.walk import OPERATORS, Walk
+from calibration.graph.ops.registry import Node
+from calibration.graph.symbols import move
+from calibration.graph.to_layers.levels import ColumnTensor, Levels
+from calibration.graph.to_layers.rules import RULES, Site, UnboundedError
+from calibration.graph.to_layers.stack import ZERO, Computed, Operand, Stack
 from guard.backends.onnx_runtime import runtime_errors
 from guard.errors import one_line
 from guard.verification.networks.network import Network
@@ -23,6 +27,7 @@ from guard.verification.outcome import UnsupportedError
 MAX_CLASSES = 1 << 11
 MAX_VALUES = 1 << 21  # That one row's pass computes.
 _MAX_PROBED_VALUES = 1 << 24
+_OPERATORS = MOVES | RULES.keys() | {"Pad"}
 
 
 def read_network(imported: ImportedModel) -> Network:
@@ -47,20 +52,20 @@ def read_network(imported: ImportedModel) -> Network:
             raise UnsupportedError(f"the model fails on a category ({one_line(error)})") from error
 
     sources = trace_sources(imported, nodes, values) if is_table else {}
-    walk = Walk(levels, values, probed, sources, spec.input.name)
+    builder = _NetworkBuilder(levels, values, probed, sources, spec.input.name)
     for node in nodes:
         try:
-            walk.visit(node, core.opset)
+            builder.visit(node, core.opset)
         except (UnboundedError, NotImplementedError) as error:
             raise UnsupportedError(f"the model has a {one_line(node.op_type)} {error}") from error
-    network = walk.finish(spec.logits_tensor)
+    network = builder.finish(spec.logits_tensor)
     _check_size("values a row", sum(layer.size for layer in network.layers) // 4, MAX_VALUES)
     return network
 
 
 def _check_scope(imported: ImportedModel, nodes: list[ir.Node], is_table: bool) -> None:
     spec, core = imported.spec, imported.core
-    known = OPERATORS | COLUMN_OPERATORS if is_table else OPERATORS
+    known = _OPERATORS | COLUMN_OPERATORS if is_table else _OPERATORS
     others = (node for node in nodes if node.op_type not in known or node.domain not in ("", ML))
     if unknown := ", ".join(sorted({one_line(node.op_type) for node in others})):
         raise UnsupportedError(f"the model uses operators that have no bounds: {unknown}")
@@ -79,3 +84,83 @@ def _check_scope(imported: ImportedModel, nodes: list[ir.Node], is_table: bool) 
 def _check_size(what: str, count: int, limit: int) -> None:
     if count > limit:
         raise UnsupportedError(f"the model has {count:,} {what}, over the limit of {limit:,}")
+
+
+class _NetworkBuilder:
+    """Rewrites a core as layers, node by node, with ONNX Runtime's shapes and constants.
+
+    `values` holds every tensor for a batch of one row, and `probed` for each row of
+    `Levels.probes`. `sources` is a table's preprocessing, from `trace_sources`.
+    """
+
+    def __init__(
+        self,
+        levels: Levels,
+        values: Tensors,
+        probed: Sequence[Tensors],
+        sources: Tensors,
+        input_name: str,
+    ) -> None:
+        self._levels = levels
+        self._values = values
+        self._probed = probed
+        self._stack = Stack(levels.encoding.size)
+        traced = {name: levels.column_tensor(each) for name, each in sources.items()}
+        self._known: dict[str, Computed | ColumnTensor] = {
+            n: c for n, c in traced.items() if c is not None
+        }
+        if not probed:
+            ids = self._stack.input.ids.reshape(values[input_name].shape)
+            self._known[input_name] = Computed(ids)
+        self._unsupported: set[str] = set()  # Other results of a node, such as a pool's indices.
+
+    def visit(self, node: ir.Node, opset: int) -> None:
+        """Add the layers for a node that depends on the input. Raises `UnboundedError`."""
+        inputs, outputs = names(node.inputs), names(node.outputs)
+        if outputs[0] in self._known:
+            return
+        if self._unsupported.intersection(inputs):
+            raise UnboundedError("on a label or an index")
+        if node.op_type == "Pad" or moved_inputs(node):
+            results = self._move(node, opset)
+        elif node.op_type not in RULES:
+            raise UnboundedError("on computed values, or on a column that has no categories")
+        elif (real := self._values[outputs[0]]).dtype not in (np.float32, np.float64):
+            raise UnboundedError(f"that gives {real.dtype}")
+        else:
+            site = Site(self._stack, Node.of(node, opset), real.shape)
+            operands = [self._operand(name) if name else None for name in inputs]
+            results = [RULES[node.op_type](site, *operands).ids.reshape(real.shape)]
+        self._known.update(zip(outputs, map(Computed, results), strict=False))
+        self._unsupported.update(filter(None, outputs[len(results) :]))
+
+    def finish(self, logits: str) -> Network:
+        """The network that ends in the tensor `logits`. A single logit z becomes (0, z)."""
+        ids = self._computed(logits).ids.ravel()
+        pair = np.array([ZERO, *ids]) if len(ids) == 1 else ids
+        return Network(self._levels.encoding, self._stack.finish(Computed(pair)))
+
+    def _move(self, node: ir.Node, opset: int) -> list[np.ndarray]:
+        """Rearrange the ids for a node that only moves values, by running its operator on them."""
+        moved = moved_inputs(node) or names(node.inputs[:1])
+        settings = names(node.inputs)[len(moved) :]
+        if any(name in self._known for name in settings):
+            raise UnboundedError("at places that depend on the input")
+        fill = self._values.get([*settings, "", ""][1], node.attributes.get_float("value", 0))
+        if node.op_type == "Pad" and np.any(fill):
+            raise UnboundedError("with a value other than 0")
+        return move(node, opset, [self._computed(name).ids for name in moved], self._values)
+
+    def _operand(self, name: str) -> Operand:
+        return self._computed(name) if name in self._known else self._values[name]
+
+    def _computed(self, name: str) -> Computed:
+        known = self._known.get(name)
+        if known is None:
+            return self._stack.constant(self._values[name])
+        if isinstance(known, Computed):
+            return known
+        weight = self._levels.weight(known, name, self._probed)
+        return Computed(
+            self._stack.dense(self._stack.input, weight).ids.reshape(known.columns.shape)
+        )

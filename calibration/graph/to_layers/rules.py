@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from calibration.graph.ops import OPERATORS
+from calibration.graph.ops.convolution import Window, window_of
 from calibration.graph.ops.registry import Node
-from calibration.graph.ops.windows import Window, window_of
 from calibration.graph.to_layers.stack import Computed, Operand, Stack
 from guard.tensors import Array
 
@@ -122,12 +122,12 @@ def _matmul(site: Site, first: Operand, second: Operand) -> Computed:
 
 @_rule("Gemm")
 def _gemm(site: Site, first: Operand, second: Operand, bias: Operand | None = None) -> Computed:
-    def turned(x: Operand, flag: str) -> Operand:
+    def transposed(x: Operand, flag: str) -> Operand:
         if not site.node.get(flag):
             return x
         return Computed(x.ids.T) if isinstance(x, Computed) else x.T
 
-    product = _matmul(site, turned(first, "transA"), turned(second, "transB"))
+    product = _matmul(site, transposed(first, "transA"), transposed(second, "transB"))
     product = site.stack.times(product, site.node.get("alpha", 1.0))
     if bias is None:
         return product
@@ -190,10 +190,10 @@ def _average_pool(site: Site, x: Computed) -> Computed:
 @_rule("MaxPool")
 def _max_pool(site: Site, x: Computed) -> Computed:
     taps = np.stack(_taps(site, x))
-    rivals = [Computed(ids) for ids in np.where(taps == _OUTSIDE, taps.max(axis=0), taps)]
-    while len(rivals) > 1:
-        rivals.append(site.stack.maximum(rivals.pop(0), rivals.pop(0)))
-    return rivals[0]
+    candidates = [Computed(ids) for ids in np.where(taps == _OUTSIDE, taps.max(axis=0), taps)]
+    while len(candidates) > 1:
+        candidates.append(site.stack.maximum(candidates.pop(0), candidates.pop(0)))
+    return candidates[0]
 
 
 @_rule("GlobalAveragePool")
@@ -246,5 +246,7 @@ def _taps(site: Site, x: Computed) -> list[Array]:
     taps = []
     for tap in np.ndindex(*window.kernel):
         axes = zip(tap, window.dilations, site.shape[2:], window.strides, strict=True)
-        taps.append(padded[..., *np.ix_(*(n * gap + np.arange(k) * by for n, gap, k, by in axes))])
+        taps.append(
+            padded[..., *np.ix_(*(n * dilation + np.arange(k) * by for n, dilation, k, by in axes))]
+        )
     return taps

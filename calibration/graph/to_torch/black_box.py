@@ -11,7 +11,7 @@ from torch import Tensor
 
 from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.ops.registry import Node, from_array
-from calibration.graph.to_torch.differences import Differences
+from calibration.graph.to_torch.finite_differences import Differences
 from calibration.memory import stop_if_out_of_memory
 from guard.backends.onnx_runtime import runtime_errors
 from guard.tensors import Array
@@ -90,7 +90,7 @@ class BlackBox:
     def __call__(self, _: Node, *inputs: Tensor) -> Tensor:
         if not self._slopes:
             return from_array(self.run(list(map(_to_array, inputs)))).to(torch.get_default_device())
-        result: Tensor = _Across.apply(self, *inputs)  # type: ignore[no-untyped-call]
+        result: Tensor = _BlackBoxFunction.apply(self, *inputs)  # type: ignore[no-untyped-call]
         return result
 
     def run(self, inputs: Sequence[Array]) -> Array:
@@ -130,7 +130,7 @@ class BlackBox:
         return self._function(feed)[self._output]
 
 
-class _Across(torch.autograd.Function):
+class _BlackBoxFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, box: BlackBox, *inputs: Tensor) -> Tensor:
         context.box = box

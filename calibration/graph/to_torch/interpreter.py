@@ -35,9 +35,8 @@ class Step:
     reads: Sequence[str]  # With what its subgraphs take from around them.
     reads_values: Sequence[str]  # Those that it reads for more than their shape or type.
     bodies: Mapping[str, "_Body"] = field(default_factory=dict)  # By the attributes' names.
-    makes_sizes: bool = (
-        False  # Its result leads to plain numbers, and the rows' values play no part.
-    )
+    # The result leads to plain numbers, such as sizes, and the rows' values play no part in it.
+    makes_sizes: bool = False
 
     @classmethod
     def of(cls, node: ir.Node, opset: int) -> Self:
@@ -78,15 +77,15 @@ class Step:
 class Interpreter:
     """A graph's first output, as a torch function of its input. Every float is float32.
 
-    `foreign` has, by a tensor's name, a step that computes it in place of its own node.
+    `overrides` has, by a tensor's name, a step that computes it in place of its own node.
     """
 
     def __init__(
-        self, graph: Graph, device: torch.device = CPU, foreign: Mapping[str, Step] | None = None
+        self, graph: Graph, device: torch.device = CPU, overrides: Mapping[str, Step] | None = None
     ) -> None:
         self.input, self.output = graph.inputs[0], graph.outputs[0]
         # The steps are those that depend on the input.
-        steps, constants = _fold(graph.model.graph, [self.output], graph.opset, foreign or {})
+        steps, constants = _fold(graph.model.graph, [self.output], graph.opset, overrides or {})
         self.steps, sizes = _find_sizes(steps, [self.input])
         self.constants = _placed(constants, sizes, device)
         # From output to input, for each Relu and Sign.
@@ -158,14 +157,16 @@ def _placed(
 
 
 def _fold(
-    graph: ir.Graph, outputs: Iterable[str], opset: int, foreign: Mapping[str, Step]
+    graph: ir.Graph, outputs: Iterable[str], opset: int, overrides: Mapping[str, Step]
 ) -> tuple[list[Step], dict[str, Tensor]]:
     """Fold constants. Returns the remaining steps toward `outputs`, and their constants."""
     read = set(outputs)
     every = []
     for node in reversed(graph):
-        own = ["" if name in foreign else name for name in names(node.outputs)]
-        some = [foreign[name] for name in names(node.outputs) if name in foreign and name in read]
+        own = ["" if name in overrides else name for name in names(node.outputs)]
+        some = [
+            overrides[name] for name in names(node.outputs) if name in overrides and name in read
+        ]
         some += [] if read.isdisjoint(own) else [replace(Step.of(node, opset), outputs=own)]
         read.update(name for step in some for name in step.reads)
         every += some

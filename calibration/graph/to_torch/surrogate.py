@@ -41,8 +41,8 @@ class Surrogate:
     """The steps that an interpreter takes from black boxes. By default there are none."""
 
     steps: dict[str, Step] = field(default_factory=dict)  # By the tensor that each gives.
-    estimated: frozenset[str] = frozenset()  # The operators whose slopes are.
-    jumps: bool = False
+    estimated: frozenset[str] = frozenset()  # The operators whose slopes are estimated.
+    jumps: bool = False  # Some black box moves in steps, as a look-up table does.
 
 
 def may_hide_slopes(core: Graph) -> bool:
@@ -62,14 +62,14 @@ def find_surrogate(core: Graph, batches: tuple[Array, Array]) -> Surrogate:
     nodes = core.ancestors(core.outputs)
     feeds = [{core.inputs[0]: batch} for batch in batches]
     more, fewer = map(core.tracer(feeds[0], nodes), feeds)
-    survey = _Survey(core, more)
+    checker = _NodeChecker(core, more)
     needed = {*core.outputs, *(name for node in nodes for name in reads(node))}
     boxes = {}
     estimated: set[str] = set()
     for node in nodes:
-        for name in filter(survey.is_numbers, survey.visit(node, needed)):
-            parts, inputs = survey.black_box_of(name)
-            moving = survey.moving if name in survey.moving else set()
+        for name in filter(checker.is_numbers, checker.visit(node, needed)):
+            parts, inputs = checker.black_box_of(name)
+            moving = checker.moving if name in checker.moving else set()
             boxes[name] = BlackBox(core, inputs, name, moving, (more, fewer))
             if boxes[name].has_slopes:
                 estimated.update(map(operator_name, parts))
@@ -81,7 +81,7 @@ def find_surrogate(core: Graph, batches: tuple[Array, Array]) -> Surrogate:
     return Surrogate(steps, frozenset(estimated - {"Constant"}), jumps)
 
 
-class _Survey:
+class _NodeChecker:
     """Tries our operator for each node in turn, on the inputs that ONNX Runtime gave that node."""
 
     def __init__(self, core: Graph, truth: Tensors) -> None:
@@ -96,7 +96,7 @@ class _Survey:
         ours = self._ours(node)
         is_stepwise = operator_name(node) in STEPWISE
         varies = not self._varying.isdisjoint(reads_values(node))
-        foreign = []
+        black_boxes = []
         for name in needed.intersection(names(node.outputs)):
             true = self._truth[name]
             is_right = name in ours and self._is_right(ours[name], true, is_stepwise)
@@ -109,8 +109,8 @@ class _Survey:
             if has_slope or wants_slope:
                 self.moving.add(name)
             if not is_right or (wants_slope and not has_slope):
-                foreign.append(name)
-        return sorted(foreign)
+                black_boxes.append(name)
+        return sorted(black_boxes)
 
     def is_numbers(self, name: str) -> bool:
         value = self._truth[name]

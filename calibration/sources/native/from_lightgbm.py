@@ -13,7 +13,7 @@ import lightgbm
 import numpy as np
 import pandas as pd
 
-from calibration.graph.library import Answers
+from calibration.graph.original import Answers
 from calibration.sources.native.table import Link, NativeModel, Rows, TableWriter
 from calibration.sources.native.trees import Tree, Trees, write_trees
 from guard.errors import GuardError, one_line, quote

@@ -22,7 +22,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeClassifier, ExtraTreeClassifier
 from sklearn.utils.validation import check_is_fitted
 
-from calibration.graph.library import Answers
+from calibration.graph.original import Answers
 from calibration.sources.native.libraries import library_of
 from calibration.sources.native.pipeline import Features, converted, transformed
 from calibration.sources.native.table import NativeModel, Rows, TableWriter
@@ -121,7 +121,7 @@ def _classify(
         # In float64, skl2onnx divides the probabilities by their sum, which hides the logits.
         weighted = writer.op("MatMul", x, writer.constant(model.coef_.T))
         sums = writer.as_float(writer.op("Add", weighted, writer.constant(model.intercept_)))
-        return writer.ending(sums, "sigmoid" if len(classes) == 2 else "softmax", classes)
+        return writer.classify(sums, "sigmoid" if len(classes) == 2 else "softmax", classes)
     label, scores = converted(writer, model, x, len(features.columns))
     return label, scores
 

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 import xgboost
 
-from calibration.graph.library import Answers
 from calibration.graph.links import logit, softmax
+from calibration.graph.original import Answers
 from calibration.sources.native.table import Link, NativeModel, Rows, TableWriter
 from calibration.sources.native.trees import Tree, Trees, write_trees
 from guard.errors import GuardError, one_line, quote

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from calibration.graph.weights import MAX_BYTES, too_large
+from calibration.graph.onnx_file import MAX_BYTES, too_large
 from calibration.sources.native.libraries import library_of
 from calibration.sources.native.table import NativeModel
 from guard.errors import GuardError, needs_extra, one_line, quote

@@ -163,9 +163,9 @@ def _encoded(writer: TableWriter, step: Any, columns: list[Column]) -> list[Colu
                     table.append(np.zeros_like(table[0][:1]))
                     writer.notes.closed.add(replace(column, imputed=None))
             is_closed = replace(column, imputed=None) in writer.notes.closed
-            has_gaps = pd.isna(known[-1]) or not is_closed
+            takes_missing = pd.isna(known[-1]) or not is_closed
             code = writer.look_up(
-                column, levels, len(levels) if has_gaps else None, len(levels) + 1
+                column, levels, len(levels) if takes_missing else None, len(levels) + 1
             )
             code = writer.op(
                 "Reshape", writer.op("Cast", code, to=ir.DataType.INT64), np.array([-1])

@@ -12,8 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from calibration.graph.analysis import ML, Graph
-from calibration.graph.library import Answers
 from calibration.graph.lower import write_label
+from calibration.graph.original import Answers
 from calibration.graph.writer import NodeWriter
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
@@ -138,7 +138,7 @@ class TableWriter(NodeWriter):
         codes = self.look_up(column, levels.tolist(), np.nan, np.nan)
         return Column(self.op("Cast", codes, to=self.kind))
 
-    def ending(self, sums: str, link: Link, classes: Sequence[Any]) -> tuple[str, str]:
+    def classify(self, sums: str, link: Link, classes: Sequence[Any]) -> tuple[str, str]:
         """Write the label and the probabilities. For "sigmoid", `sums` is the logit of class 1."""
         if link == "sigmoid":
             sums = self.op("Concat", self.op("Neg", sums), sums, axis=1)

@@ -77,11 +77,11 @@ def write_trees(
     for number, tree in enumerate(model.trees):
         nodes.add(number, tree)
     if nodes.tests_marker:
-        x = writer.op("Concat", x, _off_the_marker(writer, model, x, exact), axis=1)
+        x = writer.op("Concat", x, _offset_from_marker(writer, model, x, exact), axis=1)
     (sums,) = writer.node("TreeEnsembleRegressor", [x], nodes.attributes(), domain=ML)
     if model.divisor != 1:
         sums = writer.op("Div", sums, np.array(float(model.divisor)))
-    return writer.ending(sums, model.link, classes)
+    return writer.classify(sums, model.link, classes)
 
 
 def _feature(writer: TableWriter, model: Trees, place: int, column: Column) -> Column:
@@ -108,7 +108,7 @@ def _feature(writer: TableWriter, model: Trees, place: int, column: Column) -> C
     return Column(writer.op("Cast", codes, to=writer.kind))
 
 
-def _off_the_marker(writer: TableWriter, model: Trees, x: str, exact: str) -> str:
+def _offset_from_marker(writer: TableWriter, model: Trees, x: str, exact: str) -> str:
     """Write a tensor that is 0 just where a feature is the marker of a missing value.
 
     It never falls as the feature rises, which proofs need. `exact` is `x` before it was rounded for

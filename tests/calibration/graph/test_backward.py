@@ -9,7 +9,8 @@ import torch
 from onnx import numpy_helper
 from onnx.helper import make_node as node
 
-from calibration.graph.to_backward.graph import ROWS, RULES, WEIGHTS, Differentiator
+from calibration.graph.to_backward.graph import ROWS, WEIGHTS, Differentiator
+from calibration.graph.to_backward.rules import RULES
 from calibration.graph.to_torch.interpreter import CPU, Interpreter
 from calibration.inputs.problem import load_problem
 from calibration.models.engines import OnnxEngine, TorchEngine

@@ -18,7 +18,7 @@ from guard.verification.networks.encoding import Encoding
 
 
 @dataclass(frozen=True)
-class Cells:
+class ColumnTensor:
     """A tensor of the preprocessing, in which each value depends on one column alone."""
 
     columns: Array  # The one on which each value of a tensor depends.
@@ -47,7 +47,7 @@ class Levels:
         rows[self._rank, self.encoding.column] = self.encoding.value
         return rows
 
-    def cells(self, sources: Array) -> Cells | None:
+    def column_tensor(self, sources: Array) -> ColumnTensor | None:
         """Describe a traced tensor, or return None unless a dense layer can compute it.
 
         Each value must come from a category, mark a missing value, or be its column's number.
@@ -55,25 +55,29 @@ class Levels:
         listed = self.encoding.listed
         if not all(
             isinstance(each, Source)
-            and (listed[each.column] or each.marks_gap or each.form == Form.SAME)
+            and (listed[each.column] or each.marks_missing or each.form == Form.SAME)
             for each in sources.flat
         ):
             return None
         columns = np.reshape([each.column for each in sources.flat], sources.shape)
-        return Cells(columns, np.array([not each.marks_gap for each in sources.flat], bool))
+        return ColumnTensor(
+            columns, np.array([not each.marks_missing for each in sources.flat], bool)
+        )
 
-    def weight(self, cells: Cells, name: str, probed: Sequence[Mapping[str, Array]]) -> Array:
+    def weight(
+        self, tensor: ColumnTensor, name: str, probed: Sequence[Mapping[str, Array]]
+    ) -> Array:
         """The dense layer's weight [values, inputs] for the tensor `name`.
 
         A level at which the tensor is not finite is marked as unanswered in the encoding.
         """
-        encoding, columns = self.encoding, cells.columns.ravel()
+        encoding, columns = self.encoding, tensor.columns.ravel()
         values = np.stack([run[name].ravel()[: len(columns)] for run in probed], dtype=np.float64)
         at_levels = np.where(columns[:, None] == encoding.column, values[self._rank].T, 0)
         finite = np.isfinite(at_levels)
         encoding.answered[~finite.all(axis=0)] = False
         numbers = (columns[:, None] == np.arange(len(encoding.listed))) & ~encoding.listed
-        numbers &= cells.is_number[:, None]
+        numbers &= tensor.is_number[:, None]
         return np.hstack([numbers, np.where(finite, at_levels, 0)])
 
 

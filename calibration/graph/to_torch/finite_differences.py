@@ -21,7 +21,7 @@ _MAX_PATTERN = 1 << 27  # Slices of the input, times outputs.
 _TRIALS = 3
 _WIDTHS = (1e-3, 4e-3, 0.015, 0.05, 0.15, 0.4, 1)  # Of the input's standard deviation.
 _SMOOTH_WIDTH = 0.015
-_SETTLED = 0.1  # By how much a slope may change when its width is doubled.
+_CONVERGED = 0.1  # By how much a slope may change when its width is doubled.
 _GROUPS_FOR_THE_WIDTH = 8
 
 
@@ -45,18 +45,18 @@ class Differences:
         self._axes: list[list[tuple[Array, Array]]] | None = None
         if not self._is_elementwise(function, sample):
             self._axes = self._group_each_axis(function, sample)
-        self._share = self._choose_width(function, sample)
+        self._width = self._choose_width(function, sample)
 
     @property
     def jumps(self) -> bool:
         """Whether only a wide difference shows a slope."""
-        return self._share > _SMOOTH_WIDTH
+        return self._width > _SMOOTH_WIDTH
 
     def pull_back(self, function: RowFunction, x: Array, gradient: Array) -> Array:
         """The gradient at `x`, from the `gradient` at the function's outputs."""
         total: Array = np.zeros((len(x), math.prod(self._shape)), np.float32)
         for moved, sources in self._groups():
-            change, span = self._difference(function, x, moved, self._share)
+            change, span = self._difference(function, x, moved, self._width)
             change *= gradient
             if sources is None:
                 total = change / span
@@ -70,13 +70,13 @@ class Differences:
         return np.nan_to_num(total, posinf=0, neginf=0).reshape(x.shape)
 
     def _difference(
-        self, function: RowFunction, x: Array, moved: Array, share: float
+        self, function: RowFunction, x: Array, moved: Array, width: float
     ) -> tuple[Array, Array]:
         """The change of the outputs, and that of the inputs, which is infinite in place of 0.
 
         The inputs stay within the range that was seen, since a table has no entries past its ends.
         """
-        step = moved * np.float32(share * self._spread)
+        step = moved * np.float32(width * self._spread)
         above = np.minimum(x + step, np.maximum(x, self._high))
         below = np.maximum(x - step, np.minimum(x, self._low))
         span = (above - below).reshape(len(x), -1)
@@ -134,18 +134,18 @@ class Differences:
         """
         groups = [moved for moved, _ in itertools.islice(self._groups(), _GROUPS_FOR_THE_WIDTH)]
 
-        def slopes(share: float) -> Array:
-            changes = [self._difference(function, x, moved, share)[0] for moved in groups]
-            found: Array = np.nan_to_num(np.concatenate(changes), posinf=0, neginf=0) / share
+        def slopes(width: float) -> Array:
+            changes = [self._difference(function, x, moved, width)[0] for moved in groups]
+            found: Array = np.nan_to_num(np.concatenate(changes), posinf=0, neginf=0) / width
             return found
 
         errors = []
-        for share in _WIDTHS:
-            narrow, wide = slopes(share), slopes(2 * share)
+        for width in _WIDTHS:
+            narrow, wide = slopes(width), slopes(2 * width)
             size = np.abs(wide).sum()
             errors.append(np.abs(narrow - wide).sum() / size if size else math.inf)
-            if errors[-1] < _SETTLED:
-                return share
+            if errors[-1] < _CONVERGED:
+                return width
         return _WIDTHS[-1 - int(np.argmin(errors[::-1]))]
 
 

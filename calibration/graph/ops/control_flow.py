@@ -38,18 +38,18 @@ def scan(node: Node, *inputs: Tensor) -> list[Tensor]:
     states = list(inputs[:count])
     sequences = [
         each.unbind(axis)[::order]
-        for each, (axis, order) in zip(inputs[count:], _walks(node, "input"), strict=False)
+        for each, (axis, order) in zip(inputs[count:], _scan_axes(node, "input"), strict=False)
     ]
     gathered = []
     for items in zip(*sequences, strict=True):
         results = node.get("body")(*states, *items)
         states = results[:count]
         gathered.append(results[count:])
-    outputs = zip(zip(*gathered, strict=True), _walks(node, "output"), strict=False)
+    outputs = zip(zip(*gathered, strict=True), _scan_axes(node, "output"), strict=False)
     return [*states, *(torch.stack(each[::order], axis) for each, (axis, order) in outputs)]
 
 
-def _walks(node: Node, side: str) -> "zip[tuple[int, int]]":
+def _scan_axes(node: Node, side: str) -> "zip[tuple[int, int]]":
     """For each of a Scan's inputs or outputs, its axis and its step: 1, or -1 for backward."""
     axes = node.get(f"scan_{side}_axes", itertools.repeat(0))
     reverse = node.get(f"scan_{side}_directions", itertools.repeat(0))
