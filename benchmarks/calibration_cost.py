@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rig import RESNET_FLAGS, ROOT, Cost, checkout, python, shared, use_cores
+from rig import RESNET_FLAGS, ROOT, Cost, checkout, compile_packages, python, shared, use_cores
 
 ROWS = 4000
 ROUNDS = 3
@@ -41,7 +41,7 @@ def main() -> int:
         trees["this tree"] = ROOT
         runs: dict[str, list[Cost]] = {name: [] for name in trees}
         for tree in trees.values():
-            python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
+            compile_packages(tree)
         for number in range(ROUNDS):
             for name, tree in trees.items():
                 out = ["-o", Path(folder, f"{tree.name} {number}")]

@@ -42,6 +42,11 @@ def checkout(revision: str, folder: Path) -> Path:
     return folder
 
 
+def compile_packages(tree: Path = ROOT) -> None:
+    """Write the packages' bytecode, as pip does, so that no timed process has to compile it."""
+    python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
+
+
 def use_cores(count: int) -> int:
     """Keep this process and its children to that many cores, or to as many as there are."""
     cores = sorted(os.sched_getaffinity(0))[-count:]
