@@ -26,6 +26,7 @@ _FIELDS = (
     "calibration_id",
     "scorer",
     "cause",
+    "flag",
     "grpc",
     "http",
     "metrics",
