@@ -95,6 +95,7 @@ def attack_proven_rows(
     if by_columns:
         served, spec, batch = problem.classifier.served, problem.imported.spec, problem.batch(index)
         search = ColumnSearch(served, spec, problem.preprocessing, threat.norm_name, _RESTARTS)
+        radius = radius - search.tolerances.resolution(search.tolerances.rows(batch))
         flipped, _ = finish(search.seeking(batch, served(batch), radius.clip(0, _WIDEST_RADIUS)))
     else:
         flipped = work.run(Attack(threat, "fast", 0, examples=False), index)[:, 0] < radius

@@ -197,6 +197,17 @@ class Tolerances:
         costs = np.where(np.isnan(x) | np.isnan(y), self.missing_cost[places], costs)
         return np.where(same(x, y) | self.is_derived[places], 0, costs)
 
+    def resolution(self, x: Array) -> Array:
+        """[rows]: a radius that covers the rounding of all of a row's continuous values.
+
+        Two ways to measure one change, as from decimals and from float32, may differ by as much.
+        """
+        rounding = 2 * np.abs(np.spacing(x.astype(np.float32))) + self._error(x)
+        units = np.array(self._units(x))
+        counts = (units > 0) & ~self._has_step & ~np.isnan(x)
+        radii = np.divide(rounding, units, out=np.zeros_like(units), where=counts)
+        return np.asarray(radii.max(axis=0).sum(axis=1))
+
     def _units(self, x: Array, places: Array | slice = slice(None)) -> list[Array]:
         """How far each column may fall, and rise, at a radius of 1."""
         pairs = zip(self._amounts[:, places], self._shares[:, places], strict=True)
