@@ -11,6 +11,7 @@ import click
 
 from guard.cli.commands import BAD_INPUT, COMMANDS, DONE, HEADINGS, INTERRUPTED
 from guard.errors import GuardError, one_line
+from guard.process import take_over
 from guard.version import __version__
 
 
@@ -57,10 +58,15 @@ guard.commands = _ByName()  # type: ignore[assignment]  # Nothing adds to it.
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    # Loading the server takes a moment, in which a request to reload must not kill it.
-    """Run a command and exit. An error of the user's becomes one line on standard error."""
-    if arguments is None and sys.argv[1:2] == ["serve"] and sys.platform != "win32":
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    """Run a command and exit. An error of the user's becomes one line on standard error.
+
+    Without `arguments` it reads the command line, and treats the process as its own.
+    """
+    if arguments is None:
+        take_over()
+        # Loading the server takes a moment, in which a request to reload must not kill it.
+        if sys.argv[1:2] == ["serve"] and sys.platform != "win32":
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
     logging.basicConfig(format="guard: %(levelname)s: %(message)s")
     try:
         guard.main(arguments, prog_name="guard", standalone_mode=False)
