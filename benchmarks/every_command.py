@@ -11,6 +11,7 @@ loads the same rows as one array and runs the bundle's graph on them once. ONLY 
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -64,16 +65,18 @@ def subjects(folder: Path) -> Iterator[Subject]:
     images = np.load(shared("data/cifar10_test.npz"))
     files = {rows: folder / f"{rows}.npz" for rows in sizes(IMAGE_ROWS)}
     for rows, file in files.items():
-        np.savez(file, x=images["x"][:rows], y=images["y"][:rows])
+        some = slice(-rows, None) if rows == IMAGE_ROWS else slice(rows)  # An audit needs others.
+        np.savez(file, x=images["x"][some], y=images["y"][some])
     settings = {"eps": 2 / 255, "mean": (0.485, 0.456, 0.406), "std": 0.225}
     yield Subject("images", shared("models/cifar_base_kw.onnx"), files, IMAGE_ROWS, settings, {})
 
-    x, y = make_classification(12 * TABLE_ROWS, COLUMNS, n_informative=12, random_state=0)
+    x, y = make_classification(13 * TABLE_ROWS, COLUMNS, n_informative=12, random_state=0)
     frame = pd.DataFrame(x.round(4)).add_prefix("column_")
     files = {rows: folder / f"{rows}.csv" for rows in sizes(TABLE_ROWS)}
     for rows, file in files.items():
-        frame.assign(label=y).head(rows).to_csv(file, index=False)
-    training = frame[10 * TABLE_ROWS :], y[10 * TABLE_ROWS :]
+        start = 10 * TABLE_ROWS if rows == TABLE_ROWS else 0
+        frame.assign(label=y)[start : start + rows].to_csv(file, index=False)
+    training = frame[11 * TABLE_ROWS :], y[11 * TABLE_ROWS :]
     trees, linear = folder / "trees.json", folder / "linear.joblib"
     XGBClassifier(n_estimators=200, max_depth=6, learning_rate=0.1).fit(*training).save_model(trees)
     joblib.dump(make_pipeline(StandardScaler(), LogisticRegression()).fit(*training), linear)
@@ -100,10 +103,11 @@ def offline_jobs(subject: Subject, bundle: Path, rows: int, out: Path) -> dict[s
     model, data, labels = subject.model, subject.data[rows], subject.labels
     enough = subject.data[max(rows, FEWEST_TO_CALIBRATE)]
     settings = subject.settings | labels
+    without_eps = {name: value for name, value in settings.items() if name != "eps"}
     commands: dict[str, list[object]] = {
         "tolerances": [data, *flags(labels), "-o", out / "tolerances.toml"],
         "calibrate": [model, enough, *flags(settings), "-o", out / "bundle"],
-        "margins": [model, data, *flags(settings), "-o", out / "margins.npz"],
+        "margins": [model, data, *flags(without_eps), "-o", out / "margins.npz"],
         "verify": [model, data, *flags(settings), "-o", out / "verified.npz"],
         "robust-accuracy": [model, data, *flags(settings)],
         "audit": [bundle, enough, *flags(labels)],
@@ -175,6 +179,7 @@ def measure(subject: Subject, folder: Path, only: str) -> None:
         for job, arguments in offline_jobs(subject, bundle, rows, out).items():
             if re.search(only, f"{subject.name} {job}"):
                 seconds[job] = python(*arguments).cpu_seconds
+                print(f"{subject.name}, {rows} rows, {job}: {seconds[job]:.2f} s", file=sys.stderr)
         if re.search(only, f"{subject.name} guard serve, guard predict, guard review, Client"):
             seconds |= served_jobs(bundle, subject.data[rows], out)
         columns.append(seconds)
