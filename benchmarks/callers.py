@@ -13,7 +13,7 @@ import psutil
 import uvloop
 
 import calibration
-from guard.protocol.values import InferRequest
+from guard.protocol.infer_types import InferRequest
 from rig import RESNET, shared
 from servers.launch import Running
 

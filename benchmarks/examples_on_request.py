@@ -16,7 +16,7 @@ from calibration.inputs.problem import load_problem
 from calibration.models.gradients import backward_graph
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
-from guard.verification.steps import GradientSteps
+from guard.verification.gradient_attack import GradientAttack
 from rig import RESNET, shared, timed, use_cores
 
 EPS = 2 / 255
@@ -40,7 +40,7 @@ def measure(name: str) -> bool:
         return problem.model.logits(batch)
 
     backward = backward_graph(problem.imported, problem.classifier)
-    steps = GradientSteps(backward, logits, problem.model.spec, problem.preprocessing, "linf")
+    steps = GradientAttack(backward, logits, problem.model.spec, problem.preprocessing, "linf")
     found = []
     seconds = plain_seconds = 0.0
     for start in range(0, len(flagged), BATCH_ROWS):

@@ -46,8 +46,8 @@ def main(folder: Path) -> int:
         model, out = folder / "model.onnx", folder / "margins.npz"
         python("-c", EXPORT, name, model)
         plain = python("-c", INFER, model)
-        framing = ["--resize=256", "--crop=224"]
-        ours = python("-m", "guard", "margins", model, photos, *flags, *framing, "-o", out)
+        resize_crop = ["--resize=256", "--crop=224"]
+        ours = python("-m", "guard", "margins", model, photos, *flags, *resize_crop, "-o", out)
         margin = np.load(out)["margin"]
         print(
             f"{name}: {np.isfinite(margin).sum()} of 8 margins, median {np.median(margin):.2g}; "

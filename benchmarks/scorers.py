@@ -27,7 +27,7 @@ from calibration.report.quality import quality
 from calibration.running.measure import measure_by_attack
 from calibration.running.work import working
 from calibration.stats.evaluation import calibration_error, reliability
-from calibration.stats.survey import count_robust
+from calibration.stats.robust_count import count_robust
 from guard import Guard
 from guard.backends.onnx_runtime import OnnxGraph, open_session
 from guard.bundle.folder import MODEL, read_bundle

@@ -19,7 +19,7 @@ import calibration
 from callers import CALLER_CORE, SERVER_CORE, Target, bundle_of, closed_loop
 from guard import Guard
 from guard.bundle.folder import read_bundle
-from guard.protocol.values import InferRequest, Tensor
+from guard.protocol.infer_types import InferRequest, Tensor
 from imagenet_memory import EXPORT, MODELS
 from only_eps import LARGE, LARGE_EPS, write_crops
 from rig import checkout, python, shared

@@ -28,7 +28,7 @@ from callers import (
     poisson,
     waves,
 )
-from guard.protocol.values import InferRequest
+from guard.protocol.infer_types import InferRequest
 from servers.launch import Running, launched, request_for
 from transports import binary_rest, json_rest, streams, unary
 

@@ -32,7 +32,7 @@ from callers import (
     outcomes,
     poisson,
 )
-from guard.protocol.values import InferRequest
+from guard.protocol.infer_types import InferRequest
 from servers.launch import launched, request_for
 from transports import binary_rest, cancelled, dropped, json_rest, streams, unary
 

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from guard.protocol import codec, rest
+from guard.protocol import grpc_codec, rest
+from guard.protocol.infer_types import InferRequest
 from guard.protocol.messages import MODEL_INFER, MODEL_STREAM_INFER, ModelStreamInferResponse
-from guard.protocol.values import InferRequest
-from guard.server.http.calls import code_of, headers_of
+from guard.server.http.headers import code_of, headers_of
 from servers.launch import Running
 
 Send: TypeAlias = Callable[[], Awaitable[str]]
@@ -27,7 +27,7 @@ _RESET = struct.pack("ii", 1, 0)  # A socket that lingers for no time is reset w
 async def unary(
     server: Running, request: InferRequest, deadline: float | None
 ) -> AsyncIterator[Send]:
-    payload = codec.encode_request(request)
+    payload = grpc_codec.encode_request(request)
     async with grpc.aio.insecure_channel(server.address) as channel:
         method: Any = channel.unary_unary(MODEL_INFER)
 
@@ -44,7 +44,7 @@ async def unary(
 @asynccontextmanager
 async def streams(server: Running, request: InferRequest, _: float | None) -> AsyncIterator[Send]:
     """There are as many streams as requests at once."""
-    payload = codec.encode_request(request)
+    payload = grpc_codec.encode_request(request)
     idle: list[Any] = []
     async with grpc.aio.insecure_channel(server.address) as channel:
         start: Any = channel.stream_stream(MODEL_STREAM_INFER)
@@ -94,7 +94,7 @@ async def binary_rest(
 @asynccontextmanager
 async def cancelled(server: Running, request: InferRequest, _: float | None) -> AsyncIterator[Send]:
     """Calls and streams that are given up within a few milliseconds, and whole channels too."""
-    payload = codec.encode_request(request)
+    payload = grpc_codec.encode_request(request)
     channel: Any = grpc.aio.insecure_channel(server.address, _OWN_CONNECTION)
 
     async def send() -> str:

@@ -24,9 +24,9 @@ from calibration.inputs.verifiers import verifier_parts
 from calibration.margins.bounds.proof import OFFLINE_NODES
 from callers import CALLER_CORE, SERVER_CORE, Target, closed_loop, measure
 from guard import Guard
-from guard.protocol.codec import encode_request
+from guard.protocol.grpc_codec import encode_request
+from guard.protocol.infer_types import InferRequest, Tensor
 from guard.protocol.messages import MODEL_INFER
-from guard.protocol.values import InferRequest, Tensor
 from guard.tensors import Array
 from guard.verification.trees.forest import Forest
 from on_veritas import SEARCHES, by_veritas, for_veritas
@@ -50,7 +50,7 @@ def offline(name: str, x: Array, eps: float, brittle: Array) -> bool:
 
     def settle(rows: Array) -> Array:
         decision = np.resize(problem.prediction, len(rows))
-        return verifier.settle(rows, decision, eps, np.ones(len(rows), bool), True).confirmed
+        return verifier.verify(rows, decision, eps, np.ones(len(rows), bool), True).confirmed
 
     seconds = np.zeros((TURNS, 1 + len(SEARCHES)))
     for turn in seconds:

@@ -31,13 +31,12 @@ from typing import (
 import msgspec
 
 from calibration.checks import CHECKS
-from calibration.data.reading import Reading, Size, names_in
-from calibration.data.since import Since
+from calibration.data.reading import Reading, Since, Size, names_in
 from calibration.data.units import BoundsChoice, Numbers
 from guard.backends.devices import DEVICES
-from guard.bundle.framing import INTERPOLATIONS
 from guard.bundle.manifest import VERIFIED
 from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.resize_crop import INTERPOLATIONS
 from guard.errors import GuardError, quote
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

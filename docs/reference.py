@@ -25,7 +25,7 @@ from guard.cli import guard as top_command
 from guard.cli.commands import COMMANDS, EXIT_CODES, Command
 from guard.detection import verdicts
 from guard.metrics import AUDIT_METRICS, SERVER_METRICS, Declaration
-from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, IMAGE_INPUT
+from guard.protocol.infer_types import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, IMAGE_INPUT
 from guard.server.core.actions.fallback import FALLBACK
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -112,7 +112,7 @@ def _command_of(context: click.Context) -> Command:
 
 
 def _requests_and_replies() -> Iterator[str]:
-    constants = _constants("guard.protocol.values")
+    constants = _constants("guard.protocol.infer_types")
     constants |= _constants("guard.server.core.actions.fallback")
     yield "## Inputs"
     yield "A request to the server holds the model's own inputs, and may also use these names."

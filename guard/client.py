@@ -9,20 +9,20 @@ from typing import Any, Self
 
 import grpc
 
-from guard.detection.offer import Offer
+from guard.detection.capabilities import Capabilities
 from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
-from guard.protocol.codec import decode_reply, encode_request
-from guard.protocol.description import read_class_names, read_config, read_offer
-from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
-from guard.protocol.raw import with_lengths
-from guard.protocol.values import (
+from guard.protocol.description import read_capabilities, read_class_names, read_config
+from guard.protocol.grpc_codec import decode_reply, encode_request
+from guard.protocol.infer_types import (
     EPS_PARAMETER,
     EXTRA_OUTPUTS_PARAMETER,
     IMAGE_INPUT,
     InferRequest,
     Tensor,
 )
+from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
+from guard.protocol.raw import with_lengths
 from guard.rows.images import sendable_files
 from guard.rows.reader import RowReader
 from guard.tensors import TEXT, Array
@@ -112,8 +112,8 @@ class Client:
         return read_class_names(self._model_config)
 
     @property
-    def _offer(self) -> Offer:
-        return read_offer(self._model_config)
+    def _capabilities(self) -> Capabilities:
+        return read_capabilities(self._model_config)
 
     @staticmethod
     def _is_refusal(error: Exception) -> bool:

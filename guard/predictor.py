@@ -14,9 +14,9 @@ from guard.backends import cuda
 from guard.backends.onnx_runtime import OnnxGraph, takes_missing_values
 from guard.bundle.folder import MODEL, Bundle, read_bundle, served_name
 from guard.bundle.manifest import Manifest, decode
+from guard.detection.capabilities import Capabilities
 from guard.detection.coverage import Reason, Unanswerable
 from guard.detection.detector import Detector
-from guard.detection.offer import Offer
 from guard.detection.probes import StoredProbes
 from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
@@ -115,7 +115,7 @@ class Predictor:
         """
         verdicts = self.estimate(batch, is_checked)
         if self.proofs.set_the_flag:
-            return self.proofs.settled(batch, verdicts, self.rules.calibrated)
+            return self.proofs.verified(batch, verdicts, self.rules.calibrated)
         return verdicts
 
     def estimate(self, batch: Array, is_checked: bool = True) -> Verdicts:
@@ -157,7 +157,7 @@ class Guard:
             manifest.model.input, manifest.model.input_map, manifest.preprocessing
         )
         self._class_names = manifest.class_names
-        self._offer = Offer.of(manifest)
+        self._capabilities = Capabilities.of(manifest)
         self._monitor: Monitor | None = None
         self._stale = False
         self._pickled: Callable[[], tuple[Any, ...]] | None = None  # What `_unpickled` takes.
@@ -268,7 +268,7 @@ class Guard:
         if not is_calibrated:
             verdicts = rule.applied_to(verdicts)
         if predictor.proofs.adds_to(outputs, is_calibrated):
-            verdicts = predictor.proofs.settled(batch, verdicts, rule, outputs)
+            verdicts = predictor.proofs.verified(batch, verdicts, rule, outputs)
         return verdicts
 
     def close(self) -> None:

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import grpc
 
 from guard.bundle.folder import MODEL, PROBES, read_bundle
-from guard.protocol.codec import encode_request
+from guard.protocol.grpc_codec import encode_request
+from guard.protocol.infer_types import InferRequest, Tensor
 from guard.protocol.messages import MODEL_INFER
-from guard.protocol.values import InferRequest, Tensor
 from guard.tensors import Array
 
 HERE = Path(__file__).resolve().parent

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
 
@@ -14,7 +15,8 @@ from calibration.report.gates import gate_text
 from calibration.report.templates import TEMPLATES
 from calibration.stats.segments import Interval, with_segments_last
 from guard.bundle.manifest import VERIFIED
-from guard.capture.audits import PREFIX, TIMESTAMP
+from guard.capture.audit_metrics import PREFIX
+from guard.metrics import AUDIT_METRICS
 
 FORMAT_VERSION = 1
 
@@ -90,56 +92,44 @@ def to_metrics(audit: Audit) -> bytes:
     node_exporter's textfile collector or a Pushgateway can take the file.
     """
     registry = CollectorRegistry()
-    verdict = audit.verdict
-    tally = audit.by_input
-    requests = audit.by_request
+    declared = {each.name: each for each in AUDIT_METRICS}
+
+    def gauge(name: str) -> Gauge:
+        metric = declared[PREFIX + name]
+        return Gauge(metric.name, metric.meaning, metric.labels, registry=registry)
+
+    verdict, tally, requests = audit.verdict, audit.by_input, audit.by_request
     ours = {"model": audit.model, "calibration_id": audit.calibration_id}
-    plain = [
-        (TIMESTAMP.removeprefix(PREFIX), "When the audit ended.", audit.timestamp),
-        ("failed", "1 if the audit failed.", verdict.outcome == "failed"),
-        ("inconclusive", "1 if it could not tell.", verdict.outcome == "inconclusive"),
-        ("promise_shown", "1 if recall is significantly above the promise.", verdict.promise_shown),
-        ("uncovered_rows", "Rows that were left out as uncovered.", audit.uncovered_rows),
-        ("rows", "Distinct rows that were attacked.", tally.rows),
-        ("brittle_rows", "Those that the attack found brittle.", tally.brittle_rows),
-        ("promised_recall_ratio", "The recall that calibration promised.", verdict.promised_recall),
-    ]
+    plain = {
+        "timestamp_seconds": audit.timestamp,
+        "failed": verdict.outcome == "failed",
+        "inconclusive": verdict.outcome == "inconclusive",
+        "promise_shown": verdict.promise_shown,
+        "uncovered_rows": audit.uncovered_rows,
+        "rows": tally.rows,
+        "brittle_rows": tally.brittle_rows,
+        "promised_recall_ratio": verdict.promised_recall,
+    }
     if (proofs := audit.proofs) is not None:
-        plain += [
-            ("confirmed_ratio", "The share of rows with an example.", proofs.confirmed_ratio),
-            ("proven_ratio", "The share of rows that are proven robust.", proofs.proven_ratio),
-            ("undecided_ratio", "The share that are neither.", proofs.undecided_ratio),
-        ]
-    for name, text, value in plain:
-        Gauge(PREFIX + name, text, list(ours), registry=registry).labels(**ours).set(value)
-    shares = [
-        ("recall_ratio", "brittle inputs", tally.recall, tally.recall_interval),
-        ("request_recall_ratio", "brittle requests", requests.recall, requests.recall_interval),
-        (
-            "false_positive_ratio",
-            "other inputs",
-            tally.false_positive_rate,
-            tally.false_positive_rate_interval,
-        ),
-    ]
-    for name, kind, estimate, interval in shares:
-        text = f"The share of {kind} that were flagged, with its 95% interval."
-        gauge = Gauge(PREFIX + name, text, [*ours, "bound"], registry=registry)
-        _set_share(gauge, ours, estimate, interval)
+        plain["confirmed_ratio"] = proofs.confirmed_ratio
+        plain["proven_ratio"] = proofs.proven_ratio
+        plain["undecided_ratio"] = proofs.undecided_ratio
+    for name, value in plain.items():
+        gauge(name).labels(**ours).set(value)
+    for name, estimate, interval in (
+        ("recall_ratio", tally.recall, tally.recall_interval),
+        ("request_recall_ratio", requests.recall, requests.recall_interval),
+        ("false_positive_ratio", tally.false_positive_rate, tally.false_positive_rate_interval),
+    ):
+        _set_share(gauge(name), ours, estimate, interval)
     if audit.segments:
-        _add_segments(audit, registry, ours)
+        _add_segments(audit, gauge, ours)
     return generate_latest(registry)
 
 
-def _add_segments(audit: Audit, registry: CollectorRegistry, ours: dict[str, str]) -> None:
-    def gauge(name: str, text: str, *labels: str) -> Gauge:
-        names = [*ours, "column", *labels, "bound"]
-        text = f"{text}, with its 95% interval."
-        return Gauge(f"{PREFIX}segment_{name}_ratio", text, names, registry=registry)
-
-    gaps = gauge("gap", "The highest flagged share of a segment less the lowest")
-    flagged = gauge("flagged", "The share of a segment's requests that were flagged", "segment")
-    recall = gauge("recall", "The share of its brittle requests that were flagged", "segment")
+def _add_segments(audit: Audit, gauge: Callable[[str], Gauge], ours: dict[str, str]) -> None:
+    gaps = gauge("segment_gap_ratio")
+    flagged, recall = gauge("segment_flagged_ratio"), gauge("segment_recall_ratio")
     for column, gap in audit.segment_gaps.items():
         if gap is not None:
             _set_share(gaps, ours | {"column": column}, gap.gap, gap.interval)

@@ -19,7 +19,7 @@ from typing import Self
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
-from calibration.data.tables import header, table_npz
+from calibration.data.result_files import header, table_npz
 from guard.bundle.folder import DIGESTS, MARGINS, beside
 from guard.tensors import Array
 

@@ -182,6 +182,6 @@ def served_flags(bundle: Bundle, dataset: Dataset, progress: bool = False) -> tu
     """Two masks [rows]: the rows that the server would flag, and those that are uncovered."""
     guard = Guard(Predictor(bundle))
     chunks = counted("Flagging", dataset.chunks(), len(dataset), shown=progress)
-    parts = (guard.predict(guard._reader.prepare(chunk, dataset.is_framed)) for chunk in chunks)
+    parts = (guard.predict(guard._reader.prepare(chunk, dataset.is_resized)) for chunk in chunks)
     flagged, uncovered = np.hstack([(part.brittle, part.uncovered) for part in parts])
     return flagged, uncovered

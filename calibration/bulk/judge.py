@@ -15,14 +15,14 @@ import numpy as np
 
 from calibration.data.images import opened
 from calibration.data.reading import text_array
+from calibration.data.result_files import class_column
 from calibration.data.stream import Fault, Rows
-from calibration.data.tables import class_column
 from calibration.memory import stop_if_out_of_memory
 from guard.backends.heap import reuse_blocks_up_to
 from guard.backends.onnx_runtime import runtime_errors
-from guard.bundle.framing import Framing
+from guard.bundle.resize_crop import ResizeCrop
+from guard.detection.capabilities import Capabilities
 from guard.detection.coverage import Coverage, Reason, Unanswerable
-from guard.detection.offer import Offer
 from guard.detection.verdicts import (
     CONFIRMED,
     EXPLANATION,
@@ -58,39 +58,41 @@ class Judged(NamedTuple):
     faults: list[Fault]
 
 
-def wanted_outputs(offer: Offer, reasons: bool | None, explain: bool, verify: bool) -> list[str]:
+def wanted_outputs(
+    capabilities: Capabilities, reasons: bool | None, explain: bool, verify: bool
+) -> list[str]:
     """The optional outputs to ask the model for.
 
     Without `verify`, `confirmed` and `proven` are asked for only where they take no further search:
     with the verified scorer, or for `confirmed` where the reasons need an example anyway.
     """
-    words = [REASONS] * (offer.has_reasons if reasons is None else reasons)
+    words = [REASONS] * (capabilities.has_reasons if reasons is None else reasons)
     words += [EXPLANATION] * explain
-    confirms = offer.has_examples and (verify or offer.is_verified or bool(words))
-    return words + [CONFIRMED] * confirms + [PROVEN] * (verify or offer.is_verified)
+    confirms = capabilities.has_examples and (verify or capabilities.is_verified or bool(words))
+    return words + [CONFIRMED] * confirms + [PROVEN] * (verify or capabilities.is_verified)
 
 
 class Judge:
     """A callable that turns a chunk of `Rows` into its columns of a score file.
 
-    `framing` says how image files are resized and cropped, and `outputs` is from `wanted_outputs`.
+    `resize_crop` applies to image files, and `outputs` is from `wanted_outputs`.
     """
 
     def __init__(
         self,
         model: "Guard | Client",
-        framing: Framing | None,
+        resize_crop: ResizeCrop | None,
         eps: float | None,
         outputs: Sequence[str],
         with_scores: bool,
     ) -> None:
         reuse_blocks_up_to(_BLOCK_BYTES)
-        self._scores = model._offer.scores if with_scores else None
+        self._scores = model._capabilities.scores if with_scores else None
         self._model, self._eps, self._outputs = model, eps, outputs
-        self._offer, self._class_names = model._offer, model._class_names
+        self._capabilities, self._class_names = model._capabilities, model._class_names
         self._reader = reader = model._reader
-        framed = replace(reader.preprocessing, framing=framing)
-        self._image_reader = RowReader(reader.spec, reader.input_map, framed)
+        resized = replace(reader.preprocessing, framing=resize_crop)
+        self._image_reader = RowReader(reader.spec, reader.input_map, resized)
         self._coverage = Coverage(reader.spec, reader.preprocessing)
         self._unanswerable = Unanswerable(reader.preprocessing).cells
 
@@ -125,7 +127,7 @@ class Judge:
             if isinstance(rows.values, dict):
                 arranged = self._decoded(rows.values, faults)
             else:
-                arranged = reader.arranged(rows.values, rows.is_framed)
+                arranged = reader.arranged(rows.values, rows.is_resized)
             faults += self._unit_faults(arranged)
             return reader.preprocessing.normalise(arranged).astype(reader.spec.dtype), faults
 
@@ -135,7 +137,7 @@ class Judge:
         arranged = np.zeros((len(images), *reader.preprocessing.row_shape), np.float32)
         for row, (number, image) in enumerate(images.items()):
             try:
-                with opened(image, number, reader.framing) as picture:
+                with opened(image, number, reader.resize_crop) as picture:
                     arranged[row] = reader.arranged_image(picture)[0]
             except ShapeError as error:
                 faults.append(Fault(Reason.SHAPE.label, np.array([row]), str(error)))
@@ -162,7 +164,7 @@ class Judge:
         reader, is_asked = self._reader, np.ones(len(batch), bool)
         found = self._coverage.reasons(batch)
         reasons = np.zeros(len(batch), np.uint8) if found is None else found
-        if found is not None and not reader.schema.gaps:
+        if found is not None and not reader.schema.takes_missing:
             is_asked &= np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
         refused = [(Reason.UNKNOWN_CATEGORY, self._unanswerable(batch))]
         if reader.input_map.levels is None:  # Levels are rounded, and other integers never.
@@ -177,7 +179,9 @@ class Judge:
         """The `first` and `last` columns, filled as for rows that the model has no answer for."""
         words = [name for name in IN_WORDS if name in self._outputs]
         first: dict[str, Array] = {
-            "prediction": np.full((rows, *self._offer.prediction_shape), NO_PREDICTION, np.int64),
+            "prediction": np.full(
+                (rows, *self._capabilities.prediction_shape), NO_PREDICTION, np.int64
+            ),
             "logit_margin": np.zeros(rows, np.float32),
             "margin": np.zeros(rows, np.float32),
             "risk": np.ones(rows, np.float32),

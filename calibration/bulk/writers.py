@@ -42,7 +42,7 @@ from typing import IO, Any, BinaryIO, TypeAlias
 import numpy as np
 import orjson
 
-from calibration.data.tables import (
+from calibration.data.result_files import (
     HEADER,
     PARQUET_HEADER,
     Pieces,

@@ -42,7 +42,7 @@ def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) 
     units. The command writes no bundle, and a killed run resumes.
     """
     check_settings(MarginsSettings, model, keywords)
-    from calibration.data.tables import check_table_path, is_csv, write_table
+    from calibration.data.result_files import check_table_path, is_csv, write_table
 
     check_table_path(out, data)
     with needs_extra("calibrate"):

@@ -39,8 +39,8 @@ def review(folder: Path, out: Path, limit: int) -> None:
     """
     with needs_extra("data"):
         from calibration.data.folders import visible_files
+        from calibration.data.result_files import is_csv, to_csv
         from calibration.data.reviews import kept_inputs
-        from calibration.data.tables import is_csv, to_csv
         from calibration.report.review import by_brittleness, review_page, review_table
 
     if out.is_dir() or not (is_csv(out) or out.suffix.lower() in (".html", ".htm")):

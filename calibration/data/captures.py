@@ -26,7 +26,7 @@ from guard.capture import layout
 from guard.capture.layout import Header
 from guard.detection.coverage import Coverage, Reason
 from guard.errors import GuardError, one_line, quote
-from guard.rows.schema import Texts
+from guard.rows.schema import Vocabularies
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
             if _form(header) != _form(latest):
                 found |= dict.fromkeys(layout.list_day(day).rows, _EARLIER_SHAPE)
                 continue
-            of_the_day = _read_day(day, header, reading.texts)
+            of_the_day = _read_day(day, header, reading.vocabularies)
             cut = min(cut, layout.list_day(day).cut)  # Last: it covers what went meanwhile.
             found |= of_the_day
 
@@ -105,9 +105,9 @@ def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
     if not rows:
         raise EmptyCaptureError(folder, latest, left_out)
     return replace(
-        Source.of(StoredRows.of(_stacked(rows, reading.texts))),
+        Source.of(StoredRows.of(_stacked(rows, reading.vocabularies))),
         columns=latest.preprocessing.columns,
-        framing=latest.preprocessing.framing,
+        resize_crop=latest.preprocessing.framing,
         capture=latest,
         left_out=left_out,
     )
@@ -133,13 +133,15 @@ def _form(header: Header) -> tuple[object, ...]:
     return header.input.row_shape, np.flatnonzero(header.preprocessing.is_text).tolist()
 
 
-def _stacked(rows: Sequence[_Row], vocabularies: Texts) -> Array:
+def _stacked(rows: Sequence[_Row], vocabularies: Vocabularies) -> Array:
     """The rows as one array, with their text features coded by the model's `vocabularies`.
 
     Each day's codes are those of the bundle that served it, so they cannot be kept.
     """
     x = np.stack([row.values for row in rows])
-    text_places = [place for place, column in enumerate(rows[0].table) if column.texts is not None]
+    text_places = [
+        place for place, column in enumerate(rows[0].table) if column.vocabulary is not None
+    ]
     if text_places != [place for place, each in enumerate(vocabularies) if each is not None]:
         raise GuardError("the model's text inputs are not the capture's; give its own capture")
     for place in text_places:
@@ -182,7 +184,7 @@ def _header(day: Path) -> Header | None:
         raise GuardError(f"{path} is damaged ({one_line(error)}); remove {day}") from error
 
 
-def _read_day(day: Path, header: Header, vocabularies: Texts) -> dict[int, _Row | str]:
+def _read_day(day: Path, header: Header, vocabularies: Vocabularies) -> dict[int, _Row | str]:
     """One day's rows by their keys. A row that is left out has the cause in its place."""
     preprocessing = header.preprocessing
     coverage = Coverage(header.input, preprocessing)
@@ -190,11 +192,11 @@ def _read_day(day: Path, header: Header, vocabularies: Texts) -> dict[int, _Row 
     # A capture has one code for all text outside the served model's vocabulary. Where our model
     # knows more categories, a row with that code could be any of them, and so is left out.
     unnamed = {
-        place: len(column.texts)
+        place: len(column.vocabulary)
         for place, (column, ours) in enumerate(
             zip(preprocessing.table or (), vocabularies, strict=False)
         )
-        if column.texts is not None and not set(ours or ()) <= set(column.texts)
+        if column.vocabulary is not None and not set(ours or ()) <= set(column.vocabulary)
     }
     rows: dict[int, _Row | str] = {}
     for key in layout.list_day(day).finished:

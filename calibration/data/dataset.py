@@ -17,7 +17,7 @@ import numpy as np
 from calibration.checks import Alarm
 from calibration.data.captures import is_capture, read_capture
 from calibration.data.folders import visible_files
-from calibration.data.images import framed_arrays, is_image, read_images
+from calibration.data.images import is_image, read_images, resized_arrays
 from calibration.data.in_memory import read_object
 from calibration.data.labels import class_numbers, is_lopsided
 from calibration.data.numpy_files import holds_arrays, read_arrays
@@ -25,11 +25,11 @@ from calibration.data.reading import LeftOut, Reading, Source, as_name
 from calibration.data.reviews import is_review, read_review
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import read_table
-from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import WHITE, finite_range, to_data_units
+from guard.bundle.resize_crop import ResizeCrop
 from guard.capture.layout import Header
 from guard.errors import GuardError, needs_extra, quote
-from guard.rows.schema import Texts
+from guard.rows.schema import Vocabularies
 from guard.tensors import Array
 
 DataSource: TypeAlias = str | os.PathLike[str] | Array | tuple[Any, Any] | Iterable[Any]
@@ -81,11 +81,11 @@ class Dataset:
     # What names each row in an output: its `id`, or its `line` or `row` where some are left out.
     identifiers: Mapping[str, Array] = field(default_factory=dict)
     columns: tuple[str, ...] | None = None
-    framing: Framing | None = None  # The resize and crop that the rows have had.
+    resize_crop: ResizeCrop | None = None  # The resize and crop that the rows have had.
     capture: Header | None = None  # Where the rows come from a capture.
     cut: Cut | None = None  # Where --limit left rows out.
     left_out: LeftOut = LeftOut()  # noqa: RUF009 (it is frozen)
-    texts: Texts = ()  # Each feature's vocabulary, or None for a number.
+    vocabularies: Vocabularies = ()  # Each feature's vocabulary, or None for a number.
     # By feature: how often each text outside its vocabulary occurs.
     unknown_texts: Mapping[int, Counter[str]] = field(default_factory=dict)
     reference: Array | None = None  # The cells of --reference-column, as in `Part`.
@@ -104,8 +104,8 @@ class Dataset:
         return self.identifiers.get("id")
 
     @property
-    def is_framed(self) -> bool:
-        return self.framing is not None
+    def is_resized(self) -> bool:
+        return self.resize_crop is not None
 
     @property
     def only_flagged(self) -> Alarm | None:
@@ -153,7 +153,7 @@ def load_dataset(
     if limit is not None and limit < 1:
         raise GuardError(f"--limit is {limit}; give a positive number of rows")
     reading = reading or Reading()
-    reading = replace(reading, framing=reading.framing_over(None))
+    reading = replace(reading, resize_crop=reading.resize_crop_over(None))
     if isinstance(data, str | os.PathLike):
         source = _read_path(Path(data), reading, limit or reading.sample)
     else:
@@ -167,7 +167,7 @@ def load_dataset(
     index = np.arange(count) if sample is None else sample
     numbers = index if source.numbers is None else source.numbers
     part = source.take(index)
-    x, framing = framed(part.x, source, reading)
+    x, resize_crop = resized(part.x, source, reading)
     low, high = _span(x, numbers, reading)
 
     is_sample = sample is not None or source.numbers is not None
@@ -184,11 +184,11 @@ def load_dataset(
         classes=classes,
         identifiers=identifiers if part.ids is None else {"id": part.ids},
         columns=source.columns,
-        framing=framing,
+        resize_crop=resize_crop,
         capture=source.capture,
         cut=_cut(source, labels, count, reading) if is_cut else None,
         left_out=source.left_out,
-        texts=reading.texts if source.is_table or source.capture is not None else (),
+        vocabularies=reading.vocabularies if source.is_table or source.capture is not None else (),
         unknown_texts=part.unknown_texts,
         reference=part.reference,
         segments=part.segments,
@@ -199,16 +199,18 @@ def load_dataset(
     )
 
 
-def framed(x: StoredRows, source: Source, reading: Reading) -> tuple[StoredRows, Framing | None]:
+def resized(
+    x: StoredRows, source: Source, reading: Reading
+) -> tuple[StoredRows, ResizeCrop | None]:
     """The rows in the units of `reading`, and the resize and crop that they have had.
 
     Image files are resized as they are read. An array is resized only for a model of transformers.
     """
-    framing = reading.framing
+    resize_crop = reading.resize_crop
     are_levels = x.dtype.kind in "iu" and len(x.shape) in (3, 4) and not source.is_image_files
-    if are_levels and framing is not None and framing.is_of_transformers:
-        return framed_arrays(x, framing), framing
-    return x.in_units(reading.white), source.framing
+    if are_levels and resize_crop is not None and resize_crop.is_of_transformers:
+        return resized_arrays(x, resize_crop), resize_crop
+    return x.in_units(reading.white), source.resize_crop
 
 
 def check_flags(reading: Reading, is_table: bool, is_capture: bool) -> None:
@@ -233,7 +235,7 @@ def _cut(source: Source, labels: Array | None, kept: int, reading: Reading) -> C
     def sample(count: int) -> StoredRows:
         rest = source.rows - kept
         index = np.random.default_rng(0).choice(rest, min(count, rest), replace=False)
-        return framed(source.take(kept + np.sort(index)).x, source, reading)[0]
+        return resized(source.take(kept + np.sort(index)).x, source, reading)[0]
 
     if labels is not None and labels.ndim == 1:
         return Cut(is_lopsided(labels, kept), None)
@@ -248,13 +250,15 @@ def _class_folders(source: Source) -> tuple[str, ...]:
 
 def _span(x: StoredRows, numbers: Array, reading: Reading) -> tuple[float, float]:
     """The least and the greatest of the numbers, in data units."""
-    numeric = [place for place, each in enumerate(reading.texts) if each is None]
+    numeric = [place for place, each in enumerate(reading.vocabularies) if each is None]
     low, high, start = math.inf, -math.inf, 0
     for chunk in x.chunks():
-        has_texts = len(numeric) < len(reading.texts) and chunk.shape[1:] == (len(reading.texts),)
+        has_texts = len(numeric) < len(reading.vocabularies) and chunk.shape[1:] == (
+            len(reading.vocabularies),
+        )
         values = to_data_units(chunk[:, numeric] if has_texts else chunk)
         if values.size:
-            least, greatest = finite_range(values, numbers[start:], reading.gaps)
+            least, greatest = finite_range(values, numbers[start:], reading.takes_missing)
             low, high = min(low, least), max(high, greatest)
         start += len(chunk)
     return (low, high) if low <= high else (0, 0)

@@ -18,8 +18,8 @@ import numpy as np
 from calibration.checks import Alarm, enforce
 from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
-from guard.bundle.framing import Framing, channels_last, in_pillow
 from guard.bundle.preprocessing import AS_THEY_ARE, WHITE
+from guard.bundle.resize_crop import ResizeCrop, channels_last, in_pillow
 from guard.errors import GuardError, quote
 from guard.rows.arrays import as_bytes
 from guard.rows.images import ImageSource, Picture, in_data_units, name_of, open_image
@@ -70,14 +70,14 @@ def read_listed(
         rows = _stored({number: images[number] for number in numbers}, reading)
         return Part(rows, None if ids is None else text_array(as_name(ids[n]) for n in numbers))
 
-    return Source(len(images), take, framing=reading.framing, images=images, ids=ids)
+    return Source(len(images), take, resize_crop=reading.resize_crop, images=images, ids=ids)
 
 
-def framed_arrays(rows: StoredRows, framing: Framing) -> StoredRows:
+def resized_arrays(rows: StoredRows, resize_crop: ResizeCrop) -> StoredRows:
     """Arrays of pixel levels, resized and cropped as a model of transformers takes them."""
 
     def read(index: Array) -> Array:
-        return framing.apply_to_rows(as_bytes(rows[index]))
+        return resize_crop.apply_to_rows(as_bytes(rows[index]))
 
     def source(row: int) -> ImageSource:
         return in_pillow(channels_last(as_bytes(rows[row : row + 1]))[0])
@@ -87,11 +87,11 @@ def framed_arrays(rows: StoredRows, framing: Framing) -> StoredRows:
 
 
 @contextmanager
-def opened(source: ImageSource, row: int, framing: Framing) -> Iterator[Picture]:
+def opened(source: ImageSource, row: int, resize_crop: ResizeCrop) -> Iterator[Picture]:
     """Open the image of a row. A decoder's warnings change no pixel, so they are silenced."""
     with (
         warnings.catch_warnings(action="ignore"),
-        open_image(source, name_of(source, row), framing) as picture,
+        open_image(source, name_of(source, row), resize_crop) as picture,
     ):
         yield picture
 
@@ -101,19 +101,19 @@ def _stored(sources: Mapping[int, ImageSource], reading: Reading) -> StoredRows:
 
     `sources` has each image by its row's number. Floats are in data units.
     """
-    numbers, framing = list(sources), reading.framing or Framing()
+    numbers, resize_crop = list(sources), reading.resize_crop or ResizeCrop()
     whites: dict[int | None, str] = {}  # With the name of the first image that has each.
     are_grey = True
     for number, source in sources.items():
-        with opened(source, number, framing) as picture:
+        with opened(source, number, resize_crop) as picture:
             whites.setdefault(picture.white, picture.name)
             are_grey &= picture.is_grey
     white = _common_white(whites)
 
-    with opened(sources[numbers[0]], numbers[0], framing) as first:
-        height, width, _ = framing.apply(first.decode(False), first.name).shape
+    with opened(sources[numbers[0]], numbers[0], resize_crop) as first:
+        height, width, _ = resize_crop.apply(first.decode(False), first.name).shape
     if (grey := reading.takes_grey(height * width)) is None:
-        grey = are_grey and not framing.is_of_transformers
+        grey = are_grey and not resize_crop.is_of_transformers
     shape = (height, width, 1 if grey else 3)
     is_bytes = white == WHITE and reading.white in (None, WHITE)
     dtype = np.dtype(np.uint8 if is_bytes else np.float32)
@@ -121,8 +121,8 @@ def _stored(sources: Mapping[int, ImageSource], reading: Reading) -> StoredRows:
     def read(index: Array) -> Array:
         rows = np.empty((len(index), *shape), dtype)
         for row, place in zip(rows, index.tolist(), strict=True):
-            with opened(sources[numbers[place]], numbers[place], framing) as picture:
-                pixels = framing.apply(picture.decode(grey), picture.name)
+            with opened(sources[numbers[place]], numbers[place], resize_crop) as picture:
+                pixels = resize_crop.apply(picture.decode(grey), picture.name)
             if pixels.shape != shape:
                 raise GuardError(
                     f"{picture.name} is {pixels.shape[1]}x{pixels.shape[0]} pixels, but "
@@ -167,7 +167,7 @@ def _other_files(folder: Path, files: list[tuple[str, ...]]) -> Alarm | None:
 def _is_readable(path: Path) -> bool:
     """Whether a file holds an image, whatever its name."""
     try:
-        with opened(path, 0, Framing()):
+        with opened(path, 0, ResizeCrop()):
             return True
     except GuardError:
         return False

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from calibration.data.stored import StoredRows
-from guard.bundle.framing import Framing, Interpolation
+from guard.bundle.resize_crop import Interpolation, ResizeCrop
 from guard.capture.layout import Header
 from guard.errors import GuardError, quote
 from guard.rows.images import ImageSource
@@ -36,7 +36,7 @@ _YEAR_FIRST = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})")
 class Reading(Schema):
     """The options for reading data: the model's `Schema`, and the user's flags for the data."""
 
-    interpolation: Interpolation | None = None  # From the flag. It overrides that of `framing`.
+    interpolation: Interpolation | None = None  # From the flag. It overrides `resize_crop`.
     label_column: str | None = None
     id_column: str | None = None
     reference_column: str | None = None
@@ -62,7 +62,7 @@ class Reading(Schema):
         since, reference = options.get("since"), options.get("reference_column")
         return cls(
             columns=names_in(options.get("columns")) or None,
-            framing=_framing(options.get("resize"), options.get("crop")),
+            resize_crop=_resize_crop(options.get("resize"), options.get("crop")),
             interpolation=options.get("interpolation"),
             label_column=None if label is None else str(label),
             id_column=None if identity is None else str(identity),
@@ -85,20 +85,23 @@ class Reading(Schema):
 
     def for_bundle(self, schema: Schema) -> Self:
         """These options with a bundle's `schema`. The user's columns, resize and crop prevail."""
-        framing, columns = self.framing_over(schema.framing), self.columns or schema.columns
-        asked = replace(schema, framing=framing, columns=columns)
+        resize_crop, columns = (
+            self.resize_crop_over(schema.resize_crop),
+            self.columns or schema.columns,
+        )
+        asked = replace(schema, resize_crop=resize_crop, columns=columns)
         return replace(self, **vars(asked), has_bundle=True)
 
-    def framing_over(self, usual: Framing | None) -> Framing | None:
+    def resize_crop_over(self, usual: ResizeCrop | None) -> ResizeCrop | None:
         """The `usual` resize and crop, with whatever the flags state in their place."""
-        framing = self.framing or usual
-        if usual is not None and self.framing is not None:
-            framing = replace(usual, resize=self.framing.resize, crop=self.framing.crop)
+        resize_crop = self.resize_crop or usual
+        if usual is not None and self.resize_crop is not None:
+            resize_crop = replace(usual, resize=self.resize_crop.resize, crop=self.resize_crop.crop)
         if self.interpolation is None:
-            return framing
-        if framing is None or framing.resize is None:
+            return resize_crop
+        if resize_crop is None or resize_crop.resize is None:
             raise GuardError("--interpolation is for resizing; give --resize too, or leave it out")
-        return replace(framing, interpolation=self.interpolation)
+        return replace(resize_crop, interpolation=self.interpolation)
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ class Source:
     labels: Array | None = None  # Of all rows: numbers or text, not yet checked.
     numbers: Array | None = None  # Each row's number in DATA, if the source is a sample already.
     columns: tuple[str, ...] | None = None
-    framing: Framing | None = None
+    resize_crop: ResizeCrop | None = None
     capture: Header | None = None
     left_out: LeftOut = LeftOut()
     accepted: tuple[str, ...] = ()  # The checks that it failed, and that --accept let pass.
@@ -209,7 +212,7 @@ def _parse_since(text: str) -> date | timedelta | None:
     return None
 
 
-def _framing(resize: Size, crop: Size) -> Framing | None:
+def _resize_crop(resize: Size, crop: Size) -> ResizeCrop | None:
     sizes = [None if size is None else tuple(np.ravel(size).tolist()) for size in (resize, crop)]
     for flag, size in zip(("--resize", "--crop"), sizes, strict=True):
         if size is not None and not (
@@ -217,4 +220,4 @@ def _framing(resize: Size, crop: Size) -> Framing | None:
         ):
             raise GuardError(f"{flag} is {list(size)}; give N or HEIGHTxWIDTH, up to {_MAX_SIDE}")
     resized, cropped = sizes
-    return Framing(resized, cropped and (cropped[0], cropped[-1])) if any(sizes) else None
+    return ResizeCrop(resized, cropped and (cropped[0], cropped[-1])) if any(sizes) else None

@@ -19,9 +19,9 @@ from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import read_table
-from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import AS_THEY_ARE
+from guard.bundle.resize_crop import ResizeCrop
 from guard.capture import review
 from guard.capture.review import Cell, Record, ReviewHeader
 from guard.detection.coverage import Reason
@@ -66,13 +66,13 @@ class KeptInput:
             ]
         return {preprocessing.feature_name(place): cell for place, cell in enumerate(cells)}
 
-    def values(self, framing: Framing | None = None) -> Array:
-        """The row in data units and the model's layout. `framing` overrides an image's own."""
+    def values(self, resize_crop: ResizeCrop | None = None) -> Array:
+        """The row in data units and the model's layout. `resize_crop` overrides an image's own."""
         preprocessing = self.header.preprocessing
         if self.is_image_file:
-            preprocessing = replace(preprocessing, framing=framing or preprocessing.framing)
+            preprocessing = replace(preprocessing, framing=resize_crop or preprocessing.framing)
             reader = RowReader(self.header.input, InputMap(), preprocessing)
-            with opened(self.path, 0, reader.framing) as picture:
+            with opened(self.path, 0, reader.resize_crop) as picture:
                 return np.asarray(preprocessing.as_stored(reader.arranged_image(picture))[0])
         try:
             tensor = np.array(np.lib.format.open_memmap(self.path, "r"))
@@ -146,7 +146,7 @@ def read_review(folder: Path, files: Sequence[tuple[str, ...]], reading: Reading
     elif kept[0].header.preprocessing.is_table:
         source = read_table(_table(folder, kept), reading, text_array(ids))
     else:
-        source = _tensors(kept, text_array(ids), reading.framing)
+        source = _tensors(kept, text_array(ids), reading.resize_crop)
     return replace(source, is_flagged=True)
 
 
@@ -172,12 +172,12 @@ def _table(folder: Path, kept: Sequence[KeptInput]) -> Table:
     return Table.of(str(folder), None if names is None else list(names), cells)
 
 
-def _tensors(kept: Sequence[KeptInput], ids: Array, framing: Framing | None) -> Source:
+def _tensors(kept: Sequence[KeptInput], ids: Array, resize_crop: ResizeCrop | None) -> Source:
     preprocessing = kept[0].header.preprocessing
-    first = kept[0].values(framing)
+    first = kept[0].values(resize_crop)
 
     def read(index: Array) -> Array:
-        rows = [kept[row].values(framing) for row in index.tolist()]
+        rows = [kept[row].values(resize_crop) for row in index.tolist()]
         return np.array(rows, first.dtype).reshape(len(rows), *first.shape)
 
     white = preprocessing.white if (preprocessing.white or 0) > AS_THEY_ARE else None
@@ -185,7 +185,7 @@ def _tensors(kept: Sequence[KeptInput], ids: Array, framing: Framing | None) -> 
     return Source(
         len(kept),
         lambda index: Part(rows.take(index), ids[index]),
-        framing=framing or preprocessing.framing,
+        resize_crop=resize_crop or preprocessing.framing,
     )
 
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from calibration.data.dataset import TableOnDisk, check_flags, framed, open_path
+from calibration.data.dataset import TableOnDisk, check_flags, open_path, resized
 from calibration.data.reading import Reading, Source, as_name, text_array
 from calibration.data.stored import rows_in_a_chunk
 from calibration.data.tabular.columns import (
@@ -94,7 +94,7 @@ class Rows:
     """Consecutive rows for the model, in a form that can be sent to another process."""
 
     values: Array | dict[int, ImageSource]  # As they are stored, or images by their row's number.
-    is_framed: bool = False
+    is_resized: bool = False
     faults: list[Fault] = field(default_factory=list)  # The values of those rows mean nothing.
 
     def __len__(self) -> int:
@@ -159,7 +159,7 @@ def open_stream(path: Path, limit: int | None, reading: Reading) -> Stream:
 
     `reading` comes from `Reading.for_bundle`.
     """
-    reading = replace(reading, marks_bad_rows=True, gaps=True)
+    reading = replace(reading, marks_bad_rows=True, takes_missing=True)
     found = open_path(path, reading, limit or reading.sample)
     if isinstance(found, TableOnDisk):
         check_flags(reading, is_table=True, is_capture=False)
@@ -186,8 +186,8 @@ def _chunk(source: Source, numbers: Array, selection: _Selection, reading: Readi
             ids = text_array(as_name(source.ids[number]) for number in numbers.tolist())
     else:
         part = source.take(numbers)
-        x, framing = framed(part.x, source, reading)
-        rows, ids = Rows(x[:], framing is not None), part.ids
+        x, resize_crop = resized(part.x, source, reading)
+        rows, ids = Rows(x[:], resize_crop is not None), part.ids
     places = {} if selection.sample is None else {"row": numbers}
     return Chunk(rows, places if ids is None else {"id": ids}, {})
 
@@ -268,7 +268,7 @@ def _table_chunks(
     """
     features = roles.features
     text_columns = [
-        features[place] for place, known in enumerate(reading.texts) if known is not None
+        features[place] for place, known in enumerate(reading.vocabularies) if known is not None
     ]
     written = [n for n in features if n not in text_columns and not empty.cells.is_numeric(n)]
 

@@ -65,7 +65,7 @@ def choose_preprocessing(
         _channel_axis(row_shape, {len(means), len(stds)} - {1}),
         _bounds(bounds, dataset),
         columns=dataset.columns,
-        framing=dataset.framing,
+        framing=dataset.resize_crop,
         white=_white(dataset, row_shape) if white is None else white,
     )
     if dataset.capture is not None:

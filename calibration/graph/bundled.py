@@ -53,7 +53,7 @@ def bundled_file(bundle: Bundle, labels: ClassLabels | None) -> OnnxFile:
         onnx_original(proto, spec.fixed_batch or 1, is_joined=True),
         spec.weights_sha256,
         declared_labels(graph) or labels,
-        takes_gaps=table is not None and takes_missing_values(bundle.files[MODEL]),
+        takes_missing=table is not None and takes_missing_values(bundle.files[MODEL]),
     )
 
 
@@ -90,7 +90,7 @@ def _lookup(column: Column) -> Lookup:
     """Rebuild a column's `Lookup` from the manifest, since the graph's own inputs are gone."""
     if column.categories is None:
         return Lookup(split=column.split)
-    if column.texts is None:
+    if column.vocabulary is None:
         return Lookup(
             set(column.categories), encoded=True, closed=column.closed, split=column.split
         )

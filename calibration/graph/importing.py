@@ -28,10 +28,10 @@ from calibration.graph.batching import (
     with_free_batch,
 )
 from calibration.graph.encoder.inputs import Encoder, read_encoder
+from calibration.graph.head.options import DecisionOptions
 from calibration.graph.head.outputs import ClassLabels, as_tensors, declared_labels
 from calibration.graph.head.probing import Runs
 from calibration.graph.head.reading import Head, read_head
-from calibration.graph.head.stated import Stated
 from calibration.graph.onnx_file import MAX_BYTES, inline_weights, to_supported_versions, too_large
 from calibration.graph.original import Original, onnx_original
 from calibration.graph.unfusing import unfused
@@ -62,7 +62,7 @@ class OnnxFile:
     original: Original
     weights_sha256: str
     class_labels: ClassLabels | None
-    takes_gaps: bool
+    takes_missing: bool
 
 
 def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
@@ -91,21 +91,21 @@ def read_onnx(path: Path, measured: str | None, hold: Mapping[str, float]) -> On
         raise not_onnx
     inline_weights(proto, path)
     try:
-        return describe(proto, measured, hold)
+        return read_proto(proto, measured, hold)
     except EncodeError as error:
         raise too_large(path) from error
     except ir.serde.SerdeError as error:
         raise not_onnx from error
 
 
-def describe(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
+def read_proto(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, float]) -> OnnxFile:
     """Give a model in memory one input, as `read_onnx` does for a file.
 
     The hash is taken before any rewrite, and covers the inlined weights.
     """
     content = proto.SerializeToString(deterministic=True)
     weights_sha256 = hashlib.sha256(content).hexdigest()
-    takes_gaps = takes_missing_values(content)
+    takes_missing = takes_missing_values(content)
     del content
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
@@ -125,11 +125,11 @@ def describe(proto: onnx.ModelProto, measured: str | None, hold: Mapping[str, fl
     encoder = read_encoder(graph, measured, hold)
     original = onnx_original(proto, encoder.batch or 1, encoder.takes_batches)
     is_flat = len(encoder.row_shape) == 1
-    return OnnxFile(graph, encoder, original, weights_sha256, labels, takes_gaps and is_flat)
+    return OnnxFile(graph, encoder, original, weights_sha256, labels, takes_missing and is_flat)
 
 
 def import_model(
-    file: OnnxFile, sample: Array, rows: Array, stated: Stated
+    file: OnnxFile, sample: Array, rows: Array, stated: DecisionOptions
 ) -> tuple[BatchedModel, Head]:
     """The graph to serve, with its logits and its decision rule. Rows are normalised.
 

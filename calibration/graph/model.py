@@ -39,7 +39,7 @@ class ImportedModel:
         return lower(self.graph, self.spec.logits_tensor)
 
     @property
-    def is_coarse(self) -> bool:
+    def has_rounded_scores(self) -> bool:
         """Whether the scores are rounded so far that they tie where the logits do not."""
         return BEFORE_ROUNDING in self.graph.values
 

@@ -34,10 +34,8 @@ from guard.tensors import Array
 from guard.verification.networks.network import Network
 from guard.verification.outcome import UnsupportedError
 from guard.verification.trees.cells import Cells
-from guard.verification.trees.forest import Forest
-from guard.verification.trees.layout import Layout
-from guard.verification.trees.walk import Walker
-from guard.verification.trees.ways import Ways
+from guard.verification.trees.forest import Forest, Layout
+from guard.verification.trees.walk import SplitTable, Walker
 
 _BISECTIONS = 12
 _ROUNDING = 10  # Times the head's tolerance: two graphs may sum in different orders.
@@ -104,8 +102,11 @@ class Parity:
             batch = self._at_thresholds(forest, cells, _LIBRARY_THRESHOLD_POINTS)
             self.check_library(batch, "points on both sides of its thresholds")
         batch = self._at_thresholds(forest, cells, _THRESHOLD_POINTS)
-        layout, points = Layout(forest), cells.reach(cells.of(batch), np.zeros(len(batch)))
-        leaves, theirs = Walker(layout, Ways(layout)).leaves(points), self._checked_logits(batch)
+        layout, points = Layout(forest), cells.bounding_boxes(cells.of(batch), np.zeros(len(batch)))
+        leaves, theirs = (
+            Walker(layout, SplitTable(layout)).leaves(points),
+            self._checked_logits(batch),
+        )
         if forest.tail is None:
             ours, theirs = self._comparable(forest.logits[leaves].sum(axis=1), theirs)
             lost = _LOST_DIGITS * np.exp(np.abs(ours)) if spec.activation != "none" else 0

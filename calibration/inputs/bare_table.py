@@ -25,7 +25,7 @@ def survey_table(path: Path, settings: DataSettings) -> tuple[Survey, set[str]]:
         raise GuardError(
             "--resize, --crop, --interpolation and --since are not for a table; leave them out"
         )
-    reading = replace(settings.reading, gaps=True, white=AS_THEY_ARE)
+    reading = replace(settings.reading, takes_missing=True, white=AS_THEY_ARE)
     table = _open(path, reading)
     names = read_table(table, reading).columns
     if names is None:
@@ -35,8 +35,8 @@ def survey_table(path: Path, settings: DataSettings) -> tuple[Survey, set[str]]:
     index = reading.sampled(len(table))
     if index is None:
         index = np.arange(min(len(table), settings.limit or len(table)))
-    x = read_table(table, replace(reading, texts=texts)).take(index).x
-    dataset = Dataset(x, index, None, -np.inf, np.inf, columns=names, texts=texts)
+    x = read_table(table, replace(reading, vocabularies=texts)).take(index).x
+    dataset = Dataset(x, index, None, -np.inf, np.inf, columns=names, vocabularies=texts)
     preprocessing = Preprocessing((len(names),), (0,), (1,), 0, None, columns=names)
     return Survey(preprocessing, dataset), {n for n in names if table.is_named_as_id(places[n])}
 

@@ -91,7 +91,7 @@ class BaseConfig:
         return replace(base, model_bundle=own)
 
     def _normalising_as(self, model: Manifest) -> Self:
-        """Take the framing, mean and std of MODEL's bundle, since they go with its weights."""
+        """Take the resize, crop, mean and std of MODEL's bundle, which go with its weights."""
         ours = self.manifest.preprocessing
         theirs = model.preprocessing
         names = {ours.columns, theirs.columns} - {None}
@@ -151,7 +151,7 @@ class BaseConfig:
         asked = self.record.settings
         return replace(
             given,
-            framing=given.framing_over(self.manifest.preprocessing.framing),
+            resize_crop=given.resize_crop_over(self.manifest.preprocessing.framing),
             decimal=given.decimal or asked.get("decimal"),
             usual_label_column=asked.get("label_column"),
             usual_id_column=asked.get("id_column"),

@@ -7,7 +7,7 @@ import numpy as np
 from calibration.checks import Alarm
 from calibration.data.dataset import Dataset
 from calibration.data.labels import by_their_numbers
-from calibration.stats.paired_accuracy import clearly_more_accurate
+from calibration.stats.paired import clearly_more_accurate
 from guard.tensors import Array
 
 _LISTED_FOLDERS = 30

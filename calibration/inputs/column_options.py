@@ -89,7 +89,7 @@ def _stored(old: Preprocessing, place: int) -> ColumnOption:
     column = old.table[place] if old.table else Column()
     scale = old.scale[place] if old.scale else None
     low, high = old.feature_bounds[place] if old.feature_bounds else (None, None)
-    spelt = float if column.texts is None else column.text
+    spelt = float if column.vocabulary is None else column.text
     return ColumnOption(
         scale=scale,
         tolerance=column.tolerance,
@@ -98,7 +98,7 @@ def _stored(old: Preprocessing, place: int) -> ColumnOption:
         high=high,
         integer=column.integer or None,
         step=column.step,
-        is_category=column.seen is not None and column.texts is None,
+        is_category=column.seen is not None and column.vocabulary is None,
         category_cost=column.category_cost,
         missing_cost=column.missing_cost,
         moves=column.moves and tuple((spelt(start), spelt(end)) for start, end in column.moves),

@@ -35,7 +35,7 @@ class _Input:
     """What the model says of one column."""
 
     kind: str  # Of its numpy type.
-    texts: tuple[str, ...] | None
+    vocabulary: tuple[str, ...] | None
     lookup: Lookup
 
     @property
@@ -59,7 +59,7 @@ class ModelColumns:
     """A model's columns, and the data that is given for them."""
 
     def __init__(self, survey: Survey, file: OnnxFile) -> None:
-        self._survey, self._takes_gaps = survey, file.takes_gaps
+        self._survey, self._takes_gaps = survey, file.takes_missing
         self._inputs = _inputs(survey, file)
         has_trees = any(node.op_type.startswith("TreeEnsemble") for node in file.graph.nodes)
         # Proofs cannot follow whole numbers through a normalisation to the trees' thresholds, and
@@ -70,7 +70,7 @@ class ModelColumns:
         self.codes = {
             place
             for place, each in enumerate(self._inputs if survey.has_defaults else ())
-            if each.texts is None
+            if each.vocabulary is None
             and (each.lookup.encoded or (each.is_tested and survey.values[place].whole))
         }
         self.alarms: list[Alarm] = []
@@ -104,7 +104,7 @@ class ModelColumns:
 
         def is_category(place: int, option: ColumnOption) -> bool:
             is_found = infers and (place in self.codes or survey.is_dummy(place))
-            is_stated = option.is_category or survey.texts[place] is not None
+            is_stated = option.is_category or survey.vocabularies[place] is not None
             return is_stated or (is_found and not option.is_named)
 
         categories = {n for n, option in enumerate(options.columns) if is_category(n, option)}
@@ -149,8 +149,8 @@ class ModelColumns:
         given, values = self._inputs[place], self._survey.values[place]
         column = Column(
             integer=given.kind in "iub" or bool(option.integer),
-            gaps=values.has_missing,
-            texts=given.texts,
+            has_missing=values.has_missing,
+            vocabulary=given.vocabulary,
             category_cost=None if option.frozen else option.category_cost,
             missing_cost=None if option.frozen else option.missing_cost,
             split=given.lookup.split,
@@ -214,7 +214,7 @@ class ModelColumns:
         low, high = (None if s is None or math.isinf(s) else s for s in (option.low, option.high))
         origin = survey.preprocessing.origin[place] if survey.preprocessing.origin else 0
         least, most = (float(s[0]) + origin for s in value_limits(None, ((low, high),), [origin]))
-        if survey.texts[place] is None and (values.low < least or values.high > most):
+        if survey.vocabularies[place] is None and (values.low < least or values.high > most):
             own = np.concatenate([rows[:, place] for rows in survey.chunks()])
             row, name = int(((own < least) | (own > most)).argmax()), survey.names[place]
             source = ", as the bundle's data was never negative" * option.inferred_minimum
@@ -262,8 +262,8 @@ class ModelColumns:
         origin = self._survey.preprocessing.origin
         _check_categories(name, column, option, categories, bool(origin and origin[place]))
         known: dict[Category, float] = {n: n for n in sorted(categories)}
-        if column.texts is not None:
-            known = {text: float(n) for n, text in enumerate(column.texts)}
+        if column.vocabulary is not None:
+            known = {text: float(n) for n, text in enumerate(column.vocabulary)}
         key = option.key or name
         moves = {
             (category_number(key, start, known), category_number(key, end, known))
@@ -290,7 +290,7 @@ class ModelColumns:
         formulas |= {f"the derived {quote(n)}": each for n, each in relations.formulas.items()}
         for key, formula in formulas.items():
             for name in formula.names:
-                if self._survey.texts[places[name]] is not None:
+                if self._survey.vocabularies[places[name]] is not None:
                     raise KeyProblem(f"{key} reads {quote(name)}, which is text; read only numbers")
                 if name in free:
                     raise KeyProblem(
@@ -300,7 +300,7 @@ class ModelColumns:
         for name in relations.formulas:
             given, option = self._inputs[places[name]], options.columns[places[name]]
             is_code = given.lookup.encoded and given.kind != "b"
-            if given.texts is not None or is_code or given.is_tested:
+            if given.vocabulary is not None or is_code or given.is_tested:
                 raise KeyProblem(
                     f"the derived {quote(name)} is a category to the model, and no number; list "
                     "it under [columns]"
@@ -317,19 +317,19 @@ def _inputs(survey: Survey, file: OnnxFile) -> list[_Input]:
             "--mean and --std would change the model's integer and text inputs; leave them out"
         )
     kinds = [part.dtype.kind for part in typed for _ in range(part.row_shape[0])] or ["f"] * count
-    if [each is not None for each in survey.texts] != [kind == "O" for kind in kinds]:
+    if [each is not None for each in survey.vocabularies] != [kind == "O" for kind in kinds]:
         raise GuardError("the model's text inputs are not the data's; give a table that has them")
     # What the graph looks up is the normalised value, which says nothing of the data's own.
     is_traced = len(file.encoder.lookups) == count and not normalises
     lookups = file.encoder.lookups if is_traced else (Lookup(),) * count
     return [
         _Input(kind, own, _BOOLEAN if kind == "b" else lookup)
-        for kind, own, lookup in zip(kinds, survey.texts, lookups, strict=True)
+        for kind, own, lookup in zip(kinds, survey.vocabularies, lookups, strict=True)
     ]
 
 
 def _check_kind(name: str, column: Column, values: Values, kind: str) -> None:
-    if column.integer and column.texts is not None:
+    if column.integer and column.vocabulary is not None:
         raise GuardError(f"--integer names {name}, which is text; give it to --categorical")
     if column.integer and not values.whole:
         remedy = "leave it out of --integer" if kind == "f" else "repair those cells"
@@ -363,9 +363,9 @@ def _check_steps(name: str, option: ColumnOption, column: Column, eps: float | N
 
 def _named(column: Column, lookup: Lookup) -> set[float]:
     """The values that the model looks up, as a row holds them."""
-    if column.texts is None:
+    if column.vocabulary is None:
         return lookup.values
-    return {place for place, text in enumerate(column.texts) if text in lookup.values}
+    return {place for place, text in enumerate(column.vocabulary) if text in lookup.values}
 
 
 def _check_answerable(
@@ -376,8 +376,13 @@ def _check_answerable(
             f"the column {name} holds {quote(min(texts or unknown))}, for which the model has no "
             "answer; remove those rows, or export it to ignore unknown categories"
         )
-    may_be_missing = column.gaps or column.missing_cost is not None
-    if lookup.closed and "" not in lookup.values and column.texts is not None and may_be_missing:
+    may_be_missing = column.has_missing or column.missing_cost is not None
+    if (
+        lookup.closed
+        and "" not in lookup.values
+        and column.vocabulary is not None
+        and may_be_missing
+    ):
         raise GuardError(
             f"the model has no answer for a gap in the column {name}; fill in its empty cells, "
             "and leave it out of --may-be-missing, or give it no may_vanish"
@@ -403,7 +408,7 @@ def _check_categories(
 def _unknown_texts(name: str, column: Column, unknown: Counter[str], rows: int) -> Alarm | None:
     """An alarm if the data lacks some of the model's texts, and has others in their place."""
     absent = [
-        text for code, text in enumerate(column.texts or ()) if code not in (column.seen or ())
+        text for code, text in enumerate(column.vocabulary or ()) if code not in (column.seen or ())
     ]
     plain = {_plain(text): text for text in absent}
     misspelt = next((text for text in unknown if _plain(text) in plain), None)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from calibration.config import ClassNames, Flips, ProblemSettings
-from calibration.data.characters import read_characters
 from calibration.data.dataset import Dataset
 from calibration.data.labels import match_labels
 from calibration.data.reading import as_name, split_names
+from calibration.data.text_encoding import read_characters
 from calibration.data.units import Numbers
+from calibration.graph.head.options import DecisionOptions
 from calibration.graph.head.outputs import ClassLabels
-from calibration.graph.head.stated import Stated
 from guard.bundle.decision import DecisionRule
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, quote
@@ -37,9 +37,9 @@ def rule_differences(old: DecisionRule, new: DecisionRule) -> Iterator[tuple[str
     yield "--top-k", old.top_k, new.top_k
 
 
-def stated_rule(settings: ProblemSettings, bundled: ModelSpec | None) -> Stated:
+def stated_rule(settings: ProblemSettings, bundled: ModelSpec | None) -> DecisionOptions:
     """What the settings state of the decision. A bundle as MODEL has said which its scores are."""
-    stated = Stated(
+    stated = DecisionOptions(
         settings.output,
         read_cutoffs(settings.cutoff),
         settings.multi_label,

@@ -86,7 +86,7 @@ def find_derivations(survey: Survey, codes: Collection[int] = ()) -> list[Deriva
     places = [
         place
         for place, values in enumerate(survey.values)
-        if values.are_enough and values.low < values.high and survey.texts[place] is None
+        if values.are_enough and values.low < values.high and survey.vocabularies[place] is None
         if place not in codes or values.is_dummy
     ]
     if len(places) < 3:

@@ -25,7 +25,7 @@ def fit_preprocessing(
     file: OnnxFile, dataset: Dataset, settings: ProblemSettings, base: BaseConfig | None
 ) -> tuple[Preprocessing, list[Alarm | None], list[str]]:
     """The preprocessing that fits this data to this model, and any alarms and warnings."""
-    if dataset.framing is None and (settings.resize or settings.crop):
+    if dataset.resize_crop is None and (settings.resize or settings.crop):
         raise GuardError("--resize and --crop are for a folder of images; leave them out")
     metadata = file.graph.model.metadata_props
     alarms = []

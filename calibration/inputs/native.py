@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from calibration.data.dataset import Dataset
-from calibration.graph.importing import OnnxFile, describe
-from calibration.graph.library import Library
-from calibration.graph.original import Run
+from calibration.graph.importing import OnnxFile, read_proto
+from calibration.graph.original import Library, Run
 from calibration.sources.native.table import NativeModel
 from guard.errors import GuardError, quote
 
@@ -19,7 +18,7 @@ _ROWS_TO_JUDGE = 50
 
 def native_file(model: NativeModel) -> OnnxFile:
     """The model's graph, with what only its library knows of each column."""
-    file = describe(model.proto, None, {})
+    file = read_proto(model.proto, None, {})
     lookups = tuple(
         replace(each, closed=place in model.closed, split=each.split or place in model.codes)
         for place, each in enumerate(file.encoder.lookups)

@@ -7,7 +7,7 @@ import numpy as np
 from calibration.config import ProblemSettings
 from calibration.data.dataset import Dataset, DataSource
 from calibration.graph.bundled import bundled_file
-from calibration.graph.importing import OnnxFile, describe, read_onnx
+from calibration.graph.importing import OnnxFile, read_onnx, read_proto
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.native import check_codes, native_file, spelt_as_in
 from calibration.inputs.segments import load_with_segments
@@ -15,8 +15,8 @@ from calibration.sources.hugging_face import INPUT, OUTPUT, Pretrained
 from calibration.sources.native.table import NativeModel
 from calibration.sources.opening import OnnxPath, OpenModel
 from guard.bundle.folder import read_bundle
-from guard.bundle.framing import Framing
 from guard.bundle.preprocessing import fits_layout, to_data_units
+from guard.bundle.resize_crop import ResizeCrop
 from guard.errors import GuardError, quote
 from guard.rows.schema import white_of
 
@@ -43,8 +43,8 @@ def open_both(
             reading,
             row_shape=row_shape,
             columns=reading.columns or input_map.columns or names or usual,
-            texts=input_map.texts if input_map.is_joined else (),
-            gaps=file.takes_gaps,
+            vocabularies=input_map.texts if input_map.is_joined else (),
+            takes_missing=file.takes_missing,
             split=tuple(n for n, lookup in enumerate(file.encoder.lookups) if lookup.split),
             in_float64=file.encoder.datatype == "FP64",
         )
@@ -81,24 +81,24 @@ def open_both(
 
     from calibration.sources import torch_module
 
-    names, framing = torch_module.Names(), None
+    names, resize_crop = torch_module.Names(), None
     if isinstance(opened, Pretrained):
-        names, framing = torch_module.Names(INPUT, OUTPUT), opened.processor.framing
-        opened, reading = opened.module, replace(reading, framing=framing)
+        names, resize_crop = torch_module.Names(INPUT, OUTPUT), opened.processor.resize_crop
+        opened, reading = opened.module, replace(reading, resize_crop=resize_crop)
     elif not isinstance(opened, nn.Module):
         reading = replace(reading, row_shape=torch_module.row_shape(opened))
     dataset = load_with_segments(data, settings.limit, reading, inherited)
-    if framing is not None:
-        _check_are_photos(dataset, framing)
-        dataset = replace(dataset, framing=framing)
+    if resize_crop is not None:
+        _check_are_photos(dataset, resize_crop)
+        dataset = replace(dataset, resize_crop=resize_crop)
     sample = to_data_units(dataset.x[np.arange(3) % len(dataset)])
     proto, original = torch_module.export(opened, sample, settings.output, names)
-    return replace(describe(proto, *choice), original=original), dataset
+    return replace(read_proto(proto, *choice), original=original), dataset
 
 
-def _check_are_photos(dataset: Dataset, framing: Framing) -> None:
-    """Floats are taken to be framed already, as a capture's are. Many a module takes any size."""
-    size = framing.crop or framing.resize or (None, None)
+def _check_are_photos(dataset: Dataset, resize_crop: ResizeCrop) -> None:
+    """Floats are taken to be resized already, as a capture's are. Many a module takes any size."""
+    size = resize_crop.crop or resize_crop.resize or (None, None)
     if len(dataset.x.shape) != 4 or not fits_layout(dataset.x.shape[1:], (3, *size)):
         raise GuardError(
             f"the data's rows are {dataset.x.dtype} of shape {list(dataset.x.shape[1:])}, and the "

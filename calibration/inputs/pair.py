@@ -20,7 +20,7 @@ from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
 from guard.bundle.relations import Relations
 from guard.errors import GuardError, quote
-from guard.rows.schema import Schema, Texts, white_of
+from guard.rows.schema import Schema, Vocabularies, white_of
 
 _ROUNDING = 1e-6
 _SIZES = ("amount down", "amount up", "percent down", "percent up")
@@ -64,18 +64,20 @@ def load_for_both(
     )
     texts = tuple(
         own if own is None else tuple(dict.fromkeys(own + (other or ())))
-        for own, other in zip(ours.texts, theirs.texts or ours.texts, strict=False)
+        for own, other in zip(
+            ours.vocabularies, theirs.vocabularies or ours.vocabularies, strict=False
+        )
     )
     both = replace(
         ours,
         columns=ours.columns or theirs.columns,
-        texts=texts,
-        gaps=ours.gaps and theirs.gaps,
+        vocabularies=texts,
+        takes_missing=ours.takes_missing and theirs.takes_missing,
         split=tuple({*ours.split, *theirs.split}),
         white=theirs.white if ours.white is None else ours.white,
     )
     dataset = load_with_segments(data, limit, new.reading(reading).for_bundle(both))
-    return _recoded(dataset, ours.texts), _recoded(dataset, theirs.texts)
+    return _recoded(dataset, ours.vocabularies), _recoded(dataset, theirs.vocabularies)
 
 
 def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
@@ -95,7 +97,7 @@ def _inputs(old: Manifest, new: Manifest) -> Iterator[_Difference]:
         for place, names in enumerate(zip(ours.columns, theirs.columns, strict=True)):
             yield f"the feature at place {place}", *names
     for name, *columns in _features(ours, theirs):
-        kind, other = ("a number" if each.texts is None else "text" for each in columns)
+        kind, other = ("a number" if each.vocabulary is None else "text" for each in columns)
         yield f"the feature {name}", kind, other
     if (white := white_of(ours)) and (other_white := white_of(theirs)):
         yield "what integers are divided by", white, other_white
@@ -178,7 +180,7 @@ def _sizes(column: Column, scale: float) -> tuple[float, ...]:
 
 
 def _moves(column: Column) -> list[tuple[object, object]] | str:
-    spelt = float if column.texts is None else column.text
+    spelt = float if column.vocabulary is None else column.text
     return sorted((spelt(start), spelt(end)) for start, end in column.moves or ()) or "any"
 
 
@@ -213,12 +215,12 @@ def _shown(value: object) -> str:
     return "none" if value is None else quote(value)
 
 
-def _recoded(dataset: Dataset, texts: Texts) -> Dataset:
-    if all(each is None for each in texts) or not dataset.texts:
+def _recoded(dataset: Dataset, texts: Vocabularies) -> Dataset:
+    if all(each is None for each in texts) or not dataset.vocabularies:
         return dataset
     x = np.array(dataset.x[:])
     for place, known in enumerate(texts):
         if known is not None:
-            cells = map(Column(texts=dataset.texts[place]).text, x[:, place].tolist())
+            cells = map(Column(vocabulary=dataset.vocabularies[place]).text, x[:, place].tolist())
             x[:, place] = encode_texts(cells, known)
-    return replace(dataset, x=StoredRows.of(x), texts=texts)
+    return replace(dataset, x=StoredRows.of(x), vocabularies=texts)

@@ -10,10 +10,10 @@ from calibration.checks import Alarm
 from calibration.data.dataset import Dataset
 from calibration.data.units import choose_preprocessing
 from calibration.inputs.channels import channel_stride
-from calibration.stats.paired_accuracy import (
+from calibration.stats.paired import (
     balanced_accuracy,
-    clearly_fairer,
     clearly_more_accurate,
+    leads_in_balanced_accuracy,
 )
 from guard.bundle.decision_kinds import Labels
 from guard.bundle.manifest import ModelSpec
@@ -208,7 +208,9 @@ def _column_order(trial: Trial, labels: Array) -> Alarm | None:
         swapped = rows.copy()
         swapped[:, pair] = rows[:, pair[::-1]]
         theirs = trial.logits_of(preprocessing.prepare(swapped)).argmax(axis=1) == labels
-        if clearly_more_accurate(theirs, right) and clearly_fairer(theirs, right, labels):
+        if clearly_more_accurate(theirs, right) and leads_in_balanced_accuracy(
+            theirs, right, labels
+        ):
             first, second = (quote(dataset.columns[number]) for number in pair)
             return Alarm(
                 "column-order",

@@ -60,15 +60,15 @@ def check_parity(
     model: Pretrained, dataset: Dataset, preprocessing: Preprocessing, served: BatchedModel
 ) -> None:
     """Hold our tensors and logits to transformers' own, on the user's photos and on other sizes."""
-    framing = model.processor.framing
+    resize_crop = model.processor.resize_crop
     if dataset.x.source is not None:
         index = np.unique(dataset.spread(_CHECKED_TENSORS))
         names = [f"row {number}" for number in dataset.numbers[index]]
         _compare(model, dataset.x.take(index), names, preprocessing, served)
-    if framing.resize is not None:
+    if resize_crop.resize is not None:
         rng = np.random.default_rng(0)
         noise = [rng.integers(WHITE + 1, size=(*size, 3), dtype=np.uint8) for size in _OTHER_SIZES]
-        others = read_listed(list(map(Image.fromarray, noise)), Reading(framing=framing))
+        others = read_listed(list(map(Image.fromarray, noise)), Reading(resize_crop=resize_crop))
         names = [f"an image of {width}x{height} pixels" for height, width in _OTHER_SIZES]
         _compare(model, others.take(np.arange(len(noise))).x, names, preprocessing, served)
 

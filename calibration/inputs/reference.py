@@ -7,8 +7,8 @@ import numpy as np
 
 from calibration.data.dataset import Dataset
 from calibration.graph.batching import BatchedModel
-from calibration.graph.library import ROUNDING
 from calibration.graph.links import expit, softmax
+from calibration.graph.original import ROUNDING
 from calibration.inputs.decisions import class_places
 from guard.bundle.preprocessing import Preprocessing
 from guard.detection.verdicts import logit_margin

@@ -59,7 +59,7 @@ def group_columns(
     categories = [
         preprocessing.feature_name(place)
         for place, column in enumerate(preprocessing.table or ())
-        if (column.texts, column.categories, column.seen) != (None, None, None)
+        if (column.vocabulary, column.categories, column.seen) != (None, None, None)
     ]
     groupings = {}
     for name, values in columns.items():
@@ -92,8 +92,10 @@ def _from_inputs(
     for name in reading.segments:
         if (place := _place(name, names)) is not None:
             values = np.concatenate([chunk[:, place] for chunk in dataset.chunks()]).astype(float)
-            if dataset.texts and (texts := dataset.texts[place]) is not None:
-                values = text_array(map(as_name, map(Column(texts=texts).text, values.tolist())))
+            if dataset.vocabularies and (texts := dataset.vocabularies[place]) is not None:
+                values = text_array(
+                    map(as_name, map(Column(vocabulary=texts).text, values.tolist()))
+                )
             columns[names[place]] = values
         elif name not in inherited:
             raise GuardError(

@@ -39,7 +39,7 @@ def check_limit(bundle: Bundle, dataset: Dataset, accept: Collection[str]) -> No
 
     def decide(rows: StoredRows) -> Array:
         guard = load()
-        batches = (guard._reader.prepare(x, dataset.is_framed) for x in rows.chunks())
+        batches = (guard._reader.prepare(x, dataset.is_resized) for x in rows.chunks())
         return np.concatenate([guard.predict(batch).prediction for batch in batches])
 
     enforce([sorted_limit(dataset, decide, min(_MOST_ROWS, len(dataset)))], accept)

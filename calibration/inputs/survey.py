@@ -58,7 +58,7 @@ class Survey:
         self.preprocessing, self.dataset = preprocessing, dataset
         self.names = list(map(preprocessing.feature_name, range(preprocessing.row_shape[0])))
         self.places = {name: place for place, name in enumerate(self.names)}
-        self.texts = dataset.texts or (None,) * len(self.names)
+        self.vocabularies = dataset.vocabularies or (None,) * len(self.names)
 
     @cached_property
     def has_defaults(self) -> bool:
@@ -97,7 +97,7 @@ class Survey:
         return {place: tuple(seen[~np.isnan(seen)].tolist()) for place, seen in found.items()}
 
     def is_dummy(self, place: int) -> bool:
-        return self.texts[place] is None and self.values[place].is_dummy
+        return self.vocabularies[place] is None and self.values[place].is_dummy
 
     def row_name(self, row: int) -> str:
         """What an error calls a row."""
@@ -121,7 +121,7 @@ class Survey:
         """Dummies that share the stem of their names and exclude each other, each as fixed."""
         by_stem: dict[str, list[int]] = {}
         for place, values in enumerate(self.values if self.has_defaults else ()):
-            is_zero = values.low == values.high == 0 and self.texts[place] is None
+            is_zero = values.low == values.high == 0 and self.vocabularies[place] is None
             if (self.is_dummy(place) or is_zero) and not values.has_missing:
                 for mark in _SEPARATOR.finditer(self.names[place]):
                     by_stem.setdefault(self.names[place][: mark.end()], []).append(place)

@@ -177,7 +177,7 @@ class _Matching:
                 raise KeyProblem(f"{key} has the name of a column; give the group another")
             for column in columns:
                 place = self._survey.places[column]
-                if column in taken or self._survey.texts[place] is not None:
+                if column in taken or self._survey.vocabularies[place] is not None:
                     raise KeyProblem(
                         f"{key} holds {quote(column)}, which is text, derived or in another "
                         "group; list only the group's own columns of 0 and 1"
@@ -295,7 +295,7 @@ class _Matching:
     ) -> ColumnOption:
         name, survey = self._names[place], self._survey
         is_dummy = survey.has_defaults and survey.is_dummy(place)
-        is_text = survey.texts[place] is not None
+        is_text = survey.vocabularies[place] is not None
         is_category = is_text or (place in self._codes and not is_dummy)
         if name not in exact and name not in matched:
             return _FIXED if is_category or is_dummy else self._file.default or _FIXED

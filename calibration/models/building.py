@@ -53,7 +53,7 @@ def _best_classifier(imported: ImportedModel, device: Device) -> Classifier:
         device="cpu",
         gradients="none",
         is_smooth=imported.is_smooth,
-        is_coarse=precision_of(imported.graph) == "FP16" or imported.is_coarse,
+        is_coarse=precision_of(imported.graph) == "FP16" or imported.has_rounded_scores,
         level=imported.level,
     )
     is_typed_table = spec.input_map.typed and imported.level is None

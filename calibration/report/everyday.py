@@ -18,8 +18,8 @@ from calibration.inputs.problem import Problem
 from calibration.progress import in_batches
 from calibration.report.errors import count_errors
 from calibration.report.examples import pixel_order
-from guard.bundle.framing import Framing, in_pillow
 from guard.bundle.preprocessing import AS_THEY_ARE, WHITE
+from guard.bundle.resize_crop import ResizeCrop, in_pillow
 from guard.tensors import Array
 
 _ROWS = {False: 2000, True: 150}  # By whether the model is large.
@@ -46,12 +46,12 @@ class EverydayChange:
 
 @dataclass(frozen=True)
 class _Photo:
-    """An image [height, width, channels]: `pixels` as stored, and `framed` resized and cropped."""
+    """An image [height, width, channels]: `pixels` as stored, and `resized` with its crop."""
 
     pixels: Array
-    framed: Array
+    resized: Array
     white: float
-    framing: Framing
+    resize_crop: ResizeCrop
 
 
 def everyday_changes(
@@ -64,9 +64,11 @@ def everyday_changes(
     order, white = pixel_order(problem), _white_in_data_units(problem)
     if order is None or white is None:
         return []
-    framing = problem.preprocessing.framing if problem.dataset.x.source else None
-    changes = _changes(framing or Framing())
-    most = min(_ROWS[problem.classifier.is_large], _LARGE_PHOTO_ROWS if framing else len(held_out))
+    resize_crop = problem.preprocessing.framing if problem.dataset.x.source else None
+    changes = _changes(resize_crop or ResizeCrop())
+    most = min(
+        _ROWS[problem.classifier.is_large], _LARGE_PHOTO_ROWS if resize_crop else len(held_out)
+    )
     some = np.sort(np.random.default_rng(seed).permutation(len(held_out))[:most])
     index = held_out[some]
 
@@ -114,28 +116,28 @@ def _white_in_data_units(problem: Problem) -> int | None:
 
 def _photos(problem: Problem, index: Array, order: Array, white: int) -> Iterator[_Photo]:
     """Yield the images at `index` one at a time, since each may be large."""
-    source, framing = problem.dataset.x.source, problem.preprocessing.framing
-    if source is None or framing is None:
+    source, resize_crop = problem.dataset.x.source, problem.preprocessing.framing
+    if source is None or resize_crop is None:
         shades = problem.rows(index)[:, order] / white
         levels = np.rint(WHITE * shades)
         if np.allclose(levels, WHITE * shades, rtol=0, atol=0.01):
             shades = levels.astype(np.uint8)
         own_white = WHITE if shades.dtype == np.uint8 else 1
-        yield from (_Photo(each, each, own_white, Framing()) for each in shades)
+        yield from (_Photo(each, each, own_white, ResizeCrop()) for each in shades)
         return
     for row in index.tolist():
-        with opened(source(row), row, framing) as picture:
-            pixels = Framing().apply(picture.decode(order.shape[2] == 1), picture.name)
-        framed = framing.apply(pixels, picture.name)
-        yield _Photo(pixels, framed, picture.white or 1, framing)
+        with opened(source(row), row, resize_crop) as picture:
+            pixels = ResizeCrop().apply(picture.decode(order.shape[2] == 1), picture.name)
+        resized = resize_crop.apply(pixels, picture.name)
+        yield _Photo(pixels, resized, picture.white or 1, resize_crop)
 
 
-def _changes(framing: Framing) -> dict[str, tuple[str, Callable[[_Photo], Array]]]:
+def _changes(resize_crop: ResizeCrop) -> dict[str, tuple[str, Callable[[_Photo], Array]]]:
     """Each change by name: its description, and a function that gives the image from 0 to 1."""
     resized = "Enlarged bicubically, and reduced again"
-    if framing.resize is not None:
-        other = _with_other_filter(framing).interpolation
-        resized = f"Resized with {other} interpolation in place of {framing.interpolation}"
+    if resize_crop.resize is not None:
+        other = _with_other_filter(resize_crop).interpolation
+        resized = f"Resized with {other} interpolation in place of {resize_crop.interpolation}"
     return {
         "jpeg": (f"Saved as JPEG at quality {_JPEG_QUALITY}", _jpeg),
         "shift": ("Shifted by one pixel", _shift),
@@ -151,29 +153,29 @@ def _jpeg(photo: _Photo) -> Array:
     file = io.BytesIO()
     in_pillow(pixels).save(file, "JPEG", quality=_JPEG_QUALITY)
     with Image.open(file) as saved:
-        return photo.framing.apply(saved, "the image") / WHITE
+        return photo.resize_crop.apply(saved, "the image") / WHITE
 
 
 def _shift(photo: _Photo) -> Array:
     """The image moved right by one pixel of the model's input, with its left edge repeated."""
-    shifted: Array = np.hstack([photo.framed[:, :1], photo.framed[:, :-1]])
+    shifted: Array = np.hstack([photo.resized[:, :1], photo.resized[:, :-1]])
     return shifted / photo.white
 
 
 def _interpolation(photo: _Photo) -> Array:
-    if photo.framing.resize is not None:
-        return _with_other_filter(photo.framing).apply(photo.pixels, "the image") / photo.white
-    height, width, _ = photo.framed.shape
-    larger = Framing((2 * height, 2 * width), None, "bicubic").apply(photo.framed, "the image")
-    return Framing((height, width)).apply(larger, "the image") / photo.white
+    if photo.resize_crop.resize is not None:
+        return _with_other_filter(photo.resize_crop).apply(photo.pixels, "the image") / photo.white
+    height, width, _ = photo.resized.shape
+    larger = ResizeCrop((2 * height, 2 * width), None, "bicubic").apply(photo.resized, "the image")
+    return ResizeCrop((height, width)).apply(larger, "the image") / photo.white
 
 
 def _brightness(photo: _Photo) -> Array:
-    brighter = np.minimum(photo.framed * _BRIGHTER, photo.white)
-    levels: Array = brighter if photo.framed.dtype.kind == "f" else np.rint(brighter)
+    brighter = np.minimum(photo.resized * _BRIGHTER, photo.white)
+    levels: Array = brighter if photo.resized.dtype.kind == "f" else np.rint(brighter)
     return levels / photo.white
 
 
-def _with_other_filter(framing: Framing) -> Framing:
-    is_bilinear = framing.interpolation == "bilinear"
-    return replace(framing, interpolation="bicubic" if is_bilinear else "bilinear")
+def _with_other_filter(resize_crop: ResizeCrop) -> ResizeCrop:
+    is_bilinear = resize_crop.interpolation == "bilinear"
+    return replace(resize_crop, interpolation="bicubic" if is_bilinear else "bilinear")

@@ -104,6 +104,6 @@ def _changes(
 
 def _cell(column: Column, value: float) -> str:
     """A cell as text. A number is written in full, since a rounded one might not flip the row."""
-    if column.texts is not None:
+    if column.vocabulary is not None:
         return column.text(value)
     return "" if math.isnan(value) else np.format_float_positional(value, trim="-")

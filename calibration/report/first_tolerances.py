@@ -117,7 +117,7 @@ def _derivations(survey: Survey) -> tuple[dict[int, Derivation], dict[int, str]]
 
 def _column(survey: Survey, place: int, sample: Array) -> _Line:
     """A column's entry, guessed from its survey and a `sample` of its values that are present."""
-    name, values, vocabulary = survey.names[place], survey.values[place], survey.texts[place]
+    name, values, vocabulary = survey.names[place], survey.values[place], survey.vocabularies[place]
     missing = ", with missing values" * values.has_missing
     if vocabulary is not None:
         words = [text for text in vocabulary if not is_number(text) and not is_missing(text)]

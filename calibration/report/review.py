@@ -12,8 +12,8 @@ from calibration.data.reading import as_name, text_array
 from calibration.data.reviews import KeptInput
 from calibration.progress import in_batches
 from calibration.report.templates import TEMPLATES, image_url
-from guard.bundle.framing import Framing, channels_last
 from guard.bundle.preprocessing import AS_THEY_ARE, WHITE
+from guard.bundle.resize_crop import ResizeCrop, channels_last
 from guard.capture.review import Cell, Decision
 from guard.errors import GuardError
 from guard.tensors import Array
@@ -118,8 +118,8 @@ def _card(kept: KeptInput) -> Card:
 
 def _photo(kept: KeptInput) -> str:
     """A data URL of the whole image, upright, although the model may have seen only a crop."""
-    with opened(kept.path, 0, Framing()) as picture:
-        pixels = Framing().apply(picture.decode(False), picture.name)
+    with opened(kept.path, 0, ResizeCrop()) as picture:
+        pixels = ResizeCrop().apply(picture.decode(False), picture.name)
     return image_url(pixels if picture.white == WHITE else pixels / (picture.white or 1), False)
 
 

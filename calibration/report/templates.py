@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from calibration.report import segments
 from calibration.report.gates import gate_text
 from guard.atomic import check_writable
-from guard.bundle.framing import in_pillow
+from guard.bundle.resize_crop import in_pillow
 from guard.errors import GuardError
 from guard.tensors import Array
 

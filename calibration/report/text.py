@@ -25,11 +25,10 @@ _SENTENCES_IN_SUMMARY = 30
 _OVER_BUDGET = 1.15  # A scorer's counted cost and its timed cost differ by up to this factor.
 _NO_GRADIENTS = {
     "stand-in": "The model was attacked through a smooth surrogate. Each example was confirmed on "
-    "the model itself, but nearer ones may exist: on small networks, such margins were typically "
-    "within 15% of those by true gradients.",
+    "the model itself, but nearer ones may exist, so margins may be somewhat too large.",
     "none": "The model was attacked by a search, without gradients. Each example was confirmed "
-    "on it, but nearer ones may exist: such margins were typically within 5% for trees on up to 30 "
-    "features, but 1.5 to 1.7 times too large for small networks, and may be worse on larger ones.",
+    "on it, but nearer ones may exist. Such margins are usually close for trees on a few dozen "
+    "features, but much too large for networks, and more so for larger ones.",
 }
 _PROVEN_PROMISE = (
     "The promise is a proof: an input is flagged unless no change within eps alters its decision. "

@@ -156,7 +156,7 @@ def _of_column(preprocessing: Preprocessing, place: int, eps: float) -> str:
         limits = _limits(preprocessing, place)
         changes.append(", ".join(filter(None, [f"may {by}", steps, limits and f"and {limits}"])))
     if _is_within_eps(column.category_cost, eps):
-        spelt = number if column.texts is None else column.text
+        spelt = number if column.vocabulary is None else column.text
         changes.append(_of_moves([(spelt(a), spelt(b)) for a, b in column.moves or ()]))
     if _is_within_eps(column.missing_cost, eps):
         changes.append("may vanish or appear")

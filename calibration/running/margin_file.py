@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from calibration.data.numpy_files import DAMAGED
-from calibration.data.tables import HEADER, class_column, header
+from calibration.data.result_files import HEADER, class_column, header
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.provenance import DIGEST_BYTES
 from calibration.running.tasks import Task

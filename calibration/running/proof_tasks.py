@@ -38,7 +38,7 @@ class Verify:
         batch = served.imported.tensor(x)
         decision = classifier.rule.decide(served(batch))
         verifier = self.parts.open(served, threads=1)
-        outcome = verifier.settle(batch, decision, self.eps, np.ones(len(x), bool), True)
+        outcome = verifier.verify(batch, decision, self.eps, np.ones(len(x), bool), True)
         confirmed = outcome.confirmed
         examples = None
         if self.examples:
@@ -79,7 +79,7 @@ class Exact:
         verifier = self.parts.trees(served)
         if self.is_bisected:
             lower, upper, changed = bisected_margins(
-                lambda rows, radius: verifier.settle(
+                lambda rows, radius: verifier.verify(
                     batch[rows], decision[rows], radius, max_nodes
                 ),
                 verifier.lengths,

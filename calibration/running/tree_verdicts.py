@@ -11,7 +11,7 @@ from calibration.running.margin_file import margin_columns, margin_header
 from calibration.running.measure import Margins, measure_by_attack, measure_margins
 from calibration.running.proofs import attack_proven_rows, verify_at
 from calibration.running.work import Work
-from calibration.stats.share import eps_of_quantile
+from calibration.stats.flag_share import eps_of_quantile
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 

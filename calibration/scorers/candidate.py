@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from calibration.scorers.cascade import SlidingBand
-from calibration.scorers.observer import Exposed
+from calibration.scorers.runner import Exposed
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 

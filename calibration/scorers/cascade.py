@@ -20,8 +20,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from calibration.config import CalibrateSettings
-from calibration.scorers.choose import false_flags
-from calibration.scorers.observer import PairMargins
+from calibration.scorers.runner import PairMargins
+from calibration.scorers.validation import false_flags
 from calibration.stats.rules import HeldOut, threshold_at
 from guard.bundle.decision import EXEMPT
 from guard.bundle.manifest import Band

@@ -13,11 +13,11 @@ import numpy as np
 from calibration.config import CalibrateSettings
 from calibration.scorers.candidate import Candidate, FreeScore
 from calibration.scorers.cascade import SlidingBand, best_part_below
-from calibration.scorers.choose import Validation
 from calibration.scorers.costs import Cost
 from calibration.scorers.gradient import GradientGraphs, Probe
-from calibration.scorers.observer import Exposed, Observer, PairMargins
 from calibration.scorers.quantile_map import QuantileMap
+from calibration.scorers.runner import Exposed, PairMargins, ScorerRunner
+from calibration.scorers.validation import Validation
 from guard.detection.scorers import EVERY_SCORE, ScorerGraphs, chosen_pairs
 from guard.tensors import Array
 
@@ -48,22 +48,22 @@ def learn_costly_scores(
     free: FreeScore,
     gradients: GradientGraphs,
     index: Array,
-    observer: Observer,
+    scorer_runner: ScorerRunner,
     validation: Validation,
     settings: CalibrateSettings,
 ) -> tuple[Candidate, Candidate]:
     """Fit the gradient scorer and the cascade, in that order, on the rows at `index`."""
     exposed = _exposed(free, gradients)
-    every_row = Cost.of(observer, free.by_rival, exposed).with_rule(gradients.spec)
+    every_row = Cost.of(scorer_runner, free.by_rival, exposed).with_rule(gradients.spec)
 
     def cost(probe: Probe) -> Cost:
         return replace(
-            every_row, pairs=observer.scorer_work(gradients.write(probe, reuses=True), exposed)
+            every_row, pairs=scorer_runner.scorer_work(gradients.write(probe, reuses=True), exposed)
         )
 
     def tried(probe: Probe) -> _Stage:
         graphs = ScorerGraphs(free.by_rival, gradients.write(probe, reuses=True), None, ratio)
-        found = observer.pair_margins(graphs, exposed, index)
+        found = scorer_runner.pair_margins(graphs, exposed, index)
         is_costly = chosen_pairs(found.free, EVERY_SCORE, ratio)
         quantile_map = QuantileMap(
             np.where(is_costly, found.costly, np.inf).min(axis=1), validation.margin

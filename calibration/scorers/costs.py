@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 from scipy.optimize import brentq
 
-from calibration.graph.counting import Count
+from calibration.graph.cost_model import Count
 from calibration.scorers.graph import scores_show_all_gaps
-from calibration.scorers.observer import BATCH_ROWS, Exposed, Observer
+from calibration.scorers.runner import BATCH_ROWS, Exposed, ScorerRunner
 from guard.bundle.manifest import ModelSpec
 from guard.tensors import Array
 
@@ -38,10 +38,10 @@ class Cost:
     pairs: Count = Count()  # noqa: RUF009 (it is frozen)
 
     @classmethod
-    def of(cls, observer: Observer, free: bytes, exposed: Exposed) -> Self:
+    def of(cls, scorer_runner: ScorerRunner, free: bytes, exposed: Exposed) -> Self:
         """The cost of the graph `free`, and of a model that returns the tensors that it reads."""
-        every_row = observer.model_work(exposed) + observer.scorer_work(free, exposed)
-        return cls(observer.model_work(Exposed()), every_row)
+        every_row = scorer_runner.model_work(exposed) + scorer_runner.scorer_work(free, exposed)
+        return cls(scorer_runner.model_work(Exposed()), every_row)
 
     def with_rule(self, spec: ModelSpec) -> Self:
         """This cost plus the work in numpy on gaps that a graph cannot rank for itself."""

@@ -13,13 +13,13 @@ import numpy as np
 from calibration.config import CalibrateSettings
 from calibration.progress import progress_bar
 from calibration.scorers.candidate import Candidate, FreeScore
-from calibration.scorers.choose import Validation
 from calibration.scorers.costs import FREE_BUDGET, Cost
 from calibration.scorers.head import Head
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.observer import Exposed, Observer
 from calibration.scorers.pseudo import FOLDS, TrainingSet, cross_validate, fit_head
 from calibration.scorers.quantile_map import QuantileMap
+from calibration.scorers.runner import Exposed, ScorerRunner
+from calibration.scorers.validation import Validation
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 
@@ -49,7 +49,7 @@ def learn_free_scores(
     training_set: TrainingSet,
     logit: FreeScore,
     scorer_inputs: ScorerInputs,
-    observer: Observer,
+    scorer_runner: ScorerRunner,
     validation: Validation,
     settings: CalibrateSettings,
     progress: bool = False,
@@ -60,7 +60,7 @@ def learn_free_scores(
     """
     plain, *richer = _cross_validated(training_set, scorer_inputs, validation, progress)
     if settings.features == "auto":
-        best = _best_for_cost([plain, *richer], scorer_inputs, observer, validation)
+        best = _best_for_cost([plain, *richer], scorer_inputs, scorer_runner, validation)
     else:  # A tensor that the user named needs no proof.
         best = [plain, *richer][-1]
 
@@ -97,7 +97,10 @@ def _cross_validated(
 
 
 def _best_for_cost(
-    heads: list[_Tried], scorer_inputs: ScorerInputs, observer: Observer, validation: Validation
+    heads: list[_Tried],
+    scorer_inputs: ScorerInputs,
+    scorer_runner: ScorerRunner,
+    validation: Validation,
 ) -> _Tried:
     """The last head that pays for its added cost, where each reads more than the one before."""
 
@@ -108,7 +111,7 @@ def _best_for_cost(
         some = training_set.rows.take(slice(training_set.originals))
         head = Head(training_set.geometry, some, training_set.slopes, validation.rng)
         graph = head.export(QuantileMap(tried.scores, validation.margin))
-        return Cost.of(observer, graph, tried.exposed).free_passes()
+        return Cost.of(scorer_runner, graph, tried.exposed).free_passes()
 
     best, best_cost = heads[0], passes(heads[0])
     for tried in heads[1:]:

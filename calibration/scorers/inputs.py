@@ -55,7 +55,7 @@ def gather_scorer_inputs(
     sample = problem.imported.tensor(problem.imported.sample)
     if problem.classifier.gradients == "none" and settings.features == "auto":
         some = problem.dataset.spread(_ROWS_FOR_SPREAD)
-        gaps = any(column.gaps for column in preprocessing.table or ())
+        gaps = any(column.has_missing for column in preprocessing.table or ())
         features = input_as_features(model, problem.batch(some), gaps)
     else:
         # Reading a quantised model's layers would keep ONNX Runtime from fusing them.

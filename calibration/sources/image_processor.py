@@ -13,7 +13,7 @@ from typing import Any, Literal, Self, cast
 import numpy as np
 from PIL import Image
 
-from guard.bundle.framing import Framing, Interpolation
+from guard.bundle.resize_crop import Interpolation, ResizeCrop
 from guard.errors import GuardError, quote
 from guard.rows.images import ImageSource
 from guard.tensors import Array
@@ -29,7 +29,7 @@ class ImageProcessor:
     """The `original` processor of transformers, with the steps by which a server reproduces it."""
 
     original: Any
-    framing: Framing
+    resize_crop: ResizeCrop
     mean: tuple[float, ...]  # In the model's order of colours.
     std: tuple[float, ...]
     channels: Literal["rgb", "bgr"]
@@ -40,7 +40,7 @@ class ImageProcessor:
 
         Processors rescale, offset, normalise and reorder under many names, and some do so twice.
         """
-        framing = _framing(processor, model)
+        resize_crop = _resize_crop(processor, model)
         black, white, red = (
             _centre(_tensor(processor, Image.new("RGB", (_PROBE_SIDE, _PROBE_SIDE), colour)), model)
             for colour in ("black", "white", "red")
@@ -48,7 +48,7 @@ class ImageProcessor:
         if not (white > black).all():
             raise cannot_reproduce(model, "its tensor does not rise with a pixel's level")
         mean, std = _short(-black / (white - black)), _short(1 / (white - black))
-        return cls(processor, framing, mean, std, "bgr" if red[0] == black[0] else "rgb")
+        return cls(processor, resize_crop, mean, std, "bgr" if red[0] == black[0] else "rgb")
 
     def tensor(self, source: ImageSource) -> Array:
         """The tensor [3, height, width] that transformers' own pipeline makes of an image."""
@@ -85,7 +85,7 @@ def _short(values: Array) -> tuple[float, ...]:
     return tuple(float(f"{value:.{_DIGITS}g}") + 0.0 for value in values)
 
 
-def _framing(processor: Any, model: str) -> Framing:
+def _resize_crop(processor: Any, model: str) -> ResizeCrop:
     resize, crop = None, None
     if getattr(processor, "do_center_crop", None):
         crop = _sides(processor.crop_size)
@@ -98,7 +98,7 @@ def _framing(processor: Any, model: str) -> Framing:
         raise cannot_reproduce(model, "its crop is larger than its resized image, which it pads")
     resample = getattr(processor, "resample", None)
     name = "bilinear" if resample is None else Image.Resampling(resample).name.lower()
-    return Framing(resize, crop, cast(Interpolation, name), "transformers")
+    return ResizeCrop(resize, crop, cast(Interpolation, name), "transformers")
 
 
 def _resize(processor: Any, model: str) -> tuple[tuple[int, ...], tuple[int, int] | None]:

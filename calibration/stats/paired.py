@@ -96,7 +96,7 @@ def balanced_accuracy(right: Array, labels: Array) -> float:
     return float((right / counts[which]).sum() / len(counts))
 
 
-def clearly_fairer(ours: Array, theirs: Array, labels: Array) -> bool:
+def leads_in_balanced_accuracy(ours: Array, theirs: Array, labels: Array) -> bool:
     """Whether `ours` clearly leads in balanced accuracy. Each mask marks the rows that are right.
 
     The test allows for one loss in each class that the sample happens not to show.

@@ -81,16 +81,14 @@ class ComparedGap(Gap):
 
 @dataclass(frozen=True, kw_only=True)
 class BySegment:
-    """The figures that --segments adds to a result, by column. Without that flag, each is empty.
-
-    `segments` has each segment's figures by its name. `segment_gaps` has a column's highest flagged
-    share less its lowest, or None if it has no two segments to compare. `segment_edges` has the
-    edges of a column that is split into bands, which later runs use again.
-    """
+    """The figures that --segments adds to a result, by column. Without that flag, each is empty."""
 
     segments: Mapping[str, Mapping[str, Segment]] = field(default_factory=dict)
+    """Each segment's figures, by column and then by the segment's name."""
     segment_gaps: Mapping[str, Gap | None] = field(default_factory=dict)
+    """Each column's highest flagged share less its lowest, or None without two segments."""
     segment_edges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """The edges of each column that is split into bands, which later runs use again."""
 
     @property
     def widest_gap(self) -> float | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from calibration.config import CalibrateSettings
-from calibration.data.tables import to_npz
+from calibration.data.result_files import to_npz
 from calibration.graph.features import exposing
 from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
@@ -16,7 +16,7 @@ from calibration.progress import in_batches
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.observer import Observer
+from calibration.scorers.runner import ScorerRunner
 from calibration.stats.risk import fit_risk
 from calibration.stats.rules import HeldOut, rule_table, threshold_at
 from calibration.stats.split import Split
@@ -80,12 +80,12 @@ def assemble(
     if served.sliding is None:
         rows = own_eps = other_eps = held_out(draft)
     else:
-        observer, exempt = (
-            Observer(work.problem, work.progress),
+        scorer_runner, exempt = (
+            ScorerRunner(work.problem, work.progress),
             work.problem.exempt[split.held_out],
         )
-        pairs = observer.pair_margins(ScorerGraphs.of(draft), served.exposed, split.held_out)
-        del observer  # It holds a copy of the model.
+        pairs = scorer_runner.pair_margins(ScorerGraphs.of(draft), served.exposed, split.held_out)
+        del scorer_runner  # It holds a copy of the model.
         placed = served.sliding.place(
             pairs, exempt, HeldOut(margin, margin, split.unseen), settings
         )

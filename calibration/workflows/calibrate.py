@@ -13,7 +13,7 @@ import numpy as np
 from calibration.checks import enforce
 from calibration.config import CalibrateSettings
 from calibration.data.dataset import DataSource
-from calibration.data.tables import write_table
+from calibration.data.result_files import write_table
 from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
@@ -30,7 +30,7 @@ from calibration.running.triage import can_settle, measure_at_eps
 from calibration.running.work import Place, Work, working
 from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.sources.opening import ModelSource
-from calibration.stats.share import check_held_out, check_rows_for_share, eps_of_quantile
+from calibration.stats.flag_share import check_held_out, check_rows_for_share, eps_of_quantile
 from calibration.stats.split import check_pilot, check_row_count, check_split, split_rows
 from calibration.stats.threshold import brittle_rows_needed
 from calibration.workflows.assemble import assemble
@@ -96,16 +96,29 @@ def calibrate(
 ) -> Calibration:
     """Calibrate a flag for `model`, as `guard calibrate` does.
 
-    `model` is an ONNX file, a torch module, or an image classifier of transformers as
-    "hf:ORG/NAME" or its folder. `data` is a path, a list of images, an array, a tensor, a
-    DataFrame, a pair `(x, y)` or a DataLoader. `eps` and `bounds` are in data units, and the model
-    receives `(data - mean) / std`.
+    `model` is a torch module, or anything that the command takes as MODEL. `data` is a path, a
+    list of images, an array, a tensor, a frame of pandas, Polars or Arrow, a pair `(x, y)`, a
+    torch Dataset, or a DataLoader or other iterator of batches. A batch is `x`, `(x, y)`, or a
+    mapping with keys such as `pixel_values` and `labels`. Batches are read once, into memory.
+    Give them unnormalised, with `mean` and `std`, so that `eps` is in your data's units.
 
     With `out`, the bundle is written there, and margins are kept and reused between runs, even
-    killed ones. `gates` is such as `{"max_false_positive_rate": 0.05}`, and sets `report.passed`.
-    If one fails and `out` holds a bundle, that stays, and the new one goes to `out.failed`.
-    A bundle as `like`, or as `model`, gives its settings wherever no keyword does. Bad input raises
-    `guard.GuardError`.
+    killed ones. `gates` holds limits, as in `{"max_false_positive_rate": 0.05}`, and sets
+    `report.passed`. If a gate fails and `out` holds a bundle, that one stays, and the new one
+    goes to `out.failed`. `progress` shows a progress bar. A bundle as `like`, or as `model`,
+    gives its settings wherever no keyword does. Bad input raises `guard.GuardError`.
+
+    Where a flag takes a list, its keyword takes Python values:
+
+    - `columns`, `drop_columns`, `drop_output`, `freeze`, `segments` and `accept` take lists of
+      names. `integer` also takes "auto" or "none", and `class_names` also takes a path.
+    - `bounds` takes `(0, 1)`, `None` or "auto".
+    - `scale` and `hold` take `{"age": 5}`. `scale` also takes a sequence, "std" or "range".
+    - `feature_bounds` takes `{"age": (18, 120), "income": (0, None)}`, or a sequence of pairs.
+    - `categorical` and `may_be_missing` take `["region"]`, or with costs `{"region": 0.5}`.
+    - `tolerances` takes a file's path, or a dictionary of the same shape as the file.
+    - `cutoff` takes `0.2` or `(0.2, 0.6)`, and `flips` takes `[(1, 0)]` or "bad:good".
+    - `resize` and `crop` take `256` or `(224, 224)`.
     """
     settings, base = resolve(CalibrateSettings, model, keywords)
     scorer, flag_share = settings.scorer, settings.flag_share

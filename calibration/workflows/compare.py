@@ -11,7 +11,7 @@ import numpy as np
 from calibration.audit.run import served_flags
 from calibration.config import EFFORTS, CalibrateSettings, CompareSettings, FilePath
 from calibration.data.dataset import DataSource
-from calibration.data.tables import check_table_path, header, write_table
+from calibration.data.result_files import check_table_path, header, write_table
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.pair import check_comparable, load_for_both, with_labels
 from calibration.inputs.problem import bundle_problem

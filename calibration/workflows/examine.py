@@ -20,7 +20,7 @@ from calibration.running.tasks import Attack, Task
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.observer import Observer
+from calibration.scorers.runner import ScorerRunner
 from calibration.stats.rules import HeldOut
 from calibration.stats.split import Split
 from calibration.workflows.assemble import Assembly
@@ -125,7 +125,7 @@ def _compared(
     settings: CalibrateSettings,
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """Each scorer's scores on the held-out rows, as if it were served, and its cost."""
-    observer, index = Observer(work.problem, work.progress), split.held_out
+    scorer_runner, index = ScorerRunner(work.problem, work.progress), split.held_out
     manifest, rows = assembly.bundle.manifest, HeldOut(assembly.score, margin[index], split.unseen)
     scores, costs = {}, {}
     for name, candidate in candidates.by_name.items():
@@ -133,12 +133,12 @@ def _compared(
         if name == manifest.scorer:
             graphs, scores[name] = replace(graphs, band=manifest.band), assembly.score
         elif candidate.sliding is None:
-            scores[name] = observer.scores(graphs, exposed, index)
+            scores[name] = scorer_runner.scores(graphs, exposed, index)
         else:
-            pairs = observer.pair_margins(graphs, exposed, index)
+            pairs = scorer_runner.pair_margins(graphs, exposed, index)
             placed = candidate.sliding.place(pairs, work.problem.exempt[index], rows, settings)
             graphs, scores[name] = replace(graphs, band=placed.band), placed.score
-        costs[name] = round(observer.cost(graphs, exposed, index), 2)
+        costs[name] = round(scorer_runner.cost(graphs, exposed, index), 2)
     return scores, costs
 
 

@@ -6,12 +6,12 @@ from calibration.config import CalibrateSettings
 from calibration.running.local import one_torch_thread
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidate, Candidates, FreeScore
-from calibration.scorers.choose import Validation
 from calibration.scorers.costly import learn_costly_scores, unlearned_gradient
 from calibration.scorers.geometry import Geometry
 from calibration.scorers.inputs import ScorerInputs
 from calibration.scorers.logit import fit_logit, logit_gaps, typical_ratio
-from calibration.scorers.observer import Observer
+from calibration.scorers.runner import ScorerRunner
+from calibration.scorers.validation import Validation
 from guard.detection.scorers import ScorerGraphs
 from guard.tensors import Array
 
@@ -44,20 +44,24 @@ def fit_candidates(
 
     # Only learning needs torch, so a proven flag never loads it.
     from calibration.scorers.free import learn_free_scores
-    from calibration.scorers.lessons import gather_lessons
+    from calibration.scorers.training_set import build_training_set
 
-    observer = Observer(problem, work.progress)
+    scorer_runner = ScorerRunner(problem, work.progress)
     validation = Validation(margin[fit], settings.eps, settings.recall, rng)
     with one_torch_thread():  # The head is too small to gain from more.
-        lessons = gather_lessons(work, observer, scorer_inputs, fit, margin[fit], settings, rng)
-        rows = lessons.rows.take(slice(len(fit)))
-        logit = _logit_score(lessons.geometry, rows.scores.numpy(), margin[fit], rows.gaps.numpy())
+        training_set = build_training_set(
+            work, scorer_runner, scorer_inputs, fit, margin[fit], settings, rng
+        )
+        rows = training_set.rows.take(slice(len(fit)))
+        logit = _logit_score(
+            training_set.geometry, rows.scores.numpy(), margin[fit], rows.gaps.numpy()
+        )
         free = learn_free_scores(
-            lessons, logit, scorer_inputs, observer, validation, settings, work.progress
+            training_set, logit, scorer_inputs, scorer_runner, validation, settings, work.progress
         )
     made = [logit.candidate, free.pseudo.candidate]
     if gradients is not None:
-        made += learn_costly_scores(free.best, gradients, fit, observer, validation, settings)
+        made += learn_costly_scores(free.best, gradients, fit, scorer_runner, validation, settings)
     return candidates(made, free.best, free.logits_only)
 
 

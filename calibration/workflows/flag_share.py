@@ -13,8 +13,8 @@ from calibration.running.triage import estimate_margins, first_order_margins
 from calibration.running.work import Work
 from calibration.scorers.candidate import Candidates
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.observer import Observer
-from calibration.stats.share import (
+from calibration.scorers.runner import ScorerRunner
+from calibration.stats.flag_share import (
     check_fitting_rows,
     eps_for_share,
     held_out_for,
@@ -127,11 +127,13 @@ class _Fitting:
                 scorer_inputs = replace(
                     scorer_inputs, gradients=replace(scorer_inputs.gradients, eps=settings.eps)
                 )
-            lessons = fit if learns else fit[:0]
-            candidates = fit_candidates(work, scorer_inputs, margin, lessons, settings, rng)
+            training_rows = fit if learns else fit[:0]
+            candidates = fit_candidates(work, scorer_inputs, margin, training_rows, settings, rng)
             served = candidates.served
             scores = served.validated
             if scores is None or not learns:
-                scores = Observer(problem, work.progress).scores(served.graphs, served.exposed, fit)
+                scores = ScorerRunner(problem, work.progress).scores(
+                    served.graphs, served.exposed, fit
+                )
             settings = self.with_eps(scores, margin)
         return Choice(settings, self._split, candidates)

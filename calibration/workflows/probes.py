@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from calibration.data.tables import to_npz
+from calibration.data.result_files import to_npz
 from calibration.graph.precision import precision_of
 from calibration.inputs.problem import Problem
 from guard.detection.domain import Domain, centre_and_spread

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibration.audit.overlap import CalibrationRows
-from calibration.data.tables import header, table_npz
+from calibration.data.result_files import header, table_npz
 from calibration.inputs.problem import Problem
 from calibration.report.figures import Report
 from calibration.report.findings import Findings

@@ -14,8 +14,8 @@ from calibration.memory import naming_lack_of_memory
 from calibration.running.measure import measure_margins
 from calibration.running.work import Place, working
 from calibration.sources.opening import ModelSource
+from calibration.stats.robust_count import count_robust
 from calibration.stats.split import check_found
-from calibration.stats.survey import count_robust
 from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError
@@ -27,14 +27,23 @@ class RobustAccuracy:
     """The share of rows that are classified rightly, and are not brittle."""
 
     robust_accuracy: float
-    interval: tuple[float, float]  # For what attacking all of these rows would give.
+    """The estimated share of all rows that are classified rightly and are not brittle."""
+    interval: tuple[float, float]
+    """The interval for the share that attacking all of these rows would give."""
     confidence: float
+    """The confidence of that interval."""
     accuracy: float
+    """The share of rows that are classified rightly."""
     rows: int
+    """The number of rows in the data."""
     attacked_rows: int
-    not_found_rows: int  # Of the attacked ones. They count as brittle.
+    """The number of rows that were attacked."""
+    not_found_rows: int
+    """The attacked rows around which no attack could search. They count as brittle."""
     norm: str
+    """The norm in which changes were measured."""
     eps: float
+    """The size of change, in data units, within which a flip makes a row brittle."""
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -64,7 +73,10 @@ def robust_accuracy(
     progress: bool = False,
     **keywords: Any,
 ) -> RobustAccuracy:
-    """Estimate robust accuracy, as `guard robust-accuracy` does. `data` needs labels."""
+    """Estimate robust accuracy, as `guard robust-accuracy` does.
+
+    `model`, `data` and the keywords take the same forms as in `calibrate`. `data` needs labels.
+    """
     settings, base = resolve(RobustAccuracySettings, model, keywords)
     place = Place(settings.device, settings.ray)
     problem = open_problem(model, data, settings, base, progress)

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, Any
 from calibration.bulk.judge import Judge, Judged, wanted_outputs
 from calibration.bulk.writers import Columns, check_output, print_csv, print_json, write_file
 from calibration.config import ScoreSettings
-from calibration.data.faults import FaultCounts
-from calibration.data.stream import Chunk, Rows, Stream, open_stream
-from calibration.data.tables import HEADER, flattened
+from calibration.data.result_files import HEADER, flattened
+from calibration.data.stream import Chunk, FaultCounts, Rows, Stream, open_stream
 from calibration.memory import naming_lack_of_memory
 from calibration.progress import progress_bar
 from calibration.running.cluster import connected
@@ -73,8 +72,8 @@ def score(model: "Guard | Client", data: Path, settings: ScoreSettings, job: Job
         check_output(job.out, data)
     reading = settings.reading.for_bundle(model._reader.schema)
     stream = open_stream(data, settings.limit, replace(reading, keep_columns=job.keep_columns))
-    outputs = wanted_outputs(model._offer, job.with_reasons, job.explain, job.verify)
-    build = partial(Judge, model, reading.framing, settings.eps, outputs, job.with_scores)
+    outputs = wanted_outputs(model._capabilities, job.with_reasons, job.explain, job.verify)
+    build = partial(Judge, model, reading.resize_crop, settings.eps, outputs, job.with_scores)
     totals, faults = Totals(), FaultCounts(stream.rows)
     pandas_types: dict[str, Any] = {}  # Of the kept columns, by their names in the output.
 

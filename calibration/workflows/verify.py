@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from calibration.config import VerifySettings
 from calibration.data.dataset import DataSource
+from calibration.data.result_files import check_table_path, class_column, header, write_table
 from calibration.data.stored import StoredRows
-from calibration.data.tables import check_table_path, class_column, header, write_table
 from calibration.inputs.base_config import resolve
 from calibration.inputs.problem import Problem, open_problem
 from calibration.inputs.verifiers import find_backward, verifier_parts
@@ -34,6 +34,7 @@ class Verification:
     """The verdicts, one a row. A row that is neither confirmed nor proven is undecided."""
 
     prediction: NDArray[np.int64]
+    """The model's decision for each row."""
     confirmed: NDArray[np.bool_]
     """An example within eps changes the decision, in ONNX Runtime."""
     proven: NDArray[np.bool_]
@@ -41,11 +42,15 @@ class Verification:
     example: NDArray[np.floating] | None = field(repr=False)
     """In data units and the model's layout, and NaN unless confirmed. None if `out` holds them."""
     norm: str
+    """The norm in which changes were measured."""
     eps: float
+    """The size of change, in data units, within which a flip makes a row brittle."""
     why_no_proofs: str | None
+    """The reason why no row of this model can be proven, or None if rows can."""
 
     @property
     def counts(self) -> dict[str, int]:
+        """The numbers `rows`, `confirmed_rows`, `proven_rows` and `undecided_rows`."""
         confirmed, proven = int(self.confirmed.sum()), int(self.proven.sum())
         return {
             "rows": len(self.proven),
@@ -74,7 +79,8 @@ def verify(
 ) -> Verification:
     """Prove each row robust or find an adversarial example, as `guard verify` does.
 
-    With `out`, an .npz or .csv file is written, and a run that was killed resumes.
+    `model`, `data` and the keywords take the same forms as in `calibrate`. With `out`, an .npz
+    or .csv file is written, and a run that was killed resumes.
     """
     settings, base = resolve(VerifySettings, model, keywords)
     path = None if out is None else Path(out)

@@ -35,8 +35,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     integer: bool = False
-    gaps: bool = False  # Seen in calibration.
-    texts: tuple[str, ...] | None = None
+    has_missing: bool = msgspec.field(default=False, name="gaps")  # Seen in calibration.
+    vocabulary: tuple[str, ...] | None = msgspec.field(default=None, name="texts")
     categories: tuple[float, ...] | None = None  # The only values that it can be given.
     closed: bool = False  # The model has no answer for a value outside `categories`.
     seen: tuple[float, ...] | None = None  # The values in calibration. Any other is uncovered.
@@ -61,29 +61,29 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def needs_search(self) -> bool:
         """Whether gradients cannot find the column's changes, or cannot pass through its values."""
-        discrete = (self.texts, self.category_cost, self.missing_cost, self.marker)
-        return self.integer or self.gaps or any(each is not None for each in discrete)
+        discrete = (self.vocabulary, self.category_cost, self.missing_cost, self.marker)
+        return self.integer or self.has_missing or any(each is not None for each in discrete)
 
     def text(self, value: float) -> str:
         """The text that a code of this column stands for. NaN is the empty text."""
-        texts = self.texts or ()
+        vocabulary = self.vocabulary or ()
         if math.isnan(value):
             return ""
-        return texts[int(value)] if 0 <= value < len(texts) else UNKNOWN_TEXT
+        return vocabulary[int(value)] if 0 <= value < len(vocabulary) else UNKNOWN_TEXT
 
 
-def encode_texts(cells: Iterable[object], texts: Sequence[str]) -> Array:
+def encode_texts(cells: Iterable[object], vocabulary: Sequence[str]) -> Array:
     """The code of each cell in a vocabulary, as `Vocabulary.encode` gives it."""
-    return np.array(Vocabulary(texts).encode(cells), np.float64)
+    return np.array(Vocabulary(vocabulary).encode(cells), np.float64)
 
 
 class Vocabulary:
     """A text column's vocabulary, indexed once to encode many batches."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._places: dict[object, float] = {text: float(n) for n, text in enumerate(texts)}
+    def __init__(self, vocabulary: Sequence[str]) -> None:
+        self._places: dict[object, float] = {text: float(n) for n, text in enumerate(vocabulary)}
         self._places[""] = math.nan
-        self._unknown = repeat(float(len(texts)))
+        self._unknown = repeat(float(len(vocabulary)))
 
     def encode(self, cells: Iterable[object]) -> list[float]:
         """Each cell's index. An unknown text gets the vocabulary's length, an empty one NaN."""

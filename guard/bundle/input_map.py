@@ -175,5 +175,5 @@ def _as_numbers(sent: Array, vocabularies: Sequence[Vocabulary]) -> Array:
 def _as_sent(values: Array, part: TensorSpec, texts: _Texts) -> Array:
     if part.datatype != TEXT:
         return values.astype(part.dtype)
-    columns = [Column(texts=each) for each in texts]
+    columns = [Column(vocabulary=each) for each in texts]
     return np.array([list(map(Column.text, columns, row)) for row in values.tolist()], object)

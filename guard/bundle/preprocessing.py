@@ -13,8 +13,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from guard.bundle.columns import Column
-from guard.bundle.framing import Framing
 from guard.bundle.relations import Relations
+from guard.bundle.resize_crop import ResizeCrop
 from guard.errors import GuardError, quote
 from guard.tensors import Array, first_non_finite_row
 
@@ -47,7 +47,7 @@ class Preprocessing:
     scale: tuple[float, ...] | None = None
     feature_bounds: FeatureRanges | None = None
     columns: tuple[str, ...] | None = None
-    framing: Framing | None = None  # For image files. The name is a stored key.
+    framing: ResizeCrop | None = None  # For image files. The name is a stored key.
     # One for each feature, where the model takes missing values or some are not continuous.
     table: tuple[Column, ...] | None = None
     # For a float64 model with values that float32 would round, such as dates like 20240115: the
@@ -90,7 +90,7 @@ class Preprocessing:
 
     @property
     def is_text(self) -> Array:
-        return np.array([column.texts is not None for column in self.table or ()], bool)
+        return np.array([column.vocabulary is not None for column in self.table or ()], bool)
 
     @property
     def normalises(self) -> bool:

@@ -26,7 +26,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from guard.bundle.manifest import Manifest
-from guard.capture.audits import audit_stamps, read_audits
+from guard.capture.audit_metrics import audit_stamps, read_audits
 from guard.capture.layout import Header, model_folder
 from guard.capture.sampler import Sampler
 from guard.capture.store import DISK_FULL, Quota, Store
@@ -183,9 +183,15 @@ class Capture(Collector):
             thread.join(_STOP_SECONDS)
 
     def collect(self) -> Iterator[Metric]:
-        rows = GaugeMetricFamily("guard_capture_rows", "Rows in the capture.", labels=["model"])
+        rows = GaugeMetricFamily(
+            "guard_capture_rows",
+            "Rows in the capture's folder, from all the replicas that share it.",
+            labels=["model"],
+        )
         failures = CounterMetricFamily(
-            "guard_capture_failures", "Writes to the capture that failed.", labels=["model"]
+            "guard_capture_failures",
+            "Writes to the capture that failed, at most one a second.",
+            labels=["model"],
         )
         for name, recorder in self.recorders.items():
             rows.add_metric([name], recorder.rows)

@@ -15,7 +15,7 @@ from guard.cli import kserve
 from guard.cli.commands import Argument, Command, Option
 from guard.detection.probes import DEFAULT_TOLERANCE
 from guard.errors import GuardError, quote
-from guard.protocol.values import Headers
+from guard.protocol.infer_types import Headers
 
 if TYPE_CHECKING:
     from guard.server.settings import UpstreamSettings

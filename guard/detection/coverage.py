@@ -68,7 +68,7 @@ class Coverage:
             self._high = limit(high, 1)
 
         table = preprocessing.table or ()
-        may_be_missing = np.array([column.gaps for column in table], bool)
+        may_be_missing = np.array([column.has_missing for column in table], bool)
         self._may_be_missing = may_be_missing if may_be_missing.any() else None
         seen = [column.seen for column in table]
         self._categories = Categories(preprocessing, seen) if table else None
@@ -135,7 +135,9 @@ class Unanswerable:
         table = preprocessing.table or ()
         closed = [each.categories if each.closed else None for each in table]
         self._categories = Categories(preprocessing, closed)
-        self._required = [place for place, each in enumerate(table) if each.closed and each.texts]
+        self._required = [
+            place for place, each in enumerate(table) if each.closed and each.vocabulary
+        ]
 
     def cells(self, batch: Array) -> Array | None:
         """A mask [rows, features] of such cells in the model's tensor, or None if it has none."""

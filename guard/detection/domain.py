@@ -34,7 +34,7 @@ class Domain:
         table = preprocessing.table or ()
         self.whole, self.may_be_missing = np.zeros((2, self.size), bool)
         self.whole[: len(table)] = [column.integer for column in table]
-        self.may_be_missing[: len(table)] = [column.gaps for column in table]
+        self.may_be_missing[: len(table)] = [column.has_missing for column in table]
         low, high = map(each, preprocessing.limits())
         self.low = (np.where(self.whole, np.ceil(low), low) - self._mean) / self._std
         self.high = (np.where(self.whole, np.floor(high), high) - self._mean) / self._std

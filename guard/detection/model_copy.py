@@ -14,7 +14,7 @@ from guard.detection.probe_search import ProbeSearch
 from guard.detection.probes import DEFAULT_TOLERANCE, StoredProbes
 from guard.detection.verdicts import as_logits
 from guard.tensors import Array
-from guard.verification.reach import CONVERSION_ERROR
+from guard.verification.perturbations import CONVERSION_ERROR
 from guard.verification.trees.forest import Forest
 
 CHEAP_SECONDS = 0.001  # A copy that takes at most this for one row is cheap.

@@ -14,7 +14,7 @@ from guard.detection.domain import Domain, centre_and_spread
 from guard.detection.probes import StoredProbes
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
-from guard.verification.reach import CONVERSION_ERROR
+from guard.verification.perturbations import CONVERSION_ERROR
 from guard.verification.trees.forest import Forest
 
 _LEAST_PROBES, _MOST_PROBES, _MOST_FOR_SPLITS = 8, 256, 768

@@ -81,7 +81,7 @@ class Proofs:
             return any(name in outputs for name in OF_EXAMPLES) or not is_calibrated_eps
         return any(name in outputs for name in VERIFICATION_OUTPUTS)
 
-    def settled(
+    def verified(
         self,
         batch: Array,
         verdicts: Verdicts,
@@ -89,12 +89,12 @@ class Proofs:
         outputs: Collection[str] = (),
     ) -> Verdicts:
         """The `verdicts` on `batch`, which are at the rule's eps, with what verification finds."""
-        return finish(self.settling(batch, verdicts, rule, outputs))
+        return finish(self.verifying(batch, verdicts, rule, outputs))
 
-    def settling(
+    def verifying(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str] = ()
     ) -> Work[Verdicts]:
-        """`settled` as pausable work.
+        """`verified` as pausable work.
 
         Without `outputs` it may be cut short, and then each row is final or else undecided.
         """
@@ -155,7 +155,7 @@ class Proofs:
         if len(covered):
             attacked = verdicts.brittle[rows] | self.set_the_flag
             with suppress(OutOfTimeError):
-                yield from self._verifier.settling(
+                yield from self._verifier.verifying(
                     outcome, covered, verdicts.prediction[rows], rule.eps, attacked, proves
                 )
         if len(covered) < len(batch):

@@ -18,11 +18,11 @@ import msgspec
 from guard.bundle.input_map import InputMap
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import Preprocessing
-from guard.detection.offer import Offer
+from guard.detection.capabilities import Capabilities
 from guard.detection.proofs import has_reasons
 from guard.detection.verdicts import IN_WORDS, OPTIONAL_OUTPUTS
 from guard.errors import GuardError
-from guard.protocol.values import MAX_REQUEST_ROWS, MODEL_VERSION
+from guard.protocol.infer_types import MAX_REQUEST_ROWS, MODEL_VERSION
 from guard.tensors import TEXT, TensorSpec
 
 Fields: TypeAlias = dict[str, Any]
@@ -35,7 +35,7 @@ _PREPROCESSING = "guard_preprocessing"
 _INPUT = "guard_input"  # An upstream's own config may list others, or count the batch in its dims.
 _INPUT_MAP = "guard_wiring"
 _CLASS_NAMES = "guard_class_names"
-_OFFER = "guard_offer"
+_CAPABILITIES = "guard_offer"
 # The metadata does not list optional outputs, since clients expect every listed one in each reply.
 _OPTIONAL_OUTPUTS = "guard_optional_outputs"
 
@@ -99,7 +99,7 @@ class Description:
             _INPUT: self._manifest.model.input,
             _INPUT_MAP: self._manifest.model.input_map,
             _OPTIONAL_OUTPUTS: [name for name in OPTIONAL_OUTPUTS if name not in left_out],
-            _OFFER: Offer.of(self._manifest),
+            _CAPABILITIES: Capabilities.of(self._manifest),
         }
         if self._manifest.class_names is not None:
             parts[_CLASS_NAMES] = self._manifest.class_names
@@ -130,13 +130,13 @@ def read_config(config: Any) -> tuple[TensorSpec, InputMap, Preprocessing]:
     )
 
 
-def read_offer(config: Any) -> Offer:
-    if _OFFER not in config.parameters:
+def read_capabilities(config: Any) -> Capabilities:
+    if _CAPABILITIES not in config.parameters:
         raise GuardError(
             f"the server of {config.name!r} is older than this client, and does not say which "
             "output has the scores; start it with this release's `guard serve`"
         )
-    return msgspec.json.decode(config.parameters[_OFFER].string_value, type=Offer)
+    return msgspec.json.decode(config.parameters[_CAPABILITIES].string_value, type=Capabilities)
 
 
 def read_class_names(config: Any) -> tuple[str, ...] | None:

@@ -21,8 +21,8 @@ import numpy as np
 import orjson
 
 from guard.errors import GuardError, TooLargeError, one_line, quote
+from guard.protocol.infer_types import MAX_REQUEST_ROWS, Reserve, reserve_nothing
 from guard.protocol.raw import Bytes
-from guard.protocol.values import MAX_REQUEST_ROWS, Reserve, reserve_nothing
 
 PIECE_BYTES = 1 << 18
 MAX_DEPTH = 64

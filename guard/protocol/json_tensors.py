@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from guard.errors import quote
+from guard.protocol.infer_types import Content, faulty
 from guard.protocol.json_reading import JsonReader, LongList
 from guard.protocol.raw import MAX_AXES, count_values, to_raw
-from guard.protocol.values import Content, faulty
 from guard.tensors import DTYPES, TEXT, Array
 
 Shape: TypeAlias = tuple[int, ...]

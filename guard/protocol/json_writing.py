@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 
 from guard.errors import GuardError
+from guard.protocol.infer_types import Tensor
 from guard.protocol.json_reading import MAX_DEPTH, PIECE_BYTES, JsonReader, LongList
 from guard.protocol.raw import Bytes
-from guard.protocol.values import Tensor
 from guard.tensors import DTYPES, Array
 
 Write: TypeAlias = Callable[[Any], bytes]

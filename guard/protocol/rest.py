@@ -13,6 +13,17 @@ import msgspec
 
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, one_line, quote
+from guard.protocol.infer_types import (
+    IMAGE_INPUT,
+    Content,
+    InferReply,
+    InferRequest,
+    Parameters,
+    RequestedOutput,
+    Reserve,
+    Tensor,
+    check_rows,
+)
 from guard.protocol.json_reading import KEPT_BYTES, JsonReader, LongList
 from guard.protocol.json_tensors import read_data
 from guard.protocol.json_writing import (
@@ -24,17 +35,6 @@ from guard.protocol.json_writing import (
     write_json,
 )
 from guard.protocol.raw import with_lengths
-from guard.protocol.values import (
-    IMAGE_INPUT,
-    Content,
-    InferReply,
-    InferRequest,
-    Parameters,
-    RequestedOutput,
-    Reserve,
-    Tensor,
-    check_rows,
-)
 from guard.tensors import TEXT
 
 HEADER_LENGTH = "Inference-Header-Content-Length"

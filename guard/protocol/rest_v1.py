@@ -19,6 +19,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.detection.verdicts import PREFIX
 from guard.errors import GuardError, quote
+from guard.protocol.infer_types import IMAGE_INPUT, InferReply, InferRequest, Reserve, Tensor
 from guard.protocol.json_reading import JsonReader, LongList
 from guard.protocol.json_tensors import TensorBuilder
 from guard.protocol.json_writing import (
@@ -29,7 +30,6 @@ from guard.protocol.json_writing import (
     values_of,
     write_with_nan,
 )
-from guard.protocol.values import IMAGE_INPUT, InferReply, InferRequest, Reserve, Tensor
 from guard.rows.records import Key, Records, missing_key
 from guard.tensors import TEXT, Array, all_finite
 

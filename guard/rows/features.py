@@ -105,13 +105,13 @@ def read_features(
         flawed.append(each)
     for place in schema.split:
         _check_codes(table, columns[place])
-    texts = {place: known for place, known in enumerate(schema.texts) if known is not None}
+    texts = {place: known for place, known in enumerate(schema.vocabularies) if known is not None}
     numeric = [place for place in range(len(columns)) if place not in texts]
     x = read_numbers(table, [columns[place] for place in numeric], decimal, flawed)
     if x.dtype.kind == "f":
         with np.errstate(over="ignore"):
             x = x.astype(np.float64 if schema.in_float64 else np.float32, copy=False)
-        for row, place in np.argwhere(np.isnan(x) & (not schema.gaps))[:1].tolist():
+        for row, place in np.argwhere(np.isnan(x) & (not schema.takes_missing))[:1].tolist():
             raise table.refuse(columns[numeric[place]], row, _NO_MISSING)
     if not texts:
         return Features(x, {})

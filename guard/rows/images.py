@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from guard.bundle.framing import Framing, Pixels, check_pixels, too_many_pixels
 from guard.bundle.preprocessing import AS_THEY_ARE, DEEP_WHITE, NO_PIXELS, WHITE
+from guard.bundle.resize_crop import Pixels, ResizeCrop, check_pixels, too_many_pixels
 from guard.errors import GuardError, needs_extra, one_line
 from guard.rows.arrays import unlike_calibration
 from guard.tensors import Array
@@ -58,9 +58,9 @@ class Picture:
     decode: Callable[[bool], Pixels]  # Turned as its tag says: in grey, or else in RGB.
     bytes_a_pixel: int = _BYTES_A_PIXEL["deep"]
 
-    def peak_bytes(self, framing: Framing) -> int:
+    def peak_bytes(self, resize_crop: ResizeCrop) -> int:
         """A bound on the memory that decoding, resizing and cropping the image take."""
-        height, width = framing.resized(self.height, self.width)
+        height, width = resize_crop.resized(self.height, self.width)
         check_pixels(height, width, f"{self.name}, once it is resized,")
         between = max(height * self.width, width * self.height)  # One axis is resized at a time.
         pixels = max(self.height * self.width, between) + height * width
@@ -69,7 +69,7 @@ class Picture:
 
 @contextmanager
 def open_image(
-    source: ImageSource, name: str, framing: Framing, formats: Sequence[str] = _FORMATS
+    source: ImageSource, name: str, resize_crop: ResizeCrop, formats: Sequence[str] = _FORMATS
 ) -> Iterator[Picture]:
     """Open an image and read its header.
 
@@ -77,7 +77,7 @@ def open_image(
     """
     try:
         with ExitStack() as stack:
-            picture = _open(stack, source, name, formats, framing.is_of_transformers)
+            picture = _open(stack, source, name, formats, resize_crop.is_of_transformers)
             check_pixels(picture.height, picture.width, name)
             yield picture
     except (GuardError, MemoryError):

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import (
     AS_THEY_ARE,
@@ -15,6 +14,7 @@ from guard.bundle.preprocessing import (
     finite_range,
     fits_layout,
 )
+from guard.bundle.resize_crop import ResizeCrop
 from guard.errors import GuardError, ShapeError
 from guard.rows.arrays import as_array, as_bytes, check_rows, in_units
 from guard.rows.features import feature_columns, read_features
@@ -37,7 +37,7 @@ class RowReader:
         self._keeps_digits = is_plain and spec.datatype == "FP64"
         if self._keeps_digits:
             self.schema = replace(self.schema, in_float64=True)
-        self.framing = preprocessing.framing or Framing()
+        self.resize_crop = preprocessing.framing or ResizeCrop()
 
     @property
     def takes_images(self) -> bool:
@@ -47,19 +47,21 @@ class RowReader:
             return False
         return len(shape) > 1 or shape[0] >= FEWEST_PIXELS or (white or 0) > AS_THEY_ARE
 
-    def prepare(self, data: Any, is_framed: bool = False) -> Array:
+    def prepare(self, data: Any, is_resized: bool = False) -> Array:
         """The tensor for rows like the calibration's data. Values out of bounds are refused."""
         preprocessing = self.preprocessing
-        rows = self.arranged(data, is_framed)
+        rows = self.arranged(data, is_resized)
         stored = preprocessing.as_stored(rows)
         numbers = stored[:, ~preprocessing.is_text] if preprocessing.is_text.any() else stored
         preprocessing.check_range(
-            *finite_range(numbers.astype(np.float32, copy=False), takes_missing=self.schema.gaps)
+            *finite_range(
+                numbers.astype(np.float32, copy=False), takes_missing=self.schema.takes_missing
+            )
         )
         preprocessing.check_features(rows.astype(np.float32, copy=False))
         return self.input_map.prepared(self.spec, preprocessing.normalise(rows))
 
-    def arranged(self, data: Any, is_framed: bool = False) -> Array:
+    def arranged(self, data: Any, is_resized: bool = False) -> Array:
         """Rows in data units and the model's layout, whatever their values.
 
         They are float32, unless they are a table's and the model takes float64.
@@ -68,12 +70,12 @@ class RowReader:
             return np.concatenate([self._image(each, row) for row, each in enumerate(images)])
         if (table := as_table(data, wanted=self.schema.columns)) is not None:
             array = self._features(table, self.schema)
-        elif self.schema.framing is not None and _has_several_sizes(data):
+        elif self.schema.resize_crop is not None and _has_several_sizes(data):
             return np.concatenate([self.arranged(as_array(image)[None]) for image in data])
         else:
             array = as_array(data)
         check_rows(array)
-        array = in_units(array if is_framed else self._framed(array), self.schema.white)
+        array = in_units(array if is_resized else self._resized(array), self.schema.white)
         is_deep = array.dtype == np.uint16 and self.preprocessing.bounds == (0, 1)
         if self.schema.white is None and is_deep and array.max() > 1:  # An older bundle's images.
             array = in_units(array, DEEP_WHITE)
@@ -84,14 +86,14 @@ class RowReader:
 
     def arranged_image(self, picture: Picture) -> Array:
         """Decode, resize and crop an image as calibration did, for a batch of one arranged row."""
-        schema, framing = self.schema, self.framing
-        pixels = framing.pixels(picture.height, picture.width)
+        schema, resize_crop = self.schema, self.resize_crop
+        pixels = resize_crop.pixels(picture.height, picture.width)
         if schema.features not in (pixels, 3 * pixels):  # Its header tells, so nothing is decoded.
             raise self._wrong_size(picture)
-        framed = framing.apply(picture.decode(bool(schema.takes_grey(pixels))), picture.name)
-        if not fits_layout(framed.shape, self.preprocessing.row_shape):
+        resized = resize_crop.apply(picture.decode(bool(schema.takes_grey(pixels))), picture.name)
+        if not fits_layout(resized.shape, self.preprocessing.row_shape):
             raise self._wrong_size(picture)
-        return self.preprocessing.arrange(in_data_units(framed, picture.white, schema.white)[None])
+        return self.preprocessing.arrange(in_data_units(resized, picture.white, schema.white)[None])
 
     def check_takes_images(self) -> None:
         if not self.takes_images:
@@ -112,7 +114,7 @@ class RowReader:
             return self.input_map.coerce(self.spec, self.prepare(batch))
         if (table := as_table(batch, wanted=self.schema.columns)) is None:
             return self.input_map.coerce(self.spec, as_array(batch))
-        x = self._features(table, replace(self.schema, gaps=True, in_float64=True))
+        x = self._features(table, replace(self.schema, takes_missing=True, in_float64=True))
         are_pixels = self.schema.white not in (None, AS_THEY_ARE) and x.dtype.kind != "f"
         if are_pixels or self.preprocessing.normalises or self.preprocessing.channels == "bgr":
             raise GuardError(
@@ -129,7 +131,7 @@ class RowReader:
 
     def _image(self, source: ImageSource, row: int) -> Array:
         self.check_takes_images()
-        with open_image(source, name_of(source, row), self.framing) as picture:
+        with open_image(source, name_of(source, row), self.resize_crop) as picture:
             return self.arranged_image(picture)
 
     def _wrong_size(self, picture: Picture) -> GuardError:
@@ -139,30 +141,30 @@ class RowReader:
             "--resize and --crop to take any"
         )
 
-    def _framed(self, data: Array) -> Array:
+    def _resized(self, data: Array) -> Array:
         """Resize and crop a batch of images, unless they have the model's size already.
 
         For a model of transformers, integer levels are resized and cropped whatever their size.
         """
-        row_shape, framing = self.preprocessing.row_shape, self.schema.framing
-        if self.framing.is_of_transformers and data.dtype.kind in "iu":
+        row_shape, resize_crop = self.preprocessing.row_shape, self.schema.resize_crop
+        if self.resize_crop.is_of_transformers and data.dtype.kind in "iu":
             data = as_bytes(data)
         elif fits_layout(data.shape[1:], row_shape):
             return data
         is_one_image = data.ndim == 2 or (
             data.ndim == 3 and (data.shape[-1] <= 4 or (data.shape[0] == 3 and 3 in row_shape))
         )
-        if fits_layout(data.shape, row_shape) or (framing is not None and is_one_image):
+        if fits_layout(data.shape, row_shape) or (resize_crop is not None and is_one_image):
             raise GuardError(
                 f"the data has shape {list(data.shape)}, which is one row without a batch axis; "
                 "give a list or an array of rows, such as [image]"
             )
-        if framing is None or data.ndim > 4:
+        if resize_crop is None or data.ndim > 4:
             return data
         # One image first, so that rows which cannot fit are refused before all are resized.
-        first = framing.apply_to_rows(data[:1])
+        first = resize_crop.apply_to_rows(data[:1])
         is_worth_it = len(data) > 1 and fits_layout(first.shape[1:], row_shape)
-        return framing.apply_to_rows(data) if is_worth_it else first
+        return resize_crop.apply_to_rows(data) if is_worth_it else first
 
 
 def _has_several_sizes(data: object) -> bool:

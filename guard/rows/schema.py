@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
-from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import AS_THEY_ARE, FEWEST_PIXELS, Preprocessing
+from guard.bundle.resize_crop import ResizeCrop
 
-Texts: TypeAlias = tuple[tuple[str, ...] | None, ...]  # For each feature: None if it is numbers.
+Vocabularies: TypeAlias = tuple[tuple[str, ...] | None, ...]  # None for a number.
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class Schema:
 
     row_shape: tuple[int | None, ...] | None = None
     columns: tuple[str, ...] | None = None
-    texts: Texts = ()  # A text is read as its index, and an unknown one as the length.
-    gaps: bool = False  # A number may be missing.
+    vocabularies: Vocabularies = ()  # An unknown text gets the code past the end.
+    takes_missing: bool = False  # A number may be missing.
     split: tuple[int, ...] = ()  # The features on whose own numbers trees split.
     in_float64: bool = False  # A table's numbers keep all their digits.
     white: int | None = None  # As in `Preprocessing`. None leaves it to the data's type.
-    framing: Framing | None = None
+    resize_crop: ResizeCrop | None = None
 
     @classmethod
     def of_bundle(cls, preprocessing: Preprocessing, input_map: InputMap) -> Self:
@@ -30,12 +30,12 @@ class Schema:
         return cls(
             row_shape=preprocessing.row_shape,
             columns=preprocessing.columns or input_map.columns or None,
-            texts=tuple(column.texts for column in table),
-            gaps=preprocessing.table is not None,
+            vocabularies=tuple(column.vocabulary for column in table),
+            takes_missing=preprocessing.table is not None,
             split=tuple(place for place, column in enumerate(table) if column.split),
             in_float64=preprocessing.origin is not None,
             white=white_of(preprocessing),
-            framing=preprocessing.framing,
+            resize_crop=preprocessing.framing,
         )
 
     @property

@@ -16,7 +16,7 @@ import numpy as np
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import CLEARANCE, ORDERS, SHORTFALL
+from guard.verification.perturbations import CLEARANCE, ORDERS, SHORTFALL
 from guard.verification.repair import repaired
 from guard.verification.slices import Work
 from guard.verification.tolerances import Tolerances, same

@@ -18,7 +18,7 @@ from guard.bundle.formulas import Formula, Interval
 from guard.bundle.preprocessing import Preprocessing
 from guard.bundle.relations import OneHot, Relations
 from guard.tensors import Array
-from guard.verification.reach import CONVERSION_ERROR, as_typed
+from guard.verification.perturbations import CONVERSION_ERROR, as_typed
 
 _DIRECTIONS = (-1.0, 1.0)
 _WHOLE_STEPS = 1e-9  # A tolerance of 0.3 is three steps of 0.1.
@@ -116,7 +116,7 @@ class Tolerances:
         """One value as the user would write it. A number has every digit that the model reads."""
         if math.isnan(value):
             return "missing"
-        if self.columns[place].texts is not None:
+        if self.columns[place].vocabulary is not None:
             return self.columns[place].text(value)
         is_narrow = (self._normalises or self._dtype.itemsize < 8) and not self.origin[place]
         return np.format_float_positional(np.float32(value) if is_narrow else value, trim="-")
@@ -373,7 +373,7 @@ def _span(column: Column) -> tuple[float, float]:
 def _as_column(group: OneHot) -> Column:
     numbers = tuple(map(float, range(len(group.labels))))
     return Column(
-        texts=group.labels, categories=numbers, category_cost=group.cost, moves=group.moves
+        vocabulary=group.labels, categories=numbers, category_cost=group.cost, moves=group.moves
     )
 
 

@@ -15,11 +15,11 @@ from guard.bundle.manifest import ModelSpec, Verification
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array, as_float32
 from guard.verification.column_search import ColumnSearch
+from guard.verification.gradient_attack import GradientAttack
 from guard.verification.networks.network import Network
 from guard.verification.networks.prover import NetworkProver
 from guard.verification.outcome import Outcome
 from guard.verification.slices import Work, finish
-from guard.verification.steps import GradientSteps
 from guard.verification.trees.forest import Forest
 from guard.verification.trees.search import TreeVerifier
 
@@ -29,7 +29,7 @@ Logits = Callable[[Array], Array]  # The model itself: from its input to float32
 class Verifier(ABC):
     """Proves rows, or confirms them with an example. `VerifierParts.open` makes one."""
 
-    def settle(
+    def verify(
         self, batch: Array, decision: Array, eps: float, attacked: Array, proves: bool
     ) -> Outcome:
         """Verify each row of `batch` within `eps`. `decision` is the model's on that batch.
@@ -38,11 +38,11 @@ class Verifier(ABC):
         For trees the two are one search, which every row gets.
         """
         outcome = Outcome.undecided(batch)
-        finish(self.settling(outcome, batch, decision, eps, attacked, proves))
+        finish(self.verifying(outcome, batch, decision, eps, attacked, proves))
         return outcome
 
     @abstractmethod
-    def settling(
+    def verifying(
         self,
         outcome: Outcome,
         batch: Array,
@@ -51,7 +51,7 @@ class Verifier(ABC):
         attacked: Array,
         proves: bool,
     ) -> Work[None]:
-        """`settle` as pausable work, which fills in `outcome`."""
+        """`verify` as pausable work, which fills in `outcome`."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class _Trees(Verifier):
     max_nodes: int
     search: ColumnSearch | None  # For the rows that formulas leave undecided.
 
-    def settling(
+    def verifying(
         self,
         outcome: Outcome,
         batch: Array,
@@ -98,7 +98,7 @@ class _Trees(Verifier):
         proves: bool,
     ) -> Work[None]:
         radius = _radius(eps).repeat(len(batch))
-        yield from self.verifier.settling(outcome, batch, decision, radius, self.max_nodes, True)
+        yield from self.verifier.verifying(outcome, batch, decision, radius, self.max_nodes, True)
         if self.search is not None:
             left = ~outcome.proven & ~outcome.confirmed
             yield from _attacking(self.search, outcome, batch, decision, eps, left)
@@ -117,7 +117,7 @@ class _Network(Verifier):
     device: str
     threads: int | None
 
-    def settling(
+    def verifying(
         self,
         outcome: Outcome,
         batch: Array,
@@ -144,14 +144,14 @@ class _Network(Verifier):
                 )
 
     @cached_property
-    def _attack(self) -> GradientSteps | ColumnSearch:
+    def _attack(self) -> GradientAttack | ColumnSearch:
         parts = self.parts
         model = (parts.spec, parts.preprocessing, parts.norm)
         is_linear = parts.proof is not None and not self._prover.has_relus
         if parts.backward is None:
             return ColumnSearch(self.logits, *model, restarts=int(not is_linear))
         place = (self.device, self.threads)
-        return GradientSteps(parts.backward, self.logits, *model, *place, is_linear)
+        return GradientAttack(parts.backward, self.logits, *model, *place, is_linear)
 
     @cached_property
     def _prover(self) -> NetworkProver:
@@ -167,7 +167,7 @@ def _radius(eps: float) -> Array:
 
 
 def _attacking(
-    attack: GradientSteps | ColumnSearch,
+    attack: GradientAttack | ColumnSearch,
     outcome: Outcome,
     batch: Array,
     decision: Array,

@@ -1,7 +1,7 @@
 import hashlib
 from dataclasses import replace
 
-from calibration.data.tables import to_npz
+from calibration.data.result_files import to_npz
 from guard.bundle.folder import Bundle, read_bundle, write_bundle
 
 # Keywords of `calibrate`. These two checks only add to the report, and set no threshold.

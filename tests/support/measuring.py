@@ -10,7 +10,7 @@ from calibration.running.measure import measure_by_attack, measure_by_clever, me
 from calibration.running.work import working
 from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.scorers.logit import logit_gaps
-from calibration.scorers.observer import Exposed, Observer
+from calibration.scorers.runner import Exposed, ScorerRunner
 from guard.detection.scorers import ScorerGraphs, gap_count
 from support.outside import shared
 
@@ -51,4 +51,4 @@ def gradient_scores(problem, eps, norm="linf", probe=None, reuses=True):
     )
     graphs = ScorerGraphs(free, gradients.write(probe, None, reuses), None, 1e30)
     exposed = Exposed(None, gradients.activations if reuses else ())
-    return Observer(problem).scores(graphs, exposed, np.arange(len(problem)))
+    return ScorerRunner(problem).scores(graphs, exposed, np.arange(len(problem)))

@@ -44,7 +44,7 @@ def as_frame(rows, problem, like):
     table, names = problem.preprocessing.table, problem.preprocessing.columns
     for place, name in enumerate(names):
         values = rows[:, place].astype(float)
-        if table and table[place].texts is not None:
+        if table and table[place].vocabulary is not None:
             values = [table[place].text(value) or np.nan for value in values]
         is_category = isinstance(like[name].dtype, pd.CategoricalDtype)
         frame[name] = pd.Series(values).astype(like[name].dtype) if is_category else values

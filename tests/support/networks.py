@@ -9,9 +9,9 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from calibration.graph.to_layers.reading import read_network
 from calibration.inputs.problem import load_problem
 from calibration.models.gradients import backward_graph
+from guard.verification.gradient_attack import GradientAttack
 from guard.verification.networks.network import Network
 from guard.verification.networks.prover import NetworkProver
-from guard.verification.steps import GradientSteps
 from support.graphs import make_model
 
 
@@ -33,7 +33,7 @@ class Verifier:
 
     def steps(self, logits=None):
         backward = backward_graph(self.problem.imported, self.problem.classifier)
-        return GradientSteps(backward, logits or self.problem.model.logits, *self._setting)
+        return GradientAttack(backward, logits or self.problem.model.logits, *self._setting)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,9 @@ def find_roles(table: Table, reading: Reading, tables: Tables) -> Roles:
         taken = {label, given_id, reference, *dropped}
         segments = find_columns(reading.segments, table.headings)
         kept = _kept(table, reading.keep_columns)
-        if not reading.columns and not any(reading.texts):  # Such a model takes only numbers.
+        if not reading.columns and not any(
+            reading.vocabularies
+        ):  # Such a model takes only numbers.
             taken |= {n for n in (*segments, *kept) if _is_text(n, tables)}
         features = feature_columns(table, reading, taken, label is not None)
     others = [n for n in range(len(table.headings)) if n not in (*features, label, reference)]

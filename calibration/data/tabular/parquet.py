@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibration.data.labels import by_their_numbers
-from calibration.data.tables import PARQUET_HEADER
+from calibration.data.result_files import PARQUET_HEADER
 from calibration.data.tabular.blocks import INDEX, PLACE, ArrowCells, Block, TableFile
 from guard.errors import GuardError, one_line, printable, quote
 from guard.rows.table import Table

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from calibration.data.characters import Characters
 from calibration.data.tabular.blocks import PLACE, Block
+from calibration.data.text_encoding import Characters
 from guard.errors import GuardError, one_line
 from guard.tensors import Array
 

@@ -20,7 +20,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from calibration.checks import Alarm, enforce
-from calibration.data.characters import Characters, check_size, find_encoding
 from calibration.data.reading import Reading
 from calibration.data.tabular.blocks import PLACE, ArrowCells, Block, TableFile, chosen_rows
 from calibration.data.tabular.records import (
@@ -33,6 +32,7 @@ from calibration.data.tabular.records import (
     unreadable,
 )
 from calibration.data.tabular.summaries import EDGE_ROWS, Sheet, find_summaries, labelled_totals
+from calibration.data.text_encoding import Characters, check_size, find_encoding
 from guard.errors import GuardError, quote
 from guard.rows.numbers import is_missing, is_number
 from guard.rows.table import Table, TextFile

@@ -18,10 +18,10 @@ import numpy as np
 import onnx_ir as ir
 
 from calibration.graph.analysis import Graph, attributes_of, names
+from calibration.graph.head.options import DecisionOptions
 from calibration.graph.head.order_preserving import QUANTISERS, SOFTMAXES, steps_behind
 from calibration.graph.head.outputs import Dependents, one_vs_one_classes
 from calibration.graph.head.probing import Runs, tolerance_of
-from calibration.graph.head.stated import Stated
 from calibration.graph.links import expit, log_softmax, softmax
 from calibration.graph.lower import BEFORE_ROUNDING, LOGITS, is_classical
 from calibration.graph.writer import NodeWriter
@@ -62,7 +62,9 @@ class Logits:
 class Scores:
     """A model's class scores, with their values on real rows."""
 
-    def __init__(self, runs: Runs, name: str, stated: Stated, dependents: Dependents) -> None:
+    def __init__(
+        self, runs: Runs, name: str, stated: DecisionOptions, dependents: Dependents
+    ) -> None:
         self._runs, self._graph, self._name = runs, runs.graph, name
         self._stated, self._dependents = stated, dependents
         self._steps = steps_behind(self._graph, name)

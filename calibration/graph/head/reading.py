@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 from calibration.graph.analysis import Graph, Tensors
 from calibration.graph.head.explaining import Evidence
 from calibration.graph.head.logits import Logits, Scores
+from calibration.graph.head.options import DecisionOptions
 from calibration.graph.head.order_preserving import behind_views
 from calibration.graph.head.outputs import (
     SCORES,
@@ -26,7 +27,6 @@ from calibration.graph.head.outputs import (
     score_outputs,
 )
 from calibration.graph.head.probing import Runs, probe, tolerance_of
-from calibration.graph.head.stated import Stated
 from calibration.memory import stop_if_out_of_memory
 from guard.bundle.decision import DecisionRule
 from guard.errors import GuardError, quote
@@ -45,7 +45,7 @@ class Head:
     note: str | None = None  # Where the rule is the graph's own, and not the usual one.
 
 
-def read_head(runs: Runs, shown: Tensors, stated: Stated) -> Head:
+def read_head(runs: Runs, shown: Tensors, stated: DecisionOptions) -> Head:
     """Find the first reading that explains the outputs, or raise `GuardError`.
 
     `shown` has each output on a few rows.
@@ -97,7 +97,7 @@ def _candidates(
             return
 
 
-def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
+def _read(runs: Runs, name: str, numbers: list[str], stated: DecisionOptions) -> Head:
     """Read the head with the output `name` as its scores. `numbers` are all that could be."""
     graph = runs.graph
     others = [each for each in numbers if each != name]
@@ -132,7 +132,7 @@ def _read(runs: Runs, name: str, numbers: list[str], stated: Stated) -> Head:
 
 
 def _readings(
-    scores: Scores, stated: Stated, has_labels: bool
+    scores: Scores, stated: DecisionOptions, has_labels: bool
 ) -> Iterator[tuple[Logits, DecisionRule]]:
     """Yield each candidate for the logits, with the rule that it has if the user states none."""
     are_labels = stated.multi_label or scores.are_pairs
@@ -149,7 +149,7 @@ def _explain(
     own_logits: int,
     usual: DecisionRule,
     dependents: Dependents,
-    stated: Stated,
+    stated: DecisionOptions,
 ) -> Head:
     """Find the rule that explains the outputs under one candidate for the logits, or raise.
 

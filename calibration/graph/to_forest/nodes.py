@@ -18,10 +18,10 @@ from guard.verification.trees.forest import (
     ROUNDINGS_AFTER_THE_TREES,
     ROUNDOFF,
     Forest,
+    Tail,
     leaves_by_tree,
     rounding_of_sums,
 )
-from guard.verification.trees.tail import Tail
 
 MAX_LEAVES = 8_000_000  # A server holds some 300 bytes for each, and more with many classes.
 _ROUNDING_OF_LINKS = 2.0**-18  # Of a sum, where a sigmoid stands between it and a vote.

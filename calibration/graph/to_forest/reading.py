@@ -63,7 +63,7 @@ def read_trees(imported: ImportedModel) -> Forest:
         tests = Tests(column.astype(int), mode.astype(int), threshold, missing_is_true > 0)
         partitions[place] = (inputs.partition(place, tests), own, test.ravel())
     table = imported.preprocessing.table or ()
-    takes_missing = any(column.gaps or column.missing_cost is not None for column in table)
+    takes_missing = any(column.has_missing or column.missing_cost is not None for column in table)
     return build_forest(nodes, partitions, tail, takes_missing, imported.spec.decision)
 
 

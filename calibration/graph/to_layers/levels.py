@@ -14,7 +14,7 @@ from calibration.graph.model import ImportedModel
 from guard.bundle.columns import Column
 from guard.tensors import Array
 from guard.verification.networks.discrete import as_taken
-from guard.verification.networks.encoding import Encoding
+from guard.verification.networks.network import Encoding
 
 
 @dataclass(frozen=True)
@@ -83,5 +83,7 @@ class Levels:
 
 def _levels(column: Column) -> list[float]:
     """A column's levels. A column of strings has one more, for any string that is not known."""
-    named = column.categories or () if column.texts is None else range(len(column.texts) + 1)
-    return [*named, *[np.nan] * (column.gaps or column.missing_cost is not None)]
+    named = (
+        column.categories or () if column.vocabulary is None else range(len(column.vocabulary) + 1)
+    )
+    return [*named, *[np.nan] * (column.has_missing or column.missing_cost is not None)]

@@ -8,8 +8,16 @@ from typing import TypeAlias
 import numpy as np
 
 from guard.tensors import Array
-from guard.verification.networks.convolution import Convolution
-from guard.verification.networks.layers import Dense, Layer, Relu, Scale, Shift, Sum, Take
+from guard.verification.networks.layers import (
+    Convolution,
+    Dense,
+    Layer,
+    Relu,
+    Scale,
+    Shift,
+    Sum,
+    Take,
+)
 
 ZERO = 0  # The id of a value that is always 0.
 

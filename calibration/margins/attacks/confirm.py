@@ -24,7 +24,7 @@ from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
 from calibration.models.devices import exact_on
 from guard.tensors import Array
-from guard.verification.reach import CLEARANCE
+from guard.verification.perturbations import CLEARANCE
 
 # An example that ONNX Runtime does not confirm is pushed this much farther, in turn.
 _NUDGES = (0, 1e-4, 1e-3, 1e-2, 1e-1, 1)

@@ -52,7 +52,7 @@ def exact_margins(
     while index := [row for row, each in enumerate(brackets) if each.is_open and known[row]]:
         ranks = [brackets[row].next_rank() for row in index]
         radius = [brackets[row].radius(rank) for row, rank in zip(index, ranks, strict=True)]
-        outcome = verifier.settle(batch[index], decision[index], np.array(radius), max_nodes)
+        outcome = verifier.verify(batch[index], decision[index], np.array(radius), max_nodes)
         lengths = verifier.lengths(batch[index], outcome.example)
         for place, (row, rank) in enumerate(zip(index, ranks, strict=True)):
             bracket = brackets[row]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from calibration.data.tables import to_npz
+from calibration.data.result_files import to_npz
 from calibration.graph.parity import Parity
 from calibration.graph.to_forest.reading import read_trees
 from calibration.memory import stop_if_out_of_memory
@@ -24,7 +24,7 @@ def read_proof_model(parity: Parity) -> ProofModel:
     """The reading for proofs, once it has passed the parity check."""
     imported = parity.imported
     try:
-        if imported.is_coarse:
+        if imported.has_rounded_scores:
             raise UnsupportedError("the model's scores are rounded so far that classes tie")
         if imported.has_trees:
             if imported.preprocessing.has_rules and imported.preprocessing.normalises:

@@ -54,7 +54,7 @@ class Columns:
         column = self.table[feature]
         values = torch.tensor(column.categories or (), dtype=torch.float32)
         inside = (self.low[feature] <= values) & (values <= self.high[feature])
-        return values if column.texts is not None else values[inside]
+        return values if column.vocabulary is not None else values[inside]
 
     def costs(self, x: Tensor, y: Tensor, features: Tensor | slice = slice(None)) -> Tensor:
         """Of each feature's change. `features` says which each place of the last axis is."""

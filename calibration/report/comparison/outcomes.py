@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibration.data.tables import class_column
+from calibration.data.result_files import class_column
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.problem import Problem
 from calibration.report.gates import MASKED

@@ -24,7 +24,7 @@ import numpy as np
 
 from guard.detection.agreement import rounding_error
 from guard.errors import UpstreamError, quote
-from guard.protocol.values import Headers
+from guard.protocol.infer_types import Headers
 from guard.server.core.failures import ForbiddenError, UnavailableError
 from guard.server.core.probing import CALL_SECONDS, TRANSIENT, Prober, Target, UnscorableError
 from guard.server.core.sidecar import SidecarRunner

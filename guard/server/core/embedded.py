@@ -12,7 +12,13 @@ from guard.detection.verdict_rows import concatenate, take
 from guard.detection.verdicts import GUARD_OUTPUTS, Verdicts, guard_outputs, with_uncovered
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.predictor import Predictor
-from guard.protocol.values import MODEL_VERSION, NO_PARAMETERS, InferReply, InferRequest, Tensor
+from guard.protocol.infer_types import (
+    MODEL_VERSION,
+    NO_PARAMETERS,
+    InferReply,
+    InferRequest,
+    Tensor,
+)
 from guard.server.core.admission import QueueDelay
 from guard.server.core.batching import Batcher
 from guard.server.core.deadlines import by_deadline, check_deadline

@@ -19,8 +19,8 @@ from guard.backends.cpus import available_cpus
 from guard.bundle.manifest import Manifest
 from guard.bundle.preprocessing import NO_PIXELS
 from guard.errors import GuardError, quote
+from guard.protocol.infer_types import IMAGE_INPUT, InferRequest, Tensor, check_rows
 from guard.protocol.raw import split_texts
-from guard.protocol.values import IMAGE_INPUT, InferRequest, Tensor, check_rows
 from guard.rows.images import SENT_FORMATS, open_image, sent_suffix
 from guard.rows.reader import RowReader
 from guard.server.core.batching import yield_to_requests
@@ -132,8 +132,8 @@ class _Decoding:
                 raise GuardError(f"input {IMAGE_INPUT!r}: {error}") from error
         while (row := self.done) < len(self.batch):
             file = self.files[row] = _file(self.files[row])
-            with open_image(file, f"row {row}", reader.framing, SENT_FORMATS) as picture:
-                if (needed := picture.peak_bytes(reader.framing)) > memory:
+            with open_image(file, f"row {row}", reader.resize_crop, SENT_FORMATS) as picture:
+                if (needed := picture.peak_bytes(reader.resize_crop)) > memory:
                     return needed
                 rows = reader.preprocessing.normalise(reader.arranged_image(picture))
             self.batch[row] = reader.input_map.rounded(rows)[0]

@@ -19,7 +19,13 @@ import numpy as np
 from guard.bundle.manifest import Manifest
 from guard.detection.coverage import Reason
 from guard.errors import GuardError, OverloadedError, ShapeError, quote
-from guard.protocol.values import BYTES_A_TEXT, MAX_REQUEST_ROWS, InferRequest, Tensor, check_rows
+from guard.protocol.infer_types import (
+    BYTES_A_TEXT,
+    MAX_REQUEST_ROWS,
+    InferRequest,
+    Tensor,
+    check_rows,
+)
 from guard.rows.records import Key, Records
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 

@@ -21,7 +21,7 @@ from guard.detection.verdicts import Verdicts
 from guard.errors import GuardError, UnknownModelError, quote
 from guard.metrics import Calibrated, Metrics
 from guard.predictor import Predictor
-from guard.protocol.values import Headers
+from guard.protocol.infer_types import Headers
 from guard.server.core.actions.policy import Policy
 from guard.server.core.aliases import Aliases
 from guard.server.core.embedded import EmbeddedRunner

@@ -19,7 +19,7 @@ import numpy as np
 
 from guard.bundle.manifest import Manifest
 from guard.errors import GuardError, UpstreamError
-from guard.protocol.values import Headers, InferReply, InferRequest, Tensor
+from guard.protocol.infer_types import Headers, InferReply, InferRequest, Tensor
 from guard.rows.records import Records
 from guard.server.core.upstream import Lookup, Upstream, name_scores, read_scores
 from guard.tensors import Array

@@ -97,7 +97,7 @@ class _Job:
         if self.search is None:
             self._began = self.seconds
             verdicts = take(self._verdicts, rows)
-            self.search = self._proofs.settling(
+            self.search = self._proofs.verifying(
                 self._batch[rows], verdicts, self._rule, self._named
             )
         part = advance(self.search, _SLICE_SECONDS)
@@ -141,7 +141,7 @@ class ProofScheduler:
         That time is shorter on the event loop, where it holds up every other request.
         """
         most = _MOST_ON_THE_LOOP if is_on_the_loop() else _MOST_ON_A_THREAD
-        search = self._proofs.settling(batch, estimates, self._calibrated)
+        search = self._proofs.verifying(batch, estimates, self._calibrated)
         verdicts = advance(search, min(most, INLINE_SECONDS * len(batch)))
         return Scored(batch, estimates, search) if verdicts is None else Scored(batch, verdicts)
 

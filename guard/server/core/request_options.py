@@ -11,7 +11,7 @@ from typing import NamedTuple
 from guard.detection.verdicts import OPTIONAL_OUTPUTS, PREFIX, optional_outputs
 from guard.errors import GuardError, quote
 from guard.parsing import parse_number
-from guard.protocol.values import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest
+from guard.protocol.infer_types import EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER, InferRequest
 
 TOP_CLASSES = "classification"  # Triton's parameter, which tritonclient calls class_count.
 _OUR_PARAMETERS = (EPS_PARAMETER, EXTRA_OUTPUTS_PARAMETER)

@@ -9,7 +9,7 @@ from guard.detection.proofs import Proofs
 from guard.detection.rules import Rules
 from guard.detection.verdict_rows import take
 from guard.detection.verdicts import Verdicts
-from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.protocol.infer_types import InferReply, InferRequest, Tensor
 from guard.server.core.admission import QueueDelay
 from guard.server.core.inputs import Inputs
 from guard.server.core.proving import ProofScheduler

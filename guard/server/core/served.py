@@ -14,7 +14,7 @@ from guard.detection.verdicts import EXAMPLE, EXPLANATION, OF_EXAMPLES, Verdicts
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
 from guard.protocol.description import Description
-from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.protocol.infer_types import InferReply, InferRequest, Tensor
 from guard.server.core.images import Decoders, ImageInput
 from guard.server.core.memory import COPIES
 from guard.server.core.request_options import NO_OPTIONS, RequestOptions, read_options, without_ours

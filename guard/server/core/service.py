@@ -5,7 +5,7 @@ import time
 from typing import Protocol, TypeVar
 
 from guard.metrics import UNKNOWN_MODEL, Metrics
-from guard.protocol.values import InferReply, InferRequest
+from guard.protocol.infer_types import InferReply, InferRequest
 from guard.server.core.admission import InFlightLimit
 from guard.server.core.failures import OVERLOADED, status_code
 from guard.server.core.memory import Claim, Memory

@@ -27,7 +27,7 @@ from guard.detection.verdicts import (
     Verdicts,
 )
 from guard.errors import GuardError, UpstreamError
-from guard.protocol.values import InferReply, InferRequest, RequestedOutput, Tensor
+from guard.protocol.infer_types import InferReply, InferRequest, RequestedOutput, Tensor
 from guard.server.core.admission import QueueDelay
 from guard.server.core.batching import INLINE_SECONDS, Batcher
 from guard.server.core.deadlines import by_deadline, check_deadline
@@ -95,7 +95,7 @@ class SidecarRunner:
         reasons = self._detector.coverage.reasons(rows)
         verdicts = self._detector.detect_from_logits(logits, reasons)
         if self.proofs.set_the_flag:
-            self.proofs.settled(rows, verdicts, self.rules.calibrated)
+            self.proofs.verified(rows, verdicts, self.rules.calibrated)
 
     @property
     def ready(self) -> bool:

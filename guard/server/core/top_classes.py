@@ -10,7 +10,7 @@ import numpy as np
 
 from guard.bundle.manifest import Manifest
 from guard.errors import GuardError, TooLargeError, quote
-from guard.protocol.values import BYTES_A_TEXT, Tensor
+from guard.protocol.infer_types import BYTES_A_TEXT, Tensor
 from guard.tensors import Array
 
 PRINTING_ERROR = 5e-7  # Triton prints six decimals.

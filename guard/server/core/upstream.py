@@ -7,8 +7,8 @@ from guard.bundle.manifest import ModelSpec
 from guard.detection.activations import scores_width
 from guard.errors import GuardError, UpstreamError, quote
 from guard.protocol.description import Fields
+from guard.protocol.infer_types import Headers, InferReply, InferRequest
 from guard.protocol.rest_v1 import PREDICTIONS
-from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.top_classes import PRINTING_ERROR, read_all_classes
 from guard.tensors import TEXT, Array
 

@@ -28,7 +28,7 @@ from guard.detection.coverage import Reason
 from guard.detection.model_copy import ModelCopy, Reference
 from guard.detection.probes import describe_mismatch
 from guard.errors import GuardError, UpstreamError, one_line
-from guard.protocol.values import InferRequest
+from guard.protocol.infer_types import InferRequest
 from guard.server.core.probing import (
     ABSENT,
     CALL_SECONDS,

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeAlias
 
 from guard.errors import UnreadError, UpstreamError
-from guard.protocol.values import Headers
+from guard.protocol.infer_types import Headers
 from guard.server.core.failures import details, status_code
 from guard.server.grpc.transport import Call, Handler
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from guard.errors import UnknownModelError
-from guard.protocol.codec import parse
+from guard.protocol.grpc_codec import parse
 from guard.protocol.messages import HEALTH_SERVICE, INFERENCE_SERVICE, method_types
 from guard.server.core.lookups import Lookups
 from guard.server.grpc.calls import only_request, streaming, unary

@@ -7,7 +7,7 @@ from functools import partial
 from google.protobuf.json_format import ParseDict, ParseError
 
 from guard.errors import GuardError, UpstreamError
-from guard.protocol.codec import parse
+from guard.protocol.grpc_codec import parse
 from guard.protocol.messages import INFERENCE_SERVICE, Message, method_types
 from guard.server.core.lookups import METHODS, Lookups
 from guard.server.core.models import Models

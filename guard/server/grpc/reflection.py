@@ -4,7 +4,7 @@ from typing import Any
 
 import grpc
 
-from guard.protocol.codec import parse
+from guard.protocol.grpc_codec import parse
 from guard.protocol.messages import (
     HEALTH_SERVICE,
     INFERENCE_SERVICE,

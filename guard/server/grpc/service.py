@@ -3,9 +3,9 @@
 import time
 
 from guard.errors import GuardError, OverloadedError
-from guard.protocol.codec import decode_request, encode_reply
+from guard.protocol.grpc_codec import decode_request, encode_reply
+from guard.protocol.infer_types import InferReply, InferRequest
 from guard.protocol.parse_limits import parsed_bytes
-from guard.protocol.values import InferReply, InferRequest
 from guard.server.core.failures import OVERLOADED, status_code
 from guard.server.core.memory import COPIES, Claim
 from guard.server.core.service import Service

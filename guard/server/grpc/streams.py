@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from guard.errors import GuardError, OverloadedError, StoppingError, quote
-from guard.protocol.codec import parse
+from guard.protocol.grpc_codec import parse
 from guard.protocol.messages import (
     MODEL_STREAM_INFER,
     Message,

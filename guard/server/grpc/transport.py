@@ -19,7 +19,7 @@ import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from guard.errors import StoppingError, UpstreamError
-from guard.protocol.values import Headers
+from guard.protocol.infer_types import Headers
 from guard.server.core.event_loop import SharedLoop
 
 Handler: TypeAlias = Callable[["Call"], None]

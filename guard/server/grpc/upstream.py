@@ -7,10 +7,10 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from guard.errors import GuardError, UpstreamError
-from guard.protocol.codec import decode_reply, encode_request, parse
 from guard.protocol.description import Fields
+from guard.protocol.grpc_codec import decode_reply, encode_request, parse
+from guard.protocol.infer_types import Headers, InferReply, InferRequest
 from guard.protocol.messages import INFERENCE_SERVICE, MODEL_INFER, method_types
-from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.server.core.memory import COPIES
 from guard.server.core.upstream import Lookup, malformed
 from guard.server.grpc.calls import end_to_end

@@ -11,12 +11,12 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from guard.errors import GuardError, TooLargeError, UnreadError, one_line, quote
+from guard.protocol.infer_types import Headers
 from guard.protocol.json_reading import PIECE_BYTES
 from guard.protocol.json_writing import LongJson, Outgoing
 from guard.protocol.rest import Body
-from guard.protocol.values import Headers
 from guard.server.core.memory import COPIES, Claim
-from guard.server.http.calls import headers_of, to_http, whole_reply
+from guard.server.http.headers import headers_of, to_http, whole_reply
 
 STALL_SECONDS = 10.0
 _LEAST_BYTES_A_SECOND = 1 << 16

@@ -8,13 +8,13 @@ from aiohttp import web
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, printable
 from guard.protocol import rest, rest_v1
+from guard.protocol.infer_types import Headers, InferReply, InferRequest
 from guard.protocol.json_writing import Outgoing
-from guard.protocol.values import Headers, InferReply, InferRequest
 from guard.rows.images import sent_suffix
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.http.bodies import read_body
-from guard.server.http.calls import ENVOY_TIMEOUT, envoy_seconds, from_http, header_length
+from guard.server.http.headers import ENVOY_TIMEOUT, envoy_seconds, from_http, header_length
 from guard.server.http.upstream import RestUpstream
 
 _TRITON_TIMEOUT = "timeout"  # A parameter, in microseconds.

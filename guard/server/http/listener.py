@@ -18,7 +18,7 @@ from guard.protocol.json_writing import write_json
 from guard.server.core.lookups import Lookups
 from guard.server.core.service import Service
 from guard.server.http.bodies import STALL_SECONDS
-from guard.server.http.calls import JSON
+from guard.server.http.headers import JSON
 from guard.server.http.routes import Routes
 from guard.server.http.shedding import Shedder
 from guard.server.sockets import listen

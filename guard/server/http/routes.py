@@ -9,17 +9,17 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from guard.errors import UnreadError, UpstreamError, quote
+from guard.protocol.infer_types import MODEL_VERSION, Headers
 from guard.protocol.json_writing import Outgoing, write_json
 from guard.protocol.rest import BINARY_EXTENSION
-from guard.protocol.values import MODEL_VERSION, Headers
 from guard.server.core.failures import details
 from guard.server.core.lookups import Lookups
 from guard.server.core.memory import Claim
 from guard.server.core.service import Service
 from guard.server.core.upstream import Lookup
 from guard.server.http.bodies import measure, read_body, send, waits_for_continue
-from guard.server.http.calls import envoy_seconds, from_http, status_of
 from guard.server.http.exchanges import Reply, RestExchange, V1Exchange
+from guard.server.http.headers import envoy_seconds, from_http, status_of
 from guard.server.http.upstream import RestUpstream
 
 # A handler is given the request, its claim, and the name and the version in its path.

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from guard.server.http.calls import ENVOY_TIMEOUT, JSON, whole_reply
+from guard.server.http.headers import ENVOY_TIMEOUT, JSON, whole_reply
 
 _MAX_HEAD_BYTES = 8192
 _END_OF_HEAD = b"\r\n\r\n"

@@ -17,12 +17,12 @@ from yarl import URL
 from guard.errors import GuardError, OverloadedError, UpstreamError, one_line, quote
 from guard.protocol import rest, rest_v1
 from guard.protocol.description import Fields
+from guard.protocol.infer_types import Headers, InferReply, InferRequest, Reserve, reserve_nothing
 from guard.protocol.json_reading import PIECE_BYTES, parse_json
 from guard.protocol.json_writing import Outgoing
-from guard.protocol.values import Headers, InferReply, InferRequest, Reserve, reserve_nothing
 from guard.server.core.upstream import Lookup, malformed
 from guard.server.http.bodies import measure
-from guard.server.http.calls import code_of, from_http, header_length, to_http
+from guard.server.http.headers import code_of, from_http, header_length, to_http
 from guard.server.settings import UpstreamSettings
 from guard.tls import Tls
 

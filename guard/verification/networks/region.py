@@ -11,7 +11,7 @@ from guard.tensors import Array
 from guard.verification.networks.discrete import TERMS, DiscreteChanges, DiscreteTable
 from guard.verification.networks.layers import Forms
 from guard.verification.networks.network import Encoding
-from guard.verification.reach import CONVERSION_ERROR, ORDERS, FeatureLimits, steepest_move
+from guard.verification.perturbations import CONVERSION_ERROR, ORDERS, FeatureLimits, steepest_move
 from guard.verification.tolerances import Tolerances
 
 _BISECTIONS = 40

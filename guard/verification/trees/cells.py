@@ -7,7 +7,7 @@ import numpy as np
 from guard.bundle.columns import Column
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import CONVERSION_ERROR, as_typed
+from guard.verification.perturbations import CONVERSION_ERROR, as_typed
 from guard.verification.trees.boxes import MISSING_BIT, NO_CELL, WORD_BITS, Boxes, pack, unpack
 from guard.verification.trees.forest import Forest
 
@@ -170,7 +170,7 @@ class Cells:
         first, last = forest.first_cell[some, None], forest.first_cell[some + 1, None] - 1
         return np.asarray(~((least < forest.start[first]) | (most > forest.end[last])).any(axis=0))
 
-    def reach(self, x: Array, radius: Array, rounded: bool = False) -> Boxes:
+    def bounding_boxes(self, x: Array, radius: Array, rounded: bool = False) -> Boxes:
         """The box of the cells within each row's finite `radius` in Linf.
 
         If `rounded`, the box also has the cells into which the model's type would round a value

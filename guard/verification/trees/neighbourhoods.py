@@ -43,7 +43,7 @@ class Ball:
 
     def boxes(self, row: Array) -> Boxes:
         """The smallest boxes that hold these rows' balls."""
-        return self._cells.reach(self._x.take(row, 1), self._radius[row], self._rounded)
+        return self._cells.bounding_boxes(self._x.take(row, 1), self._radius[row], self._rounded)
 
     def narrowed(self, row: Array, boxes: Boxes) -> tuple[Boxes, Array | bool]:
         """The boxes cut down toward their allowed points, and whether each may still have one."""

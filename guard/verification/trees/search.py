@@ -29,7 +29,7 @@ from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
 from guard.verification.outcome import Outcome
-from guard.verification.reach import ORDERS
+from guard.verification.perturbations import ORDERS
 from guard.verification.slices import Work, finish
 from guard.verification.trees.boxes import Boxes
 from guard.verification.trees.cells import Cells
@@ -171,7 +171,7 @@ class TreeVerifier:
         is_a_range = norm == "linf" and not (self._is_sparse or self.cells.changes_categories)
         self._tries_corners = is_a_range and not self._objectives.is_mixed
 
-    def settle(
+    def verify(
         self, batch: Array, decision: Array, radius: Array, max_nodes: int, rounded: bool = False
     ) -> Outcome:
         """Verify each row within its own `radius`. `decision` is the model's on `batch`.
@@ -179,10 +179,10 @@ class TreeVerifier:
         If `rounded`, a changed value is also taken as the model's type would round it.
         """
         outcome = Outcome.undecided(batch)
-        finish(self.settling(outcome, batch, decision, radius, max_nodes, rounded))
+        finish(self.verifying(outcome, batch, decision, radius, max_nodes, rounded))
         return outcome
 
-    def settling(
+    def verifying(
         self,
         outcome: Outcome,
         batch: Array,
@@ -191,7 +191,7 @@ class TreeVerifier:
         max_nodes: int,
         rounded: bool,
     ) -> Work[None]:
-        """`settle` as pausable work, which fills in `outcome`."""
+        """`verify` as pausable work, which fills in `outcome`."""
         size = max(1, _VALUES_IN_A_SLICE // math.prod(batch.shape[1:]))
         for start in range(0, len(batch), size):
             some = slice(start, start + size)
@@ -201,7 +201,7 @@ class TreeVerifier:
             found = outcome.confirmed[some], outcome.example[some]
             around = self._around(x, radius[some], rounded)
             rows = _Rows(own, x, decision[some], radius[some], around, max_nodes, *state, *found)
-            yield from self._settling(rows, outcome.proven[some])
+            yield from self._verifying(rows, outcome.proven[some])
 
     def lengths(self, batch: Array, changed: Array) -> Array:
         """Float64 [rows]: the size of each change in the norm."""
@@ -213,7 +213,7 @@ class TreeVerifier:
             return ToleranceBox(self.cells, x, radius, rounded)
         return Ball(self.cells, x, radius, rounded, self._order)
 
-    def _settling(self, rows: _Rows, proven: Array) -> Work[None]:
+    def _verifying(self, rows: _Rows, proven: Array) -> Work[None]:
         counted = rows.is_open.nonzero()[0]
         if self._rule.flips:
             counted = counted[~self._rule.exempt(rows.decision[counted])]

@@ -18,12 +18,12 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import calibration
-from calibration.data.characters import find_encoding
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from calibration.data.stream import open_stream
 from calibration.data.tabular import records
 from calibration.data.tabular.blocks import PLACE
+from calibration.data.text_encoding import find_encoding
 from guard import Guard, GuardError
 from support.bundles import PLAIN
 from support.graphs import exact_margin, make_model, save
@@ -175,7 +175,7 @@ def test_data_that_is_wrong_as_a_whole_stops_and_writes_nothing(scored, tmp_path
 
 def test_the_last_row_can_decide_the_decimal_mark_and_the_encoding_of_the_first(tmp_path):
     content = "a;b\n" + "1.234;x\n" * ROWS + "0,5;é\n"
-    reading = Reading(texts=(None, ("x", "é")))
+    reading = Reading(vocabularies=(None, ("x", "é")))
     found = streamed(written(tmp_path, content.encode("cp1252")), reading)
     assert found.tolist() == [[1234, 0]] * ROWS + [[0.5, 1]]
 
@@ -231,7 +231,7 @@ def test_the_quick_reading_of_numbers_agrees_with_the_whole_file(tmp_path, mark)
         "1 000",
     ]
     cells += ["0x1F", "nan(1)", "1_0", "1d3", "1e", "--1", "+nan", "\u22123", "."]
-    reading = Reading(gaps=True, decimal=mark, in_float64=True)
+    reading = Reading(takes_missing=True, decimal=mark, in_float64=True)
     for cell in (cell if cell == "." else cell.replace(".", mark) for cell in cells):
         path = written(tmp_path, f"a;b\n1;1\n2;1\n{cell};1\n")
         (chunk,) = open_stream(path, None, reading).chunks

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from calibration.data import numpy_files
 from calibration.data.dataset import load_dataset
-from calibration.data.tables import to_npz
+from calibration.data.result_files import to_npz
 from calibration.data.units import choose_preprocessing
 from guard import GuardError
 

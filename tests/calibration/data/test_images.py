@@ -10,7 +10,7 @@ from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from calibration.inputs.problem import load_problem
 from guard import GuardError
-from guard.bundle import framing
+from guard.bundle import resize_crop
 from support.graphs import linear_model, random_linear, save
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 5, 3), dtype=np.uint8)
@@ -64,7 +64,7 @@ def test_a_bad_image_is_named(tmp_path, monkeypatch, fault):
     write(tmp_path, ["a.png", "b.png"])
     if fault in ("size", "huge"):
         Image.new("RGB", (9, 9)).save(tmp_path / "b.png")
-        monkeypatch.setattr(framing, "MAX_PIXELS", 80 if fault == "huge" else 81)
+        monkeypatch.setattr(resize_crop, "MAX_PIXELS", 80 if fault == "huge" else 81)
     else:
         content = (tmp_path / "b.png").read_bytes()[:70] if fault == "cut" else b"<html>"
         (tmp_path / "b.png").write_bytes(content)

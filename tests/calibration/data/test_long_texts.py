@@ -10,7 +10,7 @@ import pytest
 
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
-from calibration.data.tables import class_column, write_table
+from calibration.data.result_files import class_column, write_table
 from support.graphs import random_rows
 
 ROWS = 2000

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from calibration.data import characters
+from calibration.data import text_encoding
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
-from calibration.data.tables import to_csv
+from calibration.data.result_files import to_csv
 from calibration.data.tabular import parquet
 from guard import GuardError
 from guard.rows import numbers
@@ -123,7 +123,7 @@ def test_each_spelling_of_a_missing_value_is_read_if_the_model_takes_one(
     tmp_path, content, spelling
 ):
     content = content.replace("41.0", spelling).replace("41,0", spelling)
-    dataset = read(tmp_path, content, replace(READING, gaps=True))
+    dataset = read(tmp_path, content, replace(READING, takes_missing=True))
     np.testing.assert_array_equal(dataset.x[:], np.where(X == 41, np.nan, X))
     assert (dataset.low, dataset.high) == (-0.25, 1234.5)
 
@@ -138,7 +138,7 @@ def test_each_spelling_of_a_missing_value_is_read_if_the_model_takes_one(
 )
 def test_other_faults_do_not_pass_for_missing_values(tmp_path, content, cause):
     with pytest.raises(GuardError, match=cause):
-        read(tmp_path, content, Reading(gaps=True))
+        read(tmp_path, content, Reading(takes_missing=True))
 
 
 def test_one_row_needs_no_header(tmp_path):
@@ -146,13 +146,13 @@ def test_one_row_needs_no_header(tmp_path):
 
 
 def test_a_first_row_with_missing_values_is_no_header(tmp_path):
-    assert len(read(tmp_path, "1,NA,NA\n4,5,6\n7,8,9\n", Reading(gaps=True))) == 3
+    assert len(read(tmp_path, "1,NA,NA\n4,5,6\n7,8,9\n", Reading(takes_missing=True))) == 3
 
 
 def test_texts_keep_the_models_codes_and_only_an_empty_one_is_missing(tmp_path):
-    reading = Reading(texts=(None, (" Private", "007")))
+    reading = Reading(vocabularies=(None, (" Private", "007")))
     dataset = read(tmp_path, "a,b\n1, Private\n2,NA\n3,\n4,007\n", reading)
-    assert (dataset.texts, dataset.unknown_texts) == (reading.texts, {1: {"NA": 1}})
+    assert (dataset.vocabularies, dataset.unknown_texts) == (reading.vocabularies, {1: {"NA": 1}})
     np.testing.assert_array_equal(dataset.x[:][:, 1], [0, 2, np.nan, 1])
 
 
@@ -173,7 +173,7 @@ def test_points_that_may_group_thousands_stop_the_run_unless_commas_split_the_fi
 
 
 def test_a_guessed_encoding_stops_only_at_a_text_that_it_may_have_spoilt(tmp_path):
-    reading = Reading(texts=(None, ("Łódź", "Köln")))
+    reading = Reading(vocabularies=(None, ("Łódź", "Köln")))
     content = "a,city\n1,Köln\n2,Leeds\n3,Łódź\n".encode("cp1250")
     assert read(tmp_path, content, reading, limit=2).x[:][:, 1].tolist() == [1, 2]
     with pytest.raises(GuardError, match=r"line 4, column 'city'.*--encoding"):
@@ -225,7 +225,7 @@ def test_text_reads_back_from_each_encoding(tmp_path_factory, text, encoding, li
     text = "1;2,5\n" * lines + "ä;" + text
     path = tmp_path_factory.getbasetemp() / "encoded.csv"
     path.write_bytes(text.encode(encoding))
-    assert characters.read_characters(path) == (text, "cp1252" if encoding == "cp1252" else None)
+    assert text_encoding.read_characters(path) == (text, "cp1252" if encoding == "cp1252" else None)
 
 
 def test_columns_without_a_header_are_ordered_by_number_and_remembered(tmp_path):
@@ -252,7 +252,7 @@ def test_what_is_passed_over_is_told(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("module", "limit", "content"),
-    [(characters, "TEXT", CLEAN), (parquet, "PARQUET", FRAME.to_parquet())],
+    [(text_encoding, "TEXT", CLEAN), (parquet, "PARQUET", FRAME.to_parquet())],
     ids=["text", "parquet"],
 )
 def test_a_table_past_its_limit_is_refused(tmp_path, monkeypatch, module, limit, content):

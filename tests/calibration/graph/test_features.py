@@ -6,7 +6,7 @@ from onnx.helper import make_node
 
 from calibration.graph.features import find_features, find_last_layer
 from calibration.inputs.problem import load_problem
-from calibration.scorers.observer import Observer
+from calibration.scorers.runner import ScorerRunner
 from guard import GuardError
 from support.graphs import linear_model, make_model, random_linear, random_rows, relu_model, save
 from support.measuring import images
@@ -18,7 +18,7 @@ def features(model, x, choice="auto", layers=False):
     problem = load_problem(model, x)
     batch = problem.batch(slice(None))
     found = find_features(problem.model, choice, find_last_layer(problem.model), batch, layers)
-    return found and (found.tensor, Observer(problem).logits_and_features(batch, found)[1])
+    return found and (found.tensor, ScorerRunner(problem).logits_and_features(batch, found)[1])
 
 
 def test_they_are_what_the_last_layer_receives_behind_a_bias_and_a_softmax(tmp_path):

@@ -121,7 +121,7 @@ def test_texts_that_the_model_spells_otherwise_stop_the_run(tmp_path):
         with pytest.raises(GuardError, match=f"'home' .*{cause}.*--accept unknown-texts"):
             load_problem(model, frame.replace({"home": spelt}))
     preprocessing = load_problem(model, frame.replace({"home": {"étage": "barge"}})).preprocessing
-    assert preprocessing.table[-1].texts == ("owner", "rent", "étage")
+    assert preprocessing.table[-1].vocabulary == ("owner", "rent", "étage")
 
 
 @pytest.mark.parametrize(("strays", "is_covered"), [(0, False), (1, False), (40, True)])

@@ -14,8 +14,7 @@ from calibration.inputs.base_config import BaseConfig, resolve
 from calibration.inputs.fitting import fit_preprocessing
 from calibration.inputs.opening import open_both
 from calibration.inputs.pair import check_comparable
-from calibration.report.threats import threat_in_words
-from calibration.report.tolerances import on_columns, on_relations
+from calibration.report.threats import on_columns, on_relations, threat_in_words
 from calibration.sources.opening import open_model
 from guard import GuardError
 from guard.bundle.columns import Tolerance

@@ -68,13 +68,13 @@ class Case:
         problem = self.under(rule)
         parts = verifier_parts(problem, norm, 1000, find_backward(problem))
         verifier = parts.open(problem.classifier.served)
-        found = verifier.settle(self.x, problem.prediction, eps, np.ones(len(self.x), bool), True)
+        found = verifier.verify(self.x, problem.prediction, eps, np.ones(len(self.x), bool), True)
         flipped = differ(self.decider(rule)(self.x), self.decider(rule)(found.example))
         assert flipped.tolist() == found.confirmed.tolist()
         lengths = np.linalg.norm(changes(self.x, found.example, 1, 0), ORDERS[norm], axis=1)
         assert (np.float32(lengths) <= eps).all()
         # Without the attack, a false proof cannot hide behind an example.
-        alone = verifier.settle(self.x, problem.prediction, eps, np.zeros(len(self.x), bool), True)
+        alone = verifier.verify(self.x, problem.prediction, eps, np.zeros(len(self.x), bool), True)
         return found.confirmed, alone.proven
 
 

@@ -15,7 +15,7 @@ from support.photos import by_pillow, encoded
 pytestmark = pytest.mark.slow
 
 
-def framed(image, method=Image.Resampling.BICUBIC):
+def resized(image, method=Image.Resampling.BICUBIC):
     return image.resize((10, 10), method).crop((1, 1, 9, 9))
 
 
@@ -25,9 +25,9 @@ def tensor(image):
 
 CHANGES = {
     "jpeg": lambda image: by_pillow(encoded(image, "JPEG", quality=75)),
-    "shift": lambda image: tensor(framed(image))[:, :, [0, *range(7)]],
-    "interpolation": lambda image: tensor(framed(image, Image.Resampling.BILINEAR)),
-    "brightness": lambda image: tensor(framed(image).point(lambda level: round(1.05 * level))),
+    "shift": lambda image: tensor(resized(image))[:, :, [0, *range(7)]],
+    "interpolation": lambda image: tensor(resized(image, Image.Resampling.BILINEAR)),
+    "brightness": lambda image: tensor(resized(image).point(lambda level: round(1.05 * level))),
 }
 
 
@@ -42,7 +42,7 @@ def test_each_change_has_its_flips_and_who_foresees_them(pictures, name):
     (found,) = (each for each in report["everyday_changes"] if each["name"] == name)
     held_out = np.load(pictures.bundle / "held_out.npz")
     images = [Image.open(pictures.photos[row]) for row in held_out["row"]]
-    logits = pictures.logits(np.stack([tensor(framed(each)) for each in images]))
+    logits = pictures.logits(np.stack([tensor(resized(each)) for each in images]))
     changed = pictures.logits(np.stack(list(map(CHANGES[name], images))))
     flipped = logits.argmax(1) != changed.argmax(1)
     flagged = held_out["score"] <= report["threshold"]
@@ -57,7 +57,7 @@ def test_each_change_has_its_flips_and_who_foresees_them(pictures, name):
 
 
 def test_arrays_get_the_changes_in_any_units_and_other_rows_none(pictures, linear):
-    x = np.stack([framed(Image.open(path)) for path in pictures.photos])
+    x = np.stack([resized(Image.open(path)) for path in pictures.photos])
 
     def flips(data, **options):
         report = calibration.calibrate(pictures.model, data, **options, **PLAIN).report

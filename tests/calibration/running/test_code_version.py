@@ -17,7 +17,9 @@ def installed(folder):
     return tuple(shutil.copytree(ROOT / name, folder / name, ignore=caches) for name in names)
 
 
-@pytest.mark.parametrize("fixed", ["calibration/margins/gaps.py", "guard/verification/reach.py"])
+@pytest.mark.parametrize(
+    "fixed", ["calibration/margins/gaps.py", "guard/verification/perturbations.py"]
+)
 def test_any_change_of_the_code_is_a_new_version_and_a_move_is_not(tmp_path, fixed):
     assert code_version(installed(tmp_path / "moved")) == code_version()
     packages = installed(tmp_path)

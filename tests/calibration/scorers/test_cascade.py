@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import calibration
-from calibration.graph.counting import Count, count_work
+from calibration.graph.cost_model import Count, count_work
 from calibration.scorers.cascade import SlidingBand, best_part_below
 from calibration.scorers.costs import Cost
-from calibration.scorers.observer import PairMargins
+from calibration.scorers.runner import PairMargins
 from guard import Client, Guard, GuardError
 from guard.bundle.decision import DecisionRule
 from guard.bundle.folder import GRADIENT, SCORER, read_bundle

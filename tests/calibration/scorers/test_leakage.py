@@ -11,10 +11,10 @@ from calibration.inputs.problem import load_problem
 from calibration.running.work import working
 from calibration.scorers.augmentation import Augmenter
 from calibration.scorers.inputs import gather_scorer_inputs
-from calibration.scorers.lessons import gather_lessons
-from calibration.scorers.observer import Exposed, Observer
 from calibration.scorers.pseudo import fit_head
 from calibration.scorers.quantile_map import QuantileMap
+from calibration.scorers.runner import Exposed, ScorerRunner
+from calibration.scorers.training_set import build_training_set
 from calibration.stats.rules import HeldOut, threshold_at
 from calibration.stats.split import split_rows
 from calibration.stats.threshold import brittle_rows_needed
@@ -35,7 +35,7 @@ def short_of_the_promise(tmp_path_factory):
     traffic, margin = load_problem(model, x), attack(model, x, "linf")["margin"]
     eps = float(np.quantile(margin, 0.3))
     settings = CalibrateSettings(eps, "linf", "standard", features="h0")
-    inputs, served = gather_scorer_inputs(traffic, settings), Observer(traffic)
+    inputs, served = gather_scorer_inputs(traffic, settings), ScorerRunner(traffic)
     exposed, needed = Exposed(inputs.features), brittle_rows_needed(RECALL, CONFIDENCE)
 
     def recall(rng):
@@ -44,7 +44,7 @@ def short_of_the_promise(tmp_path_factory):
         own = margin[drawn]
         split = split_rows(own, np.arange(SAMPLE), eps, "auto", needed, rng, has_gradients=True)
         with working(sample) as work:
-            training_set = gather_lessons(
+            training_set = build_training_set(
                 work, served, inputs, split.fit, own[split.fit], settings, rng
             )
         head = fit_head(training_set, rng)

@@ -5,13 +5,13 @@ from scipy.stats import binomtest
 
 import calibration
 from calibration.report.quality import quality
-from calibration.scorers.choose import Validation
 from calibration.scorers.geometry import Geometry
 from calibration.scorers.head import HeadInputs
-from calibration.scorers.lessons import slopes_from_margins
 from calibration.scorers.logit import fit_logit
 from calibration.scorers.pseudo import FOLDS, TrainingSet, cross_validate, fit_head
 from calibration.scorers.quantile_map import QuantileMap
+from calibration.scorers.training_set import slopes_from_margins
+from calibration.scorers.validation import Validation
 from calibration.stats.evaluation import (
     calibration_error,
     kendall_tau,

@@ -140,7 +140,7 @@ def test_the_parity_check_finds_a_wrong_reading(folder, monkeypatch, fault):
 
     def misread(*arguments):
         read = of(*arguments)
-        return replace(read, framing=replace(read.framing, **fault))
+        return replace(read, resize_crop=replace(read.resize_crop, **fault))
 
     monkeypatch.setattr(image_processor.ImageProcessor, "of", misread)
     with pytest.raises(GuardError, match=r"on row \d+ its tensor differs from ours by"):

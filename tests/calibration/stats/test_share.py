@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from calibration.stats.share import eps_for_share, expected_shares, split_at_random
+from calibration.stats.flag_share import eps_for_share, expected_shares, split_at_random
 from calibration.stats.threshold import guaranteed_threshold
 from support.traffic import too_often
 

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import calibration
 from guard import Guard, GuardError
 from guard.bundle.folder import read_manifest
-from guard.capture.audits import read_audits
+from guard.capture.audit_metrics import read_audits
 from guard.capture.recorder import Recorder
 from guard.capture.store import Quota
 from support.bundles import NO_CHECKS

@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import calibration
 from calibration.running import tasks
-from calibration.scorers.lessons import gather_lessons
+from calibration.scorers.training_set import build_training_set
 from calibration.workflows import fit
 from guard import Guard, GuardError
 from support.bundles import NO_CHECKS, PLAIN
@@ -95,11 +95,11 @@ def test_the_threshold_comes_from_served_scores_of_rows_that_fitted_nothing(
     seen = set()
 
     def spy(*arguments):
-        lessons = gather_lessons(*arguments)
-        seen.update(map(bytes, lessons.rows.scores.numpy().round(3)))
-        return lessons
+        training_set = build_training_set(*arguments)
+        seen.update(map(bytes, training_set.rows.scores.numpy().round(3)))
+        return training_set
 
-    monkeypatch.setattr(fit, "gather_lessons", spy)
+    monkeypatch.setattr(fit, "build_training_set", spy)
     result = calibration.calibrate(linear.model, linear.data, eps=linear.eps, out=tmp_path / "b")
 
     held_out = np.load(tmp_path / "b/held_out.npz")

@@ -87,7 +87,9 @@ def test_score_capture_and_audit_take_the_same_rows(guard, scorecard_bundle, tmp
     assert np.isinf(scores["margin"][2:]).tolist() == (logit(frame) <= LEVEL)[2:].tolist()
 
     known = (None, None, None, None, ("étage", "rent", "owner"))
-    captured = load_dataset(tmp_path / "capture", reading=Reading(texts=known, gaps=True)).x[:]
+    captured = load_dataset(
+        tmp_path / "capture", reading=Reading(vocabularies=known, takes_missing=True)
+    ).x[:]
     expected = np.c_[batch[2:, :4], 2 - batch[2:, 4]]
     np.testing.assert_array_equal(*(x[x[:, 0].argsort()] for x in (captured, expected)))
     audits = [

@@ -91,7 +91,7 @@ def test_a_captured_unknown_text_is_left_out_for_a_model_that_may_know_it(tmp_pa
     with Guard.load(tmp_path / "b", capture=tmp_path / "capture") as guard:
         guard.predict(frame)
     for homes, lost in ((HOMES, 0), ([*HOMES, "barge"], (frame["home"] == "barge").sum())):
-        reading = Reading(texts=(None, None, None, None, tuple(homes)), gaps=True)
+        reading = Reading(vocabularies=(None, None, None, None, tuple(homes)), takes_missing=True)
         assert load_dataset(tmp_path / "capture", None, reading).left_out.uncovered == lost
 
 

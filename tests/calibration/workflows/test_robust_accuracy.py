@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 import calibration
 from calibration.inputs.problem import load_problem
 from calibration.running import tasks
-from calibration.stats.survey import count_robust
+from calibration.stats.robust_count import count_robust
 from guard import GuardError
 from guard.detection.verdicts import logit_margin
 from support.graphs import exact_margin, random_rows

@@ -18,7 +18,7 @@ from calibration.data.dataset import load_dataset
 from guard import Client, GuardError
 from guard.atomic import replacing_file
 from guard.bundle.folder import read_bundle
-from guard.capture.audits import audit_stamps, read_audits
+from guard.capture.audit_metrics import audit_stamps, read_audits
 from guard.capture.recorder import Recorder
 from guard.capture.store import KEPT_DAYS, Quota, Store
 from support.graphs import random_rows

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from guard import GuardError
+from guard.protocol.infer_types import Tensor
 from guard.protocol.json_reading import PIECE_BYTES, JsonReader, LongList
 from guard.protocol.json_tensors import TensorBuilder
 from guard.protocol.json_writing import LongJson, NamedRows, values_of, write_json
-from guard.protocol.values import Tensor
 from guard.tensors import DATATYPES, DTYPES
 from support.tensors import tensors
 

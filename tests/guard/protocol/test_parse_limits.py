@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2 as pb
 
 from guard.errors import TooLargeError
-from guard.protocol.codec import decode_request
+from guard.protocol.grpc_codec import decode_request
 from guard.protocol.parse_limits import MAX_FIELDS, parsed_bytes
 
 MANY = MAX_FIELDS + 1

@@ -14,7 +14,7 @@ from tritonclient.utils import np_to_triton_dtype
 from guard import GuardError
 from guard.bundle.folder import read_bundle
 from guard.protocol import rest, rest_v1
-from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.protocol.infer_types import InferReply, InferRequest, Tensor
 from guard.tensors import DTYPES
 from support.outside import ROOT
 from support.tensors import tensors

@@ -47,12 +47,12 @@ def served(request, bundle):
 def test_a_search_that_is_cut_short_at_any_step_has_only_final_verdicts(bundle):
     predictor = Predictor(read_bundle(bundle), "cpu")
     work = (X[:40], predictor.estimate(X[:40]), predictor.rules.calibrated)
-    whole = predictor.proofs.settled(*work)
-    search = predictor.proofs.settling(*work)
+    whole = predictor.proofs.verified(*work)
+    search = predictor.proofs.verifying(*work)
     steps = next(n for n in count() if advance(search, 0) is not None)
     assert steps > 2
     for stop in range(1, steps + 1):
-        search = predictor.proofs.settling(*work)
+        search = predictor.proofs.verifying(*work)
         for _ in range(stop):
             advance(search, 0)
         part = cut_short(search)

@@ -38,7 +38,7 @@ class Trial:
         forest = Forest.from_arrays(verifier_parts(problem, "linf", 1).arrays())
         cells = Cells(forest, problem.preprocessing, self.x.dtype)
         self.layout = Layout(forest)
-        self.boxes = cells.reach(cells.of(self.x), np.full(rows, EPS))
+        self.boxes = cells.bounding_boxes(cells.of(self.x), np.full(rows, EPS))
         near = ([[v for v in [own, *EDGES] if abs(v - own) <= EPS] for own in r] for r in self.x)
         self.logits = [run_onnx(model, np.float32(list(product(*each)))) for each in near]
 
@@ -130,12 +130,12 @@ def test_the_screen_sums_the_least_and_the_greatest_leaves_that_a_walk_reaches(t
     assert (most[:, 1] - least[:, 0] >= leads - 1e-4).all()
 
 
-def settled(problem, batch, eps, nodes=1000):
+def verifier_of(problem, batch, eps, nodes=1000):
     verifier = verifier_parts(problem, "linf", nodes).open(problem.classifier.served)
 
     def of(rows):
         decision = problem.rule.decide(problem.classifier.served(batch[rows]))
-        return verifier.settle(batch[rows], decision, eps, np.ones(1, bool), True)
+        return verifier.verify(batch[rows], decision, eps, np.ones(1, bool), True)
 
     return of
 
@@ -155,8 +155,8 @@ def test_deep_trees_with_categories_and_gaps_give_a_row_one_answer_in_any_batch(
     assert len(layout.levels) > 10
     assert Screen.suits(layout)
 
-    settle = settled(problem, problem.batch(slice(None)), 1)
-    together, alone = settle(slice(None)), [settle([row]) for row in range(400)]
+    verify = verifier_of(problem, problem.batch(slice(None)), 1)
+    together, alone = verify(slice(None)), [verify([row]) for row in range(400)]
     assert (together.proven != together.confirmed).all()
     assert 40 < together.proven.sum() < 360
     for name, values in vars(together).items():
@@ -170,7 +170,7 @@ def test_a_flip_that_only_rounding_brings_about_is_found(tmp_path):
     model, x = stumps(4, "BRANCH_LEQ", splits), np.full((1, 4), 1.45, np.float32)
     assert run_onnx(model, x) < 0 < run_onnx(model, x + np.float32(0.1))
     problem = load_problem(save(model, tmp_path), x, accept=FALSE_ALARMS)
-    assert settled(problem, x, 0.1)([0]).confirmed
+    assert verifier_of(problem, x, 0.1)([0]).confirmed
 
 
 def test_a_flip_by_rounding_is_found_below_the_root_too(tmp_path):
@@ -180,8 +180,8 @@ def test_a_flip_by_rounding_is_found_below_the_root_too(tmp_path):
     x = np.full((1, 2), 1.45, np.float32)
     assert run_onnx(model, x) < 0 < run_onnx(model, x + np.float32(0.1))
     problem = load_problem(save(model, tmp_path), x, accept=FALSE_ALARMS)
-    assert not settled(problem, x, 0.1, nodes=1)([0]).confirmed
-    assert settled(problem, x, 0.1)([0]).confirmed
+    assert not verifier_of(problem, x, 0.1, nodes=1)([0]).confirmed
+    assert verifier_of(problem, x, 0.1)([0]).confirmed
 
 
 @pytest.mark.parametrize("most", [2, 3])
@@ -195,5 +195,5 @@ def test_max_changed_counts_every_column_of_a_wide_table(tmp_path, most):
     problem = load_problem(
         path, frame, tolerances=file | {"max_changed": most}, accept=FALSE_ALARMS
     )
-    found = settled(problem, x, 1)([0])
+    found = verifier_of(problem, x, 1)([0])
     assert (found.proven, found.confirmed) == (most == 2, most == 3)

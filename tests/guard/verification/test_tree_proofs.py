@@ -80,7 +80,7 @@ def test_every_verdict_on_random_trees_is_that_of_enumeration(
     verifier = verifier_parts(problem, norm, 10**6).open(problem.classifier.served)
 
     for eps in (0.125, 0.25, 0.375, 0.5):
-        found = verifier.settle(x, problem.prediction, eps, np.ones(len(x), bool), True)
+        found = verifier.verify(x, problem.prediction, eps, np.ones(len(x), bool), True)
         assert (found.confirmed != found.proven).all()
         # In L2 a length can round to eps from above, and then counts as within it.
         assert found.confirmed.tolist() == (np.float32(truth) <= eps).tolist()
@@ -163,7 +163,7 @@ def test_a_verdict_under_a_tight_budget_is_sound_and_depends_on_no_other_row():
         verifier = verifier_parts(problem, "l2", nodes).open(problem.classifier.served)
 
         def of(rows):
-            found = verifier.settle(x[rows], problem.prediction[rows], 0.1, np.ones(1, bool), True)
+            found = verifier.verify(x[rows], problem.prediction[rows], 0.1, np.ones(1, bool), True)
             return np.stack([found.confirmed, found.proven], axis=1)
 
         return of

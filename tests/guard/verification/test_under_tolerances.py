@@ -78,7 +78,7 @@ class Trial:
         problem = load_problem(self.path, self.frame, **self.keywords)
         parts = verifier_parts(problem, "linf", 1000, find_backward(problem))
         batch, everyone = problem.batch(slice(None)), np.ones(len(problem), bool)
-        outcome = parts.open(problem.classifier.served).settle(
+        outcome = parts.open(problem.classifier.served).verify(
             batch, self.decision, 1, everyone, True
         )
         self.check_examples(outcome.confirmed, outcome.example)

@@ -18,8 +18,8 @@ from guard.backends.onnx_runtime import runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.errors import GuardError, UpstreamError, one_line, quote
 from guard.metrics import ModelMetrics
+from guard.protocol.infer_types import InferReply, InferRequest, Tensor
 from guard.protocol.rest_v1 import records_at
-from guard.protocol.values import InferReply, InferRequest, Tensor
 from guard.server.core.failures import UnavailableError, status_code
 from guard.server.core.runner import Answer
 from guard.server.core.upstream import name_scores
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 Run: TypeAlias = Callable[[InferRequest], Awaitable[InferReply]]
 
 FALLBACK = TensorSpec("guard_fallback", "BOOL", ())
+"""Only with --on-brittle fallback. True if the fallback's outputs replaced the model's own for
+the row. The guard's other outputs still describe the first model."""
 _MAX_SECONDS = 5  # The longest wait under --fail-open, for a caller without a deadline.
 _SHARE_OF_TIME = 0.8  # Of the time that a caller has left. The rest is for the reply to reach it.
 _SPARE_SECONDS = 0.005

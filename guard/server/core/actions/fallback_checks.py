@@ -15,7 +15,7 @@ from guard.bundle.preprocessing import AS_THEY_ARE, Preprocessing
 from guard.detection.model_copy import ModelCopy
 from guard.detection.verdicts import logit_margin
 from guard.errors import GuardError, one_line, quote
-from guard.protocol.values import InferReply
+from guard.protocol.infer_types import InferReply
 
 
 class Contract(NamedTuple):

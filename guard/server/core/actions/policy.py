@@ -11,7 +11,7 @@ from guard.bundle.manifest import Manifest
 from guard.detection.probes import StoredProbes
 from guard.errors import GuardError, UpstreamError, quote
 from guard.metrics import ModelMetrics
-from guard.protocol.values import Headers, InferReply, InferRequest
+from guard.protocol.infer_types import Headers, InferReply, InferRequest
 from guard.server.core.actions import fallback_checks
 from guard.server.core.actions.fallback import Fallback
 from guard.server.core.actions.reject import Reject

@@ -25,7 +25,7 @@ from guard.detection.verdict_rows import take
 from guard.detection.verdicts import NO_PREDICTION, Verdicts
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
-from guard.protocol.values import Headers
+from guard.protocol.infer_types import Headers
 from guard.server.core.actions.review_reasons import ReasonFinder, Reasons
 from guard.server.core.runner import Answer, ModelRunner
 from guard.tensors import TensorSpec

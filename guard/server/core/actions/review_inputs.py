@@ -26,7 +26,7 @@ from guard.capture.review import Cell, Record
 from guard.capture.store import on_disk, write_file
 from guard.errors import GuardError
 from guard.metrics import ModelMetrics
-from guard.protocol.values import BYTES_A_TEXT, InferRequest
+from guard.protocol.infer_types import BYTES_A_TEXT, InferRequest
 from guard.rows.images import sent_suffix
 from guard.server.core.actions.review import Flagged, Review
 from guard.server.core.runner import Answer

@@ -91,7 +91,7 @@ def test_scales_may_come_from_the_data(model, word, spread):
 def test_a_scale_is_that_of_the_values_even_if_a_whole_chunk_has_none(kind):
     x = np.float32(random_rows(9000, 2) * [1, 50] + [1000, 0])
     x[:5000, 1] = np.nan
-    dataset = load_dataset(x, None, Reading(gaps=True))
+    dataset = load_dataset(x, None, Reading(takes_missing=True))
     scale = scales_of(Preprocessing((2,), (0,), (1,), 0, None), dataset, kind)
     exact = np.nanstd(x, 0, float) if kind == "std" else np.nanmax(x, 0) - np.nanmin(x, 0)
     np.testing.assert_allclose(scale, exact, rtol=1e-5)

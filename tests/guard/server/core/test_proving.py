@@ -24,7 +24,7 @@ class Steps:
         self.taken = 0
         self.threads = set()
 
-    def settling(self, batch, verdicts, rule, outputs=()):
+    def verifying(self, batch, verdicts, rule, outputs=()):
         self.threads.add(threading.get_ident())
         proven, confirmed = np.zeros((2, len(batch)), bool)
         try:

@@ -5,7 +5,7 @@ import pytest
 
 from calibration.inputs.problem import load_problem
 from calibration.models.gradients import backward_graph
-from guard.verification.steps import RIVALS, STEPS, GradientSteps
+from guard.verification.gradient_attack import RIVALS, STEPS, GradientAttack
 from support.graphs import (
     ORDERS,
     exact_margin,
@@ -24,7 +24,7 @@ def search(path, x, eps, norm="linf", served=None, **options):
     problem = load_problem(path, x, **options)
     backward = backward_graph(problem.imported, problem.classifier)
     logits = served or problem.model.logits
-    steps = GradientSteps(backward, logits, problem.model.spec, problem.preprocessing, norm)
+    steps = GradientAttack(backward, logits, problem.model.spec, problem.preprocessing, norm)
     return problem, *steps.examples(problem.batch(slice(None)), problem.logits, eps)
 
 

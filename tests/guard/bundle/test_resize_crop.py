@@ -10,9 +10,9 @@ import calibration
 from calibration.data.dataset import load_dataset
 from calibration.data.reading import Reading
 from guard import Guard, GuardError
-from guard.bundle.framing import Framing
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing
+from guard.bundle.resize_crop import ResizeCrop
 from guard.rows.reader import RowReader
 from guard.tensors import TensorSpec
 from support.graphs import make_model, save
@@ -28,22 +28,22 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_arrays_are_framed_as_the_files_were(folder, tmp_path):
+def test_arrays_are_resized_as_the_files_were(folder, tmp_path):
     nodes = [make_node("Flatten", ["x"], ["f"]), make_node("MatMul", ["f", "w"], ["y"])]
     weight = np.random.default_rng(0).normal(size=(192, 2))
     model = save(make_model(nodes, ["N", 3, 8, 8], ["N", 2], w=weight - weight.mean(0)), tmp_path)
     options = {"resize": 10, "crop": 8, "recall": 0.5, "confidence": 0.5}
     calibration.calibrate(model, folder, eps=0.005, out=tmp_path / "b", **options)
     guard = Guard.load(tmp_path / "b")
-    framed = load_dataset(folder, reading=Reading.of(options)).x[:]
+    resized = load_dataset(folder, reading=Reading.of(options)).x[:]
     by_pillow = np.asarray(Image.fromarray(PIXELS[0]).resize((12, 10), Image.Resampling.BILINEAR))
-    np.testing.assert_array_equal(framed[0], by_pillow[1:9, 2:10])
-    for images in (PIXELS, PIXELS.transpose(0, 3, 1, 2), framed):
-        np.testing.assert_allclose(guard.prepare(images), framed.transpose(0, 3, 1, 2) / 255)
+    np.testing.assert_array_equal(resized[0], by_pillow[1:9, 2:10])
+    for images in (PIXELS, PIXELS.transpose(0, 3, 1, 2), resized):
+        np.testing.assert_allclose(guard.prepare(images), resized.transpose(0, 3, 1, 2) / 255)
 
 
-def reader(*row_shape, **framing):
-    preprocessing = Preprocessing(row_shape, (0,), (1,), 0, None, framing=Framing(**framing))
+def reader(*row_shape, **resize_crop):
+    preprocessing = Preprocessing(row_shape, (0,), (1,), 0, None, framing=ResizeCrop(**resize_crop))
     return RowReader(TensorSpec("x", "FP32", row_shape), InputMap(), preprocessing)
 
 
@@ -52,7 +52,7 @@ def test_grey_arrays_need_no_channel():
     np.testing.assert_allclose(prepared[:, 0], PIXELS[:, 6:10, 8:12, 0] / 255)
 
 
-def test_images_of_several_sizes_are_framed_one_by_one():
+def test_images_of_several_sizes_are_resized_one_by_one():
     cropping = reader(3, 4, 4, crop=(4, 4))
     expected = np.stack([PIXELS[0, 6:10, 8:12], PIXELS[1, 2:6, 3:7]]).transpose(0, 3, 1, 2) / 255
     images = [PIXELS[0], PIXELS[1, :8, :10]]

@@ -21,8 +21,15 @@ MODEL_VERSION = "1"  # The only version of an embedded model.
 MAX_REQUEST_ROWS = 65_536
 BYTES_A_TEXT = 128  # What Python takes for a short text, as bytes and as a string.
 EPS_PARAMETER = f"{PREFIX}eps"
-EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"  # Optional outputs, on top of the usual ones.
-IMAGE_INPUT = f"{PREFIX}image"  # A file for each row, in place of the model's own input.
+"""Another eps for this request's flag and risk, as a number or as a text such as '4/255'. A
+value outside the range that the calibration supports is refused. Metrics and --on-brittle still
+use the calibrated eps."""
+EXTRA_OUTPUTS_PARAMETER = f"{PREFIX}extra_outputs"
+"""The names of optional outputs to add to the usual ones, as a text with commas."""
+IMAGE_INPUT = f"{PREFIX}image"
+"""A JPEG, PNG or WebP file for each row, in place of the model's own input. It is BYTES of the
+shape [rows], and in JSON each file is in base 64. The server decodes, resizes and normalises the
+files as calibration did. The model's metadata does not list this input."""
 NO_PARAMETERS: Parameters = MappingProxyType({})
 
 

@@ -22,8 +22,8 @@ from calibration.running.work import Work
 from calibration.scorers.augmentation import Augmenter
 from calibration.scorers.head import HeadInputs
 from calibration.scorers.inputs import ScorerInputs
-from calibration.scorers.observer import Observer
 from calibration.scorers.pseudo import FOLDS, TrainingSet
+from calibration.scorers.runner import ScorerRunner
 from calibration.stats.evaluation import is_measured, kendall_tau
 from guard.detection.scorers import gap_count
 from guard.tensors import Array
@@ -41,9 +41,9 @@ _MISJUDGED, _MOST_MISJUDGED_ROWS = 1.15, 0.01  # Too far by that factor, on that
 _TAU_ERROR = 0.3  # Over the root of the row count, this is about the error of two taus' difference.
 
 
-def gather_lessons(
+def build_training_set(
     work: Work,
-    observer: Observer,
+    scorer_runner: ScorerRunner,
     scorer_inputs: ScorerInputs,
     fit: Array,
     margin: Array,
@@ -66,7 +66,7 @@ def gather_lessons(
 
         def observing() -> Iterator[Array]:
             for x in chunks:
-                tensors = observer.logits_and_features(
+                tensors = scorer_runner.logits_and_features(
                     problem.imported.tensor(x), scorer_inputs.features
                 )
                 observed.append(HeadInputs.of(geometry, *map(torch.from_numpy, tensors)))

@@ -15,9 +15,7 @@ from google.protobuf.message import DecodeError
 
 from guard.errors import GuardError, quote
 from guard.protocol.grpc_templates import RequestTemplate, id_field, reply_template
-from guard.protocol.messages import Message, ModelInferRequest, ModelInferResponse
-from guard.protocol.raw import Bytes, count_values, split_texts, with_lengths
-from guard.protocol.values import (
+from guard.protocol.infer_types import (
     NO_PARAMETERS,
     InferReply,
     InferRequest,
@@ -26,6 +24,8 @@ from guard.protocol.values import (
     Tensor,
     faulty,
 )
+from guard.protocol.messages import Message, ModelInferRequest, ModelInferResponse
+from guard.protocol.raw import Bytes, count_values, split_texts, with_lengths
 from guard.tensors import DTYPES, TEXT
 
 # FP16 has no typed form. Narrow integers share a field with wider ones.

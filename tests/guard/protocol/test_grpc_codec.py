@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tritonclient.grpc import InferenceServerClient, InferResult, service_pb2
 
 from guard import GuardError
-from guard.protocol.codec import decode_reply, decode_request, encode_reply, encode_request
-from guard.protocol.values import InferReply, InferRequest, Tensor
+from guard.protocol.grpc_codec import decode_reply, decode_request, encode_reply, encode_request
+from guard.protocol.infer_types import InferReply, InferRequest, Tensor
 from guard.tensors import DTYPES
 from support.running import triton_input
 from support.tensors import tensors

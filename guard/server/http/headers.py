@@ -11,8 +11,8 @@ from http import HTTPStatus
 
 from guard.errors import GuardError, TooLargeError, UnreadError, UpstreamError, quote
 from guard.parsing import parse_number
+from guard.protocol.infer_types import Headers
 from guard.protocol.rest import HEADER_LENGTH, Body
-from guard.protocol.values import Headers
 from guard.server.core.failures import status_code
 
 JSON = "application/json"

@@ -19,7 +19,7 @@ MAX_PIXELS = 1 << 26
 
 
 @dataclass(frozen=True)
-class Framing:
+class ResizeCrop:
     """A resize, and then a crop from the centre. Sizes are (height, width).
 
     `convention` names the library that is followed where the two differ. torchvision rounds a
@@ -60,8 +60,10 @@ class Framing:
         images = channels_last(images)
         if images.shape[-1] not in (1, 3):
             return images  # They are no images, and their shape is refused later.
-        framed = np.stack([self.apply(image, f"row {row}") for row, image in enumerate(images)])
-        return framed.repeat(3 // framed.shape[-1], axis=-1) if self.is_of_transformers else framed
+        resized = np.stack([self.apply(image, f"row {row}") for row, image in enumerate(images)])
+        return (
+            resized.repeat(3 // resized.shape[-1], axis=-1) if self.is_of_transformers else resized
+        )
 
     def resized(self, height: int, width: int) -> tuple[int, int]:
         """An image's size before the crop."""

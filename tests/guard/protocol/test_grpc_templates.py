@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2 as pb
 
 from guard.errors import GuardError
-from guard.protocol.codec import decode_request, encode_reply
-from guard.protocol.values import InferReply, Tensor
+from guard.protocol.grpc_codec import decode_request, encode_reply
+from guard.protocol.infer_types import InferReply, Tensor
 from support.wire import infer_request
 
 IDS = st.text(max_size=3) | st.text("%b\x1a:", max_size=4) | st.integers(120, 135).map("x".__mul__)

@@ -7,7 +7,7 @@ from guard.errors import GuardError, quote
 
 
 @dataclass(frozen=True)
-class Stated:
+class DecisionOptions:
     """The values of the flags of the same names. What is left out is read off the graph."""
 
     output: str | None = None

@@ -14,7 +14,7 @@ from guard.backends.onnx_runtime import OnnxGraph, runtime_errors
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import Preprocessing
 from guard.tensors import Array
-from guard.verification.reach import ORDERS, SHORTFALL, FeatureLimits, steepest_move
+from guard.verification.perturbations import ORDERS, SHORTFALL, FeatureLimits, steepest_move
 from guard.verification.slices import Work, finish
 
 RIVALS = 4
@@ -47,7 +47,7 @@ class _Search:
     lead: Array
 
 
-class GradientSteps:
+class GradientAttack:
     """The gradient attack that a server runs.
 
     A row costs one gradient and one pass of the model for each rival and step.

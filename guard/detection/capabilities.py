@@ -9,7 +9,7 @@ from guard.tensors import TensorSpec
 
 
 @dataclass(frozen=True)
-class Offer:
+class Capabilities:
     """The outputs that a bundle can give. A server sends this to its clients as JSON."""
 
     prediction_shape: tuple[int, ...]  # Of one row.

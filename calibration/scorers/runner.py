@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from calibration.graph.counting import Count, count_work
+from calibration.graph.cost_model import Count, count_work
 from calibration.graph.features import Features, exposing
 from calibration.inputs.problem import Problem
 from calibration.progress import in_batches
@@ -52,7 +52,7 @@ class PairMargins:
     costly: Array
 
 
-class Observer:
+class ScorerRunner:
     """Runs the model and a scorer's graphs on a problem's rows, and counts or times their work."""
 
     def __init__(self, problem: Problem, progress: bool = False) -> None:

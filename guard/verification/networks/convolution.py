@@ -1,1 +1,0 @@
-from guard.verification.networks.layers import Convolution as Convolution

@@ -1,1 +1,0 @@
-from guard.verification.networks.network import Encoding as Encoding

@@ -1,1 +1,0 @@
-from guard.verification.trees.forest import Layout as Layout

@@ -1,1 +1,0 @@
-from guard.verification.trees.forest import Tail as Tail

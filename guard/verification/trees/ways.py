@@ -1,3 +1,0 @@
-from guard.verification.trees.walk import SplitTable
-
-Ways = SplitTable
