@@ -1,1 +1,4 @@
-"""A model and data that fit each other, and the settings of a job on them."""
+"""Opening a model and its data, checking that they fit each other, and building the threat model.
+
+Start with `problem.open_problem`, which calls the other modules in order.
+"""

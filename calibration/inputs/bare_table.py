@@ -1,4 +1,7 @@
-"""Reading a table without a model, so that its own cells say which columns are text."""
+"""Reading a table without a model, so that its own cells say which columns are text.
+
+This stands apart from `calibration.inputs.survey`, which must load without pyarrow.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +23,7 @@ from guard.rows.table import Table
 
 
 def survey_table(path: Path, settings: DataSettings) -> tuple[Survey, set[str]]:
-    """The table's features, and those among them that are named like ids."""
+    """A survey of the table's features, and the names of those that are named like ids."""
     if settings.resize or settings.crop or settings.interpolation or settings.since:
         raise GuardError(
             "--resize, --crop, --interpolation and --since are not for a table; leave them out"
@@ -31,12 +34,12 @@ def survey_table(path: Path, settings: DataSettings) -> tuple[Survey, set[str]]:
     if names is None:
         raise GuardError(f"{path} has no header; add a line with the names of its columns")
     places = {as_name(heading): place for place, heading in enumerate(table.headings)}
-    texts = tuple(_texts(table, places[name]) for name in names)
+    vocabularies = tuple(_vocabulary(table, places[name]) for name in names)
     index = reading.sampled(len(table))
     if index is None:
         index = np.arange(min(len(table), settings.limit or len(table)))
-    x = read_table(table, replace(reading, vocabularies=texts)).take(index).x
-    dataset = Dataset(x, index, None, -np.inf, np.inf, columns=names, vocabularies=texts)
+    x = read_table(table, replace(reading, vocabularies=vocabularies)).take(index).x
+    dataset = Dataset(x, index, None, -np.inf, np.inf, columns=names, vocabularies=vocabularies)
     preprocessing = Preprocessing((len(names),), (0,), (1,), 0, None, columns=names)
     return Survey(preprocessing, dataset), {n for n in names if table.is_named_as_id(places[n])}
 
@@ -52,8 +55,8 @@ def _open(path: Path, reading: Reading) -> Table:
     return read_text(path, reading)[0]
 
 
-def _texts(table: Table, column: int) -> tuple[str, ...] | None:
-    """A column's distinct cells, if any of them is no number."""
+def _vocabulary(table: Table, column: int) -> tuple[str, ...] | None:
+    """A column's distinct cells in sorted order, or None if they are all numbers."""
     if table.cells.is_numeric(column):
         return None
     values = table.cells.values(column)

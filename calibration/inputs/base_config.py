@@ -1,8 +1,12 @@
-"""The base config: the settings that --like, or a bundle as MODEL, gives where no flag does.
+"""The base config: the settings that a run inherits from --like, or from a bundle as MODEL.
 
-The threat model comes from the manifest, as numbers: `--scale std` is not measured again, so that
-the two bundles mean the same by eps. A bundle from before format version 6 keeps its gates and the
-settings that were asked for in its report.
+A flag replaces an inherited value, and none removes one. --limit, --sample, --encoding, --accept,
+--device and --ray belong to one run, and are never inherited. A bundle as MODEL also fixes the
+input, the outputs and the held values, and keeps its own --mean and --std even under --like.
+
+The threat model comes from the manifest, as numbers, and is matched by the columns' names. `--scale
+std` is not measured again, so that the two bundles mean the same by eps. A bundle from before
+format version 6 keeps its gates and the user's settings in its report.
 """
 
 import os
@@ -36,7 +40,7 @@ _FIXED_IN_A_BUNDLE = ("input", "hold", "output", "drop_output")
 class Identity:
     """A model or data, as a report names it."""
 
-    name: str | None = None  # Its file's or folder's.
+    name: str | None = None  # The name of its file or folder.
     sha256: str | None = None  # Of the file.
 
 
@@ -59,7 +63,7 @@ class BaseConfig:
     path: Path
     manifest: Manifest
     record: Record
-    gates: dict[str, float]  # Their limits.
+    gates: dict[str, float]  # Each gate's limit, by its name.
     model_bundle: "BaseConfig | None" = None  # MODEL, if that is a bundle: this one or another.
 
     @classmethod
@@ -82,7 +86,7 @@ class BaseConfig:
 
     @classmethod
     def find(cls, model: object, like: str | os.PathLike[str] | None) -> Self | None:
-        """The bundle `like`, or else `model` if that is a bundle."""
+        """Read the bundle `like`, or else `model` if that is a bundle. None if neither is given."""
         base = None if like is None else cls.read(Path(like))
         if not isinstance(model, str | os.PathLike) or not Path(model, MANIFEST).is_file():
             return base
@@ -106,7 +110,10 @@ class BaseConfig:
 
     @property
     def lost_report(self) -> Alarm | None:
-        """For a calibration, which would pass without the gates that it was meant to inherit."""
+        """An alarm if an old bundle has lost the report that holds its gates.
+
+        Without the alarm, a calibration would pass without the gates that it should inherit.
+        """
         if not self.manifest.needs_report or self.record.calibration_id:
             return None
         return Alarm(
@@ -148,6 +155,7 @@ class BaseConfig:
         }
 
     def reading(self, given: Reading) -> Reading:
+        """`given`, with the bundle's resize, crop, decimal mark, label and id as defaults."""
         asked = self.record.settings
         return replace(
             given,
@@ -158,11 +166,12 @@ class BaseConfig:
         )
 
     def columns(self, row_shape: tuple[int | None, ...]) -> tuple[str, ...] | None:
-        """A table's features, for a model that takes as many."""
+        """The names of the bundle's features, if it takes rows of `row_shape`."""
         old = self.manifest.preprocessing
         return old.columns if row_shape == old.row_shape else None
 
     def flips(self, spec: ModelSpec) -> tuple[tuple[int, int], ...]:
+        """The bundle's --flips. A model with another number of classes cannot inherit them."""
         old = self.manifest.model
         if old.decision.flips and old.decisions != spec.decisions:
             raise GuardError(

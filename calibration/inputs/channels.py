@@ -36,9 +36,10 @@ def with_channels(
     own: Preprocessing | None,
     like: Preprocessing | None,
 ) -> Preprocessing:
-    """Add the order that is `given`, or that the model's `own` bundle or its `metadata` states.
+    """Add the order of colours that the model takes. The data itself is always RGB.
 
-    Where none does, it is that of the bundle or the capture that the run is `like`.
+    The flag, `given`, comes first. Next are `own`, the preprocessing of a bundle as MODEL, and the
+    ONNX `metadata`. Last is `like`, the preprocessing of --like or of a capture.
     """
     stride = channel_stride(dataset, preprocessing.row_shape)
     earlier = next((each for each in (own, like) if each and each.channels), None)
@@ -64,7 +65,7 @@ def with_channels(
 
 
 def declared_range(dataset: Dataset, metadata: Mapping[str, str]) -> Alarm | None:
-    """An alarm for a model that declares another range than [0, 1], where it would get that."""
+    """An alarm if the model declares another range of pixels than the [0, 1] that it would get."""
     flags = _RANGES.get(_declared(metadata, _PIXEL_RANGE))
     if flags is None or dataset.white is None:
         return None

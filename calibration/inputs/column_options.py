@@ -1,6 +1,7 @@
-"""What is asked of a table's columns, by a bundle, by the flags or by a tolerances file.
+"""The options for a table's columns, as a bundle, the flags or a tolerances file states them.
 
-`calibration.inputs.columns` compiles it to the stored threat model, whichever it came from.
+All three sources give a `ColumnOptions`, which `calibration.inputs.columns` compiles to the stored
+threat model. So the flags and a file that state the same amounts give the same bundle.
 """
 
 import math
@@ -23,7 +24,7 @@ Category: TypeAlias = str | float  # As the user spells it.
 
 @dataclass(frozen=True)
 class ColumnOption:
-    """What is asked of one column. Where that is None, the defaults decide."""
+    """The options for one column. Where a field is None, the defaults decide."""
 
     scale: float | None = None
     tolerance: Tolerance | None = None
@@ -36,26 +37,26 @@ class ColumnOption:
     category_cost: float | None = None
     missing_cost: float | None = None
     moves: tuple[tuple[Category, Category], ...] | None = None
-    is_named: bool = False  # It was told by its own name to move as a number.
-    inferred_integer: bool = False  # By the calibration of the bundle that gives the option.
+    is_named: bool = False  # The user named this very column to move as a number.
+    inferred_integer: bool = False  # A default made it whole numbers, here or in a bundle.
     inferred_minimum: bool = False
     key: str = field(default="", compare=False)  # What errors call it, if a file gives it.
 
 
 @dataclass(frozen=True)
 class ColumnOptions:
-    """A threat model that is yet to be held against the model and the data."""
+    """A threat model as it was stated, before it is checked against the model and the data."""
 
     columns: tuple[ColumnOption, ...]
     relations: Relations = Relations()  # noqa: RUF009 (it is frozen)
-    is_inherited: bool = False  # Then no default alters it.
+    is_inherited: bool = False  # From a bundle or a capture, so no default alters it.
     auto_integer: bool = False
     file: str | None = None  # What errors call the tolerances file.
     warnings: tuple[str, ...] = ()
 
     @classmethod
     def of_data(cls, survey: Survey) -> Self:
-        """Nothing is asked, and the one-hot groups are those that the data shows."""
+        """The default options, with the one-hot groups that the data shows."""
         return cls((ColumnOption(),) * len(survey.names), Relations(one_hot=tuple(survey.groups)))
 
     @classmethod
@@ -65,13 +66,13 @@ class ColumnOptions:
 
     @classmethod
     def of_bundle(cls, old: Preprocessing, order: Sequence[int], names: Sequence[str]) -> Self:
-        """A stored threat model. Each of the columns `names` had its place there in `order`."""
+        """The options of a stored threat model, in which `names[n]` had the place `order[n]`."""
         new_names = dict(zip(map(old.feature_name, order), names, strict=True))
         relations = renamed(old.relations or Relations(), new_names)
         return cls(tuple(_stored(old, place) for place in order), relations, is_inherited=True)
 
     def with_flags(self, settings: ProblemSettings, survey: Survey, eps: float | None) -> Self:
-        """Each flag that is given takes the place of what it had stated for a bundle."""
+        """These options, with each column flag that is given in place of the inherited value."""
         flags = _Flags(self, survey, eps)
         flags.scale(settings)
         flags.bounds(settings)
@@ -86,6 +87,7 @@ class ColumnOptions:
 
 
 def _stored(old: Preprocessing, place: int) -> ColumnOption:
+    """The options that a bundle stores for the column at `place`."""
     column = old.table[place] if old.table else Column()
     scale = old.scale[place] if old.scale else None
     low, high = old.feature_bounds[place] if old.feature_bounds else (None, None)
@@ -108,7 +110,7 @@ def _stored(old: Preprocessing, place: int) -> ColumnOption:
 
 
 class _Flags:
-    """The six flags for columns, as they are laid over other options."""
+    """Applies the six flags for columns on top of some options, which it keeps in `columns`."""
 
     def __init__(self, options: ColumnOptions, survey: Survey, eps: float | None) -> None:
         self.columns = list(options.columns)
@@ -143,7 +145,10 @@ class _Flags:
         self._set(named, integer=True, inferred_integer=False, is_named=True)
 
     def costs(self, settings: ProblemSettings) -> None:
-        """--categorical and --may-be-missing free a column of a bundle, and --freeze beats both."""
+        """Apply --categorical, --may-be-missing and --freeze.
+
+        The first two unfreeze a column that a bundle had frozen, and --freeze overrides both.
+        """
         everywhere = range(len(self.columns))
         frozen = self._places("--freeze", (n for n in settings.freeze if n not in self._groups))
         if settings.freeze:
@@ -175,15 +180,18 @@ class _Flags:
                 )
 
     def intact_groups(self) -> tuple[OneHot, ...]:
-        """A column that was told to change by itself leaves the rest of its group as dummies."""
+        """The one-hot groups in which no flag lets a column change by itself.
 
-        def is_told(column: ColumnOption) -> bool:
+        The columns of any other group become plain dummies.
+        """
+
+        def changes_alone(column: ColumnOption) -> bool:
             has_cost = (column.category_cost, column.missing_cost) != (None, None)
             return not column.frozen and (has_cost or (column.is_named and not self._is_inherited))
 
         groups = self._groups.values()
         return tuple(
-            g for g in groups if not any(is_told(self.columns[n]) for n in self._members(g))
+            g for g in groups if not any(changes_alone(self.columns[n]) for n in self._members(g))
         )
 
     def _members(self, group: OneHot) -> list[int]:
@@ -200,7 +208,7 @@ class _Flags:
         return [feature_place(flag, self._survey.preprocessing, name) for name in names]
 
     def _cost(self, flag: str, name: str, cost: float | None, is_frozen: bool) -> float:
-        """A cost that is left out is 1, provided that it then counts at eps."""
+        """The checked cost of a change. The default is 1, which is refused if eps is below it."""
         if cost is None and self._eps is not None and self._eps < 1 and not is_frozen:
             raise GuardError(
                 f"{flag} gives {quote(name)} no cost, and the usual 1 counts only from --eps 1 on; "

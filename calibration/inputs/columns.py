@@ -1,4 +1,10 @@
-"""The threat model of flat rows, from what is asked, what the model takes and the data."""
+"""Compiling the column options, the model's inputs and the data into a threat model of flat rows.
+
+In a table with named columns, the defaults follow the data, so that an adversarial example is a row
+that could occur. Whole numbers stay whole, a column that is never negative stays so, and dummies
+and codes are fixed categories. All but the rule for codes need `ENOUGH_VALUES` values. The defaults
+hold neither for arrays and pixels, nor for a threat model from a bundle or a capture.
+"""
 
 import math
 import unicodedata
@@ -16,7 +22,7 @@ from calibration.graph.importing import OnnxFile
 from calibration.inputs.column_options import Category, ColumnOption, ColumnOptions
 from calibration.inputs.survey import EXACT_WHOLE_NUMBERS, Survey, Values
 from calibration.inputs.tolerances import category_number
-from calibration.inputs.tolerances_file import KeyProblem
+from calibration.inputs.tolerances_file import TolerancesError
 from guard.bundle.columns import Column, Tolerance
 from guard.bundle.preprocessing import Preprocessing, value_limits
 from guard.bundle.relations import Relations
@@ -44,7 +50,10 @@ class _Input:
 
     @property
     def is_tested(self) -> bool:
-        """Whether trees test it for equality. One value beside thresholds only marks a number."""
+        """Whether trees test the column for equality, as they do with codes.
+
+        One tested value beside thresholds is only a marker in a column of numbers, such as -1.
+        """
         lookup = self.lookup
         return lookup.split and sum(map(math.isfinite, lookup.values)) > bool(lookup.thresholds)
 
@@ -56,10 +65,14 @@ class _Feature(NamedTuple):
 
 
 class ModelColumns:
-    """A model's columns, and the data that is given for them."""
+    """A model's columns and their data, from which `compile` builds the threat model.
+
+    `codes` has the places of the number columns that the model takes as categories. `compile` fills
+    `alarms` and `warnings`.
+    """
 
     def __init__(self, survey: Survey, file: OnnxFile) -> None:
-        self._survey, self._takes_gaps = survey, file.takes_missing
+        self._survey, self._takes_missing = survey, file.takes_missing
         self._inputs = _inputs(survey, file)
         has_trees = any(node.op_type.startswith("TreeEnsemble") for node in file.graph.nodes)
         # Proofs cannot follow whole numbers through a normalisation to the trees' thresholds, and
@@ -81,13 +94,13 @@ class ModelColumns:
         preprocessing, relations = self._survey.preprocessing, options.relations
         infers = self._survey.has_defaults and not options.is_inherited
         is_asked = options.auto_integer or set(options.columns) != {ColumnOption()}
-        has_table = self._takes_gaps or any(each.is_special for each in self._inputs)
+        has_table = self._takes_missing or any(each.is_special for each in self._inputs)
         if not (infers or is_asked or has_table or relations != Relations()):
             return replace(preprocessing, scale=None, feature_bounds=None)
         try:
             self._check_formulas(options)
             columns, scales, bounds = zip(*self._features(options, infers, eps), strict=True)
-        except KeyProblem as error:
+        except TolerancesError as error:
             raise GuardError(f"{options.file or 'the inherited threat model'}: {error}") from error
         has_table |= relations != Relations() or any(c != Column(split=c.split) for c in columns)
         return replace(
@@ -131,7 +144,7 @@ class ModelColumns:
         return features
 
     def _with_defaults(self, place: int, option: ColumnOption) -> ColumnOption:
-        """A column that can change stays whole numbers, and never negative, if the data is."""
+        """Keep a column that can change to whole numbers, and to 0 or more, if its data is so."""
         values = self._survey.values[place]
         if option.frozen or (option.scale == 0 and option.missing_cost is None):
             return option
@@ -159,15 +172,16 @@ class ModelColumns:
         name = quote(self._survey.names[place])
         _check_kind(name, column, values, given.kind)
         if column.missing_cost is not None and not (
-            given.kind == "O" or (given.kind == "f" and self._takes_gaps)
+            given.kind == "O" or (given.kind == "f" and self._takes_missing)
         ):
             if option.key:
-                raise KeyProblem(
-                    f"{option.key} has may_vanish, but the model takes no gaps in {name}; "
-                    "leave it out"
+                raise TolerancesError(
+                    f"{option.key} has may_vanish, but the model takes no missing values in "
+                    f"{name}; leave it out"
                 )
             raise GuardError(
-                f"--may-be-missing names {name}, but the model takes no gaps there; leave it out"
+                f"--may-be-missing names {name}, but the model takes no missing values there; "
+                "leave it out"
             )
         return column
 
@@ -178,7 +192,10 @@ class ModelColumns:
         distinct: tuple[float, ...] | None,
         eps: float | None,
     ) -> _Feature:
-        """A column that moves by amounts. It has `distinct` values if the model looks it up."""
+        """The feature for a column that moves by amounts.
+
+        `distinct` has the column's values if the model looks them up, and is otherwise None.
+        """
         values, bounds = self._survey.values[place], self._bounds(place, option)
         if option.step == 1 and values.whole:
             option = replace(option, step=None, integer=True, inferred_integer=False)
@@ -209,7 +226,7 @@ class ModelColumns:
         return _Feature(column, option.scale, bounds)
 
     def _bounds(self, place: int, option: ColumnOption) -> Range:
-        """A column's bounds, if its values keep to them."""
+        """A column's bounds, with None for an open side. A row outside them is refused."""
         survey, values = self._survey, self._survey.values[place]
         low, high = (None if s is None or math.isinf(s) else s for s in (option.low, option.high))
         origin = survey.preprocessing.origin[place] if survey.preprocessing.origin else 0
@@ -223,12 +240,12 @@ class ModelColumns:
                 f"its bounds [{least:g}, {most:g}]{source}; repair the row, or "
             )
             if option.key:
-                raise KeyProblem(f"{message}change min and max in {option.key}")
+                raise TolerancesError(f"{message}change min and max in {option.key}")
             raise GuardError(f"{message}give other --feature-bounds, such as {printable(name)}=:")
         return low, high
 
     def _with_span(self, place: int, column: Column, bounds: Range) -> Column:
-        """A missing value may appear within its bounds, or on an open side, the data's range."""
+        """Add the range in which a missing value may appear: the bounds, or else the data's."""
         if column.missing_cost is None:
             return column
         preprocessing, values = self._survey.preprocessing, self._survey.values[place]
@@ -253,7 +270,7 @@ class ModelColumns:
         given, dataset = self._inputs[place], self._survey.dataset
         column, name = self._kind(place, option), quote(self._survey.names[place])
         unknown = dataset.unknown_texts.get(place, Counter())
-        named = _named(column, given.lookup)
+        named = _looked_up(column, given.lookup)
         closed = given.lookup.closed and "" not in given.lookup.values
         _check_answerable(name, column, given.lookup, set(distinct) - named, unknown)
         categories = {float(each) for each in named.union(distinct) if each == each}
@@ -278,12 +295,12 @@ class ModelColumns:
             seen=None if not is_category else distinct[:-1] if is_rare else distinct,
             moves=tuple(sorted(moves)) or None,
         )
-        if unknown and (alarm := _unknown_texts(name, column, unknown, len(dataset))):
+        if unknown and (alarm := _unknown_texts_alarm(name, column, unknown, len(dataset))):
             self.alarms.append(alarm)
         return column
 
     def _check_formulas(self, options: ColumnOptions) -> None:
-        """Formulas read numbers, and give one."""
+        """Refuse a formula that reads text or a changing one-hot group, or derives a category."""
         relations, places = options.relations, self._survey.places
         free = {n for group in relations.one_hot if group.cost is not None for n in group.columns}
         formulas = {f"the constraint {quote(each.text)}": each for each in relations.conditions}
@@ -291,9 +308,11 @@ class ModelColumns:
         for key, formula in formulas.items():
             for name in formula.names:
                 if self._survey.vocabularies[places[name]] is not None:
-                    raise KeyProblem(f"{key} reads {quote(name)}, which is text; read only numbers")
+                    raise TolerancesError(
+                        f"{key} reads {quote(name)}, which is text; read only numbers"
+                    )
                 if name in free:
-                    raise KeyProblem(
+                    raise TolerancesError(
                         f"{key} reads {quote(name)}, of a one-hot group that may change; make "
                         'the group "fixed", or leave the formula out'
                     )
@@ -301,12 +320,14 @@ class ModelColumns:
             given, option = self._inputs[places[name]], options.columns[places[name]]
             is_code = given.lookup.encoded and given.kind != "b"
             if given.vocabulary is not None or is_code or given.is_tested:
-                raise KeyProblem(
+                raise TolerancesError(
                     f"the derived {quote(name)} is a category to the model, and no number; list "
                     "it under [columns]"
                 )
             if option.is_category or option.missing_cost is not None:
-                raise KeyProblem(f"{quote(name)} is derived; leave it out of the flags for costs")
+                raise TolerancesError(
+                    f"{quote(name)} is derived; leave it out of the flags for costs"
+                )
 
 
 def _inputs(survey: Survey, file: OnnxFile) -> list[_Input]:
@@ -338,15 +359,15 @@ def _check_kind(name: str, column: Column, values: Values, kind: str) -> None:
         raise GuardError(f"the column {name} must be whole numbers, but has fractions; {remedy}")
     if kind in "iub" and values.has_missing:
         raise GuardError(
-            f"the column {name} has gaps, which the model's integer input cannot hold; fill them "
-            "in as your clients do, or remove those rows"
+            f"the column {name} has missing values, which the model's integer input cannot hold; "
+            "fill them in as your clients do, or remove those rows"
         )
 
 
 def _check_steps(name: str, option: ColumnOption, column: Column, eps: float | None) -> None:
     """Refuse a file's step that the model cannot take, and its amount that is less than a step."""
     if column.integer and option.integer is False:
-        raise KeyProblem(
+        raise TolerancesError(
             f"{option.key}.step allows fractions, and the model takes {name} as whole numbers; "
             "give a whole step, or leave it out"
         )
@@ -355,13 +376,13 @@ def _check_steps(name: str, option: ColumnOption, column: Column, eps: float | N
     for amount, share in ((each.down, each.down_share), (each.up, each.up_share)):
         if not share and 0 < amount * max(eps or 1, 1) < step:
             remedy = "a smaller step" if column.step else f"{{ by = {amount:g}, step = 0 }}"
-            raise KeyProblem(
+            raise TolerancesError(
                 f"{option.key} is {amount:g}, and {name} moves in steps of {step:g}, so it could "
                 f'not change; give {step:g} or more, or "fixed", or {remedy} for fractions'
             )
 
 
-def _named(column: Column, lookup: Lookup) -> set[float]:
+def _looked_up(column: Column, lookup: Lookup) -> set[float]:
     """The values that the model looks up, as a row holds them."""
     if column.vocabulary is None:
         return lookup.values
@@ -369,12 +390,13 @@ def _named(column: Column, lookup: Lookup) -> set[float]:
 
 
 def _check_answerable(
-    name: str, column: Column, lookup: Lookup, unknown: set[float], texts: Counter[str]
+    name: str, column: Column, lookup: Lookup, unknown: set[float], unknown_texts: Counter[str]
 ) -> None:
+    """Refuse unknown categories and missing values that the model's own encoder fails on."""
     if lookup.closed and unknown:
         raise GuardError(
-            f"the column {name} holds {quote(min(texts or unknown))}, for which the model has no "
-            "answer; remove those rows, or export it to ignore unknown categories"
+            f"the column {name} holds {quote(min(unknown_texts or unknown))}, for which the model "
+            "has no answer; remove those rows, or export it to ignore unknown categories"
         )
     may_be_missing = column.has_missing or column.missing_cost is not None
     if (
@@ -405,15 +427,19 @@ def _check_categories(
         )
 
 
-def _unknown_texts(name: str, column: Column, unknown: Counter[str], rows: int) -> Alarm | None:
+def _unknown_texts_alarm(
+    name: str, column: Column, unknown: Counter[str], rows: int
+) -> Alarm | None:
     """An alarm if the data lacks some of the model's texts, and has others in their place."""
     absent = [
         text for code, text in enumerate(column.vocabulary or ()) if code not in (column.seen or ())
     ]
-    plain = {_plain(text): text for text in absent}
-    misspelt = next((text for text in unknown if _plain(text) in plain), None)
+    plain = {_simplified(text): text for text in absent}
+    misspelt = next((text for text in unknown if _simplified(text) in plain), None)
     if misspelt is not None:
-        found = f"has {quote(misspelt)}, and the model knows only {quote(plain[_plain(misspelt)])}"
+        found = (
+            f"has {quote(misspelt)}, and the model knows only {quote(plain[_simplified(misspelt)])}"
+        )
     elif absent and 2 * unknown.total() > rows:
         commonest = [text for text, _ in unknown.most_common(3)]
         found = (
@@ -425,6 +451,6 @@ def _unknown_texts(name: str, column: Column, unknown: Counter[str], rows: int) 
     return Alarm("unknown-texts", f"the column {name} {found}; spell them as the model does")
 
 
-def _plain(text: str) -> str:
-    """Without case, accents, spaces or punctuation."""
+def _simplified(text: str) -> str:
+    """`text` without case, accents, spaces or punctuation."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold())) or text

@@ -22,7 +22,7 @@ from guard.errors import GuardError, quote
 
 
 def rule_settings(rule: DecisionRule) -> dict[str, Any]:
-    """The settings that would state `rule`, but for its flips."""
+    """The settings that would state `rule`, apart from its flips."""
     return {
         "cutoff": rule.cutoffs or None,
         "multi_label": rule.multi_label,
@@ -38,7 +38,7 @@ def rule_differences(old: DecisionRule, new: DecisionRule) -> Iterator[tuple[str
 
 
 def stated_rule(settings: ProblemSettings, bundled: ModelSpec | None) -> DecisionOptions:
-    """What the settings state of the decision. A bundle as MODEL has said which its scores are."""
+    """The decision options that the settings state. A bundle as MODEL fixes the scores' output."""
     stated = DecisionOptions(
         settings.output,
         read_cutoffs(settings.cutoff),
@@ -124,7 +124,10 @@ def with_flips(
 def class_places(
     flag: str, names: Sequence[str], decisions: int, namings: Sequence[Sequence[str] | None]
 ) -> list[int]:
-    """Each name's class number. All go by one naming, so 1:2 is not a label and a number."""
+    """The class number of each of `names`, by the first of the `namings` that has them all.
+
+    The numbers themselves are the last naming. So in 1:2, both are labels or both are numbers.
+    """
     names = [name.strip() for name in names]
     known = [list(each) for each in (*namings, list(map(str, range(decisions)))) if each]
     known = [each for each in known if len(each) == decisions]
@@ -144,7 +147,9 @@ def with_matched_labels(
 ) -> tuple[Dataset, list[str]]:
     """The dataset with its labels as decisions and a name for each decision, and any warnings.
 
-    `own` are the model's class labels, and `given` the user's.
+    `own` are the model's class labels, and `given` the user's. Where either names the classes,
+    labels and folders are matched by name. Otherwise numbers are the classes, and text goes by its
+    sorted order if there is a label for each class. Labels that cannot be matched are dropped.
     """
     rule, count = spec.decision, spec.decisions
     if given is not None and len(given) != count:
@@ -159,8 +164,8 @@ def with_matched_labels(
     if rule.multi_label:
         if labels is not None and labels.ndim == 1 and 0 <= labels.min() <= labels.max() < count:
             labels = np.eye(count, dtype=np.int64)[labels]
-        fitting = labels if labels is not None and labels.shape[1:] == (count,) else None
-        return replace(dataset, labels=fitting, classes=names), []
+        usable = labels if labels is not None and labels.shape[1:] == (count,) else None
+        return replace(dataset, labels=usable, classes=names), []
     if labels is not None and labels.ndim > 1:
         raise GuardError(
             f"the labels y have shape {list(labels.shape)}, with several a row; give "

@@ -1,8 +1,11 @@
 """Finding the columns that are an exact sum, difference, product or ratio of two others.
 
-For each column, a few rows are folded into one random number a column, or for products their
-logarithms are. A sum of columns is then a sum of those numbers, which a sort finds among all pairs.
-What it finds is confirmed on every row. The cost is O(columns^2 log columns), plus one pass.
+A few rows are projected to one random number a column, or for products their logarithms are. A sum
+of columns is then a sum of those numbers, which a sort finds among all pairs. Each find is
+confirmed on every row. The cost is O(columns^2 log columns), plus one pass over the data.
+
+The arithmetic must be exact to six digits, so a rounded ratio, a logarithm or a sum of three is not
+found. Constant columns and dummies are never taken to be derived.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -20,16 +23,16 @@ from guard.errors import quote
 from guard.tensors import Array
 
 _SAMPLE_ROWS, _SCREEN_ROWS, _PROBE_ROWS = 2000, 64, 8
-_MOST_PAIRS = 4096  # That are tried for one column.
+_MOST_PAIRS = 4096  # The pairs that are tried for one column.
 _SIX_DIGITS, _FLOAT32 = 5e-6, 2.0**-23
 _CLEARLY = 10  # Times the rounding.
-_TELLING_ROWS = 10
+_INFORMATIVE_ROWS = 10
 _OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}
 _NOUNS = {"+": "sum", "-": "difference", "*": "product", "/": "ratio"}
 
 
 class Derivation(NamedTuple):
-    """The column `result` is `first`, `sign`, `second`. Columns go by their places."""
+    """The equation `result = first sign second`, in which columns go by their places."""
 
     result: int
     first: int
@@ -44,11 +47,15 @@ class Derivation(NamedTuple):
         return f"{in_formula(names[self.first])} {self.sign} {in_formula(names[self.second])}"
 
     def line(self, names: Sequence[str]) -> str:
-        """As a tolerances file has it."""
+        """The derivation as a line under [derived] in a tolerances file."""
         return f"{toml_key(names[self.result])} = {toml_text(self.formula(names))}"
 
     def tally(self, rows: Array) -> Array:
-        """Counts of rows: wrong, usable, and with the result clearly apart from 0 and each part."""
+        """Five counts among `rows`, which are [rows, columns].
+
+        They count the rows that break the equation, the rows that can test it, and the rows whose
+        result is clearly apart from 0, from `first` and from `second`.
+        """
         own, first, second = (rows[:, place] for place in self.places)
         with np.errstate(all="ignore"):
             value = _OPERATORS[self.sign](first, second)
@@ -82,7 +89,10 @@ def undeclared(
 
 
 def find_derivations(survey: Survey, codes: Collection[int] = ()) -> list[Derivation]:
-    """Each three columns that arithmetic ties, with the rightmost as the result, from the left."""
+    """One derivation for each three columns that arithmetic ties, sorted by the result's place.
+
+    The rightmost column that can be the result is taken as such.
+    """
     places = [
         place
         for place, values in enumerate(survey.values)
@@ -98,28 +108,28 @@ def find_derivations(survey: Survey, codes: Collection[int] = ()) -> list[Deriva
     is_binary = np.array([survey.values[place].is_binary for place in places])
     ties = {
         (places[whole], places[min(one, other)], places[max(one, other)], sign)
-        for sign, whole, one, other in _probe(numbers, np.flatnonzero(~is_binary), rng)
+        for sign, whole, one, other in _candidate_triples(numbers, np.flatnonzero(~is_binary), rng)
     }
-    ways = {
+    candidates = {
         tie: [
             way
-            for way in _ways(*tie)
+            for way in _rearrangements(*tie)
             if not survey.values[way.result].is_binary and not way.tally(sample)[0]
         ]
         for tie in ties
     }
-    tallies = {way: np.zeros(5, int) for each in ways.values() for way in each}
+    tallies = {way: np.zeros(5, int) for each in candidates.values() for way in each}
     for rows in map(np.asfortranarray, survey.chunks()) if tallies else ():
         tallies = {way: n + way.tally(rows) for way, n in tallies.items() if not n[0]}
     right = {
         way
-        for way, (wrong, usable, *telling) in tallies.items()
-        if not wrong and usable >= ENOUGH_VALUES and min(telling) >= _TELLING_ROWS
+        for way, (wrong, usable, *informative) in tallies.items()
+        if not wrong and usable >= ENOUGH_VALUES and min(informative) >= _INFORMATIVE_ROWS
     }
-    return sorted(max(found) for each in ways.values() if (found := right.intersection(each)))
+    return sorted(max(found) for each in candidates.values() if (found := right.intersection(each)))
 
 
-def _ways(whole: int, one: int, other: int, sign: str) -> list[Derivation]:
+def _rearrangements(whole: int, one: int, other: int, sign: str) -> list[Derivation]:
     """The three ways to state that `whole` is the sum or the product of `one` and `other`."""
     inverse = "-" if sign == "+" else "/"
     return [
@@ -129,7 +139,7 @@ def _ways(whole: int, one: int, other: int, sign: str) -> list[Derivation]:
     ]
 
 
-def _probe(
+def _candidate_triples(
     sample: Array, columns: Array, rng: np.random.Generator
 ) -> Iterator[tuple[str, int, int, int]]:
     """Each sign, whole and two parts that add up or multiply in a few rows.
@@ -158,7 +168,7 @@ def _probe(
 
 
 def _hold(sign: str, whole: Array, one: Array, other: Array) -> Array:
-    """For [triples, rows]: those that no row contradicts."""
+    """Which triples of columns no row contradicts. The arguments are [triples, rows]."""
     size = np.abs(whole) + (np.abs(one) + np.abs(other)) * (sign == "+")
     is_off = np.abs(whole - _OPERATORS[sign](one, other)) > 4 * _SIX_DIGITS * size
     is_off &= (one != 0) & (other != 0) | (sign == "+")  # A ratio's divisor may be 0.

@@ -1,4 +1,4 @@
-"""A native model as MODEL: its graph for the import, and what its data and examples must meet."""
+"""Opening a model of XGBoost, LightGBM or scikit-learn, and checking that its data fits it."""
 
 import logging
 from dataclasses import replace
@@ -30,7 +30,7 @@ def native_file(model: NativeModel) -> OnnxFile:
     return replace(file, encoder=encoder, original=replace(original, library=library))
 
 
-def spelt_as_in(file: OnnxFile, dataset: Dataset) -> OnnxFile:
+def with_data_names(file: OnnxFile, dataset: Dataset) -> OnnxFile:
     """The model with the data's names, where LightGBM wrote their spaces as underscores."""
     input_map = file.encoder.input_map
     spelling = {name.replace(" ", "_"): name for name in dataset.columns or ()}
@@ -49,7 +49,10 @@ def spelt_as_in(file: OnnxFile, dataset: Dataset) -> OnnxFile:
 
 
 def check_codes(model: NativeModel, dataset: Dataset) -> None:
-    """Stop if a column has a category's values, where the model knows only its codes."""
+    """Stop if a column has a category's values, where the model knows only its codes.
+
+    The check cannot tell 1, 2, 3 from 0, 1, 2. Only --reference-column shows that mistake.
+    """
     if not model.codes or len(dataset) < _ROWS_TO_JUDGE:
         return
     rows = dataset.x[dataset.spread(min(len(dataset), 10_000))].reshape(-1, dataset.x.shape[-1])

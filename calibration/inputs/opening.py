@@ -1,4 +1,4 @@
-"""Reading a model and its data, as the flags say to take them."""
+"""Reading a model of any kind as ONNX, and its data in the form that the model takes."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from calibration.data.dataset import Dataset, DataSource
 from calibration.graph.bundled import bundled_file
 from calibration.graph.importing import OnnxFile, read_onnx, read_proto
 from calibration.inputs.base_config import BaseConfig
-from calibration.inputs.native import check_codes, native_file, spelt_as_in
+from calibration.inputs.native import check_codes, native_file, with_data_names
 from calibration.inputs.segments import load_with_segments
 from calibration.sources.hugging_face import INPUT, OUTPUT, Pretrained
 from calibration.sources.native.table import NativeModel
@@ -21,7 +21,7 @@ from guard.errors import GuardError, quote
 from guard.rows.schema import white_of
 
 
-def open_both(
+def open_model_and_data(
     opened: "OpenModel | BaseConfig",
     data: DataSource,
     settings: ProblemSettings,
@@ -39,7 +39,7 @@ def open_both(
     def with_data(file: OnnxFile, names: tuple[str, ...] | None = None) -> tuple[OnnxFile, Dataset]:
         row_shape, input_map = file.encoder.row_shape, file.encoder.input_map
         usual = None if base is None else base.columns(row_shape)
-        fitting = replace(
+        for_model = replace(
             reading,
             row_shape=row_shape,
             columns=reading.columns or input_map.columns or names or usual,
@@ -49,7 +49,7 @@ def open_both(
             in_float64=file.encoder.datatype == "FP64",
         )
         try:
-            dataset = load_with_segments(data, settings.limit, fitting, inherited)
+            dataset = load_with_segments(data, settings.limit, for_model, inherited)
         except GuardError as error:
             if input_map.columns or not input_map.is_joined:
                 raise
@@ -57,9 +57,9 @@ def open_both(
                 f"{error} (the inputs {quote([part.name for part in input_map.typed])} are taken "
                 "as a table's columns, in that order; to measure one, give --input and --hold)"
             ) from error
-        if len(fitting.columns or ()) == fitting.features and len(dataset.x.shape) == 2:
+        if len(for_model.columns or ()) == for_model.features and len(dataset.x.shape) == 2:
             # An array has no names, and later tables are matched by the model's.
-            dataset = replace(dataset, columns=dataset.columns or fitting.columns)
+            dataset = replace(dataset, columns=dataset.columns or for_model.columns)
         return file, dataset
 
     if isinstance(opened, BaseConfig):
@@ -75,7 +75,7 @@ def open_both(
             )
         file, dataset = with_data(native_file(opened), opened.columns)
         check_codes(opened, dataset)
-        return spelt_as_in(file, dataset), dataset
+        return with_data_names(file, dataset), dataset
 
     from torch import nn
 
@@ -97,7 +97,10 @@ def open_both(
 
 
 def _check_are_photos(dataset: Dataset, resize_crop: ResizeCrop) -> None:
-    """Floats are taken to be resized already, as a capture's are. Many a module takes any size."""
+    """Refuse rows that lack the processor's size, since many modules would take any size.
+
+    Rows of floats are taken to be resized already, as a capture's are.
+    """
     size = resize_crop.crop or resize_crop.resize or (None, None)
     if len(dataset.x.shape) != 4 or not fits_layout(dataset.x.shape[1:], (3, *size)):
         raise GuardError(

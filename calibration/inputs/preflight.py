@@ -1,8 +1,13 @@
-"""The preflight: signs of the usual mistakes, from a sample of rows. Each one stops the run."""
+"""The preflight: signs of the usual mistakes, from the model's answers on a sample of rows.
+
+An alarm stops the run. It can be a false one, so --accept lets it pass by its name. A warning
+leaves the results true as they are stated, and says that the user may have meant something else.
+"""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 import numpy as np
 
@@ -15,6 +20,7 @@ from calibration.stats.paired import (
     clearly_more_accurate,
     leads_in_balanced_accuracy,
 )
+from guard.bundle.columns import Column
 from guard.bundle.decision_kinds import Labels
 from guard.bundle.manifest import ModelSpec
 from guard.bundle.preprocessing import WHITE, Preprocessing
@@ -36,11 +42,15 @@ _USUAL_NORMALISATIONS = [
     ((0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)),  # CIFAR-10's.
     ((0.1307,), (0.3081,)),  # MNIST's.
 ]
+_UNEVEN_SPREAD = 100
+_ROUNDING = 1e-6  # Of a value. A feature that varies less is constant.
+_ON_A_SPLIT = 0.05  # The share of rows, from which whole numbers on splits are worth a warning.
+_MANY_FEATURES = 100
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The model, on rows from all over the data and in its order."""
+    """The model's logits on a random sample, the rows at `index`, and what the checks need."""
 
     dataset: Dataset
     preprocessing: Preprocessing
@@ -48,7 +58,7 @@ class Trial:
     index: Array
     logits: Array
     logits_of: Callable[[Array], Array]  # For normalised rows.
-    cheap: bool  # It may be run again on a hunch.
+    cheap: bool  # The model is fast enough to run again for each suspected mistake.
     ordered: bool  # The model or the user has said in which order it takes a table's columns.
     normalised: bool  # The user, a bundle or a capture has said how the model's input is made.
     makes_promise: bool  # The rows are taken as a sample of traffic.
@@ -57,7 +67,7 @@ class Trial:
 
     @property
     def labels(self) -> Array | None:
-        """One class a row, where the data has that."""
+        """The sample's labels, or None unless the data has one class a row."""
         labels = self.dataset.labels
         return None if labels is None or labels.ndim > 1 else labels[self.index]
 
@@ -85,7 +95,7 @@ class Trial:
 
     @property
     def is_one_class(self) -> bool:
-        """Whether nearly every row has one highest class, though any labels have several."""
+        """Whether nearly every row gets one class, although the labels, if any, are more varied."""
         if len(self.index) < ROWS_TO_JUDGE or not self.has_classes:
             return False
         decisions = self.logits.argmax(axis=1), self.spec.decision.decide(self.logits)
@@ -107,7 +117,10 @@ class Trial:
 
 
 def find_alarms(trial: Trial, class_order: Alarm | None) -> Iterator[Alarm | None]:
-    """The most specific cause first. Each is looked for only if the run gets past those before."""
+    """Each check's alarm or None, with the most specific cause first.
+
+    The checks are lazy, so one runs only if the run gets past those before it.
+    """
     yield _eps_units(trial)
     if not trial.has_classes:
         return
@@ -130,7 +143,7 @@ def find_alarms(trial: Trial, class_order: Alarm | None) -> Iterator[Alarm | Non
 
 
 def _eps_units(trial: Trial) -> Alarm | None:
-    """An eps such as 8/255 is meant for pixels from 0 to 1."""
+    """An alarm for an eps such as 8/255 on images that do not run from 0 to 1."""
     if trial.eps is None or not np.isclose(trial.eps * WHITE, _USUAL_LEVELS, 1e-6, 0).any():
         return None
     levels = trial.eps * WHITE
@@ -149,6 +162,7 @@ def _eps_units(trial: Trial) -> Alarm | None:
 
 
 def _channels(trial: Trial, labels: Array) -> Alarm | None:
+    """An alarm if the model is clearly more accurate with red and blue swapped."""
     preprocessing = trial.preprocessing
     stride = channel_stride(trial.dataset, preprocessing.row_shape)
     if stride is None:
@@ -168,6 +182,7 @@ def _channels(trial: Trial, labels: Array) -> Alarm | None:
 
 
 def _normalisation(trial: Trial, labels: Array) -> Alarm | None:
+    """An alarm if a usual normalisation, such as ImageNet's, is clearly more accurate."""
     dataset, best, found = trial.dataset, trial.right, None
     unit = WHITE if trial.is_in_levels else 1
     if dataset.low < 0 or dataset.high > unit or len(dataset.x.shape) < 3:
@@ -199,6 +214,7 @@ def _normalisation(trial: Trial, labels: Array) -> Alarm | None:
 
 
 def _column_order(trial: Trial, labels: Array) -> Alarm | None:
+    """An alarm if two columns are clearly more accurate in each other's place."""
     dataset, preprocessing = trial.dataset, trial.preprocessing
     if dataset.columns is None or trial.ordered or len(preprocessing.row_shape) != 1:
         return None
@@ -227,42 +243,49 @@ def _accuracy(trial: Trial, labels: Array) -> Alarm | None:
     return Alarm(
         "accuracy",
         f"accuracy is {trial.right.mean():.1%} on {len(labels)} rows, near chance or below; "
-        f"{_advice(trial)}, or list the labels in the model's order with --class-names",
+        f"{_remedy(trial)}, or list the labels in the model's order with --class-names",
     )
 
 
 def _is_near_chance(trial: Trial) -> bool:
-    """Both by the highest class and by the decision rule. With few rows, it must be clearly so."""
+    """Whether accuracy is near chance, both by the highest class and by the decision rule.
+
+    With few rows, it must be so by three standard errors.
+    """
     rule, rows = trial.spec.decision, len(trial.index)
     by_rule = rule.right(rule.decide(trial.logits), np.asarray(trial.labels))
 
     def is_near(right: Array, guesses: int) -> bool:
         limit = min(1, guesses / trial.logits.shape[1] + _NEAR_CHANCE)
-        doubt = 3 * math.sqrt(limit * (1 - limit) / rows) if rows < ROWS_TO_JUDGE else 0
-        return bool(right.mean() < limit - doubt)
+        sampling_error = 3 * math.sqrt(limit * (1 - limit) / rows) if rows < ROWS_TO_JUDGE else 0
+        return bool(right.mean() < limit - sampling_error)
 
     return is_near(trial.right, 1) and is_near(by_rule, rule.top_k)
 
 
 def _one_class(trial: Trial) -> Alarm | None:
-    """A model of a rare event does so rightly, and then its scores still rank the labels."""
+    """An alarm if nearly every row gets one class, and the scores say nothing of the labels.
+
+    A model of a rare event rightly gives one class, but its scores still rank the labels. Without
+    labels, only images of three classes or more with no stated normalisation are suspect.
+    """
     if not trial.is_one_class:
         return None
     classes = trial.logits.shape[1]
     if (labels := trial.labels) is None:
-        is_doubtful = trial.makes_promise and trial.is_image and classes > 2
-        is_doubtful &= not trial.normalised
+        is_suspect = trial.makes_promise and trial.is_image and classes > 2
+        is_suspect &= not trial.normalised
     else:
         present = np.unique(labels.clip(0, classes - 1))
         logits = trial.logits[:, present]
         right = present[(logits - np.median(logits, axis=0)).argmax(axis=1)] == labels
-        is_doubtful = balanced_accuracy(right, labels) < 1 / len(present) + _NEAR_CHANCE
-    if not is_doubtful:
+        is_suspect = balanced_accuracy(right, labels) < 1 / len(present) + _NEAR_CHANCE
+    if not is_suspect:
         return None
-    return Alarm("one-class", f"nearly every row gets the same class; {_advice(trial)}")
+    return Alarm("one-class", f"nearly every row gets the same class; {_remedy(trial)}")
 
 
-def _advice(trial: Trial) -> str:
+def _remedy(trial: Trial) -> str:
     if trial.is_pretrained:
         return "check that the photos are of the model's classes"
     is_flat = len(trial.dataset.x.shape) == 2 and not trial.ordered
@@ -271,3 +294,138 @@ def _advice(trial: Trial) -> str:
 
 def _commonest_share(classes: Array) -> float:
     return float(np.unique(classes, axis=0, return_counts=True)[1].max() / len(classes))
+
+
+def find_warnings(
+    trial: Trial, is_stepwise: bool, scaled: bool, search_effort: str | None
+) -> list[str]:
+    """The warnings about a run whose results may not be the ones that the user wants.
+
+    `is_stepwise` says that the logits change in steps, as those of trees do, and `scaled` that the
+    features have scales. `search_effort` is given where the model is attacked without gradients.
+    """
+    found = (
+        _mostly_one_class(trial),
+        _unchecked_order(trial),
+        _unstated_units(trial),
+        None if scaled else _uneven_features(trial),
+        _whole_numbers(trial) if is_stepwise else None,
+        search_effort and loose_search(trial.preprocessing.row_shape, search_effort),
+    )
+    return [warning for warning in found if warning]
+
+
+def _mostly_one_class(trial: Trial) -> str | None:
+    if not trial.is_one_class:
+        return None
+    return (
+        "Nearly every row gets the same class, so the results say little of the others: unless "
+        "your traffic is so, check --mean and --std."
+    )
+
+
+def _unchecked_order(trial: Trial) -> str | None:
+    columns = trial.dataset.columns
+    if columns is None or trial.ordered or len(trial.preprocessing.row_shape) != 1:
+        return None
+    if trial.labels is not None and len(trial.index) >= ROWS_TO_JUDGE:
+        return None
+    return (
+        "The model does not name its features, and too few rows have labels to check them by. "
+        f"They are taken in the file's order, {quote(list(columns))}; --columns takes them in the "
+        "order that the model was trained on."
+    )
+
+
+def _unstated_units(trial: Trial) -> str | None:
+    dataset, preprocessing = trial.dataset, trial.preprocessing
+    table = preprocessing.table or repeat(Column())
+    ranges = zip(preprocessing.feature_bounds or (), table, strict=False)
+    if preprocessing.bounds is not None or any(
+        high is not None or (low is not None and not column.inferred_minimum)
+        for (low, high), column in ranges
+    ):
+        return None
+    if dataset.low == 0 and dataset.high == 1:
+        return (
+            "The data spans [0, 1] but has no bounds, so attacks may leave that range: "
+            "if it cannot be left, give --bounds 0,1."
+        )
+    if trial.is_in_levels:
+        return (
+            "The images are levels up to 255 and are not uint8, so --eps is in pixel levels, such "
+            "as 2 for 2/255: give --bounds 0,255, or save them as uint8."
+        )
+    if trial.looks_normalised:
+        return (
+            "The images look normalised already, so --eps is in those units, and there are no "
+            "bounds: for pixel units, give the plain images with --mean and --std."
+        )
+    return None
+
+
+def _uneven_features(trial: Trial) -> str | None:
+    """A warning if one eps covers features whose spreads differ a hundredfold."""
+    preprocessing = trial.preprocessing
+    is_table = len(trial.dataset.x.shape) == 2 and len(preprocessing.row_shape) == 1
+    if not is_table or preprocessing.bounds or len(trial.index) < 10:
+        return None
+    if preprocessing.has_rules or not set(preprocessing.scale or ()) <= {0, 1}:
+        return None  # Tolerances have given the columns their own units.
+    rows = np.ma.masked_invalid(preprocessing.arrange(trial.dataset.x[trial.index]).astype(float))
+    lengths = np.linalg.norm(rows.filled(0), axis=1)
+    if np.allclose(lengths, 1, atol=1e-2):  # Embeddings, whose features share one unit.
+        return None
+    spread, size = rows.std(axis=0).filled(0), np.abs(rows).max(axis=0).filled(0)
+    spread *= (spread > _ROUNDING * size) & (np.array(preprocessing.scale or 1) > 0)
+    widest, narrowest = int(spread.argmax()), int(np.where(spread > 0, spread, np.inf).argmin())
+    if spread[widest] <= _UNEVEN_SPREAD * spread[narrowest]:
+        return None
+    first, second = (quote(preprocessing.feature_name(n)) for n in (widest, narrowest))
+    return (
+        f"The feature {first} varies {spread[widest] / spread[narrowest]:,.0f} times as much as "
+        f"{second}, and one eps covers both: give --scale std to measure each by its own spread."
+    )
+
+
+def _whole_numbers(trial: Trial) -> str | None:
+    """A warning if trees split right at whole numbers that the threat model takes as continuous.
+
+    A row on such a split flips by a tiny change that cannot happen. Only an array needs this
+    warning, since a table's whole numbers are found by default.
+    """
+    preprocessing = trial.preprocessing
+    if len(preprocessing.row_shape) != 1 or preprocessing.columns is not None:
+        return None
+    rows = preprocessing.arrange(trial.dataset.x[trial.index])
+    table = preprocessing.table or (Column(),) * rows.shape[1]
+    moves = np.array([not each.integer and each.categories is None for each in table])
+    moves &= np.array(preprocessing.scale or 1) > 0
+    whole = moves & ~(rows > np.floor(rows)).any(axis=0)
+    if not whole.any():
+        return None
+    nudge = whole * _ROUNDING * np.maximum(np.abs(rows), 1)
+    jumped = np.zeros(len(rows), bool)
+    for nudged in (rows - nudge, rows + nudge):
+        logits = trial.logits_of(preprocessing.normalise(nudged.astype(np.float32)))
+        jumped |= np.abs(logits - trial.logits).max(axis=1) > 1e-3
+    if jumped.mean() < _ON_A_SPLIT:
+        return None
+    names = [preprocessing.feature_name(number) for number in np.flatnonzero(whole).tolist()]
+    return (
+        f"The features {quote(names)} are whole numbers, and the model splits right at some, so a "
+        "tiny change that cannot happen may flip a row: give --integer auto, or name them with "
+        "--integer or --categorical."
+    )
+
+
+def loose_search(row_shape: tuple[int, ...], effort: str) -> str | None:
+    """A warning if a search without gradients has too many features to find tight margins."""
+    count = math.prod(row_shape)
+    if count <= _MANY_FEATURES:
+        return None
+    advice = "." if effort == "thorough" else ": --effort thorough searches longer."
+    return (
+        f"The model is searched without gradients, and a search among {count:,} features may find "
+        f"margins well above the true ones{advice}"
+    )

@@ -33,8 +33,13 @@ _MOST_LEVELS = 0.02  # Between our tensor and theirs. Rounding is far below it.
 _OTHER_SIZES = ((333, 500), (641, 427), (301, 303), (47, 35))
 
 
-def as_its_files_say(model: Pretrained, settings: _Settings, base: BaseConfig | None) -> _Settings:
-    """The model's own settings, which outrank any of --like. A flag may only rename its classes."""
+def with_pretrained_settings(
+    model: Pretrained, settings: _Settings, base: BaseConfig | None
+) -> _Settings:
+    """The settings that the model's own files state, which override any from --like.
+
+    A flag may rename the classes, but may not change how the input is made.
+    """
     for name in (name for name in _IN_ITS_FILES if getattr(settings, name)):
         raise GuardError(
             f"{settings.declared()[name].flag} cannot go with {model.name}, whose own files say "
@@ -59,7 +64,7 @@ def as_its_files_say(model: Pretrained, settings: _Settings, base: BaseConfig | 
 def check_parity(
     model: Pretrained, dataset: Dataset, preprocessing: Preprocessing, served: BatchedModel
 ) -> None:
-    """Hold our tensors and logits to transformers' own, on the user's photos and on other sizes."""
+    """Stop unless our tensors and logits match transformers', on the photos and at other sizes."""
     resize_crop = model.processor.resize_crop
     if dataset.x.source is not None:
         index = np.unique(dataset.spread(_CHECKED_TENSORS))

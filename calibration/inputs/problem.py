@@ -19,22 +19,20 @@ from calibration.graph.importing import import_model
 from calibration.graph.model import ImportedModel
 from calibration.graph.original import Original
 from calibration.graph.parity import Parity
-from calibration.inputs.advice import find_warnings
 from calibration.inputs.base_config import BaseConfig, resolve
-from calibration.inputs.class_order import with_class_order
 from calibration.inputs.decisions import (
     read_class_names,
     stated_rule,
     with_flips,
     with_matched_labels,
 )
-from calibration.inputs.fitting import fit_preprocessing, states_normalisation, states_order
-from calibration.inputs.levels import within_levels
-from calibration.inputs.opening import open_both
-from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms
-from calibration.inputs.pretrained import as_its_files_say, check_parity
+from calibration.inputs.input_types import rounded_within_leaves, with_all_digits, within_levels
+from calibration.inputs.opening import open_model_and_data
+from calibration.inputs.order_checks import with_class_order
+from calibration.inputs.preflight import ROWS_TO_JUDGE, Trial, find_alarms, find_warnings
+from calibration.inputs.preprocessing import fit_preprocessing, states_normalisation, states_order
+from calibration.inputs.pretrained import check_parity, with_pretrained_settings
 from calibration.inputs.reference import check_reference
-from calibration.inputs.rounding import rounded_within_leaves, with_all_digits
 from calibration.inputs.sorted_limit import sorted_limit
 from calibration.margins.bounds.proof import ProofModel, read_proof_model
 from calibration.models.building import build_classifier
@@ -58,7 +56,7 @@ _HEAD_VALUES = 1 << 16
 _PARITY_ROWS = 4096
 _PARITY_PASSES = 16
 _PARITY_PAIRS = 16
-_LIBRARY_VALUES = 1 << 24  # Of the rows that are held to a native model's library.
+_LIBRARY_VALUES = 1 << 24  # The most cells that are checked against a native model's library.
 _ANCHORS_A_CLASS = 8
 _MAX_ANCHORS = 64
 _MAX_ANCHOR_VALUES = 1 << 21
@@ -67,6 +65,8 @@ _CHEAP_ROWS_PER_PASS = 4
 
 @dataclass(frozen=True)
 class Problem:
+    """A model, its data and its logits on every row, with the threat model in `preprocessing`."""
+
     dataset: Dataset  # Its labels are decisions.
     preprocessing: Preprocessing
     model: BatchedModel
@@ -74,7 +74,7 @@ class Problem:
     classifier: Classifier  # On the CPU.
     logits: Array  # ONNX Runtime's, [rows, classes].
     original: Original
-    label_outputs: tuple[str, ...]  # Those of the original that follow from the decision.
+    label_outputs: tuple[str, ...]  # The original's outputs that follow from the decision.
     warnings: tuple[str, ...] = ()
     accepted: tuple[str, ...] = ()  # The checks that failed, and that --accept let pass.
     class_names: tuple[str, ...] | None = None  # As the user, or a Hub model's files, gave them.
@@ -120,7 +120,7 @@ class Problem:
 
     @property
     def has_gradients(self) -> bool:
-        """Whether the model has its own, or a surrogate's."""
+        """Whether an attack has gradients, either the model's own or a surrogate's."""
         return self.classifier.gradients != "none"
 
     @property
@@ -143,7 +143,7 @@ class Problem:
 
     @property
     def right(self) -> Array | None:
-        """The rows whose decision is their label, or holds it, where there are labels."""
+        """Whether each row's decision is its label, or holds it. None without labels."""
         labels = self.dataset.labels
         return None if labels is None else self.rule.right(self.prediction, labels)
 
@@ -168,7 +168,7 @@ def load_problem(
     progress: bool = False,
     **keywords: Any,
 ) -> Problem:
-    """`open_problem`, from the keywords of `ProblemSettings`."""
+    """Call `open_problem` with the keywords of `ProblemSettings`."""
     settings, base = resolve(ProblemSettings, model, {"effort": effort, **keywords})
     return open_problem(model, data, settings, base, progress)
 
@@ -180,14 +180,17 @@ def open_problem(
     base: BaseConfig | None,
     progress: bool = False,
 ) -> Problem:
-    """Read a model and its data, and classify the rows. Mistakes are told before all are run."""
+    """Read a model and its data, check them, and classify every row.
+
+    The preflight runs on a sample first, so that a mistake is reported before the long work.
+    """
     bundle = None if base is None else base.model_bundle
     opened = bundle or open_model(model, settings.trust_model)
     if pretrained := opened if isinstance(opened, Pretrained) else None:
-        settings = as_its_files_say(pretrained, settings, base)
+        settings = with_pretrained_settings(pretrained, settings, base)
     stated = stated_rule(settings, None if bundle is None else bundle.manifest.model)
     class_names = read_class_names(settings.class_names)
-    file, dataset = open_both(opened, data, settings, base)
+    file, dataset = open_model_and_data(opened, data, settings, base)
     if isinstance(opened, OnnxPath | NativeModel) and opened.columns and not settings.columns:
         settings = replace(settings, columns=dataset.columns or ())  # They were matched by name.
     preprocessing, alarms, warnings = fit_preprocessing(file, dataset, settings, base)
@@ -272,7 +275,7 @@ def _preflight(
     is_solved = problem.imported.has_trees and settings.norm == "linf"
     warnings = find_warnings(
         trial,
-        jumps=not classifier.is_smooth,
+        is_stepwise=not classifier.is_smooth,
         scaled=settings.scale is not None or settings.tolerances is not None or is_inherited,
         search_effort=settings.effort if classifier.gradients == "none" and not is_solved else None,
     )
@@ -281,7 +284,7 @@ def _preflight(
 
 
 def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> Problem:
-    """The model that a bundle serves, on other data."""
+    """The problem of the model that a bundle serves, on other data and with no preflight."""
     batched = bundled_model(bundle)
     original = served_original(batched)
     problem = _without_logits(batched, dataset, bundle.manifest.preprocessing, original, ())
@@ -290,7 +293,7 @@ def bundle_problem(bundle: Bundle, dataset: Dataset, progress: bool = False) -> 
 
 
 def _check_parity(problem: Problem) -> None:
-    """Hold the guarded decision to the model's own, on as many rows as take a few passes."""
+    """Stop unless the guarded decision is the model's own, on as many rows as take a few passes."""
     rows = problem.classifier.rows_per_pass * (4 if problem.classifier.gradients == "none" else 1)
     index = problem.dataset.spread(min(len(problem), _PARITY_ROWS, _PARITY_PASSES * rows))
     pairs = min(_PARITY_PAIRS, 2 * rows)
@@ -323,6 +326,7 @@ def _without_logits(
     original: Original,
     labels: tuple[str, ...],
 ) -> Problem:
+    """A problem whose `logits` are allocated, and still have to be filled by `_fill_logits`."""
     sample = _sample(dataset, preprocessing)
     imported = ImportedModel(
         batched.proto, batched.spec, preprocessing, sample.reshape(len(sample), -1)
@@ -342,7 +346,7 @@ def _fill_logits(problem: Problem, index: Array, progress: bool = False) -> None
         if (row := first_non_finite_row(logits)) is not None:
             raise GuardError(
                 f"the model returns NaN or infinity on row {problem.dataset.numbers[some[row]]}; "
-                "remove it, fill in any gap, or check --mean and --std"
+                "remove it, fill in any missing value, or check --mean and --std"
             )
 
 

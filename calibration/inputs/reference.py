@@ -1,4 +1,8 @@
-"""--reference-column: holding MODEL to what the model of record gave each row of a table."""
+"""--reference-column: checking MODEL against what the original model gave each row of a table.
+
+A converter can change a model, and proofs then hold only for the copy. The column holds the
+probability of class 1, or the class by name or number. It checks only the table's own rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -61,6 +65,7 @@ def check_reference(
 def _probabilities(
     flag: str, dataset: Dataset, preprocessing: Preprocessing, model: BatchedModel, logits: Array
 ) -> Array:
+    """MODEL's probability of class 1 for each row."""
     spec, logits = model.spec, logits.astype(np.float64)
     if spec.activation == "other":  # Such as a calibration after the logits.
         outputs = (model.outputs(preprocessing.prepare(chunk)) for chunk in dataset.chunks())
@@ -97,7 +102,10 @@ def _classes(
     logits: Array,
     namings: Sequence[Sequence[str] | None],
 ) -> tuple[Array, Array]:
-    """Our decisions, and where they are clearly others. Of top classes, the first counts."""
+    """MODEL's decisions, and which of them differ from `theirs` by more than rounding.
+
+    Under --top-k, the highest class is compared.
+    """
     rule = replace(model.spec.decision, flips=(), top_k=1)
     distinct, codes = np.unique(theirs, return_inverse=True)
     names = list(map(str, distinct.tolist()))

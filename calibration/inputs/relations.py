@@ -1,4 +1,4 @@
-"""Formulas and one-hot groups, in the names of a model's columns and held against its data."""
+"""Renaming the columns in formulas and one-hot groups, and checking those against the data."""
 
 import keyword
 import re
@@ -29,7 +29,7 @@ _BROKEN = {
 
 
 def in_formula(name: str) -> str:
-    """A column's name as a formula has it."""
+    """A column's name as a formula spells it: between backticks, unless it is an identifier."""
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"
 
 
@@ -45,7 +45,7 @@ def with_names(formula: str, names: Mapping[str, str]) -> str:
 
 
 def renamed(relations: Relations, names: Mapping[str, str]) -> Relations:
-    """The same relations among columns that have new names."""
+    """`relations`, with each column under the new name that `names` gives it."""
     return replace(
         relations,
         constraints=tuple(with_names(text, names) for text in relations.constraints),
@@ -73,8 +73,14 @@ def first_breaks(preprocessing: Preprocessing, survey: Survey) -> dict[tuple[str
     return found
 
 
-def held_to_data(preprocessing: Preprocessing, survey: Survey, file: str | None) -> Preprocessing:
-    """Refuse relations that a row breaks. A file's formula is rounded if its column was."""
+def with_checked_relations(
+    preprocessing: Preprocessing, survey: Survey, file: str | None
+) -> Preprocessing:
+    """Refuse relations that a row breaks.
+
+    If the data holds a derived column of the tolerances `file` rounded, to 8 decimals or fewer,
+    that rounding is added to its formula in the result.
+    """
     if (relations := preprocessing.relations) is None:
         return preprocessing
     broken, derived = first_breaks(preprocessing, survey), dict(relations.derived)

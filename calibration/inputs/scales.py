@@ -1,8 +1,7 @@
-"""From --scale and --feature-bounds to one setting for each feature."""
+"""Turning --scale and --feature-bounds into one value for each feature."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,30 +15,9 @@ from guard.tensors import Array
 
 _T = TypeVar("_T")
 
-_EXACT = 2**24  # Float32 holds each whole number up to here.
-_COARSE = 1e-3  # Of a feature's range.
-
-
-def with_origin(preprocessing: Preprocessing, dataset: Dataset) -> Preprocessing:
-    """Count from its middle each feature that float32 would round, such as a date like 20240115."""
-    if len(preprocessing.row_shape) != 1 or dataset.x.dtype.itemsize < 4:
-        return preprocessing
-    low, high = np.full((2, *preprocessing.row_shape), np.nan)
-    error, has_fractions = np.zeros(len(low)), np.zeros(len(low), bool)
-    for chunk in dataset.x.chunks():
-        rows = chunk.reshape(len(chunk), -1).astype(np.float64)
-        low, high = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
-        error = np.fmax(error, np.fmax.reduce(np.abs(rows.astype(np.float32) - rows)))
-        has_fractions |= (rows > np.floor(rows)).any(axis=0)
-    spread, size = high - low, np.fmax(-low, high)
-    is_coarse = (error > _COARSE * spread) & (size > 1 / _COARSE)
-    is_lost = np.where(has_fractions, is_coarse, (size > _EXACT) & (spread < _EXACT))
-    origin = tuple(np.where(is_lost, np.rint((low + high) / 2), 0).tolist())
-    return replace(preprocessing, origin=origin) if is_lost.any() else preprocessing
-
 
 def scales_of(preprocessing: Preprocessing, dataset: Dataset, choice: ScaleChoice) -> list[float]:
-    """Each feature's scale. One is named by its column, or its number from 0."""
+    """Each feature's scale, from "std", "range", a sequence, or a mapping by name or number."""
     if isinstance(choice, str):
         if choice not in ("std", "range"):
             raise GuardError(
@@ -93,6 +71,7 @@ def _for_each(
 
 
 def feature_place(flag: str, preprocessing: Preprocessing, name: str | int) -> int:
+    """The place of the feature that `flag` names by its column, or by its number from 0."""
     numbers, columns = (
         list(map(str, range(preprocessing.row_shape[0]))),
         preprocessing.columns or (),

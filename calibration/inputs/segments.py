@@ -45,7 +45,7 @@ def load_with_segments(
 
 
 def lacking_segments(dataset: Dataset, names: Sequence[str]) -> list[str]:
-    """Those of `names` that `load_with_segments` left out."""
+    """The columns among `names` that `load_with_segments` left out, since the data lacks them."""
     return [name for name in names if _place(as_name(name), list(dataset.segments)) is None]
 
 
@@ -83,6 +83,7 @@ def _holds_only_inputs(data: DataSource) -> bool:
 def _from_inputs(
     dataset: Dataset, reading: Reading, inherited: Collection[str]
 ) -> dict[str, Array]:
+    """Each segment column's values, taken from the model's inputs."""
     if len(dataset.x.shape) != 2:
         raise GuardError("--segments names a table's columns; leave it out, or give a table")
     width = dataset.x.shape[1]
@@ -92,9 +93,9 @@ def _from_inputs(
     for name in reading.segments:
         if (place := _place(name, names)) is not None:
             values = np.concatenate([chunk[:, place] for chunk in dataset.chunks()]).astype(float)
-            if dataset.vocabularies and (texts := dataset.vocabularies[place]) is not None:
+            if dataset.vocabularies and (vocabulary := dataset.vocabularies[place]) is not None:
                 values = text_array(
-                    map(as_name, map(Column(vocabulary=texts).text, values.tolist()))
+                    map(as_name, map(Column(vocabulary=vocabulary).text, values.tolist()))
                 )
             columns[names[place]] = values
         elif name not in inherited:

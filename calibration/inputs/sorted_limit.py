@@ -1,4 +1,4 @@
-"""Whether the rows that --limit keeps can stand for all of the data."""
+"""The preflight check that the first rows, which --limit keeps, can stand for all of the data."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -35,7 +35,7 @@ def check_limit(bundle: Bundle, dataset: Dataset, accept: Collection[str]) -> No
     """Stop where `sorted_limit` raises an alarm for a bundle's decisions."""
     from guard.predictor import Guard, Predictor  # `sorted_limit` alone needs none of it.
 
-    load = cache(lambda: Guard(Predictor(bundle)))  # Labels often settle it without the model.
+    load = cache(lambda: Guard(Predictor(bundle)))  # Labels often decide it without the model.
 
     def decide(rows: StoredRows) -> Array:
         guard = load()
@@ -48,6 +48,7 @@ def check_limit(bundle: Bundle, dataset: Dataset, accept: Collection[str]) -> No
 def _is_sorted(
     dataset: Dataset, cut: Cut, decide: Callable[[StoredRows], Array], rows: int
 ) -> bool:
+    """Whether the kept rows' classes come in runs, or differ from those of the later rows."""
     if cut.lopsided is not None:
         return cut.lopsided
     if len(dataset) < _FEWEST_ROWS:

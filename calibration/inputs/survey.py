@@ -23,7 +23,7 @@ _EXPECTED_OVERLAPS = 7
 
 @dataclass(frozen=True)
 class Values:
-    """One column over all rows, as the user knows its values."""
+    """A summary of one column over all rows, in the user's units."""
 
     low: float
     high: float
@@ -38,7 +38,7 @@ class Values:
 
     @property
     def is_binary(self) -> bool:
-        """Whether it holds nothing but 0 and 1, if it holds both or not."""
+        """Whether the column holds nothing but 0 and 1. It need not hold both."""
         return self.whole and self.low >= 0 and self.high <= 1
 
     @property
@@ -47,12 +47,12 @@ class Values:
 
     @property
     def is_count(self) -> bool:
-        """Whether it is whole numbers, and not merely so large that float32 has no others."""
+        """Whether the column is whole numbers, and not merely too large for float32's fractions."""
         return self.are_enough and self.whole and self.high - self.low < EXACT_WHOLE_NUMBERS
 
 
 class Survey:
-    """A dataset with flat rows. Each fact is read from it when it is first asked for."""
+    """Facts about the columns of a dataset with flat rows. Each is read when it is first needed."""
 
     def __init__(self, preprocessing: Preprocessing, dataset: Dataset) -> None:
         self.preprocessing, self.dataset = preprocessing, dataset
@@ -100,7 +100,7 @@ class Survey:
         return self.vocabularies[place] is None and self.values[place].is_dummy
 
     def row_name(self, row: int) -> str:
-        """What an error calls a row."""
+        """A row's description in an error message, by its line, id or number."""
         if (lines := self.dataset.identifiers.get("line")) is not None:
             return f"line {lines[row]} of the data"
         has_id = self.dataset.ids is not None
@@ -108,7 +108,7 @@ class Survey:
         return f"row {self.dataset.numbers[row]} of the data ({known_by})"
 
     def ones(self, groups: Sequence[Collection[int]]) -> list[tuple[int, int]]:
-        """For each group of columns: the fewest and the most that are 1 in a row."""
+        """The fewest and the most columns that are 1 in a row, for each group of places."""
         fewest, most = np.full(len(groups), len(self.names)), np.zeros(len(groups), int)
         for rows in self.chunks() if groups else ():
             is_one = np.ascontiguousarray((rows == 1).T)
@@ -118,7 +118,11 @@ class Survey:
 
     @cached_property
     def groups(self) -> list[OneHot]:
-        """Dummies that share the stem of their names and exclude each other, each as fixed."""
+        """The one-hot groups: dummies that share the stem of their names and exclude each other.
+
+        Each is fixed. Dummies of which some rows have none count only if they are so common that
+        independent ones would have been 1 together.
+        """
         by_stem: dict[str, list[int]] = {}
         for place, values in enumerate(self.values if self.has_defaults else ()):
             is_zero = values.low == values.high == 0 and self.vocabularies[place] is None

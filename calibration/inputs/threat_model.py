@@ -1,4 +1,8 @@
-"""The one path from a tolerances file, the flags or a bundle to the threat model that is stored."""
+"""Building the stored threat model from a tolerances file, the flags or a bundle.
+
+Each source becomes `ColumnOptions`, which `ModelColumns` compiles. The result is then checked
+against the data.
+"""
 
 import numpy as np
 
@@ -10,7 +14,7 @@ from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.column_options import ColumnOptions
 from calibration.inputs.columns import ModelColumns
 from calibration.inputs.derived import undeclared
-from calibration.inputs.relations import held_to_data
+from calibration.inputs.relations import with_checked_relations
 from calibration.inputs.survey import Survey
 from calibration.inputs.tolerances import read_tolerances
 from guard.bundle.columns import Column, Tolerance
@@ -39,7 +43,7 @@ def with_threat_model(
     else:
         options = _before_flags(survey, base)
         options = options.with_flags(settings, survey, getattr(settings, "eps", None))
-    preprocessing = held_to_data(columns.compile(options, eps), survey, options.file)
+    preprocessing = with_checked_relations(columns.compile(options, eps), survey, options.file)
     if preprocessing.has_rules and settings.norm != "linf":
         raise GuardError(
             f"--norm is {settings.norm}, and one-hot groups that change, percents, steps and "
@@ -67,6 +71,7 @@ def _check_nothing_is_asked(
     settings: ProblemSettings,
     base: BaseConfig | None,
 ) -> None:
+    """Refuse options for single features, for a model whose rows are not flat."""
     flags = ["--tolerances"] * (settings.tolerances is not None) + settings.column_flags
     if base is not None and _describes_features(base.manifest.preprocessing):
         base.order(dataset)
@@ -79,7 +84,7 @@ def _check_nothing_is_asked(
 
 
 def _before_flags(survey: Survey, base: BaseConfig | None) -> ColumnOptions:
-    """The threat model of a bundle, or of a capture, which knows how it was served."""
+    """The options that the flags start from: a bundle's, a capture's, or else the defaults."""
     dataset, count = survey.dataset, len(survey.names)
     if base is not None:
         old = base.manifest.preprocessing
@@ -94,7 +99,7 @@ def _before_flags(survey: Survey, base: BaseConfig | None) -> ColumnOptions:
 
 
 def _moving(preprocessing: Preprocessing, survey: Survey, eps: float | None = None) -> set[str]:
-    """The columns that can change at eps, or at some eps."""
+    """The columns that can change at `eps`, or if that is None, at any eps."""
     count, relations = len(survey.names), preprocessing.relations or Relations()
     limit = (eps or np.inf) * _ROUNDING
 

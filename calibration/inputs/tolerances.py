@@ -1,4 +1,10 @@
-"""From a tolerances file to an option for each of a model's columns, and their relations."""
+"""Matching the names and patterns of a tolerances file to a model's columns.
+
+Case and punctuation in a name count only to tell two columns apart, and an array's columns go by
+their numbers from 0. A column's own name overrides any pattern. A pattern that matches nothing is
+refused, and so are two that disagree on a column. Codes and dummies take an amount only by their
+own name. `calibration.inputs.tolerances_file` describes the file.
+"""
 
 import fnmatch
 import graphlib
@@ -15,7 +21,7 @@ from calibration.inputs.scales import feature_place
 from calibration.inputs.survey import Survey
 from calibration.inputs.tolerances_file import (
     TOP_KEYS,
-    KeyProblem,
+    TolerancesError,
     TolerancesFile,
     nearest,
     toml_key,
@@ -37,7 +43,7 @@ def read_tolerances(
     try:
         file = TolerancesFile.read(given, min(1.0, eps or 1.0))
         return replace(_Matching(file, survey, codes).options(), file=title)
-    except KeyProblem as error:
+    except TolerancesError as error:
         raise GuardError(f"{title}: {error}") from error
 
 
@@ -49,7 +55,9 @@ def category_number(key: str, category: Category, known: Mapping[Category, float
     names = [each if isinstance(each, str) else f"{each:.15g}" for each in known]
     shown = category if isinstance(category, str) else other
     remedy = nearest(shown, names, f"give one of {quote(names)}")
-    raise KeyProblem(f"{key}.moves names {quote(shown)}, which is none of its categories; {remedy}")
+    raise TolerancesError(
+        f"{key}.moves names {quote(shown)}, which is none of its categories; {remedy}"
+    )
 
 
 def _is_a_number(option: ColumnOption) -> bool:
@@ -111,6 +119,7 @@ class _Matching:
     # Names
 
     def _name(self, key: str, written: str, others: Collection[str] = ()) -> str:
+        """The model's name for the column that the file calls `written`."""
         try:
             return self._names[feature_place(key, self._survey.preprocessing, written)]
         except GuardError as error:
@@ -120,7 +129,7 @@ class _Matching:
                 remedy = "move that line above the first [table]"
             elif any(name.startswith(f"{written}.") for name in known):
                 remedy = "put a name that has a point in quotes"
-            raise KeyProblem(
+            raise TolerancesError(
                 f"{key} names {quote(written)}, and the model takes no such column; {remedy}"
             ) from error
 
@@ -136,22 +145,23 @@ class _Matching:
         ]
 
     def _formula(self, key: str, formula: Formula, parse: Callable[[str], Formula]) -> Formula:
+        """`formula`, with its columns spelt as the model spells them."""
         names = {written: self._name(key, written) for written in formula.names}
         with suppress(FormulaError):
             spelt = parse(with_names(formula.text, names))
             if set(spelt.names) == set(names.values()):
                 return spelt
-        raise KeyProblem(f"{key} cannot be stored; spell its columns as the model does")
+        raise TolerancesError(f"{key} cannot be stored; spell its columns as the model does")
 
     # Relations
 
     def _derived(self) -> dict[str, Formula]:
-        """Each formula by its column, after those that it reads."""
+        """Each derived column's formula, after the formulas of the columns that it reads."""
         formulas: dict[str, Formula] = {}
         for written, formula in self._file.derived.items():
             key = f"derived.{toml_key(written)}"
             if (name := self._name(key, written)) in formulas:
-                raise KeyProblem(f"{key} is a second formula for {quote(name)}; leave one out")
+                raise TolerancesError(f"{key} is a second formula for {quote(name)}; leave one out")
             formulas[name] = self._formula(key, formula, Formula.of_number)
         reads = {name: [n for n in each.names if n in formulas] for name, each in formulas.items()}
         try:
@@ -160,12 +170,12 @@ class _Matching:
             }
         except graphlib.CycleError as error:
             cycle = " reads ".join(map(quote, reversed(error.args[1])))
-            raise KeyProblem(
+            raise TolerancesError(
                 f"derived has a cycle, in which {cycle}; move one of them to [columns]"
             ) from error
 
     def _declared_groups(self, derived: Collection[str]) -> list[OneHot]:
-        """An empty list says that the dummies of that stem are no group."""
+        """The groups under [one_hot]. An empty list there says that those dummies are no group."""
         members: dict[str, list[str]] = {}
         taken = set(derived)
         for name, listed in self._file.one_hot.items():
@@ -174,11 +184,11 @@ class _Matching:
             if not (columns := list(dict.fromkeys(found))):
                 continue
             if name in self._survey.places:
-                raise KeyProblem(f"{key} has the name of a column; give the group another")
+                raise TolerancesError(f"{key} has the name of a column; give the group another")
             for column in columns:
                 place = self._survey.places[column]
                 if column in taken or self._survey.vocabularies[place] is not None:
-                    raise KeyProblem(
+                    raise TolerancesError(
                         f"{key} holds {quote(column)}, which is text, derived or in another "
                         "group; list only the group's own columns of 0 and 1"
                     )
@@ -206,20 +216,20 @@ class _Matching:
             own = [_FIXED if _is_a_number(each) else each for each in own]
             option = max(own, key=_changes)
             if _changes(option) and set(own) != {option}:
-                raise KeyProblem(
+                raise TolerancesError(
                     f"{option.key} covers only a part of the one-hot group {quote(group.name)}; "
                     + remedy
                 )
         for each in (exact[name] for name in group.columns if name in exact):
             if _changes(each) or _changes(option):
-                raise KeyProblem(
+                raise TolerancesError(
                     f"{each.key} is a column of the one-hot group {quote(group.name)}, which "
                     f"changes only as a whole; leave it out, and {remedy}"
                 )
         if _is_a_number(option) or option.missing_cost is not None:
-            raise KeyProblem(f"{option.key} is a one-hot group, and no number; {remedy}")
+            raise TolerancesError(f"{option.key} is a one-hot group, and no number; {remedy}")
         if option.is_category and len(group.labels) < 2:
-            raise KeyProblem(f"{option.key} has only one category; list all of its columns")
+            raise TolerancesError(f"{option.key} has only one category; list all of its columns")
         known: dict[Category, float] = {
             label: number
             for labels in (group.labels, group.columns)
@@ -250,16 +260,20 @@ class _Matching:
             if name in group_names:
                 entries = of_groups
             if name in derived:
-                raise KeyProblem(f"{option.key} is derived, and follows its parts; leave it out")
+                raise TolerancesError(
+                    f"{option.key} is derived, and follows its parts; leave it out"
+                )
             if name in entries:
-                raise KeyProblem(f"{entries[name].key} and {option.key} are one; leave one out")
+                raise TolerancesError(
+                    f"{entries[name].key} and {option.key} are one; leave one out"
+                )
             entries[name] = option
-        settled = {*exact, *derived, *(n for g in groups if g.name in of_groups for n in g.columns)}
+        listed = {*exact, *derived, *(n for g in groups if g.name in of_groups for n in g.columns)}
         matched: dict[str, ColumnOption] = {}
         for names, option in patterns:
-            for name in (name for name in names if name not in settled):
+            for name in (name for name in names if name not in listed):
                 if matched.setdefault(name, option) != option:
-                    raise KeyProblem(
+                    raise TolerancesError(
                         f"{matched[name].key} and {option.key} disagree on {quote(name)}; list "
                         "that column by its own name, or narrow one of the patterns"
                     )
@@ -270,12 +284,12 @@ class _Matching:
             return written
         try:
             return self._name(key, written, groups)
-        except KeyProblem as error:
+        except TolerancesError as error:
             with suppress(GuardError):
                 return groups[find_columns([written], groups)[0]]
             if not re.search("[*?]", written):
                 raise
-            raise KeyProblem(
+            raise TolerancesError(
                 f"{key} matches no column; mend or remove it: the model takes {quote(self._names)}"
             ) from error
 
@@ -285,7 +299,7 @@ class _Matching:
         left = [name for name in names if name not in listed]
         if left and self._file.default is None:
             what = f"the one-hot group {quote(group)}" if group else quote(left)
-            raise KeyProblem(
+            raise TolerancesError(
                 f"columns does not list {what}; say how far each may be off, or put "
                 'default = "fixed" on the first line'
             )
@@ -293,6 +307,7 @@ class _Matching:
     def _column(
         self, place: int, exact: Mapping[str, ColumnOption], matched: Mapping[str, ColumnOption]
     ) -> ColumnOption:
+        """The option for the column at `place`: by its name, by a pattern, or else the default."""
         name, survey = self._names[place], self._survey
         is_dummy = survey.has_defaults and survey.is_dummy(place)
         is_text = survey.vocabularies[place] is not None
@@ -303,7 +318,7 @@ class _Matching:
         if not _is_a_number(option):
             return option
         if is_text or (is_category and name not in exact):
-            raise KeyProblem(
+            raise TolerancesError(
                 f"{option.key} gives an amount to {quote(name)}, which the model takes as "
                 f'{"text" if is_text else "codes of categories"}; write "any" or "fixed" for it, '
                 "or list its moves"

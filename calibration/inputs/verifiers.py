@@ -1,4 +1,4 @@
-"""What a problem's model offers for proofs and examples."""
+"""Gathering what the verifier needs of a model, to prove rows robust and to find examples."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from guard.verification.verifier import VerifierParts
 
 
 class Backward(NamedTuple):
+    """A model's backward pass as an ONNX graph, or the reason why it has none."""
+
     graph: bytes | None = None
     why_not: str | None = None
 
@@ -20,10 +22,11 @@ def check_provable(problem: Problem, rows: int) -> None:
 
 
 def find_backward(problem: Problem) -> Backward:
+    """Write the model's backward pass as ONNX, where it has true gradients that allow that."""
     if problem.preprocessing.needs_search:
         return Backward(
-            why_not="whole numbers, categories and gaps have no gradients (with --integer none, "
-            "whole numbers are taken as continuous)"
+            why_not="whole numbers, categories and missing values have no gradients (with "
+            "--integer none, whole numbers are taken as continuous)"
         )
     if problem.classifier.gradients != "exact":
         return Backward(why_not="the model has no true gradients")

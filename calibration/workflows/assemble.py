@@ -117,6 +117,7 @@ def draft_bundle(
     candidates: Candidates,
     margin: Array,
 ) -> Bundle:
+    """A bundle that can score rows, with blank thresholds. `margin` is of the held-out rows."""
     served = candidates.served
     features, activations = served.exposed
     blank = Variant(served.name, 0.0, RiskCurve(0.0, 0.0), 0.0)
@@ -183,6 +184,7 @@ def _rules(
 
 
 def served_scores(bundle: Bundle, work: Work, index: Array) -> Array:
+    """The scores that `bundle` serves for the rows at `index`, through the runtime's own code."""
     trim_heap()
     predictor = Predictor(bundle)
     size = _BATCH_ROWS[work.problem.classifier.is_large]

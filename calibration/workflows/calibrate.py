@@ -1,4 +1,8 @@
-"""A calibration from start to end."""
+"""A calibration from start to end.
+
+The steps are to open the problem, measure each row's margin, split the rows, fit the scorers on one
+part, set the threshold on the held-out part, and write the report and the bundle.
+"""
 
 import logging
 import os
@@ -228,6 +232,8 @@ def _measure(
 
 
 def _pilot_check(journal: Journal, eps: float, rows: int, needed: int) -> Callable[[Array], None]:
+    """A check that stops the run if the first few margins show that eps is far off."""
+
     def check(margin: Array) -> None:
         try:
             check_pilot(margin, eps, rows, needed)

@@ -13,7 +13,7 @@ from calibration.config import EFFORTS, CalibrateSettings, CompareSettings, File
 from calibration.data.dataset import DataSource
 from calibration.data.result_files import check_table_path, header, write_table
 from calibration.inputs.base_config import BaseConfig
-from calibration.inputs.pair import check_comparable, load_for_both, with_labels
+from calibration.inputs.comparable import check_comparable, load_for_both, with_labels
 from calibration.inputs.problem import bundle_problem
 from calibration.inputs.sorted_limit import check_limit
 from calibration.margins.threats.threat_model import ThreatModel
@@ -70,8 +70,8 @@ def compare(
     covered = np.flatnonzero(~np.any(uncovered, axis=0))
     if not len(covered):
         raise GuardError(
-            "no row is covered by both bundles, as happens with gaps or categories that a "
-            "calibration never saw; give data like theirs, or calibrate both on this data"
+            "no row is covered by both bundles, as happens with missing values or categories "
+            "that a calibration never saw; give data like theirs, or calibrate both on this data"
         )
     names = pair[1].class_names or pair[0].class_names
     problems = [
@@ -111,7 +111,7 @@ def _check_destinations(rows_file: Path | None, page_file: Path | None, data: Da
 
 
 def _settings(old: BaseConfig, new: BaseConfig, asked: CompareSettings) -> CalibrateSettings:
-    """The attack that both models get, since a weaker one would flatter its model."""
+    """The settings of the one attack that both models get, as a weaker one would flatter."""
     manifest = new.manifest
     settings = CalibrateSettings(
         eps=asked.eps or manifest.eps,

@@ -1,4 +1,4 @@
-"""All that is measured only for the report."""
+"""The measurements that only the report needs. None of them changes what the bundle serves."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -49,6 +49,7 @@ def examine(
     settings: CalibrateSettings,
     reuse: Sequence[Path],
 ) -> Findings:
+    """Measure the report's findings: CLEVER, each scorer, the adaptive attack, examples, proofs."""
     problem = work.problem
     classifier = problem.classifier
     manifest = assembly.bundle.manifest
@@ -145,6 +146,7 @@ def _compared(
 def _flipping_features(
     work: Work, margins: Margins, threat: ThreatModel, settings: CalibrateSettings
 ) -> list[FeatureFigures]:
+    """How often each of a table's columns changes in the examples of some brittle rows."""
     if not work.problem.preprocessing.is_table:
         return []
     rows = work.subsample(np.flatnonzero(margins.bounds.upper <= settings.eps), _EXPLAINED_ROWS)

@@ -1,4 +1,9 @@
-"""From --flag-share to an eps, with the split and the scorers that go with it."""
+"""Choosing the eps at which about --flag-share of the rows are flagged.
+
+The rows are split at random first, and only the fitting rows choose eps. So the held-out rows still
+set the threshold under the usual guarantee. The share is an aim and no promise, because the
+threshold depends on the few highest scores of the held-out brittle rows.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -36,6 +41,8 @@ _BRITTLE_OF_FLAGGED = 0.7  # A first guess.
 
 
 class Choice(NamedTuple):
+    """An eps, with the split and the scorers that go with it."""
+
     settings: CalibrateSettings  # With the eps.
     split: Split
     candidates: Candidates
@@ -49,7 +56,7 @@ def choose_eps(
     share: float,
     rng: np.random.Generator,
 ) -> Choice:
-    """From every row's whole margin."""
+    """Choose eps from `margin`, which has every row's measured margin."""
     split = split_at_random(work.first_copies(), work.problem.exempt, rng)
     return _Fitting(work, split, settings, share).choose(scorer_inputs, margin, rng)
 
@@ -62,9 +69,9 @@ def choose_eps_first(
     share: float,
     rng: np.random.Generator,
 ) -> Choice | None:
-    """For --only-eps: from estimated margins of the fitting rows, before any other is attacked.
+    """Choose eps for --only-eps from the fitting rows' estimated margins, before any full attack.
 
-    It is None where the estimates lead to no eps because the model's gradients mislead.
+    Returns None if the estimates lead to no eps because the model's gradients mislead.
     """
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     problem = work.problem
@@ -83,7 +90,7 @@ def choose_eps_first(
 
 
 class _Fitting:
-    """The rows that choose eps. `margin` covers all rows, and only theirs have a say."""
+    """The choice of eps on the fitting rows. `margin` covers all rows, but only theirs count."""
 
     def __init__(self, work: Work, split: Split, settings: CalibrateSettings, share: float) -> None:
         self._work, self._split, self._settings, self._share = work, split, settings, share
@@ -91,7 +98,10 @@ class _Fitting:
         self.requests = work.first_copies()[others]  # Each by its first copy.
 
     def estimated_margins(self, threat: ThreatModel) -> Array:
-        """By a short PGD near the eps that they lead to. They are infinite for the other rows."""
+        """The fitting rows' margins, by a short PGD near the eps that they lead to.
+
+        The other rows get `inf`.
+        """
         work, fit, effort = self._work, self._split.fit, self._settings.effort
         by_logits = logit_margin(work.problem.decision_scores[fit])
         margin = np.full(len(work.problem), np.inf, np.float32)
@@ -106,7 +116,7 @@ class _Fitting:
         return margin
 
     def with_eps(self, fit_scores: Array, margin: Array) -> CalibrateSettings:
-        """At which a scorer that gives the fitting rows these scores would flag the share."""
+        """The settings with the eps at which a scorer with `fit_scores` would flag the share."""
         settings, problem, requests = self._settings, self._work.problem, self.requests
         score = np.full(len(problem), EXEMPT)
         score[self._split.fit] = fit_scores
@@ -117,7 +127,7 @@ class _Fitting:
     def choose(
         self, scorer_inputs: ScorerInputs, margin: Array, rng: np.random.Generator
     ) -> Choice:
-        """First by the logit margin, and then by the scorers that are fitted at that eps."""
+        """Choose eps by the logit margin, fit the scorers at it, and choose again by them."""
         work, fit, problem = self._work, self._split.fit, self._work.problem
         settings = self.with_eps(logit_margin(problem.decision_scores[fit]), margin)
         learns = can_learn(settings.scorer, len(fit), problem.has_gradients)

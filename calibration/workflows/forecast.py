@@ -27,7 +27,7 @@ _LARGE_ROWS_ATTACKED = 2  # The advice should not wait for a whole pilot that ta
 
 @dataclass(frozen=True)
 class Forecast:
-    """Wall time, in seconds."""
+    """The wall time in seconds to measure `rows` rows, in `full` and with --only-eps."""
 
     rows: int
     full: float
@@ -45,6 +45,7 @@ class Forecast:
 def suggest_only_eps(
     work: Work, threat: ThreatModel, settings: CalibrateSettings, reuse: Sequence[Path]
 ) -> None:
+    """Warn if the run will be long, and --only-eps would save at least a third of its time."""
     found = forecast(work, threat, settings, reuse)
     if found is not None and found.full >= _LEAST_SAVING * found.only_eps:
         log.warning("%s", found)
@@ -59,7 +60,7 @@ def forecast(
 ) -> Forecast | None:
     """The run's time with and without --only-eps, from the pilot's rows, which it needs anyway.
 
-    It is None for a run under `least_seconds`, and where no row can be attacked at eps or timed.
+    Returns None for a run under `least_seconds`, and where no row can be attacked at eps or timed.
     """
     classifier = work.problem.classifier
     counted = np.flatnonzero(~work.problem.exempt)
@@ -79,17 +80,17 @@ def forecast(
         return None
     attack, _ = attack_tasks(work, threat, settings.effort, settings.seed, reuse)
     timed = work.pending(attack, pilot)[: _LARGE_ROWS_ATTACKED if classifier.is_large else None]
-    attacking = _seconds_a_row(work, attack, timed) / work.runner.workers
+    attack_seconds = _seconds_a_row(work, attack, timed) / work.runner.workers
     rows = len(work.pending(attack, counted))
-    if rows * attacking <= least_seconds:
+    if rows * attack_seconds <= least_seconds:
         return None
 
-    settle = first_task(work, threat, settings.eps, settings.effort)
-    settling = _seconds_a_row(work, settle, work.pending(settle, pilot)) / work.runner.workers
-    undecided = np.mean(work.run(settle, pilot)[:, -1] == 0)
+    at_eps = first_task(work, threat, settings.eps, settings.effort)
+    at_eps_seconds = _seconds_a_row(work, at_eps, work.pending(at_eps, pilot)) / work.runner.workers
+    undecided = np.mean(work.run(at_eps, pilot)[:, -1] == 0)
     in_full = undecided * rows + sum(rows_checked(rows, classifier.is_large))
-    only_eps = len(work.pending(settle, counted)) * settling + in_full * attacking
-    return Forecast(rows, rows * attacking, float(only_eps))
+    only_eps = len(work.pending(at_eps, counted)) * at_eps_seconds + in_full * attack_seconds
+    return Forecast(rows, rows * attack_seconds, float(only_eps))
 
 
 def duration(seconds: float) -> str:

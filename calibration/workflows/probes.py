@@ -1,4 +1,10 @@
-"""A bundle's probes.npz. It holds aggregates of the data, and no value of any one row."""
+"""Writing a bundle's probes.npz, by which a server recognises the model. It holds no row's values.
+
+`input` has four rows of noise, and `logits` the model's answers to them. `centre` and `spread` say
+where the data lies, as the model takes it: each feature's winsorised mean and standard deviation,
+to two digits, or one pair for a whole image. They are NaN for a feature with under 20 values, and
+older bundles lack them. `half_inside` marks a model that casts to float16 itself.
+"""
 
 import math
 
@@ -17,7 +23,7 @@ _LEAST_VALUES = 20  # An aggregate of fewer would say too much about each.
 
 
 def stored_probes(problem: Problem, seed: int) -> bytes:
-    """Noise and its logits, and where the data lies, so that a sidecar can aim more probes."""
+    """The content of probes.npz. A sidecar uses its aggregates to aim more probes at the data."""
     domain = Domain(problem.model.spec, problem.preprocessing)
     count = min(len(problem), max(_LEAST_VALUES, _MOST_VALUES // domain.size))
     rng = np.random.default_rng(seed)

@@ -1,4 +1,8 @@
-"""What a calibration leaves on record: in the bundle, which holds no row, and beside it."""
+"""The files in which a calibration records its run, inside the bundle and beside it.
+
+The bundle holds no row of the data. The page with examples goes beside it, and so do the rows'
+whole digests where someone could guess a row and confirm it by its digest.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +28,8 @@ _SAMPLE_VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Records:
+    """A finished bundle, its report, and the files that must not be shipped with it."""
+
     bundle: Bundle
     report: Report  # Under the id of the finished manifest.
     private: Mapping[str, bytes]  # The files that go beside the bundle, by name.
@@ -64,12 +70,16 @@ def make_records(
 
 
 def _has_guessable_rows(problem: Problem) -> bool:
-    fitting = max(2, _SAMPLE_VALUES // problem.imported.sample.shape[1])
-    some = np.random.default_rng(0).permutation(len(problem))[: min(_SAMPLE_ROWS, fitting)]
+    most_rows = max(2, _SAMPLE_VALUES // problem.imported.sample.shape[1])
+    some = np.random.default_rng(0).permutation(len(problem))[: min(_SAMPLE_ROWS, most_rows)]
     return are_guessable(problem.rows(np.sort(some)))
 
 
 def _held_out(margins: Margins, found: Findings) -> bytes:
+    """The content of held_out.npz: one entry for each held-out request.
+
+    `score` is the served score. `unseen` marks one request for each input that fitting never saw.
+    """
     held_out = {
         "row": found.held_out,
         "prediction": found.problem.prediction[found.held_out],

@@ -1,4 +1,8 @@
-"""Robust accuracy of a labelled set, from attacks on a part of it."""
+"""Robust accuracy of a labelled set, from attacks on a part of it.
+
+`calibration.stats.robust_count` chooses the rows and gives the interval. That interval is for these
+rows, and leaves out the error of taking them for the traffic.
+"""
 
 from dataclasses import dataclass
 from typing import Any

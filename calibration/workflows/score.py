@@ -1,4 +1,7 @@
-"""Flags for each row of data of any size, from a `Guard` or a `Client`. This needs no torch."""
+"""`guard score`: a flag for each row of data of any size, from a `Guard` or a `Client`.
+
+Nothing here needs torch.
+"""
 
 import logging
 import math
@@ -54,6 +57,8 @@ class Job:
 
 @dataclass
 class Totals:
+    """The counts of rows so far, for the summary of a job."""
+
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
     reasons: Counter[str] = field(default_factory=Counter)  # Of the uncovered rows.
 
@@ -67,7 +72,7 @@ class Totals:
 
 @naming_lack_of_memory()
 def score(model: "Guard | Client", data: Path, settings: ScoreSettings, job: Job) -> Totals:
-    """Write a result for each row, in their order. One that cannot be judged is uncovered."""
+    """Write a result for each row, in their order. A row that cannot be judged is uncovered."""
     if job.out is not None:
         check_output(job.out, data)
     reading = settings.reading.for_bundle(model._reader.schema)

@@ -38,7 +38,11 @@ def with_checked_segments(
 
 
 def segments_of_calibration(work: Work, found: Findings, base: BaseConfig | None) -> BySegment:
-    """The flag counts on the held-out rows, which for a proven one are all."""
+    """A calibration's figures by segment.
+
+    The flagged share and the recall are over the held-out rows, since the others fitted the scorer.
+    For a proven flag, all rows are held out.
+    """
     problem = work.problem
     if not problem.dataset.segments:
         return BySegment()
@@ -53,7 +57,7 @@ def segments_of_calibration(work: Work, found: Findings, base: BaseConfig | None
 
 
 def segments_of_comparison(found: Outcomes) -> BySegment:
-    """In the new bundle's bands, or else in the old one's."""
+    """Both bundles' figures by segment, in the new bundle's bands, or else in the old one's."""
     problem, sides = found.new.problem, (found.old, found.new)
     edges = found.old.bundle.record.segment_edges | found.new.bundle.record.segment_edges
     return compare_segments(
@@ -63,7 +67,7 @@ def segments_of_comparison(found: Outcomes) -> BySegment:
 
 
 def fitted_rows_warnings(found: Outcomes) -> Iterator[str]:
-    """For each estimated flag whose recall by segment is taken on its own calibration's rows."""
+    """A warning for each estimated flag whose recall by segment rests on rows that it saw."""
     for side, outcome in (("old", found.old), ("new", found.new)):
         problem, bundle = outcome.problem, outcome.bundle
         if not problem.dataset.segments or bundle.manifest.guarantee.proven:

@@ -1,6 +1,7 @@
-"""The verified scorer: when it is taken, and its bundle.
+"""Deciding whether to serve the verified scorer, and building its bundle.
 
-Its flag needs no threshold from data. The logit margin gives its estimates.
+That scorer flags each row that it cannot prove robust, so it needs no threshold from data. Its
+estimates of the margin come from the logit margin.
 """
 
 import time
@@ -80,7 +81,7 @@ def assemble_verified(
 
 
 def verified_cost(bundle: Bundle, problem: Problem, index: Array) -> float:
-    """The CPU time of a verdict over the plain model's, in turns and in batches of 32."""
+    """The CPU time of a verdict over that of the plain model, on the same batches of 32 rows."""
     predictor = Predictor(bundle)
     plain = verified = 0.0
     for part in np.resize(np.random.default_rng(0).permutation(index), _TIMED_BATCHES):

@@ -1,4 +1,22 @@
-"""Each row of some data as confirmed brittle, proven robust, or undecided."""
+"""`guard verify`: finding each row to be confirmed brittle, proven robust, or undecided.
+
+A verification file has the format `margin-guard-verification`, at version 1. It is .npz or CSV,
+with one entry for each row of the data, in order, and has these columns:
+
+    prediction  The model's decision.
+    class       The decision's name, where the classes have names.
+    confirmed   An example within eps changes the decision, in ONNX Runtime.
+    proven      No change within eps alters the decision. A row with neither is undecided.
+    id          The row's file name or id, where it has one.
+    line, row   Without ids, where rows were passed over or sampled: the row's line in a text
+                file, or else its number from 0.
+    example     Only in an .npz: the adversarial example, in data units and the model's layout,
+                and NaN unless the row is confirmed. Its colours are RGB, and a text is its index
+                in the column's vocabulary in the header's `preprocessing.table`.
+
+An .npz also has a JSON `header`, with `format`, `format_version`, `written_by`, `weights_sha256`,
+`preprocessing`, `decision`, `norm`, `eps` and `max_nodes`.
+"""
 
 import logging
 import os

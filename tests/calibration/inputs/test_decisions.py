@@ -277,7 +277,7 @@ def test_class_names_match_labels_in_their_own_order(tmp_path):
         (2, "--integer agee", "--integer names 'agee'; give a feature's number"),
         (2, "--integer 0", "has fractions; leave it out of --integer"),
         (2, "--categorical 0=-1", "give one above 0"),
-        (2, "--may-be-missing 0", "takes no gaps there"),
+        (2, "--may-be-missing 0", "takes no missing values there"),
     ],
 )
 def test_a_wrong_flag_gets_its_cause_and_remedy(guard, tmp_path, classes, flags, cause):

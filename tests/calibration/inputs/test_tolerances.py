@@ -11,9 +11,9 @@ import pytest
 import calibration
 from calibration.config import CalibrateSettings, ProblemSettings, VerifySettings
 from calibration.inputs.base_config import BaseConfig, resolve
-from calibration.inputs.fitting import fit_preprocessing
-from calibration.inputs.opening import open_both
-from calibration.inputs.pair import check_comparable
+from calibration.inputs.comparable import check_comparable
+from calibration.inputs.opening import open_model_and_data
+from calibration.inputs.preprocessing import fit_preprocessing
 from calibration.report.threats import on_columns, on_relations, threat_in_words
 from calibration.sources.opening import open_model
 from guard import GuardError
@@ -85,7 +85,7 @@ def fit(tmp_path):
         kind = kind or (VerifySettings if "eps" in keywords else ProblemSettings)
         settings, base = resolve(kind, model, keywords)
         opened = (base and base.model_bundle) or open_model(model, False)
-        file, dataset = open_both(opened, frame, settings, base)
+        file, dataset = open_model_and_data(opened, frame, settings, base)
         stored, alarms, warnings = fit_preprocessing(file, dataset, settings, base)
         names = list(map(stored.feature_name, range(stored.row_shape[0])))
         table, scale, bounds = (
@@ -237,7 +237,8 @@ MISTAKES = {
     COLUMNS + "age = { up = 2, down = 0.5 }": "columns.age is 0.5",
     COLUMNS + "age = { by = 1, step = 5 }": "steps of 5.*a smaller step",
     COLUMNS + "age = { by = 1, cost = 2 }": "cost is for moves and may_vanish",
-    COLUMNS + "age = { may_vanish = true }": "columns.age has may_vanish, .* takes no gaps",
+    COLUMNS
+    + "age = { may_vanish = true }": "columns.age has may_vanish, .* takes no missing values",
     COLUMNS + "state = { moves = [] }": "moves is empty",
     COLUMNS + "state = { moves = [0, 1] }": "which is no move",
     COLUMNS + "state = { moves = [[0, 9]] }": "moves names '9', which is none of its categories",

@@ -1,4 +1,4 @@
-"""The preprocessing and the threat model that fit some data to a model."""
+"""Choosing the preprocessing and the threat model that fit some data to a model."""
 
 import numpy as np
 
@@ -9,9 +9,8 @@ from calibration.data.units import choose_preprocessing
 from calibration.graph.importing import OnnxFile
 from calibration.inputs.base_config import BaseConfig
 from calibration.inputs.channels import declared_range, with_channels
-from calibration.inputs.levels import default_std
-from calibration.inputs.scales import with_origin
-from calibration.inputs.split_order import split_order
+from calibration.inputs.input_types import default_std, with_origin
+from calibration.inputs.order_checks import split_order
 from calibration.inputs.threat_model import with_threat_model
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import Preprocessing

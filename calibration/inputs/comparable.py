@@ -1,4 +1,8 @@
-"""Two bundles that can be held against each other, and the same rows for both."""
+"""Checking that two bundles can be compared, and reading the same rows for both.
+
+The bundles must agree on their inputs, their classes and their threat models. Each keeps its own
+normalisation, cut-offs, scorer, promise and the categories that its calibration saw.
+"""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +33,7 @@ _Difference = tuple[str, object, object]  # What differs, then the old value and
 
 
 def check_comparable(old: BaseConfig, new: BaseConfig, has_eps: bool) -> None:
-    """Refuse bundles that mean different things by brittle. Each keeps its own cut-offs."""
+    """Refuse bundles that mean different things by brittle. With `has_eps`, eps may differ."""
     again = f"calibrate the new model with --like {old.path}"
     kinds = (
         ("inputs", _inputs(old.manifest, new.manifest), "give bundles that read the same data"),
@@ -62,7 +66,7 @@ def load_for_both(
         Schema.of_bundle(each.preprocessing, each.model.input_map)
         for each in (old.manifest, new.manifest)
     )
-    texts = tuple(
+    vocabularies = tuple(
         own if own is None else tuple(dict.fromkeys(own + (other or ())))
         for own, other in zip(
             ours.vocabularies, theirs.vocabularies or ours.vocabularies, strict=False
@@ -71,7 +75,7 @@ def load_for_both(
     both = replace(
         ours,
         columns=ours.columns or theirs.columns,
-        vocabularies=texts,
+        vocabularies=vocabularies,
         takes_missing=ours.takes_missing and theirs.takes_missing,
         split=tuple({*ours.split, *theirs.split}),
         white=theirs.white if ours.white is None else ours.white,
@@ -81,7 +85,7 @@ def load_for_both(
 
 
 def with_labels(problem: Problem, names: tuple[str, ...] | None) -> Problem:
-    """A bundle's problem, with the data's labels as its decisions. `names` are its classes'."""
+    """A bundle's problem, with the data's labels matched to the classes, which have `names`."""
     own = declared_labels(problem.imported.graph) or names
     spec = problem.model.spec
     dataset, warnings = with_matched_labels(problem.dataset, spec, own, problem.class_names)
@@ -120,7 +124,7 @@ def _classes(old: BaseConfig, new: BaseConfig) -> Iterator[_Difference]:
 
 
 def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
-    """The two threat models, but for eps and what was learned from data, such as categories."""
+    """The parts of two threat models that must agree: all but eps and what the data decided."""
     ours = old.preprocessing
     theirs = new.preprocessing
     yield "--norm", old.norm, new.norm
@@ -129,7 +133,7 @@ def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
     yield "--hold", _held(old), _held(new)
     for place, (name, one, other) in enumerate(_features(ours, theirs)):
         yield f"the cost of another category in {name}", one.category_cost, other.category_cost
-        yield f"the cost of a gap in {name}", one.missing_cost, other.missing_cost
+        yield f"the cost of a missing value in {name}", one.missing_cost, other.missing_cost
         if one.category_cost is not None:
             yield f"the list of moves in {name}", _moves(one), _moves(other)
         scale, other_scale = (p.scale[place] if p.scale else 1.0 for p in (ours, theirs))
@@ -149,7 +153,7 @@ def _threats(old: Manifest, new: Manifest) -> Iterator[_Difference]:
 
 
 def _relations(old: Preprocessing, new: Preprocessing) -> Iterator[_Difference]:
-    """A group that is fixed changes no margin, so it does not count."""
+    """The relations that must agree. A fixed one-hot group changes no margin, so it is left out."""
     ours, theirs = old.relations or Relations(), new.relations or Relations()
     yield "max_changed", ours.max_changed, theirs.max_changed
     rules = _rules(old, ours), _rules(new, theirs)
@@ -158,7 +162,7 @@ def _relations(old: Preprocessing, new: Preprocessing) -> Iterator[_Difference]:
 
 
 def _rules(preprocessing: Preprocessing, relations: Relations) -> dict[str, str]:
-    """What a message calls each relation, by a text that no name or spacing alters."""
+    """Each relation's description for messages, under a key that ignores names and spacing."""
     names = map(preprocessing.feature_name, range(preprocessing.row_shape[0]))
     plain = renamed(relations, {name: f"_{place}_" for place, name in enumerate(names)})
     rules = {}
@@ -215,12 +219,13 @@ def _shown(value: object) -> str:
     return "none" if value is None else quote(value)
 
 
-def _recoded(dataset: Dataset, texts: Vocabularies) -> Dataset:
-    if all(each is None for each in texts) or not dataset.vocabularies:
+def _recoded(dataset: Dataset, vocabularies: Vocabularies) -> Dataset:
+    """The dataset with each text column encoded again, by its place in `vocabularies`."""
+    if all(each is None for each in vocabularies) or not dataset.vocabularies:
         return dataset
     x = np.array(dataset.x[:])
-    for place, known in enumerate(texts):
+    for place, known in enumerate(vocabularies):
         if known is not None:
             cells = map(Column(vocabulary=dataset.vocabularies[place]).text, x[:, place].tolist())
             x[:, place] = encode_texts(cells, known)
-    return replace(dataset, x=StoredRows.of(x), vocabularies=texts)
+    return replace(dataset, x=StoredRows.of(x), vocabularies=vocabularies)
