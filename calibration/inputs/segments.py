@@ -33,12 +33,13 @@ def load_with_segments(
     try:
         dataset = load_dataset(data, limit, reading)
     except GuardError as error:
-        cause = str(error).rpartition("; ")[0]
+        cause, _, rest = str(error).partition("; check its header")
         lacks = (name for name in reading.segments if f" no column {quote(name)}, only " in cause)
         if (lacking := next(lacks, None)) is None:
             raise
         if lacking not in inherited:
-            raise GuardError(f"{cause}; check --segments against its header") from error
+            hint = rest.partition("--columns")[2]  # About --encoding, if that was guessed.
+            raise GuardError(f"{cause}; check --segments against its header{hint}") from error
         others = tuple(name for name in reading.segments if name != lacking)
         return load_with_segments(data, limit, replace(reading, segments=others), inherited)
     return dataset
