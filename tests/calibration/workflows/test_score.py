@@ -16,7 +16,7 @@ from support.tables import applicants, logit, scorecard
 
 @pytest.fixture(scope="module")
 def closed(tmp_path_factory):
-    """The bundle of a model that has no answer for an unknown home, or for a gap in its kids."""
+    """The bundle of a model that has no answer for an unknown home, or for missing kids."""
     folder = tmp_path_factory.mktemp("closed")
     model, rows = (
         save(scorecard(ignores_unknown=False), folder),
