@@ -1,4 +1,4 @@
-"""Running out of memory stops a run. It must never pass for something that a model cannot do."""
+"""Recognising a lack of memory, which must stop a run and never lead to a weaker method."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class OutOfMemoryError(GuardError):
 
 
 def stop_if_out_of_memory(error: BaseException) -> None:
-    """For a handler that falls back on another method: raise if the cause is a lack of memory."""
+    """Raise `OutOfMemoryError` if `error` is a lack of memory. Call it before any fallback."""
     if isinstance(error, OutOfMemoryError):
         raise error
     if error.__cause__ is not None:
@@ -38,7 +38,7 @@ def stop_if_out_of_memory(error: BaseException) -> None:
 
 @contextmanager
 def naming_lack_of_memory() -> Iterator[None]:
-    """Around a whole job, or as its decorator: turn any library's lack of memory into one line."""
+    """Turn any library's lack of memory, in a block or function, into `OutOfMemoryError`."""
     try:
         yield
     except Exception as error:  # Every error is raised again.

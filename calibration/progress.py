@@ -14,7 +14,7 @@ _BRIEF_SECONDS = 1
 def progress_bar(
     label: str, total: int, done: int = 0, *, shown: bool, unit: str = "rows", at_once: bool = False
 ) -> Iterator[Callable[[int], object]]:
-    """Gives the function that moves it on. Unless `at_once`, a brief step gets none."""
+    """Yield the function that advances a bar. A brief step shows no bar, unless `at_once`."""
     if find_spec("tqdm") is None:  # `guard score` runs on arrays without the data extra.
         yield int
         return
@@ -34,7 +34,7 @@ def progress_bar(
 
 
 def counted(label: str, parts: Iterable[Array], rows: int, *, shown: bool) -> Iterator[Array]:
-    """The parts, with a bar that moves on as each is done with."""
+    """Yield the parts, and advance a bar by each one's rows once the caller is done with it."""
     with progress_bar(label, rows, shown=shown) as advance:
         for part in parts:
             yield part
@@ -42,5 +42,6 @@ def counted(label: str, parts: Iterable[Array], rows: int, *, shown: bool) -> It
 
 
 def in_batches(label: str, index: Array, size: int, *, shown: bool) -> Iterator[Array]:
+    """Yield `index` in batches of `size`, with a progress bar."""
     parts = (index[start : start + size] for start in range(0, len(index), size))
     return counted(label, parts, len(index), shown=shown)

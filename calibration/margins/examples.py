@@ -1,4 +1,4 @@
-"""A verifier's examples, which are the model's tensors, as rows in data units."""
+"""Converting a verifier's examples, which are the model's tensors, to rows in data units."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from guard.verification.tolerances import same
 
 
 def in_data_units(classifier: Classifier, x: Array, changed: Array, decision: Array) -> Array:
-    """Like `x`: [rows, features]. NaN for a row that, converted, no longer flips the model."""
+    """Convert `changed`, the examples of the rows `x`, to [rows, features] in data units.
+
+    A row is NaN if, once converted, it no longer flips the model from `decision`.
+    """
     imported = classifier.served.imported
     before, after = (each.reshape(x.shape) for each in (imported.tensor(x), changed))
     rows = imported.preprocessing.denormalise(changed).reshape(x.shape)
@@ -27,7 +30,7 @@ def in_data_units(classifier: Classifier, x: Array, changed: Array, decision: Ar
 def with_needed_changes(
     classifier: Classifier, batch: Array, changed: Array, decision: Array
 ) -> Array:
-    """A search in Linf moves features for free. This takes back each change that is not needed."""
+    """Undo each change that an example does not need, as a search in Linf makes many for free."""
     served = classifier.served
     explainer = Explainer(served.imported.spec, served.imported.preprocessing, served)
     return finish(explainer.pruning(batch, changed, decision))

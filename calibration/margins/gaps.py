@@ -1,4 +1,11 @@
-"""What an attack has to achieve: the decision rule's gaps, for tensors on any device."""
+"""The criterion of an attack's success: the decision rule's gaps, for tensors on any device.
+
+A *rival* is one way to change a decision. Usually it is another class. Under cut-offs it is another
+band, with several labels it is one label, and under `--top-k` it is a pair of a class outside the
+set and one inside it. `--min-confidence` adds the threshold as a rival, and `--flips` keeps only
+its targets. A rival's *gap* is how far the scores are from that change, and a row's *lead* is its
+least gap.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,9 +21,10 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class Goal:
-    """A row flips once the gap to one of its rivals is negative. Scores are [N, width].
+    """When each row of a batch counts as flipped: once the gap to one of its rivals is negative.
 
-    The rule does the arithmetic, in NumPy. Each result is on the device of the argument.
+    Scores are [N, width]. The rule does the arithmetic, in NumPy. Each result is on the device of
+    the argument.
     """
 
     rule: DecisionRule
@@ -25,7 +33,7 @@ class Goal:
 
     @classmethod
     def of(cls, rule: DecisionRule, scores: Tensor) -> Self:
-        """The goal of rows that have these scores."""
+        """Make the criterion for rows that, unchanged, have these scores."""
         values = _array(scores)
         return cls(rule, rule.kind.origin(values), values)
 
@@ -35,7 +43,7 @@ class Goal:
 
     @property
     def targets(self) -> Tensor:
-        """[N, rivals] of booleans, on the CPU: the changes that count."""
+        """Booleans [N, rivals], on the CPU, that mark the rivals which count as a flip."""
         return self.gaps(torch.from_numpy(self.scores)) != torch.inf
 
     @property
@@ -50,16 +58,16 @@ class Goal:
 
     @np.errstate(all="ignore")
     def gaps(self, scores: Tensor) -> Tensor:
-        """[N, rivals], and infinite for a change that does not count."""
+        """Each rival's gap [N, rivals] at `scores`, which is infinite if it does not count."""
         return _like(scores, self.rule.kind.gaps(self.origin, _array(scores)))
 
     @np.errstate(all="ignore")
     def lead(self, scores: Tensor) -> Tensor:
-        """[N]: the least gap. Below zero, the row has flipped."""
+        """Each row's least gap [N] at `scores`. Below zero, the row has flipped."""
         return _like(scores, self.rule.kind.lead(self.origin, _array(scores)))
 
     def rivals(self, scores: Tensor, count: int) -> Tensor:
-        """[N, at most count], from the least gap up. A row with fewer repeats its first."""
+        """The rivals [N, at most count] by rising gap. A row with fewer repeats its first."""
         gaps = _array(self.gaps(scores))
         most = max(1, int((gaps != np.inf).sum(axis=1).max()))
         return _like(scores, nearest_rivals(gaps, min(count, most)))

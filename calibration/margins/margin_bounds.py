@@ -10,29 +10,33 @@ from guard.tensors import Array
 
 @dataclass(frozen=True)
 class MarginBounds:
-    """One value a row in each array. Distances are in data units.
+    """Lower and upper bounds on margins, in data units, with one value a row in each array.
 
     A row without an adversarial example is *unbroken* if the attacks could search around it, as
     where the threat model leaves it no way to another class. Otherwise it is *in doubt*.
+
+    An unbroken row does not count as brittle, though it is not proven robust. A row in doubt counts
+    as brittle. Either nothing could search around it, because it has no gradient and the data has
+    no row of another class, or ONNX Runtime did not confirm its example.
     """
 
     lower: Array  # 0 where nothing is known. CLEVER's is an estimate, and no proof.
     upper: Array  # The distance to an adversarial example, and infinite without one.
     searched: Array  # An attack could search, so `upper` is the margin as far as it can tell.
     flat: Array  # The model has gradients, but none at this row.
-    # For a row that was only settled at one eps: a margin on the same side of it. NaN for others.
+    # For a row that was only examined at one eps: a margin on the same side of it. NaN for others.
     estimate: Array | None = None
     has_margins: bool = True  # False where only each row's side of one eps was found out.
 
     @classmethod
     def from_attack(cls, margin: Array, flat: Array) -> Self:
-        """From a margin file's column: infinite for an unbroken row, and NaN for one in doubt."""
+        """Make bounds from an attack's margins: infinite if unbroken, and NaN if in doubt."""
         searched = ~np.isnan(margin)
         return cls(np.zeros_like(margin), np.where(searched, margin, np.inf), searched, flat)
 
     @classmethod
     def from_lower(cls, lower: Array) -> Self:
-        """NaN is a row that has none."""
+        """Make bounds from lower ones alone, with NaN for a row that has none."""
         nowhere = np.zeros(len(lower), bool)
         return cls(np.nan_to_num(lower), np.full_like(lower, np.inf), nowhere, nowhere)
 
@@ -55,7 +59,7 @@ class MarginBounds:
 
     @property
     def exact(self) -> Array:
-        """Proven up to the example's own distance. That is infinite if nothing flips the row."""
+        """Which rows are proven up to their example's distance, or have no example at all."""
         exact: Array = self.searched & (self.lower == self.upper)
         return exact
 
@@ -80,6 +84,6 @@ class MarginBounds:
 
     @property
     def median(self) -> float | None:
-        """Of the rows that have an example or an estimate."""
+        """The median margin of the rows that have an example or an estimate, if any do."""
         found = self.found[np.isfinite(self.found)]
         return float(np.median(found)) if len(found) and self.has_margins else None

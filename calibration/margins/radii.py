@@ -14,15 +14,16 @@ _STEPS = 40
 
 
 def bisected_margins(
-    settle: Callable[[Array, Array], Outcome],
+    verify: Callable[[Array, Array], Outcome],
     lengths: Callable[[Array, Array], Array],
     batch: Array,
     proves: bool,
 ) -> tuple[Array, Array, Array]:
-    """Each margin's lower and upper bound, and the examples. A row without one is its own.
+    """Each margin's lower and upper bound, and its example, or else the row unchanged.
 
-    `settle` takes row numbers and their radii. The first radius is 1, the tolerances themselves, so
-    a margin is never on the wrong side of that. If it `proves`, an undecided radius is not passed.
+    `verify` takes row numbers and their radii. The first radius is 1, the tolerances themselves, so
+    a margin is never on the wrong side of that. If `verify` `proves` rows, the radius does not grow
+    past one that it left undecided.
     """
     lower, tried, upper = np.zeros(len(batch)), np.zeros(len(batch)), np.full(len(batch), np.inf)
     examples, rows, radius = batch.copy(), np.arange(len(batch)), np.ones(len(batch))
@@ -30,7 +31,7 @@ def bisected_margins(
     for _ in range(_STEPS):
         if not len(rows):
             break
-        outcome = settle(rows, radius)
+        outcome = verify(rows, radius)
         found, missed = rows[outcome.confirmed], rows[~outcome.confirmed]
         examples[found] = outcome.example[outcome.confirmed]
         upper[found] = np.minimum(lengths(batch[rows], outcome.example), radius)[outcome.confirmed]

@@ -33,11 +33,11 @@ def rival_slopes(classifier: Classifier, x: Array, norm: Norm, rivals: int = 6) 
 
 
 def step_slopes(
-    classifier: Classifier, x: Array, threat: ThreatModel, eps: float, rivals: int, reach: float
+    classifier: Classifier, x: Array, threat: ThreatModel, eps: float, rivals: int, max_gap: float
 ) -> Array:
     """[N, rivals]: how far each of the least gaps falls over its steepest step of eps, over eps.
 
-    It is 0 where there is no gradient, and for a gap past both `reach` and the row's least.
+    A slope is 0 where there is no gradient, and for a gap over both `max_gap` and the row's least.
     """
     point = torch.tensor(x).to(classifier.device)
     scores = torch.from_numpy(classifier.served_logits(x)).to(classifier.device)
@@ -46,7 +46,7 @@ def step_slopes(
     gaps = goal.gaps(scores).gather(1, nearest)
     slopes = point.new_zeros(len(x), rivals)
     for rank in range(nearest.shape[1]):
-        index = (gaps[:, rank] <= (reach if rank else math.inf)).nonzero()[:, 0]
+        index = (gaps[:, rank] <= (max_gap if rank else math.inf)).nonzero()[:, 0]
         if not len(index):
             break
         start, aim, rival = point.index_select(0, index), goal[index], nearest[index, rank]
@@ -62,10 +62,10 @@ def step_slopes(
 
 
 def _steps(norm: Norm, gradient: Tensor, eps: float, space: Space, x: Tensor) -> Iterator[Tensor]:
-    """The steepest way down, of length eps. In Linf it is yet to be clipped to the bounds.
+    """Yield the steepest step down of length eps, which in Linf is not yet within the bounds.
 
-    In L1 that moves few features, and so far that the gradient no longer holds. So a second step
-    is spread over more.
+    In L1 that step moves few features, and so far that the gradient no longer holds. So a second
+    step is spread over more features.
     """
     if norm.order == math.inf:
         yield gradient.sign().mul_(-eps)

@@ -21,7 +21,7 @@ _VALUES_BY_COLUMNS = 1 << 23
 
 
 def build_classifier(imported: ImportedModel, device: Device = "cpu") -> Classifier:
-    """The model for the attacks on that device. A GPU never gets a weaker attack than the CPU."""
+    """Build the classifier on that device. Raises if a GPU would weaken the attack."""
     classifier = _best_classifier(imported, device)
     is_in_doubt = str(device) != "cpu" and classifier.gradients != "exact"
     if is_in_doubt and classifier.gradients != _best_classifier(imported, "cpu").gradients:
@@ -40,8 +40,8 @@ def _best_classifier(imported: ImportedModel, device: Device) -> Classifier:
         imported = replace(imported, sample=whole.reshape(imported.sample.shape))
     served = OnnxGraph(imported.proto.SerializeToString(), fixed_batch=spec.fixed_batch, threads=1)
     width = served.run(imported.tensor(imported.sample[:1]))[spec.logits_tensor].size
-    own_logits = partial(_answered, served, imported, width)
-    searched = Classifier(
+    own_logits = partial(_logits_or_nan, served, imported, width)
+    gradient_free = Classifier(
         ServedEngine(own_logits, None),
         lambda rows: as_logits(own_logits(rows)),
         Served(served, imported),
@@ -58,19 +58,19 @@ def _best_classifier(imported: ImportedModel, device: Device) -> Classifier:
     )
     is_typed_table = spec.input_map.typed and imported.level is None
     if imported.preprocessing.needs_search or is_typed_table or imported.preprocessing.origin:
-        return searched
+        return gradient_free
     if is_classical(imported.graph, spec.logits_tensor):
-        return searched
+        return gradient_free
 
     import torch
 
     from calibration.models.gradients import with_gradients
 
-    return with_gradients(imported, searched, own_logits, torch.device(device))
+    return with_gradients(imported, gradient_free, own_logits, torch.device(device))
 
 
-def _answered(served: OnnxGraph, imported: ImportedModel, width: int, rows: Array) -> Array:
-    """The logits, with NaN for a row that the model fails on, as past the end of a table."""
+def _logits_or_nan(served: OnnxGraph, imported: ImportedModel, width: int, rows: Array) -> Array:
+    """The served logits, with NaN for a row that the model fails on, as past a table's end."""
     try:
         logits = served.run(imported.tensor(rows))[imported.spec.logits_tensor]
         return logits.reshape(len(rows), width).astype(np.float32, copy=False)
@@ -78,11 +78,13 @@ def _answered(served: OnnxGraph, imported: ImportedModel, width: int, rows: Arra
         if len(rows) <= 1:
             stop_if_out_of_memory(error)
             return np.full((len(rows), width), np.nan, np.float32)
-    return np.concatenate([_answered(served, imported, width, r) for r in np.array_split(rows, 2)])
+    return np.concatenate(
+        [_logits_or_nan(served, imported, width, r) for r in np.array_split(rows, 2)]
+    )
 
 
 def _rows_without_gradients(imported: ImportedModel) -> int:
-    """The search by columns takes many small steps, and may copy a row for each feature."""
+    """The rows in one pass. The column-wise attack may copy a row for each of its features."""
     if not imported.preprocessing.needs_search:
         return _ROWS_WITHOUT_GRADIENTS
     least, most = _ROWS_BY_COLUMNS

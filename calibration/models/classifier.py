@@ -29,7 +29,7 @@ Device: TypeAlias = "torch.device | str"
 
 @dataclass(frozen=True)
 class Served:
-    """The graph that is served, on its own tensor and on one thread."""
+    """The graph that is served, as a function from its own tensor to logits, on one thread."""
 
     graph: OnnxGraph
     imported: ImportedModel
@@ -39,9 +39,11 @@ class Served:
 
 
 class ServedEngine:
-    """The served graph's own logits, with a surrogate's gradients, or with none.
+    """An engine that gives the served graph's own logits, with a surrogate's gradients or none.
 
-    One rounding the other way changes all that follows it, so no copy gives such a model's logits.
+    In a quantised model, one rounding the other way changes all that follows it. So no copy gives
+    such a model's logits, and only the gradients come from one (BPDA: Athalye et al., arXiv
+    1802.00420).
     """
 
     def __init__(self, served: Callable[[Array], Array], surrogate: Engine | None) -> None:
@@ -76,6 +78,7 @@ class Classifier:
     single_logit: bool  # The model's one logit z stands for the pair (0, z).
     rows_per_pass: int
     device: Device
+    # "stand-in" means a surrogate's gradients. report.json stores these values.
     gradients: Literal["exact", "stand-in", "none"]
     quantisation_step: float = 0  # The step in which a quantised model's logits move.
     is_smooth: bool = True  # Its logits do not jump, as those of trees do.
@@ -104,7 +107,7 @@ class Classifier:
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of their weighted sum, with zero where it is not finite.
 
-        It is for a step in units of the features' scales.
+        The gradient is with respect to a step in units of the features' scales.
         """
         if not self.rule.kind.scores_are_logits:
             weights = weights @ self._affine[0].T
@@ -133,7 +136,7 @@ class Classifier:
         return self._in_passes(one_pass, len(x))[0]
 
     def as_logits(self, own: Tensor) -> Tensor:
-        """[N, classes], from the engine's own logits."""
+        """Convert the engine's own logits to [N, classes]."""
         from torch.nn import functional
 
         return functional.pad(own, (1, 0)) if self.single_logit else own
@@ -162,6 +165,7 @@ class Classifier:
     def _in_passes(
         self, one_pass: Callable[[slice], tuple[Tensor, ...]], rows: int
     ) -> tuple[Tensor, ...]:
+        """Run `one_pass` over slices of the rows, and halve the slices if the GPU runs out."""
         import torch
 
         while True:

@@ -17,6 +17,7 @@ _GPU_IN_USE = threading.RLock()
 
 
 def find_device(name: str) -> torch.device:
+    """The torch device of that name. Raises `GuardError` for a GPU that is not there."""
     if name == "cuda" and not torch.cuda.is_available():
         cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         raise GuardError(

@@ -20,7 +20,10 @@ from guard.bundle.preprocessing import Preprocessing
 
 
 class Engine(Protocol):
-    """`x` is [N, features] in data units, and logits are the model's own, as [N, outputs]."""
+    """A source of logits and gradients.
+
+    `x` is [N, features] in data units, and logits are the model's own, as [N, outputs].
+    """
 
     def logits(self, x: Tensor) -> Tensor: ...
 
@@ -34,7 +37,7 @@ class Engine(Protocol):
 
 
 class TorchEngine:
-    """For any supported model, on any device."""
+    """Gradients by torch's autograd, for any supported model on any device."""
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class TorchEngine:
 
 
 def _can_be_mapped(graph: Interpreter, groups: Tensor) -> bool:
-    """Not if it branches on its input, or leaves torch."""
+    """Whether `torch.vmap` can run the graph, which must neither branch nor leave torch."""
     try:
         torch.vmap(graph)(groups)
     except RuntimeError as error:
@@ -115,7 +118,7 @@ def _can_be_mapped(graph: Interpreter, groups: Tensor) -> bool:
 
 
 class OnnxEngine:
-    """For the common operators, on one thread of the CPU."""
+    """Gradients by a backward graph in ONNX Runtime, for the common operators, on one thread."""
 
     def __init__(self, writer: Differentiator, logits: str, relus: Mapping[str, str]) -> None:
         self._exact = open_session(writer.gradient(), threads=1)

@@ -1,4 +1,11 @@
-"""Giving a model gradients, and checking them against ONNX Runtime and each other."""
+"""Giving a model gradients, and checking them against ONNX Runtime and each other.
+
+The graph is rebuilt in torch. Its gradients count as exact only if that copy gives ONNX Runtime's
+logits on sample rows. A model with steps, branches or operators that we cannot differentiate gets a
+smooth surrogate's gradients. A surrogate with black boxes is kept only if steps along its gradients
+move the real logits about as far as random steps do, or farther. On the CPU, a small float32 model
+also gets its backward pass as an ONNX graph, which is faster, if that gives torch's gradients.
+"""
 
 import logging
 import math
@@ -41,18 +48,18 @@ _MAX_BYTES_FOR_ONNX_ENGINE = 32 << 20
 
 def with_gradients(
     imported: ImportedModel,
-    searched: Classifier,
+    gradient_free: Classifier,
     own_logits: Callable[[Array], Array],
     device: torch.device,
 ) -> Classifier:
-    """`searched` with true gradients where they are of use, or else a surrogate's, or else none.
+    """Add true gradients to `gradient_free` where they are of use, or else a surrogate's, or none.
 
     `own_logits` gives the served graph's logits [N, outputs] for rows in data units.
     """
-    plain = _on_a_copy(imported, searched, own_logits, device, has_black_boxes=False)
+    plain = _with_torch_copy(imported, gradient_free, own_logits, device, has_black_boxes=False)
     if plain is not None and not may_hide_slopes(imported.core):
         return _with_faster_engine(imported, plain)
-    surrogate = _on_a_copy(imported, searched, own_logits, device, has_black_boxes=True)
+    surrogate = _with_torch_copy(imported, gradient_free, own_logits, device, has_black_boxes=True)
     plain_alignment, other_alignment = (
         _alignment(imported, own_logits, each) for each in (plain, surrogate)
     )
@@ -65,7 +72,7 @@ def with_gradients(
     underived = (
         surrogate.underived if surrogate else tuple(sorted(unknown_operators(imported.core)))
     )
-    return replace(searched, underived=underived)
+    return replace(gradient_free, underived=underived)
 
 
 def torch_engine(
@@ -82,9 +89,9 @@ def torch_engine(
     return TorchEngine(graph, imported.preprocessing, spec.fixed_batch, device), copy
 
 
-def _on_a_copy(
+def _with_torch_copy(
     imported: ImportedModel,
-    searched: Classifier,
+    gradient_free: Classifier,
     own_logits: Callable[[Array], Array],
     device: torch.device,
     has_black_boxes: bool,
@@ -107,13 +114,13 @@ def _on_a_copy(
     actual, expected = logits.cpu().numpy(), own_logits(imported.sample)
     branches = imported.core.branching()
     classifier = replace(
-        searched,
+        gradient_free,
         rows_per_pass=rows,
         is_large=values_per_pass(CPU) * own_batch < 2 * computed,
         device=device,
         has_black_boxes=has_black_boxes,
         underived=tuple(sorted(copy.estimated | branches)),
-        is_smooth=searched.is_smooth and not copy.jumps and not branches,
+        is_smooth=gradient_free.is_smooth and not copy.jumps and not branches,
     )
     if classifier.underived or engine.is_stepwise:
         quantisation_step = (
@@ -131,7 +138,7 @@ def _on_a_copy(
 def _alignment(
     imported: ImportedModel, own_logits: Callable[[Array], Array], classifier: Classifier | None
 ) -> float:
-    """How far steps by its gradients' signs move the real logits, over steps by random signs."""
+    """How far steps along its gradients' signs move the real logits, over random steps."""
     if classifier is None:
         return 0
     x = torch.tensor(imported.sample, device=classifier.device)
@@ -203,7 +210,7 @@ def _onnx_engine(imported: ImportedModel, reference: TorchEngine) -> OnnxEngine 
 
 
 def backward_graph(imported: ImportedModel, classifier: Classifier) -> bytes:
-    """`Differentiator.gradient`, checked against the classifier. Raises `NoRuleError`."""
+    """The backward pass as ONNX, checked against the classifier. Raises `NoRuleError`."""
     spec = imported.spec
     x, weights = _trial(imported, classifier.engine)
     size = classifier.rows_per_pass

@@ -1,4 +1,10 @@
-"""Finished rows, kept on disk as they come, so that a killed run loses only the chunks in hand."""
+"""Finished rows, kept on disk as they come, so that a killed run loses only the chunks in hand.
+
+The journal is `OUT.resume`, an SQLite file at `user_version` 1. Its table `results` has the key of
+a `task`, the digest of a `row`, and that row's `figures` and any `example` as little-endian
+float32. A task's key covers the code, so another release opens the file and measures again. A run
+locks the file, so a second one with the same output is refused.
+"""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -38,13 +44,14 @@ class Journal:
         return self._database.execute("SELECT 1 FROM results LIMIT 1").fetchone() is None
 
     def rows(self, task: bytes) -> set[bytes]:
+        """The digests of the rows that have a result for the task."""
         found = self._database.execute("SELECT row FROM results WHERE task = ?", (task,))
         return {row for (row,) in found}
 
     def add(
         self, task: bytes, rows: Sequence[bytes], figures: Array, examples: Array | None = None
     ) -> None:
-        """All of them, or after a crash none."""
+        """Store the rows' results in one transaction, so that a crash leaves all or none."""
         records = (
             (task, row, _pack(figures[i]), None if examples is None else _pack(examples[i]))
             for i, row in enumerate(rows)
@@ -53,6 +60,7 @@ class Journal:
             self._database.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", records)
 
     def read(self, task: bytes, rows: Sequence[bytes], column: str = "figures") -> Array:
+        """The stored `figures` or `example` of each of the rows, as [rows, values]."""
         found = (self._database.execute(_COLUMNS[column], (task, row)) for row in rows)
         content = bytearray().join(cursor.fetchone()[0] for cursor in found)
         return np.frombuffer(content, "<f4").reshape(len(rows), -1)
@@ -80,6 +88,7 @@ def open_journal(out: Path | None) -> Iterator[Journal]:
 
 
 def _claim(database: sqlite3.Connection) -> None:
+    """Lock the database and make its table. Raises if it belongs to another program."""
     database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Held until it closes, or we die.
     (owner,) = database.execute("PRAGMA application_id").fetchone()
     if owner != _APPLICATION_ID and database.execute("SELECT 1 FROM sqlite_master").fetchone():

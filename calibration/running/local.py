@@ -10,15 +10,15 @@ from calibration.graph.model import ImportedModel
 from calibration.models.building import build_classifier
 from calibration.models.classifier import Classifier
 from calibration.running.processes import allowed_cores
+from calibration.running.run_ahead import run_ahead
 from calibration.running.tasks import Result, Task
-from calibration.running.window import run_ahead
 from guard.tensors import Array
 
 
 class LocalRunner:
-    """Threads suffice: torch and ONNX Runtime release the interpreter's lock while they compute.
+    """Runs chunks on threads, as torch and ONNX Runtime release the interpreter's lock.
 
-    They take turns on a GPU. Meanwhile the others confirm, search and prove on their own cores.
+    The threads take turns on a GPU. Meanwhile the others confirm, search and prove on their cores.
     """
 
     def __init__(self, classifier: Classifier) -> None:
@@ -45,7 +45,7 @@ class LocalRunner:
 
 
 def classifier_on_one_thread(imported: ImportedModel, device: str) -> Classifier:
-    """For a worker of Ray, which has one core."""
+    """Build the classifier in a worker of Ray, which has one core."""
     from calibration.models.devices import find_device
 
     _limit_torch()

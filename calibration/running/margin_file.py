@@ -1,4 +1,40 @@
-"""A margin file's columns and header, and taking finished rows back from such a file."""
+"""The margin file: its columns and header, and reusing its rows in a later run.
+
+The format is `margin-guard-margins`, at version 1. A file is .npz or CSV, as
+`calibration.data.result_files` describes, with one entry for each row of the data, in order. The
+header of an .npz also holds the settings, and the `keys` of the tasks that may reuse its rows.
+
+Both forms have these columns, where they apply:
+
+- `prediction` is the decision, and `class` its name if the classes have names.
+- `margin` is in data units. It is `inf` for a row that no attack flipped or that --flips exempts,
+  and NaN for a row in doubt (see `MarginBounds`). For trees with --only-eps, it is eps for a
+  confirmed row and `inf` for a proven one.
+- `capped` says that the radius limited CLEVER's score, and a small `fit_p_value` that its Weibull
+  fit is poor.
+- `id` is the row's file name or id. Without ids, if rows were passed over or sampled, `line` is the
+  row's line in a text file, or else `row` is its number from 0.
+- `explanation`, for a table with --save-examples, says what the example changes.
+
+Only an .npz has these:
+
+- `gradient_margin` is the attack's margin before the gradient-free search. `searched` says whether
+  the search tried the row, and `search_margin` is its margin, or NaN where it did not win.
+- `flat` marks a row that has no gradient.
+- `attacked` marks the rows that got the full attack, if only some did.
+- `lower_bound` and `upper_bound` exist for trees in Linf and with --only-eps. They are equal where
+  the margin is exact.
+- With --only-eps, `settled` says whether the row was examined at eps, and `estimate` is its margin
+  or a guess on the same side of eps. After PGD, `pgd_distance`, `pgd_estimate` and
+  `pgd_given_up_at` are the fields of its `PgdResult` under the first cut.
+- With --save-examples, `example` is in data units and the model's layout, and NaN where none was
+  found. Its colours are RGB, and a text is its index in the header's `preprocessing.table`. If the
+  model has a text input, `example_text` has the same cells as text.
+- `row_digest` is 16 bytes that identify the row, so that its margin can be reused.
+
+A stored file may lack some of these columns, and may have NaN in place of `inf` for a row that no
+attack flipped.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,6 +58,7 @@ _KEYS = "keys"  # In the header: those of the tasks that made the file.
 def margin_columns(
     work: Work, index: Array, margin: Array, others: dict[str, Array]
 ) -> dict[str, Array]:
+    """A margin file's columns for the rows at `index`, with the method's own in `others`."""
     digests = np.frombuffer(b"".join(work.digests[number] for number in index), np.uint8)
     prediction = work.problem.prediction[index]
     return {
@@ -35,6 +72,7 @@ def margin_columns(
 
 
 def margin_header(work: Work, threat: ThreatModel, tasks: Iterable[Task], **method: object) -> str:
+    """A margin file's header. Its rows may be reused as results of the `tasks`."""
     return header(
         "margins",
         weights_sha256=work.problem.model.spec.weights_sha256,
@@ -49,9 +87,10 @@ def margin_header(work: Work, threat: ThreatModel, tasks: Iterable[Task], **meth
 def remember(
     work: Work, task: Task, paths: Iterable[Path], names: Sequence[str], only: str | None = None
 ) -> None:
-    """Take the task's figures from these columns, for the rows that the column `only` marks.
+    """Give `work` the task's results from those margin files in `paths` that list its key.
 
-    A file without that column has them for every row.
+    The figures are the columns `names`, at the rows that the column `only` marks. A file without
+    that column has them for every row.
     """
     for columns in _made_by(work.provenance.key(task), paths, names, only):
         rows = columns.get(only or "", slice(None))
@@ -62,7 +101,7 @@ def remember(
 def _made_by(
     key: bytes, paths: Iterable[Path], names: Sequence[str], mask: str | None
 ) -> Iterator[Mapping[str, Array]]:
-    """These columns and the row digests, of each margin file that lists the key."""
+    """Yield the named columns and the row digests of each margin file that lists the key."""
     for path in paths:
         try:
             with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:

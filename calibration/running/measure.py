@@ -48,7 +48,7 @@ class Margins:
     columns: dict[str, Array]
     gradient_check: GradientCheck | None = None
     examples: StoredRows | None = None  # They can be read while the work is open.
-    triage: Triage | None = None  # Set where rows were only settled at one eps.
+    triage: Triage | None = None  # Set where rows were only attacked at one eps.
 
     @property
     def masked(self) -> bool:
@@ -57,10 +57,11 @@ class Margins:
 
     @property
     def anonymous(self) -> dict[str, Array]:
-        """The columns for a calibration's margin file, which gets no row's id."""
+        """The columns without `id`, for a calibration's margin file."""
         return {name: column for name, column in self.columns.items() if name != "id"}
 
     def table(self, problem: Problem) -> dict[str, Array | StoredRows]:
+        """All columns of the margin file, with the examples if they were kept."""
         examples = {} if self.examples is None else {"example": problem.as_stored(self.examples)}
         return {**self.columns, **examples}
 
@@ -76,7 +77,11 @@ def measure_margins(
     keep_examples: bool = False,
     check_pilot: Callable[[Array], None] | None = None,
 ) -> Margins:
-    """Exact for trees in Linf, and otherwise by attack. The keywords are `measure_by_attack`'s."""
+    """Measure margins: exactly for trees in Linf, and otherwise by attack.
+
+    The attack also takes the rows of trees on which the budget of nodes ran out. The keywords are
+    those of `measure_by_attack`.
+    """
     exact = exact_task(work.problem, threat, effort, keep_examples)
     attack = partial(
         measure_by_attack, work, threat, effort, seed, reuse=reuse, keep_examples=keep_examples
@@ -91,12 +96,12 @@ def measure_margins(
     remember(work, exact, reuse, EXACT_COLUMNS)
     lower, upper = work.run(exact, rows).T
     attack_proven_rows(work, threat, rows, lower)
-    unsettled = lower < upper * (1 - 2 * PRECISION * exact.is_bisected)
-    attacked = attack(index=rows[unsettled])
+    unsolved = lower < upper * (1 - 2 * PRECISION * exact.is_bisected)
+    attacked = attack(index=rows[unsolved])
 
     def spread(values: Array, fill: float) -> Array:
         spread = np.full(len(rows), fill, values.dtype)
-        spread[unsettled] = values
+        spread[unsolved] = values
         return spread
 
     found = spread(attacked.bounds.upper, np.inf)
@@ -107,14 +112,14 @@ def measure_margins(
     def examples(some: Array) -> Array:
         solved = work.examples(exact, rows[some]).reshape(len(some), *shape)
         if attacked.examples is not None and (won := found[some] < upper[some]).any():
-            solved[won] = attacked.examples[(unsettled.cumsum() - 1)[some[won]]]
+            solved[won] = attacked.examples[(unsolved.cumsum() - 1)[some[won]]]
         return solved
 
     shape = work.problem.preprocessing.row_shape
     parts = {
         **{name: spread(attacked.columns[name], fill) for name, fill in UNATTACKED.items()},
         **dict(zip(EXACT_COLUMNS, (lower, upper), strict=True)),
-        "attacked": unsettled,
+        "attacked": unsolved,
     }
     tasks: list[Task] = [*attack_tasks(work, threat, effort, seed), replace(exact, examples=False)]
     method = {"method": "attack", "effort": effort, "seed": seed, "exact": True}
@@ -192,7 +197,7 @@ def measure_by_attack(
 
 
 def pilot_rows(work: Work, index: Array) -> Array:
-    """A few of these rows at random, to run first. None where the whole run is short."""
+    """A few random rows of those at `index` to run first, or no rows if the whole run is short."""
     is_long = len(index) >= _ROWS_FOR_A_PILOT[work.problem.classifier.is_large]
     return work.subsample(index, _PILOT_ROWS if is_long else 0)
 
@@ -205,7 +210,7 @@ def attack_tasks(
     reuse: Sequence[Path] = (),
     keep_examples: bool = False,
 ) -> tuple[Attack, Search]:
-    """`work` is told what the margin files in `reuse` hold of them."""
+    """Make the attack's and the search's tasks, and give `work` their results from `reuse`."""
     # Where the seed changes nothing, it must not stop margins from being reused.
     attack = Attack(threat, effort, seed if EFFORTS[effort].is_random else 0, keep_examples)
     search = Search(attack, work.problem.anchors())
@@ -217,7 +222,7 @@ def attack_tasks(
 def measure_by_clever(
     work: Work, index: Array, threat: ThreatModel, sampling: Sampling, *, reuse: Sequence[Path] = ()
 ) -> Margins:
-    """Score the rows at `index`."""
+    """Measure the CLEVER scores of the rows at `index`."""
     classes = work.problem.model.spec.decisions
     if sampling.target is not None and sampling.target >= classes:
         raise GuardError(f"--target is {sampling.target}; give a class from 0 to {classes - 1}")
@@ -242,7 +247,10 @@ def measure_by_clever(
 def _rows_to_search(
     work: Work, search: Search, rows: Array, attacked: Array
 ) -> tuple[Array, GradientCheck | None]:
-    """The rows without an example, and a sample to check for gradient masking; all if it fails."""
+    """Mark the rows for the gradient-free search, and check a sample for gradient masking.
+
+    The search takes the rows without an example and that sample, or all rows if the check fails.
+    """
     classifier = work.problem.classifier
     missed = np.isnan(attacked)
     if classifier.gradients == "none":

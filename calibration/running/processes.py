@@ -1,8 +1,8 @@
 """Running a task in worker processes, for work that holds the interpreter's lock.
 
-Each worker has pipes of its own, so either side sees at once that the other has died. Those of
-`ProcessPoolExecutor` share theirs: they outlive a parent that is killed, and one that dies while it
-sends a result leaves the pool waiting for ever.
+Each worker has pipes of its own, so either side sees at once that the other has died. The workers
+of `ProcessPoolExecutor` share theirs: they outlive a parent that is killed, and one that dies while
+it sends a result leaves the pool waiting for ever.
 """
 
 import logging
@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from calibration.memory import naming_lack_of_memory
-from calibration.running.window import run_ahead
+from calibration.running.run_ahead import run_ahead
 from guard.backends.cpus import available_cpus
 from guard.errors import GuardError
 
@@ -41,7 +41,7 @@ def map_in_processes(
     chunks: Iterable[_Chunk],
     workers: int,
 ) -> Generator[_Result, None, None]:
-    """`task(build(), chunk)` for each chunk, in their order. Each worker calls `build` once."""
+    """Yield `task(build(), chunk)` for each chunk, in order. Each worker calls `build` once."""
     idle: SimpleQueue[_Worker] = SimpleQueue()
 
     def run(chunk: _Chunk) -> _Result:
@@ -113,7 +113,7 @@ class _Worker:
 
 
 def _work() -> None:
-    """A worker's life. It ends as soon as its parent's pipe closes, even within a chunk."""
+    """Run chunks as a worker, and exit as soon as the parent's pipe closes, even within a chunk."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
     logging.disable()  # The parent has said all that there is to say of the bundle.

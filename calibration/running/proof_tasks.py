@@ -49,7 +49,7 @@ class Verify:
 
 @dataclass(frozen=True)
 class Exact:
-    """For trees in Linf. Its figures are the margin's lower and upper bound."""
+    """Solve for the margins of trees in Linf. The two figures are the lower and upper bound."""
 
     parts: VerifierParts
     examples: bool
@@ -59,7 +59,7 @@ class Exact:
 
     @property
     def is_bisected(self) -> bool:
-        """Under formulas a margin need not be the distance to a cell, so it is only bracketed."""
+        """Whether margins are only bracketed: under formulas they need not end at a threshold."""
         relations = self.parts.preprocessing.relations
         return relations is not None and relations.has_formulas
 
@@ -71,7 +71,7 @@ class Exact:
         return Result(np.stack([lower, upper], axis=1), examples if self.examples else None)
 
     def solve(self, classifier: Classifier, x: Array) -> tuple[Array, Array, Array]:
-        """Both bounds, and examples that are NaN where there is none, or none is wanted."""
+        """Lower bounds, upper bounds, and examples, which are NaN if not found or not wanted."""
         served = classifier.served
         batch = served.imported.tensor(x)
         decision = classifier.rule.decide(served(batch))

@@ -46,10 +46,11 @@ def proof_figures(
     flagged: Array,
     network_rows: int,
 ) -> ProofFigures | None:
-    """On the rows at `index`, which are `flagged` or not. `bounds` are of all rows.
+    """The shares of confirmed, proven and undecided rows among those at `index`, if any.
 
-    Trees get the budget that is served, so the undecided share is the one that traffic meets. Of a
-    network's rows, only `network_rows` random ones are taken.
+    `flagged` is for the rows at `index`, and `bounds` are of all rows. Trees get the budget that is
+    served, so the undecided share is the one that traffic meets. Of a network's rows, only
+    `network_rows` random ones are taken.
     """
     if work.problem.proof_model.kind == "network":
         _prove_brittle_rows(work, manifest, bounds)
@@ -105,7 +106,7 @@ def attack_proven_rows(
 def verify_at(
     work: Work, norm: str, eps: float, index: Array, nodes: int = _REPORT_NODES
 ) -> tuple[Array, Array]:
-    """Of the rows at `index`, those that are confirmed, and those that are proven."""
+    """Verify the rows at `index` at eps. Returns which are confirmed, and which are proven."""
     confirmed, proven = work.run(verify_task(work.problem, norm, eps, nodes), index).T.astype(bool)
     return confirmed, proven
 

@@ -1,4 +1,4 @@
-"""All that a row's result depends on, beside the row. A result is reused only under its key."""
+"""The keys under which results are reused: one for each task, and a digest for each row."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -19,10 +19,11 @@ DIGEST_BYTES = 16
 
 @dataclass(frozen=True)
 class Provenance:
-    """A worker is given a model, a task and rows, and nothing else.
+    """Makes a task's key from all that its results depend on, apart from the rows.
 
-    So a setting that can change a result has to be in one of the first two. The key is made from
-    all their fields, whichever those are, and from the code that does the work.
+    A worker is given a model, a task and rows, and nothing else. So a setting that can change a
+    result has to be in the model or the task. The key is made from all their fields, whichever
+    those are, and from the code that does the work, so that no margin outlives a fix.
     """
 
     imported: ImportedModel
@@ -37,8 +38,8 @@ class Provenance:
 
 
 def row_digests(dataset: Dataset, preprocessing: Preprocessing) -> list[bytes]:
-    """One for each row as the model gets it, so that its file's format plays no part."""
-    # Adding 0 turns -0 into 0, and a gap has many spellings. Equal rows must have one digest.
+    """A digest of each row as the model gets it, so that its file's format plays no part."""
+    # Adding 0 turns -0 into 0, and NaN has many bit patterns. Equal rows must have one digest.
     return [
         digest(np.where(np.isnan(row), np.float32("nan"), row + 0).tobytes())
         for chunk in dataset.chunks()

@@ -1,6 +1,6 @@
 """What is measured on a chunk of rows. A task holds plain values, which are part of its key.
 
-Each imports its attack when it runs, so that a job which needs none does not load torch.
+Each task imports its attack when it runs, so that a job which needs none does not load torch.
 """
 
 import math
@@ -17,15 +17,19 @@ from calibration.models.classifier import Classifier
 from guard.tensors import Array
 
 _SEARCHED_TOGETHER = 4
-_PASSES_SETTLED_TOGETHER = 4  # Rows drop out at each stage, and the rest should still fill a pass.
+_PGD_PASSES_A_CHUNK = 4  # Rows drop out at each stage, and the rest should still fill a pass.
 
 
 class Result(NamedTuple):
+    """What a task gives for one chunk of rows."""
+
     figures: Array  # Float32 [N, figures].
     examples: Array | None  # Float32 [N, features].
 
 
 class Task(Protocol):
+    """A measurement that can be run on any chunk of rows, in any process."""
+
     label: ClassVar[str]  # Of its progress bar.
     needs_torch: ClassVar[bool]
 
@@ -36,6 +40,8 @@ class Task(Protocol):
 
 @dataclass(frozen=True)
 class Attack:
+    """Attack rows for their margins. The one figure is the margin, or NaN without an example."""
+
     threat: ThreatModel
     effort: str
     seed: int
@@ -57,7 +63,7 @@ class Attack:
 
 @dataclass(frozen=True)
 class Search:
-    """Its figures are the margin, and 1 for a row without a gradient.
+    """Search without gradients. The figures are the margin, and 1 for a row without a gradient.
 
     It repeats the attack to start from its example, which a reused margin does not come with.
     """
@@ -81,29 +87,29 @@ class Search:
 
 
 @dataclass(frozen=True)
-class Settle:
-    """Attack rows at one eps. The figures are the fields of a `Settled`."""
+class AttackAtEps:
+    """Attack rows at one eps. The figures are the fields of a `PgdResult`."""
 
     threat: ThreatModel
     eps: float
     cut: float
     slope_ratios: tuple[float, ...]
-    label: ClassVar[str] = "Settling at eps"
+    label: ClassVar[str] = "Attacking at eps"
     needs_torch: ClassVar[bool] = True
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
-        return _PASSES_SETTLED_TOGETHER * rows_per_pass
+        return _PGD_PASSES_A_CHUNK * rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
         from calibration.margins.attacks.pgd import settle
 
-        settled = settle(classifier, x, self.threat, self.eps, self.cut, self.slope_ratios)
-        return Result(np.stack(settled, axis=1), None)
+        found = settle(classifier, x, self.threat, self.eps, self.cut, self.slope_ratios)
+        return Result(np.stack(found, axis=1), None)
 
 
 @dataclass(frozen=True)
 class Clever:
-    """Its figures are the fields of a `Score`."""
+    """Score rows by CLEVER. The figures are the fields of a `Score`."""
 
     threat: ThreatModel
     sampling: Sampling
@@ -122,7 +128,7 @@ class Clever:
 
 @dataclass(frozen=True)
 class Slopes:
-    """Its figures are one for each class."""
+    """Measure `rival_slopes`. There is a figure for each decision score."""
 
     threat: ThreatModel
     rivals: int
@@ -140,12 +146,12 @@ class Slopes:
 
 @dataclass(frozen=True)
 class StepSlopes:
-    """Its figures are one for each rival, from the least gap up."""
+    """Measure `step_slopes`. There is a figure for each rival, from the least gap up."""
 
     threat: ThreatModel
     eps: float
     rivals: int
-    reach: float = math.inf
+    max_gap: float = math.inf
     label: ClassVar[str] = "Measuring slopes"
     needs_torch: ClassVar[bool] = True
 
@@ -155,12 +161,12 @@ class StepSlopes:
     def __call__(self, classifier: Classifier, x: Array) -> Result:
         from calibration.margins.slopes import step_slopes
 
-        slopes = step_slopes(classifier, x, self.threat, self.eps, self.rivals, self.reach)
+        slopes = step_slopes(classifier, x, self.threat, self.eps, self.rivals, self.max_gap)
         return Result(slopes, None)
 
 
 class Runner(Protocol):
-    """A chunk is computed on one thread, so its result is the same wherever that happens."""
+    """Runs a task on chunks. Each gets one thread, so the number of cores changes no result."""
 
     @property
     def workers(self) -> int | None:

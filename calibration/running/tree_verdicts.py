@@ -27,7 +27,7 @@ def verified_bounds(
     """Bounds that say only on which side of eps each row lies.
 
     An attack takes the undecided rows, and the `checked` proven ones with the least logit margin.
-    None stands for all of them.
+    If `checked` is None, it takes all proven rows.
     """
     problem, at_eps = work.problem, np.float32(eps)
     rows = np.arange(len(problem))
@@ -49,7 +49,7 @@ def verified_bounds(
 def measure_trees_at_eps(
     work: Work, threat: ThreatModel, eps: float, effort: str, seed: int
 ) -> Margins:
-    """`verified_bounds`, with estimates that give a scorer its scale, and their margin file."""
+    """Verify all rows at eps, and add estimates of their margins that give a scorer its scale."""
     problem = work.problem
     bounds = verified_bounds(work, threat, eps, effort, seed, checked=0)
     attack_proven_rows(work, threat, np.flatnonzero(bounds.lower), eps)
@@ -69,7 +69,10 @@ def measure_trees_at_eps(
 
 
 def eps_by_verdicts(work: Work, threat: ThreatModel, share: float, effort: str, seed: int) -> float:
-    """`eps_of_quantile`, by bisection. Only the rows near the answer get their whole margins."""
+    """Bisect for the eps at which `share` of the rows are brittle, as `eps_of_quantile` gives it.
+
+    Only a few random rows and those near the answer get their whole margins.
+    """
     rows = np.flatnonzero(~work.problem.exempt)
     pilot = measure_margins(work, threat, effort, seed, index=work.subsample(rows, _PILOT_ROWS))
     found = pilot.bounds.found[np.isfinite(pilot.bounds.found)]

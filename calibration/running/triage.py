@@ -1,7 +1,9 @@
-"""Settling each row at one eps: a short PGD for all, and the full attack where that cannot tell.
+"""Finding each row's side of one eps: a short PGD for all, and the full attack where that fails.
 
-Rows that PGD puts past a cut are skipped. The full attack checks some of those, and the cut is
-widened until they pass.
+PGD either breaks a row, or skips it because its estimated margin is past a cut above eps, or leaves
+it to the full attack. The full attack also checks some skipped rows: a random sample, and those
+nearest the cut. Until they pass, the cut is widened and a new sample is drawn. If the cut gets too
+wide, or the gradients mislead, no row is skipped.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +26,7 @@ from calibration.running.measure import (
     pilot_rows,
 )
 from calibration.running.proofs import has_tree_proofs
-from calibration.running.tasks import Settle, Slopes
+from calibration.running.tasks import AttackAtEps, Slopes
 from calibration.running.tree_verdicts import measure_trees_at_eps
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, slope_ratios
@@ -45,17 +47,18 @@ _PGD_COLUMNS = ("pgd_distance", "pgd_estimate", "pgd_given_up_at")
 
 
 def can_settle(problem: Problem) -> bool:
-    """Only true gradients say how far a row is from the boundary.
+    """Whether the short PGD suits the model.
 
-    PGD keeps no examples, and a native model's must all be held to its library.
+    Only true gradients say how far a row is from the boundary. PGD also keeps no examples, and
+    those of a native model must all be checked against its library.
     """
     return problem.classifier.gradients == "exact" and problem.original.library is None
 
 
 def first_task(
     work: Work, threat: ThreatModel, eps: float, effort: str, among: Array | None = None
-) -> Settle:
-    """A few random rows, of all or of those `among`, show how the rivals' slopes differ."""
+) -> AttackAtEps:
+    """The PGD task with the first cut. Random rows, of all or of `among`, give its slope ratios."""
     problem = work.problem
     rivals = EFFORTS[effort].ranked
     among = np.flatnonzero(~problem.exempt) if among is None else among
@@ -66,7 +69,7 @@ def first_task(
     factors = slope_ratios(slopes)
     if problem.rule.top_k > 1:  # The pilot saw only the pairs that have a decision score.
         factors = (max(factors),) * (EFFORTS[effort].ranked_under(problem.rule) - 1)
-    return Settle(threat, eps, 1 + width, factors)
+    return AttackAtEps(threat, eps, 1 + width, factors)
 
 
 def first_order_margins(work: Work, threat: ThreatModel, index: Array) -> Array:
@@ -84,13 +87,13 @@ def first_order_margins(work: Work, threat: ThreatModel, index: Array) -> Array:
 def estimate_margins(
     work: Work, threat: ThreatModel, eps: float, effort: str, index: Array
 ) -> Array:
-    """By the short PGD at eps alone, for the rows at `index`. They are best near that eps."""
+    """Estimate the margins of the rows at `index` by the short PGD, which is best near `eps`."""
     distance, estimate, _ = work.run(first_task(work, threat, eps, effort, index), index).T
     return np.asarray(np.minimum(distance, estimate))
 
 
 def rows_checked(rows: int, is_large: bool) -> tuple[int, int]:
-    """For data of that many rows: the size of the random sample, and the rows nearest the cut."""
+    """How many skipped rows are checked in data of `rows` rows: at random, and nearest the cut."""
     sampled = max(_LEAST_SAMPLED[is_large], rows // _SAMPLE_ONE_IN[is_large])
     return min(_MOST_SAMPLED, sampled), _NEAREST_ROWS[is_large]
 
@@ -120,7 +123,7 @@ def measure_at_eps(
     if check_pilot is not None and len(pilot):
         check_pilot(work.run(task, pilot)[:, :2].min(axis=1))
     rows = _Rows(work)
-    rows.settle(task)
+    rows.run_pgd(task)
     first_figures = rows.figures.copy()
 
     checks: list[CutCheck] = []
@@ -140,7 +143,7 @@ def measure_at_eps(
         if full.masked or task.cut > _WIDEST_CUT:
             rows.in_full[rows.skipped] = True
         else:
-            rows.settle(task)
+            rows.run_pgd(task)
 
     bounds = rows.bounds(full)
     margin = np.where(bounds.searched, bounds.upper, np.float32("nan"))
@@ -172,33 +175,33 @@ class _Rows:
     def skipped(self) -> Array:
         return np.flatnonzero(self._counted & ~self.in_full & np.isinf(self._distance))
 
-    def settle(self, task: Settle) -> None:
-        """Run it on the rows that its cut no longer skips."""
+    def run_pgd(self, task: AttackAtEps) -> None:
+        """Run PGD on the skipped rows that the task's cut no longer skips."""
         index = self.skipped[self._given_up_at[self.skipped] <= task.cut]
         if len(index):
             self.figures[index] = self._work.run(task, index)
         self.in_full[self.skipped] = self._given_up_at[self.skipped] == 0
 
     def to_check(self) -> tuple[Array, Array]:
-        """Of the skipped rows, a random sample, and those that are likeliest to be brittle."""
+        """The skipped rows to check: a random sample, and those likeliest to be brittle."""
         sampled, nearest = rows_checked(self._counted.sum(), self._work.problem.classifier.is_large)
         ordered = self.skipped[np.argsort(self._given_up_at[self.skipped], kind="stable")]
         return self._work.subsample(ordered[nearest:], sampled), ordered[:nearest]
 
     def attack(self, threat: ThreatModel, effort: str, seed: int) -> Margins:
-        """The rows that are marked `in_full`."""
+        """Run the full attack on the rows that are marked `in_full`."""
         if not self.in_full.any():  # Gradient masking is checked on the rows that get here.
             self.in_full[self._work.subsample(np.flatnonzero(self._counted), 1)] = True
         index = np.flatnonzero(self.in_full)
         return measure_by_attack(self._work, threat, effort, seed, index=index)
 
     def copied(self, values: Array) -> Array:
-        """For every row, the value of the first that equals it."""
+        """Give every row the value of the first row that equals it."""
         copies: Array = values[self._first_copy]
         return copies
 
     def spread(self, values: Array, fill: float) -> Array:
-        """Over all rows, from one value for each row that is marked `in_full`."""
+        """Expand one value for each row marked `in_full` to all rows, with `fill` elsewhere."""
         spread = np.full(len(self.in_full), fill, values.dtype)
         spread[self.in_full] = values
         return self.copied(spread)
@@ -207,11 +210,11 @@ class _Rows:
         distance = self.copied(self._distance)
         upper = np.minimum(self.spread(full.bounds.upper, np.inf), distance)
         searched = self.spread(full.bounds.searched, True) | np.isfinite(distance)
-        settled = self.copied(self._counted & ~self.in_full)
+        pgd_only = self.copied(self._counted & ~self.in_full)
         estimate = np.minimum(self.copied(self.estimate), distance)
         flat = self.spread(full.bounds.flat, False)
         return MarginBounds(
-            np.zeros_like(upper), upper, searched, flat, np.where(settled, estimate, np.nan)
+            np.zeros_like(upper), upper, searched, flat, np.where(pgd_only, estimate, np.nan)
         )
 
     def columns(self, full: Margins) -> dict[str, Array]:

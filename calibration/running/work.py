@@ -1,4 +1,4 @@
-"""A problem's rows, with the means to compute on them and a memory of what is done."""
+"""Running tasks on a problem's rows, without computing any result twice."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,10 +13,9 @@ import numpy as np
 from calibration.inputs.problem import Problem
 from calibration.models.building import build_classifier
 from calibration.progress import progress_bar
-from calibration.running.cluster import connected, import_ray
 from calibration.running.journal import Journal, open_journal
 from calibration.running.local import LocalRunner, classifier_on_one_thread
-from calibration.running.on_ray import RayRunner
+from calibration.running.on_ray import RayRunner, connected, import_ray
 from calibration.running.proof_tasks import Exact, Verify
 from calibration.running.provenance import Provenance, row_digests
 from calibration.running.tasks import Runner, Search, Task
@@ -32,7 +31,10 @@ _GPU_CHUNK_FACTOR = 32
 
 @dataclass(frozen=True)
 class Place:
-    """Where the work is done. Made first, so that a missing GPU or extra is refused at once."""
+    """The device, and any Ray address, on which the work is done.
+
+    Make it first in a job, so that a missing GPU or extra is refused at once.
+    """
 
     device: str = "cpu"
     ray: str | None = None
@@ -49,6 +51,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Work:
+    """A problem, with the runner that computes on its rows and the journal of what is done."""
+
     problem: Problem
     digests: list[bytes]  # One for each row.
     provenance: Provenance
@@ -96,7 +100,7 @@ class Work:
         return np.fromiter({row: number for row, number in pairs if row not in done}.values(), int)
 
     def examples(self, task: Task, index: Array) -> Array:
-        """[rows, features], for rows that were run."""
+        """The task's examples [rows, features] for the rows at `index`, which it has run on."""
         return self.journal.read(self.provenance.key(task), self._digests(index), "example")
 
     def remember(self, task: Task, digests: Sequence[bytes], figures: Array) -> None:
@@ -104,12 +108,12 @@ class Work:
         self.journal.add(self.provenance.key(task), digests, figures)
 
     def subsample(self, index: Array, count: int) -> Array:
-        """Of the distinct rows at `index`, those with the lowest digests: random, yet stable."""
+        """A random but repeatable sample of distinct rows at `index`: those of lowest digest."""
         distinct = {self.digests[number]: number for number in index[::-1]}
         return np.array([distinct[row] for row in sorted(distinct)[:count]], int)
 
     def first_copies(self) -> Array:
-        """For each row, the number of the first that equals it."""
+        """The number of the first row that equals each row."""
         first: dict[bytes, int] = {}
         return np.array([first.setdefault(row, number) for number, row in enumerate(self.digests)])
 
@@ -118,7 +122,7 @@ class Work:
 
 
 def _with_examples(task: Any) -> Any:
-    """The same task, which returns any examples that it finds."""
+    """A copy of the task that returns any examples that it finds."""
     if isinstance(task, Search):
         return task if task.attack.examples else replace(task, attack=_with_examples(task.attack))
     if getattr(task, "examples", True):
@@ -129,9 +133,9 @@ def _with_examples(task: Any) -> Any:
 
 
 def _check_examples(problem: Problem, index: Array, examples: Array) -> int:
-    """Hold a native model's examples to its library. Returns how many do not flip it.
+    """Check a native model's examples in its own library, and count those that do not flip it.
 
-    Those differ from it only by rounding, since any more stops the run.
+    Such examples differ from the library only by rounding, since any more stops the run.
     """
     found = ~np.isnan(examples).all(axis=1)
     if (library := problem.original.library) is None or not found.any():
@@ -146,7 +150,7 @@ def _check_examples(problem: Problem, index: Array, examples: Array) -> int:
 def working(
     problem: Problem, place: Place | None = None, *, out: Path | None = None, progress: bool = False
 ) -> Iterator[Work]:
-    """With `out`, a run that does not reach the end of the block can be resumed."""
+    """Open a `Work`. With `out`, a run that does not reach the end of the block can be resumed."""
     place = place or Place()
     digests = row_digests(problem.dataset, problem.preprocessing)
     rows = problem.classifier.rows_per_pass * (_GPU_CHUNK_FACTOR if place.device == "cuda" else 1)

@@ -16,7 +16,11 @@ _SHORTENINGS = 3
 
 @dataclass(frozen=True)
 class Rows:
-    """An example counts once a rival leads by `clearance`, so a search aims at twice that."""
+    """A batch of rows under attack, with how far each may move and what flips it.
+
+    An example counts once a rival leads by `clearance`, which is wide enough to survive rounding.
+    So a search aims at twice that.
+    """
 
     x: Tensor  # [N, features], in data units.
     box: Box
@@ -41,7 +45,7 @@ class Rows:
 
 
 class Best:
-    """The shortest class-changing step so far for each row. Its length is infinite until then."""
+    """Each row's shortest class-changing step so far. Its length is infinite until there is one."""
 
     def __init__(self, rows: Rows, norm: Norm) -> None:
         self._rows, self._norm = rows, norm
@@ -88,5 +92,5 @@ class Best:
             )
 
     def steps(self) -> Tensor:
-        """[N, features], with NaN for a row that has none."""
+        """The best steps [N, features], with NaN for a row that has none."""
         return torch.where(self.length.isfinite()[:, None], self.step, math.nan)

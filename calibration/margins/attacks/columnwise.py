@@ -1,4 +1,4 @@
-"""The attack on tables with whole numbers, categories or gaps. It tries only rows that are real.
+"""The attack on tables with whole numbers, categories or missing values, by valid rows alone.
 
 Each round sets one feature at a time to a few values, to see what that gains. It then tries the
 combinations that would be best if the gains added up. For a linear model they do, so one round
@@ -9,13 +9,13 @@ All rows share the random numbers, so a row's margin does not depend on the othe
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Rows
-from calibration.margins.attacks.examples import Examples, without_needless_changes
 from calibration.margins.attacks.knapsack import Knapsack, Options
 from calibration.margins.threats.columns import Columns, same
 from calibration.margins.threats.norms import quotient
@@ -27,12 +27,16 @@ _RIVALS = 4
 _FIRST_RADIUS = 0.02  # Times a row's own size.
 _GROWTH = 3
 _RADII = 14  # A row that none of these flips starts over, from random points.
-_REACH = (1, 1.15, 1.4)  # Outside Linf, a longer example may pull back further than the best.
-_LINF_REACH = 0.998
+# Of the best length. Outside Linf, a longer example may shrink further than the best one did.
+_RADIUS_FACTORS = (1, 1.15, 1.4)
+_LINF_RADIUS_FACTOR = 0.998
 _GAIN = 0.999  # A round must cut the best length to this share to count.
-_SMOOTH_PATIENCE = 3  # Times less, since there one start mostly does.
+_SMOOTH_PATIENCE = 3  # A smooth model gets this many times fewer starts, as one mostly does.
 _BLENDED = (2, 3, 5)  # Where gains do not add up, the best few changes alone may do better.
 _STEPS, _LAST_STEPS = 4, 9
+_VALUES_PER_CALL = 1 << 22
+_JUST_BELOW = (1 - 1e-6, 1 - 1e-4, 1 - 1e-2)
+_SECTIONS = 4  # A search for a boundary cuts its interval into this many at a time.
 
 
 def columnwise_attack(
@@ -53,12 +57,15 @@ def columnwise_attack(
             classifier, rows[index], examples.nearest[index]
         )
         for _ in range(2):
-            examples.pull_features(index, examples.nearest[index], 2 * _LAST_STEPS)
+            examples.shrink_features(index, examples.nearest[index], 2 * _LAST_STEPS)
     return examples.nearest, found
 
 
 class _Search:
-    """Methods take the rows at `index`, and for each a `base` to start from and a `radius`."""
+    """The rounds of the attack on one batch.
+
+    Methods take the rows at `index`, and for each a `base` point to start from and a `radius`.
+    """
 
     def __init__(self, classifier: Classifier, rows: Rows, columns: Columns) -> None:
         self._rows = rows
@@ -71,7 +78,7 @@ class _Search:
         self.examples = Examples(classifier, rows, columns)
 
     def run(self, patience: int) -> None:
-        """Until each row has gone that many rounds without a gain."""
+        """Search until each row has gone `patience` rounds without a gain."""
         rows, examples = self._rows, self.examples
         base = rows.x.clone()
         idle = torch.zeros(len(rows), dtype=torch.int64)
@@ -85,9 +92,13 @@ class _Search:
                 return
             rng = np.random.default_rng([2, number])
             before = examples.length[index]
-            reach = _LINF_REACH if self._is_linf else _REACH[0 if self._is_smooth else number % 3]
+            factor = (
+                _LINF_RADIUS_FACTOR
+                if self._is_linf
+                else _RADIUS_FACTORS[0 if self._is_smooth else number % 3]
+            )
             growing = first[index] * _GROWTH ** (number % _RADII)
-            radius = torch.where(found[index], before * reach, growing)
+            radius = torch.where(found[index], before * factor, growing)
             base[index], stalled = self._round(index, base[index], radius, rng)
             gained = examples.length[index] < _GAIN * before
             idle[index] = (idle[index] + 1) * ~gained
@@ -98,10 +109,10 @@ class _Search:
     def _start(
         self, index: Tensor, kind: Tensor, radius: Tensor, rng: np.random.Generator
     ) -> Tensor:
-        """In turn the best example, the row, a random corner, and a mix of those."""
+        """Restart points, by `kind`: the best example, the row, a random corner, or a mix."""
         columns, x, best = self._columns, self._rows.x[index], self.examples.nearest[index]
         features = x.shape[1]
-        radius = torch.minimum(radius, self.examples.length[index] * _LINF_REACH)[:, None]
+        radius = torch.minimum(radius, self.examples.length[index] * _LINF_RADIUS_FACTOR)[:, None]
         signs = torch.tensor(rng.choice([-1.0, 1.0], features), dtype=torch.float32)
         corner = columns.shifted(x, signs * radius, torch.arange(features))
         for feature in columns.listed.nonzero()[:, 0].tolist():
@@ -117,7 +128,7 @@ class _Search:
     def _round(
         self, index: Tensor, base: Tensor, radius: Tensor, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """The next base, and whether that is no better than this one."""
+        """Run one round. Returns each row's next base, and whether it should restart instead."""
         columns, examples, x = self._columns, self.examples, self._rows.x[index]
         radius = radius[:, None]
         tried = self._values(x, base, radius, rng)
@@ -169,8 +180,8 @@ class _Search:
                 others = others.where(
                     ~own.isnan(), anywhere.round() if column.integer else anywhere
                 )
-            gap = [] if column.missing_cost is None else [torch.full_like(own, math.nan)]
-            tried.append(torch.cat([base[:, feature, None], own, others, *gap], 1))
+            missing = [] if column.missing_cost is None else [torch.full_like(own, math.nan)]
+            tried.append(torch.cat([base[:, feature, None], own, others, *missing], 1))
         return tried
 
     def _gains(
@@ -198,19 +209,19 @@ class _Search:
         return gains
 
     def _rivals(self, gaps: Tensor, gains: Tensor, widths: list[int]) -> Tensor:
-        """[N, rivals]: those that the gains bring nearest, for the size of their gaps."""
+        """The rivals [N, rivals] that the gains bring nearest, for the size of their gaps."""
         count = min(_RIVALS, max(1, int(gaps.isfinite().sum(1).max())))
         parts = gains.split(widths, 1)
         best = sum(part.amax(1) for part in parts)
         at_row = sum(part[:, 1].nan_to_num(0, 0, 0) for part in parts)
-        outlook = (gaps - at_row) / torch.as_tensor(best - at_row).clamp(min=1e-20)
-        order = outlook.argsort(dim=1, stable=True)[:, :count]
+        expected = (gaps - at_row) / torch.as_tensor(best - at_row).clamp(min=1e-20)
+        order = expected.argsort(dim=1, stable=True)[:, :count]
         return order.where(gaps.gather(1, order).isfinite(), order[:, :1])
 
     def _plans(
         self, x: Tensor, base: Tensor, radius: Tensor, options: list[Options], gap: Tensor
     ) -> Tensor:
-        """[N, plans, features], around the least budget that should close the gap."""
+        """Points [N, plans, features] to try, around the least budget that should close `gap`."""
         bins, free = self._bins, self._free
         if self._is_smooth and not self._is_linf:
             options = [
@@ -232,7 +243,7 @@ class _Search:
         return plans
 
     def _refined(self, x: Tensor, radius: Tensor, feature: Tensor, options: Options) -> Options:
-        """With a number's gains interpolated, for every budget, on the side that gains more."""
+        """Add an option for each budget, with interpolated gains, on a number's better side."""
         columns, own = self._columns, x[:, feature, None]
         if columns.listed[feature]:
             return options
@@ -253,3 +264,129 @@ class _Search:
         )
         more = Options(fine, columns.costs(own, fine, feature) / radius, between)
         return Options(*(torch.cat(pair, 1) for pair in zip(options, more, strict=True)))
+
+
+class Examples:
+    """Each row's nearest example so far. Methods take the rows at `index`, and changed copies."""
+
+    def __init__(self, classifier: Classifier, rows: Rows, columns: Columns) -> None:
+        self._classifier = classifier
+        self._rows = rows
+        self._columns = columns
+        self._rivals = rows.goal.targets.shape[1]
+        self.nearest = rows.x.clone()
+        self.length = torch.full((len(rows),), math.inf)
+
+    def gaps(self, index: Tensor, points: Tensor) -> Tensor:
+        """The gaps [points, rivals], with the clearance. `index` gives each point's row."""
+        scores = torch.from_numpy(self._classifier.served_logits(points.numpy()))
+        gaps = self._rows.goal[index].gaps(scores).nan_to_num_(math.inf, math.inf)
+        return gaps + self._rows.clearance[index, None]
+
+    def gaps_after(
+        self, index: Tensor, base: Tensor, row: Tensor, feature: Tensor, value: Tensor
+    ) -> Tensor:
+        """The gaps of each of the `base` points at `row`, with that one feature set."""
+        gaps = [torch.empty(0, self._rivals)]
+        size = max(1, _VALUES_PER_CALL // base.shape[1])
+        for start in range(0, len(row), size):
+            part = slice(start, start + size)
+            points = base[row[part]].scatter_(1, feature[part, None], value[part, None])
+            gaps.append(self.gaps(index[row[part]], points))
+        return torch.cat(gaps)
+
+    def offer(self, index: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Try points [rows, trials, features], keep the best, and return leads and lengths."""
+        size = max(1, _VALUES_PER_CALL // points[0].numel())
+        parts = zip(index.split(size), points.split(size), strict=True)
+        gaps = [self.gaps(i.repeat_interleave(p.shape[1]), p.flatten(0, 1)) for i, p in parts]
+        leads = torch.cat(gaps).amin(1).reshape(len(index), -1)
+        lengths = self._columns.length(self._rows.x[index, None], points)
+        least, which = lengths.where(leads <= 0, math.inf).min(1)
+        better = (least <= self.length[index]) & least.isfinite()
+        self.nearest[index[better]] = points[better, which[better]]
+        self.length[index[better]] = least[better]
+        return leads, lengths
+
+    def tighten(self, index: Tensor, points: Tensor, steps: int) -> None:
+        """Offer examples nearer than `points`. Each step makes them about four times as exact."""
+        columns = self._columns
+        x, y = self._rows.x[index, None], points[:, None]
+        if columns.norm.order == math.inf:
+            length = columns.length(x, y)[..., None]
+            self._section(index, lambda share: columns.within(x, y, share * length), steps)
+            self._cap_continuous_changes(index)
+            return
+        numbers = ~columns.listed & ~(x - y).isnan()
+        points = self._section(
+            index, lambda share: columns.toward(x, y, share.where(numbers, 1)), steps
+        )
+        self.shrink_features(index, points, 2 * steps)
+
+    def shrink_features(self, index: Tensor, points: Tensor, bisections: int) -> None:
+        """Find how far each feature can go back alone, then take back as many together as can."""
+        columns, x = self._columns, self._rows.x[index]
+        low = torch.zeros_like(x)
+        high = torch.ones_like(x)
+        for count in range(bisections + 1):
+            middle = (low + high) / 2 if count else low
+            values = columns.toward(x, points, middle)
+            flips = same(values, columns.toward(x, points, high))
+            row, feature = (
+                (~flips & ~(same(values, columns.toward(x, points, low)) & (count > 0))).nonzero().T
+            )
+            gaps = self.gaps_after(index, points, row, feature, values[row, feature])
+            flips[row, feature] = gaps.amin(1) <= 0
+            low, high = low.where(flips, middle), middle.where(flips, high)
+        shrunk = columns.toward(x, points, high)
+        saved = columns.costs(x, points) - columns.costs(x, shrunk)
+        count = max(1, int((saved > 0).sum(1).max()))
+        # Those that can go back wholly come first: to be rid of them lets the others' size show.
+        order = high.where(saved > 0, 2).argsort(dim=1, stable=True)
+        rank = order.argsort(1)[:, None]
+        place = torch.arange(count)[:, None]
+        trials = torch.where(
+            torch.cat([rank <= place, rank == place], 1), shrunk[:, None], points[:, None]
+        )
+        self.offer(index, trials)
+
+    def _cap_continuous_changes(self, index: Tensor) -> None:
+        """Cut the continuous changes to below the largest of the others.
+
+        A cost or a whole step often equals eps, so a margin a rounding above it would not count.
+        """
+        columns = self._columns
+        x, y = self._rows.x[index, None], self.nearest[index, None]
+        is_discrete = columns.listed | columns.integer | (x - y).isnan()
+        largest = (columns.costs(x, y) * is_discrete).amax(2, keepdim=True)
+        cut = columns.within(x, y, largest * torch.tensor(_JUST_BELOW)[:, None])
+        self.offer(index, y.where(is_discrete, cut))
+
+    def _section(self, index: Tensor, points_at: Callable[[Tensor], Tensor], steps: int) -> Tensor:
+        """Points [rows, features] at about the least share, from 0 to 1, that flips each row."""
+        low = torch.zeros(len(index), 1)
+        high = torch.ones(len(index), 1)
+        for _ in range(steps):
+            shares = low + (high - low) * torch.arange(_SECTIONS + 1) / _SECTIONS
+            shares[:, -1:] = high
+            flips = self.offer(index, points_at(shares[:, 1:-1, None]))[0] <= 0
+            first = (
+                torch.nn.functional.pad(flips, (0, 1), value=True).byte().argmax(1, keepdim=True)
+            )
+            low, high = shares.gather(1, first), shares.gather(1, first + 1)
+        return points_at(high[..., None])[:, 0]
+
+
+def without_needless_changes(classifier: Classifier, rows: Rows, examples: Tensor) -> Tensor:
+    """Undo each change that an example does not need, as a search in Linf makes many for free."""
+    examples = examples.clone()
+    for _ in range(2):
+        for feature in range(examples.shape[1]):
+            index = (~same(examples[:, feature], rows.x[:, feature])).nonzero()[:, 0]
+            if len(index):
+                trials = examples[index]
+                trials[:, feature] = rows.x[index, feature]
+                scores = torch.from_numpy(classifier.served_logits(trials.numpy()))
+                flips = rows.goal[index].lead(scores) <= -rows.clearance[index]
+                examples[index[flips]] = trials[flips]
+    return examples

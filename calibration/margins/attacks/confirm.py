@@ -1,4 +1,10 @@
-"""Margins that hold in ONNX Runtime: the function that is served has the last word."""
+"""Choosing the attack for a model, and confirming its examples on the graph that is served.
+
+A table under tolerances beyond plain amounts gets the server's column search. A model with
+gradients, true or a surrogate's, gets the minimum-norm attack. One without gets the column-wise
+attack on a table with whole numbers, categories or missing values, and otherwise the Cube attack. A
+margin is always the distance to an example that flips the model in ONNX Runtime.
+"""
 
 from contextlib import nullcontext
 
@@ -6,15 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibration.margins.attacks.attack import attack, refine
 from calibration.margins.attacks.best import Rows
 from calibration.margins.attacks.bisection import bisect_toward
-from calibration.margins.attacks.columnwise import columnwise_attack
+from calibration.margins.attacks.columnwise import columnwise_attack, without_needless_changes
 from calibration.margins.attacks.cube import cube_attack
 from calibration.margins.attacks.efforts import Effort
-from calibration.margins.attacks.examples import without_needless_changes
-from calibration.margins.attacks.ruled import ruled_margins
+from calibration.margins.attacks.minimum_norm import minimum_norm_attack, refine
 from calibration.margins.attacks.square import square_attack
+from calibration.margins.attacks.tolerances import margins_under_tolerances
 from calibration.margins.gaps import Goal
 from calibration.margins.slopes import rival_slopes
 from calibration.margins.threats.columns import Columns
@@ -47,7 +52,7 @@ def confirmed_margins(
     Both are NaN for a row where no example was found, or none was confirmed.
     """
     if classifier.preprocessing.has_rules:
-        return ruled_margins(classifier, x, threat.norm_name, effort)[:2]
+        return margins_under_tolerances(classifier, x, threat.norm_name, effort)[:2]
     rows, logits = _rows(classifier, x, threat)
     if _is_by_columns(classifier, threat):
         return _by_columns(classifier, rows, threat, effort, None)
@@ -65,7 +70,9 @@ def searched_margins(
     neither found an example.
     """
     if classifier.preprocessing.has_rules:
-        margins, examples, could_search = ruled_margins(classifier, x, threat.norm_name, effort)
+        margins, examples, could_search = margins_under_tolerances(
+            classifier, x, threat.norm_name, effort
+        )
         margins[np.isnan(margins) & could_search] = np.inf
         return margins, examples, np.zeros(len(x), bool)
     others = torch.tensor(anchors)
@@ -94,7 +101,7 @@ def searched_margins(
 
 
 def _search(classifier: Classifier, row: Rows, start: Tensor, others: Tensor, norm: Norm) -> Tensor:
-    """For one row: a step that is shorter than `start`, the attack's, or else NaN."""
+    """Search one row without gradients, for a step shorter than the attack's `start`, or NaN."""
     if start.isfinite().all():
         return square_attack(classifier, row, start, norm)
     start = bisect_toward(classifier, row, others, norm)
@@ -121,7 +128,9 @@ def _by_columns(
     nearest = examples.where(found[:, None], torch.nan).numpy()
     if any(column.marker is not None for column in columns.table):
         # The model jumps at one number, which only the served search knows to try.
-        theirs, others, _ = ruled_margins(classifier, rows.x.numpy(), threat.norm_name, effort)
+        theirs, others, _ = margins_under_tolerances(
+            classifier, rows.x.numpy(), threat.norm_name, effort
+        )
         is_nearer = np.isfinite(theirs) & ~(margins <= theirs)
         margins[is_nearer], nearest[is_nearer] = theirs[is_nearer], others[is_nearer]
     return margins, nearest
@@ -130,7 +139,7 @@ def _by_columns(
 def rows_to_attack(
     classifier: Classifier, x: Array, threat: ThreatModel, served: Tensor, logits: Tensor
 ) -> Rows:
-    """On the CPU. `served` and `logits` are the scores by ONNX Runtime and by our copy."""
+    """Make `Rows` on the CPU. `served` and `logits` are the scores by ONNX Runtime and our copy."""
     point = torch.tensor(x)
     # A probability is rounded too, before it meets a cut-off.
     size = served.abs().amax(1).clamp(min=2 if classifier.rule.cutoffs else 1e-3)
@@ -145,7 +154,7 @@ def rows_to_attack(
 
 
 def _rows(classifier: Classifier, x: Array, threat: ThreatModel) -> tuple[Rows, Tensor]:
-    """With the decisions that are served. And the logits of our copy of the model."""
+    """The `Rows` for `x`, with the served decisions, and the logits of our copy of the model."""
     served = torch.from_numpy(classifier.served_logits(x))
     logits = classifier.logits(torch.tensor(x).to(classifier.device))
     return rows_to_attack(classifier, x, threat, served, logits), logits
@@ -166,11 +175,14 @@ def _attack(
     # One turn for the whole attack keeps only one chunk's state in a GPU's memory. With a
     # surrogate, most of each step is the served graph's work on the CPU, which should overlap.
     with exact_on(classifier.device) if classifier.gradients == "exact" else nullcontext():
-        step = attack(classifier, rows.to(classifier.device), logits, threat.norm, effort, seed)
+        step = minimum_norm_attack(
+            classifier, rows.to(classifier.device), logits, threat.norm, effort, seed
+        )
         return step.cpu()
 
 
 def _confirm(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> tuple[Array, Array]:
+    """Margins and examples from these steps, each lengthened until ONNX Runtime confirms it."""
     examples = torch.full_like(step, torch.nan)
     index = norm.length(step).isfinite().nonzero()[:, 0]
     short = torch.zeros(len(step))  # The share of each step that was too little.
@@ -219,7 +231,7 @@ def _try(classifier: Classifier, rows: Rows, step: Tensor) -> tuple[Tensor, Tens
 
 
 def _in_levels(change: Tensor, level: Array) -> Tensor:
-    """The nearest whole number of them."""
+    """Round each change to the nearest whole number of levels."""
     return (change / torch.from_numpy(level)).round() * torch.from_numpy(level)
 
 

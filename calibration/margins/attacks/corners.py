@@ -1,7 +1,8 @@
-"""Reaching a target that has several classes to beat, as under `--flips`.
+"""Attacking a target class that has several classes to beat, as under `--flips`.
 
-Its region is bounded by a plane for each of them, and the nearest point is often a corner, which a
-run along one plane only circles. So the planes are solved together, and the step is repeated.
+The target's region is bounded by a plane for each of those classes, and its nearest point is often
+a corner, which a run along one plane only circles. So a linear or quadratic program solves the
+planes together, and that is repeated from the new point.
 """
 
 import math

@@ -2,9 +2,11 @@
 
 Within a ball just shorter than the best example, it takes the moves that lower the predicted
 class's lead the most, as the Cube attack does (Andriushchenko and Hein, arXiv 1906.03526). Once the
-class changes, it pulls each feature back as far as it can. Then it starts again from elsewhere.
+class changes, it shrinks each change as far as it can. Then it starts again from elsewhere.
 
 All rows share the random numbers, so a row's margin depends on others only if no noise flips it.
+
+The margins are tight on small trees, and loose on networks.
 """
 
 import math
@@ -18,13 +20,13 @@ from calibration.margins.attacks.best import Best, Rows
 from calibration.margins.threats.norms import Norm, quotient
 from calibration.models.classifier import Classifier
 
-_BLIND_SIZES = np.geomspace(1e-4, 1e4, 17)  # Times a row's own size.
-_BLIND_TRIALS = 24
-_STUBBORN_TRIES = 8  # Rows that no noise has flipped get this many times the trials.
+_NOISE_SIZES = np.geomspace(1e-4, 1e4, 17)  # Times a row's own size.
+_NOISE_TRIALS = 24
+_NOISE_ROUNDS = 8  # Rows that no noise has flipped get this many times the trials.
 _MOVES = 32  # In one round.
 _ROUNDS = 10
 _PATIENCE = 3  # Rounds that lower nothing, before a start is given up.
-_PULLED = 16  # Features that are pulled back together.
+_SHRUNK_TOGETHER = 16  # Features that are shrunk together.
 _BISECTIONS, _LAST_BISECTIONS = 6, 14
 _PRICE_OF_LENGTH = 0.3  # Outside Linf, using all of the ball must cut this share of the lead.
 _VALUES_PER_CALL = 1 << 22
@@ -38,15 +40,18 @@ def cube_attack(
     search.find_any(anchors)
     index = search.best.length.isfinite().nonzero()[:, 0]
     if len(index):
-        search.pull_back(index, search.best.step[index], _BISECTIONS)
+        search.shrink(index, search.best.step[index], _BISECTIONS)
         for number in range(starts):
             search.restart(index, number)
-        search.pull_back(index, search.best.step[index], _LAST_BISECTIONS)
+        search.shrink(index, search.best.step[index], _LAST_BISECTIONS)
     return search.best.steps()
 
 
 class _Search:
-    """Methods take the rows at `index`. Steps are [rows, features] or [rows, trials, features]."""
+    """The state of the attack on one batch.
+
+    Methods take the rows at `index`. Steps are [rows, features] or [rows, trials, features].
+    """
 
     def __init__(self, classifier: Classifier, rows: Rows, norm: Norm) -> None:
         self._classifier, self._rows, self._norm = classifier, rows, norm
@@ -56,15 +61,15 @@ class _Search:
         self.best = Best(rows, norm)
 
     def find_any(self, anchors: Tensor | None) -> None:
-        """Noise of every size, on one feature or on many. Failing that, other rows."""
+        """Find a first example by noise of every size, or failing that, among the `anchors`."""
         rows, rng = self._rows, np.random.default_rng(0)
         own_size = rows.space.step_of(rows.x).abs().mean(1)
         own_size = torch.where(own_size > 0, own_size, 1)[:, None, None]
-        for _ in range(_STUBBORN_TRIES):
+        for _ in range(_NOISE_ROUNDS):
             found = self.best.length.isfinite()
-            for size in _BLIND_SIZES.tolist():
-                shape = (_BLIND_TRIALS, self._features)
-                noise = rng.choice([-1.0, 1.0], shape) * self._some(rng, _BLIND_TRIALS)
+            for size in _NOISE_SIZES.tolist():
+                shape = (_NOISE_TRIALS, self._features)
+                noise = rng.choice([-1.0, 1.0], shape) * self._some(rng, _NOISE_TRIALS)
                 noise[::2] *= rng.uniform(0, 1, shape)[::2] ** 2
                 # Larger noise is no use to a row that smaller noise has flipped.
                 worth_trying = ~found & (self.best.length > own_size[:, 0, 0] * size / 10)
@@ -77,9 +82,9 @@ class _Search:
 
     def restart(self, index: Tensor, number: int) -> None:
         rng, step = np.random.default_rng([1, number]), self.best.step[index]
-        # In Linf, any example in the ball is a gain. Elsewhere a longer one may pull back further.
-        reach = 0.998 if self._norm.order == math.inf else rng.uniform(1, 1.6)
-        radius = self.best.length[index] * reach
+        # In Linf, any example in the ball is a gain. Elsewhere a longer one may shrink further.
+        factor = 0.998 if self._norm.order == math.inf else rng.uniform(1, 1.6)
+        radius = self.best.length[index] * factor
         if number % 3 == 1:
             step = step * 0
         elif number % 3 == 2:
@@ -89,21 +94,21 @@ class _Search:
             step = step * torch.tensor(rng.random(self._features) < 0.5)
         flipped, step = self._descend(index, step, radius, rng)
         if len(flipped):
-            self.pull_back(flipped, step, _BISECTIONS)
+            self.shrink(flipped, step, _BISECTIONS)
 
-    def pull_back(self, index: Tensor, step: Tensor, bisections: int) -> None:
+    def shrink(self, index: Tensor, step: Tensor, bisections: int) -> None:
         """Shorten steps that change the class."""
         if self._norm.order == math.inf:
             whole, size = step[:, None], self._norm.length(step)[:, None, None]
             self._bisect(index, lambda s: whole.clamp(-s * size, s * size), 1, bisections + 4)
             return
         for _ in range(3):
-            step = self._pull_features(index, step, bisections)
+            step = self._shrink_features(index, step, bisections)
 
-    def _pull_features(self, index: Tensor, step: Tensor, bisections: int) -> Tensor:
+    def _shrink_features(self, index: Tensor, step: Tensor, bisections: int) -> Tensor:
         """Find how far each part can go back alone, then take back as many together as can."""
         order = step.abs().argsort(dim=1, descending=True, stable=True)
-        count = min(_PULLED, len(self._free))
+        count = min(_SHRUNK_TOGETHER, len(self._free))
         part = order.argsort(1) % count  # With more features than that, several share a part.
         parts = step[:, None] * (part[:, None] == torch.arange(count)[:, None])
         kept = self._bisect(index, lambda s: step[:, None] - (1 - s) * parts, count, bisections)
@@ -118,7 +123,7 @@ class _Search:
     def _bisect(
         self, index: Tensor, steps_at: Callable[[Tensor], Tensor], trials: int, bisections: int
     ) -> Tensor:
-        """[rows, trials, 1]: about the least share, from 0 to 1, at which the class changes."""
+        """About the least share [rows, trials, 1], from 0 to 1, at which the class changes."""
         low = torch.zeros(len(index), trials, 1)
         high = (~self._flips(index, steps_at(low))[..., None]).float()
         for _ in range(bisections):
@@ -181,7 +186,7 @@ class _Search:
         return torch.from_numpy(chosen), torch.tensor(sizes * rng.choice([-1, 1], shape)).float()
 
     def _some(self, rng: np.random.Generator, trials: int) -> np.ndarray:
-        """[trials, features]: from about one of the features to all of them."""
+        """Random masks [trials, features], each of about one feature up to all of them."""
         share = float(len(self._free)) ** -rng.uniform(0, 1, (trials, 1))
         return rng.random((trials, self._features)) < share
 
@@ -196,7 +201,7 @@ class _Search:
         return self._try(index, steps) <= -self._rows.clearance[index, None]
 
     def _try(self, index: Tensor, steps: Tensor) -> Tensor:
-        """[rows, trials]: the lead that is left after each. `best` is offered them all."""
+        """The lead [rows, trials] that is left after each step. `best` is offered them all."""
         size, leads = max(1, _VALUES_PER_CALL // steps[0].numel()), []
         for some, part in zip(index.split(size), steps.split(size), strict=True):
             rows, trials = self._rows[some], part.shape[1]

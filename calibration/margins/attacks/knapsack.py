@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Options(NamedTuple):
-    """Of one feature. Each is [N, options], and one of each row's options is free."""
+    """The values that one feature may take. Each field is [N, options], and one option is free."""
 
     values: Tensor
     shares: Tensor  # Of the radius. Over 1, an option is out of reach.
@@ -21,7 +21,7 @@ class Options(NamedTuple):
 
 
 class Knapsack:
-    """Budgets run from 0 to `bins`, in equal parts of `radius ** order`."""
+    """The most gain for each budget from 0 to `bins`, in equal parts of `radius ** order`."""
 
     def __init__(self, features: Sequence[Options], order: float, bins: int) -> None:
         self._shared = order != math.inf

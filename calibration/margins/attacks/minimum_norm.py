@@ -1,8 +1,16 @@
-"""The minimum-norm attack: a run along one rival's boundary, toward its point nearest the row.
+"""The minimum-norm attack, for models with gradients: rank the rivals, then attack the nearest.
 
-Each step rescales the change onto the boundary, strides against the gap's gradient, and projects
-back to that length. The stride and the Relus' softness both start wide, to travel, and end narrow,
-to settle: on a Relu network the nearest point lies on many kinks at once.
+Rivals are ranked by first-order distance, as in DeepFool (Moosavi-Dezfooli et al., arXiv
+1511.04599), because the nearest class is often not the runner-up. A *run* then follows one rival's
+boundary toward the point nearest the row. Each step rescales the change onto the boundary, strides
+against the gap's gradient, and projects back to that length. Runs that fall behind the best of
+their row are dropped. The rest are pushed across the boundary, and a line search takes back the
+overshoot.
+
+ReLUs are softened in the backward pass alone, so the logits stay exact. A run thus feels units that
+are nearly on, which a true gradient hides, and escapes most local minima without restarts. The
+stride and the softness both start wide, to travel, and end narrow, to converge: on a ReLU network
+the nearest point lies on many kinks at once.
 """
 
 import math
@@ -10,14 +18,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
-from calibration.margins.attacks.efforts import Round
-from calibration.margins.threats.norms import Box, Norm, dot, quotient
+from calibration.margins.attacks.corners import approach_corners
+from calibration.margins.attacks.efforts import ON_A_CURVE, REFINING, Effort, Round
+from calibration.margins.threats.balls import row_generator, sample_ball
+from calibration.margins.threats.norms import NORMS, Box, Norm, dot, quotient
 from calibration.models.classifier import Classifier
 
+# A row is nonlinear if its margin and its first-order distance differ by more than this factor. An
+# L1 step moves few features far, so first order errs more there even on a smooth model.
+_NONLINEAR_RATIO = {"linf": 1.2, "l2": 1.2, "l1": 1.35}
+# So is a row whose gradient grows this much once the Relus are this soft: dormant units then
+# hide a shorter way.
+_DORMANT_GROWTH, _DORMANT_SOFTNESS = 1.2, 200
 _LAST_SOFTNESS = 0.08
 # Each pair goes from a run's first step to its last.
 _RESCALE_LIMITS = (2.5, 1.1)  # One plane is trusted this many times along the step.
@@ -26,7 +43,7 @@ _OVER_BEST = (1.2, 1.01)  # A step is at most this many times as long as the bes
 _CUTS = (0.15, 0.35, 0.6)
 _HEAD_START = 1.1  # A run may trail a finished example by this much more than another run.
 _SETBACK, _RECOVERY = 1.02, 1.2  # What counts as lost ground, and how the stride grows back.
-_LANDINGS = 8
+_CROSSING_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -77,7 +94,7 @@ class Runs:
     def probe(
         self, classifier: Classifier, best: Best, length: Tensor, sharpness: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """At each step: the gap that is left, its gradient, and whether the class has changed."""
+        """Try each run's step. Returns the gap left, its gradient, and whether the row flipped."""
         point, goal = self.rows.moved(self.step), self.rows.goal
         varies = goal.contested or goal.is_curved
         weights = goal.weights(self.rival, classifier.logits(point) if varies else None)
@@ -86,16 +103,159 @@ class Runs:
         return goal.gap(self.rival, weights, logits) + 2 * self.rows.clearance, gradient, changed
 
 
+@dataclass(frozen=True)
+class Rivals:
+    """Each row's rivals, from the least gap up, with their first-order distances."""
+
+    classes: Tensor  # [N, rivals]
+    gap: Tensor  # [N, rivals], with the clearance.
+    gradient: Tensor  # [N, rivals, features]
+    distance: Tensor  # [N, rivals]. Infinite where the gap has no gradient.
+    nearest_step: Tensor  # [N, features]: to the nearest rival's plane.
+
+    def nearest(self, wanted: Tensor, count: int, max_ratio: float) -> tuple[Tensor, Tensor]:
+        """Rows and columns of up to `count` rivals a row, up to `max_ratio` times the nearest."""
+        distance, order = self.distance.sort(dim=1, stable=True)
+        near = wanted[:, None] & distance.isfinite() & (distance <= max_ratio * distance[:, :1])
+        row, rank = near[:, :count].nonzero().T
+        return row, order[row, rank]
+
+
 def minimum_norm_attack(
-    classifier: Classifier, runs: Runs, norm: Norm, round_: Round, best: Best
-) -> None:
-    """Offer `best` every example that the runs meet."""
+    classifier: Classifier, rows: Rows, logits: Tensor, norm: Norm, effort: Effort, seed: int
+) -> Tensor:
+    """The shortest step found that changes each row's class: [N, features], NaN for none."""
+    best = Best(rows, norm)
+    rivals = _rank_rivals(classifier, rows, logits, norm, effort.ranked_under(classifier.rule))
+    first_order, step = rivals.distance.amin(1), rivals.nearest_step
+    shifts = classifier.relu_shifts(rows.x, rows.moved(step))
+    relu_rates = quotient(shifts, norm.length(step)[:, None])
+    if any(round_.nonlinear_only for round_ in effort.rounds):
+        dormant = _has_dormant_units(classifier, rows, logits, rivals, shifts)
+    # Just past the plane, which for a linear model is the answer.
+    step = rows.box.clip_(step * (1 + 1e-4))
+    everyone = torch.arange(len(rows), device=step.device)
+    best.offer(everyone, step, norm.length(step), classifier.logits(rows.moved(step)))
+
+    for number, round_ in enumerate(effort.rounds + ON_A_CURVE * rows.goal.is_curved):
+        wanted = (best.length if round_.start == "best" else first_order).isfinite()
+        if round_.nonlinear_only:
+            wanted &= dormant | (
+                (best.length / first_order).log().abs() > math.log(_NONLINEAR_RATIO[norm.name])
+            )
+        if not wanted.any():
+            continue
+        if round_.start == "best":
+            index, rival, step = _from_best(classifier, rows, wanted, best)
+        else:
+            index, rival, step = _from_planes(rows, wanted, rivals, norm, round_, best)
+        if round_.start == "random":
+            step = _random_steps(rows[index], rival, step, norm, seed, number)
+        runs = Runs(index, rows[index], rival, step, relu_rates[index])
+        _run_round(classifier, runs, norm, round_, best)
+    if rows.goal.contested:
+        approach_corners(classifier, rows, rivals.classes, norm, best)
+    best.shorten(classifier)
+    return best.steps()
+
+
+def refine(classifier: Classifier, rows: Rows, step: Tensor, norm: Norm) -> Tensor:
+    """Shorten class-changing steps by the gradients at their ends, for rows without a gradient."""
+    best = Best(rows, norm)
+    length = norm.length(step)
+    everyone = torch.arange(len(rows), device=step.device)
+    best.offer(everyone, step, length, classifier.logits(rows.moved(step)))
+    found = best.length.isfinite()
+    if not found.any():
+        return step
+    relu_rates = quotient(classifier.relu_shifts(rows.x, rows.moved(step)), length[:, None])
+    for round_ in REFINING:
+        index, rival, start = _from_best(classifier, rows, found, best)
+        runs = Runs(index, rows[index], rival, start, relu_rates[index])
+        _run_round(classifier, runs, norm, round_, best)
+    best.shorten(classifier)
+    return torch.where(found[:, None], best.step, step)
+
+
+def _has_dormant_units(
+    classifier: Classifier, rows: Rows, logits: Tensor, rivals: Rivals, shifts: Tensor
+) -> Tensor:
+    """Which rows have ReLUs that are nearly on, so that softening them steepens the gradient."""
+    weights = rows.goal.weights(rivals.classes[:, 0], logits)
+    sharpness = 1 / (_DORMANT_SOFTNESS * shifts).clamp_(min=1e-20)
+    _, soft = classifier.gradient(rows.x, weights, sharpness)
+    return soft.abs().sum(1) > _DORMANT_GROWTH * rivals.gradient[:, 0].abs().sum(1)
+
+
+def _from_planes(
+    rows: Rows, wanted: Tensor, rivals: Rivals, norm: Norm, round_: Round, best: Best
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Start runs at the nearest rivals' linearised boundaries: each one's row, rival and step."""
+    index, column = rivals.nearest(wanted, round_.targets, round_.max_ratio)
+    gradient, gap = rivals.gradient[index, column], rivals.gap[index, column]
+    # The shortest L1 step stakes all on a few features. From a dense one, the run chooses better.
+    step = (NORMS["l2"] if norm.order == 1 else norm).step_to_plane(gradient, gap, rows.box[index])
+    step *= (best.length[index] / norm.length(step)).clamp_(max=1)[:, None]
+    return index, rivals.classes[index, column], step
+
+
+def _from_best(
+    classifier: Classifier, rows: Rows, wanted: Tensor, best: Best
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Start a run at each wanted row's best example: each one's row, rival and step."""
+    index = wanted.nonzero()[:, 0]
+    logits = classifier.logits(rows[index].moved(best.step[index]))
+    return index, rows.goal[index].rivals(logits, 1)[:, 0], best.step[index]
+
+
+def _random_steps(rows: Rows, rival: Tensor, step: Tensor, norm: Norm, *keys: int) -> Tensor:
+    """Random first steps, each from the ball whose radius is the length of its `step`."""
+    offsets = [
+        sample_ball(row_generator(row, *keys, target), norm.order, 1, len(row))
+        for row, target in zip(rows.x.cpu().numpy(), rival.tolist(), strict=True)
+    ]
+    noise = torch.from_numpy(np.concatenate(offsets)).to(step.device)
+    return rows.box.clip_(noise * norm.length(step)[:, None])
+
+
+def _rank_rivals(
+    classifier: Classifier, rows: Rows, logits: Tensor, norm: Norm, count: int
+) -> Rivals:
+    """The first-order distances to the `count` rivals with the least gaps."""
+    classes = rows.goal.rivals(logits, count)
+    gaps = rows.goal.gaps(logits).gather(1, classes)
+    gaps += 2 * rows.clearance[:, None]
+    nearest, nearest_step = torch.full_like(rows.clearance, math.inf), torch.zeros_like(rows.x)
+    detour = torch.ones_like(nearest)  # How much the bounds lengthen the step to the nearest.
+    distances, gradients = [], []
+    for rival, gap in zip(classes.T, gaps.T, strict=True):
+        weights = rows.goal.weights(rival, logits)
+        _, gradient = classifier.gradient(rows.x, weights)
+        slope = norm.dual_length(gradient)
+        unbounded = torch.where(slope > 0, gap / slope, math.inf)
+        distance = unbounded * detour
+        # The step within bounds costs more, so it is taken only where it could be the shortest.
+        if len(index := (unbounded < nearest).nonzero()[:, 0]):
+            step = norm.step_to_plane(gradient[index], gap[index], rows.box[index])
+            share = quotient(-dot(step, gradient[index]), gap[index])
+            distance[index] = torch.where(share > 0, norm.length(step) / share, math.inf)
+            nearer = distance < nearest
+            nearest_step[nearer] = step[nearer[index]]
+            nearest = torch.where(nearer, distance, nearest)
+            detour = torch.where(nearer, distance / unbounded, detour)
+        distances.append(distance)
+        gradients.append(gradient)
+    return Rivals(classes, gaps, torch.stack(gradients, 1), torch.stack(distances, 1), nearest_step)
+
+
+def _run_round(classifier: Classifier, runs: Runs, norm: Norm, round_: Round, best: Best) -> None:
+    """Take the runs through one round, and offer `best` every example that they meet."""
     schedule = STEP_SCHEDULES[norm.name]
     steps = round(round_.steps * schedule.steps)
     cuts = [round(position * steps) for position in _CUTS]
-    strides = (schedule.strides[0] * round_.boldness, schedule.strides[1])
-    caution = torch.ones_like(runs.rows.clearance)
-    reached = torch.full_like(caution, math.inf)
+    strides = (schedule.strides[0] * round_.stride_scale, schedule.strides[1])
+    damping = torch.ones_like(runs.rows.clearance)
+    reached = torch.full_like(damping, math.inf)
     for count in range(steps):
         position, length = count / (steps - 1), norm.length(runs.step)
         softness = _between((round_.softness, _LAST_SOFTNESS), position)
@@ -107,26 +267,26 @@ def minimum_norm_attack(
 
         scale = _scale_to_plane(gap, gradient, runs.step)
         setback, reached = length * scale > _SETBACK * reached, length * scale
-        caution = (caution * torch.where(setback, schedule.backoff, _RECOVERY)).clamp_(0.02, 1)
+        damping = (damping * torch.where(setback, schedule.backoff, _RECOVERY)).clamp_(0.02, 1)
         limit = _between(_RESCALE_LIMITS, position)
         radius = length * scale.clamp(1 / limit, limit)
-        outlook = torch.maximum(reached, radius)
+        expected = torch.maximum(reached, radius)
         radius = torch.minimum(radius, best.length[runs.index] * _between(_OVER_BEST, position))
 
         runs.step *= quotient(radius, length)[:, None]
         direction, unit = schedule.heading(mean_gradient, runs.step, radius)
-        stride = (_between(strides, position) * caution * unit).nan_to_num_(0, 0)
+        stride = (_between(strides, position) * damping * unit).nan_to_num_(0, 0)
         runs.step.addcmul_(direction, stride[:, None], value=-1)
         runs.step = norm.project(runs.step, radius, runs.rows.box)
 
         if count in cuts:
-            ahead = _ahead(runs.index, outlook, best, round_.slack, cuts.index(count))
+            ahead = _ahead(runs.index, expected, best, round_.slack, cuts.index(count))
             if not ahead.any():
                 return
             if not ahead.all():
                 runs, mean_gradient = runs.keep(ahead), mean_gradient[ahead]
-                caution, reached = caution[ahead], reached[ahead]
-    _land(classifier, runs, norm, best)
+                damping, reached = damping[ahead], reached[ahead]
+    _cross_boundary(classifier, runs, norm, best)
 
 
 def _scale_to_plane(gap: Tensor, gradient: Tensor, step: Tensor) -> Tensor:
@@ -136,21 +296,22 @@ def _scale_to_plane(gap: Tensor, gradient: Tensor, step: Tensor) -> Tensor:
     return scale.nan_to_num_(0, math.inf)  # Where the logits are NaN, back toward the row.
 
 
-def _ahead(index: Tensor, outlook: Tensor, best: Best, slack: float, cut: int) -> Tensor:
+def _ahead(index: Tensor, expected: Tensor, best: Best, slack: float, cut: int) -> Tensor:
     """The runs that are not far behind the best of their row."""
     leader = best.length * (_HEAD_START if cut else math.inf)
-    leader = leader.scatter_reduce_(0, index, outlook, "amin")
-    behind: Tensor = outlook > leader[index] * (1 + slack / 3**cut)
+    leader = leader.scatter_reduce_(0, index, expected, "amin")
+    behind: Tensor = expected > leader[index] * (1 + slack / 3**cut)
     return ~behind
 
 
 def _between(ends: tuple[float, float], position: float) -> float:
+    """Interpolate geometrically between two ends, for a position from 0 to 1."""
     return math.exp(math.log(ends[0]) * (1 - position) + math.log(ends[1]) * position)
 
 
-def _land(classifier: Classifier, runs: Runs, norm: Norm, best: Best) -> None:
+def _cross_boundary(classifier: Classifier, runs: Runs, norm: Norm, best: Best) -> None:
     """Push each run that ended short of the boundary across it, ever harder, by true gradients."""
-    for count in range(_LANDINGS):
+    for count in range(_CROSSING_STEPS):
         length = norm.length(runs.step)
         gap, gradient, changed = runs.probe(classifier, best, length)
         short = (~changed & (length < best.length[runs.index])).nonzero()[:, 0]

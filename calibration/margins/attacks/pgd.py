@@ -1,8 +1,9 @@
-"""Which side of eps a row is on, for as few passes as it takes: PGD that gives up early.
+"""The attack at one eps: PGD that gives up early, to tell cheaply which side of eps a row is on.
 
 Each rival gets one step of eps along its gradient, as in FGSM, and then projected gradient descent
 (Madry et al., arXiv 1706.06083). A row ends at its first example. Each stage also estimates the
-margin, better than the one before, and gives up where that is past its cut.
+margin, better than the one before, and gives up where that estimate is past a *cut* above eps. The
+cut narrows from stage to stage.
 """
 
 import math
@@ -28,8 +29,8 @@ _INSIDE = 0.999  # Of eps. Rounding to float32 must not carry an example past it
 _STRIDES = (0.5, 0.15)  # The first and the last, over the first of the norm's step schedule.
 
 
-class Settled(NamedTuple):
-    """One value a row in each."""
+class PgdResult(NamedTuple):
+    """What the attack at eps found, with one value a row in each field."""
 
     distance: Tensor  # To an example within eps that ONNX Runtime confirms. Infinite without one.
     estimate: Tensor  # Of the margin.
@@ -44,11 +45,12 @@ def settle(
     eps: float,
     cut: float,
     slope_ratios: Sequence[float],
-) -> Settled:
-    """`cut` is in multiples of eps. Rivals are tried from the highest down.
+) -> PgdResult:
+    """Attack rows [N, features] at eps, trying the rivals from the least gap up.
 
-    `slope_ratios` has a factor for each rival after the first: it gets no gradient if it would be
-    past the cut even with that many times the steepest slope so far.
+    `cut` is in multiples of eps. `slope_ratios` has a factor for each rival after the first. A
+    rival gets no gradient if it would be past the cut even with that many times the steepest slope
+    so far.
     """
     served = torch.from_numpy(classifier.served_logits(x))
     goal = Goal.of(classifier.rule, served)
@@ -73,11 +75,11 @@ def settle(
         steepest[index] = torch.maximum(steepest[index], threat.norm.dual_length(gradient))
         state.pursue(index, rivals[index, rank], weights, gaps[index, rank], gradient)
     state.given_up_at[steepest == 0] = 0  # Without a gradient, nothing was learned.
-    return Settled(state.distance, state.estimate, state.given_up_at)
+    return PgdResult(state.distance, state.estimate, state.given_up_at)
 
 
 class _Descent:
-    """Methods take the rows at `index`, and tensors with one entry for each of those."""
+    """The state of PGD on a batch. Methods take the rows at `index`, and an entry for each."""
 
     def __init__(
         self, classifier: Classifier, rows: Rows, norm: Norm, eps: float, cut: float
@@ -176,6 +178,7 @@ class _Descent:
         return torch.where(left.isnan(), 0, estimate)
 
     def _fit(self, rows: Rows, step: Tensor) -> Tensor:
+        """Project each step into the bounds and the ball just inside eps."""
         radius = self._radius(rows)
         step = self._norm.project(step, radius, rows.box)
         return step.mul_((radius / self._norm.length(step)).clamp_(max=1)[:, None])
@@ -188,7 +191,7 @@ class _Descent:
 
 
 def _gradient(classifier: Classifier, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """To and from the CPU, where the served model judges each step."""
+    """The logits and the gradient, on the CPU, where the served model judges each step."""
     device = classifier.device
     logits, gradient = classifier.gradient(x.to(device), weights.to(device))
     return logits.cpu(), gradient.cpu()

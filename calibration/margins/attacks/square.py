@@ -26,12 +26,12 @@ _GAIN = 0.85  # A gain is a better example, or a lead cut to this share.
 _PATIENCE = 6
 MAX_ROUNDS = 600
 MAX_ROUNDS_ON_A_LARGE_MODEL = 20  # That takes about as long as the attack did.
-_BLIND_ROUNDS = 8
+_NOISE_ROUNDS = 8
 _OPEN = 1e20  # A feature with this much room has an open side.
 
 
 class _Search:
-    """Of one row, on the CPU."""
+    """The state of the search on one row, on the CPU."""
 
     def __init__(self, classifier: Classifier, row: Rows, norm: Norm) -> None:
         self._classifier, self._row, self._norm = classifier, row, norm
@@ -39,7 +39,7 @@ class _Search:
         self.best = Best(row, norm)
 
     def try_steps(self, steps: Tensor) -> Tensor:
-        """The lead that is left after each."""
+        """Offer the steps to `best`, and return the lead that is left after each."""
         row = self._row
         logits = torch.from_numpy(self._classifier.served_logits(row.moved(steps).numpy()))
         index = torch.zeros(len(steps), dtype=torch.int64)
@@ -53,11 +53,12 @@ class _Search:
         if span > _OPEN:
             span = min(span, 8 * (float(self._row.space.step_of(x).abs().max()) or 1))
         sizes = span * torch.logspace(-3, 0, _TRIALS)[:, None]
-        for _ in range(_BLIND_ROUNDS):
+        for _ in range(_NOISE_ROUNDS):
             signs = sum(self._windows() for _ in range(16)) + torch.zeros_like(x)
             self.try_steps(self._row.box.clip_(signs.sign() * sizes))
 
     def improve(self) -> None:
+        """Shorten the best example, round by round, until the gains stop."""
         length, last_gain, last_left = math.inf, 0, math.inf
         rounds = MAX_ROUNDS_ON_A_LARGE_MODEL if self._classifier.is_large else MAX_ROUNDS
         for count in range(rounds):
@@ -74,7 +75,7 @@ class _Search:
             step, left = self._round(step, left, length * _SHRINK)
 
     def _round(self, step: Tensor, left: float, radius: float) -> tuple[Tensor, float]:
-        """The best of some random moves, and of the helpful ones together."""
+        """Try random moves, and the helpful ones together. Returns the best step and its lead."""
         moves = self._windows()
         # In Linf the best changes lie at corners. In the others, any size of move may help.
         shares = (
@@ -94,7 +95,7 @@ class _Search:
         return self._norm.project(steps, torch.full((len(steps),), radius), self._row.box)
 
     def _windows(self) -> Tensor:
-        """[trials, features]: each is +1 or -1 on a random block of the row, and 0 elsewhere."""
+        """Moves [trials, features], each +1 or -1 on a random block of the row, else 0."""
         shape = self._classifier.preprocessing.row_shape
         sides = self._log_uniform(0.5 / max(shape), 0.5)
         windows = self._rng.choice(np.array([-1, 1], np.float32), (_TRIALS, 1))

@@ -1,6 +1,11 @@
 """CLEVER (Weng et al., arXiv 1801.10578): an estimate of a lower bound on the margin.
 
-It is no certificate. Sampling can miss the steepest point of the ball, and an attack then beats it.
+Each logit gap is divided by a local Lipschitz constant. That constant is the endpoint of a reverse
+Weibull distribution, fitted to batch maxima of the gradient's dual norm at uniform points of the
+ball, clipped to the bounds. The score is the least such quotient, capped at the radius.
+
+The score is no certificate. Sampling can miss the steepest point of the ball, and an attack then
+beats it.
 """
 
 import math
@@ -23,13 +28,13 @@ _RANKED = 99  # Rivals whose first-order distance is taken: those with the highe
 _SAMPLED = 9  # The nearest of those, which for up to ten classes is all.
 # A rival is sampled no more once it could not be the nearest, even if it proved steeper than any
 # sample so far by this share of their range.
-_SURPRISE = 0.5
+_SLOPE_ALLOWANCE = 0.5
 SAMPLES_TO_DROP = 32  # Fewer say too little of that range.
 _RADIUS_OVER_FIRST_ORDER = 2
 
 
 def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Sampling) -> Score:
-    """The score of one row [features]."""
+    """The CLEVER score of one row [features]."""
     norm = threat.norm
     centre = torch.tensor(x[None]).to(classifier.device)
     weights, gaps = _gaps(classifier, x, sampling.target)
@@ -63,7 +68,10 @@ def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Samp
         maxima[:, batch], least = slopes.max(1), np.minimum(least, slopes.min(1))
         if (batch + 1) * sampling.batch_samples >= SAMPLES_TO_DROP:
             top = maxima.max(1)
-            near = _distances(gaps, top + _SURPRISE * (top - least)) <= _distances(gaps, top).min()
+            near = (
+                _distances(gaps, top + _SLOPE_ALLOWANCE * (top - least))
+                <= _distances(gaps, top).min()
+            )
             gaps, maxima, least = gaps[near], maxima[near], least[near]
             weights = weights[torch.from_numpy(near)]
 
@@ -76,7 +84,7 @@ def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Samp
 
 
 def _gaps(classifier: Classifier, x: Array, target: int | None) -> tuple[Tensor, Array]:
-    """For each rival: the weights that make its gap, and that gap."""
+    """The weights that make each rival's gap from the scores, and those gaps."""
     logits = torch.from_numpy(classifier.served_logits(x[None]))
     goal = Goal.of(classifier.rule, logits)
     rivals = goal.rivals(logits, _RANKED)[0]

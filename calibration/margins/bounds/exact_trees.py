@@ -1,4 +1,4 @@
-"""Exact Linf margins of trees: the least of the distances to a cell at which a row is brittle."""
+"""Exact Linf margins of trees, by bisection over the row's distances to the splits' thresholds."""
 
 from dataclasses import dataclass
 
@@ -24,13 +24,13 @@ class _Bracket:
         return self.tried + 1 < self.broken
 
     def next_rank(self) -> int:
-        """Proofs get dear as the box grows, so it starts small."""
+        """The rank to verify next. Proofs get costly as the box grows, so it starts small."""
         if self.broken == len(self.distances):
             return min(max(_FIRST_RANK, 2 * self.tried), self.broken - 1)
         return (self.tried + self.broken) // 2
 
     def radius(self, rank: int) -> float:
-        """Midway to the next distance, so that rounding cannot decide which cells are in."""
+        """A radius midway to the next distance, so that rounding cannot decide what it covers."""
         beyond = self.at(rank + 1)
         return (self.at(rank) + beyond) / 2 if np.isfinite(beyond) else 2 * self.at(rank) + 1
 
@@ -41,9 +41,9 @@ class _Bracket:
 def exact_margins(
     verifier: TreeVerifier, batch: Array, decision: Array, max_nodes: int
 ) -> tuple[Array, Array, Array]:
-    """Each margin's lower and upper bound, which are equal where it is settled, and the examples.
+    """Each margin's lower and upper bound, which are equal where it is exact, and the examples.
 
-    `max_nodes` is for each step of the bisection. A row without an example is its own.
+    `max_nodes` is for each step of the bisection. A row without an example comes back unchanged.
     """
     x = verifier.cells.of(batch)
     known = verifier.cells.known(x)

@@ -14,6 +14,8 @@ OFFLINE_NODES = 1_000_000
 
 @dataclass(frozen=True)
 class ProofModel:
+    """The trees or layers that proofs work on, or in `why_not` the reason why there are none."""
+
     has_trees: bool
     kind: Literal["trees", "network"] | None
     content: bytes | None = field(default=None, repr=False)  # An .npz.
@@ -21,7 +23,7 @@ class ProofModel:
 
 
 def read_proof_model(parity: Parity) -> ProofModel:
-    """The reading for proofs, once it has passed the parity check."""
+    """Read the model's trees or layers, and check that they give the model's own outputs."""
     imported = parity.imported
     try:
         if imported.has_rounded_scores:

@@ -1,4 +1,4 @@
-"""What CLEVER is asked and what it answers, as plain values that need no torch."""
+"""CLEVER's settings and its result, as plain values that need no torch."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Sampling:
+    """How CLEVER samples the ball around each row."""
+
     radius: float | None  # In data units. None gives each row twice its first-order distance.
     batches: int
     batch_samples: int
@@ -15,7 +17,7 @@ class Sampling:
 
 
 class Score(NamedTuple):
-    """NaN where there is no gradient to go by, or the row already has the target class."""
+    """One row's CLEVER score: NaN without a gradient, or if the row has the target class."""
 
     margin: float = math.nan
     capped: bool = False  # By the radius.

@@ -1,4 +1,4 @@
-"""The upper end of a distribution, from maxima of samples of it."""
+"""Estimating the upper end of a distribution from the maxima of samples, for CLEVER."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ _BISECTIONS = 24
 
 @dataclass(frozen=True)
 class Fit:
+    """A reverse Weibull fit. Its test uses the same maxima, so the p-value is on the high side."""
+
     endpoint: float  # Never below an observed maximum.
     # Kolmogorov-Smirnov. A small one says that the maxima are not reverse Weibull. It is 0 where
     # the likelihood still rose as the search ended, since the endpoint then comes from that limit.
@@ -23,7 +25,7 @@ class Fit:
 
 
 def fit_reverse_weibull(maxima: Array) -> Fit:
-    """By maximum likelihood.
+    """Fit a reverse Weibull distribution to the maxima, by maximum likelihood.
 
     The distances down from a candidate endpoint are Weibull, whose scale has a closed form and
     whose shape is the root of an increasing function. So there is no optimiser to go astray.

@@ -8,7 +8,7 @@ from guard.tensors import Array
 
 
 def row_generator(row: Array, *keys: int) -> np.random.Generator:
-    """Seeded by the row itself, so that its result does not depend on its place in the data."""
+    """A generator seeded by the row, so that its place in the data cannot change its result."""
     return np.random.Generator(np.random.SFC64([*keys, zlib.crc32(row.tobytes())]))
 
 

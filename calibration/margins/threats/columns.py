@@ -14,9 +14,10 @@ from guard.bundle.columns import Column
 
 @dataclass(frozen=True)
 class Columns:
-    """Rows `x` and their changed copies `y` are [..., features] in data units, with NaN for a gap.
+    """The rules of a table's columns. Each tensor is [features].
 
-    Each tensor here is [features]. A cost is infinite where the change is not allowed.
+    Rows `x` and their changed copies `y` are [..., features] in data units, with NaN for a missing
+    value. A cost is infinite where the change is not allowed.
     """
 
     norm: Norm
@@ -50,14 +51,14 @@ class Columns:
         )
 
     def categories(self, feature: int) -> Tensor:
-        """Those within its bounds, which do not hold for a text's codes."""
+        """The feature's categories within its bounds. A text's codes have no bounds."""
         column = self.table[feature]
         values = torch.tensor(column.categories or (), dtype=torch.float32)
         inside = (self.low[feature] <= values) & (values <= self.high[feature])
         return values if column.vocabulary is not None else values[inside]
 
     def costs(self, x: Tensor, y: Tensor, features: Tensor | slice = slice(None)) -> Tensor:
-        """Of each feature's change. `features` says which each place of the last axis is."""
+        """The cost of each change. `features` names the feature at each place of the last axis."""
         scale, category_cost = self.scale[features], self.category_cost[features]
         costs = torch.where(category_cost.isfinite(), category_cost, (y - x).abs() / scale)
         costs = torch.where(x.isnan() | y.isnan(), self.missing_cost[features], costs)
@@ -67,18 +68,21 @@ class Columns:
         return self.norm.length(self.costs(x, y))
 
     def toward(self, x: Tensor, y: Tensor, share: Tensor) -> Tensor:
-        """At most that share of each change. A category or a gap changes whole, or not at all."""
+        """`x` moved at most that share of the way to `y`.
+
+        A change of category, or to or from a missing value, is made whole or not at all.
+        """
         part = (y - x) * share
         part = torch.where(self.integer, part.trunc(), part)
         part = part.masked_fill_(self.listed | part.isnan(), 0)
         return torch.where(share >= 1, y, x + part)
 
     def within(self, x: Tensor, y: Tensor, radius: Tensor) -> Tensor:
-        """With each change cut to a cost of `radius`."""
+        """`y` with each change from `x` cut to a cost of at most `radius`."""
         return self.toward(x, y, (radius / self.costs(x, y)).nan_to_num_(1))
 
     def allowed(self, x: Tensor, y: Tensor) -> Tensor:
-        """Without the changes that the threat model forbids."""
+        """`y` without the changes from `x` that the threat model forbids."""
         return torch.where(self.costs(x, y).isfinite(), y, x)
 
     def shifted(self, x: Tensor, steps: Tensor, features: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Norm:
+    """One norm's arithmetic on batches of steps and gradients."""
+
     name: str
     order: float
     dual_order: float
@@ -65,7 +67,7 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
 
 
 def quotient(numerator: Tensor, denominator: Tensor) -> Tensor:
-    """Zero where the denominator is not positive."""
+    """Divide, with zero where the denominator is not positive."""
     return torch.where(denominator > 0, numerator / denominator, 0)
 
 
@@ -77,7 +79,7 @@ def _length(vectors: Tensor, order: float) -> Tensor:
 
 
 def _fill(weight: Tensor, room: Tensor, gap: Tensor, speed: Tensor | None = None) -> Tensor:
-    """`min(time * speed, room)` at the time when the gap is closed.
+    """The move `min(time * speed, room)` at the time when it closes the gap.
 
     What is closed is concave and piecewise linear in time, so Newton's method rises to the answer
     and never passes it. That takes a few steps, where the usual method sorts every row.

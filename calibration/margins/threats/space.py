@@ -14,9 +14,10 @@ _FAR = torch.finfo(torch.float32).max / 4
 
 @dataclass(frozen=True)
 class Space:
-    """Rows are in data units. Steps are in units of each feature's scale, so norms need not know.
+    """The features' bounds and scales, each as a tensor of [features] or [1].
 
-    Each tensor is [features] or [1].
+    Rows are in data units. Steps are in units of each feature's scale, so that the norms need not
+    know the scales.
     """
 
     low: Tensor
@@ -34,6 +35,7 @@ class Space:
         return Space(self.low.to(device), self.high.to(device), scale)
 
     def box(self, x: Tensor) -> Box:
+        """How far each feature of the rows may fall and rise, as steps."""
         down = (self.low - x).clamp_(max=0)
         up = (self.high - x).clamp_(min=0)
         return Box(self.step_of(down), self.step_of(up))
@@ -42,7 +44,7 @@ class Space:
         return x + step if self.scale is None else x.addcmul(step, self.scale)
 
     def step_of(self, change: Tensor) -> Tensor:
-        """For a change in data units. A feature that cannot change gets 0."""
+        """Convert a change in data units to a step. A feature that cannot change gets 0."""
         if self.scale is None:
             return change
         return torch.where(self.scale > 0, change / self.scale, 0 * change).clamp_(-_FAR, _FAR)

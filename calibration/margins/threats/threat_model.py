@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ThreatModel:
-    """Plain values in data units, so that it can be sent to a worker and be part of a key."""
+    """The norm, and what each feature may do, in data units.
+
+    It holds plain values, so that it can be sent to a worker and be part of a task's key.
+    """
 
     norm_name: str
     bounds: Bounds | None = None  # Of every feature.
@@ -55,5 +58,5 @@ class ThreatModel:
 
 
 def spread_features(features: int) -> int:
-    """How many of that many features a spread step in L1 moves."""
+    """How many features the second, wider L1 step of `step_slopes` moves, out of `features`."""
     return math.isqrt(features)

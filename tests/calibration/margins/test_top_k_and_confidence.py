@@ -113,7 +113,7 @@ def test_the_attack_finds_the_nearest_change_of_confidence(flat, rule, norm):
 @pytest.mark.parametrize("rule", [TOP, SURE])
 def test_the_attack_on_a_network_is_near_the_sweep(bent, rule):
     swept = swept_margins(bent.decider(rule), bent.x)
-    near = swept < 0.6  # Farther off, any rule's walks miss some of this network's folds.
+    near = swept < 0.6  # Farther off, any rule's attack misses some of this network's folds.
     assert near.sum() >= 10
     assert np.mean((bent.attack(rule, "linf") < 1.02 * swept + 1e-3)[near]) >= 0.9
 
@@ -173,7 +173,7 @@ def test_clever_for_a_target_is_the_distance_to_that_class_coming_or_going(wide)
 
 
 @each_norm
-def test_each_top_k_row_of_a_linear_model_is_settled_as_the_closed_form_says(wide, norm):
+def test_each_top_k_row_of_a_linear_model_is_verified_as_the_closed_form_says(wide, norm):
     exact = top_margin(*WIDE, wide.x, 3, norm)
     eps = float(np.sort(exact)[29:31].mean())
     confirmed, proven = wide.verify(TOP, norm, eps)
@@ -184,7 +184,7 @@ def test_each_top_k_row_of_a_linear_model_is_settled_as_the_closed_form_says(wid
     ("model", "norm", "least"), [("flat", "linf", 0.9), ("flat", "l2", 0.9), ("bent", "linf", 0.75)]
 )
 @each_rule
-def test_network_proofs_are_sound_and_settle_most_rows(request, model, least, rule, norm):
+def test_network_proofs_are_sound_and_decide_most_rows(request, model, least, rule, norm):
     case = request.getfixturevalue(model)
     swept = swept_margins(case.decider(rule), case.x, norm)
     eps = float(np.sort(swept)[11:13].mean())
@@ -216,7 +216,7 @@ def test_every_verdict_on_trees_is_that_of_enumeration(tmp_path, rule, norm):
         np.testing.assert_allclose([lower, upper], [truth, truth], rtol=1e-6)
 
 
-def assert_settled_as_every_cell_says(case, rule):
+def assert_verified_as_every_cell_says(case, rule):
     """The rows are whole and the thresholds halves, so these steps meet every cell within 0.6."""
     steps = np.float32(np.indices((5, 5)).reshape(2, -1).T - 2) * np.float32(0.29)
     decide = case.decider(rule)
@@ -226,7 +226,7 @@ def assert_settled_as_every_cell_says(case, rule):
     assert 0 < proven.sum() < len(proven)
 
 
-def test_boosted_trees_whose_scores_move_in_small_steps_are_settled(tmp_path):
+def test_boosted_trees_whose_scores_move_in_small_steps_are_verified(tmp_path):
     grid = np.float32(np.indices((14, 14)).reshape(2, -1).T)
     weight, bias = random_linear(5, 2, seed=3)
     noise = np.random.default_rng(0).gumbel(size=(len(grid), 5))
@@ -235,14 +235,14 @@ def test_boosted_trees_whose_scores_move_in_small_steps_are_settled(tmp_path):
     model = to_onnx(boosted.fit(grid, labels), grid, options={"zipmap": False})
     case = Case(model, grid, tmp_path, lambda outputs: np.log(outputs[1]))
     for rule in (TOP, DecisionRule(min_confidence=0.6), UNSURE):
-        assert_settled_as_every_cell_says(case, rule)
+        assert_verified_as_every_cell_says(case, rule)
 
 
-def test_a_forests_votes_that_tie_with_the_level_are_settled(tmp_path):
+def test_a_forests_votes_that_tie_with_the_level_are_verified(tmp_path):
     rng = np.random.default_rng(0)
     grid = np.float32(np.indices((8, 8)).reshape(2, -1).T)
     labels = (grid.sum(1) // 5 + (rng.random(64) < 0.2)).astype(int) % 3
     forest = RandomForestClassifier(4, random_state=0).fit(grid, labels)
     assert (forest.predict_proba(grid).max(1) == 0.75).any()
     case = Case(to_onnx(forest, grid, options={"zipmap": False}), grid, tmp_path, itemgetter(1))
-    assert_settled_as_every_cell_says(case, DecisionRule(min_confidence=0.75, link="votes"))
+    assert_verified_as_every_cell_says(case, DecisionRule(min_confidence=0.75, link="votes"))

@@ -1,4 +1,4 @@
-"""`--device cuda`: on a GPU where there is one, and everywhere on a stand-in."""
+"""`--device cuda`: on a GPU where there is one, and everywhere on a fake one."""
 
 import threading
 from contextlib import ExitStack, nullcontext
@@ -73,7 +73,7 @@ def test_graphs_that_make_tensors_of_their_own_run_on_a_device(name, device):
     assert (there - here).norm() < 0.01 * here.norm()
 
 
-def test_the_stand_in_refuses_what_cuda_would():
+def test_the_fake_gpu_refuses_what_cuda_would():
     with PretendedDevice(), pytest.raises(RuntimeError, match="two devices"):
         torch.ones(2).to(DEVICE) + torch.ones(2)
 
@@ -179,7 +179,7 @@ SHAPED = {
 def test_computed_sizes_are_not_read_back_from_a_device(name):
     model = make_model(SHAPED[name], ["N", 3, 4], ["N", 12], first=[0], rest=[-1])
     x = random_rows(5).reshape(5, 3, 4)
-    # Outside the stand-in, a tensor on that device has no values, so reading one raises.
+    # Outside the fake GPU, a tensor on that device has no values, so reading one raises.
     y = Interpreter(core_of(model), DEVICE)(torch.tensor(x).to(DEVICE))
     assert (y.shape, y.device) == ((5, 12), DEVICE)
     with PretendedDevice():

@@ -15,7 +15,7 @@ from support.outside import RESNET, shared
 pytestmark = pytest.mark.slow
 
 
-def settled(model, x, eps, norm="linf", **options):
+def measured_at_eps(model, x, eps, norm="linf", **options):
     with working(load_problem(model, x, **options)) as work:
         return measure_at_eps(
             work, ThreatModel.of(norm, work.problem.preprocessing), eps, "standard"
@@ -29,7 +29,7 @@ def test_each_row_of_a_linear_model_gets_the_side_of_the_closed_form(tmp_path, n
     x = np.concatenate([x, x[:50]])
     exact = exact_margin(weight, bias, x, norm)
     eps = float(np.mean(np.sort(exact[:400])[119:121]))
-    found = settled(save(linear_model(weight, bias), tmp_path), x, eps, norm)
+    found = measured_at_eps(save(linear_model(weight, bias), tmp_path), x, eps, norm)
     assert found.bounds.brittle(eps).tolist() == (exact <= eps).tolist()
     assert (found.bounds.upper >= exact * (1 - 1e-4)).all()
     assert np.median(found.bounds.margin / exact) == pytest.approx(1, abs=0.01)
@@ -55,7 +55,7 @@ def test_the_cut_widens_where_gradients_hide_brittle_rows(tmp_path):
     rng = np.random.default_rng(0)
     x = np.float32([rng.uniform(0.16, 0.45, 150), rng.uniform(-0.2, -0.01, 150)]).T
     exact = np.minimum(x[:, 0], (x[:, 0] - 10 * x[:, 1]) / 11)
-    found = settled(save(cliff(10), tmp_path), x, 0.1)
+    found = measured_at_eps(save(cliff(10), tmp_path), x, 0.1)
     first = found.triage.checks[0]
     assert first.brittle_rows > 0
     assert first.brittle_ratio_interval[0] < np.mean(exact <= 0.1) < first.brittle_ratio_interval[1]
@@ -83,6 +83,6 @@ def test_a_brittle_row_or_an_overestimate_fails_the_check(estimate, sample, near
 def test_it_finds_the_brittle_rows_of_an_independent_attack():
     truth = np.load(shared("truth/resnet_2b_linf.npz"))
     x, brittle = images("cifar10", truth["rows"][:1500]), truth["margin"][:1500] <= 2 / 255
-    found = settled(shared("models/resnet_2b.onnx"), x, 2 / 255, **RESNET)
+    found = measured_at_eps(shared("models/resnet_2b.onnx"), x, 2 / 255, **RESNET)
     assert found.bounds.brittle(2 / 255)[brittle].mean() >= 0.995
     assert found.triage.attacked_rows <= 100

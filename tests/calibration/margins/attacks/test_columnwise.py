@@ -1,4 +1,4 @@
-"""Whole numbers, categories and gaps, against enumeration and the original model."""
+"""Whole numbers, categories and missing values, against enumeration and the original model."""
 
 import math
 from itertools import product
@@ -57,7 +57,7 @@ def test_a_cost_that_equals_eps_counts(tmp_path):
     assert (found["margin"][at_the_cost] <= GAP_COST).all()
 
 
-def test_without_flags_gaps_and_texts_stay_and_integer_inputs_move_by_whole_numbers(tmp_path):
+def test_without_flags_missing_values_and_texts_stay_and_integers_move_by_whole_numbers(tmp_path):
     found = attack(save(scorecard(), tmp_path), FRAME[:20])
     examples = pd.DataFrame(found["example"], columns=FRAME.columns)
     homes = examples["home"].map(dict(enumerate(sorted(HOMES))))

@@ -49,7 +49,7 @@ def test_where_gradients_mislead_the_search_takes_over_and_warns(tmp_path, caplo
     np.testing.assert_allclose(lengths, found["margin"], rtol=1e-5)
 
 
-def test_a_floor_misleads_no_gradient_since_it_has_a_stand_in(tmp_path, caplog):
+def test_a_floor_misleads_no_gradient_since_it_has_a_surrogate(tmp_path, caplog):
     x = random_rows(12)
     found = attack(disguised("floor", tmp_path), x)
     np.testing.assert_allclose(found["margin"], exact_margin(WEIGHT, BIAS, x), 0.02, 2e-3)

@@ -57,8 +57,8 @@ def test_margins_are_confirmed_and_near_the_float_networks(tmp_path, form):
     problem = load_problem(quantised, X)
     assert problem.classifier.gradients == "stand-in"
     assert problem.model.spec.fixed_batch == (1 if form == "dynamic" else None)
-    stand_in, _ = torch_engine(problem.imported, has_black_boxes=True)
-    ours = stand_in.logits(torch.tensor(problem.rows(slice(None))))
+    surrogate, _ = torch_engine(problem.imported, has_black_boxes=True)
+    ours = surrogate.logits(torch.tensor(problem.rows(slice(None))))
     np.testing.assert_allclose(ours, problem.logits, atol=0.02 * np.ptp(problem.logits))
 
     found, smooth = (attack(model, X, bounds=(0, 1)) for model in (quantised, plain))

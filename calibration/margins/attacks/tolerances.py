@@ -1,4 +1,7 @@
-"""The attack under a table's tolerances: the served column search, at ever smaller radii."""
+"""The attack under a table's tolerances: the server's column search, bisected over the radius.
+
+A margin is then the least multiple of the tolerances that flips the row.
+"""
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from guard.verification.slices import finish
 _STARTS_A_RESTART = 5  # Each radius is searched anew, so it gets a share of the effort's starts.
 
 
-def ruled_margins(
+def margins_under_tolerances(
     classifier: Classifier, x: Array, norm: str, effort: Effort
 ) -> tuple[Array, Array, Array]:
     """Margins and examples, both NaN where none was found, and the rows that could be searched."""
@@ -24,11 +27,11 @@ def ruled_margins(
     batch = served.imported.tensor(x)
     logits = served(batch)
 
-    def settle(rows: Array, radius: Array) -> Outcome:
+    def attack_at(rows: Array, radius: Array) -> Outcome:
         found, example = finish(search.seeking(batch[rows], logits[rows], radius))
         return Outcome(np.zeros_like(found), found, example)
 
-    _, margins, changed = bisected_margins(settle, search.lengths, batch, proves=False)
+    _, margins, changed = bisected_margins(attack_at, search.lengths, batch, proves=False)
     examples = np.full_like(x, np.nan)
     if (found := np.isfinite(margins)).any():
         decision = classifier.rule.decide(logits[found])
