@@ -111,7 +111,7 @@ def offline_jobs(subject: Subject, bundle: Path, rows: int, out: Path) -> dict[s
         "verify": [model, data, *flags(settings), "-o", out / "verified.npz"],
         "robust-accuracy": [model, data, *flags(settings)],
         "audit": [bundle, enough, *flags(labels)],
-        "compare": [bundle, bundle, data, *flags(labels), "-o", out / "compared.html"],
+        "compare": [bundle, bundle, data, *flags(labels), "--report", out / "compared.html"],
         "score": [bundle, data, "-o", out / "scores.parquet"],
     }
     if not labels:
