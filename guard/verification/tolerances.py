@@ -21,6 +21,7 @@ from guard.tensors import Array
 from guard.verification.perturbations import CONVERSION_ERROR, as_typed
 
 _DIRECTIONS = (-1.0, 1.0)
+_LEAST_CHANGE = 1e-30  # A smaller change costs as much as this one, so that none is free.
 _WHOLE_STEPS = 1e-9  # A tolerance of 0.3 is three steps of 0.1.
 _CODE_ROUNDING = 1e-3  # The error allowed in a count or a code that a client has normalised.
 _FORMULA_ROUNDING = 1e-5  # The relative error of a derived value that has six digits.
@@ -129,11 +130,15 @@ class Tolerances:
         `radius` is [..., 1]. If `rounded`, the ends include all that such a number is rounded to.
         """
         typed, error = self._typed(x), self._error(x)
+        # Moves start from a value's decimals, which may lie farther from a bound than the value
+        # does. So they may pass the bound by that much, and are cut back to it at the end.
+        past_bound = np.abs(np.spacing(x.astype(np.float32))) * ~(self.is_whole | self._normalises)
         ends = []
         for sign, unit, limit in zip(
             _DIRECTIONS, self._units(typed), (self.low, self.high), strict=True
         ):
-            room = np.minimum(radius * unit, np.maximum(sign * (limit - x), 0))
+            room = np.maximum(sign * (limit - x), 0)
+            room = np.minimum(radius * unit, room + past_bound * (room > 0))
             # A bound is float32 too, so a step that ends on it may seem to pass it.
             leeway = error + CONVERSION_ERROR * np.abs(x + sign * room) * (room < radius * unit)
             steps = np.floor((room + leeway * ~self.is_whole) / self._step + _WHOLE_STEPS)
@@ -143,7 +148,7 @@ class Tolerances:
             else:
                 free = np.maximum(room - error, 0)
             room = np.where(self._has_step, steps * self._step, free)
-            end = self._stored(typed + sign * room)
+            end = self._stored(_moved(typed, sign * room))
             if not rounded:
                 is_past = ~self._has_step & (sign * (self._typed(end) - typed) > room * (1 + 1e-12))
                 back = np.nextafter(end.astype(self._dtype), self._dtype.type(-sign * math.inf))
@@ -172,8 +177,8 @@ class Tolerances:
             return self._stored(y)
         typed, sign = self._typed(x), np.sign(y - x)
         steps = np.rint(np.abs(y - typed) / step)
-        steps += sign * (self._stored(typed + sign * steps * step) - y) < 0
-        stepped = self._stored(typed + sign * np.maximum(steps, 1) * step)
+        steps += sign * (self._stored(_moved(typed, sign * steps * step)) - y) < 0
+        stepped = self._stored(_moved(typed, sign * np.maximum(steps, 1) * step))
         y = np.where(self.is_whole[places] & np.isnan(x), np.rint(y), self._stored(y))
         return np.where(has_step & (np.abs(sign) > 0), stepped, y)
 
@@ -187,7 +192,7 @@ class Tolerances:
         size = np.abs(self._typed(y) - typed)
         size = np.where(self._has_step[places], np.rint(size / step) * step, size)
         with np.errstate(divide="ignore", invalid="ignore"):
-            costs = size.clip(1e-30) / np.where(y < x, *self._units(typed, places))
+            costs = size.clip(_LEAST_CHANGE) / np.where(y < x, *self._units(typed, places))
         category_cost = self.category_cost[places]
         costs = np.where(np.isfinite(category_cost), category_cost, costs)
         for place, pairs in self._pairs.items():
@@ -202,7 +207,7 @@ class Tolerances:
 
         Two ways to measure one change, as from decimals and from float32, may differ by as much.
         """
-        rounding = 2 * np.abs(np.spacing(x.astype(np.float32))) + self._error(x)
+        rounding = 2 * np.abs(np.spacing(x.astype(np.float32))) + self._error(x) + _LEAST_CHANGE
         units = np.array(self._units(x))
         counts = (units > 0) & ~self._has_step & ~np.isnan(x)
         radii = np.divide(rounding, units, out=np.zeros_like(units), where=counts)
@@ -387,3 +392,12 @@ def _category(group: OneHot, members: Array) -> Array:
 
 def _widened(low: Array, high: Array, share: float) -> Interval:
     return low * (1 - share * np.sign(low)), high * (1 + share * np.sign(high))
+
+
+def _moved(typed: Array, change: Array) -> Array:
+    """The sum of two decimals, which is exactly 0 where they cancel.
+
+    In float64, 0.9 less three steps of 0.3 is 1e-16, and LightGBM tells that from 0.
+    """
+    total = typed + change
+    return np.where(np.abs(total) <= 1e-12 * np.abs(typed), 0, total)

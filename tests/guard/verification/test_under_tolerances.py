@@ -1,6 +1,7 @@
 """Verdicts and margins under random tolerances of every kind, against enumeration."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from guard import Guard
 from guard.detection.coverage import Reason
 from support.graphs import run_onnx, save
 from support.measuring import margins
+from support.native import lgb
 from support.tolerances import (
     check_example,
     neighbours,
@@ -162,3 +164,17 @@ def test_a_number_that_an_imputer_replaces_is_tried(tmp_path, marker, is_native)
     source = model if is_native else save(to_onnx(model, np.float32(x[:1])), tmp_path)
     found = margins(source, np.float32(x[:10]) + np.float32([0, 0.5]), accept=FALSE_ALARMS)
     np.testing.assert_allclose(found["margin"], np.arange(1, 11) / 64, rtol=1e-6)
+
+
+@pytest.mark.parametrize("grid", [0.01, 0.3])
+@pytest.mark.parametrize("steps", [3, 20])
+@pytest.mark.parametrize("is_stepped", [False, True])
+def test_a_value_that_may_fall_to_zero_reaches_lightgbms_split_there(grid, steps, is_stepped):
+    """That split lies at 1e-35, so a move that ends a rounding short of 0 would be proven safe."""
+    counts = np.arange(300) % 12 * (np.arange(300) % 5 > 1)
+    frame = pd.DataFrame({"rain": (counts * grid).round(2)})
+    model = lgb().fit(frame, counts > 0)
+    rain = {"down": round(steps * grid, 2), "up": 9} | ({"step": grid} if is_stepped else {})
+    found = calibration.verify(model, frame, tolerances={"columns": {"rain": rain}})
+    np.testing.assert_array_equal(found.confirmed, counts <= steps)
+    np.testing.assert_array_equal(found.proven, counts > steps)
