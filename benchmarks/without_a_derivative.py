@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/without_a_derivative.py [SHARED]
 
-The last line of each model forces the search, which takes over where no stand-in is of use.
+The last line of each model forces the search, which takes over where no surrogate is of use.
 Exits 1 if a fallback that calibration would choose misses the target.
 """
 

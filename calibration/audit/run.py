@@ -25,9 +25,9 @@ from calibration.report.gates import AUDIT_GATES, SEGMENT_GAP, check_limits, run
 from calibration.running.measure import Margins, measure_by_attack
 from calibration.running.proofs import has_tree_proofs, proof_figures
 from calibration.running.provenance import row_digests
-from calibration.running.tree_verdicts import verified_bounds
+from calibration.running.trees_at_eps import verified_bounds
 from calibration.running.triage import measure_at_eps
-from calibration.running.work import Place, Work, working
+from calibration.running.work import ComputeTarget, Work, working
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.segments import BySegment, JudgedRows, measure_segments
 from calibration.stats.triage import Triage
@@ -80,7 +80,7 @@ def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, 
     `settings.full` gives every row the full attack.
     """
     check_limits(limits, AUDIT_GATES, has_labels=False, has_segments=bool(settings.segments))
-    place = Place(settings.device, settings.ray)
+    compute = ComputeTarget(settings.device, settings.ray)
     bundle = read_bundle(path)
     seen = CalibrationRows.read(bundle.folder or path)  # Before a new bundle can take its place.
     edges = BaseConfig.read(path).record.segment_edges if settings.segments else {}
@@ -116,7 +116,9 @@ def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, 
             calibration_rows = int(used.sum())
             dataset, flagged = dataset.take(np.flatnonzero(~used)), flagged[~used]
     if dataset is not None and len(dataset):
-        with working(bundle_problem(bundle, dataset, progress=True), place, progress=True) as work:
+        with working(
+            bundle_problem(bundle, dataset, progress=True), compute, progress=True
+        ) as work:
             check_provable(work.problem, settings.prove)
             if has_tree_proofs(work.problem):
                 method = "branch and bound"

@@ -53,10 +53,10 @@ def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) 
         from calibration.margins.threats.threat_model import ThreatModel
         from calibration.report import explanations
         from calibration.running.measure import measure_by_clever, measure_margins
-        from calibration.running.work import Place, working
+        from calibration.running.work import ComputeTarget, working
 
     settings, base = resolve(MarginsSettings, model, keywords)
-    place = Place(settings.device, settings.ray)
+    compute = ComputeTarget(settings.device, settings.ray)
     problem = open_problem(model, data, settings, base, progress=True)
     save_examples, target, seed = settings.save_examples, settings.target, settings.seed
     explains = save_examples and problem.preprocessing.is_table
@@ -67,7 +67,7 @@ def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) 
         namings = [problem.dataset.classes]
         (rival,) = class_places("--target", [target], problem.model.spec.decisions, namings)
     threat = ThreatModel.of(settings.norm, problem.preprocessing)
-    with working(problem, place, out=out, progress=True) as work:
+    with working(problem, compute, out=out, progress=True) as work:
         if settings.method == "attack":
             found = measure_margins(
                 work, threat, settings.effort, seed, keep_examples=save_examples

@@ -406,8 +406,8 @@ def _check_answerable(
         and may_be_missing
     ):
         raise GuardError(
-            f"the model has no answer for a gap in the column {name}; fill in its empty cells, "
-            "and leave it out of --may-be-missing, or give it no may_vanish"
+            f"the model has no answer for a missing value in the column {name}; fill in its empty "
+            "cells, and leave it out of --may-be-missing, or give it no may_vanish"
         )
 
 

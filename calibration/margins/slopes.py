@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from calibration.margins.gaps import Goal
+from calibration.margins.criterion import Criterion
 from calibration.margins.threats.norms import Norm, dot
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel, spread_features
@@ -22,13 +22,13 @@ def rival_slopes(classifier: Classifier, x: Array, norm: Norm, rivals: int = 6) 
     point = torch.tensor(x).to(classifier.device)
     model_logits = classifier.model_logits(x)
     logits = torch.from_numpy(classifier.rule.scores(model_logits)).to(classifier.device)
-    goal = Goal.of(classifier.rule, logits)
+    criterion = Criterion.of(classifier.rule, logits)
     width = classifier.rule.decision_scores(model_logits).shape[1]
     slopes = torch.zeros(len(x), 1 + width)  # The first takes the gaps that no score shows.
     if classifier.gradients != "none":
-        for rival in goal.rivals(logits, rivals).T:
-            slope = norm.dual_length(classifier.gradient(point, goal.weights(rival))[1])
-            slopes.scatter_(1, 1 + goal.column(rival).cpu()[:, None], slope.cpu()[:, None])
+        for rival in criterion.rivals(logits, rivals).T:
+            slope = norm.dual_length(classifier.gradient(point, criterion.weights(rival))[1])
+            slopes.scatter_(1, 1 + criterion.column(rival).cpu()[:, None], slope.cpu()[:, None])
     return slopes[:, 1:].nan_to_num(0, 0).contiguous().numpy()
 
 
@@ -41,15 +41,15 @@ def step_slopes(
     """
     point = torch.tensor(x).to(classifier.device)
     scores = torch.from_numpy(classifier.served_logits(x)).to(classifier.device)
-    goal, space = Goal.of(classifier.rule, scores), Space.of(threat).to(classifier.device)
-    nearest = goal.rivals(scores, rivals)
-    gaps = goal.gaps(scores).gather(1, nearest)
+    criterion, space = Criterion.of(classifier.rule, scores), Space.of(threat).to(classifier.device)
+    nearest = criterion.rivals(scores, rivals)
+    gaps = criterion.gaps(scores).gather(1, nearest)
     slopes = point.new_zeros(len(x), rivals)
     for rank in range(nearest.shape[1]):
         index = (gaps[:, rank] <= (max_gap if rank else math.inf)).nonzero()[:, 0]
         if not len(index):
             break
-        start, aim, rival = point.index_select(0, index), goal[index], nearest[index, rank]
+        start, aim, rival = point.index_select(0, index), criterion[index], nearest[index, rank]
         weights = aim.weights(rival)
         before, gradient = classifier.gradient(start, weights)
         left = aim.gap(rival, weights, before)

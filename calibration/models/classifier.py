@@ -85,7 +85,7 @@ class Classifier:
     is_coarse: bool = False  # It computes in float16 somewhere, or rounds its scores to ties.
     level: Array | None = None  # Where it takes whole numbers: one of them in data units.
     has_black_boxes: bool = False  # Parts of its copy in torch run in ONNX Runtime.
-    underived: tuple[str, ...] = ()  # The operators of which we have no useful derivative.
+    nondifferentiable: tuple[str, ...] = ()  # The operators without a useful derivative.
     # It is of ImageNet's size, so checks on the CPU that are otherwise cheap outlast the attack.
     is_large: bool = False
 

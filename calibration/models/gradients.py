@@ -69,10 +69,12 @@ def with_gradients(
         return _with_faster_engine(imported, plain)
     if surrogate is not None and other_alignment >= _LEAST_ALIGNMENT:
         return surrogate
-    underived = (
-        surrogate.underived if surrogate else tuple(sorted(unknown_operators(imported.core)))
+    nondifferentiable = (
+        surrogate.nondifferentiable
+        if surrogate
+        else tuple(sorted(unknown_operators(imported.core)))
     )
-    return replace(gradient_free, underived=underived)
+    return replace(gradient_free, nondifferentiable=nondifferentiable)
 
 
 def torch_engine(
@@ -119,10 +121,10 @@ def _with_torch_copy(
         is_large=values_per_pass(CPU) * own_batch < 2 * computed,
         device=device,
         has_black_boxes=has_black_boxes,
-        underived=tuple(sorted(copy.estimated | branches)),
+        nondifferentiable=tuple(sorted(copy.estimated | branches)),
         is_smooth=gradient_free.is_smooth and not copy.jumps and not branches,
     )
-    if classifier.underived or engine.is_stepwise:
+    if classifier.nondifferentiable or engine.is_stepwise:
         quantisation_step = (
             _quantisation_step(imported, own_logits) if engine.is_stepwise or copy.jumps else 0
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from calibration.graph.features import features_beside_logits
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.minimum_norm import STEP_SCHEDULES
-from calibration.margins.gaps import Goal
+from calibration.margins.criterion import Criterion
 from calibration.margins.threats.norms import dot, quotient
 from calibration.margins.threats.space import Space
 from calibration.margins.threats.threat_model import ThreatModel
@@ -57,16 +57,16 @@ class Attacker:
             rule = self._problem.rule
             logits = self._problem.logits[index[part]]
             scores = torch.tensor(rule.scores(logits))
-            goal = Goal.of(rule, scores)
-            for target in goal.rivals(scores, _TARGETS).T:
-                for point in self._ascend(x, goal, target):
+            criterion = Criterion.of(rule, scores)
+            for target in criterion.rivals(scores, _TARGETS).T:
+                for point in self._ascend(x, criterion, target):
                     verdicts = self._guard.predict(self._problem.imported.tensor(point.numpy()))
                     wrong = rule.flipped(rule.decide(logits), verdicts.prediction)
                     flipped[part] |= wrong
                     evaded[part] |= wrong & ~verdicts.brittle
         return Evasion(len(index), int(flipped.sum()), int(evaded.sum()))
 
-    def _ascend(self, x: Tensor, goal: Goal, target: Tensor) -> list[Tensor]:
+    def _ascend(self, x: Tensor, criterion: Criterion, target: Tensor) -> list[Tensor]:
         """Ascend the score within eps, and return a few points along the way."""
         norm = self._threat.norm
         space = Space.of(self._threat)
@@ -77,7 +77,7 @@ class Attacker:
         for count, stride in enumerate(np.geomspace(*schedule.strides, _STEPS).tolist()):
             with torch.enable_grad():
                 tracked = step.clone().requires_grad_()
-                objective = self._objective(space.move(x, tracked), goal, target)
+                objective = self._objective(space.move(x, tracked), criterion, target)
                 (gradient,) = torch.autograd.grad(objective.sum(), tracked)
             gradient = gradient.nan_to_num_(0, 0, 0)
             gradient *= quotient(radius, norm.length(gradient))[:, None]
@@ -90,22 +90,24 @@ class Attacker:
                 points.append(space.clip(space.move(x, step)))
         return points
 
-    def _objective(self, x: Tensor, goal: Goal, target: Tensor) -> Tensor:
+    def _objective(self, x: Tensor, criterion: Criterion, target: Tensor) -> Tensor:
         """What the attack maximises: the target's lead until it wins, and then the free score."""
         both = self._engine.logits(x)
         features, logits = both[:, : self._features], both[:, self._features :]
         classifier = self._problem.classifier
-        ahead = _lead(classifier.scores(logits), goal, target)
+        ahead = _lead(classifier.scores(logits), criterion, target)
         if self._head is None:
             return ahead
         rows = HeadInputs.of(self._head.geometry, classifier.as_logits(logits), features)
         return torch.where(ahead > 0, self._head.distances(rows).amin(1), ahead)
 
 
-def _lead(scores: Tensor, goal: Goal, target: Tensor) -> Tensor:
+def _lead(scores: Tensor, criterion: Criterion, target: Tensor) -> Tensor:
     """How far the target leads all other classes, or under another rule, is past its gap's end."""
     chosen = target[:, None]
-    if goal.rule.kind.takes_highest:
+    if criterion.rule.kind.takes_highest:
         return scores.gather(1, chosen)[:, 0] - scores.scatter(1, chosen, -torch.inf).amax(1)
     change = scores - scores.detach()  # It is zero, and carries the gradient.
-    return -goal.gaps(scores).gather(1, chosen)[:, 0] - dot(change, goal.weights(target, scores))
+    return -criterion.gaps(scores).gather(1, chosen)[:, 0] - dot(
+        change, criterion.weights(target, scores)
+    )

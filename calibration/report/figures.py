@@ -255,7 +255,7 @@ def make_report(
         gradient_ratio=found.gradient_ratio,
         cascade_probes=found.cascade_probes,
         gradients=found.problem.classifier.gradients,
-        operators_without_derivative=list(found.problem.classifier.underived),
+        operators_without_derivative=list(found.problem.classifier.nondifferentiable),
         why_no_gradients=found.why_no_gradients,
         logits_only=_logits_only(found),
         risk_calibration_error=calibration_error(risk_bins),

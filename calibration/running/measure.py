@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from calibration.data.stored import StoredRows
-from calibration.inputs.advice import loose_search
+from calibration.inputs.preflight import loose_search
 from calibration.inputs.problem import Problem
 from calibration.margins.attacks.efforts import EFFORTS
 from calibration.margins.bounds.sampling import Sampling, Score
 from calibration.margins.margin_bounds import MarginBounds
-from calibration.margins.radii import PRECISION
+from calibration.margins.radius_search import PRECISION
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.margin_file import margin_columns, margin_header, remember
 from calibration.running.proofs import attack_proven_rows, exact_task

@@ -101,9 +101,9 @@ class AttackAtEps:
         return _PGD_PASSES_A_CHUNK * rows_per_pass
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
-        from calibration.margins.attacks.pgd import settle
+        from calibration.margins.attacks.pgd import attack_at_eps
 
-        found = settle(classifier, x, self.threat, self.eps, self.cut, self.slope_ratios)
+        found = attack_at_eps(classifier, x, self.threat, self.eps, self.cut, self.slope_ratios)
         return Result(np.stack(found, axis=1), None)
 
 

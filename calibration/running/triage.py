@@ -27,7 +27,7 @@ from calibration.running.measure import (
 )
 from calibration.running.proofs import has_tree_proofs
 from calibration.running.tasks import AttackAtEps, Slopes
-from calibration.running.tree_verdicts import measure_trees_at_eps
+from calibration.running.trees_at_eps import measure_trees_at_eps
 from calibration.running.work import Work
 from calibration.stats.triage import CutCheck, Triage, slope_ratios
 from guard.detection.verdicts import logit_margin
@@ -46,7 +46,7 @@ _NEAREST_ROWS = {False: 8, True: 1}
 _PGD_COLUMNS = ("pgd_distance", "pgd_estimate", "pgd_given_up_at")
 
 
-def can_settle(problem: Problem) -> bool:
+def can_attack_at_eps(problem: Problem) -> bool:
     """Whether the short PGD suits the model.
 
     Only true gradients say how far a row is from the boundary. PGD also keeps no examples, and
@@ -55,7 +55,7 @@ def can_settle(problem: Problem) -> bool:
     return problem.classifier.gradients == "exact" and problem.original.library is None
 
 
-def first_task(
+def first_pgd_task(
     work: Work, threat: ThreatModel, eps: float, effort: str, among: Array | None = None
 ) -> AttackAtEps:
     """The PGD task with the first cut. Random rows, of all or of `among`, give its slope ratios."""
@@ -88,7 +88,7 @@ def estimate_margins(
     work: Work, threat: ThreatModel, eps: float, effort: str, index: Array
 ) -> Array:
     """Estimate the margins of the rows at `index` by the short PGD, which is best near `eps`."""
-    distance, estimate, _ = work.run(first_task(work, threat, eps, effort, index), index).T
+    distance, estimate, _ = work.run(first_pgd_task(work, threat, eps, effort, index), index).T
     return np.asarray(np.minimum(distance, estimate))
 
 
@@ -114,10 +114,10 @@ def measure_at_eps(
     """
     if has_tree_proofs(work.problem):
         return measure_trees_at_eps(work, threat, eps, effort, seed)
-    if not can_settle(work.problem) or work.problem.exempt.all():
+    if not can_attack_at_eps(work.problem) or work.problem.exempt.all():
         return measure_margins(work, threat, effort, seed, reuse=reuse, check_pilot=check_pilot)
     tasks = attack_tasks(work, threat, effort, seed, reuse)
-    task = first = first_task(work, threat, eps, effort)
+    task = first = first_pgd_task(work, threat, eps, effort)
     remember(work, first, reuse, _PGD_COLUMNS, only="settled")
     pilot = pilot_rows(work, np.flatnonzero(~work.problem.exempt))
     if check_pilot is not None and len(pilot):

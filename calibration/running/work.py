@@ -30,7 +30,7 @@ _GPU_CHUNK_FACTOR = 32
 
 
 @dataclass(frozen=True)
-class Place:
+class ComputeTarget:
     """The device, and any Ray address, on which the work is done.
 
     Make it first in a job, so that a missing GPU or extra is refused at once.
@@ -148,21 +148,25 @@ def _check_examples(problem: Problem, index: Array, examples: Array) -> int:
 
 @contextmanager
 def working(
-    problem: Problem, place: Place | None = None, *, out: Path | None = None, progress: bool = False
+    problem: Problem,
+    compute: ComputeTarget | None = None,
+    *,
+    out: Path | None = None,
+    progress: bool = False,
 ) -> Iterator[Work]:
     """Open a `Work`. With `out`, a run that does not reach the end of the block can be resumed."""
-    place = place or Place()
+    compute = compute or ComputeTarget()
     digests = row_digests(problem.dataset, problem.preprocessing)
-    rows = problem.classifier.rows_per_pass * (_GPU_CHUNK_FACTOR if place.device == "cuda" else 1)
+    rows = problem.classifier.rows_per_pass * (_GPU_CHUNK_FACTOR if compute.device == "cuda" else 1)
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(out))
         runner: Runner
-        if place.ray is not None:
-            stack.enter_context(connected(place.ray))
-            build = partial(classifier_on_one_thread, problem.imported, place.device)
-            runner = RayRunner(build, place.device, "cpu,calibrate,ray")
-        elif place.device == "cpu":
+        if compute.ray is not None:
+            stack.enter_context(connected(compute.ray))
+            build = partial(classifier_on_one_thread, problem.imported, compute.device)
+            runner = RayRunner(build, compute.device, "cpu,calibrate,ray")
+        elif compute.device == "cpu":
             runner = LocalRunner(problem.classifier)
         else:
-            runner = LocalRunner(build_classifier(problem.imported, place.device))
+            runner = LocalRunner(build_classifier(problem.imported, compute.device))
         yield Work(problem, digests, Provenance(problem.imported), runner, journal, rows, progress)

@@ -93,8 +93,8 @@ def build_training_set(
         return TrainingSet(geometry, rows, slopes, folds, len(fit))
     augmenter = Augmenter(problem, fit, rng)
     made = chain(*(augmenter.rows(fit[folds == fold], count, size) for fold in range(FOLDS)))
-    reach = _REACH * float(np.quantile(slopes[slopes > 0].numpy(), _STEEP))
-    task = StepSlopes(threat, settings.eps, geometry.rivals, reach)
+    max_gap = _REACH * float(np.quantile(slopes[slopes > 0].numpy(), _STEEP))
+    task = StepSlopes(threat, settings.eps, geometry.rivals, max_gap)
     more_rows, more_slopes = measure(task, made, FOLDS * count)
     folds = np.append(folds, np.arange(FOLDS).repeat(count))
     return TrainingSet(

@@ -29,9 +29,9 @@ from calibration.report.text import summary
 from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_margins
 from calibration.running.proofs import has_tree_proofs
-from calibration.running.tree_verdicts import eps_by_verdicts
-from calibration.running.triage import can_settle, measure_at_eps
-from calibration.running.work import Place, Work, working
+from calibration.running.trees_at_eps import eps_by_verdicts
+from calibration.running.triage import can_attack_at_eps, measure_at_eps
+from calibration.running.work import ComputeTarget, Work, working
 from calibration.scorers.inputs import gather_scorer_inputs
 from calibration.sources.opening import ModelSource
 from calibration.stats.flag_share import check_held_out, check_rows_for_share, eps_of_quantile
@@ -127,7 +127,7 @@ def calibrate(
     settings, base = resolve(CalibrateSettings, model, keywords)
     scorer, flag_share = settings.scorer, settings.flag_share
     gates = ({} if base is None else base.gates) | dict(gates or {})
-    place = Place(settings.device, settings.ray)
+    compute = ComputeTarget(settings.device, settings.ray)
     folder = None
     reuse = [] if base is None else margin_files(base.path)
     if out is not None:
@@ -146,7 +146,7 @@ def calibrate(
     needed = brittle_rows_needed(settings.recall, settings.confidence)
     verified = takes_verified(problem, settings)
     least = 0 if verified else needed  # Of brittle rows. A proof takes none.
-    chooses_first = settings.only_eps and not verified and can_settle(problem)
+    chooses_first = settings.only_eps and not verified and can_attack_at_eps(problem)
     only_verdicts = settings.only_eps and has_tree_proofs(problem)
     if only_verdicts and "min_tau" in gates:
         log.warning("--min-tau needs whole margins, so they are measured in spite of --only-eps.")
@@ -160,7 +160,7 @@ def calibrate(
     scorer_inputs = gather_scorer_inputs(problem, settings, verified)
     origin = Origin.of(model, data, base, problem.model_name)
 
-    with working(problem, place, out=folder, progress=progress) as work:
+    with working(problem, compute, out=folder, progress=progress) as work:
         first_copy = work.first_copies()
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, least, "distinct rows")

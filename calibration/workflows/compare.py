@@ -27,7 +27,7 @@ from calibration.report.templates import check_page_path
 from calibration.running.journal import open_journal
 from calibration.running.measure import Margins, measure_margins
 from calibration.running.triage import measure_at_eps
-from calibration.running.work import Place, Work, working
+from calibration.running.work import ComputeTarget, Work, working
 from calibration.workflows.segments import fitted_rows_warnings, segments_of_comparison
 from guard.atomic import replacing_file
 from guard.bundle.folder import margin_files, read_bundle
@@ -54,7 +54,7 @@ def compare(
     """
     asked = CompareSettings.of(keywords)
     gates = gates or {}
-    place = Place(asked.device, asked.ray)
+    compute = ComputeTarget(asked.device, asked.ray)
     rows_file = None if out is None else Path(out)
     page_file = None if report is None else Path(report)
     _check_destinations(rows_file, page_file, data)
@@ -84,7 +84,7 @@ def compare(
     outcomes = []
     with open_journal(rows_file or page_file) as journal:  # One, so that a kill loses neither.
         for bundle, problem, flagged in zip(pair, problems, flags, strict=True):
-            with working(problem, place, progress=progress) as work:
+            with working(problem, compute, progress=progress) as work:
                 margins = _measure(replace(work, journal=journal), bundle, settings)
             brittle = margins.bounds.brittle(settings.eps)
             outcomes.append(Outcome(bundle, problem, margins, brittle, flagged[covered]))

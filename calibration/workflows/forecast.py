@@ -14,7 +14,7 @@ from calibration.running.margin_file import remember
 from calibration.running.measure import EXACT_COLUMNS, attack_tasks, pilot_rows
 from calibration.running.proofs import exact_task, verify_task
 from calibration.running.tasks import Task
-from calibration.running.triage import can_settle, first_task, rows_checked
+from calibration.running.triage import can_attack_at_eps, first_pgd_task, rows_checked
 from calibration.running.work import Work
 from guard.tensors import Array
 
@@ -76,7 +76,7 @@ def forecast(
         verify = verify_task(work.problem, threat.norm_name, settings.eps)
         only_eps = len(counted) * _seconds_a_row(work, verify, work.pending(verify, pilot))
         return Forecast(rows, full, only_eps, "the report would have no margins")
-    if not can_settle(work.problem):
+    if not can_attack_at_eps(work.problem):
         return None
     attack, _ = attack_tasks(work, threat, settings.effort, settings.seed, reuse)
     timed = work.pending(attack, pilot)[: _LARGE_ROWS_ATTACKED if classifier.is_large else None]
@@ -85,7 +85,7 @@ def forecast(
     if rows * attack_seconds <= least_seconds:
         return None
 
-    at_eps = first_task(work, threat, settings.eps, settings.effort)
+    at_eps = first_pgd_task(work, threat, settings.eps, settings.effort)
     at_eps_seconds = _seconds_a_row(work, at_eps, work.pending(at_eps, pilot)) / work.runner.workers
     undecided = np.mean(work.run(at_eps, pilot)[:, -1] == 0)
     in_full = undecided * rows + sum(rows_checked(rows, classifier.is_large))

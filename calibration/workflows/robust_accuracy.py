@@ -16,7 +16,7 @@ from calibration.inputs.problem import open_problem
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.memory import naming_lack_of_memory
 from calibration.running.measure import measure_margins
-from calibration.running.work import Place, working
+from calibration.running.work import ComputeTarget, working
 from calibration.sources.opening import ModelSource
 from calibration.stats.robust_count import count_robust
 from calibration.stats.split import check_found
@@ -82,7 +82,7 @@ def robust_accuracy(
     `model`, `data` and the keywords take the same forms as in `calibrate`. `data` needs labels.
     """
     settings, base = resolve(RobustAccuracySettings, model, keywords)
-    place = Place(settings.device, settings.ray)
+    compute = ComputeTarget(settings.device, settings.ray)
     problem = open_problem(model, data, settings, base, progress)
     settings.check_eps_within(problem.preprocessing)
     if problem.right is None:
@@ -94,7 +94,7 @@ def robust_accuracy(
     right = np.flatnonzero(problem.right)
     threat = ThreatModel.of(settings.norm, problem.preprocessing)
     margins = [np.empty(0)]
-    with working(problem, place, progress=progress) as work:
+    with working(problem, compute, progress=progress) as work:
 
         def attack(some: Array) -> Array:
             found = measure_margins(work, threat, settings.effort, settings.seed, index=right[some])

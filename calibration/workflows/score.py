@@ -23,8 +23,7 @@ from calibration.data.result_files import HEADER, flattened
 from calibration.data.stream import Chunk, FaultCounts, Rows, Stream, open_stream
 from calibration.memory import naming_lack_of_memory
 from calibration.progress import progress_bar
-from calibration.running.cluster import connected
-from calibration.running.on_ray import RayRunner
+from calibration.running.on_ray import RayRunner, connected
 from calibration.running.processes import allowed_cores, map_in_processes
 from guard.errors import quote
 from guard.predictor import Guard

@@ -40,7 +40,7 @@ from calibration.memory import naming_lack_of_memory
 from calibration.running.measure import measure_by_attack
 from calibration.running.proof_tasks import Verify
 from calibration.running.proofs import attack_proven_rows
-from calibration.running.work import Place, Work, working
+from calibration.running.work import ComputeTarget, Work, working
 from calibration.sources.opening import ModelSource
 from guard.tensors import Array
 
@@ -104,14 +104,14 @@ def verify(
     path = None if out is None else Path(out)
     if path is not None:
         check_table_path(path, Path(data) if isinstance(data, str | os.PathLike) else Path())
-    place = Place(settings.device, settings.ray)
+    compute = ComputeTarget(settings.device, settings.ray)
     problem = open_problem(model, data, settings, base, progress)
     settings.check_eps_within(problem.preprocessing)
     parts = verifier_parts(problem, settings.norm, settings.max_nodes, find_backward(problem))
     if (why_not := parts.verification.why_no_proofs) is not None:
         log.warning("No row can be proven, since %s.", why_not)
 
-    with working(problem, place, out=path, progress=progress) as work:
+    with working(problem, compute, out=path, progress=progress) as work:
         confirmed, proven, examples = _verify_rows(
             work, Verify(parts, settings.eps, True), settings
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calibration.margins.gaps import Goal
+from calibration.margins.criterion import Criterion
 from calibration.margins.threats.norms import Box, Norm
 from calibration.margins.threats.space import Space
 from calibration.models.classifier import Classifier
@@ -24,7 +24,7 @@ class Rows:
 
     x: Tensor  # [N, features], in data units.
     box: Box
-    goal: Goal
+    criterion: Criterion
     clearance: Tensor  # [N]
     space: Space
 
@@ -32,7 +32,7 @@ class Rows:
         return len(self.x)
 
     def __getitem__(self, index: Tensor) -> "Rows":
-        parts = self.x[index], self.box[index], self.goal[index], self.clearance[index]
+        parts = self.x[index], self.box[index], self.criterion[index], self.clearance[index]
         return Rows(*parts, self.space)
 
     def moved(self, step: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Rows:
     def to(self, device: torch.device | str) -> "Rows":
         box = Box(self.box.low.to(device), self.box.high.to(device))
         space = self.space.to(device)
-        return Rows(self.x.to(device), box, self.goal, self.clearance.to(device), space)
+        return Rows(self.x.to(device), box, self.criterion, self.clearance.to(device), space)
 
 
 class Best:
@@ -55,7 +55,7 @@ class Best:
 
     def offer(self, index: Tensor, step: Tensor, length: Tensor, logits: Tensor) -> Tensor:
         """Keep each step that is better, and tell which changed the class. `index` may repeat."""
-        leads = self._rows.goal[index].lead(logits)
+        leads = self._rows.criterion[index].lead(logits)
         changed = leads <= -self._rows.clearance[index]
         better = (changed & (length < self.length[index])).nonzero()[:, 0]
         if len(better):
@@ -84,7 +84,7 @@ class Best:
             shorter = step * scale[:, None]
             logits = classifier.logits(rows.moved(shorter))
             changed = self.offer(index, shorter, length * scale, logits)
-            value = rows.goal.lead(logits) + 2 * rows.clearance
+            value = rows.criterion.lead(logits) + 2 * rows.clearance
             inside, above = torch.where(changed, inside, scale), torch.where(changed, above, value)
             outside, below = (
                 torch.where(changed, scale, outside),

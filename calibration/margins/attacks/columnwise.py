@@ -273,14 +273,14 @@ class Examples:
         self._classifier = classifier
         self._rows = rows
         self._columns = columns
-        self._rivals = rows.goal.targets.shape[1]
+        self._rivals = rows.criterion.targets.shape[1]
         self.nearest = rows.x.clone()
         self.length = torch.full((len(rows),), math.inf)
 
     def gaps(self, index: Tensor, points: Tensor) -> Tensor:
         """The gaps [points, rivals], with the clearance. `index` gives each point's row."""
         scores = torch.from_numpy(self._classifier.served_logits(points.numpy()))
-        gaps = self._rows.goal[index].gaps(scores).nan_to_num_(math.inf, math.inf)
+        gaps = self._rows.criterion[index].gaps(scores).nan_to_num_(math.inf, math.inf)
         return gaps + self._rows.clearance[index, None]
 
     def gaps_after(
@@ -387,6 +387,6 @@ def without_needless_changes(classifier: Classifier, rows: Rows, examples: Tenso
                 trials = examples[index]
                 trials[:, feature] = rows.x[index, feature]
                 scores = torch.from_numpy(classifier.served_logits(trials.numpy()))
-                flips = rows.goal[index].lead(scores) <= -rows.clearance[index]
+                flips = rows.criterion[index].lead(scores) <= -rows.clearance[index]
                 examples[index[flips]] = trials[flips]
     return examples

@@ -20,7 +20,7 @@ from calibration.margins.attacks.efforts import Effort
 from calibration.margins.attacks.minimum_norm import minimum_norm_attack, refine
 from calibration.margins.attacks.square import square_attack
 from calibration.margins.attacks.tolerances import margins_under_tolerances
-from calibration.margins.gaps import Goal
+from calibration.margins.criterion import Criterion
 from calibration.margins.slopes import rival_slopes
 from calibration.margins.threats.columns import Columns
 from calibration.margins.threats.norms import Norm
@@ -79,7 +79,7 @@ def searched_margins(
     rows, logits = _rows(classifier, x, threat)
     theirs = torch.from_numpy(classifier.served_logits(anchors))
     singles = torch.arange(len(x))[:, None]
-    has_rival = np.array([bool((rows.goal[i].lead(theirs) < 0).any()) for i in singles])
+    has_rival = np.array([bool((rows.criterion[i].lead(theirs) < 0).any()) for i in singles])
     if _is_by_columns(classifier, threat):
         margins, examples = _by_columns(classifier, rows, threat, effort, others)
         margins[np.isnan(margins) & has_rival] = np.inf
@@ -149,8 +149,8 @@ def rows_to_attack(
     # Where logits move in steps, a search that aimed at less would stop at a tie.
     clearance.clamp_(min=classifier.quantisation_step / 2)
     space = Space.of(threat)
-    goal = Goal.of(classifier.rule, served)
-    return Rows(point, space.box(point), goal, clearance, space)
+    criterion = Criterion.of(classifier.rule, served)
+    return Rows(point, space.box(point), criterion, clearance, space)
 
 
 def _rows(classifier: Classifier, x: Array, threat: ThreatModel) -> tuple[Rows, Tensor]:
@@ -237,4 +237,4 @@ def _in_levels(change: Tensor, level: Array) -> Tensor:
 
 def _changes_class(classifier: Classifier, rows: Rows, points: Tensor) -> Tensor:
     logits = torch.from_numpy(classifier.served_logits(points.numpy()))
-    return rows.goal.lead(logits) < -rows.clearance / 2
+    return rows.criterion.lead(logits) < -rows.clearance / 2

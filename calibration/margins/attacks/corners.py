@@ -48,7 +48,7 @@ def _nearest(classifier: Classifier, rows: Rows, rival: Tensor, step: Tensor, no
     """The shortest step past the planes at `step`. A row with no such point keeps its step."""
     point = rows.moved(step)
     logits = classifier.logits(point)
-    targets = rows.goal.targets.to(logits.device)
+    targets = rows.criterion.targets.to(logits.device)
     count = min(_PLANES, int((~targets).sum(1).max()))
     held, others = logits.masked_fill(targets, -math.inf).topk(count)
     others = others.where(held.isfinite(), others[:, :1])

@@ -210,5 +210,5 @@ class _Search:
             logits = torch.from_numpy(self._classifier.served_logits(points.numpy()))
             each, part = some.repeat_interleave(trials), part.flatten(0, 1)
             self.best.offer(each, part, self._norm.length(part), logits)
-            leads.append(self._rows.goal[each].lead(logits).reshape(-1, trials))
+            leads.append(self._rows.criterion[each].lead(logits).reshape(-1, trials))
         return torch.cat(leads).nan_to_num_(math.inf)

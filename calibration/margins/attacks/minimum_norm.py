@@ -95,12 +95,16 @@ class Runs:
         self, classifier: Classifier, best: Best, length: Tensor, sharpness: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Try each run's step. Returns the gap left, its gradient, and whether the row flipped."""
-        point, goal = self.rows.moved(self.step), self.rows.goal
-        varies = goal.contested or goal.is_curved
-        weights = goal.weights(self.rival, classifier.logits(point) if varies else None)
+        point, criterion = self.rows.moved(self.step), self.rows.criterion
+        varies = criterion.contested or criterion.is_curved
+        weights = criterion.weights(self.rival, classifier.logits(point) if varies else None)
         logits, gradient = classifier.gradient(point, weights, sharpness)
         changed = best.offer(self.index, self.step, length, logits)
-        return goal.gap(self.rival, weights, logits) + 2 * self.rows.clearance, gradient, changed
+        return (
+            criterion.gap(self.rival, weights, logits) + 2 * self.rows.clearance,
+            gradient,
+            changed,
+        )
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ def minimum_norm_attack(
     everyone = torch.arange(len(rows), device=step.device)
     best.offer(everyone, step, norm.length(step), classifier.logits(rows.moved(step)))
 
-    for number, round_ in enumerate(effort.rounds + ON_A_CURVE * rows.goal.is_curved):
+    for number, round_ in enumerate(effort.rounds + ON_A_CURVE * rows.criterion.is_curved):
         wanted = (best.length if round_.start == "best" else first_order).isfinite()
         if round_.nonlinear_only:
             wanted &= dormant | (
@@ -153,7 +157,7 @@ def minimum_norm_attack(
             step = _random_steps(rows[index], rival, step, norm, seed, number)
         runs = Runs(index, rows[index], rival, step, relu_rates[index])
         _run_round(classifier, runs, norm, round_, best)
-    if rows.goal.contested:
+    if rows.criterion.contested:
         approach_corners(classifier, rows, rivals.classes, norm, best)
     best.shorten(classifier)
     return best.steps()
@@ -181,7 +185,7 @@ def _has_dormant_units(
     classifier: Classifier, rows: Rows, logits: Tensor, rivals: Rivals, shifts: Tensor
 ) -> Tensor:
     """Which rows have ReLUs that are nearly on, so that softening them steepens the gradient."""
-    weights = rows.goal.weights(rivals.classes[:, 0], logits)
+    weights = rows.criterion.weights(rivals.classes[:, 0], logits)
     sharpness = 1 / (_DORMANT_SOFTNESS * shifts).clamp_(min=1e-20)
     _, soft = classifier.gradient(rows.x, weights, sharpness)
     return soft.abs().sum(1) > _DORMANT_GROWTH * rivals.gradient[:, 0].abs().sum(1)
@@ -205,7 +209,7 @@ def _from_best(
     """Start a run at each wanted row's best example: each one's row, rival and step."""
     index = wanted.nonzero()[:, 0]
     logits = classifier.logits(rows[index].moved(best.step[index]))
-    return index, rows.goal[index].rivals(logits, 1)[:, 0], best.step[index]
+    return index, rows.criterion[index].rivals(logits, 1)[:, 0], best.step[index]
 
 
 def _random_steps(rows: Rows, rival: Tensor, step: Tensor, norm: Norm, *keys: int) -> Tensor:
@@ -222,14 +226,14 @@ def _rank_rivals(
     classifier: Classifier, rows: Rows, logits: Tensor, norm: Norm, count: int
 ) -> Rivals:
     """The first-order distances to the `count` rivals with the least gaps."""
-    classes = rows.goal.rivals(logits, count)
-    gaps = rows.goal.gaps(logits).gather(1, classes)
+    classes = rows.criterion.rivals(logits, count)
+    gaps = rows.criterion.gaps(logits).gather(1, classes)
     gaps += 2 * rows.clearance[:, None]
     nearest, nearest_step = torch.full_like(rows.clearance, math.inf), torch.zeros_like(rows.x)
     detour = torch.ones_like(nearest)  # How much the bounds lengthen the step to the nearest.
     distances, gradients = [], []
     for rival, gap in zip(classes.T, gaps.T, strict=True):
-        weights = rows.goal.weights(rival, logits)
+        weights = rows.criterion.weights(rival, logits)
         _, gradient = classifier.gradient(rows.x, weights)
         slope = norm.dual_length(gradient)
         unbounded = torch.where(slope > 0, gap / slope, math.inf)

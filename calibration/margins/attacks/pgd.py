@@ -17,7 +17,7 @@ from torch import Tensor
 from calibration.margins.attacks.best import Rows
 from calibration.margins.attacks.confirm import rows_to_attack
 from calibration.margins.attacks.minimum_norm import STEP_SCHEDULES
-from calibration.margins.gaps import Goal
+from calibration.margins.criterion import Criterion
 from calibration.margins.threats.norms import Norm, quotient
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.models.classifier import Classifier
@@ -38,7 +38,7 @@ class PgdResult(NamedTuple):
     given_up_at: Tensor
 
 
-def settle(
+def attack_at_eps(
     classifier: Classifier,
     x: Array,
     threat: ThreatModel,
@@ -53,12 +53,12 @@ def settle(
     so far.
     """
     served = torch.from_numpy(classifier.served_logits(x))
-    goal = Goal.of(classifier.rule, served)
-    rivals = goal.rivals(served, 1 + len(slope_ratios))
-    weights = goal.weights(rivals[:, 0], served)
+    criterion = Criterion.of(classifier.rule, served)
+    rivals = criterion.rivals(served, 1 + len(slope_ratios))
+    weights = criterion.weights(rivals[:, 0], served)
     logits, gradient = _gradient(classifier, torch.tensor(x), weights)
     rows = rows_to_attack(classifier, x, threat, served, logits)
-    gaps = goal.gaps(served).gather(1, rivals) + 2 * rows.clearance[:, None]
+    gaps = criterion.gaps(served).gather(1, rivals) + 2 * rows.clearance[:, None]
 
     state = _Descent(classifier, rows, threat.norm, eps, cut)
     index = torch.arange(len(x))
@@ -70,7 +70,7 @@ def settle(
             index = index[state.within(index, guess, 1)]
             if not len(index):
                 break
-            weights = goal[index].weights(rivals[index, rank], served[index])
+            weights = criterion[index].weights(rivals[index, rank], served[index])
             gradient = _gradient(classifier, rows.x[index], weights)[1]
         steepest[index] = torch.maximum(steepest[index], threat.norm.dual_length(gradient))
         state.pursue(index, rivals[index, rank], weights, gaps[index, rank], gradient)
@@ -156,11 +156,11 @@ class _Descent:
         points = self._within_eps(rows, step)
         logits = torch.from_numpy(self._classifier.served_logits(points.numpy()))
         length = self._norm.length(rows.space.step_of(points - rows.x))
-        found = (rows.goal.lead(logits) < -rows.clearance / 2) & (length <= self._eps)
+        found = (rows.criterion.lead(logits) < -rows.clearance / 2) & (length <= self._eps)
         self.distance[index[found]] = length[found]
-        if rows.goal.is_curved:
-            weights = rows.goal.weights(rival, logits)
-        return rows.goal.gap(rival, weights, logits) + 2 * rows.clearance, weights
+        if rows.criterion.is_curved:
+            weights = rows.criterion.weights(rival, logits)
+        return rows.criterion.gap(rival, weights, logits) + 2 * rows.clearance, weights
 
     def _within_eps(self, rows: Rows, step: Tensor) -> Tensor:
         """The moved rows. Where float32 is too coarse for `_INSIDE`, they are rounded inward."""

@@ -44,7 +44,7 @@ class _Search:
         logits = torch.from_numpy(self._classifier.served_logits(row.moved(steps).numpy()))
         index = torch.zeros(len(steps), dtype=torch.int64)
         self.best.offer(index, steps, self._norm.length(steps), logits)
-        return row.goal[index].lead(logits).nan_to_num(math.inf)
+        return row.criterion[index].lead(logits).nan_to_num(math.inf)
 
     def find_any(self) -> None:
         """Try noise of every size, from a thousandth of the data's range to all of it."""

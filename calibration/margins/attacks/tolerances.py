@@ -7,7 +7,7 @@ import numpy as np
 
 from calibration.margins.attacks.efforts import Effort
 from calibration.margins.examples import in_data_units, with_needed_changes
-from calibration.margins.radii import bisected_margins
+from calibration.margins.radius_search import bisected_margins
 from calibration.models.classifier import Classifier
 from guard.tensors import Array
 from guard.verification.column_search import ColumnSearch

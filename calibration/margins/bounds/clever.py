@@ -16,7 +16,7 @@ from torch import Tensor
 
 from calibration.margins.bounds.sampling import Sampling, Score
 from calibration.margins.bounds.weibull import fit_reverse_weibull
-from calibration.margins.gaps import Goal
+from calibration.margins.criterion import Criterion
 from calibration.margins.threats.balls import row_generator, sample_ball
 from calibration.margins.threats.norms import Norm
 from calibration.margins.threats.space import Space
@@ -86,14 +86,14 @@ def clever(classifier: Classifier, x: Array, threat: ThreatModel, sampling: Samp
 def _gaps(classifier: Classifier, x: Array, target: int | None) -> tuple[Tensor, Array]:
     """The weights that make each rival's gap from the scores, and those gaps."""
     logits = torch.from_numpy(classifier.served_logits(x[None]))
-    goal = Goal.of(classifier.rule, logits)
-    rivals = goal.rivals(logits, _RANKED)[0]
+    criterion = Criterion.of(classifier.rule, logits)
+    rivals = criterion.rivals(logits, _RANKED)[0]
     if target is not None:
-        rivals = torch.from_numpy(classifier.rule.kind.rivals_of(goal.origin[0], target))
-    rivals = rivals[goal.targets[0, rivals]]
+        rivals = torch.from_numpy(classifier.rule.kind.rivals_of(criterion.origin[0], target))
+    rivals = rivals[criterion.targets[0, rivals]]
     each = torch.zeros_like(rivals)
-    weights = goal[each].weights(rivals, logits[each])
-    return weights.to(classifier.device), goal.gaps(logits)[0, rivals].numpy()
+    weights = criterion[each].weights(rivals, logits[each])
+    return weights.to(classifier.device), criterion.gaps(logits)[0, rivals].numpy()
 
 
 def _slopes(classifier: Classifier, points: Tensor, weights: Tensor, norm: Norm) -> Array:

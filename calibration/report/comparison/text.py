@@ -69,10 +69,10 @@ def on_rows(comparison: Comparison) -> str:
 
 def on_attack(comparison: Comparison) -> str:
     sides = {"Old": comparison.old.triage, "New": comparison.new.triage}
-    settled = [f"{side} model: {triage}" for side, triage in sides.items() if triage is not None]
-    attack = "the attack" if settled else f"the {comparison.effort} attack"
+    notes = [f"{side} model: {triage}" for side, triage in sides.items() if triage is not None]
+    attack = "the attack" if notes else f"the {comparison.effort} attack"
     return " ".join(
-        [f"Robust means that {attack} found no example within eps, which is no proof.", *settled]
+        [f"Robust means that {attack} found no example within eps, which is no proof.", *notes]
     )
 
 

@@ -160,7 +160,7 @@ def test_ray_and_the_docs_examples_give_the_local_result(scorecard_bundle, pictu
     # One Ray serves all three, since starting it takes longer than they do.
     script = f"""
 import contextlib
-from calibration.running.cluster import connected
+from calibration.running.on_ray import connected
 from guard.cli import main
 
 with connected("local"):

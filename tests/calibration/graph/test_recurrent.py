@@ -50,7 +50,7 @@ def exported(make, row, path):
 
 def assert_torchs_gradients(path, module, x):
     classifier, weights = load_problem(path, x).classifier, torch.eye(5, 4)
-    assert (classifier.gradients, classifier.underived) == ("exact", ())
+    assert (classifier.gradients, classifier.nondifferentiable) == ("exact", ())
     _, ours = classifier.gradient(x.detach().flatten(1), weights)
     (theirs,) = torch.autograd.grad(module(x), x, weights)
     np.testing.assert_allclose(ours, theirs.flatten(1), atol=1e-5)

@@ -73,7 +73,10 @@ def test_a_random_model_is_refused(tmp_path):
 def test_an_operator_that_we_compute_wrongly_is_left_to_onnx_runtime(tmp_path, monkeypatch):
     monkeypatch.setitem(OPERATORS, "Sin", lambda _, x: x.abs())
     problem = load_problem(save(linear_model(WEIGHT, BIAS, "Sin"), tmp_path), random_rows(5))
-    assert (problem.classifier.gradients, problem.classifier.underived) == ("stand-in", ("Sin",))
+    assert (problem.classifier.gradients, problem.classifier.nondifferentiable) == (
+        "stand-in",
+        ("Sin",),
+    )
     assert_right_logits(problem, np.sin(random_rows(5) @ WEIGHT + BIAS))
 
 

@@ -18,7 +18,7 @@ def installed(folder):
 
 
 @pytest.mark.parametrize(
-    "fixed", ["calibration/margins/gaps.py", "guard/verification/perturbations.py"]
+    "fixed", ["calibration/margins/criterion.py", "guard/verification/perturbations.py"]
 )
 def test_any_change_of_the_code_is_a_new_version_and_a_move_is_not(tmp_path, fixed):
     assert code_version(installed(tmp_path / "moved")) == code_version()

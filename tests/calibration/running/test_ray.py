@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from calibration.running.cluster import import_ray, offline
+from calibration.running.on_ray import import_ray, offline
 from support.forests import random_forest
 from support.graphs import random_rows, relu_model, save
 from support.outside import ROOT

@@ -102,7 +102,7 @@ def test_a_category_that_the_encoder_fails_on_is_refused_as_it_would_be():
     model = prepared(LogisticRegression(), OneHotEncoder()).fit(known, BAD[known.index])
     with pytest.raises(GuardError, match=r"'pilot'.*no answer"):
         load_problem(model, known.replace("nurse", "pilot"))
-    with pytest.raises(GuardError, match="no answer for a gap"):
+    with pytest.raises(GuardError, match="no answer for a missing value"):
         load_problem(model, FRAME)
 
 

@@ -1,4 +1,4 @@
-"""Calibrating on rows that are only settled at eps, and the advice to do so."""
+"""Calibrating on rows that are only attacked at eps, and the advice to do so."""
 
 import json
 
@@ -7,7 +7,7 @@ import pytest
 
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
-from calibration.margins.attacks.pgd import settle
+from calibration.margins.attacks.pgd import attack_at_eps
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.work import working
 from calibration.workflows.forecast import forecast
@@ -59,9 +59,9 @@ def test_pgd_confirms_rows_at_an_eps_near_the_rounding_of_their_values(linear, n
     near = np.float32(x + toward * (share[:, None] - 1e-4 / np.abs(toward).sum(1, keepdims=True)))
     brittle = exact_margin(linear.weight, linear.bias, near, norm) < eps / 2
     threat = ThreatModel.of(norm, problem.preprocessing)
-    settled = settle(problem.classifier, near + np.float32(300), threat, eps, 1.5, (2.5,))
+    pgd = attack_at_eps(problem.classifier, near + np.float32(300), threat, eps, 1.5, (2.5,))
     assert brittle.sum() > 40
-    assert (settled.distance[brittle] <= eps).all()
+    assert (pgd.distance[brittle] <= eps).all()
 
 
 def test_the_reports_two_costly_checks_can_be_left_out(guard, linear, tmp_path):

@@ -20,7 +20,7 @@ from guard.tensors import Array
 
 
 @dataclass(frozen=True)
-class Goal:
+class Criterion:
     """When each row of a batch counts as flipped: once the gap to one of its rivals is negative.
 
     Scores are [N, width]. The rule does the arithmetic, in NumPy. Each result is on the device of
