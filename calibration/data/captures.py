@@ -20,6 +20,7 @@ import numpy as np
 from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import LeftOut, Reading, Source
 from calibration.data.stored import StoredRows
+from calibration.plurals import count_of
 from guard.bundle.columns import Column, encode_texts
 from guard.bundle.preprocessing import Preprocessing
 from guard.capture import layout
@@ -58,6 +59,11 @@ class EmptyCaptureError(GuardError):
         super().__init__(f"the capture {folder} holds {state}")
         self.header = header
         self.left_out = left_out
+
+
+def why_left_out(reason: Reason) -> str:
+    """What the log says that rows are, if they are left out for this reason."""
+    return _UNCOVERED.get(reason, f"uncovered, as {reason.label}")
 
 
 def is_capture(path: Path) -> bool:
@@ -99,7 +105,8 @@ def read_capture(path: Path, reading: Reading, limit: int | None) -> Source:
         elif limit is None or len(rows) < limit:
             causes[entry] += 1
     for cause, count in causes.items():
-        log.warning("Left out of the capture: %s rows that are %s.", f"{count:,}", cause)
+        some = count_of(count, "row that is", "rows that are")
+        log.warning("Left out of the capture: %s %s.", some, cause)
     unreadable = causes[_DAMAGED] + causes[_EARLIER_SHAPE]
     left_out = LeftOut(causes.total() - unreadable, unreadable)
     if not rows:
@@ -212,12 +219,12 @@ def _read_day(day: Path, header: Header, vocabularies: Vocabularies) -> dict[int
             continue
         reasons = coverage.reasons(tensor[None])
         if reasons is None and any(tensor[place] == code for place, code in unnamed.items()):
-            rows[key] = _UNCOVERED[Reason.UNKNOWN_CATEGORY]
+            rows[key] = why_left_out(Reason.UNKNOWN_CATEGORY)
         elif reasons is None:
             values = snapped(preprocessing.denormalise(tensor).clip(*limits), preprocessing)
             rows[key] = _Row(preprocessing.as_stored(values), preprocessing.table or ())
         else:
-            rows[key] = _UNCOVERED[Reason(reasons[0])]
+            rows[key] = why_left_out(Reason(reasons[0]))
     return rows
 
 

@@ -19,12 +19,13 @@ from calibration.data.numpy_files import DAMAGED
 from calibration.data.reading import Part, Reading, Source, as_name, text_array
 from calibration.data.stored import StoredRows
 from calibration.data.tabular.columns import read_table
+from calibration.plurals import count_of
 from guard.bundle.input_map import InputMap
 from guard.bundle.preprocessing import AS_THEY_ARE
 from guard.bundle.resize_crop import ResizeCrop
 from guard.capture import review
 from guard.capture.review import Cell, Record, ReviewHeader
-from guard.detection.coverage import Reason
+from guard.detection.coverage import OF_VALUES
 from guard.errors import GuardError, one_line, quote
 from guard.rows.cells import ArrayCells
 from guard.rows.reader import RowReader
@@ -35,9 +36,7 @@ log = logging.getLogger(__name__)
 
 _IMAGE_SUFFIXES = (".jpg", ".png", ".webp")
 # A row that is uncovered for one of these reasons has values that no attack can start from.
-_BAD_VALUE_REASONS = [
-    each.label for each in (Reason.OUT_OF_BOUNDS, Reason.MISSING_VALUE, Reason.UNKNOWN_CATEGORY)
-]
+_BAD_VALUE_REASONS = [each.label for each in OF_VALUES]
 
 
 @dataclass(frozen=True)
@@ -155,7 +154,7 @@ def _covered(folder: Path, kept: list[KeptInput]) -> list[KeptInput]:
     if not covered:
         raise GuardError(f"{folder} holds only rows that are uncovered; `guard review` shows why")
     if left_out := len(kept) - len(covered):
-        log.warning("Left out: %s rows that were uncovered.", f"{left_out:,}")
+        log.warning("Left out: %s uncovered.", count_of(left_out, "row that was", "rows that were"))
     return covered
 
 

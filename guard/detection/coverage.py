@@ -44,6 +44,17 @@ class Reason(IntEnum):
         return np.where(rows, np.uint8(self), np.uint8(0))
 
 
+# The reasons that lie in a row's own values, which are those that `Coverage` finds.
+OF_VALUES = (
+    Reason.OUT_OF_BOUNDS,
+    Reason.MISSING_VALUE,
+    Reason.UNKNOWN_CATEGORY,
+    Reason.FRACTION,
+    Reason.BROKEN_RELATION,
+    Reason.UNDEFINED_FORMULA,
+)
+
+
 class Coverage:
     """Finds the rows whose values are unlike any that calibration allowed for."""
 
@@ -87,6 +98,23 @@ class Coverage:
             theirs = reason.on(rows)
             reasons = theirs if reasons is None else np.where(reasons, reasons, theirs)
         return reasons
+
+    def cells(self, batch: Array) -> dict[Reason, Array]:
+        """A mask [rows, features] of the cells at fault, for each reason that lies in one cell."""
+        missing = np.isnan(batch)
+        inside = (
+            (self._low <= batch) & (batch <= self._high) if self._bounded else np.isfinite(batch)
+        )
+        found = {Reason.OUT_OF_BOUNDS: ~inside & ~missing, Reason.MISSING_VALUE: missing}
+        if self._may_be_missing is not None:
+            found[Reason.MISSING_VALUE] = missing & ~self._may_be_missing
+        if self._categories is not None and (cells := self._categories.unknown(batch)) is not None:
+            found[Reason.UNKNOWN_CATEGORY] = cells
+        if self._tolerances is not None:
+            numbers = self._tolerances.rows(batch)[:, self._whole]
+            found[Reason.FRACTION] = np.zeros(batch.shape, bool)
+            found[Reason.FRACTION][:, self._whole] = numbers > np.floor(numbers)
+        return found
 
     def _of_a_table(
         self, batch: Array, categories: "Categories"
