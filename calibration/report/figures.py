@@ -28,6 +28,7 @@ from calibration.report.gates import MASKED, SEGMENT_GAP, run_gates
 from calibration.report.origin import Origin, now
 from calibration.report.quality import Quality, quality, weaknesses
 from calibration.report.threats import threat_in_words
+from calibration.report.uncovered import uncovered_share
 from calibration.stats.evaluation import (
     CleverCheck,
     GradientCheck,
@@ -35,7 +36,6 @@ from calibration.stats.evaluation import (
     calibration_error,
     check_clever,
     reliability,
-    share_interval,
 )
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.rules import HeldOut, threshold_at
@@ -105,7 +105,7 @@ class Report(BySegment):
     unbroken_rows: int  # The attack searched, and found no example at any distance.
     flat_rows: int  # The gradient is zero there.
     repeated_rows: int  # Copies of an earlier row.
-    uncovered_ratio: float  # Counting those that a capture left out: an estimate for like traffic.
+    uncovered_ratio: float  # A leave-one-out estimate for like traffic.
     uncovered_ratio_interval: tuple[float, float]
     # Over the held-out rows, by request.
     scorer: str
@@ -184,9 +184,7 @@ def make_report(
     classes = by_class(found, flagged)
     false_positive_rate = float(flagged[~brittle].mean())
     brittle_ratio = float(bounds.brittle(eps).mean())
-    # The sample's own rows are all covered, or it would have been refused. A capture's need not be.
-    uncovered = found.problem.dataset.left_out.uncovered
-    sampled = uncovered + len(found.problem)
+    uncovered, uncovered_interval = uncovered_share(manifest.preprocessing, found.problem.dataset)
     robust_accuracy = None if accuracy is None else found.robust_ratio(eps)
     gated = {
         "max_false_positive_rate": false_positive_rate,
@@ -219,15 +217,15 @@ def make_report(
         unbroken_rows=int((bounds.unbroken & ~found.problem.exempt).sum()),
         flat_rows=int(bounds.flat.sum()),
         repeated_rows=found.repeated_rows,
-        uncovered_ratio=uncovered / sampled,
-        uncovered_ratio_interval=share_interval(uncovered, sampled),
+        uncovered_ratio=uncovered,
+        uncovered_ratio_interval=uncovered_interval,
         scorer=manifest.scorer,
         threshold=manifest.threshold,
         guarantee=manifest.guarantee,
         flagged_ratio=manifest.expected_brittle_ratio,
         recall=_recall(flagged, brittle),
         false_positive_rate=false_positive_rate,
-        per_thousand_requests=_per_thousand(flagged, brittle, uncovered / sampled),
+        per_thousand_requests=_per_thousand(flagged, brittle, uncovered),
         errors=_errors(found),
         everyday_changes=found.everyday_changes,
         by_distinct_input=_by_input(flagged[found.unseen], brittle[found.unseen]),

@@ -7,6 +7,7 @@ import textwrap
 from typing import Protocol
 
 from calibration.checks import CHECKS
+from calibration.plurals import count_of
 from calibration.report import overview, segments
 from calibration.report.classes import weakest_first
 from calibration.report.explanations import on_features
@@ -22,6 +23,7 @@ from guard.errors import printable
 
 _CLASSES_IN_SUMMARY = 10
 _SENTENCES_IN_SUMMARY = 30
+_UNCOVERED_ALERT = 0.01  # As in deploy/prometheus/rules.yml.
 _OVER_BUDGET = 1.15  # A scorer's counted cost and its timed cost differ by up to this factor.
 _NO_GRADIENTS = {
     "stand-in": "The model was attacked through a smooth surrogate. Each example was confirmed on "
@@ -243,14 +245,24 @@ def _on_repeats(report: Report) -> str:
     if not report.repeated_rows:
         return ""
     distinct = report.by_distinct_input
+    repeats = count_of(report.repeated_rows, "row repeats another", "rows repeat others")
     return (
-        f" Those count every request, and {report.repeated_rows:,} rows repeat others. Of "
+        f" Those count every request, and {repeats}. Of "
         f"{distinct.brittle_rows:,} distinct brittle inputs, it flagged {distinct.recall:.1%}. The "
         "promise holds both ways."
     )
 
 
 def on_coverage(report: Report) -> str:
+    if report.uncovered_ratio:
+        alert = (
+            f" GuardUncoveredRows fires at {_UNCOVERED_ALERT:.0%}, and a larger sample covers more."
+        )
+        return (
+            "A row that this calibration does not cover, such as one with a category that it never "
+            f"met, is always flagged. Expect that for {report.uncovered_ratio:.1%} of traffic like "
+            f"this data, and for at most {report.uncovered_ratio_interval[1]:.1%}."
+        ) + alert * (report.uncovered_ratio > _UNCOVERED_ALERT)
     return (
         "A row that this calibration does not cover, such as one outside the bounds, is always "
         f"flagged. That was {report.uncovered_ratio:.1%} of this data, and should be at most "
