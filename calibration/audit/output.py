@@ -10,9 +10,11 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from calibration.audit.run import Audit
 from calibration.audit.tally import MAX_LEFT_OUT_RATIO
+from calibration.plurals import count_of
 from calibration.report import segments
 from calibration.report.gates import gate_text
 from calibration.report.templates import TEMPLATES
+from calibration.stats.evaluation import share_interval
 from calibration.stats.segments import Interval, with_segments_last
 from guard.bundle.manifest import VERIFIED
 from guard.capture.audit_metrics import PREFIX
@@ -42,7 +44,7 @@ def _figures(audit: Audit) -> list[str]:
     attack = f"the {audit.effort} attack" if audit.triage is None else "the attack described below"
     attack = attack if audit.method == "attack" else audit.method
     figures = [
-        f"{tally.brittle_rows:,} of {tally.rows:,} rows are brittle at "
+        f"{tally.brittle_rows:,} of {count_of(tally.rows, 'row is', 'rows are')} brittle at "
         f"{audit.norm.capitalize()} eps {audit.eps:.4g}, by {attack}.",
         "Recall: " + _share(tally.recall, tally.recall_interval),
         "False-positive rate: "
@@ -50,19 +52,25 @@ def _figures(audit: Audit) -> list[str]:
     ]
     if audit.repeated_rows:
         requests = audit.by_request
+        repeats = count_of(audit.repeated_rows, "row repeats another", "rows repeat others")
         figures += [
-            f"Those count each input once, and {audit.repeated_rows:,} rows repeat others.",
+            f"Those count each input once, and {repeats}.",
             "Recall by request: " + _share(requests.recall, requests.recall_interval),
             "False-positive rate by request: "
             + _share(requests.false_positive_rate, requests.false_positive_rate_interval),
         ]
-    notes = {
-        "No attack could search around {:,} rows, which count as brittle.": audit.not_found_rows,
-        "{:,} rows are uncovered, and were left out.": audit.uncovered_rows,
-        "{:,} rows are damaged or of an earlier shape, and were left out.": audit.unreadable_rows,
-        "{:,} rows match those that calibration used, and were left out.": audit.calibration_rows,
-    }
-    return figures + [note.format(count) for note, count in notes.items() if count]
+    if audit.not_found_rows:
+        rows = count_of(audit.not_found_rows, "row, which counts", "rows, which count")
+        figures.append(f"No attack could search around {rows} as brittle.")
+    for count, one, many, what in (
+        (audit.uncovered_rows, "row is", "rows are", "uncovered"),
+        (audit.unreadable_rows, "row is", "rows are", "damaged or of an earlier shape"),
+        (audit.calibration_rows, "row matches", "rows match", "those that calibration used"),
+    ):
+        if count:
+            were = "was" if count == 1 else "were"
+            figures.append(f"{count_of(count, one, many)} {what}, and {were} left out.")
+    return figures
 
 
 def _conclusions(audit: Audit) -> list[str]:
@@ -161,19 +169,22 @@ def _verdict(audit: Audit) -> str:
     remedy = "If these rows are your normal traffic, calibrate on them."
     match verdict.cause:
         case "proof":
+            flipped = count_of(audit.by_input.missed_rows, "row that was", "rows that were")
             return (
-                f"Failed: the attack flipped {audit.by_input.missed_rows:,} rows that were served "
+                f"Failed: the attack flipped {flipped} served "
                 "as proven. The proofs' assumptions do not hold for this model, or margin-guard "
                 "has a fault; calibrate with --scorer pseudo, and report it."
             )
         case "recall":
+            missed = count_of(audit.by_input.missed_rows, "brittle row")
             return (
-                f"Failed: the flag missed {audit.by_input.missed_rows:,} brittle rows, so recall "
+                f"Failed: the flag missed {missed}, so recall "
                 f"is significantly below {promised}. {remedy}"
             )
         case "recall_by_request":
+            missed = count_of(audit.by_request.missed_rows, "brittle request")
             return (
-                f"Failed: the flag missed {audit.by_request.missed_rows:,} brittle requests, so "
+                f"Failed: the flag missed {missed}, so "
                 f"recall by request is significantly below {promised}. {remedy}"
             )
         case "uncovered":
@@ -207,10 +218,22 @@ def _verdict(audit: Audit) -> str:
                 "gradients mislead, and the brittle rows that the flag misses may have gone unseen."
             )
     if audit.scorer == VERIFIED:
-        return "Passed: every unflagged row is proven robust, and no attack contradicts a proof."
+        return _on_proven_pass(audit)
     if verdict.promise_shown:
         return f"Passed, and the promise is shown: recall is significantly above {promised}."
     return (
         f"Passed, but the promise is only not refuted: recall is not significantly below "
         f"{promised}, nor significantly above it. More rows would narrow the interval."
+    )
+
+
+def _on_proven_pass(audit: Audit) -> str:
+    """The pass of a verified scorer. Proofs need no sample, but the uncovered share does."""
+    said = "Passed: every unflagged row is proven robust, and no attack contradicts a proof."
+    sampled = audit.by_request.rows + audit.uncovered_rows + audit.unreadable_rows
+    if (most := share_interval(audit.uncovered_rows, sampled)[1]) <= MAX_LEFT_OUT_RATIO:
+        return said
+    return (
+        f"{said} But that is a check of only {count_of(audit.by_input.rows)}, and up to {most:.1%} "
+        "of such traffic may be uncovered. Audit more rows to learn about the traffic."
     )

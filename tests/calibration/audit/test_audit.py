@@ -14,7 +14,8 @@ from calibration.data.reading import LeftOut
 from guard import Client, Guard
 from guard.bundle.manifest import Guarantee
 from support.bundles import PLAIN
-from support.graphs import exact_margin, random_rows
+from support.forests import stumps
+from support.graphs import exact_margin, random_rows, save
 from support.measuring import images
 from support.outside import ROOT, program, shared
 from support.running import eventually, serving, succeed
@@ -217,3 +218,22 @@ def test_the_loop_closes_from_a_capture_to_a_new_bundle(guard, resnet_folder, tm
     theirs = np.sort(truth["margin"][truth["rows"] < 4380])
     ours = np.sort(np.load(bundle / "margins.npz")["margin"])
     assert np.median(ours / theirs) == pytest.approx(1, abs=0.02)
+
+
+def test_a_pass_by_proofs_on_one_row_says_how_little_it_checked(guard, tmp_path):
+    model, rows = (
+        save(stumps(2, "BRANCH_LT", [(0, 0.5, -1, 1)]), tmp_path),
+        np.random.default_rng(0),
+    )
+    x = rows.uniform(-1, 2, (400, 2)).astype(np.float32)
+    calibration.calibrate(model, x[:200], eps=0.2, out=tmp_path / "b")
+    np.save(tmp_path / "one.npy", x[[200, 200]])
+    np.save(tmp_path / "many.npy", x[200:])
+    one, many = (
+        " ".join(guard("audit", tmp_path / "b", tmp_path / name)[1].split())
+        for name in ("one.npy", "many.npy")
+    )
+    assert "of 1 row is brittle" in one
+    assert "1 row repeats another" in one
+    assert "a check of only 1 row, and up to 84.2% of such traffic may be uncovered" in one
+    assert many.endswith("no attack contradicts a proof.")
