@@ -558,7 +558,10 @@ class EpsSettings(ProblemSettings, _Eps):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.eps is None:
-            raise GuardError("--eps is missing; give one, such as 2/255, or a bundle as the model")
+            raise GuardError(
+                "--eps is missing; give one, such as 2/255, or --tolerances for a table, or a "
+                "bundle as the model"
+            )
 
     def check_eps_within(self, preprocessing: Preprocessing) -> None:
         """Refuse an eps that spans the whole input space, since it is in the wrong units."""
@@ -660,7 +663,8 @@ class CalibrateSettings(EpsSettings):
             if not (given.keys() & {"eps", "tolerances"} or inherited):
                 raise GuardError(
                     "--eps is missing; give the size of the changes that matter, such as --eps "
-                    "2/255, or the share of traffic that you can review, such as --flag-share 0.1"
+                    "2/255, or for a table a file of --tolerances, which `guard tolerances` "
+                    "drafts, or the share of traffic that you can review, such as --flag-share 0.1"
                 )
             return super().of(given, inherited)
         if "eps" in given:

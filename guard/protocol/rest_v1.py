@@ -30,7 +30,7 @@ from guard.protocol.json_writing import (
     values_of,
     write_with_nan,
 )
-from guard.rows.records import Key, Records, missing_key
+from guard.rows.records import Key, Records, missing_key, nearest_name
 from guard.tensors import TEXT, Array, all_finite
 
 INSTANCES, INPUTS = "instances", "inputs"
@@ -246,10 +246,14 @@ class _Inputs:
         def begin(names: Mapping[str, Any]) -> None:
             are_columns = records.are_columns(names)
             self._keys = records.columns if are_columns else records.own_keys
-            needed.update(records.columns if are_columns else records.inputs, self._held)
+            wanted = records.columns if are_columns else records.inputs
+            needed.update(wanted, self._held)
             needed.intersection_update(names)
+            # A key that may be a missing one misspelt is read too, so that the refusal can name it.
+            absent = next((name for name in wanted if name not in names), None)
+            read = {*needed, absent and nearest_name(absent, names, needed)}
             if needed:
-                found.update({n: self._values(n) for n in names if self._passes_on or n in needed})
+                found.update({n: self._values(n) for n in names if self._passes_on or n in read})
 
         async def add(rows: list[Any], start: int) -> bool:
             """Add the next records, and return whether there is any use in reading on."""
@@ -260,8 +264,9 @@ class _Inputs:
                     await values.add([row[name] for row in rows])
                 except (KeyError, TypeError):
                     has_it = [type(row) is dict and name in row for row in rows]
+                    first = has_it.index(False)
                     values.fault = values.fault or missing_key(
-                        start + has_it.index(False), f"{name}"
+                        start + first, f"{name}", rows[first], needed
                     )
             if self._passes_on and any(type(r) is not dict or len(r) > len(found) for r in rows):
                 self.is_as_it_came = False

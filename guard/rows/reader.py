@@ -109,11 +109,11 @@ class RowReader:
             is_ready = batch.dtype is spec.dtype and batch.shape[1:] == spec.row_shape
             if is_ready and batch.size and batch.flags.c_contiguous:
                 return batch
-            return self.input_map.coerce(spec, batch)
+            return self._coerced(batch)
         if as_images(batch) is not None:
             return self.input_map.coerce(self.spec, self.prepare(batch))
         if (table := as_table(batch, wanted=self.schema.columns)) is None:
-            return self.input_map.coerce(self.spec, as_array(batch))
+            return self._coerced(as_array(batch))
         x = self._features(table, replace(self.schema, takes_missing=True, in_float64=True))
         are_pixels = self.schema.white not in (None, AS_THEY_ARE) and x.dtype.kind != "f"
         if are_pixels or self.preprocessing.normalises or self.preprocessing.channels == "bgr":
@@ -122,6 +122,14 @@ class RowReader:
                 "so a table may be either; give prepare(table), or an array that is converted"
             )
         return self.spec.coerce(x.astype(self.spec.dtype))
+
+    def _coerced(self, array: Array) -> Array:
+        if array.dtype.kind in "OUST" and (self.preprocessing.is_table or self.input_map.is_joined):
+            raise GuardError(
+                f"got an array of type {array.dtype}, which does not name its columns; give a "
+                "frame, such as frame.iloc[[0]] for one row, or a list of dicts"
+            )
+        return self.input_map.coerce(self.spec, array)
 
     @staticmethod
     def _features(table: Table, schema: Schema) -> Array:

@@ -1,8 +1,9 @@
 """Records by name: which keys a table's model takes, and their cells as the model takes them."""
 
+import difflib
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -17,6 +18,7 @@ from guard.tensors import TEXT, Array, TensorSpec
 
 _NUMBER = re.compile(r"[-+]?([0-9]{1,40}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][-+]?[0-9]{1,3})?")
 _TRUTHS = {"false": False, "true": True}
+_MOST_NAMES, _LONGEST_NAME = 1000, 64  # To compare with a missing name, which takes time.
 
 
 def as_text(cell: object) -> str:
@@ -26,10 +28,26 @@ def as_text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def missing_key(row: int, name: str) -> str:
+def nearest_name(name: str, sent: Iterable[object], wanted: Collection[object]) -> str | None:
+    """The `sent` name that is likeliest to be `name` misspelt, among those not `wanted`."""
+    taken = set(wanted)
+    spare = (n for n in islice(sent, _MOST_NAMES) if isinstance(n, str) and n not in taken)
+    by_plain = {each.casefold(): each for each in spare if len(each) <= _LONGEST_NAME}
+    close = difflib.get_close_matches(name.casefold(), by_plain, 1)
+    return by_plain[close[0]] if close else None
+
+
+def on_nearest(name: str, sent: Iterable[object], wanted: Collection[object]) -> str:
+    """An aside for an error, which gives the `nearest_name` if there is one."""
+    nearest = nearest_name(name, sent, wanted)
+    return "" if nearest is None else f" (the nearest is {quote(nearest)})"
+
+
+def missing_key(row: int, name: str, record: object, wanted: Collection[object]) -> str:
+    nearest = on_nearest(name, record if isinstance(record, Mapping) else (), wanted)
     return (
-        f"row {row} has no key {quote(name)}, which the model takes; check its spelling, and give "
-        "null or None for a missing value"
+        f"row {row} has no key {quote(name)}, which the model takes; check its spelling{nearest}, "
+        "and give null or None for a missing value"
     )
 
 

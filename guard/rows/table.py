@@ -10,7 +10,7 @@ import numpy as np
 
 from guard.errors import GuardError, one_line, quote
 from guard.rows.cells import ArrayCells, Cells, FrameCells
-from guard.rows.records import missing_key
+from guard.rows.records import missing_key, on_nearest
 from guard.tensors import Array
 
 _INDEX = re.compile(r"|Unnamed: 0")  # As pandas writes its index, and reads that back.
@@ -142,7 +142,8 @@ def _of_records(records: Sequence[Any], title: str, wanted: Sequence[str] | None
     for row, record in enumerate(records):
         if is_chosen and isinstance(record, Mapping):
             if not record.keys() >= keys:
-                raise GuardError(missing_key(row, next(n for n in names if n not in record)))
+                absent = next(name for name in names if name not in record)
+                raise GuardError(missing_key(row, absent, record, keys))
         elif not isinstance(record, Mapping) or record.keys() != keys:
             raise GuardError(
                 f"row {row} does not have the keys of row 0, {quote(names)}; give each row the "
@@ -170,9 +171,11 @@ def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
     """
     places = _places(wanted, names)
     if -1 in places:
+        absent = wanted[places.index(-1)]
         raise GuardError(
-            f"the data has no column {quote(wanted[places.index(-1)])}, only {quote(list(names))}; "
-            "check its header, or list the model's columns in their order with --columns"
+            f"the data has no column {quote(absent)}, only {quote(list(names))}; check its header"
+            f"{on_nearest(absent, names, wanted)}, or list the model's columns in their order with "
+            "--columns"
         )
     return places
 

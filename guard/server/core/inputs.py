@@ -26,7 +26,7 @@ from guard.protocol.infer_types import (
     Tensor,
     check_rows,
 )
-from guard.rows.records import Key, Records
+from guard.rows.records import Key, Records, on_nearest
 from guard.tensors import DTYPES, TEXT, Array, TensorSpec
 
 _BYTES_A_CONVERTED_VALUE = 8
@@ -61,8 +61,8 @@ class Inputs:
             if len(names) == 1 and not are_columns and records.columns:
                 wanted += f", or the columns {quote(list(records.columns))}"
             raise GuardError(
-                f"expected {wanted}, got {quote([*sent.elements()])}; check its spelling, and send "
-                "null or NaN for a missing value"
+                f"expected {wanted}, got {quote([*sent.elements()])}; check its spelling"
+                f"{on_nearest(name, sent, names)}, and send null or NaN for a missing value"
             )
         keys = records.columns if are_columns else records.own_keys
         by_name = {tensor.name: tensor for tensor in tensors}

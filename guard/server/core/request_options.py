@@ -91,5 +91,6 @@ def _read_eps(request: InferRequest) -> float | None:
 def _read_extra(request: InferRequest) -> tuple[str, ...]:
     if EXTRA_OUTPUTS_PARAMETER not in request.parameters:
         return ()
-    value = str(request.parameters[EXTRA_OUTPUTS_PARAMETER])
-    return optional_outputs(value, f"parameter {EXTRA_OUTPUTS_PARAMETER!r}")
+    value = request.parameters[EXTRA_OUTPUTS_PARAMETER]
+    names = value if isinstance(value, list) else str(value)
+    return optional_outputs(names, f"parameter {EXTRA_OUTPUTS_PARAMETER!r}")

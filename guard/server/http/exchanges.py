@@ -124,7 +124,7 @@ class V1Exchange(RestExchange):
             self._service.models.find(name)
             raise GuardError(
                 f"expected a list of rows as {rest_v1.INSTANCES!r}, or the inputs by name as "
-                f"{rest_v1.INPUTS!r}, got neither"
+                f"{rest_v1.INPUTS!r}, got neither; put even a single row in a list"
             )
         return request
 

@@ -62,6 +62,7 @@ def test_with_only_eps_too_few_rows_are_refused_early_and_the_advice_is_enough(l
         (["--flag-share=10"], "give a share between 0 and 1"),
         (["--flag-share=0.001"], "give about 300,000 rows"),
         ([], "--eps is missing"),
+        ([], "for a table a file of --tolerances"),
     ],
 )
 def test_refusals(guard, linear, tmp_path, flags, message):

@@ -68,13 +68,21 @@ def test_each_form_gets_the_models_decisions(models, form, tmp_path):
         ([*FRAME[:1].to_dict("records"), {"age": 3}], "row 1 has no key 'income'"),
         (FRAME[:0], "no rows"),
         (FRAME.iloc[0].to_dict(), "a list with one for each row"),
+        (FRAME.rename(columns={"income": "incomeUsd"}), "the nearest is 'incomeUsd'"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_table_that_does_not_fit_is_refused_by_name(models, data, cause):
     for read in (models[0].prepare, models[0].predict):
         with pytest.raises(GuardError, match=cause):
             read(data)
+
+
+@pytest.mark.parametrize("data", [FRAME.to_numpy(), FRAME.iloc[0]], ids=["values", "one row"])
+def test_predict_says_what_to_give_in_place_of_an_array_of_objects(models, data):
+    for model in models:
+        with pytest.raises(GuardError, match=r"give a frame, .* or a list of dicts"):
+            model.predict(data)
 
 
 def calibrated(folder, data, shape, **options):

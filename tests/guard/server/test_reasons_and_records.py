@@ -133,7 +133,7 @@ def test_python_takes_records_and_frames(served, loans):
             assert model.predict(X).reasons is None
             nearer = model.predict(np.float32([[28, 9, 2]] * 2), eps=2, outputs=IN_WORDS)
             assert nearer.explanation.tolist() == ["age 28 to 30"] * 2
-            with pytest.raises(GuardError, match="row 1 has no key 'age'"):
+            with pytest.raises(GuardError, match=r"row 1 has no key 'age'.*nearest is 'aeg'"):
                 model.predict([RECORDS[0], {"aeg": 3, DEBT: 1, "rooms": 1}])
 
 
@@ -171,13 +171,21 @@ def test_a_model_with_an_input_for_each_column_takes_records_too(served):
         ([RECORDS[3] | {"age": 10**400}], "'age'"),
         ([{"id": 1}], "the input 'x' once, or the columns ['age'"),
         ([RECORDS[3]] * 65_537, "at most 65536 rows"),
+        ([{"id": 1, "Ages": 29, DEBT: 1, "rooms": 2}], "the nearest is 'Ages'"),
+        ([RECORDS[0], {"aeg": 29, DEBT: 1, "rooms": 2}], "the nearest is 'aeg'"),
+        (RECORDS[3], "put even a single row in a list"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_record_that_does_not_fit_is_refused_by_name(embedded, instances, cause):
     status, reply = send(embedded.http, V1, {"instances": instances})
     assert status == 400
     assert cause in reply["error"]
+
+
+def test_extra_outputs_may_be_a_list(embedded):
+    asked = {"instances": RECORDS, "parameters": {"guard_extra_outputs": IN_WORDS}}
+    assert send(embedded.http, V1, asked)[1]["guard_reasons"] == REASONS
 
 
 def test_null_is_a_missing_value(embedded):
