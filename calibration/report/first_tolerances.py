@@ -38,6 +38,8 @@ _FIXED, _ANY = '"fixed"', '"any"'
 _SHARE_OF_SPREAD = 0.05
 _SAMPLE_ROWS = 5000
 _FEW_CODES, _MANY_CODES = 12, 100
+_SHARE_OF_IDS = 0.1  # With more distinct texts than this share of its rows, a column may be ids.
+_MOST_DECIMALS = 6
 _SHOWN_TEXTS, _SHOWN_CHARACTERS = 8, 30
 _COMMENTS_AT = 42
 
@@ -49,6 +51,11 @@ class _Line(NamedTuple):
     value: str
     comment: str
     otherwise: str = _FIXED  # The value to write if every column would otherwise be fixed.
+    is_active: bool = True  # Otherwise it is commented out.
+
+    def __str__(self) -> str:
+        entry = f"{toml_key(self.name)} = {self.value}"
+        return _commented(entry if self.is_active else f"# {entry}", self.comment)
 
 
 def first_tolerances(survey: Survey, named_as_ids: Collection[str] = ()) -> str:
@@ -68,6 +75,10 @@ def first_tolerances(survey: Survey, named_as_ids: Collection[str] = ()) -> str:
             lines.append(_Line(name, _FIXED, held[place]))
         elif name in named_as_ids and len(np.unique(values)) == len(sample) > _FEW_CODES:
             ids.append(name)
+        elif _is_like_ids(survey, place):
+            ids.append(name)
+            texts = f"{len(survey.vocabularies[place] or ()):,} texts in {len(dataset):,} rows"
+            lines.append(_Line(name, _FIXED, f"Like an id, with {texts}", is_active=False))
         elif place not in derived:
             lines.append(_column(survey, place, values))
     if all(line.value == _FIXED for line in lines):
@@ -79,7 +90,7 @@ def first_tolerances(survey: Survey, named_as_ids: Collection[str] = ()) -> str:
     if ids:
         default = _commented('default = "fixed"', f"For {_shown(ids)}, which may be no feature")
     sections = {
-        "columns": [_commented(f"{toml_key(n)} = {value}", said) for n, value, said, _ in lines],
+        "columns": list(map(str, lines)),
         "one_hot": [
             f"{toml_key(group.name)} = [{', '.join(map(toml_text, group.columns))}]"
             for group in survey.groups
@@ -115,6 +126,15 @@ def _derivations(survey: Survey) -> tuple[dict[int, Derivation], dict[int, str]]
     return derived, held
 
 
+def _is_like_ids(survey: Survey, place: int) -> bool:
+    """Whether a column has too many distinct words for a model to be likely to take it."""
+    vocabulary = survey.vocabularies[place] or ()
+    words = sum(not is_number(text) for text in vocabulary)
+    if words == len(survey.dataset) > _FEW_CODES:
+        return True
+    return words > max(_MANY_CODES, _SHARE_OF_IDS * min(len(survey.dataset), _SAMPLE_ROWS))
+
+
 def _column(survey: Survey, place: int, sample: Array) -> _Line:
     """A column's entry, guessed from its survey and a `sample` of its values that are present."""
     name, values, vocabulary = survey.names[place], survey.values[place], survey.vocabularies[place]
@@ -140,7 +160,7 @@ def _column(survey: Survey, place: int, sample: Array) -> _Line:
     span = f"from {_number(values.low)} to {_number(values.high)}{missing}"
     quartiles = np.percentile(sample, [25, 75]) if len(sample) else (0, 0)
     spread = quartiles[1] - quartiles[0] or values.size
-    amount = _round_number(_SHARE_OF_SPREAD * float(spread))
+    amount = max(_round_number(_SHARE_OF_SPREAD * float(spread)), _resolution(sample))
     if not values.whole:
         return _Line(name, f"{amount:.15g}", f"Numbers {span}")
     steps, distinct = f"{max(1, amount):.15g}", len(np.unique(sample))
@@ -149,6 +169,18 @@ def _column(survey: Survey, place: int, sample: Array) -> _Line:
         comment = f'Whole numbers {span}. Write {steps} for a quantity, or "any" for codes'
         return _Line(name, _FIXED, comment, steps)
     return _Line(name, steps, f"Whole numbers {span}")
+
+
+def _resolution(sample: Array) -> float:
+    """The greatest short decimal that all values are multiples of, or 0 if there is none."""
+    stored = sample.astype(np.float32)
+    for decimals in range(_MOST_DECIMALS + 1):
+        whole = np.rint(sample * 10**decimals)
+        if not (np.abs(whole) < 2**53).all():
+            break
+        if ((whole / 10**decimals).astype(np.float32) == stored).all():
+            return float(np.gcd.reduce(whole.astype(np.int64)) / 10**decimals)
+    return 0.0
 
 
 def _round_number(size: float) -> float:

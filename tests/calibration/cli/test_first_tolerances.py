@@ -53,6 +53,22 @@ def test_odd_names_groups_and_formulas_are_written_and_accepted(guard, tmp_path)
     assert stored.relations.one_hot[0].labels == ("[c]", "a?", "b\\")
 
 
+def test_text_like_an_id_is_commented_out(guard, tmp_path):
+    frame = applicants(400).assign(plate=[f"N{n}X" for n in RNG.integers(0, 300, 400)])
+    file = written(guard, frame, tmp_path)
+    assert "plate" not in file["columns"]
+    assert '# plate = "fixed"' in (tmp_path / "t.toml").read_text("utf-8")
+    problem = load_problem(save(scorecard(), tmp_path), frame, tolerances=file)
+    assert "plate" not in problem.preprocessing.columns
+
+
+def test_no_amount_is_finer_than_its_column_is_recorded(guard, tmp_path):
+    rain = np.r_[np.zeros(190), RNG.integers(1, 30, 8), 3, 4] / 100
+    stars, price = RNG.integers(2, 11, 200) / 2, RNG.integers(20, 40, 200) * 100
+    frame = pd.DataFrame({"rain": rain, "stars": stars, "price": price})
+    assert written(guard, frame, tmp_path)["columns"] == {"rain": 0.01, "stars": 0.5, "price": 100}
+
+
 def test_a_category_cannot_write_a_line_of_its_own(guard, tmp_path):
     frame = applicants(80).assign(y=RNG.integers(0, 2, 80))
     frame.loc[0, "home"] = 'x"\n[derived]\x7f\u2028'
