@@ -24,6 +24,12 @@ _VALUES_IN_A_ROUND, _FEWEST_TRIALS = 1 << 20, 16
 _VALUES_IN_A_STEP, _TRIALS_IN_A_STEP = 1 << 16, 512
 _NUDGES = 8
 _DIGITS = 9  # They tell any two float32 apart.
+_TINY = 1e-6
+# A shortened value is a multiple of a power of ten: the greatest that is at most this share of its
+# column's tolerance, or one of the next few.
+_COARSEST, _FINER = 0.04, 10.0 ** np.arange(4).repeat(2)
+_MOST_SHORTENED = 16  # Of one row's changes.
+_SLACK = 1e-9  # For the rounding of decimals in float64, as a share of the radius or of a step.
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,15 @@ def in_words(tolerances: Tolerances, x: Array, y: Array) -> list[list[Change]]:
     """Each row's changes from `x` to `y`, which are rows of the `tolerances`, by column."""
     changes: list[list[Change]] = [[] for _ in x]
     for row, place in np.argwhere(tolerances.changed(x, y)).tolist():
-        cells = (tolerances.cell(place, each.item(row, place)) for each in (x, y))
+        cells = (_cell(tolerances, place, each.item(row, place)) for each in (x, y))
         changes[row].append(Change(tolerances.names[place], *cells))
     return changes
+
+
+def _cell(tolerances: Tolerances, place: int, value: float) -> str:
+    """A value as the user would write it, with an exponent if it is tiny."""
+    text = tolerances.cell(place, value)
+    return repr(float(text)) if 0 < abs(value) < _TINY else text
 
 
 def of_stored_rows(preprocessing: Preprocessing) -> Tolerances:
@@ -91,6 +103,17 @@ def nudged(rows: Array, tensor_of: Callable[[Array], Array], before: Array, afte
     return rows
 
 
+def _decimals(exact: Array, room: Array) -> Array:
+    """The decimals to try for each value, which `exact` repeats once for each of `_FINER`.
+
+    They go from coarse to fine, and at each length the nearer neighbour comes before the other.
+    """
+    scale = np.resize(_FINER, len(exact)) * 10 ** -np.floor(np.log10(_COARSEST * room))
+    whole = np.rint(exact * scale)
+    whole[1::2] += np.where(exact < whole / scale, -1, 1)[1::2]
+    return np.array([float(f"{each:.12g}") for each in (whole / scale + 0.0).tolist()])
+
+
 class Explainer:
     """Explains the examples of one model. `logits` runs it, and judges every trial."""
 
@@ -118,6 +141,20 @@ class Explainer:
             some = slice(start, start + self._step)
             yield from self._pruning(flat[some], pruned[some], decision[some])
         return pruned.reshape(batch.shape)
+
+    def shortening(
+        self, batch: Array, example: Array, decision: Array, eps: float, order: float
+    ) -> Work[Array]:
+        """Each `example` with short decimals, wherever it then still flips its row within `eps`.
+
+        `order` is the norm's. An example for trees lies a hair past a split, at 9.500000000000002.
+        """
+        flat, short = batch.reshape(len(batch), -1), example.reshape(len(batch), -1).copy()
+        step = max(1, self._step // len(_FINER))
+        for start in range(0, len(batch), step):
+            some = slice(start, start + step)
+            yield from self._shortening(flat[some], short[some], decision[some], eps, order)
+        return short.reshape(batch.shape)
 
     def changes(self, batch: Array, example: Array) -> list[list[Change]]:
         """Each row's changes in words, in the order of the table's columns."""
@@ -195,6 +232,41 @@ class Explainer:
             undone = ranks <= np.where(can_go, numbers, -1).max(axis=1, keepdims=True)
             is_open = spare > 0
             example[:] = np.where(is_open, taken_back(tolerances, batch, example, undone), example)
+
+    def _shortening(
+        self, batch: Array, example: Array, decision: Array, eps: float, order: float
+    ) -> Work[None]:
+        """Shorten `example` in place. Each round tries a few decimals for one change in a row."""
+        tolerances, rule = self._tolerances, self._rule
+        x, y = tolerances.rows(batch), tolerances.rows(example)
+        is_number = ~(tolerances.is_whole | tolerances.is_listed | np.isnan(y))
+        is_open = tolerances.changed(x, y) & is_number
+        ranks = np.where(is_open, is_open.cumsum(axis=1), 0)
+        radius = np.fmax(eps, np.linalg.norm(tolerances.costs(x, y), order, axis=1))
+        ends = tolerances.ends(x, radius[:, None])
+        low = np.where(np.isnan(x), tolerances.span[0], tolerances.low)
+        high = np.where(np.isnan(x), tolerances.span[1], tolerances.high)
+        room = np.where(np.isnan(x), high - low, np.abs(np.where(y < x, *ends) - x))
+        for rank in range(1, min(ranks.max(), _MOST_SHORTENED) + 1):
+            yield
+            rows, places = (each.repeat(len(_FINER)) for each in np.nonzero(ranks == rank))
+            moved = tolerances.rows(example[rows])
+            cells = np.arange(len(rows)), places
+            exact, step = moved[cells], tolerances.step[places]
+            with np.errstate(all="ignore"):
+                short = _decimals(exact, room[rows, places])
+            fits = (low[rows, places] <= short) & (short <= high[rows, places])
+            fits &= (step == 0) | (np.abs(short - exact) <= _SLACK * step)
+            before, moved[cells] = moved.copy(), np.where(fits, short, exact)
+            trials = tolerances.tensor(example[rows], before, tolerances.follow(before, moved))
+            moved = tolerances.rows(trials)
+            sizes = np.linalg.norm(tolerances.costs(x[rows], moved), order, axis=1)
+            fits &= (sizes <= radius[rows] * (1 + _SLACK)) & tolerances.keeps(x[rows], moved)
+            logits = self._logits(trials.reshape(-1, *self._shape))
+            fits &= rule.flipped(decision[rows], rule.decide(logits))
+            (passed,) = np.nonzero(fits & np.isfinite(logits).all(axis=1))
+            done, first = np.unique(rows[passed], return_index=True)
+            example[done] = trials[passed[first]]
 
     def _shortest(self, rows: Array, tensor: Array) -> Array:
         """`rows` with the fewest digits that still normalise to the `tensor`, where any do."""

@@ -102,3 +102,46 @@ def test_a_wide_row_takes_few_runs_of_the_model():
     assert as_reasons(changes) == "7, 9000"
     assert sum(runs) < 1000
     assert max(runs) <= 4
+
+
+def shortened(flips, row, example, scale, order=np.inf, **table):
+    """The explanation at an eps of 1, for a float64 model that `flips` some rows."""
+    batch, example, shape = np.array([row], float), np.array([example], float), (len(row),)
+    spec = SimpleNamespace(decision=DecisionRule(), input=TensorSpec("x", "FP64", shape))
+    names = (*"abc",)[: len(row)]
+    preprocessing = Preprocessing(shape, (0,), (1,), 0, None, columns=names, scale=scale, **table)
+    explainer = Explainer(spec, preprocessing, lambda x: np.c_[~flips(x), flips(x)] * 1.0)
+    short = finish(explainer.shortening(batch, example, np.zeros(1, int), 1, order))
+    return as_explanation(*explainer.changes(batch, short))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "end", "tolerance", "told"),
+    [
+        (0, 1.0000000180025096e-35, 9, 0.01, "0 to 0.0001"),
+        (10, 9.500000000000002, 0, 0.5, "10 to 9.5"),
+        (73.04, 73.22000000000003, 99, 2, "73.04 to 73.23"),
+        (73.04, 73.22000000000003, 73.225, 2, "73.04 to 73.221"),  # The model flips back.
+        (0, 0.12340000000000002, 9, 0.12345, "0 to 0.12341"),  # The tolerance ends.
+        (0, 1.0000000180025096e-35, 1e-30, 0.01, "0 to 1.0000000180025096e-35"),
+    ],
+)
+def test_a_value_is_short_if_it_then_flips_within_its_tolerance(
+    before, after, end, tolerance, told
+):
+    def flips(x):
+        return (min(after, end) <= x[:, 0]) & (x[:, 0] <= max(after, end))
+
+    assert shortened(flips, [before], [after], (tolerance,)) == f"a {told}"
+
+
+def test_short_values_share_the_radius_and_keep_the_constraints():
+    example = [0.59500001, 0.40100001]
+
+    def flips(x):
+        return (x >= example).all(axis=1)
+
+    assert shortened(flips, [0, 0], example, (1, 1)) == "a 0 to 0.6; b 0 to 0.41"
+    assert shortened(flips, [0, 0], example, (1, 1), 1) == "a 0 to 0.596; b 0 to 0.402"
+    rules = {"table": (Column(),) * 2, "relations": Relations(constraints=("a <= 0.598",))}
+    assert shortened(flips, [0, 0], example, (1, 1), **rules) == "a 0 to 0.596; b 0 to 0.41"
