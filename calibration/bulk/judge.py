@@ -7,6 +7,7 @@ the faults in reading a table, a row's `reason` may be `unreadable_image`, `mode
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -56,6 +57,7 @@ class Judged(NamedTuple):
     first: dict[str, Array]  # The columns that come before a row's id.
     last: dict[str, Array]  # Those that come after it.
     faults: list[Fault]
+    at_fault: Counter[tuple[str, str]]  # A table's uncovered rows, by reason and column.
 
 
 def wanted_outputs(
@@ -118,7 +120,23 @@ class Judge:
         last["reason"] = _REASONS[np.where(reasons, reasons, len(_REASONS) - 1) * uncovered]
         for fault in reversed(faults):
             last["reason"][fault.rows] = fault.reason
-        return Judged(first | class_column(first["prediction"], self._class_names), last, faults)
+        first |= class_column(first["prediction"], self._class_names)
+        return Judged(
+            first, last, faults, self._at_fault(batch[uncovered], last["reason"][uncovered])
+        )
+
+    def _at_fault(self, batch: Array, reasons: Array) -> Counter[tuple[str, str]]:
+        """Count uncovered rows under their `reasons`, once for each named column at fault."""
+        counts, names = Counter[tuple[str, str]](), self._reader.preprocessing.columns
+        if names is None or batch.ndim != 2 or not len(batch):
+            return counts
+        found = self._coverage.cells(batch)
+        for reason, cells in self._refused(batch):
+            found[reason] = found.get(reason, cells) | cells
+        for reason, cells in found.items():
+            rows = cells[reasons == reason.label].sum(axis=0)
+            counts.update({(reason.label, names[n]): int(rows[n]) for n in np.flatnonzero(rows)})
+        return counts
 
     def _tensor(self, rows: Rows) -> tuple[Array, list[Fault]]:
         """The rows as the model's input tensor, and the faults that mark its meaningless rows."""
@@ -166,14 +184,18 @@ class Judge:
         reasons = np.zeros(len(batch), np.uint8) if found is None else found
         if found is not None and not reader.schema.takes_missing:
             is_asked &= np.isfinite(batch).reshape(len(batch), -1).all(axis=1)
-        refused = [(Reason.UNKNOWN_CATEGORY, self._unanswerable(batch))]
-        if reader.input_map.levels is None:  # Levels are rounded, and other integers never.
-            refused.append((Reason.FRACTION, reader.input_map.not_whole(batch)))
-        for reason, cells in refused:
-            if cells is not None:
-                rows = cells.reshape(len(batch), -1).any(axis=1)
-                reasons, is_asked = np.where(reasons, reasons, reason.on(rows)), is_asked & ~rows
+        for reason, cells in self._refused(batch):
+            rows = cells.reshape(len(batch), -1).any(axis=1)
+            reasons, is_asked = np.where(reasons, reasons, reason.on(rows)), is_asked & ~rows
         return reasons, is_asked
+
+    def _refused(self, batch: Array) -> list[tuple[Reason, Array]]:
+        """Each reason for which the model cannot take some cells, with a mask of those cells."""
+        input_map = self._reader.input_map
+        refused = [(Reason.UNKNOWN_CATEGORY, self._unanswerable(batch))]
+        if input_map.levels is None:  # Levels are rounded, and other integers never.
+            refused.append((Reason.FRACTION, input_map.not_whole(batch)))
+        return [(reason, cells) for reason, cells in refused if cells is not None]
 
     def _unanswered(self, rows: int) -> tuple[dict[str, Array], dict[str, Array]]:
         """The `first` and `last` columns, filled as for rows that the model has no answer for."""

@@ -1,6 +1,7 @@
 """`guard score` and `guard predict`: flags for data of any size, here or from a server."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,9 +19,10 @@ from calibration.cli.options import (
     setting_options,
 )
 from calibration.config import Group, ScoreSettings
+from calibration.plurals import count_of
 from guard.backends.devices import DEVICES
 from guard.cli.commands import Command
-from guard.errors import GuardError
+from guard.errors import GuardError, quote
 from guard.predictor import Guard
 
 if TYPE_CHECKING:
@@ -72,6 +74,8 @@ _OUTPUT_OPTIONS = (
         "For a network, that takes far longer than the flag does.",
     ),
 )
+
+_NAMED_COLUMNS = 5
 
 
 def _output_options(command: _Command) -> _Command:
@@ -187,6 +191,15 @@ def predict(address: str, name: str | None, tls: bool, **given: Any) -> None:
         _run(client, workers=1, **given)
 
 
+def _on_columns(at_fault: Counter[tuple[str, str]], reason: str) -> str:
+    """An aside with the columns that most often gave rows this reason, and no value of theirs."""
+    pairs = at_fault.most_common()
+    named = [f"{count:,} in {quote(name)}" for (own, name), count in pairs if own == reason]
+    if (more := len(named) - _NAMED_COLUMNS) > 0:
+        named[_NAMED_COLUMNS:] = [f"and {count_of(more, 'more column')}"]
+    return f" ({', '.join(named)})" if named else ""
+
+
 def _run(model: "Guard | Client", data: Path, **given: Any) -> None:
     from calibration.workflows.score import Job, score
 
@@ -196,8 +209,12 @@ def _run(model: "Guard | Client", data: Path, **given: Any) -> None:
     rows, flagged = totals.counts["rows"], totals.counts["flagged_rows"]
     sentence = f"Flagged {flagged:,} of {rows:,} rows ({flagged / rows:.1%})."
     if reasons := totals.reasons:
-        listed = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
-        sentence += f" Of those, {reasons.total():,} are uncovered, and were not judged: {listed}."
+        listed = ", ".join(
+            f"{count:,} {reason}{_on_columns(totals.at_fault, reason)}"
+            for reason, count in reasons.most_common()
+        )
+        some = count_of(reasons.total(), "is uncovered, and was", "are uncovered, and were")
+        sentence += f" Of those, {some} not judged: {listed}."
     if job.out is not None:
         click.echo(json.dumps(totals.counts) if job.as_json else f"{sentence} Wrote {job.out}.")
     elif not job.as_json:

@@ -60,6 +60,7 @@ class Totals:
 
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
     reasons: Counter[str] = field(default_factory=Counter)  # Of the uncovered rows.
+    at_fault: Counter[tuple[str, str]] = field(default_factory=Counter)  # By reason and column.
 
     def add(self, columns: Columns) -> None:
         self.counts["rows"] += len(columns["brittle"])
@@ -93,6 +94,7 @@ def score(model: "Guard | Client", data: Path, settings: ScoreSettings, job: Job
                     noted = names.keys() & stream.pandas_types.keys()
                     pandas_types.update({names[each]: stream.pandas_types[each] for each in noted})
                 totals.add(ours)
+                totals.at_fault.update(judged.at_fault)
                 advance(len(chunk.rows))
                 yield {names[name]: column for name, column in chunk.kept.items()} | ours
 

@@ -300,3 +300,14 @@ def test_a_stored_score_file_of_version_2_is_what_is_written_today(guard, tmp_pa
     for name in ("confirmed", "proven", "uncovered"):
         assert now[name].to_pylist() == getattr(verdicts, name).tolist()
         assert any(now[name].to_pylist())
+
+
+def test_the_summary_names_the_columns_at_fault_and_no_value(guard, scorecard_bundle, tmp_path):
+    frame = FRAME.astype({"age": object})
+    frame.loc[[0, 300, 699], "home"] = "houseboat"
+    frame.loc[[1, 400], "income"] = np.nan
+    frame.loc[400, "age"] = np.nan
+    frame.to_csv(tmp_path / "x.csv", index=False)
+    _, out, _ = guard("score", scorecard_bundle, tmp_path / "x.csv", "-o", tmp_path / "out.csv")
+    assert "3 unknown_category (3 in 'home'), 2 missing_value (2 in 'income', 1 in 'age')." in out
+    assert "houseboat" not in out
