@@ -131,6 +131,24 @@ def test_a_model_of_transformers_flags_a_jpeg(run):
     assert reply["guard_brittle"].shape == (1,)
 
 
+def test_a_class_of_ones_own_with_its_state_dict(run):
+    Path("fashion_model.py").write_text(source := code_block(IMAGES, "python", "load_state_dict"))
+    exec(source, names := {})
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = names["Net"]()
+    torch.save(module.state_dict(), "weights.pth")
+    pixels = np.random.default_rng(0).integers(256, size=(3, 28, 28), dtype=np.uint8)
+    Path("images").mkdir()
+    for row, each in enumerate(pixels):
+        Image.fromarray(each).save(f"images/{row}.png")
+    run(*commands(IMAGES, "fashion_model:load"))
+    logits = module((torch.tensor(pixels)[:, None] / 255 - 0.286) / 0.353)
+    found = pd.read_csv("margins.csv")
+    assert found["prediction"].tolist() == logits.argmax(1).tolist()
+    assert found["margin"].between(0, 1, inclusive="neither").all()
+
+
 def test_signals_are_measured_in_l2(run):
     (weight, bias), x = random_linear(classes=3), random_rows(600)
     x /= 4 * np.abs(x).max()  # So that no nearest example lies past the bounds.
@@ -162,7 +180,7 @@ def test_calibrating_and_comparing_from_python(run):
 def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     """Its margins, on one image. The calibration would take an hour, so it is only parsed."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "my_model.py").write_text(source := code_blocks(IMAGES, "python")[0])
+    (tmp_path / "my_model.py").write_text(source := code_block(IMAGES, "python", "def resnet50"))
     try:
         exec(f"{source}\nmodule = resnet50()", names := {})
     except OSError:
@@ -170,7 +188,7 @@ def test_the_imagenet_model_on_a_folder(guard, tmp_path, monkeypatch):
     (tmp_path / "photos").mkdir()
     Image.fromarray(load_sample_image("flower.jpg")).save("photos/Flower.JPG")
     monkeypatch.setattr("calibration.margins.attacks.square.MAX_ROUNDS", 0)  # For time.
-    ((_, *margins),) = commands(IMAGES, "guard margins")
+    ((_, *margins),) = commands(IMAGES, "guard margins my_model")
     assert guard(*margins)[0] == 0
     ((prediction, margin, name),) = pd.read_csv("margins.csv").itertuples(index=False)
     pixels = np.array(Image.open("photos/Flower.JPG").resize((383, 256), Image.BICUBIC))

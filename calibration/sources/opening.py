@@ -39,6 +39,7 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | nn.Module | ExportedProgram |
 OpenModel: TypeAlias = "OnnxPath | NativeModel | nn.Module | ExportedProgram | Pretrained"
 
 _FACTORY = re.compile(r"(?P<module>\w[\w.]*):(?P<name>\w[\w.]*)")
+_PYTHON_FILE = re.compile(r"(?P<file>.+\.py)(?::(?P<name>\w[\w.]*))?")
 
 
 def open_model(model: ModelSource, trusted: bool) -> OpenModel:
@@ -67,6 +68,7 @@ def open_model(model: ModelSource, trusted: bool) -> OpenModel:
         )
     if is_pretrained(os.fspath(model)):
         return open_pretrained(os.fspath(model), trusted)
+    _refuse_python_file(path)
     if not os.path.lexists(path) and (found := _FACTORY.fullmatch(str(path))):
         from calibration.sources.torch_module import call_factory
 
@@ -76,6 +78,17 @@ def open_model(model: ModelSource, trusted: bool) -> OpenModel:
 
         return load_program(path, trusted)
     return load_native(path, trusted) if is_native_file(path) else OnnxPath(path)
+
+
+def _refuse_python_file(model: Path) -> None:
+    """Stop if a factory is named by its file, as in net.py:load, and say how to name it."""
+    found = _PYTHON_FILE.fullmatch(str(model))
+    if found is not None and (file := Path(found["file"])).is_file():
+        where = "" if file.parent == Path() else f", with {file.parent} on PYTHONPATH"
+        raise GuardError(
+            f"{model} names a file, and a factory is named by its module and its function; "
+            f"write {file.stem}:{found['name'] or 'FUNCTION'}{where}"
+        )
 
 
 def _is_exported_program(path: Path) -> bool:

@@ -106,7 +106,7 @@ def export(
 
     def run(feed: Tensors) -> Tensors:
         with in_mode(), torch.no_grad():
-            found = scores(torch.tensor(feed[names.input]).to(batch))
+            found = scores(_fresh(torch.tensor(feed[names.input]).to(batch)))
             return {names.output: found[:1].cpu().numpy()}
 
     with in_mode(), torch.no_grad():
@@ -144,8 +144,8 @@ def _export(
 ) -> onnx.ModelProto:
     """The first export that gives the module's outputs, on other rows than it was made from too."""
     other = batch.flip(0)[: fixed_batch or 1] * 0.9
-    expected = [module(rows.clone()) for rows in (batch, other)]
-    if not torch.equal(expected[0].nan_to_num(), module(batch.clone()).nan_to_num()):
+    expected = [module(_fresh(rows)) for rows in (batch, other)]
+    if not torch.equal(expected[0].nan_to_num(), module(_fresh(batch)).nan_to_num()):
         raise GuardError(
             "the module answers differently each time, even in eval mode; "
             "make its forward pass deterministic"
@@ -156,7 +156,7 @@ def _export(
     for exporter in exporters:
         try:
             with _quietly():
-                content = exporter(module, batch.clone())
+                content = exporter(module, _fresh(batch))
             graph = OnnxGraph(content)
             actual = [graph.run(rows.cpu().numpy())[names.output] for rows in (batch, other)]
         except Exception as error:  # The module's own code runs here.
@@ -214,17 +214,26 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
+def _fresh(batch: Tensor) -> Tensor:
+    """A copy for a module, which may write to it, with the strides that a DataLoader would give.
+
+    With other strides a convolution may run channels-last, and a later `view` then fails.
+    `contiguous()` is not enough, since it leaves the strides of a single channel as they are.
+    """
+    return batch.clone(memory_format=torch.contiguous_format)
+
+
 def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
     """The rows in the first layout that the module accepts, since it declares no input shape."""
     if (weight := next(module.parameters(), None)) is not None:
         rows = rows.to(weight)
     layouts = [rows, rows[:, None], rows.flatten(1)]
     if rows.ndim == 4 and rows.shape[3] <= _MAX_CHANNELS < rows.shape[1]:
-        layouts.insert(0, rows.permute(0, 3, 1, 2).contiguous())
+        layouts.insert(0, rows.permute(0, 3, 1, 2))
     failures = []
     for batch in layouts:
         try:
-            output = module(batch.clone())
+            output = module(_fresh(batch))
         except GuardError:
             raise
         except Exception as error:  # The module's own code.
@@ -232,7 +241,7 @@ def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
             failures.append(one_line(error))
             continue
         if isinstance(output, Tensor) and output.ndim in (1, 2) and len(output) == len(batch):
-            return batch
+            return _fresh(batch)
         failures.append("it returns something other than a tensor [rows, classes]")
     takes_ids = "indices" in failures[0] and any(
         isinstance(m, nn.Embedding) for m in module.modules()
@@ -241,8 +250,8 @@ def _fit_layout(module: nn.Module, rows: Tensor) -> Tensor:
         "the module takes integers such as token ids, which have no small changes to measure; "
         "give one that takes floats, such as embeddings"
         if takes_ids
-        else f"the module cannot classify rows of shape {list(rows.shape[1:])} ({failures[0]}); "
-        "check that the data belongs to it"
+        else f"the module cannot classify rows of shape {list(layouts[0].shape[1:])} "
+        f"({failures[0]}); check that the data belongs to it"
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import calibration
+from calibration.inputs.problem import load_problem
 from guard import Guard, GuardError
 from support.graphs import exact_margin, random_rows
 from support.measuring import attack
@@ -71,6 +72,33 @@ def test_an_image_module_calibrates_and_serves(tmp_path):
     )
 
 
+class FlattensByView(nn.Module):
+    """`view` fails on what a convolution makes of a batch with channels-last strides."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.conv, self.layer = nn.Conv2d(channels, 4, 3), nn.Linear(144, 3)
+
+    def forward(self, x):
+        return self.layer(self.conv(x).view(x.size(0), -1))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("layout", ["last", "first", "transposed"])
+def test_a_module_gets_its_rows_with_the_usual_strides(channels, layout):
+    module, last = FlattensByView(channels), np.random.default_rng(0).random((5, 8, 8, channels))
+    last = last.astype(np.float32)
+    transposed = last.transpose(0, 3, 1, 2)
+    first = transposed.flatten().reshape(transposed.shape)
+    problem = load_problem(module, {"last": last, "first": first, "transposed": transposed}[layout])
+    np.testing.assert_allclose(problem.logits, module(torch.tensor(first)).detach(), atol=1e-5)
+
+
+def test_a_refusal_shows_the_shape_that_caused_the_modules_error():
+    with pytest.raises(GuardError, match=r"shape \[1, 8, 8\] .*to have 3 channels, but got 1"):
+        load_problem(FlattensByView(3), np.zeros((5, 8, 8, 1), np.float32))
+
+
 class Wrapped(nn.Module):
     def __init__(self, wrap):
         super().__init__()
@@ -128,3 +156,22 @@ def test_a_factory_in_the_working_folder(guard, tmp_path, monkeypatch):
     assert_exact(np.load("out.npz")["margin"], sys.modules["our_models.nets"].layer, x)
     code, _, err = guard("margins", "our_models.nets:absent", "x.npy", "-o", "out.npz")
     assert (code, "AttributeError" in err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "remedy"),
+    [
+        ("nets.py:build", "write nets:build\n"),
+        ("nets.py", "write nets:FUNCTION"),
+        ("our-code/nets.py:build", "write nets:build, with our-code on PYTHONPATH"),
+    ],
+)
+def test_a_factory_named_by_its_file_is_told_how_to_name_it(
+    guard, tmp_path, monkeypatch, model, remedy
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "our-code").mkdir()
+    (tmp_path / model.partition(":")[0]).write_text("import torch\n")
+    np.save("x.npy", random_rows(5))
+    code, _, err = guard("margins", model, "x.npy", "-o", "out.npz")
+    assert (code, remedy in err) == (2, True), err
