@@ -9,7 +9,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from calibration.data.reading import as_name
 from calibration.memory import stop_if_out_of_memory
 from calibration.sources.image_processor import ImageProcessor
+from guard.bundle.resize_crop import INTERPOLATIONS
 from guard.errors import GuardError, needs_extra, one_line, quote
 
 if TYPE_CHECKING:
@@ -184,14 +185,11 @@ def _check_code(model: str, folder: Path, config: Mapping[str, Any], trusted: bo
 
 def _check_is_classifier(model: str, config: Mapping[str, Any], has_code: bool) -> None:
     if isinstance(timm := config.get("pretrained_cfg"), dict):
+        name = f"local-dir:{model}" if os.path.lexists(model) else f"hf-hub:{model[len(_PREFIX) :]}"
         raise GuardError(
             f"{model} is a model of timm, whose preprocessing is not transformers'; give "
-            "package.module:factory, a function that returns timm.create_model(...), with the "
-            f"--resize, --crop, --interpolation, --mean and --std of its {_CONFIG}: "
-            + ", ".join(
-                f"{key} {quote(timm.get(key))}"
-                for key in ("input_size", "crop_pct", "interpolation", "mean", "std")
-            )
+            f"package.module:factory, a function that returns timm.create_model({name!r}, "
+            f"pretrained=True), with {_timm_flags(timm)}"
         )
     kinds = config.get("architectures")
     kind = str(kinds[0]) if isinstance(kinds, list) and kinds else str(config.get("model_type"))
@@ -208,6 +206,25 @@ def _check_is_classifier(model: str, config: Mapping[str, Any], has_code: bool) 
         )
     if config.get("problem_type") == "regression":
         raise GuardError(f"{model} is a regressor, and no image classifier; give one with classes")
+
+
+def _timm_flags(settings: Mapping[str, Any]) -> str:
+    """The flags that do what timm's evaluation transform does, or its settings if none do."""
+    with suppress(KeyError, TypeError, ValueError, ArithmeticError):
+        crop = [int(side) for side in settings["input_size"][1:]]
+        height, width = (int(side / settings["crop_pct"]) for side in crop)
+        mode, interpolation = settings.get("crop_mode") or "center", settings["interpolation"]
+        mean, std = (",".join(f"{x:.9g}" for x in settings[key]) for key in ("mean", "std"))
+        keeps_shape = mode == "center" and height == width
+        if (keeps_shape or mode == "squash") and interpolation in INTERPOLATIONS:
+            resize = height if keeps_shape else f"{height}x{width}"
+            return (
+                f"--resize {resize} --crop {'x'.join(map(str, dict.fromkeys(crop)))} "
+                f"--interpolation {interpolation} --mean {mean} --std {std}"
+            )
+    keys = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+    stated = ", ".join(f"{key} {quote(settings.get(key))}" for key in keys)
+    return f"--mean and --std, and photos that you have resized as its {_CONFIG} says: {stated}"
 
 
 def _fetch_weights(model: str, files: _Folder | _Repository, trusted: bool) -> bool:

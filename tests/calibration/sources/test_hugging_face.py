@@ -199,6 +199,29 @@ def test_what_is_no_image_classifier_is_refused(guard, folder, tmp_path, config,
     assert message in errors
 
 
+@pytest.mark.parametrize(
+    ("changes", "shown"),
+    [
+        ({}, "--resize 235 --crop 224 --interpolation bicubic --mean 0.5,0.4,0.3 --std 0.2,1,2"),
+        ({"crop_mode": "squash"}, "--resize 235x235 --crop 224 "),
+        ({"crop_mode": "squash", "input_size": [3, 96, 64]}, "--resize 101x67 --crop 96x64 "),
+        ({"crop_mode": "border"}, "crop_mode 'border'"),
+        ({"input_size": [3, 96, 64]}, "input_size [3, 96, 64]"),
+        ({"crop_pct": 0}, "crop_pct 0,"),
+    ],
+)
+def test_a_model_of_timm_is_told_its_factory_and_its_flags(tmp_path, monkeypatch, changes, shown):
+    settings = {"input_size": [3, 224, 224], "crop_pct": 0.95, "interpolation": "bicubic"}
+    settings |= {"mean": [0.5, 0.4, 0.3], "std": [0.2, 1, 2], **changes}
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": settings}))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(tmp_path))
+    for model, name in [("hf:timm/a.b", "hf-hub:timm/a.b"), (tmp_path, f"local-dir:{tmp_path}")]:
+        with pytest.raises(GuardError) as refusal:
+            load_problem(model, np.zeros((2, 8, 8, 3), np.uint8))
+        assert f"timm.create_model('{name}', pretrained=True)" in str(refusal.value)
+        assert shown in str(refusal.value)
+
+
 def test_a_backbone_does_not_get_a_random_head(folder, hub):
     photos.small_resnet().resnet.save_pretrained(hub)
     edit(hub / "config.json", architectures=["ResNetForImageClassification"])
