@@ -141,8 +141,13 @@ def _open(
         file = io.BytesIO(source)
     elif Path(source).is_file():
         file = stack.enter_context(Path(source).open("rb"))  # noqa: SIM115
+    elif Path(source).is_dir():
+        raise GuardError(
+            f"{name} is a folder; give a list of its image files, such as "
+            "sorted(Path(folder).rglob('*.png'))"
+        )
     else:  # Opening a pipe would wait for ever.
-        raise OSError("it is no file")
+        raise GuardError(f"cannot read the image in {name}: it is no file; check the path")
     start = file.read(_PNG_COLOUR + 1)
     file.seek(0)
     may_be_deep_tiff = start.startswith(_TIFF_MAGIC) and "TIFF" in formats and not has_8_bits

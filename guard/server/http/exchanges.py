@@ -1,5 +1,6 @@
 """An inference request over REST, in either protocol."""
 
+import re
 import time
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from guard.server.http.upstream import RestUpstream
 _TRITON_TIMEOUT = "timeout"  # A parameter, in microseconds.
 _REQUEST_ID = "X-Request-Id"  # For a body that has no room for one.
 _REPLY_COPIES = 2  # Its tensors, and the arrays that are written from them.
+_IMAGE_STARTS = (b"\x89PNG", b"\xff\xd8", b"RIFF")
+_DROPPED_BY_CURL = b"\0\r\n"  # With -d. Every whole image file holds one of these bytes.
+_FILE_NAME = re.compile(rb"[^\0-\x1f]{1,1024}\.(?:png|jpe?g|webp)", re.IGNORECASE)
 
 
 class Reply(NamedTuple):
@@ -81,6 +85,8 @@ class RestExchange:
         name, version = self.model_name, self._version
         headers = self._http.headers
         length = header_length(headers.get(rest.HEADER_LENGTH))
+        if length is None:
+            self._check_upload(content)
         is_image = headers.get("Content-Type", "")[:6].lower() == "image/"
         if is_image or (length is None and sent_suffix(content)):  # curl calls any body a form.
             self._service.models.find(name)
@@ -96,6 +102,22 @@ class RestExchange:
             self._service.models.find(name)  # No other upstream could tell what the bytes are.
         return rest.decode_raw_request(name, version, content, self._model())
 
+    def _check_upload(self, content: bytes) -> None:
+        """Refuse the usual wrong ways to send a file, none of which gives JSON or an image."""
+        if content.startswith(b"--"):
+            mistake = "a multipart form, as curl -F sends"
+        elif content.startswith(_IMAGE_STARTS) and not any(b in content for b in _DROPPED_BY_CURL):
+            mistake = "an image that has lost bytes, as it does with curl -d"
+        elif content[:1] not in b"{[" and _FILE_NAME.fullmatch(content):
+            mistake = "a file's name, as curl sends without the @"
+        else:
+            return
+        raise GuardError(f"the body is {mistake}; {self._how_to_upload()}")
+
+    def _how_to_upload(self) -> str:
+        path = f"/v2/models/{printable(self.model_name)}/infer"
+        return f"send the file itself as the body, with curl --data-binary @FILE to {path}"
+
     def _encode(self, request: InferRequest, reply: InferReply) -> Outgoing:
         return rest.write_reply(reply, request)
 
@@ -109,6 +131,12 @@ class V1Exchange(RestExchange):
 
     async def _decode(self, content: bytes, claim: Claim) -> InferRequest:
         name, served = self.model_name, self._service.models.by_name.get(self.model_name)
+        self._check_upload(content)
+        if sent_suffix(content):
+            raise GuardError(
+                'the body is an image, and v1 takes only JSON, as {"instances": [{"b64": "..."}]}; '
+                f"or {self._how_to_upload()}"
+            )
         request = await rest_v1.decode_request(
             name,
             self._version,

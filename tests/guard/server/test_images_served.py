@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +19,10 @@ from tritonclient.grpc import service_pb2 as pb
 
 from calibration.inputs.problem import load_problem
 from guard import Client, Guard, GuardError
+from support.outside import program
 from support.photos import encoded, instances, odd_files, png_that_claims
 from support.rest import MockRestUpstream, outputs_of, send
-from support.running import serving, triton_input
+from support.running import serving, succeed, triton_input
 from support.wire import MockUpstream, call
 
 INFER, PREDICT = "/v2/models/pictures/infer", "/v1/models/pictures:predict"
@@ -114,8 +116,10 @@ def test_prepare_takes_one_image_or_a_mixture_and_leaves_the_callers_alone(serve
                 found = model.predict(data).outputs["y"]
                 np.testing.assert_allclose(found, pictures.logits_of(files), atol=1e-4)
             assert (model.prepare(pictures.photos[0]) == model.prepare(mixed)[1]).all()
-            with pytest.raises(GuardError, match=r"missing\.jpg.*it is no file"):
+            with pytest.raises(GuardError, match=r"missing\.jpg.*it is no file; check the path$"):
                 model.predict(["missing.jpg"])
+            with pytest.raises(GuardError, match="is a folder; give a list of its image files"):
+                model.predict(str(pictures.photos[0].parent))
     assert (turned.size, turned.getexif()[0x0112]) == ((83, 50), 6)
 
 
@@ -198,6 +202,30 @@ def test_a_bad_image_is_refused_by_its_row_and_harms_no_other_request(
 def test_an_input_of_another_form_is_refused(served, tensor):
     status, reply = send(served.http, INFER, {"inputs": [{"name": "guard_image", **tensor}]})
     assert (status, "guard_image" in reply["error"]) == (400, True)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_a_mistake_with_curl_is_told_the_command_that_works(served, pictures, tmp_path, kind):
+    Image.open(pictures.photos[0]).save(file := tmp_path / f"x.{kind.lower()}")
+
+    def curl(path, *arguments):
+        url = f"http://{served.http}{path}"
+        return json.loads(succeed(program("curl"), "-s", "--noproxy", "*", *arguments, url))
+
+    for header in ([], ["-H", f"Content-Type: image/{kind.lower()}"]):
+        for path, mistake, cause in [
+            (INFER, ["-F", f"file=@{file}"], "multipart form"),
+            (INFER, ["-d", f"@{file}"], "curl -d"),
+            (INFER, ["--data-binary", file], "file's name"),
+            (PREDICT, ["-F", f"file=@{file}"], "multipart form"),
+            (PREDICT, ["--data-binary", f"@{file}"], '{"instances": [{"b64"'),
+        ]:
+            error = curl(path, *header, *mistake)["error"]
+            assert cause in error
+            assert f"curl --data-binary @FILE to {INFER}" in error
+        found = outputs_of(curl(INFER, *header, "--data-binary", f"@{file}"))["y"]
+        np.testing.assert_allclose(found, pictures.logits_of([file.read_bytes()]), atol=1e-4)
+    assert send(served.http, INFER, base64.b64encode(file.read_bytes()), JPEG)[0] == 200
 
 
 def test_a_model_of_other_rows_says_so(server, linear):
