@@ -12,6 +12,7 @@ import grpc
 from guard.detection.capabilities import Capabilities
 from guard.detection.verdicts import EXAMPLE, UNCOVERED, Verdicts, optional_outputs
 from guard.errors import GuardError, one_line
+from guard.parsing import as_eps
 from guard.protocol.description import read_capabilities, read_class_names, read_config
 from guard.protocol.grpc_codec import decode_reply, encode_request
 from guard.protocol.infer_types import (
@@ -66,7 +67,7 @@ class Client:
         self,
         batch: Any,
         *,
-        eps: float | None = None,
+        eps: float | str | None = None,
         outputs: Collection[str] = (),
         request_id: str | None = None,
     ) -> Verdicts:
@@ -77,7 +78,7 @@ class Client:
         `request_id` names the request in the server's review log, and is random by default.
         """
         spec, input_map = self._reader.spec, self._reader.input_map
-        parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: float(eps)}
+        parameters: dict[str, Any] = {} if eps is None else {EPS_PARAMETER: as_eps(eps)}
         named = (*optional_outputs(outputs, "outputs"), UNCOVERED)
         parameters[EXTRA_OUTPUTS_PARAMETER] = ",".join(named)
         request = InferRequest(self._name, self._inputs(batch), parameters=parameters)

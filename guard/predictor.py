@@ -24,6 +24,7 @@ from guard.detection.verdict_rows import concatenate
 from guard.detection.verdicts import Verdicts, optional_outputs, with_uncovered
 from guard.errors import GuardError, one_line, quote
 from guard.monitoring import Monitor
+from guard.parsing import as_eps
 from guard.rows.reader import RowReader
 from guard.tensors import Array, all_finite
 
@@ -233,7 +234,7 @@ class Guard:
         return self._reader.prepare(data)
 
     def predict(
-        self, batch: Any, *, eps: float | None = None, outputs: Collection[str] = ()
+        self, batch: Any, *, eps: float | str | None = None, outputs: Collection[str] = ()
     ) -> Verdicts:
         """Classify and flag `batch`, which is the tensor that the model takes, as [rows, ...].
 
@@ -241,20 +242,21 @@ class Guard:
         are prepared here, and so are data frames and lists of dicts, unless the bundle normalises
         its rows.
 
-        With `eps`, the flag and the risk are for that eps in place of the calibrated one. `outputs`
-        may name `guard_confirmed`, `guard_proven` and `guard_example`, and for a table
-        `guard_reasons` and `guard_explanation`. Each of those takes extra work.
+        With `eps`, the flag and the risk are for that eps in place of the calibrated one. It is a
+        number, or a string such as "4/255". `outputs` may name `guard_confirmed`, `guard_proven`
+        and `guard_example`, and for a table `guard_reasons` and `guard_explanation`. Each of those
+        takes extra work.
         """
         if self._monitor is None:
             return self._predict(batch, eps, outputs)
         with self._monitor.request():
             return self._predict(batch, eps, outputs)
 
-    def _predict(self, batch: Any, eps: float | None, outputs: Collection[str]) -> Verdicts:
+    def _predict(self, batch: Any, eps: float | str | None, outputs: Collection[str]) -> Verdicts:
         predictor = self._predictor
         batch = self._reader.tensor(batch)
         if asks_for_more := eps is not None or len(outputs):
-            rule = predictor.rules.at(None if eps is None else float(eps))
+            rule = predictor.rules.at(None if eps is None else as_eps(eps))
             outputs = optional_outputs(outputs, "outputs")
             predictor.proofs.check(outputs)
         verdicts = predictor.predict(batch, is_checked=False)

@@ -7,7 +7,7 @@ import pytest
 import tritonclient.grpc as triton
 
 from calibration.stats.evaluation import calibration_error, reliability
-from guard import Client, Guard
+from guard import Client, Guard, GuardError
 from support.graphs import exact_margin, random_rows
 from support.running import triton_input
 
@@ -44,6 +44,18 @@ def test_an_eps_out_of_range_is_refused_with_the_range(server, given):
 def test_an_eps_that_is_no_number_is_refused(server, given):
     with pytest.raises(triton.InferenceServerException, match=r"INVALID_ARG.*expected a number"):
         infer(server, random_rows(1), given)
+
+
+def test_python_takes_the_eps_that_the_server_takes(server, linear):
+    x = random_rows(200)
+    expected = infer(server, x, 0.2).as_numpy("guard_brittle")
+    with Client(server.grpc) as client:
+        for model in (client, Guard.load(linear.bundle)):
+            for given in ("51/255", "0.2", np.float32(0.2), np.array(0.2)):
+                np.testing.assert_array_equal(model.predict(x, eps=given).brittle, expected)
+            for given in ("big", "", "1/0", float("nan"), True, [0.2], 10**400):
+                with pytest.raises(GuardError, match=r"eps is .*; give a number, .*'4/255'"):
+                    model.predict(x, eps=given)
 
 
 def test_callers_in_one_batch_each_get_their_own_and_metrics_keep_the_calibrated(server, linear):
