@@ -27,7 +27,7 @@ _DIGITS = 9  # They tell any two float32 apart.
 _TINY = 1e-6
 # A shortened value is a multiple of a power of ten: the greatest that is at most this share of its
 # column's tolerance, or one of the next few.
-_COARSEST, _FINER = 0.04, 10.0 ** np.arange(4).repeat(2)
+_COARSEST, _FINER = 0.04, 10.0 ** np.arange(6).repeat(2)
 _MOST_SHORTENED = 16  # Of one row's changes.
 _SLACK = 1e-9  # For the rounding of decimals in float64, as a share of the radius or of a step.
 
