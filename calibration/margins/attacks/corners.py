@@ -8,9 +8,8 @@ planes together, and that is repeated from the new point.
 import math
 
 import numpy as np
+import scipy  # It loads each submodule at its first use, and most attacks meet no corner.
 import torch
-from scipy.optimize import linprog, minimize
-from scipy.sparse import eye_array, hstack, vstack
 from torch import Tensor
 
 from calibration.margins.attacks.best import Best, Rows
@@ -86,16 +85,20 @@ def _shortest(order: float, planes: Array, limits: Array, low: Array, high: Arra
             return -(step @ step / 2 + prices @ excess), -excess
 
         bounds = [(0, None)] * len(planes)
-        prices = minimize(loss, np.zeros(len(planes)), jac=True, bounds=bounds, tol=1e-12).x
+        prices = scipy.optimize.minimize(
+            loss, np.zeros(len(planes)), jac=True, bounds=bounds, tol=1e-12
+        ).x
         step: Array = (-prices @ planes).clip(low, high) * unit
         return step
 
     # Beside the step, a bound on the size of each feature's part, or in Linf one on all.
+    from scipy.sparse import eye_array, hstack, vstack
+
     sizes = eye_array(features) if order == 1 else np.ones((features, 1))
     extra = sizes.shape[1]
     identity = eye_array(features)
     padded = np.hstack([planes, np.zeros((len(planes), extra))])
-    result = linprog(
+    result = scipy.optimize.linprog(
         np.append(np.zeros(features), np.ones(extra)),
         vstack([hstack([identity, -sizes]), hstack([-identity, -sizes]), padded]),
         np.append(np.zeros(2 * features), limits),
