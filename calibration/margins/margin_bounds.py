@@ -27,6 +27,7 @@ class MarginBounds:
     # For a row that was only examined at one eps: a margin on the same side of it. NaN for others.
     estimate: Array | None = None
     has_margins: bool = True  # False where only each row's side of one eps was found out.
+    sample: Array | None = None  # Set if only these random rows got their whole margins.
 
     @classmethod
     def from_attack(cls, margin: Array, flat: Array) -> Self:
@@ -83,7 +84,12 @@ class MarginBounds:
         return in_doubt
 
     @property
+    def measured(self) -> Array:
+        """The rows from which to describe the margins: the `sample`, or else all."""
+        return np.ones_like(self.flat) if self.sample is None else self.sample
+
+    @property
     def median(self) -> float | None:
-        """The median margin of the rows that have an example or an estimate, if any do."""
-        found = self.found[np.isfinite(self.found)]
+        """The median margin of the `measured` rows with an example or an estimate, if any."""
+        found = self.found[np.isfinite(self.found) & self.measured]
         return float(np.median(found)) if len(found) and self.has_margins else None

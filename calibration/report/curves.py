@@ -32,7 +32,8 @@ class Curves:
 
 
 def make_curves(found: Findings) -> Curves:
-    some = np.random.default_rng(0).permutation(len(found.held_out))[:_SCATTER_POINTS]
+    measured = np.flatnonzero(found.bounds.measured[found.held_out])
+    some = np.random.default_rng(0).permutation(measured)[:_SCATTER_POINTS]
     eps = np.linspace(0, _EPS_MULTIPLE * found.manifest.eps, _EPS_POINTS)
     roc, precision = {}, {}
     for name, score in found.scores.items() if found.brittle.any() else ():
@@ -41,7 +42,8 @@ def make_curves(found: Findings) -> Curves:
     clever = scatter = robustness = Points([], [])
     if found.bounds.has_margins:
         scatter = _points(found.bounds.found[found.held_out[some]], found.score[some])
-        robustness = _points(eps, np.array(list(map(found.robust_ratio, eps.tolist()))))
+        shares = [found.robust_ratio(each, found.bounds.measured) for each in eps.tolist()]
+        robustness = _points(eps, np.array(shares))
     if found.clever is not None:
         clever = _points(found.bounds.upper[found.clever_rows], found.clever.columns["margin"])
     return Curves(

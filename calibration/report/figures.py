@@ -35,7 +35,9 @@ from calibration.stats.evaluation import (
     RiskBin,
     calibration_error,
     check_clever,
+    kendall_tau,
     reliability,
+    tau_interval,
 )
 from calibration.stats.proofs import ProofFigures
 from calibration.stats.rules import HeldOut, threshold_at
@@ -127,6 +129,7 @@ class Report(BySegment):
     proofs: ProofFigures | None  # Over held-out rows: all for trees, and --prove N for a network.
     verification: Verification | None  # What the bundle holds for proofs and examples.
     exact_margin_rows: int
+    sampled_margin_rows: int | None  # Set if a proven flag's whole margins are of a sample only.
     has_margins: bool  # False for trees with --only-eps, whose rows have only a verdict.
     # The rest.
     gates: list[Gate]
@@ -242,6 +245,7 @@ def make_report(
         proofs=found.proofs,
         verification=manifest.verification,
         exact_margin_rows=int(bounds.exact.sum()),
+        sampled_margin_rows=None if bounds.sample is None else int(bounds.sample.sum()),
         has_margins=bounds.has_margins,
         gates=run_gates(limits, gated, MASKED if masked else None),
         accepted=list(found.problem.accepted),
@@ -288,6 +292,12 @@ def _quality(found: Findings, name: str, flagged: Array | None) -> Quality:
     if not found.bounds.has_margins:  # Estimates that are made of the logits would flatter tau.
         margin = np.where(found.brittle, 0, np.inf)
     ranking = quality(found.scores[name], margin, found.manifest.eps, found.costs[name])
+    if found.bounds.sample is not None:  # As above, so tau is taken on the sample alone.
+        some = found.bounds.sample[found.held_out]
+        pair = found.scores[name][some], margin[some]
+        ranking = replace(
+            ranking, kendall_tau=kendall_tau(*pair), kendall_tau_interval=tau_interval(*pair)
+        )
     if flagged is None:
         return ranking
     return replace(ranking, false_positive_rate=float(flagged[~found.brittle].mean()))

@@ -71,8 +71,8 @@ class Findings:
     def flagged(self) -> Array:
         return self.rule.brittle(self.score)
 
-    def robust_ratio(self, eps: float) -> float:
-        """The share of all rows that are not brittle at `eps`, and with labels also correct."""
+    def robust_ratio(self, eps: float, rows: Array | slice = slice(None)) -> float:
+        """The share of the `rows` that are not brittle at `eps`, and with labels also correct."""
         robust = ~self.bounds.brittle(eps)
         right = self.problem.right
-        return float((robust if right is None else robust & right).mean())
+        return float((robust if right is None else robust & right)[rows].mean())

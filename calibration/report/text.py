@@ -164,6 +164,11 @@ def on_triage(report: Report) -> str:
             "With --only-eps, each row was verified at this eps alone, so there is no median "
             "margin, no tau and no chart against eps."
         )
+    if (sampled := report.sampled_margin_rows) is not None:
+        return (
+            "Every row was verified at this eps. The median margin, tau and the charts against eps "
+            f"are from the whole margins of {sampled:,} random rows."
+        )
     if report.triage is None:
         return ""
     return (
@@ -344,9 +349,9 @@ def on_missing_proofs(report: Report) -> str:
 
 
 def on_exact_margins(report: Report) -> str:
-    others = report.rows - report.exact_margin_rows
+    others = (report.sampled_margin_rows or report.rows) - report.exact_margin_rows
     if not others:
-        return "Every margin is exact, by branch and bound on the trees."
+        return "Every measured margin is exact, by branch and bound on the trees."
     return (
         f"{report.exact_margin_rows:,} margins are exact, by branch and bound on the trees. Its "
         f"budget ran out on the other {others:,}, whose margins are upper bounds."

@@ -8,8 +8,8 @@ Both forms have these columns, where they apply:
 
 - `prediction` is the decision, and `class` its name if the classes have names.
 - `margin` is in data units. It is `inf` for a row that no attack flipped or that --flips exempts,
-  and NaN for a row in doubt (see `MarginBounds`). For trees with --only-eps, it is eps for a
-  confirmed row and `inf` for a proven one.
+  and NaN for a row in doubt (see `MarginBounds`). For a row of trees that was only verified at
+  eps, as with --only-eps, it is eps if the row was confirmed and `inf` if it was proven.
 - `capped` says that the radius limited CLEVER's score, and a small `fit_p_value` that its Weibull
   fit is poor.
 - `id` is the row's file name or id. Without ids, if rows were passed over or sampled, `line` is the

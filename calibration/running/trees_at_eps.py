@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.margin_file import margin_columns, margin_header
@@ -15,6 +16,8 @@ from calibration.stats.flag_share import eps_of_quantile
 from guard.detection.verdicts import logit_margin
 from guard.tensors import Array
 
+# A whole margin takes longer the more leaves there are, so rows times leaves are limited.
+ROWS_TIMES_LEAVES, FEWEST_SAMPLED = 10_000_000, 300
 _PILOT_ROWS = 16
 _WIDENING, _MOST_STEPS = 1.5, 40
 # The search for an eps ends with whole margins for the rows that are this few, or this close.
@@ -46,10 +49,22 @@ def verified_bounds(
     return MarginBounds(lower, upper, searched, np.zeros_like(searched), has_margins=False)
 
 
+def rows_to_sample(problem: Problem) -> int | None:
+    """How many rows of trees get whole margins for a proven flag's report. None stands for all.
+
+    The flag itself needs none, and each takes about a hundred times as long as a verdict at eps.
+    """
+    most = max(FEWEST_SAMPLED, ROWS_TIMES_LEAVES // problem.proof_model.leaves)
+    return most if len(problem) > 2 * most else None
+
+
 def measure_trees_at_eps(
-    work: Work, threat: ThreatModel, eps: float, effort: str, seed: int
+    work: Work, threat: ThreatModel, eps: float, effort: str, seed: int, sampled: int = 0
 ) -> Margins:
-    """Verify all rows at eps, and add estimates of their margins that give a scorer its scale."""
+    """Verify all rows at eps, and add estimates of their margins that give a scorer its scale.
+
+    `sampled` distinct rows, drawn at random, get their whole margins in place of estimates.
+    """
     problem = work.problem
     bounds = verified_bounds(work, threat, eps, effort, seed, checked=0)
     attack_proven_rows(work, threat, np.flatnonzero(bounds.lower), eps)
@@ -58,6 +73,11 @@ def measure_trees_at_eps(
     gaps = logit_margin(problem.decision_scores[counts])
     estimate[counts] = _estimates(gaps, bounds.brittle(eps)[counts], np.float32(eps))
     bounds = replace(bounds, estimate=estimate)
+    if sampled:
+        chosen = work.subsample(np.arange(len(problem)), sampled)
+        index = np.flatnonzero(np.isin(work.first_copies(), chosen))
+        whole = measure_margins(work, threat, effort, seed, index=index)
+        bounds = _with_sample(bounds, estimate, index, whole.bounds)
     parts = {"lower_bound": bounds.lower, "upper_bound": bounds.upper}
     parts |= {"estimate": bounds.margin, "settled": ~problem.exempt}
     margin = np.where(bounds.searched, bounds.upper, np.float32("nan"))
@@ -94,6 +114,19 @@ def eps_by_verdicts(work: Work, threat: ThreatModel, share: float, effort: str, 
     if len(rows):
         margin[rows] = measure_margins(work, threat, effort, seed, index=rows).bounds.margin
     return eps_of_quantile(margin, share)
+
+
+def _with_sample(
+    at_eps: MarginBounds, estimate: Array, index: Array, whole: MarginBounds
+) -> MarginBounds:
+    """The bounds `at_eps`, tightened at `index` by `whole`, where no `estimate` is needed then."""
+    lower, upper, searched = at_eps.lower.copy(), at_eps.upper.copy(), at_eps.searched.copy()
+    upper[index] = np.minimum(upper[index], whole.upper)
+    lower[index] = np.maximum(lower[index], whole.lower).clip(None, upper[index])
+    searched[index] |= whole.searched
+    sample = np.isin(np.arange(len(lower)), index)
+    estimate = np.where(sample, np.float32("nan"), estimate)
+    return MarginBounds(lower, upper, searched, at_eps.flat, estimate, sample=sample)
 
 
 def _estimates(gaps: Array, brittle: Array, eps: np.float32) -> Array:

@@ -19,6 +19,7 @@ class ProofModel:
     has_trees: bool
     kind: Literal["trees", "network"] | None
     content: bytes | None = field(default=None, repr=False)  # An .npz.
+    leaves: int = 0  # Of all the trees.
     why_not: str | None = None
 
 
@@ -34,7 +35,7 @@ def read_proof_model(parity: Parity) -> ProofModel:
                     "--mean and --std stand between the tolerances and the trees"
                 )
             parity.check_forest(forest := read_trees(imported))
-            return ProofModel(True, "trees", to_npz(forest.arrays()))
+            return ProofModel(True, "trees", to_npz(forest.arrays()), len(forest.logits))
         from calibration.graph.to_layers.reading import read_network  # It loads torch.
 
         parity.check_network(network := read_network(imported))

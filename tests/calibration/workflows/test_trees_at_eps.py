@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from scipy.stats import kendalltau
 
 import calibration
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.margins.threats.threat_model import ThreatModel
+from calibration.running import trees_at_eps
 from calibration.running.work import working
 from calibration.workflows.forecast import forecast
 from guard import Guard, GuardError
@@ -115,3 +117,45 @@ def test_a_long_calibration_is_told_what_the_flag_would_save(model):
         found = forecast(work, threat, settings, least_seconds=0)
     assert found.rows == len(X)
     assert "and the report would have no margins" in str(found)
+
+
+@pytest.fixture
+def few_whole_margins(monkeypatch):
+    monkeypatch.setattr(trees_at_eps, "ROWS_TIMES_LEAVES", 0)
+
+
+def test_many_rows_get_verdicts_and_a_sample_gets_whole_margins(
+    model, margin, few_whole_margins, tmp_path
+):
+    labels = (np.arange(len(X)) % 3).astype(int)
+    options = {"eps": EPS, "accept": ["accuracy"]}
+    sampled = calibration.calibrate(model, (X, labels), out=tmp_path / "b", **options)
+    report, file = sampled.report, np.load(tmp_path / "b/margins.npz")
+    exact = file["lower_bound"] == file["upper_bound"]
+    assert report.sampled_margin_rows == exact.sum() == trees_at_eps.FEWEST_SAMPLED
+    assert "300 random rows" in str(sampled)
+    np.testing.assert_array_equal(file["margin"][exact], margin[exact])
+
+    # What the promise and the gates rest on is still of all rows.
+    assert report.brittle_ratio == (margin <= EPS).mean()
+    assert report.robust_accuracy == ((margin > EPS) & (file["prediction"] == labels)).mean()
+    verdicts = Guard.load(sampled.path).predict(X)
+    np.testing.assert_array_equal(verdicts.brittle, margin <= EPS)
+
+    some = exact & np.isfinite(margin)
+    assert report.median_margin == pytest.approx(np.median(margin[some]))
+    tau = kendalltau(verdicts.margin[some], margin[some]).statistic
+    assert report.scorers["verified"].kendall_tau == pytest.approx(tau, abs=1e-3)
+
+
+def test_a_gate_on_tau_gets_every_rows_margin(model, margin, few_whole_margins):
+    report = calibration.calibrate(model, X, eps=EPS, gates={"min_tau": 0.01}).report
+    assert (report.sampled_margin_rows, report.exact_margin_rows) == (None, len(X))
+
+
+def test_a_share_gets_its_eps_from_all_rows_though_margins_are_sampled(
+    model, margin, few_whole_margins
+):
+    report = calibration.calibrate(model, X, flag_share=0.2).report
+    assert report.sampled_margin_rows == trees_at_eps.FEWEST_SAMPLED
+    assert (margin <= report.eps).mean() == pytest.approx(0.2, abs=0.005)
