@@ -36,6 +36,7 @@ from guard.errors import GuardError
 from guard.tensors import Array
 from guard.verification.explaining import Change, Explainer, as_explanation, as_reasons
 from guard.verification.outcome import Outcome
+from guard.verification.perturbations import ORDERS
 from guard.verification.slices import OutOfTimeError, Work, finish
 from guard.verification.verifier import Verifier, VerifierParts
 
@@ -105,7 +106,7 @@ class Proofs:
     def explaining(self, batch: Array, verdicts: Verdicts, rule: Rule) -> Work[list[list[Change]]]:
         """The changes that flip each row of a table. A row that is not confirmed has none."""
         verdicts = yield from self._with_examples(batch, verdicts, rule, ())
-        return (yield from self._explaining(batch, verdicts, with_values=True))[1]
+        return (yield from self._explaining(batch, verdicts, rule, with_values=True))[1]
 
     def _answering(
         self, batch: Array, verdicts: Verdicts, rule: Rule, outputs: Collection[str]
@@ -115,7 +116,9 @@ class Proofs:
         verdicts = yield from self._with_examples(batch, verdicts, rule, outputs)
         example, told = verdicts.example, dict[str, Any]()
         if wanted := [_IN_WORDS[name] for name in IN_WORDS if name in outputs]:
-            example, changes = yield from self._explaining(batch, verdicts, EXPLANATION in outputs)
+            example, changes = yield from self._explaining(
+                batch, verdicts, rule, EXPLANATION in outputs
+            )
             for field, join in wanted:
                 told[field] = np.array([join(each) if each else "" for each in changes], object)
         return replace(verdicts, example=example if EXAMPLE in outputs else None, **told)
@@ -130,7 +133,7 @@ class Proofs:
         return replace(verdicts, example=example)
 
     def _explaining(
-        self, batch: Array, verdicts: Verdicts, with_values: bool
+        self, batch: Array, verdicts: Verdicts, rule: Rule, with_values: bool
     ) -> Work[tuple[Array, list[list[Change]]]]:
         """The examples of `verdicts` with only the changes that they need, and those changes."""
         example, explainer = np.array(verdicts.example), self._explainer
@@ -142,7 +145,13 @@ class Proofs:
         for start in range(0, len(rows), _ROWS_IN_A_STEP):
             yield
             some = rows[start : start + _ROWS_IN_A_STEP]
-            for row, own in zip(some, told(batch[some], example[some]), strict=True):
+            shown = example[some]
+            if with_values:  # The example itself stays the same, whatever else is asked for.
+                order = ORDERS[self._manifest.norm]
+                shown = yield from explainer.shortening(
+                    batch[some], shown, verdicts.prediction[some], rule.eps, order
+                )
+            for row, own in zip(some, told(batch[some], shown), strict=True):
                 changes[row] = own
         return example, changes
 

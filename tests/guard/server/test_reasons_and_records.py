@@ -328,3 +328,11 @@ def test_score_files_name_the_reasons(embedded, loans, guard, tmp_path):
         with np.load(tmp_path / "scores.npz") as scores:
             assert scores["explanation"].tolist() == [*EXPLANATIONS, ""]
             assert "reasons" not in scores
+
+
+def test_an_explanation_has_short_decimals(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).uniform(0, 9, (100, 2)), columns=["a", "b"])
+    model = save(stumps(2, "BRANCH_LEQ", [(0, 4.5, -1, 1)]), tmp_path)
+    calibration.calibrate(model, frame, eps=1, out=tmp_path / "b")
+    verdicts = Guard.load(tmp_path / "b").predict([{"a": 4, "b": 1}], outputs=IN_WORDS)
+    assert verdicts.explanation.tolist() == ["a 4 to 4.51"]
