@@ -34,6 +34,7 @@ from calibration.stats.triage import Triage
 from guard.bundle.folder import Bundle, read_bundle, served_name
 from guard.bundle.gates import Gate
 from guard.bundle.manifest import Manifest
+from guard.errors import needs_extra
 from guard.predictor import Guard, Predictor
 from guard.rows.schema import Schema
 from guard.tensors import Array
@@ -67,6 +68,7 @@ class Audit(BySegment):
     gates: list[Gate]
 
 
+@needs_extra("calibrate")
 @naming_lack_of_memory()
 def audit(path: Path, data: Path, settings: AuditSettings, limits: Mapping[str, float]) -> Audit:
     """Measure the recall of the bundle at `path` on `data`, which is usually a capture.

@@ -36,6 +36,7 @@ from guard.tensors import Array
 @out_option("OUT", "Write each row's prediction and margin to this .npz or .csv file.")
 @setting_options(MarginsSettings)
 @json_option
+@needs_extra("calibrate")
 @naming_lack_of_memory()
 def margins(model: Path, data: Path, out: Path, as_json: bool, **keywords: Any) -> None:
     """A row's margin is the size of the smallest change that flips its decision, in the data's

@@ -16,6 +16,7 @@ from guard.verification.verifier import VerifierParts
 # Each chunk opens the verifier anew, and rows of trees share the cost of each numpy call.
 _TREE_ROWS = 256
 _NETWORK_ROWS = 16
+_SMALL_BYTES = 1 << 16  # A table's network of up to this size is as quick for a row as trees are.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Verify:
 
     def rows_per_chunk(self, rows_per_pass: int) -> int:
         is_trees = self.parts.verification.proofs == "trees"
-        return _TREE_ROWS if is_trees else min(_NETWORK_ROWS, 4 * rows_per_pass)
+        is_small = self.parts.preprocessing.is_table and len(self.parts.proof or b"") < _SMALL_BYTES
+        return _TREE_ROWS if is_trees or is_small else min(_NETWORK_ROWS, 4 * rows_per_pass)
 
     def __call__(self, classifier: Classifier, x: Array) -> Result:
         served = classifier.served

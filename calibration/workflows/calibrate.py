@@ -54,7 +54,7 @@ from guard.bundle.folder import (
     margin_files,
     write_bundle,
 )
-from guard.errors import GuardError
+from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,7 @@ class Calibration:
 
 
 @CalibrateSettings.as_keywords
+@needs_extra("calibrate")
 @naming_lack_of_memory()
 def calibrate(
     model: ModelSource,

@@ -31,10 +31,11 @@ from calibration.running.work import ComputeTarget, Work, working
 from calibration.workflows.segments import fitted_rows_warnings, segments_of_comparison
 from guard.atomic import replacing_file
 from guard.bundle.folder import margin_files, read_bundle
-from guard.errors import GuardError
+from guard.errors import GuardError, needs_extra
 
 
 @CompareSettings.as_keywords
+@needs_extra("calibrate")
 @naming_lack_of_memory()
 def compare(
     old: FilePath,

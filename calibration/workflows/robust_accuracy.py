@@ -22,7 +22,7 @@ from calibration.stats.robust_count import count_robust
 from calibration.stats.split import check_found
 from guard.bundle.decision import EXEMPT
 from guard.detection.verdicts import logit_margin
-from guard.errors import GuardError
+from guard.errors import GuardError, needs_extra
 from guard.tensors import Array
 
 
@@ -69,6 +69,7 @@ class RobustAccuracy:
 
 
 @RobustAccuracySettings.as_keywords
+@needs_extra("calibrate")
 @naming_lack_of_memory()
 def robust_accuracy(
     model: ModelSource,

@@ -42,6 +42,7 @@ from calibration.running.proof_tasks import Verify
 from calibration.running.proofs import attack_proven_rows
 from calibration.running.work import ComputeTarget, Work, working
 from calibration.sources.opening import ModelSource
+from guard.errors import needs_extra
 from guard.tensors import Array
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class Verification:
 
 
 @VerifySettings.as_keywords
+@needs_extra("calibrate")
 @naming_lack_of_memory()
 def verify(
     model: ModelSource,

@@ -51,7 +51,7 @@ def model(tmp_path_factory):
         (TorchEngine, "gradient", in_torch, "machine ran out of memory"),
         (TorchEngine, "gradient", in_numpy, "machine ran out of memory"),
         (Differentiator, "gradient", in_onnx_runtime, "machine ran out of memory"),
-        (tasks, "confirmed_margins", in_torch, "machine ran out of memory"),
+        (tasks.Attack, "__call__", in_torch, "machine ran out of memory"),
     ],
 )
 def test_a_lack_of_memory_stops_a_calibration(model, monkeypatch, owner, step, failure, words):

@@ -172,7 +172,7 @@ def calibrate(model="model.onnx", data="data.npz", flags=""):
 @pytest.mark.filterwarnings("error")
 def test_bad_input(guard, folder, monkeypatch, command, cause):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(tasks, "confirmed_margins", lambda *_: pytest.fail("the attack began"))
+    monkeypatch.setattr(tasks.Attack, "__call__", lambda *_: pytest.fail("the attack began"))
     before = sorted(folder.rglob("*"))
     ports = FREE_PORTS if command.startswith("serve") and "--port" not in command else []
     code, out, err = guard(*command.split(), *ports)

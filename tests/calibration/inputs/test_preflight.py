@@ -155,8 +155,8 @@ def test_uneven_features_are_told_of(model):
 
 @pytest.mark.parametrize(("eps", "remedy"), [(2 * 255, "smaller --eps"), (1e-6, "larger --eps")])
 def test_an_eps_far_out_is_refused_after_a_few_rows(model, tmp_path, monkeypatch, eps, remedy):
-    attacked, real = [], tasks.confirmed_margins
-    monkeypatch.setattr(tasks, "confirmed_margins", lambda *a: attacked.extend(a[1]) or real(*a))
+    attacked, real = [], tasks.Attack.__call__
+    monkeypatch.setattr(tasks.Attack, "__call__", lambda *a: attacked.extend(a[2]) or real(*a))
     with pytest.raises(GuardError, match=remedy):
         calibration.calibrate(model, random_rows(5000), eps=eps, out=tmp_path / "b")
     assert len(attacked) == 24

@@ -72,7 +72,7 @@ def test_a_killed_run_resumes_to_the_same_result(guard, job, tmp_path, arguments
 def test_progress_under_other_settings_is_not_taken(guard, job, tmp_path, monkeypatch):
     arguments = ["margins", *job, "--limit", 50, "-o", tmp_path / "m.npz"]
     with monkeypatch.context() as patch:
-        patch.setattr(tasks, "searched_margins", interrupt)
+        patch.setattr(tasks.Search, "__call__", interrupt)
         assert guard(*arguments, "--std", 2)[0] == 130
     assert (tmp_path / "m.npz.resume").exists()
     assert guard(*arguments)[0] == 0
@@ -87,14 +87,14 @@ def interrupt(*_):
 
 def test_every_core_works_and_their_number_changes_nothing(job, monkeypatch):
     alone = attack(*job, limit=3000)["margin"]
-    together, real = threading.Barrier(3, timeout=60), tasks.confirmed_margins
+    together, real = threading.Barrier(3, timeout=60), tasks.Attack.__call__
 
     def when_all_are_at_work(*arguments):
         together.wait()
         return real(*arguments)
 
-    monkeypatch.setattr(local, "available_cpus", lambda: 3)
-    monkeypatch.setattr(tasks, "confirmed_margins", when_all_are_at_work)
+    monkeypatch.setattr(local, "allowed_cores", lambda: 3)
+    monkeypatch.setattr(tasks.Attack, "__call__", when_all_are_at_work)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:

@@ -160,6 +160,6 @@ def test_a_model_without_a_backward_graph_is_refused_before_the_attack(tmp_path,
     assert list(result.report.scorers) == ["logit", "pseudo"]
     assert "Einsum" in str(result)
 
-    monkeypatch.setattr(tasks, "confirmed_margins", lambda *_: pytest.fail("it attacked"))
+    monkeypatch.setattr(tasks.Attack, "__call__", lambda *_: pytest.fail("it attacked"))
     with pytest.raises(GuardError, match=r"no rule for Einsum.*--scorer auto"):
         calibration.calibrate(model, random_rows(500), eps=0.1, scorer="cascade")

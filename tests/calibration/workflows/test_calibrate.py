@@ -26,13 +26,13 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def attacked(monkeypatch):
     """The sizes of the batches that reach the attack."""
-    sizes, real = [], tasks.confirmed_margins
+    sizes, real = [], tasks.Attack.__call__
 
-    def counting(classifier, x, *settings):
+    def counting(task, classifier, x):
         sizes.append(len(x))
-        return real(classifier, x, *settings)
+        return real(task, classifier, x)
 
-    monkeypatch.setattr(tasks, "confirmed_margins", counting)
+    monkeypatch.setattr(tasks.Attack, "__call__", counting)
     return sizes
 
 
@@ -168,8 +168,8 @@ def test_margins_are_reused_only_where_they_still_hold(
 @pytest.mark.parametrize("change", [{"eps": 0.1}, {"recall": 0.9}, {"scorer": "logit"}])
 def test_another_promise_measures_nothing_again(linear, tmp_path, monkeypatch, change):
     out = shutil.copytree(linear.bundle, tmp_path / "b")
-    for name in ("confirmed_margins", "searched_margins", "clever"):
-        monkeypatch.setattr(tasks, name, lambda *_: pytest.fail("it measured again"))
+    for task in (tasks.Attack, tasks.Search, tasks.Clever):
+        monkeypatch.setattr(task, "__call__", lambda *_: pytest.fail("it measured again"))
     calibration.calibrate(linear.model, linear.data, out=out, **{"eps": linear.eps} | change)
     assert (out / "manifest.json").read_bytes() != (linear.bundle / "manifest.json").read_bytes()
     assert (out / "margins.npz").read_bytes() == (linear.bundle / "margins.npz").read_bytes()

@@ -139,7 +139,7 @@ def test_no_digest_of_a_guessable_row_is_there_to_check_a_guess_against(narrow):
 
 def test_the_margins_beside_such_a_bundle_are_reused(narrow, monkeypatch):
     bundle, _, x = narrow
-    monkeypatch.setattr(tasks, "confirmed_margins", lambda *_: pytest.fail("it measured again"))
+    monkeypatch.setattr(tasks.Attack, "__call__", lambda *_: pytest.fail("it measured again"))
     options = {"eps": 0.3, "report_examples": 0}
     assert calibration.calibrate(bundle, x, **options, **PLAIN).report.rows == 400
 

@@ -77,13 +77,11 @@ def test_500_attacks_come_within_07_points_on_real_margins(model):
 def test_the_command_attacks_only_its_share_and_brackets_the_closed_form(
     guard, linear, tmp_path, monkeypatch
 ):
-    x, attacked, real = random_rows(5000), [], tasks.confirmed_margins
+    x, attacked, real = random_rows(5000), [], tasks.Attack.__call__
     y = (x @ linear.weight + linear.bias).argmax(1)
     y[:1000] = (y[:1000] + 1) % 5
     np.savez(tmp_path / "x.npz", x=x, y=y)
-    monkeypatch.setattr(
-        tasks, "confirmed_margins", lambda c, x, *rest: attacked.append(len(x)) or real(c, x, *rest)
-    )
+    monkeypatch.setattr(tasks.Attack, "__call__", lambda *a: attacked.append(len(a[2])) or real(*a))
     command = ["robust-accuracy", linear.model, tmp_path / "x.npz", "--eps", "1/10"]
     found = json.loads(guard(*command, "--attack-rows", 300, "--json")[1])
     exact = np.sum(exact_margin(linear.weight, linear.bias, x[1000:]) > 0.1) / 5000
