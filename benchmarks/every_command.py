@@ -34,7 +34,7 @@ from servers.launch import launched
 
 TINY_ROWS = 10
 FEWEST_TO_CALIBRATE = 400  # A threshold needs 59 brittle rows.
-IMAGE_ROWS, TABLE_ROWS, COLUMNS = 1000, 5000, 30  # Of a usual calibration.
+IMAGE_ROWS, TABLE_ROWS, COLUMNS = 1000, 2000, 30  # Of a usual calibration.
 
 PLAIN_INFERENCE = """
 import os, sys

@@ -3,6 +3,7 @@
 Each `on_` function returns what there is to say on one topic, which may be nothing.
 """
 
+import math
 import textwrap
 from typing import Protocol
 
@@ -259,6 +260,7 @@ def _on_repeats(report: Report) -> str:
 
 
 def on_coverage(report: Report) -> str:
+    most = math.ceil(1000 * report.uncovered_ratio_interval[1]) / 1000  # A bound rounds up.
     if report.uncovered_ratio:
         alert = (
             f" GuardUncoveredRows fires at {_UNCOVERED_ALERT:.0%}, and a larger sample covers more."
@@ -266,12 +268,12 @@ def on_coverage(report: Report) -> str:
         return (
             "A row that this calibration does not cover, such as one with a category that it never "
             f"met, is always flagged. Expect that for {report.uncovered_ratio:.1%} of traffic like "
-            f"this data, and for at most {report.uncovered_ratio_interval[1]:.1%}."
+            f"this data, and for at most {most:.1%}."
         ) + alert * (report.uncovered_ratio > _UNCOVERED_ALERT)
     return (
         "A row that this calibration does not cover, such as one outside the bounds, is always "
         f"flagged. That was {report.uncovered_ratio:.1%} of this data, and should be at most "
-        f"{report.uncovered_ratio_interval[1]:.1%} of traffic like it."
+        f"{most:.1%} of traffic like it."
     )
 
 

@@ -26,6 +26,7 @@ _State = TypeVar("_State")
 _Chunk = TypeVar("_Chunk")
 _Result = TypeVar("_Result")
 
+_FEWER = "run it again with fewer --workers, or where there is no such flag a lower OMP_NUM_THREADS"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -61,7 +62,7 @@ def map_in_processes(
                 idle.put(worker := _Worker(setup))
             except OSError as error:
                 raise GuardError(
-                    f"cannot start {workers} workers: {error.strerror}; give fewer --workers"
+                    f"cannot start {workers} workers: {error.strerror}; {_FEWER}"
                 ) from error
             stack.callback(worker.stop)
         del setup
@@ -97,8 +98,7 @@ class _Worker:
             code = self._process.wait()
             cause = f"was ended by signal {-code}" if code < 0 else f"stopped with exit code {code}"
             raise GuardError(
-                f"a worker process {cause}, and nothing was written; if memory ran out, run it "
-                "again with fewer --workers"
+                f"a worker process {cause}, and nothing was written; if memory ran out, {_FEWER}"
             ) from error
         if isinstance(result, GuardError):
             raise result

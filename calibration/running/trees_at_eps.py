@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibration.inputs.problem import Problem
 from calibration.margins.margin_bounds import MarginBounds
 from calibration.margins.threats.threat_model import ThreatModel
 from calibration.running.margin_file import margin_columns, margin_header
@@ -49,21 +48,24 @@ def verified_bounds(
     return MarginBounds(lower, upper, searched, np.zeros_like(searched), has_margins=False)
 
 
-def rows_to_sample(problem: Problem) -> int | None:
-    """How many rows of trees get whole margins for a proven flag's report. None stands for all.
+def margin_sample(work: Work, leaves: int) -> Array | None:
+    """The random rows that get whole margins where a proven flag has many. None stands for all.
 
     The flag itself needs none, and each takes about a hundred times as long as a verdict at eps.
+    `leaves` are those of all the trees.
     """
-    most = max(FEWEST_SAMPLED, ROWS_TIMES_LEAVES // problem.proof_model.leaves)
-    return most if len(problem) > 2 * most else None
+    rows, most = len(work.problem), max(FEWEST_SAMPLED, ROWS_TIMES_LEAVES // leaves)
+    if rows <= 2 * most:
+        return None
+    return np.flatnonzero(np.isin(work.first_copies(), work.subsample(np.arange(rows), most)))
 
 
 def measure_trees_at_eps(
-    work: Work, threat: ThreatModel, eps: float, effort: str, seed: int, sampled: int = 0
+    work: Work, threat: ThreatModel, eps: float, effort: str, seed: int, sample: Array | None = None
 ) -> Margins:
     """Verify all rows at eps, and add estimates of their margins that give a scorer its scale.
 
-    `sampled` distinct rows, drawn at random, get their whole margins in place of estimates.
+    The rows at `sample` get their whole margins in place of estimates.
     """
     problem = work.problem
     bounds = verified_bounds(work, threat, eps, effort, seed, checked=0)
@@ -73,11 +75,9 @@ def measure_trees_at_eps(
     gaps = logit_margin(problem.decision_scores[counts])
     estimate[counts] = _estimates(gaps, bounds.brittle(eps)[counts], np.float32(eps))
     bounds = replace(bounds, estimate=estimate)
-    if sampled:
-        chosen = work.subsample(np.arange(len(problem)), sampled)
-        index = np.flatnonzero(np.isin(work.first_copies(), chosen))
-        whole = measure_margins(work, threat, effort, seed, index=index)
-        bounds = _with_sample(bounds, estimate, index, whole.bounds)
+    if sample is not None:
+        whole = measure_margins(work, threat, effort, seed, index=sample)
+        bounds = _with_sample(bounds, estimate, sample, whole.bounds)
     parts = {"lower_bound": bounds.lower, "upper_bound": bounds.upper}
     parts |= {"estimate": bounds.margin, "settled": ~problem.exempt}
     margin = np.where(bounds.searched, bounds.upper, np.float32("nan"))

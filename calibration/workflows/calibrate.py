@@ -29,7 +29,7 @@ from calibration.report.text import summary
 from calibration.running.journal import Journal
 from calibration.running.measure import Margins, measure_margins
 from calibration.running.proofs import has_tree_proofs
-from calibration.running.trees_at_eps import eps_by_verdicts, measure_trees_at_eps, rows_to_sample
+from calibration.running.trees_at_eps import eps_by_verdicts, margin_sample, measure_trees_at_eps
 from calibration.running.triage import can_attack_at_eps, measure_at_eps
 from calibration.running.work import ComputeTarget, Work, working
 from calibration.scorers.inputs import gather_scorer_inputs
@@ -154,7 +154,6 @@ def calibrate(
         settings, only_verdicts = replace(settings, only_eps=False), False
     is_exact = verified and has_tree_proofs(problem) and settings.norm == "linf"
     may_sample = is_exact and not settings.only_eps and "min_tau" not in gates
-    sampled = rows_to_sample(problem) if may_sample else None
     settings.check_eps_within(problem.preprocessing)
     if flag_share is not None:
         check_rows_for_share(len(problem), flag_share, least, chooses_first)
@@ -169,12 +168,13 @@ def calibrate(
         distinct_rows = len(np.unique(first_copy))
         check_row_count(distinct_rows, least, "distinct rows")
         rng, choice = np.random.default_rng(settings.seed), None
-        if flag_share is not None and verified and (only_verdicts or sampled):
+        sample = margin_sample(work, problem.proof_model.leaves) if may_sample else None
+        if flag_share is not None and verified and (only_verdicts or sample is not None):
             eps = eps_by_verdicts(work, threat, flag_share, settings.effort, settings.seed)
             settings, flag_share = replace(settings, eps=eps), None
-        if sampled:
+        if sample is not None:
             attack = settings.effort, settings.seed
-            margins = measure_trees_at_eps(work, threat, settings.eps, *attack, sampled)
+            margins = measure_trees_at_eps(work, threat, settings.eps, *attack, sample)
         elif flag_share is None:
             pilot = _pilot_check(work.journal, settings.eps, distinct_rows, least)
             margins = _measure(work, threat, settings, reuse, pilot)

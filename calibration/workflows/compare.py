@@ -26,12 +26,15 @@ from calibration.report.origin import describe
 from calibration.report.templates import check_page_path
 from calibration.running.journal import open_journal
 from calibration.running.measure import Margins, measure_margins
+from calibration.running.proofs import has_tree_proofs
+from calibration.running.trees_at_eps import margin_sample, measure_trees_at_eps
 from calibration.running.triage import measure_at_eps
 from calibration.running.work import ComputeTarget, Work, working
 from calibration.workflows.segments import fitted_rows_warnings, segments_of_comparison
 from guard.atomic import replacing_file
 from guard.bundle.folder import margin_files, read_bundle
 from guard.errors import GuardError, needs_extra
+from guard.tensors import Array
 
 
 @CompareSettings.as_keywords
@@ -82,11 +85,16 @@ def compare(
     has_labels = all(each.right is not None for each in problems)
     check_limits(gates, COMPARISON_GATES, has_labels=has_labels, has_segments=bool(asked.segments))
 
-    outcomes = []
+    outcomes: list[Outcome] = []
+    are_proven = all(each.manifest.guarantee.proven for each in pair)
+    may_sample = are_proven and settings.norm == "linf" and all(map(has_tree_proofs, problems))
+    sample = None
     with open_journal(rows_file or page_file) as journal:  # One, so that a kill loses neither.
         for bundle, problem, flagged in zip(pair, problems, flags, strict=True):
             with working(problem, compute, progress=progress) as work:
-                margins = _measure(replace(work, journal=journal), bundle, settings)
+                if may_sample and not outcomes:  # Both models get the same rows.
+                    sample = margin_sample(work, max(p.proof_model.leaves for p in problems))
+                margins = _measure(replace(work, journal=journal), bundle, settings, sample)
             brittle = margins.bounds.brittle(settings.eps)
             outcomes.append(Outcome(bundle, problem, margins, brittle, flagged[covered]))
         found = Outcomes(outcomes[0], outcomes[1], problems[1].dataset.numbers, work.first_copies())
@@ -126,12 +134,16 @@ def _settings(old: BaseConfig, new: BaseConfig, asked: CompareSettings) -> Calib
     return settings
 
 
-def _measure(work: Work, bundle: BaseConfig, settings: CalibrateSettings) -> Margins:
+def _measure(
+    work: Work, bundle: BaseConfig, settings: CalibrateSettings, sample: Array | None
+) -> Margins:
     threat = ThreatModel.of(settings.norm, work.problem.preprocessing)
     attack = (settings.effort, settings.seed)
     reuse = margin_files(bundle.path)
     if settings.only_eps:
         return measure_at_eps(work, threat, settings.eps, *attack, reuse=reuse)
+    if sample is not None:
+        return measure_trees_at_eps(work, threat, settings.eps, *attack, sample)
     return measure_margins(work, threat, *attack, reuse=reuse)
 
 

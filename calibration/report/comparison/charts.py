@@ -27,7 +27,8 @@ class _Margins:
 
 def draw_charts(found: Outcomes, eps: float) -> dict[str, str]:
     unit = Unit.of(eps)
-    old, new = (unit.divisor * each.margins.bounds.margin for each in (found.old, found.new))
+    both = found.old.margins.bounds, found.new.margins.bounds
+    old, new = (unit.divisor * each.margin[each.measured] for each in both)
     return draw_all((_margins, _brittleness), _Margins(old, new, unit.divisor * eps, unit))
 
 

@@ -41,7 +41,8 @@ class Side:
     model: Identity
     weights_sha256: str
     scorer: str
-    median_margin: float | None  # None where rows were attacked only at eps.
+    # None where rows were attacked only at eps. For proven flags on many rows, it is of a sample.
+    median_margin: float | None
     not_found_rows: int  # No attack could search around these, so they count as brittle.
     triage: Triage | None  # None where every row got the full attack.
 

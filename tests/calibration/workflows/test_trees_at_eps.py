@@ -4,18 +4,20 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import kendalltau
 
 import calibration
 from calibration.config import CalibrateSettings
 from calibration.inputs.problem import load_problem
 from calibration.margins.threats.threat_model import ThreatModel
-from calibration.running import trees_at_eps
+from calibration.running import local, trees_at_eps
 from calibration.running.work import working
 from calibration.workflows.forecast import forecast
 from guard import Guard, GuardError
 from support.forests import random_forest
 from support.graphs import save
+from support.measuring import margins
 
 pytestmark = pytest.mark.slow
 
@@ -159,3 +161,28 @@ def test_a_share_gets_its_eps_from_all_rows_though_margins_are_sampled(
     report = calibration.calibrate(model, X, flag_share=0.2).report
     assert report.sampled_margin_rows == trees_at_eps.FEWEST_SAMPLED
     assert (margin <= report.eps).mean() == pytest.approx(0.2, abs=0.005)
+
+
+def test_a_comparison_of_many_rows_judges_all_and_samples_margins(
+    whole, margin, few_whole_margins, tmp_path
+):
+    found = calibration.compare(whole.path, whole.path, X, report=tmp_path / "page.html")
+    assert found.brittle.old_ratio == found.brittle.new_ratio == (margin <= EPS).mean()
+    np.testing.assert_array_equal(found.table["old_margin"], found.table["new_margin"])
+    exact = (found.table["old_margin"] == margin) & np.isfinite(margin)
+    assert 250 < exact.sum() <= trees_at_eps.FEWEST_SAMPLED
+    assert found.old.median_margin == pytest.approx(np.median(margin[exact]))
+
+
+def test_a_long_search_goes_to_processes_and_gives_the_same_margins(model, margin, monkeypatch):
+    started, real = [], local.map_in_processes
+    monkeypatch.setattr(local, "SECONDS_BEFORE_PROCESSES", 0)
+    monkeypatch.setattr(local, "allowed_cores", lambda: 2)
+    monkeypatch.setattr(local, "map_in_processes", lambda *a: started.append(a[-1]) or real(*a))
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        np.testing.assert_array_equal(margins(model, X)["margin"], margin)
+    finally:
+        torch.set_num_threads(before)
+    assert started == [2]
