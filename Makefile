@@ -32,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= calibration_cost reading_cost bulk_scoring table_cost tolerances_cost tables_against_exact scorers attack_against_peers clever_against_art scaling \
+BENCHMARKS ?= start_up every_command calibration_cost reading_cost bulk_scoring table_cost tolerances_cost tables_against_exact scorers attack_against_peers clever_against_art scaling \
 	forests_against_exact trees_against_veritas large_trees proofs_against_crown examples_on_request \
 	without_a_derivative recurrent_cost imagenet_memory audit_cost only_eps predict_cost capture_cost \
 	serving_cost serving_stress serving_memory serving_against_revision lone_request image_requests

@@ -201,3 +201,10 @@ def test_every_page_that_the_code_or_the_deployment_names_exists():
         for file, page, anchor in mentions
         if not (ROOT / page).exists() or anchor not in ("", *anchors_of(ROOT / page))
     } == set()
+
+
+def test_the_manual_stays_short():
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    written = [ROOT / "README.md", *(page for page in pages if page.name != "reference.md")]
+    assert len(pages) <= 12
+    assert sum(len(page.read_text().split()) for page in written) <= 20_000

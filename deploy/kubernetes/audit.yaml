@@ -28,7 +28,7 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           containers:
             - name: audit
-              image: margin-guard-calibrate:0.10.0
+              image: margin-guard-calibrate:0.11.0
               args: [audit, /bundles/model, /capture, --metrics-file=/capture/audit.prom]
               resources:
                 requests: {cpu: "2", memory: 4Gi}

@@ -34,7 +34,7 @@ spec:
       prometheus.io/port: "8002"
     containers:
       - name: kserve-container
-        image: margin-guard:0.10.0
+        image: margin-guard:0.11.0
         # KServe appends --model_name, --predictor_host and --http_port 8080, so leave out --name,
         # --upstream and --http-port.
         args:

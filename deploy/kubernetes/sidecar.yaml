@@ -33,7 +33,7 @@ spec:
         - name: guard
           # This makes it a native sidecar, which starts first and stops last.
           restartPolicy: Always
-          image: margin-guard:0.10.0
+          image: margin-guard:0.11.0
           args:
             - serve
             - /bundles/model

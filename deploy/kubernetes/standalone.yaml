@@ -30,7 +30,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: guard
-          image: margin-guard:0.10.0
+          image: margin-guard:0.11.0
           args:
             - serve
             - /bundles/model
