@@ -228,8 +228,10 @@ def test_cores_confirm_side_by_side_and_take_turns_on_a_device(problem, monkeypa
         with PretendedDevice():
             return task(replace(classifier, model_logits=confirming), x)
 
+    on_the_device.needs_torch = True
     monkeypatch.setattr(classifier.engine, "gradient", gradient)
     with monkeypatch.context() as patch:
+        patch.delenv("OMP_NUM_THREADS", raising=False)
         patch.setattr(torch, "get_num_threads", lambda: 2)
         runner = LocalRunner(replace(classifier, device=torch.device("cuda")))
     results = dict(runner.map(on_the_device, chunks))

@@ -12,7 +12,6 @@ from sklearn.tree import DecisionTreeClassifier
 import calibration
 from calibration.running import tasks
 from calibration.scorers.training_set import build_training_set
-from calibration.workflows import fit
 from guard import Guard, GuardError
 from support.bundles import NO_CHECKS, PLAIN
 from support.graphs import exact_margin, linear_model, make_model, random_rows, run_onnx, save
@@ -99,7 +98,7 @@ def test_the_threshold_comes_from_served_scores_of_rows_that_fitted_nothing(
         seen.update(map(bytes, training_set.rows.scores.numpy().round(3)))
         return training_set
 
-    monkeypatch.setattr(fit, "build_training_set", spy)
+    monkeypatch.setattr("calibration.scorers.training_set.build_training_set", spy)
     result = calibration.calibrate(linear.model, linear.data, eps=linear.eps, out=tmp_path / "b")
 
     held_out = np.load(tmp_path / "b/held_out.npz")

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -103,7 +104,7 @@ def test_rows_come_back_in_data_units_and_strays_are_counted(replica, tmp_path, 
     next(path for path in tmp_path.rglob("*.npy") if np.load(path)[0] == 2).write_bytes(b"")
     assert sorted(marks(tmp_path)) == [7] * 5 + [10] * 3
     assert "2 rows that are outside the bounds" in caplog.text
-    assert "1 rows that are damaged" in caplog.text
+    assert "1 row that is damaged" in caplog.text
 
 
 @pytest.mark.parametrize("own", [(0.1, 0.7), (0.1, None), (None, 0.7)])
@@ -117,7 +118,7 @@ def test_a_features_own_bounds_leave_strays_out_and_forgive_rounding(
     low, high = (0.1 - 1e-6, -5), (0.7 + 1e-6, 5)
     expected = [0.5, *([0.1] if own[0] else low), *([0.7] if own[1] else high)]
     assert kept.tolist() == np.sort(np.float32(expected)).tolist()
-    assert f"{5 - len(kept)} rows that are outside the bounds" in caplog.text
+    assert re.search(f"{5 - len(kept)} (row that is|rows that are) outside the bounds", caplog.text)
 
 
 def test_models_are_kept_apart_whatever_their_names(replica, tmp_path):
