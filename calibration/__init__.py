@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from guard.errors import needs_extra
+from guard.process import importing
 
 if TYPE_CHECKING:
     from calibration.report.comparison.figures import Comparison
@@ -35,6 +36,6 @@ def __getattr__(name: str) -> Any:
     # Imported on first use, so that `calibration.data` works where torch is not installed.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with needs_extra("calibrate"):
+    with needs_extra("calibrate"), importing():
         workflow = import_module(f"calibration.workflows.{_WORKFLOW_OF.get(name, name)}")
     return getattr(workflow, name)

@@ -24,16 +24,23 @@ def take_over() -> None:
 
 
 @contextmanager
-def hiding(package: str) -> Iterator[None]:
-    """Make a package look absent to the imports in this block, if the process is ours.
+def importing(without: str | None = None) -> Iterator[None]:
+    """Speed up the imports in this block, if the process is ours.
 
-    A library that would load it only for optional features then loads faster, and lacks those.
+    Modules' objects live to the end, so the garbage collector is told to pass them over. The
+    package `without` looks absent meanwhile, to a library that wants it only for optional features.
     """
-    hides = _is_ours and package not in sys.modules
-    if hides:
-        sys.modules[package] = None  # type: ignore[assignment]  # Python's own way to say so.
+    if not _is_ours:
+        yield
+        return
+    hidden = [] if without is None or without in sys.modules else [without]
+    for name in hidden:
+        sys.modules[name] = None  # type: ignore[assignment]  # Python's own way to say so.
+    gc.disable()
     try:
         yield
     finally:
-        if hides:
-            del sys.modules[package]
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]

@@ -11,7 +11,7 @@ import click
 
 from guard.cli.commands import BAD_INPUT, COMMANDS, DONE, HEADINGS, INTERRUPTED
 from guard.errors import GuardError, one_line
-from guard.process import take_over
+from guard.process import importing, take_over
 from guard.version import __version__
 
 
@@ -19,7 +19,8 @@ class _ByName(Mapping[str, click.Command]):
     """The commands, each of which is imported when it is looked up."""
 
     def __getitem__(self, name: str) -> click.Command:
-        module = importlib.import_module(COMMANDS[name].module)
+        with importing():
+            module = importlib.import_module(COMMANDS[name].module)
         command: click.Command = getattr(module, name.replace("-", "_"))
         return command
 

@@ -10,7 +10,7 @@ from calibration.graph.onnx_file import MAX_BYTES, too_large
 from calibration.sources.native.libraries import library_of
 from calibration.sources.native.table import NativeModel
 from guard.errors import GuardError, needs_extra, one_line, quote
-from guard.process import hiding
+from guard.process import importing
 
 _XGBOOST = (".json", ".ubj", ".xgb", ".bst")
 _LIGHTGBM = (".txt", ".lgb")
@@ -36,11 +36,11 @@ def load_native(path: Path, trusted: bool, names: Sequence[str] | None = None) -
             raise too_large(path) if size else GuardError(f"{path} is empty; save the model again")
         # Each library imports scikit-learn if it can, for wrappers that its own file never needs.
         if suffix in _XGBOOST:
-            with needs_extra("boosters"), hiding("sklearn"):
+            with needs_extra("boosters"), importing(without="sklearn"):
                 from calibration.sources.native.from_xgboost import load_xgboost
             return load_xgboost(path, names)
         if suffix in _LIGHTGBM:
-            with needs_extra("boosters"), hiding("sklearn"):
+            with needs_extra("boosters"), importing(without="sklearn"):
                 from calibration.sources.native.from_lightgbm import load_lightgbm
             return load_lightgbm(path, names)
     except OSError as error:
