@@ -4,7 +4,7 @@ Nothing here imitates a scaler or an encoder. ONNX Runtime runs them, and bisect
 floating-point numbers finds the value at which each test turns.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,7 +68,8 @@ def partition_line(
         read = preprocess(values, tests.column[twice, None])[:, 0]
         return holds(mode, read, tests.threshold[twice])
 
-    turn, at_first = _turning_points(is_below, len(twice), np.array([-limit, limit], dtype))
+    guesses = tests.threshold[twice].astype(np.float64).clip(-limit, limit).astype(dtype)
+    turn, at_first = _turning_points(is_below, guesses, np.array([-limit, limit], dtype))
     turn = np.ceil(turn) if whole else turn
     edges = np.unique(turn[np.isfinite(turn)])
     start = np.concatenate([[-limit], edges])
@@ -90,25 +91,27 @@ def _unordered(
 
 
 def _turning_points(
-    test: Callable[[Array], Array], count: int, limits: Sequence[float] | Array
+    test: Callable[[Array], Array], guesses: Array, ends: Array
 ) -> tuple[Array, Array]:
     """Bisect over the floats for the least value at which each monotone test changes.
 
     Returns those values, which are infinite where a test never changes, and each test's result at
-    the lower limit.
+    the lower of the two `ends`. The floats around each guess are tried first, which saves most
+    steps where no preprocessing moves the value.
     """
-    ends = np.asarray(limits)
     integers = np.dtype(f"i{ends.itemsize}")
 
     def ordinals(bits: Array) -> Array:
         """Map a float's bits to its rank, or back again. Negative floats' bits run backward."""
         return np.where(bits < 0, np.iinfo(integers).min - bits, bits)
 
-    low, high = (np.full(count, side) for side in ordinals(ends.view(integers)))
+    low, high = (np.full(len(guesses), side) for side in ordinals(ends.view(integers)))
     at_first = test(ordinals(low).view(ends.dtype))
     turns = test(ordinals(high).view(ends.dtype)) != at_first
-    for _ in range(8 * ends.itemsize):
+    first_tries = [ordinals(guesses.view(integers)) + offset for offset in (-2, 2)]
+    while (turns & (low + 1 < high)).any():
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        middle = first_tries.pop().clip(low, high) if first_tries else middle
         is_past = test(ordinals(middle).view(ends.dtype)) != at_first
         low = np.where(is_past, low, middle)
         high = np.where(is_past, middle, high)
