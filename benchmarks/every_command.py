@@ -28,7 +28,8 @@ from sklearn.preprocessing import StandardScaler
 from xgboost import XGBClassifier
 
 from guard import Guard
-from guard.bundle.folder import MODEL, read_bundle
+from guard.bundle.folder import MODEL, PROBES, read_bundle
+from guard.protocol.infer_types import InferRequest, Tensor
 from rig import compile_packages, python, shared, use_cores
 from servers.launch import launched
 
@@ -140,10 +141,18 @@ def predicting(opening: str, data: Path) -> str:
     return f"{reading}; import guard; it = guard.{opening}; it.predict(it.prepare(rows))"
 
 
+def own_inputs(bundle: Path) -> InferRequest:
+    """A request for one of the bundle's probes. A table's model takes an input for each column."""
+    contents = read_bundle(bundle)
+    spec, row = contents.manifest.model, contents.arrays(PROBES)["input"][:1]
+    inputs = spec.input_map.inputs(spec.input, row)
+    return InferRequest(bundle.name, [Tensor.of(*each) for each in inputs.items()])
+
+
 def served_jobs(bundle: Path, data: Path, out: Path) -> dict[str, float]:
     """The CPU seconds of each job that needs a server. A client's include the server's."""
-    seconds = {}
-    with launched("guard", bundle) as running:
+    seconds, request = {}, own_inputs(bundle)
+    with launched("guard", bundle, request=request) as running:
 
         def used() -> float:
             return float(sum(psutil.Process(running.pid).cpu_times()[:2]))
@@ -154,7 +163,7 @@ def served_jobs(bundle: Path, data: Path, out: Path) -> dict[str, float]:
         before = used()
         client = python("-c", predicting(f"Client({running.address!r})", data)).cpu_seconds
         seconds["Client.predict"] = client + used() - before
-    with launched("guard", bundle, "--review-inputs", out / "kept") as running:
+    with launched("guard", bundle, "--review-inputs", out / "kept", request=request) as running:
         guard("predict", running.address, data, "-o", out / "predicted.csv")
     seconds["guard review"] = guard("review", out / "kept", "-o", out / "review.html")
     return seconds
