@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from rig import ROOT, Cost, checkout, python, shared, use_cores
+from rig import ROOT, Cost, checkout, compile_packages, python, shared, use_cores
 
 CODES = "term=1,sub_grade=1,addr_state=1,verification_status=1,emp_length=1"
 CUTOFF = 0.1
@@ -23,7 +23,7 @@ MAX_OVER_REVISION, MAX_TIME_GROWTH, MAX_MEMORY_GROWTH = 1.5, 11, 2
 
 
 def calibrate(title: str, tree: Path, folder: Path, *arguments: object) -> Cost:
-    python("-m", "compileall", "-q", "guard", "calibration", cwd=tree)
+    compile_packages(tree)
     cost = python("-m", "guard", "calibrate", *arguments, *FLAGS, "-o", folder / title, cwd=tree)
     print(
         f"{title:18} {cost.wall_seconds:6.1f} s  {cost.cpu_seconds:6.1f} s of CPU  "

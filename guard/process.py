@@ -33,14 +33,14 @@ def importing(without: str | None = None) -> Iterator[None]:
     if not _is_ours:
         yield
         return
-    hidden = [] if without is None or without in sys.modules else [without]
-    for name in hidden:
-        sys.modules[name] = None  # type: ignore[assignment]  # Python's own way to say so.
+    hidden = None if without in sys.modules else without
+    if hidden:
+        sys.modules[hidden] = None  # type: ignore[assignment]  # Python's own way to say so.
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        for name in hidden:
-            del sys.modules[name]
+        if hidden:
+            del sys.modules[hidden]

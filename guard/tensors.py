@@ -117,3 +117,9 @@ def as_float32(value: float) -> float:
     """`value` rounded to float32, as numpy rounds it to compare it with a margin."""
     with np.errstate(over="ignore"):
         return float(np.float32(value))
+
+
+def softmax(values: Array, axis: int) -> Array:
+    """Probabilities along `axis`, from logits."""
+    odds = np.exp(values - values.max(axis=axis, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=axis, keepdims=True))

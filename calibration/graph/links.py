@@ -5,6 +5,7 @@ SciPy has them too, but importing it would take a quarter of a short command's t
 
 import numpy as np
 
+from guard import tensors
 from guard.tensors import Array
 
 
@@ -26,5 +27,4 @@ def log_softmax(logits: Array) -> Array:
 
 @np.errstate(invalid="ignore")
 def softmax(logits: Array) -> Array:
-    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return np.asarray(odds / odds.sum(axis=-1, keepdims=True))
+    return tensors.softmax(logits, axis=-1)

@@ -87,7 +87,8 @@ def compare(
 
     outcomes: list[Outcome] = []
     are_proven = all(each.manifest.guarantee.proven for each in pair)
-    may_sample = are_proven and settings.norm == "linf" and all(map(has_tree_proofs, problems))
+    are_exact = are_proven and settings.norm == "linf" and all(map(has_tree_proofs, problems))
+    may_sample = are_exact and not settings.only_eps
     sample = None
     with open_journal(rows_file or page_file) as journal:  # One, so that a kill loses neither.
         for bundle, problem, flagged in zip(pair, problems, flags, strict=True):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guard.tensors import Array
+from guard.tensors import Array, softmax
 
 ABSTAIN = -1  # The decision of a row whose highest class is not probable enough.
 SIGMOID_ERROR = 2.0**-20  # A probability's error, where the served logit may be derived from one.
@@ -412,7 +412,7 @@ class MinConfidence(Kind):
     def weights(self, origin: Array, rival: Array, scores: Array) -> Array:
         abstains = origin == ABSTAIN
         subject = _one_hot(np.where(abstains, rival - 1, origin), scores.shape[1])
-        others = _softmax(np.where(subject > 0, -np.inf, scores), axis=1)
+        others = softmax(np.where(subject > 0, -np.inf, scores), axis=1)
         faced = np.where(
             (abstains | (rival == 0))[:, None], others, _one_hot(rival - 1, len(scores.T))
         )
@@ -433,7 +433,7 @@ class MinConfidence(Kind):
         return np.asarray(np.where(decision == ABSTAIN, stays_out, stays))
 
     def emphasis(self, least: Array, decision: Array) -> Array:
-        return _softmax(np.where(decision == ABSTAIN, least, -least), axis=0)
+        return softmax(np.where(decision == ABSTAIN, least, -least), axis=0)
 
     def conditions(self, least: Array, decision: Array) -> tuple[Array, Array]:
         shares = self.emphasis(least, decision)
@@ -478,11 +478,6 @@ def _all_log_odds(logits: Array) -> Array:
     log_odds: Array = shifted - np.log((odds.sum(axis=1, keepdims=True) - odds).clip(1))
     log_odds[rows, top] = _log_odds(logits, top)
     return log_odds
-
-
-def _softmax(values: Array, axis: int) -> Array:
-    odds = np.exp(values - values.max(axis=axis, keepdims=True))
-    return np.asarray(odds / odds.sum(axis=axis, keepdims=True))
 
 
 def _one_hot(place: Array, width: int) -> Array:
